@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint bench format
+
+run: $(VENV)/.base
+	$(BIN)/python -m thunkline.example
+
+# The repository's root is a package, which pytest would import unless told where to stop.
+test: lint
+	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(BIN)/pytest bench --confcutdir=bench --benchmark-disable -m "not slow"
+
+# mypy names a package after its folder, so it gets a link with the right name.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(VENV)/link && ln -sfn "$(CURDIR)" $(VENV)/link/thunkline
+	cd $(VENV)/link && ../bin/mypy --config-file thunkline/pyproject.toml -p thunkline
+
+bench: $(VENV)/.dev
+	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.base

@@ -1,0 +1,6 @@
+"""The entry of the `thunkline` command."""
+
+from .engine.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

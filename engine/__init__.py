@@ -1,0 +1,1 @@
+"""From a graph to a running executable: lowering, scheduling, tables, code and the commands."""

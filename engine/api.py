@@ -1,0 +1,100 @@
+"""The functions that make executables and kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
+
+from ..errors import UnsupportedError
+from ..graph.tracing.kernels import KernelSpec
+from ..graph.tracing.recorder import is_tracing
+from .compiler import Options
+from .executable import Executable
+from .frontends import FunctionFrontend, ModelFrontend
+
+_Names = str | int | Iterable[str | int]
+_Function = Callable[..., Any]
+
+
+def _listed(names: _Names) -> list[str | int]:
+    return [names] if isinstance(names, str | int) else list(names)
+
+
+@overload
+def jit(fn: _Function, *, static: _Names = (), **options: Any) -> Executable: ...
+@overload
+def jit(*, static: _Names = (), **options: Any) -> Callable[[_Function], Executable]: ...
+def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> Any:
+    """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
+
+    `static` names the parameters, or gives the positions, that specialise by value. The options
+    are `device`, `threads`, `optimize`, `memory_limit` and `debug`.
+    """
+    parsed = Options.parse(options)
+    if fn is None:
+        return functools.partial(jit, static=static, **options)
+    executable = Executable(FunctionFrontend(fn, _listed(static)), parsed)
+    return functools.update_wrapper(executable, fn, updated=())
+
+
+def load(model: Any, *, ops: Mapping[str, Kernel] | None = None, **options: Any) -> Executable:
+    """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s."""
+    parsed = Options.parse(options)
+    if ops:
+        raise UnsupportedError(
+            f"ops=: this version cannot load custom operators, such as {list(ops)}"
+        )
+    return Executable(ModelFrontend(model), parsed)
+
+
+class Kernel:
+    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        functools.update_wrapper(self, spec.function, updated=())
+        self._spec = spec
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<thunkline {self._spec.name}>"
+
+    @functools.cached_property
+    def _alone(self) -> Executable:
+        return jit(self._spec.record)
+
+
+@overload
+def kernel(fn: _Function, **declarations: Any) -> Kernel: ...
+@overload
+def kernel(**declarations: Any) -> Callable[[_Function], Kernel]: ...
+def kernel(  # type: ignore[misc]
+    fn: _Function | None = None,
+    *,
+    outputs: _Function | None = None,
+    inplace: _Names = (),
+    launch: Any = None,
+    tiling: Any = None,
+    workspace: Any = None,
+    zeroed: _Names = (),
+    cuda: Any = None,
+) -> Any:
+    """Makes a graph op of a plain or `@njit` function. Also a decorator.
+
+    The function gets the arguments of the call, then an array for each descriptor that the rule
+    `outputs` gives for them. It may write to those, and to the parameters that `inplace` names.
+    """
+    given = {
+        "launch": launch,
+        "tiling": tiling,
+        "workspace": workspace,
+        "zeroed": zeroed,
+        "cuda": cuda,
+    }
+    if lacking := [f"{name}=" for name, value in given.items() if value not in (None, ())]:
+        raise UnsupportedError(f"kernel: this version does not support {', '.join(lacking)}")
+    if fn is None:
+        return functools.partial(kernel, outputs=outputs, inplace=inplace)
+    return Kernel(KernelSpec(fn, outputs, _listed(inplace)))

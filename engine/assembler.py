@@ -1,0 +1,59 @@
+"""Writes symbolic numbers as the instructions of a shape program."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from ..abi import Opcode
+from ..graph import symbolic as sym
+from ..graph.symbolic import Number, Sym
+
+
+class Assembler:
+    """The first registers are the key's symbols, and each instruction writes the next one."""
+
+    def __init__(self, key: Sequence[Sym]) -> None:
+        self.code: list[tuple[int, int, int, int]] = []
+        self._first = len(key)
+        self._registers = {symbol: position for position, symbol in enumerate(key)}
+        self._emitted: dict[tuple[int, int, int, int], int] = {}
+
+    def register(self, number: Number) -> int:
+        """The register that will hold `number`."""
+        if isinstance(number, float):
+            [number] = struct.unpack("q", struct.pack("d", number))
+        if not isinstance(number, Sym):
+            return self._emit(Opcode.CONSTANT, sym.wrap(int(number)))
+        for part in sym.in_dependency_order(number, self._registers):
+            self._registers[part] = self._assemble(part)
+        return self._registers[number]
+
+    def check(self, condition: Sym, number: int) -> None:
+        self._emit(Opcode.CHECK, self.register(condition), number)
+
+    def _assemble(self, part: Sym) -> int:
+        if isinstance(part, sym.Application):
+            return self._emit(part.opcode, *map(self.register, part.arguments))
+        if isinstance(part, sym.Broadcast):
+            return functools.reduce(self._broadcast, map(self.register, part.sizes))
+        assert isinstance(part, sym.Polynomial), "a symbol is missing from the key"
+        terms = [
+            self._fold(Opcode.MULTIPLY, [*factors, scale] if scale != 1 or not factors else factors)
+            for factors, scale in part.terms.items()
+        ]
+        return functools.reduce(functools.partial(self._emit, Opcode.ADD), terms)
+
+    def _fold(self, opcode: Opcode, numbers: Sequence[Number]) -> int:
+        return functools.reduce(functools.partial(self._emit, opcode), map(self.register, numbers))
+
+    def _broadcast(self, a: int, b: int) -> int:
+        return self._emit(Opcode.SELECT, self._emit(Opcode.EQUAL, a, self.register(1)), b, a)
+
+    def _emit(self, opcode: Opcode, a: int, b: int = 0, c: int = 0) -> int:
+        instruction = int(opcode), a, b, c
+        if instruction not in self._emitted:
+            self._emitted[instruction] = self._first + len(self.code)
+            self.code.append(instruction)
+        return self._emitted[instruction]

@@ -1,0 +1,61 @@
+"""Object code on disk, by the hash of all that it was made from. Losing it costs only time."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class ObjectCode(NamedTuple):
+    code: bytes
+    #: The symbols that it needs from the process.
+    externals: list[str]
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("THUNKLINE_CACHE_DIR")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("thunkline") / "kernels"
+
+
+def read(key: str) -> ObjectCode | None:
+    """The entry for `key`, unless it is absent or damaged."""
+    try:
+        entry = (cache_folder() / key).read_bytes()
+    except OSError:
+        return None
+    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if digest != _digest(key, body):
+        return None
+    externals, _, code = body.partition(b"\n")
+    return ObjectCode(code, json.loads(externals))
+
+
+def write(key: str, entry: ObjectCode) -> None:
+    """Stores an entry whole or not at all."""
+    folder, draft = cache_folder(), ""
+    body = json.dumps(entry.externals).encode() + b"\n" + entry.code
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")
+        with open(descriptor, "wb") as file:
+            file.write(_digest(key, body) + body)
+        os.replace(draft, folder / key)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        problem = f"cannot write the kernel cache in {folder}: {error.strerror}"
+        warnings.warn(f"{problem}; each start will compile again", RuntimeWarning, stacklevel=1)
+
+
+def _digest(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()

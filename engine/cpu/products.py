@@ -1,0 +1,197 @@
+"""Matrix products and attention: packing of weights, and tiling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...abi import WORD
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.shapes import is_static
+from ...graph.symbolic import Int
+from ...jit_kernels import arguments as blocks
+from ...jit_kernels.host import host
+from ..axes import axes_of, merged
+from ..launching import launch
+from ..lowering import Constants, Lowering
+from ..registry import kernel_for
+from ..routines import built_in
+from ..tasks import Slice, Task, Word, record
+from .loops import epilogue_of
+
+# A block of this many rows of the result stays in the second-level cache for its epilogue.
+_MOST_BLOCK_ROWS = 256
+# Multiply-adds that make a block long beside the cost of claiming it.
+_BLOCK_WORK = 1 << 18
+# Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
+_LEAST_ROWS = 4
+# A matrix that is read where it lies needs long runs for the hardware to prefetch.
+_LEAST_DIRECT_PANELS = 8
+
+
+@kernel_for(
+    ops.MatMul, device="cpu", dtypes=["float32", "float64", "int32", "int64", "uint32", "uint64"]
+)
+def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Slice) -> Slice:
+    out = Slice.new(node.output.type)
+    *batch, rows, columns = out.shape
+    depth, size = a.shape[-1], out.dtype.itemsize
+    width = blocks.PANEL_VECTORS * host().vector_bytes // size
+    a, b = a.broadcast_to((*batch, rows, depth)), b.broadcast_to((*batch, b.shape[-2], columns))
+    *a_batch, a_down, a_across = a.strides
+    *b_batch, b_down, b_across = b.strides
+
+    # Batch axes that share `b` and continue the rows of `a` are just more rows.
+    axes = merged(axes_of((*batch, rows), [(*a_batch, a_down), (*b_batch, 0)]))
+    if axes and axes[-1].strides[1] == 0:
+        rows, (a_down, _) = axes.pop()
+    matrices = sym.product(axis.size for axis in axes)
+    is_shared = all(axis.strides[1] == 0 for axis in axes)
+    panels = _packed(lowering.target.constants, b, width) if is_shared else None
+    if panels is not None:
+        b_down, b_across = width * size, b.shape[-2] * size
+
+    tile = host().tile_rows
+    parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_ROWS), 1)
+    block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
+    panel_work = sym.clamp(rows, _LEAST_ROWS, block_rows) * sym.maximum(depth, 1) * width
+    least = 1 if panels else sym.select(sym.at_most(rows, tile), _LEAST_DIRECT_PANELS, 1)
+    block_panels = sym.maximum(_BLOCK_WORK // panel_work, least)
+    count = (
+        matrices
+        * sym.ceil_divide(rows, block_rows)
+        * sym.ceil_divide(columns, block_panels * width)
+    )
+
+    tail: list[Word] = []
+    for axis in axes:
+        tail += record(blocks.MATMUL_AXIS, size=axis.size, a=axis.strides[0], b=axis.strides[1])
+    epilogue: Word = 0
+    epilogue_offset = blocks.MATMUL.itemsize + len(tail) * WORD
+    if node.op.epilogue:
+        operands = [*others[: node.op.position], out, *others[node.op.position :]]
+        epilogue, its_block = epilogue_of(node.op.epilogue, operands, out)
+        tail += its_block
+    arguments = record(
+        blocks.MATMUL,
+        a=a,
+        b=panels or b,
+        out=out,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        a_row_stride=a_down,
+        a_depth_stride=a_across,
+        b_depth_stride=b_down,
+        b_column_stride=b_across,
+        packed=int(panels is not None),
+        block_rows=block_rows,
+        block_panels=block_panels,
+        epilogue=epilogue,
+        epilogue_offset=epilogue_offset,
+        batch_rank=len(axes),
+    )
+    work = (
+        matrices
+        * sym.maximum(rows, _LEAST_ROWS)
+        * columns
+        * depth
+        // _multiply_adds_per_cycle(size)
+    )
+    routine = built_in("matmul", "matmul", out.dtype.name)
+    reads = [a, panels or b, *others]
+    lowering.emit(Task(node.op.name, routine, arguments + tail, reads, [out], count, work))
+    return out
+
+
+def _multiply_adds_per_cycle(itemsize: int) -> int:
+    return 2 * host().vector_bytes // itemsize
+
+
+def _packed(constants: Constants, b: Slice, width: int) -> Slice | None:
+    """A constant matrix in panels, as [panels, depth, width]. None for any other operand."""
+    data = b.buffer.data
+    numbers: Any = (b.offset, *b.shape[-2:], *b.strides[-2:])
+    if data is None or not is_static(numbers) or numbers[2] <= blocks.DOT_LIMIT:
+        return None
+    offset, depth, columns, down, across = numbers
+    key = data.ctypes.data + offset, data.dtype, depth, columns, down, across
+    if key not in constants.packed:
+        count = -(-columns // width)
+        memory = constants.slab.take(count * depth * width * data.itemsize)
+        panels = memory.view(data.dtype).reshape(count, depth, width)
+        out = Slice.of_array(panels)
+        arguments = record(
+            blocks.PACK,
+            matrix=b,
+            out=out,
+            depth=depth,
+            columns=columns,
+            depth_stride=down,
+            column_stride=across,
+        )
+        launch(
+            [
+                Task(
+                    "Pack",
+                    built_in("matmul", "pack", data.dtype.name),
+                    arguments,
+                    [b],
+                    [out],
+                    count,
+                    0,
+                )
+            ]
+        )
+        constants.packed[key] = data, panels
+    return Slice.of_array(constants.packed[key][1])
+
+
+@kernel_for(ops.Attention, device="cpu", dtypes=[np.float32, np.float64])
+def lower_attention(
+    lowering: Lowering,
+    node: Any,
+    queries: Slice,
+    keys: Slice,
+    values: Slice,
+    scale: Slice,
+    mask: Slice,
+) -> Slice:
+    out = lowering.as_read(node.output)
+    *batch, query_count, value_depth = out.shape
+    depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
+    matrices = {
+        "queries": queries.broadcast_to((*batch, query_count, depth)),
+        "keys": keys.broadcast_to((*batch, keys.shape[-2], key_count)),
+        "values": values.broadcast_to((*batch, key_count, value_depth)),
+        "mask": mask.broadcast_to((*batch, query_count, key_count)),
+        "out": out,
+    }
+    axes = merged(axes_of(tuple(batch), [matrix.strides for matrix in matrices.values()]))
+    strides: dict[str, Int] = {}
+    for name, matrix in matrices.items():
+        strides[f"{name}_down"], strides[f"{name}_across"] = matrix.strides[-2:]
+    arguments = record(
+        blocks.ATTENTION,
+        scale=scale,
+        query_count=query_count,
+        key_count=key_count,
+        depth=depth,
+        value_depth=value_depth,
+        batch_rank=len(axes),
+        **matrices,
+        **strides,
+    )
+    for axis in axes:
+        arguments += record(
+            blocks.ATTENTION_AXIS, size=axis.size, **dict(zip(matrices, axis.strides, strict=True))
+        )
+    heads, width = sym.product(batch), blocks.QUERY_VECTORS * host().vector_bytes // size
+    count = heads * sym.ceil_divide(query_count, width)
+    work = count * width * key_count * (depth + value_depth) // _multiply_adds_per_cycle(size)
+    routine = built_in("attention", "attention", out.dtype.name)
+    reads = [queries, keys, values, scale, mask]
+    lowering.emit(Task(node.op.name, routine, arguments, reads, [out], count, work))
+    return out

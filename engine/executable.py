@@ -1,0 +1,202 @@
+"""The object that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..abi import Request, Status
+from ..errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
+from ..graph.contents import MOST_ELEMENTS, needs_value
+from ..graph.layout import Layout
+from ..graph.onnx_import.reader import Port
+from ..graph.tracing import tree
+from ..graph.tracing.kernels import Descriptor
+from ..graph.tracing.tensor import Tensor
+from . import report, routines, vetting
+from .compiler import Options, compile_variant
+from .frames import Frame, Instance
+from .frontends import FLAT, Frontend
+from .lowering import Constants
+from .plan import Plan
+from .workers import available_cores
+
+
+class Executable:
+    """A graph that runs as one native call. `tl.jit` and `tl.load` make one.
+
+    It compiles a variant for each combination of dtypes and ranks; new sizes compile nothing.
+    Any number of threads may call it at once.
+    """
+
+    def __init__(self, frontend: Frontend, options: Options) -> None:
+        self._frontend, self._options = frontend, options
+        self._threads = options.threads or available_cores()
+        self._constants = Constants()
+        self._plans: list[Plan] = []
+        # Idle frames. Popping and appending are atomic, so taking one needs no lock.
+        self._frames: list[Frame] = []
+        self._closed = False
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """Names, dtypes and shapes. For a function, those of the variant traced last."""
+        return self._frontend.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """Like `inputs`."""
+        return self._frontend.outputs
+
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        """Runs the graph. `out` mirrors the result, receives it and is returned."""
+        frames = self._frames
+        try:
+            frame = frames.pop()
+        except IndexError:
+            frame = self._new_frame()
+        try:
+            if named or stream is not None:
+                return self._call(frame, inputs, named, out, stream)
+            result = frame.enter(inputs, out, FLAT)
+            if type(result) is not list:
+                return result
+            if result:
+                return _finish(frame, result[0], out)
+            return self._call(frame, inputs, named, out, stream)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
+        finally:
+            frames.append(frame)
+
+    def run(
+        self, feeds: Mapping[str, Any], *, out: Any = None, stream: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Runs the graph on inputs by name, and gives the outputs by name. So is `out` keyed."""
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise InputError(f"run: expected a dict of inputs by name, got {type(feeds).__name__}")
+        return self._frontend.run(self, feeds, out, stream)
+
+    def explain(self, /, *inputs: Any, **named: Any) -> report.Explanation:
+        """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
+        return report.explain(self._frontend.name, self._bind(inputs, named))
+
+    def trim(self) -> None:
+        """Gives the arenas back. The next call allocates what it needs."""
+        self._frames = []
+
+    def close(self) -> None:
+        """Gives back arenas, plans and packed weights. Calls in flight finish; new ones fail."""
+        with routines.COMPILE_LOCK:
+            self._closed = True
+            self._frames, self._plans, self._constants = [], [], Constants()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<thunkline.Executable {self._frontend.name}>"
+
+    def _new_frame(self) -> Frame:
+        self._require_open()
+        return Frame(self._threads)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ThunklineError(f"{self._frontend.name}: the executable is closed")
+
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
+        frame = self._new_frame()
+        family, leaves = self._frontend.arguments(args, named)
+        self._enter(frame, family, leaves, None, Request.BIND_ONLY | Request.VETTED)
+        plan = frame.instance.plan
+        for read in plan.reads:
+            if isinstance(leaves[read.argument], Descriptor):
+                raise needs_value(plan.parameters[read.argument].name)
+        return frame.instance
+
+    def _call(
+        self, frame: Frame, args: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
+    ) -> Any:
+        """A call that compiled code cannot see through alone."""
+        if stream is not None:
+            raise UnsupportedError("stream=: a call on the CPU has no stream")
+        family, leaves = self._frontend.arguments(args, named)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                if out is not None:
+                    raise UnsupportedError("out=: a traced call cannot take it; assign the result")
+                return self._frontend.inline(args, named)
+            if isinstance(leaf, Descriptor):
+                raise InputError(
+                    f"{self._frontend.name}: expected arrays, got the descriptor {leaf}"
+                )
+        result = self._enter(frame, family, leaves, out, 0)
+        if type(result) is list:
+            return _finish(frame, result[0], out)
+        return result if out is None else out
+
+    def _enter(
+        self, frame: Frame, family: Any, leaves: tuple[Any, ...], out: Any, request: int
+    ) -> Any:
+        """Enters compiled code, giving it what it asks for, until tasks have started."""
+        arrays = tuple(map(_placeholder, leaves)) if request & Request.BIND_ONLY else leaves
+        while True:
+            frame.request(request)
+            result = frame.enter(arrays, out, family)
+            if type(result) is not list or result or (status := frame.status) is Status.DONE:
+                return result
+            if status is Status.NEED_VARIANT:
+                self._add_plan(frame, family, leaves)
+            elif status is Status.NEED_MEMORY:
+                frame.grow_arena(self._options.memory_limit)
+            elif status in (Status.BAD_OUT, Status.NEED_VETTING):
+                if out is not None and not request & Request.FLAT_OUT:
+                    out, request = vetting.flat_out(frame.instance, out), request | Request.FLAT_OUT
+                vetting.vet_writes(frame.instance.plan, leaves, out or ())
+                request |= Request.VETTED
+            elif status is Status.NULL_ADDRESS:
+                label = frame.instance.plan.parameters[frame.detail].label
+                raise InputError(f"{label}: expected memory, got a null address")
+            else:
+                explain = frame.instance.plan.checks[frame.detail].explain
+                assert explain is not None
+                raise InputError(explain(frame.instance.evaluate))
+
+    def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> None:
+        """Gives the frame the plans that it has not seen, or else a new one for these leaves."""
+        if frame.plan_count >= len(self._plans):
+            with routines.COMPILE_LOCK:
+                self._require_open()
+                if frame.plan_count == len(self._plans):
+                    variant = self._frontend.variant(family, leaves)
+                    self._plans.append(
+                        compile_variant(family, variant, self._options, self._constants)
+                    )
+        for plan in self._plans[frame.plan_count :]:
+            frame.attach(plan)
+
+
+def _finish(frame: Frame, result: Any, out: Any) -> Any:
+    frame.finish()
+    if out is not None:
+        return out
+    structure = frame.instance.plan.result
+    return tree.unflatten(structure, iter(result)) if isinstance(result, tuple) else result
+
+
+def _placeholder(leaf: Any) -> Any:
+    """For a descriptor, an array with just the memory that binding might read."""
+    if not isinstance(leaf, Descriptor):
+        return leaf
+    if not all(hasattr(size, "__index__") and size >= 0 for size in leaf.shape):
+        raise InputError(f"explain: expected sizes of at least 0, got the descriptor {leaf}")
+    strides: Any = Layout.dense(leaf.shape).strides
+    memory = np.zeros(MOST_ELEMENTS, leaf.dtype)
+    return as_strided(memory, leaf.shape, [stride * memory.itemsize for stride in strides])

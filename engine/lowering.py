@@ -1,0 +1,212 @@
+"""Turns a graph's nodes into tasks over buffers, in place wherever an operand is dead."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..abi import Allocation, Opcode
+from ..graph import ops
+from ..graph import symbolic as sym
+from ..graph.ir import Graph, Node, Value
+from ..graph.layout import Layout
+from ..graph.shapes import TensorType
+from ..graph.symbolic import Int, Shape
+from . import registry
+from .memory import Slab
+from .tasks import Buffer, Slice, Task
+from .thunks import copy_thunk, lies_within_buffer
+
+
+class Constants:
+    """The packed forms of an executable's weights, which all of its variants share."""
+
+    def __init__(self) -> None:
+        self.slab = Slab()
+        #: By the source's address and layout: the source, to keep that address, and the result.
+        self.packed: dict[object, tuple[np.ndarray, np.ndarray]] = {}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    debug: bool
+    constants: Constants
+
+
+class Lowering:
+    """The state that kernels' lowering functions work on."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.tasks: list[Task] = []
+        #: Of users' kernels, which often stand many times in one graph.
+        self.fingerprints: dict[object, tuple[str, bool]] = {}
+        self._slices: dict[Value, Slice] = {}
+        self._position = 0
+        self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        self._last_use: dict[Value, float] = {}
+        self._needed_until: defaultdict[Buffer, float] = defaultdict(float)
+        #: The buffers of updated inputs, with the version that each must hold in the end.
+        self._homes: dict[Buffer, Value] = {}
+        self._checked_shapes = {source.value.shape for source in graph.inputs}
+        for position, node in enumerate(graph.nodes):
+            for value in node.inputs:
+                self._readers[value].append(node)
+                self._last_use[value] = position
+        self._last_use |= dict.fromkeys(graph.results, math.inf)
+
+    def run(self, inputs: Sequence[Slice], allocations: Sequence[Int]) -> list[Slice]:
+        """Lowers the graph. Returns the outputs' slices, each the whole of its given allocation."""
+        graph = self.graph
+        for source, slice_ in zip(graph.inputs, inputs, strict=True):
+            self._bind(source.value, slice_)
+        self._homes = {inputs[position].buffer: v for position, v in graph.updates.items()}
+        for self._position, node in enumerate(graph.nodes):
+            with graph.at(node.place, node.inputs):
+                self.lower(node)
+        self._position = len(graph.nodes)
+        with graph.at("the outputs"):
+            # Outputs first: they may be older versions of what the updates overwrite.
+            outputs = list(map(self._deliver, graph.outputs, allocations))
+            self._write_back({inputs[position]: v for position, v in graph.updates.items()})
+        return outputs
+
+    def lower(self, node: Node) -> Sequence[Slice]:
+        for value in node.outputs:
+            self._check_size(value.shape)
+        operands = list(map(self.slice_of, node.inputs))
+        if isinstance(node.op, ops.Scalars):
+            numbers, type_ = node.op.numbers, node.output.type
+            buffer = Buffer(
+                len(numbers) * type_.dtype.itemsize, Allocation.TABLE.value, numbers=numbers
+            )
+            results = [Slice(buffer, type_.dtype, Layout.dense(type_.shape))]
+        elif isinstance(node.op, ops.View):
+            results = [self._view(node.op, *operands)]
+        else:
+            kernel = registry.select(node, self.target.device)
+            for position, operand in enumerate(operands):
+                if kernel.format(position) is registry.Format.DENSE:
+                    operands[position] = self._dense(operand, f"{node.op.name} takes dense arrays")
+            made = kernel.lower(self, node, *operands)
+            results = [made] if isinstance(made, Slice) else made
+        for value, result in zip(node.outputs, results, strict=True):
+            self._bind(value, result)
+        return results
+
+    def emit(self, task: Task) -> None:
+        task.place = self.graph.place
+        self.tasks.append(task)
+
+    def copy(self, source: Slice, reason: str, target: Slice | None = None) -> Slice:
+        """Emits a copy thunk, by default to a new buffer."""
+        target = target or Slice.new(source.type)
+        inside = sym.every(lies_within_buffer(source), lies_within_buffer(target))
+        self.graph.require(inside, "a copy would pass the end of its buffer")
+        self.emit(copy_thunk(source, target, reason))
+        return target
+
+    def writable(self, operands: Sequence[Slice], positions: Sequence[int]) -> list[Slice]:
+        """`operands`, where those at `positions` are dense and may be overwritten."""
+        result = list(operands)
+        for position in positions:
+            chosen = result[position]
+            is_own = chosen.buffer.is_scratch or chosen.buffer in self._homes
+            if not (is_own and self._is_dying(chosen) and chosen.layout.is_dense):
+                result[position] = self.copy(chosen, "a new array to update")
+                continue
+            for other, operand in enumerate(result):
+                if other != position and operand.buffer is chosen.buffer:
+                    result[other] = self.copy(operand, "it overlaps an updated array")
+        return result
+
+    def reusing(self, operands: Sequence[Slice], value: Value) -> Slice:
+        """A place for an elementwise result: that of an operand which dies here, or a new one."""
+        fresh = Slice.new(value.type)
+        for operand in operands:
+            buffer = operand.buffer
+            if (
+                (buffer.is_scratch or self._homes.get(buffer) is value)
+                and self._is_dying(operand)
+                and operand.fills_buffer
+                and (operand.shape, buffer.size) == (fresh.shape, fresh.buffer.size)
+                and all(other == operand for other in operands if other.buffer is buffer)
+            ):
+                return Slice(buffer, fresh.dtype, fresh.layout)
+        return fresh
+
+    def as_read(self, value: Value) -> Slice:
+        """A new place with dense rows, whose other axes are in the order that its reader wants."""
+        [op, *others] = [node.op for node in self._readers[value]] or [None]
+        if others or not isinstance(op, ops.Transpose) or op.order[-1] != value.rank - 1:
+            return Slice.new(value.type)
+        stored = Slice.new(TensorType(value.dtype, op.permute(value.shape)))
+        return stored.with_layout(op.inverse.layout(stored.layout))
+
+    def slice_of(self, value: Value) -> Slice:
+        if value not in self._slices:
+            assert value.data is not None
+            self._slices[value] = Slice.of_array(value.data)
+        return self._slices[value]
+
+    def _bind(self, value: Value, slice_: Slice) -> None:
+        self._slices[value] = slice_
+        until = max(self._needed_until[slice_.buffer], self._last_use.get(value, 0))
+        self._needed_until[slice_.buffer] = until
+
+    def _is_dying(self, operand: Slice) -> bool:
+        return self._needed_until[operand.buffer] <= self._position
+
+    def _view(self, op: ops.View, source: Slice) -> Slice:
+        if (layout := op.layout(source.layout)) is None:
+            return self._view(op, self._dense(source, "a reshape that strides cannot express"))
+        return source.with_layout(layout)
+
+    def _dense(self, operand: Slice, reason: str) -> Slice:
+        if operand.layout.is_dense:
+            return operand
+        data = operand.buffer.data
+        if data is not None and operand == Slice(
+            operand.buffer, data.dtype, Slice.of_array(data).layout
+        ):
+            return Slice.of_array(np.ascontiguousarray(data))
+        return self.copy(operand, reason)
+
+    def _check_size(self, shape: Shape) -> None:
+        """The shape program's integers wrap, so this multiplies floats."""
+        if shape in self._checked_shapes:
+            return
+        self._checked_shapes.add(shape)
+        count: sym.Number = 1.0
+        for size in shape:
+            count = sym.apply(
+                Opcode.FLOAT_MULTIPLY, count, sym.apply(Opcode.TO_FLOAT, sym.maximum(size, 1))
+            )
+        # Room for the widest element, and for a sum of many buffers.
+        fits = sym.apply(Opcode.FLOAT_LESS, count, float(sym.SIZE_LIMIT >> 8))
+        self.graph.require(fits, "a result of {:.3g} elements is too large", count)
+
+    def _deliver(self, value: Value, allocation: Int) -> Slice:
+        result = self.slice_of(value)
+        if not (result.buffer.is_scratch and result.fills_buffer):
+            result = self.copy(result, "an output needs memory of its own")
+        result.buffer.allocation = allocation
+        return result
+
+    def _write_back(self, updates: dict[Slice, Value]) -> None:
+        pending = {}
+        for home, value in updates.items():
+            source = self.slice_of(value)
+            if source.buffer is home.buffer and source.fills_buffer:
+                continue
+            overwritten = source.buffer in self._homes
+            pending[home] = (
+                self.copy(source, "it overlaps an updated input") if overwritten else source
+            )
+        for home, source in pending.items():
+            self.copy(source, "an update reaches the caller's array", home)

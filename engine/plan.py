@@ -1,0 +1,186 @@
+"""A compiled variant: the tables that Bind and Run work from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import abi
+from ..abi import WORD, Form
+from ..graph import symbolic as sym
+from ..graph.shapes import Check, Evaluator, Shapes
+from ..graph.symbolic import SIZE_LIMIT, Sym, Symbol
+from ..graph.tracing.tree import Branch, Static, Tree
+from . import routines
+from .assembler import Assembler
+from .routines import Routine
+from .scheduler import Schedule
+from .tasks import Slice, Task, record
+
+
+class Tables:
+    """Keeps arrays alive for compiled code, which knows only their addresses."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def keep(self, array: np.ndarray) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def of(self, rows: Sequence[Any]) -> int:
+        return self.keep(np.array(rows, np.int64))
+
+
+class Plan:
+    """Immutable once made. `aliases` names, for each output, the updated input that it is."""
+
+    def __init__(
+        self,
+        family: object,
+        shapes: Shapes,
+        schedule: Schedule,
+        result: Tree,
+        aliases: Sequence[int | None],
+    ) -> None:
+        self.family, self.schedule, self.result, self.aliases = family, schedule, result, aliases
+        self.parameters = [*schedule.inputs, *schedule.outputs]
+        self.reads = shapes.reads
+        self.key: list[Sym] = []
+        self.checks: list[Check] = []
+        positions = self._lay_out_key()
+        self.checks += shapes.checks.values()
+
+        self._program = program = Assembler(self.key)
+        for number, check in enumerate(self.checks):
+            program.check(check.condition, number)
+        lifetimes = schedule.lifetimes()
+        self.buffers = {buffer: index for index, buffer in enumerate(lifetimes)}
+        buffers = [
+            record(
+                abi.BUFFER,
+                allocation=program.register(buffer.allocation),
+                size=program.register(buffer.size),
+                start=life.start,
+                end=life.stop,
+            )
+            for buffer, life in lifetimes.items()
+        ]
+        self._tables = tables = Tables()
+        self._words: list[int] = []
+        self._slots: list[Any] = []
+        self.blocks: list[range] = []
+        tasks = [self._task_row(number, task) for number, task in enumerate(schedule.tasks)]
+        parameters = [self._parameter_row(*pair) for pair in enumerate(positions)]
+        first_read = len(self.key) - len(self.reads)
+        reads = [
+            record(abi.HOST_READ, argument=read.argument, index=read.index, key=position)
+            for position, read in enumerate(self.reads, first_read)
+        ]
+        row = record(
+            abi.PLAN,
+            family=id(family),
+            form=_form(result),
+            input_count=len(schedule.inputs),
+            output_count=len(schedule.outputs),
+            parameters=tables.of(parameters),
+            key_size=len(self.key),
+            reads=tables.of(reads),
+            read_count=len(reads),
+            code=tables.of(program.code),
+            code_size=len(program.code),
+            guards=tables.of([check.explain is None for check in self.checks]),
+            buffers=tables.of(buffers),
+            buffer_count=len(buffers),
+            words=tables.of(self._words),
+            word_count=len(self._words),
+            slots=tables.of(self._slots),
+            slot_count=len(self._slots),
+            tasks=tables.of(tasks),
+            task_count=len(tasks),
+        )
+        self.row = np.array([tuple(row)], abi.PLAN)
+
+    def evaluator(self, key: np.ndarray) -> Evaluator:
+        """Gives numbers their values under a bind key, for messages and reports."""
+        pairs = zip(self.key, key.tolist(), key.view(np.float64).tolist(), strict=True)
+        values = {symbol: real if symbol.is_float else integer for symbol, integer, real in pairs}
+        return lambda number: sym.evaluate(number, values)
+
+    def _lay_out_key(self) -> list[int]:
+        """Lists the key's symbols. Returns where each parameter's begin."""
+        positions = []
+        for parameter in self.parameters:
+            positions.append(len(self.key))
+            self.key += [parameter.staged, *parameter.strides]
+            for size in parameter.type.shape if parameter in self.schedule.inputs else ():
+                self.key.append(size if isinstance(size, Sym) else self._fixed_size(size))
+        self.key += [read.symbol for read in self.reads]
+        return positions
+
+    def _fixed_size(self, size: int) -> Symbol:
+        """Any other size fails a guard, and Python then says what the model expects."""
+        symbol = Symbol(0, SIZE_LIMIT)
+        condition = sym.equal(symbol, size)
+        assert isinstance(condition, Sym)
+        self.checks.append(Check(condition, None))
+        return symbol
+
+    def _parameter_row(self, index: int, key: int) -> list[Any]:
+        parameter, output = self.parameters[index], index - len(self.schedule.inputs)
+        dtype, shape = parameter.type.dtype, parameter.type.shape
+        alias = self.aliases[output] if output >= 0 else None
+        return record(
+            abi.PARAMETER,
+            number_type=id(parameter.number_type) if parameter.number_type else 0,
+            dtype=id(dtype),
+            kind=ord(dtype.kind),
+            itemsize=dtype.itemsize,
+            rank=len(shape),
+            written=parameter.written,
+            key=key,
+            sizes=self._tables.of([self._program.register(size) for size in shape]),
+            alias=-1 if alias is None else alias,
+        )
+
+    def _task_row(self, number: int, task: Task) -> list[Any]:
+        """Appends the task's block to the argument table: its arguments, then inlined numbers."""
+        start, register = len(self._words), self._program.register
+        inlined: list[sym.Number] = []
+        for word in task.arguments:
+            if isinstance(word, Routine):
+                value: sym.Int = routines.address_of(word)
+            elif not isinstance(word, Slice):
+                value = word
+            elif word.buffer.data is not None:
+                value = word.buffer.data.ctypes.data + word.offset
+            else:
+                value = word.offset
+                if word.buffer.numbers is not None:
+                    value += (start + len(task.arguments) + len(inlined)) * WORD
+                    inlined += word.buffer.numbers
+                self._slots.append(
+                    record(abi.SLOT, word=len(self._words), buffer=self.buffers[word.buffer])
+                )
+            self._words.append(register(value))
+        self._words += map(register, inlined)
+        self.blocks.append(range(start, len(self._words)))
+        return record(
+            abi.TASK,
+            function=routines.address_of(task.routine),
+            arguments=start,
+            blocks=register(task.blocks),
+            work=register(task.work),
+            number=number,
+        )
+
+
+def _form(result: Tree) -> Form:
+    if result is None:
+        return Form.ARRAY
+    if result == Static(None):
+        return Form.NONE
+    is_tuple = isinstance(result, Branch) and result.kind is tuple
+    return Form.TUPLE if is_tuple and all(c is None for c in result.children) else Form.NESTED  # type: ignore[union-attr]

@@ -1,0 +1,78 @@
+"""Which kernel runs an op on a device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..graph.ir import Node, Op
+
+
+def _dtypes(names: str) -> tuple[np.dtype, ...]:
+    return tuple(map(np.dtype, names.split()))
+
+
+REAL = _dtypes("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64")
+COMPLEX = _dtypes("complex64 complex128")
+
+
+class Format(Enum):
+    """How a kernel needs an operand to lie. Lowering copies one that does not."""
+
+    STRIDED = "strided"
+    DENSE = "dense"
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    device: str
+    #: None takes every dtype.
+    dtypes: tuple[np.dtype, ...] | None
+    #: By operand. The last holds for the rest.
+    formats: tuple[Format, ...]
+    #: `lower(lowering, node, *operands)` emits the node's tasks and returns its results' slices.
+    lower: Callable[..., Any]
+
+    def format(self, position: int) -> Format:
+        return self.formats[min(position, len(self.formats) - 1)]
+
+    def __str__(self) -> str:
+        dtypes = "any dtype" if self.dtypes is None else ", ".join(map(str, self.dtypes))
+        return f"{self.device} ({dtypes})"
+
+
+_Lower = TypeVar("_Lower", bound=Callable[..., Any])
+_entries: defaultdict[type[Op], list[KernelEntry]] = defaultdict(list)
+
+
+def kernel_for(
+    *ops: type[Op],
+    device: str,
+    dtypes: Sequence[Any] | None = None,
+    formats: Sequence[Format] = (Format.STRIDED,),
+) -> Callable[[_Lower], _Lower]:
+    def register(lower: _Lower) -> _Lower:
+        taken = None if dtypes is None else tuple(map(np.dtype, dtypes))
+        for op in ops:
+            _entries[op].append(KernelEntry(device, taken, tuple(formats), lower))
+        return lower
+
+    return register
+
+
+def select(node: Node, device: str) -> KernelEntry:
+    entries = _entries[type(node.op)]
+    dtypes = dict.fromkeys(value.dtype for value in (*node.inputs, *node.outputs))
+    for entry in entries:
+        if entry.device == device and (entry.dtypes is None or dtypes.keys() <= set(entry.dtypes)):
+            return entry
+    raise UnsupportedError(
+        f"{node.place}: no {device} kernel of {node.op.name} takes {', '.join(map(str, dtypes))}; "
+        f"there are kernels for {'; '.join(map(str, entries)) or 'no device'}"
+    )

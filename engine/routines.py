@@ -1,0 +1,186 @@
+"""Native functions: described by content, then loaded from the cache or compiled by Numba."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from .. import abi, jit_kernels
+from ..errors import UnsupportedError
+from ..jit_kernels.host import host
+from . import cache
+
+#: Held while a variant is built, and across a fork.
+COMPILE_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A C function. Routines of equal `content` are the same code."""
+
+    name: str
+    content: str
+    #: Gives the Numba source of the function. Only this may import Numba.
+    define: Callable[[], Any] = field(repr=False)
+    #: Whether `content` describes the code well enough for other processes to use it.
+    shareable: bool = True
+
+    @functools.cached_property
+    def key(self) -> str:
+        return hashlib.sha256(f"{_toolchain()}\n{self.content}".encode()).hexdigest()
+
+
+def kernel_module(name: str) -> Any:
+    return importlib.import_module(f"{jit_kernels.__name__}.{name}")
+
+
+@functools.cache
+def built_in(module: str, name: str, *parameters: str) -> Routine:
+    """A function in `jit_kernels`, or what that function makes of `parameters`."""
+
+    def define() -> Any:
+        function = getattr(kernel_module(module), name)
+        return function(*parameters) if parameters else function
+
+    return Routine(" ".join((name, *parameters)), f"{module}.{name}{parameters}", define)
+
+
+def generated(name: str, source: str) -> Routine:
+    return Routine(name, source, lambda: define_from(source))
+
+
+def define_from(source: str, **names: Any) -> Any:
+    """The function `kernel` in `source`, which imports as if it lay in `jit_kernels`."""
+    filename = f"<kernel {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    namespace = {"__name__": jit_kernels.__name__, "__package__": jit_kernels.__name__, **names}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace["kernel"]
+
+
+# By key: the address, and the object that keeps it valid. Code is never unloaded.
+_loaded: dict[str, tuple[int, Any]] = {}
+
+
+def load(routines: Iterable[Routine]) -> None:
+    """Makes sure that every routine has an address, with a progress bar if some must compile."""
+    with COMPILE_LOCK:
+        missing = []
+        for key, routine in {routine.key: routine for routine in routines}.items():
+            if key in _loaded:
+                continue
+            if entry := cache.read(key):
+                _loaded[key] = _link(routine, entry)
+            else:
+                missing.append(routine)
+        for routine in _with_progress(missing):
+            _loaded[routine.key] = _compile(routine)
+
+
+def _with_progress(routines: list[Routine]) -> Iterator[Routine]:
+    if not routines or not (sys.stderr and sys.stderr.isatty()):
+        yield from routines
+        return
+    from tqdm import tqdm
+
+    with tqdm(routines, "Compiling", unit="kernel", leave=False) as progress:
+        for routine in progress:
+            progress.set_postfix_str(routine.name[:40])
+            yield routine
+
+
+def address_of(routine: Routine) -> int:
+    if routine.key not in _loaded:
+        load([routine])
+    return _loaded[routine.key][0]
+
+
+def _compile(routine: Routine) -> tuple[int, Any]:
+    compiling = kernel_module("compiling")
+    if compiling.numba.config.DISABLE_JIT:
+        raise UnsupportedError("kernels cannot be compiled while NUMBA_DISABLE_JIT is set")
+    compiled = compiling.entry_point(routine.define())
+    code = compiling.object_code(compiled, _symbol(routine)) if routine.shareable else None
+    if code is None:
+        return compiled.address, compiled
+    entry = cache.ObjectCode(*code)
+    linked = _link(routine, entry)
+    cache.write(routine.key, entry)
+    return linked
+
+
+def _symbol(routine: Routine) -> str:
+    return f"thunk_{routine.key}"
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    llvm.load_library_permanently("")
+    return llvm.create_lljit_compiler(host().machine())
+
+
+def _link(routine: Routine, entry: cache.ObjectCode) -> tuple[int, Any]:
+    linker, symbol = _linker(), _symbol(routine)
+    if not all(map(llvm.address_of_symbol, entry.externals)):
+        kernel_module("compiling").register_numba_symbols()
+    library = llvm.JITLibraryBuilder().add_object_img(entry.code).add_current_process()
+    for name in entry.externals:
+        if address := llvm.address_of_symbol(name):
+            library.import_symbol(name, address)
+    try:
+        linked = library.export_symbol(symbol).link(linker, symbol)
+    except RuntimeError as error:
+        raise UnsupportedError(f"{routine.name}: this process lacks a symbol: {error}") from error
+    return linked[symbol], linked
+
+
+@functools.cache
+def _toolchain() -> str:
+    """All that shapes a routine's code besides its own content."""
+    sources = [Path(abi.__file__), *sorted(Path(jit_kernels.__file__).parent.glob("*.py"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    versions = (
+        sys.version,
+        np.__version__,
+        llvmlite.__version__,
+        importlib.metadata.version("numba"),
+    )
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return repr((digest, versions, host(), settings))
+
+
+# Without these a child could inherit a compiler that another thread has left half-way.
+_held_over_fork: list[Any] = []
+
+
+def _lock_compilers() -> None:
+    COMPILE_LOCK.acquire()
+    _held_over_fork.append(COMPILE_LOCK)
+    if lock := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
+        lock.acquire()
+        _held_over_fork.append(lock)
+
+
+def _unlock_compilers() -> None:
+    while _held_over_fork[-1] is not COMPILE_LOCK:
+        _held_over_fork.pop().release()
+    _held_over_fork.pop().release()
+
+
+os.register_at_fork(
+    before=_lock_compilers, after_in_parent=_unlock_compilers, after_in_child=_unlock_compilers
+)

@@ -1,0 +1,77 @@
+"""The exact checks of `out=` and of updated arguments, for what compiled code could not clear."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph.shapes import describe
+from ..graph.tracing import tree
+from .frames import Instance
+from .plan import Plan
+
+
+def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
+    """The arrays of `out`, in the order of the outputs that they must match."""
+    plan, evaluate = instance.plan, instance.evaluate
+    outputs = plan.schedule.outputs
+    expected = [parameter.type.describe(evaluate) for parameter in outputs]
+    leaves = tree.leaves_like(plan.result, out) if outputs else None
+    if leaves is None:
+        mirror = str(tree.unflatten(plan.result, iter(expected))).replace("'", "")
+        raise InputError(f"out=: expected {mirror}, got {_describe(out)}")
+    for parameter, wanted, leaf in zip(outputs, expected, leaves, strict=True):
+        if _describe(leaf) != wanted or not isinstance(leaf, np.ndarray):
+            raise InputError(
+                f"out= for {parameter.label}: expected {wanted}, got {_describe(leaf)}"
+            )
+    return tuple(map(np.asarray, leaves))
+
+
+def _describe(item: Any) -> str:
+    if isinstance(item, np.ndarray):
+        return describe(item.dtype, item.shape)
+    length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
+    return (
+        f"a dict of {list(item)}" if isinstance(item, dict) else f"a {type(item).__name__}{length}"
+    )
+
+
+def vet_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
+    """Raises unless each array to be written is writable and shares bytes only with what it may."""
+    arrays = dict(zip(plan.schedule.inputs, inputs, strict=True))
+    for parameter, alias, array in zip(plan.schedule.outputs, plan.aliases, outputs, strict=False):
+        if alias is None or not _is_same_view(array, inputs[alias]):
+            arrays[parameter] = array
+    arrays = {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}
+    for parameter, array in arrays.items():
+        if parameter.written and not array.flags.writeable:
+            came = "one that is read-only or in a foreign byte order"
+            raise InputError(f"{parameter.label} is written: expected a writable array, got {came}")
+        if parameter.written and _overlaps_itself(array):
+            raise InputError(f"{parameter.label} is written, but its elements overlap each other")
+    for (first, a), (second, b) in itertools.combinations(arrays.items(), 2):
+        # An output may overlap an input that is only read: it is staged.
+        is_unsafe = first.written or (second.written and second in plan.schedule.inputs)
+        if is_unsafe and np.shares_memory(a, b):
+            written, other = (first, second) if first.written else (second, first)
+            raise InputError(f"{written.label} is written, but overlaps {other.label}")
+
+
+def _is_same_view(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.ctypes.data == b.ctypes.data and a.strides == b.strides
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted(
+        (abs(s), n) for s, n in zip(array.strides, array.shape, strict=True)
+    ):
+        if size > 1 and stride < reach:
+            return array.size > 0
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,85 @@
+"""The threads behind the worker pool: started when a task first wants them, and joined at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import math
+import os
+import threading
+from pathlib import Path
+
+from ..abi import LANE, POOL
+from . import routines
+from .memory import allocate
+
+MOST_THREADS = 1024
+
+WORK = routines.built_in("pool", "work")
+STOP = routines.built_in("pool", "stop")
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+
+
+def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores in the affinity mask, or fewer if the cgroup's CPU quota pays for fewer."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    own = Path()
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
+    limits = [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
+    for files in [*limits, [cgroups / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]:
+        # A file is absent, or says "max" or -1, where there is no quota.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return min(cores, MOST_THREADS)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._memory = allocate(POOL.itemsize + MOST_THREADS * LANE.itemsize)
+        self.address = self._memory.ctypes.data
+        self._head = self._memory[: POOL.itemsize].view(POOL)[0]
+        self._lanes = self._memory[POOL.itemsize :].view(LANE)
+        self._forget()
+        atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def grow(self, threads: int) -> int:
+        """Starts workers until `threads` can share a task. Returns how many can."""
+        work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(routines.address_of(WORK))
+        self._wake_to_stop = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 2)(routines.address_of(STOP))
+        with self._lock:
+            for lane in range(len(self._threads) + 1, threads):
+                self._lanes[lane]["alarm"] = alarm = _new_lock()
+                _take_lock(alarm, 1)
+                thread = threading.Thread(
+                    None, work, f"thunkline-{lane}", (self.address, lane), daemon=True
+                )
+                try:
+                    thread.start()
+                except RuntimeError:  # Python is exiting, or the system allows no more threads.
+                    return lane
+                self._threads.append(thread)
+                self._head["workers"] = lane
+        return threads
+
+    def _forget(self) -> None:
+        """A child of a fork has none of its parent's threads, nor the job they were on."""
+        self._memory.fill(0)
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+
+    def _stop(self) -> None:
+        if self._threads:
+            self._wake_to_stop(self.address)
+        for thread in self._threads:
+            thread.join()

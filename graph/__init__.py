@@ -1,0 +1,1 @@
+"""Graphs in pure Python: the IR, its ops and shape rules, the two front ends and the rewriter."""

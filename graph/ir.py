@@ -1,0 +1,173 @@
+"""Values, nodes and graphs.
+
+A graph is pure dataflow in program order: no node changes a value. Mutation is a node that makes
+the next version of an operand, and lowering puts both versions in one buffer where it safely can.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import InputError
+from .shapes import Evaluator, Require, Shapes, TensorType
+from .symbolic import Int, Number, Shape, product
+
+
+class Op:
+    """What a node computes. Subclasses are frozen dataclasses, so that equal ops compare equal."""
+
+    #: Whether equal operands give equal results, so that the op may be merged or run early.
+    deterministic: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the op must run even if nothing reads its results."""
+        return False
+
+    def infer(self, require: Require, *inputs: Any) -> TensorType | Sequence[TensorType]:
+        """The shape rule: the types of the results, given the input values."""
+        raise NotImplementedError
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray | None:
+        """The result as an object array of numbers that may be symbolic, if the op can say."""
+        return None
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor: a node's result, a constant (it has `data`) or else an input."""
+
+    dtype: np.dtype
+    shape: Shape
+    node: Node | None = None
+    data: np.ndarray | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Int:
+        return product(self.shape)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """`place` says where in the user's model or source the node came from."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    place: str
+    outputs: tuple[Value, ...] = ()
+
+    @property
+    def output(self) -> Value:
+        [only] = self.outputs
+        return only
+
+
+@dataclass(eq=False)
+class Input:
+    """`example` is the argument of the call being compiled, or None if only described."""
+
+    name: str
+    value: Value
+    example: Any
+
+
+@dataclass(eq=False)
+class Graph:
+    shapes: Shapes = field(default_factory=Shapes)
+    inputs: list[Input] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    #: The final version of each input that the graph changes, by the input's position.
+    updates: dict[int, Value] = field(default_factory=dict)
+    #: Memo of `contents.py`.
+    contents: dict[bool, dict[Value, np.ndarray | None]] = field(default_factory=dict)
+    place: str = "graph"
+    _subjects: tuple[TensorType, ...] = ()
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs, *self.updates.values()]
+
+    def add_input(self, name: str, dtype: np.dtype, shape: Shape, example: Any = None) -> Value:
+        self.inputs.append(Input(name, Value(dtype, shape), example))
+        return self.inputs[-1].value
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        return self.add_node(op, *inputs).output
+
+    def add_node(self, op: Op, *inputs: Value) -> Node:
+        with self.at(self.place, () if self._subjects else inputs):
+            types = op.infer(self.require, *inputs)
+        node = Node(op, inputs, self.place)
+        types = [types] if isinstance(types, TensorType) else types
+        node.outputs = tuple(Value(type_.dtype, type_.shape, node) for type_ in types)
+        self.nodes.append(node)
+        return node
+
+    @contextmanager
+    def at(self, place: str, operands: Sequence[Value] = ()) -> Iterator[None]:
+        """Attributes new nodes and checks to `place`. Errors there describe `operands`."""
+        outer = self.place, self._subjects
+        self.place = place
+        self._subjects = tuple(value.type for value in operands) or self._subjects
+        try:
+            yield
+        finally:
+            self.place, self._subjects = outer
+
+    def require(self, condition: Int, message: str, *numbers: Number) -> None:
+        place, subjects = self.place, self._subjects
+
+        def explain(evaluate: Evaluator) -> str:
+            types = (f"input {i} is {type_.describe(evaluate)}" for i, type_ in enumerate(subjects))
+            problem = message.format(*map(evaluate, numbers)) if numbers else message
+            return ": ".join(filter(None, [place, problem, ", ".join(types)]))
+
+        self.shapes.require(condition, explain)
+
+    def axis(self, axis: int, rank: int) -> int:
+        """`axis`, counted from the front."""
+        if not -rank <= axis < rank:
+            raise InputError(f"{self.place}: axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> tuple[int, ...]:
+        result = tuple(self.axis(axis, rank) for axis in axes)
+        if len(set(result)) < len(result):
+            raise InputError(f"{self.place}: axes {list(axes)} name an axis twice")
+        return result
+
+    def use_counts(self) -> Counter[Value]:
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
+
+
+def constant(data: Any, dtype: Any = None) -> Value:
+    """A constant that keeps `data` without copying it."""
+    array = np.asarray(data, dtype)
+    return Value(array.dtype, array.shape, data=array)

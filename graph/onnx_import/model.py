@@ -1,0 +1,52 @@
+"""A loaded model, which makes a graph for each combination of ranks and branches."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ..ir import Graph
+from . import arithmetic, layers, structure  # noqa: F401  (Importing registers their operators.)
+from .conversion import OPERATORS, convert_graph
+from .reader import Port, read_model
+
+# Before this, broadcasting followed other rules.
+_OLDEST_OPSET = 7
+
+
+class Model:
+    def __init__(self, source: Any) -> None:
+        self._source = model = read_model(source)
+        self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
+        operators = Counter(node.operator for node in model.graph.all_nodes())
+        if missing := sorted(operators.keys() - OPERATORS.keys()):
+            listed = ", ".join(f"{name} ({operators[name]}x)" for name in missing)
+            raise UnsupportedError(f"{self.name}: no kernel for these operators: {listed}")
+        if operators and model.opset < _OLDEST_OPSET:
+            raise UnsupportedError(
+                f"{self.name}: expected opset {_OLDEST_OPSET} or later, got {model.opset}"
+            )
+
+    def graph(self, arguments: Sequence[Any]) -> Graph:
+        """`arguments` are arrays or descriptors, whose dtypes and fixed sizes match the inputs."""
+        graph = Graph()
+        for port, argument in zip(self.inputs, arguments, strict=True):
+            _add_input(graph, port, argument)
+        scope = ChainMap({source.name: source.value for source in graph.inputs})
+        graph.outputs = convert_graph(graph, self._source.graph, scope, self._source.opset)
+        return graph
+
+
+def _add_input(graph: Graph, port: Port, argument: Any) -> None:
+    # Exporters give one name to sizes that differ, so only numbers constrain.
+    declared = port.shape or [None] * argument.ndim
+    shape = tuple(
+        size if isinstance(size, int) else graph.shapes.new_size(example)
+        for size, example in zip(declared, argument.shape, strict=True)
+    )
+    example = argument if isinstance(argument, np.ndarray) else None
+    graph.add_input(port.name, np.dtype(port.dtype), shape, example)

@@ -1,0 +1,36 @@
+"""The primitive ops. Each class holds all that the graph knows of one: its shape rule and fold."""
+
+from .elementwise import FUNCTIONS, Cast, Elementwise
+from .fused import Fused
+from .linalg import Attention, MatMul
+from .movement import Concat, Copy, Gather, Iota, Scalars, Scatter, Update
+from .reductions import Composite, LayerNorm, Reduce, Softmax
+from .user import KernelCall
+from .views import Expand, Reshape, Slice, Transpose, View, Windows
+
+__all__ = [
+    "FUNCTIONS",
+    "Attention",
+    "Cast",
+    "Composite",
+    "Concat",
+    "Copy",
+    "Elementwise",
+    "Expand",
+    "Fused",
+    "Gather",
+    "Iota",
+    "KernelCall",
+    "LayerNorm",
+    "MatMul",
+    "Reduce",
+    "Reshape",
+    "Scalars",
+    "Scatter",
+    "Slice",
+    "Softmax",
+    "Transpose",
+    "Update",
+    "View",
+    "Windows",
+]

@@ -1,0 +1,53 @@
+"""Several elementwise ops and reductions as one loop nest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..ir import Graph, Input, Node, Op, Value
+from ..shapes import Require, TensorType
+from .reductions import Composite
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """`body` has one output, and only `Elementwise`, `Cast` and `Reduce` nodes.
+
+    All its reductions are over the same axes, of the same sizes. `parts` names what was fused.
+    """
+
+    body: Graph
+    parts: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.parts)
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return self.body.outputs[0].type
+
+    @staticmethod
+    def of(graph: Graph, nodes: Sequence[Node]) -> tuple[Fused, tuple[Value, ...]]:
+        """The op that computes the last of `nodes`, and the operands that it takes."""
+        body = Graph(graph.shapes)
+        inner: dict[Value, Value] = {}
+        operands = []
+        for node in nodes:
+            for value in node.inputs:
+                if value not in inner:
+                    inner[value] = body.add_input("", value.dtype, value.shape)
+                    operands.append(value)
+            inputs = [inner[value] for value in node.inputs]
+            with body.at(node.place):
+                if isinstance(node.op, Composite):
+                    inner[node.output] = node.op.expand(body, *inputs)
+                else:
+                    inner[node.output] = body.add(node.op, *inputs)
+        # Constants that an expansion brought are operands too, so that they key no kernel.
+        for value in body.use_counts():
+            if value.data is not None:
+                operands.append(value)
+                body.inputs.append(Input("", value, None))
+        body.outputs = [inner[nodes[-1].output]]
+        return Fused(body, tuple(node.op.name for node in nodes)), tuple(operands)

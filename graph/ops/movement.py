@@ -1,0 +1,134 @@
+"""Ops that make or move elements without computing on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import symbolic as sym
+from ..contents import object_array
+from ..ir import Node, Op, Value
+from ..shapes import Require, TensorType, is_static, require_broadcast_to
+from ..symbolic import Int, Number, Shape
+from .elementwise import require_one_dtype
+from .views import Slice
+
+INT64 = np.dtype(np.int64)
+
+
+# Not compared by value: as tuples (1,) equals (1.0,), and (0.0,) equals (-0.0,).
+@dataclass(frozen=True, eq=False)
+class Scalars(Op):
+    """Numbers of the shape program as a tensor. They travel in the argument table."""
+
+    numbers: tuple[Number, ...]
+    shape: tuple[int, ...] = ()
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        floats = any(map(sym.is_float, self.numbers))
+        return TensorType(np.dtype(np.float64) if floats else INT64, self.shape)
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
+        return object_array(self.numbers, self.shape)
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, 2 and so on."""
+
+    count: Int
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return TensorType(INT64, (self.count,))
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray | None:
+        return np.arange(self.count).astype(object) if isinstance(self.count, int) else None
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """The operand in a buffer of its own. It exists to isolate, so no pass removes it."""
+
+    deterministic = False
+
+    @property
+    def name(self) -> str:
+        return "memcpy_async"
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
+        return contents[0]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        dtype = require_one_dtype(require, inputs)
+        shape = list(inputs[0].shape)
+        for value in inputs[1:]:
+            require(int(value.rank == len(shape)), "ranks differ")
+            for axis, size in enumerate(value.shape):
+                if axis == self.axis:
+                    shape[axis] += size
+                    continue
+                require(sym.equal(size, shape[axis]), "sizes differ on axis {}", axis)
+                if isinstance(size, int):
+                    shape[axis] = size
+        return TensorType(dtype, tuple(shape))
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
+        return np.concatenate(contents, self.axis)
+
+
+@dataclass(frozen=True)
+class Update(Op):
+    """The first operand with `region` replaced by the second."""
+
+    region: Slice
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        require_one_dtype(require, inputs)
+        require_broadcast_to(require, inputs[1].shape, self.region.shape)
+        return inputs[0].type
+
+
+def _gathered_shape(require: Require, axis: int, data: Value, indices: Value) -> Shape:
+    require(int(indices.dtype == INT64), "indices must be int64")
+    return (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`numpy.take`: negative indices count from the end, and any other outside is an error."""
+
+    axis: int
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return TensorType(inputs[0].dtype, _gathered_shape(require, self.axis, *inputs))
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray | None:
+        data, indices = contents
+        limit = data.shape[self.axis]
+        # A bad index is left for the kernel to report.
+        if not is_static(tuple(indices.flat)) or not all(-limit <= i < limit for i in indices.flat):
+            return None
+        taken = data.take(indices.ravel().astype(np.int64), self.axis)
+        return taken.reshape(data.shape[: self.axis] + indices.shape + data.shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """The inverse of `Gather`: data with the elements at indices replaced. The last write wins."""
+
+    axis: int
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        data, indices, new = inputs
+        require_one_dtype(require, (data, new))
+        require_broadcast_to(require, new.shape, _gathered_shape(require, self.axis, data, indices))
+        return data.type

@@ -1,0 +1,46 @@
+"""The rewriter. A pass is a function of a graph that says whether it changed anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ...errors import InternalError
+from ..ir import Graph
+from .cleanup import merge_common_nodes, remove_dead_nodes
+from .folding import ConstantEvaluator, fold_constants, fold_shapes
+from .fusion import fuse_epilogues, fuse_loops
+from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
+from .simplify import simplify_arithmetic, simplify_views
+from .verifier import verify
+
+Pass = Callable[[Graph], bool]
+
+# Each round carries a simplification through the whole graph, so real ones settle in two or three.
+_MOST_ROUNDS = 8
+
+
+def rewrite_graph(
+    graph: Graph, evaluate: ConstantEvaluator, *, optimize: bool, verified: bool
+) -> None:
+    """Readies `graph` for lowering. With `verified`, the verifier runs after each pass."""
+
+    def run(*passes: Pass) -> bool:
+        changed = False
+        for step in passes:
+            if step(graph):
+                changed = True
+                remove_dead_nodes(graph)
+            if verified and (fault := verify(graph)):
+                raise InternalError(f"after pass {getattr(step, 'func', step).__name__}: {fault}")
+        return changed
+
+    run(remove_dead_nodes, fold_shapes)
+    if not optimize:
+        return
+    fold = partial(fold_constants, evaluate=evaluate)
+    for _ in range(_MOST_ROUNDS):
+        if not run(simplify_views, simplify_arithmetic, fold_shapes, fold, merge_common_nodes):
+            break
+    run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
+    run(fuse_loops, fuse_epilogues)

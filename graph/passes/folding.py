@@ -1,0 +1,53 @@
+"""Computes at compile time, or at bind time, what need not wait for a run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import build, ops
+from ..contents import known_contents
+from ..ir import Graph, Node, Value, constant
+from ..shapes import is_static
+from ..symbolic import Sym
+from .rewriting import node_pass, rewrite
+
+#: Runs one node on its constant operands.
+ConstantEvaluator = Callable[[Graph, Node], np.ndarray]
+
+# A result that outgrows its operands by more elements than this is cheaper to make than to keep.
+_MOST_GROWTH = 1 << 18
+
+
+@node_pass
+def fold_shapes(graph: Graph, node: Node) -> Value | None:
+    """Moves arithmetic on sizes into the shape program."""
+    source = node.inputs[0].op if isinstance(node.op, ops.Cast) else node.op
+    if isinstance(source, ops.Scalars) or not node.op.deterministic:
+        return None
+    contents = known_contents(graph, node.output)
+    if contents is None:
+        return None
+    if not any(isinstance(number, Sym) for number in contents.flat):
+        return constant(contents, node.output.dtype)
+    numbers = build.scalars(graph, list(contents.flat), contents.shape)
+    return build.cast(graph, numbers, node.output.dtype)
+
+
+def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
+    def fold(graph: Graph, node: Node) -> Value | None:
+        op, shape = node.op, node.output.shape
+        arrays = [value.data for value in node.inputs if value.data is not None]
+        if not arrays or len(arrays) < len(node.inputs) or not op.deterministic:
+            return None
+        view = op.region if isinstance(op, ops.Update) else op
+        if not is_static(shape) or (isinstance(view, ops.View) and not view.is_static):
+            return None
+        count = math.prod(map(graph.shapes.example, shape))
+        if count > sum(array.size for array in arrays) + _MOST_GROWTH:
+            return None
+        return constant(op.of_array(*arrays) if isinstance(op, ops.View) else evaluate(graph, node))
+
+    return rewrite(graph, fold)

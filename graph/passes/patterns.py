@@ -1,0 +1,115 @@
+"""Recognises the large ops that exporters and users spell out in small ones."""
+
+from __future__ import annotations
+
+import math
+
+from .. import build, ops
+from ..ir import Graph, Node, Value, constant
+from .rewriting import is_near, node_pass, operands_of, pairs_of, rewrite, scalar_of
+
+
+@node_pass
+def find_layer_norm(graph: Graph, node: Node) -> Value | None:
+    """`d / sqrt(mean(d * d) + epsilon)`, where `d = x - mean(x)`."""
+    for centred, deviation in _quotients(node.output):
+        for x, mean in pairs_of(centred, "subtract"):
+            op = mean.op
+            if not (isinstance(op, ops.Reduce) and op.mean and mean.operands == (x,)):
+                continue
+            for padded in operands_of(deviation, "sqrt"):
+                for variance, term in pairs_of(padded, "add"):
+                    if (
+                        (epsilon := scalar_of(term)) is not None
+                        and variance.op == op
+                        and operands_of(variance.operands[0], "multiply") == (centred, centred)
+                        and x.shape == node.output.shape
+                    ):
+                        return graph.add(ops.LayerNorm(op.axes, epsilon), x)
+    return None
+
+
+@node_pass
+def find_softmax(graph: Graph, node: Node) -> Value | None:
+    """`e / sum(e)`, where `e = exp(x - max(x))`."""
+    for weights, total in _quotients(node.output):
+        for shifted in operands_of(weights, "exp"):
+            for x, peak in pairs_of(shifted, "subtract"):
+                if (
+                    isinstance(op := peak.op, ops.Reduce)
+                    and (op.function, peak.operands) == ("maximum", (x,))
+                    and (total.op, total.operands) == (ops.Reduce("add", op.axes), (weights,))
+                    and x.shape == node.output.shape
+                ):
+                    return graph.add(ops.Softmax(op.axes), x)
+    return None
+
+
+@node_pass
+def find_gelu(graph: Graph, node: Node) -> Value | None:
+    """`x * 0.5 * (1 + erf(x / sqrt(2)))`, with the factors in any order."""
+    for product, third in pairs_of(node.output, "multiply"):
+        for first, second in pairs_of(product, "multiply"):
+            for x, half, gate in (
+                (first, second, third),
+                (first, third, second),
+                (third, first, second),
+            ):
+                if _is_gelu_gate(gate, x) and is_near(half, 0.5) and x.shape == node.output.shape:
+                    return build.apply(graph, "gelu", x)
+    return None
+
+
+def find_attention(graph: Graph) -> bool:
+    """`softmax(queries @ keys * scale + mask) @ values`; the scale and the mask are optional."""
+    uses = graph.use_counts()
+
+    def scaled_product(scores: Value) -> tuple[Value, Value, bool] | None:
+        """The product behind `scores`, the factor on it, and whether that divides."""
+        readings = [(scores, constant(1, scores.dtype), False)]
+        readings += [(*pair, False) for pair in pairs_of(scores, "multiply")]
+        readings += [(*pair, True) for pair in pairs_of(scores, "divide")]
+        for product, factor, divides in readings:
+            is_private = uses[product] == uses[scores] == 1
+            if isinstance(product.op, ops.MatMul) and factor.size == 1 and is_private:
+                return product, factor, divides
+        return None
+
+    def rule(graph: Graph, node: Node) -> Value | None:
+        if not isinstance(node.op, ops.MatMul):
+            return None
+        weights, values = node.inputs
+        if weights.op != ops.Softmax((weights.rank - 1,)):
+            return None
+        [scores] = weights.operands
+        if uses[weights] != 1 or uses[scores] != 1:
+            return None
+        for unmasked, mask in [(scores, constant(0, scores.dtype)), *pairs_of(scores, "add")]:
+            if found := scaled_product(unmasked):
+                product, factor, divides = found
+                scale = build.apply(graph, "divide", 1, factor) if divides else factor
+                op = ops.Attention(node.output.shape)
+                return graph.add(op, *product.operands, values, scale, mask)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _quotients(value: Value) -> list[tuple[Value, Value]]:
+    """Each way to read `value` as `a / b` or `a * (1 / b)`."""
+    return pairs_of(value, "divide") + [
+        (a, b)
+        for a, reciprocal in pairs_of(value, "multiply")
+        for one, b in pairs_of(reciprocal, "divide")
+        if scalar_of(one) == 1
+    ]
+
+
+def _is_gelu_gate(gate: Value, x: Value) -> bool:
+    return any(
+        scalar_of(one) == 1 and source is x and is_near(factor, expected)
+        for erf, one in pairs_of(gate, "add")
+        for scaled in operands_of(erf, "erf")
+        for function, expected in (("divide", math.sqrt(2)), ("multiply", math.sqrt(0.5)))
+        for source, factor in pairs_of(scaled, function)
+    )

@@ -1,0 +1,63 @@
+"""Turns a rule about one node into a pass, and helps such rules to match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import ops
+from ..ir import Graph, Node, Value
+
+#: Returns a value to stand for the node's result, having added any nodes that it needs, or None.
+Rule = Callable[[Graph, Node], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> bool:
+    """Offers each node that has one result to `rule`, in order."""
+    nodes, graph.nodes = graph.nodes, []
+    replaced: dict[Value, Value] = {}
+    for node in nodes:
+        node.inputs = tuple(replaced.get(value, value) for value in node.inputs)
+        graph.place = node.place
+        result = rule(graph, node) if len(node.outputs) == 1 else None
+        if result is None:
+            graph.nodes.append(node)
+        else:
+            replaced[node.output] = result
+    graph.outputs = [replaced.get(value, value) for value in graph.outputs]
+    graph.updates = {key: replaced.get(value, value) for key, value in graph.updates.items()}
+    return bool(replaced)
+
+
+def node_pass(rule: Rule) -> Callable[[Graph], bool]:
+    @functools.wraps(rule)
+    def run(graph: Graph) -> bool:
+        return rewrite(graph, rule)
+
+    return run
+
+
+def operands_of(value: Value, function: str) -> tuple[Value, ...]:
+    """The operands of `value` if that elementwise function made it, and otherwise none."""
+    op = value.op
+    return value.operands if isinstance(op, ops.Elementwise) and op.function == function else ()
+
+
+def pairs_of(value: Value, function: str) -> list[tuple[Value, Value]]:
+    """Each way to read `value` as a binary function of two values."""
+    if not (operands := operands_of(value, function)):
+        return []
+    a, b = operands
+    return [(a, b), (b, a)] if function in ("add", "multiply") else [(a, b)]
+
+
+def scalar_of(value: Value) -> float | None:
+    return None if value.data is None or value.data.size != 1 else value.data.item()
+
+
+def is_near(value: Value, number: float) -> bool:
+    """Whether `value` is the float constant `number`, but for rounding."""
+    found = scalar_of(value)
+    return found is not None and bool(abs(found / number - 1) <= np.finfo(value.dtype).eps)

@@ -1,0 +1,126 @@
+"""Local rewrites that shorten chains, and move views out of the way of fusion."""
+
+from __future__ import annotations
+
+from .. import build, ops
+from ..ir import Graph, Node, Op, Value
+from ..layout import Layout
+from ..shapes import with_rank
+from ..symbolic import Shape
+from .rewriting import node_pass, pairs_of, scalar_of
+
+
+@node_pass
+def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
+    result = node.output
+    if isinstance(node.op, ops.Reduce) and node.inputs[0].shape == result.shape:
+        return node.inputs[0]
+    for function in ("multiply", "divide", "power"):
+        for x, number in pairs_of(result, function):
+            if x.shape != result.shape:
+                continue
+            if scalar_of(number) == 1:
+                return x
+            if function == "power" and scalar_of(number) in (2, 3):
+                square = build.apply(graph, "multiply", x, x)
+                return (
+                    square if scalar_of(number) == 2 else build.apply(graph, "multiply", square, x)
+                )
+    return None
+
+
+@node_pass
+def simplify_views(graph: Graph, node: Node) -> Value | None:
+    """Merges views, and sinks them below the elementwise ops and reductions that read them."""
+    op = node.op
+    if isinstance(op, ops.View):
+        return _merge_view(graph, op, node.inputs[0])
+    if isinstance(op, ops.Elementwise | ops.Cast):
+        return _sink_transposes(graph, node) or _sink_reshapes(graph, node)
+    if isinstance(op, ops.Reduce) and isinstance(view := node.inputs[0].op, ops.Transpose):
+        axes = tuple(sorted(view.order[axis] for axis in op.axes))
+        reduced = graph.add(ops.Reduce(op.function, axes, op.mean), *node.inputs[0].operands)
+        return graph.add(view, reduced)
+    return None
+
+
+def _merge_view(graph: Graph, op: ops.View, x: Value) -> Value | None:
+    dense = Layout.dense(x.shape)
+    layout = op.layout(dense)
+    if layout and layout.shape == x.shape and layout.offset == 0 and layout.is_dense:
+        return x
+    if isinstance(op, ops.Reshape) and isinstance(x.op, ops.Reshape):
+        return build.reshape(graph, x.operands[0], op.shape)
+    if isinstance(before := x.op, ops.Transpose):
+        if isinstance(op, ops.Transpose):
+            return build.transpose(graph, x.operands[0], [before.order[axis] for axis in op.order])
+        if isinstance(op, ops.Slice):
+            moved = map(before.inverse.permute, (op.starts, op.steps, op.shape))
+            return graph.add(before, graph.add(ops.Slice(*moved), *x.operands))
+    return None
+
+
+def _below_view(graph: Graph, op: Op, inputs: list[Value], view: ops.View) -> Value:
+    return graph.add(view, graph.add(op, *inputs))
+
+
+def _is_scalar(value: Value) -> bool:
+    return all(size == 1 for size in value.shape)
+
+
+def _sink_transposes(graph: Graph, node: Node) -> Value | None:
+    tensors = [value for value in node.inputs if value.data is None and not _is_scalar(value)]
+    view = tensors[0].op if tensors else None
+    if not isinstance(view, ops.Transpose) or len(view.order) != node.output.rank:
+        return None
+    if any(value.op != view for value in tensors):
+        return None
+    inputs = []
+    for value in node.inputs:
+        if value in tensors:
+            inputs.append(value.operands[0])
+        elif _is_scalar(value):
+            inputs.append(value)
+        else:
+            aligned = build.reshape(graph, value, with_rank(value.shape, len(view.order)))
+            inputs.append(graph.add(view.inverse, aligned))
+    return _below_view(graph, node.op, inputs, view)
+
+
+def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
+    result = node.output
+    for value in node.inputs:
+        if not isinstance(value.op, ops.Reshape) or value.rank != result.rank:
+            continue
+        [source] = value.operands
+        others = [other for other in node.inputs if other is not value]
+        if value.shape == result.shape and all(other.rank == 0 for other in others):
+            inputs = [source if other is value else other for other in node.inputs]
+        elif isinstance(source.op, ops.Reduce | ops.MatMul | ops.Elementwise | ops.Cast) and (
+            axes := _dropped_axes(source.shape, value.shape)
+        ):
+            inputs = [
+                build.reshape(
+                    graph, v, build.with_axes(graph, with_rank(v.shape, value.rank), axes)
+                )
+                if v.rank or v is value
+                else v
+                for v in node.inputs
+            ]
+        else:
+            continue
+        return _below_view(graph, node.op, inputs, ops.Reshape(result.shape))
+    return None
+
+
+def _dropped_axes(source: Shape, result: Shape) -> list[int]:
+    """The axes of size 1 whose removal turns `source` into `result`, if that is all it takes."""
+    rest, dropped = list(result), []
+    for axis, size in enumerate(source):
+        if rest and rest[0] == size:
+            rest.pop(0)
+        elif size == 1:
+            dropped.append(axis)
+        else:
+            return []
+    return [] if rest else dropped

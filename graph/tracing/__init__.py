@@ -1,0 +1,1 @@
+"""The front end for Python: runs a function on stand-ins for its arrays, and records a graph."""

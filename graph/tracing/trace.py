@@ -1,0 +1,69 @@
+"""Traces a function into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import ThunklineError, TraceError
+from ..ir import Graph
+from . import algebra as _algebra  # noqa: F401  (Importing it registers the traced functions.)
+from .kernels import Descriptor
+from .recorder import Captures, Recorder
+from .tensor import NUMBER_DTYPES, Storage, Tensor, as_tensor
+from .tree import Tree, flatten, unflatten
+
+
+def trace(
+    function: Callable[..., Any],
+    structure: Tree,
+    leaves: Sequence[Any],
+    names: Sequence[str],
+    captures: Captures,
+) -> tuple[Graph, Tree, list[int | None]]:
+    """Runs `function` on stand-ins for the leaves of its positional and keyword arguments.
+
+    Returns the graph, the structure of the result, and for each output the position of the
+    updated input that it is, if any.
+    """
+    recorder = Recorder(captures)
+    graph = recorder.graph
+    with recorder.active():
+        inputs = [_stand_in(graph, name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+        args, kwargs = unflatten(structure, iter(inputs))
+        try:
+            returned = function(*args, **kwargs)
+        except ThunklineError:
+            raise
+        except Exception as error:
+            raise _failure(function, error) from error
+        results: list[Any] = []
+        result = flatten(returned, results)
+        graph.outputs = [as_tensor(item).value for item in results]
+    graph.updates = {
+        position: tensor.storage.value
+        for position, tensor in enumerate(inputs)
+        if tensor.storage.value is not graph.inputs[position].value
+    }
+    updated = {id(inputs[position]): position for position in graph.updates}
+    return graph, result, [updated.get(id(item)) for item in results]
+
+
+def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:
+    if type(leaf) in NUMBER_DTYPES:
+        return Tensor.of(graph.add_input(name, NUMBER_DTYPES[type(leaf)], (), leaf), is_number=True)
+    shape = tuple(map(graph.shapes.new_size, leaf.shape))
+    example = None if isinstance(leaf, Descriptor) else leaf
+    return Tensor(Storage(graph.add_input(name, np.dtype(leaf.dtype.name), shape, example)))
+
+
+def _failure(function: Callable[..., Any], error: Exception) -> ThunklineError:
+    # NumPy wraps what `__float__` raises.
+    if isinstance(error.__cause__, ThunklineError):
+        return error.__cause__
+    name = getattr(function, "__name__", "the function")
+    if type(error).__module__.startswith("numba"):
+        return TraceError(f"{name} calls a Numba function on traced arrays; wrap it in tl.kernel")
+    return TraceError(f"tracing {name} raised {type(error).__name__}: {error}")

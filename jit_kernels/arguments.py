@@ -1,0 +1,87 @@
+"""The argument blocks of the kernels, as the engine writes and the kernels read them.
+
+Addresses come first, inputs before outputs. Strides are in bytes.
+"""
+
+from typing import NamedTuple
+
+from ..abi import columns
+
+
+class Parameter(NamedTuple):
+    """An array that a user's kernel takes. Its block is the addresses, then each array's sizes."""
+
+    dtype: str
+    rank: int
+    written: bool
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.rank == 0 and not self.written
+
+
+#: A block is `chunk` elements of `width` bytes. One `COPY_AXIS` per axis follows, at least two.
+COPY = columns("source", "target", "width", "count", "chunk", "rank")
+COPY_AXIS = columns("size", "source", "target")
+
+#: Moves rows of `width` bytes between `[outer, limit]` of `table` and `[outer, count]` of `rows`.
+#: A block is `chunk` rows. On failure `culprit` is the bad index.
+_INDEXED = ("outer", "count", "limit", "width", "chunk", "culprit")
+GATHER = columns("table", "indices", "rows", *_INDEXED)
+SCATTER = columns("indices", "rows", "table", *_INDEXED)
+
+IOTA = columns("out", "count")
+
+#: The vectors across a register tile, and so across a panel of a packed matrix.
+PANEL_VECTORS = 3
+#: A packed matrix is its panels in turn, each row-major. A block is one panel.
+PACK = columns("matrix", "out", "depth", "columns", "depth_stride", "column_stride")
+
+#: With at most this many rows or columns, a product is a few dot products per row or column.
+DOT_LIMIT = 2
+#: A block is `block_rows` by `block_panels` of one matrix of the dense result. If `packed`, `b`
+#: is in panels, and its strides lead to their first columns.
+#: `epilogue` is a function, or 0, whose own block is `epilogue_offset` bytes on.
+#: One `MATMUL_AXIS` per batch axis follows.
+MATMUL = columns(
+    "a",
+    "b",
+    "out",
+    "rows",
+    "columns",
+    "depth",
+    "a_row_stride",
+    "a_depth_stride",
+    "b_depth_stride",
+    "b_column_stride",
+    "packed",
+    "block_rows",
+    "block_panels",
+    "epilogue",
+    "epilogue_offset",
+    "batch_rank",
+)
+MATMUL_AXIS = columns("size", "a", "b")
+
+#: The vectors of queries in a block of attention.
+QUERY_VECTORS = 2
+#: Each matrix has strides down and across. An `ATTENTION_AXIS` per batch axis follows.
+ATTENTION = columns(
+    "queries",
+    "keys",
+    "values",
+    "scale",
+    "mask",
+    "out",
+    "query_count",
+    "key_count",
+    "depth",
+    "value_depth",
+    *(
+        f"{matrix}_{stride}"
+        for matrix in ("queries", "keys", "values", "mask", "out")
+        for stride in ("down", "across")
+    ),
+    "batch_rank",
+)
+ATTENTION_AXIS = columns("size", "queries", "keys", "values", "mask", "out")

@@ -1,0 +1,100 @@
+"""Kernels that move bytes. They know the width of an element, and nothing of its dtype."""
+
+from __future__ import annotations
+
+from .arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from .compiling import njit
+from .memory import move_bytes, row, words
+
+_AXES = COPY.itemsize
+
+
+@njit
+def _move_elements(
+    target: int, target_step: int, source: int, source_step: int, count: int, width: int
+) -> None:
+    if source_step == width and target_step == width:
+        if source != target:
+            move_bytes(target, source, count * width)
+    elif width == 4:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 4)
+    elif width == 8:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 8)
+    elif width == 2:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 2)
+    elif width == 1:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 1)
+    else:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, width)
+
+
+def copy(block: int, begin: int, end: int) -> int:
+    args = row(COPY, block, 0)
+    down = row(COPY_AXIS, block + _AXES, args.rank - 2)
+    across = row(COPY_AXIS, block + _AXES, args.rank - 1)
+    position, stop = begin * args.chunk, min(end * args.chunk, args.count)
+    while position < stop:
+        source, target = args.source, args.target
+        rest, column = position // across.size, position % across.size
+        rest, first = rest // down.size, rest % down.size
+        for index in range(args.rank - 3, -1, -1):
+            axis = row(COPY_AXIS, block + _AXES, index)
+            source += rest % axis.size * axis.source
+            target += rest % axis.size * axis.target
+            rest //= axis.size
+        for line in range(first, down.size):
+            count = min(across.size - column, stop - position)
+            to = target + line * down.target + column * across.target
+            from_ = source + line * down.source + column * across.source
+            _move_elements(to, across.target, from_, across.source, count, args.width)
+            position, column = position + count, 0
+            if position == stop:
+                break
+    return 0
+
+
+def _indexed(layout: object, scatters: bool) -> object:
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(layout, block, 0)
+        indices, width, limit = words(args.indices), args.width, args.limit
+        # With no rows to move, the indices are still checked.
+        start, stop = begin * args.chunk, min(end * args.chunk, max(args.outer, 1) * args.count)
+        outer, position = start // args.count, start % args.count
+        for number in range(start, stop):
+            index = indices[position]
+            if index < -limit or index >= limit:
+                args.culprit = index
+                return 1
+            entry = args.table + (outer * limit + (index + limit if index < 0 else index)) * width
+            source, target = entry, args.rows + number * width
+            if scatters:
+                source, target = target, source
+            if width == 4:
+                move_bytes(target, source, 4)
+            elif width == 8:
+                move_bytes(target, source, 8)
+            else:
+                move_bytes(target, source, width)
+            position += 1
+            if position == args.count:
+                outer, position = outer + 1, 0
+        return 0
+
+    return kernel
+
+
+gather = _indexed(GATHER, scatters=False)
+scatter = _indexed(SCATTER, scatters=True)
+
+
+def iota(block: int, begin: int, end: int) -> int:
+    args = row(IOTA, block, 0)
+    out = words(args.out)
+    for index in range(args.count):
+        out[index] = index
+    return 0
