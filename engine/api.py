@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
@@ -54,6 +55,10 @@ class Kernel:
     def __init__(self, spec: KernelSpec) -> None:
         functools.update_wrapper(self, spec.function, updated=())
         self._spec = spec
+        # A call leaves out the outputs, whose number only the shape rule knows.
+        self.__signature__ = inspect.Signature(
+            [parameter.replace(default=...) for parameter in spec.parameters.values()]
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
@@ -63,7 +68,7 @@ class Kernel:
 
     @functools.cached_property
     def _alone(self) -> Executable:
-        return jit(self._spec.record)
+        return jit(self)
 
 
 @overload

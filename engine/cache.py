@@ -9,17 +9,12 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import platformdirs
 
+from ..jit_kernels.host import ObjectCode
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-class ObjectCode(NamedTuple):
-    code: bytes
-    #: The symbols that it needs from the process.
-    externals: list[str]
 
 
 def cache_folder() -> Path:
@@ -36,14 +31,14 @@ def read(key: str) -> ObjectCode | None:
     digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     if digest != _digest(key, body):
         return None
-    externals, _, code = body.partition(b"\n")
-    return ObjectCode(code, json.loads(externals))
+    symbols, _, code = body.partition(b"\n")
+    return ObjectCode(code, *json.loads(symbols))
 
 
 def write(key: str, entry: ObjectCode) -> None:
     """Stores an entry whole or not at all."""
     folder, draft = cache_folder(), ""
-    body = json.dumps(entry.externals).encode() + b"\n" + entry.code
+    body = json.dumps([entry.externals, entry.environments]).encode() + b"\n" + entry.code
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")

@@ -60,4 +60,4 @@ def compile_variant(family: Any, variant: Variant, options: Options, constants: 
     routines.load(
         [*(word for word in words if isinstance(word, routines.Routine)), *RUNTIME_ROUTINES]
     )
-    return Plan(family, graph.shapes, tasks, variant.result, variant.aliases)
+    return Plan(family, graph.shapes, tasks, variant.result)

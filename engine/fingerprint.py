@@ -9,14 +9,14 @@ import inspect
 import sys
 import uuid
 from collections.abc import Iterator
-from types import CodeType, ModuleType
+from types import CodeType, EllipsisType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
 
 # Their versions are part of every key.
 _LIBRARIES = {"numba", "numpy", *sys.stdlib_module_names}
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...), np.dtype)
+_PLAIN = (bool, int, float, complex, str, bytes, NoneType, EllipsisType, np.dtype)
 
 
 def fingerprint(function: Any) -> tuple[str, bool]:
@@ -105,7 +105,7 @@ class _Walk:
         if isinstance(value, enum.Enum):
             return self._literal(type(value), names), value.name
         if isinstance(value, enum.EnumMeta):
-            return [(name, repr(member.value)) for name, member in value.__members__.items()]  # type: ignore[attr-defined,var-annotated]
+            return repr(dict(value.__members__))
         if isinstance(value, np.ndarray | np.generic):
             digest = hashlib.sha256(value.tobytes()).hexdigest()
             return type(value).__name__, value.dtype, value.shape, value.strides, digest
@@ -137,7 +137,8 @@ class _Walk:
         registry = templates.builtin_registry
         for template in (*registry.functions, *registry.attributes):
             overload = getattr(template, "_overload_func", None)
-            if overload is None or _is_library(overload.__module__):
+            # Those without a module are the ones that Numba generates for jitclasses.
+            if overload is None or _is_library(overload.__module__ or "numba"):
                 continue
             if (
                 id(template.key) in self._library_objects

@@ -31,7 +31,6 @@ class Variant:
     graph: Graph
     result: Tree
     output_names: Sequence[str]
-    aliases: Sequence[int | None]
 
 
 class Frontend(Protocol):
@@ -79,7 +78,7 @@ class FunctionFrontend:
         parameters = self._signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        known = {**dict(enumerate(self._positional)), **{name: name for name in names}}
+        known: dict[Any, str] = dict(enumerate(self._positional)) | {name: name for name in names}
         if unknown := [item for item in static if item not in known]:
             raise InputError(f"{self.name}: static= expected some of {names}, got {unknown}")
         self._static = {known[item] for item in static}
@@ -104,25 +103,19 @@ class FunctionFrontend:
     def variant(self, family: Any, leaves: Sequence[Any]) -> Variant:
         structure = _flat_structure(len(leaves)) if family is FLAT else family
         args, named = tree.unflatten(structure, iter(leaves))
-        try:
-            self._signature.bind(*args, **named)
-        except TypeError as error:
-            raise InputError(f"{self.name}{self._signature}: {error}") from None
+        self._bind(args, named)
         names = self._leaf_names(structure)
-        graph, result, aliases = trace(self._function, structure, leaves, names, self._captures)
+        graph, result = trace(self._function, structure, leaves, names, self._captures)
         outputs = _output_names(result)
         self.inputs = _ports(names, [source.value for source in graph.inputs])
         self.outputs = _ports(outputs, graph.outputs)
-        return Variant(graph, result, outputs, aliases)
+        return Variant(graph, result, outputs)
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         return self._function(*args, **named)
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
-        try:
-            bound = self._signature.bind(**feeds)
-        except TypeError as error:
-            raise InputError(f"{self.name}{self._signature}: {error}") from None
+        bound = self._bind((), feeds)
         if out is not None:
             plan = call._bind(bound.args, bound.kwargs).plan
             names = [parameter.name for parameter in plan.schedule.outputs]
@@ -130,6 +123,13 @@ class FunctionFrontend:
         leaves: list[Any] = []
         result = tree.flatten(call(*bound.args, out=out, stream=stream, **bound.kwargs), leaves)
         return dict(zip(_output_names(result), leaves, strict=True))
+
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self._signature.bind(*args, **named)
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            raise InputError(f"{self.name}({names}): {error}") from None
 
     def _name(self, position: int) -> str:
         return (
@@ -225,7 +225,7 @@ class ModelFrontend:
     def variant(self, family: Any, leaves: Sequence[Any]) -> Variant:
         names = self._output_names
         result = tree.flatten(0 if len(names) == 1 else (0,) * len(names), [])
-        return Variant(self._model.graph(leaves), result, names, [None] * len(names))
+        return Variant(self._model.graph(leaves), result, names)
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         raise UnsupportedError(f"{self.name}: a loaded model cannot be called on traced arrays")
@@ -237,7 +237,7 @@ class ModelFrontend:
         if out is not None:
             targets = _in_order(out, names)
             call(*inputs, out=targets if len(names) > 1 else targets[0], stream=stream)
-            return out
+            return dict(zip(names, targets, strict=True))
         result = call(*inputs, stream=stream)
         return dict(zip(names, result, strict=False)) if len(names) > 1 else {names[0]: result}
 

@@ -71,10 +71,17 @@ class Lowering:
                 self.lower(node)
         self._position = len(graph.nodes)
         with graph.at("the outputs"):
-            # Outputs first: they may be older versions of what the updates overwrite.
-            outputs = list(map(self._deliver, graph.outputs, allocations))
+            # Outputs may be older versions of what the updates overwrite, so they go first. But
+            # one that is an updated input may have that input's memory, so it goes last.
+            outputs = {
+                index: self._deliver(self.slice_of(value), allocations[index])
+                for index, value in enumerate(graph.outputs)
+                if index not in graph.aliases
+            }
             self._write_back({inputs[position]: v for position, v in graph.updates.items()})
-        return outputs
+            for index, position in graph.aliases.items():
+                outputs[index] = self._deliver(inputs[position], allocations[index])
+        return [outputs[index] for index in range(len(outputs))]
 
     def lower(self, node: Node) -> Sequence[Slice]:
         for value in node.outputs:
@@ -134,7 +141,7 @@ class Lowering:
                 (buffer.is_scratch or self._homes.get(buffer) is value)
                 and self._is_dying(operand)
                 and operand.fills_buffer
-                and (operand.shape, buffer.size) == (fresh.shape, fresh.buffer.size)
+                and (operand.shape, operand.dtype.itemsize) == (fresh.shape, fresh.dtype.itemsize)
                 and all(other == operand for other in operands if other.buffer is buffer)
             ):
                 return Slice(buffer, fresh.dtype, fresh.layout)
@@ -142,8 +149,9 @@ class Lowering:
 
     def as_read(self, value: Value) -> Slice:
         """A new place with dense rows, whose other axes are in the order that its reader wants."""
-        [op, *others] = [node.op for node in self._readers[value]] or [None]
-        if others or not isinstance(op, ops.Transpose) or op.order[-1] != value.rank - 1:
+        readers = self._readers[value]
+        op = readers[0].op if len(readers) == 1 else None
+        if not isinstance(op, ops.Transpose) or op.order[-1] != value.rank - 1:
             return Slice.new(value.type)
         stored = Slice.new(TensorType(value.dtype, op.permute(value.shape)))
         return stored.with_layout(op.inverse.layout(stored.layout))
@@ -165,7 +173,10 @@ class Lowering:
     def _view(self, op: ops.View, source: Slice) -> Slice:
         if (layout := op.layout(source.layout)) is None:
             return self._view(op, self._dense(source, "a reshape that strides cannot express"))
-        return source.with_layout(layout)
+        result = source.with_layout(layout)
+        if isinstance(op, ops.Reshape) and source.fills_buffer:
+            source.buffer.equal_sizes.add(result.count * result.dtype.itemsize)
+        return result
 
     def _dense(self, operand: Slice, reason: str) -> Slice:
         if operand.layout.is_dense:
@@ -191,8 +202,7 @@ class Lowering:
         fits = sym.apply(Opcode.FLOAT_LESS, count, float(sym.SIZE_LIMIT >> 8))
         self.graph.require(fits, "a result of {:.3g} elements is too large", count)
 
-    def _deliver(self, value: Value, allocation: Int) -> Slice:
-        result = self.slice_of(value)
+    def _deliver(self, result: Slice, allocation: Int) -> Slice:
         if not (result.buffer.is_scratch and result.fills_buffer):
             result = self.copy(result, "an output needs memory of its own")
         result.buffer.allocation = allocation

@@ -35,17 +35,10 @@ class Tables:
 
 
 class Plan:
-    """Immutable once made. `aliases` names, for each output, the updated input that it is."""
+    """Immutable once made, and shared by all frames."""
 
-    def __init__(
-        self,
-        family: object,
-        shapes: Shapes,
-        schedule: Schedule,
-        result: Tree,
-        aliases: Sequence[int | None],
-    ) -> None:
-        self.family, self.schedule, self.result, self.aliases = family, schedule, result, aliases
+    def __init__(self, family: object, shapes: Shapes, schedule: Schedule, result: Tree) -> None:
+        self.family, self.schedule, self.result = family, schedule, result
         self.parameters = [*schedule.inputs, *schedule.outputs]
         self.reads = shapes.reads
         self.key: list[Sym] = []
@@ -129,9 +122,8 @@ class Plan:
         return symbol
 
     def _parameter_row(self, index: int, key: int) -> list[Any]:
-        parameter, output = self.parameters[index], index - len(self.schedule.inputs)
+        parameter = self.parameters[index]
         dtype, shape = parameter.type.dtype, parameter.type.shape
-        alias = self.aliases[output] if output >= 0 else None
         return record(
             abi.PARAMETER,
             number_type=id(parameter.number_type) if parameter.number_type else 0,
@@ -142,7 +134,7 @@ class Plan:
             written=parameter.written,
             key=key,
             sizes=self._tables.of([self._program.register(size) for size in shape]),
-            alias=-1 if alias is None else alias,
+            alias=-1 if parameter.alias is None else parameter.alias,
         )
 
     def _task_row(self, number: int, task: Task) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import importlib
@@ -21,7 +22,7 @@ import numpy as np
 
 from .. import abi, jit_kernels
 from ..errors import UnsupportedError
-from ..jit_kernels.host import host
+from ..jit_kernels.host import ObjectCode, host
 from . import cache
 
 #: Held while a variant is built, and across a fork.
@@ -113,11 +114,11 @@ def _compile(routine: Routine) -> tuple[int, Any]:
     compiling = kernel_module("compiling")
     if compiling.numba.config.DISABLE_JIT:
         raise UnsupportedError("kernels cannot be compiled while NUMBA_DISABLE_JIT is set")
-    compiled = compiling.entry_point(routine.define())
-    code = compiling.object_code(compiled, _symbol(routine)) if routine.shareable else None
-    if code is None:
+    function = routine.define()
+    entry = compiling.object_code(function, _symbol(routine)) if routine.shareable else None
+    if entry is None:
+        compiled = compiling.in_process(function)
         return compiled.address, compiled
-    entry = cache.ObjectCode(*code)
     linked = _link(routine, entry)
     cache.write(routine.key, entry)
     return linked
@@ -133,7 +134,7 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(host().machine())
 
 
-def _link(routine: Routine, entry: cache.ObjectCode) -> tuple[int, Any]:
+def _link(routine: Routine, entry: ObjectCode) -> tuple[int, Any]:
     linker, symbol = _linker(), _symbol(routine)
     if not all(map(llvm.address_of_symbol, entry.externals)):
         kernel_module("compiling").register_numba_symbols()
@@ -141,10 +142,15 @@ def _link(routine: Routine, entry: cache.ObjectCode) -> tuple[int, Any]:
     for name in entry.externals:
         if address := llvm.address_of_symbol(name):
             library.import_symbol(name, address)
+    for name in symbol, *entry.environments:
+        library.export_symbol(name)
     try:
-        linked = library.export_symbol(symbol).link(linker, symbol)
+        linked = library.link(linker, symbol)
     except RuntimeError as error:
         raise UnsupportedError(f"{routine.name}: this process lacks a symbol: {error}") from error
+    for name in entry.environments:
+        blank = kernel_module("compiling").BLANK_ENVIRONMENT
+        ctypes.c_void_p.from_address(linked[name]).value = id(blank)
     return linked[symbol], linked
 
 

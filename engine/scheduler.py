@@ -33,6 +33,8 @@ class Parameter:
         self.label = f'{role} "{name}"'
         self.number_type: type | None = None
         self.written = role == "output"
+        #: Of an output: the position of the updated input that it is.
+        self.alias: int | None = None
         self.staged = Symbol(0, 1)
         self.strides = tuple(Symbol(INT_MIN, INT_MAX) for _ in type_.shape)
         self._own = Allocation.ARGUMENTS.value + index
@@ -89,6 +91,8 @@ def schedule(graph: Graph, output_names: Sequence[str], target: Target) -> Sched
             zip(output_names, graph.outputs, strict=True), len(inputs)
         )
     ]
+    for index, position in graph.aliases.items():
+        outputs[index].alias = position
 
     lowering = Lowering(graph, target)
     results = lowering.run(places, [parameter.allocation for parameter in outputs])
@@ -102,16 +106,17 @@ def schedule(graph: Graph, output_names: Sequence[str], target: Target) -> Sched
     after = [
         parameter.staging(place, inwards=False) for parameter, place in pairs if parameter.written
     ]
-    tasks = _poisoned(lowering.tasks) if target.debug else lowering.tasks
+    given = {*(place.buffer for place in places), *(results[i].buffer for i in graph.aliases)}
+    tasks = _poisoned(lowering.tasks, given) if target.debug else lowering.tasks
     return Schedule(inputs, outputs, [*before, *tasks, *after])
 
 
-def _poisoned(tasks: Sequence[Task]) -> list[Task]:
-    """Fills each scratch buffer before its first write, so that reading stale bytes shows."""
-    result, seen = [], set()
+def _poisoned(tasks: Sequence[Task], spared: set[Buffer]) -> list[Task]:
+    """Fills each other buffer before its first write, so that reading stale bytes shows."""
+    result, seen = [], set(spared)
     for task in tasks:
         for buffer in (slice_.buffer for slice_ in task.writes):
-            if buffer.is_scratch and buffer not in seen:
+            if buffer not in seen:
                 seen.add(buffer)
                 whole = Slice(buffer, _POISON.dtype, Layout.dense((buffer.size,)))
                 result.append(copy_thunk(Slice.of_array(_POISON), whole, "poison"))

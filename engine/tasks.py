@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +26,8 @@ class Buffer:
     data: np.ndarray | None = None
     #: Numbers of the shape program, which are inlined in the block of each task that reads them.
     numbers: tuple[Number, ...] | None = None
+    #: Other expressions for `size`, which a check of Bind holds equal to it.
+    equal_sizes: set[Int] = field(default_factory=set)
 
     @property
     def is_scratch(self) -> bool:
@@ -73,7 +75,7 @@ class Slice:
 
     @property
     def fills_buffer(self) -> bool:
-        whole = self.count * self.dtype.itemsize == self.buffer.size
+        whole = self.count * self.dtype.itemsize in {self.buffer.size, *self.buffer.equal_sizes}
         return whole and self.layout.offset == 0 and self.layout.is_dense
 
     def with_layout(self, layout: Layout) -> Slice:

@@ -44,8 +44,8 @@ def _describe(item: Any) -> str:
 def vet_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
     """Raises unless each array to be written is writable and shares bytes only with what it may."""
     arrays = dict(zip(plan.schedule.inputs, inputs, strict=True))
-    for parameter, alias, array in zip(plan.schedule.outputs, plan.aliases, outputs, strict=False):
-        if alias is None or not _is_same_view(array, inputs[alias]):
+    for parameter, array in zip(plan.schedule.outputs, outputs, strict=False):
+        if parameter.alias is None or not _is_same_view(array, inputs[parameter.alias]):
             arrays[parameter] = array
     arrays = {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}
     for parameter, array in arrays.items():

@@ -63,7 +63,7 @@ def _contents(graph: Graph, root: Value, read_inputs: bool) -> np.ndarray | None
         elif missing := [operand for operand in value.operands if operand not in memo]:
             stack.extend(missing)
         else:
-            operands = [memo[operand] for operand in value.operands]
+            operands: list[Any] = [memo[operand] for operand in value.operands]
             foldable = all(operand is not None for operand in operands)
             memo[value] = value.node.op.fold(value.node, *operands) if foldable else None
     return memo[root]

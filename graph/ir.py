@@ -105,6 +105,8 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     #: The final version of each input that the graph changes, by the input's position.
     updates: dict[int, Value] = field(default_factory=dict)
+    #: The updated input that an output is, by their positions.
+    aliases: dict[int, int] = field(default_factory=dict)
     #: Memo of `contents.py`.
     contents: dict[bool, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     place: str = "graph"

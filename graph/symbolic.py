@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
@@ -266,11 +267,11 @@ def at_most(a: Int, b: Int) -> Int:
 
 
 def every(*conditions: Int) -> Int:
-    return reduce(minimum, conditions, 1)
+    return _fold(minimum, conditions, 1)
 
 
 def either(*conditions: Int) -> Int:
-    return reduce(maximum, conditions, 0)
+    return _fold(maximum, conditions, 0)
 
 
 def select(condition: Int, a: Any, b: Any) -> Any:
@@ -297,7 +298,7 @@ def broadcast(a: Int, b: Int) -> Int:
 
 
 def product(numbers: Iterable[Int]) -> Int:
-    return reduce(lambda a, b: a * b, numbers, 1)
+    return _fold(operator.mul, numbers, 1)
 
 
 def in_dependency_order(root: Number, done: Mapping[Sym, Any]) -> Iterator[Sym]:
@@ -327,6 +328,10 @@ def evaluate(number: Number, values: dict[Sym, Any]) -> Any:
         else:
             raise KeyError("a symbol has no value")
     return values[number] if isinstance(number, Sym) else number
+
+
+def _fold(function: Callable[[Int, Int], Int], numbers: Iterable[Int], start: Int) -> Int:
+    return reduce(function, numbers, start)
 
 
 def _extreme(opcode: Opcode, a: Int, b: Int) -> Int:

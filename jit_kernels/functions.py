@@ -110,7 +110,7 @@ def cast(x: Lanes, dtype: np.dtype) -> Lanes:
             return high.choose(low ^ -(2**63), low)
         # LLVM leaves a value out of range undefined. This is what x86 gives, and so NumPy there.
         wide = np.dtype(np.int64 if dtype.itemsize == 8 or dtype == np.uint32 else np.int32)
-        limit = -float(np.iinfo(wide).min)
+        limit = 2.0 ** (8 * wide.itemsize - 1)
         x = (abs(x) < limit).choose(x, -limit).converted("fptosi", wide)
     if x.dtype != BOOL and dtype.itemsize <= x.dtype.itemsize:
         return x.converted("trunc", dtype)

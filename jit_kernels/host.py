@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -17,6 +18,14 @@ define void @probe(ptr %p) {
   ret void
 }
 """
+
+
+class ObjectCode(NamedTuple):
+    code: bytes
+    #: The symbols that it needs from the process.
+    externals: list[str]
+    #: Its variables that must point to a Numba environment.
+    environments: list[str]
 
 
 @dataclass(frozen=True)

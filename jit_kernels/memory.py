@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -63,8 +63,8 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-Word = ir.Value
-Type = types.Type
+Word: TypeAlias = ir.Value
+Type: TypeAlias = types.Type
 
 
 class Typed:

@@ -197,8 +197,12 @@ def cast(builder: ir.IRBuilder, dtype: str, vector: Vector) -> ir.Value:
     return _rounded(functions.cast(x, _held_as(target)), target)
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
+    return _elementwise(name)
+
+
+@functools.cache
+def _elementwise(name: str) -> Any:
     function = functions.ARITHMETIC.get(name) or functions.COMPARISONS.get(name)
     if function is None:
         raise AttributeError(name)

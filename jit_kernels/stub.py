@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ from numba.np.arrayobj import populate_array
 
 from .arguments import Parameter
 from .memory import I64, POINTER, at, call_named
+
+
+class UndeclaredWriteError(Exception):
+    """The function writes to an array that it was to only read."""
 
 
 @intrinsic(prefer_literal=True)
@@ -124,12 +129,40 @@ def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any
     )
     try:
         twin.compile(strict)
-    except TypingError as error:
-        # A helper with declared signatures refuses them too, whether or not it writes.
-        if "Known signatures" not in str(error) or "Dispatcher" not in str(error):
-            raise
+    except (TypingError, AttributeError) as error:
+        # Numba's typing of `x += y` trips over a read-only `x`.
+        if re.search(
+            r"setitem\(readonly|modify readonly|is read-only|attribute 'args'", str(error)
+        ):
+            raise UndeclaredWriteError from error
+        # Code that only reads may refuse them too, such as a helper with declared signatures.
         twin.compile(relaxed)
-    return twin.overloads.get(strict) or twin.overloads[relaxed]
+        return twin.overloads[relaxed]
+    if _writes_read_only(twin.overloads[strict], set()):
+        raise UndeclaredWriteError
+    return twin.overloads[strict]
+
+
+def _writes_read_only(compiled: Any, seen: set[int]) -> bool:
+    """Finds the writes that Numba's typing lets through, such as `x.flat[i] = y`."""
+    annotation = compiled.type_annotation
+    if id(compiled) in seen or not hasattr(annotation, "calltypes"):
+        return False
+    seen.add(id(compiled))
+    for statement, signature in annotation.calltypes.items():
+        kind = getattr(statement, "op", type(statement).__name__)
+        if kind in ("inplace_binop", "SetItem", "StaticSetItem") and signature:
+            target = getattr(signature.args[0], "array_type", signature.args[0])
+            if isinstance(target, types.Array) and not target.mutable:
+                return True
+        elif kind == "call" and signature:
+            callee = annotation.typemap.get(statement.func.name)
+            overload = isinstance(callee, types.Dispatcher) and callee.dispatcher.overloads.get(
+                signature.args
+            )
+            if overload and _writes_read_only(overload, seen):
+                return True
+    return False
 
 
 def _passed(context: Any, builder: ir.IRBuilder, value: Any, given: Any, wanted: Any) -> ir.Value:

@@ -77,12 +77,15 @@ def _routine(
 
     def define() -> Any:
         types = [parameters[item] if isinstance(item, int) else item for item in passed]
+        stub = kernel_module("stub")
         try:
-            call = kernel_module("stub").guarded(
-                function, types, has_outputs=has_outputs, bounds_checked=debug
-            )
+            call = stub.guarded(function, types, has_outputs=has_outputs, bounds_checked=debug)
+        except stub.UndeclaredWriteError as error:
+            problem = "it writes to an argument; expected that argument in inplace=, or an output"
+            raise KernelError(f"{place}: {problem}") from error
         except Exception as error:
-            raise KernelError(f"{place}: {_compile_problem(error)}") from error
+            plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours its messages.
+            raise KernelError(f"{place}: Numba cannot compile it: {plain}") from error
         return define_from(source, call=call)
 
     return Routine(node.op.name, f"{source}{digest} {has_outputs} {debug}", define, shareable)
@@ -99,13 +102,6 @@ def _stub_source(parameters: Sequence[Parameter], passed: Sequence[Any]) -> str:
         lines.append(f"    x{word} = {made}")
     arguments = (f"x{item}, " if isinstance(item, int) else f"{item!r}, " for item in passed)
     return _STUB.format(lines="\n".join(lines), arguments="".join(arguments).strip())
-
-
-def _compile_problem(error: Exception) -> str:
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    if re.search(r"setitem\(readonly|modify readonly|is read-only", text):
-        return "it writes to an argument; expected that argument in inplace=, or a declared output"
-    return f"Numba cannot compile it: {text}"
 
 
 def _raised(place: str, status: int, block: np.ndarray) -> Exception:

@@ -10,7 +10,7 @@ import numpy as np
 from .. import build
 from ..ir import Value
 from .conversion import OPERATORS, Call, converts
-from .reader import dtype_of
+from .protobuf import dtype_of
 
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sigmoid")},

@@ -7,7 +7,7 @@ from .. import symbolic as sym
 from ..ir import Value
 from ..shapes import require_broadcast_to
 from .conversion import Call, converts
-from .reader import dtype_of
+from .protobuf import dtype_of
 
 
 @converts("MatMul")

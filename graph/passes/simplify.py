@@ -37,6 +37,12 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
         return _merge_view(graph, op, node.inputs[0])
     if isinstance(op, ops.Elementwise | ops.Cast):
         return _sink_transposes(graph, node) or _sink_reshapes(graph, node)
+    if op == ops.MatMul() and node.output.shape[1:] == (1,):
+        matrix, column = node.inputs
+        if matrix.op == ops.Transpose((1, 0)) and matrix.shape[0] != 1:
+            # A row times the matrix as it is stored reads that in order.
+            product = graph.add(op, build.transpose(graph, column, (1, 0)), *matrix.operands)
+            return build.transpose(graph, product, (1, 0))
     if isinstance(op, ops.Reduce) and isinstance(view := node.inputs[0].op, ops.Transpose):
         axes = tuple(sorted(view.order[axis] for axis in op.axes))
         reduced = graph.add(ops.Reduce(op.function, axes, op.mean), *node.inputs[0].operands)
@@ -90,9 +96,14 @@ def _sink_transposes(graph: Graph, node: Node) -> Value | None:
 def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
     result = node.output
     for value in node.inputs:
-        if not isinstance(value.op, ops.Reshape) or value.rank != result.rank:
+        if not isinstance(value.op, ops.Reshape):
             continue
         [source] = value.operands
+        if source.rank <= result.rank and source.shape == with_rank(value.shape, source.rank):
+            # Broadcasting puts the same leading axes back.
+            return graph.add(node.op, *(source if v is value else v for v in node.inputs))
+        if value.rank != result.rank:
+            continue
         others = [other for other in node.inputs if other is not value]
         if value.shape == result.shape and all(other.rank == 0 for other in others):
             inputs = [source if other is value else other for other in node.inputs]

@@ -9,11 +9,19 @@ import numpy as np
 from .. import build, ops
 from .. import symbolic as sym
 from ..contents import host_contents
-from ..ir import Value
+from ..ir import Value, constant
 from ..symbolic import Int
 from .recorder import graph, refusal
-from .tensor import Tensor, as_size, as_tensor, traced
+from .tensor import Storage, Tensor, as_size, as_tensor, traced
 from .ufuncs import apply, converted
+
+
+class _MaskIndex(Tensor):
+    """Where a constant mask is true along one of its axes, which has `extent` elements."""
+
+    def __init__(self, positions: np.ndarray, extent: int) -> None:
+        super().__init__(Storage(constant(positions)))
+        self.extent = extent
 
 
 @traced(public=False)
@@ -48,9 +56,13 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
 def _assign_where(x: Tensor, mask: Value, new: Value) -> None:
     graph().require(int(mask.rank <= x.ndim), "the mask has too many axes")
     for size, wanted in zip(mask.shape, x.value.shape, strict=False):
-        graph().require(sym.equal(size, wanted), "expected a mask size of {}, got {}", wanted, size)
+        _require_mask_size(size, wanted)
     shape = x.value.shape[: mask.rank] + (1,) * (x.ndim - mask.rank)
     x.write(apply("where", build.reshape(graph(), mask, shape), new, x.value))
+
+
+def _require_mask_size(size: Int, wanted: Int) -> None:
+    graph().require(sym.equal(size, wanted), "expected a mask size of {}, got {}", wanted, size)
 
 
 def _with_rank_at_most(value: Value, rank: int) -> Value:
@@ -99,6 +111,8 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
         elif item.ndim == 0 and host_contents(graph(), item.value) is not None:
             ranges[axis] = build.checked_index(graph(), as_size(item, "an index"), size), 1, 1
         else:
+            if isinstance(item, _MaskIndex):
+                _require_mask_size(item.extent, size)
             arrays[len(shape)] = item.value
             shape.append(size)
     view = x.view(build.region(x.value.shape, ranges))
@@ -120,7 +134,11 @@ def _parts(item: Any) -> list[Any]:
             "indexing by a traced mask gives a size that depends on data; "
             "use np.where, or assign a scalar through the mask"
         )
-    return [as_tensor(positions) for positions in tensor.value.data.nonzero()]
+    mask = tensor.value.data
+    return [
+        _MaskIndex(positions, size)
+        for positions, size in zip(mask.nonzero(), mask.shape, strict=True)
+    ]
 
 
 def _arranged(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tensor, int]:

@@ -74,7 +74,7 @@ class KernelSpec:
             )
         if outputs is not None and not callable(outputs):
             raise InputError(f"{self.name}: expected a function for outputs=, got {outputs!r}")
-        known = {**dict(enumerate(names)), **{name: name for name in names}}
+        known: dict[Any, str] = dict(enumerate(names)) | {name: name for name in names}
         if unknown := [item for item in inplace if item not in known]:
             raise InputError(f"{self.name}: inplace= expected some of {names}, got {unknown}")
         self._inplace = {known[item] for item in inplace}
@@ -99,7 +99,7 @@ class KernelSpec:
             for tensor, version in zip(updated, results[len(types) :], strict=True):
                 tensor.write(version)
         outputs = tuple(Tensor(Storage(value)) for value in results[: len(types)])
-        return outputs[0] if isinstance(declared, Descriptor | Tensor) else outputs or None
+        return outputs[0] if isinstance(declared, Descriptor) else outputs or None
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments by position, with the defaults of those that are left out."""
@@ -143,7 +143,7 @@ class KernelSpec:
     def _types(self, declared: Any) -> tuple[TensorType, ...]:
         types = []
         for item in declared if isinstance(declared, tuple | list) else [declared]:
-            if not isinstance(item, Descriptor | Tensor):
+            if not isinstance(item, Descriptor):
                 raise refusal(f"{self.name}: outputs= must give tl.like or tl.desc, got {item!r}")
             shape = as_shape(item.shape)
             require_sizes(graph().require, shape)

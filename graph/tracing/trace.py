@@ -22,11 +22,10 @@ def trace(
     leaves: Sequence[Any],
     names: Sequence[str],
     captures: Captures,
-) -> tuple[Graph, Tree, list[int | None]]:
+) -> tuple[Graph, Tree]:
     """Runs `function` on stand-ins for the leaves of its positional and keyword arguments.
 
-    Returns the graph, the structure of the result, and for each output the position of the
-    updated input that it is, if any.
+    Returns the graph and the structure of the result.
     """
     recorder = Recorder(captures)
     graph = recorder.graph
@@ -48,7 +47,8 @@ def trace(
         if tensor.storage.value is not graph.inputs[position].value
     }
     updated = {id(inputs[position]): position for position in graph.updates}
-    return graph, result, [updated.get(id(item)) for item in results]
+    graph.aliases = {i: updated[id(item)] for i, item in enumerate(results) if id(item) in updated}
+    return graph, result
 
 
 def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:

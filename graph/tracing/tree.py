@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,7 +20,7 @@ class Static:
         return isinstance(other, Static) and _identity(self.value) == _identity(other.value)
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> Any:
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
     if isinstance(value, tuple):
         return type(value), *map(_identity, value)
@@ -29,7 +29,7 @@ def _identity(value: Any) -> Hashable:
 
 class Branch(NamedTuple):
     kind: type
-    keys: tuple[Hashable, ...]
+    keys: tuple[Any, ...]
     children: tuple[Tree, ...]
 
 
@@ -82,7 +82,7 @@ def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
         return None
     leaves = []
     for key, child in zip(tree.keys, tree.children, strict=True):
-        if (found := leaves_like(child, item[key])) is None:  # type: ignore[index]
+        if (found := leaves_like(child, item[key])) is None:
             return None
         leaves += found
     return leaves

@@ -240,7 +240,7 @@ def _operate(name: str, *items: Any) -> Tensor:
     tensors = list(map(as_tensor, items))
     if not all(tensor.is_number for tensor in tensors):
         if name == "power" and type(items[1]) is float and items[1] == 0.5:
-            return UFUNCS["sqrt"](as_tensor(items[0]) * 1.0)
+            return UFUNCS["sqrt"](UFUNCS["multiply"](items[0], 1.0))
         return TRACED[name](*tensors)
     if not name.startswith("bitwise"):
         tensors = [Tensor.of(converted(t, np.int64)) if t.dtype == bool else t for t in tensors]

@@ -1,0 +1,83 @@
+"""Gates: each times ours beside a peer, in alternating rounds, and fails on the median ratio."""
+
+import statistics
+import time
+
+import pytest
+
+# ONNX Runtime's threads spin for about 50 ms after a call.
+QUIET_SECONDS = 0.1
+
+_FIGURES = pytest.StashKey[list]()
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def duration(value):
+    unit, scale = ("s", 1) if value >= 0.1 else ("ms", 1e3) if value >= 1e-3 else ("us", 1e6)
+    return f"{value * scale:.3g} {unit}"
+
+
+class Gate:
+    def __init__(self, benchmark, name, figures):
+        self._benchmark, self._name, self._figures = benchmark, name, figures
+
+    def compare(self, ours, peer, *, at_most, calls=1, rounds=11, threaded=False, warm=True):
+        """Each round times `calls` calls of `ours`, and then as many of `peer`."""
+        if self._benchmark.disabled:
+            ours()
+            peer()
+            return
+
+        def batch(function):
+            for _ in range(calls):
+                function()
+
+        def prepare(function):
+            if threaded:
+                time.sleep(QUIET_SECONDS)
+            if warm:
+                function()
+
+        theirs = []
+
+        def time_peer():
+            prepare(peer)
+            theirs.append(seconds(lambda: batch(peer)))
+
+        self._benchmark.pedantic(
+            lambda: batch(ours), setup=lambda: prepare(ours), teardown=time_peer, rounds=rounds
+        )
+        own = self._benchmark.stats.stats.data
+        ratio = statistics.median(a / b for a, b in zip(own, theirs, strict=True))
+        times = (duration(statistics.median(side) / calls) for side in (own, theirs))
+        self.require(ratio, at_most=at_most, note=" against ".join(times))
+
+    def limit(self, function, *, microseconds, rounds):
+        self._benchmark.pedantic(function, rounds=rounds)
+        if not self._benchmark.disabled:
+            self.require(self._benchmark.stats.stats.median * 1e6, at_most=microseconds, note="us")
+
+    def require(self, figure, *, at_most, note):
+        verdict = "ok" if figure <= at_most else "MISSED"
+        self._figures.append(
+            f"{self._name:<44}{figure:8.3f}  at most {at_most:<6g}{verdict:<8}{note}"
+        )
+        assert figure <= at_most
+
+
+@pytest.fixture
+def gate(benchmark, request):
+    figures = request.config.stash.setdefault(_FIGURES, [])
+    return Gate(benchmark, request.node.name.removeprefix("test_"), figures)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if figures := config.stash.get(_FIGURES, []):
+        terminalreporter.section("gates")
+        for line in figures:
+            terminalreporter.line(line)

@@ -1,0 +1,127 @@
+"""ONNX's file format: the protobuf messages, and the tensors in and beside them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError, UnsupportedError
+from ..shapes import describe
+
+# TensorProto.DataType, for the types that NumPy has: the dtype, and the field for unpacked data.
+_TYPES = {
+    1: ("float32", "float_data"),
+    2: ("uint8", "int32_data"),
+    3: ("int8", "int32_data"),
+    4: ("uint16", "int32_data"),
+    5: ("int16", "int32_data"),
+    6: ("int32", "int32_data"),
+    7: ("int64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("float16", "int32_data"),
+    11: ("float64", "double_data"),
+    12: ("uint32", "uint64_data"),
+    13: ("uint64", "uint64_data"),
+    14: ("complex64", "float_data"),
+    15: ("complex128", "double_data"),
+}
+
+
+@functools.cache
+def _messages() -> Any:
+    """The onnx package's message classes alone. Importing all of it would double start-up time."""
+    package = importlib.util.find_spec("onnx")
+    folders = list(package.submodule_search_locations or ()) if package else []
+    spec = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+    if spec is None or spec.loader is None:
+        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def parse_model(source: Any, name: str) -> Any:
+    proto = _messages().ModelProto()
+    from google.protobuf.message import DecodeError
+
+    try:
+        if isinstance(source, str | os.PathLike):
+            with open(name, "rb") as file:
+                is_mappable = os.fstat(file.fileno()).st_size > 0
+                contents = (
+                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    if is_mappable
+                    else file.read()
+                )
+            proto.ParseFromString(memoryview(contents))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            proto.ParseFromString(memoryview(source))
+        elif getattr(source, "DESCRIPTOR", None) is proto.DESCRIPTOR:
+            proto = source
+        else:
+            raise ModelError(
+                f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
+            )
+    except OSError as error:
+        raise ModelError(f"{name}: cannot be read: {error.strerror}") from error
+    except (DecodeError, ValueError) as error:
+        raise ModelError(f"{name}: expected an ONNX model, but: {error}") from error
+    if not proto.graph.output:
+        raise ModelError(f"{name}: expected an ONNX model, but it has no graph with outputs")
+    return proto
+
+
+def dtype_of(code: int, place: str) -> np.dtype:
+    if code not in _TYPES:
+        names = {number: name for name, number in _messages().TensorProto.DataType.items()}
+        raise UnsupportedError(
+            f"{place}: tensors of type {names.get(code, code)} are not supported"
+        )
+    return np.dtype(_TYPES[code][0])
+
+
+def read_tensor(tensor: Any, folder: Path | None) -> np.ndarray:
+    """`folder` is the model's, if it came from a file."""
+    place, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
+    dtype = dtype_of(tensor.data_type, place)
+    try:
+        if min(shape, default=0) < 0:
+            raise ValueError("a size is negative")
+        if tensor.data_location == tensor.EXTERNAL:
+            flat = _read_external(tensor, dtype, folder, place)
+        elif tensor.HasField("raw_data"):
+            flat = np.frombuffer(tensor.raw_data, dtype)
+        else:
+            # A float16 is stored as its bits, and a complex number as two parts.
+            stored = np.uint16 if dtype == np.float16 else np.empty(0, dtype).real.dtype
+            flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
+        return np.require(flat, dtype, ["ALIGNED"]).reshape(shape)
+    except (OverflowError, ValueError) as error:
+        raise ModelError(
+            f"{place}: expected data for {describe(dtype, shape)}, but: {error}"
+        ) from error
+
+
+def _read_external(tensor: Any, dtype: np.dtype, folder: Path | None, place: str) -> np.ndarray:
+    if folder is None:
+        raise ModelError(f"{place}: its data is in another file, so load the model by its path")
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()) or not path.is_file():
+        raise ModelError(f"{place}: expected a file in the model's folder, got {location!r}")
+    offset, count = int(fields.get("offset", 0)), math.prod(tensor.dims)
+    try:
+        if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
+            raise ValueError(f"{location} does not hold that much at offset {offset}")
+        return np.fromfile(path, dtype, count, offset=offset)
+    except OSError as error:
+        raise ModelError(f"{place}: {path} cannot be read: {error.strerror}") from error

@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    """Every pass is verified, and the run starts from an empty cache that its workers share."""
+    os.environ["THUNKLINE_VERIFY"] = "1"
+    if "THUNKLINE_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="thunkline-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["THUNKLINE_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(params=[True, False], ids=["optimized", "plain"])
+def options(request):
+    """With and without the rewriter, always with a poisoned arena."""
+    return {"optimize": request.param, "debug": True}
+
+
+@pytest.fixture
+def forbid_compiling(monkeypatch):
+    """Returns a function after whose call any new variant fails the test."""
+    from thunkline.engine import executable
+
+    def refuse(*args):
+        pytest.fail("a new variant was compiled")
+
+    return lambda: monkeypatch.setattr(executable, "compile_variant", refuse)

@@ -1,0 +1,139 @@
+"""The kernel cache, and the fingerprints that key users' kernels in it."""
+
+import io
+import sys
+
+import numba
+import numpy as np
+import pytest
+from numba.extending import overload
+
+import thunkline as tl
+from support import run_python
+from thunkline.engine import cache
+from thunkline.engine.fingerprint import fingerprint
+
+ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_an_entry_comes_back_unless_it_is_damaged(folder):
+    cache.write("key", ENTRY)
+    assert cache.read("key") == ENTRY
+    assert folder.stat().st_mode & 0o077 == 0
+    whole = (folder / "key").read_bytes()
+    (folder / "other").write_bytes(whole)
+    assert cache.read("other") is None
+    for damaged in b"", whole[:-1], whole[:-1] + b"?":
+        (folder / "key").write_bytes(damaged)
+        assert cache.read("key") is None
+
+
+def test_a_cache_that_cannot_be_written_only_warns(folder):
+    folder.write_text("a file is in the way")
+    with pytest.warns(RuntimeWarning, match="cannot write the kernel cache"):
+        cache.write("key", ENTRY)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folder differs by system")
+def test_the_cache_lies_in_the_users_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("THUNKLINE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.cache_folder() == tmp_path / "thunkline/kernels"
+
+
+def test_a_kernel_typed_at_the_prompt_is_cached_and_numba_is_not_even_imported():
+    script = """
+        import sys, numpy as np, thunkline as tl
+
+        @tl.kernel(outputs=tl.like)
+        def triple(x, out):
+            for i in range(len(x)):
+                out[i] = 3 * x[i]
+
+        print(tl.jit(lambda x: triple(x).sum())(np.ones(4)), "numba" in sys.modules)
+    """
+    assert run_python(script, stdin=True).startswith("12.0")
+    assert run_python(script, stdin=True) == "12.0 False"
+
+
+def test_a_cached_kernel_can_allocate_and_raise():
+    script = """
+        import os, numpy as np, thunkline as tl
+
+        @tl.kernel(outputs=tl.like)
+        def ordered(x, out):
+            if len(x) > 3:
+                raise ValueError("too long", len(x))
+            out[:] = np.sort(np.sin(x) * 0 + x)
+
+        if os.environ["WARM"]:
+            tl.engine.routines._compile = None
+        print(ordered(np.array([2.0, 1.0])))
+        try:
+            ordered(np.ones(4))
+        except tl.ThunklineError as error:
+            print(repr(error.__cause__))
+    """
+    for warm in "", "1":
+        assert run_python(script, WARM=warm) == "[1. 2.]\nValueError('too long', 4)"
+
+
+def define(source, **names):
+    exec(source, names)
+    return names["kernel"]
+
+
+def test_a_redefined_kernel_runs_its_new_code():
+    for value in 1, 2:
+        kernel = define(f"def kernel(x): x[0] = {value}")
+        x = np.zeros(1)
+        tl.kernel(kernel, inplace="x")(x)
+        assert x[0] == value
+
+
+def test_the_fingerprint_follows_all_that_numba_freezes():
+    def closure(value):
+        return lambda x: x + value
+
+    source = "def kernel(x): return [f(x) for _ in range(2)]"
+    frozen = [1, 1.0, -0.0, 0.0, (1, 2), np.ones(2), np.zeros(2), np.float32(1), np.sin, np.cos]
+    frozen += [
+        numba.njit(closure(1)),
+        numba.njit(closure(2)),
+        numba.njit(fastmath=True)(closure(1)),
+    ]
+    prints = [fingerprint(define(source, f=value)) for value in frozen]
+    assert len(set(prints)) == len(frozen)
+    assert all(shareable for _, shareable in prints)
+    assert prints == [fingerprint(define(source, f=value)) for value in frozen]
+
+
+def test_what_cannot_be_described_stays_out_of_the_cache():
+    def foreign(x):
+        raise NotImplementedError
+
+    overload(foreign)(lambda x: lambda x: x + 1)
+    assert not fingerprint(lambda x: foreign(x))[1]
+
+
+def test_a_helper_compiled_with_an_older_global_stays_out_of_the_cache():
+    helper = numba.njit(define("def kernel(x): return x * factor", factor=2))
+    helper(1.0)
+    helper.py_func.__globals__["factor"] = 3
+    assert not fingerprint(lambda x: helper(x))[1]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_progress_bar_shows_only_on_a_terminal(is_terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    unseen = np.random.default_rng().random()
+    tl.kernel(lambda x: x.fill(unseen), inplace="x")(np.zeros(1))
+    assert ("Compiling" in screen.getvalue()) == is_terminal

@@ -1,0 +1,349 @@
+"""ONNX's operators beside ONNX Runtime, and models that must be refused."""
+
+import numpy as np
+import onnx
+import pytest
+
+import thunkline as tl
+from support import (
+    assert_same,
+    f32,
+    floats,
+    i64,
+    make_graph,
+    make_model,
+    node,
+    peer_session,
+    task_names,
+)
+from thunkline.graph.onnx_import.conversion import OPERATORS
+
+X, Y, T, IMAGE = floats(4, 6), floats(4, 6, seed=1), floats(2, 3, 4), floats(2, 4, 7, 6)
+UNIT, INTS, BITS = np.tanh(X), np.int32(X * 9), np.uint32(abs(Y) * 5)
+
+
+class Fixed:
+    """An operand that is an initializer and not an input."""
+
+    def __init__(self, values, dtype=None):
+        self.array = np.asarray(values, dtype)
+
+
+def case(operator, *operands, outputs=1, opset=20, **attributes):
+    return pytest.param(operator, operands, outputs, opset, attributes, id=f"{operator}-{opset}")
+
+
+CASES = [
+    *(
+        case(name, X)
+        for name in [
+            "Abs",
+            "Neg",
+            "Exp",
+            "Tanh",
+            "Erf",
+            "Sigmoid",
+            "Floor",
+            "Ceil",
+            "Round",
+            "Sign",
+            "Relu",
+            "Identity",
+        ]
+    ),
+    *(
+        case(name, X)
+        for name in [
+            "Sin",
+            "Cos",
+            "Tan",
+            "Sinh",
+            "Cosh",
+            "Atan",
+            "Asinh",
+            "Reciprocal",
+            "Softplus",
+            "Softsign",
+        ]
+    ),
+    *(
+        case(name, X)
+        for name in [
+            "LeakyRelu",
+            "Elu",
+            "Selu",
+            "Gelu",
+            "HardSigmoid",
+            "HardSwish",
+            "Mish",
+            "Size",
+            "Shape",
+        ]
+    ),
+    *(case(name, UNIT) for name in ["Asin", "Acos", "Atanh"]),
+    *(case(name, abs(X) + 1) for name in ["Sqrt", "Log", "Acosh", "ReduceLogSum"]),
+    *(
+        case(name, X, Y[0])
+        for name in [
+            "Add",
+            "Sub",
+            "Mul",
+            "Div",
+            "PRelu",
+            "Less",
+            "LessOrEqual",
+            "Greater",
+            "GreaterOrEqual",
+        ]
+    ),
+    *(case(name, X, Y, X[0]) for name in ["Max", "Min", "Sum", "Mean"]),
+    *(case(name, X > 0, Y > 0) for name in ["And", "Or", "Xor", "Equal"]),
+    *(case(f"Bitwise{name}", INTS, INTS[::-1]) for name in ["And", "Or", "Xor"]),
+    *(
+        case(f"Reduce{name}", T, Fixed([0, -1]))
+        for name in ["Sum", "Prod", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp"]
+    ),
+    case("Not", X > 0),
+    case("BitwiseNot", INTS),
+    case("BitShift", BITS, BITS, direction="LEFT"),
+    case("IsNaN", f32([np.nan, 1])),
+    case("IsInf", f32([np.inf, -np.inf, 0]), detect_negative=0),
+    case("Mod", X, Y, fmod=1),
+    case("Pow", X, Fixed(2, np.int64)),
+    case("Pow", abs(INTS), Fixed(0.5, np.float32)),
+    case("Where", X > 0, X, Y[0]),
+    case("Gelu", X, approximate="tanh"),
+    case("Cast", X * 50, to=onnx.TensorProto.INT16),
+    case("CastLike", INTS, X),
+    case("Clip", X, None, f32(0.5)),
+    case("Clip", X, min=-0.5, max=0.2, opset=9),
+    case("ReduceMean", T, axes=[1], keepdims=0, opset=11),
+    case("ReduceSum", T, noop_with_empty_axes=1),
+    case("ReduceSum", T, i64([1])),
+    case("ReduceMean", INTS, Fixed([1])),
+    case("ArgMax", np.round(X), axis=1, select_last_index=1),
+    case("ArgMin", X, keepdims=0),
+    case("Dropout", X),
+    case("Constant", value_floats=[1.0, 2.0]),
+    case("ConstantOfShape", i64([2, 3])),
+    case("Shape", T, start=-2),
+    case("Range", i64(9), i64(-2), i64(-3)),
+    case("Range", f32(0), f32(2), f32(0.25)),
+    case("Reshape", T, i64([0, -1])),
+    case("Reshape", T, Fixed([-1, 2, 2])),
+    case("Flatten", T, axis=2),
+    case("Squeeze", X[None, :1]),
+    case("Unsqueeze", X, Fixed([-1, 0])),
+    case("Unsqueeze", X, axes=[1], opset=11),
+    case("Transpose", T),
+    case("Transpose", T, perm=[1, 0, 2]),
+    case("Expand", X[:, :1], i64([2, 1, 3])),
+    case("Tile", X, i64([2, 3])),
+    case("Concat", X, Y[:, :2], axis=-1),
+    case("Trilu", T, i64(1), upper=0),
+    case("Split", X, i64([1, 5]), axis=1, outputs=2),
+    case("Split", floats(7), num_outputs=3, outputs=3),
+    case("Slice", X, i64([1, -1]), i64([99, 0]), Fixed([0, 1]), i64([2, -2])),
+    case("Slice", X, starts=[1], ends=[-1], axes=[1], opset=9),
+    case("Slice", X, i64([-99]), i64([-99]), None, i64([-1])),
+    case("Gather", T, np.int32([[2, -1]]), axis=1),
+    case("GatherElements", T, i64([[[2, 0], [1, -1]]]), axis=1),
+    case("Pad", X, i64([1, -2, 0, 3]), f32(7)),
+    case("Pad", X, pads=[0, 2, 1, 0], mode="edge", opset=9),
+    case("Pad", X, Fixed([2, 3]), None, Fixed([-1]), mode="reflect"),
+    case("Pad", X, Fixed([1, 2, 3, 0]), mode="wrap"),
+    case("MatMul", T, X),
+    case("MatMul", INTS, INTS.T),
+    case("MatMul", X[0], Fixed(Y.T)),
+    case("Gemm", X, Fixed(Y), Y[:, 0], transB=1, alpha=0.5, beta=2.0),
+    case("Gemm", X, Y, transA=1),
+    case("Conv", T, Fixed(floats(5, 3, 2)), Fixed(floats(5)), pads=[1, 2], strides=[2]),
+    case("Conv", IMAGE, floats(6, 4, 3, 2), dilations=[2, 1], pads=[1, 0, 1, 1]),
+    case("Conv", IMAGE, Fixed(floats(6, 2, 2, 3)), group=2, auto_pad="SAME_LOWER", strides=[1, 2]),
+    case("Conv", IMAGE, Fixed(floats(4, 1, 3, 3)), group=4, auto_pad="SAME_UPPER", strides=[2, 2]),
+    case("Softmax", T, axis=1),
+    case("Softmax", T, opset=11),
+    case("LogSoftmax", T),
+    case("LayerNormalization", T, T[0], T[1], axis=1, outputs=3),
+    case("BatchNormalization", IMAGE, X[:, 0], X[:, 1], X[:, 2], abs(X[:, 3])),
+    case("GlobalAveragePool", IMAGE),
+    case("GlobalMaxPool", IMAGE),
+]
+
+
+@pytest.mark.parametrize(("operator", "operands", "outputs", "opset", "attributes"), CASES)
+def test_operators_agree_with_onnx_runtime(operator, operands, outputs, opset, attributes):
+    named = {f"x{i}": operand for i, operand in enumerate(operands)}
+    feeds = {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
+    constants = {name: x.array for name, x in named.items() if isinstance(x, Fixed)}
+    inputs = " ".join("_" if x is None else name for name, x in named.items())
+    results = " ".join(f"y{i}" for i in range(outputs))
+    model = make_model(
+        [node(operator, inputs, results, **attributes)], feeds, results, constants, opset
+    )
+    ours = tl.load(model, debug=True).run(feeds)
+    assert_same(list(ours.values()), peer_session(model).run(None, feeds), 1e-5)
+
+
+def test_every_operator_has_a_case():
+    assert {entry.values[0] for entry in CASES} | {"If"} == OPERATORS.keys()
+
+
+def test_shape_arithmetic_launches_nothing(options):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape zero", "batch"),
+        node("ReduceProd", "shape", "count"),
+        node("Cast", "count", "real", to=onnx.TensorProto.FLOAT),
+        node("Div", "real two", "half"),
+        node("Cast", "half", "whole", to=onnx.TensorProto.INT64),
+        node("Div", "whole batch", "rest"),
+        node("Concat", "batch rest minus", "target", axis=0),
+        node("Neg", "x", "negated"),
+        node("Reshape", "negated target", "y"),
+    ]
+    constants = {"zero": i64([0]), "two": f32(2), "minus": i64([-1])}
+    model = tl.load(make_model(nodes, {"x": T}, "y", constants), optimize=options["optimize"])
+    assert task_names(model, T) == ["negative"]
+    for x in T, floats(5, 1, 6):
+        assert_same(model(x), -x.reshape(len(x), -1, 2))
+
+
+def branching_model():
+    branches = {
+        "then_branch": make_graph([node("Neg", "x", "a")], {}, "a"),
+        "else_branch": make_graph([node("ReduceSum", "x", "b", keepdims=0)], {}, "b"),
+    }
+    nodes = [node("Less", "mode five", "low"), node("If", "low", "y", **branches)]
+    return make_model(nodes, {"x": X, "mode": i64(0)}, "y", {"five": i64(5)})
+
+
+def test_a_host_input_chooses_a_branch_and_each_compiles_once(forbid_compiling):
+    model = tl.load(branching_model())
+    for mode in 0, 9, 1, 7, 4:
+        assert_same(model(X, mode), -X if mode < 5 else X.sum())
+        if mode == 9:
+            forbid_compiling()
+    assert_same(model(X, i64(0), out=np.empty_like(X)), -X)
+    assert_same(model(X, i64(9), out=f32(0)), X.sum())
+
+
+def test_explain_asks_for_the_value_that_chooses_a_branch():
+    model = tl.load(branching_model())
+    for _ in range(2):
+        with pytest.raises(tl.ThunklineError, match='input "mode" decides'):
+            model.explain(tl.like(X), tl.desc((), np.int64))
+        model(X, 0)
+
+
+def test_only_positive_declared_sizes_constrain():
+    inputs = {"a": (np.float32, ["n", 6]), "b": (np.float32, ["n", -1])}
+    model = make_model([node("Concat", "a b", "y", axis=0)], inputs, "y")
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [1, 2, 3]))
+    loaded = tl.load(model)
+    assert_same(loaded(X, Y[:1]), np.concatenate([X, Y[:1]]))
+    assert [(port.name, port.shape) for port in loaded.inputs] == [
+        ("a", ("n", 6)),
+        ("b", ("n", None)),
+    ]
+    with pytest.raises(
+        tl.ThunklineError, match=r'input "a": expected float32\[n,6\], got float32\[4,5\]'
+    ):
+        loaded(X[:, :5].copy(), Y[:, :5].copy())
+
+
+def test_a_model_loads_from_a_path_bytes_or_a_proto(tmp_path):
+    model, path = make_model([node("Neg", "x", "y")], {"x": X}, "y"), tmp_path / "modèle 1.txt"
+    path.write_bytes(model.SerializeToString())
+    for source in path, str(path), path.read_bytes(), model:
+        assert_same(tl.load(source)(X), -X)
+
+
+def test_all_unsupported_operators_are_listed_at_once():
+    inner = make_graph([node("Det", "x", "d")], {}, "d")
+    nodes = [
+        node("Det", "x", "a"),
+        node("Frob", "a", "b", domain="acme"),
+        node(
+            "If",
+            "b",
+            "y",
+            then_branch=inner,
+            else_branch=make_graph([node("STFT", "x", "s")], {}, "s"),
+        ),
+    ]
+    with pytest.raises(tl.ThunklineError, match=r"Det \(2x\), STFT \(1x\), acme::Frob \(1x\)"):
+        tl.load(make_model(nodes, {"x": X}, "y"))
+
+
+@pytest.mark.parametrize("contents", [b"", b"not a model", bytes(range(256)), None])
+def test_a_file_that_is_no_model_is_named(tmp_path, contents):
+    path = tmp_path / "broken.onnx"
+    if contents is not None:
+        path.write_bytes(contents)
+    with pytest.raises(
+        tl.ThunklineError, match=r"broken\.onnx: (expected an ONNX model|cannot be read)"
+    ):
+        tl.load(path)
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"),
+    [
+        (
+            node("MatMul", "x x", "y", name="layer0/query"),
+            r'MatMul "layer0/query": inner sizes differ: '
+            r"input 0 is float32\[4,6\], "
+            r"input 1 is float32\[4,6\]",
+        ),
+        (node("Add", "x ints", "y"), "dtypes differ"),
+        (node("Add", "x nothing", "y"), "is named 'nothing'"),
+        (node("Add", "x", "y"), "expected 2 operands"),
+        (node("Concat", "x x", "y"), "expected attribute axis"),
+        (node("Transpose", "x", "y", perm=[0, 0]), "no order of 2 axes"),
+        (node("Transpose", "x", "y", perm=1), "attributes are invalid"),
+        (node("Exp", "ints", "y"), "kernels for floats; none for int32"),
+        (node("Cast", "x", "y", to=onnx.TensorProto.STRING), "STRING"),
+        (node("Pad", "x pads", "y", mode="spiral"), "mode='spiral'"),
+        (node("Split", "x pads", "y"), "do not add up"),
+    ],
+)
+def test_a_broken_node_is_named(broken, message):
+    model = make_model([broken], {"x": X}, "y", {"ints": INTS, "pads": i64([0, 1, 0, 1])})
+    with pytest.raises(tl.ThunklineError, match=message):
+        tl.load(model)(X)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64", "complex64"],
+)
+def test_tensors_stored_as_lists_of_numbers_are_read(dtype):
+    values = (abs(X) * 3).astype(dtype)
+    model = make_model([], {}, "w")
+    code = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+    model.graph.initializer.append(onnx.helper.make_tensor("w", code, values.shape, values.ravel()))
+    assert_same(tl.load(model)(), values)
+
+
+@pytest.mark.parametrize(
+    ("location", "offset", "message"),
+    [
+        ("../outside.bin", 0, "expected a file in the model's folder"),
+        ("link.bin", 0, "expected a file in the model's folder"),
+        ("absent.bin", 0, "expected a file in the model's folder"),
+        ("w.bin", 1, "does not hold that much at offset 1"),
+    ],
+)
+def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path, location, offset, message):
+    model, folder = make_model([], {}, "w", {"w": X}), tmp_path / "model"
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, offset)
+    folder.mkdir()
+    for path in tmp_path / "outside.bin", folder / "w.bin":
+        path.write_bytes(X.tobytes())
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(tl.ThunklineError, match=message):
+        tl.load(folder / "m.onnx")
+    with pytest.raises(tl.ThunklineError, match="load the model by its path"):
+        tl.load(model)

@@ -1,0 +1,83 @@
+"""The compiled shape program and the offset packer, each beside a plain reference."""
+
+import itertools
+
+import numba
+import numpy as np
+import pytest
+
+from thunkline.abi import BUFFER, Opcode
+from thunkline.engine.assembler import Assembler
+from thunkline.graph import symbolic as sym
+from thunkline.jit_kernels.packing import pack_offsets
+from thunkline.jit_kernels.shape_program import ALL_PASSED, run_program
+
+INTEGERS = [sym.INT_MIN, -7, -1, 0, 1, 3, sym.INT_MAX]
+FLOATS = [-np.inf, -2.5, -0.0, 0.0, 0.1, 1e300, np.nan]
+
+
+@numba.njit
+def run(code, registers, first):
+    return run_program(
+        np.int64(code.ctypes.data), len(code), np.int64(registers.ctypes.data), first
+    )
+
+
+@numba.njit
+def pack(buffers, sizes, offsets, scratch):
+    table, lengths = np.int64(buffers.ctypes.data), np.int64(sizes.ctypes.data)
+    return pack_offsets(
+        table, lengths, len(sizes), np.int64(offsets.ctypes.data), np.int64(scratch.ctypes.data)
+    )
+
+
+@pytest.mark.parametrize("opcode", sorted(set(Opcode) - {Opcode.CONSTANT, Opcode.CHECK}))
+def test_each_instruction_means_what_it_means_in_python(opcode):
+    takes_floats = opcode.name.startswith("FLOAT") or opcode is Opcode.TO_INT
+    is_unary = opcode.name.startswith("TO_") or opcode >= Opcode.FLOAT_FLOOR
+    arity = 3 if opcode is Opcode.SELECT else 1 if is_unary else 2
+    symbols = [sym.Symbol(sym.INT_MIN, sym.INT_MAX, takes_floats) for _ in range(arity)]
+    number = sum(symbols) if opcode is Opcode.ADD else sym.apply(opcode, *symbols)
+    program = Assembler(symbols)
+    result = program.register(number)
+    for values in itertools.product(FLOATS if takes_floats else INTEGERS, repeat=arity):
+        registers = np.zeros(arity + len(program.code), np.float64 if takes_floats else np.int64)
+        registers[:arity] = values
+        assert run(np.array(program.code), registers, arity) == ALL_PASSED
+        actual = registers.view(np.float64 if number.is_float else np.int64)[result].item()
+        assert repr(actual) == repr(sym.evaluate(number, dict(zip(symbols, values, strict=True))))
+
+
+def test_the_first_failed_check_stops_the_program():
+    size = sym.Symbol(0, 100)
+    program = Assembler([size])
+    for number, limit in enumerate([9, 5, 2]):
+        program.check(sym.less(size, limit), number)
+    code = np.array(program.code)
+    outcomes = [run(code, np.full(1 + len(code), value), 1) for value in (1, 3, 7, 50)]
+    assert outcomes == [ALL_PASSED, 2, 1, 0]
+
+
+def packed(sizes, starts, ends):
+    buffers = np.zeros(len(sizes), BUFFER)
+    buffers["start"], buffers["end"] = starts, ends
+    offsets = np.empty(len(sizes), np.int64)
+    return pack(buffers, np.asarray(sizes), offsets, np.empty(2 * len(sizes), np.int64)), offsets
+
+
+def test_buffers_that_are_alive_together_share_no_byte():
+    generator = np.random.default_rng(0)
+    for count in range(1, 60):
+        sizes, starts = generator.integers(0, 9, count) * 64, generator.integers(0, 20, count)
+        ends = starts + generator.integers(1, 8, count)
+        total, offsets = packed(sizes, starts, ends)
+        owners = np.zeros((ends.max(), total), int)
+        for size, offset, start, end in zip(sizes, offsets, starts, ends, strict=True):
+            assert offset % 64 == 0
+            assert 0 <= offset <= total - size
+            owners[start:end, offset : offset + size] += 1
+        assert owners.max(initial=0) <= 1
+
+
+def test_a_chain_needs_two_buffers():
+    assert packed([64] * 50, range(50), range(2, 52))[0] == 128

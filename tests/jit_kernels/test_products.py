@@ -1,0 +1,136 @@
+"""Matrix products, attention and reductions, at the sizes where tiles and blocks end."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import thunkline as tl
+from support import assert_same, check, floats, softmax, task_names
+
+ROWS = [0, 1, 2, 3, 4, 5, 8, 9, 23, 270]
+LAYOUTS = {
+    "rows": lambda a, b: a @ b,
+    "b transposed": lambda a, b: a @ b.T,
+    "a transposed": lambda a, b: a.T @ b,
+    "stepped": lambda a, b: a[:, ::-1] @ b[::-1, ::2],
+}
+
+
+def small_integers(*shape, dtype=np.float32):
+    """Their products are exact, so any order of summing gives the same bits."""
+    return np.round(floats(*shape) * 2).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_products_of_arguments(layout, dtype, forbid_compiling):
+    executable = tl.jit(LAYOUTS[layout], threads=2, debug=True)
+    for rows, depth, columns in itertools.product(ROWS, [0, 1, 17, 70, 800], [0, 1, 2, 3, 48, 101]):
+        a = small_integers(*(rows, depth)[:: -1 if layout == "a transposed" else 1], dtype=dtype)
+        b = small_integers(*(depth, columns)[:: -1 if layout == "b transposed" else 1], dtype=dtype)
+        check(LAYOUTS[layout], a, b, executable=executable)
+        forbid_compiling()
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(0, 5), (1, 3), (33, 1), (33, 48), (1700, 130)])
+def test_packed_weights_with_an_epilogue(depth, columns):
+    weights, bias = small_integers(columns, depth), small_integers(columns)
+
+    def layer(x):
+        return np.maximum(x @ weights.T + bias, 0) - x.sum(-1, keepdims=True)
+
+    executable = tl.jit(layer, threads=2, debug=True)
+    for rows in ROWS:
+        check(layer, small_integers(2, rows, depth), executable=executable)
+
+
+def test_an_epilogue_operand_may_widen_a_single_column():
+    def affine(x, w, b):
+        return x @ w + b
+
+    executable = tl.jit(affine)
+    for columns, biases in (70, 70), (1, 70), (70, 1):
+        arguments = small_integers(9, 5), small_integers(5, columns), small_integers(biases)
+        check(affine, *arguments, executable=executable)
+    assert task_names(executable, *arguments) == ["MatMul + add"]
+
+
+def test_batch_axes_broadcast():
+    def product(a, b):
+        return a @ b * 2
+
+    executable = tl.jit(product)
+    for left, right in ((2, 3), (2, 3)), ((1, 3), (2, 1)), ((2, 3), (1, 1)), ((0, 1), (1, 3)):
+        check(
+            product,
+            small_integers(*left, 5, 7),
+            small_integers(*right, 7, 6),
+            executable=executable,
+        )
+
+
+def test_weights_are_packed_once_for_all_variants():
+    weights = floats(40, 100)
+    executable = tl.jit(lambda x: x @ weights)
+    executable(floats(3, 40))
+    executable(floats(2, 3, 40))
+    assert len(executable._constants.packed) == 1
+
+
+def attend(q, k, v, mask):
+    return softmax(q @ k.mT * 0.3 + mask) @ v
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_attention(dtype, forbid_compiling):
+    executable = tl.jit(attend, threads=2, debug=True)
+    sizes = [
+        (1, 1, 1, 1),
+        (5, 9, 7, 3),
+        (32, 128, 32, 32),
+        (50, 300, 16, 20),
+        (17, 140, 300, 270),
+        (3, 4, 0, 2),
+    ]
+    for queries, keys, depth, features in sizes:
+        q, k = (
+            floats(2, 3, queries, depth, dtype=dtype),
+            floats(2, 1, keys, depth, dtype=dtype, seed=1),
+        )
+        v = floats(1, 3, keys, features, dtype=dtype)
+        for shape in (2, 1, 1, keys), (1, 3, queries, keys), (1, 1, 1, 1):
+            check(
+                attend, q, k, v, floats(*shape, dtype=dtype), executable=executable, tolerance=2e-5
+            )
+            forbid_compiling()
+    assert "Attention" in task_names(executable, q, k, v, floats(1, 1, 1, 1, dtype=dtype))
+
+
+def test_attention_keeps_the_meaning_of_infinities_and_nan():
+    q, k, v, mask = floats(4, 8), floats(200, 8), floats(200, 3), np.zeros((4, 200), np.float32)
+    mask[0, :150] = mask[1] = -np.inf
+    mask[2, 170] = np.nan
+    result = check(attend, q, k, v, mask, tolerance=1e-5)(q, k, v, mask)
+    assert np.isnan(result).any(axis=1).tolist() == [False, True, True, False]
+
+
+def test_attention_over_no_keys_gives_zeros():
+    executable = tl.jit(lambda q, k: tl.ops.softmax(q @ k.T) @ k, debug=True)
+    assert_same(executable(floats(3, 4), floats(0, 4)), np.zeros((3, 4), np.float32))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (1, 2), None])
+def test_reductions_on_any_axes(axis, forbid_compiling):
+    def reductions(x):
+        return x.sum(axis), x.max(axis), softmax(x, axis), (x - x.mean(axis, keepdims=True)) * 2
+
+    executable = tl.jit(reductions, threads=2, debug=True)
+    for shape in (1, 1, 1), (3, 1, 17), (2, 33, 16), (70, 40, 130):
+        check(reductions, small_integers(*shape), executable=executable, tolerance=1e-5)
+        forbid_compiling()
+
+
+def test_a_long_float32_sum_keeps_its_small_terms():
+    x = np.full(5_000_000, 0.1, np.float32)
+    assert tl.ops.sum(x) == np.float32(x.sum(dtype=np.float64))

@@ -1,0 +1,118 @@
+"""Helpers that the tests and the benchmarks share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import thunkline as tl
+
+
+def floats(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def i64(values):
+    return np.array(values, np.int64)
+
+
+def assert_same(actual, expected, tolerance=None):
+    """Equal structure, dtypes and shapes, and values equal but for rounding."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        actual, expected = list(actual.values()), list(expected.values())
+    if isinstance(expected, tuple | list):
+        assert type(actual) is type(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, tolerance)
+    elif expected is None or isinstance(expected, str):
+        assert actual == expected
+    elif (expected := np.asarray(expected)).dtype.kind == "f":
+        tolerance = tolerance or 30 * np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def check(function, *arguments, tolerance=None, executable=None, **options):
+    """Traced, `function` must give what it gives in NumPy, and change its arguments alike."""
+    executable = executable or tl.jit(function, **options)
+    ours, theirs = ([a.copy() if isinstance(a, np.ndarray) else a for a in arguments] for _ in "ab")
+    with np.errstate(all="ignore"):
+        expected = function(*theirs)
+    assert_same(executable(*ours), expected, tolerance)
+    assert_same(ours, theirs, tolerance)
+    return executable
+
+
+def task_names(function, *arguments, **options):
+    executable = function if isinstance(function, tl.Executable) else tl.jit(function, **options)
+    return [task.name for task in executable.explain(*arguments).tasks]
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis=axis, keepdims=True))
+    return weights / weights.sum(axis=axis, keepdims=True)
+
+
+def node(operator, inputs, outputs, **attributes):
+    """Names are separated by spaces, and "_" is an absent input."""
+    names = ["" if name == "_" else name for name in inputs.split()]
+    return helper.make_node(operator, names, outputs.split(), **attributes)
+
+
+def make_graph(nodes, inputs, outputs, constants=None):
+    """`inputs` maps names to example arrays, whose sizes stay free, or to (dtype, shape)."""
+
+    def port(name, example):
+        dtype, shape = (
+            example if isinstance(example, tuple) else (example.dtype, ["n"] * example.ndim)
+        )
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+        )
+
+    return helper.make_graph(
+        nodes,
+        "graph",
+        [port(*item) for item in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs.split()],
+        [numpy_helper.from_array(np.asarray(v), name) for name, v in (constants or {}).items()],
+    )
+
+
+def make_model(nodes, inputs, outputs, constants=None, opset=20):
+    graph = make_graph(nodes, inputs, outputs, constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+
+
+def peer_session(model, threads=1):
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, settings, providers=["CPUExecutionProvider"])
+
+
+def run_python(script, *, cwd=None, stdin=False, **environment):
+    """Runs a script in a new process, and returns what it printed."""
+    script = textwrap.dedent(script)
+    done = subprocess.run(
+        [sys.executable, *([] if stdin else ["-c", script])],
+        input=script if stdin else "",
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,65 @@
+"""The package as it ships, and the manual."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import models, run_python
+from thunkline import example
+from thunkline.graph.onnx_import.conversion import OPERATORS
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = "engine", "graph", "jit_kernels"
+SOURCES = [*ROOT.glob("*.py"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_wheel_holds_the_source_and_nothing_else(tmp_path):
+    shutil.copytree(ROOT, tmp_path / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    build = ["wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, tmp_path / "tree"]
+    subprocess.run([sys.executable, "-m", "pip", *build], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    expected = {f"thunkline/{path.relative_to(ROOT).as_posix()}" for path in SOURCES}
+    assert shipped == expected | {"thunkline/py.typed"}
+
+
+def test_no_root_module_has_a_standard_modules_name():
+    assert not {path.stem for path in ROOT.glob("*.py")} & sys.stdlib_module_names
+
+
+@pytest.mark.parametrize("folder", ["graph", "jit_kernels"])
+def test_the_lower_folders_import_only_errors_and_abi(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        depth = len(path.relative_to(ROOT).parts)
+        for statement in ast.walk(ast.parse(path.read_text())):
+            if isinstance(statement, ast.ImportFrom) and statement.level >= depth:
+                assert statement.module in ("abi", "errors"), path
+
+
+def test_the_example_agrees_with_numpy(capsys, monkeypatch):
+    monkeypatch.setattr(example.timeit, "repeat", lambda *args, **kwargs: [0.0])
+    assert example.main() == 0
+    assert "kernel smooth" in capsys.readouterr().out
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+def test_the_samples_of_a_page_run(page, tmp_path):
+    (tmp_path / "silero_vad.onnx").symlink_to(models.silero())
+    assert run_python("\n".join([*samples(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
+
+
+def test_the_manual_lists_the_onnx_operators():
+    section = (ROOT / "docs/onnx.md").read_text().partition("## Operators")[2].partition("\n## ")[0]
+    rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")][2:]
+    assert set(re.findall(r"\w+", " ".join(rows))) == OPERATORS.keys()
