@@ -22,7 +22,7 @@ _PACKED_DEPTH = 768
 _COPIED_DEPTH = 384
 _COPIED_BYTES = _COPIED_DEPTH * _PANEL_BYTES
 # Read where they lie: each is a stream for the hardware to prefetch.
-_DIRECT_DEPTH = 16
+_DIRECT_DEPTH = 8
 _AXES = MATMUL.itemsize
 
 Kernel = Callable[[int, int, int], int]

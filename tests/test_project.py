@@ -53,7 +53,7 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run(page, tmp_path):
     (tmp_path / "silero_vad.onnx").symlink_to(models.silero())
     assert run_python("\n".join([*samples(page), "print('ran')"]), cwd=tmp_path).endswith("ran")

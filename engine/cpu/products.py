@@ -28,7 +28,7 @@ _BLOCK_WORK = 1 << 18
 # Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
 _LEAST_ROWS = 4
 # A matrix that is read where it lies needs long runs for the hardware to prefetch.
-_LEAST_DIRECT_PANELS = 8
+_LEAST_DIRECT_PANELS = 24
 
 
 @kernel_for(
