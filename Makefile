@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench format
+.PHONY: run test lint bench gpu format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -21,6 +21,15 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+# For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing.
+gpu: export NUMBA_ENABLE_CUDASIM = 0
+gpu: export PYTHONPATH = $(CURDIR)/.link
+gpu: export THUNKLINE_CACHE_DIR ?= $(CURDIR)/.link/cache
+gpu:
+	mkdir -p .link && ln -sfn "$(CURDIR)" .link/thunkline
+	$(PYTHON) -m pytest tests/cuda --confcutdir=tests $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

@@ -3,7 +3,7 @@
 Every column is a 64-bit integer. A column that names a table or a function holds its address.
 """
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Status(IntEnum):
     DONE = 0
     # Before any task has run:
     NEED_VARIANT = 1  # no plan in the frame takes these arguments
-    NEED_MEMORY = 2  # the arena is smaller than `detail` bytes
+    NEED_MEMORY = 2  # an arena is smaller than the bind needs
     NEED_VETTING = 3  # a written argument may be read-only or overlap another
     CHECK_FAILED = 4  # the shape program's check number `detail`
     BAD_OUT = 5  # `out=` does not mirror the result
@@ -69,12 +69,29 @@ class Request(IntEnum):
     FLAT_OUT = 4  # `out=` is a tuple of arrays, whatever form the result has
 
 
-class Allocation(IntEnum):
-    """What a slice's offset counts from. Argument `i` is allocation `ARGUMENTS + i`."""
+MOST_GPUS = 16
 
-    ARENA = 0
-    TABLE = 1
-    ARGUMENTS = 2
+
+class Allocation(IntEnum):
+    """What a slice's offset counts from. The last three each begin a run of numbers."""
+
+    TABLE = 0
+    STATE = 1  # what an instance keeps between runs: events and CUDA graphs
+    ARENA = 2
+    PINNED = 3  # the arena of page-locked host memory
+    GPU_ARENAS = 4
+    GPUS = GPU_ARENAS + MOST_GPUS  # the frame's `GPU` record for each
+    ARGUMENTS = GPUS + MOST_GPUS
+
+
+class Flow(IntEnum):
+    """How Bind moves one tensor to a GPU."""
+
+    EMPTY = 0
+    RESIDENT = 1
+    INLINED = 2
+    SPILLED = 3  # in the transfer that the segment's small tensors share
+    SPILLED_ALONE = 4  # in a transfer of its own, which can overlap compute
 
 
 class Form(IntEnum):
@@ -113,6 +130,11 @@ PATCH = columns("word", "allocation", "offset")
 #: instance they are an address and numbers. `work` estimates the cost in CPU cycles.
 TASK = columns("function", "arguments", "blocks", "work", "number")
 
+#: A tensor of a copy flow, in the order of parcels and then flows. `size` is the register of its
+#: bytes. Sizing writes a `Flow` and the offset to the two registers from `result`, and a parcel's
+#: shared and total bytes to the two from `parcel`. `budget` is the flow's, on its first tensor.
+FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "parcel")
+
 #: A compiled variant. Immutable, and shared by all frames.
 PLAN = columns(
     "family",  # the Python object that stands for the call's structure and static values
@@ -125,6 +147,11 @@ PLAN = columns(
     "read_count",
     "code",  # instruction `i` writes register `key_size + i`
     "code_size",
+    "flows",
+    "flow_count",
+    "flows_at",  # the instruction before which they are sized
+    "arenas",  # the allocations that are packed
+    "arena_count",
     "guards",  # per check: whether failing it means "another variant" and not an error
     "buffers",
     "buffer_count",
@@ -136,8 +163,9 @@ PLAN = columns(
     "task_count",
 )
 
-#: The head of a bind. The registers follow it, the key first, and then an offset per buffer.
-BIND = columns("valid", "arena_size")
+#: The head of a bind. The registers follow it, the key first, then an offset per buffer, and then
+#: a size per arena.
+BIND = columns("valid")
 
 #: What a call knows of one of its arrays. `low` and `high` bound the bytes that it touches.
 ARGUMENT = columns("array", "low", "high", "number")
@@ -155,7 +183,8 @@ INSTANCE = columns(
     "victim",  # the cache entry to overwrite next
     "bind",  # the one in use
     "resolved_bind",  # what `table`, `patches` and `tasks` were made from
-    "resolved_arena",
+    "resolved_generation",
+    "state",
     "table",
     "patches",
     "patch_count",
@@ -169,8 +198,9 @@ FRAME = columns(
     "runtime",
     "instances",
     "instance",  # the one that the last entry chose
-    "arena",
-    "arena_size",
+    "bases",  # per allocation below the arguments
+    "capacities",
+    "generation",  # counts the changes of `bases`
     "threads",
     "request",
     "status",
@@ -207,3 +237,89 @@ POOL = np.dtype(
 )
 #: A thread's share of the job is the `unclaimed` blocks before `end`.
 LANE = _cache_line("unclaimed", "end", "asleep", "alarm")
+
+
+class Call(IntEnum):
+    """The driver's table of functions. Members have the driver's own names."""
+
+    cuInit = 0
+    cuGetErrorName = auto()
+    cuDeviceGetCount = auto()
+    cuDeviceGet = auto()
+    cuDeviceGetAttribute = auto()
+    cuDevicePrimaryCtxRetain = auto()
+    cuCtxPushCurrent = auto()
+    cuCtxPopCurrent = auto()
+    cuPointerGetAttribute = auto()
+    cuMemAlloc = auto()
+    cuMemFree = auto()
+    cuMemHostAlloc = auto()
+    cuMemFreeHost = auto()
+    cuMemcpy = auto()
+    cuMemcpyAsync = auto()
+    cuModuleLoadData = auto()
+    cuModuleGetFunction = auto()
+    cuLaunchKernel = auto()
+    cuStreamCreate = auto()
+    cuStreamDestroy = auto()
+    cuStreamSynchronize = auto()
+    cuStreamWaitEvent = auto()
+    cuEventCreate = auto()
+    cuEventDestroy = auto()
+    cuEventRecord = auto()
+    cuEventQuery = auto()
+    cuEventSynchronize = auto()
+    cuStreamBeginCapture = auto()
+    cuStreamEndCapture = auto()
+    cuGraphInstantiateWithFlags = auto()
+    cuGraphExecUpdate = auto()
+    cuGraphLaunch = auto()
+    cuGraphDestroy = auto()
+    cuGraphExecDestroy = auto()
+
+
+class Stream(IntEnum):
+    COMPUTE = 0
+    UPLOAD = 1
+    DOWNLOAD = 2
+
+
+class Command(IntEnum):
+    LAUNCH = 0
+    TRANSFER = 1
+    RECORD = 2
+    WAIT = 3
+
+
+#: A frame's hold on one GPU, in pinned memory. Work goes to `stream`; graphs are captured on the
+#: three streams from `capture`. A kernel that meets a bad index writes the three `fault` columns.
+GPU = columns(
+    "driver",
+    "context",
+    "stream",
+    "capture",
+    "upload",
+    "download",
+    "fault",
+    "fault_index",
+    "fault_limit",
+)
+#: A run of work on one GPU. `fetches` rows of `FETCH` follow, then `length` words of commands.
+SEGMENT = columns("gpu", "cache", "fetches", "length")
+#: Copies a scalar from host memory into a word of the commands.
+FETCH = columns("word", "source", "size")
+#: A command is `length` words, these included. It is skipped unless `active`.
+COMMAND = columns("kind", "stream", "length", "active")
+#: The kernel's parameters follow.
+LAUNCH = columns(
+    "function", "grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared"
+)
+TRANSFER = columns("target", "source", "size")
+#: A segment's cache is the entry to replace next, then per entry a graph and the commands in it.
+GRAPH_CAPACITY = 4
+#: Orders a GPU's stream after another's, or with no `waiter`, the host.
+SYNCHRONIZE = columns("gpu", "event", "waiter")
+#: Its status when a kernel has met a bad index. No driver error has this code.
+BAD_INDEX = -1
+#: The driver takes 4 KiB of parameters for a kernel.
+MOST_PARAMETERS = 512

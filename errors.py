@@ -31,3 +31,7 @@ class OutOfMemoryError(ThunklineError):
 
 class InternalError(ThunklineError):
     """The engine broke one of its own invariants."""
+
+
+class DeviceError(ThunklineError):
+    """A GPU is missing, or its driver reported a failure."""

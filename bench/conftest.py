@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+pytest_plugins = ["support.devices"]
+
 # ONNX Runtime's threads spin for about 50 ms after a call.
 QUIET_SECONDS = 0.1
 
@@ -26,8 +28,11 @@ class Gate:
     def __init__(self, benchmark, name, figures):
         self._benchmark, self._name, self._figures = benchmark, name, figures
 
-    def compare(self, ours, peer, *, at_most, calls=1, rounds=11, threaded=False, warm=True):
-        """Each round times `calls` calls of `ours`, and then as many of `peer`."""
+    def compare(self, ours, peer, *, at_most, calls=1, rounds=11, threaded=False, warm=True, per=1):
+        """Each round times `calls` calls of `ours`, and then as many of `peer`.
+
+        Times are shown for one call, or if a call repeats its work, `per` repetition.
+        """
         if self._benchmark.disabled:
             ours()
             peer()
@@ -54,7 +59,7 @@ class Gate:
         )
         own = self._benchmark.stats.stats.data
         ratio = statistics.median(a / b for a, b in zip(own, theirs, strict=True))
-        times = (duration(statistics.median(side) / calls) for side in (own, theirs))
+        times = (duration(statistics.median(side) / calls / per) for side in (own, theirs))
         self.require(ratio, at_most=at_most, note=" against ".join(times))
 
     def limit(self, function, *, microseconds, rounds):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import models, peer_session, run_python
+from support import models, run_python
+from support.graphs import peer_session
 from thunkline.abi import Request, Status
 from thunkline.engine.frontends import FLAT
 

@@ -6,7 +6,8 @@ import numba
 import numpy as np
 
 import thunkline as tl
-from support import assert_same, floats, make_model, node, peer_session
+from support import assert_same, floats
+from support.graphs import make_model, node, peer_session
 from thunkline.abi import PATCH
 from thunkline.jit_kernels.patching import patch
 

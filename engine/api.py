@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from ..errors import UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..graph.tracing.kernels import KernelSpec
 from ..graph.tracing.recorder import is_tracing
 from .compiler import Options
@@ -55,6 +56,7 @@ class Kernel:
     def __init__(self, spec: KernelSpec) -> None:
         functools.update_wrapper(self, spec.function, updated=())
         self._spec = spec
+        self._configured: dict[str, Kernel] = {}
         # A call leaves out the outputs, whose number only the shape rule knows.
         self.__signature__ = inspect.Signature(
             [parameter.replace(default=...) for parameter in spec.parameters.values()]
@@ -62,6 +64,20 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
+
+    def __getitem__(self, configuration: Any) -> Kernel:
+        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
+        items = configuration if isinstance(configuration, tuple) else (configuration,)
+        if not self._spec.is_cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
+            raise InputError(
+                f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
+                "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
+            )
+        spec = copy.copy(self._spec)
+        spec.launch = lambda *arguments: (*items[:2], *items[3:])
+        if is_tracing():
+            return Kernel(spec)
+        return self._configured.setdefault(repr(items), Kernel(spec))
 
     def __repr__(self) -> str:
         return f"<thunkline {self._spec.name}>"
@@ -86,13 +102,13 @@ def kernel(  # type: ignore[misc]
     zeroed: _Names = (),
     cuda: Any = None,
 ) -> Any:
-    """Makes a graph op of a plain or `@njit` function. Also a decorator.
+    """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
 
     The function gets the arguments of the call, then an array for each descriptor that the rule
     `outputs` gives for them. It may write to those, and to the parameters that `inplace` names.
+    For `@cuda.jit`, the rule `launch` gives `(grid, block[, shared_bytes])`.
     """
     given = {
-        "launch": launch,
         "tiling": tiling,
         "workspace": workspace,
         "zeroed": zeroed,
@@ -101,5 +117,5 @@ def kernel(  # type: ignore[misc]
     if lacking := [f"{name}=" for name, value in given.items() if value not in (None, ())]:
         raise UnsupportedError(f"kernel: this version does not support {', '.join(lacking)}")
     if fn is None:
-        return functools.partial(kernel, outputs=outputs, inplace=inplace)
-    return Kernel(KernelSpec(fn, outputs, _listed(inplace)))
+        return functools.partial(kernel, outputs=outputs, inplace=inplace, launch=launch)
+    return Kernel(KernelSpec(fn, outputs, _listed(inplace), launch))

@@ -30,6 +30,14 @@ class Assembler:
             self._registers[part] = self._assemble(part)
         return self._registers[number]
 
+    def reserve(self, *symbols: Sym) -> int:
+        """Consecutive registers for symbols that something else will write. Returns the first."""
+        first = self._first + len(self.code)
+        for symbol in symbols:
+            self._registers[symbol] = self._first + len(self.code)
+            self.code.append((int(Opcode.CONSTANT), 0, 0, 0))
+        return first
+
     def check(self, condition: Sym, number: int) -> None:
         self._emit(Opcode.CHECK, self.register(condition), number)
 

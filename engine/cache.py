@@ -10,16 +10,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import platformdirs
-
 from ..jit_kernels.host import ObjectCode
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("THUNKLINE_CACHE_DIR")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("thunkline") / "kernels"
+    if chosen := os.environ.get("THUNKLINE_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("thunkline") / "kernels"
 
 
 def read(key: str) -> ObjectCode | None:

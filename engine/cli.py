@@ -26,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         model = load(
-            locate_model(arguments.model), threads=arguments.threads, optimize=arguments.optimize
+            locate_model(arguments.model),
+            device=arguments.device,
+            threads=arguments.threads,
+            optimize=arguments.optimize,
         )
         feeds = make_feeds(model.inputs, arguments.input, arguments.shape, arguments.seed)
         arguments.action(model, feeds, arguments)
@@ -84,7 +87,12 @@ def _duration(seconds: float) -> str:
 
 
 def _explain(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
-    print(model.explain(**feeds))
+    report = model.explain(**feeds)
+    print(report)
+    for title, split in (("before", False), ("after", True)) if arguments.execute_graph else ():
+        print(
+            f"\nexecute graph {title} SplitMixedLaunchMemory:\n{report.execute_graph(split=split)}"
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the shape of a random input, such as 1x128; without a name, of each one it fits",
     )
     common.add_argument("--seed", type=int, default=0, help="of the random inputs (default: 0)")
+    common.add_argument("--device", help="cpu, cuda or cuda:N (default: cpu)")
     common.add_argument("--threads", type=int, help="default: the cores available")
     common.add_argument(
         "--no-optimize", dest="optimize", action="store_false", help="skip optional rewrites"
@@ -127,6 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.set_defaults(action=_bench)
     explain = commands.add_parser(
         "explain", parents=[common], help="print tasks, fusions and arena size"
+    )
+    explain.add_argument(
+        "--execute-graph", action="store_true", help="show it before and after the split"
     )
     explain.set_defaults(action=_explain)
     return parser

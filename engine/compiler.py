@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
+from ..graph import ops
+from ..graph.ir import CPU
+from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
-from . import cpu, routines  # noqa: F401  (Importing a device registers its kernels.)
-from .frames import RUNTIME_ROUTINES
+from ..graph.passes.placement import Machine
+from . import cpu, movement, registry  # noqa: F401  (Importing registers their kernels.)
+from .cuda import kernels  # noqa: F401
+from .cuda.calls import Residency
+from .cuda.driver import driver
 from .frontends import Variant
 from .launching import evaluate_constant
 from .lowering import Constants, Target
@@ -34,10 +40,9 @@ class Options:
                 f"options: expected some of {list(Options.__annotations__)}, got {sorted(unknown)}"
             )
         options = Options(**given)
-        if str(options.device).partition(":")[0] == "cuda":
-            raise UnsupportedError(f"device={options.device!r}: this version runs on the CPU only")
-        if options.device not in (None, "cpu"):
-            raise InputError(f'device=: expected "cpu", "cuda" or "cuda:N", got {options.device!r}')
+        if options.device is not None:
+            options = replace(options, device=device_name(options.device, "device="))
+            _require_device(options.device)
         for name, low, high in ("threads", 1, MOST_THREADS), ("memory_limit", 0, 2**63 - 1):
             value = getattr(options, name)
             if value is not None and not (hasattr(value, "__index__") and low <= value <= high):
@@ -47,17 +52,38 @@ class Options:
         return options
 
 
+def _require_device(device: str | None) -> None:
+    if device and device != CPU:
+        driver().gpu(device)
+
+
+def is_verified(options: Options) -> bool:
+    return options.debug or bool(os.environ.get("THUNKLINE_VERIFY"))
+
+
 def compile_variant(family: Any, variant: Variant, options: Options, constants: Constants) -> Plan:
-    graph, target = variant.graph, Target("cpu", options.debug, constants)
+    graph, gpu, outputs = variant.graph, None, [CPU] * len(variant.output_names)
+    if isinstance(family, Residency):
+        gpu = family.first_gpu
+        outputs = family.output_devices(variant.result, graph.aliases, len(outputs))
+        for source, device in zip(graph.inputs, family.inputs, strict=True):
+            source.device = device
+    for node in graph.nodes:
+        if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
+            _require_device(node.op.device)
+            _require_device(getattr(node.op, "source", None))
+
+    default = options.device or next((s.device for s in graph.inputs if s.device != CPU), CPU)
+    machine = Machine(
+        default,
+        gpu or "cuda:0",
+        outputs,
+        has_kernel=lambda node, device: registry.find(node, device) is not None,
+    )
+    target = Target(options.debug, constants, gpu)
+    evaluate = functools.partial(evaluate_constant, target=target)
     rewrite_graph(
-        graph,
-        functools.partial(evaluate_constant, target=target),
-        optimize=options.optimize,
-        verified=options.debug or bool(os.environ.get("THUNKLINE_VERIFY")),
+        graph, machine, evaluate, optimize=options.optimize, verified=is_verified(options)
     )
-    tasks = schedule(graph, variant.output_names, target)
-    words = (word for task in tasks.tasks for word in (task.routine, *task.arguments))
-    routines.load(
-        [*(word for word in words if isinstance(word, routines.Routine)), *RUNTIME_ROUTINES]
-    )
-    return Plan(family, graph.shapes, tasks, variant.result)
+    steps = schedule(graph, list(zip(variant.output_names, outputs, strict=True)), target)
+    return Plan(family, graph.shapes, steps, variant.result, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..abi import Request, Status
-from ..errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
+from ..errors import InputError, InternalError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ..graph.contents import MOST_ELEMENTS, needs_value
 from ..graph.layout import Layout
 from ..graph.onnx_import.reader import Port
@@ -17,7 +18,10 @@ from ..graph.tracing import tree
 from ..graph.tracing.kernels import Descriptor
 from ..graph.tracing.tensor import Tensor
 from . import report, routines, vetting
-from .compiler import Options, compile_variant
+from .checker import find_fault
+from .compiler import Options, compile_variant, is_verified
+from .cuda.arrays import OnGpu, on_gpu
+from .cuda.calls import GpuCalls, stand_ins
 from .frames import Frame, Instance
 from .frontends import FLAT, Frontend
 from .lowering import Constants
@@ -40,6 +44,7 @@ class Executable:
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
         self._closed = False
+        self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads))
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -52,7 +57,11 @@ class Executable:
         return self._frontend.outputs
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
-        """Runs the graph. `out` mirrors the result, receives it and is returned."""
+        """Runs the graph. `out` mirrors the result, receives it and is returned.
+
+        A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
+        on that of its first device array.
+        """
         frames = self._frames
         try:
             frame = frames.pop()
@@ -84,15 +93,21 @@ class Executable:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
         return report.explain(self._frontend.name, self._bind(inputs, named))
 
+    def synchronize(self) -> None:
+        """Waits for the calls that are still running on a GPU, and raises what they report."""
+        self._gpu_calls.flights.land(wait=True)
+
     def trim(self) -> None:
         """Gives the arenas back. The next call allocates what it needs."""
         self._frames = []
+        self._gpu_calls.trim()
 
     def close(self) -> None:
         """Gives back arenas, plans and packed weights. Calls in flight finish; new ones fail."""
         with routines.COMPILE_LOCK:
             self._closed = True
             self._frames, self._plans, self._constants = [], [], Constants()
+        self._gpu_calls.trim()
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +129,9 @@ class Executable:
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
         frame = self._new_frame()
         family, leaves = self._frontend.arguments(args, named)
-        self._enter(frame, family, leaves, None, Request.BIND_ONLY | Request.VETTED)
+        family = self._gpu_calls.family(family, leaves)
+        arrays = stand_ins(list(map(_placeholder, leaves)))
+        self._enter(frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED)
         plan = frame.instance.plan
         for read in plan.reads:
             if isinstance(leaves[read.argument], Descriptor):
@@ -125,41 +142,54 @@ class Executable:
         self, frame: Frame, args: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
     ) -> Any:
         """A call that compiled code cannot see through alone."""
-        if stream is not None:
-            raise UnsupportedError("stream=: a call on the CPU has no stream")
         family, leaves = self._frontend.arguments(args, named)
-        for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                if out is not None:
-                    raise UnsupportedError("out=: a traced call cannot take it; assign the result")
-                return self._frontend.inline(args, named)
-            if isinstance(leaf, Descriptor):
-                raise InputError(
-                    f"{self._frontend.name}: expected arrays, got the descriptor {leaf}"
-                )
-        result = self._enter(frame, family, leaves, out, 0)
+        kinds = set(map(type, leaves))
+        if any(issubclass(kind, Tensor) for kind in kinds):
+            if out is not None:
+                raise UnsupportedError("out=: a traced call cannot take it; assign the result")
+            return self._frontend.inline(args, named)
+        if Descriptor in kinds:
+            raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
+        targets: list[Any] = []
+        tree.flatten(out, targets)
+        if stream is not None or OnGpu in kinds or any(map(on_gpu, targets)):
+            return self._gpu_calls.run(self._enter, family, leaves, out, stream)
+        result = self._enter(frame, family, leaves, leaves, out, 0)
         if type(result) is list:
             return _finish(frame, result[0], out)
         return result if out is None else out
 
     def _enter(
-        self, frame: Frame, family: Any, leaves: tuple[Any, ...], out: Any, request: int
+        self,
+        frame: Frame,
+        family: Any,
+        leaves: tuple[Any, ...],
+        arrays: tuple[Any, ...],
+        out: Any,
+        request: int,
     ) -> Any:
-        """Enters compiled code, giving it what it asks for, until tasks have started."""
-        arrays = tuple(map(_placeholder, leaves)) if request & Request.BIND_ONLY else leaves
+        """Enters compiled code, giving it what it asks for, until tasks have started.
+
+        `arrays` are the leaves, with stand-ins for those that are not in host memory.
+        """
         while True:
             frame.request(request)
             result = frame.enter(arrays, out, family)
             if type(result) is not list or result or (status := frame.status) is Status.DONE:
                 return result
             if status is Status.NEED_VARIANT:
-                self._add_plan(frame, family, leaves)
+                if self._add_plan(frame, family, leaves) and is_verified(self._options):
+                    self._enter(
+                        frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED
+                    )
+                    self._check_plan(frame.instance)
+
             elif status is Status.NEED_MEMORY:
-                frame.grow_arena(self._options.memory_limit)
+                frame.grow_arenas(self._options.memory_limit)
             elif status in (Status.BAD_OUT, Status.NEED_VETTING):
                 if out is not None and not request & Request.FLAT_OUT:
                     out, request = vetting.flat_out(frame.instance, out), request | Request.FLAT_OUT
-                vetting.vet_writes(frame.instance.plan, leaves, out or ())
+                vetting.vet_writes(frame.instance.plan, arrays, out or ())
                 request |= Request.VETTED
             elif status is Status.NULL_ADDRESS:
                 label = frame.instance.plan.parameters[frame.detail].label
@@ -169,18 +199,25 @@ class Executable:
                 assert explain is not None
                 raise InputError(explain(frame.instance.evaluate))
 
-    def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> None:
-        """Gives the frame the plans that it has not seen, or else a new one for these leaves."""
+    def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> bool:
+        """Gives the frame the plans that it has not seen, or else compiles one and says so."""
+        compiled = False
         if frame.plan_count >= len(self._plans):
             with routines.COMPILE_LOCK:
                 self._require_open()
                 if frame.plan_count == len(self._plans):
-                    variant = self._frontend.variant(family, leaves)
+                    variant = self._frontend.variant(getattr(family, "family", family), leaves)
+                    compiled = True
                     self._plans.append(
                         compile_variant(family, variant, self._options, self._constants)
                     )
         for plan in self._plans[frame.plan_count :]:
             frame.attach(plan)
+        return compiled
+
+    def _check_plan(self, instance: Instance) -> None:
+        if fault := find_fault(instance.plan.schedule.steps, instance.evaluate, instance.locator()):
+            raise InternalError(f"the plan of {self._frontend.name} is unsafe: {fault}")
 
 
 def _finish(frame: Frame, result: Any, out: Any) -> Any:

@@ -91,7 +91,7 @@ class _Walk:
             present = [name for name in names if hasattr(value, name)]
             rest = {name: [other for other in names if other != name] for name in present}
             return [(name, self._value(getattr(value, name), rest[name])) for name in present]
-        if type(value).__name__ == "CPUDispatcher":
+        if type(value).__name__ in ("CPUDispatcher", "CUDADispatcher"):
             frozen_before = self._frozen
             described = self.function(value)
             is_compiled = value.overloads or type(value._cache).__name__ != "NullCache"

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from .. import abi
-from ..abi import WORD, Allocation, Status
+from ..abi import WORD, Allocation, Call, Status
 from ..errors import OutOfMemoryError
 from ..graph.shapes import Evaluator
 from . import routines, workers
-from .memory import allocate
-from .plan import Plan, Tables
-from .tasks import record
+from .checker import Locate
+from .cuda.segments import GpuState
+from .memory import allocate, round_up
+from .plan import BIND, ENTER, REPLAY, Plan, Tables
+from .tasks import ordinal_of, record
 
 #: How many binds a frame keeps for each plan.
 BIND_CAPACITY = 32
 
-_ENTER = routines.built_in("entry", "enter")
-_BIND = routines.built_in("binding", "bind")
-_REPLAY = routines.built_in("replay", "replay")
-RUNTIME_ROUTINES = _ENTER, _BIND, _REPLAY
+# The driver is slow to allocate, so a size that creeps up should not ask it each time.
+_GPU_GRANULE = 64 << 10
 
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions.
@@ -52,8 +52,8 @@ class _Runtime:
         self.pool = workers.Pool()
         row = record(
             abi.RUNTIME,
-            bind=routines.address_of(_BIND),
-            replay=routines.address_of(_REPLAY),
+            bind=routines.address_of(BIND),
+            replay=routines.address_of(REPLAY),
             pool=self.pool.address,
             new_array=ctypes.c_void_p.from_address(numpy_api + _NEW_FROM_DESCR * WORD).value,
             array_type=id(np.ndarray),
@@ -62,10 +62,8 @@ class _Runtime:
             none=id(None),
         )
         self.row = np.array(row, np.int64)
-        self.replay = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
-            routines.address_of(_REPLAY)
-        )
-        self._method = _MethodDef(b"enter", routines.address_of(_ENTER), _METH_FASTCALL, None)
+        self.replay = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(routines.address_of(REPLAY))
+        self._method = _MethodDef(b"enter", routines.address_of(ENTER), _METH_FASTCALL, None)
         self._new_function = _python_api(
             "PyCFunction_NewEx",
             ctypes.py_object,
@@ -95,7 +93,8 @@ class Instance:
 
         self._offsets_from = abi.BIND.itemsize // WORD + counts["key_size"] + counts["code_size"]
         self._binds = np.zeros(
-            (BIND_CAPACITY, self._offsets_from + counts["buffer_count"]), np.int64
+            (BIND_CAPACITY, self._offsets_from + counts["buffer_count"] + len(plan.arenas)),
+            np.int64,
         )
         self._key = np.zeros(counts["key_size"], np.int64)
         self._table = np.zeros(counts["word_count"], np.int64)
@@ -110,25 +109,32 @@ class Instance:
         row["bind_size"], row["bind_capacity"] = self._binds.strides[0], BIND_CAPACITY
         row["patches"] = blank(counts["slot_count"], abi.PATCH)
         row["tasks"] = self._tasks.ctypes.data
+        row["state"] = tables.keep(plan.submissions.new_state())
         row["scratch"] = blank(3 * counts["buffer_count"])
 
     @property
     def evaluate(self) -> Evaluator:
         """For the sizes of the last call."""
-        return self.plan.evaluator(self._key)
+        return self.plan.evaluator(self._key, self._registers)
 
     @property
-    def tasks(self) -> np.ndarray:
-        """The rows that the last call's bind left to run."""
-        return self._tasks[: self._row["task_count"]]
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        registers = self._registers
+        return [tuple(map(registers.item, sizes)) for sizes in self.plan.output_registers]
 
     @property
-    def arena_size(self) -> int:
-        return int(self._bind[: abi.BIND.itemsize // WORD].view(abi.BIND)["arena_size"][0])
+    def arena_sizes(self) -> dict[int, int]:
+        """By allocation."""
+        arenas = self.plan.arenas
+        return dict(zip(arenas, self._bind[-len(arenas) :].tolist(), strict=True))
+
+    def locator(self) -> Locate:
+        evaluate, offsets = self.evaluate, self._bind[self._offsets_from :].tolist()
+        return lambda buffer: (evaluate(buffer.allocation), offsets[self.plan.buffers[buffer]])
 
     @property
-    def offsets(self) -> list[int]:
-        return self._bind[self._offsets_from :].tolist()
+    def _registers(self) -> np.ndarray:
+        return self._bind[abi.BIND.itemsize // WORD :]
 
     @property
     def _bind(self) -> np.ndarray:
@@ -136,20 +142,26 @@ class Instance:
 
     def failure(self, position: int, status: int) -> Exception:
         number = self._tasks[position]["number"]
-        task = self.plan.schedule.tasks[number]
+        task = self.plan.tasks[number]
         assert task.failure is not None
         return task.failure(task.place, status, self._table[self.plan.blocks[number]])
 
 
 class Frame:
-    """An arena, and an instance of each plan that has been needed. One thread uses it at a time."""
+    """Arenas, streams, and an instance of each plan so far. One thread uses it at a time."""
 
     def __init__(self, threads: int) -> None:
         self._array = np.zeros(1, abi.FRAME)
         self._row = self._array[0]
         self._row["threads"] = threads
         self._instances: dict[int, Instance] = {}
-        self._arena = np.empty(0, np.uint8)
+        self._arenas: dict[int, Any] = {}
+        self._bases, self._capacities = np.zeros((2, Allocation.ARGUMENTS), np.int64)
+        self._row["bases"] = self._bases.ctypes.data
+        self._row["capacities"] = self._capacities.ctypes.data
+        self.gpus: dict[str, GpuState] = {}
+        #: The event after the last call that is still running on a GPU, and that call's stream.
+        self.last_event = self.last_stream = 0
         self._row["status"] = Status.NEED_VARIANT
         #: `jit_kernels.entry.enter`, once there is a plan to enter.
         self.enter: Callable[..., Any] = lambda inputs, out, family: []
@@ -176,6 +188,9 @@ class Frame:
     def attach(self, plan: Plan) -> None:
         with routines.COMPILE_LOCK:
             runtime = _runtime()
+        for device in sorted(set(plan.devices) - self.gpus.keys()):
+            self.gpus[device] = GpuState(device)
+            self._bases[Allocation.GPUS + ordinal_of(device)] = self.gpus[device].address
         instance = Instance(plan)
         instance.array["next"] = self._row["instances"]
         self._instances[instance.array.ctypes.data] = instance
@@ -183,26 +198,43 @@ class Frame:
         self._row["runtime"] = runtime.row.ctypes.data
         self.enter = runtime.entry_for(self._array)
 
-    def grow_arena(self, limit: int | None) -> None:
-        needed = self.detail
-        if limit is not None and needed > limit:
-            raise OutOfMemoryError(
-                f"the call needs an arena of {needed:,} bytes; memory_limit is {limit:,}"
-            )
-        self._row["arena_size"] = 0
-        self._arena = np.empty(0, np.uint8)  # The old one goes first.
-        self._arena = allocate(needed)
-        self._row["arena"] = self._arena.ctypes.data
-        self._row["arena_size"] = min(
-            len(self._arena), len(self._arena) if limit is None else limit
-        )
+    def grow_arenas(self, limit: int | None) -> None:
+        gpu = next((state.gpu for state in self.gpus.values()), None)
+        if gpu and self.last_event:
+            gpu.call(Call.cuEventSynchronize, self.last_event)
+        for allocation, needed in self.instance.arena_sizes.items():
+            if needed <= self._capacities[allocation]:
+                continue
+            if limit is not None and needed > limit:
+                raise OutOfMemoryError(
+                    f"the call needs an arena of {needed:,} bytes; memory_limit is {limit:,}"
+                )
+            # The old one goes first.
+            self._capacities[allocation], self._arenas[allocation] = 0, None
+            self._row["generation"] += 1
+            if gpu is None or allocation == Allocation.ARENA:
+                self._arenas[allocation] = memory = allocate(needed)
+                self._bases[allocation], size = memory.ctypes.data, len(memory)
+            else:
+                owner = self.gpus.get(f"cuda:{allocation - Allocation.GPU_ARENAS}")
+                size = round_up(needed, _GPU_GRANULE)
+                self._arenas[allocation] = (owner.gpu if owner else gpu).allocate(
+                    size, pinned=not owner
+                )
+                self._bases[allocation] = self._arenas[allocation].value
+            self._capacities[allocation] = size if limit is None else min(size, limit)
 
     def finish(self) -> None:
         """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C."""
         runtime, status = _runtime(), self.status
-        while status is not Status.DONE:
-            if status is Status.TASK_FAILED:
-                raise self.instance.failure(self._row["position"], self.detail)
-            if status is Status.NEED_WORKERS:
-                self._row["threads"] = runtime.pool.grow(int(self._row["threads"]))
-            status = Status(runtime.replay(self._array.ctypes.data))
+        try:
+            while status is not Status.DONE:
+                if status is Status.TASK_FAILED:
+                    raise self.instance.failure(self._row["position"], self.detail)
+                if status is Status.NEED_WORKERS:
+                    self._row["threads"] = runtime.pool.grow(int(self._row["threads"]))
+                status = Status(runtime.replay(self._array.ctypes.data))
+        except BaseException:
+            for device in self.instance.plan.devices:
+                self.gpus[device].drain()
+            raise

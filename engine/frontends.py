@@ -21,6 +21,7 @@ from ..graph.tracing.recorder import Captures
 from ..graph.tracing.tensor import NUMBER_DTYPES, Tensor
 from ..graph.tracing.trace import trace
 from ..graph.tracing.tree import Branch, Static, Tree
+from .cuda.arrays import on_gpu
 
 #: The family of calls whose arguments are all arrays and numbers, passed by position.
 FLAT = None
@@ -52,16 +53,23 @@ class Frontend(Protocol):
         """Makes a call by position out of one by name, and names its results."""
 
 
-def _as_array(name: str, item: Any) -> Any:
-    """A plain array in native byte order. Descriptors and traced arrays pass as they are."""
+def _as_array(item: Any) -> Any:
+    """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
     if isinstance(item, Descriptor | Tensor):
         return item
+    if found := on_gpu(item):
+        return found
+    if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray):
+        try:
+            item = np.from_dlpack(item)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise InputError(f"expected an array of numbers, but: {error}") from error
     if isinstance(item, np.ma.MaskedArray):
-        raise InputError(f'input "{name}": expected an array, got a masked array; fill it first')
+        raise InputError("expected an array, got a masked array; fill it first")
     is_array = isinstance(item, np.generic) or hasattr(item, "__array__")
     if not is_array or (array := np.asarray(item)).dtype.kind not in "biufc":
         came = f"an array of {array.dtype}" if is_array else type(item).__name__
-        raise InputError(f'input "{name}": expected an array of numbers or a number, got {came}')
+        raise InputError(f"expected an array of numbers or a number, got {came}")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
         array.flags.writeable = False  # An update would reach only this copy.
@@ -92,13 +100,21 @@ class FunctionFrontend:
         if self._static:
             args = [self._marked(self._name(i), item) for i, item in enumerate(args)]
             named = {name: self._marked(name, item) for name, item in named.items()}
-        leaves: list[Any] = []
-        structure = tree.flatten((tuple(args), dict(named)), leaves)
-        if any(type(leaf) is not np.ndarray or not _is_plain(leaf) for leaf in leaves):
-            leaves = list(map(_as_leaf, self._leaf_names(structure), leaves))
-        if not named and structure == _flat_structure(len(args)):
-            return FLAT, tuple(leaves)
-        return self._families.setdefault(structure, structure), tuple(leaves)
+        leaves, family = list(args), FLAT
+        # These tests go by type, not by argument, so that a call with hundreds stays fast.
+        if named or any(issubclass(kind, tree.STRUCTURAL) for kind in set(map(type, args))):
+            leaves = []
+            structure = tree.flatten((tuple(args), dict(named)), leaves)
+            family = self._families.setdefault(structure, structure)
+        dtypes = {leaf.dtype for leaf in leaves if type(leaf) is np.ndarray}
+        ready = {np.ndarray, float, bool} if all(map(_is_plain, dtypes)) else set()
+        for position in [i for i, kind in enumerate(map(type, leaves)) if kind not in ready]:
+            try:
+                leaves[position] = _as_leaf(leaves[position])
+            except InputError as error:
+                name = self._leaf_names(family or _flat_structure(len(leaves)))[position]
+                raise InputError(f'input "{name}": {error}') from error.__cause__
+        return family, tuple(leaves)
 
     def variant(self, family: Any, leaves: Sequence[Any]) -> Variant:
         structure = _flat_structure(len(leaves)) if family is FLAT else family
@@ -178,15 +194,15 @@ def _flat_structure(count: int) -> Tree:
     )
 
 
-def _is_plain(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biufc" and array.dtype.isnative
+def _is_plain(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative
 
 
-def _as_leaf(name: str, item: Any) -> Any:
+def _as_leaf(item: Any) -> Any:
     if isinstance(item, np.generic) or not isinstance(item, int | float):
-        return _as_array(name, np.complex128(item) if isinstance(item, complex) else item)
+        return _as_array(np.complex128(item) if isinstance(item, complex) else item)
     if isinstance(item, int) and not INT_MIN <= item <= INT_MAX:
-        raise InputError(f'input "{name}": expected an integer that fits int64, got {item}')
+        raise InputError(f"expected an integer that fits int64, got {item}")
     return (
         item if type(item) in NUMBER_DTYPES else int(item) if isinstance(item, int) else float(item)
     )
@@ -244,7 +260,10 @@ class ModelFrontend:
 
 def as_model_input(port: Port, item: Any) -> Any:
     is_plain = isinstance(item, int | float | list | tuple) and not isinstance(item, np.generic)
-    array = _with_dtype(port, item) if is_plain else _as_array(port.name, item)
+    try:
+        array = _with_dtype(port, item) if is_plain else _as_array(item)
+    except InputError as error:
+        raise InputError(f'input "{port.name}": {error}') from error.__cause__
     if isinstance(array, Tensor):
         return array
     if array.dtype != port.dtype or not port.fits(array.shape):
@@ -265,4 +284,4 @@ def _with_dtype(port: Port, item: Any) -> np.ndarray:
             return array
     except (OverflowError, TypeError, ValueError):
         pass
-    raise InputError(f'input "{port.name}": expected {port}, got {item!r:.60}')
+    raise InputError(f"expected {port}, got {item!r:.60}")

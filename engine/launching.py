@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ..graph.ir import Graph, Node
+from ..graph.ir import CPU, Graph, Node
 from . import routines
 from .lowering import Lowering, Target
 from .memory import allocate
-from .tasks import Slice, Task, Word
+from .tasks import Slice, Word
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
-def launch(tasks: Sequence[Task]) -> None:
+def launch(tasks: Sequence[Any]) -> None:
     """Runs `tasks` on this thread. Each buffer that has no data yet gets its own."""
     for task in tasks:
         block = np.array(list(map(_word, task.arguments)), np.int64)
@@ -29,9 +31,9 @@ def launch(tasks: Sequence[Task]) -> None:
 def evaluate_constant(graph: Graph, node: Node, target: Target) -> np.ndarray:
     """The result of a node whose operands are constants, from the kernel that a run would use."""
     lowering = Lowering(Graph(graph.shapes, place=node.place), target)
-    [result] = lowering.lower(node)
+    [result] = lowering.lower(replace(node, device=CPU))
     result = result if result.fills_buffer else lowering.copy(result, "a constant")
-    launch(lowering.tasks)
+    launch(lowering.steps)
     return np.ndarray(result.shape, result.dtype, _data(result))  # type: ignore[arg-type]
 
 

@@ -5,37 +5,50 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..abi import Allocation, Opcode
+from ..abi import Allocation, Opcode, Stream
 from ..graph import ops
 from ..graph import symbolic as sym
-from ..graph.ir import Graph, Node, Value
+from ..graph.ir import CPU, Graph, Node, Value
 from ..graph.layout import Layout
 from ..graph.shapes import TensorType
 from ..graph.symbolic import Int, Shape
 from . import registry
+from .cuda.driver import Handle, driver
 from .memory import Slab
-from .tasks import Buffer, Slice, Task
+from .tasks import Buffer, Slice, Step, Transfer, Upload
 from .thunks import copy_thunk, lies_within_buffer
 
 
 class Constants:
-    """The packed forms of an executable's weights, which all of its variants share."""
+    """The packed and uploaded forms of an executable's weights, which all of its variants share."""
 
     def __init__(self) -> None:
         self.slab = Slab()
         #: By the source's address and layout: the source, to keep that address, and the result.
         self.packed: dict[object, tuple[np.ndarray, np.ndarray]] = {}
+        self._uploaded: dict[object, tuple[np.ndarray, Handle]] = {}
+
+    def address_on(self, device: str, data: np.ndarray) -> int:
+        """Where a GPU has `data`, with the same strides. It is uploaded once."""
+        low, high = np.lib.array_utils.byte_bounds(data)
+        if (device, low, high) not in self._uploaded:
+            gpu = driver().gpu(device)
+            self._uploaded[device, low, high] = data, (memory := gpu.allocate(high - low))
+            if high > low:
+                gpu.copy_now(memory.value, low, high - low)
+        return self._uploaded[device, low, high][1].value + data.ctypes.data - low
 
 
 @dataclass(frozen=True)
 class Target:
-    device: str
     debug: bool
     constants: Constants
+    #: The GPU that the caller's stream belongs to.
+    stream_device: str | None = None
 
 
 class Lowering:
@@ -43,10 +56,12 @@ class Lowering:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
-        self.tasks: list[Task] = []
+        self.steps: list[Step] = []
         #: Of users' kernels, which often stand many times in one graph.
         self.fingerprints: dict[object, tuple[str, bool]] = {}
         self._slices: dict[Value, Slice] = {}
+        self._moved: dict[tuple[Slice, str], Slice] = {}
+        self._uploads: set[Buffer] = set()
         self._position = 0
         self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
         self._last_use: dict[Value, float] = {}
@@ -60,8 +75,8 @@ class Lowering:
                 self._last_use[value] = position
         self._last_use |= dict.fromkeys(graph.results, math.inf)
 
-    def run(self, inputs: Sequence[Slice], allocations: Sequence[Int]) -> list[Slice]:
-        """Lowers the graph. Returns the outputs' slices, each the whole of its given allocation."""
+    def run(self, inputs: Sequence[Slice], places: Sequence[tuple[str, Int]]) -> list[Slice]:
+        """Lowers the graph. Returns the outputs' slices, each the whole of a given allocation."""
         graph = self.graph
         for source, slice_ in zip(graph.inputs, inputs, strict=True):
             self._bind(source.value, slice_)
@@ -74,13 +89,13 @@ class Lowering:
             # Outputs may be older versions of what the updates overwrite, so they go first. But
             # one that is an updated input may have that input's memory, so it goes last.
             outputs = {
-                index: self._deliver(self.slice_of(value), allocations[index])
+                index: self._deliver(self.slice_of(value), *places[index])
                 for index, value in enumerate(graph.outputs)
                 if index not in graph.aliases
             }
             self._write_back({inputs[position]: v for position, v in graph.updates.items()})
             for index, position in graph.aliases.items():
-                outputs[index] = self._deliver(inputs[position], allocations[index])
+                outputs[index] = self._deliver(inputs[position], *places[index])
         return [outputs[index] for index in range(len(outputs))]
 
     def lower(self, node: Node) -> Sequence[Slice]:
@@ -95,24 +110,42 @@ class Lowering:
             results = [Slice(buffer, type_.dtype, Layout.dense(type_.shape))]
         elif isinstance(node.op, ops.View):
             results = [self._view(node.op, *operands)]
+        elif isinstance(node.op, ops.DeviceCopy):
+            is_input = node.inputs[0].node is None
+            results = [self._transfer(operands[0], node.op.device, always=not is_input)]
         else:
-            kernel = registry.select(node, self.target.device)
+            device, hosted = node.device or CPU, node.op.host_operands(node)
+            kernel = registry.select(node, device)
             for position, operand in enumerate(operands):
                 if kernel.format(position) is registry.Format.DENSE:
-                    operands[position] = self._dense(operand, f"{node.op.name} takes dense arrays")
+                    operand = self._dense(operand, f"{node.op.name} takes dense arrays")
+                operands[position] = self.on_device(operand, CPU if position in hosted else device)
             made = kernel.lower(self, node, *operands)
             results = [made] if isinstance(made, Slice) else made
         for value, result in zip(node.outputs, results, strict=True):
             self._bind(value, result)
         return results
 
-    def emit(self, task: Task) -> None:
-        task.place = self.graph.place
-        self.tasks.append(task)
+    def emit(self, step: Step) -> None:
+        step.place = self.graph.place
+        self.steps.append(step)
+
+    def on_device(self, source: Slice, device: str) -> Slice:
+        """For what placement leaves: constants and sizes, which belong to no device."""
+        buffer = source.buffer
+        if buffer.device == device:
+            return source
+        if buffer.data is not None:
+            address = self.target.constants.address_on(device, buffer.data)
+            return replace(source, buffer=replace(buffer, device=device, address=address))
+        if (source, device) not in self._moved:
+            self._moved[source, device] = self._transfer(source, device, always=True)
+            self._needed_until[self._moved[source, device].buffer] = math.inf
+        return self._moved[source, device]
 
     def copy(self, source: Slice, reason: str, target: Slice | None = None) -> Slice:
         """Emits a copy thunk, by default to a new buffer."""
-        target = target or Slice.new(source.type)
+        target = target or Slice.new(source.type, source.device)
         inside = sym.every(lies_within_buffer(source), lies_within_buffer(target))
         self.graph.require(inside, "a copy would pass the end of its buffer")
         self.emit(copy_thunk(source, target, reason))
@@ -134,11 +167,12 @@ class Lowering:
 
     def reusing(self, operands: Sequence[Slice], value: Value) -> Slice:
         """A place for an elementwise result: that of an operand which dies here, or a new one."""
-        fresh = Slice.new(value.type)
+        fresh = Slice.new(value.type, operands[0].device)
         for operand in operands:
             buffer = operand.buffer
             if (
                 (buffer.is_scratch or self._homes.get(buffer) is value)
+                and buffer not in self._uploads
                 and self._is_dying(operand)
                 and operand.fills_buffer
                 and (operand.shape, operand.dtype.itemsize) == (fresh.shape, fresh.dtype.itemsize)
@@ -162,6 +196,28 @@ class Lowering:
             self._slices[value] = Slice.of_array(value.data)
         return self._slices[value]
 
+    def _transfer(self, source: Slice, device: str, always: bool) -> Slice:
+        """The host's end of a transfer is pinned memory, so that the GPU can reach it later."""
+        target, reason = Slice.new(source.type, device), f"{source.device} to {device}"
+        if source.device == CPU:
+            staging = Slice.new(source.type)
+            staging.buffer.allocation = Allocation.PINNED.value
+            self.copy(source, "into pinned memory", staging)
+            step: Step = Upload(
+                source=staging, target=target, always=always, device=device, reads=[staging]
+            )
+            self._uploads.add(target.buffer)
+        else:
+            source = self._dense(source, "a transfer takes a dense array")
+            step = Transfer(name="peer copy", source=source, target=target, reads=[source])
+            step.device, step.stream = device, Stream.UPLOAD
+            if device == CPU:
+                target.buffer.allocation = Allocation.PINNED.value
+                step.name, step.device, step.stream = "download", source.device, Stream.DOWNLOAD
+        step.writes, step.reason = [target], reason
+        self.emit(step)
+        return target
+
     def _bind(self, value: Value, slice_: Slice) -> None:
         self._slices[value] = slice_
         until = max(self._needed_until[slice_.buffer], self._last_use.get(value, 0))
@@ -182,8 +238,10 @@ class Lowering:
         if operand.layout.is_dense:
             return operand
         data = operand.buffer.data
-        if data is not None and operand == Slice(
-            operand.buffer, data.dtype, Slice.of_array(data).layout
+        if (
+            data is not None
+            and operand.device == CPU
+            and operand == Slice(operand.buffer, data.dtype, Slice.of_array(data).layout)
         ):
             return Slice.of_array(np.ascontiguousarray(data))
         return self.copy(operand, reason)
@@ -202,8 +260,9 @@ class Lowering:
         fits = sym.apply(Opcode.FLOAT_LESS, count, float(sym.SIZE_LIMIT >> 8))
         self.graph.require(fits, "a result of {:.3g} elements is too large", count)
 
-    def _deliver(self, result: Slice, allocation: Int) -> Slice:
-        if not (result.buffer.is_scratch and result.fills_buffer):
+    def _deliver(self, result: Slice, device: str, allocation: Int) -> Slice:
+        result = self.on_device(result, device)
+        if not (result.buffer.is_scratch and result.fills_buffer) or result.buffer in self._uploads:
             result = self.copy(result, "an output needs memory of its own")
         result.buffer.allocation = allocation
         return result
@@ -211,7 +270,7 @@ class Lowering:
     def _write_back(self, updates: dict[Slice, Value]) -> None:
         pending = {}
         for home, value in updates.items():
-            source = self.slice_of(value)
+            source = self.on_device(self.slice_of(value), home.device)
             if source.buffer is home.buffer and source.fills_buffer:
                 continue
             overwritten = source.buffer in self._homes

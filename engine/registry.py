@@ -22,6 +22,9 @@ REAL = _dtypes("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 f
 COMPLEX = _dtypes("complex64 complex128")
 
 
+ANY_DEVICE = "any device"
+
+
 class Format(Enum):
     """How a kernel needs an operand to lie. Lowering copies one that does not."""
 
@@ -66,12 +69,22 @@ def kernel_for(
     return register
 
 
-def select(node: Node, device: str) -> KernelEntry:
-    entries = _entries[type(node.op)]
-    dtypes = dict.fromkeys(value.dtype for value in (*node.inputs, *node.outputs))
-    for entry in entries:
-        if entry.device == device and (entry.dtypes is None or dtypes.keys() <= set(entry.dtypes)):
+def _dtypes_of(node: Node) -> list[np.dtype]:
+    return list(dict.fromkeys(value.dtype for value in (*node.inputs, *node.outputs)))
+
+
+def find(node: Node, device: str) -> KernelEntry | None:
+    for entry in _entries[type(node.op)]:
+        takes = entry.dtypes is None or set(_dtypes_of(node)) <= set(entry.dtypes)
+        if takes and entry.device in (ANY_DEVICE, device.partition(":")[0]):
             return entry
+    return None
+
+
+def select(node: Node, device: str) -> KernelEntry:
+    if entry := find(node, device):
+        return entry
+    entries, dtypes = _entries[type(node.op)], _dtypes_of(node)
     raise UnsupportedError(
         f"{node.place}: no {device} kernel of {node.op.name} takes {', '.join(map(str, dtypes))}; "
         f"there are kernels for {'; '.join(map(str, entries)) or 'no device'}"

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..abi import Allocation
+from ..abi import Allocation, Flow
+from ..graph import symbolic as sym
+from ..graph.ir import CPU
 from .frames import Instance
-from .tasks import Slice
+from .scheduler import Schedule
+from .streams import Record, Synchronize, Wait
+from .tasks import Launch, Slice
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,20 @@ class TaskReport:
 
     name: str
     place: str
+    stream: str
     blocks: int
     reads: tuple[Operand, ...]
     writes: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class CopyReport:
+    """For a tensor that a GPU takes, `flow` is "resident", "inlined", "spilled" or "empty"."""
+
+    bytes: int
+    reason: str
+    place: str
+    flow: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +55,18 @@ class Explanation:
     inputs: dict[str, str]
     outputs: dict[str, str]
     tasks: tuple[TaskReport, ...]
-    arena_bytes: int
+    copies: tuple[CopyReport, ...]
+    #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N".
+    arenas: dict[str, int]
+    _schedule: Schedule
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arenas.values())
+
+    def execute_graph(self, *, split: bool = True) -> str:
+        """The execute graph after `SplitMixedLaunchMemory`, or before it."""
+        return (self._schedule.split if split else self._schedule.mixed).dump()
 
     def __repr__(self) -> str:
         fusions = sum(" + " in task.name for task in self.tasks)
@@ -50,40 +76,66 @@ class Explanation:
         lines.append(
             f"tasks: {len(self.tasks)}   fusions: {fusions}   arena: {self.arena_bytes:,} bytes"
         )
+        if len(self.arenas) > 1:
+            lines[-1] += f" ({', '.join(f'{name} {size:,}' for name, size in self.arenas.items())})"
         for number, task in enumerate(self.tasks):
-            lines += [
-                f"{number:>4}  {task.name}  [{task.place}]",
-                f"      {', '.join(map(str, task.reads)) or 'nothing'}",
-                f"      -> {', '.join(map(str, task.writes)) or 'nothing'}; blocks: {task.blocks}",
-            ]
+            lines.append(f"{number:>4}  {task.name}  [{task.place or task.stream}]")
+            if task.reads or task.writes:
+                lines += [
+                    f"      {', '.join(map(str, task.reads)) or 'nothing'}",
+                    f"      -> {', '.join(map(str, task.writes)) or 'nothing'}"
+                    f"; blocks: {task.blocks}; on {task.stream}",
+                ]
+        lines += ["copies:"] * bool(self.copies)
+        lines += [f"{c.bytes:>14,} bytes  {c.flow:<9}{c.reason}  [{c.place}]" for c in self.copies]
         return "\n".join(lines)
 
 
 def explain(name: str, instance: Instance) -> Explanation:
     """Describes the bind that `instance` holds."""
-    schedule, evaluate, offsets = instance.plan.schedule, instance.evaluate, instance.offsets
+    plan, evaluate, locate = instance.plan, instance.evaluate, instance.locator()
+    schedule = plan.schedule
 
     def operand(slice_: Slice) -> Operand:
-        buffer, type_ = slice_.buffer, slice_.type.describe(evaluate)
-        if buffer.data is not None:
-            return Operand(type_, "constant")
-        allocation = evaluate(buffer.allocation)
-        if allocation == Allocation.TABLE:
-            return Operand(type_, "inlined")
-        if allocation != Allocation.ARENA:
-            return Operand(type_, instance.plan.parameters[allocation - Allocation.ARGUMENTS].name)
-        index = instance.plan.buffers[buffer]
-        return Operand(
-            type_, f"arena+{offsets[index]}", index, evaluate(buffer.size), offsets[index]
-        )
+        buffer, type_ = slice_.buffer.parcel or slice_.buffer, slice_.type.describe(evaluate)
+        if buffer.data is not None or buffer.numbers is not None:
+            return Operand(type_, "inlined" if buffer.data is None else "constant")
+        allocation, offset = locate(buffer)
+        if allocation >= Allocation.ARGUMENTS:
+            return Operand(type_, plan.parameters[allocation - Allocation.ARGUMENTS].name)
+        where = "arena" if allocation == Allocation.ARENA else _arena_name(allocation)
+        location = f"{where}+{offset + evaluate(slice_.buffer.offset)}"
+        return Operand(type_, location, plan.buffers[buffer], evaluate(buffer.size), offset)
 
-    tasks = []
-    for row in instance.tasks:
-        task = schedule.tasks[row["number"]]
-        reads, writes = (tuple(map(operand, slices)) for slices in (task.reads, task.writes))
-        tasks.append(TaskReport(task.name, task.place, int(row["blocks"]), reads, writes))
+    tasks, copies = [], []
+    for step in schedule.flat_steps():
+        if not evaluate(step.active) or isinstance(step, Record | Wait):
+            continue
+        reads, writes = (tuple(map(operand, slices)) for slices in (step.reads, step.writes))
+        blocks = evaluate(
+            sym.product(step.grid) if isinstance(step, Launch) else getattr(step, "blocks", 1)
+        )
+        stream = step.device if step.device == CPU else f"{step.device} {step.stream.name.lower()}"
+        title = (
+            f"{step.waiter} waits for {step.device}" if isinstance(step, Synchronize) else step.name
+        )
+        tasks.append(TaskReport(title, step.place, stream, blocks, reads, writes))
+        if step.reason:
+            copies.append(CopyReport(evaluate(step.writes[0].size), step.reason, step.place))
+    for segment in schedule.segments:
+        for upload in (upload for _, uploads in segment.parcel.flows for upload in uploads):
+            flow = Flow(evaluate(upload.flow)).name.partition("_")[0].lower()
+            copies.append(
+                CopyReport(evaluate(upload.target.size), upload.reason, upload.place, flow)
+            )
     inputs, outputs = (
         {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
         for parameters in (schedule.inputs, schedule.outputs)
     )
-    return Explanation(name, inputs, outputs, tuple(tasks), instance.arena_size)
+    arenas = {_arena_name(allocation): size for allocation, size in instance.arena_sizes.items()}
+    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, schedule)
+
+
+def _arena_name(allocation: int) -> str:
+    names: dict[int, str] = {Allocation.ARENA: CPU, Allocation.PINNED: "pinned"}
+    return names.get(allocation, f"cuda:{allocation - Allocation.GPU_ARENAS}")

@@ -42,7 +42,11 @@ class Routine:
 
     @functools.cached_property
     def key(self) -> str:
-        return hashlib.sha256(f"{_toolchain()}\n{self.content}".encode()).hexdigest()
+        return key_of(self.content)
+
+
+def key_of(content: str) -> str:
+    return hashlib.sha256(f"{_toolchain()}\n{content}".encode()).hexdigest()
 
 
 def kernel_module(name: str) -> Any:
@@ -88,11 +92,11 @@ def load(routines: Iterable[Routine]) -> None:
                 _loaded[key] = _link(routine, entry)
             else:
                 missing.append(routine)
-        for routine in _with_progress(missing):
+        for routine in with_progress(missing):
             _loaded[routine.key] = _compile(routine)
 
 
-def _with_progress(routines: list[Routine]) -> Iterator[Routine]:
+def with_progress(routines: list[Any]) -> Iterator[Any]:
     if not routines or not (sys.stderr and sys.stderr.isatty()):
         yield from routines
         return
@@ -157,7 +161,7 @@ def _link(routine: Routine, entry: ObjectCode) -> tuple[int, Any]:
 @functools.cache
 def _toolchain() -> str:
     """All that shapes a routine's code besides its own content."""
-    sources = [Path(abi.__file__), *sorted(Path(jit_kernels.__file__).parent.glob("*.py"))]
+    sources = [Path(abi.__file__), *sorted(Path(jit_kernels.__file__).parent.rglob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     versions = (
         sys.version,

@@ -1,8 +1,8 @@
-"""Puts a graph's tasks between the copies that stage the caller's arrays, and derives lifetimes."""
+"""From a placed graph to ordered steps: lowering, staging, the execute graph and its streams."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,14 @@ import numpy as np
 from ..abi import Allocation
 from ..graph import symbolic as sym
 from ..graph.ir import Graph
-from ..graph.layout import Layout
 from ..graph.shapes import TensorType
 from ..graph.symbolic import INT_MAX, INT_MIN, Int, Symbol
+from . import execute_graph
+from .copy_flows import run_pass
+from .execute_graph import ExecuteGraph
 from .lowering import Lowering, Target
-from .tasks import Buffer, Slice, Task
+from .streams import Segment, Timeline
+from .tasks import Buffer, Slice, Step, Transfer, Upload, arena_of
 from .thunks import copy_thunk
 
 # NaN as a float, and -1 as an integer.
@@ -28,8 +31,8 @@ class Parameter:
     arena, and a copy thunk follows the caller's `strides`. Both are part of the bind key.
     """
 
-    def __init__(self, index: int, role: str, name: str, type_: TensorType) -> None:
-        self.name, self.type = name, type_
+    def __init__(self, index: int, role: str, name: str, type_: TensorType, device: str) -> None:
+        self.name, self.type, self.device = name, type_, device
         self.label = f'{role} "{name}"'
         self.number_type: type | None = None
         self.written = role == "output"
@@ -41,63 +44,62 @@ class Parameter:
 
     @property
     def allocation(self) -> Int:
-        return (
-            self._own
-            if self.number_type
-            else sym.select(self.staged, Allocation.ARENA.value, self._own)
-        )
+        if self.number_type:
+            return self._own
+        return sym.select(self.staged, arena_of(self.device), self._own)
 
-    def staging(self, stage: Slice, inwards: bool) -> Task:
-        own = Slice(Buffer(stage.buffer.size, self._own), stage.dtype, stage.layout)
-        ends, strides = (own, stage), (self.strides, stage.strides)
-        if not inwards:
-            ends, strides = ends[::-1], strides[::-1]  # type: ignore[assignment]
+    def staging(self, stage: Slice, inwards: bool) -> Step:
+        own = Slice(Buffer(stage.buffer.size, self._own, self.device), stage.dtype, stage.layout)
+        source, target = (own, stage) if inwards else (stage, own)
+        strides = (self.strides, stage.strides) if inwards else (stage.strides, self.strides)
         reason = "strided, misaligned or overlapping"
-        task = copy_thunk(*ends, reason, only_if=self.staged, strides=strides)
-        task.place = self.label
-        return task
+        step = copy_thunk(source, target, reason, only_if=self.staged, strides=strides)
+        step.place = self.label
+        return step
 
 
 @dataclass(frozen=True)
 class Schedule:
     inputs: Sequence[Parameter]
     outputs: Sequence[Parameter]
-    tasks: Sequence[Task]
+    steps: Sequence[Step]
+    lifetimes: dict[Buffer, range]
+    #: The execute graph before and after `SplitMixedLaunchMemory`.
+    mixed: ExecuteGraph
+    split: ExecuteGraph
 
-    def lifetimes(self) -> dict[Buffer, range]:
-        """For each buffer that is not a constant, the tasks from its first use to its last."""
-        lives: dict[Buffer, range] = {}
-        for position, task in enumerate(self.tasks):
-            for buffer in (slice_.buffer for slice_ in (*task.reads, *task.writes)):
-                if buffer.data is None:
-                    start = lives[buffer].start if buffer in lives else position
-                    lives[buffer] = range(start, position + 1)
-        return lives
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
+
+    def flat_steps(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield from step.commands if isinstance(step, Segment) else [step]
 
 
-def schedule(graph: Graph, output_names: Sequence[str], target: Target) -> Schedule:
+def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: Target) -> Schedule:
+    """`outputs` are the name and device of each."""
     inputs, places = [], []
     for index, source in enumerate(graph.inputs):
-        parameter = Parameter(index, "input", source.name, source.value.type)
+        parameter = Parameter(index, "input", source.name, source.value.type, source.device)
         parameter.written = index in graph.updates
         if type(source.example) in (bool, int, float):
             parameter.number_type = type(source.example)
         inputs.append(parameter)
-        places.append(Slice.new(parameter.type))
+        places.append(Slice.new(parameter.type, parameter.device))
         places[-1].buffer.allocation = parameter.allocation
-    outputs = [
-        Parameter(index, "output", name, value.type)
-        for index, (name, value) in enumerate(
-            zip(output_names, graph.outputs, strict=True), len(inputs)
-        )
+    results = [
+        Parameter(len(inputs) + index, "output", name, graph.outputs[index].type, device)
+        for index, (name, device) in enumerate(outputs)
     ]
     for index, position in graph.aliases.items():
-        outputs[index].alias = position
+        results[index].alias = position
 
     lowering = Lowering(graph, target)
-    results = lowering.run(places, [parameter.allocation for parameter in outputs])
-    used = {slice_.buffer for task in lowering.tasks for slice_ in task.reads}
-    pairs = list(zip([*inputs, *outputs], [*places, *results], strict=True))
+    places += lowering.run(places, [(result.device, result.allocation) for result in results])
+    pairs = list(zip([*inputs, *results], places, strict=True))
+    given = [place.buffer for place in places[: len(inputs)]]
+    used = {slice_.buffer for step in lowering.steps for slice_ in step.reads}
     before = [
         parameter.staging(place, inwards=True)
         for parameter, place in pairs[: len(inputs)]
@@ -106,20 +108,29 @@ def schedule(graph: Graph, output_names: Sequence[str], target: Target) -> Sched
     after = [
         parameter.staging(place, inwards=False) for parameter, place in pairs if parameter.written
     ]
-    given = {*(place.buffer for place in places), *(results[i].buffer for i in graph.aliases)}
-    tasks = _poisoned(lowering.tasks, given) if target.debug else lowering.tasks
-    return Schedule(inputs, outputs, [*before, *tasks, *after])
+    for step in after:
+        step.aliases = [buffer for buffer in given if buffer.device == step.device]
+    spared = {*given, *(place.buffer for parameter, place in pairs if parameter.alias is not None)}
+    steps = _poisoned(lowering, spared) if target.debug else lowering.steps
+
+    split = execute_graph.build([*before, *steps, *after], given)
+    run_pass(split, "FuseCopyFlows")
+    mixed = ExecuteGraph(split.nodes)
+    run_pass(split, "SplitMixedLaunchMemory")
+    has_results_there = any(p.written and p.device == target.stream_device for p, _ in pairs)
+    timeline = Timeline(split, target.stream_device if has_results_there else None)
+    return Schedule(inputs, results, timeline.steps, timeline.lifetimes(), mixed, split)
 
 
-def _poisoned(tasks: Sequence[Task], spared: set[Buffer]) -> list[Task]:
-    """Fills each other buffer before its first write, so that reading stale bytes shows."""
+def _poisoned(lowering: Lowering, spared: set[Buffer]) -> list[Step]:
+    """Fills each other buffer before a kernel first writes it, so that stale reads show."""
     result, seen = [], set(spared)
-    for task in tasks:
-        for buffer in (slice_.buffer for slice_ in task.writes):
-            if buffer not in seen:
-                seen.add(buffer)
-                whole = Slice(buffer, _POISON.dtype, Layout.dense((buffer.size,)))
-                result.append(copy_thunk(Slice.of_array(_POISON), whole, "poison"))
-                result[-1].place = task.place
-        result.append(task)
+    for step in lowering.steps:
+        for buffer in (slice_.buffer for slice_ in step.writes):
+            if buffer not in seen and not isinstance(step, Transfer | Upload):
+                poison = lowering.on_device(Slice.of_array(_POISON), buffer.device)
+                result.append(copy_thunk(poison, Slice.of_bytes(buffer, buffer.size), "poison"))
+                result[-1].place = step.place
+            seen.add(buffer)
+        result.append(step)
     return result

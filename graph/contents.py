@@ -97,6 +97,4 @@ def _leaf_contents(
 
 
 def needs_value(name: str) -> InputError:
-    return InputError(
-        f'input "{name}" decides a size or a branch: expected its value, got a descriptor'
-    )
+    return InputError(f'input "{name}" decides a size or a branch: expected its value on the host')

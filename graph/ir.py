@@ -18,6 +18,8 @@ from ..errors import InputError
 from .shapes import Evaluator, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, product
 
+CPU = "cpu"
+
 
 class Op:
     """What a node computes. Subclasses are frozen dataclasses, so that equal ops compare equal."""
@@ -33,6 +35,10 @@ class Op:
     def has_effects(self) -> bool:
         """Whether the op must run even if nothing reads its results."""
         return False
+
+    def host_operands(self, node: Node) -> set[int]:
+        """The positions of the operands that stay on the host, wherever the op runs."""
+        return set()
 
     def infer(self, require: Require, *inputs: Any) -> TensorType | Sequence[TensorType]:
         """The shape rule: the types of the results, given the input values."""
@@ -81,6 +87,8 @@ class Node:
     inputs: tuple[Value, ...]
     place: str
     outputs: tuple[Value, ...] = ()
+    #: Set by placement, and inherited by the nodes that a pass puts in this one's stead.
+    device: str | None = None
 
     @property
     def output(self) -> Value:
@@ -90,11 +98,12 @@ class Node:
 
 @dataclass(eq=False)
 class Input:
-    """`example` is the argument of the call being compiled, or None if only described."""
+    """`example` is the argument of the call being compiled, or None if the host lacks it."""
 
     name: str
     value: Value
     example: Any
+    device: str = CPU
 
 
 @dataclass(eq=False)
@@ -110,6 +119,7 @@ class Graph:
     #: Memo of `contents.py`.
     contents: dict[bool, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     place: str = "graph"
+    device: str | None = None
     _subjects: tuple[TensorType, ...] = ()
 
     @property
@@ -126,7 +136,7 @@ class Graph:
     def add_node(self, op: Op, *inputs: Value) -> Node:
         with self.at(self.place, () if self._subjects else inputs):
             types = op.infer(self.require, *inputs)
-        node = Node(op, inputs, self.place)
+        node = Node(op, inputs, self.place, device=self.device)
         types = [types] if isinstance(types, TensorType) else types
         node.outputs = tuple(Value(type_.dtype, type_.shape, node) for type_ in types)
         self.nodes.append(node)

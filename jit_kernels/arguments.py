@@ -3,6 +3,7 @@
 Addresses come first, inputs before outputs. Strides are in bytes.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from ..abi import columns
@@ -85,3 +86,42 @@ ATTENTION = columns(
     "batch_rank",
 )
 ATTENTION_AXIS = columns("size", "queries", "keys", "values", "mask", "out")
+
+#: `count` ranges, by three arrays. `scratch` has room for `2 * count` words. Checking fills
+#: `first_tiles` with the number of each range's first tile, and the last four columns.
+RANGES = columns(
+    *("target", "source", "target_size", "source_size", "shares_memory"),
+    *("targets", "sources", "sizes", "count", "first_tiles", "scratch"),
+    *("tiles", "total", "culprit", "other"),
+)
+#: A block of GPU threads copies this much of a range at a time.
+TILE_BYTES = 16 << 10
+
+
+class RangeFault(IntEnum):
+    NONE = 0
+    TARGET = 1
+    SOURCE = 2
+    OVERLAP = 3
+    READS_WRITTEN = 4
+
+
+# A CUDA kernel takes a named tuple of one of these, and then a tuple of further words.
+
+#: A size, a source stride and a target stride follow for each axis.
+GPU_COPY = columns("source", "target", "width", "count")
+#: `table` holds `count` target offsets, then source offsets, sizes and first tiles.
+GPU_RANGES = columns("target", "source", "table", "count", "tiles")
+#: Each row is `units` moves of the kernel's width. On a bad index, `place` goes to `fault`.
+GPU_GATHER = columns(
+    "table", "indices", "rows", "outer", "count", "limit", "units", "fault", "place"
+)
+#: A size and the strides of `a` and `b` follow for each batch axis.
+GPU_MATMUL = columns(
+    *("a", "b", "out", "matrices", "rows", "columns", "depth"),
+    *("a_down", "a_across", "b_down", "b_across"),
+)
+#: Each thread of a product sums a square of this side.
+GPU_MICRO_TILE = 4
+#: The most threads that reduce one row together.
+GPU_MOST_THREADS = 1024

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..abi import ALIGNMENT, BIND, BUFFER, FRAME, INSTANCE, PLAN, WORD, Allocation, Status
+from ..abi import ALIGNMENT, BIND, BUFFER, FRAME, INSTANCE, INSTRUCTION, PLAN, WORD, Status
 from .compiling import njit
+from .copy_flows import size_copy_flows
 from .memory import move_bytes, row, words
 from .packing import pack_offsets
 from .shape_program import ALL_PASSED, run_program
 
 REGISTERS = BIND.itemsize
+_INSTRUCTION_BYTES = INSTRUCTION.itemsize
 
 
 @njit
@@ -43,19 +45,26 @@ def bind(frame_at: int) -> Any:
     head, registers_at = row(BIND, instance.bind, 0), instance.bind + REGISTERS
     head.valid = False
     move_bytes(registers_at, instance.key, plan.key_size * WORD)
-    check = run_program(plan.code, plan.code_size, registers_at, plan.key_size)
+    check = run_program(plan.code, plan.flows_at, registers_at, plan.key_size)
     if check != ALL_PASSED:
         frame.detail = check
         return Status.NEED_VARIANT.value if words(plan.guards)[check] else Status.CHECK_FAILED.value
+    size_copy_flows(plan.flows, plan.flow_count, registers_at)
+    rest = plan.code + plan.flows_at * _INSTRUCTION_BYTES
+    run_program(rest, plan.code_size - plan.flows_at, registers_at, plan.key_size + plan.flows_at)
 
     registers, sizes, count = words(registers_at), words(instance.scratch), plan.buffer_count
-    for index in range(count):
-        buffer = row(BUFFER, plan.buffers, index)
-        in_arena = registers[buffer.allocation] == Allocation.ARENA
-        sizes[index] = (registers[buffer.size] + ALIGNMENT - 1) & -ALIGNMENT if in_arena else 0
     offsets_at = registers_at + (plan.key_size + plan.code_size) * WORD
     spare = instance.scratch + count * WORD
-    head.arena_size = pack_offsets(plan.buffers, instance.scratch, count, offsets_at, spare)
+    for index in range(count):
+        words(offsets_at)[index] = 0
+    for arena in range(plan.arena_count):
+        for index in range(count):
+            buffer = row(BUFFER, plan.buffers, index)
+            is_here = registers[buffer.allocation] == words(plan.arenas)[arena]
+            sizes[index] = (registers[buffer.size] + ALIGNMENT - 1) & -ALIGNMENT if is_here else 0
+        total = pack_offsets(plan.buffers, instance.scratch, count, offsets_at, spare)
+        words(offsets_at)[count + arena] = total
     head.valid = True
     instance.victim = (instance.victim + 1) % instance.bind_capacity
     return Status.DONE.value

@@ -53,14 +53,16 @@ def enter(self: int, argv: int, argc: int) -> int:
         return py.list_new(0)
 
     instance = row(INSTANCE, frame.instance, 0)
-    if instance.resolved_bind != instance.bind or instance.resolved_arena != frame.arena:
-        resolve(instance, frame.arena)
+    if instance.resolved_bind != instance.bind or instance.resolved_generation != frame.generation:
+        resolve(instance, frame)
     if request & Request.BIND_ONLY.value:
         return py.list_new(0)
-    frame.detail = row(BIND, instance.bind, 0).arena_size
-    if frame.detail > frame.arena_size:
-        frame.status = Status.NEED_MEMORY.value
-        return py.list_new(0)
+    plan = row(PLAN, instance.plan, 0)
+    needed = words(instance.bind + instance.bind_size - plan.arena_count * WORD)
+    for arena in range(plan.arena_count):
+        if needed[arena] > words(frame.capacities)[words(plan.arenas)[arena]]:
+            frame.status = Status.NEED_MEMORY.value
+            return py.list_new(0)
     result = out
     if out == runtime.none:
         result = _new_result(runtime, instance, inputs)
@@ -75,7 +77,7 @@ def enter(self: int, argv: int, argc: int) -> int:
     frame.status = call(runtime.replay, frame_at)
     py.restore_gil(thread)
 
-    if frame.status == Status.DONE and row(PLAN, instance.plan, 0).form != Form.NESTED:
+    if frame.status == Status.DONE and plan.form != Form.NESTED:
         return result
     pending = py.list_new(1)
     if pending:

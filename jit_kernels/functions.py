@@ -170,3 +170,18 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     "at_least": Lanes.at_least,
     "exp_of_nonpositive": transcendental.exp_of_nonpositive,
 }
+
+
+def named(name: str) -> Callable[..., Lanes]:
+    """The function behind an attribute of a `simd` module."""
+    if function := ARITHMETIC.get(name) or COMPARISONS.get(name):
+        return function
+    raise AttributeError(name)
+
+
+def neutral(dtype: np.dtype, function: str) -> float:
+    """What a reduction by `function` starts from."""
+    ends: tuple[float, float] = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
+    if dtype.kind in "iu":
+        ends = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
+    return {"add": 0, "multiply": 1, "maximum": ends[0], "minimum": ends[1]}[function]

@@ -68,6 +68,10 @@ class Lanes:
         plain = float(number) if dtype.kind == "f" else int(number)
         return Lanes(builder, ir.VectorType(element, count)([plain] * count), dtype)
 
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.builder.module.triple.startswith("nvptx")
+
     def like(self, operand: Any) -> Lanes:
         if isinstance(operand, Lanes):
             return operand
@@ -86,6 +90,8 @@ class Lanes:
 
     def intrinsic(self, name: str, *others: Any) -> Lanes:
         operands = [self.value, *(self.like(other).value for other in others)]
+        if self._is_on_gpu:
+            return self.library_call("fma" if name == "fmuladd" else name, *map(self.like, others))
         full_name = f"llvm.{name}.{overload_name(self.value.type)}"
         return self.with_value(call_named(self.builder, full_name, self.value.type, *operands))
 
@@ -96,7 +102,7 @@ class Lanes:
     def library_call(self, name: str, *others: Lanes) -> Lanes:
         """A function of the C maths library, lane by lane."""
         builder, result = self.builder, self.value
-        name += "f" if self.dtype == np.float32 else ""
+        name = f"{'__nv_' * self._is_on_gpu}{name}{'f' * (self.dtype == np.float32)}"
         for lane in map(I32, range(self.count)):
             operands = [builder.extract_element(x.value, lane) for x in (self, *others)]
             element = call_named(builder, name, operands[0].type, *operands)
@@ -117,7 +123,7 @@ class Lanes:
         return (self < limit).choose(limit, self)
 
     def __neg__(self) -> Lanes:
-        return self.with_value(self.builder.fneg(self.value)) if self.is_float else 0 - self
+        return -0.0 - self
 
     def __abs__(self) -> Lanes:
         return self.intrinsic("fabs") if self.is_float else (self < 0).choose(-self, self)

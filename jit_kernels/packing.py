@@ -12,14 +12,14 @@ def pack_offsets(buffers: int, sizes_at: int, count: int, offsets_at: int, scrat
     """Gives each buffer, largest first, the lowest offset that is free throughout its life.
 
     Offsets are sums of sizes, and so share their alignment.
-    `scratch` has room for `2 * count` words. Returns the size of the arena.
+    `scratch` has room for `2 * count` words. Empty buffers are left alone. Returns the
+    size of the arena.
     """
     sizes, offsets = words(sizes_at), words(offsets_at)
     by_size, by_offset = words(scratch), words(scratch + count * WORD)
 
     used = 0
     for buffer in range(count):
-        offsets[buffer] = 0
         if sizes[buffer] > 0:
             place = used
             while place > 0 and sizes[by_size[place - 1]] < sizes[buffer]:

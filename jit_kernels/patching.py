@@ -12,7 +12,7 @@ _REGISTERS = BIND.itemsize
 
 
 @njit
-def resolve(instance: Any, arena: int) -> None:
+def resolve(instance: Any, frame: Any) -> None:
     """Writes what holds for every run of the instance's bind, and lists what does not."""
     plan = row(PLAN, instance.plan, 0)
     registers = words(instance.bind + _REGISTERS)
@@ -25,10 +25,12 @@ def resolve(instance: Any, arena: int) -> None:
     for index in range(plan.slot_count):
         slot = row(SLOT, plan.slots, index)
         allocation = registers[row(BUFFER, plan.buffers, slot.buffer).allocation]
-        if allocation == Allocation.ARENA:
-            table[slot.word] += arena + offsets[slot.buffer]
-        elif allocation == Allocation.TABLE:
+        if allocation == Allocation.TABLE:
             table[slot.word] += instance.table
+        elif allocation == Allocation.STATE:
+            table[slot.word] += instance.state
+        elif allocation < Allocation.ARGUMENTS:
+            table[slot.word] += words(frame.bases)[allocation] + offsets[slot.buffer]
         else:
             pending = row(PATCH, instance.patches, instance.patch_count)
             pending.word, pending.allocation = slot.word, allocation
@@ -44,7 +46,7 @@ def resolve(instance: Any, arena: int) -> None:
             task.arguments = instance.table + template.arguments * WORD
             task.blocks, task.work = registers[template.blocks], registers[template.work]
             instance.task_count += 1
-    instance.resolved_bind, instance.resolved_arena = instance.bind, arena
+    instance.resolved_bind, instance.resolved_generation = instance.bind, frame.generation
 
 
 @njit

@@ -156,14 +156,8 @@ def filled(builder: ir.IRBuilder, dtype: str, number: Word) -> ir.Value:
 
 @primitive(lambda dtype, *_: Vector(dtype))
 def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
-    """What a reduction by `function` starts from."""
     held = _held_as(np.dtype(dtype))
-    if held.kind in "iu":
-        low, high = np.iinfo(held.name).min, np.iinfo(held.name).max
-    else:
-        low, high = (0, 1) if held == BOOL else (-np.inf, np.inf)  # type: ignore[assignment]
-    number = {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function]
-    return Lanes.constant(builder, number, held, LANES).value
+    return Lanes.constant(builder, functions.neutral(held, function), held, LANES).value
 
 
 @primitive(lambda count, new, old: new)
@@ -203,9 +197,7 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _elementwise(name: str) -> Any:
-    function = functions.ARITHMETIC.get(name) or functions.COMPARISONS.get(name)
-    if function is None:
-        raise AttributeError(name)
+    function = functions.named(name)
 
     def typer(typing_context: Any, *vectors: Any) -> Any:
         result = Vector(BOOL) if name in functions.COMPARISONS else vectors[-1]

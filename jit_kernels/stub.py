@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -58,7 +58,7 @@ def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
     return result(dtype, types.int64), generate
 
 
-def _parameter_type(parameter: Parameter | str | None) -> Any:
+def parameter_type(parameter: Parameter | str | None) -> Any:
     if not isinstance(parameter, Parameter):
         return numba.typeof(parameter)
     element = numba.from_dtype(np.dtype(parameter.dtype))
@@ -74,7 +74,7 @@ def guarded(
 
     It gives 0, or a new reference to the exception that the function raised.
     """
-    compiled = _compile(function, tuple(map(_parameter_type, parameters)), bounds_checked)
+    compiled = _compile(function, tuple(map(parameter_type, parameters)), bounds_checked)
     signature = compiled.signature
     if not has_outputs and signature.return_type != types.none:
         raise TypingError(
@@ -114,33 +114,47 @@ def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any
         options["boundscheck"] = True
     twin = numba.jit(**options)(getattr(function, "py_func", function))
 
+    def compile_(arguments: tuple[Any, ...]) -> Any:
+        twin.compile(arguments)
+        return twin.overloads[arguments]
+
+    compiled = compile_read_only(compile_, given, declared_types(function, given))
+    if _writes_read_only(compiled, set()):
+        raise UndeclaredWriteError
+    return compiled
+
+
+def declared_types(function: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The types in which `function` takes `given`: those of a declared signature, if it has any."""
     relaxed = tuple(t.copy(readonly=False) if isinstance(t, types.Array) else t for t in given)
-    if not getattr(function, "_can_compile", True):
-        declared = function.nopython_signatures
-        chosen = twin.typingctx.resolve_overload(twin.py_func, declared, relaxed, {})
-        if chosen is None:
-            expected = " or ".join(str(signature.args) for signature in declared)
-            raise TypingError(f"expected arguments {expected}, got {relaxed}")
-        relaxed = chosen.args
-    # Read-only inputs make an undeclared write a typing error.
+    if getattr(function, "_can_compile", True):
+        return relaxed
+    declared = function.nopython_signatures
+    chosen = function.typingctx.resolve_overload(function.py_func, declared, relaxed, {})
+    if chosen is None:
+        expected = " or ".join(str(signature.args) for signature in declared)
+        raise TypingError(f"expected arguments {expected}, got {relaxed}")
+    return chosen.args
+
+
+def compile_read_only(
+    compile_: Callable[..., Any], given: tuple[Any, ...], declared: tuple[Any, ...]
+) -> Any:
+    """Compiles with read-only inputs, which makes an undeclared write a typing error."""
     strict = tuple(
         wanted.copy(readonly=not actual.mutable) if isinstance(wanted, types.Array) else wanted
-        for actual, wanted in zip(given, relaxed, strict=True)
+        for actual, wanted in zip(given, declared, strict=True)
     )
     try:
-        twin.compile(strict)
-    except (TypingError, AttributeError) as error:
-        # Numba's typing of `x += y` trips over a read-only `x`.
+        return compile_(strict)
+    except Exception as error:
+        # The last is how Numba's typing of `x += y` trips over a read-only `x`.
         if re.search(
             r"setitem\(readonly|modify readonly|is read-only|attribute 'args'", str(error)
         ):
             raise UndeclaredWriteError from error
-        # Code that only reads may refuse them too, such as a helper with declared signatures.
-        twin.compile(relaxed)
-        return twin.overloads[relaxed]
-    if _writes_read_only(twin.overloads[strict], set()):
-        raise UndeclaredWriteError
-    return twin.overloads[strict]
+    # Code that only reads may refuse them too, such as a helper with declared signatures.
+    return compile_(declared)
 
 
 def _writes_read_only(compiled: Any, seen: set[int]) -> bool:

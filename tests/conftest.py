@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["support.devices"]
 pytest.register_assert_rewrite("support")
 
 

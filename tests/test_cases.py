@@ -1,4 +1,7 @@
-"""Faults that users have met in other runtimes. Each runs three times, on a poisoned arena."""
+"""Faults that users have met in other runtimes. Each runs three times, on a poisoned arena.
+
+Those that need device arrays or streams are in `cuda/test_calls.py`.
+"""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +11,16 @@ import onnx
 import pytest
 
 import thunkline as tl
-from support import assert_same, f32, floats, i64, make_model, node, run_python
+from support import assert_same, f32, floats, i64, run_python
+from support.graphs import make_model, node
 
 INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
 THRICE = range(3)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def placed(request, options):
+    return options | {"device": request.param}
 
 
 def load(nodes, feeds, outputs, options, constants=None):
@@ -31,7 +40,7 @@ def add_one(x, out):
         out[i] = x[i] + 1
 
 
-def test_a_returned_view_keeps_its_storage(options):
+def test_a_returned_view_keeps_its_storage(placed):
     nodes = [
         node("Add", "x one", "t"),
         node("Reshape", "t shape", "view"),
@@ -39,17 +48,17 @@ def test_a_returned_view_keeps_its_storage(options):
         node("ReduceSum", "square", "total", keepdims=0),
     ]
     expected = {"view": f32([[2, 3], [4, 5]]), "total": f32(54)}
-    gives(nodes, {"x": f32([1, 2, 3, 4])}, expected, options, {"one": f32(1), "shape": i64([2, 2])})
+    gives(nodes, {"x": f32([1, 2, 3, 4])}, expected, placed, {"one": f32(1), "shape": i64([2, 2])})
 
 
-def test_a_later_call_leaves_a_result_alone(options):
-    step = tl.jit(lambda x: x + 1, **options)
+def test_a_later_call_leaves_a_result_alone(placed):
+    step = tl.jit(lambda x: x + 1, **placed)
     assert_same([step(f32([n])) for n in (1, 2, 3)], [f32([2]), f32([3]), f32([4])])
 
 
-def test_an_input_or_constant_as_an_output_has_its_own_memory(options):
+def test_an_input_or_constant_as_an_output_has_its_own_memory(placed):
     x = f32(5)
-    model = load([], {"x": x}, "one x", options, {"one": f32(1)})
+    model = load([], {"x": x}, "one x", placed, {"one": f32(1)})
     for _ in THRICE:
         results = model(x)
         assert_same(results, (f32(1), f32(5)))
@@ -58,9 +67,9 @@ def test_an_input_or_constant_as_an_output_has_its_own_memory(options):
     assert x == 5
 
 
-def test_one_value_fills_several_outputs(options):
+def test_one_value_fills_several_outputs(placed):
     x = f32([1, 2])
-    model = load([node("Neg", "x", "y"), node("Identity", "y", "z")], {"x": x}, "y z", options)
+    model = load([node("Neg", "x", "y"), node("Identity", "y", "z")], {"x": x}, "y z", placed)
     for _ in THRICE:
         out = np.zeros_like(x), np.zeros_like(x)
         assert model(x, out=out) is out
@@ -68,13 +77,13 @@ def test_one_value_fills_several_outputs(options):
     assert not np.shares_memory(*model(x))
 
 
-def test_no_hidden_run_touches_the_state(options):
-    step, state = tl.jit(lambda s: s + 1, **options), f32([0])
+def test_no_hidden_run_touches_the_state(placed):
+    step, state = tl.jit(lambda s: s + 1, **placed), f32([0])
     assert [step(state, out=state).item() for _ in THRICE] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("as_kernel", [False, True])
-def test_out_over_an_input_reads_it_first(options, as_kernel):
+def test_out_over_an_input_reads_it_first(placed, as_kernel):
     def differences(x, out):
         out[0] = 0
         for i in range(1, x.size):
@@ -83,40 +92,40 @@ def test_out_over_an_input_reads_it_first(options, as_kernel):
     def built_in(x):
         return np.concatenate([f32([0]), x[1:] - x[:-1]])
 
-    step = tl.jit(tl.kernel(differences, outputs=tl.like) if as_kernel else built_in, **options)
+    step = tl.jit(tl.kernel(differences, outputs=tl.like) if as_kernel else built_in, **placed)
     for _ in THRICE:
         x = f32([0, 1, 4, 9, 16])
         step(x, out=x)
         assert_same(x, f32([0, 1, 3, 5, 7]))
 
 
-def test_an_empty_inner_axis_gives_zeros(options):
-    model = load([node("MatMul", "a b", "c")], {"a": floats(2, 1), "b": floats(1, 2)}, "c", options)
+def test_an_empty_inner_axis_gives_zeros(placed):
+    model = load([node("MatMul", "a b", "c")], {"a": floats(2, 1), "b": floats(1, 2)}, "c", placed)
     for depth in [1, 0] * 3:
         product = model(np.ones((2, depth), np.float32), np.ones((depth, 2), np.float32))
         assert_same(product, np.full((2, 2), depth, np.float32))
 
 
-def test_offsets_pass_two_to_the_31(options):
+def test_offsets_pass_two_to_the_31(placed):
     # Pages that are never touched cost nothing.
     table = np.frombuffer(mmap.mmap(-1, 32769 * 65536), np.uint8).reshape(32769, 65536)
     table[-1] = 7
     feeds, expected = {"table": table, "row": i64(32768)}, {"y": np.full(65536, 7, np.uint8)}
-    gives([node("Gather", "table row", "y")], feeds, expected, options)
+    gives([node("Gather", "table row", "y")], feeds, expected, placed)
     gives(
-        [node("Gather", "table row", "y")], {"table": table}, expected, options, {"row": i64(32768)}
+        [node("Gather", "table row", "y")], {"table": table}, expected, placed, {"row": i64(32768)}
     )
 
 
-def test_strides_are_followed(options):
-    step, x = tl.jit(lambda x: x + 1, **options), floats(5, 7)
+def test_strides_are_followed(placed):
+    step, x = tl.jit(lambda x: x + 1, **placed), floats(5, 7)
     for view in [x.T, x[::-1, ::-2], np.broadcast_to(x[0], (3, 7))] * 3:
         assert_same(step(view), view + 1)
 
 
 @pytest.mark.parametrize("function", [lambda x: x + 1, add_one], ids=["built in", "kernel"])
-def test_inputs_may_be_read_only_or_misaligned(options, function):
-    step, x = tl.jit(function, **options), floats(37)
+def test_inputs_may_be_read_only_or_misaligned(placed, function):
+    step, x = tl.jit(function, **placed), floats(37)
     x.flags.writeable = False
     misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)
     for array in [x, x[1:], misaligned] * 3:
@@ -124,7 +133,7 @@ def test_inputs_may_be_read_only_or_misaligned(options, function):
 
 
 @pytest.mark.parametrize("length", [2, 33])
-def test_nan_is_kept(options, length):
+def test_nan_is_kept(placed, length):
     a = np.resize(f32([np.nan, 1]), length)
     b = np.resize(f32([1, np.nan]), length)
     nan = np.full(length, np.nan, np.float32)
@@ -136,11 +145,11 @@ def test_nan_is_kept(options, length):
         node("ReduceMax", "a", "peak", keepdims=0),
     ]
     expected = dict.fromkeys(["most", "least", "relu", "clipped"], nan) | {"peak": nan[0]}
-    gives(nodes, {"a": a, "b": b, "nan": nan}, expected, options, {"low": f32(0), "high": f32(1)})
+    gives(nodes, {"a": a, "b": b, "nan": nan}, expected, placed, {"low": f32(0), "high": f32(1)})
 
 
 @pytest.mark.parametrize("folded", [False, True])
-def test_integer_division_follows_onnx(options, folded):
+def test_integer_division_follows_onnx(placed, folded):
     nodes = [
         node("Div", "a b", "div"),
         node("Mod", "a b", "mod"),
@@ -148,19 +157,19 @@ def test_integer_division_follows_onnx(options, folded):
     ]
     operands = {"a": i64([-5, 5]), "b": i64([2, -2])}
     expected = {"div": i64([-2, -2]), "mod": i64([1, -1]), "fmod": i64([-1, 1])}
-    gives(nodes, {} if folded else operands, expected, options, operands if folded else None)
+    gives(nodes, {} if folded else operands, expected, placed, operands if folded else None)
 
 
-def test_division_does_not_trap(options):
+def test_division_does_not_trap(placed):
     lowest = -(2**31)
     feeds = {"a": np.int32([1, lowest]), "b": np.int32([0, -1])}
     expected = {"div": np.int32([0, lowest]), "mod": np.int32([0, 0])}
-    gives([node("Div", "a b", "div"), node("Mod", "a b", "mod")], feeds, expected, options)
+    gives([node("Div", "a b", "div"), node("Mod", "a b", "mod")], feeds, expected, placed)
 
 
-def test_negative_indices_count_from_the_end_and_bad_ones_are_errors(options):
+def test_negative_indices_count_from_the_end_and_bad_ones_are_errors(placed):
     feeds, expected = {"x": f32([[1, 2], [3, 4]]), "i": i64([[-1], [-2]])}, {"y": f32([[2], [3]])}
-    model = gives([node("GatherElements", "x i", "y", axis=1)], feeds, expected, options)
+    model = gives([node("GatherElements", "x i", "y", axis=1)], feeds, expected, placed)
     with pytest.raises(tl.ThunklineError, match=r'GatherElements "y": index 2 .* size 2'):
         model(feeds["x"], i64([[2], [0]]))
     assert_same(model.run(feeds), expected)
@@ -170,14 +179,14 @@ def test_negative_indices_count_from_the_end_and_bad_ones_are_errors(options):
 @pytest.mark.parametrize(
     ("end", "kept"), [(INT64_MAX, []), (INT64_MIN, [3, 2, 1, 0]), (0, [3, 2, 1])]
 )
-def test_slices_are_clamped(options, end, kept, folded):
+def test_slices_are_clamped(placed, end, kept, folded):
     ends = {"start": i64([-1]), "end": i64([end]), "axis": i64([0]), "step": i64([-1])}
     feeds = {"x": f32([0, 1, 2, 3])} | ({} if folded else ends)
     nodes = [node("Slice", "x start end axis step", "y")]
-    gives(nodes, feeds, {"y": f32(kept)}, options, ends if folded else None)
+    gives(nodes, feeds, {"y": f32(kept)}, placed, ends if folded else None)
 
 
-def test_external_data_loads_from_the_models_folder(options, tmp_path, monkeypatch):
+def test_external_data_loads_from_the_models_folder(placed, tmp_path, monkeypatch):
     x, weights = floats(2, 3), floats(3, 4)
     model = make_model([node("MatMul", "x w", "y")], {"x": x}, "y", {"w": weights})
     [tensor] = model.graph.initializer
@@ -187,7 +196,7 @@ def test_external_data_loads_from_the_models_folder(options, tmp_path, monkeypat
     (tmp_path / "sub/w.bin").write_bytes(b"odd" + weights.tobytes())
     (tmp_path / "sub/m.onnx").write_bytes(model.SerializeToString())
     monkeypatch.chdir(tmp_path)
-    loaded = tl.load("sub/m.onnx", **options)
+    loaded = tl.load("sub/m.onnx", **placed)
     for _ in THRICE:
         assert_same(loaded(x), x @ weights)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import models, peer_session, task_names
+from support import models, task_names
+from support.graphs import peer_session
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,13 @@ def test_minilm_is_fused(minilm):
     assert counts == [6, 13, 6]
     assert len(names) < 60
     assert not any(name.startswith("copy") for name in names)
+
+
+def test_minilm_would_stay_on_a_gpu():
+    report = tl.load(models.minilm(), device="cuda").explain(**models.minilm_feeds(2, 16))
+    on_host = [task.name for task in report.tasks if task.stream == "cpu"]
+    assert all(name.startswith("copy") for name in on_host)
+    assert [task.name for task in report.tasks].count("download") == 1
 
 
 def test_minilm_refuses_bad_input_and_goes_on(minilm):

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
-from ...graph import build, ops
+from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
-from ...jit_kernels.arguments import GATHER, IOTA, SCATTER
+from ...graph.symbolic import Int
+from ...jit_kernels.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from .. import thunks
+from ..axes import Axis
 from ..lowering import Lowering
 from ..registry import Format, kernel_for
 from ..routines import built_in
 from ..tasks import Slice, Task, record
 
 _BLOCK_BYTES = 32 << 10
+_COPY_BLOCK_BYTES = 64 << 10
+# What one core copies.
+_BYTES_PER_CYCLE = 16
 
 
-@kernel_for(ops.Copy, device="cpu")
-def lower_copy(lowering: Lowering, node: Any, x: Slice) -> Slice:
-    return lowering.copy(x, node.op.name)
+def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Task:
+    width, count = target.dtype.itemsize, target.count
+    axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
+    chunk = max(_COPY_BLOCK_BYTES // width, 1)
+    arguments = record(
+        COPY, source=source, target=target, width=width, count=count, chunk=chunk, rank=len(axes)
+    )
+    for size, (source_stride, target_stride) in axes:
+        arguments += record(COPY_AXIS, size=size, source=source_stride, target=target_stride)
+    blocks, work = only_if * sym.ceil_divide(count, chunk), target.size // _BYTES_PER_CYCLE
+    return Task(routine=built_in("memcpy", "copy"), arguments=arguments, blocks=blocks, work=work)
 
 
-@kernel_for(ops.Concat, device="cpu")
-def lower_concat(lowering: Lowering, node: Any, *parts: Slice) -> Slice:
-    result, axis = Slice.new(node.output.type), node.op.axis
-    start: sym.Int = 0
-    for part in parts:
-        region = build.region(part.shape, {axis: (start, 1, part.shape[axis])})
-        lowering.copy(part, "Concat", result.with_layout(region.layout(result.layout)))
-        start += part.shape[axis]
-    return result
-
-
-@kernel_for(ops.Update, device="cpu")
-def lower_update(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
-    whole, part = lowering.writable(operands, [0])
-    lowering.copy(part, "Update", whole.with_layout(node.op.region.layout(whole.layout)))
-    return whole
+thunks.COPIERS["cpu"] = _copy
 
 
 @kernel_for(ops.Iota, device="cpu", dtypes=[np.int64])
@@ -47,7 +47,17 @@ def lower_iota(lowering: Lowering, node: Any) -> Slice:
     out = Slice.new(node.output.type)
     arguments = record(IOTA, out=out, count=out.count)
     blocks = sym.minimum(out.count, 1)
-    lowering.emit(Task("Iota", built_in("memcpy", "iota"), arguments, [], [out], blocks, out.count))
+    lowering.emit(
+        Task(
+            name="Iota",
+            routine=built_in("memcpy", "iota"),
+            arguments=arguments,
+            reads=[],
+            writes=[out],
+            blocks=blocks,
+            work=out.count,
+        )
+    )
     return out
 
 
@@ -97,12 +107,12 @@ def _indexed(op: ops.Gather | ops.Scatter, table: Slice, indices: Slice, rows: S
         return InputError(f"{place}: index {index} is out of range for an axis of size {limit}")
 
     return Task(
-        op.name,
-        built_in("memcpy", op.name.lower()),
-        arguments,
+        name=op.name,
+        routine=built_in("memcpy", op.name.lower()),
+        arguments=arguments,
         reads=[table, indices] if gathers else [table, indices, rows],
         writes=[rows if gathers else table],
         blocks=sym.ceil_divide(moves, chunk),
-        work=moves * (2 + width // 16),
+        work=moves * (2 + width // _BYTES_PER_CYCLE),
         failure=failure,
     )

@@ -102,7 +102,17 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
     )
     routine = built_in("matmul", "matmul", out.dtype.name)
     reads = [a, panels or b, *others]
-    lowering.emit(Task(node.op.name, routine, arguments + tail, reads, [out], count, work))
+    lowering.emit(
+        Task(
+            name=node.op.name,
+            routine=routine,
+            arguments=arguments + tail,
+            reads=reads,
+            writes=[out],
+            blocks=count,
+            work=work,
+        )
+    )
     return out
 
 
@@ -135,13 +145,13 @@ def _packed(constants: Constants, b: Slice, width: int) -> Slice | None:
         launch(
             [
                 Task(
-                    "Pack",
-                    built_in("matmul", "pack", data.dtype.name),
-                    arguments,
-                    [b],
-                    [out],
-                    count,
-                    0,
+                    name="Pack",
+                    routine=built_in("matmul", "pack", data.dtype.name),
+                    arguments=arguments,
+                    reads=[b],
+                    writes=[out],
+                    blocks=count,
+                    work=0,
                 )
             ]
         )
@@ -193,5 +203,15 @@ def lower_attention(
     work = count * width * key_count * (depth + value_depth) // _multiply_adds_per_cycle(size)
     routine = built_in("attention", "attention", out.dtype.name)
     reads = [queries, keys, values, scale, mask]
-    lowering.emit(Task(node.op.name, routine, arguments, reads, [out], count, work))
+    lowering.emit(
+        Task(
+            name=node.op.name,
+            routine=routine,
+            arguments=arguments,
+            reads=reads,
+            writes=[out],
+            blocks=count,
+            work=work,
+        )
+    )
     return out

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ import numpy as np
 from ...errors import KernelError
 from ...graph import ops
 from ...jit_kernels.arguments import Parameter
-from ..fingerprint import fingerprint
 from ..lowering import Lowering
 from ..registry import COMPLEX, REAL, Format, kernel_for
 from ..routines import Routine, define_from, kernel_module
 from ..tasks import Slice, Task
+from ..user_kernels import Call, compile_errors, prepare_call
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10
@@ -43,52 +42,35 @@ _decref = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("Py_DecRef", ctypes.pythonap
     formats=[Format.DENSE],
 )
 def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
-    op: ops.KernelCall = node.op
-    inputs = lowering.writable(operands, op.updated)
-    outputs = [Slice.new(type_) for type_ in op.outputs]
-    slices = [*inputs, *outputs]
-    written = [*range(len(inputs), len(slices)), *op.updated]
-    parameters = [Parameter(s.dtype.name, len(s.shape), i in written) for i, s in enumerate(slices)]
-    passed = [*op.arguments, *range(len(inputs), len(slices))]
-    writes = [slices[position] for position in written]
+    call = prepare_call(lowering, node, operands)
     task = Task(
-        op.name,
-        _routine(lowering, node, parameters, passed),
-        [*slices, *(size for slice_ in slices for size in slice_.shape)],
-        reads=inputs,
-        writes=writes,
+        name=node.op.name,
+        routine=_routine(node, call, lowering.target.debug),
+        arguments=[*call.slices, *(size for slice_ in call.slices for size in slice_.shape)],
+        reads=call.reads,
+        writes=call.writes,
         blocks=1,
-        work=_CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in slices),
+        work=_CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in call.slices),
         failure=_raised,
     )
     lowering.emit(task)
-    return writes
+    return call.writes
 
 
-def _routine(
-    lowering: Lowering, node: Any, parameters: Sequence[Parameter], passed: Sequence[Any]
-) -> Routine:
-    function, place, debug = node.op.function, node.place, lowering.target.debug
-    has_outputs = bool(node.op.outputs)
-    source = _stub_source(parameters, passed)
-    if function not in lowering.fingerprints:
-        lowering.fingerprints[function] = fingerprint(function)
-    digest, shareable = lowering.fingerprints[function]
+def _routine(node: Any, call: Call, debug: bool) -> Routine:
+    function, place, has_outputs = node.op.function, node.place, bool(node.op.outputs)
+    source, types = _stub_source(call.parameters, call.passed), call.types
 
     def define() -> Any:
-        types = [parameters[item] if isinstance(item, int) else item for item in passed]
-        stub = kernel_module("stub")
-        try:
-            call = stub.guarded(function, types, has_outputs=has_outputs, bounds_checked=debug)
-        except stub.UndeclaredWriteError as error:
-            problem = "it writes to an argument; expected that argument in inplace=, or an output"
-            raise KernelError(f"{place}: {problem}") from error
-        except Exception as error:
-            plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours its messages.
-            raise KernelError(f"{place}: Numba cannot compile it: {plain}") from error
-        return define_from(source, call=call)
+        with compile_errors(place):
+            guarded = kernel_module("stub").guarded(
+                function, types, has_outputs=has_outputs, bounds_checked=debug
+            )
+        return define_from(source, call=guarded)
 
-    return Routine(node.op.name, f"{source}{digest} {has_outputs} {debug}", define, shareable)
+    return Routine(
+        node.op.name, f"{source}{call.digest} {has_outputs} {debug}", define, call.shareable
+    )
 
 
 def _stub_source(parameters: Sequence[Parameter], passed: Sequence[Any]) -> str:

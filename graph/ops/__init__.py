@@ -1,11 +1,12 @@
 """The primitive ops. Each class holds all that the graph knows of one: its shape rule and fold."""
 
+from .devices import DeviceCopy, OnDevice
 from .elementwise import FUNCTIONS, Cast, Elementwise
 from .fused import Fused
 from .linalg import Attention, MatMul
 from .movement import Concat, Copy, Gather, Iota, Scalars, Scatter, Update
 from .reductions import Composite, LayerNorm, Reduce, Softmax
-from .user import KernelCall
+from .user import CudaKernelCall, KernelCall
 from .views import Expand, Reshape, Slice, Transpose, View, Windows
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "Composite",
     "Concat",
     "Copy",
+    "CudaKernelCall",
+    "DeviceCopy",
     "Elementwise",
     "Expand",
     "Fused",
@@ -23,6 +26,7 @@ __all__ = [
     "KernelCall",
     "LayerNorm",
     "MatMul",
+    "OnDevice",
     "Reduce",
     "Reshape",
     "Scalars",

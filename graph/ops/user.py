@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..ir import Op, Value
+from ..ir import Node, Op, Value
 from ..shapes import Require, TensorType
+from ..symbolic import Int, Shape
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,16 @@ class KernelCall(Op):
 
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
         return [*self.outputs, *(inputs[position].type for position in self.updated)]
+
+
+@dataclass(frozen=True)
+class CudaKernelCall(KernelCall):
+    """A call of a `@cuda.jit` function. `grid` and `block` have three sizes each."""
+
+    grid: Shape
+    block: Shape
+    shared_bytes: Int
+
+    def host_operands(self, node: Node) -> set[int]:
+        """Scalars are passed by value."""
+        return {i for i, x in enumerate(node.inputs) if x.rank == 0 and i not in self.updated}

@@ -11,6 +11,7 @@ from .cleanup import merge_common_nodes, remove_dead_nodes
 from .folding import ConstantEvaluator, fold_constants, fold_shapes
 from .fusion import fuse_epilogues, fuse_loops
 from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
+from .placement import Machine, place
 from .simplify import simplify_arithmetic, simplify_views
 from .verifier import verify
 
@@ -21,7 +22,7 @@ _MOST_ROUNDS = 8
 
 
 def rewrite_graph(
-    graph: Graph, evaluate: ConstantEvaluator, *, optimize: bool, verified: bool
+    graph: Graph, machine: Machine, evaluate: ConstantEvaluator, *, optimize: bool, verified: bool
 ) -> None:
     """Readies `graph` for lowering. With `verified`, the verifier runs after each pass."""
 
@@ -35,7 +36,7 @@ def rewrite_graph(
                 raise InternalError(f"after pass {getattr(step, 'func', step).__name__}: {fault}")
         return changed
 
-    run(remove_dead_nodes, fold_shapes)
+    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine))
     if not optimize:
         return
     fold = partial(fold_constants, evaluate=evaluate)

@@ -27,7 +27,7 @@ def merge_common_nodes(graph: Graph) -> bool:
     def merge(graph: Graph, node: Node) -> Value | None:
         if not node.op.deterministic:
             return None
-        first = seen.setdefault((node.op, *map(_identity, node.inputs)), node.output)
+        first = seen.setdefault((node.op, node.device, *map(_identity, node.inputs)), node.output)
         return None if first is node.output else first
 
     return rewrite(graph, merge)

@@ -42,6 +42,8 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
         arrays = [value.data for value in node.inputs if value.data is not None]
         if not arrays or len(arrays) < len(node.inputs) or not op.deterministic:
             return None
+        if isinstance(op, ops.DeviceCopy):
+            return node.inputs[0]
         view = op.region if isinstance(op, ops.Update) else op
         if not is_static(shape) or (isinstance(view, ops.View) and not view.is_static):
             return None

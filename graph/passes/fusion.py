@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from .. import ops
-from ..ir import Graph, Node, Value
+from ..ir import CPU, Graph, Node, Value
 from ..shapes import with_rank
 from ..symbolic import Int, Shape
 from .rewriting import rewrite
@@ -28,7 +28,7 @@ class _Group:
 
     def admits(self, node: Node, per_row: _Extents) -> bool:
         """`per_row` is the reduction, if any, that `node` follows without growing back."""
-        if len(self.nodes) >= _MOST_NODES:
+        if len(self.nodes) >= _MOST_NODES or node.device != self.nodes[0].device:
             return False
         extents = _extents(node) or per_row
         if extents and not self._can_reduce(extents):
@@ -82,11 +82,12 @@ def fuse_loops(graph: Graph) -> bool:
 
 
 def fuse_epilogues(graph: Graph) -> bool:
+    """Only the CPU's matrix product takes one."""
     uses = graph.use_counts()
 
     def fuse(graph: Graph, node: Node) -> Value | None:
         op, result = node.op, node.output
-        if not isinstance(op, ops.Fused) or any(map(_extents, op.body.nodes)):
+        if node.device != CPU or not isinstance(op, ops.Fused) or any(map(_extents, op.body.nodes)):
             return None
         for position, product in enumerate(node.inputs):
             if product.op != ops.MatMul() or uses[product] != 1 or product.dtype != result.dtype:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .. import build, ops
-from ..ir import Graph, Node, Value, constant
+from ..ir import CPU, Graph, Node, Value, constant
 from .rewriting import is_near, node_pass, operands_of, pairs_of, rewrite, scalar_of
 
 
@@ -76,7 +76,8 @@ def find_attention(graph: Graph) -> bool:
         return None
 
     def rule(graph: Graph, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.MatMul):
+        # Only the CPU has a kernel for the whole.
+        if not isinstance(node.op, ops.MatMul) or node.device != CPU:
             return None
         weights, values = node.inputs
         if weights.op != ops.Softmax((weights.rank - 1,)):

@@ -20,12 +20,13 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     replaced: dict[Value, Value] = {}
     for node in nodes:
         node.inputs = tuple(replaced.get(value, value) for value in node.inputs)
-        graph.place = node.place
+        graph.place, graph.device = node.place, node.device
         result = rule(graph, node) if len(node.outputs) == 1 else None
         if result is None:
             graph.nodes.append(node)
         else:
             replaced[node.output] = result
+    graph.device = None
     graph.outputs = [replaced.get(value, value) for value in graph.outputs]
     graph.updates = {key: replaced.get(value, value) for key, value in graph.updates.items()}
     return bool(replaced)

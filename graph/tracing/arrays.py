@@ -12,6 +12,7 @@ from .. import build, ops
 from .. import symbolic as sym
 from ..contents import numbers
 from ..ir import Value
+from ..ops.devices import device_name
 from ..ops.elementwise import convert
 from ..shapes import broadcast_shapes, with_rank
 from .indexing import getitem
@@ -323,3 +324,21 @@ def tril(m: Any, k: Any = 0) -> Tensor:
     return _new(
         build.triangle(graph(), as_tensor(m).value, asarray(k, np.int64).value, upper=False)
     )
+
+
+@traced()
+def on_device(x: Any, device: str) -> Tensor:
+    """`x`, computed on `device`: "cpu", "cuda" or "cuda:N"."""
+    return _placed(ops.OnDevice(device_name(device, graph().place)), x)
+
+
+@traced()
+def device_copy(x: Any, device: str, *, source: str | None = None) -> Tensor:
+    """A copy of `x` on `device`, where what reads it then runs. `x` is computed on `source`."""
+    origin = None if source is None else device_name(source, graph().place)
+    return _placed(ops.DeviceCopy(device_name(device, graph().place), origin), x)
+
+
+def _placed(op: ops.OnDevice | ops.DeviceCopy, item: Any) -> Tensor:
+    x = as_tensor(item)
+    return Tensor(Storage(graph().add(op, x.value)), is_scalar=x.is_scalar, is_number=x.is_number)

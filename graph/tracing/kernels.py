@@ -13,6 +13,7 @@ from ...errors import InputError, KernelError, ThunklineError
 from .. import ops
 from ..ops.views import require_sizes
 from ..shapes import TensorType, describe
+from ..symbolic import Int, Shape
 from .recorder import graph, recorder, refusal
 from .tensor import Storage, Tensor, as_shape, as_tensor
 
@@ -59,13 +60,24 @@ class KernelSpec:
     """A user's function, with what it declares of its outputs and of the arguments it updates."""
 
     def __init__(
-        self, function: Any, outputs: Callable[..., Any] | None, inplace: Sequence[str | int]
+        self,
+        function: Any,
+        outputs: Callable[..., Any] | None,
+        inplace: Sequence[str | int],
+        launch: Callable[..., Any] | None,
     ) -> None:
         source = getattr(function, "py_func", function)
         if not inspect.isfunction(source):
-            raise InputError(f"kernel: expected a Python or @njit function, got {function!r}")
+            raise InputError(
+                f"kernel: expected a Python or @njit function, or a @cuda.jit one, got {function!r}"
+            )
         self.function, self._rule = function, outputs
         self.name = f"kernel {source.__name__}"
+        self.launch, self.is_cuda = launch, ".cuda." in type(function).__module__
+        if launch is not None and not (self.is_cuda and callable(launch)):
+            raise InputError(
+                f"{self.name}: launch= takes a rule, and only for a @cuda.jit function"
+            )
         self.parameters = inspect.signature(source).parameters
         names = list(self.parameters)
         if any(p.kind > p.POSITIONAL_OR_KEYWORD for p in self.parameters.values()):
@@ -85,15 +97,20 @@ class KernelSpec:
         positions = {key: position for position, key in enumerate(tensors)}
         values = [tensor.value for tensor in tensors.values()]
         with recorder().call(self.name, values):
-            declared = self._declared(items)
+            declared = self._apply("outputs", self._rule, items) if self._rule else ()
             types = self._types(declared)
             self._check_count(len(items), len(types))
             updated = self._updated(items)
-            call = ops.KernelCall(
+            fields = (
                 self.function,
                 tuple(positions[id(item)] if isinstance(item, Tensor) else item for item in items),
                 types,
                 tuple(positions[id(tensor)] for tensor in updated),
+            )
+            call = (
+                ops.CudaKernelCall(*fields, *self._configuration(items))
+                if self.is_cuda
+                else ops.KernelCall(*fields)
             )
             results = graph().add_node(call, *values).outputs
             for tensor, version in zip(updated, results[len(types) :], strict=True):
@@ -128,17 +145,27 @@ class KernelSpec:
     def _operand(item: Any) -> Any:
         return item if item is None or isinstance(item, str) else as_tensor(item)
 
-    def _declared(self, items: list[Any]) -> Any:
-        if self._rule is None:
-            return ()
+    def _configuration(self, items: list[Any]) -> tuple[Shape, Shape, Int]:
+        launch = self.launch and self._apply("launch", self.launch, items)
+        if not isinstance(launch, tuple | list) or len(launch) not in (2, 3):
+            raise refusal(
+                f"{self.name}: expected kernel[grid, block](...), or a launch= rule that gives "
+                f"(grid, block[, shared_bytes]), got {launch!r}"
+            )
+        grid, block, (shared, *_) = map(as_shape, (*launch, 0)[:3])
+        graph().require(int(max(len(grid), len(block)) <= 3), "a grid or block has at most 3 sizes")
+        require_sizes(graph().require, (*grid, *block, shared))
+        return (*grid, 1, 1, 1)[:3], (*block, 1, 1, 1)[:3], shared
+
+    def _apply(self, role: str, rule: Callable[..., Any], items: list[Any]) -> Any:
         # A scalar is passed as it is, since an integer may decide a size.
         seen = [like(item) if isinstance(item, Tensor) and item.ndim else item for item in items]
         try:
-            return self._rule(*seen)
+            return rule(*seen)
         except ThunklineError:
             raise
         except Exception as error:
-            raise KernelError(f"{graph().place}: the outputs= rule raised {error!r}") from error
+            raise KernelError(f"{graph().place}: the {role}= rule raised {error!r}") from error
 
     def _types(self, declared: Any) -> tuple[TensorType, ...]:
         types = []

@@ -259,6 +259,8 @@ def as_tensor(item: Any) -> Tensor:
         frozen = "this writes to a captured array, which is a constant; pass it as an argument"
         _numeric(Value(item.dtype, item.shape), item)
         return Tensor(Storage(constant(recorder().capture(item)), frozen))
+    if hasattr(item, "__cuda_array_interface__"):
+        raise refusal("a device array cannot be captured; pass it as an argument")
     if isinstance(item, list | tuple) and _holds_tensor(item):
         return TRACED["stack"](item)
     return Tensor.of(_numeric(constant(item), item))

@@ -10,7 +10,6 @@ import numpy as np
 from ...errors import ThunklineError, TraceError
 from ..ir import Graph
 from . import algebra as _algebra  # noqa: F401  (Importing it registers the traced functions.)
-from .kernels import Descriptor
 from .recorder import Captures, Recorder
 from .tensor import NUMBER_DTYPES, Storage, Tensor, as_tensor
 from .tree import Tree, flatten, unflatten
@@ -55,7 +54,7 @@ def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:
     if type(leaf) in NUMBER_DTYPES:
         return Tensor.of(graph.add_input(name, NUMBER_DTYPES[type(leaf)], (), leaf), is_number=True)
     shape = tuple(map(graph.shapes.new_size, leaf.shape))
-    example = None if isinstance(leaf, Descriptor) else leaf
+    example = leaf if isinstance(leaf, np.ndarray) else None
     return Tensor(Storage(graph.add_input(name, np.dtype(leaf.dtype.name), shape, example)))
 
 

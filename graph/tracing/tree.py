@@ -37,6 +37,10 @@ class Branch(NamedTuple):
 Tree: TypeAlias = "Branch | Static | None"
 
 
+#: The types that are structure, and not leaves.
+STRUCTURAL = tuple, list, dict, str, type(None), Static
+
+
 def flatten(item: Any, leaves: list[Any]) -> Tree:
     """The structure of `item`. Its leaves are appended to `leaves`."""
     if isinstance(item, tuple | list):

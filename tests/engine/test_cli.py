@@ -4,7 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from support import assert_same, floats, make_model, node
+from support import assert_same, floats
+from support.graphs import make_model, node
 from thunkline.engine.cli import main
 
 X = floats(2, 3)
@@ -41,6 +42,9 @@ def test_explain_and_bench_report(capsys):
     assert "multiply + maximum" in capsys.readouterr().out
     assert main(["explain", "m.onnx", "--no-optimize"]) == 0
     assert "tasks: 2" in capsys.readouterr().out
+    assert main(["explain", "m.onnx", "--device", "cuda", "--execute-graph"]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("inlined", "CopyFlowLaunch(", "LaunchCopyFlowH2D("))
     assert main(["bench", "m.onnx", "--seconds", "0", "--threads", "1"]) == 0
     assert "over 1 calls" in capsys.readouterr().out
 

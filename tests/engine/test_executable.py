@@ -10,18 +10,8 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import (
-    assert_same,
-    check,
-    f32,
-    floats,
-    i64,
-    make_model,
-    node,
-    run_python,
-    softmax,
-    task_names,
-)
+from support import assert_same, check, f32, floats, i64, run_python, softmax, task_names
+from support.graphs import make_model, node
 from thunkline.engine.frames import BIND_CAPACITY
 
 X = floats(4, 6)
@@ -410,6 +400,7 @@ def test_trim_keeps_the_plans_and_close_ends_it(forbid_compiling):
         ({"thread": 2}, r"expected some of .*got \['thread'\]"),
         ({"threads": 0}, "threads=: expected an integer from 1"),
         ({"device": "gpu"}, "got 'gpu'"),
+        ({"device": "cuda:99"}, "expected an ordinal below"),
         ({"static": ["z"]}, r"static= expected some of \['x'\]"),
     ],
 )

@@ -5,17 +5,8 @@ import onnx
 import pytest
 
 import thunkline as tl
-from support import (
-    assert_same,
-    f32,
-    floats,
-    i64,
-    make_graph,
-    make_model,
-    node,
-    peer_session,
-    task_names,
-)
+from support import assert_same, f32, floats, i64, task_names
+from support.graphs import make_graph, make_model, node, peer_session
 from thunkline.graph.onnx_import.conversion import OPERATORS
 
 X, Y, T, IMAGE = floats(4, 6), floats(4, 6, seed=1), floats(2, 3, 4), floats(2, 4, 7, 6)

@@ -61,7 +61,7 @@ def test_the_first_failed_check_stops_the_program():
 def packed(sizes, starts, ends):
     buffers = np.zeros(len(sizes), BUFFER)
     buffers["start"], buffers["end"] = starts, ends
-    offsets = np.empty(len(sizes), np.int64)
+    offsets = np.zeros(len(sizes), np.int64)
     return pack(buffers, np.asarray(sizes), offsets, np.empty(2 * len(sizes), np.int64)), offsets
 
 

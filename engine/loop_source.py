@@ -15,11 +15,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from ...graph import ops
-from ...graph import symbolic as sym
-from ...graph.ir import Graph, Node, Value
-from ...graph.symbolic import Int
-from ..axes import Axis
+from ..graph import ops
+from ..graph import symbolic as sym
+from ..graph.ir import Graph, Node, Value
+from ..graph.symbolic import Int
+from .axes import Axis
 
 _HEADER = """\
 from . import simd
@@ -59,6 +59,8 @@ class _Level(IntEnum):
 class LoopWriter:
     """Writes one kernel. Its block is the operands' addresses, then the numbers returned here."""
 
+    _INDENT = 1
+
     def __init__(self, body: Graph, nest: Nest) -> None:
         self._body, self._nest = body, nest
         [self._result] = body.outputs
@@ -67,7 +69,7 @@ class LoopWriter:
         self._operands = [*(f"x{position}" for position in range(self._out)), "out"]
         self._numbers: dict[str, Int] = {}
         self._lines: list[str] = []
-        self._indent = 1
+        self._indent = self._INDENT
         self._names: ChainMap[Value, str] = ChainMap()
         self._serials = itertools.count()
         self._levels = {value: self._input_level(i) for value, i in self._inputs.items()}
@@ -83,7 +85,7 @@ class LoopWriter:
         return self._stored is not None
 
     def kernel(self, rows: Int, block_rows: Int, block_columns: Int) -> tuple[str, list[Int]]:
-        self._hoist(_Level.KERNEL)
+        self._hoist_invariants()
         self._numbers |= {"rows": rows, "block_rows": block_rows}
         self._numbers |= {"columns": self._nest.columns.size, "block_columns": block_columns}
         self._line("across = (columns + block_columns - 1) // block_columns")
@@ -96,7 +98,7 @@ class LoopWriter:
         return self._source("block, begin, end")
 
     def epilogue(self) -> tuple[str, list[Int]]:
-        self._hoist(_Level.KERNEL)
+        self._hoist_invariants()
         self._region()
         return self._source("block, top, bottom, left, right")
 
@@ -109,13 +111,31 @@ class LoopWriter:
     def _region(self) -> None:
         nest = self._nest
         with self._block("for row in range(top, bottom)"):
-            indices = self._row_indices()
-            for position, name in enumerate(self._operands):
-                if position == self._out or self._levels[self._body.inputs[position].value]:
-                    self._line(f"{name}_row = {name}{self._steps(position, indices, nest.rows)}")
+            self._row_addresses()
             columns = self._block("for column in range(left, right, LANES)")
             with contextlib.nullcontext() if nest.along else columns:
                 self._passes()
+
+    def _hoist_invariants(self) -> None:
+        self._hoist(_Level.KERNEL)
+
+    def _row_addresses(self) -> None:
+        indices = self._row_indices()
+        for position, name in enumerate(self._operands):
+            if position == self._out or self._levels[self._body.inputs[position].value]:
+                self._line(f"{name}_row = {name}{self._steps(position, indices, self._nest.rows)}")
+
+    def _access(self, address: str, step: str, remaining: str) -> str:
+        return f"{address}, {step}, {remaining}"
+
+    def _across(self, function: str, total: str) -> str:
+        return f'simd.across("{function}", {total})'
+
+    @contextlib.contextmanager
+    def _along(self, index: str) -> Iterator[str]:
+        """The loop whose trips the lanes share. Yields how many of them are in use."""
+        with self._block(f"for {index} in range(0, {index}_size, LANES)"):
+            yield f"{index}_size - {index}"
 
     def _row_indices(self) -> list[str]:
         """Splits the row's number into an index for each axis."""
@@ -162,7 +182,7 @@ class LoopWriter:
                 )
                 self._is_stored = True
         if self._nest.along:
-            self._line(f'{total} = simd.across("{op.function}", {total})')
+            self._line(f"{total} = {self._across(op.function, total)}")
         if op.mean:
             self._numbers["count"] = sym.product(axis.size for axis in self._nest.reduced)
             self._line(f'{total} = simd.divide({total}, simd.filled("{wide}", count))')
@@ -177,10 +197,10 @@ class LoopWriter:
         with contextlib.ExitStack() as loops:
             for number, axis in enumerate(self._nest.reduced):
                 self._numbers[f"r{number}_size"] = axis.size
-                steps = f"r{number}_size"
                 if self._nest.along and number == len(self._nest.reduced) - 1:
-                    steps, count = f"0, r{number}_size, LANES", f"r{number}_size - r{number}"
-                loops.enter_context(self._block(f"for r{number} in range({steps})"))
+                    count = loops.enter_context(self._along(f"r{number}"))
+                else:
+                    loops.enter_context(self._block(f"for r{number} in range(r{number}_size)"))
             yield count
 
     def _hoist(self, level: _Level) -> None:
@@ -226,7 +246,7 @@ class LoopWriter:
             indices, axes = [*indices, "column"], [*axes, nest.columns]
         address = f"{self._operands[position]}_row"
         if not indices:
-            return f"{address}, 0, 1"
+            return self._access(address, "0", "1")
         address += self._steps(position, indices[:-1], axes[:-1])
         last, stride = indices[-1], axes[-1].strides[position]
         dtype = (self._result if position == self._out else self._body.inputs[position].value).dtype
@@ -234,7 +254,9 @@ class LoopWriter:
             str(stride) if stride in (0, dtype.itemsize) else self._stride(position, last, stride)
         )
         remaining = f"{'right' if last == 'column' else f'{last}_size'} - {last}"
-        return f"{address}{f' + {last} * {step}' if step != '0' else ''}, {step}, {remaining}"
+        return self._access(
+            address if step == "0" else f"{address} + {last} * {step}", step, remaining
+        )
 
     def _steps(self, position: int, indices: Sequence[str], axes: Sequence[Axis]) -> str:
         return "".join(

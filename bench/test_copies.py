@@ -1,0 +1,128 @@
+"""The gates on copies and placement that need no GPU."""
+
+from functools import partial
+
+import numba
+import numpy as np
+import pytest
+
+import thunkline as tl
+from support import assert_same, floats
+from support.random_graphs import check_random_graph
+from thunkline.abi import FLOW_ENTRY, Flow
+from thunkline.jit_kernels.copy_flows import SHARED_LIMIT, SPILL_ALIGNMENT, size_copy_flows
+
+
+@pytest.fixture
+def warm_call(simulator, benchmark):
+    """The driver's counts for a second call that takes 64 small host tensors into 16 launches."""
+
+    def sums(*tensors):
+        return tuple(a * b + c * d for a, b, c, d in zip(*[iter(tensors)] * 4, strict=True))
+
+    tensors = [floats(4, seed=seed) for seed in range(64)]
+    executable, out = tl.jit(sums, device="cuda"), tuple(np.empty(4, np.float32) for _ in range(16))
+    assert (
+        sum(
+            task.stream == "cuda:0 compute" and bool(task.writes)
+            for task in executable.explain(*tensors).tasks
+        )
+        == 16
+    )
+    executable(*tensors[::-1], out=out)
+    simulator.calls.clear()
+    benchmark.pedantic(executable, tensors, {"out": out})
+    assert_same(out, sums(*tensors))
+    return simulator.calls
+
+
+@pytest.mark.simulator
+def test_64_tensors_into_16_launches(gate, warm_call):
+    assert warm_call["H2D"]
+    gate.require(warm_call["H2D"], at_most=1, note="host-to-device transfers")
+
+
+@pytest.mark.simulator
+def test_warm_call_with_out(gate, warm_call):
+    def count(*parts):
+        return sum(n for name, n in warm_call.items() if any(part in name for part in parts))
+
+    gate.require(count("Alloc", "Create", "Instantiate"), at_most=0, note="driver allocations")
+    gate.require(count("Launch", "Memcpy"), at_most=1, note="launches")
+    gate.require(count("Synchronize"), at_most=1, note="waits by the host")
+    assert warm_call["cuGraphLaunch"] == 1
+
+
+@pytest.mark.slow
+def test_1000_random_graphs(gate, benchmark, monkeypatch):
+    monkeypatch.setenv("THUNKLINE_VERIFY", "1")
+
+    def differs(seed):
+        try:
+            check_random_graph(seed)
+        except AssertionError:
+            return True
+        return False
+
+    wrong = benchmark.pedantic(lambda: list(filter(differs, range(1000))))
+    gate.require(len(wrong), at_most=0, note=f"differ from the CPU's result {wrong or ''}")
+
+
+@numba.njit("(int64, int64, int64)")
+def compiled_sizing(entries, count, registers):
+    size_copy_flows(entries, count, registers)
+
+
+def reference_sizing(entries, registers):
+    shared, large, budget = 0, [], 0
+    for size_at, alignment, resident, fresh, result, _ in entries:
+        size, budget = registers[size_at], budget if fresh < 0 else fresh
+        spent = -(-size // alignment) * alignment
+        if resident or not size:
+            registers[result : result + 2] = 1 if resident else 0, 0
+        elif size >= SHARED_LIMIT:
+            large.append((size, result))
+        else:
+            inlined = spent <= budget
+            step = alignment if inlined else SPILL_ALIGNMENT
+            offset = -(-shared // step) * step
+            registers[result : result + 2] = 2 if inlined else 3, offset
+            shared, budget = offset + size, budget - spent * inlined
+    registers[0] = registers[1] = shared
+    for size, result in large:
+        offset = -(-registers[1] // SPILL_ALIGNMENT) * SPILL_ALIGNMENT
+        registers[result : result + 2] = 4, offset
+        registers[1] = offset + size
+
+
+def test_sizing_4096_copy_flow_entries(gate):
+    count, generator = 4096, np.random.default_rng(0)
+    entries, registers = np.zeros(count, FLOW_ENTRY), np.zeros(2 + 3 * count, np.int64)
+    entries["size"], entries["result"] = 2 + 3 * np.arange(count), 3 + 3 * np.arange(count)
+    entries["alignment"], entries["resident"] = 8, generator.random(count) < 0.1
+    entries["budget"] = np.where(np.arange(count) % 4, -1, 128)
+    registers[entries["size"]] = generator.choice([0, 4, 8, 40, 100, 1000, 100_000], count)
+    rows, numbers = entries.tolist(), registers.tolist()
+    ours = partial(compiled_sizing, entries.ctypes.data, count, registers.ctypes.data)
+    gate.compare(ours, partial(reference_sizing, rows, numbers), at_most=1 / 20, calls=50)
+    assert registers.tolist() == numbers
+    assert set(registers[entries["result"]]) == set(Flow)
+
+
+def test_copy_ranges_on_the_host(gate):
+    count, size, generator = 4096, 256, np.random.default_rng(0)
+    source = generator.integers(0, 256, count * size, np.uint8)
+    target, expected = np.zeros_like(source), np.zeros_like(source)
+    ranges = (
+        generator.permutation(count) * size,
+        generator.permutation(count) * size,
+        np.full(count, size),
+    )
+    rows = np.transpose(ranges).tolist()
+
+    def slices():
+        for to, start, length in rows:
+            expected[to : to + length] = source[start : start + length]
+
+    gate.compare(partial(tl.copy_ranges, target, source, *ranges), slices, at_most=1 / 20, calls=50)
+    assert_same(target, expected)

@@ -1,0 +1,1 @@
+"""The CUDA back end. Everything reaches a GPU through one table of driver functions."""

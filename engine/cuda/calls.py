@@ -1,0 +1,176 @@
+"""Calls that involve device arrays or a stream. They return without waiting for device results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...abi import Call, Request
+from ...errors import UnsupportedError
+from ...graph.ir import CPU
+from ...graph.tracing import tree
+from ...graph.tracing.tree import Tree
+from .. import vetting
+from ..frames import Frame
+from . import arrays
+from .arrays import OnGpu
+from .driver import LEGACY_STREAM
+from .flights import Flights
+from .segments import take_fault
+
+
+@dataclass(frozen=True)
+class Residency:
+    """The family of a call with arrays on GPUs: where each input and each array of `out=` lies."""
+
+    family: Any
+    inputs: tuple[str, ...]
+    out: Tree
+    out_devices: tuple[str, ...]
+
+    @property
+    def first_gpu(self) -> str | None:
+        return next((device for device in self.inputs + self.out_devices if device != CPU), None)
+
+    def output_devices(self, result: Tree, aliases: dict[int, int], count: int) -> list[str]:
+        given = self.out_devices and tree.leaves_like(
+            result, tree.unflatten(self.out, iter(self.out_devices))
+        )
+        if given and all(isinstance(device, str) for device in given):
+            return given
+        default = next((device for device in self.inputs if device != CPU), CPU)
+        return [self.inputs[aliases[i]] if i in aliases else default for i in range(count)]
+
+
+def _devices(items: Sequence[Any]) -> tuple[str, ...]:
+    return tuple([item.device if type(item) is OnGpu else CPU for item in items])
+
+
+def stand_ins(items: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([item.stand_in if type(item) is OnGpu else item for item in items])
+
+
+#: `Executable._enter`.
+Enter = Callable[[Frame, Any, tuple[Any, ...], tuple[Any, ...], Any, int], Any]
+
+
+class GpuCalls:
+    """An executable's frames for such calls, which stay busy after a call has returned."""
+
+    def __init__(self, new_frame: Callable[[], Frame]) -> None:
+        self.flights = Flights()
+        self._new_frame = new_frame
+        self._frames: list[Frame] = []
+        self._families: dict[Residency, Residency] = {}
+
+    def family(
+        self, family: Any, leaves: Sequence[Any], out: Tree = None, targets: Sequence[Any] = ()
+    ) -> Any:
+        residency = Residency(family, _devices(leaves), out, _devices(targets))
+        if {*residency.inputs, *residency.out_devices} <= {CPU}:
+            return family
+        return self._families.setdefault(residency, residency)
+
+    def trim(self) -> None:
+        self.flights.land(wait=True)
+        self._frames = []
+
+    def run(self, enter: Enter, family: Any, leaves: tuple[Any, ...], out: Any, stream: Any) -> Any:
+        chosen = None if stream is None else arrays.stream_handle(stream)
+        targets: list[Any] = []
+        structure = tree.flatten(out, targets)
+        targets = [arrays.on_gpu(target) or target for target in targets]
+        family, inputs = self.family(family, leaves, structure, targets), stand_ins(leaves)
+        self.flights.land()
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            frame = self._new_frame()
+        lent = False
+        try:
+            enter(frame, family, leaves, inputs, None, Request.BIND_ONLY | Request.VETTED)
+            plan = frame.instance.plan
+            if plan.stream_device is None:
+                raise UnsupportedError("stream=: a call on the CPU has no stream")
+            given = [item for item in (*leaves, *targets) if type(item) is OnGpu]
+            running = chosen or (given and given[0].stream) or LEGACY_STREAM
+            if out is None:
+                outputs = self._new_outputs(frame, leaves, running)
+                out = tree.unflatten(plan.result, (getattr(o, "source", o) for o in outputs))
+                given += [output for output in outputs if isinstance(output, OnGpu)]
+                flat = stand_ins(outputs)
+            else:
+                flat = vetting.flat_out(
+                    frame.instance, tree.unflatten(structure, iter(stand_ins(targets)))
+                )
+            self._begin(frame, running, given)
+            result = enter(frame, family, leaves, inputs, flat, Request.FLAT_OUT)
+            if type(result) is list:
+                frame.finish()
+            lent = self._end(frame, running, given, chosen is None)
+            return out
+        finally:
+            if not lent:
+                self._frames.append(frame)
+
+    @staticmethod
+    def _new_outputs(frame: Frame, leaves: Sequence[Any], stream: int) -> list[Any]:
+        model = next((leaf.source for leaf in leaves if isinstance(leaf, OnGpu)), None)
+        outputs = []
+        for parameter, shape in zip(
+            frame.instance.plan.schedule.outputs, frame.instance.output_shapes, strict=True
+        ):
+            if parameter.alias is not None:
+                outputs.append(leaves[parameter.alias])
+            elif parameter.device == CPU:
+                outputs.append(np.empty(shape, parameter.type.dtype))
+            else:
+                array = arrays.new_like(
+                    model, shape, parameter.type.dtype, parameter.device, stream
+                )
+                outputs.append(arrays.on_gpu(array))
+        return outputs
+
+    def _begin(self, frame: Frame, running: int, given: Sequence[OnGpu]) -> None:
+        """Puts the call behind its arguments' producers, and behind the frame's last call."""
+        main = frame.instance.plan.stream_device
+        for device, state in frame.gpus.items():
+            stream = running if device == main else state.own_stream
+            self.flights.order(
+                state.gpu, (item.stream for item in given if item.device == device), [stream]
+            )
+            # If the event has since been used again, this only waits for more.
+            if frame.last_event and frame.last_stream != stream:
+                state.gpu.call(Call.cuStreamWaitEvent, stream, frame.last_event, 0)
+            state.record["stream"] = stream
+
+    def _end(self, frame: Frame, running: int, given: Sequence[OnGpu], hands_back: bool) -> bool:
+        """Returns whether the frame is out of use until the GPU is done."""
+        plan = frame.instance.plan
+        assert plan.stream_device is not None
+        state = frame.gpus[plan.stream_device]
+        if hands_back:
+            self.flights.order(
+                state.gpu,
+                [running],
+                (item.stream for item in given if item.device == state.gpu.name),
+            )
+        # The next call's work follows this one's on the GPU, but the host could not wait so.
+        lent = plan.needs_host_memory
+        landed = functools.partial(_landed, frame, self._frames if lent else [])
+        event = self.flights.add(state.gpu, running, given, landed)
+        frame.last_event, frame.last_stream = (0, 0) if lent else (event, running)
+        if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
+            self.flights.land(wait=True)
+        return lent
+
+
+def _landed(frame: Frame, idle: list[Frame]) -> None:
+    idle.append(frame)
+    for state in frame.gpus.values():
+        if fault := take_fault(state.record):
+            raise fault

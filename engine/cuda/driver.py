@@ -1,0 +1,195 @@
+"""The table of driver functions, real or simulated, and the GPUs behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...abi import MOST_GPUS, Call
+from ...errors import DeviceError, OutOfMemoryError, ThunklineError
+from ..routines import COMPILE_LOCK
+from ..tasks import ordinal_of
+
+#: The stream that work goes to when a library names none.
+LEGACY_STREAM = 1
+NOT_READY = 600
+
+# Some functions have other signatures in later versions.
+_API_VERSION = 12000
+_OUT_OF_MEMORY = 2
+#: After these the context is lost, and every call fails.
+STICKY = {700, 702, 710, *range(714, 720)}
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_DEVICE_ORDINAL = 9
+_PORTABLE_AND_MAPPED = 3
+_NON_BLOCKING, _NO_TIMING = 1, 2
+
+_ADVICE = "set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
+
+
+class Driver:
+    def __init__(self, addresses: Sequence[int], simulator: Any = None) -> None:
+        self.table, self.simulator = np.array(addresses, np.int64), simulator
+        self._functions = [ctypes.CFUNCTYPE(ctypes.c_int)(address) for address in addresses]
+        self._gpus: dict[str, Gpu] = {}
+        self._process = os.getpid()
+        self.call(Call.cuInit, 0)
+        self.count = min(self.get(Call.cuDeviceGetCount), MOST_GPUS)
+
+    def attempt(self, function: Call, *arguments: int) -> int:
+        return self._functions[function](*map(ctypes.c_void_p, arguments))
+
+    def call(self, function: Call, *arguments: int) -> None:
+        if status := self.attempt(function, *arguments):
+            raise self.error(function.name, status)
+
+    def get(self, function: Call, *arguments: int) -> int:
+        """Calls a function whose first parameter points to its result."""
+        result = ctypes.c_int64()
+        self.call(function, ctypes.addressof(result), *arguments)
+        return result.value
+
+    def error(self, place: str, status: int) -> ThunklineError:
+        name = ctypes.c_char_p()
+        self.attempt(Call.cuGetErrorName, status, ctypes.addressof(name))
+        message = f"{place}: {(name.value or b'CUDA error').decode()} ({status})"
+        if self.simulator and self.simulator.last_problem:
+            message += f": {self.simulator.last_problem}"
+        if status in STICKY:
+            message += "; this or earlier work broke the CUDA context, so restart the process"
+        return (OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError)(message)
+
+    def gpu(self, device: str) -> Gpu:
+        if device not in self._gpus:
+            if ordinal_of(device) >= self.count:
+                raise DeviceError(f'device "{device}": expected an ordinal below {self.count}')
+            with COMPILE_LOCK:
+                self._gpus[device] = self._gpus.get(device) or Gpu(self, device)
+        return self._gpus[device]
+
+    def device_of(self, address: int) -> str:
+        """An empty array has no address, and so counts as being on the first GPU."""
+        if not address:
+            return "cuda:0"
+        with self.gpu("cuda:0").current():
+            return f"cuda:{self.get(Call.cuPointerGetAttribute, _DEVICE_ORDINAL, address)}"
+
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child must leave its parent's resources alone."""
+        return os.getpid() != self._process
+
+
+class Gpu:
+    """A device's primary context, which Numba, CuPy and PyTorch use too."""
+
+    def __init__(self, driver: Driver, name: str) -> None:
+        self.driver, self.name = driver, name
+        handle = driver.get(Call.cuDeviceGet, ordinal_of(name))
+        attribute = functools.partial(driver.get, Call.cuDeviceGetAttribute)
+        self.capability = attribute(_CAPABILITY_MAJOR, handle), attribute(_CAPABILITY_MINOR, handle)
+        self.context = driver.get(Call.cuDevicePrimaryCtxRetain, handle)
+        #: The shape of the built-in kernels' grids. A simulated thread is one of Python's.
+        self.threads = 4 if driver.simulator else 256
+        self.most_blocks = attribute(_MULTIPROCESSORS, handle) * (2 if driver.simulator else 16)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        self.driver.call(Call.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            popped = ctypes.c_int64()
+            self.driver.attempt(Call.cuCtxPopCurrent, ctypes.addressof(popped))
+
+    def call(self, function: Call, *arguments: int) -> None:
+        with self.current():
+            self.driver.call(function, *arguments)
+
+    def allocate(self, size: int, *, pinned: bool = False) -> Handle:
+        try:
+            if pinned:
+                return Handle(
+                    self,
+                    Call.cuMemFreeHost,
+                    Call.cuMemHostAlloc,
+                    max(size, 1),
+                    _PORTABLE_AND_MAPPED,
+                )
+            return Handle(self, Call.cuMemFree, Call.cuMemAlloc, max(size, 1))
+        except OutOfMemoryError as error:
+            where = "pinned memory" if pinned else self.name
+            raise OutOfMemoryError(f"{where} cannot give {size:,} bytes") from error
+
+    def new_stream(self) -> Handle:
+        return Handle(self, Call.cuStreamDestroy, Call.cuStreamCreate, _NON_BLOCKING)
+
+    def new_event(self) -> Handle:
+        return Handle(self, Call.cuEventDestroy, Call.cuEventCreate, _NO_TIMING)
+
+    def copy_now(self, target: int, source: int, size: int) -> None:
+        # From pageable memory the copy may return before its bytes have arrived.
+        with self.current():
+            self.driver.call(Call.cuMemcpy, target, source, size)
+            self.driver.call(Call.cuStreamSynchronize, LEGACY_STREAM)
+
+    def release(self, function: Call, value: int) -> None:
+        """Errors are dropped: this runs in finalizers, and the next call reports a lost context."""
+        if value and not self.driver.is_inherited:
+            with contextlib.suppress(ThunklineError):
+                self.call(function, value)
+
+
+class Handle:
+    """Memory, a stream or an event, which lives as long as this object."""
+
+    def __init__(self, gpu: Gpu, destroy: Call, create: Call, *arguments: int) -> None:
+        with gpu.current():
+            self.value = gpu.driver.get(create, *arguments)
+        weakref.finalize(self, gpu.release, destroy, self.value).atexit = False
+
+
+def is_simulated() -> bool:
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
+def driver() -> Driver:
+    with COMPILE_LOCK:
+        return _driver()
+
+
+@functools.cache
+def _driver() -> Driver:
+    if is_simulated():
+        from .simulator import SimulatedDriver
+
+        simulator = SimulatedDriver()
+        return Driver(simulator.addresses, simulator)
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise DeviceError(f"CUDA needs the cuda extra: install thunkline[cuda], or {_ADVICE}")
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+        return Driver([_look_up(library, function.name) for function in Call])
+    except (OSError, AttributeError, DeviceError) as error:
+        raise DeviceError(
+            f"CUDA needs a GPU and NVIDIA's driver ({error}); or {_ADVICE}"
+        ) from error
+
+
+def _look_up(library: ctypes.CDLL, name: str) -> int:
+    address, outcome = ctypes.c_void_p(), ctypes.c_int()
+    flags = ctypes.c_uint64(0)
+    library.cuGetProcAddress_v2(
+        name.encode(), ctypes.byref(address), _API_VERSION, flags, ctypes.byref(outcome)
+    )
+    if not address.value:  # A missing function comes back as success.
+        raise DeviceError(f"the driver lacks {name}")
+    return address.value

@@ -1,0 +1,257 @@
+"""The CUDA kernels, as the registry sees them: each turns a node into launches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...abi import MOST_PARAMETERS, Allocation
+from ...errors import KernelError
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.symbolic import Int
+from ...jit_kernels import arguments as blocks
+from .. import thunks
+from ..axes import Axis, axes_of, merged
+from ..loop_source import LoopWriter
+from ..loops import as_fused, nest_of
+from ..lowering import Lowering
+from ..registry import COMPLEX, REAL, Format, kernel_for
+from ..routines import define_from
+from ..tasks import ByValue, Launch, Slice, Word, record
+from ..user_kernels import prepare_call
+from . import images
+from .driver import driver
+from .segments import fault_words
+
+# Numba has no float16 scalars.
+_DTYPES = [dtype for dtype in REAL if dtype != np.float16]
+
+
+def _launch(
+    image: images.Image, device: str, arguments: Sequence[Word], count: Int, threads: Int = 0
+) -> Launch:
+    """A built-in kernel over `count` threads' work, or with `threads`, over `count` blocks'."""
+    gpu = driver().gpu(device)
+    needed = sym.ceil_divide(count, gpu.threads) if threads == 0 else count
+    grid, block = sym.minimum(needed, gpu.most_blocks), gpu.threads if threads == 0 else threads
+    return Launch(
+        image=image, device=device, arguments=arguments, grid=(grid, 1, 1), block=(block, 1, 1)
+    )
+
+
+def _emit(
+    lowering: Lowering, node: Any, launch: Launch, reads: Sequence[Slice], out: Slice
+) -> Slice:
+    launch.name, launch.reads, launch.writes = node.op.name, reads, [out]
+    lowering.emit(launch)
+    return out
+
+
+def _flat(axes: Sequence[Axis]) -> list[Int]:
+    return [number for axis in axes for number in (axis.size, *axis.strides)]
+
+
+def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Launch:
+    head = record(
+        blocks.GPU_COPY,
+        source=source,
+        target=target,
+        width=target.dtype.itemsize,
+        count=target.count,
+    )
+    image = images.built_in("memcpy", "copy", blocks.GPU_COPY, 3 * len(axes))
+    return _launch(image, target.device, head + _flat(axes), only_if * target.count)
+
+
+thunks.COPIERS["cuda"] = _copy
+
+
+@kernel_for(ops.Iota, device="cuda", dtypes=[np.int64])
+def lower_iota(lowering: Lowering, node: Any) -> Slice:
+    out = Slice.new(node.output.type, node.device)
+    arguments = [*record(blocks.IOTA, out=out, count=out.count), 0]
+    image = images.built_in("memcpy", "iota", blocks.IOTA)
+    return _emit(lowering, node, _launch(image, node.device, arguments, out.count), [], out)
+
+
+@kernel_for(ops.Gather, device="cuda", formats=[Format.DENSE])
+def lower_gather(lowering: Lowering, node: Any, table: Slice, indices: Slice) -> Slice:
+    rows, axis = Slice.new(node.output.type, node.device), node.op.axis
+    fault, place = fault_words(node.device, node.place)
+    arguments = record(
+        blocks.GPU_GATHER,
+        table=table,
+        indices=indices,
+        rows=rows,
+        outer=sym.product(table.shape[:axis]),
+        count=indices.count,
+        limit=table.shape[axis],
+        units=sym.product(table.shape[axis + 1 :]),
+        fault=fault,
+        place=place,
+    )
+    image = images.built_in("memcpy", "gather", blocks.GPU_GATHER, 1, table.dtype.itemsize)
+    launch = _launch(image, node.device, [*arguments, 0], sym.maximum(rows.count, indices.count))
+    return _emit(lowering, node, launch, [table, indices], rows)
+
+
+@kernel_for(ops.MatMul, device="cuda", dtypes=["float32", "float64", "int32", "int64"])
+def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice) -> Slice:
+    out = Slice.new(node.output.type, node.device)
+    *batch, rows, columns = out.shape
+    a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
+    axes = merged(axes_of(tuple(batch), [a.strides, b.strides])) or [Axis(1, (0, 0))]
+    matrices, side = sym.product(batch), int(driver().gpu(node.device).threads ** 0.5)
+    arguments = record(
+        blocks.GPU_MATMUL,
+        a=a,
+        b=b,
+        out=out,
+        matrices=matrices,
+        rows=rows,
+        columns=columns,
+        depth=a.shape[-1],
+        **dict(
+            zip(
+                ("a_down", "a_across", "b_down", "b_across"),
+                a.strides[-2:] + b.strides[-2:],
+                strict=True,
+            )
+        ),
+    )
+    image = images.built_in(
+        "cooperative", "matmul", blocks.GPU_MATMUL, 3 * len(axes), out.dtype.name, side
+    )
+    tile = side * blocks.GPU_MICRO_TILE
+    tiles = matrices * sym.ceil_divide(rows, tile) * sym.ceil_divide(columns, tile)
+    launch = _launch(image, node.device, arguments + _flat(axes), tiles, side * side)
+    return _emit(lowering, node, launch, [a, b], out)
+
+
+class _ThreadWriter(LoopWriter):
+    """The CPU's loop body, with a thread for each lane. A block shares a row to reduce it."""
+
+    _INDENT = 2
+
+    def body(self, rows: Int) -> tuple[str, list[str], list[Int]]:
+        self._hoist_invariants()
+        self._numbers |= {"rows": rows, "columns": self._nest.columns.size}
+        if self._nest.along:
+            header = "for row in range(block, rows, blocks)"
+        else:
+            header = "for index in range(block * lanes + lane, rows * columns, blocks * lanes)"
+        with self._block(header):
+            if not self._nest.along:
+                self._line("row, column = index // columns, index % columns")
+            self._row_addresses()
+            self._passes()
+        names = [*self._operands, *self._numbers]
+        reducers = {
+            node.op.function for node in self._body.nodes if isinstance(node.op, ops.Reduce)
+        }
+        lines = [
+            "from .cuda.cooperative import reducer\n\n",
+            "def kernel(simd, device):",
+            *(f'    across_{name} = reducer(simd, device, "{name}")' for name in sorted(reducers)),
+            "\n    def body(block, blocks, lane, lanes, args, unused):",
+            *(f"        {name} = args.{name}" for name in names),
+            *self._lines,
+            "\n    return body\n",
+        ]
+        return "\n".join(lines), names, list(self._numbers.values())
+
+    def _access(self, address: str, step: str, remaining: str) -> str:
+        return address
+
+    def _across(self, function: str, total: str) -> str:
+        return f"across_{function}({total}, lane, lanes)"
+
+    @contextlib.contextmanager
+    def _along(self, index: str) -> Iterator[str]:
+        with self._block(f"for {index} in range(lane, {index}_size, lanes)"):
+            yield ""
+
+
+@kernel_for(
+    ops.Fused,
+    ops.Elementwise,
+    ops.Cast,
+    ops.Reduce,
+    ops.Softmax,
+    ops.LayerNorm,
+    device="cuda",
+    dtypes=_DTYPES,
+)
+def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
+    op, inputs = as_fused(lowering, node, operands)
+    out = Slice.new(node.output.type, node.device)
+    nest = nest_of(op, [*inputs, out])
+    writer, rows = _ThreadWriter(op.body, nest), sym.product(axis.size for axis in nest.rows)
+    source, names, numbers = writer.body(rows)
+    if not writer.uses_output_as_scratch:
+        out = lowering.reusing(inputs, node.output)
+    image = images.BuiltIn(
+        op.name, source, True, lambda *given: define_from(source)(*given), tuple(names), 1
+    )
+    arguments: list[Word] = [*inputs, out, *numbers, 0]
+    if not nest.along:
+        launch = _launch(image, node.device, arguments, rows * nest.columns.size)
+        return _emit(lowering, node, launch, inputs, out)
+    # A few elements for each thread: more threads would mostly wait at the barriers.
+    usual, length = driver().gpu(node.device).threads, nest.reduced[-1].size
+    threads: Int = max(usual // 8, 2)
+    for wider in usual // 2, usual, usual * 4:
+        threads = sym.select(sym.at_most(4 * wider, length), wider, threads)
+    return _emit(lowering, node, _launch(image, node.device, arguments, rows, threads), inputs, out)
+
+
+@kernel_for(ops.CudaKernelCall, device="cuda", dtypes=[*_DTYPES, *COMPLEX], formats=[Format.DENSE])
+def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+    # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
+    ready = [
+        lowering.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
+        for x in operands
+    ]
+    op, call = node.op, prepare_call(lowering, node, ready)
+    arguments: list[Word | ByValue] = []
+    for position in call.passed:
+        slice_ = call.slices[position] if isinstance(position, int) else None
+        if slice_ is None or (call.parameters[position].is_scalar and slice_.dtype.kind == "c"):
+            raise KernelError(f"{node.place}: expected arrays and real numbers as arguments")
+        if call.parameters[position].is_scalar:
+            arguments.append(ByValue(slice_))
+        else:
+            arguments += [
+                0,
+                0,
+                slice_.count,
+                slice_.dtype.itemsize,
+                slice_,
+                *slice_.shape,
+                *slice_.strides,
+            ]
+    if len(arguments) > MOST_PARAMETERS:
+        raise KernelError(f"{node.place}: expected at most {MOST_PARAMETERS} words of arguments")
+    threads = sym.product(op.block)
+    fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
+    lowering.graph.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
+    # The driver takes 32-bit sizes.
+    for size in (*op.grid, op.shared_bytes):
+        lowering.graph.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
+    content = f"{call.digest} {call.types}"
+    image = images.UserImage(op.name, content, call.shareable, op.function, call.types, node.place)
+    launch = Launch(
+        image=image, arguments=arguments, grid=op.grid, block=op.block, shared_bytes=op.shared_bytes
+    )
+    launch.name, launch.device, launch.reads, launch.writes = (
+        op.name,
+        node.device,
+        call.reads,
+        call.writes,
+    )
+    lowering.emit(launch)
+    return call.writes

@@ -1,0 +1,47 @@
+"""Ops about where a value lives. Devices are named "cpu" and "cuda:N"."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...errors import InputError
+from ..ir import CPU, Node, Op, Value
+from ..shapes import Require, TensorType
+
+
+def device_name(device: object, place: str) -> str:
+    if device == CPU:
+        return CPU
+    if not isinstance(device, str) or not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
+        raise InputError(f'{place}: expected "cpu", "cuda" or "cuda:N", got {device!r}')
+    return f"cuda:{int(match[1] or 0)}"
+
+
+@dataclass(frozen=True)
+class _Placing(Op):
+    device: str
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+    def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
+        return contents[0]
+
+
+@dataclass(frozen=True)
+class OnDevice(_Placing):
+    """Asks that its operand be computed on `device`. Placement removes it."""
+
+
+@dataclass(frozen=True)
+class DeviceCopy(_Placing):
+    """Its operand on `device`. Before placement, `source` asks where that is computed."""
+
+    source: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "device_copy"

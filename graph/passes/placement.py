@@ -1,0 +1,152 @@
+"""Gives each node a device, and joins the devices by as few copies as will do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .. import ops
+from ..ir import CPU, Graph, Node, Value
+from .cleanup import remove_dead_nodes
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What placement needs to know of the devices."""
+
+    default: str
+    #: Where a CUDA kernel runs if nothing else says.
+    gpu: str
+    outputs: Sequence[str]
+    has_kernel: Callable[[Node, str], bool]
+
+
+def place(graph: Graph, machine: Machine) -> bool:
+    before = _outline(graph)
+    _assign(graph, machine)
+    _Router(graph).route(machine.outputs)
+    remove_dead_nodes(graph)
+    return _outline(graph) != before
+
+
+def _outline(graph: Graph) -> list[object]:
+    return [(node, node.device, node.inputs) for node in graph.nodes] + [graph.results]
+
+
+def _computes(node: Node) -> bool:
+    return not isinstance(node.op, ops.View | ops.Scalars | ops.OnDevice | ops.DeviceCopy)
+
+
+def _producer(value: Value) -> Node | None:
+    """The node that computes or copies the memory behind `value`."""
+    while isinstance(value.op, ops.View | ops.OnDevice):
+        [value] = value.operands
+    return value.node
+
+
+def _assign(graph: Graph, machine: Machine) -> None:
+    """By strength: what is asked, what follows a copy, what the readers share, the default."""
+    chosen = {node: node.device for node in graph.nodes if node.device and _computes(node)}
+    for node in graph.nodes:
+        op = node.op
+        asked = op.device if isinstance(op, ops.OnDevice) else getattr(op, "source", None)
+        if asked and (producer := _producer(node.inputs[0])):
+            chosen.setdefault(producer, asked)
+
+    copied: dict[Node | None, str] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.DeviceCopy):
+            copied[node] = node.op.device
+        elif node not in chosen and _computes(node):
+            sources = (copied.get(_producer(value)) for value in node.inputs)
+            if device := next(filter(None, sources), None):
+                copied[node] = chosen[node] = device
+
+    readers: defaultdict[Node | None, set[str]] = defaultdict(set)
+    for value in graph.results:
+        readers[_producer(value)].add(machine.default)
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.View | ops.OnDevice | ops.Scalars):
+            continue
+        shared = next(iter(readers[node])) if len(readers[node]) == 1 else machine.default
+        device = chosen.get(node, shared) if _computes(node) else machine.default
+        for value in node.inputs:
+            readers[_producer(value)].add(device)
+        if _computes(node):
+            node.device = _with_kernel(node, device, machine)
+
+
+def _with_kernel(node: Node, device: str, machine: Machine) -> str:
+    other = machine.gpu if device == CPU else CPU
+    if machine.has_kernel(node, device) or not machine.has_kernel(node, other):
+        return device
+    if other == CPU:
+        node.place += f", on the CPU for lack of a kernel on {device}"
+    return other
+
+
+class _Router:
+    """Rebuilds the graph with the copies that its readers need, and no others.
+
+    Every copy starts from the original, so a chain collapses and a round trip cancels.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._originals: dict[Value, Value] = {}
+        #: None for constants and sizes, which lowering puts wherever they are read.
+        self._homes: dict[Value, str | None] = {s.value: s.device for s in graph.inputs}
+        self._copies: dict[tuple[Value, str], Value] = {}
+
+    def route(self, output_devices: Sequence[str]) -> None:
+        graph = self._graph
+        nodes, graph.nodes = graph.nodes, []
+        for node in nodes:
+            self._route(node)
+        graph.place = "the outputs"
+        graph.outputs = list(map(self._bring, graph.outputs, output_devices))
+        graph.updates = {
+            i: self._bring(v, graph.inputs[i].device) for i, v in graph.updates.items()
+        }
+
+    def _route(self, node: Node) -> None:
+        self._graph.place, op = node.place, node.op
+        # A view of a copy stays one if an earlier placement made it.
+        if not (isinstance(op, ops.View) and node.device):
+            node.inputs = tuple(self._originals.get(value, value) for value in node.inputs)
+        if isinstance(op, ops.OnDevice | ops.DeviceCopy):
+            [source] = node.inputs
+            self._originals[node.output] = source
+            if isinstance(op, ops.OnDevice) or self._homes.get(source) in (None, op.device):
+                return
+            node.device = op.device
+            if self._copies.setdefault((source, op.device), node.output) is not node.output:
+                return
+        elif isinstance(op, ops.View):
+            node.device = self._homes.get(node.inputs[0])
+        elif node.device:
+            hosted = op.host_operands(node)
+            wanted = (CPU if i in hosted else node.device for i in range(len(node.inputs)))
+            node.inputs = tuple(map(self._bring, node.inputs, wanted))
+        self._homes |= dict.fromkeys(node.outputs, node.device)
+        self._graph.nodes.append(node)
+
+    def _bring(self, value: Value, device: str) -> Value:
+        value = self._originals.get(value, value)
+        if self._homes.get(value) in (None, device):
+            return value
+        if (value, device) not in self._copies:
+            op, source = value.op, value.operands[:1]
+            # A view is taken on arrival, so that all views share one copy. But a slice alone is
+            # less to move, unless the whole is there already.
+            if isinstance(op, ops.View) and (
+                not isinstance(op, ops.Slice) or (*source, device) in self._copies
+            ):
+                copy = self._graph.add(op, self._bring(source[0], device))
+            else:
+                copy = self._graph.add(ops.DeviceCopy(device), value)
+            assert copy.node is not None
+            copy.node.device = self._homes[copy] = device
+            self._copies[value, device] = copy
+        return self._copies[value, device]

@@ -1,0 +1,6 @@
+"""The CUDA kernels.
+
+Each is written over a few primitives, which it is given as `simd`: the intrinsics of
+`primitives.py` for a GPU, or the plain Python of `simulated.py` for Numba's simulator. So both
+run the same alignment and tiling logic.
+"""

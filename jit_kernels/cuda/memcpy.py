@@ -1,0 +1,140 @@
+"""Bodies of the CUDA kernels that move bytes.
+
+A body takes its block's number, the count of blocks, its thread's number in the block and the count
+of those, so any grid will do. `device` compiles a helper.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...abi import WORD
+from ..arguments import TILE_BYTES
+
+Body = Callable[..., None]
+
+
+def _span_copy(simd: Any, device: Any) -> Any:
+    @device
+    def copy(target: int, source: int, size: int, thread: int, threads: int) -> None:
+        """Stores are 128 bits wide at any alignment: a source that is out of step is shifted."""
+        head = -target & 15
+        skew = (source + head) & 15
+        # Shifting reads the whole words on both sides, which must lie inside the source.
+        if skew > head:
+            head += 16
+        spare = 16 - skew if skew else 0
+        wide = (size - head - spare) >> 4 if size >= head + spare else 0
+        if head > size:
+            head = size
+        for index in range(thread, wide, threads):
+            at = source + head + 16 * index - skew
+            low, high = simd.load_wide(at)
+            if skew:
+                third, fourth = simd.load_wide(at + 16)
+                if skew >= 8:
+                    low, high, third = high, third, fourth
+                bits = (skew & 7) * 8
+                low, high = simd.funnel(low, high, bits), simd.funnel(high, third, bits)
+            simd.store_wide(low, high, target + head + 16 * index)
+        for index in range(thread, size - 16 * wide, threads):
+            offset = index if index < head else index + 16 * wide
+            simd.store(simd.load("uint8", source + offset), target + offset)
+
+    return copy
+
+
+def _element_move(simd: Any, device: Any) -> Any:
+    @device
+    def move(target: int, source: int, width: int) -> None:
+        misalignment = target | source | width
+        if misalignment & 7 == 0:
+            for offset in range(0, width, 8):
+                simd.store(simd.load("int64", source + offset), target + offset)
+        elif misalignment & 3 == 0:
+            for offset in range(0, width, 4):
+                simd.store(simd.load("int32", source + offset), target + offset)
+        else:
+            for offset in range(width):
+                simd.store(simd.load("uint8", source + offset), target + offset)
+
+    return move
+
+
+def copy(simd: Any, device: Any) -> Body:
+    """Contiguous and strided copies, and fills, which are copies whose source does not move."""
+    span, move = _span_copy(simd, device), _element_move(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+        thread, threads, width = block * lanes + lane, blocks * lanes, args.width
+        if axes[-3] == args.count and axes[-2] == width and axes[-1] == width:
+            if args.target != args.source:
+                span(args.target, args.source, args.count * width, thread, threads)
+            return
+        for index in range(thread, args.count, threads):
+            source, target, rest = args.source, args.target, index
+            for axis in range(len(axes) - 3, 0, -3):
+                source += rest % axes[axis] * axes[axis + 1]
+                target += rest % axes[axis] * axes[axis + 2]
+                rest //= axes[axis]
+            move(target + rest * axes[2], source + rest * axes[1], width)
+
+    return body
+
+
+def ranges(simd: Any, device: Any) -> Body:
+    """Blocks take tiles, not ranges, so skewed sizes still keep every block busy."""
+    span = _span_copy(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        column = args.count * WORD
+        for tile in range(block, args.tiles, blocks):
+            # The last range that starts at or before this tile. Those before it may be empty.
+            low, high = 0, args.count
+            while high - low > 1:
+                middle = (low + high) >> 1
+                if simd.load("int64", args.table + 3 * column + middle * WORD) <= tile:
+                    low = middle
+                else:
+                    high = middle
+            entry = args.table + low * WORD
+            start = (tile - simd.load("int64", entry + 3 * column)) * TILE_BYTES
+            rest = simd.load("int64", entry + 2 * column) - start
+            target = args.target + simd.load("int64", entry) + start
+            source = args.source + simd.load("int64", entry + column) + start
+            span(target, source, rest if rest < TILE_BYTES else TILE_BYTES, lane, lanes)
+
+    return body
+
+
+def gather(simd: Any, device: Any, width: int) -> Body:
+    """A bad index reads nothing, and is reported at the host's next wait."""
+    move = _element_move(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        # With nothing to move, the indices are still checked.
+        moves = args.outer * args.count * args.units
+        units = args.units if moves else 1
+        for number in range(block * lanes + lane, moves if moves else args.count, blocks * lanes):
+            row, unit = number // units, number % units
+            index = simd.load("int64", args.indices + row % args.count * WORD)
+            if index < -args.limit or index >= args.limit:
+                simd.store(index, args.fault + WORD)
+                simd.store(simd.cast("int64", args.limit), args.fault + 2 * WORD)
+                simd.store(simd.cast("int64", args.place), args.fault)
+            elif moves:
+                entry = row // args.count * args.limit + (
+                    index + args.limit if index < 0 else index
+                )
+                move(args.rows + number * width, args.table + (entry * units + unit) * width, width)
+
+    return body
+
+
+def iota(simd: Any, device: Any) -> Body:
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        for index in range(block * lanes + lane, args.count, blocks * lanes):
+            simd.store(simd.cast("int64", index), args.out + index * WORD)
+
+    return body

@@ -1,0 +1,95 @@
+"""Many byte ranges at once: checking them, and copying them on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..abi import WORD
+from .arguments import RANGES, TILE_BYTES, RangeFault
+from .compiling import njit
+from .memory import move_bytes, row, stack_bytes, words
+
+_DIGIT_BITS = 11
+_DIGITS = 1 << _DIGIT_BITS
+_COUNT_BYTES = _DIGITS * WORD
+
+
+@njit
+def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
+    """Radix-sorts the indices at `order_at`, on the bits in which keys differ. Returns where."""
+    keys, counts, differing = words(keys_at), words(stack_bytes(_COUNT_BYTES)), 0
+    for position in range(count):
+        differing |= keys[words(order_at)[position]] ^ keys[words(order_at)[0]]
+    shift = 0
+    while differing >> shift:
+        if not differing >> shift & 1:
+            shift += 1
+            continue
+        order, spare = words(order_at), words(spare_at)
+        for digit in range(_DIGITS):
+            counts[digit] = 0
+        for position in range(count):
+            counts[keys[order[position]] >> shift & _DIGITS - 1] += 1
+        start = 0
+        for digit in range(_DIGITS):
+            start, counts[digit] = start + counts[digit], start
+        for position in range(count):
+            digit = keys[order[position]] >> shift & _DIGITS - 1
+            spare[counts[digit]] = order[position]
+            counts[digit] += 1
+        order_at, spare_at = spare_at, order_at
+        shift = min(shift + _DIGIT_BITS, 63)
+    return order_at
+
+
+def check(block: int, begin: int, end: int) -> Any:
+    """Returns a `RangeFault`, with the culprits in the block. Numbers the tiles on the way."""
+    args = row(RANGES, block, 0)
+    targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
+    filled, tiles, total = 0, 0, 0
+    for index in range(args.count):
+        size, args.culprit = sizes[index], index
+        if size < 0 or not 0 <= targets[index] <= args.target_size - size:
+            return RangeFault.TARGET.value
+        if not 0 <= sources[index] <= args.source_size - size:
+            return RangeFault.SOURCE.value
+        words(args.first_tiles)[index] = tiles
+        if size:
+            words(args.scratch)[filled] = index
+            filled, tiles, total = (
+                filled + 1,
+                tiles + (size + TILE_BYTES - 1) // TILE_BYTES,
+                total + size,
+            )
+    args.tiles, args.total = tiles, total
+
+    order = words(_sorted_by(args.targets, args.scratch, args.scratch + args.count * WORD, filled))
+    for position in range(1, filled):
+        args.culprit, args.other = order[position - 1], order[position]
+        if targets[args.culprit] + sizes[args.culprit] > targets[args.other]:
+            return RangeFault.OVERLAP.value
+    shift = args.source - args.target
+    if not (args.shares_memory and filled):
+        return RangeFault.NONE.value
+    for index in range(args.count):
+        # The last destination that starts before this source ends.
+        low, high, start = 0, filled, sources[index] + shift
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (middle + 1, high)
+                if targets[order[middle]] < start + sizes[index]
+                else (low, middle)
+            )
+        if low and sizes[index] and targets[order[low - 1]] + sizes[order[low - 1]] > start:
+            args.culprit, args.other = index, order[low - 1]
+            return RangeFault.READS_WRITTEN.value
+    return RangeFault.NONE.value
+
+
+def copy(block: int, begin: int, end: int) -> int:
+    args = row(RANGES, block, 0)
+    targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
+    for index in range(args.count):
+        move_bytes(args.target + targets[index], args.source + sources[index], sizes[index])
+    return 0

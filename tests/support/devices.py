@@ -1,0 +1,54 @@
+"""A pytest plugin: CUDA tests run on the simulated driver unless NUMBA_ENABLE_CUDASIM=0."""
+
+import os
+
+import numpy as np
+import pytest
+
+os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
+
+from thunkline.engine.cuda.arrays import DeviceArray
+from thunkline.engine.cuda.driver import driver, is_simulated
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and is_simulated():
+        pytest.skip("needs a GPU; see `make gpu`")
+    if item.get_closest_marker("simulator") and not is_simulated():
+        pytest.skip("needs the simulated driver")
+
+
+@pytest.fixture
+def simulator():
+    """The simulated driver with its counts cleared. Any failure that a test causes is undone."""
+    found = driver().simulator
+    found.calls.clear()
+    yield found
+    found.injected.clear()
+    if found.sticky:
+        for queue in found.streams.queues:
+            queue.work.clear()
+    found.sticky, found.last_problem = 0, ""
+
+
+def to_device(array, device="cuda:0"):
+    array = np.asarray(array, order="C")
+    result = DeviceArray(array.shape, array.dtype, device)
+    if array.size:
+        address = result.__cuda_array_interface__["data"][0]
+        driver().gpu(device).copy_now(address, array.ctypes.data, array.nbytes)
+    return result
+
+
+class View:
+    """Another layout over a device array, known to the engine by the interface alone."""
+
+    def __init__(self, base, shape, dtype=None, offset=0, strides=None, stream=1, read_only=False):
+        self.base, interface = base, base.__cuda_array_interface__
+        self.__cuda_array_interface__ = interface | {
+            "data": (interface["data"][0] + offset, read_only),
+            "shape": shape,
+            "typestr": np.dtype(dtype or base.dtype).str,
+            "strides": strides,
+            "stream": stream,
+        }
