@@ -34,7 +34,7 @@ class Gate:
         Times are shown for one call, or if a call repeats its work, `per` repetition.
         """
         if self._benchmark.disabled:
-            ours()
+            self._benchmark(ours)
             peer()
             return
 

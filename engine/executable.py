@@ -95,7 +95,7 @@ class Executable:
 
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
-        self._gpu_calls.flights.land(wait=True)
+        self._gpu_calls.flights.land(leaving=0)
 
     def trim(self) -> None:
         """Gives the arenas back. The next call allocates what it needs."""

@@ -154,7 +154,10 @@ def new_like(model: Any, shape: tuple[int, ...], dtype: np.dtype, device: str, s
     library, ordinal = _library(model), ordinal_of(device)
     if library == "torch":
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+        try:
+            return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+        except torch.cuda.OutOfMemoryError as error:  # CuPy's is a MemoryError already.
+            raise MemoryError(str(error)) from error
     if library == "cupy":
         with sys.modules["cupy"].cuda.Device(ordinal):
             return sys.modules["cupy"].empty(shape, dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...abi import Call, Request
-from ...errors import UnsupportedError
+from ...errors import ThunklineError, UnsupportedError
 from ...graph.ir import CPU
 from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
@@ -19,8 +19,11 @@ from ..frames import Frame
 from . import arrays
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM
-from .flights import Flights
+from .flights import MOST_FLIGHTS, Flights
 from .segments import take_fault
+
+# Enough for the host to fill one frame while the GPU works on others. Each has its own arenas.
+_MOST_BUSY_FRAMES = 2
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class GpuCalls:
         return self._families.setdefault(residency, residency)
 
     def trim(self) -> None:
-        self.flights.land(wait=True)
+        self.flights.land(leaving=0)
         self._frames = []
 
     def run(self, enter: Enter, family: Any, leaves: tuple[Any, ...], out: Any, stream: Any) -> Any:
@@ -85,7 +88,7 @@ class GpuCalls:
         structure = tree.flatten(out, targets)
         targets = [arrays.on_gpu(target) or target for target in targets]
         family, inputs = self.family(family, leaves, structure, targets), stand_ins(leaves)
-        self.flights.land()
+        self.flights.land(leaving=MOST_FLIGHTS if self._frames else _MOST_BUSY_FRAMES)
         try:
             frame = self._frames.pop()
         except IndexError:
@@ -112,6 +115,8 @@ class GpuCalls:
             if type(result) is list:
                 frame.finish()
             lent = self._end(frame, running, given, chosen is None)
+            if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
+                self.flights.land(leaving=0)
             return out
         finally:
             if not lent:
@@ -162,10 +167,12 @@ class GpuCalls:
         # The next call's work follows this one's on the GPU, but the host could not wait so.
         lent = plan.needs_host_memory
         landed = functools.partial(_landed, frame, self._frames if lent else [])
-        event = self.flights.add(state.gpu, running, given, landed)
+        try:
+            event = self.flights.add(state.gpu, running, given, landed)
+        except ThunklineError:
+            state.drain()
+            raise
         frame.last_event, frame.last_stream = (0, 0) if lent else (event, running)
-        if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
-            self.flights.land(wait=True)
         return lent
 
 

@@ -15,7 +15,7 @@ from ...errors import ThunklineError
 from .driver import NOT_READY, Gpu, Handle
 
 # Beyond this a call waits for the oldest, so that a loop cannot hold memory without bound.
-_MOST_FLIGHTS = 16
+MOST_FLIGHTS = 16
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Flights:
             self._flights.append(_Flight(gpu, event, held, landed))
             return event.value
 
-    def land(self, *, wait: bool = False) -> None:
-        """Lets go of the work that is done, or with `wait`, of all. Raises what it reports."""
+    def land(self, *, leaving: int = MOST_FLIGHTS) -> None:
+        """Lets go of the work that is done, waiting if more is left. Raises what it reports."""
         with self._lock:
             while self._flights:
                 flight = self._flights[0]
-                must = wait or len(self._flights) >= _MOST_FLIGHTS
+                must = len(self._flights) > leaving
                 function = Call.cuEventSynchronize if must else Call.cuEventQuery
                 status = flight.gpu.driver.attempt(function, flight.event.value)
                 if status == NOT_READY:

@@ -15,7 +15,8 @@ from .ufuncs import UFUNCS, as_floats, converted, promoted
 
 
 def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
-    axes = as_axes(axis)
+    # NumPy lets a scalar be reduced along its first or last axis.
+    axes = None if x.ndim == 0 and type(axis) is int and axis in (0, -1) else as_axes(axis)
     return tuple(range(x.ndim) if axes is None else sorted(graph().axes(axes, x.ndim)))
 
 

@@ -272,6 +272,15 @@ def test_graphs_are_updated_and_their_cache_is_bounded(simulator):
     assert simulator.calls["cuGraphExecDestroy"] == GRAPH_CAPACITY
 
 
+def test_a_loop_of_calls_that_upload_holds_few_frames():
+    step, x = tl.jit(lambda x, dt: x + dt), to_device(np.zeros(3))
+    for dt in range(30):
+        step(x, float(dt), out=x)
+    step.synchronize()
+    assert x.copy_to_host().tolist() == [435] * 3
+    assert len(step._gpu_calls._frames) <= 3
+
+
 @pytest.mark.simulator
 def test_a_constant_is_uploaded_once(simulator):
     executable = tl.jit(lambda x: x + Y, device="cuda")

@@ -65,6 +65,7 @@ EXPRESSIONS = {
     "triangles": (lambda x: (np.triu(x, 1), np.tril(x)), X),
     "like": (lambda x: (np.zeros_like(x), np.ones_like(x, dtype=np.int8), np.full_like(x, 3)), X),
     "sums": (lambda t: (t.sum(), t.sum(1), t.prod(axis=(0, 2)), t.mean(-1, keepdims=True)), T),
+    "a scalar reduced again": (lambda v: (v.sum().sum(0), v.max().max(-1)), V),
     "spread": (
         lambda x: (x.var(), x.std(0), np.var(x, axis=1, ddof=1), np.linalg.norm(x, axis=1)),
         X,
