@@ -13,6 +13,8 @@ from .loop_source import Nest
 from .lowering import Lowering
 from .tasks import Slice
 
+LOOP_OPS = ops.Fused, ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm
+
 
 def as_fused(
     lowering: Lowering, node: Any, operands: Sequence[Slice]

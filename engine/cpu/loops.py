@@ -10,7 +10,7 @@ from ...graph import symbolic as sym
 from ...jit_kernels.host import host
 from ..axes import axes_of, merged
 from ..loop_source import LoopWriter, Nest
-from ..loops import as_fused, nest_of
+from ..loops import LOOP_OPS, as_fused, nest_of
 from ..lowering import Lowering
 from ..registry import REAL, kernel_for
 from ..routines import Routine, generated
@@ -22,16 +22,7 @@ _BLOCK_ELEMENTS = 4096
 _LEAST_BLOCK_COLUMNS = 64
 
 
-@kernel_for(
-    ops.Fused,
-    ops.Elementwise,
-    ops.Cast,
-    ops.Reduce,
-    ops.Softmax,
-    ops.LayerNorm,
-    device="cpu",
-    dtypes=REAL,
-)
+@kernel_for(*LOOP_OPS, device="cpu", dtypes=REAL)
 def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     op, inputs = as_fused(lowering, node, operands)
     out = Slice.new(node.output.type)

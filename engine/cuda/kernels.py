@@ -17,7 +17,7 @@ from ...jit_kernels import arguments as blocks
 from .. import thunks
 from ..axes import Axis, axes_of, merged
 from ..loop_source import LoopWriter
-from ..loops import as_fused, nest_of
+from ..loops import LOOP_OPS, as_fused, nest_of
 from ..lowering import Lowering
 from ..registry import COMPLEX, REAL, Format, kernel_for
 from ..routines import define_from
@@ -176,16 +176,7 @@ class _ThreadWriter(LoopWriter):
             yield ""
 
 
-@kernel_for(
-    ops.Fused,
-    ops.Elementwise,
-    ops.Cast,
-    ops.Reduce,
-    ops.Softmax,
-    ops.LayerNorm,
-    device="cuda",
-    dtypes=_DTYPES,
-)
+@kernel_for(*LOOP_OPS, device="cuda", dtypes=_DTYPES)
 def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     op, inputs = as_fused(lowering, node, operands)
     out = Slice.new(node.output.type, node.device)
