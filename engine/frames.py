@@ -16,6 +16,7 @@ from ..graph.shapes import Evaluator
 from . import routines, workers
 from .checker import Locate
 from .cuda.segments import GpuState
+from .ffi import capsule_pointer, native, python_api
 from .memory import allocate, round_up
 from .plan import BIND, ENTER, REPLAY, Plan, Tables
 from .tasks import ordinal_of, record
@@ -39,16 +40,9 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def _python_api(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
 class _Runtime:
     def __init__(self) -> None:
-        unwrap = _python_api(
-            "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
-        numpy_api = unwrap(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+        numpy_api = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
         self.pool = workers.Pool()
         row = record(
             abi.RUNTIME,
@@ -62,9 +56,9 @@ class _Runtime:
             none=id(None),
         )
         self.row = np.array(row, np.int64)
-        self.replay = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(routines.address_of(REPLAY))
+        self.replay = native(REPLAY, 1)
         self._method = _MethodDef(b"enter", routines.address_of(ENTER), _METH_FASTCALL, None)
-        self._new_function = _python_api(
+        self._new_function = python_api(
             "PyCFunction_NewEx",
             ctypes.py_object,
             ctypes.c_void_p,
@@ -72,7 +66,7 @@ class _Runtime:
             ctypes.c_void_p,
         )
         # Python reads the method's definition when it frees a function, which may be at exit.
-        _python_api("Py_IncRef", None, ctypes.py_object)(self)
+        python_api("Py_IncRef", None, ctypes.py_object)(self)
 
     def entry_for(self, frame: np.ndarray) -> Callable[..., Any]:
         return self._new_function(ctypes.addressof(self._method), frame, None)

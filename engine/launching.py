@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,18 +10,17 @@ import numpy as np
 
 from ..graph.ir import CPU, Graph, Node
 from . import routines
+from .ffi import native
 from .lowering import Lowering, Target
 from .memory import allocate
 from .tasks import Slice, Word
-
-_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def launch(tasks: Sequence[Any]) -> None:
     """Runs `tasks` on this thread. Each buffer that has no data yet gets its own."""
     for task in tasks:
         block = np.array(list(map(_word, task.arguments)), np.int64)
-        kernel = _KERNEL(routines.address_of(task.routine))
+        kernel = native(task.routine)
         if task.blocks and (status := kernel(block.ctypes.data, 0, task.blocks)):
             assert task.failure is not None
             raise task.failure(task.place, status, block)

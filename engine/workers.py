@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..abi import LANE, POOL
 from . import routines
+from .ffi import native, python_api
 from .memory import allocate
 
 MOST_THREADS = 1024
@@ -19,10 +20,8 @@ MOST_THREADS = 1024
 WORK = routines.built_in("pool", "work")
 STOP = routines.built_in("pool", "stop")
 
-_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-    ("PyThread_acquire_lock", ctypes.pythonapi)
-)
+_new_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
+_take_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
 
 def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -55,8 +54,8 @@ class Pool:
 
     def grow(self, threads: int) -> int:
         """Starts workers until `threads` can share a task. Returns how many can."""
-        work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(routines.address_of(WORK))
-        self._wake_to_stop = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 2)(routines.address_of(STOP))
+        work = native(WORK, 2)
+        self._wake_to_stop = native(STOP, 1)
         with self._lock:
             for lane in range(len(self._threads) + 1, threads):
                 self._lanes[lane]["alarm"] = alarm = _new_lock()

@@ -12,6 +12,7 @@ import numpy as np
 from ...errors import KernelError
 from ...graph import ops
 from ...jit_kernels.arguments import Parameter
+from ..ffi import python_api
 from ..lowering import Lowering
 from ..registry import COMPLEX, REAL, Format, kernel_for
 from ..routines import Routine, define_from, kernel_module
@@ -32,7 +33,7 @@ def kernel(block, begin, end):
     return call(({arguments}))
 """
 
-_decref = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("Py_DecRef", ctypes.pythonapi))
+_decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 
 
 @kernel_for(

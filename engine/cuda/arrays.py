@@ -13,6 +13,7 @@ import numpy as np
 from ...abi import Call
 from ...errors import InputError
 from ...graph.shapes import describe
+from ..ffi import capsule_pointer
 from ..tasks import ordinal_of
 from .driver import LEGACY_STREAM, Handle, driver
 
@@ -33,11 +34,6 @@ class _DLTensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
-
-
-_unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def array_at(
@@ -132,7 +128,7 @@ def _from_interface(item: Any, interface: dict[str, Any]) -> OnGpu:
 def _from_dlpack(item: Any) -> OnGpu:
     """The producer orders its work before the legacy stream. An unconsumed capsule frees itself."""
     capsule = item.__dlpack__(stream=LEGACY_STREAM)
-    tensor = _DLTensor.from_address(_unwrap(capsule, b"dltensor"))
+    tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
     dtype = np.dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
     strides = (
         tuple(s * dtype.itemsize for s in tensor.strides[: tensor.ndim]) if tensor.strides else None

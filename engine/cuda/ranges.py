@@ -13,6 +13,7 @@ from ...abi import WORD, Call
 from ...errors import InputError
 from ...jit_kernels.arguments import GPU_RANGES, RANGES, RangeFault
 from .. import routines
+from ..ffi import native
 from ..tasks import record
 from . import arrays, images
 from .arrays import OnGpu
@@ -26,7 +27,7 @@ _COLUMNS = {name: position for position, name in enumerate(RANGES.names or ())}
 _MOST_IDLE_BYTES = 64 << 20
 # Tiles are short, so a larger grid than usual evens out its last wave.
 _BLOCKS_PER_SLOT = 8
-_FAULTS = {
+_FAULTS: dict[int, str] = {
     RangeFault.TARGET: "range {culprit} does not lie within the {target_size} bytes of dst",
     RangeFault.SOURCE: "range {culprit} does not lie within the {source_size} bytes of src",
     RangeFault.OVERLAP: "ranges {culprit} and {other} overlap in dst",
@@ -50,17 +51,13 @@ def copy_ranges(
     block = _checked(target, source, table)
     total, tiles = block[_COLUMNS["total"]], block[_COLUMNS["tiles"]]
     if on_target is None and on_source is None:
-        _kernel(_COPY)(block, 0, 1)
+        _kernel(_COPY)(ctypes.addressof(block), 0, 1)
     elif total:
         chosen = None if stream is None else arrays.stream_handle(stream)
         _gpu_copies().copy(target, on_target, source, on_source, table[:4], total, tiles, chosen)
 
 
-@functools.cache
-def _kernel(routine: routines.Routine) -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
-        routines.address_of(routine)
-    )
+_kernel = functools.cache(native)
 
 
 def _end(name: str, item: Any) -> tuple[np.ndarray, OnGpu | None]:
@@ -109,7 +106,7 @@ def _checked(target: np.ndarray, source: np.ndarray, table: np.ndarray) -> Any:
         **dict.fromkeys(("tiles", "total", "culprit", "other"), 0),
     )
     block = (ctypes.c_int64 * len(words))(*words)
-    if fault := _kernel(_CHECK)(block, 0, 1):
+    if fault := _kernel(_CHECK)(ctypes.addressof(block), 0, 1):
         values = dict(zip(_COLUMNS, block, strict=True))
         at, size = table[:2, values["culprit"]], table[2, values["culprit"]]
         raise InputError(

@@ -1,0 +1,25 @@
+"""Calls from Python into compiled code, and into CPython's own C interface."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from . import routines
+
+
+def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
+    """A routine as a function that releases the GIL. By default it has a kernel's signature."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
+    return prototype(routines.address_of(routine))
+
+
+def python_api(name: str, result: Any, *parameters: Any) -> Any:
+    """With a prototype of its own, since those of `ctypes.pythonapi` are shared by the process."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+capsule_pointer = python_api(
+    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+)
