@@ -41,13 +41,13 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
 
 
 def load(model: Any, *, ops: Mapping[str, Kernel] | None = None, **options: Any) -> Executable:
-    """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s."""
+    """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
+
+    `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
+    attributes by name.
+    """
     parsed = Options.parse(options)
-    if ops:
-        raise UnsupportedError(
-            f"ops=: this version cannot load custom operators, such as {list(ops)}"
-        )
-    return Executable(ModelFrontend(model), parsed)
+    return Executable(ModelFrontend(model, {} if ops is None else ops), parsed)
 
 
 class Kernel:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..graph.ir import Graph
 from ..graph.onnx_import import Model
 from ..graph.onnx_import.reader import Port
@@ -17,6 +17,7 @@ from ..graph.shapes import describe
 from ..graph.symbolic import INT_MAX, INT_MIN
 from ..graph.tracing import tree
 from ..graph.tracing.kernels import Descriptor
+from ..graph.tracing.models import call_model, custom_operators
 from ..graph.tracing.recorder import Captures
 from ..graph.tracing.tensor import NUMBER_DTYPES, Tensor
 from ..graph.tracing.trace import trace
@@ -220,8 +221,8 @@ def _ports(names: Sequence[str], values: Sequence[Any]) -> tuple[Port, ...]:
 
 
 class ModelFrontend:
-    def __init__(self, source: Any) -> None:
-        self._model = model = Model(source)
+    def __init__(self, source: Any, kernels: Any) -> None:
+        self._model = model = Model(source, custom_operators(kernels))
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
         self._input_names = [port.name for port in model.inputs]
         self._output_names = [port.name for port in model.outputs]
@@ -244,7 +245,7 @@ class ModelFrontend:
         return Variant(self._model.graph(leaves), result, names)
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        raise UnsupportedError(f"{self.name}: a loaded model cannot be called on traced arrays")
+        return call_model(self._model, self.arguments(args, named)[1])
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:

@@ -1,5 +1,5 @@
 """The CPU's kernels, as the registry sees them: each turns a node into tasks."""
 
-from . import loops, movement, products, user
+from . import convolution, loops, movement, products, selection, user
 
-__all__ = ["loops", "movement", "products", "user"]
+__all__ = ["convolution", "loops", "movement", "products", "selection", "user"]

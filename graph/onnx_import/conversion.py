@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ class Call:
     node: SourceNode
     opset: int
     scope: ChainMap[str, Value]
+    operators: Mapping[str, Converter]
 
     @property
     def inputs(self) -> list[Value]:
@@ -66,6 +67,12 @@ class Call:
     def apply(self, function: str, *operands: Value | float) -> Value:
         return build.apply(self.graph, function, *operands)
 
+    def subgraph(self, name: str, inputs: Sequence[Value] = ()) -> list[Value]:
+        """Adds the nodes of the graph in attribute `name`, and returns its outputs."""
+        source = self.attribute(name)
+        scope = self.scope.new_child(dict(zip(source.inputs, inputs, strict=True)))
+        return convert_graph(self.graph, source, scope, self.opset, self.operators)
+
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{self.node.place}: no kernel for {what}")
 
@@ -85,7 +92,11 @@ def converts(*operators: str) -> Callable[[_C], _C]:
 
 
 def convert_graph(
-    graph: Graph, source: SourceGraph, outer: ChainMap[str, Value], opset: int
+    graph: Graph,
+    source: SourceGraph,
+    outer: ChainMap[str, Value],
+    opset: int,
+    operators: Mapping[str, Converter],
 ) -> list[Value]:
     """Adds the nodes of `source`, which may read the names in `outer`, and returns its outputs."""
     scope = outer.new_child({name: constant(data) for name, data in source.constants.items()})
@@ -93,7 +104,7 @@ def convert_graph(
         operands = _look_up(scope, [name for name in node.inputs if name], node.place)
         try:
             with graph.at(node.place, operands):
-                results = OPERATORS[node.operator](Call(graph, node, opset, scope))
+                results = operators[node.operator](Call(graph, node, opset, scope, operators))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # Converters take counts, ranks and the types of attributes to be as specified.
             raise ModelError(

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...errors import UnsupportedError
-from ..ir import Graph
-from . import arithmetic, layers, structure  # noqa: F401  (Importing registers their operators.)
-from .conversion import OPERATORS, convert_graph
+from ..ir import Graph, Value
+
+# Importing them registers their operators.
+from . import arithmetic, control, layers, selection, structure  # noqa: F401
+from .conversion import OPERATORS, Converter, convert_graph
 from .reader import Port, read_model
 
 # Before this, broadcasting followed other rules.
@@ -19,11 +21,13 @@ _OLDEST_OPSET = 7
 
 
 class Model:
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, custom: Mapping[str, Converter]) -> None:
+        """`custom` has converters by "domain::OpType", which go before the built-in ones."""
+        self._operators = {**OPERATORS, **custom}
         self._source = model = read_model(source)
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
         operators = Counter(node.operator for node in model.graph.all_nodes())
-        if missing := sorted(operators.keys() - OPERATORS.keys()):
+        if missing := sorted(operators.keys() - self._operators.keys()):
             listed = ", ".join(f"{name} ({operators[name]}x)" for name in missing)
             raise UnsupportedError(f"{self.name}: no kernel for these operators: {listed}")
         if operators and model.opset < _OLDEST_OPSET:
@@ -36,9 +40,14 @@ class Model:
         graph = Graph()
         for port, argument in zip(self.inputs, arguments, strict=True):
             _add_input(graph, port, argument)
-        scope = ChainMap({source.name: source.value for source in graph.inputs})
-        graph.outputs = convert_graph(graph, self._source.graph, scope, self._source.opset)
+        graph.outputs = self.convert(graph, [source.value for source in graph.inputs])
         return graph
+
+    def convert(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """Adds the model's nodes to `graph`, and returns its outputs."""
+        source = self._source
+        scope = ChainMap(dict(zip(source.graph.inputs, inputs, strict=True)))
+        return convert_graph(graph, source.graph, scope, source.opset, self._operators)
 
 
 def _add_input(graph: Graph, port: Port, argument: Any) -> None:

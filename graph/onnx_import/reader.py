@@ -51,6 +51,7 @@ class SourceNode:
 class SourceGraph:
     nodes: tuple[SourceNode, ...]
     constants: dict[str, np.ndarray]
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
     def all_nodes(self) -> Iterator[SourceNode]:
@@ -99,9 +100,11 @@ def _read_port(info: Any, is_input: bool) -> Port:
 def _read_graph(graph: Any, folder: Path | None) -> SourceGraph:
     if graph.sparse_initializer:
         raise UnsupportedError(f'graph "{graph.name}": sparse initializers are not supported')
+    constants = {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer}
     return SourceGraph(
         tuple(_read_node(node, folder) for node in graph.node),
-        {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer},
+        constants,
+        tuple(info.name for info in graph.input if info.name not in constants),
         tuple(info.name for info in graph.output),
     )
 

@@ -1,4 +1,4 @@
-"""ONNX's operators on shapes, constants, indices and branches."""
+"""ONNX's operators on shapes, constants and indices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .. import symbolic as sym
 from ..contents import integers, numbers
 from ..ir import Value, constant
 from ..shapes import broadcast_shapes
-from .conversion import Call, convert_graph, converts
+from .conversion import Call, converts
 
 
 @converts("Identity")
@@ -26,13 +26,6 @@ def _dropout(call: Call) -> list[Value]:
         raise call.unsupported("training mode")
     kept = constant(1, bool if call.opset >= 10 else call[0].dtype)
     return [call[0], build.expand(call.graph, kept, call[0].shape)]
-
-
-@converts("If")
-def _if(call: Call) -> list[Value]:
-    [condition] = integers(call.graph, call[0], "the condition")
-    branch = call.attribute("then_branch" if call.graph.shapes.guard(condition) else "else_branch")
-    return convert_graph(call.graph, branch, call.scope, call.opset)
 
 
 @converts("Constant")

@@ -48,8 +48,8 @@ def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 class Recorder:
-    def __init__(self, captures: Captures) -> None:
-        self.graph = Graph()
+    def __init__(self, captures: Captures, graph: Graph) -> None:
+        self.graph = graph
         self._captures = captures
         self._seen: Counter[Hashable] = Counter()
         self._depth = 0
@@ -64,6 +64,16 @@ class Recorder:
             yield
         finally:
             _active.reset(token)
+
+    @contextmanager
+    def within_node(self) -> Iterator[None]:
+        """Records code that stands for a node of a model, to which its errors are attributed."""
+        self._depth += 1
+        try:
+            with self.active():
+                yield
+        finally:
+            self._depth -= 1
 
     @contextmanager
     def call(self, name: str, operands: Sequence[Value]) -> Iterator[None]:

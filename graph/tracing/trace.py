@@ -26,7 +26,7 @@ def trace(
 
     Returns the graph and the structure of the result.
     """
-    recorder = Recorder(captures)
+    recorder = Recorder(captures, Graph())
     graph = recorder.graph
     with recorder.active():
         inputs = [_stand_in(graph, name, leaf) for name, leaf in zip(names, leaves, strict=True)]

@@ -7,6 +7,7 @@ import pytest
 import thunkline as tl
 from support import assert_same, f32, floats, i64, task_names
 from support.graphs import make_graph, make_model, node, peer_session
+from thunkline.graph.onnx_import import control, selection
 from thunkline.graph.onnx_import.conversion import OPERATORS
 
 X, Y, T, IMAGE = floats(4, 6), floats(4, 6, seed=1), floats(2, 3, 4), floats(2, 4, 7, 6)
@@ -177,7 +178,9 @@ def test_operators_agree_with_onnx_runtime(operator, operands, outputs, opset, a
 
 
 def test_every_operator_has_a_case():
-    assert {entry.values[0] for entry in CASES} | {"If"} == OPERATORS.keys()
+    apart = (control.__name__, selection.__name__)  # These have test files of their own.
+    expected = {name for name, converter in OPERATORS.items() if converter.__module__ not in apart}
+    assert {entry.values[0] for entry in CASES} == expected
 
 
 def test_shape_arithmetic_launches_nothing(options):

@@ -1,0 +1,1 @@
+"""The ops whose results have sizes that depend on the data."""

@@ -1,0 +1,1 @@
+"""ONNX's operators whose results have sizes that depend on the data."""
