@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ def without_axes(graph: Graph, shape: Shape, axes: Sequence[int] | None) -> Shap
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)
 
 
-def region(shape: Shape, ranges: dict[int, tuple[Int, Int, Int]]) -> ops.Slice:
+def region(shape: Shape, ranges: Mapping[int, tuple[Int, Int, Int]]) -> ops.Slice:
     """The slice with a start, step and count on the axes in `ranges`, and all of the others."""
     rows = [ranges.get(axis, (0, 1, size)) for axis, size in enumerate(shape)]
     return ops.Slice(*(tuple(row[column] for row in rows) for column in range(3)))

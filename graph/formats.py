@@ -14,7 +14,7 @@ from ..errors import InputError
 from . import build, ops
 from . import symbolic as sym
 from .ir import Graph, Value, constant
-from .symbolic import Int, Shape
+from .symbolic import Shape
 
 #: The elements in a block of a blocked axis.
 BLOCK = 16
@@ -108,7 +108,7 @@ class BlockedFormat(StorageFormat):
         if rest == 0:
             return stored
         blocks_at = self.blocks_at % len(shape)
-        ranges: dict[int, tuple[Int, Int, Int]] = {
+        ranges = {
             blocks_at: (shape[self.axis] // BLOCK, 1, sym.minimum(rest, 1)),
             len(shape): (rest, 1, BLOCK - rest),
         }

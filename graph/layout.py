@@ -25,6 +25,26 @@ class Layout:
         """Whether the elements are consecutive, in C order, at every size."""
         return [stride for _, stride in self._runs()] in ([], [1])
 
+    def storage_order(self) -> tuple[int, ...] | None:
+        """The order of the axes in which the layout is dense, if there is one."""
+        rest = [axis for axis, size in enumerate(self.shape) if size != 1]
+        order: list[int] = []
+        while rest:
+            stride = product(self.shape[axis] for axis in order)
+            if (axis := next((a for a in rest if self.strides[a] == stride), None)) is None:
+                return None
+            rest.remove(axis)
+            order.insert(0, axis)
+        # An axis of size 1 could go anywhere. It keeps to the next axis, or else to the one before.
+        for axis in sorted({*range(len(self.shape))} - {*order}):
+            if axis == 0:
+                order.insert(0, axis)
+            elif axis + 1 in order:
+                order.insert(order.index(axis + 1), axis)
+            else:
+                order.insert(order.index(axis - 1) + 1, axis)
+        return tuple(order)
+
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in another shape, or None if that may take a copy."""
         runs = self._runs() or [(1, 1)]

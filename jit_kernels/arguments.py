@@ -35,8 +35,10 @@ IOTA = columns("out", "count")
 
 #: The vectors across a register tile, and so across a panel of a packed matrix.
 PANEL_VECTORS = 3
-#: A packed matrix is its panels in turn, each row-major. A block is one panel.
-PACK = columns("matrix", "out", "depth", "columns", "depth_stride", "column_stride")
+#: Packed matrices are their panels in turn, each row-major and `width` across. A block is one.
+PACK = columns(
+    "matrix", "out", "depth", "columns", "width", "matrix_stride", "depth_stride", "column_stride"
+)
 
 #: With at most this many rows or columns, a product is a few dot products per row or column.
 DOT_LIMIT = 2
@@ -63,6 +65,57 @@ MATMUL = columns(
     "batch_rank",
 )
 MATMUL_AXIS = columns("size", "a", "b")
+
+#: What a sliding op does with its sums. The result is dense, `channels` numbers to a pixel, and
+#: `residual` has pixels `residual_stride` apart. `limits` points to the lowest and highest value,
+#: and then to both infinities. Without a residual, it is a panel's width of zeros at stride 0.
+#: `epilogue` is as for `MATMUL`; if `flat`, it takes neighbouring pixels as one long row.
+_FINISH = (
+    *("bias", "residual", "limits", "out", "channels", "residual_stride"),
+    *("epilogue", "epilogue_offset", "flat"),
+)
+#: An axis along which addresses are counted off.
+WALK = columns("size", "stride")
+
+#: A product of `rows` windows of `depth` elements with each group's packed filters, a panel at a
+#: time by the function `multiply`. `row_rank` `WALK`s lead to each window, and `depth_rank` more
+#: to its elements. A block is `block_rows` by `block_panels`; if `panels_first`, consecutive
+#: blocks share their panels. `blank` points to zeros. Nothing is done if `waits` and the word at
+#: `alarm` is 0.
+CONVOLUTION = columns(
+    *("image", "filters", "blank", "alarm", *_FINISH, "waits", "multiply", "width"),
+    *("rows", "depth", "groups", "group_stride", "row_rank", "depth_rank"),
+    *("block_rows", "block_panels", "panels_first"),
+)
+MOST_BLOCK_ROWS = 192
+#: The most vectors across a panel of filters.
+MOST_FILTER_VECTORS = 4
+#: What `multiply` gets. Element `k` of window `i` is at `shift + starts[i] + offsets[k]`.
+PANEL_PRODUCT = columns(
+    *("starts", "offsets", "shift", "panel", "bias", "residual", "limits", "out"),
+    *("rows", "depth", "columns", "residual_stride", "out_stride"),
+)
+
+#: Depthwise convolution and pooling, over three `SLIDE_AXIS` that follow. `padding` points to a
+#: vector that stands for what lies outside. A block is `block_rows` by `block_columns` pixels.
+SLIDE = columns(
+    *("image", "filters", "padding", *_FINISH, "batch_stride", "block_rows", "block_columns")
+)
+SLIDE_AXIS = columns("size", "stride", "window", "step", "dilation", "before", "places")
+
+#: Copies an array of `rank` `PAD_AXIS`, whose elements are `width` dense bytes, into the middle
+#: of a dense one of zeros. A block is `chunk` of its `rows` along the last axis.
+PAD = columns("source", "target", "width", "rows", "chunk", "rank")
+PAD_AXIS = columns("size", "stride", "before", "padded")
+
+#: Winograd's method turns squares of `WINOGRAD_SIDE + 2` pixels into squares of `WINOGRAD_SIDE`.
+WINOGRAD_SIDE = 4
+#: Each of `count` squares, `down` by `across` to an image, is dense in `spectra`. A block is
+#: `chunk` squares. The way in sets the word at `alarm` if it meets a number that is not finite,
+#: and the way out then does nothing.
+_SQUARES = ("spectra", "alarm", "count", "down", "across", "chunk", "height", "width")
+WINOGRAD_IN = columns("image", *_SQUARES, "channels")
+WINOGRAD_OUT = columns(*_SQUARES, *_FINISH)
 
 #: The vectors of queries in a block of attention.
 QUERY_VECTORS = 2

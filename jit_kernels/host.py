@@ -50,9 +50,17 @@ class Host:
         return self.vector_bytes // 4
 
     @property
+    def registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 16
+
+    def window_rows(self, vectors: int) -> int:
+        """Rows of a convolution's register tile. Each takes a general register too."""
+        return min(8, self.registers * 3 // 4 // vectors)
+
+    @property
     def tile_rows(self) -> int:
         """Rows of a product's register tile, whose sums fill three quarters of the registers."""
-        return 8 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 4
+        return self.registers // 4
 
 
 @functools.cache

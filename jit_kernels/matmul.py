@@ -29,19 +29,19 @@ Kernel = Callable[[int, int, int], int]
 
 
 def pack(dtype: str) -> Kernel:
-    width = _PANEL_BYTES // np.dtype(dtype).itemsize
+    size = np.dtype(dtype).itemsize
     copy = matrix_copy(dtype)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(PACK, block, 0)
-        down, across = args.depth_stride, args.column_stride
-        for panel in range(begin, end):
-            target, source = (
-                args.out + panel * args.depth * _PANEL_BYTES,
-                args.matrix + panel * width * across,
-            )
-            columns = min(width, args.columns - panel * width)
-            copy(target, _PANEL_BYTES, width, source, down, across, args.depth, columns)
+        down, across, width = args.depth_stride, args.column_stride, args.width
+        panels = (args.columns + width - 1) // width
+        for index in range(begin, end):
+            left = index % panels * width
+            target = args.out + index * args.depth * width * size
+            source = args.matrix + index // panels * args.matrix_stride + left * across
+            columns = min(width, args.columns - left)
+            copy(target, width * size, width, source, down, across, args.depth, columns)
         return 0
 
     return kernel

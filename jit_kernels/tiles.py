@@ -22,7 +22,7 @@ VECTOR_BYTES = host().vector_bytes
 TILE_ROWS = host().tile_rows
 
 
-def _register(dtype: np.dtype) -> ir.VectorType:
+def register_of(dtype: np.dtype) -> ir.VectorType:
     return ir.VectorType(element_type(dtype), VECTOR_BYTES // dtype.itemsize)
 
 
@@ -31,7 +31,7 @@ class Tile(types.Type):
 
     def __init__(self, dtype: str, rows: int, vectors: int) -> None:
         self.element, self.rows, self.vectors = np.dtype(dtype), rows, vectors
-        self.register = _register(self.element)
+        self.register = register_of(self.element)
         self.registers = ir.ArrayType(ir.ArrayType(self.register, vectors), rows)
         super().__init__(f"Tile({dtype}, {rows}, {vectors})")
 
@@ -49,7 +49,7 @@ class _TileModel(models.PrimitiveModel):
 
 
 @primitive(Tile)
-def _zero_tile(builder: ir.IRBuilder, dtype: str, rows: int, vectors: int) -> ir.Value:
+def zero_tile(builder: ir.IRBuilder, dtype: str, rows: int, vectors: int) -> ir.Value:
     return Tile(dtype, rows, vectors).registers(None)
 
 
@@ -112,7 +112,7 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
         ahead: int,
         pace: int,
     ) -> None:
-        tile = _zero_tile(dtype, height, vectors)
+        tile = zero_tile(dtype, height, vectors)
         if accumulate:
             tile = _load_tile(tile, c, c_down)
         for k in range(depth):
@@ -129,7 +129,7 @@ def _transpose_square(
     builder: ir.IRBuilder, dtype: str, target: Word, target_down: Word, source: Word, down: Word
 ) -> None:
     """Transposes a square of one register's width."""
-    side = _register(np.dtype(dtype)).count
+    side = register_of(np.dtype(dtype)).count
     square, half = Tile(dtype, side, 1), side // 2
     rows = [builder.load(place, align=1) for _, place in square.places(builder, source, down)]
     zips = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]

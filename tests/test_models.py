@@ -54,6 +54,24 @@ def test_minilm_refuses_bad_input_and_goes_on(minilm):
     np.testing.assert_array_equal(minilm(**feeds), before)
 
 
+@pytest.mark.parametrize(
+    ("stage", "sizes"),
+    [
+        ("classifier", [(1, 48, 192), (3, 48, 77)]),
+        ("recogniser", [(1, 48, 320), (2, 48, 131)]),
+        ("detector", [(1, 64, 96), (2, 160, 32)]),
+    ],
+)
+def test_ocr_agrees_at_any_size_and_stays_channels_last(stage, sizes, forbid_compiling):
+    model, peer = tl.load(models.ocr(stage), threads=2, debug=True), peer_session(models.ocr(stage))
+    for batch, height, width in sizes:
+        feeds = {"x": models.image(batch, 3, height, width)}
+        np.testing.assert_allclose(model(**feeds), *peer.run(None, feeds), 1e-3, 1e-4, strict=True)
+        forbid_compiling()
+    reasons = {copy.reason for copy in model.explain(**feeds).copies}
+    assert reasons <= {"poison", "Concat", "Interleave"}
+
+
 def test_silero_streams_at_both_rates(options):
     model, peer = tl.load(models.silero(), **options), peer_session(models.silero())
     for rate, batch in (16000, 1), (8000, 1), (16000, 3), (8000, 2):

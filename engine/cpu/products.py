@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from ...abi import WORD
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.shapes import is_static
+from ...graph.layout import Layout
+from ...graph.shapes import TensorType, is_static
 from ...graph.symbolic import Int
 from ...jit_kernels import arguments as blocks
 from ...jit_kernels.host import host
 from ..axes import axes_of, merged
 from ..launching import launch
-from ..lowering import Constants, Lowering
+from ..lowering import Lowering
 from ..registry import kernel_for
 from ..routines import built_in
 from ..tasks import Slice, Task, Word, record
@@ -49,8 +51,10 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
         rows, (a_down, _) = axes.pop()
     matrices = sym.product(axis.size for axis in axes)
     is_shared = all(axis.strides[1] == 0 for axis in axes)
-    panels = _packed(lowering.target.constants, b, width) if is_shared else None
-    if panels is not None:
+    matrix = b.with_layout(Layout((1, *b.shape[-2:]), (0, *b.layout.strides[-2:]), b.layout.offset))
+    panels = None
+    if is_shared and is_fixed(matrix) and sym.less(blocks.DOT_LIMIT, columns) == 1:
+        panels = packed(lowering, matrix, width)
         b_down, b_across = width * size, b.shape[-2] * size
 
     tile = host().tile_rows
@@ -94,11 +98,7 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
         batch_rank=len(axes),
     )
     work = (
-        matrices
-        * sym.maximum(rows, _LEAST_ROWS)
-        * columns
-        * depth
-        // _multiply_adds_per_cycle(size)
+        matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
     routine = built_in("matmul", "matmul", out.dtype.name)
     reads = [a, panels or b, *others]
@@ -116,47 +116,61 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
     return out
 
 
-def _multiply_adds_per_cycle(itemsize: int) -> int:
+def multiply_adds_per_cycle(itemsize: int) -> int:
     return 2 * host().vector_bytes // itemsize
 
 
-def _packed(constants: Constants, b: Slice, width: int) -> Slice | None:
-    """A constant matrix in panels, as [panels, depth, width]. None for any other operand."""
-    data = b.buffer.data
-    numbers: Any = (b.offset, *b.shape[-2:], *b.strides[-2:])
-    if data is None or not is_static(numbers) or numbers[2] <= blocks.DOT_LIMIT:
-        return None
-    offset, depth, columns, down, across = numbers
-    key = data.ctypes.data + offset, data.dtype, depth, columns, down, across
+def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
+    """[count, depth, columns] as zero-padded panels [count * panels, depth, width].
+
+    Constants are packed once, for all variants. Anything else is packed by a task.
+    """
+    count, depth, columns = matrices.shape
+    shape = count * sym.ceil_divide(columns, width), depth, width
+    if not is_fixed(matrices):
+        out = Slice.new(TensorType(matrices.dtype, shape))
+        lowering.emit(_pack(matrices, out))
+        return out
+    constants, source = lowering.target.constants, matrices.buffer
+    assert source.data is not None
+    key = source.address + matrices.offset, matrices.dtype, matrices.shape, matrices.strides, width
     if key not in constants.packed:
-        count = -(-columns // width)
-        memory = constants.slab.take(count * depth * width * data.itemsize)
-        panels = memory.view(data.dtype).reshape(count, depth, width)
-        out = Slice.of_array(panels)
-        arguments = record(
-            blocks.PACK,
-            matrix=b,
-            out=out,
-            depth=depth,
-            columns=columns,
-            depth_stride=down,
-            column_stride=across,
-        )
-        launch(
-            [
-                Task(
-                    name="Pack",
-                    routine=built_in("matmul", "pack", data.dtype.name),
-                    arguments=arguments,
-                    reads=[b],
-                    writes=[out],
-                    blocks=count,
-                    work=0,
-                )
-            ]
-        )
-        constants.packed[key] = data, panels
+        sizes: Any = shape
+        memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)
+        panels = memory.view(matrices.dtype).reshape(sizes)
+        launch([_pack(matrices, Slice.of_array(panels))])
+        constants.packed[key] = source.data, panels
     return Slice.of_array(constants.packed[key][1])
+
+
+def is_fixed(operand: Slice) -> bool:
+    """Whether its elements are known at compile time."""
+    numbers = operand.offset, *operand.shape, *operand.strides
+    return operand.buffer.data is not None and is_static(numbers)
+
+
+def _pack(matrices: Slice, out: Slice) -> Task:
+    matrix_stride, down, across = matrices.strides
+    arguments = record(
+        blocks.PACK,
+        matrix=matrices,
+        out=out,
+        depth=matrices.shape[1],
+        columns=matrices.shape[2],
+        width=out.shape[2],
+        matrix_stride=matrix_stride,
+        depth_stride=down,
+        column_stride=across,
+    )
+    return Task(
+        name="Pack",
+        routine=built_in("matmul", "pack", out.dtype.name),
+        arguments=arguments,
+        reads=[matrices],
+        writes=[out],
+        blocks=out.shape[0],
+        work=out.count,
+    )
 
 
 @kernel_for(ops.Attention, device="cpu", dtypes=[np.float32, np.float64])
@@ -200,7 +214,7 @@ def lower_attention(
         )
     heads, width = sym.product(batch), blocks.QUERY_VECTORS * host().vector_bytes // size
     count = heads * sym.ceil_divide(query_count, width)
-    work = count * width * key_count * (depth + value_depth) // _multiply_adds_per_cycle(size)
+    work = count * width * key_count * (depth + value_depth) // multiply_adds_per_cycle(size)
     routine = built_in("attention", "attention", out.dtype.name)
     reads = [queries, keys, values, scale, mask]
     lowering.emit(

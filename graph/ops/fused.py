@@ -51,3 +51,28 @@ class Fused(Op):
                 body.inputs.append(Input("", value, None))
         body.outputs = [inner[nodes[-1].output]]
         return Fused(body, tuple(node.op.name for node in nodes)), tuple(operands)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakesEpilogue(Op):
+    """An op whose CPU kernel applies an `epilogue` to each part of its result while in cache.
+
+    The epilogue's operand number `position` is that result. Its others follow the op's own.
+    """
+
+    epilogue: Fused | None = None
+    position: int = 0
+
+    @property
+    def own_name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def name(self) -> str:
+        return f"{self.own_name} + {self.epilogue.name}" if self.epilogue else self.own_name
+
+    def own_type(self, require: Require, *inputs: Value) -> TensorType:
+        raise NotImplementedError
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return self.epilogue.infer(require) if self.epilogue else self.own_type(require, *inputs)

@@ -9,27 +9,14 @@ from ..ir import Op, Value
 from ..shapes import Require, TensorType, broadcast_shapes
 from ..symbolic import Shape
 from .elementwise import require_one_dtype
-from .fused import Fused
+from .fused import TakesEpilogue
 
 
 @dataclass(frozen=True)
-class MatMul(Op):
-    """The product over the last two axes; the others broadcast.
+class MatMul(TakesEpilogue):
+    """The product over the last two axes; the others broadcast."""
 
-    An `epilogue` is applied to each part of the product while that is in cache. Its operand number
-    `position` is the product, and its others follow the two matrices.
-    """
-
-    epilogue: Fused | None = None
-    position: int = 0
-
-    @property
-    def name(self) -> str:
-        return "MatMul" if self.epilogue is None else f"MatMul + {self.epilogue.name}"
-
-    def infer(self, require: Require, *inputs: Value) -> TensorType:
-        if self.epilogue is not None:
-            return self.epilogue.infer(require)
+    def own_type(self, require: Require, *inputs: Value) -> TensorType:
         a, b = inputs
         dtype = require_one_dtype(require, inputs)
         require(int(a.rank >= 2 and b.rank >= 2), "expected matrices")

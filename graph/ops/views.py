@@ -131,23 +131,26 @@ class Windows(View):
     dilations: tuple[int, ...]
 
     def check(self, require: Require, source: Shape) -> None:
-        for length, span in zip(source[1:-1], self._spans(), strict=True):
+        for length, span in zip(source[1:-1], self.spans, strict=True):
             message = "a window spanning {} does not fit in a padded size of {}"
             require(sym.at_most(span, length), message, span, length)
 
     def layout(self, source: Layout) -> Layout:
         batch, *space, channels = source.shape
         outer, *strides, inner = source.strides
-        places = [
-            sym.maximum((length - span) // step + 1, 0)
-            for length, span, step in zip(space, self._spans(), self.steps, strict=True)
-        ]
         moves = zip(strides * 2, self.steps + self.dilations, strict=True)
         return Layout(
-            (batch, *places, *self.sizes, channels),
+            (batch, *self.places(tuple(space)), *self.sizes, channels),
             (outer, *(stride * move for stride, move in moves), inner),
             source.offset,
         )
 
-    def _spans(self) -> Shape:
+    def places(self, space: Shape) -> Shape:
+        return tuple(
+            sym.maximum((length - span) // step + 1, 0)
+            for length, span, step in zip(space, self.spans, self.steps, strict=True)
+        )
+
+    @property
+    def spans(self) -> Shape:
         return tuple((size - 1) * d + 1 for size, d in zip(self.sizes, self.dilations, strict=True))

@@ -13,6 +13,13 @@ from .fusion import fuse_epilogues, fuse_loops
 from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .simplify import simplify_arithmetic, simplify_views
+from .sliding import (
+    allow_winograd,
+    expand_sliding_off_cpu,
+    fold_into_convolutions,
+    sink_interleaves,
+    with_sliding_anywhere,
+)
 from .verifier import verify
 
 Pass = Callable[[Graph], bool]
@@ -36,12 +43,14 @@ def rewrite_graph(
                 raise InternalError(f"after pass {getattr(step, 'func', step).__name__}: {fault}")
         return changed
 
-    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine))
+    machine = with_sliding_anywhere(machine)
+    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_sliding_off_cpu)
     if not optimize:
         return
     fold = partial(fold_constants, evaluate=evaluate)
     for _ in range(_MOST_ROUNDS):
         if not run(simplify_views, simplify_arithmetic, fold_shapes, fold, merge_common_nodes):
             break
+    run(sink_interleaves, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
     run(fuse_loops, fuse_epilogues)

@@ -1,12 +1,13 @@
-"""Merges elementwise ops and reductions into single loops, and loops into matrix products."""
+"""Merges elementwise ops and reductions into single loops, and loops into their producers."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .. import ops
 from ..ir import CPU, Graph, Node, Value
+from ..ops.fused import TakesEpilogue
 from ..shapes import with_rank
 from ..symbolic import Int, Shape
 from .rewriting import rewrite
@@ -82,28 +83,34 @@ def fuse_loops(graph: Graph) -> bool:
 
 
 def fuse_epilogues(graph: Graph) -> bool:
-    """Only the CPU's matrix product takes one."""
+    """Only the CPU's kernels take one."""
     uses = graph.use_counts()
 
     def fuse(graph: Graph, node: Node) -> Value | None:
         op, result = node.op, node.output
         if node.device != CPU or not isinstance(op, ops.Fused) or any(map(_extents, op.body.nodes)):
             return None
-        for position, product in enumerate(node.inputs):
-            if product.op != ops.MatMul() or uses[product] != 1 or product.dtype != result.dtype:
+        for position, value in enumerate(node.inputs):
+            source = value.op
+            if not isinstance(source, TakesEpilogue) or source.epilogue or uses[value] != 1:
                 continue
-            # A symbolic count of columns may turn out to be 1 and broadcast, which strides cover.
-            columns_fit = product.shape[-1] == result.shape[-1] or not isinstance(
-                product.shape[-1], int
-            )
-            if product.shape[:-1] == result.shape[:-1] and columns_fit:
-                others = (value for value in node.inputs if value is not product)
-                assert product.node is not None
-                with graph.at(product.node.place):
-                    return graph.add(ops.MatMul(op, position), *product.operands, *others)
+            if value.dtype == result.dtype and _covers(value, result):
+                others = (other for other in node.inputs if other is not value)
+                whole = replace(source, epilogue=op, position=position)
+                assert value.node is not None
+                with graph.at(value.node.place):
+                    return graph.add(whole, *value.operands, *others)
         return None
 
     return rewrite(graph, fuse)
+
+
+def _covers(value: Value, result: Value) -> bool:
+    """Whether the kernel that makes `value` can write it where `result` will be."""
+    # A product's symbolic count of columns may turn out to be 1 and broadcast, which strides cover.
+    if isinstance(value.op, ops.MatMul) and not isinstance(value.shape[-1], int):
+        return value.shape[:-1] == result.shape[:-1]
+    return value.shape == result.shape
 
 
 def _is_loop(node: Node) -> bool:

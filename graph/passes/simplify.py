@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .. import build, ops
 from ..ir import Graph, Node, Op, Value
 from ..layout import Layout
@@ -31,7 +33,7 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
 
 @node_pass
 def simplify_views(graph: Graph, node: Node) -> Value | None:
-    """Merges views, and sinks them below the elementwise ops and reductions that read them."""
+    """Merges views, and sinks them below the ops that read them."""
     op = node.op
     if isinstance(op, ops.View):
         return _merge_view(graph, op, node.inputs[0])
@@ -47,6 +49,32 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
         axes = tuple(sorted(view.order[axis] for axis in op.axes))
         reduced = graph.add(ops.Reduce(op.function, axes, op.mean), *node.inputs[0].operands)
         return graph.add(view, reduced)
+    if isinstance(op, ops.Concat | ops.Gather | ops.Update):
+        return _sink_past_movement(graph, op, node.inputs)
+    return None
+
+
+def _sink_past_movement(
+    graph: Graph, op: ops.Concat | ops.Gather | ops.Update, inputs: tuple[Value, ...]
+) -> Value | None:
+    """Lets joining, resizing and padding work on an image as it is stored."""
+    view = inputs[-1 if isinstance(op, ops.Update) else 0].op
+    if not isinstance(view, ops.Transpose):
+        return None
+    if isinstance(op, ops.Concat) and all(value.op == view for value in inputs):
+        parts = [value.operands[0] for value in inputs]
+        return _below_view(graph, replace(op, axis=view.order[op.axis]), parts, view)
+    if isinstance(op, ops.Gather) and inputs[1].rank == 1:
+        operands = [*inputs[0].operands, inputs[1]]
+        return _below_view(graph, replace(op, axis=view.order[op.axis]), operands, view)
+    if isinstance(op, ops.Update) and isinstance(inputs[0].op, ops.Expand):
+        (whole, part), region = inputs, op.region
+        if whole.rank == part.rank:
+            moved = ops.Slice(
+                *map(view.inverse.permute, (region.starts, region.steps, region.shape))
+            )
+            operands = [graph.add(view.inverse, whole), *part.operands]
+            return _below_view(graph, replace(op, region=moved), operands, view)
     return None
 
 
@@ -63,7 +91,18 @@ def _merge_view(graph: Graph, op: ops.View, x: Value) -> Value | None:
         if isinstance(op, ops.Slice):
             moved = map(before.inverse.permute, (op.starts, op.steps, op.shape))
             return graph.add(before, graph.add(ops.Slice(*moved), *x.operands))
+        if isinstance(op, ops.Reshape):
+            return _reshape_first(graph, op, before, *x.operands)
     return None
+
+
+def _reshape_first(graph: Graph, op: ops.Reshape, before: ops.Transpose, x: Value) -> Value | None:
+    """A transpose of a reshape in place of the reverse, so that it can meet the next transpose."""
+    layout = op.layout(before.layout(Layout.dense(x.shape)))
+    if layout is None or (order := layout.storage_order()) is None:
+        return None
+    stored = ops.Transpose(order)
+    return graph.add(stored.inverse, build.reshape(graph, x, stored.permute(op.shape)))
 
 
 def _below_view(graph: Graph, op: Op, inputs: list[Value], view: ops.View) -> Value:
@@ -74,8 +113,15 @@ def _is_scalar(value: Value) -> bool:
     return all(size == 1 for size in value.shape)
 
 
+def _is_broadcast(value: Value, result: Value) -> bool:
+    pairs = zip(with_rank(value.shape, result.rank), result.shape, strict=True)
+    return any(size == 1 and wanted != 1 for size, wanted in pairs)
+
+
 def _sink_transposes(graph: Graph, node: Node) -> Value | None:
     tensors = [value for value in node.inputs if value.data is None and not _is_scalar(value)]
+    # What is broadcast is read many times whichever way it lies, so the others decide.
+    tensors = [value for value in tensors if not _is_broadcast(value, node.output)] or tensors
     view = tensors[0].op if tensors else None
     if not isinstance(view, ops.Transpose) or len(view.order) != node.output.rank:
         return None
@@ -83,7 +129,7 @@ def _sink_transposes(graph: Graph, node: Node) -> Value | None:
         return None
     inputs = []
     for value in node.inputs:
-        if value in tensors:
+        if value.op == view:
             inputs.append(value.operands[0])
         elif _is_scalar(value):
             inputs.append(value)

@@ -1,5 +1,6 @@
 """The real models, downloaded on first use, and inputs for them."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,23 +9,22 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import platformdirs
 from huggingface_hub import hf_hub_download
-
-_SILERO_VERSION = "6.3"
+from onnx import numpy_helper
 
 
 def minilm():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
-def silero():
-    """The model from the silero-vad wheel, which is fetched without its dependency on PyTorch."""
-    folder = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
-    path = folder / f"silero_vad-{_SILERO_VERSION}.onnx"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            wanted = f"silero-vad=={_SILERO_VERSION}"
+def _wheel(name, version):
+    """A package unpacked in a folder of its own, which is fetched without its dependencies."""
+    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
+    folder = cache / f"{name}-{version}"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
             download = [
                 "download",
                 "--quiet",
@@ -33,10 +33,71 @@ def silero():
                 "--dest",
                 scratch,
             ]
-            subprocess.run([sys.executable, "-m", "pip", *download, wanted], check=True)
+            wanted = ["--ignore-requires-python", f"{name}=={version}"]
+            subprocess.run([sys.executable, "-m", "pip", *download, *wanted], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                os.replace(wheel.extract("silero_vad/data/silero_vad.onnx", scratch), path)
-    return path
+                wheel.extractall(Path(scratch, "files"))
+            with contextlib.suppress(OSError):  # Another process was quicker.
+                os.rename(Path(scratch, "files"), folder)
+    return folder
+
+
+def silero():
+    """From the silero-vad package, which would bring PyTorch."""
+    return _wheel("silero-vad", "6.3") / "silero_vad/data/silero_vad.onnx"
+
+
+def rapidocr():
+    """The folder to import `rapidocr_onnxruntime` from.
+
+    Installing it would bring the build of OpenCV that needs libGL, over the headless one.
+    """
+    return _wheel("rapidocr-onnxruntime", "1.4.4")
+
+
+def ocr(stage):
+    """PP-OCR's "detector", "classifier" or "recogniser"."""
+    files = {
+        "detector": "ch_PP-OCRv4_det_infer.onnx",
+        "classifier": "ch_ppocr_mobile_v2.0_cls_infer.onnx",
+        "recogniser": "ch_PP-OCRv4_rec_infer.onnx",
+    }
+    return rapidocr() / "rapidocr_onnxruntime/models" / files[stage]
+
+
+def with_random_weights(name):
+    """A graph from onnx's test data, less its softmax. There ConstantOfShape makes the weights.
+
+    The weights keep activations near 1, so the result depends on every layer.
+    """
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    graph, generator = model.graph, np.random.default_rng(0)
+    given = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
+    scales = {
+        name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[1::3]
+    }
+    for node in graph.node:
+        if node.op_type == "ConstantOfShape":
+            shape, [weights] = given[node.input[0]], node.output
+            data = generator.random(shape, np.float32) - 0.5
+            data = 1 + data / 2 if weights in scales else data * (12 / data[0].size) ** 0.5
+            data = data / 20 if data.ndim == 1 and weights not in scales else data
+            graph.initializer.append(numpy_helper.from_array(data, weights))
+    if nodes[-1].op_type == "Softmax":
+        nodes[-1].op_type = "Identity"
+        nodes[-1].ClearField("attribute")
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    model.ir_version = 7
+    inputs = [port for port in graph.input if port.name not in given]
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    return model
+
+
+def image(*shape):
+    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
 
 
 def minilm_feeds(batch, length):

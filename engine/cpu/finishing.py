@@ -1,0 +1,95 @@
+"""What every sliding kernel is told about its result: bias, residual, limits and epilogue."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...abi import WORD
+from ...graph.ops.fused import TakesEpilogue
+from ...graph.symbolic import Int
+from ...jit_kernels.arguments import MOST_FILTER_VECTORS
+from ...jit_kernels.host import host
+from ..memory import allocate
+from ..routines import Routine
+from ..tasks import Slice, Task, Word, record
+from .loops import epilogue_of
+
+UNLIMITED = -math.inf, math.inf
+
+
+@functools.cache
+def _filled(dtype: np.dtype, number: float) -> np.ndarray:
+    array = allocate(MOST_FILTER_VECTORS * host().vector_bytes).view(dtype)
+    array[:] = number
+    return array
+
+
+def filled(dtype: np.dtype, number: float = -0.0) -> Slice:
+    """A panel's width of one number. By default it is the one whose addition changes nothing."""
+    return Slice.of_array(_filled(dtype, number))
+
+
+@dataclass(frozen=True)
+class Finish:
+    """`out` is dense and channels last, as is `residual`. `others` are the epilogue's operands."""
+
+    out: Slice
+    bias: Slice
+    residual: Slice | None = None
+    limits: tuple[float, float] = UNLIMITED
+    op: TakesEpilogue | None = None
+    others: Sequence[Slice] = ()
+
+    def task(
+        self,
+        name: str,
+        routine: Routine,
+        columns: np.dtype,
+        words: dict[str, Word],
+        tail: Sequence[Word] = (),
+        *,
+        blocks: Int,
+        work: Int,
+    ) -> Task:
+        """A task whose block is `words` with the finish's own, then `tail`, then the epilogue's."""
+        out, channels = self.out, self.out.shape[-1]
+        epilogue: Word = 0
+        its_block: list[Word] = []
+        if self.op and self.op.epilogue:
+            operands = [*self.others[: self.op.position], out, *self.others[self.op.position :]]
+            epilogue, its_block = epilogue_of(self.op.epilogue, operands, out)
+        own = {
+            "bias": self.bias,
+            "residual": self.residual or filled(out.dtype),
+            "limits": Slice.of_array(np.array([*self.limits, *UNLIMITED], out.dtype)),
+            "out": out,
+            "channels": channels,
+            "residual_stride": channels * out.dtype.itemsize if self.residual else 0,
+            "epilogue": epilogue,
+            "epilogue_offset": columns.itemsize + len(tail) * WORD,
+            "flat": int(self._is_flat()),
+        }
+        operands = [word for word in words.values() if isinstance(word, Slice)]
+        return Task(
+            name=name,
+            routine=routine,
+            arguments=[*record(columns, **words, **own), *tail, *its_block],
+            reads=[*operands, self.bias, *filter(None, [self.residual]), *self.others],
+            writes=[out],
+            blocks=blocks,
+            work=work,
+        )
+
+    def _is_flat(self) -> bool:
+        """Whether the epilogue's operands all run on from one pixel into the next, or stay put."""
+        shape = self.out.shape
+        layouts = (other.broadcast_to(shape).layout for other in self.others)
+        has_columns = isinstance(shape[-1], int) and shape[-1] > 1
+        return has_columns and all(
+            layout.is_dense or set(layout.strides) == {0} for layout in layouts
+        )

@@ -1,0 +1,90 @@
+"""Pooling and depthwise convolution, which share a kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...graph import symbolic as sym
+from ...graph.ops.sliding import Motion, Pool
+from ...graph.symbolic import Shape
+from ...jit_kernels.arguments import SLIDE, SLIDE_AXIS
+from ...jit_kernels.host import host
+from ..lowering import Lowering
+from ..registry import REAL, kernel_for
+from ..routines import built_in
+from ..tasks import Slice, Word, record
+from .finishing import Finish, filled
+from .products import packed
+
+# A wider window's row is a loop. Unrolled, it would outgrow the decoder's cache.
+_MOST_UNROLLED = 11
+# Each row of a block after the first finds most of its window in the first-level cache.
+_MOST_BLOCK_ROWS = 8
+# A block's result is about this large, and still near for its epilogue.
+_BLOCK_BYTES = 32 << 10
+
+
+@kernel_for(Pool, device="cpu", dtypes=REAL)
+def lower_pool(lowering: Lowering, node: Any, image: Slice, *others: Slice) -> Slice:
+    op, out = node.op, Slice.new(node.output.type)
+    finish = Finish(out, filled(out.dtype), op=op, others=others)
+    emit_slide(lowering, op.function, image, op.sizes, op.motion, finish)
+    return out
+
+
+def with_dense_channels(lowering: Lowering, image: Slice) -> Slice:
+    if image.strides[-1] == image.dtype.itemsize or image.shape[-1] == 1:
+        return image
+    return lowering.copy(image, "into format NHWC")
+
+
+def emit_slide(
+    lowering: Lowering,
+    function: str,
+    image: Slice,
+    window: Shape,
+    motion: Motion,
+    finish: Finish,
+    matrix: Slice | None = None,
+) -> None:
+    """`matrix` has the weights of each channel in a column."""
+    image, out, dtype = with_dense_channels(lowering, image), finish.out, image.dtype
+    befores = (before for before, _ in motion.widths)
+    columns = image.shape[1:-1], image.strides[1:-1], window, motion.steps, motion.dilations
+    axes = list(zip(*columns, befores, out.shape[1:-1], strict=True))
+    axes = [(1, 0, 1, 1, 1, 0, 1)] * (Pool.MOST_AXES - len(axes)) + axes
+    planes, rows, across = (axis[-1] for axis in axes)
+
+    lanes, strip = host().vector_bytes // dtype.itemsize, host().tile_rows
+    parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_ROWS), 1)
+    block_rows = sym.maximum(sym.ceil_divide(rows, parts), 1)
+    strip_bytes = block_rows * sym.maximum(out.shape[-1], 1) * strip * dtype.itemsize
+    block_columns = sym.maximum(_BLOCK_BYTES // strip_bytes, 1) * strip
+    words: dict[str, Word] = {
+        "image": image,
+        "filters": packed(lowering, matrix, lanes) if matrix else 0,
+        "padding": filled(dtype, -math.inf) if function == "maximum" else filled(dtype),
+        "batch_stride": image.strides[0],
+        "block_rows": block_rows,
+        "block_columns": block_columns,
+    }
+    names = SLIDE_AXIS.names or ()
+    tail = [
+        word for axis in axes for word in record(SLIDE_AXIS, **dict(zip(names, axis, strict=True)))
+    ]
+    # A pool's time goes to its arithmetic, so it is not worth a kernel for each window.
+    is_unrolled = matrix and isinstance(window[-1], int) and window[-1] <= _MOST_UNROLLED
+    unrolling = (window[-1], motion.steps[-1], motion.dilations[-1]) if is_unrolled else ()
+    blocks = sym.ceil_divide(rows, block_rows) * sym.ceil_divide(across, block_columns)
+    assert finish.op is not None
+    task = finish.task(
+        finish.op.name,
+        built_in("sliding", "slide", dtype.name, function, *map(str, unrolling)),
+        SLIDE,
+        words,
+        tail,
+        blocks=out.shape[0] * planes * blocks,
+        work=out.count * (sym.product(window) + 4) // lanes,
+    )
+    lowering.emit(task)

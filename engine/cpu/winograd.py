@@ -1,0 +1,156 @@
+"""3x3 convolutions by Winograd's method: a transform, 36 products, and a transform back.
+
+The direct product stays in the table. It runs at the sizes where the method does not pay, and on
+an image with a NaN or an infinity, which the transforms would smear over a whole square.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...graph import symbolic as sym
+from ...graph.ops.sliding import Convolution
+from ...graph.shapes import TensorType
+from ...graph.symbolic import Int, Shape
+from ...jit_kernels.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
+from ...jit_kernels.host import host
+from ..axes import Axis
+from ..lowering import Lowering
+from ..routines import built_in
+from ..tasks import Slice, Task, Word, record
+from .finishing import Finish
+from .products import is_fixed
+from .sliding import with_dense_channels
+from .window_products import direct_task, padded, product_task
+
+# Evaluates a filter of three taps at the points of `jit_kernels/winograd.py`.
+_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_POINTS = len(_TAPS) ** 2
+# With fewer channels or filters, the transforms cost what the products save.
+_LEAST_CHANNELS = 32
+# With fewer squares, reading four times the weights costs it.
+_LEAST_SQUARES = 12
+# The spectra are over twice the image and the result. Past this they leave the last cache.
+_MOST_BYTES = 64 << 20
+# Where sizes are not yet known, weights are transformed only if that takes no more than this.
+_MOST_SPECULATIVE_BYTES = 10 << 20
+_BLOCK_VECTORS = 32
+_CYCLES_PER_VECTOR = 250
+_SILENCE = np.zeros(1, np.int64)
+
+
+def suits(op: Convolution, image: Slice, weights: Slice, out: Slice) -> bool:
+    """Whether the method may pay at some size."""
+    is_plain = op.groups == 1 and op.motion.steps == op.motion.dilations == (1, 1)
+    if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == np.float32):
+        return False
+    sizes: Any = weights.shape
+    filters, *window, channels = sizes
+    if window != [3, 3] or any(
+        n < _LEAST_CHANNELS or n % host().lanes for n in (filters, channels)
+    ):
+        return False
+    pays, size = _pays(out.shape, channels), _POINTS * filters * channels * image.dtype.itemsize
+    is_wanted = pays == 1 or (pays != 0 and size <= _MOST_SPECULATIVE_BYTES)
+    return is_wanted and bool(np.isfinite(_elements(weights).sum()))
+
+
+def _squares(shape: Shape) -> Shape:
+    return (shape[0], *(sym.ceil_divide(size, WINOGRAD_SIDE) for size in shape[1:3]))
+
+
+def _pays(shape: Shape, channels: Int) -> Int:
+    count = sym.product(_squares(shape))
+    # A thin image leaves most of each square unused.
+    is_filled = sym.at_most(count * WINOGRAD_SIDE**2, 2 * sym.product(shape[:3]))
+    fits = sym.at_most(count * _POINTS * (channels + shape[-1]) * 4, _MOST_BYTES)
+    return sym.every(sym.at_most(_LEAST_SQUARES, count), is_filled, fits)
+
+
+def emit(lowering: Lowering, op: Convolution, image: Slice, weights: Slice, finish: Finish) -> None:
+    out, dtype, channels, filters = finish.out, image.dtype, weights.shape[-1], weights.shape[0]
+    (batch, down, across), pays = _squares(out.shape), _pays(out.shape, channels)
+    count = pays * batch * down * across
+    widths = [
+        (before, squares * WINOGRAD_SIDE + 2 - before - size)
+        for (before, _), squares, size in zip(
+            op.motion.widths, (down, across), image.shape[1:3], strict=True
+        )
+    ]
+    source = padded(lowering, with_dense_channels(lowering, image), widths)
+    source = source if source.layout.is_dense else lowering.copy(source, "into format NHWC")
+    alarm = lowering.copy(Slice.of_array(_SILENCE), "clears Winograd's alarm")
+    spectra, products = (
+        Slice.new(TensorType(dtype, (count, _POINTS * n))) for n in (channels, filters)
+    )
+
+    def tiling(pixels: Slice, spectra: Slice) -> tuple[dict[str, Word], dict[str, Int]]:
+        vectors = pixels.shape[-1] // host().lanes
+        chunk = sym.maximum(_BLOCK_VECTORS // vectors, 1)
+        words: dict[str, Word] = {
+            "spectra": spectra,
+            "alarm": alarm,
+            "count": count,
+            "chunk": chunk,
+        }
+        words |= {
+            "down": down,
+            "across": across,
+            "height": pixels.shape[1],
+            "width": pixels.shape[2],
+        }
+        work = count * vectors * _CYCLES_PER_VECTOR
+        return words, {"blocks": sym.ceil_divide(count, chunk), "work": work}
+
+    words, cost = tiling(source, spectra)
+    way_in = Task(
+        name="Winograd in",
+        routine=built_in("winograd", "transform_in"),
+        arguments=record(WINOGRAD_IN, image=source, channels=channels, **words),
+        reads=[source, alarm],
+        writes=[spectra, alarm],
+        blocks=cost["blocks"],
+        work=cost["work"],
+    )
+    lowering.emit(way_in)
+    rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
+    unbiased = Finish(
+        products, Slice.of_array(np.zeros(_POINTS * _elements(weights).shape[0], dtype))
+    )
+    matrices = _transformed(weights)
+    lowering.emit(
+        product_task(lowering, "Winograd products", spectra, [rows], [depth], matrices, unbiased)
+    )
+    words, cost = tiling(out, products)
+    way_out = built_in("winograd", "transform_out")
+    lowering.emit(
+        finish.task(
+            f"Winograd out: {op.name}",
+            way_out,
+            WINOGRAD_OUT,
+            words,
+            blocks=cost["blocks"],
+            work=cost["work"],
+        )
+    )
+    direct = direct_task(
+        lowering, f"unless Winograd did: {op.name}", op, source, weights, finish, (pays, alarm)
+    )
+    direct.work *= 1 - pays
+    lowering.emit(direct)
+
+
+def _elements(weights: Slice) -> np.ndarray:
+    data: Any = weights.buffer.data
+    start: Any = weights.layout.offset
+    return data.reshape(-1)[start:][: weights.count].reshape(weights.shape)
+
+
+def _transformed(weights: Slice) -> Slice:
+    """[F, 3, 3, C] as a matrix [C, F] for each point."""
+    data = _elements(weights)
+    filters, *_, channels = data.shape
+    spectra = np.kron(_TAPS, _TAPS).astype(data.dtype) @ data.reshape(filters, -1, channels)
+    return Slice.of_array(spectra.transpose(1, 2, 0))

@@ -1,0 +1,127 @@
+"""Rewrites of convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from .. import ops, spatial
+from ..formats import NHWC
+from ..ir import CPU, Graph, Node, Value, constant
+from ..ops.sliding import Convolution, Interleave, Pool
+from .placement import Machine
+from .rewriting import node_pass, pairs_of, rewrite, scalar_of
+
+
+def with_sliding_anywhere(machine: Machine) -> Machine:
+    """For placement: `expand_sliding_off_cpu` serves the devices that have no such kernels."""
+
+    def has_kernel(node: Node, device: str) -> bool:
+        return isinstance(node.op, Convolution | Pool) or machine.has_kernel(node, device)
+
+    return replace(machine, has_kernel=has_kernel)
+
+
+@node_pass
+def expand_sliding_off_cpu(graph: Graph, node: Node) -> Value | None:
+    op = node.op
+    if node.device == CPU or not isinstance(op, Convolution | Pool):
+        return None
+    if isinstance(op, Pool):
+        return spatial.pool_by_reduction(graph, op, *node.inputs)
+    image, weights = (spatial.loaded(graph, value) for value in node.inputs[:2])
+    result = spatial.convolve_by_product(
+        graph, image, weights, node.inputs[2], op.motion, op.groups
+    )
+    return NHWC.store(graph, result)
+
+
+@node_pass
+def sink_interleaves(graph: Graph, node: Node) -> Value | None:
+    """Moves what follows a transposed convolution before its interleaving, where it can fuse."""
+    op = next((value.op for value in node.inputs if isinstance(value.op, Interleave)), None)
+    if op is None or not isinstance(node.op, ops.Elementwise):
+        return None
+    inputs = []
+    for value in node.inputs:
+        if value.op == op and value.shape == node.output.shape:
+            inputs.append(value.operands[0])
+        elif (numbers := _per_channel(value, node.output)) is None:
+            return None
+        elif numbers.size == 1:
+            inputs.append(constant(numbers.reshape(())))
+        else:
+            phases = np.tile(numbers.reshape(op.groups, -1), math.prod(op.steps))
+            inputs.append(constant(phases.ravel()))
+    return graph.add(op, graph.add(node.op, *inputs))
+
+
+def fold_into_convolutions(graph: Graph) -> bool:
+    """Scales and shifts go into the weights and the bias, and a residual and limits into the op."""
+    uses = graph.use_counts()
+
+    def fold(graph: Graph, node: Node) -> Value | None:
+        if not isinstance(node.op, ops.Elementwise) or len(node.inputs) != 2 or node.device != CPU:
+            return None
+        function = node.op.function
+        for value, other in pairs_of(node.output, function):
+            op, source = value.op, value.node
+            if not isinstance(op, Convolution) or uses[value] != 1:
+                continue
+            if value.shape == node.output.shape and (new := _absorb(op, function, value, other)):
+                assert source is not None
+                with graph.at(source.place):
+                    result = graph.add(new[0], *new[1])
+                uses[result] = uses[node.output]
+                return result
+        return None
+
+    return rewrite(graph, fold)
+
+
+def _absorb(
+    op: Convolution, function: str, value: Value, other: Value
+) -> tuple[Convolution, tuple[Value, ...]] | None:
+    """The op and operands that give `function(value, other)`, where `op` made `value`."""
+    (low, high), number = op.limits, scalar_of(other)
+    if function in ("maximum", "minimum") and number is not None and low <= number <= high:
+        limits = (number, high) if function == "maximum" else (low, number)
+        return replace(op, limits=limits), value.operands
+    if op.has_residual or op.limits != (-math.inf, math.inf):
+        return None
+    image, weights, bias = value.operands
+    numbers = _per_channel(other, value)
+    if numbers is None:
+        is_residual = function == "add" and other.shape == value.shape
+        return (replace(op, has_residual=True), (*value.operands, other)) if is_residual else None
+    if bias.data is None or function not in ("add", "subtract", "multiply", "divide"):
+        return None
+    combine = getattr(np, function)
+    with np.errstate(all="ignore"):
+        bias = constant(combine(bias.data, numbers))
+        if function in ("multiply", "divide"):
+            if weights.data is None:
+                return None
+            by_filter = numbers.reshape(-1, *[1] * (weights.rank - 1))
+            scaled = combine(weights.data, by_filter, order="C")
+            # An infinite factor would make NaN of a sum whose terms differ in sign.
+            if not np.isfinite(scaled.sum()):
+                return None
+            weights = constant(scaled)
+    return op, (image, weights, bias)
+
+
+def _per_channel(value: Value, image: Value) -> np.ndarray | None:
+    """The numbers of a constant that varies only along the channels of `image`."""
+    if value.data is None or any(size != 1 for size in value.shape[:-1]):
+        return None
+    return value.data.ravel() if value.size in (1, image.shape[-1]) else None
+
+
+@node_pass
+def allow_winograd(graph: Graph, node: Node) -> Value | None:
+    if not isinstance(node.op, Convolution) or node.op.may_transform:
+        return None
+    return graph.add(replace(node.op, may_transform=True), *node.inputs)
