@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import statistics
 import sys
-import time
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,11 @@ import numpy as np
 from .. import __version__
 from ..errors import InputError, ThunklineError
 from ..graph.shapes import describe
+from . import command_timing as timing
 from .api import load
 from .command_inputs import locate_model, make_feeds
 from .executable import Executable
+from .workers import available_cores
 
 _Feeds = Mapping[str, np.ndarray]
 
@@ -25,8 +28,9 @@ _Feeds = Mapping[str, np.ndarray]
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        arguments.model = locate_model(arguments.model)
         model = load(
-            locate_model(arguments.model),
+            arguments.model,
             device=arguments.device,
             threads=arguments.threads,
             optimize=arguments.optimize,
@@ -55,35 +59,52 @@ def _run(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> Non
 
 def _save(path: Path, outputs: _Feeds) -> None:
     # Not numpy.savez, which takes outputs named "file" or "allow_pickle" for its own arguments.
+    with _writing(path), zipfile.ZipFile(path, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
+        yield
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
-    def timed() -> float:
-        start = time.perf_counter()
-        model.run(feeds)
-        return time.perf_counter() - start
-
+    call, peer = functools.partial(model.run, feeds), None
+    if arguments.compare:
+        peer = timing.Peer(
+            arguments.model, arguments.threads or available_cores(), arguments.device
+        )
     for name, array in feeds.items():
         print(f"{name}: {describe(array.dtype, array.shape)}")
-    print(f"first call  {_duration(timed())}, with compiling")
-    deadline, times = time.perf_counter() + arguments.seconds, [timed()]
-    while time.perf_counter() < deadline:
-        times.append(timed())
-    print(f"median      {_duration(statistics.median(times))} over {len(times):,} calls")
-    print(f"fastest     {_duration(min(times))}")
-    print(f"99% within  {_duration(float(np.quantile(times, 0.99)))}")
+    print(f"first call  {timing.duration(*timing.times_of(call, 0))}, with compiling")
+    if peer is None:
+        print(timing.summary(timing.times_of(call, arguments.seconds)))
+        return
+    ours, theirs = timing.times_in_turns(
+        [call, functools.partial(peer.run, feeds)], arguments.seconds
+    )
+    print(f"{timing.summary(ours)}\n\n{peer.name}\n{timing.summary(theirs)}\n")
+    print(f"time ratio  {statistics.median(ours) / statistics.median(theirs):.2f}")
+    differing = []
+    for (name, actual), expected in zip(call().items(), peer.run(feeds), strict=True):
+        agrees, detail = timing.compare(actual, expected)
+        print(f"{name}: {'agrees' if agrees else 'DIFFERS'}, {detail}")
+        differing += [] if agrees else [name]
+    if differing:
+        raise ThunklineError(f"outputs {differing} differ from those of {peer.name}")
 
 
-def _duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.2f} {unit}"
+def _profile(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
+    report = model.profile(**feeds)
+    print(report)
+    if arguments.output:
+        with _writing(arguments.output):
+            report.save(arguments.output)
 
 
 def _explain(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
@@ -133,7 +154,15 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--seconds", type=float, default=2.0, help="how long to measure (default: 2)"
     )
+    bench.add_argument(
+        "--compare", action="store_true", help="check outputs and time against ONNX Runtime"
+    )
     bench.set_defaults(action=_bench)
+    profile = commands.add_parser("profile", parents=[common], help="time each task of a call")
+    profile.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="save a trace that Perfetto opens"
+    )
+    profile.set_defaults(action=_profile)
     explain = commands.add_parser(
         "explain", parents=[common], help="print tasks, fusions and arena size"
     )

@@ -7,6 +7,7 @@ import pytest
 from support import assert_same, floats
 from support.graphs import make_model, node
 from thunkline.engine.cli import main
+from thunkline.engine.command_timing import Peer
 
 X = floats(2, 3)
 
@@ -47,6 +48,29 @@ def test_explain_and_bench_report(capsys):
     assert all(word in printed for word in ("inlined", "CopyFlowLaunch(", "LaunchCopyFlowH2D("))
     assert main(["bench", "m.onnx", "--seconds", "0", "--threads", "1"]) == 0
     assert "over 1 calls" in capsys.readouterr().out
+
+
+def test_bench_compares_with_onnx_runtime(capsys):
+    assert main(["bench", "m.onnx", "--seconds", "0", "--compare", "-i", "both.npz"]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("ONNX Runtime 1.", "time ratio", "file: agrees"))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda y: y * 1.01, lambda y: y * np.nan, lambda y: y.T, lambda y: y.astype(float)],
+    ids=["values", "nan", "shape", "dtype"],
+)
+def test_bench_fails_on_outputs_that_differ(spoil, capsys, monkeypatch):
+    monkeypatch.setattr(Peer, "run", lambda *_: [spoil(np.maximum(X * 2, 0))])
+    assert main(["bench", "m.onnx", "--seconds", "0", "--compare", "-i", "both.npz"]) == 1
+    assert "file: DIFFERS" in capsys.readouterr().out
+
+
+def test_bench_says_when_there_is_no_onnx_runtime(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(["bench", "m.onnx", "--compare"]) == 1
+    assert "needs the onnxruntime package" in capsys.readouterr().err
 
 
 def test_a_model_is_fetched_from_the_hub(capsys):
