@@ -2,18 +2,21 @@
 
 import functools
 import itertools
+import statistics
 import tempfile
+import time
+import timeit
 
-import numpy as np
 import pytest
 
 import thunkline as tl
 from support import models, run_python
-from support.graphs import peer_session
+from support.workloads import SEQUENCES, VISION
 from thunkline.abi import Request, Status
 from thunkline.engine.frontends import FLAT
 
 SIZES = pytest.mark.parametrize("size", [(1, 16), (1, 128), (8, 64)], ids="{0[0]}x{0[1]}".format)
+THREADS = pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 
 
 @functools.cache
@@ -21,24 +24,38 @@ def minilm(threads):
     return tl.load(models.minilm(), threads=threads)
 
 
-def compare_runs(gate, ours, peer, feeds, **settings):
-    models.assert_agrees(ours.run(feeds), peer.run(None, feeds))
-    gate.compare(
-        functools.partial(ours.run, feeds), functools.partial(peer.run, None, feeds), **settings
-    )
+@pytest.mark.parametrize("name", SEQUENCES)
+@THREADS
+def test_model(gate, threads, name):
+    SEQUENCES[name].race(gate, threads)
 
 
-@SIZES
-@pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
-def test_minilm(gate, threads, size):
-    peer, feeds = peer_session(models.minilm(), threads), models.minilm_feeds(*size)
-    calls = 1500 // np.prod(size)
-    compare_runs(gate, minilm(threads), peer, feeds, at_most=1.0, calls=calls, threaded=threads > 1)
+@pytest.mark.slow
+@THREADS
+def test_geometric_mean_of_all_models(gate, benchmark, threads):
+    def ratio(workload):
+        def seconds(call):
+            time.sleep(0.1)  # For ONNX Runtime's threads to stop spinning.
+            call()
+            return timeit.timeit(call, number=workload.calls)
+
+        ours, peer = workload.contestants(threads)
+        return statistics.median(seconds(ours) / seconds(peer) for _ in range(5))
+
+    ratios = benchmark.pedantic(lambda: list(map(ratio, (SEQUENCES | VISION).values())))
+    note = " ".join(f"{ratio:.2f}" for ratio in ratios)
+    gate.require(statistics.geometric_mean(ratios), at_most=0.8, note=note)
 
 
-def test_silero(gate):
-    ours, peer = tl.load(models.silero(), threads=1), peer_session(models.silero())
-    compare_runs(gate, ours, peer, models.silero_feeds(), at_most=0.6, calls=1000)
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 3, 5), ("cold", 30, 1)])
+@pytest.mark.parametrize("name", ["minilm-1x128", "silero", *VISION])
+def test_start(gate, benchmark, tmp_path, name, cache, at_most, rounds):
+    start = (SEQUENCES | VISION)[name].starter(tmp_path, warm=cache == "warm")
+    if cache == "warm":
+        start()
+    times = benchmark.pedantic(timeit.repeat, (start,), {"number": 1, "repeat": rounds})
+    gate.require(statistics.median(times), at_most=at_most, note="s")
 
 
 def test_minilm_first_call_at_an_unseen_length(gate):
