@@ -17,17 +17,17 @@ from .sliding import emit_slide
 from .window_products import direct_task, filter_matrices, padded
 
 
-@kernel_for(Convolution, device="cpu", dtypes=REAL)
-def lower_convolution(lowering: Lowering, node: Any, image: Slice, *operands: Slice) -> Slice:
-    op, count = node.op, 2 + node.op.has_residual
-    weights, bias, *residuals = (_dense(lowering, operand) for operand in operands[:count])
-    others, out = operands[count:], Slice.new(node.output.type)
-    # Each element of a residual is read just before the result's takes its place.
-    if residuals and all(
-        x.buffer is not residuals[0].buffer for x in (image, weights, bias, *others)
-    ):
-        out = lowering.reusing(residuals, node.output)
-    finish = Finish(out, bias, next(iter(residuals), None), op.limits, op, others)
+@kernel_for(Convolution, device="cpu", dtypes=REAL, formats=[Format.STRIDED, Format.DENSE])
+def lower_convolution(
+    lowering: Lowering, node: Any, image: Slice, weights: Slice, bias: Slice, *others: Slice
+) -> Slice:
+    op, out, residual = node.op, Slice.new(node.output.type), None
+    if op.has_residual:
+        residual, others = others[0], others[1:]
+        # Each of its elements is read just before the result's takes its place.
+        if all(x.buffer is not residual.buffer for x in (image, weights, bias, *others)):
+            out = lowering.reusing([residual], node.output)
+    finish = Finish(out, bias, residual, op.limits, op, others)
 
     filters, *window, depth = weights.shape
     if depth == 1 and filters == op.groups > 1 and len(window) <= Pool.MOST_AXES:
@@ -41,21 +41,12 @@ def lower_convolution(lowering: Lowering, node: Any, image: Slice, *operands: Sl
     return out
 
 
-def _dense(lowering: Lowering, operand: Slice) -> Slice:
-    return lowering._dense(operand, "Convolution takes dense arrays")
-
-
 @kernel_for(Interleave, device=ANY_DEVICE, formats=[Format.DENSE])
 def lower_interleave(lowering: Lowering, node: Any, x: Slice) -> Slice:
-    op, rank, (batch, *places, _), channels = (
-        node.op,
-        len(node.op.steps),
-        x.shape,
-        node.output.shape[-1],
-    )
-    split = Layout.dense(
-        (batch, *places, op.groups, *op.steps, channels // op.groups), x.layout.offset
-    )
+    op, channels = node.op, node.output.shape[-1]
+    (batch, *places, _), rank = x.shape, len(op.steps)
+    shape = batch, *places, op.groups, *op.steps, channels // op.groups
+    split = Layout.dense(shape, x.layout.offset)
     pairs = (axis for place in range(1, rank + 1) for axis in (place, place + rank + 1))
     boxes = ops.Transpose((0, *pairs, rank + 1, 2 * rank + 2)).layout(split)
     result = lowering.copy(x.with_layout(boxes), "Interleave")

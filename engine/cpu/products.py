@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -132,15 +133,24 @@ def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
         lowering.emit(_pack(matrices, out))
         return out
     constants, source = lowering.target.constants, matrices.buffer
-    assert source.data is not None
     key = source.address + matrices.offset, matrices.dtype, matrices.shape, matrices.strides, width
-    if key not in constants.packed:
+    entries: dict[object, Any] = constants.packed
+    if key not in entries or entries[key][0]() is None:
         sizes: Any = shape
         memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)
         panels = memory.view(matrices.dtype).reshape(sizes)
         launch([_pack(matrices, Slice.of_array(panels))])
-        constants.packed[key] = source.data, panels
-    return Slice.of_array(constants.packed[key][1])
+        # Weakly, so that weights which a pass made go once they are packed.
+        entries[key] = weakref.ref(_owner(source.data)), panels
+    return Slice.of_array(entries[key][1])
+
+
+def _owner(view: Any) -> np.ndarray:
+    """The array that lives as long as any view of this memory."""
+    owner = view
+    while (view := getattr(view, "base", None)) is not None:
+        owner = view if isinstance(view, np.ndarray) else owner
+    return owner
 
 
 def is_fixed(operand: Slice) -> bool:

@@ -53,7 +53,8 @@ def suits(op: Convolution, image: Slice, weights: Slice, out: Slice) -> bool:
     ):
         return False
     pays, size = _pays(out.shape, channels), _POINTS * filters * channels * image.dtype.itemsize
-    is_wanted = pays == 1 or (pays != 0 and size <= _MOST_SPECULATIVE_BYTES)
+    pays_for_one = _pays((1, *out.shape[1:]), channels)
+    is_wanted = pays != 0 and (1 in (pays, pays_for_one) or size <= _MOST_SPECULATIVE_BYTES)
     return is_wanted and bool(np.isfinite(_elements(weights).sum()))
 
 

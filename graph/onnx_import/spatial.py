@@ -105,7 +105,7 @@ def _pool_op(call: Call, function: str) -> Pool:
         call[0].shape[2:], motion.windows(window).spans, motion.steps, motion.widths, strict=True
     ):
         steps = sym.ceil_divide(before + size + after - span, step)
-        steps = sym.maximum(sym.minimum(steps, (before + size - 1) // step), 0)
+        steps = sym.minimum(steps, (before + size - 1) // step)
         widths.append((before, sym.maximum(steps * step + span - before - size, 0)))
     return Pool(function, window, replace(motion, widths=tuple(widths)))
 

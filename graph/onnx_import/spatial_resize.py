@@ -213,7 +213,7 @@ def _coordinates(call: Call, axis: _Axis) -> _Real:
     if mode == "tf_half_pixel_for_nn":
         return centre
     if mode == "half_pixel_symmetric":
-        centre += (axis.length - size * axis.loss / axis.gain) / 2
+        centre -= (size * axis.loss / axis.gain - axis.length) / 2
     return (size > 1).choose(centre - 0.5, 0) if mode == "pytorch_half_pixel" else centre - 0.5
 
 

@@ -8,7 +8,7 @@ from .. import build, ops
 from ..ir import Graph, Node, Op, Value
 from ..layout import Layout
 from ..shapes import with_rank
-from ..symbolic import Shape
+from ..symbolic import Shape, product
 from .rewriting import node_pass, pairs_of, scalar_of
 
 
@@ -43,8 +43,8 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
         matrix, column = node.inputs
         if matrix.op == ops.Transpose((1, 0)) and matrix.shape[0] != 1:
             # A row times the matrix as it is stored reads that in order.
-            product = graph.add(op, build.transpose(graph, column, (1, 0)), *matrix.operands)
-            return build.transpose(graph, product, (1, 0))
+            row = graph.add(op, build.transpose(graph, column, (1, 0)), *matrix.operands)
+            return build.transpose(graph, row, (1, 0))
     if isinstance(op, ops.Reduce) and isinstance(view := node.inputs[0].op, ops.Transpose):
         axes = tuple(sorted(view.order[axis] for axis in op.axes))
         reduced = graph.add(ops.Reduce(op.function, axes, op.mean), *node.inputs[0].operands)
@@ -93,7 +93,34 @@ def _merge_view(graph: Graph, op: ops.View, x: Value) -> Value | None:
             return graph.add(before, graph.add(ops.Slice(*moved), *x.operands))
         if isinstance(op, ops.Reshape):
             return _reshape_first(graph, op, before, *x.operands)
+    if isinstance(op, ops.Transpose) and op.order[-1:] == (1,) and isinstance(x.op, ops.Reshape):
+        return _copy_in_order(graph, op, x)
     return None
+
+
+def _copy_in_order(graph: Graph, op: ops.Transpose, x: Value) -> Value | None:
+    """Lets the copy behind a shuffle of channels or pixels write its result channels last."""
+    [source] = x.operands
+    if not isinstance(before := source.op, ops.Transpose):
+        return None
+    layout = before.layout(Layout.dense(source.operands[0].shape))
+    if layout.reshape(x.shape) is not None or not (groups := _joined_axes(source.shape, x.shape)):
+        return None
+    order = [before.order[axis] for group in op.order for axis in groups[group]]
+    moved = build.transpose(graph, source.operands[0], order)
+    return build.reshape(graph, moved, op.permute(x.shape))
+
+
+def _joined_axes(source: Shape, result: Shape) -> list[range]:
+    """The axes of `source` that make each of `result`, if a reshape only joins them."""
+    groups, start = [], 0
+    for size in result:
+        ends = range(start + 1, len(source) + 1)
+        if not (stop := next((end for end in ends if product(source[start:end]) == size), 0)):
+            return []
+        groups.append(range(start, stop))
+        start = stop
+    return groups if start == len(source) else []
 
 
 def _reshape_first(graph: Graph, op: ops.Reshape, before: ops.Transpose, x: Value) -> Value | None:

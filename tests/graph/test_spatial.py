@@ -163,6 +163,50 @@ def test_a_block_is_folded_and_stays_channels_last():
     assert {name for name in names if "copy" in name} == {"copy (Interleave)", "copy (Concat)"}
 
 
+@pytest.mark.parametrize(
+    ("between", "copies"),
+    [
+        ([node("Pad", "a pads", "b")], {"a new array to update", "Update"}),
+        (
+            [
+                node("Reshape", "a flat", "s"),
+                node("Neg", "s", "t"),
+                node("Unsqueeze", "t two", "b"),
+            ],
+            set(),
+        ),
+        (
+            [
+                node("Reshape", "a split", "s"),
+                node("Transpose", "s", "t", perm=[0, 2, 1, 3, 4]),
+                node("Reshape", "t whole", "b"),
+            ],
+            {"a reshape that strides cannot express"},
+        ),
+        (
+            [
+                node("ReduceMean", "a space", "s", keepdims=0),
+                node("Softmax", "s", "t"),
+                node("Unsqueeze", "t space", "u"),
+                node("Mul", "a u", "b"),
+            ],
+            set(),
+        ),
+    ],
+    ids=["padding", "flattening", "a channel shuffle", "a gate for each channel"],
+)
+def test_an_image_stays_channels_last_through(between, copies):
+    x, first, last = floats(2, 6, 4, 5), node("Conv", "x w", "a"), node("Conv", "b v", "y", group=6)
+    sizes = {"pads": [0, 0, 1, 2, 0, 0, 3, 1], "flat": [0, 6, -1], "two": [2], "space": [2, 3]}
+    sizes |= {"split": [2, 2, 3, 4, 5], "whole": [2, 6, 4, 5]}
+    constants = {"w": floats(6, 6, 1, 1), "v": floats(6, 1, 1, 3)} | {
+        k: i64(v) for k, v in sizes.items()
+    }
+    model = make_model([first, *between, last], {"x": (x.dtype, x.shape)}, "y", constants)
+    reasons = {copy.reason for copy in agree(model, x).explain(x).copies}
+    assert reasons - {"poison", "an output needs memory of its own"} == copies
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-5), (np.float16, 2e-2)])
 def test_a_block_takes_other_floats(dtype, tolerance):
     x = floats(1, 2, 6, 5)
@@ -241,6 +285,7 @@ def test_max_pool_keeps_a_nan_and_finds_it():
         ("Resize", 11, "x none up", {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}),
         ("Resize", 13, "x _ _ sizes", {"mode": "linear"}),
         ("Resize", 19, "x _ down", {"mode": "cubic", "exclude_outside": 1}),
+        ("Resize", 19, "x _ up", {"coordinate_transformation_mode": "half_pixel_symmetric"}),
     ],
 )
 def test_resizing_follows_its_opset(operator, opset, inputs, attributes, options):
