@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,8 +36,8 @@ class Format(Enum):
 @dataclass(frozen=True)
 class KernelEntry:
     device: str
-    #: None takes every dtype.
-    dtypes: tuple[np.dtype, ...] | None
+    #: By name, since NumPy knows bfloat16 only once a model brings it. None takes every dtype.
+    dtypes: tuple[str, ...] | None
     #: By operand. The last holds for the rest.
     formats: tuple[Format, ...]
     #: `lower(lowering, node, *operands)` emits the node's tasks and returns its results' slices.
@@ -46,7 +47,7 @@ class KernelEntry:
         return self.formats[min(position, len(self.formats) - 1)]
 
     def __str__(self) -> str:
-        dtypes = "any dtype" if self.dtypes is None else ", ".join(map(str, self.dtypes))
+        dtypes = "any dtype" if self.dtypes is None else ", ".join(self.dtypes)
         return f"{self.device} ({dtypes})"
 
 
@@ -61,7 +62,7 @@ def kernel_for(
     formats: Sequence[Format] = (Format.STRIDED,),
 ) -> Callable[[_Lower], _Lower]:
     def register(lower: _Lower) -> _Lower:
-        taken = None if dtypes is None else tuple(map(np.dtype, dtypes))
+        taken = None if dtypes is None else tuple(map(_name, dtypes))
         for op in ops:
             _entries[op].append(KernelEntry(device, taken, tuple(formats), lower))
         return lower
@@ -69,8 +70,15 @@ def kernel_for(
     return register
 
 
-def _dtypes_of(node: Node) -> list[np.dtype]:
-    return list(dict.fromkeys(value.dtype for value in (*node.inputs, *node.outputs)))
+@functools.cache
+def _name(dtype: Any) -> str:
+    return dtype if isinstance(dtype, str) else np.dtype(dtype).name
+
+
+def _dtypes_of(node: Node) -> list[str]:
+    # An epilogue is a loop, which takes any dtype, and the op before it has that of the result.
+    inputs = () if getattr(node.op, "epilogue", None) else node.inputs
+    return list(dict.fromkeys(_name(value.dtype) for value in (*inputs, *node.outputs)))
 
 
 def find(node: Node, device: str) -> KernelEntry | None:
@@ -86,6 +94,6 @@ def select(node: Node, device: str) -> KernelEntry:
         return entry
     entries, dtypes = _entries[type(node.op)], _dtypes_of(node)
     raise UnsupportedError(
-        f"{node.place}: no {device} kernel of {node.op.name} takes {', '.join(map(str, dtypes))}; "
+        f"{node.place}: no {device} kernel of {node.op.name} takes {', '.join(dtypes)}; "
         f"there are kernels for {'; '.join(map(str, entries)) or 'no device'}"
     )

@@ -156,12 +156,12 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     **{
         name: getattr(transcendental, name)
-        for name in ("exp", "expm1", "log", "tanh", "sigmoid", "erf", "gelu")
+        for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
     },
     **{
         name: _library(name)
         for name in (
-            *("exp2", "log2", "log10", "log1p", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
+            *("exp2", "log2", "log10", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
             *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "arctan2", "hypot"),
         )
     },

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from .compiling import njit
 from .memory import move_bytes, row, words
@@ -58,7 +60,9 @@ def copy(block: int, begin: int, end: int) -> int:
     return 0
 
 
-def _indexed(layout: object, scatters: bool) -> object:
+def indexed(layout: object, move: Any) -> object:
+    """A kernel that calls `move(entry, row, width)` with each row and its entry in the table."""
+
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(layout, block, 0)
         indices, width, limit = words(args.indices), args.width, args.limit
@@ -71,15 +75,7 @@ def _indexed(layout: object, scatters: bool) -> object:
                 args.culprit = index
                 return 1
             entry = args.table + (outer * limit + (index + limit if index < 0 else index)) * width
-            source, target = entry, args.rows + number * width
-            if scatters:
-                source, target = target, source
-            if width == 4:
-                move_bytes(target, source, 4)
-            elif width == 8:
-                move_bytes(target, source, 8)
-            else:
-                move_bytes(target, source, width)
+            move(entry, args.rows + number * width, width)
             position += 1
             if position == args.count:
                 outer, position = outer + 1, 0
@@ -88,8 +84,23 @@ def _indexed(layout: object, scatters: bool) -> object:
     return kernel
 
 
-gather = _indexed(GATHER, scatters=False)
-scatter = _indexed(SCATTER, scatters=True)
+@njit
+def _move_row(target: int, source: int, width: int) -> None:
+    if width == 4:
+        move_bytes(target, source, 4)
+    elif width == 8:
+        move_bytes(target, source, 8)
+    else:
+        move_bytes(target, source, width)
+
+
+@njit
+def _fetch_row(source: int, target: int, width: int) -> None:
+    _move_row(target, source, width)
+
+
+gather = indexed(GATHER, _fetch_row)
+scatter = indexed(SCATTER, _move_row)
 
 
 def iota(block: int, begin: int, end: int) -> int:

@@ -1,12 +1,13 @@
 """Vectors for Numba code: `LANES` elements of any dtype, with loads, stores and arithmetic.
 
-Each function of `functions.py` is here under its name, as in `simd.add(a, b)`. float16 is a storage
-type: it is held as float32, and rounded after each operation.
+Each function of `functions.py` is here under its name, as in `simd.add(a, b)`. float16 and
+bfloat16 are storage types: they are held as float32, and rounded after each operation.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,13 @@ class Vector(types.Type):
         super().__init__(f"Vector({self.element})")
 
 
+def _is_brain(dtype: np.dtype) -> bool:
+    """bfloat16 is the upper half of a float32. NumPy has no such dtype to compare with."""
+    return dtype.name == "bfloat16"
+
+
 def _held_as(dtype: np.dtype) -> np.dtype:
-    return _SINGLE if dtype == _HALF else dtype
+    return _SINGLE if dtype == _HALF or _is_brain(dtype) else dtype
 
 
 @register_model(Vector)
@@ -48,6 +54,11 @@ def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
 
 
 def _rounded(x: Lanes, dtype: np.dtype) -> ir.Value:
+    if _is_brain(dtype):
+        bits = x.bits()
+        # To the nearest, and on a tie to even. A NaN must neither carry nor lose all its payload.
+        nearest = (x != x).choose(bits | 1 << 22, bits + ((bits >> 16) & 1) + 0x7FFF)
+        return (nearest & -(1 << 16)).converted("bitcast", _SINGLE).value
     return (
         x.converted("fptrunc", _HALF).converted("fpext", _SINGLE) if dtype == _HALF else x
     ).value
@@ -61,6 +72,8 @@ def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
 
 def _from_memory(builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
     stored = Lanes(builder, value, np.dtype(np.uint8) if dtype == BOOL else dtype)
+    if _is_brain(dtype):
+        return (stored.converted("zext", np.int32) << 16).converted("bitcast", _SINGLE).value
     return functions.cast(stored, _held_as(dtype)).value if dtype in (BOOL, _HALF) else value
 
 
@@ -137,6 +150,8 @@ def store(builder: ir.IRBuilder, vector: Vector, address: Word, stride: Word, co
     dtype, x = vector.type.element, _lanes(builder, vector)
     if dtype in (BOOL, _HALF):
         x = functions.cast(x, np.dtype(np.uint8) if dtype == BOOL else dtype)
+    elif _is_brain(dtype):
+        x = (x.bits() >> 16).converted("trunc", np.int16)
     slot = cgutils.alloca_once_value(builder, x.value)
     _transfer(builder, dtype, slot, address, stride, count, storing=True)
 
@@ -182,7 +197,7 @@ def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
 @primitive(lambda dtype, vector: Vector(dtype))
 def cast(builder: ir.IRBuilder, dtype: str, vector: Vector) -> ir.Value:
     x, target = _lanes(builder, vector), np.dtype(dtype)
-    if target == _HALF and x.dtype == np.float64:
+    if _held_as(target) != target and x.dtype == np.float64:
         # Few CPUs do this in one step. Rounding to odd first makes two steps come out the same.
         near = functions.cast(x, _SINGLE)
         back = functions.cast(near, x.dtype)
@@ -197,10 +212,14 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _elementwise(name: str) -> Any:
-    function = functions.named(name)
+    return lifted(functions.named(name), gives_bool=name in functions.COMPARISONS)
+
+
+def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
+    """Makes a function of `Lanes` callable on vectors, in compiled code."""
 
     def typer(typing_context: Any, *vectors: Any) -> Any:
-        result = Vector(BOOL) if name in functions.COMPARISONS else vectors[-1]
+        result = Vector(BOOL) if gives_bool else vectors[-1]
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
             operands = map(Typed, vectors, cgutils.unpack_tuple(builder, values[0]))
@@ -208,5 +227,5 @@ def _elementwise(name: str) -> Any:
 
         return result(types.StarArgTuple.from_types(vectors)), generate
 
-    typer.__name__ = name
+    typer.__name__ = function.__name__
     return intrinsic(typer)

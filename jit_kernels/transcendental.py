@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf on whole vectors, good to a few units in the last place."""
+"""exp, log, tanh, erf and their kin on whole vectors, good to a few units in the last place."""
 
 from __future__ import annotations
 
@@ -20,6 +20,13 @@ _LOG_TERMS = {32: 5, 64: 11}
 _ERF_RANGE = 3.92
 _ERF_ABOVE = (1.12837915, 0.190407039, 0.0527488041, 0.00376564295, 0.000284883555, 2.05008605e-6)
 _ERF_BELOW = (1.0, 0.502076586, 0.114109353, 0.0149692684, 0.00116254227, 3.80917457e-5)
+
+# The logarithm of the normal distribution's tail beyond x, fitted up to 6 for an error in the tail
+# of at most 9e-8, and at most 9e-5 of it. Further out the polynomial keeps falling.
+_LOG_TAIL = (
+    *(-math.log(2), -0.797890986, -0.318238258, -0.0365943461, 0.00521182277),
+    *(-0.000339302681, -3.02579427e-5, 7.51418478e-6, -4.18718056e-7),
+)
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
@@ -102,7 +109,11 @@ def erf(x: Lanes) -> Lanes:
 
 
 def gelu(x: Lanes) -> Lanes:
-    return x * erf(x * math.sqrt(0.5)).times_plus(0.5, 0.5)
+    """From the tail of the distribution, since `1 + erf` would cancel for negative `x`."""
+    if x.dtype != np.float32:
+        return x * ((x * -math.sqrt(0.5)).library_call("erfc") * 0.5)
+    tail = exp_of_nonpositive(_polynomial(abs(x), _LOG_TAIL))
+    return x * (x < 0).choose(tail, 1 - tail)
 
 
 def log(x: Lanes) -> Lanes:
@@ -119,3 +130,9 @@ def log(x: Lanes) -> Lanes:
     result = whole.times_plus(high, ratio.times_plus(series, whole * low))
     special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log1p(x: Lanes) -> Lanes:
+    """The ratio makes up for what `1 + x` rounds away."""
+    total = x + 1
+    return ((total == 1) | (x == math.inf)).choose(x, log(total) * (x / (total - 1)))

@@ -22,7 +22,7 @@ _BLOCK_ELEMENTS = 4096
 _LEAST_BLOCK_COLUMNS = 64
 
 
-@kernel_for(*LOOP_OPS, device="cpu", dtypes=REAL)
+@kernel_for(*LOOP_OPS, device="cpu", dtypes=[*REAL, "bfloat16"])
 def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     op, inputs = as_fused(lowering, node, operands)
     out = Slice.new(node.output.type)

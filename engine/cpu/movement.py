@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ...jit_kernels.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from .. import thunks
 from ..axes import Axis
 from ..lowering import Lowering
-from ..registry import Format, kernel_for
+from ..registry import ANY_DEVICE, Format, kernel_for
 from ..routines import built_in
 from ..tasks import Slice, Task, record
 
@@ -59,6 +60,11 @@ def lower_iota(lowering: Lowering, node: Any) -> Slice:
         )
     )
     return out
+
+
+@kernel_for(ops.Bitcast, device=ANY_DEVICE)
+def lower_bitcast(lowering: Lowering, node: Any, x: Slice) -> Slice:
+    return replace(x, dtype=node.output.dtype)
 
 
 @kernel_for(ops.Gather, device="cpu", formats=[Format.DENSE])
@@ -106,9 +112,13 @@ def _indexed(op: ops.Gather | ops.Scatter, table: Slice, indices: Slice, rows: S
         index, limit = args["culprit"], args["limit"]
         return InputError(f"{place}: index {index} is out of range for an axis of size {limit}")
 
+    if isinstance(op, ops.Scatter) and op.function:
+        routine = built_in("sequential", "scatter", table.dtype.name, op.function)
+    else:
+        routine = built_in("memcpy", op.name.lower())
     return Task(
         name=op.name,
-        routine=built_in("memcpy", op.name.lower()),
+        routine=routine,
         arguments=arguments,
         reads=[table, indices] if gathers else [table, indices, rows],
         writes=[rows if gathers else table],

@@ -4,20 +4,25 @@ from .devices import DeviceCopy, OnDevice
 from .elementwise import FUNCTIONS, Cast, Elementwise
 from .fused import Fused
 from .linalg import Attention, MatMul
-from .movement import Concat, Copy, Gather, Iota, Scalars, Scatter, Update
+from .movement import Bitcast, Concat, Copy, Gather, Iota, Scalars, Scatter, Update
 from .reductions import Composite, LayerNorm, Reduce, Softmax
+from .sequential import Accumulate, Activation, Draw, Recurrence
 from .user import CudaKernelCall, KernelCall
 from .views import Expand, Reshape, Slice, Transpose, View, Windows
 
 __all__ = [
     "FUNCTIONS",
+    "Accumulate",
+    "Activation",
     "Attention",
+    "Bitcast",
     "Cast",
     "Composite",
     "Concat",
     "Copy",
     "CudaKernelCall",
     "DeviceCopy",
+    "Draw",
     "Elementwise",
     "Expand",
     "Fused",
@@ -27,6 +32,7 @@ __all__ = [
     "LayerNorm",
     "MatMul",
     "OnDevice",
+    "Recurrence",
     "Reduce",
     "Reshape",
     "Scalars",

@@ -101,12 +101,12 @@ FUNCTIONS: dict[str, Function] = {
     "where": Function(3, "biuf", sym.select, sym.select),
     **{
         name: Function(1, "f", cost=12)
-        for name in ("exp", "expm1", "log", "tanh", "sigmoid", "erf", "gelu")
+        for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
     },
     **{
         name: Function(1, "f", cost=_LIBRARY_CALL)
         for name in (
-            *("exp2", "log2", "log10", "log1p", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
+            *("exp2", "log2", "log10", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
             *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
         )
     },
@@ -133,9 +133,7 @@ class Elementwise(Op):
             require(int(inputs[0].dtype == BOOL), "the condition must be bool")
             operands = inputs[1:]
         dtype = require_one_dtype(require, operands)
-        if dtype.kind not in function.kinds:
-            kinds = ", ".join(_KIND_NAMES[kind] for kind in function.kinds)
-            require(0, f"{self.name} has kernels for {kinds}; none for {dtype}")
+        require_kernel(require, self.function, dtype)
         shape = broadcast_shapes(require, *(value.shape for value in inputs))
         return TensorType(BOOL if function.gives_bool else dtype, shape)
 
@@ -148,6 +146,8 @@ class Elementwise(Op):
 @dataclass(frozen=True)
 class Cast(Op):
     dtype: np.dtype
+    #: Whether it only rounds a result to store it, so that a reader may take the operand instead.
+    to_store: bool = False
 
     @property
     def name(self) -> str:
@@ -163,6 +163,12 @@ class Cast(Op):
 def require_one_dtype(require: Require, values: Sequence[Value]) -> np.dtype:
     require(int(len({value.dtype for value in values}) == 1), "dtypes differ")
     return values[0].dtype
+
+
+def require_kernel(require: Require, function: str, dtype: np.dtype) -> None:
+    if dtype.kind not in (kinds := FUNCTIONS[function].kinds):
+        listed = ", ".join(_KIND_NAMES[kind] for kind in kinds)
+        require(0, f"{function} has kernels for {listed}; none for {dtype}")
 
 
 def convert(number: Any, dtype: np.dtype) -> Number:

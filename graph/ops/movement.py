@@ -11,7 +11,7 @@ from ..contents import object_array
 from ..ir import Node, Op, Value
 from ..shapes import Require, TensorType, is_static, require_broadcast_to
 from ..symbolic import Int, Number, Shape
-from .elementwise import require_one_dtype
+from .elementwise import require_kernel, require_one_dtype
 from .views import Slice
 
 INT64 = np.dtype(np.int64)
@@ -61,6 +61,18 @@ class Copy(Op):
 
     def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
         return contents[0]
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bytes as another dtype of the same width."""
+
+    dtype: np.dtype
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        [x] = inputs
+        require(int(x.dtype.itemsize == self.dtype.itemsize), f"{self.dtype} has another width")
+        return TensorType(self.dtype, x.shape)
 
 
 @dataclass(frozen=True)
@@ -123,12 +135,18 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """The inverse of `Gather`: data with the elements at indices replaced. The last write wins."""
+    """The inverse of `Gather`: data with the elements at indices replaced. The last write wins.
+
+    With an elementwise `function`, each new element is combined with what is there, in order.
+    """
 
     axis: int
+    function: str | None = None
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         data, indices, new = inputs
-        require_one_dtype(require, (data, new))
+        dtype = require_one_dtype(require, (data, new))
+        if self.function:
+            require_kernel(require, self.function, dtype)
         require_broadcast_to(require, new.shape, _gathered_shape(require, self.axis, data, indices))
         return data.type

@@ -1,0 +1,67 @@
+"""Running totals, and the positions of random streams."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...jit_kernels.host import host
+from ...jit_kernels.sequential_arguments import ACCUMULATE, DRAW
+from ..lowering import Lowering
+from ..registry import REAL, Format, kernel_for
+from ..routines import built_in
+from ..tasks import Slice, Task, record
+
+# Long beside the cost of claiming a block.
+_BLOCK_VECTORS = 1024
+# Each step waits for the one before.
+_CYCLES_PER_STEP = 4
+
+
+@kernel_for(ops.Accumulate, device="cpu", dtypes=REAL, formats=[Format.DENSE])
+def lower_accumulate(lowering: Lowering, node: Any, x: Slice) -> Slice:
+    op, out = node.op, lowering.reusing([x], node.output)
+    outer, length = sym.product(x.shape[: op.axis]), x.shape[op.axis]
+    inner = sym.product(x.shape[op.axis + 1 :])
+    strips = outer * sym.ceil_divide(inner, host().lanes) * sym.minimum(length, 1)
+    chunk = sym.maximum(_BLOCK_VECTORS // sym.maximum(length, 1), 1)
+    arguments = record(
+        ACCUMULATE,
+        x=x,
+        out=out,
+        outer=outer,
+        length=length,
+        inner=inner,
+        exclusive=int(op.exclusive),
+        reverse=int(op.reverse),
+        chunk=chunk,
+    )
+    task = Task(
+        name=op.name,
+        routine=built_in("sequential", "accumulate", x.dtype.name, op.function),
+        arguments=arguments,
+        reads=[x],
+        writes=[out],
+        blocks=sym.ceil_divide(strips, chunk),
+        work=strips * length * _CYCLES_PER_STEP,
+    )
+    lowering.emit(task)
+    return out
+
+
+@kernel_for(ops.Draw, device="cpu")
+def lower_draw(lowering: Lowering, node: Any) -> Slice:
+    # The position changes atomically, so it need not count as written.
+    position, out = Slice.of_array(node.op.position), Slice.new(node.output.type)
+    task = Task(
+        name=node.op.name,
+        routine=built_in("sequential", "draw"),
+        arguments=record(DRAW, position=position, out=out, count=node.op.count),
+        reads=[position],
+        writes=[out],
+        blocks=1,
+        work=1,
+    )
+    lowering.emit(task)
+    return out
