@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench gpu format
+.PHONY: run test lint bench conformance gpu format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -21,6 +21,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+# Runs all of ONNX's node cases, and writes docs/operators.md.
+conformance: $(VENV)/.dev
+	$(BIN)/python tests/support/conformance.py
 
 # For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing.
 gpu: export NUMBA_ENABLE_CUDASIM = 0

@@ -119,7 +119,7 @@ def _random(
         shape = tuple(size if isinstance(size, int) else 1 for size in port.shape)
     try:
         # Integers are 0 or 1, which suits masks and indexes nearly every table.
-        is_float = np.dtype(port.dtype).kind in "fc"
+        is_float = np.dtype(port.dtype).kind not in "biu"
         values = generator.standard_normal(shape) if is_float else generator.integers(0, 2, shape)
     except (MemoryError, ValueError) as error:
         raise InputError(

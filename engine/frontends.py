@@ -15,6 +15,7 @@ from ..graph.onnx_import import Model
 from ..graph.onnx_import.reader import Port
 from ..graph.shapes import describe
 from ..graph.symbolic import INT_MAX, INT_MIN
+from ..graph.terms import is_narrow_float
 from ..graph.tracing import tree
 from ..graph.tracing.kernels import Descriptor
 from ..graph.tracing.models import call_model, custom_operators
@@ -54,6 +55,10 @@ class Frontend(Protocol):
         """Makes a call by position out of one by name, and names its results."""
 
 
+def _holds_numbers(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or is_narrow_float(dtype)
+
+
 def _as_array(item: Any) -> Any:
     """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
     if isinstance(item, Descriptor | Tensor):
@@ -68,7 +73,7 @@ def _as_array(item: Any) -> Any:
     if isinstance(item, np.ma.MaskedArray):
         raise InputError("expected an array, got a masked array; fill it first")
     is_array = isinstance(item, np.generic) or hasattr(item, "__array__")
-    if not is_array or (array := np.asarray(item)).dtype.kind not in "biufc":
+    if not is_array or not _holds_numbers((array := np.asarray(item)).dtype):
         came = f"an array of {array.dtype}" if is_array else type(item).__name__
         raise InputError(f"expected an array of numbers or a number, got {came}")
     if not array.dtype.isnative:
@@ -267,7 +272,8 @@ def as_model_input(port: Port, item: Any) -> Any:
         raise InputError(f'input "{port.name}": {error}') from error.__cause__
     if isinstance(array, Tensor):
         return array
-    if array.dtype != port.dtype or not port.fits(array.shape):
+    # Some exporters write an empty shape for one that they do not know.
+    if array.dtype != port.dtype or (port.shape and not port.fits(array.shape)):
         raise InputError(
             f'input "{port.name}": expected {port}, got {describe(array.dtype, array.shape)}'
         )
@@ -280,7 +286,7 @@ def _with_dtype(port: Port, item: Any) -> np.ndarray:
         with np.errstate(all="ignore"):
             exact, array = np.array(item), np.array(item, port.dtype)
         if exact.dtype.kind in "biuf" and (
-            array.dtype.kind in "fc" or np.array_equal(exact, array)
+            array.dtype.kind not in "biu" or np.array_equal(exact, array)
         ):
             return array
     except (OverflowError, TypeError, ValueError):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import models, run_python
+from support import conformance, models, run_python
 from thunkline import example
 from thunkline.graph.onnx_import.conversion import OPERATORS
 
@@ -60,6 +60,4 @@ def test_the_samples_of_a_page_run(page, tmp_path):
 
 
 def test_the_manual_lists_the_onnx_operators():
-    section = (ROOT / "docs/onnx.md").read_text().partition("## Operators")[2].partition("\n## ")[0]
-    rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")][2:]
-    assert set(re.findall(r"\w+", " ".join(rows))) == OPERATORS.keys()
+    assert OPERATORS.keys() <= conformance.listed().keys(), "run `make conformance`"

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import build
+from .. import build, ops
 from ..ir import Value
-from .conversion import OPERATORS, Call, converts
-from .protobuf import dtype_of
+from ..terms import Term
+from .conversion import Call, converts
 
 _FUNCTIONS = {
-    **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sigmoid")},
+    **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid")},
+    **{name: name.lower() for name in ("Expm1", "Log1p")},
     **{name: name.lower() for name in ("Floor", "Ceil", "Sign", "IsNaN", "Equal", "Less", "Where")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -82,14 +83,19 @@ def _is_infinite(call: Call) -> Value:
     return call.apply("logical_and", result, detected)
 
 
-@converts("Cast")
+@converts("Cast", as_stored=True)
 def _cast(call: Call) -> Value:
-    return build.cast(call.graph, call[0], dtype_of(call.attribute("to"), call.node.place))
+    return build.cast(call.graph, call[0], call.dtype("to"))
 
 
-@converts("CastLike")
+@converts("CastLike", as_stored=True)
 def _cast_like(call: Call) -> Value:
     return build.cast(call.graph, call[0], call[1].dtype)
+
+
+@converts("BitCast", as_stored=True)
+def _bit_cast(call: Call) -> Value:
+    return call.graph.add(ops.Bitcast(call.dtype("to")), call[0])
 
 
 @converts("Clip")
@@ -147,7 +153,12 @@ _ACTIVATIONS: dict[str, Callable[[Call], Value]] = {
     "Softsign": lambda c: c.apply("divide", c[0], c.apply("add", c.apply("absolute", c[0]), 1)),
     "Mish": lambda c: c.apply("multiply", c[0], c.apply("tanh", _softplus(c))),
 }
-OPERATORS.update(_ACTIVATIONS)
+
+
+@converts(*_ACTIVATIONS)
+def _activation(call: Call) -> Value:
+    return _ACTIVATIONS[call.node.operator](call)
+
 
 #: A function before, the reduction, and a function after.
 _REDUCTIONS = {
@@ -180,13 +191,13 @@ def _reduce(call: Call) -> Value:
 
 
 @converts("ReduceLogSumExp")
-def _log_sum_exp(call: Call) -> Value:
-    graph, axes = call.graph, _reduced_axes(call)
-    peak = build.reduce(graph, "maximum", call[0], axes)
-    shift = call.apply("where", call.apply("isinf", peak), 0, peak)
-    weights = call.apply("exp", call.apply("subtract", call[0], shift))
-    total = build.reduce(graph, "add", weights, axes, call.attribute("keepdims", 1))
-    return call.apply("add", call.apply("log", total), build.reshape(graph, shift, total.shape))
+def _log_sum_exp(call: Call) -> Term:
+    x, axes = call.term(0), _reduced_axes(call)
+    x = x if x.dtype.kind == "f" else x.cast(np.float64)
+    peak = x.reduce("maximum", axes)
+    shift = peak.apply("isinf").choose(0, peak)
+    total = (x - shift).apply("exp").reduce("add", axes, call.attribute("keepdims", 1))
+    return (total.apply("log") + shift.reshape(*total.shape)).cast(call[0].dtype)
 
 
 @converts("ArgMax", "ArgMin")
@@ -194,3 +205,11 @@ def _find_extreme(call: Call) -> Value:
     function = "maximum" if call.node.operator == "ArgMax" else "minimum"
     keep, last = call.attribute("keepdims", 1), call.attribute("select_last_index", 0)
     return build.find_extreme(call.graph, function, call[0], call.axis(0), keep, last)
+
+
+@converts("CumSum", "CumProd")
+def _accumulate(call: Call) -> Term:
+    function = "add" if call.node.operator == "CumSum" else "multiply"
+    axis = call.graph.axis(call.graph.shapes.guard(call.size(1, "the axis")), call[0].rank)
+    exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))
+    return call.term(0).then(ops.Accumulate(function, axis, exclusive, reverse))

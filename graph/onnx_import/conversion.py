@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ...errors import ModelError, UnsupportedError
 from .. import build
 from ..contents import integers
 from ..ir import Graph, Value, constant
 from ..symbolic import Int
+from ..terms import Term, is_narrow_float
+from .protobuf import dtype_of
 from .reader import SourceGraph, SourceNode
 
 _REQUIRED: Any = object()
@@ -40,10 +45,35 @@ class Call:
         names = self.node.inputs
         return self.scope[names[position]] if position < len(names) and names[position] else None
 
+    def term(self, position: int) -> Term:
+        return Term(self.graph, self[position])
+
+    def optional_term(self, position: int) -> Term | None:
+        return None if self.optional(position) is None else self.term(position)
+
+    def with_inputs(self, *values: Value | None) -> Call:
+        """The node as it would be with other inputs."""
+        # No name in a model has a null character.
+        names = tuple(f"\0{position}" if value else "" for position, value in enumerate(values))
+        scope = self.scope.new_child({n: v for n, v in zip(names, values, strict=True) if v})
+        return replace(self, node=replace(self.node, inputs=names), scope=scope)
+
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if (found := self.node.attributes.get(name, default)) is _REQUIRED:
             raise ModelError(f"{self.node.place}: expected attribute {name}, but it is absent")
         return found
+
+    def dtype(self, name: str, default: Any = _REQUIRED) -> np.dtype:
+        """An attribute that names a type, or with 0 leaves it open."""
+        code = self.attribute(name, _REQUIRED if default is _REQUIRED else 0)
+        return (
+            dtype_of(code, self.node.place) if code or default is _REQUIRED else np.dtype(default)
+        )
+
+    def size(self, position: int, role: str) -> Int:
+        """An input that is one integer."""
+        [only] = integers(self.graph, self[position], role)
+        return only
 
     def choice(self, name: str, *options: str) -> str:
         """A string attribute that must be one of `options`. The first is the default."""
@@ -77,18 +107,60 @@ class Call:
         return UnsupportedError(f"{self.node.place}: no kernel for {what}")
 
 
-Converter = Callable[[Call], Value | Sequence[Value]]
+#: An output that the node does not name may be None.
+Results = Value | Term | Sequence[Value | Term | None]
+Converter = Callable[[Call], Results]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
 
 
-def converts(*operators: str) -> Callable[[_C], _C]:
+def converts(*operators: str, as_stored: bool = False) -> Callable[[_C], _C]:
+    """Registers a converter.
+
+    It gets float16 and bfloat16 inputs as float32, and if its first float input was one of those,
+    its float32 results are stored as that. One that only moves elements, or that has rules of its
+    own for the results' types, asks for the inputs `as_stored`.
+    """
+
     def register(converter: _C) -> _C:
-        OPERATORS.update(dict.fromkeys(operators, converter))
+        OPERATORS.update(dict.fromkeys(operators, converter if as_stored else _widening(converter)))
         return converter
 
     return register
+
+
+def _widening(converter: Converter) -> Converter:
+    @functools.wraps(converter)
+    def convert(call: Call) -> Results:
+        graph, inputs = call.graph, list(map(call.optional, range(len(call.node.inputs))))
+        floats = [
+            v.dtype for v in inputs if v and (v.dtype.kind == "f" or is_narrow_float(v.dtype))
+        ]
+        # The nodes of a subgraph widen for themselves.
+        has_subgraph = any(isinstance(item, SourceGraph) for item in call.node.attributes.values())
+        if has_subgraph or not any(map(is_narrow_float, floats)):
+            return converter(call)
+        wide = call.with_inputs(*(v and Term(graph, v).widened().value for v in inputs))
+        stored = floats[0] if is_narrow_float(floats[0]) else np.dtype(np.float32)
+        return [
+            Term(graph, value).stored(stored) if value and value.dtype == np.float32 else value
+            for value in _listed(converter(wide))
+        ]
+
+    return convert
+
+
+def _listed(results: Results) -> list[Value | None]:
+    items = [results] if isinstance(results, Value | Term) else results
+    return [item.value if isinstance(item, Term) else item for item in items]
+
+
+def only_result(call: Call, operator: str) -> Term:
+    """What another operator's converter makes of the node's inputs and attributes."""
+    [result] = _listed(OPERATORS[operator](call))
+    assert result is not None
+    return Term(call.graph, result)
 
 
 def convert_graph(
@@ -110,10 +182,10 @@ def convert_graph(
             raise ModelError(
                 f"{node.place}: its inputs or attributes are invalid: {error}"
             ) from error
-        results = [results] if isinstance(results, Value) else results
-        if any(node.outputs[len(results) :]):
-            raise UnsupportedError(f"{node.place}: no kernel for more than {len(results)} outputs")
-        scope.update(zip(node.outputs, results, strict=False))
+        values = _listed(results)
+        if any(node.outputs[len(values) :]):
+            raise UnsupportedError(f"{node.place}: no kernel for more than {len(values)} outputs")
+        scope.update({n: v for n, v in zip(node.outputs, values, strict=False) if n and v})
     return _look_up(scope, source.outputs, "the graph's outputs")
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from .. import build, ops
+import numpy as np
+
+from .. import build
 from .. import symbolic as sym
+from ..einsum import einsum
 from ..ir import Value
 from ..shapes import require_broadcast_to
+from ..terms import Term
 from .conversion import Call, converts
-from .protobuf import dtype_of
 
 
 @converts("MatMul")
@@ -16,22 +19,26 @@ def _matmul(call: Call) -> Value:
 
 
 @converts("Gemm")
-def _gemm(call: Call) -> Value:
-    graph = call.graph
+def _gemm(call: Call) -> Term:
+    a, b = call.term(0), call.term(1)
+    alpha, beta = call.attribute("alpha", 1), call.attribute("beta", 1)
+    call.graph.require(int(b.rank == 2), "expected a matrix as input 1")
+    a = a.move_axis(-1, -2) if call.attribute("transA", 0) and a.rank > 1 else a
+    result = a @ (b.transpose(1, 0) if call.attribute("transB", 0) else b)
+    if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
+        result = result.cast(np.float64)
+    result = result if alpha == 1 else result * alpha
+    if (bias := call.optional_term(2)) and beta != 0:
+        require_broadcast_to(call.graph.require, bias.shape, result.shape)
+        bias = bias.cast(result.dtype)
+        result = result + (bias if beta == 1 else bias * beta)
+    return result.cast(a.dtype)
 
-    def scaled(x: Value, name: str) -> Value:
-        factor = call.attribute(name, 1.0)
-        return x if factor == 1 else call.apply("multiply", x, factor)
 
-    a, b = (
-        build.transpose(graph, call[position], (1, 0) if call.attribute(name, 0) else (0, 1))
-        for position, name in enumerate(("transA", "transB"))
-    )
-    product = scaled(build.matmul(graph, a, b), "alpha")
-    if (bias := call.optional(2)) is None:
-        return product
-    require_broadcast_to(graph.require, bias.shape, product.shape)
-    return call.apply("add", product, scaled(bias, "beta"))
+@converts("Einsum")
+def _einsum(call: Call) -> Term:
+    operands = [Term(call.graph, value) for value in call.inputs]
+    return einsum(call.graph, call.attribute("equation"), operands)
 
 
 @converts("Conv")
@@ -58,48 +65,6 @@ def _convolve(call: Call) -> Value:
             widths[axis] = before, total - before
     options = {"steps": steps, "dilations": dilations, "widths": widths, "groups": groups}
     return build.convolve(call.graph, x, weights, call.optional(2), **options)
-
-
-@converts("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Value:
-    x = call[0]
-    axes = (call.axis(-1),) if call.opset >= 13 else tuple(range(call.axis(1), x.rank))
-    if call.node.operator == "LogSoftmax":
-        return build.log_softmax(call.graph, x, axes)
-    return call.graph.add(ops.Softmax(axes), x)
-
-
-@converts("LayerNormalization")
-def _layer_norm(call: Call) -> list[Value]:
-    graph, x = call.graph, call[0]
-    axes, epsilon = tuple(range(call.axis(-1), x.rank)), call.attribute("epsilon", 1e-5)
-    wide = build.cast(graph, x, dtype_of(call.attribute("stash_type", 1), call.node.place))
-    normal = graph.add(ops.LayerNorm(axes, epsilon), max(x, wide, key=lambda v: v.dtype.itemsize))
-    result = call.apply("multiply", build.cast(graph, normal, x.dtype), call[1])
-    if bias := call.optional(2):
-        result = call.apply("add", result, bias)
-    mean = build.reduce(graph, "mean", wide, axes)
-    centred = call.apply("subtract", wide, mean)
-    variance = build.reduce(graph, "mean", call.apply("multiply", centred, centred), axes)
-    return [
-        result,
-        mean,
-        call.apply("divide", 1, call.apply("sqrt", call.apply("add", variance, epsilon))),
-    ]
-
-
-@converts("BatchNormalization")
-def _batch_norm(call: Call) -> Value:
-    if call.attribute("training_mode", 0) or not call.attribute("spatial", 1):
-        raise call.unsupported("training mode or spatial=0")
-    graph, x = call.graph, call[0]
-    shape = (x.shape[1], *[1] * (x.rank - 2))
-    scale, bias, mean, variance = (
-        build.reshape(graph, build.cast(graph, value, x.dtype), shape) for value in call.inputs[1:]
-    )
-    deviation = call.apply("sqrt", call.apply("add", variance, call.attribute("epsilon", 1e-5)))
-    factor = call.apply("divide", scale, deviation)
-    return call.apply("add", call.apply("multiply", call.apply("subtract", x, mean), factor), bias)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...errors import UnsupportedError
 from ..ir import Graph, Value
 
 # Importing them registers their operators.
-from . import arithmetic, control, layers, selection, structure  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    attention,
+    control,
+    indexing,
+    layers,
+    normalization,
+    quantization,
+    recurrent,
+    sampling,
+    selection,
+    signals,
+    softmax,
+    structure,
+    warping,
+)
 from .conversion import OPERATORS, Converter, convert_graph
+from .functions import require_modern, with_functions
 from .reader import Port, read_model
-
-# Before this, broadcasting followed other rules.
-_OLDEST_OPSET = 7
 
 
 class Model:
     def __init__(self, source: Any, custom: Mapping[str, Converter]) -> None:
         """`custom` has converters by "domain::OpType", which go before the built-in ones."""
-        self._operators = {**OPERATORS, **custom}
-        self._source = model = read_model(source)
+        converters = {**OPERATORS, **custom}
+        self._source = model = read_model(source, converters)
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
-        operators = Counter(node.operator for node in model.graph.all_nodes())
-        if missing := sorted(operators.keys() - self._operators.keys()):
-            listed = ", ".join(f"{name} ({operators[name]}x)" for name in missing)
-            raise UnsupportedError(f"{self.name}: no kernel for these operators: {listed}")
-        if operators and model.opset < _OLDEST_OPSET:
-            raise UnsupportedError(
-                f"{self.name}: expected opset {_OLDEST_OPSET} or later, got {model.opset}"
-            )
+        self._operators = with_functions(model.graph, converters, model.name)
+        require_modern(model.graph, model.opset, model.name)
 
     def graph(self, arguments: Sequence[Any]) -> Graph:
         """`arguments` are arrays or descriptors, whose dtypes and fixed sizes match the inputs."""

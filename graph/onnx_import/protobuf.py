@@ -15,8 +15,9 @@ import numpy as np
 
 from ...errors import ModelError, UnsupportedError
 from ..shapes import describe
+from ..terms import is_narrow_float
 
-# TensorProto.DataType, for the types that NumPy has: the dtype, and the field for unpacked data.
+# By TensorProto.DataType: the dtype, and the field for unpacked data.
 _TYPES = {
     1: ("float32", "float_data"),
     2: ("uint8", "int32_data"),
@@ -32,6 +33,7 @@ _TYPES = {
     13: ("uint64", "uint64_data"),
     14: ("complex64", "float_data"),
     15: ("complex128", "double_data"),
+    16: ("bfloat16", "int32_data"),
 }
 
 
@@ -85,7 +87,15 @@ def dtype_of(code: int, place: str) -> np.dtype:
         raise UnsupportedError(
             f"{place}: tensors of type {names.get(code, code)} are not supported"
         )
-    return np.dtype(_TYPES[code][0])
+    if (name := _TYPES[code][0]) == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def code_of(dtype: np.dtype) -> int:
+    return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
 
 
 def read_tensor(tensor: Any, folder: Path | None) -> np.ndarray:
@@ -100,14 +110,27 @@ def read_tensor(tensor: Any, folder: Path | None) -> np.ndarray:
         elif tensor.HasField("raw_data"):
             flat = np.frombuffer(tensor.raw_data, dtype)
         else:
-            # A float16 is stored as its bits, and a complex number as two parts.
-            stored = np.uint16 if dtype == np.float16 else np.empty(0, dtype).real.dtype
+            # A narrow float is stored as its bits, and a complex number as two parts.
+            stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
             flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
         return np.require(flat, dtype, ["ALIGNED"]).reshape(shape)
     except (OverflowError, ValueError) as error:
         raise ModelError(
             f"{place}: expected data for {describe(dtype, shape)}, but: {error}"
         ) from error
+
+
+def read_sparse_tensor(sparse: Any, folder: Path | None) -> np.ndarray:
+    values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        # An index is a position in the flattened tensor, or a row of coordinates.
+        (dense if indices.ndim == 2 else dense.reshape(-1))[tuple(np.atleast_2d(indices.T))] = (
+            values
+        )
+    except (IndexError, ValueError) as error:
+        raise ModelError(f'sparse tensor "{sparse.values.name}": {error}') from error
+    return dense
 
 
 def _read_external(tensor: Any, dtype: np.dtype, folder: Path | None, place: str) -> np.ndarray:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...errors import UnsupportedError
+from ...errors import ModelError, UnsupportedError
 from ..shapes import describe
-from .protobuf import dtype_of, parse_model, read_tensor
+from .protobuf import dtype_of, parse_model, read_sparse_tensor, read_tensor
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,16 @@ class Port:
 class SourceNode:
     #: With its domain in front, unless that is the default one.
     operator: str
-    name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
-
-    @property
-    def place(self) -> str:
-        return f'{self.operator} "{self.name or next(iter(self.outputs), "")}"'
+    place: str
+    #: What a call of one of the model's own functions does.
+    body: Body | None = None
+    #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
+    definition: Definition | None = None
+    #: What its converter keeps from one variant to the next.
+    memory: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,25 @@ class SourceGraph:
     def all_nodes(self) -> Iterator[SourceNode]:
         for node in self.nodes:
             yield node
-            for attribute in node.attributes.values():
-                if isinstance(attribute, SourceGraph):
-                    yield from attribute.all_nodes()
+            for part in (*node.attributes.values(), node.body and node.body.graph):
+                if isinstance(part, SourceGraph):
+                    yield from part.all_nodes()
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
+
+    graph: SourceGraph
+    opset: int
+
+
+@dataclass(frozen=True)
+class Definition:
+    #: A `NodeProto`, the version of its domain, and the reader that met it.
+    proto: Any
+    version: int
+    reader: Reader
 
 
 @dataclass(frozen=True)
@@ -71,17 +89,18 @@ class SourceModel:
     outputs: tuple[Port, ...]
 
 
-def read_model(source: Any) -> SourceModel:
-    """`source` is a path, the bytes of a file, or a `ModelProto`."""
+def read_model(source: Any, converted: Container[str]) -> SourceModel:
+    """`source` is a path, the bytes of a file, or a `ModelProto`. `converted` holds operators."""
     is_path = isinstance(source, str | os.PathLike)
     name = os.fsdecode(source) if is_path else "the model"
     proto = parse_model(source, name)
-    graph = _read_graph(proto.graph, Path(name).parent if is_path else None)
-    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+    functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
+    folder, versions = Path(name).parent if is_path else None, _versions(proto)
+    graph = Reader(folder, converted, functions, versions).graph(proto.graph)
     inputs = (info for info in proto.graph.input if info.name not in graph.constants)
     return SourceModel(
         name,
-        max(versions, default=0),
+        versions.get("", 0),
         graph,
         tuple(_read_port(info, is_input=True) for info in inputs),
         tuple(_read_port(info, is_input=False) for info in proto.graph.output),
@@ -89,38 +108,119 @@ def read_model(source: Any) -> SourceModel:
 
 
 def _read_port(info: Any, is_input: bool) -> Port:
-    tensor, place = info.type.tensor_type, f'{"input" if is_input else "output"} "{info.name}"'
+    place = f'{"input" if is_input else "output"} "{info.name}"'
     if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
         raise UnsupportedError(f"{place}: expected a tensor, got a {kind.removesuffix('_type')}")
+    tensor = info.type.tensor_type
     dtype = dtype_of(tensor.elem_type, place) if is_input or tensor.elem_type else None
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
 
-def _read_graph(graph: Any, folder: Path | None) -> SourceGraph:
-    if graph.sparse_initializer:
-        raise UnsupportedError(f'graph "{graph.name}": sparse initializers are not supported')
-    constants = {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer}
-    return SourceGraph(
-        tuple(_read_node(node, folder) for node in graph.node),
-        constants,
-        tuple(info.name for info in graph.input if info.name not in constants),
-        tuple(info.name for info in graph.output),
-    )
+@dataclass(frozen=True)
+class Reader:
+    """Reads the nodes of the model, or those of one call of a function."""
+
+    folder: Path | None
+    converted: Container[str]
+    #: By operator and overload.
+    functions: Mapping[tuple[str, str], Any]
+    versions: Mapping[str, int]
+    #: Of the call: its attributes, the function's inputs that it leaves out, and its place.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    within: str = ""
+    callers: tuple[tuple[str, str], ...] = ()
+
+    def graph(self, graph: Any) -> SourceGraph:
+        constants = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
+        return SourceGraph(
+            tuple(map(self._node, graph.node)),
+            constants,
+            tuple(info.name for info in graph.input if info.name not in constants),
+            tuple(info.name for info in graph.output),
+        )
+
+    def body(self, function: Any, call: Any, place: str) -> Body:
+        """`call` is a `NodeProto` that refers to no attribute of another function."""
+        key = _operator(function.domain, function.name), function.overload
+        if key in self.callers:
+            raise ModelError(f"{place}: the function calls itself")
+        if any(call.input[len(function.input) :]) or any(call.output[len(function.output) :]):
+            counts = f"{len(function.input)} inputs and {len(function.output)} outputs"
+            raise ModelError(f"{place}: expected at most {counts}")
+        inputs, outputs = (
+            tuple(formal for formal, actual in zip(*names, strict=False) if actual)
+            for names in ((function.input, call.input), (function.output, call.output))
+        )
+        inner = replace(
+            self,
+            versions={**self.versions, **_versions(function)},
+            arguments={item.name: item for item in (*function.attribute_proto, *call.attribute)},
+            absent=frozenset(function.input).difference(inputs),
+            within=f"{place}, ",
+            callers=(*self.callers, key),
+        )
+        nodes = tuple(map(inner._node, function.node))
+        return Body(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
+
+    def _node(self, node: Any) -> SourceNode:
+        node = self._resolved(node) if self.callers else node
+        operator = _operator(node.domain, node.op_type)
+        place = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
+        attributes = {item.name: self._attribute(item) for item in node.attribute}
+        read = SourceNode(operator, tuple(node.input), tuple(node.output), attributes, place)
+        if operator in self.converted:
+            return read
+        if function := self.functions.get((operator, node.overload)):
+            return replace(read, body=self.body(function, node, place))
+        version = self.versions.get(_domain(node.domain), 0)
+        return replace(read, definition=Definition(_copy(node), version, self))
+
+    def _resolved(self, node: Any) -> Any:
+        """`node` with the call's attributes in place of references, and without absent inputs."""
+        result = _copy(node)
+        result.input[:] = ["" if name in self.absent else name for name in node.input]
+        del result.attribute[:]
+        for item in node.attribute:
+            if given := self.arguments.get(item.ref_attr_name) if item.ref_attr_name else item:
+                result.attribute.append(given)
+                result.attribute[-1].name = item.name
+        return result
+
+    def _attribute(self, attribute: Any) -> Any:
+        match attribute.type:
+            case attribute.GRAPH:
+                return self.graph(attribute.g)
+            case attribute.TENSOR:
+                return read_tensor(attribute.t, self.folder)
+            case attribute.SPARSE_TENSOR:
+                return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+            case attribute.STRING:
+                return attribute.s.decode(errors="replace")
+            case attribute.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        plain = {attribute.INT: attribute.i, attribute.FLOAT: attribute.f}
+        return plain.get(attribute.type, [*attribute.ints, *attribute.floats])
 
 
-def _read_node(node: Any, folder: Path | None) -> SourceNode:
-    operator = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
-    attributes = {item.name: _read_attribute(item, folder) for item in node.attribute}
-    return SourceNode(operator, node.name, tuple(node.input), tuple(node.output), attributes)
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
-def _read_attribute(attribute: Any, folder: Path | None) -> Any:
-    if attribute.type == attribute.GRAPH:
-        return _read_graph(attribute.g, folder)
-    if attribute.type == attribute.TENSOR:
-        return read_tensor(attribute.t, folder)
-    if attribute.type == attribute.STRING:
-        return attribute.s.decode(errors="replace")
-    plain = {attribute.INT: attribute.i, attribute.FLOAT: attribute.f}
-    return plain.get(attribute.type, [*attribute.ints, *attribute.floats])
+def _operator(domain: str, name: str) -> str:
+    return f"{domain}::{name}" if _domain(domain) else name
+
+
+def _versions(proto: Any) -> dict[str, int]:
+    """By domain. Of several versions of one, the latest holds."""
+    return dict(sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import))
+
+
+def _copy(message: Any) -> Any:
+    """A part of a message keeps the whole alive, and a copy does not."""
+    result = type(message)()
+    result.CopyFrom(message)
+    return result

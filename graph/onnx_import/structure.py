@@ -1,4 +1,4 @@
-"""ONNX's operators on shapes, constants and indices."""
+"""ONNX's operators on shapes and constants, and those that cut and join."""
 
 from __future__ import annotations
 
@@ -8,30 +8,27 @@ import numpy as np
 
 from .. import build, ops
 from .. import symbolic as sym
-from ..contents import integers, numbers
+from ..contents import numbers
 from ..ir import Value, constant
 from ..shapes import broadcast_shapes
+from ..terms import Term
 from .conversion import Call, converts
 
 
-@converts("Identity")
+@converts("Identity", "OptionalGetElement", as_stored=True)
 def _identity(call: Call) -> Value:
     return call[0]
 
 
-@converts("Dropout")
-def _dropout(call: Call) -> list[Value]:
-    training = call.optional(2)
-    if training and call.graph.shapes.guard(integers(call.graph, training, "training_mode")[0]):
-        raise call.unsupported("training mode")
-    kept = constant(1, bool if call.opset >= 10 else call[0].dtype)
-    return [call[0], build.expand(call.graph, kept, call[0].shape)]
+@converts("OptionalHasElement", as_stored=True)
+def _has_element(call: Call) -> Value:
+    return constant(call.optional(0) is not None)
 
 
 @converts("Constant")
 def _constant(call: Call) -> Value:
     [(name, value)] = call.node.attributes.items()
-    dtypes = {"value": None, "value_int": np.int64, "value_float": np.float32}
+    dtypes = {"value": None, "sparse_value": None, "value_int": np.int64, "value_float": np.float32}
     if (kind := name.removesuffix("s")) not in dtypes:
         raise call.unsupported(name)
     return constant(value, dtypes[kind])
@@ -43,13 +40,13 @@ def _constant_of_shape(call: Call) -> Value:
     return build.expand(call.graph, constant(value), call.sizes("shape", 0))
 
 
-@converts("Shape")
+@converts("Shape", as_stored=True)
 def _shape(call: Call) -> Value:
     sizes = call[0].shape[call.attribute("start", 0) : call.attribute("end", None)]
     return build.scalars(call.graph, sizes, (len(sizes),))
 
 
-@converts("Size")
+@converts("Size", as_stored=True)
 def _size(call: Call) -> Value:
     return build.scalars(call.graph, [call[0].size])
 
@@ -60,7 +57,7 @@ def _range(call: Call) -> Value:
     return build.arange(call.graph, start, stop, step, call[0].dtype)
 
 
-@converts("Reshape")
+@converts("Reshape", as_stored=True)
 def _reshape(call: Call) -> Value:
     x, shape = call[0], call.sizes("shape", 1)
     if not call.attribute("allowzero", 0):
@@ -69,31 +66,31 @@ def _reshape(call: Call) -> Value:
     return build.reshape(call.graph, x, build.infer_size(call.graph, x, shape))
 
 
-@converts("Flatten")
+@converts("Flatten", as_stored=True)
 def _flatten(call: Call) -> Value:
     x = call[0]
     axis = x.rank if call.attribute("axis", 1) == x.rank else call.axis(1)
     return build.reshape(call.graph, x, (sym.product(x.shape[:axis]), sym.product(x.shape[axis:])))
 
 
-@converts("Squeeze")
+@converts("Squeeze", as_stored=True)
 def _squeeze(call: Call) -> Value:
     shape = build.without_axes(call.graph, call[0].shape, call.axes(1))
     return build.reshape(call.graph, call[0], shape)
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", as_stored=True)
 def _unsqueeze(call: Call) -> Value:
     shape = build.with_axes(call.graph, call[0].shape, call.axes(1) or ())
     return build.reshape(call.graph, call[0], shape)
 
 
-@converts("Transpose")
+@converts("Transpose", as_stored=True)
 def _transpose(call: Call) -> Value:
     return build.transpose(call.graph, call[0], call.attribute("perm", range(call[0].rank)[::-1]))
 
 
-@converts("Expand")
+@converts("Expand", as_stored=True)
 def _expand(call: Call) -> Value:
     shape = tuple(call.sizes("shape", 1))
     return build.expand(
@@ -101,17 +98,17 @@ def _expand(call: Call) -> Value:
     )
 
 
-@converts("Tile")
+@converts("Tile", as_stored=True)
 def _tile(call: Call) -> Value:
     return build.tile(call.graph, call[0], call.sizes("repeats", 1))
 
 
-@converts("Concat")
+@converts("Concat", as_stored=True)
 def _concat(call: Call) -> Value:
     return call.graph.add(ops.Concat(call.axis()), *call.inputs)
 
 
-@converts("Split")
+@converts("Split", as_stored=True)
 def _split(call: Call) -> list[Value]:
     graph, x, axis, count = call.graph, call[0], call.axis(0), len(call.node.outputs)
     total = x.shape[axis]
@@ -124,7 +121,7 @@ def _split(call: Call) -> list[Value]:
     return [build.narrow(graph, x, axis, start, size) for start, size in parts]
 
 
-@converts("Slice")
+@converts("Slice", as_stored=True)
 def _slice(call: Call) -> Value:
     graph, x = call.graph, call[0]
     starts, stops = call.sizes("starts", 1), call.sizes("ends", 2)
@@ -139,14 +136,29 @@ def _slice(call: Call) -> Value:
     return graph.add(build.region(x.shape, ranges), x)
 
 
-@converts("Gather")
-def _gather(call: Call) -> Value:
-    return build.take(call.graph, call[0], call[1], call.axis(0))
+@converts("DepthToSpace", "SpaceToDepth", as_stored=True)
+def _rearrange_blocks(call: Call) -> Term:
+    x, side = call.term(0), call.attribute("blocksize")
+    batch, channels, height, width = x.shape
+    # Where the axes of [batch, depth, height, side, width, side] go, with the block in the depth.
+    order = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
+    if call.node.operator == "SpaceToDepth":
+        blocks = x.reshape(batch, channels, height // side, side, width // side, side)
+        return blocks.transpose(*order).reshape(batch, channels * side * side, *blocks.shape[2::2])
+    move, depth = ops.Transpose(order), channels // side**2
+    blocks = x.reshape(*move.permute((batch, depth, height, side, width, side)))
+    return blocks.then(move.inverse).reshape(batch, depth, height * side, width * side)
 
 
-@converts("GatherElements")
-def _gather_elements(call: Call) -> Value:
-    return build.take_along_axis(call.graph, call[0], call[1], call.axis(0), call[1].shape)
+@converts("EyeLike", as_stored=True)
+def _eye(call: Call) -> Term:
+    height, width = call[0].shape
+    rows, columns = (
+        Term.positions(call.graph, height, 0, 2),
+        Term.positions(call.graph, width, 1, 2),
+    )
+    ones = (columns - rows).apply("equal", call.attribute("k", 0))
+    return ones.cast(call.dtype("dtype", call[0].dtype))
 
 
 @converts("Trilu")
@@ -155,7 +167,7 @@ def _trilu(call: Call) -> Value:
     return build.triangle(call.graph, call[0], diagonal, call.attribute("upper", 1))
 
 
-@converts("Pad")
+@converts("Pad", as_stored=True)
 def _pad(call: Call) -> Value:
     graph, x, pads = call.graph, call[0], call.sizes("pads", 1)
     axes = graph.axes(call.axes(3) or range(x.rank), x.rank)
@@ -164,11 +176,13 @@ def _pad(call: Call) -> Value:
     )
     widths: list[tuple[sym.Int, sym.Int]] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        skipped, cut = sym.maximum(-before, 0), sym.maximum(-after, 0)
-        left = x.shape[axis] - skipped - cut
-        graph.require(sym.at_most(0, left), "negative pads remove more than axis {} has", axis)
-        x = build.narrow(graph, x, axis, skipped, left)
-        widths[axis] = sym.maximum(before, 0), sym.maximum(after, 0)
+        size, skipped, cut = x.shape[axis], sym.maximum(-before, 0), sym.maximum(-after, 0)
+        message = "negative pads remove more than axis {} has"
+        graph.require(sym.at_most(0, size + before + after), message, axis)
+        # What one side removes beyond the data comes off the other side's padding.
+        excess = 0 if skipped + cut == 0 else sym.maximum(skipped + cut - size, 0)
+        x = build.narrow(graph, x, axis, skipped, size - skipped - cut + excess)
+        widths[axis] = sym.maximum(before - excess, 0), sym.maximum(after - excess, 0)
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     fill = call.optional(2) or constant(call.attribute("value", 0), x.dtype)
     return build.pad(graph, x, widths, fill if mode == "constant" else mode)

@@ -6,19 +6,10 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, f32, floats, i64, task_names
-from support.graphs import make_graph, make_model, node, peer_session
-from thunkline.graph.onnx_import import control, selection
-from thunkline.graph.onnx_import.conversion import OPERATORS
+from support.graphs import Fixed, assert_like_peer, make_graph, make_model, node, one_node
 
 X, Y, T, IMAGE = floats(4, 6), floats(4, 6, seed=1), floats(2, 3, 4), floats(2, 4, 7, 6)
 UNIT, INTS, BITS = np.tanh(X), np.int32(X * 9), np.uint32(abs(Y) * 5)
-
-
-class Fixed:
-    """An operand that is an initializer and not an input."""
-
-    def __init__(self, values, dtype=None):
-        self.array = np.asarray(values, dtype)
 
 
 def case(operator, *operands, outputs=1, opset=20, **attributes):
@@ -158,6 +149,26 @@ CASES = [
     case("LogSoftmax", T),
     case("LayerNormalization", T, T[0], T[1], axis=1, outputs=3),
     case("BatchNormalization", IMAGE, X[:, 0], X[:, 1], X[:, 2], abs(X[:, 3])),
+    case("BatchNormalization", IMAGE, *floats(4, 4, 7, 6) ** 2, spatial=0, opset=7),
+    case("BatchNormalization", X, *Y**2, training_mode=1, momentum=0.7, outputs=3),
+    case("GroupNormalization", IMAGE, X[0, :2], X[1, :2], num_groups=2, opset=18),
+    case("SimplifiedLayerNormalization", T, T[0, 0], axis=-1, epsilon=0.1),
+    case("LRN", IMAGE, size=3, alpha=0.5, beta=0.6),
+    case("Hardmax", T, opset=11),
+    case("OneHot", i64([[0, -1], [7, 2]]), f32(3), f32([2, 5]), axis=1),
+    case("DepthToSpace", IMAGE, blocksize=2, opset=9),
+    case("CumSum", floats(3, 40, 19), Fixed(1), exclusive=1, reverse=1),
+    case("CumSum", np.zeros((0, 3), np.float32), Fixed(0)),
+    case("GatherND", T, i64([[[-1], [0]], [[2], [1]]]), batch_dims=1),
+    case("ScatterND", floats(3, 40), i64([[1], [-2], [0]]), floats(3, 40, seed=1), reduction="add"),
+    case("ScatterElements", X, i64([[1, 1, -1]]), Y[:1, :3], axis=1, reduction="max"),
+    case("MatMulInteger", np.uint8(BITS), np.int8(INTS.T), Fixed(9, np.uint8), np.int8(INTS[:, 0])),
+    case("QuantizeLinear", X * 1e12, f32([0.5, 1e10, 1e11, 2]), np.int8([0, 1, -9, 3]), axis=0),
+    case("GridSample", IMAGE, floats(2, 5, 3, 2) * 2, mode="cubic", padding_mode="reflection"),
+    case("GridSample", IMAGE, floats(2, 5, 3, 2), padding_mode="border", align_corners=1),
+    case("STFT", floats(2, 40, 1), Fixed(3), floats(10)),
+    case("ThresholdedRelu", X, alpha=0.3, opset=10),
+    case("MeanVarianceNormalization", IMAGE, opset=9),
     case("GlobalAveragePool", IMAGE),
     case("GlobalMaxPool", IMAGE),
 ]
@@ -165,22 +176,7 @@ CASES = [
 
 @pytest.mark.parametrize(("operator", "operands", "outputs", "opset", "attributes"), CASES)
 def test_operators_agree_with_onnx_runtime(operator, operands, outputs, opset, attributes):
-    named = {f"x{i}": operand for i, operand in enumerate(operands)}
-    feeds = {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
-    constants = {name: x.array for name, x in named.items() if isinstance(x, Fixed)}
-    inputs = " ".join("_" if x is None else name for name, x in named.items())
-    results = " ".join(f"y{i}" for i in range(outputs))
-    model = make_model(
-        [node(operator, inputs, results, **attributes)], feeds, results, constants, opset
-    )
-    ours = tl.load(model, debug=True).run(feeds)
-    assert_same(list(ours.values()), peer_session(model).run(None, feeds), 1e-5)
-
-
-def test_every_operator_has_a_case():
-    apart = (control.__name__, selection.__name__)  # These have test files of their own.
-    expected = {name for name, converter in OPERATORS.items() if converter.__module__ not in apart}
-    assert {entry.values[0] for entry in CASES} == expected
+    assert_like_peer(*one_node(operator, *operands, outputs=outputs, opset=opset, **attributes))
 
 
 def test_shape_arithmetic_launches_nothing(options):
@@ -201,6 +197,14 @@ def test_shape_arithmetic_launches_nothing(options):
     assert task_names(model, T) == ["negative"]
     for x in T, floats(5, 1, 6):
         assert_same(model(x), -x.reshape(len(x), -1, 2))
+
+
+def test_an_epilogue_takes_operands_of_any_dtype():
+    nodes = [node("MatMul", "t x", "product"), node("Where", "mask product zero", "y")]
+    feeds = {"t": T, "mask": Y[0] > 0}
+    model = make_model(nodes, feeds, "y", {"x": X, "zero": f32(0)})
+    assert_like_peer(model, feeds)
+    assert task_names(tl.load(model), *feeds.values()) == ["MatMul + where"]
 
 
 def branching_model():
@@ -246,6 +250,26 @@ def test_only_positive_declared_sizes_constrain():
         loaded(X[:, :5].copy(), Y[:, :5].copy())
 
 
+def test_an_input_declared_without_axes_may_have_some():
+    model = make_model([node("Neg", "x", "y")], {"x": (np.float32, [])}, "y")
+    assert_like_peer(model, {"x": X})
+
+
+def test_an_old_opset_does_for_operators_that_have_not_changed():
+    model, feeds = one_node("Not", X > 0, opset=1)
+    assert_same(tl.load(model)(**feeds), X <= 0)
+    with pytest.raises(tl.ThunklineError, match="Add: expected opset 7 or later, got 6"):
+        tl.load(one_node("Add", X, Y, opset=6)[0])
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_sparse_initializers_are_read(indices):
+    model, parts = make_model([], {}, "w"), (f32([7, 8]), i64(indices))
+    tensors = (onnx.numpy_helper.from_array(part, "w") for part in parts)
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*tensors, [2, 3]))
+    assert_same(tl.load(model)(), f32([[0, 7, 0], [0, 0, 8]]))
+
+
 def test_a_model_loads_from_a_path_bytes_or_a_proto(tmp_path):
     model, path = make_model([node("Neg", "x", "y")], {"x": X}, "y"), tmp_path / "modèle 1.txt"
     path.write_bytes(model.SerializeToString())
@@ -263,10 +287,10 @@ def test_all_unsupported_operators_are_listed_at_once():
             "b",
             "y",
             then_branch=inner,
-            else_branch=make_graph([node("STFT", "x", "s")], {}, "s"),
+            else_branch=make_graph([node("RoiAlign", "x", "s")], {}, "s"),
         ),
     ]
-    with pytest.raises(tl.ThunklineError, match=r"Det \(2x\), STFT \(1x\), acme::Frob \(1x\)"):
+    with pytest.raises(tl.ThunklineError, match=r"Det \(2x\), RoiAlign \(1x\), acme::Frob \(1x\)"):
         tl.load(make_model(nodes, {"x": X}, "y"))
 
 
@@ -300,6 +324,13 @@ def test_a_file_that_is_no_model_is_named(tmp_path, contents):
         (node("Cast", "x", "y", to=onnx.TensorProto.STRING), "STRING"),
         (node("Pad", "x pads", "y", mode="spiral"), "mode='spiral'"),
         (node("Split", "x pads", "y"), "do not add up"),
+        (node("Einsum", "x x", "y", equation="ij,jk"), "sizes 6 and 4 do not broadcast"),
+        (node("Einsum", "x", "y", equation="ijk"), "do not fit the operands' ranks"),
+        (node("Einsum", "x", "y", equation="ij->k"), "must be an operand's"),
+        (node("Einsum", "x", "y", equation="i.j"), "expected a form such as"),
+        (node("ScatterElements", "x ints x", "y"), "out of range for an axis of size 4"),
+        (node("ScatterND", "x pads x", "y"), "the indices are too long"),
+        (node("BitCast", "x", "y", to=onnx.TensorProto.INT8), "int8 has another width"),
     ],
 )
 def test_a_broken_node_is_named(broken, message):
@@ -310,7 +341,7 @@ def test_a_broken_node_is_named(broken, message):
 
 @pytest.mark.parametrize(
     "dtype",
-    ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64", "complex64"],
+    ["bool", "int8", "uint16", "int64", "uint64", "float16", "bfloat16", "float64", "complex64"],
 )
 def test_tensors_stored_as_lists_of_numbers_are_read(dtype):
     values = (abs(X) * 3).astype(dtype)

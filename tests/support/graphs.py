@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import thunkline as tl
+from support import assert_same
+
 
 def node(operator, inputs, outputs, **attributes):
     """Names are separated by spaces, and "_" is an absent input."""
@@ -42,3 +45,31 @@ def peer_session(model, threads=1):
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, settings, providers=["CPUExecutionProvider"])
+
+
+class Fixed:
+    """An operand that is an initializer and not an input."""
+
+    def __init__(self, values, dtype=None):
+        self.array = np.asarray(values, dtype)
+
+
+def one_node(operator, *operands, outputs=1, opset=20, **attributes):
+    """A model and its feeds. An operand is an array, `Fixed` or None."""
+    named = {f"x{i}": operand for i, operand in enumerate(operands)}
+    feeds = {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
+    constants = {name: x.array for name, x in named.items() if isinstance(x, Fixed)}
+    inputs = " ".join("_" if x is None else name for name, x in named.items())
+    results = " ".join(f"y{i}" for i in range(outputs))
+    nodes = [node(operator, inputs, results, **attributes)]
+    return make_model(nodes, feeds, results, constants, opset), feeds
+
+
+def run_node(operator, *operands, **attributes):
+    model, feeds = one_node(operator, *operands, **attributes)
+    return tl.load(model, debug=True)(**feeds)
+
+
+def assert_like_peer(model, feeds, executable=None, tolerance=1e-5):
+    ours = (executable or tl.load(model, debug=True)).run(feeds)
+    assert_same(list(ours.values()), peer_session(model).run(None, feeds), tolerance)
