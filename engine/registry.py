@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..graph.ir import Node, Op
+from ..graph.ops.fused import TakesEpilogue
 
 
 def _dtypes(names: str) -> tuple[np.dtype, ...]:
@@ -77,7 +78,7 @@ def _name(dtype: Any) -> str:
 
 def _dtypes_of(node: Node) -> list[str]:
     # An epilogue is a loop, which takes any dtype, and the op before it has that of the result.
-    inputs = () if getattr(node.op, "epilogue", None) else node.inputs
+    inputs = () if isinstance(node.op, TakesEpilogue) and node.op.epilogue else node.inputs
     return list(dict.fromkeys(_name(value.dtype) for value in (*inputs, *node.outputs)))
 
 

@@ -1,4 +1,4 @@
-"""Recurrent layers: the packing of their weights, and tiling."""
+"""Recurrent layers, in blocks of one direction of a few sequences."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ import numpy as np
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.layout import Layout
-from ...graph.shapes import TensorType, is_static
-from ...jit_kernels.arguments import PACK, PANEL_VECTORS
+from ...graph.shapes import TensorType
+from ...jit_kernels.arguments import PANEL_VECTORS
 from ...jit_kernels.host import host
 from ...jit_kernels.sequential_arguments import RECURRENCE
-from ..launching import launch
 from ..lowering import Lowering
 from ..registry import Format, kernel_for
-from ..routines import Routine, built_in, kernel_module
+from ..routines import Routine, kernel_module
 from ..tasks import Slice, Task, record
+from .products import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
 # What the activations of one vector of one gate take.
@@ -43,14 +42,14 @@ def lower_recurrence(
     op, out = node.op, lowering.as_read(node.outputs[0])
     finals = [Slice.new(value.type) for value in node.outputs[1:]]
     steps, directions, batch, units = out.shape
-    packed = _packed(lowering, weights)
-    _, panels, _, width = packed.shape
+    width = PANEL_VECTORS * host().vector_bytes // out.dtype.itemsize
+    panels, weights = sym.ceil_divide(weights.shape[2], width), packed(lowering, weights, width)
     blocks = directions * sym.ceil_divide(batch, host().tile_rows)
     scratch = Slice.new(TensorType(out.dtype, (blocks, 2, host().tile_rows, panels * width)))
     arguments = record(
         RECURRENCE,
         projected=projected,
-        weights=packed,
+        weights=weights,
         extras=extras,
         lengths=lengths,
         first_hidden=states[0],
@@ -76,7 +75,7 @@ def lower_recurrence(
         name=op.name,
         routine=_routine(op, out.dtype),
         arguments=arguments,
-        reads=[projected, packed, extras, lengths, *states],
+        reads=[projected, weights, extras, lengths, *states],
         writes=[out, *finals, scratch],
         blocks=blocks,
         work=steps * directions * batch * panels * PANEL_VECTORS * (units + _CYCLES_PER_GATE),
@@ -102,55 +101,3 @@ def _bad_length(place: str, status: int, block: np.ndarray) -> Exception:
     return InputError(
         f"{place}: expected sequence lengths from 0 to {args['steps']}, got {args['culprit']}"
     )
-
-
-def _packed(lowering: Lowering, weights: Slice) -> Slice:
-    """The weights as [directions, panels, units, width]: once if constant, and else on each run."""
-    directions, units, columns = weights.shape
-    width = PANEL_VECTORS * host().vector_bytes // weights.dtype.itemsize
-    shape: Any = directions, sym.ceil_divide(columns, width), units, width
-    data, layout = weights.buffer.data, (weights.offset, *weights.shape, *weights.strides)
-    if data is None or not is_static(layout):
-        panels = Slice.new(TensorType(weights.dtype, shape))
-        for task in _packing(weights, panels):
-            lowering.emit(task)
-        return panels
-    constants, key = lowering.target.constants, (ops.Recurrence, data.ctypes.data, layout)
-    if key not in constants.packed:
-        memory = constants.slab.take(np.prod(shape) * data.itemsize).view(data.dtype).reshape(shape)
-        launch(_packing(weights, Slice.of_array(memory)))
-        constants.packed[key] = data, memory
-    return Slice.of_array(constants.packed[key][1])
-
-
-def _packing(weights: Slice, panels: Slice) -> list[Task]:
-    directions: Any = panels.shape[0]
-    tasks = []
-    for direction in range(directions):
-        matrix, out = _entry(weights, direction), _entry(panels, direction)
-        arguments = record(
-            PACK,
-            matrix=matrix,
-            out=out,
-            depth=matrix.shape[0],
-            columns=matrix.shape[1],
-            depth_stride=matrix.strides[0],
-            column_stride=matrix.strides[1],
-        )
-        task = Task(
-            name="Pack",
-            routine=built_in("matmul", "pack", out.dtype.name),
-            arguments=arguments,
-            reads=[matrix],
-            writes=[out],
-            blocks=out.shape[0],
-            work=out.count // host().lanes,
-        )
-        tasks.append(task)
-    return tasks
-
-
-def _entry(array: Slice, index: int) -> Slice:
-    first, *strides = array.layout.strides
-    offset = array.layout.offset + index * first
-    return array.with_layout(Layout(array.shape[1:], tuple(strides), offset))

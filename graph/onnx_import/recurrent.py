@@ -50,7 +50,7 @@ def _recurrent_layer(call: Call) -> list[Term]:
     )
     operands = (
         projected.reshape(steps, batch, directions, width),
-        recurrent.reshape(directions, *recurrent.shape[1:]).transpose(0, 2, 1),
+        recurrent.transpose(0, 2, 1),
         extras,
         lengths.cast(np.int64),
         *states,
