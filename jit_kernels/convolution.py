@@ -184,6 +184,7 @@ def _window_sums(vectors: int, height: int) -> Any:
         offsets, panel = words(args.offsets), args.panel
         for k in range(args.depth):
             prefetch(ahead + k * pace)
+            prefetch(ahead + k * pace + (pace >> 1))
             tile = _add_outer(tile, windows, offsets[k], panel + k * row_bytes)
         return tile
 

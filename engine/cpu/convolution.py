@@ -37,7 +37,7 @@ def lower_convolution(
         winograd.emit(lowering, op, image, weights, finish)
     else:
         source = padded(lowering, image, op.motion.widths)
-        lowering.emit(direct_task(lowering, op.name, op, source, weights, finish))
+        lowering.emit(direct_task(lowering, op, source, weights, finish))
     return out
 
 

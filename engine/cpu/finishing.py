@@ -47,7 +47,6 @@ class Finish:
 
     def task(
         self,
-        name: str,
         routine: Routine,
         columns: np.dtype,
         words: dict[str, Word],
@@ -76,7 +75,7 @@ class Finish:
         }
         operands = [word for word in words.values() if isinstance(word, Slice)]
         return Task(
-            name=name,
+            name=self.op.name if self.op else "",
             routine=routine,
             arguments=[*record(columns, **words, **own), *tail, *its_block],
             reads=[*operands, self.bias, *filter(None, [self.residual]), *self.others],

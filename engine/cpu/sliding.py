@@ -7,6 +7,7 @@ from typing import Any
 
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Motion, Pool
+from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
 from ...jit_kernels.arguments import SLIDE, SLIDE_AXIS
 from ...jit_kernels.host import host
@@ -50,11 +51,20 @@ def emit_slide(
 ) -> None:
     """`matrix` has the weights of each channel in a column."""
     image, out, dtype = with_dense_channels(lowering, image), finish.out, image.dtype
-    befores = (before for before, _ in motion.widths)
-    columns = image.shape[1:-1], image.strides[1:-1], window, motion.steps, motion.dilations
-    axes = list(zip(*columns, befores, out.shape[1:-1], strict=True))
-    axes = [(1, 0, 1, 1, 1, 0, 1)] * (Pool.MOST_AXES - len(axes)) + axes
-    planes, rows, across = (axis[-1] for axis in axes)
+    single = record(SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, places=1)
+    tail = single * (Pool.MOST_AXES - len(window))
+    for axis, size in enumerate(window):
+        tail += record(
+            SLIDE_AXIS,
+            size=image.shape[axis + 1],
+            stride=image.strides[axis + 1],
+            window=size,
+            step=motion.steps[axis],
+            dilation=motion.dilations[axis],
+            before=motion.widths[axis][0],
+            places=out.shape[axis + 1],
+        )
+    planes, rows, across = with_rank(out.shape[1:-1], Pool.MOST_AXES)
 
     lanes, strip = host().vector_bytes // dtype.itemsize, host().tile_rows
     parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_ROWS), 1)
@@ -69,17 +79,11 @@ def emit_slide(
         "block_rows": block_rows,
         "block_columns": block_columns,
     }
-    names = SLIDE_AXIS.names or ()
-    tail = [
-        word for axis in axes for word in record(SLIDE_AXIS, **dict(zip(names, axis, strict=True)))
-    ]
     # A pool's time goes to its arithmetic, so it is not worth a kernel for each window.
     is_unrolled = matrix and isinstance(window[-1], int) and window[-1] <= _MOST_UNROLLED
     unrolling = (window[-1], motion.steps[-1], motion.dilations[-1]) if is_unrolled else ()
     blocks = sym.ceil_divide(rows, block_rows) * sym.ceil_divide(across, block_columns)
-    assert finish.op is not None
     task = finish.task(
-        finish.op.name,
         built_in("sliding", "slide", dtype.name, function, *map(str, unrolling)),
         SLIDE,
         words,

@@ -10,7 +10,14 @@ from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels import arguments as blocks
+from ...jit_kernels.arguments import (
+    CONVOLUTION,
+    MOST_BLOCK_ROWS,
+    MOST_FILTER_VECTORS,
+    PAD,
+    PAD_AXIS,
+    WALK,
+)
 from ...jit_kernels.host import host
 from ..axes import Axis, axes_of, merged
 from ..lowering import Lowering
@@ -51,14 +58,11 @@ def padded(lowering: Lowering, image: Slice, widths: Sequence[tuple[Int, Int]]) 
     rows = sym.product(shape[: axes - 1])
     chunk = sym.maximum(_PAD_BLOCK_BYTES // sym.maximum(shape[axes - 1] * width, 1), 1)
     arguments = record(
-        blocks.PAD, source=source, target=target, width=width, rows=rows, chunk=chunk, rank=axes
+        PAD, source=source, target=target, width=width, rows=rows, chunk=chunk, rank=axes
     )
-    for length, stride, pair, total in list(
-        zip(source.shape, source.strides, pairs, shape, strict=True)
-    )[:axes]:
-        arguments += record(
-            blocks.PAD_AXIS, size=length, stride=stride, before=pair[0], padded=total
-        )
+    for axis in range(axes):
+        length, stride, before = source.shape[axis], source.strides[axis], pairs[axis][0]
+        arguments += record(PAD_AXIS, size=length, stride=stride, before=before, padded=shape[axis])
     task = Task(
         name="Pad",
         routine=built_in("convolution", "pad"),
@@ -81,7 +85,6 @@ def filter_matrices(weights: Slice, groups: int) -> Slice:
 
 def direct_task(
     lowering: Lowering,
-    name: str,
     op: Convolution,
     source: Slice,
     weights: Slice,
@@ -90,18 +93,16 @@ def direct_task(
 ) -> Task:
     """`source` is padded. With `alarm`, the task waits for that word if the number is not 0."""
     rank = len(source.shape) - 1
-    strides = source.with_layout(
-        op.motion.windows(weights.shape[1:-1]).layout(source.layout)
-    ).strides
+    windows = op.motion.windows(weights.shape[1:-1]).layout(source.layout)
+    strides = source.with_layout(windows).strides
     places = axes_of(finish.out.shape[:-1], [strides[:rank]])
     window = axes_of(weights.shape[1:], [strides[rank:]])
     matrices = filter_matrices(weights, op.groups)
-    return product_task(lowering, name, source, places, window, matrices, finish, alarm)
+    return product_task(lowering, source, places, window, matrices, finish, alarm)
 
 
 def product_task(
     lowering: Lowering,
-    name: str,
     source: Slice,
     places: Sequence[Axis],
     window: Sequence[Axis],
@@ -138,12 +139,11 @@ def product_task(
     }
     tail: list[Word] = []
     for size, [stride] in (axis for axes in walks for axis in axes):
-        tail += record(blocks.WALK, size=size, stride=stride)
+        tail += record(WALK, size=size, stride=stride)
     products = sym.maximum(rows, _LEAST_ROWS) * panels * width * depth
     return finish.task(
-        name,
         built_in("convolution", "convolve", dtype.name),
-        blocks.CONVOLUTION,
+        CONVOLUTION,
         words,
         tail,
         blocks=sym.ceil_divide(rows, block_rows) * sym.ceil_divide(panels, block_panels),
@@ -153,7 +153,7 @@ def product_task(
 
 def _panel_vectors(filters: Int, lanes: int) -> int:
     """The width that wastes least on the last panel. Narrow panels load more for each product."""
-    widths = range(min(blocks.MOST_FILTER_VECTORS, host().registers // 8 + 1), 0, -1)
+    widths = range(min(MOST_FILTER_VECTORS, host().registers // 8 + 1), 0, -1)
     if not isinstance(filters, int):
         return 2
     penalties = {1: 1.3, 2: 1.05}
@@ -164,9 +164,7 @@ def _block(rows: Int, panels: Int, depth: Int, width: int, tile: int, size: int)
     """The rows and panels of a block."""
     row_bytes = sym.maximum(panels, 1) * width * size
     is_resident = sym.at_most(row_bytes * depth, _RESIDENT_BYTES)
-    fitting = sym.clamp(
-        _BLOCK_BYTES // row_bytes // tile, _LEAST_TILES, blocks.MOST_BLOCK_ROWS // tile
-    )
+    fitting = sym.clamp(_BLOCK_BYTES // row_bytes // tile, _LEAST_TILES, MOST_BLOCK_ROWS // tile)
     streamed = sym.clamp(
         rows * panels // (_LEAST_BLOCKS * tile), _LEAST_TILES, _STREAMED_ROWS // tile
     )

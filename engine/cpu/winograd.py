@@ -38,21 +38,20 @@ _MOST_BYTES = 64 << 20
 _MOST_SPECULATIVE_BYTES = 10 << 20
 _BLOCK_VECTORS = 32
 _CYCLES_PER_VECTOR = 250
+_FLOAT = np.dtype(np.float32)
 _SILENCE = np.zeros(1, np.int64)
 
 
 def suits(op: Convolution, image: Slice, weights: Slice, out: Slice) -> bool:
     """Whether the method may pay at some size."""
     is_plain = op.groups == 1 and op.motion.steps == op.motion.dilations == (1, 1)
-    if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == np.float32):
+    if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == _FLOAT):
         return False
-    sizes: Any = weights.shape
-    filters, *window, channels = sizes
-    if window != [3, 3] or any(
-        n < _LEAST_CHANNELS or n % host().lanes for n in (filters, channels)
-    ):
+    filters, *window, channels = _elements(weights).shape
+    is_wide = all(n >= _LEAST_CHANNELS and n % host().lanes == 0 for n in (filters, channels))
+    if window != [3, 3] or not is_wide:
         return False
-    pays, size = _pays(out.shape, channels), _POINTS * filters * channels * image.dtype.itemsize
+    pays, size = _pays(out.shape, channels), _POINTS * filters * channels * _FLOAT.itemsize
     pays_for_one = _pays((1, *out.shape[1:]), channels)
     is_wanted = pays != 0 and (1 in (pays, pays_for_one) or size <= _MOST_SPECULATIVE_BYTES)
     return is_wanted and bool(np.isfinite(_elements(weights).sum()))
@@ -66,81 +65,77 @@ def _pays(shape: Shape, channels: Int) -> Int:
     count = sym.product(_squares(shape))
     # A thin image leaves most of each square unused.
     is_filled = sym.at_most(count * WINOGRAD_SIDE**2, 2 * sym.product(shape[:3]))
-    fits = sym.at_most(count * _POINTS * (channels + shape[-1]) * 4, _MOST_BYTES)
+    fits = sym.at_most(count * _POINTS * (channels + shape[-1]) * _FLOAT.itemsize, _MOST_BYTES)
     return sym.every(sym.at_most(_LEAST_SQUARES, count), is_filled, fits)
 
 
 def emit(lowering: Lowering, op: Convolution, image: Slice, weights: Slice, finish: Finish) -> None:
-    out, dtype, channels, filters = finish.out, image.dtype, weights.shape[-1], weights.shape[0]
-    (batch, down, across), pays = _squares(out.shape), _pays(out.shape, channels)
-    count = pays * batch * down * across
-    widths = [
-        (before, squares * WINOGRAD_SIDE + 2 - before - size)
-        for (before, _), squares, size in zip(
-            op.motion.widths, (down, across), image.shape[1:3], strict=True
-        )
-    ]
+    filters, *_, channels = _elements(weights).shape
+    (batch, down, across), pays = _squares(finish.out.shape), _pays(finish.out.shape, channels)
+    sides = zip(op.motion.widths, (down, across), image.shape[1:3], strict=True)
+    widths = [(before, n * WINOGRAD_SIDE + 2 - before - size) for (before, _), n, size in sides]
     source = padded(lowering, with_dense_channels(lowering, image), widths)
     source = source if source.layout.is_dense else lowering.copy(source, "into format NHWC")
     alarm = lowering.copy(Slice.of_array(_SILENCE), "clears Winograd's alarm")
-    spectra, products = (
-        Slice.new(TensorType(dtype, (count, _POINTS * n))) for n in (channels, filters)
-    )
+    count = pays * batch * down * across
+    way_in, way_out = (_Transform(x, count, down, across, alarm) for x in (source, finish.out))
 
-    def tiling(pixels: Slice, spectra: Slice) -> tuple[dict[str, Word], dict[str, Int]]:
-        vectors = pixels.shape[-1] // host().lanes
+    spectra, unbiased = way_in.spectra, Slice.of_array(np.zeros(_POINTS * filters, _FLOAT))
+    rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
+    products = product_task(
+        lowering, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra, unbiased)
+    )
+    direct = direct_task(lowering, op, source, weights, finish, (pays, alarm))
+    direct.work *= 1 - pays
+    tasks = {
+        "Winograd in": way_in.inwards(),
+        "Winograd products": products,
+        f"Winograd out: {op.name}": way_out.outwards(finish),
+        f"unless Winograd did: {op.name}": direct,
+    }
+    for name, task in tasks.items():
+        task.name = name
+        lowering.emit(task)
+
+
+class _Transform:
+    """Between `pixels` and the spectra of `count` squares, `down` by `across` to an image."""
+
+    def __init__(self, pixels: Slice, count: Int, down: Int, across: Int, alarm: Slice) -> None:
+        _, height, width, channels = pixels.shape
+        self._pixels, self._alarm = pixels, alarm
+        self.spectra = Slice.new(TensorType(_FLOAT, (count, _POINTS * channels)))
+        vectors = channels // host().lanes
         chunk = sym.maximum(_BLOCK_VECTORS // vectors, 1)
-        words: dict[str, Word] = {
-            "spectra": spectra,
+        self._blocks, self._work = (
+            sym.ceil_divide(count, chunk),
+            count * vectors * _CYCLES_PER_VECTOR,
+        )
+        self._words: dict[str, Word] = {
+            "spectra": self.spectra,
             "alarm": alarm,
             "count": count,
-            "chunk": chunk,
-        }
-        words |= {
             "down": down,
             "across": across,
-            "height": pixels.shape[1],
-            "width": pixels.shape[2],
+            "chunk": chunk,
+            "height": height,
+            "width": width,
         }
-        work = count * vectors * _CYCLES_PER_VECTOR
-        return words, {"blocks": sym.ceil_divide(count, chunk), "work": work}
 
-    words, cost = tiling(source, spectra)
-    way_in = Task(
-        name="Winograd in",
-        routine=built_in("winograd", "transform_in"),
-        arguments=record(WINOGRAD_IN, image=source, channels=channels, **words),
-        reads=[source, alarm],
-        writes=[spectra, alarm],
-        blocks=cost["blocks"],
-        work=cost["work"],
-    )
-    lowering.emit(way_in)
-    rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
-    unbiased = Finish(
-        products, Slice.of_array(np.zeros(_POINTS * _elements(weights).shape[0], dtype))
-    )
-    matrices = _transformed(weights)
-    lowering.emit(
-        product_task(lowering, "Winograd products", spectra, [rows], [depth], matrices, unbiased)
-    )
-    words, cost = tiling(out, products)
-    way_out = built_in("winograd", "transform_out")
-    lowering.emit(
-        finish.task(
-            f"Winograd out: {op.name}",
-            way_out,
-            WINOGRAD_OUT,
-            words,
-            blocks=cost["blocks"],
-            work=cost["work"],
+    def inwards(self) -> Task:
+        image = self._pixels
+        return Task(
+            routine=built_in("winograd", "transform_in"),
+            arguments=record(WINOGRAD_IN, image=image, channels=image.shape[-1], **self._words),
+            reads=[image, self._alarm],
+            writes=[self.spectra, self._alarm],
+            blocks=self._blocks,
+            work=self._work,
         )
-    )
-    direct = direct_task(
-        lowering, f"unless Winograd did: {op.name}", op, source, weights, finish, (pays, alarm)
-    )
-    direct.work *= 1 - pays
-    lowering.emit(direct)
+
+    def outwards(self, finish: Finish) -> Task:
+        routine = built_in("winograd", "transform_out")
+        return finish.task(routine, WINOGRAD_OUT, self._words, blocks=self._blocks, work=self._work)
 
 
 def _elements(weights: Slice) -> np.ndarray:
