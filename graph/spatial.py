@@ -17,24 +17,17 @@ from .ops.sliding import Convolution, Interleave, Motion, Pool
 from .symbolic import Shape
 
 
-def widened(graph: Graph, x: Value) -> Value:
-    """16-bit floats are storage types."""
-    is_narrow = x.dtype.kind not in "biu" and x.dtype.itemsize < 4
-    return build.cast(graph, x, np.float32) if is_narrow else x
-
-
 def convolve(
     graph: Graph, x: Value, weights: Value, bias: Value | None, motion: Motion, groups: int
 ) -> Value:
     """`weights` are [F, C / groups, *window]."""
     graph.require(int(x.dtype == weights.dtype), "dtypes differ")
-    if x.dtype.kind in "biu":
+    if x.dtype not in (np.float32, np.float64, np.int32):
         return convolve_by_product(graph, x, weights, bias, motion, groups)
     if bias is None:
         bias = build.expand(graph, constant(0, x.dtype), weights.shape[:1])
     operands = NHWC.store(graph, x), NHWC.store(graph, weights), bias
-    stored = graph.add(Convolution(motion, groups), *(widened(graph, v) for v in operands))
-    return loaded(graph, build.cast(graph, stored, x.dtype))
+    return loaded(graph, graph.add(Convolution(motion, groups), *operands))
 
 
 def convolve_by_product(
@@ -112,10 +105,11 @@ def _among_zeros(graph: Graph, x: Value, shape: Shape, steps: tuple[int, ...]) -
 
 
 def pool(graph: Graph, op: Pool, x: Value) -> Value:
-    image = widened(graph, NHWC.store(graph, x))
-    has_kernel = image.dtype.kind == "f" and len(op.sizes) <= Pool.MOST_AXES
-    stored = graph.add(op, image) if has_kernel else pool_by_reduction(graph, op, image)
-    return loaded(graph, build.cast(graph, stored, x.dtype))
+    image = NHWC.store(graph, x)
+    has_kernel = x.dtype in (np.float32, np.float64) and len(op.sizes) <= Pool.MOST_AXES
+    return loaded(
+        graph, graph.add(op, image) if has_kernel else pool_by_reduction(graph, op, image)
+    )
 
 
 def pool_by_reduction(graph: Graph, op: Pool, image: Value) -> Value:

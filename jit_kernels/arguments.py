@@ -68,7 +68,7 @@ MATMUL_AXIS = columns("size", "a", "b")
 
 #: What a sliding op does with its sums. The result is dense, `channels` numbers to a pixel, and
 #: `residual` has pixels `residual_stride` apart. `limits` points to the lowest and highest value,
-#: and then to both infinities. Without a residual, it is a panel's width of zeros at stride 0.
+#: and then to those of the dtype. Without a residual, it is a panel's width of zeros at stride 0.
 #: `epilogue` is as for `MATMUL`; if `flat`, it takes neighbouring pixels as one long row.
 _FINISH = (
     *("bias", "residual", "limits", "out", "channels", "residual_stride"),

@@ -183,8 +183,8 @@ def _window_sums(vectors: int, height: int) -> Any:
         windows = _addresses(height, starts, args.shift)
         offsets, panel = words(args.offsets), args.panel
         for k in range(args.depth):
+            # Only one: the tallest loop has no general register left for a second.
             prefetch(ahead + k * pace)
-            prefetch(ahead + k * pace + (pace >> 1))
             tile = _add_outer(tile, windows, offsets[k], panel + k * row_bytes)
         return tile
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...abi import WORD
 from ...graph.ops.fused import TakesEpilogue
+from ...graph.shapes import integer_range
 from ...graph.symbolic import Int
 from ...jit_kernels.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.host import host
@@ -65,7 +66,7 @@ class Finish:
         own = {
             "bias": self.bias,
             "residual": self.residual or filled(out.dtype),
-            "limits": Slice.of_array(np.array([*self.limits, *UNLIMITED], out.dtype)),
+            "limits": self._limits(),
             "out": out,
             "channels": channels,
             "residual_stride": channels * out.dtype.itemsize if self.residual else 0,
@@ -83,6 +84,12 @@ class Finish:
             blocks=blocks,
             work=work,
         )
+
+    def _limits(self) -> Slice:
+        dtype = self.out.dtype
+        low, high = UNLIMITED if dtype.kind == "f" else integer_range(dtype)
+        own = max(self.limits[0], low), min(self.limits[1], high)
+        return Slice.of_array(np.array([*own, low, high], dtype))
 
     def _is_flat(self) -> bool:
         """Whether the epilogue's operands all run on from one pixel into the next, or stay put."""

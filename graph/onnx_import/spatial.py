@@ -127,7 +127,7 @@ def _max_pool(call: Call) -> list[Value]:
 
 @converts("AveragePool")
 def _average_pool(call: Call) -> Value:
-    graph, x, op = call.graph, spatial.widened(call.graph, call[0]), _pool_op(call, "add")
+    graph, x, op = call.graph, call[0], _pool_op(call, "add")
     sums, counted, uncounted = spatial.pool(graph, op, x), x.shape[2:], op.motion.widths
     if call.attribute("count_include_pad", 0):
         # PyTorch and ONNX Runtime do not count what `ceil_mode` adds to the padding. ONNX's own
@@ -141,19 +141,18 @@ def _average_pool(call: Call) -> Value:
         ones = build.expand(graph, constant(1, x.dtype), (1, 1, *counted))
         counts = spatial.pool(graph, replace(op, motion=replace(op.motion, widths=uncounted)), ones)
         counts = build.reshape(graph, counts, (1, 1, *sums.shape[2:]))
-    return build.cast(graph, call.apply("divide", sums, counts), call[0].dtype)
+    return call.apply("divide", sums, counts)
 
 
 @converts("LpPool", "GlobalLpPool")
 def _norm_pool(call: Call) -> Value:
-    graph, x, order = call.graph, spatial.widened(call.graph, call[0]), call.attribute("p", 2)
+    graph, x, order = call.graph, call[0], call.attribute("p", 2)
     powers = call.apply("power", call.apply("absolute", x), order)
     if call.node.operator == "LpPool":
         sums = spatial.pool(graph, _pool_op(call, "add"), powers)
     else:
         sums = build.reduce(graph, "add", powers, range(2, x.rank))
-    norms = call.apply("sqrt", sums) if order == 2 else call.apply("power", sums, 1 / order)
-    return build.cast(graph, norms, call[0].dtype)
+    return call.apply("sqrt", sums) if order == 2 else call.apply("power", sums, 1 / order)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

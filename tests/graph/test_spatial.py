@@ -114,6 +114,16 @@ def test_weights_may_be_inputs_of_any_size(name):
     assert_same(tl.load(model, debug=True)(**feeds), peer_session(model).run(None, feeds)[0], 1e-4)
 
 
+@pytest.mark.parametrize("name", ["grouped", "depthwise"])
+def test_an_integer_convolution_is_exact(name):
+    image, weights, attributes = CONVOLUTIONS[name]
+    x, w = ((abs(floats(*shape)) * 99 % 256).astype(np.uint8) for shape in (image, weights))
+    model = model_of(
+        [node("ConvInteger", "x w zero", "y", **attributes)], x, w=w, zero=np.uint8(99)
+    )
+    assert any("Convolution" in task for task in task_names(agree(model, x), x))
+
+
 def block(channels, dtype=np.float32):
     """A residual block with every kind of layer, and its constants."""
     nodes = [

@@ -1,0 +1,21 @@
+"""The machine code of the convolution's inner loops."""
+
+import platform
+import re
+
+import llvmlite.binding as llvm
+import pytest
+
+from thunkline.jit_kernels import compiling, convolution
+from thunkline.jit_kernels.host import host
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.skipif(host().vector_bytes < 64, reason="the tiles are those for AVX-512")
+@pytest.mark.parametrize("vectors", [3, 4])
+def test_the_sums_of_the_largest_tile_stay_in_their_registers(vectors, monkeypatch):
+    """One more live address makes LLVM spill them, which halves the speed."""
+    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    assembly = compiling.object_code(convolution.panel_product("float32", str(vectors)), "f").code
+    [loop] = [block for block in re.split(r"\n\.LBB", assembly) if block.count("vfmadd") == 24]
+    assert not re.search(r"%rsp|vmovaps\s+%zmm\d+, %zmm", loop)
