@@ -1,12 +1,16 @@
 """Runs a graph of tensor kernels as one native call."""
 
+import importlib
+from typing import Any
+
 from . import ops
-from .engine.api import Kernel, jit, kernel, load
+from .engine.api import Kernel, host_task, jit, kernel, load
 from .engine.cuda.arrays import pinned_empty
 from .engine.cuda.ranges import copy_ranges
+from .engine.eager import cond, repeat, while_loop
 from .engine.executable import Executable
 from .errors import ThunklineError
-from .graph.tracing.kernels import desc, like
+from .graph.tracing.descriptors import Tiling, at_most, desc, like
 from .ops import copy, device_copy, on_device
 
 __version__ = "0.1.0"
@@ -15,10 +19,14 @@ __all__ = [
     "Executable",
     "Kernel",
     "ThunklineError",
+    "Tiling",
+    "at_most",
+    "cond",
     "copy",
     "copy_ranges",
     "desc",
     "device_copy",
+    "host_task",
     "jit",
     "kernel",
     "like",
@@ -26,4 +34,15 @@ __all__ = [
     "on_device",
     "ops",
     "pinned_empty",
+    "repeat",
+    "while_loop",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names that need Numba or the onnx extra, which importing the package does not."""
+    if name in ("onnx_backend", "ort"):
+        return importlib.import_module(f".{name}", __name__)
+    if name == "atomic_add":
+        return importlib.import_module(".jit_kernels.atomics", __name__).atomic_add
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

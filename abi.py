@@ -41,6 +41,7 @@ class Opcode(IntEnum):
     FLOAT_FLOOR = 18
     FLOAT_SQRT = 19
     FLOAT_NARROW = 20  # round to float32
+    RESERVE = 21  # leaves its register for something else to write
 
 
 class Status(IntEnum):
@@ -49,16 +50,20 @@ class Status(IntEnum):
     DONE = 0
     # Before any task has run:
     NEED_VARIANT = 1  # no plan in the frame takes these arguments
-    NEED_MEMORY = 2  # an arena is smaller than the bind needs
-    NEED_VETTING = 3  # a written argument may be read-only or overlap another
-    CHECK_FAILED = 4  # the shape program's check number `detail`
-    BAD_OUT = 5  # `out=` does not mirror the result
-    NULL_ADDRESS = 6  # argument number `detail` has bytes but no address
+    NEED_VETTING = 2  # a written argument may be read-only or overlap another
+    BAD_OUT = 3  # `out=` does not mirror the result
+    NULL_ADDRESS = 4  # argument number `detail` has bytes but no address
+    # With the frame's position at the start of a section:
+    CHECK_FAILED = 5  # its check number `detail`
+    NEED_MEMORY = 6  # an arena or a cell is smaller than its bind needs
+    NEED_RESULT = 7  # it is the last, so the sizes of the outputs are now known
     # With the frame's position at the next task, from where replay can go on:
-    POLL = 7
-    NEED_WORKERS = 8
+    POLL = 8
+    NEED_WORKERS = 9
+    NEED_PYTHON = 10  # to run that task
+    LOG_FULL = 11
     # With the frame's position at the culprit:
-    TASK_FAILED = 9  # `detail` is what its kernel returned
+    TASK_FAILED = 12  # `detail` is what its kernel returned
 
 
 class Request(IntEnum):
@@ -67,21 +72,53 @@ class Request(IntEnum):
     BIND_ONLY = 1
     VETTED = 2  # Python has proved that the written arguments overlap nothing
     FLAT_OUT = 4  # `out=` is a tuple of arrays, whatever form the result has
+    LEAVE_RESULT = 8  # Python allocates outputs whose sizes come late
 
 
 MOST_GPUS = 16
+MOST_THREADS = 1024
 
 
 class Allocation(IntEnum):
     """What a slice's offset counts from. The last three each begin a run of numbers."""
 
     TABLE = 0
-    STATE = 1  # what an instance keeps between runs: events and CUDA graphs
-    ARENA = 2
-    PINNED = 3  # the arena of page-locked host memory
-    GPU_ARENAS = 4
+    STATE = 1  # what a section keeps between runs: events and CUDA graphs
+    INSTANCE = 2  # its record
+    SUMMARIES = 3  # the instance's summaries of arrays that kernels have left
+    ARENA = 4
+    PINNED = 5  # the arena of page-locked host memory
+    GPU_ARENAS = 6
     GPUS = GPU_ARENAS + MOST_GPUS  # the frame's `GPU` record for each
-    ARGUMENTS = GPUS + MOST_GPUS
+    ARGUMENTS = GPUS + MOST_GPUS  # and after the arguments, the cells
+
+
+class Kind(IntEnum):
+    """Who runs a task. Replay hands those above the frame's `native` to Python."""
+
+    KERNEL = 0
+    SEGMENT = 1  # of work on a GPU
+    PYTHON = 2
+
+
+class Move(IntEnum):
+    """What a row of a control task does to `target`, which is a variable unless stated."""
+
+    SET = 0  # to the number `source`
+    READ = 1  # from the address `source`, as a number of the dtype `kind` and `itemsize`
+    COUNT_DOWN = 2
+    SWAP = 3  # the cells `target` and `source`
+    JUMP = 4  # to section `source` after this one
+    JUMP_UNLESS = 5  # likewise, unless the variable is positive
+
+
+class Summary(IntEnum):
+    """The parallel arrays that describe what a kernel has left in memory of its own."""
+
+    RELEASE = 0  # a C function that takes `OWNER`, or 0 once it has been called
+    OWNER = 1
+    SOURCE = 2
+    SIZE = 3
 
 
 class Flow(IntEnum):
@@ -105,8 +142,8 @@ class Form(IntEnum):
 
 INSTRUCTION = columns("opcode", "a", "b", "c")
 
-#: An input or an output of a plan. Its part of the bind key, from `key` on, is whether it is
-#: staged, its byte strides if so, and for an input its sizes.
+#: An input or an output of a plan. Its variables, from `key` on, are whether it is staged, its
+#: byte strides if so, and its sizes. Those of an output are -1 without `out=`.
 PARAMETER = columns(
     "number_type",  # the Python type, if it takes a number and not an array
     "dtype",  # the NumPy object
@@ -115,8 +152,11 @@ PARAMETER = columns(
     "rank",
     "written",
     "key",
-    "sizes",  # of an output: the register of each size
-    "alias",  # of an output: the updated input that it is, or -1
+    # The rest is for outputs.
+    "sizes",  # the first section's register of each size, or -1 for one that comes late
+    "final_sizes",  # the last section's
+    "padded",  # whether rows of `out=` may be longer than those of the result
+    "alias",  # the updated input that it is, or -1
 )
 #: An element of an input that the shape program needs.
 HOST_READ = columns("argument", "index", "key")
@@ -124,28 +164,42 @@ HOST_READ = columns("argument", "index", "key")
 BUFFER = columns("allocation", "size", "start", "end")
 #: A word of the argument table that holds an address inside `buffer`.
 SLOT = columns("word", "buffer")
-#: A slot that points into a caller's array, and so is written on every run.
+#: A slot that points into a caller's array or a cell, and so is written each time its section runs.
 PATCH = columns("word", "allocation", "offset")
-#: In a plan, `arguments` is a word of the table and `blocks` and `work` are registers. In an
-#: instance they are an address and numbers. `work` estimates the cost in CPU cycles.
-TASK = columns("function", "arguments", "blocks", "work", "number")
+#: In a section, `arguments` is a word of the table and `blocks` and `work` are registers. In its
+#: state they are an address and numbers. `work` estimates the cost in CPU cycles.
+TASK = columns("kind", "function", "arguments", "blocks", "work", "number")
+#: A variable that a section's shape program reads, and its register.
+KEY = columns("variable", "register")
+#: A cell that a section fills, and the register of the bytes that it needs.
+CELL = columns("allocation", "size")
+#: The block of a control task. `count` rows of `MOVE` follow.
+CONTROL = columns("instance", "count")
+MOVE = columns("move", "target", "source", "kind", "itemsize")
 
 #: A tensor of a copy flow, in the order of parcels and then flows. `size` is the register of its
 #: bytes. Sizing writes a `Flow` and the offset to the two registers from `result`, and a parcel's
 #: shared and total bytes to the two from `parcel`. `budget` is the flow's, on its first tensor.
 FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "parcel")
 
-#: A compiled variant. Immutable, and shared by all frames.
+#: A compiled variant. Immutable, as its sections are, and shared by all frames.
 PLAN = columns(
     "family",  # the Python object that stands for the call's structure and static values
     "form",
     "input_count",
     "output_count",
     "parameters",
-    "key_size",
     "reads",
     "read_count",
-    "code",  # instruction `i` writes register `key_size + i`
+    "is_late",  # whether the size of an output is known only in the last section
+    "section_count",
+)
+
+#: Tasks that run in order, and whose sizes are all known when the first of them starts.
+SECTION = columns(
+    "keys",
+    "key_count",
+    "code",  # instruction `i` writes register `i`
     "code_size",
     "flows",
     "flow_count",
@@ -155,6 +209,8 @@ PLAN = columns(
     "guards",  # per check: whether failing it means "another variant" and not an error
     "buffers",
     "buffer_count",
+    "cells",
+    "cell_count",
     "words",  # per word of the argument table: the register with its value or offset
     "word_count",
     "slots",
@@ -163,27 +219,21 @@ PLAN = columns(
     "task_count",
 )
 
-#: The head of a bind. The registers follow it, the key first, then an offset per buffer, and then
-#: a size per arena.
+#: The head of a bind. The registers follow it, then an offset per buffer, and a size per arena.
 BIND = columns("valid")
 
 #: What a call knows of one of its arrays. `low` and `high` bound the bytes that it touches.
 ARGUMENT = columns("array", "low", "high", "number")
 
-#: The mutable state that one frame keeps for one plan.
-INSTANCE = columns(
-    "plan",
-    "next",
-    "arguments",
-    "bases",  # per allocation
-    "key",
+#: The mutable state that one frame keeps for one section.
+SECTION_STATE = columns(
+    "section",
     "binds",
     "bind_size",
     "bind_capacity",
     "victim",  # the cache entry to overwrite next
     "bind",  # the one in use
-    "resolved_bind",  # what `table`, `patches` and `tasks` were made from
-    "resolved_generation",
+    "generation",  # the frame's when the tables below were made from `bind` and fitted, or -1
     "state",
     "table",
     "patches",
@@ -191,6 +241,18 @@ INSTANCE = columns(
     "tasks",
     "task_count",
     "scratch",
+)
+
+#: The mutable state that one frame keeps for one plan.
+INSTANCE = columns(
+    "plan",
+    "next",
+    "arguments",
+    "variables",
+    "bases",  # per allocation
+    "capacities",
+    "sections",
+    "successor",  # the section to run after this one
 )
 
 #: All that one call in flight owns.
@@ -205,8 +267,21 @@ FRAME = columns(
     "request",
     "status",
     "detail",
-    "position",
+    "section",
+    "position",  # a task of the section, or `UNOPENED`
+    "lacks_result",
+    "native",  # the highest `Kind` that replay runs itself
+    "log",  # where the next `EVENT` goes, or 0 unless the call is profiled
+    "log_end",
 )
+UNOPENED = -1
+#: Below this many cycles, sharing a task costs more than it saves.
+PARALLEL_WORK = 16_000
+
+#: A thread ran `blocks` blocks of task `number`; times are in nanoseconds. Two `lane`s are none.
+EVENT = columns("lane", "number", "blocks", "start", "end")
+#: Section `number` was opened. Each variable of its key follows, with its value in `start`.
+OPENED, KEYED = -1, -2
 
 #: Addresses that differ between processes, so that cached code cannot hold them.
 RUNTIME = columns(
@@ -230,13 +305,16 @@ def _cache_line(*names: str) -> np.dtype:
 POOL = np.dtype(
     [
         # Workers spin on the first line, so what changes with each block lies on the second.
-        *_cache_line("epoch", "function", "arguments", "lanes", "workers", "stopping").descr,
+        *_cache_line(
+            "epoch", "function", "arguments", "lanes", "workers", "stopping", "timed"
+        ).descr,
         *columns("owned", "unfinished", "failure", *(f"spare{i}" for i in range(5))).descr,
     ],
     align=True,
 )
 #: A thread's share of the job is the `unclaimed` blocks before `end`.
-LANE = _cache_line("unclaimed", "end", "asleep", "alarm")
+#: If the job is `timed`, the thread notes when it worked and how many blocks it ran.
+LANE = _cache_line("unclaimed", "end", "asleep", "alarm", "started", "ended", "blocks")
 
 
 class Call(IntEnum):
@@ -269,6 +347,7 @@ class Call(IntEnum):
     cuEventRecord = auto()
     cuEventQuery = auto()
     cuEventSynchronize = auto()
+    cuEventElapsedTime = auto()
     cuStreamBeginCapture = auto()
     cuStreamEndCapture = auto()
     cuGraphInstantiateWithFlags = auto()
@@ -323,3 +402,5 @@ SYNCHRONIZE = columns("gpu", "event", "waiter")
 BAD_INDEX = -1
 #: The driver takes 4 KiB of parameters for a kernel.
 MOST_PARAMETERS = 512
+#: An address and a size follow for each range.
+GPU_CLEAN = columns("count")

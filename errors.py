@@ -25,6 +25,10 @@ class KernelError(ThunklineError):
     """A kernel failed to compile or raised. The original exception is the `__cause__`."""
 
 
+class NotFiniteError(ThunklineError):
+    """With `check_finite=True`, a task produced NaN or infinity."""
+
+
 class OutOfMemoryError(ThunklineError):
     """A call needs more memory than the system or `memory_limit` gives."""
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import copy
+import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
-from ..errors import InputError, UnsupportedError
-from ..graph.tracing.kernels import KernelSpec
+from ..errors import InputError
+from ..graph.tracing.host_tasks import HostSpec
+from ..graph.tracing.kernels import KernelSpec, is_cuda
 from ..graph.tracing.recorder import is_tracing
 from .compiler import Options
 from .executable import Executable
 from .frontends import FunctionFrontend, ModelFrontend
+from .returns import returns_of
 
 _Names = str | int | Iterable[str | int]
 _Function = Callable[..., Any]
@@ -31,7 +35,8 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
     """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
 
     `static` names the parameters, or gives the positions, that specialise by value. The options
-    are `device`, `threads`, `optimize`, `memory_limit` and `debug`.
+    are `device`, `threads`, `optimize`, `memory_limit`, `debug`, `check_finite`, `dump` and
+    `dump_only`.
     """
     parsed = Options.parse(options)
     if fn is None:
@@ -50,34 +55,13 @@ def load(model: Any, *, ops: Mapping[str, Kernel] | None = None, **options: Any)
     return Executable(ModelFrontend(model, {} if ops is None else ops), parsed)
 
 
-class Kernel:
-    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
+class _UserOp:
+    """Called in a trace it adds a node. Called on arrays, it runs as a graph of that one."""
 
-    def __init__(self, spec: KernelSpec) -> None:
-        functools.update_wrapper(self, spec.function, updated=())
-        self._spec = spec
-        self._configured: dict[str, Kernel] = {}
-        # A call leaves out the outputs, whose number only the shape rule knows.
-        self.__signature__ = inspect.Signature(
-            [parameter.replace(default=...) for parameter in spec.parameters.values()]
-        )
+    _spec: KernelSpec | HostSpec
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
-
-    def __getitem__(self, configuration: Any) -> Kernel:
-        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
-        items = configuration if isinstance(configuration, tuple) else (configuration,)
-        if not self._spec.is_cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
-            raise InputError(
-                f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
-                "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
-            )
-        spec = copy.copy(self._spec)
-        spec.launch = lambda *arguments: (*items[:2], *items[3:])
-        if is_tracing():
-            return Kernel(spec)
-        return self._configured.setdefault(repr(items), Kernel(spec))
 
     def __repr__(self) -> str:
         return f"<thunkline {self._spec.name}>"
@@ -87,35 +71,114 @@ class Kernel:
         return jit(self)
 
 
+class Kernel(_UserOp):
+    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
+
+    _spec: KernelSpec
+
+    def __init__(self, spec: KernelSpec) -> None:
+        functools.update_wrapper(self, spec.bodies[0], updated=())
+        self._spec = spec
+        self._configured: dict[str, Kernel] = {}
+        # A call leaves out the outputs, whose number only the shape rule knows.
+        self.__signature__ = inspect.Signature(
+            [parameter.replace(default=...) for parameter in spec.free_parameters]
+        )
+
+    def __getitem__(self, configuration: Any) -> Kernel:
+        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
+        items = configuration if isinstance(configuration, tuple) else (configuration,)
+        if not self._spec.cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
+            raise InputError(
+                f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
+                "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
+            )
+        if not is_tracing() and repr(items) in self._configured:
+            return self._configured[repr(items)]
+        made = Kernel(replace(self._spec, launch=lambda *arguments: (*items[:2], *items[3:])))
+        return made if is_tracing() else self._configured.setdefault(repr(items), made)
+
+
+class HostTask(_UserOp):
+    """A Python callable or a C function as a graph op."""
+
+    def __init__(self, spec: HostSpec) -> None:
+        self._spec, self.__name__ = spec, spec.name
+
+
 @overload
-def kernel(fn: _Function, **declarations: Any) -> Kernel: ...
+def kernel(fn: _Function | Sequence[_Function], **declarations: Any) -> Kernel: ...
 @overload
 def kernel(**declarations: Any) -> Callable[[_Function], Kernel]: ...
 def kernel(  # type: ignore[misc]
-    fn: _Function | None = None,
+    fn: _Function | Sequence[_Function] | None = None,
     *,
     outputs: _Function | None = None,
     inplace: _Names = (),
-    launch: Any = None,
-    tiling: Any = None,
-    workspace: Any = None,
+    launch: _Function | None = None,
+    tiling: _Function | None = None,
+    workspace: _Function | None = None,
     zeroed: _Names = (),
     cuda: Any = None,
+    optional: _Names = (),
+    constants: Mapping[str | int, Any] | None = None,
+    formats: Mapping[str | int, str] | None = None,
 ) -> Any:
     """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
 
-    The function gets the arguments of the call, then an array for each descriptor that the rule
-    `outputs` gives for them. It may write to those, and to the parameters that `inplace` names.
-    For `@cuda.jit`, the rule `launch` gives `(grid, block[, shared_bytes])`.
+    The function gets the arguments of the call, an array for each descriptor that the rules
+    `outputs` and `workspace` give for them, the data that the rule `tiling` gives, and if it is
+    tiled, on the CPU, the number of a block. Without `outputs` the op yields what it returns.
+
+    It may write to the parameters that `inplace` names; those in `zeroed` start as zeros. A call
+    may leave out those in `optional`, and passes none of `constants`. `formats` says how arrays
+    are stored. `cuda` is a `@cuda.jit` body for the same op. That and `fn` may be lists of
+    variants, which the tiling key indexes. The rule `launch` gives `(grid, block[, shared_bytes])`.
     """
-    given = {
-        "tiling": tiling,
-        "workspace": workspace,
-        "zeroed": zeroed,
-        "cuda": cuda,
-    }
-    if lacking := [f"{name}=" for name, value in given.items() if value not in (None, ())]:
-        raise UnsupportedError(f"kernel: this version does not support {', '.join(lacking)}")
+
+    def make(function: Any) -> Kernel:
+        cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
+        if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
+            raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")
+        spec = KernelSpec(
+            bodies=cpu + gpu,
+            returns_of=returns_of,
+            outputs=outputs,
+            launch=launch,
+            tiling=tiling,
+            workspace=workspace,
+            inplace=_listed(inplace),
+            zeroed=_listed(zeroed),
+            optional=_listed(optional),
+            constants=constants or {},
+            formats=formats or {},
+        )
+        return Kernel(spec)
+
+    return make if fn is None else make(fn)
+
+
+def host_task(
+    fn: _Function | str | os.PathLike[str] | None = None,
+    symbol: str | None = None,
+    *,
+    outputs: _Function | None = None,
+    inplace: _Names = (),
+) -> Any:
+    """Makes a graph op of a Python callable, or of the C function `symbol` in the library `fn`.
+
+    A callable returns the arrays that the rule `outputs` declares, and a C function fills them.
+    Either may write to the arguments that `inplace` gives. Also a decorator.
+    """
     if fn is None:
-        return functools.partial(kernel, outputs=outputs, inplace=inplace, launch=launch)
-    return Kernel(KernelSpec(fn, outputs, _listed(inplace), launch))
+        return functools.partial(host_task, outputs=outputs, inplace=inplace)
+    if symbol is None and callable(fn):
+        function, name = fn, getattr(fn, "__name__", type(fn).__name__)
+    elif isinstance(symbol, str) and isinstance(fn, str | os.PathLike):
+        try:
+            function, name = ctypes.CDLL(os.fspath(fn))[symbol], symbol
+        except (AttributeError, OSError) as error:
+            raise InputError(f"host_task: cannot load {symbol} from {fn}: {error}") from error
+    else:
+        raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
+    return HostTask(HostSpec(function, name, outputs, _listed(inplace), symbol is not None))

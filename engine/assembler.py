@@ -12,12 +12,13 @@ from ..graph.symbolic import Number, Sym
 
 
 class Assembler:
-    """The first registers are the key's symbols, and each instruction writes the next one."""
+    """Instruction `i` writes register `i`."""
 
-    def __init__(self, key: Sequence[Sym]) -> None:
+    def __init__(self) -> None:
         self.code: list[tuple[int, int, int, int]] = []
-        self._first = len(key)
-        self._registers = {symbol: position for position, symbol in enumerate(key)}
+        #: The variables that the program reads, which are its bind key, with their registers.
+        self.key: dict[Sym, int] = {}
+        self._registers: dict[Sym, int] = {}
         self._emitted: dict[tuple[int, int, int, int], int] = {}
 
     def register(self, number: Number) -> int:
@@ -32,10 +33,10 @@ class Assembler:
 
     def reserve(self, *symbols: Sym) -> int:
         """Consecutive registers for symbols that something else will write. Returns the first."""
-        first = self._first + len(self.code)
+        first = len(self.code)
         for symbol in symbols:
-            self._registers[symbol] = self._first + len(self.code)
-            self.code.append((int(Opcode.CONSTANT), 0, 0, 0))
+            self._registers[symbol] = len(self.code)
+            self.code.append((int(Opcode.RESERVE), 0, 0, 0))
         return first
 
     def check(self, condition: Sym, number: int) -> None:
@@ -46,7 +47,8 @@ class Assembler:
             return self._emit(part.opcode, *map(self.register, part.arguments))
         if isinstance(part, sym.Broadcast):
             return functools.reduce(self._broadcast, map(self.register, part.sizes))
-        assert isinstance(part, sym.Polynomial), "a symbol is missing from the key"
+        if not isinstance(part, sym.Polynomial):
+            return self.key.setdefault(part, self.reserve(part))
         terms = [
             self._fold(Opcode.MULTIPLY, [*factors, scale] if scale != 1 or not factors else factors)
             for factors, scale in part.terms.items()
@@ -62,6 +64,6 @@ class Assembler:
     def _emit(self, opcode: Opcode, a: int, b: int = 0, c: int = 0) -> int:
         instruction = int(opcode), a, b, c
         if instruction not in self._emitted:
-            self._emitted[instruction] = self._first + len(self.code)
+            self._emitted[instruction] = len(self.code)
             self.code.append(instruction)
         return self._emitted[instruction]

@@ -60,7 +60,8 @@ def _conflict(access: _Access, before: int, earlier: list[_Access], allocation: 
                 return f"{name} reuses bytes that {_name(other.step)} may still use"
             verb = "races with" if access.writes else "may read before the write of"
             return f"{name} {verb} {_name(other.step)}"
-    if access.writes or allocation >= Allocation.ARGUMENTS:
+    # Arguments, cells and summaries come filled.
+    if access.writes or not Allocation.ARENA <= allocation < Allocation.ARGUMENTS:
         return None
     for other in overlapping:
         if other.writes and other.buffer is not access.buffer and written:

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..abi import MOST_THREADS
 from ..errors import InputError
 from ..graph import ops
-from ..graph.ir import CPU
+from ..graph.ir import CPU, Graph
+from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
 from ..graph.passes.placement import Machine
-from . import cpu, movement, registry  # noqa: F401  (Importing registers their kernels.)
+
+# Importing them registers their kernels.
+from . import control, cpu, host_tasks, movement, registry  # noqa: F401
 from .cuda import kernels  # noqa: F401
 from .cuda.calls import Residency
 from .cuda.driver import driver
 from .frontends import Variant
 from .launching import evaluate_constant
-from .lowering import Constants, Target
+from .lowering import Constants, Target, Watch
 from .plan import Plan
 from .scheduler import schedule
-from .workers import MOST_THREADS
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Options:
     optimize: bool = True
     memory_limit: int | None = None
     debug: bool = False
+    check_finite: bool = False
+    dump: str | os.PathLike[str] | None = None
+    dump_only: str | Sequence[str] = ()
 
     @staticmethod
     def parse(given: dict[str, Any]) -> Options:
@@ -61,18 +68,15 @@ def is_verified(options: Options) -> bool:
     return options.debug or bool(os.environ.get("THUNKLINE_VERIFY"))
 
 
-def compile_variant(family: Any, variant: Variant, options: Options, constants: Constants) -> Plan:
+def compile_variant(
+    family: Any, variant: Variant, options: Options, constants: Constants, watches: Sequence[Watch]
+) -> Plan:
     graph, gpu, outputs = variant.graph, None, [CPU] * len(variant.output_names)
     if isinstance(family, Residency):
         gpu = family.first_gpu
         outputs = family.output_devices(variant.result, graph.aliases, len(outputs))
         for source, device in zip(graph.inputs, family.inputs, strict=True):
             source.device = device
-    for node in graph.nodes:
-        if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
-            _require_device(node.op.device)
-            _require_device(getattr(node.op, "source", None))
-
     default = options.device or next((s.device for s in graph.inputs if s.device != CPU), CPU)
     machine = Machine(
         default,
@@ -80,10 +84,26 @@ def compile_variant(family: Any, variant: Variant, options: Options, constants: 
         outputs,
         has_kernel=lambda node, device: registry.find(node, device) is not None,
     )
-    target = Target(options.debug, constants, gpu)
-    evaluate = functools.partial(evaluate_constant, target=target)
-    rewrite_graph(
-        graph, machine, evaluate, optimize=options.optimize, verified=is_verified(options)
-    )
+    target = Target(options.debug, constants, gpu, watches, options.check_finite)
+    _rewrite(graph, machine, target, options)
     steps = schedule(graph, list(zip(variant.output_names, outputs, strict=True)), target)
     return Plan(family, graph.shapes, steps, variant.result, target)
+
+
+def _rewrite(graph: Graph, machine: Machine, target: Target, options: Options) -> None:
+    """Rewrites `graph`, and then each of its bodies for the devices that their operands are on."""
+    for node in graph.nodes:
+        if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
+            _require_device(node.op.device)
+            _require_device(getattr(node.op, "source", None))
+    evaluate = functools.partial(evaluate_constant, target=target)
+    verified = is_verified(options)
+    rewrite_graph(graph, machine, evaluate, optimize=options.optimize, verified=verified)
+    for node in graph.nodes:
+        if isinstance(op := node.op, Control):
+            device = node.device or CPU
+            outputs = [CPU] * isinstance(op, Loop) + [device] * len(op.types)
+            for body in op.bodies:
+                for position, source in enumerate(body.inputs, len(node.inputs) - len(body.inputs)):
+                    source.device = CPU if position in op.hosted else device
+                _rewrite(body, replace(machine, default=device, outputs=outputs), target, options)

@@ -14,18 +14,24 @@ from ..errors import InputError, InternalError, OutOfMemoryError, ThunklineError
 from ..graph.contents import MOST_ELEMENTS, needs_value
 from ..graph.layout import Layout
 from ..graph.onnx_import.reader import Port
+from ..graph.symbolic import is_late
 from ..graph.tracing import tree
-from ..graph.tracing.kernels import Descriptor
+from ..graph.tracing.descriptors import Descriptor
+from ..graph.tracing.recorder import is_tracing
 from ..graph.tracing.tensor import Tensor
 from . import report, routines, vetting
 from .checker import find_fault
 from .compiler import Options, compile_variant, is_verified
 from .cuda.arrays import OnGpu, on_gpu
-from .cuda.calls import GpuCalls, stand_ins
-from .frames import Frame, Instance
+from .cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
+from .frames import Frame
 from .frontends import FLAT, Frontend
+from .instances import Instance
 from .lowering import Constants
 from .plan import Plan
+from .profile import Profile
+from .profiling import Log
+from .watching import watches_of
 from .workers import available_cores
 
 
@@ -44,7 +50,8 @@ class Executable:
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
         self._closed = False
-        self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads))
+        self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads, options.memory_limit))
+        self._watches = watches_of(options.dump, options.dump_only, options.check_finite)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -69,13 +76,13 @@ class Executable:
             frame = self._new_frame()
         try:
             if named or stream is not None:
-                return self._call(frame, inputs, named, out, stream)
+                return self._call(frame, self._enter, inputs, named, out, stream)
             result = frame.enter(inputs, out, FLAT)
             if type(result) is not list:
                 return result
             if result:
-                return _finish(frame, result[0], out)
-            return self._call(frame, inputs, named, out, stream)
+                return _finish(frame, inputs, result[0], out)
+            return self._call(frame, self._enter, inputs, named, out, stream)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
         finally:
@@ -91,7 +98,42 @@ class Executable:
 
     def explain(self, /, *inputs: Any, **named: Any) -> report.Explanation:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
-        return report.explain(self._frontend.name, self._bind(inputs, named))
+        frame = self._bound_frame(inputs, named)
+        bound = [
+            not is_late(*state.section.key) and frame.bind_section(number)
+            for number, state in enumerate(frame.instance.sections)
+        ]
+        return report.explain(self._frontend.name, frame.instance, bound)
+
+    def profile(
+        self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
+    ) -> Profile:
+        """Makes one call, and times each of its tasks."""
+        log, used = Log(), []
+
+        def enter(frame: Frame, *arguments: Any) -> Any:
+            if frame not in used:
+                used.append(frame)
+                frame.write_to(log)
+            return self._enter(frame, *arguments)
+
+        if is_tracing():
+            raise UnsupportedError("profile: a traced call cannot be timed")
+        frames = self._frames
+        try:
+            frame = frames.pop()
+        except IndexError:
+            frame = self._new_frame()
+        try:
+            result = self._call(frame, enter, inputs, named, out, stream)
+            instance = used[0].instance
+            return Profile(
+                self._frontend.name, result, instance.plan, instance.variables.copy(), log
+            )
+        finally:
+            for timed in used:
+                timed.write_to(None)
+            frames.append(frame)
 
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
@@ -120,13 +162,16 @@ class Executable:
 
     def _new_frame(self) -> Frame:
         self._require_open()
-        return Frame(self._threads)
+        return Frame(self._threads, self._options.memory_limit)
 
     def _require_open(self) -> None:
         if self._closed:
             raise ThunklineError(f"{self._frontend.name}: the executable is closed")
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
+        return self._bound_frame(args, named).instance
+
+    def _bound_frame(self, args: Sequence[Any], named: Mapping[str, Any]) -> Frame:
         frame = self._new_frame()
         family, leaves = self._frontend.arguments(args, named)
         family = self._gpu_calls.family(family, leaves)
@@ -136,10 +181,16 @@ class Executable:
         for read in plan.reads:
             if isinstance(leaves[read.argument], Descriptor):
                 raise needs_value(plan.parameters[read.argument].name)
-        return frame.instance
+        return frame
 
     def _call(
-        self, frame: Frame, args: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
+        self,
+        frame: Frame,
+        enter: Enter,
+        args: Sequence[Any],
+        named: Mapping[str, Any],
+        out: Any,
+        stream: Any,
     ) -> Any:
         """A call that compiled code cannot see through alone."""
         family, leaves = self._frontend.arguments(args, named)
@@ -153,10 +204,10 @@ class Executable:
         targets: list[Any] = []
         tree.flatten(out, targets)
         if stream is not None or OnGpu in kinds or any(map(on_gpu, targets)):
-            return self._gpu_calls.run(self._enter, family, leaves, out, stream)
-        result = self._enter(frame, family, leaves, leaves, out, 0)
+            return self._gpu_calls.run(enter, family, leaves, out, stream)
+        result = enter(frame, family, leaves, leaves, out, 0)
         if type(result) is list:
-            return _finish(frame, result[0], out)
+            return _finish(frame, leaves, result[0], out)
         return result if out is None else out
 
     def _enter(
@@ -182,10 +233,7 @@ class Executable:
                     self._enter(
                         frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED
                     )
-                    self._check_plan(frame.instance)
-
-            elif status is Status.NEED_MEMORY:
-                frame.grow_arenas(self._options.memory_limit)
+                    self._check_plan(frame)
             elif status in (Status.BAD_OUT, Status.NEED_VETTING):
                 if out is not None and not request & Request.FLAT_OUT:
                     out, request = vetting.flat_out(frame.instance, out), request | Request.FLAT_OUT
@@ -195,9 +243,7 @@ class Executable:
                 label = frame.instance.plan.parameters[frame.detail].label
                 raise InputError(f"{label}: expected memory, got a null address")
             else:
-                explain = frame.instance.plan.checks[frame.detail].explain
-                assert explain is not None
-                raise InputError(explain(frame.instance.evaluate))
+                raise frame.check_failure()
 
     def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> bool:
         """Gives the frame the plans that it has not seen, or else compiles one and says so."""
@@ -209,23 +255,40 @@ class Executable:
                     variant = self._frontend.variant(getattr(family, "family", family), leaves)
                     compiled = True
                     self._plans.append(
-                        compile_variant(family, variant, self._options, self._constants)
+                        compile_variant(
+                            family, variant, self._options, self._constants, self._watches
+                        )
                     )
         for plan in self._plans[frame.plan_count :]:
             frame.attach(plan)
         return compiled
 
-    def _check_plan(self, instance: Instance) -> None:
-        if fault := find_fault(instance.plan.schedule.steps, instance.evaluate, instance.locator()):
-            raise InternalError(f"the plan of {self._frontend.name} is unsafe: {fault}")
+    def _check_plan(self, frame: Frame) -> None:
+        """A section that refuses the late numbers that are assumed goes unchecked."""
+        instance = frame.instance
+        instance.assume_late_numbers()
+        for number, state in enumerate(instance.sections):
+            if frame.bind_section(number):
+                evaluate = instance.evaluator(state)
+                steps = state.section.order.steps
+                if fault := find_fault(steps, evaluate, state.locator(evaluate)):
+                    raise InternalError(f"the plan of {self._frontend.name} is unsafe: {fault}")
 
 
-def _finish(frame: Frame, result: Any, out: Any) -> Any:
-    frame.finish()
+def _finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
+    made: list[Any] = []
+
+    def allocate() -> list[int]:
+        made.extend(new_outputs(frame.instance, inputs, 0))
+        return [array.ctypes.data for array in made]
+
+    frame.finish(allocate)
+    plan = frame.instance.plan
     if out is not None:
-        return out
-    structure = frame.instance.plan.result
-    return tree.unflatten(structure, iter(result)) if isinstance(result, tuple) else result
+        return vetting.filled_parts(frame.instance, out) if plan.is_late else out
+    if made or isinstance(result, tuple):
+        return tree.unflatten(plan.result, iter(made or result))
+    return result
 
 
 def _placeholder(leaf: Any) -> Any:

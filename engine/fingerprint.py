@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-# Their versions are part of every key.
-_LIBRARIES = {"numba", "numpy", *sys.stdlib_module_names}
+# Their versions, or their source, are part of every key.
+_LIBRARIES = {"numba", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
 _PLAIN = (bool, int, float, complex, str, bytes, NoneType, EllipsisType, np.dtype)
 
 

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import abi
-from ..abi import WORD, Allocation, Call, Status
+from ..abi import WORD, Allocation, Call, Kind, Status
 from ..errors import OutOfMemoryError
-from ..graph.shapes import Evaluator
 from . import routines, workers
-from .checker import Locate
+from .cuda.driver import retried
 from .cuda.segments import GpuState
 from .ffi import capsule_pointer, native, python_api
+from .instances import Instance, SectionState
 from .memory import allocate, round_up
-from .plan import BIND, ENTER, REPLAY, Plan, Tables
+from .plan import BIND, ENTER, REPLAY, Plan
+from .profiling import Log
 from .tasks import ordinal_of, record
-
-#: How many binds a frame keeps for each plan.
-BIND_CAPACITY = 32
 
 # The driver is slow to allocate, so a size that creeps up should not ask it each time.
 _GPU_GRANULE = 64 << 10
@@ -56,7 +54,7 @@ class _Runtime:
             none=id(None),
         )
         self.row = np.array(row, np.int64)
-        self.replay = native(REPLAY, 1)
+        self.bind, self.replay = native(BIND, 1), native(REPLAY, 1)
         self._method = _MethodDef(b"enter", routines.address_of(ENTER), _METH_FASTCALL, None)
         self._new_function = python_api(
             "PyCFunction_NewEx",
@@ -75,79 +73,15 @@ class _Runtime:
 _runtime = functools.cache(_Runtime)
 
 
-class Instance:
-    """A frame's tables for one plan."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, counts = plan, plan.row[0]
-        self._tables = tables = Tables()
-
-        def blank(count: int, columns: np.dtype = np.dtype(np.int64)) -> int:  # noqa: B008
-            return tables.keep(np.zeros(count, columns))
-
-        self._offsets_from = abi.BIND.itemsize // WORD + counts["key_size"] + counts["code_size"]
-        self._binds = np.zeros(
-            (BIND_CAPACITY, self._offsets_from + counts["buffer_count"] + len(plan.arenas)),
-            np.int64,
-        )
-        self._key = np.zeros(counts["key_size"], np.int64)
-        self._table = np.zeros(counts["word_count"], np.int64)
-        self._tasks = np.zeros(counts["task_count"], abi.TASK)
-        self.array = np.zeros(1, abi.INSTANCE)
-        self._row = row = self.array[0]
-        row["plan"] = plan.row.ctypes.data
-        row["arguments"] = blank(len(plan.parameters), abi.ARGUMENT)
-        row["bases"] = blank(Allocation.ARGUMENTS + len(plan.parameters))
-        row["key"], row["table"] = self._key.ctypes.data, self._table.ctypes.data
-        row["binds"] = row["bind"] = self._binds.ctypes.data
-        row["bind_size"], row["bind_capacity"] = self._binds.strides[0], BIND_CAPACITY
-        row["patches"] = blank(counts["slot_count"], abi.PATCH)
-        row["tasks"] = self._tasks.ctypes.data
-        row["state"] = tables.keep(plan.submissions.new_state())
-        row["scratch"] = blank(3 * counts["buffer_count"])
-
-    @property
-    def evaluate(self) -> Evaluator:
-        """For the sizes of the last call."""
-        return self.plan.evaluator(self._key, self._registers)
-
-    @property
-    def output_shapes(self) -> list[tuple[int, ...]]:
-        registers = self._registers
-        return [tuple(map(registers.item, sizes)) for sizes in self.plan.output_registers]
-
-    @property
-    def arena_sizes(self) -> dict[int, int]:
-        """By allocation."""
-        arenas = self.plan.arenas
-        return dict(zip(arenas, self._bind[-len(arenas) :].tolist(), strict=True))
-
-    def locator(self) -> Locate:
-        evaluate, offsets = self.evaluate, self._bind[self._offsets_from :].tolist()
-        return lambda buffer: (evaluate(buffer.allocation), offsets[self.plan.buffers[buffer]])
-
-    @property
-    def _registers(self) -> np.ndarray:
-        return self._bind[abi.BIND.itemsize // WORD :]
-
-    @property
-    def _bind(self) -> np.ndarray:
-        return self._binds[(self._row["bind"] - self._row["binds"]) // self._row["bind_size"]]
-
-    def failure(self, position: int, status: int) -> Exception:
-        number = self._tasks[position]["number"]
-        task = self.plan.tasks[number]
-        assert task.failure is not None
-        return task.failure(task.place, status, self._table[self.plan.blocks[number]])
-
-
 class Frame:
     """Arenas, streams, and an instance of each plan so far. One thread uses it at a time."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, memory_limit: int | None) -> None:
         self._array = np.zeros(1, abi.FRAME)
         self._row = self._array[0]
-        self._row["threads"] = threads
+        self._row["threads"], self._row["native"] = threads, Kind.SEGMENT
+        self._limit = memory_limit
+        self._log: Log | None = None
         self._instances: dict[int, Instance] = {}
         self._arenas: dict[int, Any] = {}
         self._bases, self._capacities = np.zeros((2, Allocation.ARGUMENTS), np.int64)
@@ -173,6 +107,10 @@ class Frame:
         return self._instances[self._row["instance"]]
 
     @property
+    def section(self) -> SectionState:
+        return self.instance.sections[self._row["section"]]
+
+    @property
     def plan_count(self) -> int:
         return len(self._instances)
 
@@ -192,43 +130,118 @@ class Frame:
         self._row["runtime"] = runtime.row.ctypes.data
         self.enter = runtime.entry_for(self._array)
 
-    def grow_arenas(self, limit: int | None) -> None:
-        gpu = next((state.gpu for state in self.gpus.values()), None)
-        if gpu and self.last_event:
-            gpu.call(Call.cuEventSynchronize, self.last_event)
-        for allocation, needed in self.instance.arena_sizes.items():
-            if needed <= self._capacities[allocation]:
-                continue
-            if limit is not None and needed > limit:
-                raise OutOfMemoryError(
-                    f"the call needs an arena of {needed:,} bytes; memory_limit is {limit:,}"
-                )
-            # The old one goes first.
-            self._capacities[allocation], self._arenas[allocation] = 0, None
-            self._row["generation"] += 1
-            if gpu is None or allocation == Allocation.ARENA:
-                self._arenas[allocation] = memory = allocate(needed)
-                self._bases[allocation], size = memory.ctypes.data, len(memory)
-            else:
-                owner = self.gpus.get(f"cuda:{allocation - Allocation.GPU_ARENAS}")
-                size = round_up(needed, _GPU_GRANULE)
-                self._arenas[allocation] = (owner.gpu if owner else gpu).allocate(
-                    size, pinned=not owner
-                )
-                self._bases[allocation] = self._arenas[allocation].value
-            self._capacities[allocation] = size if limit is None else min(size, limit)
+    def bind_section(self, number: int) -> bool:
+        """Binds a section ahead of a run, for a report. Says whether its checks pass."""
+        self._row["section"] = number
+        return _runtime().bind(self._array.ctypes.data) in (Status.DONE, Status.NEED_MEMORY)
 
-    def finish(self) -> None:
-        """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C."""
-        runtime, status = _runtime(), self.status
+    def write_to(self, log: Log | None) -> None:
+        """Has replay time its tasks, or with None, stop doing so."""
+        if self._log:
+            self._log.take(self._row["log"])
+        if log and self.status is Status.LOG_FULL:
+            log.make_room(1 + len(self.section.section.key))
+        self._log = log
+        self._row["log"], self._row["log_end"] = log.room if log else (0, 0)
+        self._row["native"] = Kind.KERNEL if log else Kind.SEGMENT
+
+    def check_failure(self) -> Exception:
+        check = self.section.section.checks[self.detail]
+        assert check.explain is not None
+        return check.error(check.explain(self.instance.evaluator(self.section)))
+
+    def finish(self, new_outputs: Callable[[], Sequence[int]]) -> None:
+        """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C.
+
+        `new_outputs` allocates outputs whose sizes came late, and gives their addresses.
+        """
+        runtime, row = _runtime(), self._row
         try:
-            while status is not Status.DONE:
+            while (status := self.status) is not Status.DONE:
                 if status is Status.TASK_FAILED:
-                    raise self.instance.failure(self._row["position"], self.detail)
-                if status is Status.NEED_WORKERS:
-                    self._row["threads"] = runtime.pool.grow(int(self._row["threads"]))
-                status = Status(runtime.replay(self._array.ctypes.data))
+                    self._retry()
+                elif status is Status.CHECK_FAILED:
+                    raise self.check_failure()
+                elif status is Status.NEED_MEMORY:
+                    self._grow()
+                elif status is Status.NEED_RESULT:
+                    for index, address in enumerate(new_outputs()):
+                        self.instance.set_output(index, address)
+                    row["lacks_result"] = False
+                elif status is Status.NEED_WORKERS:
+                    row["threads"] = runtime.pool.grow(int(row["threads"]))
+                elif status is Status.NEED_PYTHON:
+                    self._run_in_python()
+                elif status is Status.LOG_FULL:
+                    self.write_to(self._log)
+                row["status"] = runtime.replay(self._array.ctypes.data)
         except BaseException:
             for device in self.instance.plan.devices:
                 self.gpus[device].drain()
+            self.instance.release_left()
             raise
+
+    def _retry(self) -> None:
+        """Submits a segment again if nothing of it has started and the failure may pass."""
+        task, block = self.section.task_at(self._row["position"])
+        status = self.detail
+        if task.kind is Kind.SEGMENT and isinstance(task.routine, routines.Routine):
+            submit = functools.partial(native(task.routine), block.ctypes.data, 0, 1)
+            status = retried(status, submit)
+        if status:
+            assert task.failure is not None
+            raise task.failure(task.place, status, block)
+        self._row["position"] += 1
+
+    def _run_in_python(self) -> None:
+        task, block = self.section.task_at(self._row["position"])
+        if self._log:
+            self.write_to(self._log)
+            self._log.run(task, block, self.instance.evaluator, self.section, self.gpus)
+        else:
+            assert callable(task.routine)
+            task.routine(block.tolist())
+        self._row["position"] += 1
+
+    def _grow(self) -> None:
+        """Makes room for the section that is about to open. Only its cells hold anything."""
+        instance, state = self.instance, self.section
+        for gpu in self.gpus.values():
+            if self._row["section"] and gpu.gpu.name in instance.plan.devices:
+                gpu.gpu.call(Call.cuStreamSynchronize, int(gpu.record["stream"][0]))
+            if self.last_event:
+                gpu.gpu.call(Call.cuEventSynchronize, self.last_event)
+        for allocation, needed in state.arena_sizes.items():
+            if needed > (held := self._capacities.item(allocation)):
+                # The old one goes first.
+                self._capacities[allocation], self._arenas[allocation] = 0, None
+                self._row["generation"] += 1
+                made = self._allocate(allocation, needed, held if self._row["section"] else 0)
+                self._arenas[allocation], self._bases[allocation], self._capacities[allocation] = (
+                    made
+                )
+        instance.grow_cells(state, self._allocate)
+
+    def _allocate(self, arena: int, needed: int, held: int) -> tuple[Any, int, int]:
+        """Memory of an arena's kind, its address and its size.
+
+        It is half as large again as what is `held`, so that a size that creeps up seldom asks.
+        """
+        limit, size = self._limit, max(needed, held + held // 2)
+        if limit is not None:
+            if needed > limit:
+                raise OutOfMemoryError(
+                    f"the call needs an arena of {needed:,} bytes; memory_limit is {limit:,}"
+                )
+            size = min(size, limit)
+        memory: Any
+        if arena == Allocation.ARENA:
+            memory = allocate(size)
+            address, size = memory.ctypes.data, len(memory)
+        else:
+            owner = self.gpus.get(f"cuda:{arena - Allocation.GPU_ARENAS}")
+            size = round_up(size, _GPU_GRANULE)
+            gpu = (owner or next(iter(self.gpus.values()))).gpu
+            memory = gpu.allocate(size, pinned=not owner)
+            address = memory.value
+        return memory, address, size if limit is None else min(size, limit)

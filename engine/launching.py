@@ -13,6 +13,7 @@ from . import routines
 from .ffi import native
 from .lowering import Lowering, Target
 from .memory import allocate
+from .program import Program
 from .tasks import Slice, Word
 
 
@@ -28,10 +29,11 @@ def launch(tasks: Sequence[Any]) -> None:
 
 def evaluate_constant(graph: Graph, node: Node, target: Target) -> np.ndarray:
     """The result of a node whose operands are constants, from the kernel that a run would use."""
-    lowering = Lowering(Graph(graph.shapes, place=node.place), target)
+    program = Program()
+    lowering = Lowering(Graph(graph.shapes, place=node.place), replace(target, watches=()), program)
     [result] = lowering.lower(replace(node, device=CPU))
     result = result if result.fills_buffer else lowering.copy(result, "a constant")
-    launch(lowering.steps)
+    launch(program.sections[0].steps)
     return np.ndarray(result.shape, result.dtype, _data(result))  # type: ignore[arg-type]
 
 

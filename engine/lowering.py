@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,10 +15,11 @@ from ..graph import symbolic as sym
 from ..graph.ir import CPU, Graph, Node, Value
 from ..graph.layout import Layout
 from ..graph.shapes import TensorType
-from ..graph.symbolic import Int, Shape
+from ..graph.symbolic import Int, Shape, Sym
 from . import registry
 from .cuda.driver import Handle, driver
 from .memory import Slab
+from .program import Program, Section
 from .tasks import Buffer, Slice, Step, Transfer, Upload
 from .thunks import copy_thunk, lies_within_buffer
 
@@ -43,26 +44,37 @@ class Constants:
         return self._uploaded[device, low, high][1].value + data.ctypes.data - low
 
 
+#: May emit tasks before those of a node, given its operands. Returns what takes its results after.
+Watch = Callable[["Lowering", Node, Sequence[Slice]], Callable[[Sequence[Slice]], None]]
+
+
 @dataclass(frozen=True)
 class Target:
     debug: bool
     constants: Constants
     #: The GPU that the caller's stream belongs to.
     stream_device: str | None = None
+    watches: Sequence[Watch] = ()
+    #: Whether results are searched for NaN, which stale bytes must then not hold.
+    checks_finite: bool = False
 
 
 class Lowering:
     """The state that kernels' lowering functions work on."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.target = graph, target
-        self.steps: list[Step] = []
+    def __init__(self, graph: Graph, target: Target, program: Program) -> None:
+        self.graph, self.target, self.program = graph, target, program
         #: Of users' kernels, which often stand many times in one graph.
         self.fingerprints: dict[object, tuple[str, bool]] = {}
         self._slices: dict[Value, Slice] = {}
         self._moved: dict[tuple[Slice, str], Slice] = {}
         self._uploads: set[Buffer] = set()
         self._position = 0
+        self._first = program.sections[-1]
+        #: The section from which on each late symbol of this graph has its value.
+        self._defined: dict[Sym | None, Section] = {}
+        #: The values that the present section has made.
+        self._fresh: list[Value] = []
         self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
         self._last_use: dict[Value, float] = {}
         self._needed_until: defaultdict[Buffer, float] = defaultdict(float)
@@ -78,13 +90,8 @@ class Lowering:
     def run(self, inputs: Sequence[Slice], places: Sequence[tuple[str, Int]]) -> list[Slice]:
         """Lowers the graph. Returns the outputs' slices, each the whole of a given allocation."""
         graph = self.graph
-        for source, slice_ in zip(graph.inputs, inputs, strict=True):
-            self._bind(source.value, slice_)
         self._homes = {inputs[position].buffer: v for position, v in graph.updates.items()}
-        for self._position, node in enumerate(graph.nodes):
-            with graph.at(node.place, node.inputs):
-                self.lower(node)
-        self._position = len(graph.nodes)
+        self._lower_nodes(inputs)
         with graph.at("the outputs"):
             # Outputs may be older versions of what the updates overwrite, so they go first. But
             # one that is an updated input may have that input's memory, so it goes last.
@@ -97,6 +104,56 @@ class Lowering:
             for index, position in graph.aliases.items():
                 outputs[index] = self._deliver(inputs[position], *places[index])
         return [outputs[index] for index in range(len(outputs))]
+
+    def nested(self, body: Graph, inputs: Sequence[Slice], lent: Iterable[Buffer]) -> Lowering:
+        """Lowers a branch or a loop's body, which must leave the buffers `lent` as they are."""
+        inner = Lowering(body, self.target, self.program)
+        inner.fingerprints = self.fingerprints
+        inner._needed_until |= dict.fromkeys(lent, math.inf)
+        inner._lower_nodes(inputs)
+        body.place = self.graph.place
+        return inner
+
+    def finish(self) -> None:
+        """Gives each check to the first section that can make it."""
+        for check in self.graph.shapes.checks.values():
+            self._defined.get(check.condition.latest, self._first).checks.append(check)
+
+    def open_section(self, section: Section, symbols: Collection[Sym] = ()) -> None:
+        """Ends the present section, with what later nodes need of it in cells."""
+        for value in self._fresh:
+            if self._last_use.get(value, 0) > self._position:
+                self._bind(value, self.kept(self._slices[value]), is_fresh=False)
+        self._fresh.clear()
+        self._moved.clear()
+        self.program.sections.append(section)
+        self.define(symbols)
+
+    def define(self, symbols: Collection[Sym]) -> None:
+        self._defined |= dict.fromkeys(symbols, self.program.sections[-1])
+
+    def kept(self, source: Slice) -> Slice:
+        """`source`, where it outlasts the present section."""
+        buffer = source.buffer
+        if buffer in self._uploads:  # It lies in its segment's parcel.
+            whole = Slice.of_bytes(buffer, buffer.size)
+            if (whole, buffer.device) not in self._moved:
+                self._moved[whole, buffer.device] = self.copy(whole, "it outlasts its section")
+            source = replace(source, buffer=self._moved[whole, buffer.device].buffer)
+            self._needed_until[source.buffer] = self._needed_until[buffer]
+            buffer = source.buffer
+        if buffer.home is None and (buffer.is_scratch or buffer.allocation == Allocation.PINNED):
+            self.program.keep(buffer)
+        return source
+
+    def is_movable(self, source: Slice) -> bool:
+        """Whether `source` is all of a buffer that may be given another place."""
+        return (
+            source.buffer.is_scratch and source.fills_buffer and source.buffer not in self._uploads
+        )
+
+    def may_overwrite(self, operand: Slice) -> bool:
+        return operand.buffer.is_scratch and self._is_dying(operand)
 
     def lower(self, node: Node) -> Sequence[Slice]:
         for value in node.outputs:
@@ -120,21 +177,29 @@ class Lowering:
                 if kernel.format(position) is registry.Format.DENSE:
                     operand = self._dense(operand, f"{node.op.name} takes dense arrays")
                 operands[position] = self.on_device(operand, CPU if position in hosted else device)
+            watchers = [watch(self, node, operands) for watch in self.target.watches]
             made = kernel.lower(self, node, *operands)
             results = [made] if isinstance(made, Slice) else made
+            for watcher in watchers:
+                watcher(results)
         for value, result in zip(node.outputs, results, strict=True):
             self._bind(value, result)
         return results
 
     def emit(self, step: Step) -> None:
         step.place = self.graph.place
-        self.steps.append(step)
+        self.program.sections[-1].steps.append(step)
+
+    def is_read(self, value: Value) -> bool:
+        return value in self._last_use
 
     def on_device(self, source: Slice, device: str) -> Slice:
         """For what placement leaves: constants and sizes, which belong to no device."""
         buffer = source.buffer
         if buffer.device == device:
             return source
+        if buffer.data is not None and device == CPU:
+            return replace(source, buffer=Slice.of_array(buffer.data).buffer)
         if buffer.data is not None:
             address = self.target.constants.address_on(device, buffer.data)
             return replace(source, buffer=replace(buffer, device=device, address=address))
@@ -218,8 +283,18 @@ class Lowering:
         self.emit(step)
         return target
 
-    def _bind(self, value: Value, slice_: Slice) -> None:
+    def _lower_nodes(self, inputs: Sequence[Slice]) -> None:
+        graph = self.graph
+        for source, slice_ in zip(graph.inputs, inputs, strict=True):
+            self._bind(source.value, slice_)
+        for self._position, node in enumerate(graph.nodes):
+            with graph.at(node.place, node.inputs):
+                self.lower(node)
+        self._position = len(graph.nodes)
+
+    def _bind(self, value: Value, slice_: Slice, is_fresh: bool = True) -> None:
         self._slices[value] = slice_
+        self._fresh += [value] * is_fresh
         until = max(self._needed_until[slice_.buffer], self._last_use.get(value, 0))
         self._needed_until[slice_.buffer] = until
 
@@ -262,7 +337,7 @@ class Lowering:
 
     def _deliver(self, result: Slice, device: str, allocation: Int) -> Slice:
         result = self.on_device(result, device)
-        if not (result.buffer.is_scratch and result.fills_buffer) or result.buffer in self._uploads:
+        if not self.is_movable(result) or result.buffer.home is not None:
             result = self.copy(result, "an output needs memory of its own")
         result.buffer.allocation = allocation
         return result

@@ -1,16 +1,19 @@
-"""What `explain` returns: the tasks and the arena of one bind."""
+"""What `explain` returns: the tasks and the arenas of one call."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..abi import Allocation, Flow
 from ..graph import symbolic as sym
 from ..graph.ir import CPU
-from .frames import Instance
+from ..graph.shapes import Evaluator, Unknown
+from .instances import Instance, SectionState
 from .scheduler import Schedule
 from .streams import Record, Synchronize, Wait
-from .tasks import Launch, Slice
+from .tasks import Launch, Slice, Step, Transfer
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class TaskReport:
-    """`name` lists the ops of a fusion, joined by " + "."""
+    """`name` lists the ops of a fusion, joined by " + ". What only a run can tell prints as "?"."""
 
     name: str
     place: str
@@ -37,6 +40,8 @@ class TaskReport:
     blocks: int
     reads: tuple[Operand, ...]
     writes: tuple[Operand, ...]
+    number: int
+    section: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ class Explanation:
     outputs: dict[str, str]
     tasks: tuple[TaskReport, ...]
     copies: tuple[CopyReport, ...]
-    #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N".
+    #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N". It includes the
+    #: cells, and nothing whose size only a run can tell.
     arenas: dict[str, int]
     _schedule: Schedule
 
@@ -66,7 +72,8 @@ class Explanation:
 
     def execute_graph(self, *, split: bool = True) -> str:
         """The execute graph after `SplitMixedLaunchMemory`, or before it."""
-        return (self._schedule.split if split else self._schedule.mixed).dump()
+        orders = self._schedule.orders
+        return "\n\n".join((order.split if split else order.mixed).dump() for order in orders)
 
     def __repr__(self) -> str:
         fusions = sum(" + " in task.name for task in self.tasks)
@@ -78,8 +85,12 @@ class Explanation:
         )
         if len(self.arenas) > 1:
             lines[-1] += f" ({', '.join(f'{name} {size:,}' for name, size in self.arenas.items())})"
-        for number, task in enumerate(self.tasks):
-            lines.append(f"{number:>4}  {task.name}  [{task.place or task.stream}]")
+        section = 0
+        for task in self.tasks:
+            if task.section != section:
+                section = task.section
+                lines.append(f"section {section}: {self._schedule.orders[section].section.title}")
+            lines.append(f"{task.number:>4}  {task.name}  [{task.place or task.stream}]")
             if task.reads or task.writes:
                 lines += [
                     f"      {', '.join(map(str, task.reads)) or 'nothing'}",
@@ -91,49 +102,93 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(name: str, instance: Instance) -> Explanation:
-    """Describes the bind that `instance` holds."""
-    plan, evaluate, locate = instance.plan, instance.evaluate, instance.locator()
-    schedule = plan.schedule
-
-    def operand(slice_: Slice) -> Operand:
-        buffer, type_ = slice_.buffer.parcel or slice_.buffer, slice_.type.describe(evaluate)
-        if buffer.data is not None or buffer.numbers is not None:
-            return Operand(type_, "inlined" if buffer.data is None else "constant")
-        allocation, offset = locate(buffer)
-        if allocation >= Allocation.ARGUMENTS:
-            return Operand(type_, plan.parameters[allocation - Allocation.ARGUMENTS].name)
-        where = "arena" if allocation == Allocation.ARENA else _arena_name(allocation)
-        location = f"{where}+{offset + evaluate(slice_.buffer.offset)}"
-        return Operand(type_, location, plan.buffers[buffer], evaluate(buffer.size), offset)
-
-    tasks, copies = [], []
-    for step in schedule.flat_steps():
-        if not evaluate(step.active) or isinstance(step, Record | Wait):
-            continue
-        reads, writes = (tuple(map(operand, slices)) for slices in (step.reads, step.writes))
-        blocks = evaluate(
-            sym.product(step.grid) if isinstance(step, Launch) else getattr(step, "blocks", 1)
-        )
-        stream = step.device if step.device == CPU else f"{step.device} {step.stream.name.lower()}"
-        title = (
-            f"{step.waiter} waits for {step.device}" if isinstance(step, Synchronize) else step.name
-        )
-        tasks.append(TaskReport(title, step.place, stream, blocks, reads, writes))
-        if step.reason:
-            copies.append(CopyReport(evaluate(step.writes[0].size), step.reason, step.place))
-    for segment in schedule.segments:
-        for upload in (upload for _, uploads in segment.parcel.flows for upload in uploads):
-            flow = Flow(evaluate(upload.flow)).name.partition("_")[0].lower()
-            copies.append(
-                CopyReport(evaluate(upload.target.size), upload.reason, upload.place, flow)
-            )
+def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation:
+    """Describes the binds that `instance` holds for the sections that are `bound`."""
+    schedule, tasks, copies = instance.plan.schedule, [], []
+    numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
+    arenas: Counter[str] = Counter()
+    cells: Counter[str] = Counter()
+    instance.assume_late_numbers()
+    assumed = instance.evaluator()
+    for number, (state, is_bound) in enumerate(zip(instance.sections, bound, strict=True)):
+        view = _SectionView(instance, state, is_bound)
+        for step in state.section.order.flat_steps():
+            is_active = (assumed if step.reason else view.evaluate)(step.active)
+            if is_active and not isinstance(step, Record | Wait):
+                tasks.append(view.task(step, numbers[step], number))
+                if step.reason:
+                    size = view.evaluate(step.writes[0].size)
+                    copies.append(CopyReport(size, step.reason, step.place))
+        copies += view.uploads()
+        for arena, size in state.arena_sizes.items() if is_bound else ():
+            arenas[_arena_name(arena)] = max(arenas[_arena_name(arena)], size)
+        for cell, size in state.cell_sizes.items() if is_bound else ():
+            cells[_arena_name(instance.plan.program.cells[cell])] += size
+    arenas.update(cells)
+    evaluate = instance.evaluator(late=False)
     inputs, outputs = (
         {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
         for parameters in (schedule.inputs, schedule.outputs)
     )
-    arenas = {_arena_name(allocation): size for allocation, size in instance.arena_sizes.items()}
-    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, schedule)
+    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), dict(arenas), schedule)
+
+
+class _SectionView:
+    def __init__(self, instance: Instance, state: SectionState, is_bound: bool) -> None:
+        self._plan, self._section = instance.plan, state.section
+        self.evaluate = instance.evaluator(state if is_bound else None, late=False)
+        self._locate = state.locator(self.evaluate) if is_bound else None
+
+    def task(self, step: Step, number: int, section: int) -> TaskReport:
+        reads, writes = (tuple(map(self._operand, xs)) for xs in (step.reads, step.writes))
+        where = step.place, stream_of(step), blocks_of(step, self.evaluate)
+        return TaskReport(title_of(step), *where, reads, writes, number, section)
+
+    def uploads(self) -> Iterator[CopyReport]:
+        for segment in self._section.order.segments:
+            for upload in (upload for _, uploads in segment.parcel.flows for upload in uploads):
+                flow = self.evaluate(upload.flow)
+                word = "?" if isinstance(flow, Unknown) else Flow(flow).name.partition("_")[0]
+                size = self.evaluate(upload.target.size)
+                yield CopyReport(size, upload.reason, upload.place, word.lower())
+
+    def _operand(self, slice_: Slice) -> Operand:
+        evaluate, parameters = self.evaluate, self._plan.parameters
+        buffer, type_ = slice_.buffer.parcel or slice_.buffer, slice_.type.describe(evaluate)
+        if buffer.data is not None or buffer.numbers is not None:
+            return Operand(type_, "inlined" if buffer.data is None else "constant")
+        allocation = evaluate(buffer.allocation)
+        if (index := allocation - Allocation.ARGUMENTS) >= 0:
+            cell = index - len(parameters)
+            return Operand(type_, f"cell {cell}" if cell >= 0 else parameters[index].name)
+        if allocation == Allocation.SUMMARIES:
+            return Operand(type_, "summary")
+        where = "arena" if allocation == Allocation.ARENA else _arena_name(allocation)
+        if self._locate is None:
+            return Operand(type_, where)
+        _, offset = self._locate(buffer)
+        location = f"{where}+{offset + evaluate(slice_.buffer.offset)}"
+        number = self._section.buffers[buffer]
+        return Operand(type_, location, number, evaluate(buffer.size), offset)
+
+
+def title_of(step: Step) -> str:
+    return f"{step.waiter} waits for {step.device}" if isinstance(step, Synchronize) else step.name
+
+
+def kind_of(step: Step) -> str:
+    if isinstance(step, Record | Wait | Synchronize):
+        return "event"
+    return step.category or ("copy" if step.reason or isinstance(step, Transfer) else "kernel")
+
+
+def stream_of(step: Step) -> str:
+    return CPU if step.device == CPU else f"{step.device} {step.stream.name.lower()}"
+
+
+def blocks_of(step: Step, evaluate: Evaluator) -> int:
+    count = sym.product(step.grid) if isinstance(step, Launch) else getattr(step, "blocks", 1)
+    return evaluate(count)
 
 
 def _arena_name(allocation: int) -> str:

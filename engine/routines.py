@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -9,6 +10,7 @@ import importlib
 import importlib.metadata
 import linecache
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +23,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from .. import abi, jit_kernels
-from ..errors import UnsupportedError
+from ..errors import KernelError, UnsupportedError
 from ..jit_kernels.host import ObjectCode, host
 from . import cache
 
@@ -51,6 +53,18 @@ def key_of(content: str) -> str:
 
 def kernel_module(name: str) -> Any:
     return importlib.import_module(f"{jit_kernels.__name__}.{name}")
+
+
+@contextlib.contextmanager
+def compile_errors(place: str) -> Iterator[None]:
+    try:
+        yield
+    except kernel_module("stub").UndeclaredWriteError as error:
+        problem = "it writes to an argument; expected that argument in inplace=, or an output"
+        raise KernelError(f"{place}: {problem}") from error
+    except Exception as error:
+        plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours its messages.
+        raise KernelError(f"{place}: Numba cannot compile it: {plain}") from error
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..abi import Allocation, Flow, Stream
+from ..abi import Allocation, Flow, Kind, Stream
 from ..graph import symbolic as sym
 from ..graph.ir import CPU
 from ..graph.layout import Layout
@@ -27,7 +27,7 @@ def arena_of(device: str) -> int:
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` bytes in an arena, in a caller's array, in a constant or in the argument table."""
+    """`size` bytes in an arena, a cell, a caller's array, a constant or the argument table."""
 
     size: Int
     allocation: Int = Allocation.ARENA.value
@@ -43,10 +43,16 @@ class Buffer:
     numbers: tuple[Number, ...] | None = None
     #: Other expressions for `size`, which a check of Bind holds equal to it.
     equal_sizes: set[Int] = field(default_factory=set)
+    #: Set if `allocation` is a cell: the arena whose kind of memory that holds.
+    home: int | None = None
+
+    @property
+    def arena(self) -> Int:
+        return self.allocation if self.home is None else self.home
 
     @property
     def is_scratch(self) -> bool:
-        return self.data is None and self.allocation == arena_of(self.device)
+        return self.data is None and self.arena == arena_of(self.device)
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,8 @@ class Step:
     stream: Stream = Stream.COMPUTE
     #: Set on a copy: why it is made.
     reason: str = ""
+    #: "clean", "control" or "host", unless it is a kernel or a copy.
+    category: str = ""
 
     @property
     def active(self) -> Int:
@@ -154,11 +162,15 @@ class Step:
 class Task(Step):
     """One call of a CPU kernel over `blocks` blocks: a row of the replay loop."""
 
-    routine: Routine
+    #: A Python function takes a copy of the block.
+    routine: Routine | Callable[[list[int]], None]
     arguments: Sequence[Word]
     blocks: Int
     #: An estimate in CPU cycles, which decides whether the workers help.
     work: Int
+    kind: Kind = Kind.KERNEL
+    #: Of a task that stands for a step of another class.
+    origin: Step | None = None
     #: Makes the error from the task's place, the kernel's status and its argument block.
     failure: Callable[[str, int, np.ndarray], Exception] | None = None
 

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..graph.shapes import describe
+from ..graph.shapes import Evaluator, TensorType, describe
+from ..graph.symbolic import is_late
 from ..graph.tracing import tree
-from .frames import Instance
+from .instances import Instance
 from .plan import Plan
 
 
 def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
     """The arrays of `out`, in the order of the outputs that they must match."""
-    plan, evaluate = instance.plan, instance.evaluate
+    plan, evaluate = instance.plan, instance.evaluator(late=False)
     outputs = plan.schedule.outputs
     expected = [parameter.type.describe(evaluate) for parameter in outputs]
     leaves = tree.leaves_like(plan.result, out) if outputs else None
@@ -25,11 +26,31 @@ def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
         mirror = str(tree.unflatten(plan.result, iter(expected))).replace("'", "")
         raise InputError(f"out=: expected {mirror}, got {_describe(out)}")
     for parameter, wanted, leaf in zip(outputs, expected, leaves, strict=True):
-        if _describe(leaf) != wanted or not isinstance(leaf, np.ndarray):
+        if not (isinstance(leaf, np.ndarray) and _fits(leaf, parameter.type, evaluate)):
             raise InputError(
                 f"out= for {parameter.label}: expected {wanted}, got {_describe(leaf)}"
             )
     return tuple(map(np.asarray, leaves))
+
+
+def _fits(array: np.ndarray, type_: TensorType, evaluate: Evaluator) -> bool:
+    pairs = zip(array.shape, type_.shape, strict=False)
+    return (array.dtype, array.ndim) == (type_.dtype, len(type_.shape)) and all(
+        is_late(size) or given == evaluate(size) for given, size in pairs
+    )
+
+
+def filled_parts(instance: Instance, out: Any) -> Any:
+    """`out`, with the leading part in place of each array that is longer than its result."""
+    plan = instance.plan
+    leaves, shapes = tree.leaves_like(plan.result, out) or [], instance.output_shapes
+    if all(tuple(leaf.shape) == shape for leaf, shape in zip(leaves, shapes, strict=True)):
+        return out
+    parts = (
+        leaf if tuple(leaf.shape) == shape else leaf[tuple(map(slice, shape))]
+        for leaf, shape in zip(leaves, shapes, strict=True)
+    )
+    return tree.unflatten(plan.result, parts)
 
 
 def _describe(item: Any) -> str:

@@ -10,12 +10,10 @@ import os
 import threading
 from pathlib import Path
 
-from ..abi import LANE, POOL
+from ..abi import LANE, MOST_THREADS, POOL
 from . import routines
 from .ffi import native, python_api
 from .memory import allocate
-
-MOST_THREADS = 1024
 
 WORK = routines.built_in("pool", "work")
 STOP = routines.built_in("pool", "stop")

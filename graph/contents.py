@@ -3,38 +3,79 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, UnsupportedError
-from .ir import Graph, Value
-from .symbolic import Int
+from .ir import Graph, Node, Op, Value
+from .shapes import Require, Shapes, TensorType
+from .symbolic import Int, Late, is_late
 
 #: Larger tensors are data. NumPy allows 64 axes, and padding takes two numbers for each.
 MOST_ELEMENTS = 128
 
 
+@dataclass(frozen=True)
+class ReadHost(Op):
+    """Gives `symbols` the elements of its operand. What follows is bound once it has run."""
+
+    symbols: tuple[Late, ...]
+
+    deterministic = False
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def host_operands(self, node: Node) -> set[int]:
+        return {0}
+
+    def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
+        return []
+
+
+class _Reach(Enum):
+    """What the elements may be made of."""
+
+    SIZES = auto()
+    #: As with `INPUTS`, but it leaves neither reads nor guards behind.
+    TRIAL = auto()
+    INPUTS = auto()
+
+
 def known_contents(graph: Graph, value: Value) -> np.ndarray | None:
     """An object array of the elements of `value`, if sizes and constants alone give them."""
-    return _contents(graph, value, read_inputs=False)
+    return _contents(graph, value, _Reach.SIZES)
 
 
 def host_contents(graph: Graph, value: Value) -> np.ndarray | None:
     """Like `known_contents`, but reads small inputs too, which makes them part of the bind key."""
     known = known_contents(graph, value)
-    return _contents(graph, value, read_inputs=True) if known is None else known
+    if known is None and _contents(graph, value, _Reach.TRIAL) is not None:
+        return _contents(graph, value, _Reach.INPUTS)
+    return known
+
+
+def contents_at_run(graph: Graph, value: Value, role: str) -> np.ndarray:
+    """Like `host_contents`, but what tasks compute is read once they have run."""
+    if (known := host_contents(graph, value)) is not None:
+        return known
+    if value not in graph.shapes.late_reads:
+        if (shape := _small_shape(graph, value, _Reach.INPUTS)) is None:
+            raise UnsupportedError(
+                f"{graph.place}: {role} must be at most {MOST_ELEMENTS} numbers of at most "
+                "int64 or float64, and their count cannot depend on data"
+            )
+        graph.shapes.late_reads[value] = _read_late(graph, value, shape, role)
+    return graph.shapes.late_reads[value]
 
 
 def numbers(graph: Graph, value: Value, role: str) -> list[Any]:
     """The elements of a tensor that Bind cannot do without."""
-    contents = host_contents(graph, value)
-    if contents is None:
-        raise UnsupportedError(
-            f"{graph.place}: {role} must follow from sizes, constants and small inputs, "
-            "but it is computed from data"
-        )
-    return list(contents.flat)
+    return list(contents_at_run(graph, value, role).flat)
 
 
 def integers(graph: Graph, value: Value, role: str) -> list[Int]:
@@ -43,57 +84,89 @@ def integers(graph: Graph, value: Value, role: str) -> list[Int]:
     return numbers(graph, value, role)
 
 
+def reported_sizes(graph: Graph, value: Value) -> tuple[Late, ...]:
+    """The elements of an int64 vector, which a built-in kernel has made sure are sizes."""
+    symbols = tuple(graph.shapes.late() for _ in range(graph.shapes.example(value.size)))
+    graph.add_node(ReadHost(symbols), value)
+    return symbols
+
+
 def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = np.empty(math.prod(shape), object)
     array[:] = list(elements)
     return array.reshape(shape)
 
 
-def _contents(graph: Graph, root: Value, read_inputs: bool) -> np.ndarray | None:
-    memo = graph.contents.setdefault(read_inputs, {})
+def _read_late(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
+    node = value.node
+    # Of parts that are joined into a shape such as [n, 4], the 4 should stay known.
+    if node and node.op.name == "Concat":
+        parts = (contents_at_run(graph, operand, role) for operand in node.inputs)
+        if (joined := node.op.fold(node, *parts)) is not None:
+            return joined
+    symbols = tuple(graph.shapes.late(value.dtype) for _ in range(math.prod(shape)))
+    graph.add_node(ReadHost(symbols), value)
+    return object_array(symbols, shape)
+
+
+def _contents(graph: Graph, root: Value, reach: _Reach) -> np.ndarray | None:
+    memo = graph.contents.setdefault(reach, {})
     stack = [root]
     while stack:
         value = stack[-1]
         if value in memo:
             stack.pop()
-        elif (shape := _small_shape(graph, value, read_inputs)) is None:
+        elif (shape := _small_shape(graph, value, reach)) is None:
             memo[value] = None
         elif value.node is None:
-            memo[value] = _leaf_contents(graph, value, shape, read_inputs)
+            memo[value] = _leaf_contents(graph, value, shape, reach)
         elif missing := [operand for operand in value.operands if operand not in memo]:
             stack.extend(missing)
         else:
             operands: list[Any] = [memo[operand] for operand in value.operands]
             foldable = all(operand is not None for operand in operands)
+            # To sum an input of any length here would take a variant for each length.
+            if value.node.op.name.startswith("reduce") and not _has_fixed_shape(value.operands[0]):
+                foldable = False
             memo[value] = value.node.op.fold(value.node, *operands) if foldable else None
     return memo[root]
 
 
-def _small_shape(graph: Graph, value: Value, may_guard: bool) -> tuple[int, ...] | None:
+def _has_fixed_shape(value: Value) -> bool:
+    return all(isinstance(size, int) for size in value.shape)
+
+
+def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] | None:
     """The shape of `value`, if the shape program can hold its elements."""
     # A register is an int64 or a float64.
     if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16, np.longdouble):
         return None
-    if not may_guard and not all(isinstance(size, int) for size in value.shape):
+    if is_late(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
         return None
     if math.prod(max(graph.shapes.example(size), 1) for size in value.shape) > MOST_ELEMENTS:
         return None
-    return tuple(map(graph.shapes.guard, value.shape))
+    fixed = graph.shapes.guard if reach is _Reach.INPUTS else graph.shapes.example
+    shape = tuple(map(fixed, value.shape))
+    return shape if min(shape, default=0) >= 0 else None
 
 
 def _leaf_contents(
-    graph: Graph, value: Value, shape: tuple[int, ...], read_inputs: bool
+    graph: Graph, value: Value, shape: tuple[int, ...], reach: _Reach
 ) -> np.ndarray | None:
     if value.data is not None:
         plain = float if value.dtype.kind == "f" else int
         return object_array(map(plain, value.data.flat), shape)
-    if not read_inputs:
+    if reach is _Reach.SIZES:
         return None
-    position, source = next((i, s) for i, s in enumerate(graph.inputs) if s.value is value)
+    position = next((i for i, source in enumerate(graph.inputs) if source.value is value), None)
+    if position is None:  # It is the state of a loop.
+        return None
+    source = graph.inputs[position]
     if source.example is None:
         raise needs_value(source.name)
+    shapes = graph.shapes if reach is _Reach.INPUTS else Shapes()
     elements = enumerate(np.asarray(source.example, value.dtype).flat)
-    return object_array((graph.shapes.read(position, *element) for element in elements), shape)
+    return object_array((shapes.read(position, *element) for element in elements), shape)
 
 
 def needs_value(name: str) -> InputError:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, ThunklineError
 from .shapes import Evaluator, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, product
 
@@ -117,7 +117,7 @@ class Graph:
     #: The updated input that an output is, by their positions.
     aliases: dict[int, int] = field(default_factory=dict)
     #: Memo of `contents.py`.
-    contents: dict[bool, dict[Value, np.ndarray | None]] = field(default_factory=dict)
+    contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     place: str = "graph"
     device: str | None = None
     _subjects: tuple[TensorType, ...] = ()
@@ -153,7 +153,24 @@ class Graph:
         finally:
             self.place, self._subjects = outer
 
-    def require(self, condition: Int, message: str, *numbers: Number) -> None:
+    @contextmanager
+    def region(self, body: Graph | None = None) -> Iterator[Graph]:
+        """Sends new nodes and checks to a body, whose nodes may read this graph's values."""
+        outer = self.nodes, self.shapes
+        body = body or Graph(Shapes(self.shapes), place=self.place)
+        self.nodes, self.shapes = body.nodes, body.shapes
+        try:
+            yield body
+        finally:
+            self.nodes, self.shapes = outer
+
+    def require(
+        self,
+        condition: Int,
+        message: str,
+        *numbers: Number,
+        error: type[ThunklineError] = InputError,
+    ) -> None:
         place, subjects = self.place, self._subjects
 
         def explain(evaluate: Evaluator) -> str:
@@ -161,7 +178,7 @@ class Graph:
             problem = message.format(*map(evaluate, numbers)) if numbers else message
             return ": ".join(filter(None, [place, problem, ", ".join(types)]))
 
-        self.shapes.require(condition, explain)
+        self.shapes.require(condition, explain, error)
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis`, counted from the front."""

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..errors import InputError
+from ..abi import Opcode
+from ..errors import InputError, ThunklineError, UnsupportedError
 from . import symbolic
-from .symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Number, Shape, Sym, Symbol
+from .symbolic import (
+    INT_MAX,
+    INT_MIN,
+    SIZE_LIMIT,
+    Application,
+    Int,
+    Late,
+    Number,
+    Shape,
+    Sym,
+    Symbol,
+)
 
 #: Gives the value of a number at some sizes.
 Evaluator: TypeAlias = Callable[[Number], Any]
@@ -37,6 +50,7 @@ class Check:
 
     condition: Sym
     explain: Callable[[Evaluator], str] | None
+    error: type[ThunklineError] = InputError
 
 
 @dataclass(frozen=True)
@@ -49,45 +63,97 @@ class HostRead:
 
 
 class Shapes:
-    """Symbols with their values in the call being compiled, and the checks in program order."""
+    """Symbols with their values in the call being compiled, and the checks in program order.
 
-    def __init__(self) -> None:
+    A branch or a loop's body has checks of its own, since it may not run, and shares the rest.
+    """
+
+    def __init__(self, outer: Shapes | None = None) -> None:
         self.checks: dict[Sym, Check] = {}
-        self.reads: list[HostRead] = []
-        self._examples: dict[Sym, Any] = {}
+        self.reads: list[HostRead] = outer.reads if outer else []
+        #: The elements of the values that tasks have read by this point of the program.
+        self.late_reads: ChainMap[Any, np.ndarray] = (
+            outer.late_reads.new_child() if outer else ChainMap()
+        )
+        self._root: Shapes = outer._root if outer else self
+        self._examples: dict[Sym, Any] = outer._examples if outer else {}
+        self._all_hold = True
+
+    @property
+    def examples_fit(self) -> bool:
+        """Whether the examples pass every check. Those of late symbols are made up."""
+        return self._root._all_hold
 
     def new_size(self, example: int) -> Symbol:
         size = Symbol(0, SIZE_LIMIT)
         self._examples[size] = example
         return size
 
+    def late(self, dtype: np.dtype | None = None) -> Late:
+        """A symbol for a size, or a number of `dtype`, that only a run can tell."""
+        symbol = Late(0, SIZE_LIMIT) if dtype is None else Late(*_range_of(dtype))
+        self._examples[symbol] = 1.0 if symbol.is_float else min(symbol.high, 2)
+        return symbol
+
     def read(self, argument: int, index: int, example: np.generic) -> Symbol:
         """A symbol for an element of an input, which makes that element part of the bind key."""
-        if example.dtype.kind == "f":
-            symbol = Symbol(INT_MIN, INT_MAX, is_float=True)
-            self._examples[symbol] = float(example.item())
-        else:
-            symbol = Symbol(*integer_range(example.dtype))
-            self._examples[symbol] = int(example.item())
+        symbol = Symbol(*_range_of(example.dtype))
+        self._examples[symbol] = (float if symbol.is_float else int)(example.item())
         self.reads.append(HostRead(symbol, argument, index))
         return symbol
 
     def example(self, number: Number) -> Any:
         return symbolic.evaluate(number, self._examples)
 
-    def require(self, condition: Int, explain: Callable[[Evaluator], str]) -> None:
+    def require(
+        self,
+        condition: Int,
+        explain: Callable[[Evaluator], str],
+        error: type[ThunklineError] = InputError,
+    ) -> None:
         if not self.example(condition):
-            raise InputError(explain(self.example))
+            may_be_skipped = self is not self._root and isinstance(condition, Sym)
+            if not (may_be_skipped or symbolic.is_late(condition)):
+                raise error(explain(self._known))
+            self._root._all_hold = False
         if isinstance(condition, Sym):
-            self.checks.setdefault(condition, Check(condition, explain))
+            self.checks.setdefault(condition, Check(condition, explain, error))
 
     def guard(self, number: Int) -> int:
         """The value of `number` in this call, to which the variant is limited from now on."""
+        if symbolic.is_late(number):
+            return self._assume_false(number)
         value: int = self.example(number)
         condition = symbolic.equal(number, value)
         if isinstance(condition, Sym):
-            self.checks.setdefault(condition, Check(condition, None))
+            self._root.checks.setdefault(condition, Check(condition, None))
         return value
+
+    def _assume_false(self, condition: Int) -> int:
+        """No other variant can take over once tasks have run. But a late size is seldom just 1."""
+        problem = "a rank or an axis depends on computed data, but must be known before the run"
+        if not (isinstance(condition, Application) and condition.opcode is Opcode.EQUAL):
+            raise UnsupportedError(problem)
+        advice = f"{problem}; name the axes to squeeze"
+        self.require(1 - condition, lambda evaluate: advice, UnsupportedError)
+        return 0
+
+    def _known(self, number: Number) -> Any:
+        return Unknown() if symbolic.is_late(number) else self.example(number)
+
+
+class Unknown:
+    """Stands for a late number in a message or a report."""
+
+    def __format__(self, specification: str) -> str:
+        return format("?", specification.partition(",")[0].partition(".")[0])
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+def _range_of(dtype: np.dtype) -> tuple[int, int, bool]:
+    return (INT_MIN, INT_MAX, True) if dtype.kind == "f" else (*integer_range(dtype), False)
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:

@@ -42,6 +42,8 @@ class Sym:
     def __init__(self, low: int, high: int, is_float: bool = False) -> None:
         self.low, self.high, self.is_float = low, high, is_float
         self.serial = next(_serials)
+        #: Of the `Late` symbols in the expression, the one that gets its value last.
+        self.latest: Late | None = None
 
     @property
     def operands(self) -> tuple[Number, ...]:
@@ -92,7 +94,15 @@ class Sym:
 
 
 class Symbol(Sym):
-    """A word of the bind key."""
+    """A variable of a call, which the bind keys of those who use it hold."""
+
+
+class Late(Symbol):
+    """A symbol that a task gives its value. They are made in the order of those tasks."""
+
+    def __init__(self, low: int, high: int, is_float: bool = False) -> None:
+        super().__init__(low, high, is_float)
+        self.latest = self
 
 
 class Polynomial(Sym):
@@ -176,6 +186,10 @@ _FLOAT_RESULTS = {code for code in Opcode if "FLOAT" in code.name} - _COMPARISON
 
 def is_float(number: Number) -> bool:
     return number.is_float if isinstance(number, Sym) else isinstance(number, float)
+
+
+def is_late(*numbers: Number) -> bool:
+    return any(isinstance(number, Sym) and number.latest is not None for number in numbers)
 
 
 def bounds(number: Int) -> tuple[int, int]:
@@ -301,6 +315,22 @@ def product(numbers: Iterable[Int]) -> Int:
     return _fold(operator.mul, numbers, 1)
 
 
+def is_exact(number: Int) -> Int:
+    """Whether no sum or product on the way to `number` wraps around."""
+    conditions: dict[Sym, Int] = {}
+    for part in in_dependency_order(number, conditions):
+        conditions[part] = 1
+        if isinstance(part, Polynomial) and not INT_MIN <= part.low <= part.high <= INT_MAX:
+            for factors, scale in part.terms.items():
+                term: Number = float(scale)
+                for factor in factors:
+                    term = apply(Opcode.FLOAT_MULTIPLY, term, apply(Opcode.TO_FLOAT, factor))
+                square = apply(Opcode.FLOAT_MULTIPLY, term, term)
+                fits = apply(Opcode.FLOAT_LESS, square, (INT_MAX / len(part.terms)) ** 2)
+                conditions[part] = every(conditions[part], fits)
+    return every(*conditions.values())
+
+
 def in_dependency_order(root: Number, done: Mapping[Sym, Any]) -> Iterator[Sym]:
     """The parts of `root` not in `done`, operands first. The caller adds each to `done`."""
     stack = [root]
@@ -372,4 +402,6 @@ def _intern(key: Any, make: Callable[[], Sym]) -> Sym:
     found = _interned.get(key)
     if found is None:
         found = _interned[key] = make()
+        late = (o.latest for o in found.operands if isinstance(o, Sym) and o.latest is not None)
+        found.latest = max(late, key=lambda symbol: symbol.serial, default=None)
     return found

@@ -1,70 +1,82 @@
-"""Bind: from a key to the sizes and offsets of a run, through a small cache."""
+"""Bind: from the variables to a section's sizes and offsets, through a small cache."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..abi import ALIGNMENT, BIND, BUFFER, FRAME, INSTANCE, INSTRUCTION, PLAN, WORD, Status
+from ..abi import (
+    ALIGNMENT,
+    BIND,
+    BUFFER,
+    FRAME,
+    INSTANCE,
+    KEY,
+    SECTION,
+    SECTION_STATE,
+    WORD,
+    Status,
+)
 from .compiling import njit
 from .copy_flows import size_copy_flows
-from .memory import move_bytes, row, words
+from .memory import row, words
 from .packing import pack_offsets
+from .patching import REGISTERS, holds, resolve
 from .shape_program import ALL_PASSED, run_program
-
-REGISTERS = BIND.itemsize
-_INSTRUCTION_BYTES = INSTRUCTION.itemsize
-
-
-@njit
-def _holds(bind_at: int, key_at: int, key_size: int) -> bool:
-    if not row(BIND, bind_at, 0).valid:
-        return False
-    key, registers = words(key_at), words(bind_at + REGISTERS)
-    position = 0
-    while position < key_size and key[position] == registers[position]:
-        position += 1
-    return position == key_size
 
 
 def bind(frame_at: int) -> Any:
-    """Points the frame's instance at the bind for its key. Returns a `Status`."""
+    """Readies the tables of the frame's section for the variables. Returns a `Status`."""
     frame = row(FRAME, frame_at, 0)
     instance = row(INSTANCE, frame.instance, 0)
-    plan = row(PLAN, instance.plan, 0)
-    if _holds(instance.bind, instance.key, plan.key_size):
-        return Status.DONE.value
-    for entry in range(instance.bind_capacity):
-        candidate = instance.binds + entry * instance.bind_size
-        if _holds(candidate, instance.key, plan.key_size):
-            instance.bind = candidate
-            return Status.DONE.value
+    state = row(SECTION_STATE, instance.sections, frame.section)
+    section = row(SECTION, state.section, 0)
+    if not holds(section, state.bind, instance.variables):
+        state.generation, entry = -1, 0
+        while entry < state.bind_capacity:
+            state.bind = state.binds + entry * state.bind_size
+            if holds(section, state.bind, instance.variables):
+                break
+            entry += 1
+        if entry == state.bind_capacity:
+            frame.detail = _make(section, state, instance.variables)
+            if frame.detail != ALL_PASSED:
+                is_guard = words(section.guards)[frame.detail]
+                return Status.NEED_VARIANT.value if is_guard else Status.CHECK_FAILED.value
+    if state.generation != frame.generation:
+        needed = words(state.bind + state.bind_size - section.arena_count * WORD)
+        for arena in range(section.arena_count):
+            if needed[arena] > words(frame.capacities)[words(section.arenas)[arena]]:
+                return Status.NEED_MEMORY.value
+        resolve(state, instance, frame)
+    return Status.DONE.value
 
-    instance.bind = instance.binds + instance.victim * instance.bind_size
-    if instance.resolved_bind == instance.bind:
-        instance.resolved_bind = 0
-    head, registers_at = row(BIND, instance.bind, 0), instance.bind + REGISTERS
+
+@njit
+def _make(section: Any, state: Any, variables: int) -> int:
+    """Binds in place of the oldest entry. Returns `ALL_PASSED` or the number of a failed check."""
+    state.bind = state.binds + state.victim * state.bind_size
+    head, registers_at = row(BIND, state.bind, 0), state.bind + REGISTERS
+    registers, sizes, count = words(registers_at), words(state.scratch), section.buffer_count
     head.valid = False
-    move_bytes(registers_at, instance.key, plan.key_size * WORD)
-    check = run_program(plan.code, plan.flows_at, registers_at, plan.key_size)
+    for index in range(section.key_count):
+        key = row(KEY, section.keys, index)
+        registers[key.register] = words(variables)[key.variable]
+    check = run_program(section.code, 0, section.flows_at, registers_at)
     if check != ALL_PASSED:
-        frame.detail = check
-        return Status.NEED_VARIANT.value if words(plan.guards)[check] else Status.CHECK_FAILED.value
-    size_copy_flows(plan.flows, plan.flow_count, registers_at)
-    rest = plan.code + plan.flows_at * _INSTRUCTION_BYTES
-    run_program(rest, plan.code_size - plan.flows_at, registers_at, plan.key_size + plan.flows_at)
+        return check
+    size_copy_flows(section.flows, section.flow_count, registers_at)
+    run_program(section.code, section.flows_at, section.code_size, registers_at)
 
-    registers, sizes, count = words(registers_at), words(instance.scratch), plan.buffer_count
-    offsets_at = registers_at + (plan.key_size + plan.code_size) * WORD
-    spare = instance.scratch + count * WORD
+    offsets_at, spare = registers_at + section.code_size * WORD, state.scratch + count * WORD
     for index in range(count):
         words(offsets_at)[index] = 0
-    for arena in range(plan.arena_count):
+    for arena in range(section.arena_count):
         for index in range(count):
-            buffer = row(BUFFER, plan.buffers, index)
-            is_here = registers[buffer.allocation] == words(plan.arenas)[arena]
+            buffer = row(BUFFER, section.buffers, index)
+            is_here = registers[buffer.allocation] == words(section.arenas)[arena]
             sizes[index] = (registers[buffer.size] + ALIGNMENT - 1) & -ALIGNMENT if is_here else 0
-        total = pack_offsets(plan.buffers, instance.scratch, count, offsets_at, spare)
+        total = pack_offsets(section.buffers, state.scratch, count, offsets_at, spare)
         words(offsets_at)[count + arena] = total
     head.valid = True
-    instance.victim = (instance.victim + 1) % instance.bind_capacity
-    return Status.DONE.value
+    state.victim = (state.victim + 1) % state.bind_capacity
+    return ALL_PASSED

@@ -6,12 +6,13 @@ from typing import Any
 
 from ..abi import (
     ARGUMENT,
-    BIND,
     FRAME,
     INSTANCE,
     PARAMETER,
     PLAN,
     RUNTIME,
+    SECTION_STATE,
+    UNOPENED,
     WORD,
     Allocation,
     Form,
@@ -22,9 +23,8 @@ from . import cpython as py
 from .compiling import njit
 from .inspection import accept, needs_vetting, read_host_values
 from .memory import call, row, stack_bytes, words
-from .patching import patch, resolve
+from .patching import REGISTERS
 
-_REGISTERS = BIND.itemsize
 _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
 
 
@@ -38,7 +38,7 @@ def enter(self: int, argv: int, argc: int) -> int:
     frame = row(FRAME, frame_at, 0)
     runtime = row(RUNTIME, frame.runtime, 0)
     inputs, out, family = words(argv)[0], words(argv)[1], words(argv)[2]
-    request, frame.request = frame.request, 0
+    request, frame.request, frame.section = frame.request, 0, 0
 
     # The first plan that takes the arguments and passes its guards.
     frame.status, frame.instance = Status.NEED_VARIANT.value, frame.instances
@@ -52,32 +52,37 @@ def enter(self: int, argv: int, argc: int) -> int:
     if frame.status != Status.DONE:
         return py.list_new(0)
 
-    instance = row(INSTANCE, frame.instance, 0)
-    if instance.resolved_bind != instance.bind or instance.resolved_generation != frame.generation:
-        resolve(instance, frame)
     if request & Request.BIND_ONLY.value:
         return py.list_new(0)
+
+    instance = row(INSTANCE, frame.instance, 0)
     plan = row(PLAN, instance.plan, 0)
-    needed = words(instance.bind + instance.bind_size - plan.arena_count * WORD)
-    for arena in range(plan.arena_count):
-        if needed[arena] > words(frame.capacities)[words(plan.arenas)[arena]]:
-            frame.status = Status.NEED_MEMORY.value
-            return py.list_new(0)
     result = out
-    if out == runtime.none:
-        result = _new_result(runtime, instance, inputs)
-        if not result:
-            return 0
-    else:
-        py.incref(result)
+    py.incref(result)
+    frame.position, frame.lacks_result = UNOPENED, out == runtime.none
+    frame.status = Status.NEED_RESULT.value
+    # An output whose size comes late is allocated on a second turn, before the last section.
+    is_sized = not plan.is_late
+    while frame.status == Status.NEED_RESULT:
+        if frame.lacks_result and is_sized:
+            py.decref(result)
+            result, frame.lacks_result = _new_result(runtime, instance, inputs), False
+            if not result and not plan.is_late:
+                return 0
+            if not result:  # Python tries again, and cleans up if it fails too.
+                py.clear_error()
+                result, frame.lacks_result = runtime.none, True
+                py.incref(result)
+                break
+        thread = py.release_gil()
+        frame.status = call(runtime.replay, frame_at)
+        py.restore_gil(thread)
+        if request & Request.LEAVE_RESULT.value:
+            break
+        is_sized = True
 
-    thread = py.release_gil()
-    patch(instance.table, instance.patches, instance.patch_count, instance.bases)
-    frame.position = 0
-    frame.status = call(runtime.replay, frame_at)
-    py.restore_gil(thread)
-
-    if frame.status == Status.DONE and plan.form != Form.NESTED:
+    is_final = plan.form != Form.NESTED and (out == runtime.none or not plan.is_late)
+    if frame.status == Status.DONE and is_final:
         return result
     pending = py.list_new(1)
     if pending:
@@ -114,18 +119,17 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
         elif mirrors:
             item = py.tuple_item(out, index - first) if is_tuple else out
         alias = parameter.alias
-        if alias >= 0 and (not item or item == py.tuple_item(inputs, alias)):
-            # The output is the updated input itself, so it lies as that does.
-            source, key = row(PARAMETER, plan.parameters, alias).key, words(instance.key)
-            for word in range(1 + parameter.rank):
-                key[parameter.key + word] = key[source + word]
-            bases = words(instance.bases + Allocation.ARGUMENTS.value * WORD)
-            bases[index] = bases[alias]
+        key = words(instance.variables + parameter.key * WORD)
+        if not item or (alias >= 0 and item == py.tuple_item(inputs, alias)):
             argument.array, argument.low, argument.high = 0, 0, 0
-        elif not item:
-            for word in range(1 + parameter.rank):
-                words(instance.key)[parameter.key + word] = 0
-            argument.array, argument.low, argument.high = 0, 0, 0
+            for word in range(1 + 2 * parameter.rank):
+                key[word] = 0 if word <= parameter.rank else -1
+            if alias >= 0:  # The output is the updated input itself, so it lies as that does.
+                source = instance.variables + row(PARAMETER, plan.parameters, alias).key * WORD
+                for word in range(1 + parameter.rank):
+                    key[word] = words(source)[word]
+                bases = words(instance.bases + Allocation.ARGUMENTS.value * WORD)
+                bases[index] = bases[alias]
         elif not accept(runtime, instance, index, item):
             if index < first:
                 return Status.NEED_VARIANT.value
@@ -137,18 +141,19 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
     doubtful = needs_vetting(instance)
     read_host_values(instance)
     status = call(runtime.bind, frame_at)
-    if status != Status.DONE:
+    if status != Status.DONE and status != Status.NEED_MEMORY:  # Replay will ask for that again.
         return status
     if out != runtime.none and not mirrors:
         return Status.BAD_OUT.value
-    registers = words(instance.bind + _REGISTERS)
+    registers = words(row(SECTION_STATE, instance.sections, 0).bind + REGISTERS)
     for index in range(first, count):
         parameter, item = (
             row(PARAMETER, plan.parameters, index),
             row(ARGUMENT, instance.arguments, index).array,
         )
         for axis in range(parameter.rank if item else 0):
-            if words(row(py.ARRAY, item, 0).sizes)[axis] != registers[words(parameter.sizes)[axis]]:
+            size = words(parameter.sizes)[axis]
+            if size >= 0 and words(row(py.ARRAY, item, 0).sizes)[axis] != registers[size]:
                 return Status.BAD_OUT.value
     if doubtful and not request & Request.VETTED.value:
         return Status.NEED_VETTING.value
@@ -167,7 +172,8 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
         result = py.tuple_new(plan.output_count)
         if not result:
             return 0
-    registers, shape = words(instance.bind + _REGISTERS), stack_bytes(_SHAPE_BYTES)
+    state = row(SECTION_STATE, instance.sections, plan.section_count - 1 if plan.is_late else 0)
+    registers, shape = words(state.bind + REGISTERS), stack_bytes(_SHAPE_BYTES)
     for position in range(plan.output_count):
         index = plan.input_count + position
         parameter = row(PARAMETER, plan.parameters, index)
@@ -175,8 +181,9 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
             array = py.tuple_item(inputs, parameter.alias)
             py.incref(array)
         else:
+            sizes = words(parameter.final_sizes if plan.is_late else parameter.sizes)
             for axis in range(parameter.rank):
-                words(shape)[axis] = registers[words(parameter.sizes)[axis]]
+                words(shape)[axis] = registers[sizes[axis]]
             py.incref(parameter.dtype)  # PyArray_NewFromDescr takes it.
             array = call(
                 runtime.new_array,

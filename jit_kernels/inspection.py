@@ -1,4 +1,4 @@
-"""Reads a call's arguments: whether a plan takes them, and the bind key that they make.
+"""Reads a call's arguments: whether a plan takes them, and the variables that they set.
 
 An array is *staged* when kernels cannot use it where it is: it is strided or misaligned, or it
 is an output that overlaps an input. Copy thunks then move it through the arena.
@@ -11,21 +11,18 @@ from typing import Any
 from ..abi import ARGUMENT, HOST_READ, PARAMETER, PLAN, WORD, Allocation
 from . import cpython as py
 from .compiling import njit
+from .control import read_number
 from .memory import field, move_bytes, pointer, row, stack_bytes, words
 
 _DIRECT = py.C_CONTIGUOUS | py.ALIGNED
-_FLOAT, _SIGNED = ord("f"), ord("i")
 
 
 @njit
 def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
     """Records `item` as argument `index`, if it has the dtype and rank that the plan expects."""
-    plan = row(PLAN, instance.plan, 0)
-    parameter, argument = (
-        row(PARAMETER, plan.parameters, index),
-        row(ARGUMENT, instance.arguments, index),
-    )
-    key, bases = words(instance.key + parameter.key * WORD), words(instance.bases)
+    parameter = row(PARAMETER, row(PLAN, instance.plan, 0).parameters, index)
+    argument = row(ARGUMENT, instance.arguments, index)
+    key, bases = words(instance.variables + parameter.key * WORD), words(instance.bases)
     kind = row(py.OBJECT, item, 0).type
     argument.array, argument.low, argument.high = 0, 0, 0
     if parameter.number_type:
@@ -50,14 +47,13 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
         or descriptor.byte_order == py.BIG_ENDIAN
     ):
         return False
-    staged = array.bits & _DIRECT != _DIRECT
+    staged = array.bits & _DIRECT != _DIRECT or parameter.padded != 0
     key[0] = staged
     low, high, empty = array.address, array.address + parameter.itemsize, False
     for axis in range(rank):
         size, step = words(array.sizes)[axis], words(array.steps)[axis]
         key[1 + axis] = step if staged else 0
-        if index < plan.input_count:
-            key[1 + rank + axis] = size
+        key[1 + rank + axis] = size
         if step < 0:
             low += step * (size - 1)
         else:
@@ -82,7 +78,10 @@ def needs_vetting(instance: Any) -> bool:
         )
         if not (parameter.written and argument.array):
             continue
-        array, key = row(py.ARRAY, argument.array, 0), words(instance.key + parameter.key * WORD)
+        array, key = (
+            row(py.ARRAY, argument.array, 0),
+            words(instance.variables + parameter.key * WORD),
+        )
         doubtful |= not array.bits & py.WRITEABLE or not array.bits & py.C_CONTIGUOUS
         for position in range(count):
             other = row(ARGUMENT, instance.arguments, position)
@@ -93,20 +92,22 @@ def needs_vetting(instance: Any) -> bool:
             else:
                 key[0] = True
                 move_bytes(
-                    instance.key + (parameter.key + 1) * WORD, array.steps, parameter.rank * WORD
+                    instance.variables + (parameter.key + 1) * WORD,
+                    array.steps,
+                    parameter.rank * WORD,
                 )
     return doubtful
 
 
 @njit
 def read_host_values(instance: Any) -> None:
-    """Puts the elements that decide shapes into the key, as int64 or float64."""
+    """Puts the elements that decide shapes into their variables."""
     plan = row(PLAN, instance.plan, 0)
     for number in range(plan.read_count):
         read = row(HOST_READ, plan.reads, number)
         parameter = row(PARAMETER, plan.parameters, read.argument)
         argument = row(ARGUMENT, instance.arguments, read.argument)
-        target = instance.key + read.key * WORD
+        target = instance.variables + read.key * WORD
         words(target)[0] = 0
         if argument.array and argument.low == argument.high:
             continue
@@ -119,9 +120,4 @@ def read_host_values(instance: Any) -> None:
             array = row(py.ARRAY, argument.array, 0)
             address += rest % words(array.sizes)[axis] * words(array.steps)[axis]
             rest //= words(array.sizes)[axis]
-        move_bytes(target, address, parameter.itemsize)
-        spare = 64 - 8 * parameter.itemsize
-        if parameter.kind == _SIGNED:
-            words(target)[0] = words(target)[0] << spare >> spare
-        elif parameter.kind == _FLOAT and spare:
-            pointer("float64", target)[0] = pointer("float32", target)[0]
+        read_number(target, address, parameter.kind, parameter.itemsize)

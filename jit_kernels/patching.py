@@ -4,49 +4,63 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..abi import BIND, BUFFER, PATCH, PLAN, SLOT, TASK, WORD, Allocation
+from ..abi import BIND, BUFFER, KEY, PATCH, SECTION, SLOT, TASK, WORD, Allocation
 from .compiling import njit
 from .memory import row, words
 
-_REGISTERS = BIND.itemsize
+REGISTERS = BIND.itemsize
 
 
 @njit
-def resolve(instance: Any, frame: Any) -> None:
-    """Writes what holds for every run of the instance's bind, and lists what does not."""
-    plan = row(PLAN, instance.plan, 0)
-    registers = words(instance.bind + _REGISTERS)
-    offsets = words(instance.bind + _REGISTERS + (plan.key_size + plan.code_size) * WORD)
-    table, sources = words(instance.table), words(plan.words)
-    for word in range(plan.word_count):
+def holds(section: Any, bind_at: int, variables: int) -> bool:
+    """Whether a bind was made for the present values of the variables."""
+    if not row(BIND, bind_at, 0).valid:
+        return False
+    for index in range(section.key_count):
+        key = row(KEY, section.keys, index)
+        if words(bind_at + REGISTERS)[key.register] != words(variables)[key.variable]:
+            return False
+    return True
+
+
+@njit
+def resolve(state: Any, instance: Any, frame: Any) -> None:
+    """Writes what holds for every run of a section's bind, and lists what does not."""
+    section = row(SECTION, state.section, 0)
+    registers = words(state.bind + REGISTERS)
+    offsets = words(state.bind + REGISTERS + section.code_size * WORD)
+    table, sources = words(state.table), words(section.words)
+    for word in range(section.word_count):
         table[word] = registers[sources[word]]
 
-    instance.patch_count = 0
-    for index in range(plan.slot_count):
-        slot = row(SLOT, plan.slots, index)
-        allocation = registers[row(BUFFER, plan.buffers, slot.buffer).allocation]
+    state.patch_count = 0
+    for index in range(section.slot_count):
+        slot = row(SLOT, section.slots, index)
+        allocation = registers[row(BUFFER, section.buffers, slot.buffer).allocation]
         if allocation == Allocation.TABLE:
-            table[slot.word] += instance.table
+            table[slot.word] += state.table
         elif allocation == Allocation.STATE:
-            table[slot.word] += instance.state
+            table[slot.word] += state.state
+        elif allocation < Allocation.ARENA:
+            table[slot.word] += words(instance.bases)[allocation]
         elif allocation < Allocation.ARGUMENTS:
             table[slot.word] += words(frame.bases)[allocation] + offsets[slot.buffer]
         else:
-            pending = row(PATCH, instance.patches, instance.patch_count)
+            pending = row(PATCH, state.patches, state.patch_count)
             pending.word, pending.allocation = slot.word, allocation
             pending.offset = table[slot.word]
-            instance.patch_count += 1
+            state.patch_count += 1
 
-    instance.task_count = 0
-    for number in range(plan.task_count):
-        template = row(TASK, plan.tasks, number)
+    state.task_count = 0
+    for number in range(section.task_count):
+        template = row(TASK, section.tasks, number)
         if registers[template.blocks] > 0:
-            task = row(TASK, instance.tasks, instance.task_count)
-            task.function, task.number = template.function, number
-            task.arguments = instance.table + template.arguments * WORD
+            task = row(TASK, state.tasks, state.task_count)
+            task.kind, task.function, task.number = template.kind, template.function, number
+            task.arguments = state.table + template.arguments * WORD
             task.blocks, task.work = registers[template.blocks], registers[template.work]
-            instance.task_count += 1
-    instance.resolved_bind, instance.resolved_generation = instance.bind, frame.generation
+            state.task_count += 1
+    state.generation = frame.generation
 
 
 @njit

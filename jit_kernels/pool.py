@@ -13,7 +13,7 @@ from typing import Any
 
 from numba import types
 
-from ..abi import LANE, POOL
+from ..abi import EVENT, LANE, POOL
 from .compiling import njit
 from .memory import (
     atomic_add,
@@ -35,7 +35,7 @@ _SPIN_NANOSECONDS = 100_000
 # About a microsecond of pauses. After each such round a waiter lets others have its core.
 _SPINS_PER_YIELD = 64
 
-_LANES = POOL.itemsize
+_LANES, _EVENT = POOL.itemsize, EVENT.itemsize
 _MONOTONIC = time.CLOCK_MONOTONIC
 _clock_gettime = c_function("clock_gettime", 2, types.int32)
 _sched_yield = c_function("sched_yield", 0, types.int32)
@@ -52,20 +52,37 @@ def nanoseconds() -> int:
 
 
 @njit
+def log_event(frame: Any, lane: int, number: int, blocks: int, start: int, end: int) -> None:
+    event = row(EVENT, frame.log, 0)
+    event.lane, event.number, event.blocks, event.start, event.end = (
+        lane,
+        number,
+        blocks,
+        start,
+        end,
+    )
+    frame.log += _EVENT
+
+
+@njit
 def _drain(pool_at: int, own: int, lanes: int) -> None:
-    pool = row(POOL, pool_at, 0)
+    pool, mine = row(POOL, pool_at, 0), row(LANE, pool_at + _LANES, own)
     for turn in range(lanes):
         lane = row(LANE, pool_at + _LANES, (own + turn) % lanes)
         finished = 0
         while atomic_load(field(lane, "unclaimed")) > 0:
             unclaimed = atomic_add(field(lane, "unclaimed"), -1)
             if unclaimed > 0:
+                if pool.timed and not (finished or mine.blocks):
+                    mine.started = nanoseconds()
                 block = lane.end - unclaimed
                 status = call(pool.function, pool.arguments, block, block + 1)
                 if status:
                     atomic_store(field(pool, "failure"), status)
                 finished += 1
         if finished:
+            if pool.timed:
+                mine.ended, mine.blocks = nanoseconds(), mine.blocks + finished
             atomic_add(field(pool, "unfinished"), -finished)
 
 
@@ -79,12 +96,19 @@ def _announce(pool_at: int, lanes: int) -> None:
 
 
 @njit
-def run_in_parallel(pool_at: int, task: Any, lanes: int) -> int:
-    """Runs a task on up to `lanes` threads, or on this one alone while the pool is taken."""
+def run_in_parallel(pool_at: int, task: Any, lanes: int, frame: Any) -> int:
+    """Runs a task on up to `lanes` threads, or on this one alone while the pool is taken.
+
+    If the frame has a log, each thread that took part gets an event there.
+    """
     pool = row(POOL, pool_at, 0)
-    if atomic_exchange(field(pool, "owned"), 1):
-        return call(task.function, task.arguments, 0, task.blocks)
-    pool.function, pool.arguments = task.function, task.arguments
+    if lanes == 1 or atomic_exchange(field(pool, "owned"), 1):
+        start = nanoseconds()
+        status = call(task.function, task.arguments, 0, task.blocks)
+        if frame.log:
+            log_event(frame, 0, task.number, task.blocks, start, nanoseconds())
+        return status
+    pool.function, pool.arguments, pool.timed = task.function, task.arguments, frame.log
     pool.unfinished, pool.failure = task.blocks, 0
     for index in range(lanes):
         lane = row(LANE, pool_at + _LANES, index)
@@ -100,6 +124,12 @@ def run_in_parallel(pool_at: int, task: Any, lanes: int) -> int:
         spins += 1
         if spins % _SPINS_PER_YIELD == 0:
             _sched_yield()
+    # A worker that is late for a wider job may have helped with this one.
+    for index in range(pool.workers + 1 if frame.log else 0):
+        lane = row(LANE, pool_at + _LANES, index)
+        if lane.blocks:
+            log_event(frame, index, task.number, lane.blocks, lane.started, lane.ended)
+            lane.blocks = 0
     status = pool.failure
     atomic_store(field(pool, "owned"), 0)
     return status

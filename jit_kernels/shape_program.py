@@ -15,12 +15,12 @@ _INT_MIN = -(2**63)
 
 
 @njit
-def run_program(code: int, count: int, registers: int, first: int) -> int:
-    """Fills the registers from `first` on. Returns `ALL_PASSED` or the number of a failed check."""
+def run_program(code: int, first: int, count: int, registers: int) -> int:
+    """Runs the instructions from `first` to `count`. Returns `ALL_PASSED` or a failed check."""
     integers, floats = words(registers), pointer("float64", registers)
-    for position in range(count):
-        instruction = row(INSTRUCTION, code, position)
-        opcode, target = instruction.opcode, first + position
+    for target in range(first, count):
+        instruction = row(INSTRUCTION, code, target)
+        opcode = instruction.opcode
         if opcode == Opcode.CONSTANT:
             integers[target] = instruction.a
             continue

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
@@ -14,9 +16,13 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
+from numba.np.numpy_support import as_dtype
 
+from ..abi import Summary
 from .arguments import Parameter
 from .memory import I64, POINTER, at, call_named
+
+_UNWRAPPED = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 class UndeclaredWriteError(Exception):
@@ -67,74 +73,130 @@ def parameter_type(parameter: Parameter | str | None) -> Any:
     return types.Array(element, parameter.rank, "C", readonly=not parameter.written)
 
 
-def guarded(
-    function: Any, parameters: Sequence[Any], *, has_outputs: bool, bounds_checked: bool
-) -> Any:
-    """An intrinsic that calls `function` with a tuple of arguments.
+@intrinsic
+def _lend(typing_context: Any, array: Any) -> Any:
+    """The function that releases an array, and a new reference to its owner, or 0 for none."""
 
-    It gives 0, or a new reference to the exception that the function raised.
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        context.nrt.incref(builder, array, values[0])
+        owner = context.make_array(array)(context, builder, values[0]).meminfo
+        type_ = ir.FunctionType(ir.VoidType(), [POINTER])
+        release = cgutils.get_or_insert_function(builder.module, type_, "NRT_MemInfo_release")
+        pair = [builder.ptrtoint(pointer, I64) for pointer in (release, owner)]
+        return context.make_tuple(builder, signature.return_type, pair)
+
+    return types.UniTuple(types.int64, 2)(array), generate
+
+
+@numba.njit(**_UNWRAPPED)
+def leave(array: Any, summary: Any, index: int) -> None:
+    """Keeps a returned array alive, or a copy of one that is strided or in the engine's memory."""
+    release, owner = _lend(array) if array.flags.c_contiguous else (0, 0)
+    address = array.ctypes.data
+    if not owner:
+        copy = array.copy()
+        (release, owner), address = _lend(copy), copy.ctypes.data
+    summary[Summary.RELEASE.value, index], summary[Summary.OWNER.value, index] = release, owner
+    summary[Summary.SOURCE.value, index], summary[Summary.SIZE.value, index] = address, array.nbytes
+
+
+def described(type_: Any) -> Any:
+    """A return type as plain data: None, a list for a tuple, or a dict for an array or scalar."""
+    type_ = types.unliteral(type_)
+    if isinstance(type_, types.BaseTuple):
+        return list(map(described, type_))
+    if type_ == types.none:
+        return None
+    element = type_.dtype if isinstance(type_, types.Array) else type_
+    if not isinstance(element, types.Number | types.Boolean):
+        raise TypingError(f"it returns {type_}; expected arrays, numbers or tuples of those")
+    is_array = element is not type_
+    return {"dtype": as_dtype(element).name, "rank": is_array and type_.ndim, "is_left": is_array}
+
+
+def guarded(compiled: Any, deliver: Any, extras: Sequence[Parameter]) -> Any:
+    """An intrinsic that calls a compiled function with a tuple of arguments.
+
+    If there is a `deliver`, it then gets the result and a second tuple, of `extras`. The intrinsic
+    gives 0, or a new reference to the exception that was raised.
     """
-    compiled = _compile(function, tuple(map(parameter_type, parameters)), bounds_checked)
     signature = compiled.signature
-    if not has_outputs and signature.return_type != types.none:
-        raise TypingError(
-            f"it returns {signature.return_type}; expected it to return nothing and to write "
-            "to arrays that outputs= declares or inplace= names"
-        )
+    if deliver is not None:
+        given = (signature.return_type, *map(parameter_type, extras))
+        deliver = _compile_for(numba.njit(deliver, **_UNWRAPPED), given)
 
     @intrinsic
-    def call(typing_context: Any, arguments: Any) -> Any:
+    def call(typing_context: Any, arguments: Any, others: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-            context.add_linking_libs([compiled.library])
-            given = zip(
-                cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True
-            )
-            passed = [_passed(context, builder, *argument) for argument in given]
-            status, result = context.call_internal_no_propagate(
-                builder, compiled.fndesc, signature, passed
-            )
             outcome = cgutils.alloca_once_value(builder, I64(0))
-            with builder.if_else(status.is_error, likely=False) as (failed, succeeded):
-                with failed:
-                    builder.store(_exception(context, builder, status), outcome)
-                with succeeded:
-                    compiled.target_context.nrt.decref(builder, signature.return_type, result)
+
+            @contextlib.contextmanager
+            def calling(callee: Any, passed: Sequence[ir.Value]) -> Iterator[ir.Value]:
+                """What is emitted inside runs if the callee returns."""
+                context.add_linking_libs([callee.library])
+                status, result = context.call_internal_no_propagate(
+                    builder, callee.fndesc, callee.signature, passed
+                )
+                with builder.if_else(status.is_error, likely=False) as (failed, succeeded):
+                    with failed:
+                        builder.store(_exception(context, builder, status), outcome)
+                    with succeeded:
+                        yield result
+
+            first, second = (cgutils.unpack_tuple(builder, value) for value in values)
+            given = zip(first, arguments, signature.args, strict=True)
+            with calling(compiled, [_passed(context, builder, *item) for item in given]) as result:
+                if deliver is not None:
+                    with calling(deliver, [result, *second]):
+                        pass
+                compiled.target_context.nrt.decref(builder, signature.return_type, result)
             return builder.load(outcome)
 
-        return types.int64(arguments), generate
+        return types.int64(arguments, others), generate
 
     return call
+
+
+# A trace may need the return type just before lowering needs the code.
+@functools.lru_cache(16)
+def compiled_for(function: Any, digest: str, parameters: tuple[Any, ...], checked: bool) -> Any:
+    """`digest` tells apart the states of the globals that Numba freezes."""
+    return _compile(function, tuple(map(parameter_type, parameters)), checked)
+
+
+def _compile_for(dispatcher: Any, arguments: tuple[Any, ...], result: Any = None) -> Any:
+    dispatcher.compile(arguments if result is None else result(*arguments))
+    return dispatcher.overloads[arguments]
 
 
 def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any:
     """Compiles a plain or `@njit` function afresh, with its own options but not its own cache."""
     options = {"locals": getattr(function, "locals", {}), **getattr(function, "targetoptions", {})}
-    options |= {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options |= {"nopython": True, **_UNWRAPPED}
     if bounds_checked:
         options["boundscheck"] = True
     twin = numba.jit(**options)(getattr(function, "py_func", function))
-
-    def compile_(arguments: tuple[Any, ...]) -> Any:
-        twin.compile(arguments)
-        return twin.overloads[arguments]
-
-    compiled = compile_read_only(compile_, given, declared_types(function, given))
+    declared, result = declared_types(function, given)
+    compile_ = functools.partial(_compile_for, twin, result=result)
+    compiled = compile_read_only(compile_, given, declared)
     if _writes_read_only(compiled, set()):
         raise UndeclaredWriteError
     return compiled
 
 
-def declared_types(function: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The types in which `function` takes `given`: those of a declared signature, if it has any."""
+def declared_types(function: Any, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+    """The types in which `function` takes `given`, and its return type if it declares one."""
     relaxed = tuple(t.copy(readonly=False) if isinstance(t, types.Array) else t for t in given)
     if getattr(function, "_can_compile", True):
-        return relaxed
+        return relaxed, None
     declared = function.nopython_signatures
     chosen = function.typingctx.resolve_overload(function.py_func, declared, relaxed, {})
     if chosen is None:
         expected = " or ".join(str(signature.args) for signature in declared)
         raise TypingError(f"expected arguments {expected}, got {relaxed}")
-    return chosen.args
+    # A returned array may be a view of a read-only argument, whatever is declared.
+    is_number = isinstance(chosen.return_type, types.Number)
+    return chosen.args, chosen.return_type if is_number else None
 
 
 def compile_read_only(

@@ -102,14 +102,38 @@ def _holds(entry: int, commands: int, length: int) -> bool:
     return word == length
 
 
+@njit
+def _fetched(block: int) -> int:
+    """The address of a segment's commands, with the scalars that they take from the host."""
+    head = row(SEGMENT, block, 0)
+    commands = block + _SEGMENT + head.fetches * _FETCH
+    for index in range(head.fetches):
+        fetch = row(FETCH, block + _SEGMENT, index)
+        move_bytes(commands + fetch.word * WORD, fetch.source, fetch.size)
+    return commands
+
+
+def timed_segment(block: int, events_at: int) -> int:
+    """Issues a segment's commands one by one, each between the next two of `events_at`."""
+    head = row(SEGMENT, block, 0)
+    gpu, commands, events = row(GPU, head.gpu, 0), _fetched(block), words(events_at)
+    record, end = words(gpu.driver)[Call.cuEventRecord.value], commands + head.length * WORD
+    number, status = 0, 0
+    while commands < end and not status:
+        command = row(COMMAND, commands, 0)
+        stream = words(field(gpu, "capture"))[command.stream]
+        status = call(record, events[number], stream) & _RESULT
+        status = status or _issue(gpu, commands, commands + command.length * WORD)
+        status = status or call(record, events[number + 1], stream) & _RESULT
+        commands, number = commands + command.length * WORD, number + 2
+    return status
+
+
 def segment(block: int, begin: int, end: int) -> int:
     """Launches a segment as one graph: a cached one of the same commands, or an updated one."""
     head = row(SEGMENT, block, 0)
     gpu, length = row(GPU, head.gpu, 0), head.length
-    driver, commands = words(gpu.driver), block + _SEGMENT + head.fetches * _FETCH
-    for index in range(head.fetches):
-        fetch = row(FETCH, block + _SEGMENT, index)
-        move_bytes(commands + fetch.word * WORD, fetch.source, fetch.size)
+    driver, commands = words(gpu.driver), _fetched(block)
     status = call(driver[Call.cuCtxPushCurrent.value], gpu.context) & _RESULT
     if status:
         return status

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...errors import KernelError
-from ...graph import ops
+from ...abi import PARALLEL_WORK
+from ...graph import symbolic as sym
+from ...graph.ops.user import Body, Collect, KernelCall, PortableKernelCall
+from ...graph.symbolic import Int
 from ...jit_kernels.arguments import Parameter
+from .. import cleaning
 from ..ffi import python_api
+from ..instances import COLLECT
 from ..lowering import Lowering
 from ..registry import COMPLEX, REAL, Format, kernel_for
-from ..routines import Routine, define_from, kernel_module
-from ..tasks import Slice, Task
-from ..user_kernels import Call, compile_errors, prepare_call
+from ..routines import Routine, built_in, compile_errors, define_from, kernel_module
+from ..tasks import Slice, Task, Word
+from ..user_kernels import Passing, calling, passings, raised
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10
@@ -30,67 +34,151 @@ from .stub import array, scalar
 def kernel(block, begin, end):
     args = words(block)
 {lines}
-    return call(({arguments}))
+"""
+_ONCE = "return call(({arguments}), ({extras}))"
+_EACH_BLOCK = """\
+for index in range(begin, end):
+        status = call(({arguments} index,), ())
+        if status:
+            return status
+    return 0"""
+_DELIVER = """\
+from .stub import leave
+
+
+def kernel(result, {names}):
+{lines}
 """
 
 _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 
 
 @kernel_for(
-    ops.KernelCall,
+    KernelCall,
+    PortableKernelCall,
     device="cpu",
-    dtypes=[dtype for dtype in REAL + COMPLEX if dtype != np.float16],
+    dtypes=[dtype for dtype in REAL + COMPLEX if dtype.kind != "V" and dtype != np.float16],
     formats=[Format.DENSE],
 )
 def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
-    call = prepare_call(lowering, node, operands)
+    op = node.op
+    blocks = 1 if op.blocks is None else op.blocks
+    with calling(lowering, node, operands) as call:
+        for body, passing in passings(lowering, op, call, op.cpu):
+            slices = passing.slices
+            work = _CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in slices)
+            task = Task(
+                name=op.name,
+                routine=_routine(node, body, passing, lowering.target.debug),
+                arguments=[*slices, *(size for slice_ in slices for size in slice_.shape)],
+                reads=call.inputs,
+                writes=call.results,
+                blocks=passing.is_chosen * blocks,
+                # Whoever cuts a kernel into blocks means them to be shared.
+                work=work + sym.less(1, blocks) * PARALLEL_WORK,
+                failure=_raised,
+            )
+            lowering.emit(task)
+    return call.results
+
+
+@kernel_for(Collect, device="cpu")
+def lower_collect(lowering: Lowering, node: Any, summary: Slice) -> list[Slice]:
+    results = [Slice.new(value.type) for value in node.outputs]
     task = Task(
-        name=node.op.name,
-        routine=_routine(node, call, lowering.target.debug),
-        arguments=[*call.slices, *(size for slice_ in call.slices for size in slice_.shape)],
-        reads=call.reads,
-        writes=call.writes,
+        name="collect",
+        category="copy",
+        routine=COLLECT,
+        arguments=[summary, len(results), *results],
+        reads=[summary],
+        writes=results,
         blocks=1,
-        work=_CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in call.slices),
-        failure=_raised,
+        work=sum(result.count for result in results),
     )
     lowering.emit(task)
-    return call.writes
+    return results
 
 
-def _routine(node: Any, call: Call, debug: bool) -> Routine:
-    function, place, has_outputs = node.op.function, node.place, bool(node.op.outputs)
-    source, types = _stub_source(call.parameters, call.passed), call.types
+def _clean(device: str, ranges: Sequence[Word], size: Int) -> Task:
+    arguments = [len(ranges) // 2, *ranges]
+    blocks, routine = sym.minimum(size, 1), built_in("control", "clean")
+    return Task(routine=routine, arguments=arguments, blocks=blocks, work=size // 32)
+
+
+cleaning.CLEANERS["cpu"] = _clean
+
+
+def _routine(node: Any, body: Body, passing: Passing, debug: bool) -> Routine:
+    op, place, types = node.op, node.place, passing.types
+    first = len(node.inputs) + op.filled
+    extras = [] if body.takes_sizes else list(range(first, len(passing.slices)))
+    delivery = _delivery_source(op) if extras else ""
+    ending = _ONCE if op.blocks is None else _EACH_BLOCK
+    source = _stub_source(passing, ending, extras)
+    if op.blocks is not None:
+        types.append(Parameter("int64", 0, written=False))
 
     def define() -> Any:
+        stub = kernel_module("stub")
         with compile_errors(place):
-            guarded = kernel_module("stub").guarded(
-                function, types, has_outputs=has_outputs, bounds_checked=debug
-            )
-        return define_from(source, call=guarded)
+            compiled = stub.compiled_for(body.function, passing.digest, tuple(types), debug)
+            if delivery and not op.returns:
+                _require_sizes(stub.described(compiled.signature.return_type), op.reports)
+            deliver = define_from(delivery) if delivery else None
+            call = stub.guarded(compiled, deliver, [passing.parameters[i] for i in extras])
+        return define_from(source, call=call)
 
-    return Routine(
-        node.op.name, f"{source}{call.digest} {has_outputs} {debug}", define, call.shareable
-    )
+    content = f"{source}{delivery}{passing.digest} {debug}"
+    return Routine(op.name, content, define, passing.shareable)
 
 
-def _stub_source(parameters: Sequence[Parameter], passed: Sequence[Any]) -> str:
-    sizes = (f"args[{word}], " for word in itertools.count(len(parameters)))
+def _require_sizes(returned: Any, count: int) -> None:
+    items = returned if isinstance(returned, list) else [returned]
+    are_sizes = (isinstance(i, dict) and not i["is_left"] and "int" in i["dtype"] for i in items)
+    if not all(are_sizes) or len(items) != count or (count == 1 and items is returned):
+        wanted = "an integer" if count == 1 else f"a tuple of {count} integers"
+        raise TypeError(f"expected it to return {wanted}, for tl.at_most")
+
+
+def _tuple_of(items: Iterable[Any]) -> str:
+    return " ".join(f"x{item}," if isinstance(item, int) else f"{item!r}," for item in items)
+
+
+def _stub_source(passing: Passing, ending: str, extras: Sequence[int]) -> str:
+    sizes = (f"args[{word}], " for word in itertools.count(len(passing.parameters)))
     lines = []
-    for word, parameter in enumerate(parameters):
+    for word, parameter in enumerate(passing.parameters):
         made = f'scalar("{parameter.dtype}", args[{word}])'
         if not parameter.is_scalar:
             shape = "".join(itertools.islice(sizes, parameter.rank)).strip()
             made = f'array("{parameter.dtype}", args[{word}], ({shape}), {parameter.written})'
-        lines.append(f"    x{word} = {made}")
-    arguments = (f"x{item}, " if isinstance(item, int) else f"{item!r}, " for item in passed)
-    return _STUB.format(lines="\n".join(lines), arguments="".join(arguments).strip())
+        lines.append(f"x{word} = {made}")
+    lines.append(ending.format(arguments=_tuple_of(passing.passed), extras=_tuple_of(extras)))
+    return _STUB.format(lines="\n".join(f"    {line}" for line in lines))
+
+
+def _delivery_source(op: Any) -> str:
+    """A function that puts what the kernel returned in its places: scalars, sizes and a summary."""
+    names = [f"y{number}" for number in range(len(op.outputs) - op.filled)]
+    stored, reported, left = iter(names), itertools.count(), itertools.count()
+    lines = []
+    for item in op.returns:
+        part = "result" + "".join(f"[{index}]" for index in item.path)
+        if item.is_left:
+            lines += [
+                f"sizes[{next(reported)}] = {part}.shape[{axis}]" for axis in range(item.rank)
+            ]
+            lines.append(f"leave({part}, summary, {next(left)})")
+        else:
+            lines.append(f"{next(stored)}[()] = {part}")
+    for number in range(0 if op.returns else op.reports):
+        lines.append(f"sizes[{number}] = result" + (f"[{number}]" if op.reports > 1 else ""))
+    names += ["sizes"] * bool(op.reports) + ["summary"] * bool(op.left)
+    return _DELIVER.format(names=", ".join(names), lines="\n".join(f"    {s}" for s in lines))
 
 
 def _raised(place: str, status: int, block: np.ndarray) -> Exception:
     """The status of a stub is a reference to the exception."""
     cause = ctypes.cast(status, ctypes.py_object).value
     _decref(status)
-    error = KernelError(f"{place} raised {type(cause).__name__}: {cause}")
-    error.__cause__ = cause
-    return error
+    return raised(place, cause)

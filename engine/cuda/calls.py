@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
 from .. import vetting
 from ..frames import Frame
+from ..instances import Instance
 from . import arrays
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM
@@ -24,6 +26,8 @@ from .segments import take_fault
 
 # Enough for the host to fill one frame while the GPU works on others. Each has its own arenas.
 _MOST_BUSY_FRAMES = 2
+# Up to this many streams get a frame each, so that their calls need not wait for each other.
+_MOST_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,23 @@ def stand_ins(items: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([item.stand_in if type(item) is OnGpu else item for item in items])
 
 
+def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[Any]:
+    """For the sizes that are bound. One on a GPU is of the library of the first device input."""
+    model = next((leaf.source for leaf in leaves if isinstance(leaf, OnGpu)), None)
+    outputs = []
+    for output, shape in zip(instance.plan.schedule.outputs, instance.output_shapes, strict=True):
+        dtype = output.type.dtype
+        if output.alias is not None:
+            outputs.append(leaves[output.alias])
+        elif output.device == CPU:
+            outputs.append(np.empty(shape, dtype))
+        else:
+            outputs.append(
+                arrays.on_gpu(arrays.new_like(model, shape, dtype, output.device, stream))
+            )
+    return outputs
+
+
 #: `Executable._enter`.
 Enter = Callable[[Frame, Any, tuple[Any, ...], tuple[Any, ...], Any, int], Any]
 
@@ -68,6 +89,7 @@ class GpuCalls:
         self.flights = Flights()
         self._new_frame = new_frame
         self._frames: list[Frame] = []
+        self._lock = threading.Lock()
         self._families: dict[Residency, Residency] = {}
 
     def family(
@@ -88,32 +110,41 @@ class GpuCalls:
         structure = tree.flatten(out, targets)
         targets = [arrays.on_gpu(target) or target for target in targets]
         family, inputs = self.family(family, leaves, structure, targets), stand_ins(leaves)
+        given = [item for item in (*leaves, *targets) if type(item) is OnGpu]
+        running = chosen or (given and given[0].stream) or LEGACY_STREAM
         self.flights.land(leaving=MOST_FLIGHTS if self._frames else _MOST_BUSY_FRAMES)
-        try:
-            frame = self._frames.pop()
-        except IndexError:
-            frame = self._new_frame()
-        lent = False
+        frame, lent = self._frame_for(running), False
+        outputs: list[Any] = []
+
+        def allocate() -> list[int]:
+            outputs.extend(new_outputs(frame.instance, leaves, running))
+            made = [output for output in outputs if type(output) is OnGpu]
+            given.extend(made)
+            if frame.instance.plan.is_late:
+                self._begin(frame, running, made)
+            return [array.ctypes.data for array in stand_ins(outputs)]
+
         try:
             enter(frame, family, leaves, inputs, None, Request.BIND_ONLY | Request.VETTED)
-            plan = frame.instance.plan
-            if plan.stream_device is None:
+            instance = frame.instance
+            if instance.plan.stream_device is None:
                 raise UnsupportedError("stream=: a call on the CPU has no stream")
-            given = [item for item in (*leaves, *targets) if type(item) is OnGpu]
-            running = chosen or (given and given[0].stream) or LEGACY_STREAM
-            if out is None:
-                outputs = self._new_outputs(frame, leaves, running)
-                out = tree.unflatten(plan.result, (getattr(o, "source", o) for o in outputs))
-                given += [output for output in outputs if isinstance(output, OnGpu)]
-                flat = stand_ins(outputs)
-            else:
-                flat = vetting.flat_out(
-                    frame.instance, tree.unflatten(structure, iter(stand_ins(targets)))
-                )
+            flat, request = None, Request.LEAVE_RESULT
+            if out is not None:
+                mirror = tree.unflatten(structure, iter(stand_ins(targets)))
+                flat, request = vetting.flat_out(instance, mirror), Request.FLAT_OUT
+            elif not instance.plan.is_late:
+                allocate()
+                flat, request = stand_ins(outputs), Request.FLAT_OUT
             self._begin(frame, running, given)
-            result = enter(frame, family, leaves, inputs, flat, Request.FLAT_OUT)
-            if type(result) is list:
-                frame.finish()
+            if type(enter(frame, family, leaves, inputs, flat, request)) is list:
+                frame.finish(allocate)
+            if out is None:
+                out = tree.unflatten(
+                    instance.plan.result, (getattr(o, "source", o) for o in outputs)
+                )
+            elif instance.plan.is_late:
+                out = vetting.filled_parts(instance, out)
             lent = self._end(frame, running, given, chosen is None)
             if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
                 self.flights.land(leaving=0)
@@ -122,23 +153,15 @@ class GpuCalls:
             if not lent:
                 self._frames.append(frame)
 
-    @staticmethod
-    def _new_outputs(frame: Frame, leaves: Sequence[Any], stream: int) -> list[Any]:
-        model = next((leaf.source for leaf in leaves if isinstance(leaf, OnGpu)), None)
-        outputs = []
-        for parameter, shape in zip(
-            frame.instance.plan.schedule.outputs, frame.instance.output_shapes, strict=True
-        ):
-            if parameter.alias is not None:
-                outputs.append(leaves[parameter.alias])
-            elif parameter.device == CPU:
-                outputs.append(np.empty(shape, parameter.type.dtype))
-            else:
-                array = arrays.new_like(
-                    model, shape, parameter.type.dtype, parameter.device, stream
-                )
-                outputs.append(arrays.on_gpu(array))
-        return outputs
+    def _frame_for(self, stream: int) -> Frame:
+        """That of the last call on `stream`, which itself orders the uses of its arenas."""
+        with self._lock:
+            frames = self._frames
+            suited = [frame for frame in frames if frame.last_stream in (stream, 0)]
+            if not suited and len(frames) < _MOST_STREAMS:
+                return self._new_frame()
+            frames.remove(frame := suited[-1] if suited else frames[0])
+            return frame
 
     def _begin(self, frame: Frame, running: int, given: Sequence[OnGpu]) -> None:
         """Puts the call behind its arguments' producers, and behind the frame's last call."""

@@ -7,8 +7,9 @@ import ctypes
 import functools
 import importlib.util
 import os
+import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,24 @@ _API_VERSION = 12000
 _OUT_OF_MEMORY = 2
 #: After these the context is lost, and every call fails.
 STICKY = {700, 702, 710, *range(714, 720)}
+# Memory is short, another process has the device, or the system is not ready. Each may pass.
+_TRANSIENT = {_OUT_OF_MEMORY, 46, 802}
+_RETRY_SECONDS = 0.001, 0.004, 0.016, 0.064
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _DEVICE_ORDINAL = 9
 _PORTABLE_AND_MAPPED = 3
 _NON_BLOCKING, _NO_TIMING = 1, 2
 
 _ADVICE = "set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
+
+
+def retried(status: int, submit: Callable[[], int]) -> int:
+    """Submits work again, a few times, while it fails to start for a reason that may pass."""
+    for seconds in _RETRY_SECONDS:
+        if status in _TRANSIENT:
+            time.sleep(seconds)
+            status = submit()
+    return status
 
 
 class Driver:
@@ -49,6 +62,11 @@ class Driver:
 
     def call(self, function: Call, *arguments: int) -> None:
         if status := self.attempt(function, *arguments):
+            raise self.error(function.name, status)
+
+    def submit(self, function: Call, *arguments: int) -> None:
+        attempt = functools.partial(self.attempt, function, *arguments)
+        if status := retried(attempt(), attempt):
             raise self.error(function.name, status)
 
     def get(self, function: Call, *arguments: int) -> int:
@@ -132,8 +150,15 @@ class Gpu:
     def new_stream(self) -> Handle:
         return Handle(self, Call.cuStreamDestroy, Call.cuStreamCreate, _NON_BLOCKING)
 
-    def new_event(self) -> Handle:
-        return Handle(self, Call.cuEventDestroy, Call.cuEventCreate, _NO_TIMING)
+    def new_event(self, *, timed: bool = False) -> Handle:
+        return Handle(self, Call.cuEventDestroy, Call.cuEventCreate, 0 if timed else _NO_TIMING)
+
+    def nanoseconds_between(self, first: Handle, second: Handle) -> int:
+        milliseconds = ctypes.c_float()
+        self.call(
+            Call.cuEventElapsedTime, ctypes.addressof(milliseconds), first.value, second.value
+        )
+        return round(milliseconds.value * 1e6)
 
     def copy_now(self, target: int, source: int, size: int) -> None:
         # From pageable memory the copy may return before its bytes have arrived.

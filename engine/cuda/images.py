@@ -19,7 +19,6 @@ from ...abi import WORD, Call
 from ...jit_kernels.arguments import Parameter
 from ...jit_kernels.host import ObjectCode
 from .. import cache, routines
-from ..user_kernels import compile_errors
 from .driver import Gpu
 
 
@@ -86,11 +85,13 @@ class UserImage(Image):
 
     def ptx(self, capability: tuple[int, int]) -> str:
         toolchain = routines.kernel_module("cuda.toolchain")
-        with compile_errors(self.place):
+        with routines.compile_errors(self.place):
             return toolchain.user_kernel(self.kernel, self.parameters, capability)
 
     def simulation(self, simulator: Any) -> Any:
         def argument(parameter: Any, read: Callable[..., Any]) -> Callable[[], Any]:
+            if parameter is None:
+                return lambda: None
             if parameter.is_scalar:
                 return functools.partial(np.dtype(parameter.dtype).type, read(parameter.dtype))
             _, _, count, itemsize, address, *rest = (

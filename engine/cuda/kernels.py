@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import MOST_PARAMETERS, Allocation
+from ...abi import GPU_CLEAN, MOST_PARAMETERS, Allocation
 from ...errors import KernelError
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.ops.user import CudaKernelCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels import arguments as blocks
-from .. import thunks
+from .. import cleaning, thunks
 from ..axes import Axis, axes_of, merged
 from ..loop_source import LoopWriter
 from ..loops import LOOP_OPS, as_fused, nest_of
@@ -22,7 +23,7 @@ from ..lowering import Lowering
 from ..registry import COMPLEX, REAL, Format, kernel_for
 from ..routines import define_from
 from ..tasks import ByValue, Launch, Slice, Word, record
-from ..user_kernels import prepare_call
+from ..user_kernels import Passing, calling, passings
 from . import images
 from .driver import driver
 from .segments import fault_words
@@ -67,7 +68,12 @@ def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> L
     return _launch(image, target.device, head + _flat(axes), only_if * target.count)
 
 
-thunks.COPIERS["cuda"] = _copy
+def _clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
+    image = images.built_in("memcpy", "clean", GPU_CLEAN, len(ranges))
+    return _launch(image, device, [len(ranges) // 2, *ranges], sym.ceil_divide(size, 16))
+
+
+thunks.COPIERS["cuda"], cleaning.CLEANERS["cuda"] = _copy, _clean
 
 
 @kernel_for(ops.Iota, device="cuda", dtypes=[np.int64])
@@ -200,49 +206,58 @@ def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     return _emit(lowering, node, _launch(image, node.device, arguments, rows, threads), inputs, out)
 
 
-@kernel_for(ops.CudaKernelCall, device="cuda", dtypes=[*_DTYPES, *COMPLEX], formats=[Format.DENSE])
+@kernel_for(
+    CudaKernelCall,
+    PortableKernelCall,
+    device="cuda",
+    dtypes=[*_DTYPES, *COMPLEX],
+    formats=[Format.DENSE],
+)
 def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+    op, (grid, block, shared) = node.op, node.op.launch
+    threads = sym.product(block)
+    fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
+    lowering.graph.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
+    # The driver takes 32-bit sizes.
+    for size in (*grid, shared):
+        lowering.graph.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
     # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
     ready = [
         lowering.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
         for x in operands
     ]
-    op, call = node.op, prepare_call(lowering, node, ready)
-    arguments: list[Word | ByValue] = []
-    for position in call.passed:
-        slice_ = call.slices[position] if isinstance(position, int) else None
-        if slice_ is None or (call.parameters[position].is_scalar and slice_.dtype.kind == "c"):
-            raise KernelError(f"{node.place}: expected arrays and real numbers as arguments")
-        if call.parameters[position].is_scalar:
-            arguments.append(ByValue(slice_))
+    with calling(lowering, node, ready) as call:
+        for body, passing in passings(lowering, op, call, op.cuda):
+            content, types = f"{passing.digest} {passing.types}", passing.types
+            launch = Launch(
+                name=op.name,
+                device=node.device,
+                reads=call.inputs,
+                writes=call.results,
+                image=images.UserImage(
+                    op.name, content, passing.shareable, body.function, types, node.place
+                ),
+                arguments=_parameters(passing, node.place),
+                grid=(passing.is_chosen * grid[0], *grid[1:]),
+                block=block,
+                shared_bytes=shared,
+            )
+            lowering.emit(launch)
+    return call.results
+
+
+def _parameters(passing: Passing, place: str) -> list[Word | ByValue]:
+    words: list[Word | ByValue] = []
+    for position in passing.passed:
+        x = passing.slices[position] if isinstance(position, int) else None
+        if x is None or (passing.parameters[position].is_scalar and x.dtype.kind == "c"):
+            if position is None:  # Numba gives it no parameter.
+                continue
+            raise KernelError(f"{place}: expected arrays, real numbers and None as arguments")
+        if passing.parameters[position].is_scalar:
+            words.append(ByValue(x))
         else:
-            arguments += [
-                0,
-                0,
-                slice_.count,
-                slice_.dtype.itemsize,
-                slice_,
-                *slice_.shape,
-                *slice_.strides,
-            ]
-    if len(arguments) > MOST_PARAMETERS:
-        raise KernelError(f"{node.place}: expected at most {MOST_PARAMETERS} words of arguments")
-    threads = sym.product(op.block)
-    fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
-    lowering.graph.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
-    # The driver takes 32-bit sizes.
-    for size in (*op.grid, op.shared_bytes):
-        lowering.graph.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
-    content = f"{call.digest} {call.types}"
-    image = images.UserImage(op.name, content, call.shareable, op.function, call.types, node.place)
-    launch = Launch(
-        image=image, arguments=arguments, grid=op.grid, block=op.block, shared_bytes=op.shared_bytes
-    )
-    launch.name, launch.device, launch.reads, launch.writes = (
-        op.name,
-        node.device,
-        call.reads,
-        call.writes,
-    )
-    lowering.emit(launch)
-    return call.writes
+            words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]
+    if len(words) > MOST_PARAMETERS:
+        raise KernelError(f"{place}: expected at most {MOST_PARAMETERS} words of arguments")
+    return words

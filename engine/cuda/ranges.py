@@ -199,8 +199,10 @@ class _GpuCopies:
         )
         self._flights.order(gpu, streams, [stream])
         with gpu.current():
-            gpu.driver.call(Call.cuMemcpyAsync, uploaded.value, pinned.value, table.nbytes, stream)
-            gpu.driver.call(
+            gpu.driver.submit(
+                Call.cuMemcpyAsync, uploaded.value, pinned.value, table.nbytes, stream
+            )
+            gpu.driver.submit(
                 Call.cuLaunchKernel,
                 function,
                 grid,

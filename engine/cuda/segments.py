@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Call, Command
+from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Call, Command, Kind
 from ...errors import InputError
 from .. import routines
 from ..streams import Record, Segment, Synchronize, Wait
@@ -22,22 +22,22 @@ from .driver import Gpu, driver
 _places: dict[str, int] = {}
 
 
-def _gpu_record(device: str, offset: int = 0) -> Slice:
+def gpu_record(device: str, offset: int = 0) -> Slice:
     return Slice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
 
 
-def _record_at(address: int) -> np.ndarray:
+def record_at(address: int) -> np.ndarray:
     return array_at(address, (abi.GPU.itemsize,), np.uint8).view(abi.GPU)
 
 
 def fault_words(device: str, place: str) -> tuple[Slice, int]:
     """Where a kernel reports a bad index, and the number by which it names `place`."""
     offset = (abi.GPU.names or ()).index("fault") * WORD
-    return _gpu_record(device, offset), _places.setdefault(place, len(_places) + 1)
+    return gpu_record(device, offset), _places.setdefault(place, len(_places) + 1)
 
 
-def take_fault(gpu_record: np.ndarray) -> InputError | None:
-    row = gpu_record[0]
+def take_fault(state: np.ndarray) -> InputError | None:
+    row = state[0]
     if not (number := row["fault"]):
         return None
     row["fault"] = 0
@@ -48,7 +48,7 @@ def take_fault(gpu_record: np.ndarray) -> InputError | None:
 
 
 def _failure(place: str, status: int, block: np.ndarray) -> Exception:
-    if status == BAD_INDEX and (fault := take_fault(_record_at(int(block[0])))):
+    if status == BAD_INDEX and (fault := take_fault(record_at(int(block[0])))):
         return fault
     return driver().error(place, status)
 
@@ -90,10 +90,10 @@ class Submissions:
         return Slice.of_bytes(self._state, 0, self._events[step] * WORD)
 
     def _task(self, step: Step) -> Task:
-        gpu = _gpu_record(step.device)
+        gpu = gpu_record(step.device)
         if isinstance(step, Synchronize):
             waits = step.waiter in self.devices
-            waiter, event = (_gpu_record(step.waiter), self._event(step)) if waits else (0, 0)
+            waiter, event = (gpu_record(step.waiter), self._event(step)) if waits else (0, 0)
             name, arguments = (
                 "synchronize",
                 record(abi.SYNCHRONIZE, gpu=gpu, event=event, waiter=waiter),
@@ -111,6 +111,8 @@ class Submissions:
             blocks=1,
             work=0,
             failure=_failure,
+            kind=Kind.SEGMENT if isinstance(step, Segment) else Kind.KERNEL,
+            origin=step,
         )
 
     def _segment(self, segment: Segment, gpu: Slice) -> list[Word]:
@@ -166,7 +168,7 @@ class GpuState:
         self.gpu = gpu = driver().gpu(device)
         self._memory = gpu.allocate(abi.GPU.itemsize, pinned=True)
         self.address = self._memory.value
-        self.record = _record_at(self.address)
+        self.record = record_at(self.address)
         self._streams = {
             name: gpu.new_stream() for name in ("stream", "capture", "upload", "download")
         }

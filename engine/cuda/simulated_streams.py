@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ class Mark:
 
     passed: bool = False
     capture: Capture | None = None
+    time: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,6 @@ class Streams:
     def _step(self, queue: Queue) -> None:
         work, self.device = queue.work.popleft(), queue.device
         if work.passes:
-            work.passes.passed = True
+            work.passes.passed, work.passes.time = True, time.monotonic()
         if work.run:
             work.run()

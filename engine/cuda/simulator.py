@@ -29,6 +29,7 @@ _ATTRIBUTES = {16: 1, 75: 9, 76: 0}
 _NAMES = {
     1: b"CUDA_ERROR_INVALID_VALUE",
     2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    46: b"CUDA_ERROR_DEVICE_UNAVAILABLE",
     201: b"CUDA_ERROR_INVALID_CONTEXT",
     400: b"CUDA_ERROR_INVALID_HANDLE",
     700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
@@ -62,8 +63,8 @@ class SimulatedDriver:
         self.streams = Streams()
         #: By function, and also "H2D", "D2H" and "D2D" for the transfers that have run.
         self.calls: Counter[str] = Counter()
-        #: A status for the next call of a function to return.
-        self.injected: dict[str, int] = {}
+        #: The statuses for the next calls of a function to return.
+        self.injected: dict[str, list[int]] = {}
         self.sticky, self.last_problem = 0, ""
         self._blocks: list[_Block] = []
         self._objects: dict[int, Any] = {}
@@ -111,9 +112,8 @@ class SimulatedDriver:
             with self._lock:
                 self.calls[name] += 1
                 try:
-                    if name not in _HARMLESS and (
-                        status := self.sticky or self.injected.pop(name, 0)
-                    ):
+                    injected = self.injected.get(name) or [0]
+                    if name not in _HARMLESS and (status := self.sticky or injected.pop(0)):
                         raise DriverFailure(status, self.last_problem * bool(self.sticky))
                     return method(*arguments) or 0
                 except DriverFailure as failure:
@@ -294,6 +294,11 @@ class SimulatedDriver:
     def cuEventSynchronize(self, event: int) -> None:
         mark = self._object(event)[1]
         self.streams.run_until(lambda: mark.passed)
+
+    def cuEventElapsedTime(self, result: int, first: int, second: int) -> int:
+        start, end = (self._object(event)[1] for event in (first, second))
+        ctypes.c_float.from_address(result).value = (end.time - start.time) * 1e3
+        return 0 if start.passed and end.passed else NOT_READY
 
     def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
         queue = self._queue(stream)

@@ -1,52 +1,144 @@
-"""A call of the user's own kernel."""
+"""Calls of the user's own code: Numba kernels, Python callables and C functions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...abi import Summary
 from ..ir import Node, Op, Value
 from ..shapes import Require, TensorType
 from ..symbolic import Int, Shape
 
+INT64 = np.dtype(np.int64)
 
-@dataclass(frozen=True)
-class KernelCall(Op):
-    """Calls `function` with `arguments`, then with new arrays of the types `outputs`.
 
-    An integer in `arguments` is the position of an operand; a string or None is passed as it is.
-    The results are the new arrays, then the next version of each operand in `updated`.
+class Returned(NamedTuple):
+    """An item of a function's return value, which `path` indexes.
+
+    One that `is_left` stays in memory of its own until a `Collect`. The others are stored.
     """
 
-    function: Callable[..., Any]
+    dtype: np.dtype
+    rank: int
+    is_left: bool
+    path: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserCall(Op):
+    """An integer in `arguments` is the position of an operand. A string or None is passed as is.
+
+    The results are `outputs`; the sizes that the code reports, if any; the summary of the arrays
+    that it leaves, if any; and the next version of each operand in `updated`.
+    """
+
+    title: str
     arguments: tuple[int | str | None, ...]
-    outputs: tuple[TensorType, ...]
     updated: tuple[int, ...]
+    #: The arrays that the code gets to fill, and then what is stored of `returns`.
+    outputs: tuple[TensorType, ...]
+    returns: tuple[Returned, ...] = ()
+    reports: int = 0
+    #: The results to clear first, if `cleans`.
+    zeroed: tuple[int, ...] = ()
+    cleans: Int = 1
+    is_needed: bool = False
 
     # It may draw random numbers.
     deterministic = False
 
     @property
     def name(self) -> str:
-        return f"kernel {self.function.__name__}"
+        return self.title
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.updated) or not self.outputs
+        return self.is_needed or bool(self.updated)
+
+    @property
+    def filled(self) -> int:
+        return len(self.outputs) - len(self.returns) + self.left
+
+    @property
+    def left(self) -> int:
+        return sum(item.is_left for item in self.returns)
 
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
-        return [*self.outputs, *(inputs[position].type for position in self.updated)]
+        return [
+            *self.outputs,
+            *[TensorType(INT64, (self.reports,))] * bool(self.reports),
+            *[TensorType(INT64, (len(Summary), self.left))] * bool(self.left),
+            *(inputs[position].type for position in self.updated),
+        ]
 
 
-@dataclass(frozen=True)
-class CudaKernelCall(KernelCall):
-    """A call of a `@cuda.jit` function. `grid` and `block` have three sizes each."""
+class Body(NamedTuple):
+    """A variant of a kernel. It reports sizes in a parameter, or else returns them."""
 
-    grid: Shape
-    block: Shape
-    shared_bytes: Int
+    function: Callable[..., Any]
+    takes_sizes: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumbaCall(UserCall):
+    """Calls the body that `key` selects. The operands `data` follow its arrays."""
+
+    cpu: tuple[Body, ...]
+    cuda: tuple[Body, ...]
+    key: Int
+    data: tuple[int, ...]
+    #: If set, a CPU body is called for each block, and takes its number last.
+    blocks: Int | None
+    #: The grid and the block, of three sizes each, and the bytes of shared memory.
+    launch: tuple[Shape, Shape, Int] | None
 
     def host_operands(self, node: Node) -> set[int]:
         """Scalars are passed by value."""
         return {i for i, x in enumerate(node.inputs) if x.rank == 0 and i not in self.updated}
+
+
+class KernelCall(NumbaCall):
+    """It has only CPU bodies."""
+
+
+class CudaKernelCall(NumbaCall):
+    """It has only CUDA bodies."""
+
+
+class PortableKernelCall(NumbaCall):
+    """It has both."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonCall(UserCall):
+    """The last arguments are passed by `keywords`."""
+
+    function: Callable[..., Any]
+    keywords: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignCall(UserCall):
+    """`function` is a ctypes function, which keeps its library loaded."""
+
+    function: Any
+
+
+@dataclass(frozen=True)
+class Collect(Op):
+    """Moves the arrays that a summary describes into buffers of `types`, and releases them."""
+
+    types: tuple[TensorType, ...]
+
+    deterministic = False
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, require: Require, *inputs: Value) -> tuple[TensorType, ...]:
+        return self.types

@@ -34,7 +34,7 @@ def verify(graph: Graph) -> str | None:
 
 def _type_fault(graph: Graph, node: Node) -> str | None:
     def require(condition: Int, message: str, *numbers: Number) -> None:
-        if not graph.shapes.example(condition):
+        if condition == 0 or (graph.shapes.examples_fit and not graph.shapes.example(condition)):
             raise InputError(message.format(*map(graph.shapes.example, numbers)))
 
     try:
@@ -47,4 +47,4 @@ def _type_fault(graph: Graph, node: Node) -> str | None:
 
 
 def _describe(graph: Graph, type_: TensorType) -> str:
-    return type_.describe(graph.shapes.example)
+    return type_.describe(graph.shapes.example if graph.shapes.examples_fit else lambda size: None)

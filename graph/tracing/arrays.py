@@ -28,7 +28,7 @@ TRACED["result_type"] = lambda *items: np.result_type(
 )
 
 
-def _new(value: Value) -> Tensor:
+def new_array(value: Value) -> Tensor:
     return Tensor(Storage(value))
 
 
@@ -36,7 +36,7 @@ def _axis(x: Tensor, axis: Any) -> int:
     return graph().axis(as_axis(axis), x.ndim)
 
 
-def _along(a: Any, axis: Any) -> tuple[Tensor, int]:
+def along(a: Any, axis: Any) -> tuple[Tensor, int]:
     """An array and one of its axes, where None asks for the flattened array."""
     return (ravel(a), 0) if axis is None else (x := as_tensor(a), _axis(x, axis))
 
@@ -44,7 +44,7 @@ def _along(a: Any, axis: Any) -> tuple[Tensor, int]:
 @traced()
 def copy(a: Any) -> Tensor:
     """A copy in a buffer of its own, of any dtype. No optimisation removes it."""
-    return _new(graph().add(ops.Copy(), as_tensor(a).value))
+    return new_array(graph().add(ops.Copy(), as_tensor(a).value))
 
 
 @traced()
@@ -62,13 +62,13 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
     x = as_tensor(a)
     if x is a and not x.is_scalar and (dtype is None or x.dtype == dtype):
         return x
-    return _new(converted(x, x.dtype if dtype is None else dtype))
+    return new_array(converted(x, x.dtype if dtype is None else dtype))
 
 
 @traced()
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     """`numpy.full`."""
-    return _new(build.expand(graph(), asarray(fill_value, dtype).value, as_shape(shape)))
+    return new_array(build.expand(graph(), asarray(fill_value, dtype).value, as_shape(shape)))
 
 
 @traced()
@@ -110,7 +110,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     ends = [as_tensor(end) for end in ((0, start, step) if stop is None else (start, stop, step))]
     wide = np.dtype(np.float64 if result_dtype(ends).kind == "f" else np.int64)
     first, last, stride = (convert(numbers(graph(), end.value, "a range")[0], wide) for end in ends)
-    return _new(
+    return new_array(
         build.arange(graph(), first, last, stride, wide if dtype is None else np.dtype(dtype))
     )
 
@@ -195,9 +195,9 @@ def flip(m: Any, axis: Any = None) -> Tensor:
 @traced("concat")
 def concatenate(arrays: Sequence[Any], axis: Any = 0) -> Tensor:
     """`numpy.concatenate`."""
-    parts = [_along(array, axis) for array in arrays]
+    parts = [along(array, axis) for array in arrays]
     graph().require(int(bool(parts)), "expected at least one array")
-    return _new(graph().add(ops.Concat(parts[0][1]), *promoted(*(part for part, _ in parts))))
+    return new_array(graph().add(ops.Concat(parts[0][1]), *promoted(*(part for part, _ in parts))))
 
 
 @traced()
@@ -227,7 +227,7 @@ def hstack(tup: Sequence[Any]) -> Tensor:
 @traced()
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     """`numpy.split`."""
-    x, axis = _along(ary, axis)
+    x, axis = along(ary, axis)
     size = x.value.shape[axis]
     if isinstance(indices_or_sections, list | tuple) or np.ndim(indices_or_sections):
         cuts = itertools.pairwise([None, *as_shape(indices_or_sections), None])
@@ -243,18 +243,18 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
 @traced()
 def take(a: Any, indices: Any, axis: Any = None) -> Tensor:
     """`numpy.take`."""
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     return Tensor.of(build.take(graph(), x.value, as_tensor(indices).value, axis))
 
 
 @traced()
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     """`numpy.take_along_axis`."""
-    x, axis = _along(arr, axis)
+    x, axis = along(arr, axis)
     index = as_tensor(indices).value
     others = [shape[:axis] + shape[axis + 1 :] for shape in (x.value.shape, index.shape)]
     broadcast_shapes(graph().require, *others)
-    return _new(build.take_along_axis(graph(), x.value, index, axis, x.value.shape))
+    return new_array(build.take_along_axis(graph(), x.value, index, axis, x.value.shape))
 
 
 @traced()
@@ -262,37 +262,37 @@ def tile(A: Any, reps: Any) -> Tensor:  # noqa: N803
     """`numpy.tile`."""
     repeats = as_shape(reps)
     x = _at_least(A, len(repeats))
-    return _new(build.tile(graph(), x.value, with_rank(repeats, x.ndim)))
+    return new_array(build.tile(graph(), x.value, with_rank(repeats, x.ndim)))
 
 
 @traced()
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     """`numpy.repeat`, with one count for all elements."""
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     counts = [
         as_size(repeats, "repeats") if other == axis + 1 else 1 for other in range(x.ndim + 1)
     ]
     tiled = build.tile(graph(), expand_dims(x, axis + 1).value, counts)
     shape = [size * count for size, count in zip(x.value.shape, counts[1:], strict=True)]
-    return _new(build.reshape(graph(), tiled, shape))
+    return new_array(build.reshape(graph(), tiled, shape))
 
 
 @traced()
 def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     """`numpy.roll`, along one axis or over the flattened array."""
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     size = x.value.shape[axis]
     moved = sym.clamp(sym.remainder(as_size(shift, "shift"), size), 0, size)
     tail = build.narrow(graph(), x.value, axis, size - moved, moved)
     head = build.narrow(graph(), x.value, axis, 0, size - moved)
     rolled = graph().add(ops.Concat(axis), tail, head)
-    return _new(build.reshape(graph(), rolled, as_tensor(a).value.shape))
+    return new_array(build.reshape(graph(), rolled, as_tensor(a).value.shape))
 
 
 @traced()
 def diff(a: Any, n: int = 1, axis: Any = -1) -> Tensor:
     """`numpy.diff`."""
-    x, axis = _along(a, axis)
+    x, axis = along(a, axis)
     for _ in range(as_axis(n)):
         later, earlier = (
             getitem(x, (*[slice(None)] * axis, s)) for s in (slice(1, None), slice(-1))
@@ -309,19 +309,23 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     x = as_tensor(array)
     flat = as_shape(ravel(broadcast_to(pad_width, (x.ndim, 2))))
     fill = converted(as_tensor(constant_values), x.dtype) if mode == "constant" else mode
-    return _new(build.pad(graph(), x.value, list(zip(flat[::2], flat[1::2], strict=True)), fill))
+    return new_array(
+        build.pad(graph(), x.value, list(zip(flat[::2], flat[1::2], strict=True)), fill)
+    )
 
 
 @traced()
 def triu(m: Any, k: Any = 0) -> Tensor:
     """`numpy.triu`."""
-    return _new(build.triangle(graph(), as_tensor(m).value, asarray(k, np.int64).value, upper=True))
+    return new_array(
+        build.triangle(graph(), as_tensor(m).value, asarray(k, np.int64).value, upper=True)
+    )
 
 
 @traced()
 def tril(m: Any, k: Any = 0) -> Tensor:
     """`numpy.tril`."""
-    return _new(
+    return new_array(
         build.triangle(graph(), as_tensor(m).value, asarray(k, np.int64).value, upper=False)
     )
 

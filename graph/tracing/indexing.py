@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import build, ops
+from .. import build, ops, selection
 from .. import symbolic as sym
 from ..contents import host_contents
 from ..ir import Value, constant
@@ -17,10 +17,10 @@ from .ufuncs import apply, converted
 
 
 class _MaskIndex(Tensor):
-    """Where a constant mask is true along one of its axes, which has `extent` elements."""
+    """Where a mask is true along one of its axes, which has `extent` elements."""
 
-    def __init__(self, positions: np.ndarray, extent: int) -> None:
-        super().__init__(Storage(constant(positions)))
+    def __init__(self, positions: Value, extent: Int) -> None:
+        super().__init__(Storage(positions))
         self.extent = extent
 
 
@@ -123,22 +123,20 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
 
 
 def _parts(item: Any) -> list[Any]:
-    """One item of an index as a list, in which a constant mask has become integer arrays."""
+    """One item of an index as a list, in which a mask has become integer arrays."""
     if item is None or item is ... or isinstance(item, slice):
         return [item]
     tensor = as_tensor(np.empty(0, np.int64) if isinstance(item, list) and not item else item)
     if tensor.dtype != bool:
         return [tensor]
-    if tensor.value.data is None or not tensor.ndim:
-        raise refusal(
-            "indexing by a traced mask gives a size that depends on data; "
-            "use np.where, or assign a scalar through the mask"
-        )
-    mask = tensor.value.data
-    return [
-        _MaskIndex(positions, size)
-        for positions, size in zip(mask.nonzero(), mask.shape, strict=True)
-    ]
+    mask = tensor.value
+    if not mask.rank:
+        raise refusal("expected a mask with at least one axis; use tl.cond or np.where")
+    if mask.data is None:
+        indices = selection.nonzero(graph(), mask)
+    else:
+        indices = list(map(constant, mask.data.nonzero()))
+    return list(map(_MaskIndex, indices, mask.shape))
 
 
 def _arranged(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tensor, int]:

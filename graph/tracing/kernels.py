@@ -1,185 +1,293 @@
-"""Calls of users' kernels during a trace, and the descriptors that their shape rules use."""
+"""Calls of users' Numba kernels during a trace."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, KernelError, ThunklineError
-from .. import ops
-from ..ops.views import require_sizes
-from ..shapes import TensorType, describe
+from ...errors import InputError
+from .. import symbolic as sym
+from ..formats import storage_format
+from ..ir import Value
+from ..ops.user import Body, CudaKernelCall, KernelCall, PortableKernelCall, Returned
+from ..shapes import TensorType
 from ..symbolic import Int, Shape
+from .declarations import (
+    Operands,
+    Outputs,
+    apply_rule,
+    as_operand,
+    descriptors_of,
+    ruled_size,
+    sizes_left,
+)
+from .descriptors import Descriptor, Tiling, desc
 from .recorder import graph, recorder, refusal
-from .tensor import Storage, Tensor, as_shape, as_tensor
+from .tensor import Storage, Tensor, as_size, as_tensor
+from .tree import Tree, unflatten
+
+__all__ = ["Descriptor", "KernelSpec"]
+
+Rule = Callable[..., Any]
+Names = Iterable[str | int]
+#: Asks the compiler what a function returns for arguments, each a string, None, or a type with
+#: whether it is written.
+ReturnsOf = Callable[[Any, Sequence[Any], str], tuple[Tree, tuple[Returned, ...]]]
 
 
-@dataclass(frozen=True, eq=False)
-class Descriptor:
-    """The shape and dtype of an array, without its data."""
-
-    shape: tuple[Any, ...]
-    dtype: np.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Any:
-        count = 1
-        for size in self.shape:
-            count = count * size
-        return count
-
-    def __repr__(self) -> str:
-        return describe(self.dtype, [None if isinstance(s, Tensor) else s for s in self.shape])
+def is_cuda(function: Any) -> bool:
+    return ".cuda." in type(function).__module__
 
 
-def desc(shape: Any, dtype: Any) -> Descriptor:
-    """A descriptor of `shape`, a size or a sequence of sizes, and `dtype`."""
-    try:
-        return Descriptor(
-            tuple(shape) if isinstance(shape, tuple | list) else (shape,), np.dtype(dtype)
-        )
-    except TypeError:
-        raise InputError(f"desc: expected a NumPy dtype, got {dtype!r}") from None
-
-
-def like(x: Any, dtype: Any = None) -> Descriptor:
-    """A descriptor with the shape of `x`, an array or descriptor, and its dtype unless given."""
-    x = x if hasattr(x, "dtype") else np.asarray(x)
-    return desc(tuple(x.shape), x.dtype if dtype is None else dtype)
-
-
+@dataclass(kw_only=True)
 class KernelSpec:
-    """A user's function, with what it declares of its outputs and of the arguments it updates."""
+    """A user's functions, with all that `tl.kernel` declares of them."""
 
-    def __init__(
-        self,
-        function: Any,
-        outputs: Callable[..., Any] | None,
-        inplace: Sequence[str | int],
-        launch: Callable[..., Any] | None,
-    ) -> None:
-        source = getattr(function, "py_func", function)
-        if not inspect.isfunction(source):
-            raise InputError(
-                f"kernel: expected a Python or @njit function, or a @cuda.jit one, got {function!r}"
-            )
-        self.function, self._rule = function, outputs
-        self.name = f"kernel {source.__name__}"
-        self.launch, self.is_cuda = launch, ".cuda." in type(function).__module__
-        if launch is not None and not (self.is_cuda and callable(launch)):
+    bodies: Sequence[Any]
+    returns_of: ReturnsOf
+    outputs: Rule | None = None
+    launch: Rule | None = None
+    tiling: Rule | None = None
+    workspace: Rule | None = None
+    inplace: Names = ()
+    zeroed: Names = ()
+    optional: Names = ()
+    constants: Mapping[Any, Any] = field(default_factory=dict)
+    formats: Mapping[Any, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        signatures = list(map(_signature, self.bodies))
+        self.name = f"kernel {getattr(self.bodies[0], 'py_func', self.bodies[0]).__name__}"
+        self.parameters = signatures[0].parameters
+        self.cpu = [body for body in self.bodies if not is_cuda(body)]
+        self.cuda = [body for body in self.bodies if is_cuda(body)]
+        if self.launch is not None and not (self.cuda and callable(self.launch)):
             raise InputError(
                 f"{self.name}: launch= takes a rule, and only for a @cuda.jit function"
             )
-        self.parameters = inspect.signature(source).parameters
-        names = list(self.parameters)
-        if any(p.kind > p.POSITIONAL_OR_KEYWORD for p in self.parameters.values()):
-            raise InputError(
-                f"{self.name}: expected plain parameters, got {inspect.signature(source)}"
-            )
-        if outputs is not None and not callable(outputs):
-            raise InputError(f"{self.name}: expected a function for outputs=, got {outputs!r}")
-        known: dict[Any, str] = dict(enumerate(names)) | {name: name for name in names}
-        if unknown := [item for item in inplace if item not in known]:
-            raise InputError(f"{self.name}: inplace= expected some of {names}, got {unknown}")
-        self._inplace = {known[item] for item in inplace}
+        for role in "outputs", "tiling", "workspace":
+            if (rule := getattr(self, role)) is not None and not callable(rule):
+                raise InputError(f"{self.name}: expected a function for {role}=, got {rule!r}")
+        if max(len(self.cpu), len(self.cuda)) > 1 and self.tiling is None:
+            raise InputError(f"{self.name}: several bodies need a tiling= rule to choose one")
+        for role in "constants", "formats":
+            if not isinstance(getattr(self, role), Mapping):
+                raise InputError(f"{self.name}: expected a dict by parameter for {role}=")
+        self._inplace, self._zeroed, self._optional = (
+            set(self._named(role)) for role in ("inplace", "zeroed", "optional")
+        )
+        self._constants = dict(zip(self._named("constants"), self.constants.values(), strict=True))
+        formats = map(storage_format, self.formats.values())
+        self._formats = dict(zip(self._named("formats"), formats, strict=True))
+
+    @property
+    def free_parameters(self) -> list[inspect.Parameter]:
+        return [p for name, p in self.parameters.items() if name not in self._constants]
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
-        items = [self._operand(item) for item in self._in_order(args, kwargs)]
+        items = list(map(as_operand, self._in_order(args, kwargs)))
         tensors = {id(item): item for item in items if isinstance(item, Tensor)}
-        positions = {key: position for position, key in enumerate(tensors)}
-        values = [tensor.value for tensor in tensors.values()]
-        with recorder().call(self.name, values):
-            declared = self._apply("outputs", self._rule, items) if self._rule else ()
-            types = self._types(declared)
-            self._check_count(len(items), len(types))
-            updated = self._updated(items)
-            fields = (
-                self.function,
-                tuple(positions[id(item)] if isinstance(item, Tensor) else item for item in items),
-                types,
-                tuple(positions[id(tensor)] for tensor in updated),
-            )
-            call = (
-                ops.CudaKernelCall(*fields, *self._configuration(items))
-                if self.is_cuda
-                else ops.KernelCall(*fields)
-            )
-            results = graph().add_node(call, *values).outputs
-            for tensor, version in zip(updated, results[len(types) :], strict=True):
-                tensor.write(version)
-        outputs = tuple(Tensor(Storage(value)) for value in results[: len(types)])
-        return outputs[0] if isinstance(declared, Descriptor) else outputs or None
+        with recorder().call(self.name, [tensor.value for tensor in tensors.values()]):
+            declared = apply_rule("outputs", self.outputs, items) if self.outputs else ()
+            descriptors = descriptors_of(declared, "outputs")
+            spaces = self._workspaces(items)
+            tiling = self._tiling(items)
+            launch = self._launch(items, tiling)
+            added = len(descriptors) + len(spaces) + (len(tiling.data) if tiling else 0)
+            items += map(as_operand, self._defaults(len(items), added + self._takes_block(0)))
 
-    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The arguments by position, with the defaults of those that are left out."""
-        items, named = list(args), dict(kwargs)
-        for name, parameter in list(self.parameters.items())[len(args) :]:
-            if name in named:
+            names = list(self.parameters)
+            formats = [self._formats.get(name) for name in names] + [None] * added
+            first, count = len(items), len(descriptors)
+            outputs = Outputs(descriptors, formats[first : first + count])
+            scratch = Outputs(spaces, formats[first + count :][: len(spaces)], "workspace")
+            if scratch.reports:
+                raise refusal(f"{self.name}: a workspace cannot have a size of tl.at_most")
+            bodies = [self._body(f, len(items), added, outputs.reports) for f in self.bodies]
+
+            operands = Operands()
+            arguments = tuple(
+                operands.add(item, storage, name in self._inplace)
+                for item, storage, name in zip(items, formats, names, strict=False)
+            )
+            filled = (*outputs.types, *scratch.types)
+            structure, returns = self._returns(operands, arguments, filled)
+            zeroed = self._positions_zeroed(names[first : first + len(filled)])
+            if any(body.takes_sizes for body in bodies):
+                zeroed += (len(filled),)
+            kind = PortableKernelCall if self.cpu and self.cuda else KernelCall
+            op = (kind if self.cpu else CudaKernelCall)(
+                title=self.name,
+                arguments=arguments,
+                updated=operands.updated,
+                outputs=filled + tuple(TensorType(r.dtype, ()) for r in returns if not r.is_left),
+                returns=returns,
+                reports=outputs.reports + sizes_left(returns),
+                zeroed=zeroed,
+                cleans=tiling.clean if tiling else 1,
+                is_needed=not descriptors,
+                cpu=tuple(body for body in bodies if not is_cuda(body.function)),
+                cuda=tuple(body for body in bodies if is_cuda(body.function)),
+                key=tiling.key if tiling else 0,
+                data=tuple(map(operands.add, tiling.data)) if tiling else (),
+                blocks=tiling.blocks if tiling else None,
+                launch=launch,
+            )
+            results = operands.call(op)
+            if returns:
+                return unflatten(structure, map(_as_returned, results.returned(), returns))
+            made = tuple(Tensor(Storage(value)) for value in outputs.values(results))
+        return made[0] if isinstance(declared, Descriptor) else made or None
+
+    def _named(self, role: str) -> list[str]:
+        names, given = list(self.parameters), list(getattr(self, role))
+        known: dict[Any, str] = dict(enumerate(names)) | {name: name for name in names}
+        if unknown := [item for item in given if item not in known]:
+            raise InputError(f"{self.name}: {role}= expected some of {names}, got {unknown}")
+        return [known[item] for item in given]
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The inputs by position, with the constant ones and those that the rules cannot lack."""
+        items, given, named = [], list(args), dict(kwargs)
+        supplied = {*self._constants, *self._optional, *named}
+        least = max(
+            *(_arity(rule) for rule in (self.outputs, self.workspace, self.tiling, self.launch)),
+            *(position + 1 for position, name in enumerate(self.parameters) if name in supplied),
+        )
+        for position, (name, parameter) in enumerate(self.parameters.items()):
+            if name in self._constants:
+                items.append(self._constants[name])
+            elif given:
+                items.append(given.pop(0))
+            elif name in named:
                 items.append(named.pop(name))
-            elif parameter.default is not parameter.empty and (named or self._rule is None):
+            elif name in self._optional:
+                items.append(None)
+            elif position < least and parameter.default is not parameter.empty:
                 items.append(parameter.default)
             else:
                 break
         if named:
-            raise refusal(
-                f"{self.name}: expected {list(self.parameters)}, got keywords {list(named)}"
+            names = [parameter.name for parameter in self.free_parameters]
+            raise refusal(f"{self.name}: expected {names}, got keywords {list(named)}")
+        return items + given
+
+    def _defaults(self, given: int, added: int) -> list[Any]:
+        missing = list(self.parameters.values())[given : len(self.parameters) - added]
+        return (
+            [p.default for p in missing] if all(p.default is not p.empty for p in missing) else []
+        )
+
+    def _takes_block(self, position: int) -> bool:
+        return self.tiling is not None and not is_cuda(self.bodies[position])
+
+    def _body(self, function: Any, given: int, added: int, reports: int) -> Body:
+        names = list(_signature(function).parameters)
+        spare = len(names) - given - added - self._takes_block(self.bodies.index(function))
+        can_return = not (is_cuda(function) or self.tiling)
+        if spare not in ({0} if not reports else {0, 1} if can_return else {1}):
+            more = ", then ".join(
+                ["its workspaces"] * bool(self.workspace)
+                + ["an array for the sizes"] * bool(reports and not can_return)
+                + ["the tiling data"] * bool(self.tiling)
+                + ["the block's number"] * bool(self.tiling and not is_cuda(function))
             )
-        return items
-
-    def _check_count(self, given: int, outputs: int) -> None:
-        if given + outputs != len(self.parameters):
             raise refusal(
-                f"{self.name} takes {len(self.parameters)} parameters {list(self.parameters)}, "
-                f"but got {given} arguments and {outputs} declared outputs"
+                f"{self.name} takes {len(names)} parameters {names}, but got {given} arguments and "
+                + (f"needs its outputs, then {more}" if more else f"{added} declared outputs")
             )
+        return Body(function, takes_sizes=bool(spare))
 
-    @staticmethod
-    def _operand(item: Any) -> Any:
-        return item if item is None or isinstance(item, str) else as_tensor(item)
+    def _workspaces(self, items: list[Any]) -> list[Descriptor]:
+        declared = apply_rule("workspace", self.workspace, items) if self.workspace else ()
+        return [
+            item if isinstance(item, Descriptor) else desc(item, np.uint8)
+            for item in (declared if isinstance(declared, tuple | list) else [declared])
+        ]
 
-    def _configuration(self, items: list[Any]) -> tuple[Shape, Shape, Int]:
-        launch = self.launch and self._apply("launch", self.launch, items)
+    def _tiling(self, items: list[Any]) -> Tiling | None:
+        """With numbers of the shape program, and tensors as its data."""
+        if self.tiling is None:
+            return None
+        given = apply_rule("tiling", self.tiling, items)
+        given = given if isinstance(given, Tiling) else Tiling(given)
+        key, count = as_size(given.key, "the tiling key"), max(len(self.cpu), len(self.cuda))
+        message = f"expected a tiling key from 0 to {count - 1}, got {{}}"
+        graph().require(sym.every(sym.at_most(0, key), sym.less(key, count)), message, key)
+        if {len(self.cpu), len(self.cuda)} - {0, 1, count}:
+            raise refusal(f"{self.name}: expected one body or {count} on each device")
+        data = given.data if isinstance(given.data, tuple | list) else [given.data]
+        tensors = list(map(as_tensor, data))
+        graph().require(int(not any(t.ndim for t in tensors)), "expected scalars as tiling data")
+        blocks, threads = (ruled_size(size, "tiling") for size in (given.blocks, given.threads))
+        clean = 1 - sym.equal(as_size(given.clean, "clean"), 0)
+        return Tiling(blocks, key, tensors, clean, threads)
+
+    def _launch(self, items: list[Any], tiling: Tiling | None) -> tuple[Shape, Shape, Int] | None:
+        if not self.cuda:
+            return None
+        if tiling and not self.launch:
+            return (tiling.blocks, 1, 1), (tiling.threads, 1, 1), 0
+        launch = self.launch and apply_rule("launch", self.launch, items)
         if not isinstance(launch, tuple | list) or len(launch) not in (2, 3):
             raise refusal(
-                f"{self.name}: expected kernel[grid, block](...), or a launch= rule that gives "
-                f"(grid, block[, shared_bytes]), got {launch!r}"
+                f"{self.name}: expected kernel[grid, block](...), tiling=, or a launch= rule "
+                f"that gives (grid, block[, shared_bytes]), got {launch!r}"
             )
-        grid, block, (shared, *_) = map(as_shape, (*launch, 0)[:3])
+        grid, block, (shared, *_) = (
+            [ruled_size(size, "launch") for size in desc(sizes, int).shape]
+            for sizes in (*launch, 0)[:3]
+        )
         graph().require(int(max(len(grid), len(block)) <= 3), "a grid or block has at most 3 sizes")
-        require_sizes(graph().require, (*grid, *block, shared))
         return (*grid, 1, 1, 1)[:3], (*block, 1, 1, 1)[:3], shared
 
-    def _apply(self, role: str, rule: Callable[..., Any], items: list[Any]) -> Any:
-        # A scalar is passed as it is, since an integer may decide a size.
-        seen = [like(item) if isinstance(item, Tensor) and item.ndim else item for item in items]
-        try:
-            return rule(*seen)
-        except ThunklineError:
-            raise
-        except Exception as error:
-            raise KernelError(f"{graph().place}: the {role}= rule raised {error!r}") from error
+    def _positions_zeroed(self, filled: list[str]) -> tuple[int, ...]:
+        if others := sorted(self._zeroed - set(filled)):
+            raise refusal(f"{self.name}: zeroed= expected outputs or workspaces, got {others}")
+        return tuple(position for position, name in enumerate(filled) if name in self._zeroed)
 
-    def _types(self, declared: Any) -> tuple[TensorType, ...]:
-        types = []
-        for item in declared if isinstance(declared, tuple | list) else [declared]:
-            if not isinstance(item, Descriptor):
-                raise refusal(f"{self.name}: outputs= must give tl.like or tl.desc, got {item!r}")
-            shape = as_shape(item.shape)
-            require_sizes(graph().require, shape)
-            types.append(TensorType(item.dtype, shape))
-        return tuple(types)
+    def _returns(
+        self, operands: Operands, arguments: Sequence[Any], filled: Sequence[TensorType]
+    ) -> tuple[Tree, tuple[Returned, ...]]:
+        if self.outputs or self.tiling or self.cuda:
+            return None, ()
+        passed = [
+            (operands.values[item].type, item in operands.updated)
+            if isinstance(item, int)
+            else item
+            for item in arguments
+        ]
+        passed += [(type_, True) for type_ in filled]
+        return self.returns_of(self.bodies[0], passed, graph().place)
 
-    def _updated(self, items: list[Any]) -> list[Tensor]:
-        pairs = zip(self.parameters, items, strict=False)
-        chosen = {id(i): i for name, i in pairs if name in self._inplace and isinstance(i, Tensor)}
-        for tensor in chosen.values():
-            tensor.check_writable()
-        return list(chosen.values())
+
+def _signature(function: Any) -> inspect.Signature:
+    source = getattr(function, "py_func", function)
+    if not inspect.isfunction(source):
+        raise InputError(
+            f"kernel: expected a Python or @njit function, or a @cuda.jit one, got {function!r}"
+        )
+    signature = inspect.signature(source)
+    if any(p.kind > p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values()):
+        raise InputError(f"kernel {source.__name__}: expected plain parameters, got {signature}")
+    return signature
+
+
+def _arity(rule: Rule | None) -> int:
+    """How many arguments a rule cannot do without."""
+    try:
+        parameters = inspect.signature(rule).parameters.values() if rule else ()
+    except ValueError:
+        return 0
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+
+
+def _as_returned(value: Value, item: Returned) -> Tensor:
+    """Numba hands a scalar to Python as a plain number."""
+    if item.is_left:
+        return Tensor(Storage(value))
+    return Tensor.of(value, is_number=value.dtype.kind != "c")

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,18 @@ def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
 
 
+@dataclass(eq=False)
+class Scope:
+    """The whole function, a branch or a loop's body. What is made in one ends with it."""
+
+    #: The storages of outer scopes that it has written, with what they held before.
+    overwritten: dict[Any, Value] = field(default_factory=dict)
+
+
 class Recorder:
     def __init__(self, captures: Captures, graph: Graph) -> None:
         self.graph = graph
+        self.scopes = [Scope()]
         self._captures = captures
         self._seen: Counter[Hashable] = Counter()
         self._depth = 0
@@ -64,6 +74,18 @@ class Recorder:
             yield
         finally:
             _active.reset(token)
+
+    @contextmanager
+    def scope(self) -> Iterator[Scope]:
+        """Outer arrays get their contents back afterwards, since the code may not have run."""
+        self.scopes.append(scope := Scope())
+        depth, self._depth = self._depth, 0
+        try:
+            yield scope
+        finally:
+            self._depth = depth
+            for storage, value in self.scopes.pop().overwritten.items():
+                storage.value = value
 
     @contextmanager
     def within_node(self) -> Iterator[None]:
@@ -101,7 +123,9 @@ def recorder() -> Recorder:
 
 
 def escaped() -> TraceError:
-    return refusal("a traced array was used outside its trace; return it or pass it instead")
+    return refusal(
+        "a traced array was used outside its trace, branch or loop; return it or pass it instead"
+    )
 
 
 def graph() -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..ir import Value, constant
 from ..layout import Layout
 from ..shapes import describe
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
-from .recorder import escaped, graph, recorder, refusal
+from .recorder import Scope, escaped, graph, recorder, refusal
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -35,6 +35,14 @@ class Storage:
     value: Value
     #: Why it cannot be written, if so.
     frozen: str = ""
+    #: Why its contents are no longer known, if so.
+    lost: str = ""
+    scope: Scope = field(default_factory=lambda: recorder().scopes[-1])
+
+    def replace(self, value: Value) -> None:
+        if (current := recorder().scopes[-1]) is not self.scope:
+            current.overwritten.setdefault(self, self.value)
+        self.value = value
 
 
 class Tensor:
@@ -51,7 +59,7 @@ class Tensor:
         self.storage, self.views = storage, views
         #: Scalars are immutable. Python numbers also take the dtype of the arrays they meet.
         self.is_scalar, self.is_number = is_scalar or is_number, is_number
-        self._recorder = recorder()
+        self._scope = self._versions_scope = recorder().scopes[-1]
         self._versions = [storage.value]
 
     @staticmethod
@@ -62,10 +70,15 @@ class Tensor:
     @property
     def value(self) -> Value:
         """The contents at this point of the program."""
-        if recorder() is not self._recorder:
+        scopes = recorder().scopes
+        if self._scope not in scopes:
             raise escaped()
-        if self._versions[0] is not self.storage.value:
+        if self.storage.lost:
+            raise refusal(self.storage.lost)
+        if self._versions[0] is not self.storage.value or self._versions_scope not in scopes:
             self._versions = [self.storage.value]
+        if len(self._versions) <= len(self.views):
+            self._versions_scope = scopes[-1]
         for view in self.views[len(self._versions) - 1 :]:
             self._versions.append(graph().add(view, self._versions[-1]))
         return self._versions[-1]
@@ -99,7 +112,7 @@ class Tensor:
                 new = graph().add(view.inverse, new)
             else:
                 new = build.reshape(graph(), new, parent.shape)
-        self.storage.value = new
+        self.storage.replace(new)
 
     @property
     def dtype(self) -> np.dtype:
@@ -137,6 +150,12 @@ class Tensor:
 
     def flatten(self) -> Tensor:
         return Tensor(Storage(self.reshape(-1).value))
+
+    def sort(self, axis: Any = -1) -> None:
+        self[...] = TRACED["sort"](self, axis)
+
+    def compress(self, condition: Any, axis: Any = None) -> Tensor:
+        return TRACED["compress"](condition, self, axis)
 
     def fill(self, value: Any) -> None:
         self[...] = value

@@ -10,6 +10,7 @@ import numpy as np
 from ...errors import ThunklineError, TraceError
 from ..ir import Graph
 from . import algebra as _algebra  # noqa: F401  (Importing it registers the traced functions.)
+from . import selection as _selection  # noqa: F401
 from .recorder import Captures, Recorder
 from .tensor import NUMBER_DTYPES, Storage, Tensor, as_tensor
 from .tree import Tree, flatten, unflatten
@@ -40,6 +41,8 @@ def trace(
         results: list[Any] = []
         result = flatten(returned, results)
         graph.outputs = [as_tensor(item).value for item in results]
+        if lost := next((tensor.storage.lost for tensor in inputs if tensor.storage.lost), ""):
+            raise TraceError(lost)
     graph.updates = {
         position: tensor.storage.value
         for position, tensor in enumerate(inputs)

@@ -138,3 +138,19 @@ def iota(simd: Any, device: Any) -> Body:
             simd.store(simd.cast("int64", index), args.out + index * WORD)
 
     return body
+
+
+def clean(simd: Any, device: Any) -> Body:
+    """Zeroes ranges. Only one in the caller's `out=` can be misaligned."""
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, ranges: Any) -> None:
+        thread, threads = block * lanes + lane, blocks * lanes
+        for number in range(args.count):
+            address, size = ranges[2 * number], ranges[2 * number + 1]
+            wide = size >> 4 if address & 15 == 0 else 0
+            for index in range(thread, wide, threads):
+                simd.store_wide(0, 0, address + 16 * index)
+            for offset in range(16 * wide + thread, size, threads):
+                simd.store(simd.cast("uint8", 0), address + offset)
+
+    return body

@@ -46,7 +46,8 @@ def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, i
     strict = tuple(map(stub.parameter_type, parameters))
     with _offline(capability):
         # Scalars lie in the argument table at their own width, whatever a signature declares.
-        return stub.compile_read_only(compile_, strict, stub.declared_types(kernel.py_func, strict))
+        relaxed, _ = stub.declared_types(kernel.py_func, strict)
+        return stub.compile_read_only(compile_, strict, relaxed)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def kinds(graph):
 
 
 def test_uploads_of_one_launch_fuse_and_the_rest_keep_their_kind(report):
-    mixed = report._schedule.mixed
+    mixed = report._schedule.orders[0].mixed
     copies = {node.kind: len(node.uploads) for node in mixed.nodes if node.touch is Touch.BOTH}
     assert copies == {"CopyFlowLaunch": 2, "MakeSureTensorAtDevice": 1, "CopyH2D": 1}
     assert "CopyFlowLaunch" in report.execute_graph(split=False)
@@ -38,7 +38,7 @@ def test_uploads_of_one_launch_fuse_and_the_rest_keep_their_kind(report):
 
 
 def test_the_split_makes_chains_of_four_that_serve_the_same_step(report):
-    nodes = report._schedule.split.nodes
+    nodes = report._schedule.orders[0].split.nodes
     chains = [nodes[i : i + 4] for i, node in enumerate(nodes) if node.kind.startswith("Calc")]
     assert sorted([node.kind for node in chain] for chain in chains) == [FLOW, SINGLE, SINGLE]
     for chain in chains:
@@ -50,9 +50,9 @@ def test_the_split_makes_chains_of_four_that_serve_the_same_step(report):
 
 
 def test_readers_and_frees_take_the_address_early_but_wait_for_the_launch(report):
-    nodes = report._schedule.split.nodes
+    nodes = report._schedule.orders[0].split.nodes
     launches = {node.inputs[0]: node for node in nodes if node.kind in (FLOW[-1], SINGLE[-1])}
-    assert "BuildRefTensor" in kinds(report._schedule.split)
+    assert "BuildRefTensor" in kinds(report._schedule.orders[0].split)
     for node in nodes:
         assert len({*node.inputs, *node.controls}) == len(node.inputs) + len(node.controls)
         if node.step or node.kind == "FreeMemory":
@@ -65,7 +65,7 @@ def test_readers_and_frees_take_the_address_early_but_wait_for_the_launch(report
 
 
 def test_the_pass_reports_a_change_is_timed_and_leaves_no_half_rewrite(report, monkeypatch):
-    graph = ExecuteGraph(report._schedule.mixed.nodes)
+    graph = ExecuteGraph(report._schedule.orders[0].mixed.nodes)
     before = graph.dump()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="unpack"):
         patch.setattr(copy_flows, "_SINGLE", ())

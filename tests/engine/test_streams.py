@@ -25,10 +25,19 @@ def instance():
     return tl.jit(across_devices, device="cuda")._bind((LARGE, LARGE), {})
 
 
+def order_of(instance):
+    [order] = instance.plan.schedule.orders
+    return order
+
+
+def bound(instance):
+    evaluate = instance.evaluator(instance.sections[0])
+    return evaluate, instance.sections[0].locator(evaluate)
+
+
 def fault_of(instance, steps=None, locate=None):
-    return find_fault(
-        steps or instance.plan.schedule.steps, instance.evaluate, locate or instance.locator()
-    )
+    evaluate, located = bound(instance)
+    return find_fault(steps or order_of(instance).steps, evaluate, locate or located)
 
 
 def without(steps, doomed):
@@ -42,7 +51,7 @@ def without(steps, doomed):
 
 
 def test_deleting_any_wait_is_found(instance):
-    schedule, evaluate = instance.plan.schedule, instance.evaluate
+    schedule, evaluate = order_of(instance), bound(instance)[0]
     assert fault_of(instance) is None
     waits = [step for step in schedule.flat_steps() if isinstance(step, Wait | Synchronize)]
     assert len(waits) > 10
@@ -55,13 +64,13 @@ def test_deleting_any_wait_is_found(instance):
 
 
 def test_bytes_reused_too_early_are_found(instance):
-    locate = instance.locator()
+    _, locate = bound(instance)
     assert "reuses bytes" in fault_of(instance, locate=lambda buffer: (locate(buffer)[0], 0))
 
 
 def test_a_read_before_its_write_is_found():
     instance = tl.jit(lambda x: np.exp(x).sum(), optimize=False)._bind((LARGE,), {})
-    assert "that no earlier step writes" in fault_of(instance, instance.plan.schedule.steps[::-1])
+    assert "that no earlier step writes" in fault_of(instance, order_of(instance).steps[::-1])
 
 
 def test_transfers_overlap_compute_and_implied_waits_are_dropped():
@@ -69,7 +78,7 @@ def test_transfers_overlap_compute_and_implied_waits_are_dropped():
         early = np.exp(a).sum(0)
         return early, (np.tanh(b) * early).sum(1)
 
-    [segment] = tl.jit(chain, device="cuda")._bind((LARGE, LARGE), {}).plan.schedule.segments
+    [segment] = order_of(tl.jit(chain, device="cuda")._bind((LARGE, LARGE), {})).segments
     compute = [step.name.split()[0] for step in segment.commands if step.stream is Stream.COMPUTE]
     # Each kernel waits for its own upload alone, and the end only for the last download.
     assert compute == ["record", "wait", "exp", "record", "wait", "tanh", "record", "wait"]

@@ -90,9 +90,9 @@ def test_a_generated_loop():
 
     x, y, out = floats(300, 1001), floats(300, 1), np.empty(1001, np.float32)
     instance = tl.jit(function, device="cuda")._bind((x, y), {})
-    [launch] = [step for step in instance.plan.schedule.flat_steps() if isinstance(step, Launch)]
+    [launch] = [step for step in instance.plan.schedule.listed_steps() if isinstance(step, Launch)]
     arrays = {(300, 1001): x, (300, 1): y, (): np.float32([0]), (1, 1001): out}
-    evaluate = instance.evaluate
+    evaluate = instance.evaluator()
     words = [
         arrays[tuple(map(evaluate, w.shape))] if isinstance(w, Slice) else evaluate(w)
         for w in launch.arguments

@@ -30,6 +30,19 @@ def scale(x, factor, count, flag, out):
         cuda.atomic.add(out, (0, 0), shared[0] + count)
 
 
+@tl.kernel(
+    outputs=lambda x, bias: tl.desc(tl.at_most(x.size), x.dtype),
+    optional="bias",
+    zeroed="out",
+    tiling=lambda x, bias: tl.Tiling(2, data=(x.size, 0.5)),
+)
+@cuda.jit
+def positives(x, bias, out, sizes, size, factor):
+    for i in range(cuda.grid(1), size, cuda.gridsize(1)):
+        if x[i] > 0:
+            out[cuda.atomic.add(sizes, 0, 1)] = x[i] * factor if bias is None else bias[i]
+
+
 def every_function(x, kind):
     total = tl.ops.gelu(x) + tl.ops.erf(x) + tl.ops.sigmoid(x) if kind == "f" else x
     for name in UFUNCS.keys() & FUNCTIONS.keys():
@@ -44,6 +57,7 @@ def everything(x, ids, factor):
     return (
         rows,
         moved,
+        positives(x[0]),
         [every_function(x.astype(d), np.dtype(d).kind) for d in ("f4", "f8", "i1", "u8")],
     )
 
@@ -56,7 +70,7 @@ def compile_all(capability):
     report = tl.jit(everything, device="cuda").explain(
         np.ones((2, 2), "f4"), np.ones(2, int), np.float32(1)
     )
-    launches = [step for step in report._schedule.flat_steps() if isinstance(step, Launch)]
+    launches = [step for step in report._schedule.listed_steps() if isinstance(step, Launch)]
     tables = {
         step.image.content: (
             step.image,

@@ -1,0 +1,185 @@
+"""What all calls of users' code share in a trace: operands, rules and declared outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ...errors import KernelError, ThunklineError
+from .. import build
+from .. import symbolic as sym
+from ..contents import integers, reported_sizes
+from ..formats import StorageFormat
+from ..ir import Value
+from ..ops.user import Collect, Returned, UserCall
+from ..shapes import TensorType
+from ..symbolic import SIZE_LIMIT, Int, Shape
+from .descriptors import AtMost, Descriptor, like
+from .recorder import graph, refusal
+from .tensor import Tensor, as_size, as_tensor
+
+
+def as_operand(item: Any) -> Any:
+    return item if item is None or isinstance(item, str) else as_tensor(item)
+
+
+def apply_rule(
+    role: str, rule: Callable[..., Any], items: Sequence[Any], named: Mapping[str, Any] = {}
+) -> Any:
+    def seen(item: Any) -> Any:
+        # A scalar is passed as it is, since an integer may decide a size.
+        return like(item) if isinstance(item, Tensor) and item.ndim else item
+
+    try:
+        return rule(*map(seen, items), **{name: seen(item) for name, item in named.items()})
+    except ThunklineError:
+        raise
+    except Exception as error:
+        raise KernelError(f"{graph().place}: the {role}= rule raised {error!r}") from error
+
+
+def ruled_size(item: Any, role: str) -> Int:
+    """A number that a rule gave, which must be fit to count with."""
+    if isinstance(item, int):
+        graph().require(int(item <= SIZE_LIMIT), f"the {role}= rule gave a size that overflows")
+    size = as_size(item, f"a size from {role}=")
+    fits = sym.every(sym.is_exact(size), sym.at_most(size, SIZE_LIMIT))
+    graph().require(fits, f"the {role}= rule gave a size that overflows")
+    graph().require(sym.at_most(0, size), "expected a size of at least 0, got {}", size)
+    return size
+
+
+def descriptors_of(declared: Any, role: str) -> list[Descriptor]:
+    items = list(declared) if isinstance(declared, tuple | list) else [declared]
+    for item in items:
+        if not isinstance(item, Descriptor):
+            raise refusal(f"{graph().place}: {role}= must give tl.like or tl.desc, got {item!r}")
+    return items
+
+
+class Operands:
+    """A call's arrays and numbers, each once."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._positions: dict[object, int] = {}
+        self._updated: dict[int, tuple[Tensor, StorageFormat | None]] = {}
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        return tuple(self._updated)
+
+    def add(self, item: Any, storage: StorageFormat | None = None, updated: bool = False) -> Any:
+        """The operand's position, or else the string or None that `item` is."""
+        if not isinstance(item, Tensor):
+            return item
+        if (id(item), storage) not in self._positions:
+            self._positions[id(item), storage] = len(self.values)
+            self.values.append(storage.store(graph(), item.value) if storage else item.value)
+        position = self._positions[id(item), storage]
+        if updated:
+            item.check_writable()
+            self._updated[position] = item, storage
+        return position
+
+    def call(self, op: UserCall) -> Results:
+        results = graph().add_node(op, *self.values).outputs
+        count = len(results) - len(self._updated)
+        for (tensor, storage), new in zip(self._updated.values(), results[count:], strict=True):
+            tensor.write(storage.load(graph(), new, tensor.value.shape) if storage else new)
+        return Results(op, results[:count])
+
+
+class Results:
+    def __init__(self, op: UserCall, values: Sequence[Value]) -> None:
+        self._op = op
+        self.filled, self._stored = values[: op.filled], values[op.filled : len(op.outputs)]
+        self.sizes = values[len(op.outputs)] if op.reports else None
+        self._summary = values[-1] if op.left else None
+
+    def returned(self) -> list[Value]:
+        """What the function returned. Arrays that it left are collected once their sizes are in."""
+        stored, left = iter(self._stored), iter(self._collected() if self._summary else ())
+        return [next(left if item.is_left else stored) for item in self._op.returns]
+
+    def _collected(self) -> Sequence[Value]:
+        assert self._summary is not None
+        sizes = iter(reported_sizes(graph(), self.sizes) if self.sizes else ())
+        types = tuple(
+            TensorType(item.dtype, tuple(next(sizes) for _ in range(item.rank)))
+            for item in self._op.returns
+            if item.is_left
+        )
+        return graph().add_node(Collect(types), self._summary).outputs
+
+
+def sizes_left(returns: Iterable[Returned]) -> int:
+    return sum(item.rank for item in returns if item.is_left)
+
+
+class Outputs:
+    """Declared arrays. The code gets each at its bound, and in its storage format."""
+
+    def __init__(
+        self,
+        declared: Sequence[Descriptor],
+        formats: Sequence[StorageFormat | None],
+        role: str = "outputs",
+    ) -> None:
+        self._declared, self._formats = declared, formats
+        sizes = [size for item in declared for size in item.shape]
+        if any(size is None for size in sizes):
+            raise refusal(f"{graph().place}: a size that is not known needs a bound: tl.at_most")
+        self._bounded = list(dict.fromkeys(size for size in sizes if isinstance(size, AtMost)))
+        self._shapes = [
+            tuple(ruled_size(s.bound if isinstance(s, AtMost) else s, role) for s in item.shape)
+            for item in declared
+        ]
+        self.types = tuple(
+            TensorType(item.dtype, storage.stored_shape(graph(), shape) if storage else shape)
+            for item, shape, storage in zip(declared, self._shapes, formats, strict=True)
+        )
+
+    @property
+    def reports(self) -> int:
+        return len(self._bounded)
+
+    def values(self, results: Results) -> list[Value]:
+        """The leading part of each array that the code has reported, in its logical shape."""
+        numbers = integers(graph(), results.sizes, "the sizes") if results.sizes else []
+        reported = dict(zip(self._bounded, numbers, strict=True))
+        values = []
+        for item, bound, storage, value in zip(
+            self._declared, self._shapes, self._formats, results.filled, strict=False
+        ):
+            shape = self._real_shape(item, bound, storage, reported)
+            whole = storage.load(graph(), value, bound) if storage else value
+            ranges = {axis: (0, 1, size) for axis, size in enumerate(shape)}
+            values.append(
+                whole if shape == bound else graph().add(build.region(bound, ranges), whole)  # type: ignore[arg-type]
+            )
+        return values
+
+    @staticmethod
+    def _real_shape(
+        item: Descriptor, bound: Shape, storage: StorageFormat | None, reported: dict[AtMost, Int]
+    ) -> Shape:
+        """A kernel counts as it sees the array: a blocked axis in blocks."""
+
+        def stored(shape: Shape) -> Shape:
+            return storage.stored_shape(graph(), shape) if storage else shape
+
+        limits = stored(bound)
+        real = list(limits)
+        for axis, size in enumerate(item.shape):
+            if isinstance(size, AtMost):
+                number = reported[size]
+                moved = stored((*bound[:axis], number, *bound[axis + 1 :]))
+                [position] = (i for i, limit in enumerate(limits) if moved[i] != limit)
+                inside = sym.every(sym.at_most(0, number), sym.at_most(number, limits[position]))
+                message = "it reported a size of {}, outside its bound of {}"
+                graph().require(inside, message, number, limits[position], error=KernelError)
+                real[position] = sym.clamp(number, 0, SIZE_LIMIT)
+        if storage is None or real == list(limits):
+            return tuple(real)
+        return storage.logical_shape(tuple(real), bound)

@@ -1,0 +1,135 @@
+"""Calls of Python callables and C functions during a trace."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ...errors import InputError, KernelError
+from .. import build
+from .. import symbolic as sym
+from ..ir import Value
+from ..ops.user import ForeignCall, PythonCall, Returned
+from ..shapes import TensorType
+from ..symbolic import Int
+from .declarations import (
+    Operands,
+    Outputs,
+    apply_rule,
+    as_operand,
+    descriptors_of,
+    ruled_size,
+    sizes_left,
+)
+from .descriptors import AtMost, Descriptor
+from .recorder import graph, recorder, refusal
+from .tensor import Storage, Tensor
+
+
+class HostSpec:
+    """A function for the host, with what it declares of its outputs and updated arguments."""
+
+    def __init__(
+        self,
+        function: Any,
+        name: str,
+        outputs: Callable[..., Any] | None,
+        inplace: Iterable[str | int],
+        is_foreign: bool,
+    ) -> None:
+        self.name = f"host task {name}"
+        self._function, self._rule, self._is_foreign = function, outputs, is_foreign
+        if outputs is not None and not callable(outputs):
+            raise InputError(f"{self.name}: expected a function for outputs=, got {outputs!r}")
+        try:
+            names = list(inspect.signature(function).parameters)
+        except (TypeError, ValueError):
+            names = []
+        self._inplace = set(inplace)
+        if unknown := [
+            item for item in self._inplace if isinstance(item, str) and item not in names
+        ]:
+            raise InputError(f"{self.name}: inplace= expected some of {names}, got {unknown}")
+        for pair in enumerate(names):
+            if not self._inplace.isdisjoint(pair):
+                self._inplace.update(pair)
+
+    def record(self, *args: Any, **kwargs: Any) -> Any:
+        items = list(map(as_operand, args))
+        named = {name: as_operand(item) for name, item in kwargs.items()}
+        given: dict[Any, Any] = dict(enumerate(items)) | named
+        values = [item.value for item in given.values() if isinstance(item, Tensor)]
+        with recorder().call(self.name, values):
+            declared = apply_rule("outputs", self._rule, items, named) if self._rule else ()
+            descriptors = descriptors_of(declared, "outputs")
+            operands = Operands()
+            arguments = tuple(
+                operands.add(item, updated=key in self._inplace) for key, item in given.items()
+            )
+            fields: dict[str, Any] = {
+                "title": self.name,
+                "function": self._function,
+                "arguments": arguments,
+                "updated": operands.updated,
+                "is_needed": not descriptors,
+            }
+            if self._is_foreign:
+                results = self._call_c(operands, fields, descriptors)
+            else:
+                fields["keywords"] = tuple(named)
+                results = _call_python(operands, fields, descriptors, declared)
+        made = tuple(Tensor(Storage(value)) for value in results)
+        return made[0] if isinstance(declared, Descriptor) else made or None
+
+    def _call_c(
+        self, operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor]
+    ) -> list[Value]:
+        if any(isinstance(item, str) for item in fields["arguments"]):
+            raise refusal(f"{self.name}: expected arrays, numbers and None, got a string")
+        outputs = Outputs(descriptors, [None] * len(descriptors))
+        zeroed = (len(descriptors),) * bool(outputs.reports)
+        op = ForeignCall(outputs=outputs.types, reports=outputs.reports, zeroed=zeroed, **fields)
+        return outputs.values(operands.call(op))
+
+
+def _call_python(
+    operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: Any
+) -> list[Value]:
+    returns = tuple(
+        Returned(
+            item.dtype,
+            item.ndim,
+            is_left=any(size is None or isinstance(size, AtMost) for size in item.shape),
+            path=() if isinstance(declared, Descriptor) else (position,),
+        )
+        for position, item in enumerate(descriptors)
+    )
+    stored = tuple(
+        TensorType(item.dtype, tuple(ruled_size(size, "outputs") for size in item.shape))
+        for item, returned in zip(descriptors, returns, strict=True)
+        if not returned.is_left
+    )
+    op = PythonCall(outputs=stored, returns=returns, reports=sizes_left(returns), **fields)
+    shared: dict[AtMost, Int] = {}
+
+    def checked(size: Any, real: Int) -> Int:
+        if size is None:
+            return real
+        if isinstance(size, AtMost):
+            bound = ruled_size(size.bound, "outputs")
+            message = "it returned a size of {}, above its bound of {}"
+            graph().require(sym.at_most(real, bound), message, real, bound, error=KernelError)
+        expected = (
+            shared.setdefault(size, real)
+            if isinstance(size, AtMost)
+            else ruled_size(size, "outputs")
+        )
+        message = "expected it to return a size of {}, got {}"
+        graph().require(sym.equal(real, expected), message, expected, real, error=KernelError)
+        return expected
+
+    return [
+        build.reshape(graph(), value, list(map(checked, item.shape, value.shape)))
+        for item, value in zip(descriptors, operands.call(op).returned(), strict=True)
+    ]
