@@ -155,7 +155,7 @@ def _linker() -> llvm.LLJIT:
 def _link(routine: Routine, entry: ObjectCode) -> tuple[int, Any]:
     linker, symbol = _linker(), _symbol(routine)
     if not all(map(llvm.address_of_symbol, entry.externals)):
-        kernel_module("compiling").register_numba_symbols()
+        kernel_module("compiling").register_numba_symbols(entry.externals)
     library = llvm.JITLibraryBuilder().add_object_img(entry.code).add_current_process()
     for name in entry.externals:
         if address := llvm.address_of_symbol(name):

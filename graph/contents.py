@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, UnsupportedError
-from .ir import Graph, Node, Op, Value
+from .ir import CPU, Graph, Node, Op, Value
 from .shapes import Require, Shapes, TensorType
 from .symbolic import Int, Late, is_late
 
@@ -162,12 +162,15 @@ def _leaf_contents(
     if position is None:  # It is the state of a loop.
         return None
     source = graph.inputs[position]
-    if source.example is None:
+    if source.device != CPU:
+        return None
+    if source.example is None and reach is _Reach.INPUTS:
         raise needs_value(source.name)
+    example = np.zeros(shape) if source.example is None else source.example
     shapes = graph.shapes if reach is _Reach.INPUTS else Shapes()
-    elements = enumerate(np.asarray(source.example, value.dtype).flat)
+    elements = enumerate(np.asarray(example, value.dtype).flat)
     return object_array((shapes.read(position, *element) for element in elements), shape)
 
 
 def needs_value(name: str) -> InputError:
-    return InputError(f'input "{name}" decides a size or a branch: expected its value on the host')
+    return InputError(f'input "{name}" decides a size or a branch: expected its value')

@@ -126,8 +126,10 @@ class Graph:
     def results(self) -> list[Value]:
         return [*self.outputs, *self.updates.values()]
 
-    def add_input(self, name: str, dtype: np.dtype, shape: Shape, example: Any = None) -> Value:
-        self.inputs.append(Input(name, Value(dtype, shape), example))
+    def add_input(
+        self, name: str, dtype: np.dtype, shape: Shape, example: Any = None, device: str = CPU
+    ) -> Value:
+        self.inputs.append(Input(name, Value(dtype, shape), example, device))
         return self.inputs[-1].value
 
     def add(self, op: Op, *inputs: Value) -> Value:

@@ -7,7 +7,7 @@ Numba only types and lowers, and LLVM runs once per entry point, which takes a t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -128,6 +128,8 @@ def in_process(function: Callable[..., Any]) -> Any:
     return numba.cfunc(types.int64(*_words(function)))(function)
 
 
-def register_numba_symbols() -> None:
+def register_numba_symbols(needed: Iterable[str]) -> None:
     """Tells LLVM the addresses of Numba's C helpers, which users' kernels may call."""
     rtsys.initialize(cpu_target.target_context)
+    if not all(map(llvm.address_of_symbol, needed)):
+        numba.get_num_threads()  # This loads the threading layer, which `prange` calls.

@@ -28,13 +28,11 @@ from .memory import call, row, words
 from .patching import REGISTERS, holds, patch
 from .pool import log_event, nanoseconds, run_in_parallel
 
-# Reading the clock costs as much as a few small tasks, so it is read once per this many cycles.
-_WORK_PER_CLOCK = 1 << 19
 _POLL_NANOSECONDS = 50_000_000
-# Estimates of work can be far too low. So in a loop the clock is read on every trip, and then
-# less and less often while it shows that the trips are quick.
-_QUICK_NANOSECONDS = 100_000
-_LEAST_TRIP_WORK = _WORK_PER_CLOCK >> 7
+# Reading the clock costs as much as a few small tasks, so it is read once per so many cycles of
+# work. Estimates of work can be far too low, so that stride grows only while tasks prove quick.
+_LEAST_STRIDE, _MOST_STRIDE = 1 << 10, 1 << 18
+_QUICK_NANOSECONDS = 1_000_000
 _EVENT = EVENT.itemsize
 
 
@@ -43,7 +41,7 @@ def replay(frame_at: int) -> Any:
     frame = row(FRAME, frame_at, 0)
     instance = row(INSTANCE, frame.instance, 0)
     pool, last = row(RUNTIME, frame.runtime, 0).pool, row(PLAN, instance.plan, 0).section_count - 1
-    work, trip_work, began, read = 0, _WORK_PER_CLOCK, 0, 0
+    work, stride, began, read = 0, _LEAST_STRIDE, 0, 0
     while True:
         state = row(SECTION_STATE, instance.sections, frame.section)
         if frame.position == UNOPENED:
@@ -52,13 +50,13 @@ def replay(frame_at: int) -> Any:
                 return status
         for position in range(frame.position, state.task_count):
             frame.position = position
-            if work >= _WORK_PER_CLOCK:
+            if work >= stride:
                 work, now = 0, nanoseconds()
                 began = began or now
                 if now - began > _POLL_NANOSECONDS:
                     return Status.POLL.value
                 is_quick, read = now - read < _QUICK_NANOSECONDS, now
-                trip_work = max(trip_work >> 1, _LEAST_TRIP_WORK) if is_quick else _WORK_PER_CLOCK
+                stride = min(4 * stride, _MOST_STRIDE) if is_quick else _LEAST_STRIDE
             task = row(TASK, state.tasks, position)
             if task.kind > frame.native:
                 return Status.NEED_PYTHON.value
@@ -77,7 +75,6 @@ def replay(frame_at: int) -> Any:
             work += task.work
         if frame.section == last:
             return Status.DONE.value
-        work += trip_work if instance.successor <= frame.section else 0
         frame.section, frame.position = instance.successor, UNOPENED
 
 

@@ -91,6 +91,7 @@ class UserImage(Image):
     def simulation(self, simulator: Any) -> Any:
         def argument(parameter: Any, read: Callable[..., Any]) -> Callable[[], Any]:
             if parameter is None:
+                read(np.int64)
                 return lambda: None
             if parameter.is_scalar:
                 return functools.partial(np.dtype(parameter.dtype).type, read(parameter.dtype))

@@ -250,11 +250,11 @@ def _parameters(passing: Passing, place: str) -> list[Word | ByValue]:
     words: list[Word | ByValue] = []
     for position in passing.passed:
         x = passing.slices[position] if isinstance(position, int) else None
-        if x is None or (passing.parameters[position].is_scalar and x.dtype.kind == "c"):
-            if position is None:  # Numba gives it no parameter.
-                continue
+        if position is None:
+            words.append(0)
+        elif x is None or (passing.parameters[position].is_scalar and x.dtype.kind == "c"):
             raise KernelError(f"{place}: expected arrays, real numbers and None as arguments")
-        if passing.parameters[position].is_scalar:
+        elif passing.parameters[position].is_scalar:
             words.append(ByValue(x))
         else:
             words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]

@@ -180,6 +180,6 @@ class Outputs:
                 message = "it reported a size of {}, outside its bound of {}"
                 graph().require(inside, message, number, limits[position], error=KernelError)
                 real[position] = sym.clamp(number, 0, SIZE_LIMIT)
-        if storage is None or real == list(limits):
-            return tuple(real)
-        return storage.logical_shape(tuple(real), bound)
+        if real == list(limits):
+            return bound
+        return storage.logical_shape(tuple(real), bound) if storage else tuple(real)

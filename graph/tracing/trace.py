@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ThunklineError, TraceError
-from ..ir import Graph
+from ..ir import CPU, Graph
 from . import algebra as _algebra  # noqa: F401  (Importing it registers the traced functions.)
 from . import selection as _selection  # noqa: F401
 from .recorder import Captures, Recorder
@@ -58,7 +58,8 @@ def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:
         return Tensor.of(graph.add_input(name, NUMBER_DTYPES[type(leaf)], (), leaf), is_number=True)
     shape = tuple(map(graph.shapes.new_size, leaf.shape))
     example = leaf if isinstance(leaf, np.ndarray) else None
-    return Tensor(Storage(graph.add_input(name, np.dtype(leaf.dtype.name), shape, example)))
+    dtype, device = np.dtype(leaf.dtype.name), getattr(leaf, "device", CPU)
+    return Tensor(Storage(graph.add_input(name, dtype, shape, example, device)))
 
 
 def _failure(function: Callable[..., Any], error: Exception) -> ThunklineError:

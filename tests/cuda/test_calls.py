@@ -296,7 +296,7 @@ def test_a_constant_is_uploaded_once(simulator):
         ("cuMemAlloc", 2),
         ("cuMemHostAlloc", 2),
         ("cuLaunchKernel", 701),
-        ("cuGraphInstantiateWithFlags", 2),
+        ("cuGraphInstantiateWithFlags", 1),
         ("cuGraphLaunch", 1),
     ],
 )
@@ -306,7 +306,7 @@ def test_a_failure_that_is_not_sticky_is_an_error_and_the_next_call_is_right(
     executable = tl.jit(lambda x: np.exp(x).sum(0), device="cuda")
     executable(X)
     large = floats(3, 9000)[:, :40] if function.startswith(("cuL", "cuG")) else floats(9000, 2)
-    simulator.injected[function] = [status] * (5 if function.startswith("cuGraphI") else 1)
+    simulator.injected[function] = [status]
     with raises(f"cannot give|\\({status}\\)"):
         executable(large)
     assert_same(executable(large), np.exp(large).sum(0), 1e-4)

@@ -95,7 +95,8 @@ def test_workspaces_lie_in_the_arena_and_share_one_clean_task_with_outputs(optio
         zeroed=["out", "sums", "flags"],
     )
     def accumulate(x, out, sums, flags):
-        assert sums.ctypes.data % 64 == 0 and flags.size == x.size + 3
+        if sums.ctypes.data % 64 or flags.size != x.size + 3:
+            raise ValueError
         sums[1] += x
         out += sums[0] + sums[1] + flags.max()
 
@@ -284,6 +285,23 @@ def test_an_njit_function_that_returns_arrays_and_scalars_works_unchanged(option
 def test_prange_works_unchanged():
     out, total = tl.kernel(squares)(X)
     assert_same((out, total), squares(X), 1e-6)
+
+
+def test_a_parallel_kernel_loads_from_the_cache():
+    script = """
+        import numba, numpy as np, thunkline as tl
+
+        @tl.kernel
+        @numba.njit(parallel=True)
+        def total(x):
+            result = 0.0
+            for i in numba.prange(x.size):
+                result += x[i]
+            return result
+
+        print(total(np.ones(5)))
+    """
+    assert [run_python(script) for _ in ("cold", "warm")] == ["5.0"] * 2
 
 
 def test_returned_arrays_are_released_even_if_the_call_fails():

@@ -258,7 +258,7 @@ def test_an_undeclared_write_is_an_error(writer):
         ),
         (lambda: tl.kernel(plain, outputs=lambda x, f: x.shape[3])(X, 1), "rule raised IndexError"),
         (lambda: tl.kernel(lambda x: x.nothing)(X), "Numba cannot compile it"),
-        (lambda: tl.kernel(lambda x: x * 2)(X), "it returns array"),
+        (lambda: tl.kernel(lambda x: [x.size])(X), "it returns list"),
         (lambda: tl.kernel(total)(i64([1])), "expected arguments"),
         (lambda: shift(X.astype(np.float16)), "no cpu kernel .* takes float16"),
         (lambda: shift(X, size=2), r"shift\(x, amount\): .* keyword argument 'size'"),

@@ -1,0 +1,76 @@
+"""Each example runs as a script, and agrees with a reference."""
+
+import runpy
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import thunkline as tl
+from support import assert_same, floats, models
+from support.graphs import peer_session
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        path = Path(__file__).parents[1] / "examples" / f"{name}.py"
+        monkeypatch.setattr(sys, "argv", [str(item) for item in (path, *arguments)])
+        return runpy.run_path(path, run_name="__main__"), capsys.readouterr().out
+
+    return run
+
+
+def test_conjugate_gradient(run):
+    names, printed = run("conjugate_gradient")
+    assert len(printed.splitlines()) == 3
+    b, line = floats(6, 6, dtype=float), 2 * np.eye(6) - np.eye(6, k=1) - np.eye(6, k=-1)
+    matrix = np.kron(line, np.eye(6)) + np.kron(np.eye(6), line)
+    x, steps = names["solve"](b, 1e-12, 100)
+    assert_same(x, np.linalg.solve(matrix, b.ravel()).reshape(6, 6), 1e-9)
+    assert (steps <= 36, names["solve"](b, 1e-12, 3)[1]) == (True, 3)
+
+
+def test_streaming_vad(run, tmp_path):
+    audio = np.int16(floats(512 * 6) * 3000 + 9000 * np.sin(np.arange(512 * 6) / 9))
+    with wave.open(str(tmp_path / "audio.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(audio.tobytes())
+    names, printed = run("streaming_vad", models.silero(), tmp_path / "audio.wav")
+    assert printed.endswith(" of 6 chunks\n")
+
+    # The reference filters the whole stream at once.
+    filtered, pole = np.zeros(64 + audio.size, "f4"), 1 / (1 + 2 * np.pi * 100 / 16_000)
+    for i, change in enumerate(np.diff(audio / 32768, prepend=0), 64):
+        filtered[i] = pole * (filtered[i - 1] + change)
+    listen, peer = names["listener"](models.silero()), peer_session(models.silero())
+    state = np.zeros((2, 1, 128), "f4")
+    for start in range(0, audio.size, 512):
+        window = filtered[None, start : start + 576]
+        expected, state = peer.run(None, {"input": window, "state": state, "sr": np.array(16_000)})
+        assert listen(audio[start : start + 512]) == pytest.approx(expected.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_histogram(run, device):
+    names, printed = run("histogram", device)
+    x = np.random.default_rng(0).standard_normal(5000)
+    counts = [int(line.split()[0]) for line in printed.splitlines()]
+    assert counts == np.histogram(x, 12, (-3, 3))[0].tolist()
+    histogram = tl.jit(names["histogram"], device=device, debug=True)
+    for size in 0, 1500, 1500:
+        assert_same(histogram(x[:size], -1.0, 2.0, 5), np.histogram(x[:size], 5, (-1, 2))[0])
+
+
+def test_detections(run):
+    names, printed = run("detections")
+    assert [line for line in printed.splitlines() if "found" in line] == [
+        f"{count} found" for count in (3, 0, 1)
+    ]
+    found = names["detect"](names["scene"](4, seed=1), 0.5, 0.45)
+    assert sorted(found["classes"]) == [0, 1, 2, 3]
+    assert (np.diff(found["scores"]) <= 0).all()
+    centres = (found["boxes"][:, 0] + found["boxes"][:, 2]) / 2
+    np.testing.assert_allclose(centres, 100 + 150 * found["classes"], atol=8)
