@@ -56,7 +56,7 @@ def test_a_c_function_gets_shapes_and_dtypes_and_may_report_sizes(library, optio
     for start in None, 1.5:
         expected = np.float64(X).sum(0) + (start or 0)
         assert_same(executable(X, start), expected[expected > 0] * 2)
-    with pytest.raises(KernelError, match="positive_row_sums at .* failed with status -7"):
+    with pytest.raises(KernelError, match=r"positive_row_sums at .* failed with status -7"):
         sums(X[0], None)
     sums(X, None)
     monkeypatch.setattr(tl.engine.frames.Frame, "finish", None)  # It needs no Python.
@@ -65,7 +65,7 @@ def test_a_c_function_gets_shapes_and_dtypes_and_may_report_sizes(library, optio
 
 def test_debug_mode_names_a_c_function_that_overruns(library):
     overrun = tl.host_task(library, "overrun", outputs=lambda x: tl.desc(x.size, np.uint8))
-    with pytest.raises(KernelError, match="overrun at .* wrote past the end of its output 0"):
+    with pytest.raises(KernelError, match=r"overrun at .* wrote past the end of its output 0"):
         tl.jit(lambda x: overrun(x), debug=True)(X)
 
 

@@ -107,7 +107,7 @@ def test_guard_bytes_work_on_a_gpu():
     def overrun(x, out):
         as_strided(out._ary, (out.size + 1,))[:] = 0
 
-    with pytest.raises(KernelError, match="kernel overrun at .* wrote past the end"):
+    with pytest.raises(KernelError, match=r"kernel overrun at .* wrote past the end"):
         tl.jit(lambda x: overrun(x), debug=True)(X[0])
 
 
@@ -118,5 +118,5 @@ def test_debug_mode_checks_indices_and_poisons_what_is_not_written():
 
     executable = tl.jit(lambda x, index: write(x, index), debug=True)
     assert_same(executable(X[0], 1), f32([np.nan, 0, np.nan, np.nan]))
-    with pytest.raises(KernelError, match="kernel write at .* raised IndexError"):
+    with pytest.raises(KernelError, match=r"kernel write at .* raised IndexError"):
         executable(X[0], 4)

@@ -1,4 +1,4 @@
-"""`cond`, `while_loop` and `repeat`. Outside a trace they are Python's own, and so the reference."""
+"""`cond`, `while_loop` and `repeat`. Outside a trace they are plain Python: the reference."""
 
 import signal
 import threading
