@@ -82,7 +82,7 @@ def _bias(call: Call, shape: sym.Shape, past: Int, dtype: np.dtype) -> tuple[Ter
         is_additive = mask.dtype != bool
         mask = mask.cast(dtype) if is_additive else mask
         # Since opset 24 a mask may stop short, which hides the keys beyond it.
-        if call.opset >= 24 and graph.shapes.guard(sym.less(mask.shape[-1], total)):
+        if call.opset >= 24:
             mask = mask.pad(-1, 0, total - mask.shape[-1], -math.inf if is_additive else False)
         require_broadcast_to(graph.require, mask.shape, shape)
         if is_additive:

@@ -22,6 +22,14 @@ from .reader import SourceGraph, SourceNode
 _REQUIRED: Any = object()
 
 
+class Tensors(Value):
+    """An ONNX sequence. It has a name in a scope, but never becomes part of a graph."""
+
+    def __init__(self, items: Sequence[Value]) -> None:
+        super().__init__(np.dtype(object), (len(items),))
+        self.items = tuple(items)
+
+
 @dataclass(frozen=True)
 class Call:
     """One node, as its converter sees it."""
@@ -43,7 +51,15 @@ class Call:
 
     def optional(self, position: int) -> Value | None:
         names = self.node.inputs
-        return self.scope[names[position]] if position < len(names) and names[position] else None
+        value = self.scope[names[position]] if position < len(names) and names[position] else None
+        if isinstance(value, Tensors):
+            raise self.unsupported(f"a sequence as input {position}")
+        return value
+
+    def sequence(self, position: int) -> list[Value]:
+        if not isinstance(value := self.scope[self.node.inputs[position]], Tensors):
+            raise ModelError(f"{self.node.place}: expected a sequence as input {position}")
+        return list(value.items)
 
     def term(self, position: int) -> Term:
         return Term(self.graph, self[position])
@@ -186,7 +202,11 @@ def convert_graph(
         if any(node.outputs[len(values) :]):
             raise UnsupportedError(f"{node.place}: no kernel for more than {len(values)} outputs")
         scope.update({n: v for n, v in zip(node.outputs, values, strict=False) if n and v})
-    return _look_up(scope, source.outputs, "the graph's outputs")
+    outputs = _look_up(scope, source.outputs, "the graph's outputs")
+    for name, value in zip(source.outputs, outputs, strict=True):
+        if isinstance(value, Tensors):
+            raise UnsupportedError(f'output "{name}": expected a tensor, got a sequence')
+    return outputs
 
 
 def _look_up(scope: ChainMap[str, Value], names: Sequence[str], place: str) -> list[Value]:

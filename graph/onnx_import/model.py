@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     recurrent,
     sampling,
     selection,
+    sequences,
     signals,
     softmax,
     spatial,

@@ -98,15 +98,15 @@ def code_of(dtype: np.dtype) -> int:
     return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
 
 
-def read_tensor(tensor: Any, folder: Path | None) -> np.ndarray:
-    """`folder` is the model's, if it came from a file."""
+def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
+    """`model` is the model's path, if it came from a file."""
     place, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     dtype = dtype_of(tensor.data_type, place)
     try:
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
         if tensor.data_location == tensor.EXTERNAL:
-            flat = _read_external(tensor, dtype, folder, place)
+            flat = _read_external(tensor, dtype, model, place)
         elif tensor.HasField("raw_data"):
             flat = np.frombuffer(tensor.raw_data, dtype)
         else:
@@ -120,8 +120,8 @@ def read_tensor(tensor: Any, folder: Path | None) -> np.ndarray:
         ) from error
 
 
-def read_sparse_tensor(sparse: Any, folder: Path | None) -> np.ndarray:
-    values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
+    values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         # An index is a position in the flattened tensor, or a row of coordinates.
@@ -133,13 +133,15 @@ def read_sparse_tensor(sparse: Any, folder: Path | None) -> np.ndarray:
     return dense
 
 
-def _read_external(tensor: Any, dtype: np.dtype, folder: Path | None, place: str) -> np.ndarray:
-    if folder is None:
+def _read_external(tensor: Any, dtype: np.dtype, model: Path | None, place: str) -> np.ndarray:
+    if model is None:
         raise ModelError(f"{place}: its data is in another file, so load the model by its path")
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()) or not path.is_file():
+    path = (model.parent / location).resolve()
+    # In Hugging Face's cache, the model and its data are both links into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    if not any(map(path.is_relative_to, folders)) or not path.is_file():
         raise ModelError(f"{place}: expected a file in the model's folder, got {location!r}")
     offset, count = int(fields.get("offset", 0)), math.prod(tensor.dims)
     try:

@@ -48,6 +48,20 @@ class SourceNode:
     #: What its converter keeps from one variant to the next.
     memory: dict[Any, Any] = field(default_factory=dict)
 
+    def reads(self) -> list[str]:
+        """Its inputs, and the names from outside that its subgraphs use."""
+        names = list(self.inputs)
+        for graph in self.attributes.values():
+            if isinstance(graph, SourceGraph):
+                own = {
+                    *graph.inputs,
+                    *graph.constants,
+                    *(n for x in graph.nodes for n in x.outputs),
+                }
+                used = (*(name for node in graph.nodes for name in node.reads()), *graph.outputs)
+                names += (name for name in used if name not in own)
+        return list(filter(None, names))
+
 
 @dataclass(frozen=True)
 class SourceGraph:
@@ -95,8 +109,8 @@ def read_model(source: Any, converted: Container[str]) -> SourceModel:
     name = os.fsdecode(source) if is_path else "the model"
     proto = parse_model(source, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
-    folder, versions = Path(name).parent if is_path else None, _versions(proto)
-    graph = Reader(folder, converted, functions, versions).graph(proto.graph)
+    path, versions = Path(name) if is_path else None, _versions(proto)
+    graph = Reader(path, converted, functions, versions).graph(proto.graph)
     inputs = (info for info in proto.graph.input if info.name not in graph.constants)
     return SourceModel(
         name,
@@ -121,7 +135,8 @@ def _read_port(info: Any, is_input: bool) -> Port:
 class Reader:
     """Reads the nodes of the model, or those of one call of a function."""
 
-    folder: Path | None
+    #: The model's, if it came from a file.
+    path: Path | None
     converted: Container[str]
     #: By operator and overload.
     functions: Mapping[tuple[str, str], Any]
@@ -133,11 +148,11 @@ class Reader:
     callers: tuple[tuple[str, str], ...] = ()
 
     def graph(self, graph: Any) -> SourceGraph:
-        constants = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
+        constants = {tensor.name: read_tensor(tensor, self.path) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
-            constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.path)
         return SourceGraph(
-            tuple(map(self._node, graph.node)),
+            _in_order(list(map(self._node, graph.node))),
             constants,
             tuple(info.name for info in graph.input if info.name not in constants),
             tuple(info.name for info in graph.output),
@@ -195,15 +210,31 @@ class Reader:
             case attribute.GRAPH:
                 return self.graph(attribute.g)
             case attribute.TENSOR:
-                return read_tensor(attribute.t, self.folder)
+                return read_tensor(attribute.t, self.path)
             case attribute.SPARSE_TENSOR:
-                return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+                return read_sparse_tensor(attribute.sparse_tensor, self.path)
             case attribute.STRING:
                 return attribute.s.decode(errors="replace")
             case attribute.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
         plain = {attribute.INT: attribute.i, attribute.FLOAT: attribute.f}
         return plain.get(attribute.type, [*attribute.ints, *attribute.floats])
+
+
+def _in_order(nodes: list[SourceNode]) -> tuple[SourceNode, ...]:
+    """Some converters append nodes that others read. Those move up; the rest keep their order."""
+    makers = {name: i for i in reversed(range(len(nodes))) for name in nodes[i].outputs}
+    ordered, seen = [], set()
+    for first in range(len(nodes)):
+        stack = [] if first in seen else [first]
+        while stack:
+            seen.add(current := stack[-1])
+            needed = (makers.get(name, current) for name in nodes[current].reads())
+            if (maker := next((i for i in needed if i not in seen), None)) is None:
+                ordered.append(nodes[stack.pop()])
+            else:
+                stack.append(maker)
+    return tuple(ordered)
 
 
 def _domain(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -109,16 +110,20 @@ def _concat(call: Call) -> Value:
 
 
 @converts("Split", as_stored=True)
-def _split(call: Call) -> list[Value]:
-    graph, x, axis, count = call.graph, call[0], call.axis(0), len(call.node.outputs)
-    total = x.shape[axis]
+def _split(call: Call) -> list[Term]:
+    x, axis, count = call.term(0), call.axis(0), len(call.node.outputs)
     if not (sizes := call.sizes("split", 1, None)):
-        each = sym.ceil_divide(total, count)
-        sizes = [each] * (count - 1) + [total - each * (count - 1)]
+        each = sym.ceil_divide(x.shape[axis], count)
+        sizes = [each] * (count - 1) + [x.shape[axis] - each * (count - 1)]
+    return split_by_sizes(x, axis, sizes)
+
+
+def split_by_sizes(x: Term, axis: int, sizes: Sequence[sym.Int]) -> list[Term]:
+    total = x.shape[axis]
     fits = sym.every(sym.equal(sum(sizes), total), *(sym.at_most(0, size) for size in sizes))
-    graph.require(fits, "the parts do not add up to the size {} of axis {}", total, axis)
+    x.graph.require(fits, "the parts do not add up to the size {} of axis {}", total, axis)
     parts = zip(itertools.accumulate([0, *sizes]), sizes, strict=False)
-    return [build.narrow(graph, x, axis, start, size) for start, size in parts]
+    return [x.narrow(axis, start, size) for start, size in parts]
 
 
 @converts("Slice", as_stored=True)

@@ -250,6 +250,54 @@ def test_only_positive_declared_sizes_constrain():
         loaded(X[:, :5].copy(), Y[:, :5].copy())
 
 
+def test_nodes_may_come_before_those_that_they_read():
+    inner = make_graph([node("Neg", "late", "last")], {}, "last")
+    nodes = [
+        node("If", "yes", "chosen", then_branch=inner, else_branch=inner),
+        node("Add", "chosen late", "y"),
+        node("Abs", "y", "last"),
+        node("Exp", "later", "late"),
+        node("Neg", "x", "later"),
+    ]
+    assert_same(tl.load(make_model(nodes, {"x": X}, "chosen", {"yes": True}))(X), -np.exp(-X))
+    with pytest.raises(tl.ThunklineError, match="no input, initializer or earlier node is named"):
+        tl.load(make_model([node("Neg", "a", "y"), node("Neg", "y", "a")], {}, "y"))()
+
+
+def test_sequences_inside_a_graph_agree_with_onnx_runtime():
+    nodes = [
+        node("SplitToSequence", "x", "rows", keepdims=0),
+        node("SplitToSequence", "x four", "parts", axis=1),
+        node("SequenceErase", "rows minus", "fewer"),
+        node("SequenceAt", "rows minus", "row"),
+        node("SequenceInsert", "fewer row zero", "moved"),
+        node("ConcatFromSequence", "moved", "stacked", axis=-1, new_axis=1),
+        node("SequenceLength", "parts", "count"),
+        node("SequenceAt", "parts minus", "rest"),
+        node("SequenceConstruct", "rest x", "both"),
+        node("ConcatFromSequence", "both", "joined", axis=1),
+    ]
+    constants = {"four": i64(4), "minus": i64(-1), "zero": i64(0)}
+    model = make_model(nodes, {"x": X}, "stacked count joined", constants)
+    executable = tl.load(model, debug=True)
+    for x in X, floats(4, 7), floats(2, 9):
+        assert_like_peer(model, {"x": x}, executable)
+
+
+@pytest.mark.parametrize(
+    ("reader", "message"),
+    [
+        (node("Neg", "s", "y"), "no kernel for a sequence as input 0"),
+        (node("SequenceInsert", "s x", "y"), 'output "y": expected a tensor, got a sequence'),
+        (node("SequenceErase", "s", "y"), "out of range for a sequence of 0"),
+        (node("SequenceLength", "x", "y"), "expected a sequence as input 0"),
+    ],
+)
+def test_a_sequence_is_never_taken_for_a_tensor(reader, message):
+    with pytest.raises(tl.ThunklineError, match=message):
+        tl.load(make_model([node("SequenceEmpty", "", "s"), reader], {"x": X}, "y"))(X)
+
+
 def test_an_input_declared_without_axes_may_have_some():
     model = make_model([node("Neg", "x", "y")], {"x": (np.float32, [])}, "y")
     assert_like_peer(model, {"x": X})
@@ -372,3 +420,14 @@ def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path, location
         tl.load(folder / "m.onnx")
     with pytest.raises(tl.ThunklineError, match="load the model by its path"):
         tl.load(model)
+
+
+def test_a_model_and_its_data_may_both_be_links_into_another_folder(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    model = make_model([], {}, "w", {"w": X})
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "w.bin")
+    blobs.mkdir(), snapshot.mkdir()
+    for name, contents in ("m.onnx", model.SerializeToString()), ("w.bin", X.tobytes()):
+        (blob := blobs / name.encode().hex()).write_bytes(contents)
+        (snapshot / name).symlink_to(blob)
+    assert_same(tl.load(snapshot / "m.onnx")(), X)

@@ -28,6 +28,13 @@ def test_floats_round_to_the_nearest_even_bfloat16():
     np.testing.assert_array_equal(narrow.astype(np.float32), expected)
 
 
+def test_a_constant_takes_another_dtype_bit_for_bit():
+    some = EVERY_BFLOAT16[16000:16300].reshape(10, 30)
+    for bits in some, some.T:
+        result = run_node("BitCast", Fixed(bits), to=onnx.TensorProto.INT16, opset=26)
+        assert_same(result, bits.view(np.int16))
+
+
 def test_a_double_is_rounded_to_bfloat16_once():
     above_a_tie = np.array([1 + 2**-8 + 2**-40])
     assert run_node("Cast", above_a_tie, to=onnx.TensorProto.BFLOAT16) == 1 + 2**-7
