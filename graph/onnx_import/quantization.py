@@ -1,4 +1,4 @@
-"""ONNX's operators on quantised tensors. Products are exact, in 32-bit integers."""
+"""ONNX's operators on quantised tensors. Products are exact."""
 
 from __future__ import annotations
 

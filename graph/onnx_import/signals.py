@@ -21,6 +21,7 @@ def _transform(call: Call) -> Term:
     )
     graph.require(int(axis < x.rank - 1), "the last axis holds the real and imaginary parts")
     inverse, one_sided = call.attribute("inverse", 0), call.attribute("onesided", 0)
+    # ONNX's cases of this expect the rounding errors of NumPy's FFT where the exact result is 0.
     if inverse and not one_sided:
         raise call.unsupported("a two-sided inverse")
     length = 2 * (x.shape[axis] - 1) if inverse and one_sided else x.shape[axis]
@@ -58,8 +59,9 @@ def _fourier(x: Term, length: Int, inverse: bool, one_sided: bool) -> Term:
     )
     # In quarters of `length`, so that an imaginary part on either side is a turn by one.
     phase = (sample * bin_ * (4 if inverse else -4) + (part - share) * length) % (4 * length)
-    circle = Term.positions(graph, 4 * length).cast(np.float64) * (math.tau / 4) / length
-    matrix = circle.apply("cos").take(phase, 0)
+    # The cosine as a sine about its nearest zero, so that what must be real has no imaginary part.
+    from_zero = abs(Term.positions(graph, 4 * length) - 2 * length) - length
+    matrix = (from_zero.cast(np.float64) * (math.tau / 4) / length).apply("sin").take(phase, 0)
     if gives_real:  # All but the ends stand for their mirror images too.
         matrix = (sample * 2 % length).apply("equal", 0).choose(matrix, matrix * 2)
     matrix = matrix / length if inverse else matrix

@@ -72,6 +72,14 @@ def test_log_softmax_keeps_a_probability_near_one():
     np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
+def test_the_ends_of_a_real_signals_spectrum_are_exactly_real():
+    """A model that takes their phase would otherwise get the sign of a rounding error."""
+    x = floats(3, 20, 1)
+    spectrum, expected = run_node("DFT", x, onesided=1), np.fft.rfft(x[..., 0])
+    assert_same(spectrum, np.stack([expected.real, expected.imag], axis=-1))
+    assert not spectrum[:, [0, -1], 1].any()
+
+
 def test_the_mean_of_scattered_integers_rounds_down_and_never_overflows():
     top = np.iinfo(np.int64).max
     data, new = i64([top, -1, 4]), i64([top, top - 3, -2])

@@ -8,7 +8,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, f32
-from support.graphs import make_model, node, one_node, run_node
+from support.graphs import make_graph, make_model, node, one_node, run_node
 
 COUNT = 100_000
 
@@ -75,6 +75,13 @@ def test_a_seed_fixes_a_stream_that_goes_on_from_call_to_call(options):
     whole, parts = tl.load(seeded, **options), tl.load(seeded, **options)
     pieces = [parts(np.empty(size, np.float32)) for size in (3, 0, 40, 7)]
     assert_same(np.concatenate(pieces), whole(np.empty(50, np.float32)))
+
+
+def test_each_trip_of_a_loop_draws_anew():
+    nodes = [node("Identity", "on", "next"), node("RandomUniform", "", "row", shape=[4])]
+    body = make_graph(nodes, {"trip": np.int64(0), "on": np.bool_(True)}, "next row")
+    model = make_model([node("Loop", "count _", "rows", body=body)], {}, "rows", {"count": 5})
+    assert len({row.tobytes() for row in tl.load(model)()}) == 5
 
 
 def test_without_a_seed_no_two_nodes_or_loads_agree():
