@@ -156,7 +156,7 @@ class Outputs:
             whole = storage.load(graph(), value, bound) if storage else value
             ranges = {axis: (0, 1, size) for axis, size in enumerate(shape)}
             values.append(
-                whole if shape == bound else graph().add(build.region(bound, ranges), whole)  # type: ignore[arg-type]
+                whole if shape == bound else graph().add(build.region(bound, ranges), whole)
             )
         return values
 
