@@ -9,6 +9,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, check, f32, floats
+from support.random_programs import check_random_program
 from thunkline.errors import InputError, TraceError, UnsupportedError
 
 X, Y = floats(5), floats(5, seed=1)
@@ -240,3 +241,8 @@ def dropping(x):
 def test_misuse_is_named(function, error, message):
     with pytest.raises(error, match=message):
         tl.jit(function)(X.copy())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs(seed):
+    check_random_program(seed, ["cuda"] if seed % 8 == 0 else ["cpu"])
