@@ -20,7 +20,8 @@ lint: $(VENV)/.dev
 	cd $(VENV)/link && ../bin/mypy --config-file thunkline/pyproject.toml -p thunkline
 
 bench: $(VENV)/.dev
-	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name \
+		$(if $(INSTANCES),--instances=$(INSTANCES))
 
 # Runs all of ONNX's node cases, and writes docs/operators.md.
 conformance: $(VENV)/.dev

@@ -9,6 +9,7 @@ from .engine.cuda.arrays import pinned_empty
 from .engine.cuda.ranges import copy_ranges
 from .engine.eager import cond, repeat, while_loop
 from .engine.executable import Executable
+from .engine.packing import pack_offsets
 from .errors import ThunklineError
 from .graph.tracing.descriptors import Tiling, at_most, desc, like
 from .ops import copy, device_copy, on_device
@@ -33,6 +34,7 @@ __all__ = [
     "load",
     "on_device",
     "ops",
+    "pack_offsets",
     "pinned_empty",
     "repeat",
     "while_loop",

@@ -162,6 +162,8 @@ PARAMETER = columns(
 HOST_READ = columns("argument", "index", "key")
 #: `allocation` and `size` are registers. The buffer lives from task `start` to before `end`.
 BUFFER = columns("allocation", "size", "start", "end")
+#: A job for the planner: `count` buffers in the order of their starts, which end by `horizon`.
+PACKING = columns("buffers", "count", "horizon", "sizes", "offsets", "scratch")
 #: A word of the argument table that holds an address inside `buffer`.
 SLOT = columns("word", "buffer")
 #: A slot that points into a caller's array or a cell, and so is written each time its section runs.
@@ -240,7 +242,7 @@ SECTION_STATE = columns(
     "patch_count",
     "tasks",
     "task_count",
-    "scratch",
+    "packing",
 )
 
 #: The mutable state that one frame keeps for one plan.

@@ -86,3 +86,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section("gates")
         for line in figures:
             terminalreporter.line(line)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--instances", help="a folder of packing instances as CSV: id,lower,upper,size"
+    )

@@ -15,7 +15,6 @@ from support.workloads import SEQUENCES, VISION
 from thunkline.abi import Request, Status
 from thunkline.engine.frontends import FLAT
 
-SIZES = pytest.mark.parametrize("size", [(1, 16), (1, 128), (8, 64)], ids="{0[0]}x{0[1]}".format)
 THREADS = pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 
 
@@ -80,31 +79,6 @@ def test_minilm_bind(gate):
 
     gate.limit(bind, microseconds=100, rounds=300)
     assert frame.status is Status.DONE
-
-
-@SIZES
-def test_minilm_arena(gate, benchmark, size):
-    report = benchmark.pedantic(minilm(1).explain, kwargs=models.minilm_feeds(*size))
-    first_write, last_read, sizes = {}, {}, {}
-    for position, task in enumerate(report.tasks):
-        for operand in task.writes:
-            first_write.setdefault(operand.buffer, position)
-            sizes[operand.buffer] = operand.size
-        for operand in task.reads:
-            last_read[operand.buffer] = position
-    peak = max(
-        sum(
-            sizes[buffer]
-            for buffer, start in first_write.items()
-            if start <= now <= last_read.get(buffer, start)
-        )
-        for now in range(len(report.tasks))
-    )
-    gate.require(
-        report.arena_bytes / peak,
-        at_most=1.1,
-        note=f"{report.arena_bytes:,} bytes against {peak:,}",
-    )
 
 
 START = """

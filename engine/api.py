@@ -21,6 +21,7 @@ from .returns import returns_of
 
 _Names = str | int | Iterable[str | int]
 _Function = Callable[..., Any]
+_MOST_CONFIGURATIONS = 64
 
 
 def _listed(names: _Names) -> list[str | int]:
@@ -79,7 +80,7 @@ class Kernel(_UserOp):
     def __init__(self, spec: KernelSpec) -> None:
         functools.update_wrapper(self, spec.bodies[0], updated=())
         self._spec = spec
-        self._configured: dict[str, Kernel] = {}
+        self._configured = functools.lru_cache(_MOST_CONFIGURATIONS)(self._with_launch)
         # A call leaves out the outputs, whose number only the shape rule knows.
         self.__signature__ = inspect.Signature(
             [parameter.replace(default=...) for parameter in spec.free_parameters]
@@ -93,10 +94,13 @@ class Kernel(_UserOp):
                 f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
                 "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
             )
-        if not is_tracing() and repr(items) in self._configured:
-            return self._configured[repr(items)]
-        made = Kernel(replace(self._spec, launch=lambda *arguments: (*items[:2], *items[3:])))
-        return made if is_tracing() else self._configured.setdefault(repr(items), made)
+        launch = (*items[:2], *items[3:])
+        if is_tracing():
+            return self._with_launch(launch)
+        return self._configured(tuple(tuple(x) if isinstance(x, list) else x for x in launch))
+
+    def _with_launch(self, launch: tuple[Any, ...]) -> Kernel:
+        return Kernel(replace(self._spec, launch=lambda *arguments: launch))
 
 
 class HostTask(_UserOp):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -13,6 +15,10 @@ from pathlib import Path
 from ..jit_kernels.host import ObjectCode
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_ENTRY = re.compile("[0-9a-f]{64}")
+
+#: Past this many bytes, a process that adds to the cache removes the entries read least lately.
+MOST_BYTES = 512 << 20
 
 
 def cache_folder() -> Path:
@@ -46,11 +52,24 @@ def write(key: str, entry: ObjectCode) -> None:
         with open(descriptor, "wb") as file:
             file.write(_digest(key, body) + body)
         os.replace(draft, folder / key)
+        _prune(folder)
     except OSError as error:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         problem = f"cannot write the kernel cache in {folder}: {error.strerror}"
         warnings.warn(f"{problem}; each start will compile again", RuntimeWarning, stacklevel=1)
+
+
+@functools.cache
+def _prune(folder: Path) -> None:
+    """Only files that are named as entries are removed, whatever else the folder holds."""
+    with contextlib.suppress(OSError):  # Another process may be pruning too.
+        entries = [(path.stat(), path) for path in folder.iterdir() if _ENTRY.fullmatch(path.name)]
+        total = 0
+        for stat, path in sorted(entries, key=lambda e: -max(e[0].st_atime, e[0].st_mtime)):
+            total += stat.st_size
+            if total > MOST_BYTES:
+                path.unlink()
 
 
 def _digest(key: str, body: bytes) -> bytes:

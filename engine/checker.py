@@ -36,7 +36,7 @@ def find_fault(steps: Sequence[Step], evaluate: Evaluator, locate: Locate) -> st
         if not evaluate(step.active):
             continue
         accesses = [
-            (allocation, _Access(step, bit, slice_.buffer, low, high, writes))
+            (allocation, _Access(step, bit, slice_.buffer.root, low, high, writes))
             for writes, slices in ((False, step.reads), (True, step.writes))
             for slice_ in slices
             for allocation, low, high in _bytes(slice_, evaluate, locate)
@@ -73,7 +73,7 @@ def _conflict(access: _Access, before: int, earlier: list[_Access], allocation: 
 def _bytes(slice_: Slice, evaluate: Evaluator, locate: Locate) -> Iterator[tuple[int, int, int]]:
     buffer = slice_.buffer
     if buffer.data is None and buffer.numbers is None and evaluate(slice_.count):
-        allocation, start = locate(buffer.parcel or buffer)
+        allocation, start = locate(buffer.placed)
         low, high = (start + evaluate(buffer.offset + end) for end in slice_.extent)
         yield allocation, low, high
 

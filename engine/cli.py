@@ -73,6 +73,11 @@ def _writing(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from error
 
 
+def _write(path: Path, text: str) -> None:
+    with _writing(path):
+        path.write_text(text, encoding="utf-8", errors="replace")
+
+
 def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
     call, peer = functools.partial(model.run, feeds), None
     if arguments.compare:
@@ -100,16 +105,20 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
 
 
 def _profile(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
+    model.run(feeds)  # The first call starts the workers, and finds memory and caches cold.
     report = model.profile(**feeds)
     print(report)
     if arguments.output:
-        with _writing(arguments.output):
-            report.save(arguments.output)
+        report.save(arguments.output)
 
 
 def _explain(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
     report = model.explain(**feeds)
-    print(report)
+    print(f"{report}\n\n{model.memory(**feeds)}")
+    if arguments.html:
+        _write(arguments.html, report.html())
+    if arguments.dot:
+        _write(arguments.dot, model.dot(**feeds, after=arguments.after))
     for title, split in (("before", False), ("after", True)) if arguments.execute_graph else ():
         print(
             f"\nexecute graph {title} SplitMixedLaunchMemory:\n{report.execute_graph(split=split)}"
@@ -169,5 +178,8 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--execute-graph", action="store_true", help="show it before and after the split"
     )
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write it as a web page")
+    explain.add_argument("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
+    explain.add_argument("--after", metavar="PASS", help="with --dot (default: the last pass)")
     explain.set_defaults(action=_explain)
     return parser

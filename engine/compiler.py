@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..abi import MOST_THREADS
 from ..errors import InputError
-from ..graph import ops
+from ..graph import ops, weights
+from ..graph.dot import as_dot
 from ..graph.ir import CPU, Graph
 from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
@@ -25,6 +26,7 @@ from .cuda.driver import driver
 from .frontends import Variant
 from .launching import evaluate_constant
 from .lowering import Constants, Target, Watch
+from .ordering import order_for_memory
 from .plan import Plan
 from .scheduler import schedule
 
@@ -71,6 +73,31 @@ def is_verified(options: Options) -> bool:
 def compile_variant(
     family: Any, variant: Variant, options: Options, constants: Constants, watches: Sequence[Watch]
 ) -> Plan:
+    graph = variant.graph
+    machine, gpu = _machine(family, variant, options)
+    target = Target(options.debug, constants, gpu, watches, options.check_finite, options.optimize)
+    _rewrite(graph, machine, target, options)
+    outputs = list(zip(variant.output_names, machine.outputs, strict=True))
+    plan = Plan(family, graph.shapes, schedule(graph, outputs, target), variant.result, target)
+    weights.drop_idle_pages()
+    return plan
+
+
+def draw_passes(family: Any, variant: Variant, options: Options) -> dict[str, str]:
+    """The graph as DOT: as it was made, and after the last time that each pass ran."""
+    drawings = {"import": as_dot(variant.graph)}
+
+    def draw(name: str) -> None:
+        drawings.pop(name, None)
+        drawings[name] = as_dot(variant.graph)
+
+    machine, gpu = _machine(family, variant, options)
+    _rewrite(variant.graph, machine, Target(options.debug, Constants(), gpu), options, draw)
+    return drawings
+
+
+def _machine(family: Any, variant: Variant, options: Options) -> tuple[Machine, str | None]:
+    """Also gives the GPU that the caller's stream belongs to."""
     graph, gpu, outputs = variant.graph, None, [CPU] * len(variant.output_names)
     if isinstance(family, Residency):
         gpu = family.first_gpu
@@ -84,13 +111,16 @@ def compile_variant(
         outputs,
         has_kernel=lambda node, device: registry.find(node, device) is not None,
     )
-    target = Target(options.debug, constants, gpu, watches, options.check_finite)
-    _rewrite(graph, machine, target, options)
-    steps = schedule(graph, list(zip(variant.output_names, outputs, strict=True)), target)
-    return Plan(family, graph.shapes, steps, variant.result, target)
+    return machine, gpu
 
 
-def _rewrite(graph: Graph, machine: Machine, target: Target, options: Options) -> None:
+def _rewrite(
+    graph: Graph,
+    machine: Machine,
+    target: Target,
+    options: Options,
+    after: Callable[[str], None] = lambda name: None,
+) -> None:
     """Rewrites `graph`, and then each of its bodies for the devices that their operands are on."""
     for node in graph.nodes:
         if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
@@ -98,7 +128,11 @@ def _rewrite(graph: Graph, machine: Machine, target: Target, options: Options) -
             _require_device(getattr(node.op, "source", None))
     evaluate = functools.partial(evaluate_constant, target=target)
     verified = is_verified(options)
-    rewrite_graph(graph, machine, evaluate, optimize=options.optimize, verified=verified)
+    rewrite_graph(
+        graph, machine, evaluate, optimize=options.optimize, verified=verified, after=after
+    )
+    if options.optimize:
+        order_for_memory(graph)
     for node in graph.nodes:
         if isinstance(op := node.op, Control):
             device = node.device or CPU
@@ -107,3 +141,4 @@ def _rewrite(graph: Graph, machine: Machine, target: Target, options: Options) -
                 for position, source in enumerate(body.inputs, len(node.inputs) - len(body.inputs)):
                     source.device = CPU if position in op.hosted else device
                 _rewrite(body, replace(machine, default=device, outputs=outputs), target, options)
+    after("order_for_memory" if options.optimize else "place")

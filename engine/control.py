@@ -86,7 +86,8 @@ def _new_cells(lowering: Lowering, node: Any) -> list[Slice]:
     results = [Slice.new(value.type, node.device) for value in node.outputs]
     for result in results:
         result.buffer.home = arena_of(node.device)
-        result.buffer.allocation = lowering.program.new_cell(result.buffer.home)
+        result.buffer.allocation = cell = lowering.program.new_cell(result.buffer.home)
+        lowering.program.swapped[cell] = result.size
     return results
 
 

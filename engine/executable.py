@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,25 +15,29 @@ from ..errors import InputError, InternalError, OutOfMemoryError, ThunklineError
 from ..graph.contents import MOST_ELEMENTS, needs_value
 from ..graph.layout import Layout
 from ..graph.onnx_import.reader import Port
-from ..graph.symbolic import is_late
 from ..graph.tracing import tree
 from ..graph.tracing.descriptors import Descriptor
 from ..graph.tracing.recorder import is_tracing
 from ..graph.tracing.tensor import Tensor
 from . import report, routines, vetting
 from .checker import find_fault
-from .compiler import Options, compile_variant, is_verified
+from .compiler import Options, compile_variant, draw_passes, is_verified
 from .cuda.arrays import OnGpu, on_gpu
 from .cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
+from .footprint import Footprint
 from .frames import Frame
 from .frontends import FLAT, Frontend
 from .instances import Instance
 from .lowering import Constants
+from .memory import return_free_memory
 from .plan import Plan
 from .profile import Profile
 from .profiling import Log
 from .watching import watches_of
 from .workers import available_cores
+
+# Beyond this many variants, the oldest goes.
+MOST_VARIANTS = 64
 
 
 class Executable:
@@ -49,7 +54,7 @@ class Executable:
         self._plans: list[Plan] = []
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
-        self._closed = False
+        self._compiled, self._closed = itertools.count(1), False
         self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads, options.memory_limit))
         self._watches = watches_of(options.dump, options.dump_only, options.check_finite)
 
@@ -98,12 +103,22 @@ class Executable:
 
     def explain(self, /, *inputs: Any, **named: Any) -> report.Explanation:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
-        frame = self._bound_frame(inputs, named)
-        bound = [
-            not is_late(*state.section.key) and frame.bind_section(number)
-            for number, state in enumerate(frame.instance.sections)
-        ]
-        return report.explain(self._frontend.name, frame.instance, bound)
+        return report.explain(self._frontend.name, *self._bound_ahead(inputs, named))
+
+    def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
+        """The bytes that these inputs or descriptors need on each device. Nothing runs."""
+        return Footprint(*self._bound_ahead(inputs, named))
+
+    def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
+        """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
+        family, leaves = self._frontend.arguments(inputs, named)
+        with routines.COMPILE_LOCK:
+            self._require_open()
+            variant = self._frontend.variant(family, leaves)
+            drawings = draw_passes(self._gpu_calls.family(family, leaves), variant, self._options)
+        if after is not None and after not in drawings:
+            raise InputError(f"after=: expected one of {', '.join(drawings)}, got {after!r}")
+        return drawings[after or next(reversed(drawings))]
 
     def profile(
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
@@ -143,13 +158,15 @@ class Executable:
         """Gives the arenas back. The next call allocates what it needs."""
         self._frames = []
         self._gpu_calls.trim()
+        return_free_memory()
 
     def close(self) -> None:
-        """Gives back arenas, plans and packed weights. Calls in flight finish; new ones fail."""
+        """Gives back arenas, plans and weights. Calls in flight finish; new ones fail."""
         with routines.COMPILE_LOCK:
             self._closed = True
-            self._frames, self._plans, self._constants = [], [], Constants()
-        self._gpu_calls.trim()
+            self._plans, self._constants = [], Constants()
+            self._frontend.close()
+        self.trim()
 
     def __enter__(self) -> Self:
         return self
@@ -170,6 +187,13 @@ class Executable:
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
         return self._bound_frame(args, named).instance
+
+    def _bound_ahead(
+        self, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Instance, list[bool]]:
+        """An instance, and which of its sections could be bound without a run."""
+        frame = self._bound_frame(args, named)
+        return frame.instance, frame.bind_ahead()
 
     def _bound_frame(self, args: Sequence[Any], named: Mapping[str, Any]) -> Frame:
         frame = self._new_frame()
@@ -198,6 +222,7 @@ class Executable:
         if any(issubclass(kind, Tensor) for kind in kinds):
             if out is not None:
                 raise UnsupportedError("out=: a traced call cannot take it; assign the result")
+            self._require_open()
             return self._frontend.inline(args, named)
         if Descriptor in kinds:
             raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
@@ -234,6 +259,11 @@ class Executable:
                         frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED
                     )
                     self._check_plan(frame)
+            elif status is Status.NEED_MEMORY:
+                if self._options.memory_limit is not None:
+                    needed = Footprint(frame.instance, frame.bind_ahead())
+                    frame.require_within_limit(needed)
+                frame.grow()
             elif status in (Status.BAD_OUT, Status.NEED_VETTING):
                 if out is not None and not request & Request.FLAT_OUT:
                     out, request = vetting.flat_out(frame.instance, out), request | Request.FLAT_OUT
@@ -247,21 +277,20 @@ class Executable:
 
     def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> bool:
         """Gives the frame the plans that it has not seen, or else compiles one and says so."""
-        compiled = False
-        if frame.plan_count >= len(self._plans):
-            with routines.COMPILE_LOCK:
-                self._require_open()
-                if frame.plan_count == len(self._plans):
-                    variant = self._frontend.variant(getattr(family, "family", family), leaves)
-                    compiled = True
-                    self._plans.append(
-                        compile_variant(
-                            family, variant, self._options, self._constants, self._watches
-                        )
-                    )
-        for plan in self._plans[frame.plan_count :]:
-            frame.attach(plan)
-        return compiled
+        if frame.adopt(self._plans):
+            return False
+        with routines.COMPILE_LOCK:
+            self._require_open()
+            if frame.adopt(self._plans):
+                return False
+            variant = self._frontend.variant(getattr(family, "family", family), leaves)
+            plan = compile_variant(family, variant, self._options, self._constants, self._watches)
+            self._plans = [*self._plans[1 - MOST_VARIANTS :], plan]
+            if not next(self._compiled) % MOST_VARIANTS:  # The old ones go with the last plan.
+                self._constants = Constants()
+            del variant
+            return_free_memory()
+            return frame.adopt(self._plans)
 
     def _check_plan(self, frame: Frame) -> None:
         """A section that refuses the late numbers that are assumed goes unchecked."""

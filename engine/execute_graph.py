@@ -116,21 +116,22 @@ class _Builder:
             self.uploaded[step.target.buffer] = node
         sources = (self._source(index, step, slice_) for slice_ in step.reads)
         node.inputs = list(dict.fromkeys(filter(None, sources)))
-        for buffer in (*(slice_.buffer for slice_ in step.writes), *step.aliases):
+        read, written = ([x.buffer.root for x in slices] for slices in (step.reads, step.writes))
+        for buffer in (*written, *step.aliases):
             node.wait_for(filter(None, [self._writers.get(buffer), *self._readers[buffer]]))
-        for slice_ in step.reads:
+        for buffer in read:
             # The caller's buffer may have been staged since it was found resident.
-            if slice_.buffer in self._sure and slice_.buffer in self._writers:
-                node.wait_for([self._writers[slice_.buffer]])
-            self._readers[slice_.buffer].append(node)
-        for slice_ in step.writes:
-            self._writers[slice_.buffer], self._readers[slice_.buffer] = node, []
-        for slice_ in (*step.reads, *step.writes):
-            self.users[slice_.buffer].append(node)
+            if buffer in self._sure and buffer in self._writers:
+                node.wait_for([self._writers[buffer]])
+            self._readers[buffer].append(node)
+        for buffer in written:
+            self._writers[buffer], self._readers[buffer] = node, []
+        for buffer in read + written:
+            self.users[buffer].append(node)
         self.nodes.append(node)
 
     def _source(self, index: int, step: Step, slice_: Slice) -> ExecuteNode | None:
-        buffer = slice_.buffer
+        buffer = slice_.buffer.root
         if buffer in self._resident and isinstance(step, Launch) and buffer not in self._sure:
             whole = Slice.of_bytes(buffer, buffer.size)
             upload = Upload(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,11 @@ def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
     """A routine as a function that releases the GIL. By default it has a kernel's signature."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
     return prototype(routines.address_of(routine))
+
+
+def now() -> int:
+    """In nanoseconds, by the clock that compiled code reads."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
 
 def python_api(name: str, result: Any, *parameters: Any) -> Any:

@@ -32,6 +32,13 @@ def fingerprint(function: Any) -> tuple[str, bool]:
     return digest, not walk.may_be_stale
 
 
+def draws_random_numbers(function: Any) -> bool:
+    """Whether it may, so that the order of its calls shows."""
+    walk = _Walk()
+    described = walk.function(function)
+    return walk.is_opaque or "random" in repr(described)
+
+
 def _is_library(name: object) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from .. import abi
 from ..abi import WORD, Allocation, Call, Kind, Status
 from ..errors import OutOfMemoryError
+from ..graph.symbolic import is_late
 from . import routines, workers
 from .cuda.driver import retried
 from .cuda.segments import GpuState
 from .ffi import capsule_pointer, native, python_api
+from .footprint import arena_name
 from .instances import Instance, SectionState
 from .memory import allocate, round_up
 from .plan import BIND, ENTER, REPLAY, Plan
@@ -110,25 +113,37 @@ class Frame:
     def section(self) -> SectionState:
         return self.instance.sections[self._row["section"]]
 
-    @property
-    def plan_count(self) -> int:
-        return len(self._instances)
-
     def request(self, flags: int) -> None:
         self._row["request"] = flags
 
-    def attach(self, plan: Plan) -> None:
+    def adopt(self, plans: Sequence[Plan]) -> bool:
+        """Keeps an instance of each of `plans`, and no other. Says whether any is new."""
+        held = {instance.plan: instance for instance in self._instances.values()}
+        if all(plan in held for plan in plans):
+            return False
         with routines.COMPILE_LOCK:
             runtime = _runtime()
-        for device in sorted(set(plan.devices) - self.gpus.keys()):
+        for device in sorted({device for plan in plans for device in plan.devices} - {*self.gpus}):
             self.gpus[device] = GpuState(device)
             self._bases[Allocation.GPUS + ordinal_of(device)] = self.gpus[device].address
-        instance = Instance(plan)
-        instance.array["next"] = self._row["instances"]
-        self._instances[instance.array.ctypes.data] = instance
-        self._row["instances"] = instance.array.ctypes.data
+        if held.keys() - set(plans):
+            self._wait_for_last_call()
+        instances = [held.get(plan) or Instance(plan) for plan in plans]
+        self._instances, self._row["instances"] = {}, 0
+        for instance in instances:
+            instance.array["next"] = self._row["instances"]
+            self._row["instances"] = address = instance.array.ctypes.data
+            self._instances[address] = instance
         self._row["runtime"] = runtime.row.ctypes.data
         self.enter = runtime.entry_for(self._array)
+        return True
+
+    def bind_ahead(self) -> list[bool]:
+        """Binds the sections whose sizes need no run, and says which those are."""
+        states = enumerate(self.instance.sections)
+        bound = [not is_late(*s.section.key) and self.bind_section(number) for number, s in states]
+        self._row["section"] = 0
+        return bound
 
     def bind_section(self, number: int) -> bool:
         """Binds a section ahead of a run, for a report. Says whether its checks pass."""
@@ -163,7 +178,7 @@ class Frame:
                 elif status is Status.CHECK_FAILED:
                     raise self.check_failure()
                 elif status is Status.NEED_MEMORY:
-                    self._grow()
+                    self.grow()
                 elif status is Status.NEED_RESULT:
                     for index, address in enumerate(new_outputs()):
                         self.instance.set_output(index, address)
@@ -203,45 +218,54 @@ class Frame:
             task.routine(block.tolist())
         self._row["position"] += 1
 
-    def _grow(self) -> None:
-        """Makes room for the section that is about to open. Only its cells hold anything."""
-        instance, state = self.instance, self.section
-        for gpu in self.gpus.values():
-            if self._row["section"] and gpu.gpu.name in instance.plan.devices:
-                gpu.gpu.call(Call.cuStreamSynchronize, int(gpu.record["stream"][0]))
-            if self.last_event:
-                gpu.gpu.call(Call.cuEventSynchronize, self.last_event)
-        for allocation, needed in state.arena_sizes.items():
-            if needed > (held := self._capacities.item(allocation)):
-                # The old one goes first.
-                self._capacities[allocation], self._arenas[allocation] = 0, None
-                self._row["generation"] += 1
-                made = self._allocate(allocation, needed, held if self._row["section"] else 0)
-                self._arenas[allocation], self._bases[allocation], self._capacities[allocation] = (
-                    made
+    def require_within_limit(self, needed: Mapping[str, int]) -> None:
+        for device, size in needed.items():
+            if self._limit is not None and size > self._limit:
+                raise OutOfMemoryError(
+                    f"the call needs {size:,} bytes of working memory on {device}; "
+                    f"memory_limit is {self._limit:,}"
                 )
+
+    def grow(self) -> None:
+        """Makes room for the section that is about to open. Only its cells hold anything."""
+        instance, state, has_begun = self.instance, self.section, bool(self._row["section"])
+        for device in instance.plan.devices if has_begun else ():
+            gpu = self.gpus[device]
+            gpu.gpu.call(Call.cuStreamSynchronize, int(gpu.record["stream"][0]))
+        self._wait_for_last_call()
+        if self._limit is not None:
+            if not has_begun:
+                instance.drop_cells()
+            needed = Counter(state.arena_sizes)
+            needed.update(instance.cell_bytes(state))
+            self.require_within_limit({arena_name(arena): size for arena, size in needed.items()})
+        for arena, size in state.arena_sizes.items():
+            if size > (held := self._capacities.item(arena)):
+                # The old one goes first.
+                self._capacities[arena], self._arenas[arena] = 0, None
+                self._row["generation"] += 1
+                made = self._allocate(arena, size, held * has_begun)
+                self._arenas[arena], self._bases[arena], self._capacities[arena] = made
         instance.grow_cells(state, self._allocate)
 
-    def _allocate(self, arena: int, needed: int, held: int) -> tuple[Any, int, int]:
-        """Memory of an arena's kind, its address and its size.
+    def _wait_for_last_call(self) -> None:
+        if self.last_event:
+            next(iter(self.gpus.values())).gpu.call(Call.cuEventSynchronize, self.last_event)
 
-        It is half as large again as what is `held`, so that a size that creeps up seldom asks.
+    def _allocate(self, arena: int, needed: int, held: int) -> tuple[Any, int, int]:
+        """Memory of an arena's kind, its address, and the bytes of it that may be used.
+
+        Without a limit it is half as large again as `held`, so a size that creeps up seldom asks.
         """
-        limit, size = self._limit, max(needed, held + held // 2)
-        if limit is not None:
-            if needed > limit:
-                raise OutOfMemoryError(
-                    f"the call needs an arena of {needed:,} bytes; memory_limit is {limit:,}"
-                )
-            size = min(size, limit)
         memory: Any
+        size = max(needed, held + held // 2) if self._limit is None else needed
         if arena == Allocation.ARENA:
             memory = allocate(size)
             address, size = memory.ctypes.data, len(memory)
         else:
-            owner = self.gpus.get(f"cuda:{arena - Allocation.GPU_ARENAS}")
+            owner = self.gpus.get(arena_name(arena))
             size = round_up(size, _GPU_GRANULE)
             gpu = (owner or next(iter(self.gpus.values()))).gpu
             memory = gpu.allocate(size, pinned=not owner)
             address = memory.value
-        return memory, address, size if limit is None else min(size, limit)
+        return memory, address, size if self._limit is None else needed

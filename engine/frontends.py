@@ -17,13 +17,14 @@ from ..graph.shapes import describe
 from ..graph.symbolic import INT_MAX, INT_MIN
 from ..graph.terms import is_narrow_float
 from ..graph.tracing import tree
-from ..graph.tracing.kernels import Descriptor
+from ..graph.tracing.descriptors import Descriptor
 from ..graph.tracing.models import call_model, custom_operators
 from ..graph.tracing.recorder import Captures
 from ..graph.tracing.tensor import NUMBER_DTYPES, Tensor
 from ..graph.tracing.trace import trace
 from ..graph.tracing.tree import Branch, Static, Tree
 from .cuda.arrays import on_gpu
+from .interning import Interned
 
 #: The family of calls whose arguments are all arrays and numbers, passed by position.
 FLAT = None
@@ -53,6 +54,9 @@ class Frontend(Protocol):
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         """Makes a call by position out of one by name, and names its results."""
+
+    def close(self) -> None:
+        """Lets go of the weights."""
 
 
 def _holds_numbers(dtype: np.dtype) -> bool:
@@ -96,7 +100,7 @@ class FunctionFrontend:
         if unknown := [item for item in static if item not in known]:
             raise InputError(f"{self.name}: static= expected some of {names}, got {unknown}")
         self._static = {known[item] for item in static}
-        self._families: dict[Tree, Tree] = {}
+        self._families: Interned[Tree] = Interned()
         self.inputs = tuple(Port(name, None, None) for name in names if name not in self._static)
         self.outputs: tuple[Port, ...] = ()
 
@@ -111,7 +115,7 @@ class FunctionFrontend:
         if named or any(issubclass(kind, tree.STRUCTURAL) for kind in set(map(type, args))):
             leaves = []
             structure = tree.flatten((tuple(args), dict(named)), leaves)
-            family = self._families.setdefault(structure, structure)
+            family = self._families.intern(structure)
         dtypes = {leaf.dtype for leaf in leaves if type(leaf) is np.ndarray}
         ready = {np.ndarray, float, bool} if all(map(_is_plain, dtypes)) else set()
         for position in [i for i, kind in enumerate(map(type, leaves)) if kind not in ready]:
@@ -145,6 +149,9 @@ class FunctionFrontend:
         leaves: list[Any] = []
         result = tree.flatten(call(*bound.args, out=out, stream=stream, **bound.kwargs), leaves)
         return dict(zip(_output_names(result), leaves, strict=True))
+
+    def close(self) -> None:
+        self._captures = Captures()
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
@@ -251,6 +258,9 @@ class ModelFrontend:
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         return call_model(self._model, self.arguments(args, named)[1])
+
+    def close(self) -> None:
+        vars(self).pop("_model", None)
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:

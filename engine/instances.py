@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,13 @@ from .. import abi
 from ..abi import WORD, Allocation, Summary
 from ..graph import symbolic as sym
 from ..graph.shapes import Evaluator
+from ..jit_kernels.packing_tables import scratch_words
 from . import routines
 from .checker import Locate
 from .ffi import native
 from .plan import Plan, evaluator
 from .tables import SectionTables, Tables
-from .tasks import Task
+from .tasks import Task, record
 
 #: How many binds a frame keeps for each section.
 BIND_CAPACITY = 32
@@ -38,7 +40,18 @@ class SectionState:
         row["table"], row["tasks"] = self._table.ctypes.data, self._tasks.ctypes.data
         row["patches"] = tables.keep(np.zeros(counts["slot_count"], abi.PATCH))
         row["state"] = tables.keep(section.submissions.new_state())
-        row["scratch"] = tables.keep(np.zeros(3 * counts["buffer_count"], np.int64))
+        count = counts["buffer_count"]
+        horizon = max((life.stop for life in section.order.lifetimes.values()), default=0)
+        packing = record(
+            abi.PACKING,
+            buffers=counts["buffers"],
+            count=count,
+            horizon=horizon,
+            sizes=tables.keep(np.zeros(count, np.int64)),
+            offsets=0,
+            scratch=tables.keep(np.zeros(scratch_words(count, horizon), np.int64)),
+        )
+        row["packing"] = tables.of(packing)
 
     @property
     def is_bound(self) -> bool:
@@ -119,6 +132,18 @@ class Instance:
 
     def set_output(self, index: int, address: int) -> None:
         self._bases[Allocation.ARGUMENTS + len(self.plan.schedule.inputs) + index] = address
+
+    def cell_bytes(self, state: SectionState) -> Counter[int]:
+        """By the kind of arena: what the cells will hold once they suit a section."""
+        needed, total = state.cell_sizes, Counter[int]()
+        for cell, home in self.plan.program.cells.items():
+            total[home] += max(self._capacities.item(cell), needed.get(cell, 0))
+        return total
+
+    def drop_cells(self) -> None:
+        cells = list(self.plan.program.cells)
+        self._bases[cells] = self._capacities[cells] = 0
+        self._memory.clear()
 
     def grow_cells(
         self, state: SectionState, allocate: Callable[[int, int, int], tuple[Any, int, int]]

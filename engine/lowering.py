@@ -6,11 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ..abi import Allocation, Opcode, Stream
-from ..graph import ops
+from ..graph import build, ops
 from ..graph import symbolic as sym
 from ..graph.ir import CPU, Graph, Node, Value
 from ..graph.layout import Layout
@@ -23,14 +24,18 @@ from .program import Program, Section
 from .tasks import Buffer, Slice, Step, Transfer, Upload
 from .thunks import copy_thunk, lies_within_buffer
 
+# A concatenation's whole result is alive from when its first part is written. So a part goes
+# straight there only if it is made at most this many nodes before, for each part.
+_NEAR = 4
+
 
 class Constants:
     """The packed and uploaded forms of an executable's weights, which all of its variants share."""
 
     def __init__(self) -> None:
         self.slab = Slab()
-        #: By the source's address and layout: the source, to keep that address, and the result.
-        self.packed: dict[object, tuple[np.ndarray, np.ndarray]] = {}
+        #: By the source's address and layout: a weak reference to the source, and the result.
+        self.packed: dict[object, Any] = {}
         self._uploaded: dict[object, tuple[np.ndarray, Handle]] = {}
 
     def address_on(self, device: str, data: np.ndarray) -> int:
@@ -57,6 +62,8 @@ class Target:
     watches: Sequence[Watch] = ()
     #: Whether results are searched for NaN, which stale bytes must then not hold.
     checks_finite: bool = False
+    #: Whether parts of a concatenation may be written straight into its result.
+    embeds: bool = False
 
 
 class Lowering:
@@ -81,6 +88,11 @@ class Lowering:
         #: The buffers of updated inputs, with the version that each must hold in the end.
         self._homes: dict[Buffer, Value] = {}
         self._checked_shapes = {source.value.shape for source in graph.inputs}
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        #: The position of the node that made each buffer.
+        self._births: dict[Buffer, int] = {}
+        self._concatenations: dict[Node, Slice] = {}
+        self._parts: defaultdict[Buffer, list[Buffer]] = defaultdict(list)
         for position, node in enumerate(graph.nodes):
             for value in node.inputs:
                 self._readers[value].append(node)
@@ -246,6 +258,50 @@ class Lowering:
                 return Slice(buffer, fresh.dtype, fresh.layout)
         return fresh
 
+    def part_for(self, value: Value, device: str) -> Slice | None:
+        """For a kernel that writes at any strides: its result's place in a concatenation."""
+        readers = self._readers[value]
+        if len(readers) != 1 or self._last_use[value] == math.inf:
+            return None
+        [reader] = readers
+        if not isinstance(reader.op, ops.Concat) or (reader.device or CPU) != device:
+            return None
+        if sym.is_late(*reader.output.shape) or not self._is_near(self._position, reader):
+            return None
+        self._check_size(reader.output.shape)
+        parts = self.parts_of(reader, self.concatenation(reader, device))
+        return parts[reader.inputs.index(value)]
+
+    def concatenation(self, node: Node, device: str) -> Slice:
+        return self._concatenations.setdefault(node, Slice.new(node.output.type, device))
+
+    @staticmethod
+    def parts_of(node: Any, result: Slice) -> list[Slice]:
+        axis, parts = node.op.axis, []
+        start: Int = 0
+        for value in node.inputs:
+            region = build.region(value.shape, {axis: (start, 1, value.shape[axis])})
+            parts.append(result.with_layout(region.layout(result.layout)))
+            start += value.shape[axis]
+        return parts
+
+    def embed(self, part: Slice, region: Slice, node: Any) -> bool:
+        """Moves a buffer that has been written into a dense region of another, if that is safe."""
+        buffer, whole = part.buffer, region.buffer
+        is_dense = sym.product(node.output.shape[: node.op.axis]) == 1
+        is_free = self.is_movable(part) and self._is_dying(part) and is_dense
+        is_free &= buffer.home is None and whole.home is None and buffer is not whole
+        if not (is_free and self._is_near(self._births.get(buffer, -math.inf), node)):
+            return False
+        for inner in (buffer, *self._parts.pop(buffer, ())):
+            inner.whole, inner.offset = whole, inner.offset + region.offset
+            self._parts[whole].append(inner)
+        return True
+
+    def _is_near(self, position: float, concatenation: Node) -> bool:
+        distance = self._positions.get(concatenation, 0) - position
+        return self.target.embeds and distance <= _NEAR * len(concatenation.inputs)
+
     def as_read(self, value: Value) -> Slice:
         """A new place with dense rows, whose other axes are in the order that its reader wants."""
         readers = self._readers[value]
@@ -294,6 +350,7 @@ class Lowering:
 
     def _bind(self, value: Value, slice_: Slice, is_fresh: bool = True) -> None:
         self._slices[value] = slice_
+        self._births.setdefault(slice_.buffer, self._position)
         self._fresh += [value] * is_fresh
         until = max(self._needed_until[slice_.buffer], self._last_use.get(value, 0))
         self._needed_until[slice_.buffer] = until

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -34,6 +35,12 @@ def allocate(size: int) -> np.ndarray:
         raise OutOfMemoryError(f"the system cannot give {size:,} bytes") from error
     start = -block.ctypes.data % alignment
     return block[start : start + size]
+
+
+def return_free_memory() -> None:
+    """glibc keeps what is freed, such as all that compiling needed, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Slab:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
-from ..graph import build, ops
-from ..graph.symbolic import Int
+from ..graph import ops
 from .lowering import Lowering
 from .registry import ANY_DEVICE, kernel_for
 from .tasks import Slice
@@ -18,12 +18,12 @@ def lower_copy(lowering: Lowering, node: Any, x: Slice) -> Slice:
 
 @kernel_for(ops.Concat, device=ANY_DEVICE)
 def lower_concat(lowering: Lowering, node: Any, *parts: Slice) -> Slice:
-    result, axis = Slice.new(node.output.type, parts[0].device), node.op.axis
-    start: Int = 0
-    for part in parts:
-        region = build.region(part.shape, {axis: (start, 1, part.shape[axis])})
-        lowering.copy(part, "Concat", result.with_layout(region.layout(result.layout)))
-        start += part.shape[axis]
+    result = lowering.concatenation(node, parts[0].device)
+    regions = lowering.parts_of(node, result)
+    uses = Counter(part.buffer for part in parts)
+    for part, region in zip(parts, regions, strict=True):
+        if part != region and not (uses[part.buffer] == 1 and lowering.embed(part, region, node)):
+            lowering.copy(part, "Concat", region)
     return result
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from ..abi import MOST_THREADS, Call
 from ..graph.shapes import Evaluator
 from . import routines
 from .cuda.segments import GpuState
-from .ffi import native
+from .ffi import native, now
 from .instances import SectionState
 from .streams import Segment
 from .tasks import Step, Task
@@ -64,9 +63,9 @@ class Log:
             self._run_segment(task, task.origin, block, evaluator(state), gpus[task.origin.device])
             return
         assert callable(task.routine)
-        start = _now()
+        start = now()
         task.routine(block.tolist())
-        self.entries.append(Span(task, evaluator(state), start, _now()))
+        self.entries.append(Span(task, evaluator(state), start, now()))
 
     def _run_segment(
         self, task: Task, segment: Segment, block: np.ndarray, evaluate: Evaluator, state: GpuState
@@ -78,7 +77,7 @@ class Log:
         handles = np.array([event.value for event in events], np.int64)
         gpu.call(Call.cuStreamSynchronize, int(streams["stream"]))
         with gpu.current():
-            origin, status = _now(), issue(block.ctypes.data, handles.ctypes.data)
+            origin, status = now(), issue(block.ctypes.data, handles.ctypes.data)
         for name in "capture", "upload", "download":
             gpu.call(Call.cuStreamSynchronize, int(streams[name]))
         if status:
@@ -87,7 +86,3 @@ class Log:
         for command, start, end in zip(segment.commands, times[::2], times[1::2], strict=True):
             if evaluate(command.active):
                 self.entries.append(Span(command, evaluate, start, end))
-
-
-def _now() -> int:
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)

@@ -37,6 +37,8 @@ class Program:
         self.variables: dict[Sym, int] = {}
         #: By allocation: the arena whose kind of memory the cell holds.
         self.cells: dict[int, int] = {}
+        #: The bytes of each cell that gets its memory by swaps alone.
+        self.swapped: dict[int, Int] = {}
         #: The first word and the number of arrays of each summary.
         self.summaries: list[tuple[int, int]] = []
         self.summary_words = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,9 @@ from ..abi import Allocation, Flow
 from ..graph import symbolic as sym
 from ..graph.ir import CPU
 from ..graph.shapes import Evaluator, Unknown
+from .footprint import Footprint, arena_name
 from .instances import Instance, SectionState
+from .page import as_frame, as_page
 from .scheduler import Schedule
 from .streams import Record, Synchronize, Wait
 from .tasks import Launch, Slice, Step, Transfer
@@ -18,13 +19,14 @@ from .tasks import Launch, Slice, Step, Transfer
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that a task uses. `buffer`, `size` and `offset` are set if it lies in the arena."""
+    """A tensor that a task uses. The last four are set if it lies in an arena."""
 
     type: str
     location: str
     buffer: int | None = None
     size: int = 0
     offset: int = 0
+    arena: str = ""
 
     def __str__(self) -> str:
         return f"{self.type} {self.location}"
@@ -75,6 +77,13 @@ class Explanation:
         orders = self._schedule.orders
         return "\n\n".join((order.split if split else order.mixed).dump() for order in orders)
 
+    def html(self) -> str:
+        """One self-contained page: the arenas over time, the streams, the tasks and the copies."""
+        return as_page(self)
+
+    def _repr_html_(self) -> str:
+        return as_frame(self)
+
     def __repr__(self) -> str:
         fusions = sum(" + " in task.name for task in self.tasks)
         lines = [self.name]
@@ -106,8 +115,6 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
     """Describes the binds that `instance` holds for the sections that are `bound`."""
     schedule, tasks, copies = instance.plan.schedule, [], []
     numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
-    arenas: Counter[str] = Counter()
-    cells: Counter[str] = Counter()
     instance.assume_late_numbers()
     assumed = instance.evaluator()
     for number, (state, is_bound) in enumerate(zip(instance.sections, bound, strict=True)):
@@ -120,17 +127,13 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
                     size = view.evaluate(step.writes[0].size)
                     copies.append(CopyReport(size, step.reason, step.place))
         copies += view.uploads()
-        for arena, size in state.arena_sizes.items() if is_bound else ():
-            arenas[_arena_name(arena)] = max(arenas[_arena_name(arena)], size)
-        for cell, size in state.cell_sizes.items() if is_bound else ():
-            cells[_arena_name(instance.plan.program.cells[cell])] += size
-    arenas.update(cells)
     evaluate = instance.evaluator(late=False)
     inputs, outputs = (
         {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
         for parameters in (schedule.inputs, schedule.outputs)
     )
-    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), dict(arenas), schedule)
+    arenas = dict(Footprint(instance, bound))
+    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, schedule)
 
 
 class _SectionView:
@@ -154,7 +157,7 @@ class _SectionView:
 
     def _operand(self, slice_: Slice) -> Operand:
         evaluate, parameters = self.evaluate, self._plan.parameters
-        buffer, type_ = slice_.buffer.parcel or slice_.buffer, slice_.type.describe(evaluate)
+        buffer, type_ = slice_.buffer.placed, slice_.type.describe(evaluate)
         if buffer.data is not None or buffer.numbers is not None:
             return Operand(type_, "inlined" if buffer.data is None else "constant")
         allocation = evaluate(buffer.allocation)
@@ -163,13 +166,15 @@ class _SectionView:
             return Operand(type_, f"cell {cell}" if cell >= 0 else parameters[index].name)
         if allocation == Allocation.SUMMARIES:
             return Operand(type_, "summary")
-        where = "arena" if allocation == Allocation.ARENA else _arena_name(allocation)
+        where = "arena" if allocation == Allocation.ARENA else arena_name(allocation)
         if self._locate is None:
             return Operand(type_, where)
         _, offset = self._locate(buffer)
         location = f"{where}+{offset + evaluate(slice_.buffer.offset)}"
         number = self._section.buffers[buffer]
-        return Operand(type_, location, number, evaluate(buffer.size), offset)
+        return Operand(
+            type_, location, number, evaluate(buffer.size), offset, arena_name(allocation)
+        )
 
 
 def title_of(step: Step) -> str:
@@ -189,8 +194,3 @@ def stream_of(step: Step) -> str:
 def blocks_of(step: Step, evaluate: Evaluator) -> int:
     count = sym.product(step.grid) if isinstance(step, Launch) else getattr(step, "blocks", 1)
     return evaluate(count)
-
-
-def _arena_name(allocation: int) -> str:
-    names: dict[int, str] = {Allocation.ARENA: CPU, Allocation.PINNED: "pinned"}
-    return names.get(allocation, f"cuda:{allocation - Allocation.GPU_ARENAS}")

@@ -213,7 +213,7 @@ def _poison(lowering: Lowering, spared: set[Buffer]) -> None:
     for section in lowering.program.sections:
         steps, section.steps = section.steps, []
         for step in steps:
-            for buffer in (slice_.buffer for slice_ in step.writes):
+            for buffer in (slice_.buffer.root for slice_ in step.writes):
                 is_new = buffer not in seen and buffer.allocation != Allocation.SUMMARIES
                 is_new &= buffer.home is None or buffer.allocation in section.cells
                 if is_new and not isinstance(step, Transfer | Upload):

@@ -99,7 +99,7 @@ class Timeline:
         for step in self._order:
             for slice_ in (*step.reads, *step.writes):
                 if slice_.buffer.data is None:
-                    users[slice_.buffer.parcel or slice_.buffer].append(step)
+                    users[slice_.buffer.placed].append(step)
             for slice_ in step.writes:
                 writers[slice_.device][lane_of(step)].append(step)
         for free in self._frees:

@@ -10,7 +10,9 @@ import numpy as np
 from .. import abi
 from ..abi import WORD, Allocation
 from ..graph import symbolic as sym
+from ..graph.ir import CPU
 from ..graph.symbolic import Sym
+from ..graph.weights import keep_resident
 from . import routines
 from .assembler import Assembler
 from .cuda.segments import Submissions
@@ -55,7 +57,8 @@ class SectionTables:
             *[Allocation.PINNED] * bool(devices),
             *map(arena_of, devices),
         ]
-        self.buffers = {buffer: index for index, buffer in enumerate(order.lifetimes)}
+        by_start = sorted(order.lifetimes, key=lambda buffer: order.lifetimes[buffer].start)
+        self.buffers = {buffer: index for index, buffer in enumerate(by_start)}
         #: Each task's words of the argument table.
         self.blocks: list[range] = []
         self._words: list[int] = []
@@ -145,11 +148,11 @@ class SectionTables:
                 value = word
             elif word.buffer.data is not None:
                 value = word.buffer.address + word.offset
+                if word.device == CPU:
+                    keep_resident(word.buffer.data)
             else:
                 value = word.buffer.offset + word.offset
-                index = self.buffers.setdefault(
-                    word.buffer.parcel or word.buffer, len(self.buffers)
-                )
+                index = self.buffers.setdefault(word.buffer.placed, len(self.buffers))
                 if word.buffer.numbers is not None:
                     value += (start + len(task.arguments) + len(inlined)) * WORD
                     inlined += word.buffer.numbers

@@ -39,12 +39,24 @@ class Buffer:
     #: An uploaded tensor lies at `offset` in its segment's parcel.
     parcel: Buffer | None = None
     offset: Int = 0
+    #: A part of a concatenation lies at `offset` in the result.
+    whole: Buffer | None = None
     #: Numbers of the shape program, which are inlined in the block of each task that reads them.
     numbers: tuple[Number, ...] | None = None
     #: Other expressions for `size`, which a check of Bind holds equal to it.
     equal_sizes: set[Int] = field(default_factory=set)
     #: Set if `allocation` is a cell: the arena whose kind of memory that holds.
     home: int | None = None
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that it is a part of, or itself."""
+        return self.whole or self
+
+    @property
+    def placed(self) -> Buffer:
+        """The buffer that Bind finds a place for. This one lies at `offset` there."""
+        return self.parcel or self.root
 
     @property
     def arena(self) -> Int:

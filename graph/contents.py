@@ -100,7 +100,7 @@ def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
 def _read_late(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
     node = value.node
     # Of parts that are joined into a shape such as [n, 4], the 4 should stay known.
-    if node and node.op.name == "Concat":
+    if node and node.op.joins:
         parts = (contents_at_run(graph, operand, role) for operand in node.inputs)
         if (joined := node.op.fold(node, *parts)) is not None:
             return joined
@@ -126,7 +126,7 @@ def _contents(graph: Graph, root: Value, reach: _Reach) -> np.ndarray | None:
             operands: list[Any] = [memo[operand] for operand in value.operands]
             foldable = all(operand is not None for operand in operands)
             # To sum an input of any length here would take a variant for each length.
-            if value.node.op.name.startswith("reduce") and not _has_fixed_shape(value.operands[0]):
+            if value.node.op.reduces and not _has_fixed_shape(value.operands[0]):
                 foldable = False
             memo[value] = value.node.op.fold(value.node, *operands) if foldable else None
     return memo[root]

@@ -26,6 +26,9 @@ class Op:
 
     #: Whether equal operands give equal results, so that the op may be merged or run early.
     deterministic: ClassVar[bool] = True
+    #: Whether it puts its operands side by side, and whether it combines an operand's elements.
+    joins: ClassVar[bool] = False
+    reduces: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

@@ -114,7 +114,7 @@ class Shapes:
         if not self.example(condition):
             may_be_skipped = self is not self._root and isinstance(condition, Sym)
             if not (may_be_skipped or symbolic.is_late(condition)):
-                raise error(explain(self._known))
+                raise error(explain(self.known))
             self._root._all_hold = False
         if isinstance(condition, Sym):
             self.checks.setdefault(condition, Check(condition, explain, error))
@@ -138,7 +138,7 @@ class Shapes:
         self.require(1 - condition, lambda evaluate: advice, UnsupportedError)
         return 0
 
-    def _known(self, number: Number) -> Any:
+    def known(self, number: Number) -> Any:
         return Unknown() if symbolic.is_late(number) else self.example(number)
 
 

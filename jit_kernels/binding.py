@@ -11,6 +11,7 @@ from ..abi import (
     FRAME,
     INSTANCE,
     KEY,
+    PACKING,
     SECTION,
     SECTION_STATE,
     WORD,
@@ -56,7 +57,11 @@ def _make(section: Any, state: Any, variables: int) -> int:
     """Binds in place of the oldest entry. Returns `ALL_PASSED` or the number of a failed check."""
     state.bind = state.binds + state.victim * state.bind_size
     head, registers_at = row(BIND, state.bind, 0), state.bind + REGISTERS
-    registers, sizes, count = words(registers_at), words(state.scratch), section.buffer_count
+    job, registers, count = (
+        row(PACKING, state.packing, 0),
+        words(registers_at),
+        section.buffer_count,
+    )
     head.valid = False
     for index in range(section.key_count):
         key = row(KEY, section.keys, index)
@@ -67,16 +72,16 @@ def _make(section: Any, state: Any, variables: int) -> int:
     size_copy_flows(section.flows, section.flow_count, registers_at)
     run_program(section.code, section.flows_at, section.code_size, registers_at)
 
-    offsets_at, spare = registers_at + section.code_size * WORD, state.scratch + count * WORD
+    sizes, job.offsets = words(job.sizes), registers_at + section.code_size * WORD
     for index in range(count):
-        words(offsets_at)[index] = 0
+        words(job.offsets)[index] = 0
     for arena in range(section.arena_count):
         for index in range(count):
             buffer = row(BUFFER, section.buffers, index)
             is_here = registers[buffer.allocation] == words(section.arenas)[arena]
+            is_here &= buffer.start < buffer.end
             sizes[index] = (registers[buffer.size] + ALIGNMENT - 1) & -ALIGNMENT if is_here else 0
-        total = pack_offsets(section.buffers, state.scratch, count, offsets_at, spare)
-        words(offsets_at)[count + arena] = total
+        words(job.offsets)[count + arena] = pack_offsets(job)
     head.valid = True
     state.victim = (state.victim + 1) % state.bind_capacity
     return ALL_PASSED

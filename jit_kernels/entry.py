@@ -141,7 +141,7 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
     doubtful = needs_vetting(instance)
     read_host_values(instance)
     status = call(runtime.bind, frame_at)
-    if status != Status.DONE and status != Status.NEED_MEMORY:  # Replay will ask for that again.
+    if status != Status.DONE and status != Status.NEED_MEMORY:
         return status
     if out != runtime.none and not mirrors:
         return Status.BAD_OUT.value
@@ -157,7 +157,7 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
                 return Status.BAD_OUT.value
     if doubtful and not request & Request.VETTED.value:
         return Status.NEED_VETTING.value
-    return Status.DONE.value
+    return Status.DONE.value if request & Request.BIND_ONLY.value else status
 
 
 @njit

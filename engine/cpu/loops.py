@@ -7,6 +7,7 @@ from typing import Any
 
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.ir import CPU
 from ...jit_kernels.host import host
 from ..axes import axes_of, merged
 from ..loop_source import LoopWriter, Nest
@@ -25,7 +26,8 @@ _LEAST_BLOCK_COLUMNS = 64
 @kernel_for(*LOOP_OPS, device="cpu", dtypes=[*REAL, "bfloat16"])
 def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     op, inputs = as_fused(lowering, node, operands)
-    out = Slice.new(node.output.type)
+    part = lowering.part_for(node.output, CPU)
+    out = part or Slice.new(node.output.type)
     nest = nest_of(op, [*inputs, out])
     writer = LoopWriter(op.body, nest)
     depth = sym.maximum(sym.product(axis.size for axis in nest.reduced), 1)
@@ -33,7 +35,7 @@ def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     across = sym.maximum(_BLOCK_ELEMENTS // depth // _LEAST_BLOCK_COLUMNS, 1) * _LEAST_BLOCK_COLUMNS
     down = sym.maximum(_BLOCK_ELEMENTS // (depth * sym.clamp(columns, 1, across)), 1)
     source, numbers = writer.kernel(rows, down, across)
-    if not writer.uses_output_as_scratch:
+    if not (part or writer.uses_output_as_scratch):
         out = lowering.reusing(inputs, node.output)
 
     cycles = len(inputs) + sum(map(_cost, op.body.nodes))

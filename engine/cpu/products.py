@@ -134,7 +134,7 @@ def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
         return out
     constants, source = lowering.target.constants, matrices.buffer
     key = source.address + matrices.offset, matrices.dtype, matrices.shape, matrices.strides, width
-    entries: dict[object, Any] = constants.packed
+    entries = constants.packed
     if key not in entries or entries[key][0]() is None:
         sizes: Any = shape
         memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)

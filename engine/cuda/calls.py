@@ -18,6 +18,7 @@ from ...graph.tracing.tree import Tree
 from .. import vetting
 from ..frames import Frame
 from ..instances import Instance
+from ..interning import Interned
 from . import arrays
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM
@@ -90,7 +91,7 @@ class GpuCalls:
         self._new_frame = new_frame
         self._frames: list[Frame] = []
         self._lock = threading.Lock()
-        self._families: dict[Residency, Residency] = {}
+        self._families: Interned[Residency] = Interned()
 
     def family(
         self, family: Any, leaves: Sequence[Any], out: Tree = None, targets: Sequence[Any] = ()
@@ -98,7 +99,7 @@ class GpuCalls:
         residency = Residency(family, _devices(leaves), out, _devices(targets))
         if {*residency.inputs, *residency.out_devices} <= {CPU}:
             return family
-        return self._families.setdefault(residency, residency)
+        return self._families.intern(residency)
 
     def trim(self) -> None:
         self.flights.land(leaving=0)

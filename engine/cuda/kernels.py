@@ -185,11 +185,12 @@ class _ThreadWriter(LoopWriter):
 @kernel_for(*LOOP_OPS, device="cuda", dtypes=_DTYPES)
 def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     op, inputs = as_fused(lowering, node, operands)
-    out = Slice.new(node.output.type, node.device)
+    part = lowering.part_for(node.output, node.device)
+    out = part or Slice.new(node.output.type, node.device)
     nest = nest_of(op, [*inputs, out])
     writer, rows = _ThreadWriter(op.body, nest), sym.product(axis.size for axis in nest.rows)
     source, names, numbers = writer.body(rows)
-    if not writer.uses_output_as_scratch:
+    if not (part or writer.uses_output_as_scratch):
         out = lowering.reusing(inputs, node.output)
     image = images.BuiltIn(
         op.name, source, True, lambda *given: define_from(source)(*given), tuple(names), 1

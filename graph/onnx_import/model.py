@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Graph, Value
+from ..ir import CPU, Graph, Value
 
 # Importing them registers their operators.
 from . import (  # noqa: F401
@@ -67,4 +67,6 @@ def _add_input(graph: Graph, port: Port, argument: Any) -> None:
         for size, example in zip(declared, argument.shape, strict=True)
     )
     example = argument if isinstance(argument, np.ndarray) else None
-    graph.add_input(port.name, np.dtype(port.dtype), shape, example)
+    graph.add_input(
+        port.name, np.dtype(port.dtype), shape, example, getattr(argument, "device", CPU)
+    )

@@ -16,6 +16,7 @@ import numpy as np
 from ...errors import ModelError, UnsupportedError
 from ..shapes import describe
 from ..terms import is_narrow_float
+from ..weights import stowed
 
 # By TensorProto.DataType: the dtype, and the field for unpacked data.
 _TYPES = {
@@ -113,7 +114,7 @@ def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
             # A narrow float is stored as its bits, and a complex number as two parts.
             stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
             flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
-        return np.require(flat, dtype, ["ALIGNED"]).reshape(shape)
+        return stowed(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
     except (OverflowError, ValueError) as error:
         raise ModelError(
             f"{place}: expected data for {describe(dtype, shape)}, but: {error}"

@@ -79,6 +79,8 @@ class Bitcast(Op):
 class Concat(Op):
     axis: int
 
+    joins = True
+
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         dtype = require_one_dtype(require, inputs)
         shape = list(inputs[0].shape)

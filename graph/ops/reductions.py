@@ -21,6 +21,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
     mean: bool = False
 
+    reduces = True
+
     @property
     def name(self) -> str:
         return "reduce_mean" if self.mean else f"reduce_{self.function}"

@@ -29,9 +29,18 @@ _MOST_ROUNDS = 8
 
 
 def rewrite_graph(
-    graph: Graph, machine: Machine, evaluate: ConstantEvaluator, *, optimize: bool, verified: bool
+    graph: Graph,
+    machine: Machine,
+    evaluate: ConstantEvaluator,
+    *,
+    optimize: bool,
+    verified: bool,
+    after: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """Readies `graph` for lowering. With `verified`, the verifier runs after each pass."""
+    """Readies `graph` for lowering. With `verified`, the verifier runs after each pass.
+
+    So does `after`, with the name of the pass.
+    """
 
     def run(*passes: Pass) -> bool:
         changed = False
@@ -39,8 +48,10 @@ def rewrite_graph(
             if step(graph):
                 changed = True
                 remove_dead_nodes(graph)
+            name = getattr(step, "func", step).__name__
             if verified and (fault := verify(graph)):
-                raise InternalError(f"after pass {getattr(step, 'func', step).__name__}: {fault}")
+                raise InternalError(f"after pass {name}: {fault}")
+            after(name)
         return changed
 
     machine = with_sliding_anywhere(machine)

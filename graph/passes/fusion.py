@@ -115,7 +115,7 @@ def _covers(value: Value, result: Value) -> bool:
 
 def _is_loop(node: Node) -> bool:
     return isinstance(node.op, ops.Elementwise | ops.Cast | ops.Reduce | ops.Composite) and all(
-        value.dtype.kind in "biuf" for value in (*node.inputs, node.output)
+        value.dtype.kind != "c" for value in (*node.inputs, node.output)
     )
 
 

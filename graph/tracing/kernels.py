@@ -30,8 +30,6 @@ from .recorder import graph, recorder, refusal
 from .tensor import Storage, Tensor, as_size, as_tensor
 from .tree import Tree, unflatten
 
-__all__ = ["Descriptor", "KernelSpec"]
-
 Rule = Callable[..., Any]
 Names = Iterable[str | int]
 #: Asks the compiler what a function returns for arguments, each a string, None, or a type with

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...errors import TraceError
 from ..ir import Graph, Value
+from ..weights import stowed
 
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = (f"{_PACKAGE}.graph.", f"{_PACKAGE}.engine.", "numpy.", "contextlib.")
@@ -26,6 +27,8 @@ class Captures:
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
+        # Each trace may make arrays of its own, whose copies only its plan needs.
+        self._next_sweep = 0
 
     def copy(self, array: np.ndarray, seen: Counter[Hashable]) -> np.ndarray:
         """`seen` counts a trace's uses of each array: the function may change it between them."""
@@ -36,10 +39,14 @@ class Captures:
         seen[view] += 1
         key = view, seen[view]
         if key not in self._copies or self._copies[key][0]() is not owner:
+            if len(self._copies) >= self._next_sweep:
+                self._copies = {
+                    k: pair for k, pair in self._copies.items() if pair[0]() is not None
+                }
+                self._next_sweep = 2 * len(self._copies) + 16
             data = np.array(array, array.dtype.newbyteorder("="), order="C", subok=False)
             earlier = self._copies.get((view, seen[view] - 1))
-            if earlier and _same_bytes(earlier[1], data):
-                data = earlier[1]
+            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else stowed(data)
             self._copies[key] = weakref.ref(owner), data
         return self._copies[key][1]
 

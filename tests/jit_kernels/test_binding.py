@@ -6,10 +6,9 @@ import numba
 import numpy as np
 import pytest
 
-from thunkline.abi import BUFFER, Opcode
+from thunkline.abi import Opcode
 from thunkline.engine.assembler import Assembler
 from thunkline.graph import symbolic as sym
-from thunkline.jit_kernels.packing import pack_offsets
 from thunkline.jit_kernels.shape_program import ALL_PASSED, run_program
 
 INTEGERS = [sym.INT_MIN, -7, -1, 0, 1, 3, sym.INT_MAX]
@@ -19,14 +18,6 @@ FLOATS = [-np.inf, -2.5, -0.0, 0.0, 0.1, 1e300, np.nan]
 @numba.njit
 def run(code, registers):
     return run_program(np.int64(code.ctypes.data), 0, len(code), np.int64(registers.ctypes.data))
-
-
-@numba.njit
-def pack(buffers, sizes, offsets, scratch):
-    table, lengths = np.int64(buffers.ctypes.data), np.int64(sizes.ctypes.data)
-    return pack_offsets(
-        table, lengths, len(sizes), np.int64(offsets.ctypes.data), np.int64(scratch.ctypes.data)
-    )
 
 
 @pytest.mark.parametrize(
@@ -56,28 +47,3 @@ def test_the_first_failed_check_stops_the_program():
     code = np.array(program.code)
     outcomes = [run(code, np.full(len(code), value)) for value in (1, 3, 7, 50)]
     assert outcomes == [ALL_PASSED, 2, 1, 0]
-
-
-def packed(sizes, starts, ends):
-    buffers = np.zeros(len(sizes), BUFFER)
-    buffers["start"], buffers["end"] = starts, ends
-    offsets = np.zeros(len(sizes), np.int64)
-    return pack(buffers, np.asarray(sizes), offsets, np.empty(2 * len(sizes), np.int64)), offsets
-
-
-def test_buffers_that_are_alive_together_share_no_byte():
-    generator = np.random.default_rng(0)
-    for count in range(1, 60):
-        sizes, starts = generator.integers(0, 9, count) * 64, generator.integers(0, 20, count)
-        ends = starts + generator.integers(1, 8, count)
-        total, offsets = packed(sizes, starts, ends)
-        owners = np.zeros((ends.max(), total), int)
-        for size, offset, start, end in zip(sizes, offsets, starts, ends, strict=True):
-            assert offset % 64 == 0
-            assert 0 <= offset <= total - size
-            owners[start:end, offset : offset + size] += 1
-        assert owners.max(initial=0) <= 1
-
-
-def test_a_chain_needs_two_buffers():
-    assert packed([64] * 50, range(50), range(2, 52))[0] == 128

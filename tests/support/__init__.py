@@ -61,7 +61,7 @@ def softmax(x, axis=-1):
     return weights / weights.sum(axis=axis, keepdims=True)
 
 
-def run_python(script, *, cwd=None, stdin=False, **environment):
+def run_python(script, *, cwd=None, stdin=False, timeout=120, **environment):
     """Runs a script in a new process, and returns what it printed."""
     script = textwrap.dedent(script)
     done = subprocess.run(
@@ -71,7 +71,7 @@ def run_python(script, *, cwd=None, stdin=False, **environment):
         env=os.environ | {name: str(value) for name, value in environment.items()},
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

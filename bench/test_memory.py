@@ -1,0 +1,127 @@
+"""Arenas, the planner, and the memory of a process."""
+
+import json
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import thunkline as tl
+from support import models, run_python
+from support.layouts import arena_of, peak_of
+from support.workloads import SEQUENCES, VISION
+
+
+@pytest.mark.parametrize("name", SEQUENCES | VISION)
+def test_arena(gate, benchmark, name):
+    workload = (SEQUENCES | VISION)[name]
+    report = benchmark.pedantic(tl.load(workload.path()).explain, kwargs=workload.feeds())
+    lives = {}
+    for position, task in enumerate(report.tasks):
+        for operand in (*task.writes, *task.reads):
+            lives.setdefault(operand.buffer, [operand.size, position, 0])[2] = position + 1
+    peak = peak_of(*np.transpose(list(lives.values())))
+    note = f"{report.arena_bytes:,} bytes against {peak:,}"
+    gate.require(report.arena_bytes / peak, at_most=1.02, note=note)
+
+
+@pytest.fixture
+def instances(request):
+    if not (folder := request.config.getoption("--instances")):
+        pytest.skip("needs a folder of instances: make bench INSTANCES=FOLDER")
+    tables = (
+        np.loadtxt(path, int, delimiter=",", skiprows=1)
+        for path in sorted(Path(folder).glob("*.csv"))
+    )
+    found = [(table[:, 3], table[:, 1], table[:, 2]) for table in tables]
+    assert found
+    tl.pack_offsets(*max(found, key=lambda buffers: len(buffers[0])), time_limit=1e-3)
+    return found
+
+
+def packed(buffers, time_limit):
+    """The share of the arena above the peak of live bytes, and the seconds taken."""
+    start = time.perf_counter()
+    offsets = tl.pack_offsets(*buffers, time_limit=time_limit)
+    seconds = time.perf_counter() - start
+    return 1 - peak_of(*buffers) / arena_of(offsets, *buffers), seconds
+
+
+@pytest.mark.slow
+def test_waste_of_the_search(gate, benchmark, instances):
+    wastes = benchmark.pedantic(lambda: [packed(buffers, 3)[0] for buffers in instances])
+    gate.require(np.mean(wastes), at_most=0.03, note=" ".join(f"{1 - w:.1%}" for w in wastes))
+
+
+def test_waste_and_time_of_the_fast_gear(gate, benchmark, instances):
+    runs = benchmark.pedantic(lambda: [[packed(b, 0) for _ in range(5)] for b in instances])
+    wastes, seconds = np.median(runs, axis=1).T
+    gate.require(
+        wastes.max(), at_most=0.2, note=f"at worst; mean efficiency {1 - wastes.mean():.1%}"
+    )
+    gate.require(seconds.max() * 1e3, at_most=5, note="ms at worst")
+
+
+def test_fast_gear_on_ten_times_the_buffers(gate):
+    def short_lived(count):
+        random = np.random.default_rng(count)
+        starts = random.integers(0, count, count)
+        return random.integers(1, 1 << 20, count), starts, starts + random.integers(1, 20, count)
+
+    many, few = (partial(tl.pack_offsets, *short_lived(count)) for count in (100_000, 10_000))
+    gate.compare(many, few, at_most=15)
+
+
+CALLS = """
+    import json, os
+    import numpy as np
+    import {module}
+
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    run = {load}
+    random, found = np.random.default_rng(0), []
+    sizes = [(random.integers(1, 9), random.integers(1, 257)) for _ in range(2000)]
+    sizes[200] = 8, 256
+    for size in sizes:
+        ids, ones = random.integers(1000, 30000, size), np.ones(size, np.int64)
+        run(dict(input_ids=ids, attention_mask=ones, token_type_ids=0 * ones))
+        found.append(resident())
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_resident_memory_over_2000_sizes(gate, benchmark):
+    def resident(module, run):
+        script = CALLS.format(module=module, load=run)
+        return json.loads(run_python(script, timeout=900))
+
+    path = models.minilm()
+    tl.load(path).run(models.minilm_feeds(1, 8))  # The kernels are in the cache from now on.
+    ours = benchmark.pedantic(resident, ("thunkline", f"thunkline.load({path!r}).run"))
+    peer = resident(
+        "onnxruntime", f"lambda f, s=onnxruntime.InferenceSession({path!r}): s.run(None, f)"
+    )
+    gate.require(max(ours[200:]) / ours[200], at_most=1.02, note="growth after the largest size")
+    note = f"{max(ours) >> 20} MiB against {max(peer) >> 20} MiB"
+    gate.require(max(ours) / max(peer), at_most=1, note=note)
+
+
+def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
+    model, feeds = tl.load(models.minilm()), models.minilm_feeds(1, 16)
+    call = partial(model, *feeds.values(), out=model(**feeds))
+    call()
+    tracemalloc.start()
+    benchmark.pedantic(call)
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    call()
+    peak = tracemalloc.get_traced_memory()[1] - before
+    tracemalloc.stop()
+    # The call's own tuple and dict of arguments take a few hundred; the result has 24,576.
+    gate.require(peak, at_most=512, note="bytes, none of them for a tensor")
