@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench conformance gpu format
+.PHONY: run test lint bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -35,6 +35,9 @@ gpu:
 	mkdir -p .link && ln -sfn "$(CURDIR)" .link/thunkline
 	$(PYTHON) -m pytest tests/cuda --confcutdir=tests $(PYTEST_FLAGS)
 	$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median
+
+fuzz: $(VENV)/.dev
+	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.fuzzing $(FUZZ_FLAGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

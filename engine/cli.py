@@ -19,8 +19,8 @@ from ..graph.shapes import describe
 from . import command_timing as timing
 from .api import load
 from .command_inputs import locate_model, make_feeds
+from .cores import available_cores
 from .executable import Executable
-from .workers import available_cores
 
 _Feeds = Mapping[str, np.ndarray]
 

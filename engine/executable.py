@@ -22,6 +22,7 @@ from ..graph.tracing.tensor import Tensor
 from . import report, routines, vetting
 from .checker import find_fault
 from .compiler import Options, compile_variant, draw_passes, is_verified
+from .cores import available_cores
 from .cuda.arrays import OnGpu, on_gpu
 from .cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
 from .footprint import Footprint
@@ -34,7 +35,6 @@ from .plan import Plan
 from .profile import Profile
 from .profiling import Log
 from .watching import watches_of
-from .workers import available_cores
 
 # Beyond this many variants, the oldest goes.
 MOST_VARIANTS = 64
@@ -260,9 +260,6 @@ class Executable:
                     )
                     self._check_plan(frame)
             elif status is Status.NEED_MEMORY:
-                if self._options.memory_limit is not None:
-                    needed = Footprint(frame.instance, frame.bind_ahead())
-                    frame.require_within_limit(needed)
                 frame.grow()
             elif status in (Status.BAD_OUT, Status.NEED_VETTING):
                 if out is not None and not request & Request.FLAT_OUT:

@@ -18,7 +18,7 @@ from . import routines, workers
 from .cuda.driver import retried
 from .cuda.segments import GpuState
 from .ffi import capsule_pointer, native, python_api
-from .footprint import arena_name
+from .footprint import Footprint, arena_name
 from .instances import Instance, SectionState
 from .memory import allocate, round_up
 from .plan import BIND, ENTER, REPLAY, Plan
@@ -218,7 +218,7 @@ class Frame:
             task.routine(block.tolist())
         self._row["position"] += 1
 
-    def require_within_limit(self, needed: Mapping[str, int]) -> None:
+    def _require_within_limit(self, needed: Mapping[str, int]) -> None:
         for device, size in needed.items():
             if self._limit is not None and size > self._limit:
                 raise OutOfMemoryError(
@@ -236,9 +236,10 @@ class Frame:
         if self._limit is not None:
             if not has_begun:
                 instance.drop_cells()
+                self._require_within_limit(Footprint(instance, self.bind_ahead()))
             needed = Counter(state.arena_sizes)
             needed.update(instance.cell_bytes(state))
-            self.require_within_limit({arena_name(arena): size for arena, size in needed.items()})
+            self._require_within_limit({arena_name(arena): size for arena, size in needed.items()})
         for arena, size in state.arena_sizes.items():
             if size > (held := self._capacities.item(arena)):
                 # The old one goes first.

@@ -92,7 +92,7 @@ class _Chart:
                 arenas[x.arena].setdefault((task.section, x.buffer), life).last = position
         for name, lives in arenas.items():
             size = max(life.operand.offset + life.operand.size for life in lives.values())
-            yield f"<h2>Arena on {name} <small>{size:,} bytes in {len(lives)} buffers</small></h2>"
+            yield f"<h2>Arena on {name} <small>{size:,} bytes, over time</small></h2>"
             shapes = [
                 self._back(0, _ARENA_HEIGHT),
                 _label(f"{size:,}", 12),
@@ -152,7 +152,10 @@ def _cell(text: object, note: str = "") -> str:
 
 
 def _operands(operands: Sequence[Operand]) -> str:
-    lines = (f"{escape(x.type)} <small>{escape(x.location)}</small>" for x in operands)
+    varying = [x for x in operands if x.location != "constant"]
+    lines = [f"{escape(x.type)} <small>{escape(x.location)}</small>" for x in varying]
+    if constants := [x.type for x in operands if x.location == "constant"]:
+        lines.append(f"<small>constant {escape(', '.join(constants))}</small>")
     return f"<td>{'<br>'.join(lines)}</td>"
 
 

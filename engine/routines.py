@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import importlib
 import importlib.metadata
+import json
 import linecache
 import os
 import re
@@ -26,6 +28,7 @@ from .. import abi, jit_kernels
 from ..errors import KernelError, UnsupportedError
 from ..jit_kernels.host import ObjectCode, host
 from . import cache
+from .assistants import assisted
 
 #: Held while a variant is built, and across a fork.
 COMPILE_LOCK = threading.RLock()
@@ -41,6 +44,8 @@ class Routine:
     define: Callable[[], Any] = field(repr=False)
     #: Whether `content` describes the code well enough for other processes to use it.
     shareable: bool = True
+    #: The name and arguments of the function of this module that makes it, if one does.
+    recipe: tuple[str, ...] = ()
 
     @functools.cached_property
     def key(self) -> str:
@@ -75,11 +80,12 @@ def built_in(module: str, name: str, *parameters: str) -> Routine:
         function = getattr(kernel_module(module), name)
         return function(*parameters) if parameters else function
 
-    return Routine(" ".join((name, *parameters)), f"{module}.{name}{parameters}", define)
+    title, content = " ".join((name, *parameters)), f"{module}.{name}{parameters}"
+    return Routine(title, content, define, recipe=("built_in", module, name, *parameters))
 
 
 def generated(name: str, source: str) -> Routine:
-    return Routine(name, source, lambda: define_from(source))
+    return Routine(name, source, lambda: define_from(source), recipe=("generated", name, source))
 
 
 def define_from(source: str, **names: Any) -> Any:
@@ -98,16 +104,38 @@ _loaded: dict[str, tuple[int, Any]] = {}
 def load(routines: Iterable[Routine]) -> None:
     """Makes sure that every routine has an address, with a progress bar if some must compile."""
     with COMPILE_LOCK:
-        missing = []
-        for key, routine in {routine.key: routine for routine in routines}.items():
-            if key in _loaded:
-                continue
-            if entry := cache.read(key):
-                _loaded[key] = _link(routine, entry)
-            else:
-                missing.append(routine)
-        for routine in with_progress(missing):
-            _loaded[routine.key] = _compile(routine)
+        missing = [r for r in {r.key: r for r in routines}.values() if not _is_at_hand(r)]
+        if not missing:
+            return
+        with assisted([routine.recipe for routine in missing if routine.recipe]), _no_collection():
+            for routine in with_progress(missing):
+                if not _is_at_hand(routine):
+                    _loaded[routine.key] = _compile(routine)
+
+
+def assist() -> None:
+    """The life of an assistant, which reads recipes from standard input."""
+    makers: dict[str, Callable[..., Routine]] = {"built_in": built_in, "generated": generated}
+    for maker, *arguments in json.load(sys.stdin):
+        load([makers[maker](*arguments)])
+
+
+def _is_at_hand(routine: Routine) -> bool:
+    if routine.key not in _loaded and (entry := cache.read(routine.key)):
+        _loaded[routine.key] = _link(routine, entry)
+    return routine.key in _loaded
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Numba makes so many objects that collecting them as it goes costs a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def with_progress(routines: list[Any]) -> Iterator[Any]:

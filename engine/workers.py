@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
-import math
 import os
 import threading
-from pathlib import Path
 
 from ..abi import LANE, MOST_THREADS, POOL
 from . import routines
@@ -20,24 +17,6 @@ STOP = routines.built_in("pool", "stop")
 
 _new_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _take_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-
-
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores in the affinity mask, or fewer if the cgroup's CPU quota pays for fewer."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    own = Path()
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
-    limits = [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
-    for files in [*limits, [cgroups / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]:
-        # A file is absent, or says "max" or -1, where there is no quota.
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return min(cores, MOST_THREADS)
 
 
 class Pool:

@@ -134,5 +134,7 @@ def log(x: Lanes) -> Lanes:
 
 def log1p(x: Lanes) -> Lanes:
     """The ratio makes up for what `1 + x` rounds away."""
+    if x.dtype != np.float32:  # Whoever asks for float64 wants the last bit, as in `logaddexp`.
+        return x.library_call("log1p")
     total = x + 1
     return ((total == 1) | (x == math.inf)).choose(x, log(total) * (x / (total - 1)))

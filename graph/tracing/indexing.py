@@ -26,6 +26,8 @@ class _MaskIndex(Tensor):
 
 @traced(public=False)
 def getitem(x: Tensor, index: Any) -> Tensor:
+    if isinstance(index, Tensor) and index.dtype == bool and not index.ndim:
+        x, index = x[None], index[None]
     view, arrays, front = _select(x, index)
     if not arrays:
         return view if view.ndim or _has_ellipsis(index) else Tensor.of(view.value)

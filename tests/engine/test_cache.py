@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 
 import numba
 import numpy as np
@@ -10,7 +11,8 @@ from numba.extending import overload
 
 import thunkline as tl
 from support import run_python
-from thunkline.engine import cache
+from thunkline.engine import assistants, cache, routines
+from thunkline.engine.ffi import native
 from thunkline.engine.fingerprint import fingerprint
 
 ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
@@ -137,3 +139,17 @@ def test_a_progress_bar_shows_only_on_a_terminal(is_terminal, monkeypatch):
     unseen = np.random.default_rng().random()
     tl.kernel(lambda x: x.fill(unseen), inplace="x")(np.zeros(1))
     assert ("Compiling" in screen.getvalue()) == is_terminal
+
+
+def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(assistants, "available_cores", lambda: 2)
+    source = "def kernel(block, begin, end):\n    return {}\n"
+    wanted = [routines.generated("constant", source.format(n)) for n in range(8)]
+    with assistants.assisted([routine.recipe for routine in wanted]):
+        for _ in range(1200):
+            if cache.read(wanted[0].key):
+                break
+            time.sleep(0.1)
+    monkeypatch.setattr(routines, "_compile", None)
+    assert [native(routine)(0, 0, 0) for routine in wanted] == list(range(8))

@@ -380,7 +380,7 @@ def test_memory_that_cannot_be_had_is_an_error():
         assert executable(3).sum() == 3
     limited = tl.jit(lambda x: tl.copy(x).sum(), memory_limit=1000)
     assert limited(np.ones(100)) == 100
-    with raises("needs an arena of 1,600 bytes; memory_limit is 1,000"):
+    with raises("needs 1,600 bytes of working memory on cpu; memory_limit is 1,000"):
         limited(np.ones(200))
 
 

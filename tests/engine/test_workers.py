@@ -3,7 +3,7 @@ import os
 import pytest
 
 from support import run_python
-from thunkline.engine.workers import available_cores
+from thunkline.engine.cores import available_cores
 
 
 @pytest.mark.parametrize(

@@ -321,7 +321,7 @@ def narrowing_update(x):
         (lambda x: x if x.sum() > 0 else -x, r"test_tracing.py:\d+: bool\(\).*tl.cond"),
         (lambda x: x / len(x), r"len\(\).*\.shape"),
         (lambda x: range(x.shape[0]), r"int\(\).*\.shape"),
-        (lambda x: x[x[0, 0] > 0], "a mask with at least one axis"),
+        (lambda x: x[..., x.sum() > 0], "a mask with at least one axis"),
         (lambda x: np.median(x), "median cannot be traced"),
         (lambda x: np.sum(x, where=True), "unexpected keyword argument 'where'"),
         (lambda x: np.asarray(x), "no data yet"),

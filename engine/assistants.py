@@ -1,0 +1,54 @@
+"""Other processes that help to fill a cold kernel cache, since Numba compiles on one thread.
+
+Nothing waits for them. They work from the back of a list and the caller from the front, and the
+caller looks in the cache before it compiles each routine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .cores import available_cores
+
+# Starting takes a process as long as compiling this many routines.
+_LEAST_SHARE, _MOST_ASSISTANTS = 4, 3
+_SCRIPT = f"import {__package__}.routines as routines; routines.assist()"
+
+
+@contextlib.contextmanager
+def assisted(recipes: Sequence[Any]) -> Iterator[None]:
+    count = min(available_cores() - 1, len(recipes) // _LEAST_SHARE - 1, _MOST_ASSISTANTS)
+    # A program that embeds Python may name itself as the executable.
+    is_python = Path(sys.executable or "").name.startswith("python")
+    with contextlib.ExitStack() as assistants:
+        for number in range(count * is_python):
+            with contextlib.suppress(OSError):
+                assistants.enter_context(_assistant(recipes[::-1][number::count]))
+        yield
+
+
+@contextlib.contextmanager
+def _assistant(recipes: Sequence[Any]) -> Iterator[None]:
+    with tempfile.TemporaryFile("w+") as work:
+        json.dump(recipes, work)
+        work.seek(0)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SCRIPT],
+            stdin=work,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
