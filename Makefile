@@ -38,6 +38,7 @@ gpu:
 
 fuzz: $(VENV)/.dev
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.fuzzing $(FUZZ_FLAGS)
+	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.mutations $(FUZZ_FLAGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

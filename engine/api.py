@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import inspect
 import os
@@ -17,6 +16,8 @@ from ..graph.tracing.recorder import is_tracing
 from .compiler import Options
 from .executable import Executable
 from .frontends import FunctionFrontend, ModelFrontend
+from .host_tasks import ForeignFunction
+from .pickling import reduction
 from .returns import returns_of
 
 _Names = str | int | Iterable[str | int]
@@ -63,6 +64,9 @@ class _UserOp:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return reduction(type(self), self._spec)
 
     def __repr__(self) -> str:
         return f"<thunkline {self._spec.name}>"
@@ -177,12 +181,10 @@ def host_task(
     if fn is None:
         return functools.partial(host_task, outputs=outputs, inplace=inplace)
     if symbol is None and callable(fn):
-        function, name = fn, getattr(fn, "__name__", type(fn).__name__)
+        function: Any = fn
+        name = getattr(fn, "__name__", type(fn).__name__)
     elif isinstance(symbol, str) and isinstance(fn, str | os.PathLike):
-        try:
-            function, name = ctypes.CDLL(os.fspath(fn))[symbol], symbol
-        except (AttributeError, OSError) as error:
-            raise InputError(f"host_task: cannot load {symbol} from {fn}: {error}") from error
+        function, name = ForeignFunction(os.fspath(fn), symbol), symbol
     else:
         raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
     return HostTask(HostSpec(function, name, outputs, _listed(inplace), symbol is not None))

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
+import itertools
 import json
 import os
 import re
+import stat
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
 from ..jit_kernels.host import ObjectCode
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
-_ENTRY = re.compile("[0-9a-f]{64}")
-
-#: Past this many bytes, a process that adds to the cache removes the entries read least lately.
+#: Past this many bytes, the entries that were read least lately go.
 MOST_BYTES = 512 << 20
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Only files of these names are ever removed, whatever else the folder holds.
+_ENTRY, _DRAFT = re.compile("[0-9a-f]{64}"), re.compile(r"[0-9a-f]{64}\w+\.draft")
+# A draft this old is that of a process that was killed.
+_DRAFT_SECONDS = 600
+_WRITES_PER_PRUNING = 256
+_writes = itertools.count()
 
 
 def cache_folder() -> Path:
@@ -30,9 +37,10 @@ def cache_folder() -> Path:
 
 
 def read(key: str) -> ObjectCode | None:
-    """The entry for `key`, unless it is absent or damaged."""
+    """The entry for `key`, unless it is absent, damaged, or another user's to change."""
     try:
-        entry = (cache_folder() / key).read_bytes()
+        with open(cache_folder() / key, "rb") as file:
+            entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -48,28 +56,48 @@ def write(key: str, entry: ObjectCode) -> None:
     body = json.dumps([entry.externals, entry.environments]).encode() + b"\n" + entry.code
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")
+        descriptor, draft = tempfile.mkstemp(dir=folder, prefix=key, suffix=".draft")
         with open(descriptor, "wb") as file:
             file.write(_digest(key, body) + body)
         os.replace(draft, folder / key)
-        _prune(folder)
     except OSError as error:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         problem = f"cannot write the kernel cache in {folder}: {error.strerror}"
         warnings.warn(f"{problem}; each start will compile again", RuntimeWarning, stacklevel=1)
+        return
+    if next(_writes) % _WRITES_PER_PRUNING == 0:
+        with contextlib.suppress(OSError):
+            prune(MOST_BYTES)
 
 
-@functools.cache
-def _prune(folder: Path) -> None:
-    """Only files that are named as entries are removed, whatever else the folder holds."""
-    with contextlib.suppress(OSError):  # Another process may be pruning too.
-        entries = [(path.stat(), path) for path in folder.iterdir() if _ENTRY.fullmatch(path.name)]
-        total = 0
-        for stat, path in sorted(entries, key=lambda e: -max(e[0].st_atime, e[0].st_mtime)):
-            total += stat.st_size
-            if total > MOST_BYTES:
-                path.unlink()
+def entries() -> dict[Path, os.stat_result]:
+    return _files(_ENTRY)
+
+
+def prune(most_bytes: int) -> None:
+    for path, status in _files(_DRAFT).items():
+        if status.st_mtime < time.time() - _DRAFT_SECONDS:
+            path.unlink(missing_ok=True)
+    total = 0
+    for path, status in sorted(entries().items(), key=lambda e: -max(e[1].st_atime, e[1].st_mtime)):
+        total += max(status.st_size, 1)
+        if total > most_bytes:
+            path.unlink(missing_ok=True)
+
+
+def _files(names: re.Pattern[str]) -> dict[Path, os.stat_result]:
+    found = {}
+    for path in cache_folder().glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process is pruning too.
+            if names.fullmatch(path.name):
+                found[path] = path.stat()
+    return found
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is code that will run. Root's will do, as in an image that was built as root."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _digest(key: str, body: bytes) -> bytes:

@@ -16,6 +16,7 @@ import numpy as np
 from .. import __version__
 from ..errors import InputError, ThunklineError
 from ..graph.shapes import describe
+from . import cache
 from . import command_timing as timing
 from .api import load
 from .command_inputs import locate_model, make_feeds
@@ -28,15 +29,7 @@ _Feeds = Mapping[str, np.ndarray]
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.model = locate_model(arguments.model)
-        model = load(
-            arguments.model,
-            device=arguments.device,
-            threads=arguments.threads,
-            optimize=arguments.optimize,
-        )
-        feeds = make_feeds(model.inputs, arguments.input, arguments.shape, arguments.seed)
-        arguments.action(model, feeds, arguments)
+        arguments.start(arguments)
     except ThunklineError as error:
         print(f"thunkline: {error}", file=sys.stderr)
         return 1
@@ -46,6 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _with_model(arguments: argparse.Namespace) -> None:
+    arguments.model = locate_model(arguments.model)
+    options = {name: getattr(arguments, name) for name in ("device", "threads", "optimize")}
+    model = load(arguments.model, **options)
+    feeds = make_feeds(model.inputs, arguments.input, arguments.shape, arguments.seed)
+    arguments.action(model, feeds, arguments)
+
+
+def _cache(arguments: argparse.Namespace) -> None:
+    folder = cache.cache_folder()
+    with _writing(folder):
+        if arguments.clear:
+            cache.prune(0)
+        sizes = [status.st_size for status in cache.entries().values()]
+    print(f"{folder}\n{len(sizes):,} entries, {sum(sizes):,} of at most {cache.MOST_BYTES:,} bytes")
 
 
 def _run(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
@@ -127,6 +137,7 @@ def _explain(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) ->
 
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
+    common.set_defaults(start=_with_model)
     common.add_argument("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/file")
     common.add_argument(
         "-i",
@@ -182,4 +193,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
     explain.add_argument("--after", metavar="PASS", help="with --dot (default: the last pass)")
     explain.set_defaults(action=_explain)
+    kernels = commands.add_parser("cache", help="show the kernel cache, or clear it")
+    kernels.add_argument("--clear", action="store_true", help="remove every entry")
+    kernels.set_defaults(start=_cache)
     return parser

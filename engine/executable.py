@@ -31,6 +31,7 @@ from .frontends import FLAT, Frontend
 from .instances import Instance
 from .lowering import Constants
 from .memory import return_free_memory
+from .pickling import reduction
 from .plan import Plan
 from .profile import Profile
 from .profiling import Log
@@ -173,6 +174,10 @@ class Executable:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> Any:
+        self._require_open()
+        return reduction(Executable, self._frontend, self._options)
 
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"

@@ -153,6 +153,9 @@ class FunctionFrontend:
     def close(self) -> None:
         self._captures = Captures()
 
+    def __reduce__(self) -> Any:
+        return type(self), (self._function, self._static)
+
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
             return self._signature.bind(*args, **named)
@@ -235,6 +238,7 @@ def _ports(names: Sequence[str], values: Sequence[Any]) -> tuple[Port, ...]:
 class ModelFrontend:
     def __init__(self, source: Any, kernels: Any) -> None:
         self._model = model = Model(source, custom_operators(kernels))
+        self._kernels = dict(kernels)
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
         self._input_names = [port.name for port in model.inputs]
         self._output_names = [port.name for port in model.outputs]
@@ -261,6 +265,9 @@ class ModelFrontend:
 
     def close(self) -> None:
         vars(self).pop("_model", None)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._model.source, self._kernels)
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:

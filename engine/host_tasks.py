@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..abi import WORD, Allocation, Summary
-from ..errors import KernelError
+from ..errors import InputError, KernelError
 from ..graph.ops.user import ForeignCall, PythonCall, Returned
 from ..graph.shapes import describe
 from .ffi import python_api
@@ -26,6 +26,21 @@ _CALL_CYCLES = 2000
 
 _malloc = python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
 _FREE = ctypes.cast(python_api("PyMem_RawFree", None, ctypes.c_void_p), ctypes.c_void_p).value
+
+
+class ForeignFunction:
+    """It keeps its library loaded. A pickle of it names the two."""
+
+    def __init__(self, library: str, symbol: str) -> None:
+        try:
+            self._function = ctypes.CDLL(library)[symbol]
+        except (AttributeError, OSError) as error:
+            raise InputError(f"host_task: cannot load {symbol} from {library}: {error}") from error
+        self._names = library, symbol
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
+
+    def __reduce__(self) -> Any:
+        return type(self), self._names
 
 
 @kernel_for(PythonCall, device="cpu", formats=[Format.DENSE])
@@ -102,8 +117,7 @@ def lower_foreign(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice
     op = node.op
     with calling(lowering, node, operands) as call:
         inputs = [None if item is None else call.inputs[item] for item in op.arguments]
-        words: list[Word] = [ctypes.cast(op.function, ctypes.c_void_p).value or 0]
-        words += [len(inputs), len(call.made)]
+        words: list[Word] = [op.function.address, len(inputs), len(call.made)]
         for slice_ in (*inputs, *call.made):
             words += [0, 0, 0, 0] if slice_ is None else _tensor(slice_)
         task = Task(

@@ -123,6 +123,10 @@ class Graph:
     contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     place: str = "graph"
     device: str | None = None
+    #: How many nodes have been added, also to regions that were then dropped.
+    added: int = 0
+    #: How many more elements constant folding may make, once it has begun.
+    foldable: int | None = None
     _subjects: tuple[TensorType, ...] = ()
 
     @property
@@ -145,6 +149,7 @@ class Graph:
         types = [types] if isinstance(types, TensorType) else types
         node.outputs = tuple(Value(type_.dtype, type_.shape, node) for type_ in types)
         self.nodes.append(node)
+        self.added += 1
         return node
 
     @contextmanager

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError, OutOfMemoryError, UnsupportedError
 from .. import build
 from ..contents import integers
 from ..ir import Graph, Value, constant
 from ..symbolic import Int
 from ..terms import Term, is_narrow_float
+from .limits import MOST_CONVERTED, MOST_RANK, require_at_most
 from .protobuf import dtype_of
 from .reader import SourceGraph, SourceNode
 
@@ -179,6 +181,17 @@ def only_result(call: Call, operator: str) -> Term:
     return Term(call.graph, result)
 
 
+@contextlib.contextmanager
+def blaming(place: str, parts: str) -> Iterator[None]:
+    """For code that takes counts, ranks and the types of fields to be as ONNX specifies them."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{place}: {parts} are invalid: {error}") from error
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{place}: {error}") from error
+
+
 def convert_graph(
     graph: Graph,
     source: SourceGraph,
@@ -190,15 +203,12 @@ def convert_graph(
     scope = outer.new_child({name: constant(data) for name, data in source.constants.items()})
     for node in source.nodes:
         operands = _look_up(scope, [name for name in node.inputs if name], node.place)
-        try:
-            with graph.at(node.place, operands):
-                results = operators[node.operator](Call(graph, node, opset, scope, operators))
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # Converters take counts, ranks and the types of attributes to be as specified.
-            raise ModelError(
-                f"{node.place}: its inputs or attributes are invalid: {error}"
-            ) from error
+        with blaming(node.place, "its inputs or attributes"), graph.at(node.place, operands):
+            results = operators[node.operator](Call(graph, node, opset, scope, operators))
         values = _listed(results)
+        rank = max((value.rank for value in values if value), default=0)
+        require_at_most(node.place, rank, MOST_RANK, "axes")
+        require_at_most(node.place, graph.added, MOST_CONVERTED, "primitive nodes")
         if any(node.outputs[len(values) :]):
             raise UnsupportedError(f"{node.place}: no kernel for more than {len(values)} outputs")
         scope.update({n: v for n, v in zip(node.outputs, values, strict=False) if n and v})

@@ -30,31 +30,35 @@ from . import (  # noqa: F401
     structure,
     warping,
 )
-from .conversion import OPERATORS, Converter, convert_graph
+from .conversion import OPERATORS, Converter, blaming, convert_graph
 from .functions import require_modern, with_functions
-from .reader import Port, read_model
+from .limits import MOST_RANK, require_at_most
+from .reader import Port, SourceModel, read_model
 
 
 class Model:
     def __init__(self, source: Any, custom: Mapping[str, Converter]) -> None:
         """`custom` has converters by "domain::OpType", which go before the built-in ones."""
         converters = {**OPERATORS, **custom}
-        self._source = model = read_model(source, converters)
+        with blaming("load", "the model's fields"):
+            model = source if isinstance(source, SourceModel) else read_model(source, converters)
+            self._operators = with_functions(model.graph, converters, model.name)
+            require_modern(model.graph, model.opset, model.name)
+        self.source = model
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
-        self._operators = with_functions(model.graph, converters, model.name)
-        require_modern(model.graph, model.opset, model.name)
 
     def graph(self, arguments: Sequence[Any]) -> Graph:
         """`arguments` are arrays or descriptors, whose dtypes and fixed sizes match the inputs."""
         graph = Graph()
         for port, argument in zip(self.inputs, arguments, strict=True):
+            require_at_most(f'input "{port.name}"', argument.ndim, MOST_RANK, "axes")
             _add_input(graph, port, argument)
         graph.outputs = self.convert(graph, [source.value for source in graph.inputs])
         return graph
 
     def convert(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Adds the model's nodes to `graph`, and returns its outputs."""
-        source = self._source
+        source = self.source
         scope = ChainMap(dict(zip(source.graph.inputs, inputs, strict=True)))
         return convert_graph(graph, source.graph, scope, source.opset, self._operators)
 

@@ -17,6 +17,7 @@ from ...errors import ModelError, UnsupportedError
 from ..shapes import describe
 from ..terms import is_narrow_float
 from ..weights import stowed
+from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
 
 # By TensorProto.DataType: the dtype, and the field for unpacked data.
 _TYPES = {
@@ -49,6 +50,15 @@ def _messages() -> Any:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def is_message(item: Any) -> bool:
+    return hasattr(type(item), "DESCRIPTOR") and "onnx_ml_pb2" in type(item).__module__
+
+
+def message_from(kind: str, encoded: bytes) -> Any:
+    """Unpickles a message. Its class cannot be imported by name without the whole package."""
+    return getattr(_messages(), kind).FromString(encoded)
 
 
 def parse_model(source: Any, name: str) -> Any:
@@ -103,6 +113,7 @@ def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
     """`model` is the model's path, if it came from a file."""
     place, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     dtype = dtype_of(tensor.data_type, place)
+    require_at_most(place, len(shape), MOST_RANK, "axes")
     try:
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
@@ -123,6 +134,8 @@ def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
 
 def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
     values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
+    size = math.prod(sparse.dims) * values.itemsize
+    require_at_most(f'sparse tensor "{sparse.values.name}"', size, MOST_SPARSE_BYTES, "bytes")
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         # An index is a position in the flattened tensor, or a row of coordinates.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import numpy as np
 
 from ...errors import ModelError, UnsupportedError
 from ..shapes import describe
+from ..weights import stowed
+from .limits import MOST_RANK, require_at_most, require_bounded
 from .protobuf import dtype_of, parse_model, read_sparse_tensor, read_tensor
 
 
@@ -70,6 +72,11 @@ class SourceGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Weights that arrive in a pickle leave memory as those from a file do."""
+        constants = {name: stowed(data) for name, data in state["constants"].items()}
+        vars(self).update(state, constants=constants)
+
     def all_nodes(self) -> Iterator[SourceNode]:
         for node in self.nodes:
             yield node
@@ -103,14 +110,15 @@ class SourceModel:
     outputs: tuple[Port, ...]
 
 
-def read_model(source: Any, converted: Container[str]) -> SourceModel:
+def read_model(source: Any, converted: Iterable[str]) -> SourceModel:
     """`source` is a path, the bytes of a file, or a `ModelProto`. `converted` holds operators."""
     is_path = isinstance(source, str | os.PathLike)
     name = os.fsdecode(source) if is_path else "the model"
     proto = parse_model(source, name)
+    require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
     path, versions = Path(name) if is_path else None, _versions(proto)
-    graph = Reader(path, converted, functions, versions).graph(proto.graph)
+    graph = Reader(path, frozenset(converted), functions, versions).graph(proto.graph)
     inputs = (info for info in proto.graph.input if info.name not in graph.constants)
     return SourceModel(
         name,
@@ -123,9 +131,12 @@ def read_model(source: Any, converted: Container[str]) -> SourceModel:
 
 def _read_port(info: Any, is_input: bool) -> Port:
     place = f'{"input" if is_input else "output"} "{info.name}"'
+    if not isinstance(info.name, str):
+        raise ModelError(f"{place}: expected a name in UTF-8")
     if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
         raise UnsupportedError(f"{place}: expected a tensor, got a {kind.removesuffix('_type')}")
     tensor = info.type.tensor_type
+    require_at_most(place, len(tensor.shape.dim) * is_input, MOST_RANK, "axes")
     dtype = dtype_of(tensor.elem_type, place) if is_input or tensor.elem_type else None
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)

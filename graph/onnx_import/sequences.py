@@ -10,6 +10,7 @@ from .. import symbolic as sym
 from ..contents import integers
 from ..ir import Value
 from .conversion import Call, Tensors, converts
+from .limits import MOST_ITEMS, require_at_most
 from .structure import split_by_sizes
 
 
@@ -59,6 +60,7 @@ def _split(call: Call) -> Tensors:
         [each] = sizes
         graph.require(sym.less(0, each), "expected a positive split, got {}", each)
         count = graph.shapes.guard(sym.ceil_divide(total, each))
+        require_at_most(call.node.place, count, MOST_ITEMS, "tensors in a sequence")
         sizes = [sym.minimum(each, total - each * part) for part in range(count)]
     parts = split_by_sizes(x, axis, sizes)
     if split is None and not call.attribute("keepdims", 1):

@@ -123,7 +123,7 @@ class PythonCall(UserCall):
 
 @dataclass(frozen=True, kw_only=True)
 class ForeignCall(UserCall):
-    """`function` is a ctypes function, which keeps its library loaded."""
+    """`function` has the `address` of a C function."""
 
     function: Any
 

@@ -19,6 +19,9 @@ ConstantEvaluator = Callable[[Graph, Node], np.ndarray]
 
 # A result that outgrows its operands by more elements than this is cheaper to make than to keep.
 _MOST_GROWTH = 1 << 18
+# All results together have at most this many times the elements of the constants that were there,
+# and this many more. Whatever would pass that is left for the run.
+_MOST_COPIES, _SPARE_ELEMENTS = 16, 1 << 26
 
 
 @node_pass
@@ -37,6 +40,10 @@ def fold_shapes(graph: Graph, node: Node) -> Value | None:
 
 
 def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
+    if graph.foldable is None:
+        given = (value.data.size for value in graph.use_counts() if value.data is not None)
+        graph.foldable = _MOST_COPIES * sum(given) + _SPARE_ELEMENTS
+
     def fold(graph: Graph, node: Node) -> Value | None:
         op, shape = node.op, node.output.shape
         arrays = [value.data for value in node.inputs if value.data is not None]
@@ -50,6 +57,9 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
         count = math.prod(map(graph.shapes.example, shape))
         if count > sum(array.size for array in arrays) + _MOST_GROWTH:
             return None
+        if graph.foldable is None or count > graph.foldable:
+            return None
+        graph.foldable -= count
         return constant(op.of_array(*arrays) if isinstance(op, ops.View) else evaluate(graph, node))
 
     return rewrite(graph, fold)

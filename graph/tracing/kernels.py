@@ -60,7 +60,7 @@ class KernelSpec:
     def __post_init__(self) -> None:
         signatures = list(map(_signature, self.bodies))
         self.name = f"kernel {getattr(self.bodies[0], 'py_func', self.bodies[0]).__name__}"
-        self.parameters = signatures[0].parameters
+        self.parameters = dict(signatures[0].parameters)
         self.cpu = [body for body in self.bodies if not is_cuda(body)]
         self.cuda = [body for body in self.bodies if is_cuda(body)]
         if self.launch is not None and not (self.cuda and callable(self.launch)):

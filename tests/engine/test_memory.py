@@ -182,6 +182,7 @@ def test_only_the_latest_variants_are_kept(monkeypatch):
 def test_the_disk_cache_is_bounded_and_spares_other_files(monkeypatch, tmp_path):
     monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    monkeypatch.setattr(cache, "_WRITES_PER_PRUNING", 1)
     for age, name in enumerate(["a" * 64, "b" * 64, "notes.txt"], 1):
         (tmp_path / name).write_bytes(bytes(1000))
         os.utime(tmp_path / name, (1e9 / age, 1e9 / age))

@@ -98,7 +98,7 @@ STEPS = [
     lambda r, x, y: np.take(x, (y > 0).astype("i8") - 1, _axis(r, x)),
     lambda r, x: x.copy(),
     lambda r, x: r.choice([lambda: x[x > 0], lambda: np.sort(x), lambda: np.unique(x)])(),
-    lambda r, x, y: tl.cond((y > 0).sum() % 2, lambda: _scaled(x, x), lambda: x[::-1].copy()),
+    lambda r, x, y: tl.cond((y > 0).sum() % 2, lambda: _scaled(x, x), lambda: np.flip(x).copy()),
     lambda r, x, y: tl.repeat(y.size % 3 + int(y.ndim > x.ndim), lambda s: _scaled(s, y), x).copy(),
 ]
 UPDATES = [
