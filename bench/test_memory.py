@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import models, run_python
+from support import large, models, run_python
 from support.layouts import arena_of, peak_of
 from support.workloads import SEQUENCES, VISION
 
@@ -125,3 +125,23 @@ def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
     tracemalloc.stop()
     # The call's own tuple and dict of arguments take a few hundred; the result has 24,576.
     gate.require(peak, at_most=512, note="bytes, none of them for a tensor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", large.KINDS, ids=lambda kind: kind.__name__)
+def test_compiling_ten_times_the_nodes(gate, benchmark, kind):
+    def compile_(count):
+        model = kind(count)
+        start = time.process_time()
+        tl.load(model)(large.X)
+        seconds = time.process_time() - start
+        tracemalloc.start()
+        tl.load(model)(large.X)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([seconds, peak])
+
+    compile_(1000)  # Its kernels are loaded from now on.
+    few, many = compile_(1000), benchmark.pedantic(compile_, (10_000,))
+    gate.require(many[0] / few[0], at_most=20, note=f"time: {many[0]:.1f} s")
+    gate.require(many[1] / few[1], at_most=20, note=f"memory: {many[1] / 2**20:.0f} MiB")

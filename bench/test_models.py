@@ -108,3 +108,20 @@ def test_minilm_start(gate, tmp_path, cache, at_most, rounds):
     gate.compare(
         ours, lambda: run_python(peer), at_most=at_most, rounds=rounds, warm=cache == "warm"
     )
+
+
+def test_cpu_time_at_20_calls_a_second(gate, benchmark):
+    model, feeds = minilm(2), models.minilm_feeds(1, 32)
+    model.run(feeds)
+
+    def serve():
+        time.sleep(0.2)  # For the threads of earlier gates to fall asleep.
+        start, latency = time.process_time(), 0
+        for _ in range(3 if benchmark.disabled else 100):
+            latency += (taken := timeit.timeit(lambda: model.run(feeds), number=1))
+            time.sleep(max(0.05 - taken, 0))
+        return (time.process_time() - start) / latency
+
+    ratio = benchmark.pedantic(serve)
+    if not benchmark.disabled:
+        gate.require(ratio, at_most=2.5, note="of the latency")

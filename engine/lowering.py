@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..abi import Allocation, Opcode, Stream
-from ..graph import build, ops
+from ..graph import ops
 from ..graph import symbolic as sym
 from ..graph.ir import CPU, Graph, Node, Value
 from ..graph.layout import Layout
 from ..graph.shapes import TensorType
 from ..graph.symbolic import Int, Shape, Sym
 from . import registry
+from .concatenations import Concatenations
 from .cuda.driver import Handle, driver
 from .memory import Slab
 from .program import Program, Section
@@ -91,8 +92,7 @@ class Lowering:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         #: The position of the node that made each buffer.
         self._births: dict[Buffer, int] = {}
-        self._concatenations: dict[Node, Slice] = {}
-        self._parts: defaultdict[Buffer, list[Buffer]] = defaultdict(list)
+        self.concatenations = Concatenations()
         for position, node in enumerate(graph.nodes):
             for value in node.inputs:
                 self._readers[value].append(node)
@@ -269,21 +269,7 @@ class Lowering:
         if sym.is_late(*reader.output.shape) or not self._is_near(self._position, reader):
             return None
         self._check_size(reader.output.shape)
-        parts = self.parts_of(reader, self.concatenation(reader, device))
-        return parts[reader.inputs.index(value)]
-
-    def concatenation(self, node: Node, device: str) -> Slice:
-        return self._concatenations.setdefault(node, Slice.new(node.output.type, device))
-
-    @staticmethod
-    def parts_of(node: Any, result: Slice) -> list[Slice]:
-        axis, parts = node.op.axis, []
-        start: Int = 0
-        for value in node.inputs:
-            region = build.region(value.shape, {axis: (start, 1, value.shape[axis])})
-            parts.append(result.with_layout(region.layout(result.layout)))
-            start += value.shape[axis]
-        return parts
+        return self.concatenations.of(reader).region_of[value]
 
     def embed(self, part: Slice, region: Slice, node: Any) -> bool:
         """Moves a buffer that has been written into a dense region of another, if that is safe."""
@@ -293,9 +279,7 @@ class Lowering:
         is_free &= buffer.home is None and whole.home is None and buffer is not whole
         if not (is_free and self._is_near(self._births.get(buffer, -math.inf), node)):
             return False
-        for inner in (buffer, *self._parts.pop(buffer, ())):
-            inner.whole, inner.offset = whole, inner.offset + region.offset
-            self._parts[whole].append(inner)
+        self.concatenations.embed(buffer, region)
         return True
 
     def _is_near(self, position: float, concatenation: Node) -> bool:

@@ -18,13 +18,12 @@ def lower_copy(lowering: Lowering, node: Any, x: Slice) -> Slice:
 
 @kernel_for(ops.Concat, device=ANY_DEVICE)
 def lower_concat(lowering: Lowering, node: Any, *parts: Slice) -> Slice:
-    result = lowering.concatenation(node, parts[0].device)
-    regions = lowering.parts_of(node, result)
+    places = lowering.concatenations.of(node)
     uses = Counter(part.buffer for part in parts)
-    for part, region in zip(parts, regions, strict=True):
+    for part, region in zip(parts, places.regions, strict=True):
         if part != region and not (uses[part.buffer] == 1 and lowering.embed(part, region, node)):
             lowering.copy(part, "Concat", region)
-    return result
+    return places.result
 
 
 @kernel_for(ops.Update, device=ANY_DEVICE)

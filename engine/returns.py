@@ -36,8 +36,8 @@ def returns_of(
     if entry := cache.read(key):
         described = json.loads(entry.code)
     else:
-        stub = routines.kernel_module("stub")
-        with routines.compile_errors(place):
+        with routines.undisturbed(), routines.compile_errors(place):
+            stub = routines.kernel_module("stub")
             compiled = stub.compiled_for(function, digest, parameters, False)
             described = stub.described(compiled.signature.return_type)
         if shareable:

@@ -13,6 +13,7 @@ import json
 import linecache
 import os
 import re
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -107,10 +108,11 @@ def load(routines: Iterable[Routine]) -> None:
         missing = [r for r in {r.key: r for r in routines}.values() if not _is_at_hand(r)]
         if not missing:
             return
-        with assisted([routine.recipe for routine in missing if routine.recipe]), _no_collection():
+        with assisted([routine.recipe for routine in missing if routine.recipe]):
             for routine in with_progress(missing):
                 if not _is_at_hand(routine):
-                    _loaded[routine.key] = _compile(routine)
+                    with undisturbed():
+                        _loaded[routine.key] = _compile(routine)
 
 
 def assist() -> None:
@@ -127,15 +129,32 @@ def _is_at_hand(routine: Routine) -> bool:
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Numba makes so many objects that collecting them as it goes costs a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def undisturbed() -> Iterator[None]:
+    """For a use of Numba, which an interrupt could leave half-imported or half-way.
+
+    A first Ctrl-C takes effect afterwards, and a second at once. Garbage waits too: Numba makes so
+    many objects that collecting them as it goes costs a tenth of its time.
+    """
+    pending: list[Any] = []
+    handler, collects = signal.getsignal(signal.SIGINT), gc.isenabled()
+    defers = callable(handler) and threading.current_thread() is threading.main_thread()
+
+    def defer(*arguments: Any) -> None:
+        pending.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
     try:
+        if defers:
+            signal.signal(signal.SIGINT, defer)
+        gc.disable()
         yield
     finally:
-        if was_enabled:
+        if collects:
             gc.enable()
+        if defers:
+            signal.signal(signal.SIGINT, handler)
+        if pending and callable(handler):
+            handler(*pending[0])
 
 
 def with_progress(routines: list[Any]) -> Iterator[Any]:

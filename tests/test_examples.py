@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import assert_same, floats, models
+from support import assert_same, floats, models, run_python
 from support.graphs import peer_session
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(name, *arguments):
-        path = Path(__file__).parents[1] / "examples" / f"{name}.py"
+        path = EXAMPLES / f"{name}.py"
         monkeypatch.setattr(sys, "argv", [str(item) for item in (path, *arguments)])
         return runpy.run_path(path, run_name="__main__"), capsys.readouterr().out
 
@@ -74,3 +76,21 @@ def test_detections(run):
     assert (np.diff(found["scores"]) <= 0).all()
     centres = (found["boxes"][:, 0] + found["boxes"][:, 2]) / 2
     np.testing.assert_allclose(centres, 100 + 150 * found["classes"], atol=8)
+
+
+def test_embedding_on_two_dask_workers_equals_a_local_run():
+    script = f"""
+        import numpy as np
+        from distributed import Client, LocalCluster
+        exec(open({str(EXAMPLES / "embed_on_dask.py")!r}).read().partition("def main")[0])
+
+        embed, work = embedder({models.minilm()!r}), batches({models.minilm_tokenizer()!r}, CORPUS)
+        local = np.concatenate([embed(*batch) for batch in work])
+        settings = dict(n_workers=2, threads_per_worker=1, dashboard_address=None)
+        with LocalCluster(host="127.0.0.1", **settings) as cluster, Client(cluster) as client:
+            remote = embed_on(client, embed, work * 4)
+            busy = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        print(np.array_equal(remote, np.tile(local, (4, 1))), sum(map(bool, busy.values())))
+        print(*np.argsort(local @ local.T)[:, -2])
+    """
+    assert run_python(script, timeout=400).splitlines() == ["True 2", "2 5 0 7 6 1 4 3"]

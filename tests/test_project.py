@@ -2,14 +2,13 @@
 
 import ast
 import re
-import shutil
-import subprocess
 import sys
-import zipfile
+import types
 from pathlib import Path
 
 import pytest
 
+import thunkline as tl
 from support import conformance, models, run_python
 from thunkline import example
 from thunkline.graph.onnx_import.conversion import OPERATORS
@@ -18,16 +17,6 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = "engine", "graph", "jit_kernels"
 SOURCES = [*ROOT.glob("*.py"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py"))]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_the_wheel_holds_the_source_and_nothing_else(tmp_path):
-    shutil.copytree(ROOT, tmp_path / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
-    build = ["wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, tmp_path / "tree"]
-    subprocess.run([sys.executable, "-m", "pip", *build], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    expected = {f"thunkline/{path.relative_to(ROOT).as_posix()}" for path in SOURCES}
-    assert shipped == expected | {"thunkline/py.typed"}
 
 
 def test_no_root_module_has_a_standard_modules_name():
@@ -61,3 +50,21 @@ def test_the_samples_of_a_page_run(page, tmp_path):
 
 def test_the_manual_lists_the_onnx_operators():
     assert OPERATORS.keys() <= conformance.listed().keys(), "run `make conformance`"
+
+
+def test_every_public_name_has_a_docstring():
+    names = [*tl.__all__, "atomic_add", "onnx_backend", "ort"]
+    items = {name: getattr(tl, name) for name in names}
+    for module in tl.ops, tl.ort, tl.onnx_backend, tl.errors:
+        listed = getattr(module, "__all__", None) or [
+            name
+            for name, item in vars(module).items()
+            if getattr(item, "__module__", "") == module.__name__
+        ]
+        items |= {f"{module.__name__}.{n}": getattr(module, n) for n in listed if n[0] != "_"}
+    for name, item in list(items.items()):
+        if isinstance(item, type):
+            members = vars(item).items()
+            kinds = types.FunctionType, property
+            items |= {f"{name}.{n}": m for n, m in members if n[0] != "_" and isinstance(m, kinds)}
+    assert [name for name, item in items.items() if not item.__doc__] == []

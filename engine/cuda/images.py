@@ -134,7 +134,8 @@ def load(images: Sequence[tuple[Image, Gpu]]) -> None:
         for (content, gpu), image in zip(
             missing, routines.with_progress([*missing.values()]), strict=True
         ):
-            _functions[content, gpu] = _load(image, gpu)
+            with routines.undisturbed():
+                _functions[content, gpu] = _load(image, gpu)
 
 
 def function_of(image: Image, gpu: Gpu) -> int:

@@ -1,4 +1,4 @@
-"""What a model may ask for. Each limit is far above real models, and refused before it costs much."""
+"""What a model may ask for. Each limit is far above real models, and is checked early."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import ops
 from ..ir import CPU, Graph, Node, Value
@@ -133,20 +134,26 @@ class _Router:
         self._graph.nodes.append(node)
 
     def _bring(self, value: Value, device: str) -> Value:
-        value = self._originals.get(value, value)
-        if self._homes.get(value) in (None, device):
-            return value
-        if (value, device) not in self._copies:
-            op, source = value.op, value.operands[:1]
-            # A view is taken on arrival, so that all views share one copy. But a slice alone is
-            # less to move, unless the whole is there already.
-            if isinstance(op, ops.View) and (
-                not isinstance(op, ops.Slice) or (*source, device) in self._copies
-            ):
-                copy = self._graph.add(op, self._bring(source[0], device))
-            else:
-                copy = self._graph.add(ops.DeviceCopy(device), value)
-            assert copy.node is not None
-            copy.node.device = self._homes[copy] = device
-            self._copies[value, device] = copy
-        return self._copies[value, device]
+        value, views = self._originals.get(value, value), []
+        # A view is taken on arrival, so that all views share one copy. But a slice alone is less
+        # to move, unless the whole is there already.
+        while self._is_elsewhere(value, device) and isinstance(value.op, ops.View):
+            if isinstance(value.op, ops.Slice) and (*value.operands, device) not in self._copies:
+                break
+            views.append(value)
+            value = self._originals.get(value.operands[0], value.operands[0])
+        if self._is_elsewhere(value, device):
+            self._add_copy(value, ops.DeviceCopy(device), value, device)
+        arrived = self._copies.get((value, device), value)
+        for view in reversed(views):
+            arrived = self._add_copy(view, view.op, arrived, device)
+        return arrived
+
+    def _is_elsewhere(self, value: Value, device: str) -> bool:
+        return self._homes.get(value) not in (None, device) and (value, device) not in self._copies
+
+    def _add_copy(self, original: Value, op: Any, operand: Value, device: str) -> Value:
+        node = self._graph.add_node(op, operand)
+        node.device = self._homes[node.output] = device
+        self._copies[original, device] = node.output
+        return node.output

@@ -1,7 +1,9 @@
 """The kernel cache, and the fingerprints that key users' kernels in it."""
 
 import io
+import subprocess
 import sys
+import textwrap
 import time
 
 import numba
@@ -12,8 +14,10 @@ from numba.extending import overload
 import thunkline as tl
 from support import run_python
 from thunkline.engine import assistants, cache, routines
+from thunkline.engine.cli import main
 from thunkline.engine.ffi import native
 from thunkline.engine.fingerprint import fingerprint
+from thunkline.jit_kernels.host import ObjectCode
 
 ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
 
@@ -153,3 +157,77 @@ def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monke
             time.sleep(0.1)
     monkeypatch.setattr(routines, "_compile", None)
     assert [native(routine)(0, 0, 0) for routine in wanted] == list(range(8))
+
+
+WRITER = """
+    import itertools, os, sys
+    from thunkline.engine import cache
+    from thunkline.jit_kernels.host import ObjectCode
+
+    print(flush=True)
+    for number in itertools.count():
+        cache.write("a" * 64, ObjectCode(bytes([number % 256]) * 300_000, [], []))
+"""
+
+
+def test_writers_that_race_and_are_killed_leave_whole_entries_and_no_litter(folder, monkeypatch):
+    command = [sys.executable, "-c", textwrap.dedent(WRITER)]
+    writers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    for writer in writers:
+        writer.stdout.readline()
+    while not cache.entries():
+        time.sleep(0.01)
+    for writer in writers:
+        for _ in range(50):
+            code = cache.read("a" * 64).code
+            assert code == code[:1] * 300_000
+        writer.kill()
+        writer.communicate()
+    assert cache.read("a" * 64) is not None
+    (cache.cache_folder() / f"{'a' * 64}x1.draft").touch()
+    monkeypatch.setattr(cache, "_DRAFT_SECONDS", -1)
+    cache.prune(cache.MOST_BYTES)
+    assert [path.name for path in cache.cache_folder().iterdir()] == ["a" * 64]
+
+
+def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
+    script = """
+        import os, resource, signal, warnings
+        import numpy as np, thunkline as tl
+        from thunkline.engine import routines
+        from thunkline.engine.ffi import native
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        with warnings.catch_warnings(record=True) as caught:
+            seven = native(routines.generated("seven", "def kernel(a, b, c): return 7"))
+        print(seven(0, 0, 0), "cannot write" in str(caught[0].message), os.listdir("."))
+    """
+    assert run_python(script, cwd=tmp_path, THUNKLINE_CACHE_DIR=tmp_path) == "7 True []"
+
+
+def test_another_cpu_has_other_entries():
+    script = "from thunkline.engine import routines; print(routines.key_of(''))"
+    features = "import llvmlite.binding as b; b.get_host_cpu_features = lambda: b.FeatureMap();"
+    assert run_python(script) == run_python(script) != run_python(features + script)
+
+
+def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(folder):
+    cache.write("a" * 64, ObjectCode(b"code", [], []))
+    [entry] = cache.entries()
+    assert [path.stat().st_mode & 0o777 for path in (entry.parent, entry)] == [0o700, 0o600]
+    entry.chmod(0o666)
+    assert cache.read("a" * 64) is None
+
+
+def test_the_command_shows_and_clears_the_cache(folder, capsys):
+    cache.write("a" * 64, ObjectCode(b"code", [], []))
+    (notes := cache.cache_folder() / "notes.txt").touch()
+    assert main(["cache"]) == main(["cache", "--clear"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines[0], lines[1][:10], lines[3][:10]) == (
+        str(notes.parent),
+        "1 entries,",
+        "0 entries,",
+    )
+    assert notes.exists()

@@ -192,13 +192,14 @@ def main():
     arguments, failures = parser.parse_args(), 0
     seeds = range(arguments.first, arguments.first + arguments.count)
     # Code is never unloaded, so each process takes only so many programs.
-    with concurrent.futures.ProcessPoolExecutor(
-        arguments.processes, max_tasks_per_child=10
-    ) as pool:
-        for done, failure in enumerate(pool.map(_failure, seeds, chunksize=50), 1):
-            failures += failure is not None
-            if failure or done % 500 == 0:
-                print(failure or f"{done:,} done", flush=True)
+    for start in range(0, len(seeds), 500):
+        with concurrent.futures.ProcessPoolExecutor(arguments.processes) as pool:
+            for failure in filter(
+                None, pool.map(_failure, seeds[start : start + 500], chunksize=5)
+            ):
+                failures += 1
+                print(failure, flush=True)
+        print(f"{min(start + 500, len(seeds)):,} done", flush=True)
     print(f"{failures} of {len(seeds):,} programs failed")
     return int(failures > 0)
 

@@ -19,6 +19,10 @@ def minilm():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
+def minilm_tokenizer():
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+
+
 def _wheel(name, version):
     """A package unpacked in a folder of its own, which is fetched without its dependencies."""
     cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)

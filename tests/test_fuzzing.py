@@ -1,0 +1,39 @@
+"""A sample of what `make fuzz` runs, and proof that it notices faults."""
+
+import pytest
+
+from support import mutations
+from support.fuzzing import check_program
+from thunkline.engine import streams
+from thunkline.graph.passes import simplify
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_program_agrees_with_numpy(seed):
+    check_program(seed)
+
+
+def check_until_one_fails():
+    with pytest.raises(AssertionError, match=r"Not equal|not equal"):
+        for seed in range(500):
+            check_program(seed)
+
+
+def test_a_fault_in_a_pass_is_noticed(monkeypatch):
+    monkeypatch.setattr(simplify, "scalar_of", lambda value: 1)
+    check_until_one_fails()
+
+
+def test_a_fault_in_the_planner_is_noticed(monkeypatch):
+    honest = streams.Timeline.lifetimes
+
+    def short(timeline):
+        return {key: range(life.start, life.start + 1) for key, life in honest(timeline).items()}
+
+    monkeypatch.setattr(streams.Timeline, "lifetimes", short)
+    monkeypatch.setattr("thunkline.engine.executable.is_verified", lambda options: False)
+    check_until_one_fails()
+
+
+def test_damaged_models_give_a_result_or_an_error():
+    assert set(mutations.outcomes(100, 120).values()) == {"result", "refused"}

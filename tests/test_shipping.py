@@ -1,0 +1,102 @@
+"""The package as it ships: built, installed elsewhere, and run beside a user's own modules."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import floats
+from support.graphs import make_model, node
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = "engine", "graph", "jit_kernels"
+
+RUN = """
+import sys
+sys.path[1:1] = sys.argv[1:]
+import numpy as np, thunkline as tl, engine, graph
+assert tl.__file__.startswith(sys.argv[1])
+print(tl.jit(lambda x: x + 1)(np.ones(1)), engine.MINE and graph.MINE)
+try:
+    print(tl.load("m.onnx")([-2.0]))
+except tl.ThunklineError as error:
+    print(error)
+"""
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A folder with a repository of the tree, and in dist/ an sdist and the wheel made of that."""
+    folder = tmp_path_factory.mktemp("built")
+    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    git = "git", "-C", folder / "tree", "-c", "user.name=test", "-c", "user.email=test@localhost"
+    for words in "init", "add .", "commit -m tree":
+        call(*git, *words.split())
+    call(sys.executable, "-m", "build", "--outdir", folder / "dist", folder / "tree", cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path):
+    for name in "engine", "graph":
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    model = make_model([node("Abs", "x", "y")], {"x": floats(1)}, "y")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    return tmp_path
+
+
+def install(source, project):
+    target = project / "installed"
+    call(
+        sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source, cwd=project
+    )
+    return target
+
+
+def test_the_wheel_holds_the_source_and_its_types_and_nothing_else(built):
+    with zipfile.ZipFile(next(built.glob("dist/*.whl"))) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    sources = [
+        *ROOT.glob("*.py"),
+        *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py")),
+    ]
+    expected = {f"thunkline/{path.relative_to(ROOT).as_posix()}" for path in sources}
+    assert shipped == expected | {"thunkline/py.typed"}
+
+
+def test_a_wheel_an_sdist_and_a_git_url_each_run_a_model(built, project):
+    for source in (*built.glob("dist/*"), f"git+{(built / 'tree').as_uri()}"):
+        target = install(source, project)
+        assert call(sys.executable, "-c", RUN, target, cwd=project).split("\n")[:2] == [
+            "[2.] True",
+            "[2.]",
+        ]
+        environment = os.environ | {"PYTHONPATH": str(target)}
+        assert "y: float32[1]" in call(
+            target / "bin/thunkline", "run", "m.onnx", cwd=project, env=environment
+        )
+        shutil.rmtree(target)
+
+
+def test_the_bare_install_runs_a_function_and_names_the_missing_extra(built, project):
+    target = install(next(built.glob("dist/*.whl")), project)
+    [own] = importlib.metadata.distributions(path=[str(target)])
+    for name in (re.match(r"[\w-]+", line)[0] for line in own.requires if "extra" not in line):
+        needed = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in needed.files} - {".."}:
+            (target / top).symlink_to(needed.locate_file(top))
+    # With -S the process sees just the standard library and what is linked above.
+    printed = call(sys.executable, "-S", "-c", RUN, target, cwd=project).splitlines()
+    assert printed == ["[2.] True", "loading a model needs the onnx extra: thunkline[onnx]"]
