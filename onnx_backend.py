@@ -46,6 +46,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Loads a model. Its first run compiles."""
         # ONNX's test runner passes its tolerances here too.
         known = {"ops", *Options.__annotations__}
         options = {name: value for name, value in kwargs.items() if name in known}
@@ -82,6 +83,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether the device exists here."""
         try:
             Options.parse({"device": device.lower()})
         except ThunklineError:
@@ -89,8 +91,7 @@ class Backend(base.Backend):
         return True
 
 
-is_compatible = Backend.is_compatible
+is_compatible, run_model = Backend.is_compatible, Backend.run_model
 prepare = Backend.prepare
-run_model = Backend.run_model
 run_node = Backend.run_node
 supports_device = Backend.supports_device

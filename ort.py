@@ -16,9 +16,9 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from .abi import MOST_THREADS
 from .engine.api import load
 from .engine.cuda.driver import driver
-from .engine.workers import MOST_THREADS
 from .errors import InputError, ThunklineError
 from .graph.onnx_import.protobuf import parse_model
 from .graph.onnx_import.reader import Port
@@ -34,6 +34,8 @@ _Providers: TypeAlias = Sequence[str | tuple[str, _Options]]
 
 
 class GraphOptimizationLevel(IntEnum):
+    """Any level but the first turns on all of Thunkline's rewrites."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -42,11 +44,15 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """Has no effect: threads share each task."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
+    """Has no effect: the order is always chosen for little memory."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -85,9 +91,11 @@ class SessionOptions:
     add_free_dimension_override_by_name = add_free_dimension_override_by_denotation = _ignore
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Keeps an entry, which has no effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
+        """An entry that was added."""
         if key not in self._entries:
             raise InputError(f"expected one of the entries {list(self._entries)}, got {key!r}")
         return self._entries[key]
@@ -108,12 +116,15 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class NodeArg:
+    """An input or output, as the model declares it."""
+
     name: str
     type: str
     shape: list[int | str | None]
 
     @classmethod
     def of(cls, port: Port) -> Self:
+        """From Thunkline's own description."""
         element = "undefined" if port.dtype is None else port.dtype.name
         return cls(
             port.name, f"tensor({_TYPE_NAMES.get(element, element)})", list(port.shape or ())
@@ -122,6 +133,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What the model says of itself."""
+
     producer_name: str
     graph_name: str
     graph_description: str
@@ -132,6 +145,7 @@ class ModelMetadata:
 
     @classmethod
     def of(cls, proto: Any) -> Self:
+        """From a `ModelProto`."""
         return cls(
             proto.producer_name,
             proto.graph.name,
@@ -190,9 +204,11 @@ class InferenceSession:
         )
 
     def get_inputs(self) -> list[NodeArg]:
+        """Those that have no initializer."""
         return list(map(NodeArg.of, self.executable.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
+        """In the model's order."""
         return list(map(NodeArg.of, self.executable.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -200,15 +216,19 @@ class InferenceSession:
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, description and custom entries."""
         return self._metadata
 
     def get_providers(self) -> list[str]:
+        """The one in use comes first."""
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """By provider, as they were given."""
         return {name: dict(settings) for name, settings in self._providers.items()}
 
     def get_session_options(self) -> SessionOptions:
+        """Those that the session was made with."""
         return self._options
 
     enable_fallback = disable_fallback = _ignore
@@ -234,6 +254,7 @@ def _usable(providers: _Providers, options: Sequence[_Options] | None) -> dict[s
 
 
 def get_device() -> str:
+    """Says "GPU" if CUDA can be used, and "CPU" if not."""
     try:
         driver().gpu("cuda:0")
     except ThunklineError:
@@ -242,14 +263,17 @@ def get_device() -> str:
 
 
 def get_all_providers() -> list[str]:
+    """Those that Thunkline has, whether or not they can be used here."""
     return [_CUDA, _CPU]
 
 
 def get_available_providers() -> list[str]:
+    """Those that can be used here."""
     return get_all_providers() if get_device() == "GPU" else [_CPU]
 
 
 def get_version_string() -> str:
+    """The release of ONNX Runtime whose interface this follows."""
     return __version__
 
 

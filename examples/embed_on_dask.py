@@ -43,14 +43,16 @@ def embedder(model_path: Any) -> tl.Executable:
     return tl.jit(lambda ids, mask: pool(model(ids, mask, np.zeros_like(ids)), mask), threads=1)
 
 
-def batches(tokenizer_path: Any, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-    tokenizer = Tokenizer.from_file(str(tokenizer_path))
-    tokenizer.enable_padding()
-    groups = (tokenizer.encode_batch(texts[i : i + BATCH]) for i in range(0, len(texts), BATCH))
-    return [
-        (np.array([text.ids for text in group]), np.array([text.attention_mask for text in group]))
-        for group in groups
-    ]
+def batches(tokenizer_path: Any, texts: Sequence[str]) -> list[np.ndarray]:
+    """The ids and the mask of each batch, padded to its longest text."""
+    tokenizer, found = Tokenizer.from_file(str(tokenizer_path)).compile(), []
+    for start in range(0, len(texts), BATCH):
+        encoded = tokenizer.encode_batch(list(texts[start : start + BATCH]))
+        lengths = [sum(text.attention_mask) for text in encoded]
+        found.append(batch := np.zeros((2, len(encoded), max(lengths)), np.int64))
+        for row, (text, length) in enumerate(zip(encoded, lengths, strict=True)):
+            batch[0, row, :length], batch[1, row, :length] = text.ids[:length], 1
+    return found
 
 
 def embed_on(client: Client, embed: tl.Executable, work: Sequence[Any]) -> np.ndarray:

@@ -29,7 +29,7 @@ class Reduce(Op):
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         [x] = inputs
-        supported = x.dtype.kind in FUNCTIONS[self.function].kinds
+        supported = x.dtype.kind in ("f" if self.mean else FUNCTIONS[self.function].kinds)
         require(int(supported), f"{self.name} has no kernel for {x.dtype}")
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
         return TensorType(x.dtype, shape)

@@ -130,3 +130,9 @@ def test_inputs_as_people_have_them(tmp_path):
         model(X.astype(float), 2)
     with pytest.raises(InputError, match=r"expected int32\[\], got 2.5"):
         model(X, 2.5)
+
+
+def test_a_mean_of_integers_that_no_converter_widens_is_refused():
+    x = np.ones((1, 1, 2), np.int64)
+    with pytest.raises(InputError, match="reduce_mean has no kernel for int64"):
+        tl.load(make_model([node("GlobalAveragePool", "x", "y")], {"x": x}, "y"))(x)
