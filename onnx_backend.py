@@ -53,6 +53,16 @@ class Backend(base.Backend):
         return BackendRep(load(model, device=device.lower(), **options))
 
     @classmethod
+    def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
+        """Always, so that ONNX's runner skips nothing. `prepare` names what a model lacks."""
+        return True
+
+    @classmethod
+    def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> Any:
+        """Prepares a model and runs it once."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
     def run_node(
         cls,
         node: Any,
@@ -91,7 +101,8 @@ class Backend(base.Backend):
         return True
 
 
-is_compatible, run_model = Backend.is_compatible, Backend.run_model
+is_compatible = Backend.is_compatible
 prepare = Backend.prepare
+run_model = Backend.run_model
 run_node = Backend.run_node
 supports_device = Backend.supports_device

@@ -1,7 +1,8 @@
 """Embeds a corpus on a Dask cluster. The executable travels as a pickle, user kernel and all.
 
 Run it with `python examples/embed_on_dask.py model.onnx tokenizer.json [corpus.txt]`, with the
-files of a sentence encoder such as Xenova/all-MiniLM-L6-v2. It needs `distributed` and `tokenizers`.
+files of a sentence encoder such as Xenova/all-MiniLM-L6-v2. It needs the packages `distributed`
+and `tokenizers`.
 """
 
 import sys

@@ -48,6 +48,14 @@ def test_the_samples_of_a_page_run(page, tmp_path):
     assert run_python("\n".join([*samples(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_has_a_title_and_links_that_lead_somewhere(page):
+    text = page.read_text()
+    assert text.startswith("# ")
+    links = re.findall(r"\]\((?!https:)([\w./]+\.(?:md|png|py))[#)]", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
 def test_the_manual_lists_the_onnx_operators():
     assert OPERATORS.keys() <= conformance.listed().keys(), "run `make conformance`"
 
