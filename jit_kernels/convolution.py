@@ -44,13 +44,12 @@ from .memory import (
     words,
 )
 from .simd import LANES
-from .tiles import VECTOR_BYTES, Tile, zero_tile
+from .tiles import LINE_BYTES, VECTOR_BYTES, Tile, zero_tile
 
 # The rows of a panel to take at a time: they and the next stay in the second-level cache.
 _SLAB_DEPTH = 512
 _OFFSET_BYTES, _START_BYTES = _SLAB_DEPTH * WORD, MOST_BLOCK_ROWS * WORD
 _BIAS_BYTES = MOST_FILTER_VECTORS * VECTOR_BYTES
-_LINE_BYTES = 64
 _WALKS, _WALK_BYTES, _PRODUCT_BYTES = CONVOLUTION.itemsize, WALK.itemsize, PANEL_PRODUCT.itemsize
 _PAD_AXES = PAD.itemsize
 
@@ -166,7 +165,7 @@ def panel_product(dtype: str, vectors_text: str) -> Callable[[int], int]:
 
 @njit
 def _prefetch_run(size: int, address: int) -> None:
-    for offset in range(0, size, _LINE_BYTES):
+    for offset in range(0, size, LINE_BYTES):
         prefetch(address + offset)
 
 

@@ -20,6 +20,8 @@ from .simd import LANES
 
 VECTOR_BYTES = host().vector_bytes
 TILE_ROWS = host().tile_rows
+LINE_BYTES = 64
+_ROUND = 4
 
 
 def register_of(dtype: np.dtype) -> ir.VectorType:
@@ -69,23 +71,36 @@ def _store_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) ->
 
 @primitive(lambda tile, *_: tile)
 def _add_outer(
-    builder: ir.IRBuilder, tile: Tile, a: Word, a_offset: Word, a_down: Word, last: Word, b: Word
+    builder: ir.IRBuilder,
+    tile: Tile,
+    steps: int,
+    a: Word,
+    a_offset: Word,
+    a_down: Word,
+    last: Word,
+    b: Word,
 ) -> ir.Value:
-    """Adds the outer product of a column of `a` and the row at `b`. Rows past `last` repeat it."""
+    """Adds the outer products of dense columns of `a` and dense rows from `b`, `steps` of each.
+
+    Rows of `a` past `last` repeat it.
+    """
     kind, result = tile.type, tile.value
-    factors = [
-        builder.load(at(builder, b, kind.register, I64(vector * VECTOR_BYTES)), align=1)
-        for vector in range(kind.vectors)
-    ]
-    for row in range(kind.rows):
-        clamped = builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row))
-        start = builder.add(a, builder.mul(clamped, a_down))
-        element = builder.load(at(builder, start, kind.register.element, a_offset))
-        scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
-        for vector, factor in enumerate(factors):
-            total = builder.extract_value(result, [row, vector])
-            total = scale.times_plus(scale.with_value(factor), scale.with_value(total)).value
-            result = builder.insert_value(result, total, [row, vector])
+    for step in range(steps):
+        places = range(step * kind.vectors, (step + 1) * kind.vectors)
+        factors = [
+            builder.load(at(builder, b, kind.register, I64(place * VECTOR_BYTES)), align=1)
+            for place in places
+        ]
+        for row in range(kind.rows):
+            clamped = builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row))
+            start = builder.add(a, builder.mul(clamped, a_down))
+            first = at(builder, start, kind.register.element, a_offset)
+            element = builder.load(builder.gep(first, [I64(step)]))
+            scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
+            for vector, factor in enumerate(factors):
+                total = builder.extract_value(result, [row, vector])
+                total = scale.times_plus(scale.with_value(factor), scale.with_value(total)).value
+                result = builder.insert_value(result, total, [row, vector])
     return result
 
 
@@ -96,6 +111,7 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
     It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
     bytes per step from `ahead`.
     """
+    size, row_bytes = np.dtype(dtype).itemsize, vectors * VECTOR_BYTES
 
     @njit
     def product(
@@ -115,10 +131,16 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
         tile = zero_tile(dtype, height, vectors)
         if accumulate:
             tile = _load_tile(tile, c, c_down)
-        for k in range(depth):
+        # Where one prefetch serves several steps, a round of them needs a fifth fewer instructions.
+        is_dense = a_across == size and b_down == row_bytes
+        rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
+        for k in range(0, rounded, _ROUND):
+            prefetch(ahead + k * pace)
+            tile = _add_outer(tile, _ROUND, a, k * size, a_down, rows - 1, b + k * row_bytes)
+        for k in range(rounded, depth):
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + (pace >> 1))
-            tile = _add_outer(tile, a, k * a_across, a_down, rows - 1, b + k * b_down)
+            tile = _add_outer(tile, 1, a, k * a_across, a_down, rows - 1, b + k * b_down)
         _store_tile(tile, c, c_down)
 
     return product
