@@ -32,6 +32,7 @@ from .matmul import Kernel
 from .memory import (
     I8,
     I64,
+    LINE_BYTES,
     Typed,
     Word,
     at,
@@ -44,7 +45,7 @@ from .memory import (
     words,
 )
 from .simd import LANES
-from .tiles import LINE_BYTES, VECTOR_BYTES, Tile, zero_tile
+from .tiles import VECTOR_BYTES, Tile, zero_tile
 
 # The rows of a panel to take at a time: they and the next stay in the second-level cache.
 _SLAB_DEPTH = 512

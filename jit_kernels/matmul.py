@@ -10,7 +10,7 @@ import numpy as np
 from . import simd
 from .arguments import DOT_LIMIT, MATMUL, MATMUL_AXIS, PACK, PANEL_VECTORS
 from .compiling import njit
-from .memory import call, row, stack_bytes
+from .memory import call, prefetch, row, stack_bytes
 from .simd import LANES
 from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
 
@@ -150,6 +150,9 @@ def _panel_products(dtype: str) -> Any:
                 c, c_down = (edge, _PANEL_BYTES) if is_edge else (target, out_down)
                 if is_edge and start:
                     copy(edge, c_down, width, target, out_down, size, height, count)
+                for line in range(height):  # They arrive while the tile is summed.
+                    prefetch(target + line * out_down)
+                    prefetch(target + line * out_down + _PANEL_BYTES - 1)
                 operands = c, c_down, source, a_down, a_across, height, panel, panel_down, depth
                 if height > half_rows:
                     whole(*operands, start > 0, ahead, pace)

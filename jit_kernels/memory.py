@@ -20,6 +20,8 @@ from ..abi import ALIGNMENT
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
+#: Of the caches.
+LINE_BYTES = 64
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:

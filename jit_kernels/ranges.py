@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+
 from ..abi import WORD
 from .arguments import RANGES, TILE_BYTES, RangeFault
 from .compiling import njit
 from .memory import move_bytes, row, stack_bytes, words
 
 _DIGIT_BITS = 11
-_DIGITS = 1 << _DIGIT_BITS
-_COUNT_BYTES = _DIGITS * WORD
+_COUNT_BYTES = WORD << _DIGIT_BITS
 
 
 @njit
@@ -20,25 +21,27 @@ def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
     keys, counts, differing = words(keys_at), words(stack_bytes(_COUNT_BYTES)), 0
     for position in range(count):
         differing |= keys[words(order_at)[position]] ^ keys[words(order_at)[0]]
-    shift = 0
-    while differing >> shift:
-        if not differing >> shift & 1:
-            shift += 1
-            continue
-        order, spare = words(order_at), words(spare_at)
-        for digit in range(_DIGITS):
+    if not differing:
+        return order_at
+    low, high = trailing_zeros(differing), 64 - leading_zeros(differing)
+    # Digits of one width, since counting off a short last one waits for each count in turn.
+    passes = (high - low + _DIGIT_BITS - 1) // _DIGIT_BITS
+    bits = (high - low + passes - 1) // passes
+    mask = (1 << bits) - 1
+    for number in range(passes):
+        order, spare, shift = words(order_at), words(spare_at), low + number * bits
+        for digit in range(mask + 1):
             counts[digit] = 0
         for position in range(count):
-            counts[keys[order[position]] >> shift & _DIGITS - 1] += 1
+            counts[keys[order[position]] >> shift & mask] += 1
         start = 0
-        for digit in range(_DIGITS):
+        for digit in range(mask + 1):
             start, counts[digit] = start + counts[digit], start
         for position in range(count):
-            digit = keys[order[position]] >> shift & _DIGITS - 1
+            digit = keys[order[position]] >> shift & mask
             spare[counts[digit]] = order[position]
             counts[digit] += 1
         order_at, spare_at = spare_at, order_at
-        shift = min(shift + _DIGIT_BITS, 63)
     return order_at
 
 

@@ -15,12 +15,11 @@ from . import simd
 from .compiling import njit
 from .host import host
 from .lanes import Lanes, element_type, shuffle, splat
-from .memory import I64, Word, at, prefetch, primitive
+from .memory import I64, LINE_BYTES, Word, at, prefetch, primitive
 from .simd import LANES
 
 VECTOR_BYTES = host().vector_bytes
 TILE_ROWS = host().tile_rows
-LINE_BYTES = 64
 _ROUND = 4
 
 

@@ -24,8 +24,8 @@ from ..routines import built_in
 from ..tasks import Slice, Task, Word, record
 from .loops import epilogue_of
 
-# A block of this many rows of the result stays in the second-level cache for its epilogue.
-_MOST_BLOCK_ROWS = 256
+# The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue.
+_MOST_BLOCK_TILES = 32
 # Multiply-adds that make a block long beside the cost of claiming it.
 _BLOCK_WORK = 1 << 18
 # Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
@@ -59,7 +59,7 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
         b_down, b_across = width * size, b.shape[-2] * size
 
     tile = host().tile_rows
-    parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_ROWS), 1)
+    parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_TILES * tile), 1)
     block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
     panel_work = sym.clamp(rows, _LEAST_ROWS, block_rows) * sym.maximum(depth, 1) * width
     least = 1 if panels else sym.select(sym.at_most(rows, tile), _LEAST_DIRECT_PANELS, 1)
