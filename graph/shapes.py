@@ -176,7 +176,7 @@ def broadcast_shapes(require: Require, *shapes: Shape) -> Shape:
         for a, b in zip(result, with_rank(shape, rank), strict=True):
             size = symbolic.broadcast(a, b)
             absorbed = isinstance(a, Sym) and isinstance(b, Sym) and size in (a, b)
-            if not absorbed:
+            if not (absorbed or a == b or 1 in (a, b)):
                 ones = symbolic.equal(a, 1), symbolic.equal(b, 1)
                 condition = symbolic.either(symbolic.equal(a, b), *ones)
                 require(condition, "sizes {} and {} do not broadcast", a, b)

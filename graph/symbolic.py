@@ -59,6 +59,8 @@ class Sym:
         return _polynomial(terms)
 
     def __mul__(self, other: Int) -> Int:
+        if other == 1:
+            return self
         left, right = _terms(self), _terms(other)
         if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS:
             return apply(Opcode.MULTIPLY, self, other)
@@ -263,6 +265,8 @@ def clamp(value: Int, low: Int, high: Int) -> Int:
 
 
 def equal(a: Int, b: Int) -> Int:
+    if a is b:
+        return 1
     low, high = bounds(a - b)
     if low > 0 or high < 0:
         return 0
