@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -113,7 +114,7 @@ class Executable:
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
         family, leaves = self._frontend.arguments(inputs, named)
-        with routines.COMPILE_LOCK:
+        with routines.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
             variant = self._frontend.variant(family, leaves)
             drawings = draw_passes(self._gpu_calls.family(family, leaves), variant, self._options)
@@ -189,6 +190,13 @@ class Executable:
     def _require_open(self) -> None:
         if self._closed:
             raise ThunklineError(f"{self._frontend.name}: the executable is closed")
+
+    @contextlib.contextmanager
+    def _blamed_for_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
         return self._bound_frame(args, named).instance
@@ -281,7 +289,7 @@ class Executable:
         """Gives the frame the plans that it has not seen, or else compiles one and says so."""
         if frame.adopt(self._plans):
             return False
-        with routines.COMPILE_LOCK:
+        with routines.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
             if frame.adopt(self._plans):
                 return False

@@ -16,6 +16,8 @@ from .terms import Term
 
 _SUBSCRIPTS = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
 _EQUATION = re.compile(rf"({_SUBSCRIPTS}(?:,{_SUBSCRIPTS})*)(?:->({_SUBSCRIPTS}))?")
+# Choosing their order takes time in the fourth power of this.
+_MOST_OPERANDS = 64
 
 #: A letter, or for an axis of the ellipsis its position from the back, as in "-1".
 _Labels = list[str]
@@ -58,6 +60,7 @@ def _parse(graph: Graph, equation: str, ranks: Sequence[int]) -> tuple[list[_Lab
     assert match is not None
     terms = match[1].split(",")
     require(len(terms) == len(ranks), f"expected {len(terms)} operands, got {len(ranks)}")
+    require(len(terms) <= _MOST_OPERANDS, f"expected at most {_MOST_OPERANDS} operands")
     spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
     inputs = list(map(labels, terms, spans))
     require(list(map(len, inputs)) == list(ranks), "the subscripts do not fit the operands' ranks")

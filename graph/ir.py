@@ -6,6 +6,7 @@ the next version of an operand, and lowering puts both versions in one buffer wh
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..errors import InputError, ThunklineError
+from ..errors import InputError, ThunklineError, UnsupportedError
 from .shapes import Evaluator, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, product
 
@@ -123,8 +124,9 @@ class Graph:
     contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     place: str = "graph"
     device: str | None = None
-    #: How many nodes have been added, also to regions that were then dropped.
+    #: How many nodes have been added, also to regions that were then dropped, and how many may be.
     added: int = 0
+    most_added: float = math.inf
     #: How many more elements constant folding may make, once it has begun.
     foldable: int | None = None
     _subjects: tuple[TensorType, ...] = ()
@@ -150,6 +152,8 @@ class Graph:
         node.outputs = tuple(Value(type_.dtype, type_.shape, node) for type_ in types)
         self.nodes.append(node)
         self.added += 1
+        if self.added > self.most_added:
+            raise UnsupportedError(f"{self.place}: it would take too many primitive nodes")
         return node
 
     @contextmanager

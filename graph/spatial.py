@@ -16,6 +16,9 @@ from .ir import Graph, Value, constant
 from .ops.sliding import Convolution, Interleave, Motion, Pool
 from .symbolic import Shape
 
+# Filters that a step or a dilation spreads more than this are made by each run, under its limit.
+_MOST_SPREAD = 64
+
 
 def convolve(
     graph: Graph, x: Value, weights: Value, bias: Value | None, motion: Motion, groups: int
@@ -95,11 +98,12 @@ def _phase_filters(graph: Graph, weights: Value, motion: Motion, taps: Shape, gr
 
 def _among_zeros(graph: Graph, x: Value, shape: Shape, steps: tuple[int, ...]) -> Value:
     """Zeros of `shape`, with the elements of `x` at every so many `steps`."""
-    if x.data is None:
+    sizes = tuple(map(graph.shapes.example, shape))
+    if x.data is None or math.prod(sizes) > _MOST_SPREAD * x.data.size:
         zeros = build.expand(graph, constant(0, x.dtype), shape)
         return graph.add(ops.Update(ops.Slice((0,) * x.rank, steps, x.shape)), zeros, x)
     # Constant folding leaves results that outgrow their operands, but weights must be packed once.
-    data = np.zeros(tuple(map(graph.shapes.example, shape)), x.dtype)
+    data = np.zeros(sizes, x.dtype)
     data[*(slice(0, size * step, step) for size, step in zip(x.shape, steps, strict=True))] = x.data
     return constant(data)
 

@@ -17,7 +17,7 @@ from ..contents import integers
 from ..ir import Graph, Value, constant
 from ..symbolic import Int
 from ..terms import Term, is_narrow_float
-from .limits import MOST_CONVERTED, MOST_RANK, require_at_most
+from .limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
 from .protobuf import dtype_of
 from .reader import SourceGraph, SourceNode
 
@@ -203,7 +203,11 @@ def convert_graph(
     scope = outer.new_child({name: constant(data) for name, data in source.constants.items()})
     for node in source.nodes:
         operands = _look_up(scope, [name for name in node.inputs if name], node.place)
-        with blaming(node.place, "its inputs or attributes"), graph.at(node.place, operands):
+        with (
+            blaming(node.place, "its inputs or attributes"),
+            bounded_expansion(graph, len(node.inputs) + len(node.outputs)),
+            graph.at(node.place, operands),
+        ):
             results = operators[node.operator](Call(graph, node, opset, scope, operators))
         values = _listed(results)
         rank = max((value.rank for value in values if value), default=0)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...errors import UnsupportedError
+from ..ir import Graph
 
 MOST_RANK = 32
 #: Of subgraphs. A loop's body is converted a few times for each loop around it.
@@ -15,6 +17,8 @@ MOST_CALL_DEPTH = 32
 MOST_NODES = 250_000
 #: Of the engine's own nodes for one variant, and of the tensors in a sequence.
 MOST_CONVERTED, MOST_ITEMS = 1_000_000, 10_000
+# Of the engine's own nodes for one of the model's, and for each of its inputs and outputs.
+_MOST_PER_NODE, _MOST_PER_PORT = 25_000, 20
 #: Of a tensor that the file does not hold element by element.
 MOST_SPARSE_BYTES = 1 << 31
 
@@ -22,6 +26,17 @@ MOST_SPARSE_BYTES = 1 << 31
 def require_at_most(place: str, count: int, limit: int, what: str) -> None:
     if count > limit:
         raise UnsupportedError(f"{place}: expected at most {limit:,} {what}, got {count:,}")
+
+
+@contextlib.contextmanager
+def bounded_expansion(graph: Graph, ports: int) -> Iterator[None]:
+    """Stops a converter whose work grows with an attribute or a rank. Bodies count apart."""
+    outer, before = graph.most_added, graph.added
+    graph.most_added = before + _MOST_PER_NODE + _MOST_PER_PORT * ports
+    try:
+        yield
+    finally:
+        graph.most_added = outer + graph.added - before
 
 
 def require_bounded(model: Any, name: str) -> None:

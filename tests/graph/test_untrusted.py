@@ -69,6 +69,31 @@ def test_limits(make, within, beyond, message):
         tl.load(make(beyond))(X)
 
 
+def test_one_node_cannot_expand_without_end():
+    def response(size):
+        return tl.load(make_model([node("LRN", "x", "y", size=size)], {"x": image}, "y"))(image)
+
+    image = floats(1, 3, 2, 2)
+    assert response(11).shape == image.shape
+    with pytest.raises(UnsupportedError, match=r"LRN.*too many primitive nodes"):
+        response(2**40)
+    einsum = node("Einsum", "x " * 1000, "y", equation=",".join(["ab"] * 1000))
+    with pytest.raises(InputError, match="expected at most 64 operands"):
+        tl.load(make_model([einsum], {"x": X}, "y"))(X)
+
+
+def test_filters_that_a_step_spreads_widely_count_as_working_memory():
+    def load(step):
+        spread = node("ConvTranspose", "x w", "y", strides=[step])
+        model = make_model([spread], {"x": x}, "y", {"w": f32([[[3]]])})
+        return tl.load(model, memory_limit=1 << 20)
+
+    x = f32([[[1, 2]]])
+    assert_same(load(100)(x), f32([[[3, *[0] * 99, 6]]]))
+    with pytest.raises(OutOfMemoryError, match="memory_limit"):
+        load(2**36)(x)
+
+
 def test_constants_that_double_are_folded_only_so_far():
     nodes = [node("Concat", f"c{i} c{i}", f"c{i + 1}", axis=0) for i in range(40)]
     model = tl.load(
