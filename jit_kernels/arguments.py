@@ -22,6 +22,7 @@ class Parameter(NamedTuple):
 
 
 #: A block is `chunk` elements of `width` bytes. One `COPY_AXIS` per axis follows, at least two.
+#: For a transposing copy, a block is a square of `chunk` along each of the last two.
 COPY = columns("source", "target", "width", "count", "chunk", "rank")
 COPY_AXIS = columns("size", "source", "target")
 

@@ -89,13 +89,17 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
                                 held,
                                 0,
                             )
-                    source = mask + key * args.mask_across
-                    copy(masks, _ROW, width, source, args.mask_across, args.mask_down, batch, count)
+                    # A mask that all queries share is read where it lies.
+                    biases, per_key = mask + key * args.mask_across, args.mask_across
+                    if args.mask_down:
+                        copy(masks, _ROW, width, biases, per_key, args.mask_down, batch, count)
+                        biases, per_key = masks, _ROW
                     for lane in range(0, count * size, step):
                         weigh(
                             args,
                             scores + lane,
-                            masks + lane,
+                            biases + (lane if args.mask_down else 0),
+                            per_key,
                             batch,
                             peaks + lane,
                             totals + lane,
@@ -147,6 +151,7 @@ def _weights(dtype: str) -> Any:
         args: Any,
         scores: int,
         masks: int,
+        per_key: int,
         keys: int,
         peaks: int,
         totals: int,
@@ -158,10 +163,14 @@ def _weights(dtype: str) -> Any:
         lowest = simd.neutral(dtype, "maximum")
         earlier = simd.load(dtype, peaks, size, LANES) if summed else lowest
         peak = earlier
-        for offset in range(0, keys * _ROW, _ROW):
-            score = simd.load(dtype, scores + offset, size, LANES)
-            score = simd.multiply_add(score, scale, simd.load(dtype, masks + offset, size, LANES))
-            simd.store(score, scores + offset, size, LANES)
+        per_query = size if args.mask_down else 0
+        for key in range(keys):
+            place, bias = (
+                scores + key * _ROW,
+                simd.load(dtype, masks + key * per_key, per_query, LANES),
+            )
+            score = simd.multiply_add(simd.load(dtype, place, size, LANES), scale, bias)
+            simd.store(score, place, size, LANES)
             peak = simd.at_least(peak, score)
         simd.store(peak, peaks, size, LANES)
         # A query whose keys are all masked so far may still meet one that is not.

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from .arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from .compiling import njit
 from .memory import move_bytes, row, words
+from .tiles import VECTOR_BYTES, transpose_square
 
 _AXES = COPY.itemsize
 
@@ -35,20 +39,27 @@ def _move_elements(
             move_bytes(target + i * target_step, source + i * source_step, width)
 
 
+@njit
+def _matrices(block: int, number: int) -> tuple[int, int]:
+    """Where the last two axes start in the source and the target, at a place along the others."""
+    args = row(COPY, block, 0)
+    source, target = args.source, args.target
+    for index in range(args.rank - 3, -1, -1):
+        axis = row(COPY_AXIS, block + _AXES, index)
+        source += number % axis.size * axis.source
+        target += number % axis.size * axis.target
+        number //= axis.size
+    return source, target
+
+
 def copy(block: int, begin: int, end: int) -> int:
     args = row(COPY, block, 0)
     down = row(COPY_AXIS, block + _AXES, args.rank - 2)
     across = row(COPY_AXIS, block + _AXES, args.rank - 1)
     position, stop = begin * args.chunk, min(end * args.chunk, args.count)
     while position < stop:
-        source, target = args.source, args.target
         rest, column = position // across.size, position % across.size
-        rest, first = rest // down.size, rest % down.size
-        for index in range(args.rank - 3, -1, -1):
-            axis = row(COPY_AXIS, block + _AXES, index)
-            source += rest % axis.size * axis.source
-            target += rest % axis.size * axis.target
-            rest //= axis.size
+        first, (source, target) = rest % down.size, _matrices(block, rest // down.size)
         for line in range(first, down.size):
             count = min(across.size - column, stop - position)
             to = target + line * down.target + column * across.target
@@ -58,6 +69,36 @@ def copy(block: int, begin: int, end: int) -> int:
             if position == stop:
                 break
     return 0
+
+
+def transpose(dtype: str) -> Callable[[int, int, int], int]:
+    """A `copy` of matrices whose columns are dense in the source, and whose rows in the target."""
+    size = np.dtype(dtype).itemsize
+    side = VECTOR_BYTES // size
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(COPY, block, 0)
+        down = row(COPY_AXIS, block + _AXES, args.rank - 2)
+        across = row(COPY_AXIS, block + _AXES, args.rank - 1)
+        chunk, pitch, step = args.chunk, down.target, across.source
+        bands, strips = (down.size + chunk - 1) // chunk, (across.size + chunk - 1) // chunk
+        for index in range(begin, end):
+            source, target = _matrices(block, index // (bands * strips))
+            top, left = index // strips % bands * chunk, index % strips * chunk
+            source, target = source + top * size + left * step, target + top * pitch + left * size
+            rows, columns = min(chunk, down.size - top), min(chunk, across.size - left)
+            square_rows, square_columns = rows - rows % side, columns - columns % side
+            for i in range(0, square_rows, side):
+                for j in range(0, square_columns, side):
+                    to, from_ = target + i * pitch + j * size, source + i * size + j * step
+                    transpose_square(dtype, to, pitch, from_, step)
+            for i in range(rows):
+                for j in range(square_columns if i < square_rows else 0, columns):
+                    to, from_ = target + i * pitch + j * size, source + i * size + j * step
+                    move_bytes(to, from_, size)
+        return 0
+
+    return kernel
 
 
 def indexed(layout: object, move: Any) -> object:

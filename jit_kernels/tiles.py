@@ -146,7 +146,7 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
 
 
 @primitive(types.void)
-def _transpose_square(
+def transpose_square(
     builder: ir.IRBuilder, dtype: str, target: Word, target_down: Word, source: Word, down: Word
 ) -> None:
     """Transposes a square of one register's width."""
@@ -183,7 +183,7 @@ def matrix_copy(dtype: str) -> Any:
             for column in range(0, square_columns, side):
                 for row in range(0, square_rows, side):
                     place = target + row * target_down + column * size
-                    _transpose_square(
+                    transpose_square(
                         dtype, place, target_down, source + row * down + column * across, across
                     )
         for row in range(rows):

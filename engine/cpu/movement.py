@@ -14,6 +14,7 @@ from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from ...jit_kernels.host import host
 from .. import thunks
 from ..axes import Axis
 from ..lowering import Lowering
@@ -23,6 +24,8 @@ from ..tasks import Slice, Task, record
 
 _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10
+# A square of this side, and its copy, stay in the first-level cache.
+_TRANSPOSED_SIDE = 64
 # What one core copies.
 _BYTES_PER_CYCLE = 16
 
@@ -30,14 +33,32 @@ _BYTES_PER_CYCLE = 16
 def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Task:
     width, count = target.dtype.itemsize, target.count
     axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
-    chunk = max(_COPY_BLOCK_BYTES // width, 1)
+    routine, chunk = built_in("memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
+    blocks = sym.ceil_divide(count, chunk)
+    if (dense := _transposed_axis(axes, width)) is not None:
+        routine, chunk = built_in("memcpy", "transpose", f"f{width}"), _TRANSPOSED_SIDE
+        axes.insert(-1, axes.pop(dense))
+        squares = (sym.ceil_divide(axis.size, chunk) for axis in axes[-2:])
+        blocks = sym.product([*(axis.size for axis in axes[:-2]), *squares])
     arguments = record(
         COPY, source=source, target=target, width=width, count=count, chunk=chunk, rank=len(axes)
     )
     for size, (source_stride, target_stride) in axes:
         arguments += record(COPY_AXIS, size=size, source=source_stride, target=target_stride)
-    blocks, work = only_if * sym.ceil_divide(count, chunk), target.size // _BYTES_PER_CYCLE
-    return Task(routine=built_in("memcpy", "copy"), arguments=arguments, blocks=blocks, work=work)
+    work = target.size // _BYTES_PER_CYCLE
+    return Task(routine=routine, arguments=arguments, blocks=only_if * blocks, work=work)
+
+
+def _transposed_axis(axes: Sequence[Axis], width: int) -> int | None:
+    """The axis that is dense in the source, if another is in the target and squares may fit."""
+    *outer, last = axes
+    if width not in (4, 8) or last.strides[1] != width or last.strides[0] in (0, width):
+        return None
+    dense = next((n for n, axis in enumerate(outer) if axis.strides[0] == width), None)
+    side = host().vector_bytes // width
+    if dense is None or 1 in (sym.less(axis.size, side) for axis in (outer[dense], last)):
+        return None
+    return dense
 
 
 thunks.COPIERS["cpu"] = _copy

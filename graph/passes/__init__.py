@@ -17,6 +17,7 @@ from .sliding import (
     allow_winograd,
     expand_sliding_off_cpu,
     fold_into_convolutions,
+    fold_padding,
     sink_interleaves,
     with_sliding_anywhere,
 )
@@ -62,6 +63,6 @@ def rewrite_graph(
     for _ in range(_MOST_ROUNDS):
         if not run(simplify_views, simplify_arithmetic, fold_shapes, fold, merge_common_nodes):
             break
-    run(sink_interleaves, fold_into_convolutions, allow_winograd)
+    run(sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
     run(fuse_loops, fuse_epilogues)

@@ -45,10 +45,11 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
             # A row times the matrix as it is stored reads that in order.
             row = graph.add(op, build.transpose(graph, column, (1, 0)), *matrix.operands)
             return build.transpose(graph, row, (1, 0))
-    if isinstance(op, ops.Reduce) and isinstance(view := node.inputs[0].op, ops.Transpose):
-        axes = tuple(sorted(view.order[axis] for axis in op.axes))
-        reduced = graph.add(ops.Reduce(op.function, axes, op.mean), *node.inputs[0].operands)
-        return graph.add(view, reduced)
+    if isinstance(op, ops.Reduce | ops.LayerNorm) and isinstance(
+        view := node.inputs[0].op, ops.Transpose
+    ):
+        moved = replace(op, axes=tuple(sorted(view.order[axis] for axis in op.axes)))
+        return _below_view(graph, moved, [*node.inputs[0].operands], view)
     if isinstance(op, ops.Concat | ops.Gather | ops.Update):
         return _sink_past_movement(graph, op, node.inputs)
     return None

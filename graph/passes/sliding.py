@@ -58,6 +58,36 @@ def sink_interleaves(graph: Graph, node: Node) -> Value | None:
     return graph.add(op, graph.add(node.op, *inputs))
 
 
+@node_pass
+def fold_padding(graph: Graph, node: Node) -> Value | None:
+    """Zeros around an image become the convolution's own padding."""
+    if not isinstance(op := node.op, Convolution):
+        return None
+    image = node.inputs[0]
+    view = image.op if isinstance(image.op, ops.Transpose) else ops.Transpose((*range(image.rank),))
+    padded = image.operands[0] if view is image.op else image
+    if not isinstance(padded.op, ops.Update):
+        return None
+    (whole, part), region = padded.operands, padded.op.region
+    if part.shape != region.shape or set(region.steps) != {1} or not _is_zeros(whole):
+        return None
+    axes = zip(view.permute(region.starts), view.permute(part.shape), image.shape, strict=True)
+    batch, *space, channels = ((start, total - start - size) for start, size, total in axes)
+    if not batch == channels == (0, 0):
+        return None
+    widths = tuple((a + c, b + d) for (a, b), (c, d) in zip(space, op.motion.widths, strict=True))
+    part = graph.add(view, part) if view is image.op else part
+    return graph.add(replace(op, motion=replace(op.motion, widths=widths)), part, *node.inputs[1:])
+
+
+def _is_zeros(value: Value) -> bool:
+    while isinstance(value.op, ops.View):
+        [value] = value.operands
+    if (data := value.data) is None:
+        return False
+    return not data[*(slice(None if stride else 1) for stride in data.strides), ...].any()
+
+
 def fold_into_convolutions(graph: Graph) -> bool:
     """Scales and shifts go into the weights and the bias, and a residual and limits into the op."""
     uses = graph.use_counts()

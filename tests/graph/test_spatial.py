@@ -176,7 +176,8 @@ def test_a_block_is_folded_and_stays_channels_last():
 @pytest.mark.parametrize(
     ("between", "copies"),
     [
-        ([node("Pad", "a pads", "b")], {"a new array to update", "Update"}),
+        ([node("Pad", "a pads one", "b")], {"a new array to update", "Update"}),
+        ([node("InstanceNormalization", "a scales scales", "b")], set()),
         (
             [
                 node("Reshape", "a flat", "s"),
@@ -203,18 +204,42 @@ def test_a_block_is_folded_and_stays_channels_last():
             set(),
         ),
     ],
-    ids=["padding", "flattening", "a channel shuffle", "a gate for each channel"],
+    ids=["padding", "a norm", "flattening", "a channel shuffle", "a gate for each channel"],
 )
 def test_an_image_stays_channels_last_through(between, copies):
     x, first, last = floats(2, 6, 4, 5), node("Conv", "x w", "a"), node("Conv", "b v", "y", group=6)
     sizes = {"pads": [0, 0, 1, 2, 0, 0, 3, 1], "flat": [0, 6, -1], "two": [2], "space": [2, 3]}
     sizes |= {"split": [2, 2, 3, 4, 5], "whole": [2, 6, 4, 5]}
-    constants = {"w": floats(6, 6, 1, 1), "v": floats(6, 1, 1, 3)} | {
-        k: i64(v) for k, v in sizes.items()
-    }
+    constants = {name: i64(numbers) for name, numbers in sizes.items()}
+    constants |= {"w": floats(6, 6, 1, 1), "v": floats(6, 1, 1, 3)}
+    constants |= {"one": f32(1), "scales": floats(6)}
     model = make_model([first, *between, last], {"x": (x.dtype, x.shape)}, "y", constants)
     reasons = {copy.reason for copy in agree(model, x).explain(x).copies}
     assert reasons - {"poison", "an output needs memory of its own"} == copies
+
+
+@pytest.mark.parametrize(
+    ("pads", "fill", "is_folded"),
+    [
+        ([0, 0, 1, 2, 0, 0, 3, 0], 0, True),
+        ([0, 0, -1, 2, 0, 0, 3, -2], 0, True),
+        ([0, 0, 1, 2, 0, 0, 3, 0], 2, False),
+        ([1, 0, 1, 2, 0, 0, 3, 0], 0, False),
+    ],
+)
+@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_zeros_around_an_image_become_the_convolutions_own(pads, fill, is_folded, groups, is_first):
+    x = floats(2, 32, 17, 18)
+    nodes = [
+        node("Identity", "x", "a") if is_first else node("Conv", "x v", "a"),
+        node("Pad", "a pads fill", "b"),
+        node("Conv", "b w", "y", group=groups, pads=[1, 0, 0, 1]),
+    ]
+    weights = {"v": floats(32, 32, 1, 1), "w": floats(32, 32 // groups, 3, 3)}
+    model = model_of(nodes, x, pads=i64(pads), fill=f32(fill), **weights)
+    names = task_names(agree(model, x, floats(1, 32, 3, 4)), x)
+    assert ("copy (Update)" not in names) == is_folded
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-5), (np.float16, 2e-2)])
