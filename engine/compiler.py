@@ -17,6 +17,7 @@ from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
 from ..graph.passes.placement import Machine
+from ..jit_kernels.host import host
 
 # Importing them registers their kernels.
 from . import control, cpu, host_tasks, movement, registry  # noqa: F401
@@ -110,6 +111,7 @@ def _machine(family: Any, variant: Variant, options: Options) -> tuple[Machine, 
         gpu or "cuda:0",
         outputs,
         has_kernel=lambda node, device: registry.find(node, device) is not None,
+        multiplies_pairs=host().multiplies_pairs,
     )
     return machine, gpu
 

@@ -10,11 +10,12 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils
 
 from . import transcendental
 from .lanes import BOOL, Lanes
-from .memory import I32
+from .memory import I32, call_named
 
 
 def _safe_divisor(b: Lanes) -> Lanes:
@@ -82,6 +83,15 @@ def minimum(a: Lanes, b: Lanes) -> Lanes:
 
 def sign(x: Lanes) -> Lanes:
     return (x > 0).choose(1, (x < 0).choose(-1, abs(x)))
+
+
+def multiply_add_pairs(a: Lanes, b: Lanes, total: Lanes) -> Lanes:
+    """Each int32 of `a` and `b` is two int16. Only for a host that `multiplies_pairs`."""
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.count]
+    halves = (
+        a.builder.bitcast(x.value, ir.VectorType(ir.IntType(16), 2 * a.count)) for x in (a, b)
+    )
+    return total + a.with_value(call_named(a.builder, f"llvm.x86.{name}", a.value.type, *halves))
 
 
 def _fits_shift(amount: Lanes) -> Lanes:
@@ -167,6 +177,7 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     },
     # For the hand-written kernels:
     "multiply_add": Lanes.times_plus,
+    "multiply_add_pairs": multiply_add_pairs,
     "at_least": Lanes.at_least,
     "exp_of_nonpositive": transcendental.exp_of_nonpositive,
 }

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-# Which registers hold a wide sum tells what a CPU name implies, without a table of names.
+# Which registers hold a wide product tells what a CPU name implies, without a table of names.
 _PROBE = """
-define void @probe(ptr %p) {
-  %v = load <16 x float>, ptr %p
-  %w = fadd <16 x float> %v, %v
-  store <16 x float> %w, ptr %p
+define void @probe(ptr %p) {{
+  %v = load {vector}, ptr %p
+  %w = {multiply} {vector} %v, %v
+  store {vector} %w, ptr %p
   ret void
-}
+}}
 """
 
 
@@ -41,8 +42,18 @@ class Host:
 
     @functools.cached_property
     def vector_bytes(self) -> int:
-        assembly = self.machine().emit_assembly(llvm.parse_assembly(_PROBE))
-        return 64 if "zmm" in assembly else 32 if "ymm" in assembly else 16
+        return self._widest("fmul", "<16 x float>")
+
+    @functools.cached_property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction multiplies two whole vectors of int16, and adds neighbours."""
+        is_x86 = self.triple.startswith("x86_64")
+        return is_x86 and self._widest("mul", "<32 x i16>") == self.vector_bytes
+
+    def _widest(self, multiply: str, vector: str) -> int:
+        probe = llvm.parse_assembly(_PROBE.format(multiply=multiply, vector=vector))
+        found = "".join(re.findall(r"mul.*", self.machine().emit_assembly(probe)))
+        return 64 if "zmm" in found else 32 if "ymm" in found else 16
 
     @property
     def lanes(self) -> int:

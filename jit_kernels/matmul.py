@@ -47,10 +47,11 @@ def pack(dtype: str) -> Kernel:
     return kernel
 
 
-def matmul(dtype: str) -> Kernel:
+def matmul(dtype: str, function: str) -> Kernel:
+    """`function` names what adds the product of two elements to a sum."""
     size = np.dtype(dtype).itemsize
     width = _PANEL_BYTES // size
-    by_panels, by_dots = _panel_products(dtype), _dot_products(dtype)
+    by_panels, by_dots = _panel_products(dtype, function), _dot_products(dtype, function)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(MATMUL, block, 0)
@@ -101,10 +102,11 @@ def matmul(dtype: str) -> Kernel:
     return kernel
 
 
-def _panel_products(dtype: str) -> Any:
+def _panel_products(dtype: str, function: str) -> Any:
     size = np.dtype(dtype).itemsize
     width, half_rows = _PANEL_BYTES // size, TILE_ROWS // 2
-    whole, half, single = (tile_product(dtype, n, PANEL_VECTORS) for n in (TILE_ROWS, half_rows, 1))
+    heights = TILE_ROWS, half_rows, 1
+    whole, half, single = (tile_product(dtype, n, PANEL_VECTORS, function) for n in heights)
     copy = matrix_copy(dtype)
 
     @njit
@@ -167,9 +169,9 @@ def _panel_products(dtype: str) -> Any:
     return products
 
 
-def _dot_products(dtype: str) -> Any:
+def _dot_products(dtype: str, function: str) -> Any:
     size = np.dtype(dtype).itemsize
-    step = LANES * size
+    step, multiply_add = LANES * size, getattr(simd, function)
 
     @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
@@ -185,18 +187,18 @@ def _dot_products(dtype: str) -> Any:
                         simd.load(dtype, x + k, size, LANES),
                         simd.load(dtype, y + k, size, LANES),
                     )
-                    even = simd.multiply_add(u, v, even)
+                    even = multiply_add(u, v, even)
                     u, v = (
                         simd.load(dtype, x + k + step, size, LANES),
                         simd.load(dtype, y + k + step, size, LANES),
                     )
-                    odd = simd.multiply_add(u, v, odd)
+                    odd = multiply_add(u, v, odd)
                 for k in range(paired, depth, LANES):
                     u, v = (
                         simd.load(dtype, x + k * size, size, depth - k),
                         simd.load(dtype, y + k * size, size, depth - k),
                     )
-                    even = simd.multiply_add(u, v, even)
+                    even = multiply_add(u, v, even)
                 total = simd.across("add", simd.add(even, odd))
                 simd.store(total, out + (i * args.columns + j) * size, size, 1)
 

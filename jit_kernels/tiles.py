@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from . import simd
+from . import functions, simd
 from .compiling import njit
 from .host import host
 from .lanes import Lanes, element_type, shuffle, splat
@@ -72,6 +72,7 @@ def _store_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) ->
 def _add_outer(
     builder: ir.IRBuilder,
     tile: Tile,
+    function: str,
     steps: int,
     a: Word,
     a_offset: Word,
@@ -83,7 +84,7 @@ def _add_outer(
 
     Rows of `a` past `last` repeat it.
     """
-    kind, result = tile.type, tile.value
+    kind, result, combine = tile.type, tile.value, functions.ARITHMETIC[function]
     for step in range(steps):
         places = range(step * kind.vectors, (step + 1) * kind.vectors)
         factors = [
@@ -98,19 +99,21 @@ def _add_outer(
             scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
             for vector, factor in enumerate(factors):
                 total = builder.extract_value(result, [row, vector])
-                total = scale.times_plus(scale.with_value(factor), scale.with_value(total)).value
+                total = combine(scale, scale.with_value(factor), scale.with_value(total)).value
                 result = builder.insert_value(result, total, [row, vector])
     return result
 
 
 @functools.cache
-def tile_product(dtype: str, height: int, vectors: int) -> Any:
+def tile_product(dtype: str, height: int, vectors: int, function: str = "multiply_add") -> Any:
     """The product of up to `height` rows of `a` and `vectors` registers' worth of columns of `b`.
 
     It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
     bytes per step from `ahead`.
     """
     size, row_bytes = np.dtype(dtype).itemsize, vectors * VECTOR_BYTES
+    # LLVM regroups a round's sums of integers, and then runs out of registers.
+    is_float = np.dtype(dtype).kind == "f"
 
     @njit
     def product(
@@ -127,19 +130,19 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
         ahead: int,
         pace: int,
     ) -> None:
-        tile = zero_tile(dtype, height, vectors)
+        tile, last = zero_tile(dtype, height, vectors), rows - 1
         if accumulate:
             tile = _load_tile(tile, c, c_down)
         # Where one prefetch serves several steps, a round of them needs a fifth fewer instructions.
-        is_dense = a_across == size and b_down == row_bytes
+        is_dense = is_float and a_across == size and b_down == row_bytes
         rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
         for k in range(0, rounded, _ROUND):
             prefetch(ahead + k * pace)
-            tile = _add_outer(tile, _ROUND, a, k * size, a_down, rows - 1, b + k * row_bytes)
+            tile = _add_outer(tile, function, _ROUND, a, k * size, a_down, last, b + k * row_bytes)
         for k in range(rounded, depth):
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + (pace >> 1))
-            tile = _add_outer(tile, 1, a, k * a_across, a_down, rows - 1, b + k * b_down)
+            tile = _add_outer(tile, function, 1, a, k * a_across, a_down, last, b + k * b_down)
         _store_tile(tile, c, c_down)
 
     return product

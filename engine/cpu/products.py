@@ -101,7 +101,8 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
     work = (
         matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
-    routine = built_in("matmul", "matmul", out.dtype.name)
+    function = "multiply_add_pairs" if node.op.in_pairs else "multiply_add"
+    routine = built_in("matmul", "matmul", out.dtype.name, function)
     reads = [a, panels or b, *others]
     lowering.emit(
         Task(

@@ -16,6 +16,13 @@ from .fused import TakesEpilogue
 class MatMul(TakesEpilogue):
     """The product over the last two axes; the others broadcast."""
 
+    #: Whether each int32 of the operands is two int16, for two places of the inner axis.
+    in_pairs: bool = False
+
+    @property
+    def own_name(self) -> str:
+        return "MatMul in pairs" if self.in_pairs else "MatMul"
+
     def own_type(self, require: Require, *inputs: Value) -> TensorType:
         a, b = inputs
         dtype = require_one_dtype(require, inputs)

@@ -10,6 +10,7 @@ from ..ir import Graph
 from .cleanup import merge_common_nodes, remove_dead_nodes
 from .folding import ConstantEvaluator, fold_constants, fold_shapes
 from .fusion import fuse_epilogues, fuse_loops
+from .pairing import pair_small_integers
 from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .simplify import simplify_arithmetic, simplify_views
@@ -59,6 +60,7 @@ def rewrite_graph(
     run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_sliding_off_cpu)
     if not optimize:
         return
+    run(partial(pair_small_integers, machine=machine))
     fold = partial(fold_constants, evaluate=evaluate)
     for _ in range(_MOST_ROUNDS):
         if not run(simplify_views, simplify_arithmetic, fold_shapes, fold, merge_common_nodes):

@@ -14,13 +14,15 @@ from .cleanup import remove_dead_nodes
 
 @dataclass(frozen=True)
 class Machine:
-    """What placement needs to know of the devices."""
+    """What passes need to know of the devices."""
 
     default: str
     #: Where a CUDA kernel runs if nothing else says.
     gpu: str
     outputs: Sequence[str]
     has_kernel: Callable[[Node, str], bool]
+    #: Whether the CPU has an instruction for `MatMul(in_pairs=True)`.
+    multiplies_pairs: bool = False
 
 
 def place(graph: Graph, machine: Machine) -> bool:

@@ -40,6 +40,13 @@ def node_pass(rule: Rule) -> Callable[[Graph], bool]:
     return run
 
 
+def behind_views(value: Value) -> Value:
+    """The value whose elements `value` shows."""
+    while isinstance(value.op, ops.View):
+        [value] = value.operands
+    return value
+
+
 def operands_of(value: Value, function: str) -> tuple[Value, ...]:
     """The operands of `value` if that elementwise function made it, and otherwise none."""
     op = value.op

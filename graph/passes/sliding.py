@@ -12,7 +12,7 @@ from ..formats import NHWC
 from ..ir import CPU, Graph, Node, Value, constant
 from ..ops.sliding import Convolution, Interleave, Pool
 from .placement import Machine
-from .rewriting import node_pass, pairs_of, rewrite, scalar_of
+from .rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 
 
 def with_sliding_anywhere(machine: Machine) -> Machine:
@@ -81,9 +81,7 @@ def fold_padding(graph: Graph, node: Node) -> Value | None:
 
 
 def _is_zeros(value: Value) -> bool:
-    while isinstance(value.op, ops.View):
-        [value] = value.operands
-    if (data := value.data) is None:
+    if (data := behind_views(value).data) is None:
         return False
     return not data[*(slice(None if stride else 1) for stride in data.strides), ...].any()
 

@@ -7,6 +7,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, check, floats, softmax, task_names
+from thunkline.jit_kernels.host import host
 
 ROWS = [0, 1, 2, 3, 4, 5, 8, 9, 23, 270]
 LAYOUTS = {
@@ -43,6 +44,32 @@ def test_packed_weights_with_an_epilogue(depth, columns):
     executable = tl.jit(layer, threads=2, debug=True)
     for rows in ROWS:
         check(layer, small_integers(2, rows, depth), executable=executable)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(2, 1), (6, 2), (7, 30), (34, 48), (1700, 130)])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_products_of_bytes_are_exact_in_pairs(depth, columns, is_constant):
+    random = np.random.default_rng(0)
+    weights = random.choice(np.int8([-128, -1, 0, 5, 127]), (depth, columns))
+
+    def layer(x, zero, w):
+        w = weights if is_constant else w.reshape(depth, columns)
+        return (x.astype(np.int32) - zero.astype(np.int32)) @ w.astype(np.int32) + 1
+
+    executable = tl.jit(layer, threads=2, debug=True)
+    for rows, zero in zip(ROWS, itertools.cycle(np.uint8([[0], [255], [9]]))):
+        x = random.choice(np.uint8([0, 1, 128, 255]), (rows, depth))
+        check(layer, x, zero, weights, executable=executable)
+    is_paired = "MatMul in pairs" in "".join(task_names(executable, x, zero, weights))
+    assert is_paired == (depth % 2 == 0 and host().multiplies_pairs)
+
+
+def test_integers_that_pass_16_bits_are_not_paired():
+    weights = np.int8([[3, -128], [127, 1]])
+    x = np.uint16([[65535, 40000]])
+    check(lambda x: x.astype(np.int32) @ weights.astype(np.int32), x)
+    check(lambda x: x.astype(np.uint8).astype(np.int32) @ np.int32([[32768], [1]]), x)
+    check(lambda x: (x.astype(np.uint8).astype(np.int32) - 99999) @ weights.astype(np.int32), x)
 
 
 def test_an_epilogue_operand_may_widen_a_single_column():

@@ -22,7 +22,7 @@ SCRIPT = """
         y = np.tanh(x @ weights + 1) * 0.5
         z = softmax(y @ y.T + x[:, :1].T) @ y
         loops = softmax(y, 0), np.log(np.exp(y)).max(1), small[::2] + small[1::2]
-        return z, x.T @ x, x @ x[0], *loops
+        return z, x.T @ x, x @ x[0], small.reshape(-1, 2) @ np.int8([[3], [-99]]), *loops
 
     executable = None
     for rows in 1, 3, 13, 70:
@@ -46,3 +46,15 @@ def test_neon_has_four_lanes_and_room_for_the_tall_tile():
     llvm.initialize_all_asmprinters()
     neon = Host("aarch64-unknown-linux-gnu", "neoverse-n1", "")
     assert (neon.lanes, neon.tile_rows) == (4, 8)
+    assert not neon.multiplies_pairs
+
+
+@pytest.mark.parametrize(
+    ("cpu", "vector_bytes", "multiplies_pairs"),
+    [("x86-64", 16, True), ("sandybridge", 32, False), ("haswell", 32, True), ("znver4", 64, True)],
+)
+def test_a_name_implies_its_instructions(cpu, vector_bytes, multiplies_pairs):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    named = Host("x86_64-unknown-linux-gnu", cpu, "")
+    assert (named.vector_bytes, named.multiplies_pairs) == (vector_bytes, multiplies_pairs)
