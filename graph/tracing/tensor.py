@@ -90,7 +90,7 @@ class Tensor:
         for view in (*self.views, op):
             layout = layout and view.layout(layout)
         if layout is None or self.is_scalar:
-            return Tensor(Storage(result))
+            return Tensor(Storage(result), is_scalar=self.is_scalar and not result.rank)
         tensor = Tensor(self.storage, (*self.views, op))
         tensor._versions = [*self._versions, result]
         return tensor
@@ -147,6 +147,10 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         return TRACED["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self) -> Tensor:
+        """Unlike `numpy.copy`, this leaves a scalar one."""
+        return Tensor(TRACED["copy"](self).storage, is_scalar=self.is_scalar)
 
     def flatten(self) -> Tensor:
         return Tensor(Storage(self.reshape(-1).value))

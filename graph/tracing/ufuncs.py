@@ -15,7 +15,7 @@ from ..ir import Value, constant
 from ..ops import FUNCTIONS
 from ..shapes import integer_range
 from .recorder import graph, refusal
-from .tensor import TRACED, Tensor, as_tensor, call_traced, traced
+from .tensor import TRACED, Storage, Tensor, as_tensor, call_traced, traced
 
 _NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -177,7 +177,8 @@ UFUNCS = {
 @traced()
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     """`numpy.where`, with three operands."""
-    return Tensor.of(apply("where", converted(as_tensor(condition), bool), *promoted(x, y)))
+    result = apply("where", converted(as_tensor(condition), bool), *promoted(x, y))
+    return Tensor(Storage(result))
 
 
 @traced()

@@ -354,3 +354,24 @@ def test_a_traced_array_cannot_leave_its_trace():
     for use in lambda: kept[0] + 1, lambda: tl.jit(lambda x: x + kept[0])(V):
         with pytest.raises(tl.ThunklineError, match="outside its trace"):
             use()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.sum().copy(),
+        lambda x: np.copy(x.sum()),
+        lambda x: x.sum().T,
+        lambda x: np.squeeze(x.sum()),
+        lambda x: x.sum().reshape(()),
+        lambda x: x[:1].reshape(()),
+        lambda x: np.where(x[0] > 0, x[0], x[1]),
+    ],
+)
+def test_a_result_without_axes_is_a_scalar_just_where_numpys_is(make):
+    def update(x):
+        first = second = make(x)
+        second += 1
+        return first, second
+
+    check(update, np.array([1.0, 2.0]))
