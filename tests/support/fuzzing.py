@@ -70,9 +70,14 @@ def _axis(r, x):
 
 
 def _scaled(x, y):
-    if y.ndim > x.ndim:  # The rank of a loop's state cannot change.
-        raise TypeError
     return (x * 2 - y).astype(x.dtype)
+
+
+def _looped(r, x, y):
+    # A body must be valid even if it makes no trip, and cannot change the rank of its state.
+    if isinstance(x, np.ndarray | np.generic) and _scaled(x, y).ndim > x.ndim:
+        raise TypeError
+    return tl.repeat(y.size % 3, lambda state: _scaled(state, y), x).copy()
 
 
 #: Each takes a source of choices and some earlier values.
@@ -99,7 +104,7 @@ STEPS = [
     lambda r, x: x.copy(),
     lambda r, x: r.choice([lambda: x[x > 0], lambda: np.sort(x), lambda: np.unique(x)])(),
     lambda r, x, y: tl.cond((y > 0).sum() % 2, lambda: _scaled(x, x), lambda: np.flip(x).copy()),
-    lambda r, x, y: tl.repeat(y.size % 3 + int(y.ndim > x.ndim), lambda s: _scaled(s, y), x).copy(),
+    _looped,
 ]
 UPDATES = [
     lambda r, x, y: _assign(x, _index(r, x), y.astype("i4").astype(x.dtype)),
