@@ -21,12 +21,13 @@ from ..jit_kernels.host import host
 
 # Importing them registers their kernels.
 from . import control, cpu, host_tasks, movement, registry  # noqa: F401
+from .constants import Constants
 from .cuda import kernels  # noqa: F401
 from .cuda.calls import Residency
 from .cuda.driver import driver
 from .frontends import Variant
 from .launching import evaluate_constant
-from .lowering import Constants, Target, Watch
+from .lowering import Target, Watch
 from .ordering import order_for_memory
 from .plan import Plan
 from .scheduler import schedule

@@ -23,6 +23,7 @@ from ..graph.tracing.tensor import Tensor
 from . import report, routines, vetting
 from .checker import find_fault
 from .compiler import Options, compile_variant, draw_passes, is_verified
+from .constants import Constants
 from .cores import available_cores
 from .cuda.arrays import OnGpu, on_gpu
 from .cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
@@ -30,7 +31,6 @@ from .footprint import Footprint
 from .frames import Frame
 from .frontends import FLAT, Frontend
 from .instances import Instance
-from .lowering import Constants
 from .memory import return_free_memory
 from .pickling import reduction
 from .plan import Plan

@@ -19,8 +19,7 @@ from ..graph.shapes import TensorType
 from ..graph.symbolic import Int, Shape, Sym
 from . import registry
 from .concatenations import Concatenations
-from .cuda.driver import Handle, driver
-from .memory import Slab
+from .constants import Constants
 from .program import Program, Section
 from .tasks import Buffer, Slice, Step, Transfer, Upload
 from .thunks import copy_thunk, lies_within_buffer
@@ -28,27 +27,6 @@ from .thunks import copy_thunk, lies_within_buffer
 # A concatenation's whole result is alive from when its first part is written. So a part goes
 # straight there only if it is made at most this many nodes before, for each part.
 _NEAR = 4
-
-
-class Constants:
-    """The packed and uploaded forms of an executable's weights, which all of its variants share."""
-
-    def __init__(self) -> None:
-        self.slab = Slab()
-        #: By the source's address and layout: a weak reference to the source, and the result.
-        self.packed: dict[object, Any] = {}
-        self._uploaded: dict[object, tuple[np.ndarray, Handle]] = {}
-
-    def address_on(self, device: str, data: np.ndarray) -> int:
-        """Where a GPU has `data`, with the same strides. It is uploaded once."""
-        low, high = np.lib.array_utils.byte_bounds(data)
-        if (device, low, high) not in self._uploaded:
-            gpu = driver().gpu(device)
-            self._uploaded[device, low, high] = data, (memory := gpu.allocate(high - low))
-            if high > low:
-                gpu.copy_now(memory.value, low, high - low)
-        return self._uploaded[device, low, high][1].value + data.ctypes.data - low
-
 
 #: May emit tasks before those of a node, given its operands. Returns what takes its results after.
 Watch = Callable[["Lowering", Node, Sequence[Slice]], Callable[[Sequence[Slice]], None]]

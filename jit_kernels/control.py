@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from ..abi import CONTROL, INSTANCE, MOVE, WORD, Move, Summary
 from .compiling import njit
-from .memory import c_function, call, move_bytes, pointer, row, words
+from .memory import call, clear_bytes, move_bytes, pointer, row, words
 
 _MOVES, _TENSOR = CONTROL.itemsize, 4 * WORD
 _FLOAT, _SIGNED = ord("f"), ord("i")
-_memset = c_function("memset", 3)
 
 
 @njit
@@ -54,7 +53,7 @@ def clean(block: int, begin: int, end: int) -> int:
     args = words(block)
     for index in range(args[0]):
         if args[2 + 2 * index]:
-            _memset(args[1 + 2 * index], 0, args[2 + 2 * index])
+            clear_bytes(args[1 + 2 * index], args[2 + 2 * index])
     return 0
 
 

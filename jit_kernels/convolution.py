@@ -30,13 +30,13 @@ from .finishing import Registers, apply_epilogue, finish_tile, repeat_row
 from .host import host
 from .matmul import Kernel
 from .memory import (
-    I8,
     I64,
     LINE_BYTES,
     Typed,
     Word,
     at,
     call,
+    clear_bytes,
     move_bytes,
     prefetch,
     primitive,
@@ -213,11 +213,6 @@ def _add_outer(
     return result
 
 
-@primitive(types.void)
-def _clear(builder: ir.IRBuilder, address: Word, size: Word) -> None:
-    cgutils.memset(builder, at(builder, address, I8), size, 0)
-
-
 def pad(block: int, begin: int, end: int) -> int:
     args = row(PAD, block, 0)
     last, width = row(PAD_AXIS, block + _PAD_AXES, args.rank - 1), args.width
@@ -229,12 +224,12 @@ def pad(block: int, begin: int, end: int) -> int:
             index, rest = rest % axis.padded - axis.before, rest // axis.padded
             source += index * axis.stride
             count = count if 0 <= index < axis.size else 0
-        _clear(target, last.before * width)
+        clear_bytes(target, last.before * width)
         target += last.before * width
         if last.stride == width:
             move_bytes(target, source, count * width)
         else:
             for column in range(count):
                 move_bytes(target + column * width, source + column * last.stride, width)
-        _clear(target + count * width, (last.padded - last.before - count) * width)
+        clear_bytes(target + count * width, (last.padded - last.before - count) * width)
     return 0

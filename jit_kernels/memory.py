@@ -136,6 +136,11 @@ def move_bytes(builder: ir.IRBuilder, target: Word, source: Word, size: Word) ->
 
 
 @primitive(types.void)
+def clear_bytes(builder: ir.IRBuilder, address: Word, size: Word) -> None:
+    cgutils.memset(builder, at(builder, address, I8), size, 0)
+
+
+@primitive(types.void)
 def prefetch(builder: ir.IRBuilder, address: Word) -> None:
     """Starts to read a line into the second-level cache. Any address will do."""
     read, second_level, data = I32(0), I32(2), I32(1)
