@@ -185,7 +185,8 @@ class Tensor:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(
             "a traced array has no data yet, so it cannot become or be written into a NumPy "
-            "array; pass that array as an argument, or make it with tl.ops"
+            "array; pass that array as an argument, or make it with tl.ops. A list of traced "
+            "values needs np.stack"
         )
 
     def __bool__(self) -> bool:
