@@ -165,10 +165,8 @@ def _weights(dtype: str) -> Any:
         peak = earlier
         per_query = size if args.mask_down else 0
         for key in range(keys):
-            place, bias = (
-                scores + key * _ROW,
-                simd.load(dtype, masks + key * per_key, per_query, LANES),
-            )
+            place = scores + key * _ROW
+            bias = simd.load(dtype, masks + key * per_key, per_query, LANES)
             score = simd.multiply_add(simd.load(dtype, place, size, LANES), scale, bias)
             simd.store(score, place, size, LANES)
             peak = simd.at_least(peak, score)

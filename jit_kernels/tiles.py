@@ -20,6 +20,7 @@ from .simd import LANES
 
 VECTOR_BYTES = host().vector_bytes
 TILE_ROWS = host().tile_rows
+# The steps along the inner axis that the tile's loop takes at once.
 _ROUND = 4
 
 

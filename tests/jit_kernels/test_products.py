@@ -46,7 +46,9 @@ def test_packed_weights_with_an_epilogue(depth, columns):
         check(layer, small_integers(2, rows, depth), executable=executable)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(0, 3), (2, 1), (6, 2), (7, 30), (1700, 130)])
+@pytest.mark.parametrize(
+    ("depth", "columns"), [(0, 3), (2, 1), (6, 2), (7, 30), (34, 48), (1700, 130)]
+)
 @pytest.mark.parametrize("is_constant", [True, False])
 def test_products_of_bytes_are_exact_in_pairs(depth, columns, is_constant):
     random = np.random.default_rng(0)

@@ -51,7 +51,14 @@ def test_neon_has_four_lanes_and_room_for_the_tall_tile():
 
 @pytest.mark.parametrize(
     ("cpu", "vector_bytes", "multiplies_pairs"),
-    [("x86-64", 16, True), ("sandybridge", 32, False), ("haswell", 32, True), ("znver4", 64, True)],
+    [
+        ("x86-64", 16, True),
+        ("sandybridge", 32, False),
+        ("haswell", 32, True),
+        ("znver4", 64, True),
+        ("x86-64-v4", 64, True),
+        ("sapphirerapids", 64, True),
+    ],
 )
 def test_a_name_implies_its_instructions(cpu, vector_bytes, multiplies_pairs):
     llvm.initialize_all_targets()
