@@ -46,5 +46,5 @@ def __getattr__(name: str) -> Any:
     if name in ("onnx_backend", "ort"):
         return importlib.import_module(f".{name}", __name__)
     if name == "atomic_add":
-        return importlib.import_module(".jit_kernels.atomics", __name__).atomic_add
+        return importlib.import_module(".jit_kernels.compiler.atomics", __name__).atomic_add
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

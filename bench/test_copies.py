@@ -10,7 +10,7 @@ import thunkline as tl
 from support import assert_same, floats
 from support.random_graphs import check_random_graph
 from thunkline.abi import FLOW_ENTRY, Flow
-from thunkline.jit_kernels.copy_flows import SHARED_LIMIT, SPILL_ALIGNMENT, size_copy_flows
+from thunkline.jit_kernels.runtime.copy_flows import SHARED_LIMIT, SPILL_ALIGNMENT, size_copy_flows
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import thunkline as tl
 from support import assert_same, floats
 from support.graphs import make_model, node, peer_session
 from thunkline.abi import PATCH
-from thunkline.jit_kernels.patching import patch
+from thunkline.jit_kernels.runtime.patching import patch
 
 
 @numba.njit

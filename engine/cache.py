@@ -14,7 +14,7 @@ import time
 import warnings
 from pathlib import Path
 
-from ..jit_kernels.host import ObjectCode
+from ..jit_kernels.layouts.host import ObjectCode
 
 #: Past this many bytes, the entries that were read least lately go.
 MOST_BYTES = 512 << 20

@@ -17,7 +17,7 @@ from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
 from ..graph.passes.placement import Machine
-from ..jit_kernels.host import host
+from ..jit_kernels.layouts.host import host
 
 # Importing them registers their kernels.
 from . import control, cpu, host_tasks, movement, registry  # noqa: F401

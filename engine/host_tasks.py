@@ -123,7 +123,7 @@ def lower_foreign(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice
         task = Task(
             name=op.name,
             category="host",
-            routine=built_in("control", "call_foreign"),
+            routine=built_in("runtime.control", "call_foreign"),
             arguments=words,
             reads=call.inputs,
             writes=call.results,

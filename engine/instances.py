@@ -12,7 +12,7 @@ from .. import abi
 from ..abi import WORD, Allocation, Summary
 from ..graph import symbolic as sym
 from ..graph.shapes import Evaluator
-from ..jit_kernels.packing_tables import scratch_words
+from ..jit_kernels.layouts.planner import scratch_words
 from . import routines
 from .checker import Locate
 from .ffi import native
@@ -22,7 +22,7 @@ from .tasks import Task, record
 
 #: How many binds a frame keeps for each section.
 BIND_CAPACITY = 32
-COLLECT = routines.built_in("control", "collect")
+COLLECT = routines.built_in("runtime.control", "collect")
 
 
 class SectionState:

@@ -22,9 +22,9 @@ from ..graph.symbolic import Int
 from .axes import Axis
 
 _HEADER = """\
-from . import simd
-from .memory import words
-from .simd import LANES
+from .compiler import simd
+from .compiler.intrinsics import words
+from .compiler.simd import LANES
 
 
 def kernel({parameters}):

@@ -11,12 +11,15 @@ import numpy as np
 
 from .. import abi
 from ..errors import InputError
-from ..jit_kernels import packing_tables as tables
-from ..jit_kernels.packing_tables import Outcome
+from ..jit_kernels.layouts import planner as tables
+from ..jit_kernels.layouts.planner import Outcome
 from . import routines
 from .ffi import native, now
 
-_PACK, _SEARCH = routines.built_in("packing", "pack"), routines.built_in("packing_search", "search")
+_PACK, _SEARCH = (
+    routines.built_in("planner.skyline", "pack"),
+    routines.built_in("planner.search", "search"),
+)
 _MOST_BYTES = 2**61
 # The failures that the shortest attempt may have, and the share of their weight that times keep.
 _FAILURES, _MEMORY = 100, 0.7

@@ -19,9 +19,9 @@ from .scheduler import Parameter, Schedule
 from .tables import SectionTables, Tables
 from .tasks import record
 
-ENTER = routines.built_in("entry", "enter")
-BIND = routines.built_in("binding", "bind")
-REPLAY = routines.built_in("replay", "replay")
+ENTER = routines.built_in("runtime.entry", "enter")
+BIND = routines.built_in("runtime.binding", "bind")
+REPLAY = routines.built_in("runtime.replay", "replay")
 RUNTIME_ROUTINES = ENTER, BIND, REPLAY
 
 

@@ -17,7 +17,7 @@ from .instances import SectionState
 from .streams import Segment
 from .tasks import Step, Task
 
-_TIMED_SEGMENT = routines.built_in("submission", "timed_segment")
+_TIMED_SEGMENT = routines.built_in("cuda.submission", "timed_segment")
 _EVENTS = 4 * MOST_THREADS
 
 

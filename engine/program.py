@@ -98,7 +98,7 @@ class Program:
         return Task(
             name=f"control ({', '.join(dict.fromkeys(parts))})",
             category="control",
-            routine=built_in("control", "control"),
+            routine=built_in("runtime.control", "control"),
             arguments=words,
             reads=reads,
             blocks=1,

@@ -13,8 +13,8 @@ import numpy as np
 from ..graph.ops.user import Returned
 from ..graph.tracing import tree
 from ..graph.tracing.tree import Tree
-from ..jit_kernels.arguments import Parameter
-from ..jit_kernels.host import ObjectCode
+from ..jit_kernels.layouts.arguments import Parameter
+from ..jit_kernels.layouts.host import ObjectCode
 from . import cache, routines
 from .fingerprint import fingerprint
 
@@ -37,7 +37,7 @@ def returns_of(
         described = json.loads(entry.code)
     else:
         with routines.undisturbed(), routines.compile_errors(place):
-            stub = routines.kernel_module("stub")
+            stub = routines.kernel_module("compiler.stub")
             compiled = stub.compiled_for(function, digest, parameters, False)
             described = stub.described(compiled.signature.return_type)
         if shareable:

@@ -27,7 +27,7 @@ import numpy as np
 
 from .. import abi, jit_kernels
 from ..errors import KernelError, UnsupportedError
-from ..jit_kernels.host import ObjectCode, host
+from ..jit_kernels.layouts.host import ObjectCode, host
 from . import cache
 from .assistants import assisted
 
@@ -65,7 +65,7 @@ def kernel_module(name: str) -> Any:
 def compile_errors(place: str) -> Iterator[None]:
     try:
         yield
-    except kernel_module("stub").UndeclaredWriteError as error:
+    except kernel_module("compiler.stub").UndeclaredWriteError as error:
         problem = "it writes to an argument; expected that argument in inplace=, or an output"
         raise KernelError(f"{place}: {problem}") from error
     except Exception as error:
@@ -176,7 +176,7 @@ def address_of(routine: Routine) -> int:
 
 
 def _compile(routine: Routine) -> tuple[int, Any]:
-    compiling = kernel_module("compiling")
+    compiling = kernel_module("compiler.compiling")
     if compiling.numba.config.DISABLE_JIT:
         raise UnsupportedError("kernels cannot be compiled while NUMBA_DISABLE_JIT is set")
     function = routine.define()
@@ -202,7 +202,7 @@ def _linker() -> llvm.LLJIT:
 def _link(routine: Routine, entry: ObjectCode) -> tuple[int, Any]:
     linker, symbol = _linker(), _symbol(routine)
     if not all(map(llvm.address_of_symbol, entry.externals)):
-        kernel_module("compiling").register_numba_symbols(entry.externals)
+        kernel_module("compiler.compiling").register_numba_symbols(entry.externals)
     library = llvm.JITLibraryBuilder().add_object_img(entry.code).add_current_process()
     for name in entry.externals:
         if address := llvm.address_of_symbol(name):
@@ -214,7 +214,7 @@ def _link(routine: Routine, entry: ObjectCode) -> tuple[int, Any]:
     except RuntimeError as error:
         raise UnsupportedError(f"{routine.name}: this process lacks a symbol: {error}") from error
     for name in entry.environments:
-        blank = kernel_module("compiling").BLANK_ENVIRONMENT
+        blank = kernel_module("compiler.compiling").BLANK_ENVIRONMENT
         ctypes.c_void_p.from_address(linked[name]).value = id(blank)
     return linked[symbol], linked
 

@@ -11,7 +11,7 @@ from ..errors import KernelError
 from ..graph import symbolic as sym
 from ..graph.ops.user import Body
 from ..graph.symbolic import Int
-from ..jit_kernels.arguments import Parameter
+from ..jit_kernels.layouts.arguments import Parameter
 from .cleaning import clean
 from .fingerprint import fingerprint
 from .lowering import Lowering

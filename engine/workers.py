@@ -12,8 +12,8 @@ from . import routines
 from .ffi import native, python_api
 from .memory import allocate
 
-WORK = routines.built_in("pool", "work")
-STOP = routines.built_in("pool", "stop")
+WORK = routines.built_in("runtime.thread_pool", "work")
+STOP = routines.built_in("runtime.thread_pool", "stop")
 
 _new_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _take_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)

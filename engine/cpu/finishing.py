@@ -13,8 +13,8 @@ from ...abi import WORD
 from ...graph.ops.fused import TakesEpilogue
 from ...graph.shapes import integer_range
 from ...graph.symbolic import Int
-from ...jit_kernels.arguments import MOST_FILTER_VECTORS
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
+from ...jit_kernels.layouts.host import host
 from ..memory import allocate
 from ..routines import Routine
 from ..tasks import Slice, Task, Word, record

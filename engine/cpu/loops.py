@@ -8,7 +8,7 @@ from typing import Any
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.host import host
 from ..axes import axes_of, merged
 from ..loop_source import LoopWriter, Nest
 from ..loops import LOOP_OPS, as_fused, nest_of

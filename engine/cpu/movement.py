@@ -13,8 +13,8 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from ...jit_kernels.layouts.host import host
 from .. import thunks
 from ..axes import Axis
 from ..lowering import Lowering
@@ -33,10 +33,10 @@ _BYTES_PER_CYCLE = 16
 def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Task:
     width, count = target.dtype.itemsize, target.count
     axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
-    routine, chunk = built_in("memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
+    routine, chunk = built_in("cpu.memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
     blocks = sym.ceil_divide(count, chunk)
     if (dense := _transposed_axis(axes, width)) is not None:
-        routine, chunk = built_in("memcpy", "transpose", f"f{width}"), _TRANSPOSED_SIDE
+        routine, chunk = built_in("cpu.memcpy", "transpose", f"f{width}"), _TRANSPOSED_SIDE
         axes.insert(-1, axes.pop(dense))
         squares = (sym.ceil_divide(axis.size, chunk) for axis in axes[-2:])
         blocks = sym.product([*(axis.size for axis in axes[:-2]), *squares])
@@ -72,7 +72,7 @@ def lower_iota(lowering: Lowering, node: Any) -> Slice:
     lowering.emit(
         Task(
             name="Iota",
-            routine=built_in("memcpy", "iota"),
+            routine=built_in("cpu.memcpy", "iota"),
             arguments=arguments,
             reads=[],
             writes=[out],
@@ -134,9 +134,9 @@ def _indexed(op: ops.Gather | ops.Scatter, table: Slice, indices: Slice, rows: S
         return InputError(f"{place}: index {index} is out of range for an axis of size {limit}")
 
     if isinstance(op, ops.Scatter) and op.function:
-        routine = built_in("sequential", "scatter", table.dtype.name, op.function)
+        routine = built_in("cpu.sequential", "scatter", table.dtype.name, op.function)
     else:
-        routine = built_in("memcpy", op.name.lower())
+        routine = built_in("cpu.memcpy", op.name.lower())
     return Task(
         name=op.name,
         routine=routine,

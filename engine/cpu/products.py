@@ -14,8 +14,8 @@ from ...graph import symbolic as sym
 from ...graph.layout import Layout
 from ...graph.shapes import TensorType, is_static
 from ...graph.symbolic import Int
-from ...jit_kernels import arguments as blocks
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts import arguments as blocks
+from ...jit_kernels.layouts.host import host
 from ..axes import axes_of, merged
 from ..launching import launch
 from ..lowering import Lowering
@@ -102,7 +102,7 @@ def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Sli
         matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
     function = "multiply_add_pairs" if node.op.in_pairs else "multiply_add"
-    routine = built_in("matmul", "matmul", out.dtype.name, function)
+    routine = built_in("cpu.matmul", "matmul", out.dtype.name, function)
     reads = [a, panels or b, *others]
     lowering.emit(
         Task(
@@ -175,7 +175,7 @@ def _pack(matrices: Slice, out: Slice) -> Task:
     )
     return Task(
         name="Pack",
-        routine=built_in("matmul", "pack", out.dtype.name),
+        routine=built_in("cpu.matmul", "pack", out.dtype.name),
         arguments=arguments,
         reads=[matrices],
         writes=[out],
@@ -226,7 +226,7 @@ def lower_attention(
     heads, width = sym.product(batch), blocks.QUERY_VECTORS * host().vector_bytes // size
     count = heads * sym.ceil_divide(query_count, width)
     work = count * width * key_count * (depth + value_depth) // multiply_adds_per_cycle(size)
-    routine = built_in("attention", "attention", out.dtype.name)
+    routine = built_in("cpu.attention", "attention", out.dtype.name)
     reads = [queries, keys, values, scale, mask]
     lowering.emit(
         Task(

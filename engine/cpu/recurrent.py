@@ -10,9 +10,9 @@ from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
-from ...jit_kernels.arguments import PANEL_VECTORS
-from ...jit_kernels.host import host
-from ...jit_kernels.sequential_arguments import RECURRENCE
+from ...jit_kernels.layouts.arguments import PANEL_VECTORS
+from ...jit_kernels.layouts.host import host
+from ...jit_kernels.layouts.sequential import RECURRENCE
 from ..lowering import Lowering
 from ..registry import Format, kernel_for
 from ..routines import Routine, kernel_module
@@ -92,7 +92,7 @@ def _routine(op: ops.Recurrence, dtype: np.dtype) -> Routine:
     return Routine(
         f"{op.name} {dtype}",
         f"recurrent.recurrence{parameters}",
-        lambda: kernel_module("recurrent").recurrence(*parameters),
+        lambda: kernel_module("cpu.recurrent").recurrence(*parameters),
     )
 
 

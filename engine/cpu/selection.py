@@ -12,7 +12,7 @@ from ...graph import symbolic as sym
 from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Suppress
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.selection_arguments import NONZERO, RANK, RUNS, SUPPRESS
+from ...jit_kernels.layouts.selection import NONZERO, RANK, RUNS, SUPPRESS
 from ..cleaning import clean
 from ..lowering import Lowering
 from ..registry import REAL, Format, kernel_for
@@ -47,7 +47,7 @@ def _emit(
 def lower_nonzero(lowering: Lowering, node: Any, mask: Slice) -> list[Slice]:
     positions, count = results = _results(node)
     arguments = record(NONZERO, mask=mask, positions=positions, count=count, size=mask.count)
-    _emit(lowering, node, built_in("selection", "nonzero"), arguments, results, mask.count)
+    _emit(lowering, node, built_in("cpu.selection", "nonzero"), arguments, results, mask.count)
     return results
 
 
@@ -66,7 +66,7 @@ def lower_rank(lowering: Lowering, node: Any, lists: Slice) -> list[Slice]:
         sign=-1 if node.op.descending else 1,
     )
     routine, work = (
-        built_in("selection", "rank", lists.dtype.name),
+        built_in("cpu.selection", "rank", lists.dtype.name),
         lists.count + out.count * _SIFT_CYCLES,
     )
     _emit(lowering, node, routine, arguments, [out], work, number * sym.minimum(count, 1))
@@ -79,7 +79,7 @@ def lower_runs(lowering: Lowering, node: Any, rows: Slice, order: Slice) -> list
     named = dict(zip(("firsts", "counts", "inverse", "count"), results, strict=True))
     arguments = record(RUNS, rows=rows, order=order, size=size, width=width, **named)
     clean(lowering, [named["counts"]])
-    routine = built_in("selection", "runs", rows.dtype.name)
+    routine = built_in("cpu.selection", "runs", rows.dtype.name)
     _emit(lowering, node, routine, arguments, results, rows.count)
     return results
 
@@ -102,5 +102,12 @@ def lower_suppress(lowering: Lowering, node: Any, *operands: Slice) -> list[Slic
         **named,
     )
     work = named["scores"].count * _SIFT_CYCLES
-    _emit(lowering, node, built_in("selection", "suppress"), arguments, [out, count, scratch], work)
+    _emit(
+        lowering,
+        node,
+        built_in("cpu.selection", "suppress"),
+        arguments,
+        [out, count, scratch],
+        work,
+    )
     return [out, count]

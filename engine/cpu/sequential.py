@@ -6,8 +6,8 @@ from typing import Any
 
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...jit_kernels.host import host
-from ...jit_kernels.sequential_arguments import ACCUMULATE, DRAW
+from ...jit_kernels.layouts.host import host
+from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
 from ..lowering import Lowering
 from ..registry import REAL, Format, kernel_for
 from ..routines import built_in
@@ -39,7 +39,7 @@ def lower_accumulate(lowering: Lowering, node: Any, x: Slice) -> Slice:
     )
     task = Task(
         name=op.name,
-        routine=built_in("sequential", "accumulate", x.dtype.name, op.function),
+        routine=built_in("cpu.sequential", "accumulate", x.dtype.name, op.function),
         arguments=arguments,
         reads=[x],
         writes=[out],
@@ -56,7 +56,7 @@ def lower_draw(lowering: Lowering, node: Any) -> Slice:
     position, out = Slice.of_array(node.op.position), Slice.new(node.output.type)
     task = Task(
         name=node.op.name,
-        routine=built_in("sequential", "draw"),
+        routine=built_in("cpu.sequential", "draw"),
         arguments=record(DRAW, position=position, out=out, count=node.op.count),
         reads=[position],
         writes=[out],

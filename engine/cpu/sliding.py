@@ -9,8 +9,8 @@ from ...graph import symbolic as sym
 from ...graph.ops.sliding import Motion, Pool
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
-from ...jit_kernels.arguments import SLIDE, SLIDE_AXIS
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.arguments import SLIDE, SLIDE_AXIS
+from ...jit_kernels.layouts.host import host
 from ..lowering import Lowering
 from ..registry import REAL, kernel_for
 from ..routines import built_in
@@ -84,7 +84,7 @@ def emit_slide(
     unrolling = (window[-1], motion.steps[-1], motion.dilations[-1]) if is_unrolled else ()
     blocks = sym.ceil_divide(rows, block_rows) * sym.ceil_divide(across, block_columns)
     task = finish.task(
-        built_in("sliding", "slide", dtype.name, function, *map(str, unrolling)),
+        built_in("cpu.sliding", "slide", dtype.name, function, *map(str, unrolling)),
         SLIDE,
         words,
         tail,

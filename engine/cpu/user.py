@@ -13,7 +13,7 @@ from ...abi import PARALLEL_WORK
 from ...graph import symbolic as sym
 from ...graph.ops.user import Body, Collect, KernelCall, PortableKernelCall
 from ...graph.symbolic import Int
-from ...jit_kernels.arguments import Parameter
+from ...jit_kernels.layouts.arguments import Parameter
 from .. import cleaning
 from ..ffi import python_api
 from ..instances import COLLECT
@@ -27,8 +27,8 @@ from ..user_kernels import Passing, calling, passings, raised
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10
 
 _STUB = """\
-from .memory import words
-from .stub import array, scalar
+from .compiler.intrinsics import words
+from .compiler.stub import array, scalar
 
 
 def kernel(block, begin, end):
@@ -43,7 +43,7 @@ for index in range(begin, end):
             return status
     return 0"""
 _DELIVER = """\
-from .stub import leave
+from .compiler.stub import leave
 
 
 def kernel(result, {names}):
@@ -101,7 +101,7 @@ def lower_collect(lowering: Lowering, node: Any, summary: Slice) -> list[Slice]:
 
 def _clean(device: str, ranges: Sequence[Word], size: Int) -> Task:
     arguments = [len(ranges) // 2, *ranges]
-    blocks, routine = sym.minimum(size, 1), built_in("control", "clean")
+    blocks, routine = sym.minimum(size, 1), built_in("runtime.control", "clean")
     return Task(routine=routine, arguments=arguments, blocks=blocks, work=size // 32)
 
 
@@ -119,7 +119,7 @@ def _routine(node: Any, body: Body, passing: Passing, debug: bool) -> Routine:
         types.append(Parameter("int64", 0, written=False))
 
     def define() -> Any:
-        stub = kernel_module("stub")
+        stub = kernel_module("compiler.stub")
         with compile_errors(place):
             compiled = stub.compiled_for(body.function, passing.digest, tuple(types), debug)
             if delivery and not op.returns:

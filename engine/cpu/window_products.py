@@ -10,7 +10,7 @@ from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.arguments import (
+from ...jit_kernels.layouts.arguments import (
     CONVOLUTION,
     MOST_BLOCK_ROWS,
     MOST_FILTER_VECTORS,
@@ -18,7 +18,7 @@ from ...jit_kernels.arguments import (
     PAD_AXIS,
     WALK,
 )
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.host import host
 from ..axes import Axis, axes_of, merged
 from ..lowering import Lowering
 from ..routines import built_in
@@ -65,7 +65,7 @@ def padded(lowering: Lowering, image: Slice, widths: Sequence[tuple[Int, Int]]) 
         arguments += record(PAD_AXIS, size=length, stride=stride, before=before, padded=shape[axis])
     task = Task(
         name="Pad",
-        routine=built_in("convolution", "pad"),
+        routine=built_in("cpu.convolution", "pad"),
         arguments=arguments,
         reads=[image],
         writes=[target],
@@ -124,7 +124,7 @@ def product_task(
         "blank": filled(dtype),
         "alarm": word,
         "waits": waits,
-        "multiply": built_in("convolution", "panel_product", dtype.name, str(vectors)),
+        "multiply": built_in("cpu.convolution", "panel_product", dtype.name, str(vectors)),
         "width": width,
         "rows": rows,
         "depth": depth,
@@ -142,7 +142,7 @@ def product_task(
         tail += record(WALK, size=size, stride=stride)
     products = sym.maximum(rows, _LEAST_ROWS) * panels * width * depth
     return finish.task(
-        built_in("convolution", "convolve", dtype.name),
+        built_in("cpu.convolution", "convolve", dtype.name),
         CONVOLUTION,
         words,
         tail,

@@ -14,8 +14,8 @@ from ...graph import symbolic as sym
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int, Shape
-from ...jit_kernels.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
-from ...jit_kernels.host import host
+from ...jit_kernels.layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
+from ...jit_kernels.layouts.host import host
 from ..axes import Axis
 from ..lowering import Lowering
 from ..routines import built_in
@@ -25,7 +25,7 @@ from .products import is_fixed
 from .sliding import with_dense_channels
 from .window_products import direct_task, padded, product_task
 
-# Evaluates a filter of three taps at the points of `jit_kernels/winograd.py`.
+# Evaluates a filter of three taps at the points of `jit_kernels/cpu/winograd.py`.
 _TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _POINTS = len(_TAPS) ** 2
 # With fewer channels or filters, the transforms cost what the products save.
@@ -125,7 +125,7 @@ class _Transform:
     def inwards(self) -> Task:
         image = self._pixels
         return Task(
-            routine=built_in("winograd", "transform_in"),
+            routine=built_in("cpu.winograd", "transform_in"),
             arguments=record(WINOGRAD_IN, image=image, channels=image.shape[-1], **self._words),
             reads=[image, self._alarm],
             writes=[self.spectra, self._alarm],
@@ -134,7 +134,7 @@ class _Transform:
         )
 
     def outwards(self, finish: Finish) -> Task:
-        routine = built_in("winograd", "transform_out")
+        routine = built_in("cpu.winograd", "transform_out")
         return finish.task(routine, WINOGRAD_OUT, self._words, blocks=self._blocks, work=self._work)
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from ...abi import WORD, Call
-from ...jit_kernels.arguments import Parameter
-from ...jit_kernels.host import ObjectCode
+from ...jit_kernels.layouts.arguments import Parameter
+from ...jit_kernels.layouts.host import ObjectCode
 from .. import cache, routines
 from .driver import Gpu
 

@@ -14,7 +14,7 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.user import CudaKernelCall, PortableKernelCall
 from ...graph.symbolic import Int
-from ...jit_kernels import arguments as blocks
+from ...jit_kernels.layouts import arguments as blocks
 from .. import cleaning, thunks
 from ..axes import Axis, axes_of, merged
 from ..loop_source import LoopWriter

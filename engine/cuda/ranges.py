@@ -11,7 +11,7 @@ import numpy as np
 
 from ...abi import WORD, Call
 from ...errors import InputError
-from ...jit_kernels.arguments import GPU_RANGES, RANGES, RangeFault
+from ...jit_kernels.layouts.arguments import GPU_RANGES, RANGES, RangeFault
 from .. import routines
 from ..ffi import native
 from ..tasks import record
@@ -20,7 +20,7 @@ from .arrays import OnGpu
 from .driver import LEGACY_STREAM, Gpu, Handle, driver
 from .flights import Flights
 
-_CHECK, _COPY = routines.built_in("ranges", "check"), routines.built_in("ranges", "copy")
+_CHECK, _COPY = routines.built_in("cpu.ranges", "check"), routines.built_in("cpu.ranges", "copy")
 _IMAGE = images.built_in("memcpy", "ranges", GPU_RANGES)
 _COLUMNS = {name: position for position, name in enumerate(RANGES.names or ())}
 # Per size of staging or table memory.

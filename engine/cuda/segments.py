@@ -101,7 +101,7 @@ class Submissions:
         else:
             assert isinstance(step, Segment)
             name, arguments = "segment", self._segment(step, gpu)
-        routine = routines.built_in("submission", name)
+        routine = routines.built_in("cuda.submission", name)
         place = f"{'waiting for' if name == 'synchronize' else 'submitting to'} {step.device}"
         return Task(
             name=name,

@@ -23,7 +23,7 @@ _KIND_NAMES = {"b": "booleans", "i": "signed integers", "u": "unsigned integers"
 
 @dataclass(frozen=True)
 class Function:
-    """A scalar function. Its vector code has the same name in `jit_kernels/functions.py`."""
+    """A scalar function. Its vector code has its name in `jit_kernels/compiler/functions.py`."""
 
     arity: int
     kinds: str

@@ -51,7 +51,7 @@ class Draw(Op):
 
 
 class Activation(NamedTuple):
-    """One of the functions in `jit_kernels/cells.py`, with its parameters."""
+    """One of the functions in `jit_kernels/cpu/cells.py`, with its parameters."""
 
     name: str
     parameters: tuple[float, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..arguments import GPU_MICRO_TILE, GPU_MOST_THREADS
+from ..layouts.arguments import GPU_MICRO_TILE, GPU_MOST_THREADS
 from .memcpy import Body
 
 # How much of the inner axis a block holds in shared memory.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...abi import WORD
-from ..arguments import TILE_BYTES
+from ..layouts.arguments import TILE_BYTES
 
 Body = Callable[..., None]
 

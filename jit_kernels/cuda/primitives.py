@@ -12,9 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .. import functions
-from ..lanes import BOOL, Lanes, element_type, splat
-from ..memory import I32, I64, Word, primitive
+from ..compiler import functions
+from ..compiler.intrinsics import I32, I64, Word, primitive
+from ..compiler.lanes import BOOL, Lanes, element_type, splat
 
 _GLOBAL = 1
 _WIDE = ir.VectorType(I32, 4)

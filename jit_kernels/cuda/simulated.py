@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..functions import neutral
+from ..compiler.functions import neutral
 
 
 def _truncate_divide(a: Any, b: Any) -> Any:

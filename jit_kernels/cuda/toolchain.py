@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 from numba import cuda, types
 
-from .. import stub
+from ..compiler import stub
 from . import primitives
 from .cooperative import kernel_of
 

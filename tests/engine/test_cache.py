@@ -17,7 +17,7 @@ from thunkline.engine import assistants, cache, routines
 from thunkline.engine.cli import main
 from thunkline.engine.ffi import native
 from thunkline.engine.fingerprint import fingerprint
-from thunkline.jit_kernels.host import ObjectCode
+from thunkline.jit_kernels.layouts.host import ObjectCode
 
 ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
 
@@ -162,7 +162,7 @@ def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monke
 WRITER = """
     import itertools, os, sys
     from thunkline.engine import cache
-    from thunkline.jit_kernels.host import ObjectCode
+    from thunkline.jit_kernels.layouts.host import ObjectCode
 
     print(flush=True)
     for number in itertools.count():

@@ -14,7 +14,7 @@ from support.graphs import make_model, node
 from thunkline.engine import cache, executable
 from thunkline.errors import OutOfMemoryError
 from thunkline.graph import weights
-from thunkline.jit_kernels.host import ObjectCode
+from thunkline.jit_kernels.layouts.host import ObjectCode
 
 X, W = floats(64, 8), floats(8, 256)
 

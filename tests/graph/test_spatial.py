@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 import thunkline as tl
 from support import assert_same, f32, floats, i64, run_python, task_names
 from support.graphs import make_model, node, peer_session
-from thunkline.jit_kernels.host import host
+from thunkline.jit_kernels.layouts.host import host
 
 OPERATORS = "conv convtranspose maxpool averagepool lppool globalaveragepool globalmaxpool"
 

@@ -9,7 +9,7 @@ import pytest
 from thunkline.abi import Opcode
 from thunkline.engine.assembler import Assembler
 from thunkline.graph import symbolic as sym
-from thunkline.jit_kernels.shape_program import ALL_PASSED, run_program
+from thunkline.jit_kernels.runtime.shape_program import ALL_PASSED, run_program
 
 INTEGERS = [sym.INT_MIN, -7, -1, 0, 1, 3, sym.INT_MAX]
 FLOATS = [-np.inf, -2.5, -0.0, 0.0, 0.1, 1e300, np.nan]

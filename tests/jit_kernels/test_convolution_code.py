@@ -6,8 +6,9 @@ import re
 import llvmlite.binding as llvm
 import pytest
 
-from thunkline.jit_kernels import compiling, convolution
-from thunkline.jit_kernels.host import host
+from thunkline.jit_kernels.compiler import compiling
+from thunkline.jit_kernels.cpu import convolution
+from thunkline.jit_kernels.layouts.host import host
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")

@@ -9,8 +9,8 @@ import pytest
 import thunkline as tl
 from support import assert_same, floats
 from thunkline.engine.tasks import Launch, Slice
-from thunkline.jit_kernels.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
 from thunkline.jit_kernels.cuda import memcpy, primitives
+from thunkline.jit_kernels.layouts.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
 
 
 def on_host(make_body, names, *parameters):

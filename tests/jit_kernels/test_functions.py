@@ -9,7 +9,7 @@ import thunkline as tl
 from support import assert_same, check
 from thunkline.graph.ops import FUNCTIONS
 from thunkline.graph.tracing.ufuncs import UFUNCS
-from thunkline.jit_kernels import functions
+from thunkline.jit_kernels.compiler import functions
 
 DTYPES = [
     "bool",

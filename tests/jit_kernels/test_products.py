@@ -7,7 +7,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, check, floats, softmax, task_names
-from thunkline.jit_kernels.host import host
+from thunkline.jit_kernels.layouts.host import host
 
 ROWS = [0, 1, 2, 3, 4, 5, 8, 9, 23, 270]
 LAYOUTS = {

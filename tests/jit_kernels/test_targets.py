@@ -7,14 +7,14 @@ import llvmlite.binding as llvm
 import pytest
 
 from support import run_python
-from thunkline.jit_kernels.host import Host, host
+from thunkline.jit_kernels.layouts.host import Host, host
 
 SCRIPT = """
     import sys
     sys.path.insert(0, {tests!r})
     import numpy as np, thunkline as tl
     from support import check, floats, softmax
-    from thunkline.jit_kernels.host import host
+    from thunkline.jit_kernels.layouts.host import host
 
     weights = floats(37, 53)
 

@@ -1,0 +1,198 @@
+"""The vector code of each elementwise function, with NumPy's results at the edges.
+
+Integer division by zero gives 0, and the most negative integer divided by -1 gives itself.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from . import transcendental
+from .intrinsics import I32, call_named
+from .lanes import BOOL, Lanes
+
+
+def _safe_divisor(b: Lanes) -> Lanes:
+    return ((b == 0) | (b == -1) if b.is_signed else b == 0).choose(1, b)
+
+
+def truncate_divide(a: Lanes, b: Lanes) -> Lanes:
+    emit = a.builder.sdiv if a.is_signed else a.builder.udiv
+    quotient = a.with_value(emit(a.value, _safe_divisor(b).value))
+    return (b == 0).choose(0, (b == -1).choose(-a, quotient) if a.is_signed else quotient)
+
+
+def fmod(a: Lanes, b: Lanes) -> Lanes:
+    if a.is_float:
+        return a.library_call("fmod", b)
+    emit = a.builder.srem if a.is_signed else a.builder.urem
+    return a.with_value(emit(a.value, _safe_divisor(b).value))
+
+
+def _rounds_up(rest: Lanes, b: Lanes) -> Lanes:
+    """Whether truncation, which left `rest`, went above the floor of the quotient."""
+    return (rest != 0) & ((rest < 0) ^ (b < 0))
+
+
+def remainder(a: Lanes, b: Lanes) -> Lanes:
+    rest = fmod(a, b)
+    result = _rounds_up(rest, b).choose(rest + b, rest)
+    return (rest == 0).choose(result.intrinsic("copysign", b), result) if a.is_float else result
+
+
+def floor_divide(a: Lanes, b: Lanes) -> Lanes:
+    rest = fmod(a, b)
+    truncated = ((a - rest) / b).intrinsic("rint") if a.is_float else truncate_divide(a, b)
+    result = _rounds_up(rest, b).choose(truncated - 1, truncated)
+    if not a.is_float:
+        return result
+    return (b == 0).choose(a / b, (result == 0).choose(result.intrinsic("copysign", a / b), result))
+
+
+def power(a: Lanes, b: Lanes) -> Lanes:
+    if a.is_float:
+        return a.library_call("pow", b)
+    builder = a.builder
+    slots = [cgutils.alloca_once_value(builder, x.value) for x in (a.like(1), a, b)]
+    with cgutils.for_range(builder, I32(a.width)):
+        result, base, exponent = (a.with_value(builder.load(slot)) for slot in slots)
+        result = (exponent & 1 != 0).choose(result * base, result)
+        for slot, x in zip(slots, (result, base * base, exponent >> 1), strict=True):
+            builder.store(x.value, slot)
+    # A negative power is a fraction, which truncates to 0.
+    return ((b < 0) & (abs(a) != 1)).choose(0, a.with_value(builder.load(slots[0])))
+
+
+def _is_nan(x: Lanes) -> Lanes:
+    return x != x
+
+
+def maximum(a: Lanes, b: Lanes) -> Lanes:
+    return _is_nan(a).choose(a, (a > b).choose(a, b))
+
+
+def minimum(a: Lanes, b: Lanes) -> Lanes:
+    return _is_nan(a).choose(a, (a < b).choose(a, b))
+
+
+def sign(x: Lanes) -> Lanes:
+    return (x > 0).choose(1, (x < 0).choose(-1, abs(x)))
+
+
+def multiply_add_pairs(a: Lanes, b: Lanes, total: Lanes) -> Lanes:
+    """Each int32 of `a` and `b` is two int16. Only for a host that `multiplies_pairs`."""
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.count]
+    halves = (
+        a.builder.bitcast(x.value, ir.VectorType(ir.IntType(16), 2 * a.count)) for x in (a, b)
+    )
+    return total + a.with_value(call_named(a.builder, f"llvm.x86.{name}", a.value.type, *halves))
+
+
+def _fits_shift(amount: Lanes) -> Lanes:
+    return (amount >= 0) & (amount < amount.width)
+
+
+def left_shift(a: Lanes, b: Lanes) -> Lanes:
+    return _fits_shift(b).choose(a << b, 0)
+
+
+def right_shift(a: Lanes, b: Lanes) -> Lanes:
+    return _fits_shift(b).choose(a >> b, a >> (a.width - 1) if a.is_signed else 0)
+
+
+def cast(x: Lanes, dtype: np.dtype) -> Lanes:
+    if dtype == BOOL:
+        return x != 0
+    if dtype.kind == "f":
+        if not x.is_float:
+            return x.converted("sitofp" if x.is_signed else "uitofp", dtype)
+        return x.converted("fpext" if dtype.itemsize > x.dtype.itemsize else "fptrunc", dtype)
+    if x.is_float:
+        if dtype == np.uint64:
+            high = x >= 2.0**63
+            low = cast(cast(high.choose(x - 2.0**63, x), np.dtype(np.int64)), dtype)
+            return high.choose(low ^ -(2**63), low)
+        # LLVM leaves a value out of range undefined. This is what x86 gives, and so NumPy there.
+        wide = np.dtype(np.int64 if dtype.itemsize == 8 or dtype == np.uint32 else np.int32)
+        limit = 2.0 ** (8 * wide.itemsize - 1)
+        x = (abs(x) < limit).choose(x, -limit).converted("fptosi", wide)
+    if x.dtype != BOOL and dtype.itemsize <= x.dtype.itemsize:
+        return x.converted("trunc", dtype)
+    return x.converted("sext" if x.is_signed else "zext", dtype)
+
+
+def _intrinsic(name: str) -> Callable[..., Lanes]:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+def _library(name: str) -> Callable[..., Lanes]:
+    return lambda x, *others: x.library_call(name.replace("arc", "a"), *others)
+
+
+COMPARISONS: dict[str, Callable[..., Lanes]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "isnan": _is_nan,
+    "isinf": lambda x: abs(x) == math.inf if x.is_float else _is_nan(x),
+}
+
+ARITHMETIC: dict[str, Callable[..., Lanes]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "where": Lanes.choose,
+    **dict.fromkeys(("logical_and", "bitwise_and"), operator.and_),
+    **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
+    **dict.fromkeys(("logical_not", "invert"), operator.invert),
+    "bitwise_xor": operator.xor,
+    **{
+        function.__name__: function
+        for function in (
+            *(truncate_divide, floor_divide, remainder, fmod, power),
+            *(maximum, minimum, sign, left_shift, right_shift),
+        )
+    },
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    **{
+        name: getattr(transcendental, name)
+        for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
+    },
+    **{
+        name: _library(name)
+        for name in (
+            *("exp2", "log2", "log10", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
+            *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "arctan2", "hypot"),
+        )
+    },
+    # For the hand-written kernels:
+    "multiply_add": Lanes.times_plus,
+    "multiply_add_pairs": multiply_add_pairs,
+    "at_least": Lanes.at_least,
+    "exp_of_nonpositive": transcendental.exp_of_nonpositive,
+}
+
+
+def named(name: str) -> Callable[..., Lanes]:
+    """The function behind an attribute of a `simd` module."""
+    if function := ARITHMETIC.get(name) or COMPARISONS.get(name):
+        return function
+    raise AttributeError(name)
+
+
+def neutral(dtype: np.dtype, function: str) -> float:
+    """What a reduction by `function` starts from."""
+    ends: tuple[float, float] = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
+    if dtype.kind in "iu":
+        ends = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
+    return {"add": 0, "multiply": 1, "maximum": ends[0], "minimum": ends[1]}[function]

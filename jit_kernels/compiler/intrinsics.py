@@ -1,0 +1,212 @@
+"""What Numba lacks for raw memory: typed access at an address, atomics, and C calls.
+
+Addresses are int64, and so is everything that crosses a call.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ...abi import ALIGNMENT
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+POINTER = I8.as_pointer()
+#: Of the caches.
+LINE_BYTES = 64
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, *arguments)`, a function that writes LLVM code.
+
+    Each parameter's annotation says what it gets: "str" or "int" a compile-time constant, "Word"
+    an LLVM int64, "Type" the Numba type alone, and anything else a `Typed` value. `result` is a
+    Numba type, or a function of the arguments' constants and types that gives one.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        signature = inspect.signature(emit)
+        kinds = [parameter.annotation for parameter in signature.parameters.values()][1:]
+
+        @functools.wraps(emit)
+        def typer(typing_context: Any, *given: Any) -> Any:
+            declared, static = [], []
+            for kind, type_ in zip(kinds, given, strict=True):
+                if kind in ("str", "int") and not isinstance(type_, types.Literal):
+                    return None
+                declared.append(types.int64 if kind == "Word" else type_)
+                static.append(type_.literal_value if kind in ("str", "int") else type_)
+
+            def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+                arguments = (
+                    value
+                    if kind == "Word"
+                    else known
+                    if kind in ("str", "int", "Type")
+                    else Typed(known, value)
+                    for kind, known, value in zip(kinds, static, values, strict=True)
+                )
+                value = emit(builder, *arguments)
+                return context.get_dummy_value() if value is None else value
+
+            returned = result if isinstance(result, types.Type) else result(*static)
+            return returned(*declared), generate
+
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+Word: TypeAlias = ir.Value
+Type: TypeAlias = types.Type
+
+
+class Typed:
+    """An LLVM value with its Numba type."""
+
+    def __init__(self, type_: Any, value: ir.Value) -> None:
+        self.type, self.value = type_, value
+
+
+def at(
+    builder: ir.IRBuilder, address: Word, type_: ir.Type, offset: Word | None = None
+) -> ir.Value:
+    """A pointer to `type_`. LLVM folds an `offset` in bytes into the addressing mode."""
+    pointer = builder.inttoptr(address, POINTER)
+    if offset is not None:
+        pointer = builder.gep(pointer, [offset])
+    return builder.bitcast(pointer, type_.as_pointer())
+
+
+def call_named(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Calls an LLVM intrinsic or a C function. Numba may have declared it with other types."""
+    type_ = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, type_, name)
+    if function.function_type != type_:
+        function = builder.bitcast(function, type_.as_pointer())
+    return builder.call(function, arguments)
+
+
+@primitive(lambda record, *_: record.dtype)
+def row(builder: ir.IRBuilder, record: Type, address: Word, index: Word) -> ir.Value:
+    """Row `index` of the table at `address`, whose columns are those of a record dtype."""
+    size = record.dtype.size
+    return at(builder, address, ir.ArrayType(I8, size), builder.mul(index, I64(size)))
+
+
+@primitive(types.int64)
+def field(builder: ir.IRBuilder, record: Typed, name: str) -> ir.Value:
+    """The address of a column of a row."""
+    return builder.add(builder.ptrtoint(record.value, I64), I64(record.type.offset(name)))
+
+
+@primitive(lambda dtype, _: types.CPointer(getattr(types, dtype)))
+def pointer(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
+    """The memory at `address`, to be indexed as an array of `dtype`."""
+    floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+    return at(builder, address, floats.get(dtype) or ir.IntType(8 * np.dtype(dtype).itemsize))
+
+
+@primitive(types.CPointer(types.int64))
+def words(builder: ir.IRBuilder, address: Word) -> ir.Value:
+    return at(builder, address, I64)
+
+
+@primitive(types.int64)
+def stack_bytes(builder: ir.IRBuilder, size: int) -> ir.Value:
+    """Scratch memory that lasts until the calling function returns."""
+    with builder.goto_entry_block():
+        block = builder.alloca(ir.ArrayType(I8, size))
+        block.align = ALIGNMENT
+    return builder.ptrtoint(block, I64)
+
+
+@primitive(types.void)
+def move_bytes(builder: ir.IRBuilder, target: Word, source: Word, size: Word) -> None:
+    """`memcpy`. A constant `size` becomes a load and a store, which need no alignment."""
+    cgutils.raw_memcpy(builder, at(builder, target, I8), at(builder, source, I8), size, 1)
+
+
+@primitive(types.void)
+def clear_bytes(builder: ir.IRBuilder, address: Word, size: Word) -> None:
+    cgutils.memset(builder, at(builder, address, I8), size, 0)
+
+
+@primitive(types.void)
+def prefetch(builder: ir.IRBuilder, address: Word) -> None:
+    """Starts to read a line into the second-level cache. Any address will do."""
+    read, second_level, data = I32(0), I32(2), I32(1)
+    call_named(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        at(builder, address, I8),
+        read,
+        second_level,
+        data,
+    )
+
+
+@primitive(types.int64)
+def atomic_load(builder: ir.IRBuilder, address: Word) -> ir.Value:
+    return builder.load_atomic(at(builder, address, I64), "seq_cst", 8)
+
+
+@primitive(types.void)
+def atomic_store(builder: ir.IRBuilder, address: Word, value: Word) -> None:
+    """Whoever reads this value also sees all that the thread wrote before."""
+    builder.store_atomic(value, at(builder, address, I64), "release", 8)
+
+
+@primitive(types.int64)
+def atomic_add(builder: ir.IRBuilder, address: Word, value: Word) -> ir.Value:
+    """Returns the old value."""
+    return builder.atomic_rmw("add", at(builder, address, I64), value, "seq_cst")
+
+
+@primitive(types.int64)
+def atomic_exchange(builder: ir.IRBuilder, address: Word, value: Word) -> ir.Value:
+    return builder.atomic_rmw("xchg", at(builder, address, I64), value, "seq_cst")
+
+
+@primitive(types.void)
+def pause(builder: ir.IRBuilder) -> None:
+    """Tells the CPU that this is a spin loop."""
+    if builder.module.triple.startswith("x86"):
+        call_named(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif builder.module.triple.startswith(("aarch64", "arm64")):
+        call_named(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))
+
+
+@intrinsic
+def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
+    """Calls the entry point at an address."""
+    packed = types.StarArgUniTuple(types.int64, len(arguments))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        type_ = ir.FunctionType(I64, [I64] * len(arguments))
+        callee = builder.inttoptr(values[0], type_.as_pointer())
+        return builder.call(callee, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.int64(types.int64, packed), generate
+
+
+def c_function(name: str, arity: int, result: Any = types.int64) -> Any:
+    """A C function of the process whose parameters are pointers or integers."""
+
+    def typer(typing_context: Any, *arguments: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            unpacked = cgutils.unpack_tuple(builder, values[0])
+            return call_named(builder, name, context.get_value_type(result), *unpacked)
+
+        return result(types.StarArgTuple([types.int64] * arity)), generate
+
+    return intrinsic(typer)

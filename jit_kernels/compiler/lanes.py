@@ -1,0 +1,150 @@
+"""LLVM vectors with Python's operators, so that vector maths reads as maths."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from .intrinsics import I32, call_named
+
+BOOL = np.dtype(bool)
+_FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+
+
+def element_type(dtype: np.dtype) -> ir.Type:
+    """How an element lies in memory."""
+    return _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
+
+
+def splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
+    blank = ir.VectorType(scalar.type, count)(ir.Undefined)
+    return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * count)
+
+
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: list[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(order))(order))
+
+
+def overload_name(type_: ir.VectorType) -> str:
+    element = type_.element
+    letter = {"half": "f16", "float": "f32", "double": "f64"}.get(str(element), str(element))
+    return f"v{type_.count}{letter}"
+
+
+def _arithmetic(on_integers: str, on_floats: str, reflected: bool = False) -> Any:
+    def operator(self: Lanes, other: Any) -> Lanes:
+        operands = self.value, self.like(other).value
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return self.with_value(emit(*(operands[::-1] if reflected else operands)))
+
+    return operator
+
+
+def _comparison(symbol: str) -> Any:
+    def operator(self: Lanes, other: Any) -> Lanes:
+        builder = self.builder
+        if self.is_float:
+            emit = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        else:
+            emit = builder.icmp_signed if self.is_signed else builder.icmp_unsigned
+        return Lanes(builder, emit(symbol, self.value, self.like(other).value), BOOL)
+
+    return operator
+
+
+class Lanes:
+    """A vector being computed. Its operators append instructions, and take numbers as operands."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> None:
+        self.builder, self.value, self.dtype = builder, value, dtype
+        self.is_float, self.is_signed = dtype.kind == "f", dtype.kind == "i"
+        self.count, self.width = value.type.count, 8 * dtype.itemsize
+
+    @staticmethod
+    def constant(builder: ir.IRBuilder, number: float, dtype: np.dtype, count: int) -> Lanes:
+        element = ir.IntType(1) if dtype == BOOL else element_type(dtype)
+        plain = float(number) if dtype.kind == "f" else int(number)
+        return Lanes(builder, ir.VectorType(element, count)([plain] * count), dtype)
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.builder.module.triple.startswith("nvptx")
+
+    def like(self, operand: Any) -> Lanes:
+        if isinstance(operand, Lanes):
+            return operand
+        return Lanes.constant(self.builder, operand, self.dtype, self.count)
+
+    def with_value(self, value: ir.Value) -> Lanes:
+        return Lanes(self.builder, value, self.dtype)
+
+    def converted(self, instruction: str, dtype: Any) -> Lanes:
+        dtype = np.dtype(dtype)
+        type_ = ir.VectorType(element_type(dtype), self.count)
+        return Lanes(self.builder, getattr(self.builder, instruction)(self.value, type_), dtype)
+
+    def bits(self) -> Lanes:
+        return self.converted("bitcast", f"i{self.dtype.itemsize}")
+
+    def intrinsic(self, name: str, *others: Any) -> Lanes:
+        operands = [self.value, *(self.like(other).value for other in others)]
+        if self._is_on_gpu:
+            return self.library_call("fma" if name == "fmuladd" else name, *map(self.like, others))
+        full_name = f"llvm.{name}.{overload_name(self.value.type)}"
+        return self.with_value(call_named(self.builder, full_name, self.value.type, *operands))
+
+    def times_plus(self, factor: Any, term: Any) -> Lanes:
+        """`self * factor + term`, fused where the CPU can."""
+        return self.intrinsic("fmuladd", factor, term) if self.is_float else self * factor + term
+
+    def library_call(self, name: str, *others: Lanes) -> Lanes:
+        """A function of the C maths library, lane by lane."""
+        builder, result = self.builder, self.value
+        name = f"{'__nv_' * self._is_on_gpu}{name}{'f' * (self.dtype == np.float32)}"
+        for lane in map(I32, range(self.count)):
+            operands = [builder.extract_element(x.value, lane) for x in (self, *others)]
+            element = call_named(builder, name, operands[0].type, *operands)
+            result = builder.insert_element(result, element, lane)
+        return self.with_value(result)
+
+    def choose(self, chosen: Any, other: Any) -> Lanes:
+        """Lanes of `chosen` where these are true. One of the two may be a number."""
+        model = chosen if isinstance(chosen, Lanes) else other
+        values = model.like(chosen).value, model.like(other).value
+        return model.with_value(self.builder.select(self.value, *values))
+
+    def at_most(self, limit: Any) -> Lanes:
+        """Keeps a NaN of its own."""
+        return (self > limit).choose(limit, self)
+
+    def at_least(self, limit: Any) -> Lanes:
+        return (self < limit).choose(limit, self)
+
+    def __neg__(self) -> Lanes:
+        return -0.0 - self
+
+    def __abs__(self) -> Lanes:
+        return self.intrinsic("fabs") if self.is_float else (self < 0).choose(-self, self)
+
+    def __invert__(self) -> Lanes:
+        return self ^ (1 if self.dtype == BOOL else -1)
+
+    def __rshift__(self, other: Any) -> Lanes:
+        emit = self.builder.ashr if self.is_signed else self.builder.lshr
+        return self.with_value(emit(self.value, self.like(other).value))
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reflected=True)
+    __and__, __or__, __xor__ = (
+        _arithmetic("and_", ""),
+        _arithmetic("or_", ""),
+        _arithmetic("xor", ""),
+    )
+    __lshift__ = _arithmetic("shl", "")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __hash__ = None  # type: ignore[assignment]

@@ -1,0 +1,231 @@
+"""Vectors for Numba code: `LANES` elements of any dtype, with loads, stores and arithmetic.
+
+Each function of `functions.py` is here under its name, as in `simd.add(a, b)`. float16 and
+bfloat16 are storage types: they are held as float32, and rounded after each operation.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from ..layouts.host import host
+from . import functions
+from .intrinsics import I32, I64, Typed, Word, at, call_named, primitive
+from .lanes import BOOL, Lanes, element_type, overload_name, shuffle, splat
+
+LANES = host().lanes
+_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.element = np.dtype(dtype)
+        super().__init__(f"Vector({self.element})")
+
+
+def _is_brain(dtype: np.dtype) -> bool:
+    """bfloat16 is the upper half of a float32. NumPy has no such dtype to compare with."""
+    return dtype.name == "bfloat16"
+
+
+def _held_as(dtype: np.dtype) -> np.dtype:
+    return _SINGLE if dtype == _HALF or _is_brain(dtype) else dtype
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = (
+            ir.IntType(1) if vector.element == BOOL else element_type(_held_as(vector.element))
+        )
+        super().__init__(manager, vector, ir.VectorType(element, LANES))
+
+
+def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
+    return Lanes(builder, vector.value, _held_as(vector.type.element))
+
+
+def _rounded(x: Lanes, dtype: np.dtype) -> ir.Value:
+    if _is_brain(dtype):
+        bits = x.bits()
+        # To the nearest, and on a tie to even. A NaN must neither carry nor lose all its payload.
+        nearest = (x != x).choose(bits | 1 << 22, bits + ((bits >> 16) & 1) + 0x7FFF)
+        return (nearest & -(1 << 16)).converted("bitcast", _SINGLE).value
+    return (
+        x.converted("fptrunc", _HALF).converted("fpext", _SINGLE) if dtype == _HALF else x
+    ).value
+
+
+def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
+    """A mask of the lanes below `count`, which is less than `LANES`."""
+    lanes = ir.VectorType(I32, LANES)(list(range(LANES)))
+    return builder.icmp_signed("<", lanes, splat(builder, builder.trunc(count, I32), LANES))
+
+
+def _from_memory(builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
+    stored = Lanes(builder, value, np.dtype(np.uint8) if dtype == BOOL else dtype)
+    if _is_brain(dtype):
+        return (stored.converted("zext", np.int32) << 16).converted("bitcast", _SINGLE).value
+    return functions.cast(stored, _held_as(dtype)).value if dtype in (BOOL, _HALF) else value
+
+
+def _transfer(
+    builder: ir.IRBuilder,
+    dtype: np.dtype,
+    slot: ir.Value,
+    address: Word,
+    stride: Word,
+    count: Word,
+    storing: bool,
+) -> None:
+    """Moves up to `count` lanes between the vector in `slot` and memory, by the cheapest means."""
+    element, align = element_type(dtype), dtype.itemsize
+    type_ = ir.VectorType(element, LANES)
+    memory, name = at(builder, address, type_), overload_name(type_)
+    dense = builder.icmp_signed("==", stride, I64(align))
+    full = builder.icmp_signed(">=", count, I64(LANES))
+    done = builder.append_basic_block("moved")
+
+    with builder.if_then(builder.and_(dense, full), likely=True):
+        source, target = (slot, memory) if storing else (memory, slot)
+        builder.store(builder.load(source, align=align), target, align=align)
+        builder.branch(done)
+    if not storing:
+        with builder.if_then(builder.icmp_signed("==", stride, I64(0))):
+            builder.store(splat(builder, builder.load(at(builder, address, element)), LANES), slot)
+            builder.branch(done)
+    # Elsewhere LLVM would unroll a masked move into a branch per lane.
+    if host().vector_bytes == 64 or (host().vector_bytes == 32 and align >= 4):
+        with builder.if_then(dense):
+            rest = memory, I32(align), _first_lanes(builder, count)
+            if storing:
+                call_named(
+                    builder,
+                    f"llvm.masked.store.{name}.p0",
+                    ir.VoidType(),
+                    builder.load(slot),
+                    *rest,
+                )
+            else:
+                builder.store(
+                    call_named(builder, f"llvm.masked.load.{name}.p0", type_, *rest, type_(None)),
+                    slot,
+                )
+            builder.branch(done)
+
+    # A buffer of its own, since indexing `slot` would keep that out of registers.
+    buffer = cgutils.alloca_once(builder, type_)
+    builder.store(builder.load(slot) if storing else type_(None), buffer)
+    with cgutils.for_range(builder, builder.select(full, I64(LANES), count)) as loop:
+        lane = builder.gep(builder.bitcast(buffer, element.as_pointer()), [loop.index])
+        place = at(builder, address, element, builder.mul(loop.index, stride))
+        source, target = (lane, place) if storing else (place, lane)
+        # Atomic, which costs nothing here, keeps LLVM from unrolling or vectorising a cold loop.
+        builder.store(builder.load_atomic(source, "monotonic", align), target)
+    builder.store(builder.load(buffer), slot)
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+@primitive(lambda dtype, *_: Vector(dtype))
+def load(builder: ir.IRBuilder, dtype: str, address: Word, stride: Word, count: Word) -> ir.Value:
+    """Reads only `count` elements. With a stride that is not 0, the other lanes are zero."""
+    stored = np.dtype(dtype)
+    slot = cgutils.alloca_once(builder, ir.VectorType(element_type(stored), LANES))
+    _transfer(builder, stored, slot, address, stride, count, storing=False)
+    return _from_memory(builder, builder.load(slot), stored)
+
+
+@primitive(types.void)
+def store(builder: ir.IRBuilder, vector: Vector, address: Word, stride: Word, count: Word) -> None:
+    """Writes only `count` elements."""
+    dtype, x = vector.type.element, _lanes(builder, vector)
+    if dtype in (BOOL, _HALF):
+        x = functions.cast(x, np.dtype(np.uint8) if dtype == BOOL else dtype)
+    elif _is_brain(dtype):
+        x = (x.bits() >> 16).converted("trunc", np.int16)
+    slot = cgutils.alloca_once_value(builder, x.value)
+    _transfer(builder, dtype, slot, address, stride, count, storing=True)
+
+
+@primitive(lambda dtype, *_: Vector(dtype))
+def broadcast(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
+    """The element at `address`, in every lane."""
+    element = builder.load(at(builder, address, element_type(np.dtype(dtype))))
+    return _from_memory(builder, splat(builder, element, LANES), np.dtype(dtype))
+
+
+@primitive(lambda dtype, *_: Vector(dtype))
+def filled(builder: ir.IRBuilder, dtype: str, number: Word) -> ir.Value:
+    numbers = Lanes(builder, splat(builder, number, LANES), np.dtype(np.int64))
+    return functions.cast(numbers, _held_as(np.dtype(dtype))).value
+
+
+@primitive(lambda dtype, *_: Vector(dtype))
+def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
+    held = _held_as(np.dtype(dtype))
+    return Lanes.constant(builder, functions.neutral(held, function), held, LANES).value
+
+
+@primitive(lambda count, new, old: new)
+def blend(builder: ir.IRBuilder, count: Word, new: Vector, old: Vector) -> ir.Value:
+    """The first `count` lanes of `new`, and the rest of `old`."""
+    slot = cgutils.alloca_once_value(builder, new.value)
+    with builder.if_then(builder.icmp_signed("<", count, I64(LANES)), likely=False):
+        builder.store(builder.select(_first_lanes(builder, count), new.value, old.value), slot)
+    return builder.load(slot)
+
+
+@primitive(lambda function, vector: vector)
+def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
+    """The reduction of all lanes by `function`, in every lane."""
+    x, distance = _lanes(builder, vector), LANES
+    while distance := distance // 2:
+        partners = shuffle(builder, x.value, x.value, [lane ^ distance for lane in range(LANES)])
+        x = functions.ARITHMETIC[function](x, x.with_value(partners))
+    return x.value
+
+
+@primitive(lambda dtype, vector: Vector(dtype))
+def cast(builder: ir.IRBuilder, dtype: str, vector: Vector) -> ir.Value:
+    x, target = _lanes(builder, vector), np.dtype(dtype)
+    if _held_as(target) != target and x.dtype == np.float64:
+        # Few CPUs do this in one step. Rounding to odd first makes two steps come out the same.
+        near = functions.cast(x, _SINGLE)
+        back = functions.cast(near, x.dtype)
+        toward_zero = (abs(back) > abs(x)).choose(near.bits() - 1, near.bits())
+        x = (back != x).choose(toward_zero | 1, toward_zero).converted("bitcast", _SINGLE)
+    return _rounded(functions.cast(x, _held_as(target)), target)
+
+
+def __getattr__(name: str) -> Any:
+    return _elementwise(name)
+
+
+@functools.cache
+def _elementwise(name: str) -> Any:
+    return lifted(functions.named(name), gives_bool=name in functions.COMPARISONS)
+
+
+def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
+    """Makes a function of `Lanes` callable on vectors, in compiled code."""
+
+    def typer(typing_context: Any, *vectors: Any) -> Any:
+        result = Vector(BOOL) if gives_bool else vectors[-1]
+
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            operands = map(Typed, vectors, cgutils.unpack_tuple(builder, values[0]))
+            return _rounded(function(*(_lanes(builder, x) for x in operands)), result.element)
+
+        return result(types.StarArgTuple.from_types(vectors)), generate
+
+    typer.__name__ = function.__name__
+    return intrinsic(typer)

@@ -1,0 +1,152 @@
+"""Kernels that move bytes. They know the width of an element, and nothing of its dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import move_bytes, row, words
+from ..layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from .tiles import VECTOR_BYTES, transpose_square
+
+_AXES = COPY.itemsize
+
+
+@njit
+def _move_elements(
+    target: int, target_step: int, source: int, source_step: int, count: int, width: int
+) -> None:
+    if source_step == width and target_step == width:
+        if source != target:
+            move_bytes(target, source, count * width)
+    elif width == 4:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 4)
+    elif width == 8:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 8)
+    elif width == 2:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 2)
+    elif width == 1:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 1)
+    else:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, width)
+
+
+@njit
+def _matrices(block: int, number: int) -> tuple[int, int]:
+    """Where the last two axes start in the source and the target, at a place along the others."""
+    args = row(COPY, block, 0)
+    source, target = args.source, args.target
+    for index in range(args.rank - 3, -1, -1):
+        axis = row(COPY_AXIS, block + _AXES, index)
+        source += number % axis.size * axis.source
+        target += number % axis.size * axis.target
+        number //= axis.size
+    return source, target
+
+
+def copy(block: int, begin: int, end: int) -> int:
+    args = row(COPY, block, 0)
+    down = row(COPY_AXIS, block + _AXES, args.rank - 2)
+    across = row(COPY_AXIS, block + _AXES, args.rank - 1)
+    position, stop = begin * args.chunk, min(end * args.chunk, args.count)
+    while position < stop:
+        rest, column = position // across.size, position % across.size
+        first, (source, target) = rest % down.size, _matrices(block, rest // down.size)
+        for line in range(first, down.size):
+            count = min(across.size - column, stop - position)
+            to = target + line * down.target + column * across.target
+            from_ = source + line * down.source + column * across.source
+            _move_elements(to, across.target, from_, across.source, count, args.width)
+            position, column = position + count, 0
+            if position == stop:
+                break
+    return 0
+
+
+def transpose(dtype: str) -> Callable[[int, int, int], int]:
+    """A `copy` of matrices whose columns are dense in the source, and whose rows in the target."""
+    size = np.dtype(dtype).itemsize
+    side = VECTOR_BYTES // size
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(COPY, block, 0)
+        down = row(COPY_AXIS, block + _AXES, args.rank - 2)
+        across = row(COPY_AXIS, block + _AXES, args.rank - 1)
+        chunk, pitch, step = args.chunk, down.target, across.source
+        bands, strips = (down.size + chunk - 1) // chunk, (across.size + chunk - 1) // chunk
+        for index in range(begin, end):
+            source, target = _matrices(block, index // (bands * strips))
+            top, left = index // strips % bands * chunk, index % strips * chunk
+            source, target = source + top * size + left * step, target + top * pitch + left * size
+            rows, columns = min(chunk, down.size - top), min(chunk, across.size - left)
+            square_rows, square_columns = rows - rows % side, columns - columns % side
+            for i in range(0, square_rows, side):
+                for j in range(0, square_columns, side):
+                    to, from_ = target + i * pitch + j * size, source + i * size + j * step
+                    transpose_square(dtype, to, pitch, from_, step)
+            for i in range(rows):
+                for j in range(square_columns if i < square_rows else 0, columns):
+                    to, from_ = target + i * pitch + j * size, source + i * size + j * step
+                    move_bytes(to, from_, size)
+        return 0
+
+    return kernel
+
+
+def indexed(layout: object, move: Any) -> object:
+    """A kernel that calls `move(entry, row, width)` with each row and its entry in the table."""
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(layout, block, 0)
+        indices, width, limit = words(args.indices), args.width, args.limit
+        # With no rows to move, the indices are still checked.
+        start, stop = begin * args.chunk, min(end * args.chunk, max(args.outer, 1) * args.count)
+        outer, position = start // args.count, start % args.count
+        for number in range(start, stop):
+            index = indices[position]
+            if index < -limit or index >= limit:
+                args.culprit = index
+                return 1
+            entry = args.table + (outer * limit + (index + limit if index < 0 else index)) * width
+            move(entry, args.rows + number * width, width)
+            position += 1
+            if position == args.count:
+                outer, position = outer + 1, 0
+        return 0
+
+    return kernel
+
+
+@njit
+def _move_row(target: int, source: int, width: int) -> None:
+    if width == 4:
+        move_bytes(target, source, 4)
+    elif width == 8:
+        move_bytes(target, source, 8)
+    else:
+        move_bytes(target, source, width)
+
+
+@njit
+def _fetch_row(source: int, target: int, width: int) -> None:
+    _move_row(target, source, width)
+
+
+gather = indexed(GATHER, _fetch_row)
+scatter = indexed(SCATTER, _move_row)
+
+
+def iota(block: int, begin: int, end: int) -> int:
+    args = row(IOTA, block, 0)
+    out = words(args.out)
+    for index in range(args.count):
+        out[index] = index
+    return 0

@@ -1,0 +1,98 @@
+"""Many byte ranges at once: checking them, and copying them on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+
+from ...abi import WORD
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import move_bytes, row, stack_bytes, words
+from ..layouts.arguments import RANGES, TILE_BYTES, RangeFault
+
+_DIGIT_BITS = 11
+_COUNT_BYTES = WORD << _DIGIT_BITS
+
+
+@njit
+def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
+    """Radix-sorts the indices at `order_at`, on the bits in which keys differ. Returns where."""
+    keys, counts, differing = words(keys_at), words(stack_bytes(_COUNT_BYTES)), 0
+    for position in range(count):
+        differing |= keys[words(order_at)[position]] ^ keys[words(order_at)[0]]
+    if not differing:
+        return order_at
+    low, high = trailing_zeros(differing), 64 - leading_zeros(differing)
+    # Digits of one width, since counting off a short last one waits for each count in turn.
+    passes = (high - low + _DIGIT_BITS - 1) // _DIGIT_BITS
+    bits = (high - low + passes - 1) // passes
+    mask = (1 << bits) - 1
+    for number in range(passes):
+        order, spare, shift = words(order_at), words(spare_at), low + number * bits
+        for digit in range(mask + 1):
+            counts[digit] = 0
+        for position in range(count):
+            counts[keys[order[position]] >> shift & mask] += 1
+        start = 0
+        for digit in range(mask + 1):
+            start, counts[digit] = start + counts[digit], start
+        for position in range(count):
+            digit = keys[order[position]] >> shift & mask
+            spare[counts[digit]] = order[position]
+            counts[digit] += 1
+        order_at, spare_at = spare_at, order_at
+    return order_at
+
+
+def check(block: int, begin: int, end: int) -> Any:
+    """Returns a `RangeFault`, with the culprits in the block. Numbers the tiles on the way."""
+    args = row(RANGES, block, 0)
+    targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
+    filled, tiles, total = 0, 0, 0
+    for index in range(args.count):
+        size, args.culprit = sizes[index], index
+        if size < 0 or not 0 <= targets[index] <= args.target_size - size:
+            return RangeFault.TARGET.value
+        if not 0 <= sources[index] <= args.source_size - size:
+            return RangeFault.SOURCE.value
+        words(args.first_tiles)[index] = tiles
+        if size:
+            words(args.scratch)[filled] = index
+            filled, tiles, total = (
+                filled + 1,
+                tiles + (size + TILE_BYTES - 1) // TILE_BYTES,
+                total + size,
+            )
+    args.tiles, args.total = tiles, total
+
+    order = words(_sorted_by(args.targets, args.scratch, args.scratch + args.count * WORD, filled))
+    for position in range(1, filled):
+        args.culprit, args.other = order[position - 1], order[position]
+        if targets[args.culprit] + sizes[args.culprit] > targets[args.other]:
+            return RangeFault.OVERLAP.value
+    shift = args.source - args.target
+    if not (args.shares_memory and filled):
+        return RangeFault.NONE.value
+    for index in range(args.count):
+        # The last destination that starts before this source ends.
+        low, high, start = 0, filled, sources[index] + shift
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (middle + 1, high)
+                if targets[order[middle]] < start + sizes[index]
+                else (low, middle)
+            )
+        if low and sizes[index] and targets[order[low - 1]] + sizes[order[low - 1]] > start:
+            args.culprit, args.other = index, order[low - 1]
+            return RangeFault.READS_WRITTEN.value
+    return RangeFault.NONE.value
+
+
+def copy(block: int, begin: int, end: int) -> int:
+    args = row(RANGES, block, 0)
+    targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
+    for index in range(args.count):
+        move_bytes(args.target + targets[index], args.source + sources[index], sizes[index])
+    return 0

@@ -1,0 +1,56 @@
+"""Kernels that combine each element with what came before it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..compiler import simd
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import atomic_add, row, words
+from ..compiler.simd import LANES
+from ..layouts.arguments import SCATTER
+from ..layouts.sequential import ACCUMULATE, DRAW
+from .memcpy import indexed
+
+
+def accumulate(dtype: str, function: str) -> Any:
+    size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(ACCUMULATE, block, 0)
+        length, inner, exclusive = args.length, args.inner, args.exclusive
+        across, step = (inner + LANES - 1) // LANES, (-inner if args.reverse else inner) * size
+        for strip in range(begin * args.chunk, min(end * args.chunk, args.outer * across)):
+            column, first = strip % across * LANES, length - 1 if args.reverse else 0
+            offset = ((strip // across * length + first) * inner + column) * size
+            x, out, count = args.x + offset, args.out + offset, inner - column
+            total = simd.load(dtype, x, size, count)
+            simd.store(simd.neutral(dtype, function) if exclusive else total, out, size, count)
+            for k in range(1, length):
+                before, total = total, combine(total, simd.load(dtype, x + k * step, size, count))
+                simd.store(before if exclusive else total, out + k * step, size, count)
+        return 0
+
+    return kernel
+
+
+def scatter(dtype: str, function: str) -> Any:
+    size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
+
+    @njit
+    def merge(entry: int, new: int, width: int) -> None:
+        for offset in range(0, width, LANES * size):
+            count = (width - offset) // size
+            old = simd.load(dtype, entry + offset, size, count)
+            merged = combine(old, simd.load(dtype, new + offset, size, count))
+            simd.store(merged, entry + offset, size, count)
+
+    return indexed(SCATTER, merge)
+
+
+def draw(block: int, begin: int, end: int) -> int:
+    args = row(DRAW, block, 0)
+    words(args.out)[0] = atomic_add(args.position, args.count)
+    return 0

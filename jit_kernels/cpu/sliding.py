@@ -1,0 +1,160 @@
+"""Depthwise convolution and pooling: a vector of channels for a strip of neighbouring pixels.
+
+The strip's windows overlap, so a row of them is unrolled, and each pixel is loaded once for all.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from ..compiler import functions, simd
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import I64, Word, primitive, row, stack_bytes
+from ..compiler.lanes import Lanes
+from ..layouts.arguments import SLIDE, SLIDE_AXIS
+from .finishing import Registers, apply_epilogue, finish_tile, repeat_row
+from .matmul import Kernel
+from .tiles import TILE_ROWS, VECTOR_BYTES, Tile, zero_tile
+
+_AXES = SLIDE.itemsize
+
+
+def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
+    """`function` is "multiply_add", "add" or "maximum".
+
+    `unrolling` fixes the window, the step and the dilation along a row. Without it, one kernel
+    takes any, a tap at a time.
+    """
+    size = np.dtype(dtype).itemsize
+    width = VECTOR_BYTES // size
+    variant = functools.partial(_strips, dtype, function, tuple(map(int, unrolling)))
+    inner, edge, partial = variant(0, 0), variant(1, 0), variant(1, 1)
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args, start = row(SLIDE, block, 0), stack_bytes(VECTOR_BYTES)
+        rows, columns = row(SLIDE_AXIS, block + _AXES, 1), row(SLIDE_AXIS, block + _AXES, 2)
+        down = (rows.places + args.block_rows - 1) // args.block_rows
+        across = (columns.places + args.block_columns - 1) // args.block_columns
+        reach = (TILE_ROWS - 1) * columns.step + (columns.window - 1) * columns.dilation
+        for index in range(begin, end):
+            plane = index // (down * across)
+            top, left = (
+                index // across % down * args.block_rows,
+                index % across * args.block_columns,
+            )
+            bottom = min(top + args.block_rows, rows.places)
+            right = min(left + args.block_columns, columns.places)
+            for column in range(left, right, TILE_ROWS):
+                first = column * columns.step - columns.before
+                for channel in range(0, args.channels, width):
+                    count = min(width, args.channels - channel)
+                    bias = args.bias + channel * size if args.filters else args.padding
+                    simd.store(simd.load(dtype, bias, size, count), start, size, width)
+                    where = block, start, plane, top, bottom, column, channel
+                    if count < width:
+                        partial(*where)
+                    elif first < 0 or first + reach >= columns.size:
+                        edge(*where)
+                    else:
+                        inner(*where)
+            for line in range(plane * rows.places + top, plane * rows.places + bottom):
+                pixel = line * columns.places
+                apply_epilogue(args, block, pixel + left, pixel + right, 0, args.channels)
+        return 0
+
+    return kernel
+
+
+def _strips(
+    dtype: str, function: str, unrolling: tuple[int, ...], at_edge: int, is_partial: int
+) -> Any:
+    """Goes down the image, so that the rows which strips share stay in the first-level cache."""
+    size, is_unrolled = np.dtype(dtype).itemsize, bool(unrolling)
+    taps, step, dilation = unrolling or (1, 1, 1)
+
+    @njit
+    def strips(
+        block: int, start: int, plane: int, top: int, bottom: int, column: int, channel: int
+    ) -> None:
+        args, planes = row(SLIDE, block, 0), row(SLIDE_AXIS, block + _AXES, 0)
+        rows, columns = row(SLIDE_AXIS, block + _AXES, 1), row(SLIDE_AXIS, block + _AXES, 2)
+        image = args.image + plane // planes.places * args.batch_stride + channel * size
+        front = plane % planes.places * planes.step - planes.before
+        first = column * columns.step - columns.before
+        window, pitch = (taps, 1) if is_unrolled else (columns.window, columns.step)
+        filters = args.filters + channel * size * planes.window * rows.window * window
+        height, count = columns.places - column, min(args.channels - channel, VECTOR_BYTES)
+        down, residual_down = args.channels * size, args.residual_stride
+        residual = args.residual + (channel * size if residual_down else 0)
+        length, stride, padding = columns.size, columns.stride, args.padding
+        for line in range(top, bottom):
+            tile = repeat_row(zero_tile(dtype, TILE_ROWS, 1), start)
+            for i in range(planes.window):
+                z = front + i * planes.dilation
+                for j in range(rows.window if 0 <= z < planes.size else 0):
+                    y = line * rows.step - rows.before + j * rows.dilation
+                    if not 0 <= y < rows.size:
+                        continue
+                    source = image + z * planes.stride + y * rows.stride
+                    for k in range(0, window, taps):
+                        factors = filters + ((i * rows.window + j) * window + k) * VECTOR_BYTES
+                        left = first + k * columns.dilation
+                        tile = _add_taps(
+                            tile, function, taps, step, dilation, at_edge, is_partial,
+                            count, factors, source, stride, left, pitch, length, padding,
+                        )  # fmt: skip
+            pixel = (plane * rows.places + line) * columns.places + column
+            finish_tile(
+                tile, is_partial, height, count, args.limits,
+                residual + pixel * residual_down, residual_down,
+                args.out + pixel * down + channel * size, down,
+            )  # fmt: skip
+
+    return strips
+
+
+@primitive(lambda tile, *_: tile)
+def _add_taps(
+    builder: ir.IRBuilder,
+    tile: Tile,
+    function: str,
+    taps: int,
+    step: int,
+    dilation: int,
+    at_edge: int,
+    is_partial: int,
+    count: Word,
+    factors: Word,
+    source: Word,
+    stride: Word,
+    first: Word,
+    pitch: Word,
+    length: Word,
+    padding: Word,
+) -> ir.Value:
+    """Takes `taps` pixels of one row into each window. Those start `step * pitch` apart."""
+    whole = Registers(builder, tile.type.element)
+    some = Registers(builder, tile.type.element, count) if is_partial else whole
+
+    @functools.cache
+    def pixel(distance: int) -> Lanes:
+        column = builder.add(first, builder.mul(pitch, I64(distance)))
+        address = builder.add(source, builder.mul(column, stride))
+        if at_edge:
+            address = builder.select(builder.icmp_unsigned("<", column, length), address, padding)
+        return some.load(address)
+
+    combine, result = functions.ARITHMETIC[function], tile.value
+    for tap in range(taps):
+        factor = (
+            [whole.load(factors, I64(tap * VECTOR_BYTES))] if function == "multiply_add" else []
+        )
+        for line in range(tile.type.rows):
+            total = whole.hold(builder.extract_value(result, [line, 0]))
+            total = combine(pixel(line * step + tap * dilation), *factor, total)
+            result = builder.insert_value(result, total.value, [line, 0])
+    return result

@@ -1,0 +1,200 @@
+"""The register tile at the heart of matrix products, and copies between strided matrices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from ..compiler import functions, simd
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import I64, LINE_BYTES, Word, at, prefetch, primitive
+from ..compiler.lanes import Lanes, element_type, shuffle, splat
+from ..compiler.simd import LANES
+from ..layouts.host import host
+
+VECTOR_BYTES = host().vector_bytes
+TILE_ROWS = host().tile_rows
+# The steps along the inner axis that the tile's loop takes at once.
+_ROUND = 4
+
+
+def register_of(dtype: np.dtype) -> ir.VectorType:
+    return ir.VectorType(element_type(dtype), VECTOR_BYTES // dtype.itemsize)
+
+
+class Tile(types.Type):
+    """`rows` by `vectors` registers."""
+
+    def __init__(self, dtype: str, rows: int, vectors: int) -> None:
+        self.element, self.rows, self.vectors = np.dtype(dtype), rows, vectors
+        self.register = register_of(self.element)
+        self.registers = ir.ArrayType(ir.ArrayType(self.register, vectors), rows)
+        super().__init__(f"Tile({dtype}, {rows}, {vectors})")
+
+    def places(self, builder: ir.IRBuilder, address: Word, down: Word) -> Iterator[Any]:
+        """The index of each register, and a pointer to its place in a matrix."""
+        for row, vector in np.ndindex(self.rows, self.vectors):
+            offset = builder.add(builder.mul(down, I64(row)), I64(vector * VECTOR_BYTES))
+            yield [row, vector], at(builder, address, self.register, offset)
+
+
+@register_model(Tile)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: Tile) -> None:
+        super().__init__(manager, tile, tile.registers)
+
+
+@primitive(Tile)
+def zero_tile(builder: ir.IRBuilder, dtype: str, rows: int, vectors: int) -> ir.Value:
+    return Tile(dtype, rows, vectors).registers(None)
+
+
+@primitive(lambda tile, *_: tile)
+def _load_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> ir.Value:
+    result = tile.value
+    for index, place in tile.type.places(builder, address, down):
+        result = builder.insert_value(result, builder.load(place, align=1), index)
+    return result
+
+
+@primitive(types.void)
+def _store_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> None:
+    for index, place in tile.type.places(builder, address, down):
+        builder.store(builder.extract_value(tile.value, index), place, align=1)
+
+
+@primitive(lambda tile, *_: tile)
+def _add_outer(
+    builder: ir.IRBuilder,
+    tile: Tile,
+    function: str,
+    steps: int,
+    a: Word,
+    a_offset: Word,
+    a_down: Word,
+    last: Word,
+    b: Word,
+) -> ir.Value:
+    """Adds the outer products of dense columns of `a` and dense rows from `b`, `steps` of each.
+
+    Rows of `a` past `last` repeat it.
+    """
+    kind, result, combine = tile.type, tile.value, functions.ARITHMETIC[function]
+    for step in range(steps):
+        places = range(step * kind.vectors, (step + 1) * kind.vectors)
+        factors = [
+            builder.load(at(builder, b, kind.register, I64(place * VECTOR_BYTES)), align=1)
+            for place in places
+        ]
+        for row in range(kind.rows):
+            clamped = builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row))
+            start = builder.add(a, builder.mul(clamped, a_down))
+            first = at(builder, start, kind.register.element, a_offset)
+            element = builder.load(builder.gep(first, [I64(step)]))
+            scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
+            for vector, factor in enumerate(factors):
+                total = builder.extract_value(result, [row, vector])
+                total = combine(scale, scale.with_value(factor), scale.with_value(total)).value
+                result = builder.insert_value(result, total, [row, vector])
+    return result
+
+
+@functools.cache
+def tile_product(dtype: str, height: int, vectors: int, function: str = "multiply_add") -> Any:
+    """The product of up to `height` rows of `a` and `vectors` registers' worth of columns of `b`.
+
+    It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
+    bytes per step from `ahead`.
+    """
+    size, row_bytes = np.dtype(dtype).itemsize, vectors * VECTOR_BYTES
+    # LLVM regroups a round's sums of integers, and then runs out of registers.
+    is_float = np.dtype(dtype).kind == "f"
+
+    @njit
+    def product(
+        c: int,
+        c_down: int,
+        a: int,
+        a_down: int,
+        a_across: int,
+        rows: int,
+        b: int,
+        b_down: int,
+        depth: int,
+        accumulate: bool,
+        ahead: int,
+        pace: int,
+    ) -> None:
+        tile, last = zero_tile(dtype, height, vectors), rows - 1
+        if accumulate:
+            tile = _load_tile(tile, c, c_down)
+        # Where one prefetch serves several steps, a round of them needs a fifth fewer instructions.
+        is_dense = is_float and a_across == size and b_down == row_bytes
+        rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
+        for k in range(0, rounded, _ROUND):
+            prefetch(ahead + k * pace)
+            tile = _add_outer(tile, function, _ROUND, a, k * size, a_down, last, b + k * row_bytes)
+        for k in range(rounded, depth):
+            prefetch(ahead + k * pace)
+            prefetch(ahead + k * pace + (pace >> 1))
+            tile = _add_outer(tile, function, 1, a, k * a_across, a_down, last, b + k * b_down)
+        _store_tile(tile, c, c_down)
+
+    return product
+
+
+@primitive(types.void)
+def transpose_square(
+    builder: ir.IRBuilder, dtype: str, target: Word, target_down: Word, source: Word, down: Word
+) -> None:
+    """Transposes a square of one register's width."""
+    side = register_of(np.dtype(dtype)).count
+    square, half = Tile(dtype, side, 1), side // 2
+    rows = [builder.load(place, align=1) for _, place in square.places(builder, source, down)]
+    zips = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        rows = [shuffle(builder, rows[i], rows[i + half], z) for i in range(half) for z in zips]
+    for row, (_, place) in zip(rows, square.places(builder, target, target_down), strict=True):
+        builder.store(row, place, align=1)
+
+
+@functools.cache
+def matrix_copy(dtype: str) -> Any:
+    """Copies a strided matrix to one with dense rows, filling those up to `width` columns."""
+    size = np.dtype(dtype).itemsize
+    side = VECTOR_BYTES // size
+
+    @njit
+    def copy(
+        target: int,
+        target_down: int,
+        width: int,
+        source: int,
+        down: int,
+        across: int,
+        rows: int,
+        columns: int,
+    ) -> None:
+        square_rows, square_columns = 0, 0
+        if down == size and across != size and across != 0:
+            square_rows, square_columns = rows - rows % side, columns - columns % side
+            for column in range(0, square_columns, side):
+                for row in range(0, square_rows, side):
+                    place = target + row * target_down + column * size
+                    transpose_square(
+                        dtype, place, target_down, source + row * down + column * across, across
+                    )
+        for row in range(rows):
+            for column in range(square_columns if row < square_rows else 0, width, LANES):
+                vector = simd.load(
+                    dtype, source + row * down + column * across, across, columns - column
+                )
+                simd.store(vector, target + row * target_down + column * size, size, width - column)
+
+    return copy

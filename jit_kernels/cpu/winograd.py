@@ -1,0 +1,140 @@
+"""The transforms of Winograd's F(4x4, 3x3) at the points 0, ±1, ±2 and infinity.
+
+Between them, 36 products of matrices do the work of 144. The method is Lavin and Gray's, "Fast
+Algorithms for Convolutional Neural Networks". Channels come in whole vectors of float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from ..compiler.intrinsics import I64, Word, atomic_store, primitive, row, words
+from ..compiler.lanes import Lanes
+from ..layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
+from .finishing import Registers, apply_epilogue
+from .tiles import VECTOR_BYTES
+
+_FLOAT = np.dtype(np.float32)
+_SIZE, _SIDE, _WIDE = _FLOAT.itemsize, WINOGRAD_SIDE, WINOGRAD_SIDE + 2
+
+_Line = Sequence[Lanes]
+
+
+def _forward(d: _Line) -> _Line:
+    a, b = d[2].times_plus(-4, d[4]), d[1].times_plus(-4, d[3])
+    c, e = d[4] - d[2], d[3] - d[1]
+    first = d[0].times_plus(4, d[2].times_plus(-5, d[4]))
+    last = d[1].times_plus(4, d[3].times_plus(-5, d[5]))
+    return first, a + b, a - b, e.times_plus(2, c), e.times_plus(-2, c), last
+
+
+def _backward(m: _Line) -> _Line:
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return m[0] + a + c, d.times_plus(2, b), c.times_plus(4, a), d.times_plus(8, b) + m[5]
+
+
+def _columns_transformed(
+    registers: Registers,
+    transform: Callable[[_Line], _Line],
+    address: Callable[[int, int], Word],
+) -> list[_Line]:
+    """The rows of a square whose columns are transformed."""
+    lines = range(_WIDE)
+    columns = [transform([registers.load(address(i, j)) for i in lines]) for j in lines]
+    return list(zip(*columns, strict=True))
+
+
+def _grid(
+    builder: ir.IRBuilder, base: Word, down: Word, across: Word
+) -> Callable[[int, int], Word]:
+    return lambda i, j: builder.add(
+        builder.add(base, builder.mul(down, I64(i))), builder.mul(across, I64(j))
+    )
+
+
+@primitive(types.boolean)
+def _square_in(
+    builder: ir.IRBuilder, spectrum: Word, source: Word, down: Word, step: Word
+) -> ir.Value:
+    """Returns whether the square is finite."""
+    registers = Registers(builder, _FLOAT)
+    target, corners = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step), []
+    for i, line in enumerate(
+        _columns_transformed(registers, _forward, _grid(builder, source, down, step))
+    ):
+        for j, x in enumerate(_forward(line)):
+            registers.store(x, target(i, j))
+            if {i, j} <= {0, _WIDE - 1}:
+                corners.append(x)
+    # Each pixel is a term of one corner.
+    total = sum(corners[1:], corners[0])
+    faults = builder.bitcast((total - total != 0).value, ir.IntType(total.count))
+    return builder.icmp_unsigned("==", faults, faults.type(0))
+
+
+def transform_in(block: int, begin: int, end: int) -> int:
+    args = row(WINOGRAD_IN, block, 0)
+    step = args.channels * _SIZE
+    for square in range(begin * args.chunk, min(end * args.chunk, args.count)):
+        band, left = square // args.across, square % args.across * _SIDE
+        top = band // args.down * args.height + band % args.down * _SIDE
+        source = args.image + (top * args.width + left) * step
+        spectrum = args.spectra + square * _WIDE * _WIDE * step
+        for offset in range(0, step, VECTOR_BYTES):
+            if not _square_in(spectrum + offset, source + offset, args.width * step, step):
+                atomic_store(args.alarm, 1)
+    return 0
+
+
+@primitive(types.void)
+def _square_out(
+    builder: ir.IRBuilder,
+    spectrum: Word,
+    step: Word,
+    rows: Word,
+    columns: Word,
+    width: Word,
+    bias_at: Word,
+    limits_at: Word,
+    residual: Word,
+    residual_step: Word,
+    out: Word,
+) -> None:
+    """Finishes the first `rows` by `columns` pixels of a square in an image `width` across."""
+    registers = Registers(builder, _FLOAT)
+    source = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
+    lines = _columns_transformed(registers, _backward, source)
+    bias, limits = registers.load(bias_at), registers.limits(limits_at)
+    residuals = _grid(builder, residual, builder.mul(width, residual_step), residual_step)
+    outs = _grid(builder, out, builder.mul(width, step), step)
+    for i, line in enumerate(lines):
+        with builder.if_then(builder.icmp_signed(">", rows, I64(i)), likely=True):
+            for j, x in enumerate(_backward(line)):
+                with builder.if_then(builder.icmp_signed(">", columns, I64(j)), likely=True):
+                    registers.finish(x + bias, limits, residuals(i, j), outs(i, j), I64(0))
+
+
+def transform_out(block: int, begin: int, end: int) -> int:
+    args = row(WINOGRAD_OUT, block, 0)
+    if words(args.alarm)[0]:
+        return 0
+    step, width, residual_step = args.channels * _SIZE, args.width, args.residual_stride
+    for square in range(begin * args.chunk, min(end * args.chunk, args.count)):
+        band, left = square // args.across, square % args.across * _SIDE
+        top = band % args.down * _SIDE
+        rows, columns = min(args.height - top, _SIDE), min(width - left, _SIDE)
+        corner = (band // args.down * args.height + top) * width + left
+        spectrum = args.spectra + square * _WIDE * _WIDE * step
+        for offset in range(0, step, VECTOR_BYTES):
+            residual = args.residual + (corner * residual_step + offset if residual_step else 0)
+            _square_out(
+                spectrum + offset, step, rows, columns, width, args.bias + offset, args.limits,
+                residual, residual_step, args.out + corner * step + offset,
+            )  # fmt: skip
+        for pixel in range(corner, corner + rows * width, width):
+            apply_epilogue(args, block, pixel, pixel + columns, 0, args.channels)
+    return 0

@@ -1,0 +1,55 @@
+"""The tables that the planner's two gears work in."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from ...abi import WORD, columns
+
+#: A level part of the skyline, from its row's time to `end`, after the run that starts at `before`.
+#: `first` is the first buffer that starts at the row's time or later.
+RUN = columns("height", "before", "end", "first")
+#: `next` is the buffer itself until it is placed, and then a later one.
+WAITING = np.dtype([("priority", np.float64), ("offset", np.int64), ("next", np.int64)], align=True)
+
+
+def scratch_words(count: int, horizon: int) -> int:
+    """What the fast gear needs for `count` buffers that end by `horizon`."""
+    return ((horizon + 1) * RUN.itemsize + (count + 1) * WAITING.itemsize) // WORD
+
+
+class State(IntEnum):
+    FREE = 0
+    #: The search has refused it the lowest place, so it must rest on a buffer still to be placed.
+    RAISED = 1
+    PLACED = 2
+
+
+class Outcome(IntEnum):
+    GAVE_UP = 0
+    FITS = 1
+    IMPOSSIBLE = 2
+
+
+#: A buffer in the search. `base` is the top of those placed below it, and `lowest` the least offset
+#: that it can still have. Only decisions from `reach_start` to `reach_end` bear on that.
+ITEM = columns(
+    *("number", "start", "end", "size", "priority"),
+    *("state", "base", "lowest", "reach_start", "reach_end"),
+)
+#: Of the buffers still to be placed that live at one time: their bytes, their least offset, how
+#: many can have that and which is best, and whether one of them lives at the time before too.
+MOMENT = np.dtype(
+    [*columns("load", "level", "options", "best", "is_joined").descr, ("weight", np.float64)],
+    align=True,
+)
+#: Buffer `item` was placed, or once that has failed for reasons in the times from `blame_start` to
+#: `blame_end`, raised. Its group of buffers lived from `start` to `end`.
+DECISION = columns("item", "trail", "start", "end", "blame_start", "blame_end")
+#: One attempt to fit `count` items in `capacity`. `trail` and `decisions` have `room` rows each.
+SEARCH = columns(
+    *("items", "count", "moments", "horizon", "capacity", "strategy", "most_failures", "deadline"),
+    *("order", "group", "trail", "decisions", "room"),
+    *("start", "end", "group_size", "trail_size", "depth", "blame_start", "blame_end"),
+)
+STRATEGIES = 3

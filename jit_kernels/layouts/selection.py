@@ -1,0 +1,13 @@
+"""The argument blocks of the kernels that sort and select. `count` is where they report one."""
+
+from ...abi import columns
+
+NONZERO = columns("mask", "positions", "count", "size")
+#: Here `count` is how many to keep. `sign` is 1 for ascending order and -1 for descending.
+RANK = columns("lists", "out", "list_stride", "out_stride", "items", "width", "count", "sign")
+RUNS = columns("rows", "order", "firsts", "counts", "inverse", "count", "size", "width")
+#: `scratch` has room for `size` words, the number of boxes in an image.
+SUPPRESS = columns(
+    *("boxes", "scores", "overlap", "least", "out", "count", "scratch"),
+    *("images", "classes", "size", "most", "centred"),
+)

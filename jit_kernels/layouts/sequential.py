@@ -1,0 +1,19 @@
+"""The argument blocks of `sequential.py` and `recurrent.py`. Strides are in bytes."""
+
+from ...abi import columns
+
+#: Both arrays are dense, as [outer, length, inner]. A block is `chunk` strips: a vector's width of
+#: `inner`, all along `length`.
+ACCUMULATE = columns("x", "out", "outer", "length", "inner", "exclusive", "reverse", "chunk")
+
+DRAW = columns("position", "out", "count")
+
+#: A block is one direction of one register tile's rows of the batch. `weights` are in panels, and
+#: `scratch` has two tiles of rows of their width for each block. Bit `d` of `backward`
+#: says which way direction `d` runs. On failure `culprit` is the bad length.
+RECURRENCE = columns(
+    *("projected", "weights", "extras", "lengths", "first_hidden", "first_cell"),
+    *("out", "hidden", "cell", "scratch"),
+    *("steps", "batch", "directions", "units", "panels", "backward", "extras_per_direction"),
+    *("lengths_per_row", "out_per_step", "out_per_direction", "out_per_row", "culprit"),
+)

@@ -1,0 +1,55 @@
+"""The parts of CPython's and NumPy 2's C interfaces that the entry point reads and calls."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import types
+
+from ..compiler.intrinsics import c_function
+
+# The size of an object's header depends on how Python was built. The type is its last word.
+_HEAD = [(f"header{i}", "i8") for i in range(object.__basicsize__ // 8 - 1)] + [("type", "i8")]
+
+OBJECT = np.dtype(_HEAD, align=True)
+ARRAY = np.dtype(
+    [
+        *_HEAD,
+        ("address", "i8"),
+        ("rank", "i4"),
+        ("sizes", "i8"),
+        ("steps", "i8"),
+        ("owner", "i8"),
+        ("descriptor", "i8"),
+        ("bits", "i4"),
+    ],
+    align=True,
+)
+DESCRIPTOR = np.dtype(
+    [
+        *_HEAD,
+        ("scalar_type", "i8"),
+        ("kind", "u1"),
+        ("letter", "u1"),
+        ("byte_order", "u1"),
+        ("number", "i4"),
+        ("bits", "u8"),
+        ("width", "i8"),
+    ],
+    align=True,
+)
+C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
+BIG_ENDIAN = ord(">")
+
+incref = c_function("Py_IncRef", 1)
+decref = c_function("Py_DecRef", 1)
+tuple_new = c_function("PyTuple_New", 1)
+tuple_size = c_function("PyTuple_Size", 1)
+tuple_item = c_function("PyTuple_GetItem", 2)
+tuple_give = c_function("PyTuple_SetItem", 3, types.int32)
+list_new = c_function("PyList_New", 1)
+list_give = c_function("PyList_SetItem", 3, types.int32)
+float_value = c_function("PyFloat_AsDouble", 1, types.float64)
+int_value = c_function("PyLong_AsLongLongAndOverflow", 2)
+release_gil = c_function("PyEval_SaveThread", 0)
+restore_gil = c_function("PyEval_RestoreThread", 1)
+clear_error = c_function("PyErr_Clear", 0)
