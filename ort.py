@@ -20,8 +20,8 @@ from .abi import MOST_THREADS
 from .engine.api import load
 from .engine.cuda.driver import driver
 from .errors import InputError, ThunklineError
-from .graph.onnx_import.protobuf import parse_model
-from .graph.onnx_import.reader import Port
+from .graph.onnx_import.reading.protobuf import parse_model
+from .graph.onnx_import.reading.reader import Port
 
 #: The release whose interface this follows. Packages test it to know what they may call.
 __version__ = "1.32.0"

@@ -11,11 +11,11 @@ from typing import Any
 from ..abi import MOST_THREADS
 from ..errors import InputError
 from ..graph import ops, weights
-from ..graph.dot import as_dot
 from ..graph.ir import CPU, Graph
 from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
+from ..graph.passes.dot import as_dot
 from ..graph.passes.placement import Machine
 from ..jit_kernels.layouts.host import host
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ..graph import build
+from ..graph.builders import build
 from ..graph.ir import CPU, Node, Value
 from ..graph.symbolic import Int
 from .tasks import Buffer, Slice

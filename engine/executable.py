@@ -15,7 +15,7 @@ from ..abi import Request, Status
 from ..errors import InputError, InternalError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ..graph.contents import MOST_ELEMENTS, needs_value
 from ..graph.layout import Layout
-from ..graph.onnx_import.reader import Port
+from ..graph.onnx_import.reading.reader import Port
 from ..graph.tracing import tree
 from ..graph.tracing.descriptors import Descriptor
 from ..graph.tracing.recorder import is_tracing

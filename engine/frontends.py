@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import InputError
+from ..graph.builders.terms import is_narrow_float
 from ..graph.ir import Graph
 from ..graph.onnx_import import Model
-from ..graph.onnx_import.reader import Port
+from ..graph.onnx_import.reading.reader import Port
 from ..graph.shapes import describe
 from ..graph.symbolic import INT_MAX, INT_MIN
-from ..graph.terms import is_narrow_float
 from ..graph.tracing import tree
 from ..graph.tracing.descriptors import Descriptor
 from ..graph.tracing.models import call_model, custom_operators

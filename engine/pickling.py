@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UnsupportedError
-from ..graph.onnx_import.protobuf import is_message, message_from
+from ..graph.onnx_import.reading.protobuf import is_message, message_from
 
 
 def reduction(make: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import pytest
 import thunkline as tl
 from support import conformance, models, run_python
 from thunkline import example
-from thunkline.graph.onnx_import.conversion import OPERATORS
+from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = "engine", "graph", "jit_kernels"

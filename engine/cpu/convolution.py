@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...graph import build, ops
+from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.builders import build
 from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution, Interleave, Pool
 from ..lowering import Lowering

@@ -11,7 +11,7 @@ import numpy as np
 from ..ir import CPU, Graph, Value
 
 # Importing them registers their operators.
-from . import (  # noqa: F401
+from .operators import (  # noqa: F401
     arithmetic,
     attention,
     control,
@@ -30,10 +30,10 @@ from . import (  # noqa: F401
     structure,
     warping,
 )
-from .conversion import OPERATORS, Converter, blaming, convert_graph
-from .functions import require_modern, with_functions
-from .limits import MOST_RANK, require_at_most
-from .reader import Port, SourceModel, read_model
+from .operators.conversion import OPERATORS, Converter, blaming, convert_graph
+from .operators.functions import require_modern, with_functions
+from .reading.limits import MOST_RANK, require_at_most
+from .reading.reader import Port, SourceModel, read_model
 
 
 class Model:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import build, ops
+from .. import ops
+from ..builders import build
 from ..contents import known_contents
 from ..ir import Graph, Node, Value, constant
 from ..shapes import is_static

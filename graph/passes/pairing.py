@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from .. import ops
+from ..builders.terms import Term
 from ..ir import CPU, Graph, Node, Value
-from ..terms import Term
 from .placement import Machine
 from .rewriting import behind_views, operands_of, rewrite
 

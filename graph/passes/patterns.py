@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from .. import build, ops
+from .. import ops
+from ..builders import build
 from ..ir import CPU, Graph, Node, Value, constant
 from .rewriting import is_near, node_pass, operands_of, pairs_of, rewrite, scalar_of
 

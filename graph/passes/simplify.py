@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .. import build, ops
+from .. import ops
+from ..builders import build
 from ..ir import Graph, Node, Op, Value
 from ..layout import Layout
 from ..shapes import with_rank

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import ops, spatial
-from ..formats import NHWC
+from .. import ops
+from ..builders import spatial
+from ..builders.formats import NHWC
 from ..ir import CPU, Graph, Node, Value, constant
 from ..ops.sliding import Convolution, Interleave, Pool
 from .placement import Machine

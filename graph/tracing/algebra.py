@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import build, ops
+from .. import ops
 from .. import symbolic as sym
+from ..builders import build
 from .arrays import expand_dims, moveaxis, ravel
 from .recorder import graph, refusal
 from .tensor import Tensor, as_axes, as_axis, as_tensor, size_number, traced

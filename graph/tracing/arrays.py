@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import build, ops
+from .. import ops
 from .. import symbolic as sym
+from ..builders import build
 from ..contents import numbers
 from ..ir import Value
 from ..ops.devices import device_name

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from .. import build, control
-from ..control import TRUE
+from ..builders import build, control
+from ..builders.control import TRUE
 from ..ir import Value, constant
 from .recorder import graph, recorder, refusal, users_line
 from .tensor import Storage, Tensor, as_tensor

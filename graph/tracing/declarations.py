@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import KernelError, ThunklineError
-from .. import build
 from .. import symbolic as sym
+from ..builders import build
+from ..builders.formats import StorageFormat
 from ..contents import integers, reported_sizes
-from ..formats import StorageFormat
 from ..ir import Value
 from ..ops.user import Collect, Returned, UserCall
 from ..shapes import TensorType

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...errors import InputError, KernelError
-from .. import build
 from .. import symbolic as sym
+from ..builders import build
 from ..ir import Value
 from ..ops.user import ForeignCall, PythonCall, Returned
 from ..shapes import TensorType

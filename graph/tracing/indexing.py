@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import build, ops, selection
+from .. import ops
 from .. import symbolic as sym
+from ..builders import build, selection
 from ..contents import host_contents
 from ..ir import Value, constant
 from ..symbolic import Int

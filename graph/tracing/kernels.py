@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import InputError
 from .. import symbolic as sym
-from ..formats import storage_format
+from ..builders.formats import storage_format
 from ..ir import Value
 from ..ops.user import Body, CudaKernelCall, KernelCall, PortableKernelCall, Returned
 from ..shapes import TensorType

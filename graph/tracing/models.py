@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from .. import build
 from .. import symbolic as sym
+from ..builders import build
 from ..ir import Value
 from ..onnx_import import Model
-from ..onnx_import.conversion import Call, Converter
-from ..onnx_import.reader import Port
+from ..onnx_import.operators.conversion import Call, Converter
+from ..onnx_import.reading.reader import Port
 from .recorder import Captures, Recorder, graph, is_tracing, recorder
 from .tensor import Storage, Tensor, as_tensor
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import build, ops, selection
+from .. import ops
+from ..builders import build, selection
 from .arrays import along, new_array
 from .recorder import graph, refusal
 from .tensor import Tensor, as_size, as_tensor, traced

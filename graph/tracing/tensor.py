@@ -10,7 +10,8 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
-from .. import build, ops
+from .. import ops
+from ..builders import build
 from ..contents import integers, known_contents
 from ..ir import Value, constant
 from ..layout import Layout

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import build
 from .. import symbolic as sym
+from ..builders import build
 from ..contents import host_contents
 from ..ir import Value, constant
 from ..ops import FUNCTIONS

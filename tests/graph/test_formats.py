@@ -5,8 +5,8 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, floats, task_names
-from thunkline.graph import build
-from thunkline.graph.formats import storage_format
+from thunkline.graph.builders import build
+from thunkline.graph.builders.formats import storage_format
 from thunkline.graph.ir import Graph, constant
 from thunkline.graph.tracing.recorder import graph
 from thunkline.graph.tracing.tensor import Storage, Tensor

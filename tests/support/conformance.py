@@ -20,7 +20,7 @@ from onnx.backend.test.runner import Runner
 from thunkline import onnx_backend
 from thunkline.engine.cores import available_cores
 from thunkline.errors import UnsupportedError
-from thunkline.graph.onnx_import.conversion import OPERATORS
+from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 TABLE = Path(__file__).parents[2] / "docs" / "operators.md"
 PASSED, RANDOM, REFUSED, WRONG = "passed", "random", "refused", "wrong"

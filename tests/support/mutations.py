@@ -20,7 +20,7 @@ from onnx import numpy_helper
 
 import thunkline as tl
 from support.conformance import cases
-from thunkline.graph.onnx_import.conversion import OPERATORS
+from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 SECONDS, BYTES = 60, 6 << 30
 INTEGERS = [0, 1, -1, 2, -2, 3, 7, 65, 1000, -1000, 2**31, 2**40, 2**63 - 1, -(2**63)]

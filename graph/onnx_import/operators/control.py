@@ -1,0 +1,125 @@
+"""ONNX's branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ... import ops
+from ... import symbolic as sym
+from ...builders import build, control
+from ...builders.control import TRUE
+from ...contents import host_contents, integers
+from ...ir import Graph, Value, constant
+from ...symbolic import Int
+from .conversion import Call, converts
+
+#: Adds one trip, given its number and the state. It gives whether to go on, the next state, and
+#: then a row of each scan output.
+_Body = Callable[[Value, Sequence[Value]], list[Value]]
+
+
+@converts("If")
+def _if(call: Call) -> Sequence[Value]:
+    graph = call.graph
+    condition = control.as_condition(graph, call[0])
+    known = host_contents(graph, condition)
+    # A variant for each branch lets their ranks differ, as exporters expect of a test on shapes.
+    if known is not None and not sym.is_late(known.item()):
+        return call.subgraph("then_branch" if graph.shapes.guard(known.item()) else "else_branch")
+    bodies = []
+    for name in "then_branch", "else_branch":
+        with graph.region() as body:
+            body.outputs = call.subgraph(name)
+        bodies.append(body)
+    return control.branch(graph, condition, *bodies)
+
+
+@converts("Loop")
+def _loop(call: Call) -> list[Value]:
+    graph, most, start = call.graph, call.optional(0), call.optional(1)
+    state = [call[position] for position in range(2, len(call.node.inputs))]
+
+    def body(index: Value, state: Sequence[Value]) -> list[Value]:
+        goes_on, *rest = call.subgraph("body", [index, TRUE, *state])
+        return [control.as_condition(graph, goes_on) if start else TRUE, *rest]
+
+    if most is not None:
+        most = build.cast(graph, build.reshape(graph, most, ()), np.int64)
+    started = control.as_condition(graph, start) if start else TRUE
+    return _collecting(graph, most, started, state, body, len(call.node.outputs) > len(state))
+
+
+@converts("Scan")
+def _scan(call: Call) -> list[Value]:
+    if call.opset < 9:
+        raise call.unsupported("the batched Scan of opset 8")
+    graph, carried = call.graph, len(call.node.inputs) - call.attribute("num_scan_inputs")
+
+    def ordered(x: Value, role: str, number: int) -> Value:
+        directions = call.attribute(f"scan_{role}_directions", None)
+        if not (directions and directions[number]):
+            return x
+        return graph.add(build.region(x.shape, {0: (x.shape[0] - 1, -1, x.shape[0])}), x)
+
+    def axis_of(x: Value, role: str, number: int) -> int:
+        axes = call.attribute(f"scan_{role}_axes", None)
+        return graph.axis(axes[number] if axes else 0, x.rank)
+
+    sequences = []
+    for number, x in enumerate(call.inputs[carried:]):
+        axis = axis_of(x, "input", number)
+        order = (axis, *range(axis), *range(axis + 1, x.rank))
+        moved = build.transpose(graph, x, order) if axis else x
+        sequences.append(ordered(moved, "input", number))
+        lengths = sequences[0].shape[0], x.shape[axis]
+        graph.require(sym.equal(*lengths), "scanned lengths {} and {} differ", *lengths)
+    # Each trip takes one row, which a strided sequence would have to be copied whole for.
+    sequences = [x if x in call.inputs else graph.add(ops.Copy(), x) for x in sequences]
+
+    def body(index: Value, state: Sequence[Value]) -> list[Value]:
+        rows = (build.take(graph, x, index, 0) for x in sequences)
+        return [TRUE, *call.subgraph("body", [*state, *rows])]
+
+    length = build.scalars(graph, [sequences[0].shape[0]])
+    results = _collecting(graph, length, TRUE, call.inputs[:carried], body, True)
+    for number, x in enumerate(results[carried:]):
+        axis = axis_of(x, "output", number)
+        order = (*range(1, axis + 1), 0, *range(axis + 1, x.rank))
+        results[carried + number] = build.transpose(graph, ordered(x, "output", number), order)
+    return results
+
+
+def _collecting(
+    graph: Graph, most: Value | None, start: Value, state: Sequence[Value], body: _Body, scans: bool
+) -> list[Value]:
+    """The last state, and then the rows of all trips for each scan output."""
+    first, carried = constant(0, np.int64), len(state)
+    samples: list[Value] = []
+    count: Int | None = None
+    if scans:
+        with graph.region():  # Only the types are kept.
+            loose = [Value(x.dtype, x.shape) for x in state]
+            goes_on, *results = body(Value(first.dtype, ()), loose)
+        samples = results[carried:]
+        is_steady = all(a.shape == b.shape for a, b in zip(state, results, strict=False))
+        if most and is_steady and control.settled(graph, start) and control.settled(graph, goes_on):
+            count = sym.maximum(integers(graph, most, "the trip count")[0], 0)
+    stacks = [control.new_rows(graph, sample, count) for sample in samples]
+
+    def trip(values: Sequence[Value]) -> tuple[Value, list[Value]]:
+        index, *rest = values
+        goes_on, *results = body(index, rest[:carried])
+        grown = (
+            control.with_row(graph, rows, index, row, may_grow=stack.shape[0] != count)
+            for rows, row, stack in zip(rest[carried:], results[carried:], stacks, strict=False)
+        )
+        return goes_on, [build.apply(graph, "add", index, 1), *results[:carried], *grown]
+
+    trips, *results = control.loop(graph, most, start, [first, *state, *stacks], trip)
+    if stacks and count is None:
+        count = sym.clamp(integers(graph, trips, "the trip count")[0], 0, sym.SIZE_LIMIT)
+    return results[:carried] + [
+        build.narrow(graph, x, 0, 0, 0 if count is None else count) for x in results[carried:]
+    ]

@@ -1,0 +1,119 @@
+"""Operators that are made of others: a model's own functions, and the bodies that ONNX defines.
+
+Only those bodies need the whole onnx package, which takes as long to import as all the rest.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ....errors import ModelError, UnsupportedError
+from ...ir import Value
+from ..reading.protobuf import code_of
+from ..reading.reader import Body, Definition, SourceGraph
+from .conversion import Call, Converter, convert_graph
+
+# Before this, broadcasting followed other rules, and many attributes had other meanings.
+_OLDEST_OPSET = 7
+
+
+def with_functions(
+    graph: SourceGraph, operators: Mapping[str, Converter], place: str
+) -> dict[str, Converter]:
+    """`operators`, and the functions that `graph` calls. Lists all that is neither, in an error."""
+    nodes = [node for node in graph.all_nodes() if node.operator not in operators]
+    missing = Counter(n.operator for n in nodes if n.definition and not _has_body(n.definition))
+    if missing:
+        listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(missing.items()))
+        raise UnsupportedError(f"{place}: no kernel for these operators: {listed}")
+    return {**operators, **{node.operator: _call_function for node in nodes}}
+
+
+def require_modern(graph: SourceGraph, opset: int, place: str) -> None:
+    """An old opset will do for the operators that it defines as `_OLDEST_OPSET` does."""
+    if opset >= _OLDEST_OPSET:
+        return
+    for name in sorted({node.operator for node in graph.all_nodes() if "::" not in node.operator}):
+        schema = _schema(name, _OLDEST_OPSET, "")
+        if schema is None or schema.since_version > opset:
+            raise UnsupportedError(
+                f"{place}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}"
+            )
+
+
+def _call_function(call: Call) -> list[Value | None]:
+    node = call.node
+    body = node.body or _standard_body(call)
+    operators = with_functions(body.graph, call.operators, node.place)
+    given = (call.scope[name] for name in node.inputs if name)
+    scope = call.scope.new_child(dict(zip(body.graph.inputs, given, strict=True)))
+    results = iter(convert_graph(call.graph, body.graph, scope, body.opset, operators))
+    return [next(results) if name else None for name in node.outputs]
+
+
+def _standard_body(call: Call) -> Body:
+    """ONNX writes some bodies for the node's attributes and its inputs' types."""
+    import onnx
+
+    definition = call.node.definition
+    assert definition is not None
+    schema, node = _schema_of(definition), onnx.NodeProto()
+    node.CopyFrom(definition.proto)
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    node.attribute.extend(d for d in defaults if d.name and d.name not in call.node.attributes)
+    versions = _body_versions(schema)
+    version = max((v for v in versions if v <= definition.version), default=versions[0])
+    try:
+        if version in schema.function_opset_versions:
+            encoded = schema.get_function_with_opset_version(version)
+        else:
+            encoded = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), list(_encoded_types(call))
+            )
+    except (
+        RuntimeError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise ModelError(f"{call.node.place}: {error}") from error
+    if not (function := onnx.FunctionProto.FromString(encoded)).node:
+        raise call.unsupported("these inputs and attributes")
+    return definition.reader.body(function, node, call.node.place)
+
+
+def _encoded_types(call: Call) -> Iterator[bytes]:
+    from onnx.helper import make_tensor_type_proto
+
+    for value in map(call.optional, range(len(call.node.inputs))):
+        if value is None:
+            yield b""
+        else:
+            sizes = [size if isinstance(size, int) else None for size in value.shape]
+            yield make_tensor_type_proto(code_of(value.dtype), sizes).SerializeToString()
+
+
+def _schema(name: str, version: int, domain: str) -> Any:
+    from onnx import defs
+
+    try:
+        return defs.get_schema(name, version, domain)
+    except defs.SchemaError:
+        return None
+
+
+def _schema_of(definition: Definition) -> Any:
+    node = definition.proto
+    return _schema(
+        node.op_type, definition.version, "" if node.domain == "ai.onnx" else node.domain
+    )
+
+
+def _body_versions(schema: Any) -> list[int]:
+    """The opsets in which bodies are written."""
+    return sorted(schema.function_opset_versions + schema.context_dependent_function_opset_versions)
+
+
+def _has_body(definition: Definition) -> bool:
+    return bool((schema := _schema_of(definition)) and _body_versions(schema))

@@ -1,0 +1,40 @@
+"""ONNX's matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...builders import build
+from ...builders.einsum import einsum
+from ...builders.terms import Term
+from ...ir import Value
+from ...shapes import require_broadcast_to
+from .conversion import Call, converts
+
+
+@converts("MatMul")
+def _matmul(call: Call) -> Value:
+    return build.matmul(call.graph, call[0], call[1])
+
+
+@converts("Gemm")
+def _gemm(call: Call) -> Term:
+    a, b = call.term(0), call.term(1)
+    alpha, beta = call.attribute("alpha", 1), call.attribute("beta", 1)
+    call.graph.require(int(b.rank == 2), "expected a matrix as input 1")
+    a = a.move_axis(-1, -2) if call.attribute("transA", 0) and a.rank > 1 else a
+    result = a @ (b.transpose(1, 0) if call.attribute("transB", 0) else b)
+    if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
+        result = result.cast(np.float64)
+    result = result if alpha == 1 else result * alpha
+    if (bias := call.optional_term(2)) and beta != 0:
+        require_broadcast_to(call.graph.require, bias.shape, result.shape)
+        bias = bias.cast(result.dtype)
+        result = result + (bias if beta == 1 else bias * beta)
+    return result.cast(a.dtype)
+
+
+@converts("Einsum")
+def _einsum(call: Call) -> Term:
+    operands = [Term(call.graph, value) for value in call.inputs]
+    return einsum(call.graph, call.attribute("equation"), operands)

@@ -1,0 +1,58 @@
+"""ONNX's softmax and its relatives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ... import ops
+from ... import symbolic as sym
+from ...builders import build
+from ...builders.terms import Term
+from ...passes.rewriting import operands_of, pairs_of
+from .conversion import Call, converts
+
+
+def _axes(call: Call) -> tuple[int, ...]:
+    """Older opsets flatten the input to a matrix."""
+    return (call.axis(-1),) if call.opset >= 13 else tuple(range(call.axis(1), call[0].rank))
+
+
+@converts("Softmax")
+def _softmax(call: Call) -> Term:
+    return call.term(0).then(ops.Softmax(_axes(call)))
+
+
+@converts("LogSoftmax")
+def _log_softmax(call: Call) -> Term:
+    x, axes = call.term(0), _axes(call)
+    shifted = x - x.reduce("maximum", axes)
+    return shifted - _log_of_total(shifted, axes)
+
+
+@converts("Log")
+def _log(call: Call) -> Term:
+    """A log-softmax that a model spells out is as accurate as the operator."""
+    total = call.term(0)
+    if isinstance(op := total.value.op, ops.Reduce) and op == ops.Reduce("add", op.axes):
+        for shifted in operands_of(total.value.operands[0], "exp"):
+            for x, peak in pairs_of(shifted, "subtract"):
+                if (peak.op, peak.operands) == (ops.Reduce("maximum", op.axes), (x,)):
+                    return _log_of_total(total.like(shifted), op.axes)
+    return total.apply("log")
+
+
+def _log_of_total(shifted: Term, axes: Sequence[int]) -> Term:
+    """`log(sum(exp(shifted)))`, where the greatest is 0. Beside its 1 small terms would be lost."""
+    is_peak = shifted.apply("equal", 0)
+    rest = is_peak.choose(0, shifted.apply("exp")).reduce("add", axes)
+    return (rest + (is_peak.cast(shifted.dtype).reduce("add", axes) - 1)).apply("log1p")
+
+
+@converts("Hardmax")
+def _hardmax(call: Call) -> Term:
+    graph, x, axes = call.graph, call.term(0), _axes(call)
+    axis, size = axes[0], sym.product(x.shape[axis] for axis in axes)
+    rows = x.reshape(*x.shape[:axis], size, *x.shape[axes[-1] + 1 :])
+    first = build.find_extreme(graph, "maximum", rows.value, axis, keep=True)
+    hot = Term.positions(graph, size, axis, rows.rank).apply("equal", first)
+    return hot.cast(x.dtype).reshape(*x.shape)

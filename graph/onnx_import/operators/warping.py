@@ -1,0 +1,114 @@
+"""ONNX's operators that read or write images at computed places."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from ... import ops
+from ... import symbolic as sym
+from ...builders.terms import Term
+from ...layout import Layout
+from ...symbolic import Int
+from .conversion import Call, converts
+
+# The slope of the cubic kernel at a distance of 1.
+_CUBIC_SLOPE = -0.75
+
+
+def _nearest(x: Term) -> list[tuple[Term, Term]]:
+    return [(x.apply("rint"), x.like(1))]
+
+
+def _linear(x: Term) -> list[tuple[Term, Term]]:
+    below = x.apply("floor")
+    return [(below, 1 - (x - below)), (below + 1, x - below)]
+
+
+def _cubic(x: Term) -> list[tuple[Term, Term]]:
+    def weight(d: Term, is_near: bool) -> Term:
+        if is_near:
+            return (d * (_CUBIC_SLOPE + 2) - (_CUBIC_SLOPE + 3)) * d * d + 1
+        return (((d - 5) * d + 8) * d - 4) * _CUBIC_SLOPE
+
+    below = x.apply("floor")
+    return [(below + k, weight(abs(x - below - k), k in (0, 1))) for k in range(-1, 3)]
+
+
+#: The pixels along one axis that a place draws on, with their weights.
+_TAPS: dict[str, Callable[[Term], list[tuple[Term, Term]]]] = {
+    **dict.fromkeys(("linear", "bilinear"), _linear),
+    **dict.fromkeys(("cubic", "bicubic"), _cubic),
+    "nearest": _nearest,
+}
+
+
+@converts("GridSample")
+def _grid_sample(call: Call) -> Term:
+    graph, x, grid = call.graph, call.term(0), call.term(1)
+    (batch, channels, *space), places = x.shape, grid.shape[1:-1]
+    fits = sym.every(int(grid.rank == x.rank), sym.equal(grid.shape[-1], len(space)))
+    graph.require(fits, "expected a grid with a coordinate for each of the image's axes")
+    grid = grid.reshape(batch, sym.product(places), len(space))
+    # A coordinate is given for the last axis first.
+    axes = [_axis_taps(call, grid.entry(2, -1 - a), size) for a, size in enumerate(space)]
+    pixels = x.reshape(batch, channels, sym.product(space)).transpose(1, 0, 2)
+    pixels = pixels.cast(x.dtype if x.dtype.kind == "f" else np.float64)
+    pixels = pixels.reshape(channels, batch * sym.product(space))
+    image, terms = Term.positions(graph, batch, 0, 2) * sym.product(space), []
+    for corner in itertools.product(*axes):
+        indices, weights = zip(*corner, strict=True)
+        offset = sum(map(operator.mul, indices, Layout.dense(tuple(space)).strides), image)
+        weight = functools.reduce(operator.mul, weights).cast(pixels.dtype)
+        terms.append(weight.apply("equal", 0).choose(0, pixels.take(offset, 1) * weight))
+    result = functools.reduce(operator.add, terms).cast(x.dtype)
+    return result.transpose(1, 0, 2).reshape(batch, channels, *places)
+
+
+def _axis_taps(call: Call, coordinate: Term, size: Int) -> list[tuple[Term, Term]]:
+    """Indices, all inside the image, and weights for coordinates that run from -1 to 1."""
+    taps = _TAPS[call.choice("mode", *_TAPS)]
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    margin = 0 if call.attribute("align_corners", 0) else 0.5
+    span = coordinate.like(size - 1) + 2 * margin
+
+    def inside(x: Term) -> Term:
+        if padding == "reflection":
+            x = span - abs((x + margin) % (2 * span.apply("maximum", 1)) - span) - margin
+        return x.clip(0, size - 1)
+
+    place, result = (coordinate + 1) * span / 2 - margin, []
+    for pixel, weight in taps(place if padding == "zeros" or taps is _cubic else inside(place)):
+        if padding == "zeros":
+            weight = ((pixel >= 0) & (pixel < size)).choose(weight, 0)
+        # Clipping again keeps a NaN from becoming a wild index.
+        result.append((inside(pixel).cast(np.int64).clip(0, size - 1), weight))
+    return result
+
+
+@converts("Col2Im")
+def _fold_columns(call: Call) -> Term:
+    graph, x = call.graph, call.term(0)
+    image, block = call.sizes("image_shape", 1), call.sizes("block_shape", 2)
+    rank = len(image)
+    steps, dilations = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = call.attribute("pads", [0] * 2 * rank)
+    padded = tuple(size + pads[a] + pads[rank + a] for a, size in enumerate(image))
+    offsets = Term.number(graph, 0, np.int64)
+    for axis, stride in enumerate(Layout.dense(padded).strides):
+        room = padded[axis] - (block[axis] - 1) * dilations[axis] - 1
+        graph.require(sym.at_most(0, room), "a block does not fit in the image")
+        within = Term.positions(graph, block[axis], axis, 2 * rank) * dilations[axis]
+        start = Term.positions(graph, room // steps[axis] + 1, rank + axis, 2 * rank) * steps[axis]
+        offsets = offsets + (within + start) * stride
+    planes = x.shape[0], x.shape[1] // sym.product(block)
+    blank = x.like(0).expand(*planes, sym.product(padded))
+    result = blank.then(ops.Scatter(2, "add"), offsets, x.reshape(*planes, *offsets.shape))
+    result = result.reshape(*planes, *padded)
+    for axis, size in enumerate(image):
+        result = result.narrow(axis + 2, pads[axis], size)
+    return result

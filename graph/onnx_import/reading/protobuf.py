@@ -1,0 +1,166 @@
+"""ONNX's file format: the protobuf messages, and the tensors in and beside them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....errors import ModelError, UnsupportedError
+from ...builders.terms import is_narrow_float
+from ...shapes import describe
+from ...weights import stowed
+from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
+
+# By TensorProto.DataType: the dtype, and the field for unpacked data.
+_TYPES = {
+    1: ("float32", "float_data"),
+    2: ("uint8", "int32_data"),
+    3: ("int8", "int32_data"),
+    4: ("uint16", "int32_data"),
+    5: ("int16", "int32_data"),
+    6: ("int32", "int32_data"),
+    7: ("int64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("float16", "int32_data"),
+    11: ("float64", "double_data"),
+    12: ("uint32", "uint64_data"),
+    13: ("uint64", "uint64_data"),
+    14: ("complex64", "float_data"),
+    15: ("complex128", "double_data"),
+    16: ("bfloat16", "int32_data"),
+}
+
+
+@functools.cache
+def _messages() -> Any:
+    """The onnx package's message classes alone. Importing all of it would double start-up time."""
+    package = importlib.util.find_spec("onnx")
+    folders = list(package.submodule_search_locations or ()) if package else []
+    spec = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+    if spec is None or spec.loader is None:
+        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def is_message(item: Any) -> bool:
+    return hasattr(type(item), "DESCRIPTOR") and "onnx_ml_pb2" in type(item).__module__
+
+
+def message_from(kind: str, encoded: bytes) -> Any:
+    """Unpickles a message. Its class cannot be imported by name without the whole package."""
+    return getattr(_messages(), kind).FromString(encoded)
+
+
+def parse_model(source: Any, name: str) -> Any:
+    proto = _messages().ModelProto()
+    from google.protobuf.message import DecodeError
+
+    try:
+        if isinstance(source, str | os.PathLike):
+            with open(name, "rb") as file:
+                is_mappable = os.fstat(file.fileno()).st_size > 0
+                contents = (
+                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    if is_mappable
+                    else file.read()
+                )
+            proto.ParseFromString(memoryview(contents))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            proto.ParseFromString(memoryview(source))
+        elif getattr(source, "DESCRIPTOR", None) is proto.DESCRIPTOR:
+            proto = source
+        else:
+            raise ModelError(
+                f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
+            )
+    except OSError as error:
+        raise ModelError(f"{name}: cannot be read: {error.strerror}") from error
+    except (DecodeError, ValueError) as error:
+        raise ModelError(f"{name}: expected an ONNX model, but: {error}") from error
+    if not proto.graph.output:
+        raise ModelError(f"{name}: expected an ONNX model, but it has no graph with outputs")
+    return proto
+
+
+def dtype_of(code: int, place: str) -> np.dtype:
+    if code not in _TYPES:
+        names = {number: name for name, number in _messages().TensorProto.DataType.items()}
+        raise UnsupportedError(
+            f"{place}: tensors of type {names.get(code, code)} are not supported"
+        )
+    if (name := _TYPES[code][0]) == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def code_of(dtype: np.dtype) -> int:
+    return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
+
+
+def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
+    """`model` is the model's path, if it came from a file."""
+    place, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
+    dtype = dtype_of(tensor.data_type, place)
+    require_at_most(place, len(shape), MOST_RANK, "axes")
+    try:
+        if min(shape, default=0) < 0:
+            raise ValueError("a size is negative")
+        if tensor.data_location == tensor.EXTERNAL:
+            flat = _read_external(tensor, dtype, model, place)
+        elif tensor.HasField("raw_data"):
+            flat = np.frombuffer(tensor.raw_data, dtype)
+        else:
+            # A narrow float is stored as its bits, and a complex number as two parts.
+            stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
+            flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
+        return stowed(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
+    except (OverflowError, ValueError) as error:
+        raise ModelError(
+            f"{place}: expected data for {describe(dtype, shape)}, but: {error}"
+        ) from error
+
+
+def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
+    values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
+    size = math.prod(sparse.dims) * values.itemsize
+    require_at_most(f'sparse tensor "{sparse.values.name}"', size, MOST_SPARSE_BYTES, "bytes")
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        # An index is a position in the flattened tensor, or a row of coordinates.
+        (dense if indices.ndim == 2 else dense.reshape(-1))[tuple(np.atleast_2d(indices.T))] = (
+            values
+        )
+    except (IndexError, ValueError) as error:
+        raise ModelError(f'sparse tensor "{sparse.values.name}": {error}') from error
+    return dense
+
+
+def _read_external(tensor: Any, dtype: np.dtype, model: Path | None, place: str) -> np.ndarray:
+    if model is None:
+        raise ModelError(f"{place}: its data is in another file, so load the model by its path")
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    path = (model.parent / location).resolve()
+    # In Hugging Face's cache, the model and its data are both links into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    if not any(map(path.is_relative_to, folders)) or not path.is_file():
+        raise ModelError(f"{place}: expected a file in the model's folder, got {location!r}")
+    offset, count = int(fields.get("offset", 0)), math.prod(tensor.dims)
+    try:
+        if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
+            raise ValueError(f"{location} does not hold that much at offset {offset}")
+        return np.fromfile(path, dtype, count, offset=offset)
+    except OSError as error:
+        raise ModelError(f"{place}: {path} cannot be read: {error.strerror}") from error

@@ -1,0 +1,268 @@
+"""Reads an ONNX file into plain Python objects, so that the protobuf and its bytes can go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....errors import ModelError, UnsupportedError
+from ...shapes import describe
+from ...weights import stowed
+from .limits import MOST_RANK, require_at_most, require_bounded
+from .protobuf import dtype_of, parse_model, read_sparse_tensor, read_tensor
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size that may vary is a name or None; an unknown shape is None."""
+
+    name: str
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(a == b for a, b in pairs if isinstance(a, int))
+
+    def __str__(self) -> str:
+        return str(self.dtype) if self.shape is None else describe(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class SourceNode:
+    #: With its domain in front, unless that is the default one.
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    place: str
+    #: What a call of one of the model's own functions does.
+    body: Body | None = None
+    #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
+    definition: Definition | None = None
+    #: What its converter keeps from one variant to the next.
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+    def reads(self) -> list[str]:
+        """Its inputs, and the names from outside that its subgraphs use."""
+        names = list(self.inputs)
+        for graph in self.attributes.values():
+            if isinstance(graph, SourceGraph):
+                own = {
+                    *graph.inputs,
+                    *graph.constants,
+                    *(n for x in graph.nodes for n in x.outputs),
+                }
+                used = (*(name for node in graph.nodes for name in node.reads()), *graph.outputs)
+                names += (name for name in used if name not in own)
+        return list(filter(None, names))
+
+
+@dataclass(frozen=True)
+class SourceGraph:
+    nodes: tuple[SourceNode, ...]
+    constants: dict[str, np.ndarray]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Weights that arrive in a pickle leave memory as those from a file do."""
+        constants = {name: stowed(data) for name, data in state["constants"].items()}
+        vars(self).update(state, constants=constants)
+
+    def all_nodes(self) -> Iterator[SourceNode]:
+        for node in self.nodes:
+            yield node
+            for part in (*node.attributes.values(), node.body and node.body.graph):
+                if isinstance(part, SourceGraph):
+                    yield from part.all_nodes()
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
+
+    graph: SourceGraph
+    opset: int
+
+
+@dataclass(frozen=True)
+class Definition:
+    #: A `NodeProto`, the version of its domain, and the reader that met it.
+    proto: Any
+    version: int
+    reader: Reader
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    name: str
+    opset: int
+    graph: SourceGraph
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+def read_model(source: Any, converted: Iterable[str]) -> SourceModel:
+    """`source` is a path, the bytes of a file, or a `ModelProto`. `converted` holds operators."""
+    is_path = isinstance(source, str | os.PathLike)
+    name = os.fsdecode(source) if is_path else "the model"
+    proto = parse_model(source, name)
+    require_bounded(proto, name)
+    functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
+    path, versions = Path(name) if is_path else None, _versions(proto)
+    graph = Reader(path, frozenset(converted), functions, versions).graph(proto.graph)
+    inputs = (info for info in proto.graph.input if info.name not in graph.constants)
+    return SourceModel(
+        name,
+        versions.get("", 0),
+        graph,
+        tuple(_read_port(info, is_input=True) for info in inputs),
+        tuple(_read_port(info, is_input=False) for info in proto.graph.output),
+    )
+
+
+def _read_port(info: Any, is_input: bool) -> Port:
+    place = f'{"input" if is_input else "output"} "{info.name}"'
+    if not isinstance(info.name, str):
+        raise ModelError(f"{place}: expected a name in UTF-8")
+    if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
+        raise UnsupportedError(f"{place}: expected a tensor, got a {kind.removesuffix('_type')}")
+    tensor = info.type.tensor_type
+    require_at_most(place, len(tensor.shape.dim) * is_input, MOST_RANK, "axes")
+    dtype = dtype_of(tensor.elem_type, place) if is_input or tensor.elem_type else None
+    sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
+    return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the nodes of the model, or those of one call of a function."""
+
+    #: The model's, if it came from a file.
+    path: Path | None
+    converted: Container[str]
+    #: By operator and overload.
+    functions: Mapping[tuple[str, str], Any]
+    versions: Mapping[str, int]
+    #: Of the call: its attributes, the function's inputs that it leaves out, and its place.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    within: str = ""
+    callers: tuple[tuple[str, str], ...] = ()
+
+    def graph(self, graph: Any) -> SourceGraph:
+        constants = {tensor.name: read_tensor(tensor, self.path) for tensor in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.path)
+        return SourceGraph(
+            _in_order(list(map(self._node, graph.node))),
+            constants,
+            tuple(info.name for info in graph.input if info.name not in constants),
+            tuple(info.name for info in graph.output),
+        )
+
+    def body(self, function: Any, call: Any, place: str) -> Body:
+        """`call` is a `NodeProto` that refers to no attribute of another function."""
+        key = _operator(function.domain, function.name), function.overload
+        if key in self.callers:
+            raise ModelError(f"{place}: the function calls itself")
+        if any(call.input[len(function.input) :]) or any(call.output[len(function.output) :]):
+            counts = f"{len(function.input)} inputs and {len(function.output)} outputs"
+            raise ModelError(f"{place}: expected at most {counts}")
+        inputs, outputs = (
+            tuple(formal for formal, actual in zip(*names, strict=False) if actual)
+            for names in ((function.input, call.input), (function.output, call.output))
+        )
+        inner = replace(
+            self,
+            versions={**self.versions, **_versions(function)},
+            arguments={item.name: item for item in (*function.attribute_proto, *call.attribute)},
+            absent=frozenset(function.input).difference(inputs),
+            within=f"{place}, ",
+            callers=(*self.callers, key),
+        )
+        nodes = tuple(map(inner._node, function.node))
+        return Body(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
+
+    def _node(self, node: Any) -> SourceNode:
+        node = self._resolved(node) if self.callers else node
+        operator = _operator(node.domain, node.op_type)
+        place = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
+        attributes = {item.name: self._attribute(item) for item in node.attribute}
+        read = SourceNode(operator, tuple(node.input), tuple(node.output), attributes, place)
+        if operator in self.converted:
+            return read
+        if function := self.functions.get((operator, node.overload)):
+            return replace(read, body=self.body(function, node, place))
+        version = self.versions.get(_domain(node.domain), 0)
+        return replace(read, definition=Definition(_copy(node), version, self))
+
+    def _resolved(self, node: Any) -> Any:
+        """`node` with the call's attributes in place of references, and without absent inputs."""
+        result = _copy(node)
+        result.input[:] = ["" if name in self.absent else name for name in node.input]
+        del result.attribute[:]
+        for item in node.attribute:
+            if given := self.arguments.get(item.ref_attr_name) if item.ref_attr_name else item:
+                result.attribute.append(given)
+                result.attribute[-1].name = item.name
+        return result
+
+    def _attribute(self, attribute: Any) -> Any:
+        match attribute.type:
+            case attribute.GRAPH:
+                return self.graph(attribute.g)
+            case attribute.TENSOR:
+                return read_tensor(attribute.t, self.path)
+            case attribute.SPARSE_TENSOR:
+                return read_sparse_tensor(attribute.sparse_tensor, self.path)
+            case attribute.STRING:
+                return attribute.s.decode(errors="replace")
+            case attribute.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        plain = {attribute.INT: attribute.i, attribute.FLOAT: attribute.f}
+        return plain.get(attribute.type, [*attribute.ints, *attribute.floats])
+
+
+def _in_order(nodes: list[SourceNode]) -> tuple[SourceNode, ...]:
+    """Some converters append nodes that others read. Those move up; the rest keep their order."""
+    makers = {name: i for i in reversed(range(len(nodes))) for name in nodes[i].outputs}
+    ordered, seen = [], set()
+    for first in range(len(nodes)):
+        stack = [] if first in seen else [first]
+        while stack:
+            seen.add(current := stack[-1])
+            needed = (makers.get(name, current) for name in nodes[current].reads())
+            if (maker := next((i for i in needed if i not in seen), None)) is None:
+                ordered.append(nodes[stack.pop()])
+            else:
+                stack.append(maker)
+    return tuple(ordered)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _operator(domain: str, name: str) -> str:
+    return f"{domain}::{name}" if _domain(domain) else name
+
+
+def _versions(proto: Any) -> dict[str, int]:
+    """By domain. Of several versions of one, the latest holds."""
+    return dict(sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import))
+
+
+def _copy(message: Any) -> Any:
+    """A part of a message keeps the whole alive, and a copy does not."""
+    result = type(message)()
+    result.CopyFrom(message)
+    return result
