@@ -4,12 +4,12 @@ import importlib
 from typing import Any
 
 from . import ops
-from .engine.api import Kernel, host_task, jit, kernel, load
+from .engine.api.constructors import Kernel, host_task, jit, kernel, load
+from .engine.api.eager import cond, repeat, while_loop
+from .engine.api.executable import Executable
+from .engine.api.pack_offsets import pack_offsets
 from .engine.cuda.arrays import pinned_empty
 from .engine.cuda.ranges import copy_ranges
-from .engine.eager import cond, repeat, while_loop
-from .engine.executable import Executable
-from .engine.packing import pack_offsets
 from .errors import ThunklineError
 from .graph.tracing.descriptors import Tiling, at_most, desc, like
 from .ops import copy, device_copy, on_device

@@ -1,6 +1,6 @@
 """The entry of the `thunkline` command."""
 
-from .engine.cli import main
+from .engine.cli.command import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from .engine.api import load
+from .engine.api.constructors import load
+from .engine.api.executable import Executable
 from .engine.compiler import Options
-from .engine.executable import Executable
 from .errors import InputError, ThunklineError
 
 __all__ = [

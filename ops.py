@@ -6,7 +6,7 @@ Inside `tl.jit` they add to the graph. Outside, each call runs as a graph of its
 from collections.abc import Callable
 from typing import Any
 
-from .engine.eager import callable_anywhere
+from .engine.api.eager import callable_anywhere
 from .graph.tracing.tensor import OPS
 
 __all__ = [*sorted(OPS)]  # noqa: PLE0604

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from .abi import MOST_THREADS
-from .engine.api import load
+from .engine.api.constructors import load
 from .engine.cuda.driver import driver
 from .errors import InputError, ThunklineError
 from .graph.onnx_import.reading.protobuf import parse_model

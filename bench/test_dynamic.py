@@ -9,7 +9,7 @@ import numpy as np
 import thunkline as tl
 from support import assert_same, f32, floats, i64, models
 from support.graphs import make_graph, make_model, node, peer_session
-from thunkline.engine.instances import BIND_CAPACITY
+from thunkline.engine.runtime.instances import BIND_CAPACITY
 
 TRIPS = 100_000
 

@@ -18,19 +18,22 @@ from ..graph.passes import rewrite_graph
 from ..graph.passes.dot import as_dot
 from ..graph.passes.placement import Machine
 from ..jit_kernels.layouts.host import host
-
-# Importing them registers their kernels.
-from . import control, cpu, host_tasks, movement, registry  # noqa: F401
-from .constants import Constants
+from . import cpu  # noqa: F401
+from .api.frontends import Variant
+from .cpu import host_tasks  # noqa: F401
 from .cuda import kernels  # noqa: F401
 from .cuda.calls import Residency
 from .cuda.driver import driver
-from .frontends import Variant
-from .launching import evaluate_constant
-from .lowering import Target, Watch
-from .ordering import order_for_memory
-from .plan import Plan
-from .scheduler import schedule
+from .devices import registry
+
+# Importing them registers their kernels.
+from .lowering import control, movement  # noqa: F401
+from .lowering.constants import Constants
+from .lowering.immediate import evaluate_constant
+from .lowering.lowering import Target, Watch
+from .plan.plan import Plan
+from .schedule.ordering import order_for_memory
+from .schedule.scheduler import schedule
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def options(request):
 @pytest.fixture
 def forbid_compiling(monkeypatch):
     """Returns a function after whose call any new variant fails the test."""
-    from thunkline.engine import executable
+    from thunkline.engine.api import executable
 
     def refuse(*args):
         pytest.fail("a new variant was compiled")

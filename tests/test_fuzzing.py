@@ -4,7 +4,7 @@ import pytest
 
 from support import mutations
 from support.fuzzing import check_program
-from thunkline.engine import streams
+from thunkline.engine.schedule import streams
 from thunkline.graph.passes import simplify
 
 
@@ -31,7 +31,7 @@ def test_a_fault_in_the_planner_is_noticed(monkeypatch):
         return {key: range(life.start, life.start + 1) for key, life in honest(timeline).items()}
 
     monkeypatch.setattr(streams.Timeline, "lifetimes", short)
-    monkeypatch.setattr("thunkline.engine.executable.is_verified", lambda options: False)
+    monkeypatch.setattr("thunkline.engine.api.executable.is_verified", lambda options: False)
     check_until_one_fails()
 
 

@@ -9,9 +9,9 @@ from ...graph import symbolic as sym
 from ...graph.builders import build
 from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution, Interleave, Pool
-from ..lowering import Lowering
-from ..registry import ANY_DEVICE, REAL, Format, kernel_for
-from ..tasks import Slice
+from ..devices.registry import ANY_DEVICE, REAL, Format, kernel_for
+from ..lowering.lowering import Lowering
+from ..tasks.steps import Slice
 from . import winograd
 from .finishing import Finish
 from .sliding import emit_slide

@@ -15,9 +15,9 @@ from ...graph.shapes import integer_range
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.layouts.host import host
-from ..memory import allocate
-from ..routines import Routine
-from ..tasks import Slice, Task, Word, record
+from ..native.allocation import allocate
+from ..native.routines import Routine
+from ..tasks.steps import Slice, Task, Word, record
 from .loops import epilogue_of
 
 UNLIMITED = -math.inf, math.inf

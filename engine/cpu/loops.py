@@ -9,13 +9,13 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
 from ...jit_kernels.layouts.host import host
-from ..axes import axes_of, merged
-from ..loop_source import LoopWriter, Nest
-from ..loops import LOOP_OPS, as_fused, nest_of
-from ..lowering import Lowering
-from ..registry import REAL, kernel_for
-from ..routines import Routine, generated
-from ..tasks import Slice, Task, Word
+from ..devices.registry import REAL, kernel_for
+from ..lowering.loop_nests import LOOP_OPS, as_fused, nest_of
+from ..lowering.loop_source import LoopWriter, Nest
+from ..lowering.lowering import Lowering
+from ..native.routines import Routine, generated
+from ..tasks.axes import axes_of, merged
+from ..tasks.steps import Slice, Task, Word
 
 # Long beside the cost of claiming a block, and short enough to even out between threads.
 _BLOCK_ELEMENTS = 4096

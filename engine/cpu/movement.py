@@ -15,12 +15,12 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from ...jit_kernels.layouts.host import host
-from .. import thunks
-from ..axes import Axis
-from ..lowering import Lowering
-from ..registry import ANY_DEVICE, Format, kernel_for
-from ..routines import built_in
-from ..tasks import Slice, Task, record
+from ..devices.registry import ANY_DEVICE, Format, kernel_for
+from ..lowering import thunks
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.axes import Axis
+from ..tasks.steps import Slice, Task, record
 
 _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10

@@ -16,12 +16,12 @@ from ...graph.shapes import TensorType, is_static
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
 from ...jit_kernels.layouts.host import host
-from ..axes import axes_of, merged
-from ..launching import launch
-from ..lowering import Lowering
-from ..registry import kernel_for
-from ..routines import built_in
-from ..tasks import Slice, Task, Word, record
+from ..devices.registry import kernel_for
+from ..lowering.immediate import launch
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.axes import axes_of, merged
+from ..tasks.steps import Slice, Task, Word, record
 from .loops import epilogue_of
 
 # The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue.

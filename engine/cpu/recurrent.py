@@ -13,10 +13,10 @@ from ...graph.shapes import TensorType
 from ...jit_kernels.layouts.arguments import PANEL_VECTORS
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import RECURRENCE
-from ..lowering import Lowering
-from ..registry import Format, kernel_for
-from ..routines import Routine, kernel_module
-from ..tasks import Slice, Task, record
+from ..devices.registry import Format, kernel_for
+from ..lowering.lowering import Lowering
+from ..native.routines import Routine, kernel_module
+from ..tasks.steps import Slice, Task, record
 from .products import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED

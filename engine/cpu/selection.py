@@ -13,11 +13,11 @@ from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Suppress
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.selection import NONZERO, RANK, RUNS, SUPPRESS
-from ..cleaning import clean
-from ..lowering import Lowering
-from ..registry import REAL, Format, kernel_for
-from ..routines import Routine, built_in
-from ..tasks import Slice, Task, Word, record
+from ..devices.registry import REAL, Format, kernel_for
+from ..lowering.cleaning import clean
+from ..lowering.lowering import Lowering
+from ..native.routines import Routine, built_in
+from ..tasks.steps import Slice, Task, Word, record
 
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
 # Of an item's way through a heap.

@@ -8,10 +8,10 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
-from ..lowering import Lowering
-from ..registry import REAL, Format, kernel_for
-from ..routines import built_in
-from ..tasks import Slice, Task, record
+from ..devices.registry import REAL, Format, kernel_for
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.steps import Slice, Task, record
 
 # Long beside the cost of claiming a block.
 _BLOCK_VECTORS = 1024

@@ -11,10 +11,10 @@ from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
 from ...jit_kernels.layouts.arguments import SLIDE, SLIDE_AXIS
 from ...jit_kernels.layouts.host import host
-from ..lowering import Lowering
-from ..registry import REAL, kernel_for
-from ..routines import built_in
-from ..tasks import Slice, Word, record
+from ..devices.registry import REAL, kernel_for
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.steps import Slice, Word, record
 from .finishing import Finish, filled
 from .products import packed
 

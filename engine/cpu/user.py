@@ -14,14 +14,14 @@ from ...graph import symbolic as sym
 from ...graph.ops.user import Body, Collect, KernelCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import Parameter
-from .. import cleaning
-from ..ffi import python_api
-from ..instances import COLLECT
-from ..lowering import Lowering
-from ..registry import COMPLEX, REAL, Format, kernel_for
-from ..routines import Routine, built_in, compile_errors, define_from, kernel_module
-from ..tasks import Slice, Task, Word
-from ..user_kernels import Passing, calling, passings, raised
+from ..devices.registry import COMPLEX, REAL, Format, kernel_for
+from ..lowering import cleaning
+from ..lowering.lowering import Lowering
+from ..lowering.user_calls import Passing, calling, passings, raised
+from ..native.ffi import python_api
+from ..native.routines import Routine, built_in, compile_errors, define_from, kernel_module
+from ..runtime.instances import COLLECT
+from ..tasks.steps import Slice, Task, Word
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10

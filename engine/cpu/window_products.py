@@ -19,10 +19,10 @@ from ...jit_kernels.layouts.arguments import (
     WALK,
 )
 from ...jit_kernels.layouts.host import host
-from ..axes import Axis, axes_of, merged
-from ..lowering import Lowering
-from ..routines import built_in
-from ..tasks import Slice, Task, Word, record
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.steps import Slice, Task, Word, record
 from .finishing import Finish, filled
 from .products import multiply_adds_per_cycle, packed
 

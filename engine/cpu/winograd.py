@@ -16,10 +16,10 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int, Shape
 from ...jit_kernels.layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
 from ...jit_kernels.layouts.host import host
-from ..axes import Axis
-from ..lowering import Lowering
-from ..routines import built_in
-from ..tasks import Slice, Task, Word, record
+from ..lowering.lowering import Lowering
+from ..native.routines import built_in
+from ..tasks.axes import Axis
+from ..tasks.steps import Slice, Task, Word, record
 from .finishing import Finish
 from .products import is_fixed
 from .sliding import with_dense_channels

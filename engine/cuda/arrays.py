@@ -13,8 +13,8 @@ import numpy as np
 from ...abi import Call
 from ...errors import InputError
 from ...graph.shapes import describe
-from ..ffi import capsule_pointer
-from ..tasks import ordinal_of
+from ..native.ffi import capsule_pointer
+from ..tasks.steps import ordinal_of
 from .driver import LEGACY_STREAM, Handle, driver
 
 _DLPACK_GPUS = {2, 13}  # CUDA and managed memory

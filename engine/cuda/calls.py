@@ -15,10 +15,10 @@ from ...errors import ThunklineError, UnsupportedError
 from ...graph.ir import CPU
 from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
-from .. import vetting
-from ..frames import Frame
-from ..instances import Instance
-from ..interning import Interned
+from ..api.interning import Interned
+from ..runtime import validation
+from ..runtime.frames import Frame
+from ..runtime.instances import Instance
 from . import arrays
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM
@@ -133,7 +133,7 @@ class GpuCalls:
             flat, request = None, Request.LEAVE_RESULT
             if out is not None:
                 mirror = tree.unflatten(structure, iter(stand_ins(targets)))
-                flat, request = vetting.flat_out(instance, mirror), Request.FLAT_OUT
+                flat, request = validation.flat_out(instance, mirror), Request.FLAT_OUT
             elif not instance.plan.is_late:
                 allocate()
                 flat, request = stand_ins(outputs), Request.FLAT_OUT
@@ -145,7 +145,7 @@ class GpuCalls:
                     instance.plan.result, (getattr(o, "source", o) for o in outputs)
                 )
             elif instance.plan.is_late:
-                out = vetting.filled_parts(instance, out)
+                out = validation.filled_parts(instance, out)
             lent = self._end(frame, running, given, chosen is None)
             if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
                 self.flights.land(leaving=0)

@@ -18,7 +18,7 @@ import numpy as np
 from ...abi import WORD, Call
 from ...jit_kernels.layouts.arguments import Parameter
 from ...jit_kernels.layouts.host import ObjectCode
-from .. import cache, routines
+from ..native import cache, routines
 from .driver import Gpu
 
 

@@ -15,15 +15,15 @@ from ...graph import symbolic as sym
 from ...graph.ops.user import CudaKernelCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
-from .. import cleaning, thunks
-from ..axes import Axis, axes_of, merged
-from ..loop_source import LoopWriter
-from ..loops import LOOP_OPS, as_fused, nest_of
-from ..lowering import Lowering
-from ..registry import COMPLEX, REAL, Format, kernel_for
-from ..routines import define_from
-from ..tasks import ByValue, Launch, Slice, Word, record
-from ..user_kernels import Passing, calling, passings
+from ..devices.registry import COMPLEX, REAL, Format, kernel_for
+from ..lowering import cleaning, thunks
+from ..lowering.loop_nests import LOOP_OPS, as_fused, nest_of
+from ..lowering.loop_source import LoopWriter
+from ..lowering.lowering import Lowering
+from ..lowering.user_calls import Passing, calling, passings
+from ..native.routines import define_from
+from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.steps import ByValue, Launch, Slice, Word, record
 from . import images
 from .driver import driver
 from .segments import fault_words

@@ -12,9 +12,9 @@ import numpy as np
 from ...abi import WORD, Call
 from ...errors import InputError
 from ...jit_kernels.layouts.arguments import GPU_RANGES, RANGES, RangeFault
-from .. import routines
-from ..ffi import native
-from ..tasks import record
+from ..native import routines
+from ..native.ffi import native
+from ..tasks.steps import record
 from . import arrays, images
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM, Gpu, Handle, driver

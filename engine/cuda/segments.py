@@ -11,9 +11,20 @@ import numpy as np
 from ... import abi
 from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Call, Command, Kind
 from ...errors import InputError
-from .. import routines
-from ..streams import Record, Segment, Synchronize, Wait
-from ..tasks import Buffer, ByValue, Launch, Slice, Step, Task, Transfer, Word, ordinal_of, record
+from ..native import routines
+from ..schedule.streams import Record, Segment, Synchronize, Wait
+from ..tasks.steps import (
+    Buffer,
+    ByValue,
+    Launch,
+    Slice,
+    Step,
+    Task,
+    Transfer,
+    Word,
+    ordinal_of,
+    record,
+)
 from . import images
 from .arrays import array_at
 from .driver import Gpu, driver

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ...abi import Call
-from ..memory import allocate
+from ..native.allocation import allocate
 from .driver import LEGACY_STREAM, NOT_READY, STICKY
 from .simulated_streams import Capture, DriverFailure, Mark, Queue, Streams, Work
 

@@ -13,10 +13,10 @@ from numba.extending import overload
 
 import thunkline as tl
 from support import run_python
-from thunkline.engine import assistants, cache, routines
-from thunkline.engine.cli import main
-from thunkline.engine.ffi import native
-from thunkline.engine.fingerprint import fingerprint
+from thunkline.engine.cli.command import main
+from thunkline.engine.native import cache, compile_workers, routines
+from thunkline.engine.native.ffi import native
+from thunkline.engine.native.fingerprint import fingerprint
 from thunkline.jit_kernels.layouts.host import ObjectCode
 
 ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
@@ -79,7 +79,7 @@ def test_a_cached_kernel_can_allocate_and_raise():
             out[:] = np.sort(np.sin(x) * 0 + x)
 
         if os.environ["WARM"]:
-            tl.engine.routines._compile = None
+            tl.engine.native.routines._compile = None
         print(ordered(np.array([2.0, 1.0])))
         try:
             ordered(np.ones(4))
@@ -147,10 +147,10 @@ def test_a_progress_bar_shows_only_on_a_terminal(is_terminal, monkeypatch):
 
 def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(assistants, "available_cores", lambda: 2)
+    monkeypatch.setattr(compile_workers, "available_cores", lambda: 2)
     source = "def kernel(block, begin, end):\n    return {}\n"
     wanted = [routines.generated("constant", source.format(n)) for n in range(8)]
-    with assistants.assisted([routine.recipe for routine in wanted]):
+    with compile_workers.assisted([routine.recipe for routine in wanted]):
         for _ in range(1200):
             if cache.read(wanted[0].key):
                 break
@@ -161,7 +161,7 @@ def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monke
 
 WRITER = """
     import itertools, os, sys
-    from thunkline.engine import cache
+    from thunkline.engine.native import cache
     from thunkline.jit_kernels.layouts.host import ObjectCode
 
     print(flush=True)
@@ -194,8 +194,8 @@ def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
     script = """
         import os, resource, signal, warnings
         import numpy as np, thunkline as tl
-        from thunkline.engine import routines
-        from thunkline.engine.ffi import native
+        from thunkline.engine.native import routines
+        from thunkline.engine.native.ffi import native
 
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
@@ -207,7 +207,7 @@ def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
 
 
 def test_another_cpu_has_other_entries():
-    script = "from thunkline.engine import routines; print(routines.key_of(''))"
+    script = "from thunkline.engine.native import routines; print(routines.key_of(''))"
     features = "import llvmlite.binding as b; b.get_host_cpu_features = lambda: b.FeatureMap();"
     assert run_python(script) == run_python(script) != run_python(features + script)
 

@@ -6,8 +6,8 @@ import pytest
 
 from support import assert_same, floats
 from support.graphs import make_model, node
-from thunkline.engine.cli import main
-from thunkline.engine.command_timing import Peer
+from thunkline.engine.cli.command import main
+from thunkline.engine.cli.timing import Peer
 
 X = floats(2, 3)
 

@@ -6,8 +6,8 @@ import pytest
 import thunkline as tl
 from support import check, floats
 from support.devices import to_device
-from thunkline.engine import copy_flows
-from thunkline.engine.execute_graph import ExecuteGraph, Touch
+from thunkline.engine.schedule import copy_flows
+from thunkline.engine.schedule.execute_graph import ExecuteGraph, Touch
 
 X = floats(4, 4)
 FLOW = ["CalcCopyFlowAllocSizes", "AllocCopyFlowHbm", "PrepareCopyFlowResult", "LaunchCopyFlowH2D"]

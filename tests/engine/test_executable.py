@@ -12,7 +12,7 @@ import pytest
 import thunkline as tl
 from support import assert_same, check, f32, floats, i64, run_python, softmax, task_names
 from support.graphs import make_model, node
-from thunkline.engine.instances import BIND_CAPACITY
+from thunkline.engine.runtime.instances import BIND_CAPACITY
 
 X = floats(4, 6)
 

@@ -59,7 +59,7 @@ def test_a_c_function_gets_shapes_and_dtypes_and_may_report_sizes(library, optio
     with pytest.raises(KernelError, match=r"positive_row_sums at .* failed with status -7"):
         sums(X[0], None)
     sums(X, None)
-    monkeypatch.setattr(tl.engine.frames.Frame, "finish", None)  # It needs no Python.
+    monkeypatch.setattr(tl.engine.runtime.frames.Frame, "finish", None)  # It needs no Python.
     assert sums(abs(X), None).shape == (4,)
 
 

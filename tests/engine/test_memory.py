@@ -11,7 +11,8 @@ import pytest
 import thunkline as tl
 from support import assert_same, check, floats, run_python, task_names
 from support.graphs import make_model, node
-from thunkline.engine import cache, executable
+from thunkline.engine.api import executable
+from thunkline.engine.native import cache
 from thunkline.errors import OutOfMemoryError
 from thunkline.graph import weights
 from thunkline.jit_kernels.layouts.host import ObjectCode

@@ -9,7 +9,7 @@ import pytest
 import thunkline as tl
 from support import floats
 from support.graphs import make_model, node
-from thunkline.engine.cli import main
+from thunkline.engine.cli.command import main
 from thunkline.errors import InputError
 
 X = floats(4, 4)

@@ -7,7 +7,7 @@ import thunkline as tl
 from support import assert_same, f32, floats
 from support.devices import to_device
 from support.graphs import make_model, node
-from thunkline.engine.cli import main
+from thunkline.engine.cli.command import main
 from thunkline.errors import InputError
 
 X = floats(3, 4)

@@ -8,8 +8,8 @@ import pytest
 import thunkline as tl
 from support import floats
 from thunkline.abi import Stream
-from thunkline.engine.checker import find_fault
-from thunkline.engine.streams import Segment, Synchronize, Wait
+from thunkline.engine.schedule.checker import find_fault
+from thunkline.engine.schedule.streams import Segment, Synchronize, Wait
 
 LARGE = floats(200, 100)
 

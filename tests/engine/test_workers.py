@@ -3,7 +3,7 @@ import os
 import pytest
 
 from support import run_python
-from thunkline.engine.cores import available_cores
+from thunkline.engine.native.cores import available_cores
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_workers_start_for_large_tasks_only_then_sleep_and_are_joined_at_exit():
         print(threading.active_count())
         print(all(double(np.ones(1 << 19)).sum() == 1 << 20 for _ in range(200)))
         print(threading.active_count())
-        lanes = tl.engine.frames._runtime().pool._lanes
+        lanes = tl.engine.runtime.frames._runtime().pool._lanes
         while not lanes["asleep"][1:6].all():
             time.sleep(0.01)
     """

@@ -180,7 +180,7 @@ def test_a_warm_call_stays_in_compiled_code(function, monkeypatch):
     executable = tl.jit(lambda *arguments: function(*arguments)[0])
     for _ in range(4):  # The cells take turns.
         expected = executable(X, Y, 3)
-    monkeypatch.setattr(tl.engine.frames.Frame, "finish", None)
+    monkeypatch.setattr(tl.engine.runtime.frames.Frame, "finish", None)
     assert_same(executable(X, Y, 3), expected)
 
 

@@ -112,7 +112,7 @@ def test_top_k_and_reshape_by_computed_numbers(options, forbid_compiling):
 def test_a_warm_call_with_a_new_count_stays_in_compiled_code(monkeypatch):
     positives = tl.jit(lambda x: x[x > 0] * 2)
     positives(np.ones(1000, "f4"))
-    monkeypatch.setattr(tl.engine.frames.Frame, "finish", None)
+    monkeypatch.setattr(tl.engine.runtime.frames.Frame, "finish", None)
     for shift in np.linspace(-3, 3, 50):
         x = floats(1000) + f32(shift)
         assert_same(positives(x), x[x > 0] * 2)

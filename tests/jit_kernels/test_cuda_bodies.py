@@ -8,7 +8,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, floats
-from thunkline.engine.tasks import Launch, Slice
+from thunkline.engine.tasks.steps import Launch, Slice
 from thunkline.jit_kernels.cuda import memcpy, primitives
 from thunkline.jit_kernels.layouts.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
 

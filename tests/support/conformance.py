@@ -18,7 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from thunkline import onnx_backend
-from thunkline.engine.cores import available_cores
+from thunkline.engine.native.cores import available_cores
 from thunkline.errors import UnsupportedError
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 

@@ -10,7 +10,7 @@ from numba import cuda
 import thunkline as tl
 from thunkline.engine.cuda import driver, images, ranges
 from thunkline.engine.cuda.simulator import SimulatedDriver
-from thunkline.engine.tasks import ByValue, Launch
+from thunkline.engine.tasks.steps import ByValue, Launch
 from thunkline.graph.ops import FUNCTIONS
 from thunkline.graph.tracing.ufuncs import UFUNCS
 

@@ -1,0 +1,190 @@
+"""The functions that make executables and kernels."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+from ...errors import InputError
+from ...graph.tracing.host_tasks import HostSpec
+from ...graph.tracing.kernels import KernelSpec, is_cuda
+from ...graph.tracing.recorder import is_tracing
+from ..compiler import Options
+from ..cpu.host_tasks import ForeignFunction
+from ..native.return_types import returns_of
+from ..pickling import reduction
+from .executable import Executable
+from .frontends import FunctionFrontend, ModelFrontend
+
+_Names = str | int | Iterable[str | int]
+_Function = Callable[..., Any]
+_MOST_CONFIGURATIONS = 64
+
+
+def _listed(names: _Names) -> list[str | int]:
+    return [names] if isinstance(names, str | int) else list(names)
+
+
+@overload
+def jit(fn: _Function, *, static: _Names = (), **options: Any) -> Executable: ...
+@overload
+def jit(*, static: _Names = (), **options: Any) -> Callable[[_Function], Executable]: ...
+def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> Any:
+    """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
+
+    `static` names the parameters, or gives the positions, that specialise by value. The options
+    are `device`, `threads`, `optimize`, `memory_limit`, `debug`, `check_finite`, `dump` and
+    `dump_only`.
+    """
+    parsed = Options.parse(options)
+    if fn is None:
+        return functools.partial(jit, static=static, **options)
+    executable = Executable(FunctionFrontend(fn, _listed(static)), parsed)
+    return functools.update_wrapper(executable, fn, updated=())
+
+
+def load(model: Any, *, ops: Mapping[str, Kernel] | None = None, **options: Any) -> Executable:
+    """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
+
+    `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
+    attributes by name.
+    """
+    parsed = Options.parse(options)
+    return Executable(ModelFrontend(model, {} if ops is None else ops), parsed)
+
+
+class _UserOp:
+    """Called in a trace it adds a node. Called on arrays, it runs as a graph of that one."""
+
+    _spec: KernelSpec | HostSpec
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return reduction(type(self), self._spec)
+
+    def __repr__(self) -> str:
+        return f"<thunkline {self._spec.name}>"
+
+    @functools.cached_property
+    def _alone(self) -> Executable:
+        return jit(self)
+
+
+class Kernel(_UserOp):
+    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
+
+    _spec: KernelSpec
+
+    def __init__(self, spec: KernelSpec) -> None:
+        functools.update_wrapper(self, spec.bodies[0], updated=())
+        self._spec = spec
+        self._configured = functools.lru_cache(_MOST_CONFIGURATIONS)(self._with_launch)
+        # A call leaves out the outputs, whose number only the shape rule knows.
+        self.__signature__ = inspect.Signature(
+            [parameter.replace(default=...) for parameter in spec.free_parameters]
+        )
+
+    def __getitem__(self, configuration: Any) -> Kernel:
+        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
+        items = configuration if isinstance(configuration, tuple) else (configuration,)
+        if not self._spec.cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
+            raise InputError(
+                f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
+                "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
+            )
+        launch = (*items[:2], *items[3:])
+        if is_tracing():
+            return self._with_launch(launch)
+        return self._configured(tuple(tuple(x) if isinstance(x, list) else x for x in launch))
+
+    def _with_launch(self, launch: tuple[Any, ...]) -> Kernel:
+        return Kernel(replace(self._spec, launch=lambda *arguments: launch))
+
+
+class HostTask(_UserOp):
+    """A Python callable or a C function as a graph op."""
+
+    def __init__(self, spec: HostSpec) -> None:
+        self._spec, self.__name__ = spec, spec.name
+
+
+@overload
+def kernel(fn: _Function | Sequence[_Function], **declarations: Any) -> Kernel: ...
+@overload
+def kernel(**declarations: Any) -> Callable[[_Function], Kernel]: ...
+def kernel(  # type: ignore[misc]
+    fn: _Function | Sequence[_Function] | None = None,
+    *,
+    outputs: _Function | None = None,
+    inplace: _Names = (),
+    launch: _Function | None = None,
+    tiling: _Function | None = None,
+    workspace: _Function | None = None,
+    zeroed: _Names = (),
+    cuda: Any = None,
+    optional: _Names = (),
+    constants: Mapping[str | int, Any] | None = None,
+    formats: Mapping[str | int, str] | None = None,
+) -> Any:
+    """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
+
+    The function gets the arguments of the call, an array for each descriptor that the rules
+    `outputs` and `workspace` give for them, the data that the rule `tiling` gives, and if it is
+    tiled, on the CPU, the number of a block. Without `outputs` the op yields what it returns.
+
+    It may write to the parameters that `inplace` names; those in `zeroed` start as zeros. A call
+    may leave out those in `optional`, and passes none of `constants`. `formats` says how arrays
+    are stored. `cuda` is a `@cuda.jit` body for the same op. That and `fn` may be lists of
+    variants, which the tiling key indexes. The rule `launch` gives `(grid, block[, shared_bytes])`.
+    """
+
+    def make(function: Any) -> Kernel:
+        cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
+        if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
+            raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")
+        spec = KernelSpec(
+            bodies=cpu + gpu,
+            returns_of=returns_of,
+            outputs=outputs,
+            launch=launch,
+            tiling=tiling,
+            workspace=workspace,
+            inplace=_listed(inplace),
+            zeroed=_listed(zeroed),
+            optional=_listed(optional),
+            constants=constants or {},
+            formats=formats or {},
+        )
+        return Kernel(spec)
+
+    return make if fn is None else make(fn)
+
+
+def host_task(
+    fn: _Function | str | os.PathLike[str] | None = None,
+    symbol: str | None = None,
+    *,
+    outputs: _Function | None = None,
+    inplace: _Names = (),
+) -> Any:
+    """Makes a graph op of a Python callable, or of the C function `symbol` in the library `fn`.
+
+    A callable returns the arrays that the rule `outputs` declares, and a C function fills them.
+    Either may write to the arguments that `inplace` gives. Also a decorator.
+    """
+    if fn is None:
+        return functools.partial(host_task, outputs=outputs, inplace=inplace)
+    if symbol is None and callable(fn):
+        function: Any = fn
+        name = getattr(fn, "__name__", type(fn).__name__)
+    elif isinstance(symbol, str) and isinstance(fn, str | os.PathLike):
+        function, name = ForeignFunction(os.fspath(fn), symbol), symbol
+    else:
+        raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
+    return HostTask(HostSpec(function, name, outputs, _listed(inplace), symbol is not None))

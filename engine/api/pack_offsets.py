@@ -1,0 +1,180 @@
+"""`pack_offsets`: the memory planner alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ... import abi
+from ...errors import InputError
+from ...jit_kernels.layouts import planner as tables
+from ...jit_kernels.layouts.planner import Outcome
+from ..native import routines
+from ..native.ffi import native, now
+
+_PACK, _SEARCH = (
+    routines.built_in("planner.skyline", "pack"),
+    routines.built_in("planner.search", "search"),
+)
+_MOST_BYTES = 2**61
+# The failures that the shortest attempt may have, and the share of their weight that times keep.
+_FAILURES, _MEMORY = 100, 0.7
+_ATTEMPTS_PER_ROUND = 48
+_MOST_TRAIL = 1 << 21
+
+
+def pack_offsets(
+    sizes: Any, starts: Any, ends: Any, *, alignment: int = 1, time_limit: float = 0.0
+) -> np.ndarray:
+    """An int64 offset for each buffer, such that those alive at one time share no byte.
+
+    A buffer lives from its start to before its end. Offsets are multiples of `alignment`, a power
+    of two. Without `time_limit` the result is quick and always the same. With it, a search goes on
+    for up to that many seconds, or until no smaller arena is possible.
+    """
+    sizes, starts, ends = _checked(sizes, starts, ends, alignment, time_limit)
+    offsets = np.zeros(len(sizes), np.int64)
+    [live] = np.nonzero((sizes > 0) & (starts < ends))
+    if not live.size:
+        return offsets
+    live = live[np.argsort(starts[live], kind="stable")]
+    sizes, (starts, ends) = (sizes[live] + alignment - 1) & -alignment, _moments(starts, ends, live)
+    placed = _pack(sizes, starts, ends)
+    if time_limit:
+        unit = np.gcd.reduce(sizes)
+        placed = _Search(sizes // unit, starts, ends, time_limit).improve(placed // unit) * unit
+    offsets[live] = placed
+    return offsets
+
+
+def _checked(sizes: Any, starts: Any, ends: Any, alignment: Any, seconds: Any) -> list[np.ndarray]:
+    def refusal(problem: str) -> InputError:
+        return InputError(f"pack_offsets: expected {problem}")
+
+    try:
+        given = list(map(np.asarray, (sizes, starts, ends)))
+    except (OverflowError, ValueError) as error:
+        raise refusal(f"three lists of integers, but: {error}") from error
+    are_integers = all(column.dtype.kind in "iu" or not column.size for column in given)
+    if not are_integers or any(c.ndim != 1 or len(c) != len(given[0]) for c in given):
+        came = ", ".join(f"{column.dtype}{list(column.shape)}" for column in given)
+        raise refusal(f"three lists of 64-bit integers of one length, got {came}")
+    if any(column.dtype == np.uint64 and (column >= 2**63).any() for column in given):
+        raise refusal("numbers that fit int64, but one overflows")
+    sizes, starts, ends = columns = [column.astype(np.int64, copy=False) for column in given]
+    if not (isinstance(alignment, int | np.integer) and 0 < alignment <= _MOST_BYTES) or (
+        alignment & (alignment - 1)
+    ):
+        raise refusal(f"a power of two as the alignment, got {alignment!r}")
+    if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
+        raise refusal(f"a finite time_limit of at least 0, got {seconds!r}")
+    if (bad := np.flatnonzero(sizes < 0)).size:
+        raise refusal(f"sizes of at least 0, but buffer {bad[0]} has {sizes[bad[0]]}")
+    if (bad := np.flatnonzero(ends < starts)).size:
+        lifetime = f"[{starts[bad[0]]}, {ends[bad[0]]})"
+        raise refusal(f"no end before its start, but buffer {bad[0]} lives {lifetime}")
+    if (total := sizes.sum(dtype=float) + float(alignment) * len(sizes)) > _MOST_BYTES:
+        raise refusal(f"at most 2**61 bytes in all, but {total:.3g} could overflow")
+    return columns
+
+
+def _moments(starts: np.ndarray, ends: np.ndarray, chosen: np.ndarray) -> list[np.ndarray]:
+    """Lifetimes over just those times after whose starts comes an end. Overlaps stay the same."""
+    starts, ends = starts[chosen], ends[chosen]
+    fullest = np.unique(starts[np.searchsorted(starts, ends) - 1])
+    return [np.searchsorted(fullest, times) for times in (starts, ends)]
+
+
+def _row(columns: np.dtype, **values: Any) -> np.ndarray:
+    row = np.zeros(1, columns)
+    for name, value in values.items():
+        row[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+    return row
+
+
+def _pack(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    count, horizon = len(sizes), int(ends.max())
+    buffers, offsets = np.zeros(count, abi.BUFFER), np.zeros_like(sizes)
+    buffers["start"], buffers["end"] = starts, ends
+    scratch = np.empty(tables.scratch_words(count, horizon), np.int64)
+    arrays = {"buffers": buffers, "sizes": sizes, "offsets": offsets, "scratch": scratch}
+    job = _row(abi.PACKING, count=count, horizon=horizon, **arrays)
+    native(_PACK, 1)(job.ctypes.data)
+    return offsets
+
+
+class _Search:
+    """Many short attempts in different orders, since a wrong first decision is rarely undone."""
+
+    def __init__(self, sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray, seconds: float):
+        self._seconds, count = seconds, len(sizes)
+        self._items = items = np.zeros(count, tables.ITEM)
+        items["number"], items["size"] = np.arange(count), sizes
+        items["start"] = items["reach_start"] = starts
+        items["end"] = items["reach_end"] = ends
+        self._moments = np.zeros(ends.max(), tables.MOMENT)
+        self._random = np.random.default_rng(0)
+
+    def improve(self, offsets: np.ndarray) -> np.ndarray:
+        items = self._items
+        changes = np.zeros(len(self._moments) + 1, np.int64)
+        np.add.at(changes, items["start"], items["size"])
+        np.subtract.at(changes, items["end"], items["size"])
+        least, best = changes.cumsum().max(), (offsets + items["size"]).max()
+        if least == best:
+            return offsets
+        search = native(_SEARCH, 1)  # The time that it takes to compile is not counted.
+        deadline = min(now() + int(self._seconds * 1e9), 2**62)
+        room = min(len(items) * (len(items) + 64), _MOST_TRAIL)
+        order, group = np.arange(len(items)), np.empty(len(items), np.int64)
+        trail, decisions = np.empty(room, tables.ITEM), np.empty(room, tables.DECISION)
+        for number in itertools.count():
+            if least >= best or now() > deadline:
+                break
+            # Aim at the bound half of the time, and otherwise between that and the best so far.
+            turn, gap = number // 4, best - least
+            capacity = (least, least + gap // 2, least, best - max(gap // 8, 1))[number % 4]
+            trial = items.copy()
+            trial["priority"] = self._priorities(turn // tables.STRATEGIES)
+            job = _row(
+                tables.SEARCH,
+                items=trial,
+                count=len(trial),
+                moments=self._moments,
+                horizon=len(self._moments),
+                capacity=capacity,
+                strategy=turn % tables.STRATEGIES,
+                most_failures=_FAILURES * _luby(number // _ATTEMPTS_PER_ROUND + 1),
+                deadline=deadline,
+                order=order,
+                group=group,
+                trail=trail,
+                decisions=decisions,
+                room=room,
+            )
+            outcome = search(job.ctypes.data)
+            self._moments["weight"] *= _MEMORY
+            if outcome == Outcome.FITS:
+                offsets = trial["lowest"]
+                best = (offsets + items["size"]).max()
+            elif outcome == Outcome.IMPOSSIBLE:
+                least = capacity + 1
+        return offsets
+
+    def _priorities(self, turn: int) -> np.ndarray:
+        """Ranks by length, by area or by size, and after one turn of each, with noise."""
+        lengths, sizes = self._items["end"] - self._items["start"], self._items["size"] * 1.0
+        keys = (lengths + sizes / sizes.max() / 2, lengths * sizes, sizes)
+        noise = self._random.lognormal(0, 0.3 * (turn >= len(keys)), len(sizes))
+        return np.argsort(np.argsort(keys[turn % len(keys)] * noise))
+
+
+def _luby(position: int) -> int:
+    """1, 1, 2, 1, 1, 2, 4...: lengths of attempts that lose little to the best fixed length."""
+    while (position + 1) & position:
+        position -= (1 << position.bit_length() - 1) - 1
+    return (position + 1) // 2

@@ -1,0 +1,4 @@
+"""The `thunkline` command.
+
+May import: errors, graph, native, api.
+"""

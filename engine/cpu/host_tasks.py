@@ -1,0 +1,147 @@
+"""Lowers the calls of Python callables and of C functions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...abi import WORD, Allocation, Summary
+from ...errors import InputError, KernelError
+from ...graph.ops.user import ForeignCall, PythonCall, Returned
+from ...graph.shapes import describe
+from ..devices.registry import Format, kernel_for
+from ..lowering.callbacks import python_task
+from ..lowering.lowering import Lowering
+from ..lowering.user_calls import calling, raised
+from ..native.ffi import python_api
+from ..native.routines import built_in
+from ..tasks.steps import Buffer, Slice, Task, Word
+
+# As for a user's kernel, nothing better is known.
+_CALL_CYCLES = 2000
+
+_malloc = python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
+_FREE = ctypes.cast(python_api("PyMem_RawFree", None, ctypes.c_void_p), ctypes.c_void_p).value
+
+
+class ForeignFunction:
+    """It keeps its library loaded. A pickle of it names the two."""
+
+    def __init__(self, library: str, symbol: str) -> None:
+        try:
+            self._function = ctypes.CDLL(library)[symbol]
+        except (AttributeError, OSError) as error:
+            raise InputError(f"host_task: cannot load {symbol} from {library}: {error}") from error
+        self._names = library, symbol
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
+
+    def __reduce__(self) -> Any:
+        return type(self), self._names
+
+
+@kernel_for(PythonCall, device="cpu", formats=[Format.DENSE])
+def lower_python(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+    with calling(lowering, node, operands) as call:
+        function = functools.partial(_call_python, node.op, node.place, len(call.inputs))
+        task = python_task(node.op.name, function, call.inputs, call.made)
+        task.writes = call.results
+        lowering.emit(task)
+    return call.results
+
+
+def _call_python(op: PythonCall, place: str, count: int, *arrays: np.ndarray) -> None:
+    """The function gets copies, so that it may keep them."""
+    given = [array.copy() for array in arrays[:count]]
+    for position, array in enumerate(given):
+        array.flags.writeable = position in op.updated
+    values = [x if x.ndim or x.flags.writeable else x[()] for x in given]
+    items = [values[item] if isinstance(item, int) else item for item in op.arguments]
+    first = len(items) - len(op.keywords)
+    try:
+        result = op.function(*items[:first], **dict(zip(op.keywords, items[first:], strict=True)))
+    except Exception as error:
+        raise raised(place, error) from error
+    for position in op.updated:
+        arrays[position][...] = given[position]
+    _deliver(op, place, result, arrays[count:])
+
+
+def _deliver(op: PythonCall, place: str, result: Any, places: Sequence[np.ndarray]) -> None:
+    is_tuple = bool(op.returns and op.returns[0].path)
+    if is_tuple and not (isinstance(result, tuple | list) and len(result) == len(op.returns)):
+        raise KernelError(
+            f"{place}: expected it to return {len(op.returns)} arrays, got {result!r:.60}"
+        )
+    stored, left = iter(places), 0
+    sizes: list[int] = []
+    for item in op.returns:
+        target = None if item.is_left else next(stored)
+        array = _checked(place, item, result[item.path[0]] if is_tuple else result, target)
+        if target is not None:
+            target[...] = array
+            continue
+        array = np.ascontiguousarray(array, item.dtype)
+        if not (address := _malloc(array.nbytes)):
+            raise MemoryError(f"the system cannot give {array.nbytes:,} bytes")
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+        summary = places[-1][:, left]
+        summary[Summary.OWNER] = summary[Summary.SOURCE] = address
+        summary[Summary.SIZE], summary[Summary.RELEASE] = array.nbytes, _FREE
+        sizes, left = [*sizes, *array.shape], left + 1
+    if sizes:
+        places[-2][:] = sizes
+
+
+def _checked(place: str, item: Returned, returned: Any, target: np.ndarray | None) -> np.ndarray:
+    shape = (None,) * item.rank if target is None else target.shape
+    try:
+        array = np.asarray(returned)
+    except ValueError:
+        array = np.empty((), object)
+    fits = array.ndim == item.rank and (target is None or array.shape == shape)
+    # An empty list has no dtype to speak of.
+    if not (fits and (not array.size or np.can_cast(array.dtype, item.dtype, "same_kind"))):
+        came = f"{returned!r:.60}" if array.dtype == object else describe(array.dtype, array.shape)
+        raise KernelError(
+            f"{place}: expected it to return {describe(item.dtype, shape)}, got {came}"
+        )
+    return array
+
+
+@kernel_for(ForeignCall, device="cpu", formats=[Format.DENSE])
+def lower_foreign(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+    op = node.op
+    with calling(lowering, node, operands) as call:
+        inputs = [None if item is None else call.inputs[item] for item in op.arguments]
+        words: list[Word] = [op.function.address, len(inputs), len(call.made)]
+        for slice_ in (*inputs, *call.made):
+            words += [0, 0, 0, 0] if slice_ is None else _tensor(slice_)
+        task = Task(
+            name=op.name,
+            category="host",
+            routine=built_in("runtime.control", "call_foreign"),
+            arguments=words,
+            reads=call.inputs,
+            writes=call.results,
+            blocks=1,
+            work=_CALL_CYCLES + sum(slice_.count for slice_ in call.results),
+            failure=lambda place, status, _: KernelError(f"{place} failed with status {status}"),
+        )
+        lowering.emit(task)
+    return call.results
+
+
+def _tensor(slice_: Slice) -> list[Word]:
+    """The C structure: the data, the dtype's name, the rank, and the sizes, which are inlined."""
+    rank = len(slice_.shape)
+    sizes = Buffer(rank * WORD, Allocation.TABLE.value, numbers=slice_.shape)
+    return [slice_, _name_of(slice_.dtype).ctypes.data, rank, Slice.of_bytes(sizes, sizes.size)]
+
+
+@functools.cache
+def _name_of(dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(f"{dtype.name}\0".encode(), np.uint8)

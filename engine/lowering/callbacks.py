@@ -1,0 +1,56 @@
+"""Tasks that hand arrays to a Python function. They are the only ones that take the GIL."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ...abi import Call, Kind
+from ...graph.ir import CPU
+from ..cuda.arrays import array_at
+from ..cuda.driver import driver
+from ..cuda.segments import gpu_record, record_at
+from ..tasks.steps import Slice, Task, Word
+
+
+def python_task(
+    name: str, function: Callable[..., None], reads: Sequence[Slice], writes: Sequence[Slice] = ()
+) -> Task:
+    """`function` gets an array for each slice: a view not to be kept, or a copy from a GPU."""
+    slices = [*reads, *writes]
+    words: list[Word] = []
+    for x in slices:
+        words += [x, 0 if x.device == CPU else gpu_record(x.device), *x.shape, *x.strides]
+
+    def run(block: list[int]) -> None:
+        rest = iter(block)
+        function(*[_array(x, rest) for x in slices])
+
+    return Task(
+        name=name,
+        category="host",
+        kind=Kind.PYTHON,
+        routine=run,
+        arguments=words,
+        reads=reads,
+        writes=writes,
+        blocks=1,
+        work=0,
+    )
+
+
+def _array(slice_: Slice, words: Iterator[int]) -> np.ndarray:
+    address, gpu, rank = next(words), next(words), len(slice_.shape)
+    shape, strides = (tuple(itertools.islice(words, rank)) for _ in range(2))
+    # NumPy's interface has no name for a dtype such as bfloat16.
+    bits = np.dtype((np.void, slice_.dtype.itemsize))
+    array = array_at(address, shape, bits, strides or None)
+    if gpu and array.size:
+        device, (low, high) = driver().gpu(slice_.device), np.lib.array_utils.byte_bounds(array)
+        device.call(Call.cuStreamSynchronize, int(record_at(gpu)["stream"][0]))
+        copy = np.empty(high - low, np.uint8)
+        device.copy_now(copy.ctypes.data, low, high - low)
+        array = np.ndarray(shape, bits, copy, address - low, strides)
+    return array.view(slice_.dtype)

@@ -1,0 +1,40 @@
+"""The copy thunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ...graph import symbolic as sym
+from ...graph.symbolic import Int, Shape
+from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.steps import Slice, Step
+
+#: By kind of device: makes the step that copies along some axes, if a condition holds.
+COPIERS: dict[str, Callable[[Slice, Slice, Sequence[Axis], Int], Step]] = {}
+
+
+def copy_thunk(
+    source: Slice,
+    target: Slice,
+    reason: str,
+    *,
+    only_if: Int = 1,
+    strides: tuple[Shape, Shape] | None = None,
+) -> Step:
+    """Copies `source`, broadcast, over `target` on one device. `strides` override those of both."""
+    width = target.dtype.itemsize
+    strides = strides or (source.broadcast_to(target.shape).strides, target.strides)
+    axes = lengthened(merged(axes_of(target.shape, strides))) or [Axis(1, (width, width))]
+    step = COPIERS[target.device.partition(":")[0]](source, target, axes, only_if)
+    step.name, step.reason, step.device = f"copy ({reason})", reason, target.device
+    step.reads, step.writes = [source], [target]
+    return step
+
+
+def lies_within_buffer(end: Slice) -> Int:
+    """Whether every byte of one end of a copy is inside its buffer."""
+    if end.fills_buffer or end.buffer.data is not None:
+        return 1
+    low, high = end.extent
+    inside = sym.every(sym.at_most(0, low), sym.at_most(high, end.buffer.size))
+    return sym.either(sym.equal(end.count, 0), inside)

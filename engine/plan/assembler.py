@@ -1,0 +1,69 @@
+"""Writes symbolic numbers as the instructions of a shape program."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from ...abi import Opcode
+from ...graph import symbolic as sym
+from ...graph.symbolic import Number, Sym
+
+
+class Assembler:
+    """Instruction `i` writes register `i`."""
+
+    def __init__(self) -> None:
+        self.code: list[tuple[int, int, int, int]] = []
+        #: The variables that the program reads, which are its bind key, with their registers.
+        self.key: dict[Sym, int] = {}
+        self._registers: dict[Sym, int] = {}
+        self._emitted: dict[tuple[int, int, int, int], int] = {}
+
+    def register(self, number: Number) -> int:
+        """The register that will hold `number`."""
+        if isinstance(number, float):
+            [number] = struct.unpack("q", struct.pack("d", number))
+        if not isinstance(number, Sym):
+            return self._emit(Opcode.CONSTANT, sym.wrap(int(number)))
+        for part in sym.in_dependency_order(number, self._registers):
+            self._registers[part] = self._assemble(part)
+        return self._registers[number]
+
+    def reserve(self, *symbols: Sym) -> int:
+        """Consecutive registers for symbols that something else will write. Returns the first."""
+        first = len(self.code)
+        for symbol in symbols:
+            self._registers[symbol] = len(self.code)
+            self.code.append((int(Opcode.RESERVE), 0, 0, 0))
+        return first
+
+    def check(self, condition: Sym, number: int) -> None:
+        self._emit(Opcode.CHECK, self.register(condition), number)
+
+    def _assemble(self, part: Sym) -> int:
+        if isinstance(part, sym.Application):
+            return self._emit(part.opcode, *map(self.register, part.arguments))
+        if isinstance(part, sym.Broadcast):
+            return functools.reduce(self._broadcast, map(self.register, part.sizes))
+        if not isinstance(part, sym.Polynomial):
+            return self.key.setdefault(part, self.reserve(part))
+        terms = [
+            self._fold(Opcode.MULTIPLY, [*factors, scale] if scale != 1 or not factors else factors)
+            for factors, scale in part.terms.items()
+        ]
+        return functools.reduce(functools.partial(self._emit, Opcode.ADD), terms)
+
+    def _fold(self, opcode: Opcode, numbers: Sequence[Number]) -> int:
+        return functools.reduce(functools.partial(self._emit, opcode), map(self.register, numbers))
+
+    def _broadcast(self, a: int, b: int) -> int:
+        return self._emit(Opcode.SELECT, self._emit(Opcode.EQUAL, a, self.register(1)), b, a)
+
+    def _emit(self, opcode: Opcode, a: int, b: int = 0, c: int = 0) -> int:
+        instruction = int(opcode), a, b, c
+        if instruction not in self._emitted:
+            self._emitted[instruction] = len(self.code)
+            self.code.append(instruction)
+        return self._emitted[instruction]

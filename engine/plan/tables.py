@@ -1,0 +1,171 @@
+"""The tables of one section, which Bind and Run work from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import abi
+from ...abi import WORD, Allocation
+from ...graph import symbolic as sym
+from ...graph.ir import CPU
+from ...graph.symbolic import Sym
+from ...graph.weights import keep_resident
+from ..cuda.segments import Submissions
+from ..native import routines
+from ..native.routines import Routine
+from ..schedule.scheduler import Order
+from ..schedule.streams import Parcel
+from ..tasks.program import Program
+from ..tasks.steps import Slice, Task, arena_of, record
+from .assembler import Assembler
+
+
+class Tables:
+    """Keeps arrays alive for compiled code, which knows only their addresses."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def keep(self, array: np.ndarray) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def of(self, rows: Sequence[Any]) -> int:
+        return self.keep(np.array(rows, np.int64))
+
+
+class SectionTables:
+    """More numbers may be added to its shape program until it is sealed."""
+
+    def __init__(self, order: Order) -> None:
+        self.order, self.checks = order, order.section.checks
+        self._program = program = Assembler()
+        self.register, self.key = program.register, program.key
+        for number, check in enumerate(self.checks):
+            program.check(check.condition, number)
+        #: The symbols that sizing the copy flows gives values to, with their registers.
+        self.sized: dict[Sym, int] = {}
+        self._flows = [row for segment in order.segments for row in self._flow_rows(segment.parcel)]
+        self._flows_at = len(program.code)
+        self.submissions = Submissions(order.steps)
+        self.tasks, devices = self.submissions.tasks, self.submissions.devices
+        self.arenas = [
+            Allocation.ARENA,
+            *[Allocation.PINNED] * bool(devices),
+            *map(arena_of, devices),
+        ]
+        by_start = sorted(order.lifetimes, key=lambda buffer: order.lifetimes[buffer].start)
+        self.buffers = {buffer: index for index, buffer in enumerate(by_start)}
+        #: Each task's words of the argument table.
+        self.blocks: list[range] = []
+        self._words: list[int] = []
+        self._slots: list[Any] = []
+        self._tables = Tables()
+
+    @property
+    def routines(self) -> list[Routine]:
+        words = (word for task in self.tasks for word in (task.routine, *task.arguments))
+        return [word for word in words if isinstance(word, Routine)]
+
+    def seal(self, program: Program) -> None:
+        tables, register, lifetimes = self._tables, self.register, self.order.lifetimes
+        tasks = [self._task_row(number, task) for number, task in enumerate(self.tasks)]
+        buffers = [
+            record(
+                abi.BUFFER,
+                allocation=register(buffer.allocation),
+                size=register(buffer.size),
+                start=lifetimes.get(buffer, range(0)).start,
+                end=lifetimes.get(buffer, range(0)).stop,
+            )
+            for buffer in self.buffers
+        ]
+        cells = [
+            record(abi.CELL, allocation=allocation, size=register(size))
+            for allocation, size in self.order.section.cells.items()
+        ]
+        keys = [
+            record(abi.KEY, variable=program.variable(symbol), register=number)
+            for symbol, number in self.key.items()
+        ]
+        row = record(
+            abi.SECTION,
+            keys=tables.of(keys),
+            key_count=len(keys),
+            code=tables.of(self._program.code),
+            code_size=len(self._program.code),
+            flows=tables.of(self._flows),
+            flow_count=len(self._flows),
+            flows_at=self._flows_at,
+            arenas=tables.of(self.arenas),
+            arena_count=len(self.arenas),
+            guards=tables.of([check.explain is None for check in self.checks]),
+            buffers=tables.of(buffers),
+            buffer_count=len(buffers),
+            cells=tables.of(cells),
+            cell_count=len(cells),
+            words=tables.of(self._words),
+            word_count=len(self._words),
+            slots=tables.of(self._slots),
+            slot_count=len(self._slots),
+            tasks=tables.of(tasks),
+            task_count=len(tasks),
+        )
+        self.row = np.array([tuple(row)], abi.SECTION)
+
+    def _flow_rows(self, parcel: Parcel) -> list[Any]:
+        totals, rows = self._reserve(parcel.shared_bytes, parcel.total_bytes), []
+        for budget, uploads in parcel.flows:
+            for upload in uploads:
+                row = record(
+                    abi.FLOW_ENTRY,
+                    size=self.register(upload.target.size),
+                    alignment=max(upload.target.dtype.itemsize, WORD),
+                    resident=upload.resident,
+                    budget=budget if upload is uploads[0] else -1,
+                    result=self._reserve(upload.flow, upload.offset),
+                    parcel=totals,
+                )
+                rows.append(row)
+        return rows
+
+    def _reserve(self, *symbols: Sym) -> int:
+        first = self._program.reserve(*symbols)
+        self.sized |= {symbol: first + position for position, symbol in enumerate(symbols)}
+        return first
+
+    def _task_row(self, number: int, task: Task) -> list[Any]:
+        """Appends the task's block to the argument table: its arguments, then inlined numbers."""
+        start, register = len(self._words), self.register
+        inlined: list[sym.Number] = []
+        for word in task.arguments:
+            if isinstance(word, Routine):
+                value: sym.Int = routines.address_of(word)
+            elif not isinstance(word, Slice):
+                value = word
+            elif word.buffer.data is not None:
+                value = word.buffer.address + word.offset
+                if word.device == CPU:
+                    keep_resident(word.buffer.data)
+            else:
+                value = word.buffer.offset + word.offset
+                index = self.buffers.setdefault(word.buffer.placed, len(self.buffers))
+                if word.buffer.numbers is not None:
+                    value += (start + len(task.arguments) + len(inlined)) * WORD
+                    inlined += word.buffer.numbers
+                self._slots.append(record(abi.SLOT, word=len(self._words), buffer=index))
+            self._words.append(register(value))
+        self._words += map(register, inlined)
+        self.blocks.append(range(start, len(self._words)))
+        return record(
+            abi.TASK,
+            kind=task.kind.value,
+            function=routines.address_of(task.routine) if isinstance(task.routine, Routine) else 0,
+            arguments=start,
+            blocks=register(task.blocks),
+            work=register(task.work),
+            number=number,
+        )

@@ -1,0 +1,4 @@
+"""What `explain` and `profile` return.
+
+May import: abi, errors, graph, tasks, schedule, plan, runtime.
+"""

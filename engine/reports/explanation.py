@@ -1,0 +1,196 @@
+"""What `explain` returns: the tasks and the arenas of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ...abi import Allocation, Flow
+from ...graph import symbolic as sym
+from ...graph.ir import CPU
+from ...graph.shapes import Evaluator, Unknown
+from ..runtime.footprint import Footprint, arena_name
+from ..runtime.instances import Instance, SectionState
+from ..schedule.scheduler import Schedule
+from ..schedule.streams import Record, Synchronize, Wait
+from ..tasks.steps import Launch, Slice, Step, Transfer
+from .page import as_frame, as_page
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a task uses. The last four are set if it lies in an arena."""
+
+    type: str
+    location: str
+    buffer: int | None = None
+    size: int = 0
+    offset: int = 0
+    arena: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.location}"
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    """`name` lists the ops of a fusion, joined by " + ". What only a run can tell prints as "?"."""
+
+    name: str
+    place: str
+    stream: str
+    blocks: int
+    reads: tuple[Operand, ...]
+    writes: tuple[Operand, ...]
+    number: int
+    section: int
+
+
+@dataclass(frozen=True)
+class CopyReport:
+    """For a tensor that a GPU takes, `flow` is "resident", "inlined", "spilled" or "empty"."""
+
+    bytes: int
+    reason: str
+    place: str
+    flow: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    name: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    tasks: tuple[TaskReport, ...]
+    copies: tuple[CopyReport, ...]
+    #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N". It includes the
+    #: cells, and nothing whose size only a run can tell.
+    arenas: dict[str, int]
+    _schedule: Schedule
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arenas.values())
+
+    def execute_graph(self, *, split: bool = True) -> str:
+        """The execute graph after `SplitMixedLaunchMemory`, or before it."""
+        orders = self._schedule.orders
+        return "\n\n".join((order.split if split else order.mixed).dump() for order in orders)
+
+    def html(self) -> str:
+        """One self-contained page: the arenas over time, the streams, the tasks and the copies."""
+        return as_page(self)
+
+    def _repr_html_(self) -> str:
+        return as_frame(self)
+
+    def __repr__(self) -> str:
+        fusions = sum(" + " in task.name for task in self.tasks)
+        lines = [self.name]
+        for role, ports in ("input", self.inputs), ("output", self.outputs):
+            lines += [f"  {role:<6} {name}: {type_}" for name, type_ in ports.items()]
+        lines.append(
+            f"tasks: {len(self.tasks)}   fusions: {fusions}   arena: {self.arena_bytes:,} bytes"
+        )
+        if len(self.arenas) > 1:
+            lines[-1] += f" ({', '.join(f'{name} {size:,}' for name, size in self.arenas.items())})"
+        section = 0
+        for task in self.tasks:
+            if task.section != section:
+                section = task.section
+                lines.append(f"section {section}: {self._schedule.orders[section].section.title}")
+            lines.append(f"{task.number:>4}  {task.name}  [{task.place or task.stream}]")
+            if task.reads or task.writes:
+                lines += [
+                    f"      {', '.join(map(str, task.reads)) or 'nothing'}",
+                    f"      -> {', '.join(map(str, task.writes)) or 'nothing'}"
+                    f"; blocks: {task.blocks}; on {task.stream}",
+                ]
+        lines += ["copies:"] * bool(self.copies)
+        lines += [f"{c.bytes:>14,} bytes  {c.flow:<9}{c.reason}  [{c.place}]" for c in self.copies]
+        return "\n".join(lines)
+
+
+def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation:
+    """Describes the binds that `instance` holds for the sections that are `bound`."""
+    schedule, tasks, copies = instance.plan.schedule, [], []
+    numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
+    instance.assume_late_numbers()
+    assumed = instance.evaluator()
+    for number, (state, is_bound) in enumerate(zip(instance.sections, bound, strict=True)):
+        view = _SectionView(instance, state, is_bound)
+        for step in state.section.order.flat_steps():
+            is_active = (assumed if step.reason else view.evaluate)(step.active)
+            if is_active and not isinstance(step, Record | Wait):
+                tasks.append(view.task(step, numbers[step], number))
+                if step.reason:
+                    size = view.evaluate(step.writes[0].size)
+                    copies.append(CopyReport(size, step.reason, step.place))
+        copies += view.uploads()
+    evaluate = instance.evaluator(late=False)
+    inputs, outputs = (
+        {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
+        for parameters in (schedule.inputs, schedule.outputs)
+    )
+    arenas = dict(Footprint(instance, bound))
+    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, schedule)
+
+
+class _SectionView:
+    def __init__(self, instance: Instance, state: SectionState, is_bound: bool) -> None:
+        self._plan, self._section = instance.plan, state.section
+        self.evaluate = instance.evaluator(state if is_bound else None, late=False)
+        self._locate = state.locator(self.evaluate) if is_bound else None
+
+    def task(self, step: Step, number: int, section: int) -> TaskReport:
+        reads, writes = (tuple(map(self._operand, xs)) for xs in (step.reads, step.writes))
+        where = step.place, stream_of(step), blocks_of(step, self.evaluate)
+        return TaskReport(title_of(step), *where, reads, writes, number, section)
+
+    def uploads(self) -> Iterator[CopyReport]:
+        for segment in self._section.order.segments:
+            for upload in (upload for _, uploads in segment.parcel.flows for upload in uploads):
+                flow = self.evaluate(upload.flow)
+                word = "?" if isinstance(flow, Unknown) else Flow(flow).name.partition("_")[0]
+                size = self.evaluate(upload.target.size)
+                yield CopyReport(size, upload.reason, upload.place, word.lower())
+
+    def _operand(self, slice_: Slice) -> Operand:
+        evaluate, parameters = self.evaluate, self._plan.parameters
+        buffer, type_ = slice_.buffer.placed, slice_.type.describe(evaluate)
+        if buffer.data is not None or buffer.numbers is not None:
+            return Operand(type_, "inlined" if buffer.data is None else "constant")
+        allocation = evaluate(buffer.allocation)
+        if (index := allocation - Allocation.ARGUMENTS) >= 0:
+            cell = index - len(parameters)
+            return Operand(type_, f"cell {cell}" if cell >= 0 else parameters[index].name)
+        if allocation == Allocation.SUMMARIES:
+            return Operand(type_, "summary")
+        where = "arena" if allocation == Allocation.ARENA else arena_name(allocation)
+        if self._locate is None:
+            return Operand(type_, where)
+        _, offset = self._locate(buffer)
+        location = f"{where}+{offset + evaluate(slice_.buffer.offset)}"
+        number = self._section.buffers[buffer]
+        return Operand(
+            type_, location, number, evaluate(buffer.size), offset, arena_name(allocation)
+        )
+
+
+def title_of(step: Step) -> str:
+    return f"{step.waiter} waits for {step.device}" if isinstance(step, Synchronize) else step.name
+
+
+def kind_of(step: Step) -> str:
+    if isinstance(step, Record | Wait | Synchronize):
+        return "event"
+    return step.category or ("copy" if step.reason or isinstance(step, Transfer) else "kernel")
+
+
+def stream_of(step: Step) -> str:
+    return CPU if step.device == CPU else f"{step.device} {step.stream.name.lower()}"
+
+
+def blocks_of(step: Step, evaluate: Evaluator) -> int:
+    count = sym.product(step.grid) if isinstance(step, Launch) else getattr(step, "blocks", 1)
+    return evaluate(count)

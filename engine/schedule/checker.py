@@ -1,0 +1,116 @@
+"""Proves a bound plan safe by happens-before over byte ranges, independently of the scheduler."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...abi import Allocation, Stream
+from ...graph.ir import CPU
+from ...graph.shapes import Evaluator
+from ..tasks.steps import Buffer, Launch, Slice, Step
+from .streams import Record, Segment, Synchronize, Wait
+
+#: The allocation of a buffer under the bind, and its offset there.
+Locate = Callable[[Buffer], tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Access:
+    step: Step
+    bit: int
+    buffer: Buffer
+    low: int
+    high: int
+    writes: bool
+
+
+def find_fault(steps: Sequence[Step], evaluate: Evaluator, locate: Locate) -> str | None:
+    """The first read before its write, race or early reuse, with the steps at fault."""
+    history: defaultdict[int, list[_Access]] = defaultdict(list)
+    ordered = list(_happens_before(steps))
+    for step, bit, before in ordered:
+        if bit == 0:
+            return f"{_name(step)} is not ordered within its segment on {step.device}"
+        if not evaluate(step.active):
+            continue
+        accesses = [
+            (allocation, _Access(step, bit, slice_.buffer.root, low, high, writes))
+            for writes, slices in ((False, step.reads), (True, step.writes))
+            for slice_ in slices
+            for allocation, low, high in _bytes(slice_, evaluate, locate)
+        ]
+        for allocation, access in accesses:
+            if fault := _conflict(access, before, history[allocation], allocation):
+                return fault
+        for allocation, access in accesses:
+            history[allocation].append(access)
+    return None
+
+
+def _conflict(access: _Access, before: int, earlier: list[_Access], allocation: int) -> str | None:
+    name, written = _name(access.step), False
+    overlapping = [
+        other for other in earlier if other.low < access.high and access.low < other.high
+    ]
+    for other in overlapping:
+        if (other.writes or access.writes) and not before & other.bit:
+            if other.buffer is not access.buffer:
+                return f"{name} reuses bytes that {_name(other.step)} may still use"
+            verb = "races with" if access.writes else "may read before the write of"
+            return f"{name} {verb} {_name(other.step)}"
+    # Arguments, cells and summaries come filled.
+    if access.writes or not Allocation.ARENA <= allocation < Allocation.ARGUMENTS:
+        return None
+    for other in overlapping:
+        if other.writes and other.buffer is not access.buffer and written:
+            return f"{_name(other.step)} reuses bytes that {name} has yet to read"
+        written |= other.writes and other.buffer is access.buffer
+    return None if written else f"{name} reads bytes that no earlier step writes"
+
+
+def _bytes(slice_: Slice, evaluate: Evaluator, locate: Locate) -> Iterator[tuple[int, int, int]]:
+    buffer = slice_.buffer
+    if buffer.data is None and buffer.numbers is None and evaluate(slice_.count):
+        allocation, start = locate(buffer.placed)
+        low, high = (start + evaluate(buffer.offset + end) for end in slice_.extent)
+        yield allocation, low, high
+
+
+def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
+    """Each step with a bit of its own, and the bits of all that must be done before it starts.
+
+    Last come, with no bit, those that may run before their segment starts or after it ends.
+    """
+    done: defaultdict[Hashable, int] = defaultdict(int)
+    host, count = (CPU, Stream.COMPUTE), 0
+    escaped = []
+    for outer in steps:
+        main = outer.device, Stream.COMPUTE
+        if isinstance(outer, Synchronize):
+            done[outer.waiter, Stream.COMPUTE] |= done[main]
+            continue
+        opening, count = 1 << count, count + 1
+        done[main] |= done[host] | opening
+        members = {}
+        for step in outer.commands if isinstance(outer, Segment) else [outer]:
+            lane = step.device, step.stream
+            if isinstance(step, Launch):  # The host reads its scalars as it submits the segment.
+                scalars = [slice_ for slice_ in step.reads if slice_.device == CPU]
+                yield Step(name=step.name, place=step.place, reads=scalars), opening, done[host]
+            if isinstance(step, Record):
+                done[step] = done[lane]
+            elif isinstance(step, Wait):
+                done[lane] |= done[step.event]
+            else:
+                members[step], count = 1 << count, count + 1
+                yield step, members[step], done[lane]
+                escaped += [step] * (not done[lane] & opening)
+                done[lane] |= members[step]
+        escaped += [step for step, bit in members.items() if not done[main] & bit]
+    yield from ((step, 0, 0) for step in escaped)
+
+
+def _name(step: Step) -> str:
+    return f"{step.name} [{step.place or step.device}]"

@@ -1,0 +1,225 @@
+"""From a placed graph to ordered steps: lowering, staging, the execute graph and its streams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...abi import Allocation
+from ...graph import symbolic as sym
+from ...graph.contents import ReadHost
+from ...graph.ir import CPU, Graph
+from ...graph.ops.control import Control
+from ...graph.shapes import Check, Evaluator, TensorType, describe
+from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
+from ..lowering.lowering import Lowering, Target
+from ..lowering.thunks import copy_thunk
+from ..tasks.program import Program, Section
+from ..tasks.steps import Buffer, Slice, Step, Transfer, Upload, arena_of
+from . import execute_graph
+from .copy_flows import run_pass
+from .execute_graph import ExecuteGraph
+from .streams import Segment, Synchronize, Timeline
+
+# NaN as a float, and -1 as an integer.
+POISON = np.array(0xFF, np.uint8)
+
+
+class Parameter:
+    """An array or number of the caller's.
+
+    Kernels use an array where it is unless the call `staged` it; then they use a buffer in the
+    arena, and a copy thunk follows the caller's `strides`. Both are variables.
+    """
+
+    def __init__(self, index: int, role: str, name: str, type_: TensorType, device: str) -> None:
+        self.name, self.type, self.device = name, type_, device
+        self.label = f'{role} "{name}"'
+        self.number_type: type | None = None
+        self.written = role == "output"
+        #: Of an output: the position of the updated input that it is.
+        self.alias: int | None = None
+        self.staged = Symbol(0, 1)
+        self.strides = tuple(Symbol(INT_MIN, INT_MAX) for _ in type_.shape)
+        #: Those of the array that the caller passed. Without `out=`, an output's are -1.
+        self.sizes = tuple(
+            size if role == "input" and isinstance(size, Sym) else Symbol(-1, SIZE_LIMIT)
+            for size in type_.shape
+        )
+        #: Where the array lies while it is staged.
+        self.stage = arena_of(device)
+        self._own = Allocation.ARGUMENTS.value + index
+
+    @property
+    def allocation(self) -> Int:
+        return self._own if self.number_type else sym.select(self.staged, self.stage, self._own)
+
+    @property
+    def variables(self) -> tuple[Sym, ...]:
+        return self.staged, *self.strides, *self.sizes
+
+    def guards(self) -> Iterator[Check]:
+        """Of an input. After any other size, Python says what the model expects."""
+        for given, fixed in zip(self.sizes, self.type.shape, strict=True):
+            if isinstance(condition := sym.equal(given, fixed), Sym):
+                yield Check(condition, None)
+
+    def room_checks(self) -> Iterator[Check]:
+        """Of an output. Along an axis whose size comes late, `out=` may be longer than needed."""
+
+        def explain(evaluate: Evaluator) -> str:
+            came = describe(self.type.dtype, list(map(evaluate, self.sizes)))
+            needed = self.type.describe(evaluate)
+            return f"out= for {self.label} is too small: expected room for {needed}, got {came}"
+
+        for room, size in zip(self.sizes, self.type.shape, strict=True):
+            fits = sym.either(sym.less(room, 0), sym.at_most(size, room))
+            if sym.is_late(size) and isinstance(fits, Sym):
+                yield Check(fits, explain)
+
+    def staging(self, stage: Slice, inwards: bool) -> Step:
+        own = Slice(Buffer(stage.buffer.size, self._own, self.device), stage.dtype, stage.layout)
+        source, target = (own, stage) if inwards else (stage, own)
+        strides = (self.strides, stage.strides) if inwards else (stage.strides, self.strides)
+        reason = "strided, misaligned or overlapping"
+        step = copy_thunk(source, target, reason, only_if=self.staged, strides=strides)
+        step.place = self.label
+        return step
+
+
+@dataclass(frozen=True)
+class Order:
+    """A section's steps as they are submitted."""
+
+    section: Section
+    steps: Sequence[Step]
+    lifetimes: dict[Buffer, range]
+    #: The execute graph before and after `SplitMixedLaunchMemory`.
+    mixed: ExecuteGraph
+    split: ExecuteGraph
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
+
+    def flat_steps(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield from step.commands if isinstance(step, Segment) else [step]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    program: Program
+    orders: Sequence[Order]
+
+    def listed_steps(self) -> Iterator[Step]:
+        """The steps of all sections. Reports number them in this order."""
+        return (step for order in self.orders for step in order.flat_steps())
+
+
+def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: Target) -> Schedule:
+    """`outputs` are the name and device of each."""
+    program = Program(len(graph.inputs) + len(outputs))
+    inputs, places = _inputs(graph, program)
+    results = [
+        Parameter(len(inputs) + index, "output", name, graph.outputs[index].type, device)
+        for index, (name, device) in enumerate(outputs)
+    ]
+    for index, position in graph.aliases.items():
+        results[index].alias = position
+    for symbol in (symbol for parameter in (*inputs, *results) for symbol in parameter.variables):
+        program.variable(symbol)
+
+    lowering = Lowering(graph, target, program)
+    places += lowering.run(places, [(result.device, result.allocation) for result in results])
+    pairs = list(zip([*inputs, *results], places, strict=True))
+    given = [place.buffer for place in places[: len(inputs)]]
+    sections, first, last = program.sections, program.sections[0], program.sections[-1]
+    for section in sections:
+        section.steps += [program.control_task(section)] if section.moves else []
+    used = {slice_.buffer for s in sections for step in s.steps for slice_ in step.reads}
+    if target.debug:
+        aliases = (place.buffer for parameter, place in pairs if parameter.alias is not None)
+        _poison(lowering, {*given, *aliases})
+    first.steps[:0] = [
+        parameter.staging(place, inwards=True)
+        for parameter, place in pairs[: len(inputs)]
+        if not parameter.number_type and (parameter.written or place.buffer in used)
+    ]
+    for parameter, place in pairs:
+        if parameter.written:
+            last.steps.append(step := parameter.staging(place, inwards=False))
+            step.aliases = [buffer for buffer in given if buffer.device == step.device]
+    first.checks += (guard for parameter in inputs for guard in parameter.guards())
+    lowering.finish()
+    last.checks += (check for result in results for check in result.room_checks())
+
+    has_results_there = any(p.written and p.device == target.stream_device for p, _ in pairs)
+    running_on = target.stream_device if has_results_there else None
+    return Schedule(inputs, results, program, _orders(sections, given, running_on))
+
+
+def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Slice]]:
+    has_sections = any(isinstance(node.op, Control | ReadHost) for node in graph.nodes)
+    inputs, places = [], []
+    for index, source in enumerate(graph.inputs):
+        parameter = Parameter(index, "input", source.name, source.value.type, source.device)
+        parameter.written = index in graph.updates
+        inputs.append(parameter)
+        places.append(place := Slice.new(parameter.type, parameter.device))
+        if type(source.example) in (bool, int, float):
+            parameter.number_type = type(source.example)
+        elif has_sections:
+            parameter.stage = program.new_cell(parameter.stage)
+            program.sections[0].cells[parameter.stage] = parameter.staged * place.size
+        place.buffer.allocation = parameter.allocation
+    return inputs, places
+
+
+def _orders(
+    sections: Sequence[Section], given: list[Buffer], running_on: str | None
+) -> list[Order]:
+    """The call returns without waiting for the GPU `running_on`."""
+    gpus = {step.device for section in sections for step in section.steps} - {CPU}
+    orders = []
+    left_running: set[str] = set()
+    for section in sections:
+        split = execute_graph.build(section.steps, given)
+        run_pass(split, "FuseCopyFlows")
+        mixed = ExecuteGraph(split.nodes)
+        run_pass(split, "SplitMixedLaunchMemory")
+        devices = {step.device for step in section.steps} - {CPU}
+        if section is sections[-1]:
+            timeline = Timeline(split, running_on)
+            for device in left_running - devices - {running_on}:
+                timeline.steps.append(Synchronize(name="wait", device=device, waiter=CPU))
+        else:
+            # A lone GPU's stream orders the sections, unless the host shares memory with one.
+            buffers = (x.buffer for step in section.steps for x in (*step.reads, *step.writes))
+            goes_on = len(gpus) == 1 and all(b.arena != Allocation.PINNED for b in buffers)
+            timeline = Timeline(split, next(iter(gpus)) if goes_on else None)
+            left_running |= devices if goes_on else set()
+        orders.append(Order(section, timeline.steps, timeline.lifetimes(), mixed, split))
+    return orders
+
+
+def _poison(lowering: Lowering, spared: set[Buffer]) -> None:
+    """Fills each other buffer before a kernel first writes it, so that stale reads show."""
+    seen = set(spared)
+    for section in lowering.program.sections:
+        steps, section.steps = section.steps, []
+        for step in steps:
+            for buffer in (slice_.buffer.root for slice_ in step.writes):
+                is_new = buffer not in seen and buffer.allocation != Allocation.SUMMARIES
+                is_new &= buffer.home is None or buffer.allocation in section.cells
+                if is_new and not isinstance(step, Transfer | Upload):
+                    poison = lowering.on_device(Slice.of_array(POISON), buffer.device)
+                    fill = copy_thunk(poison, Slice.of_bytes(buffer, buffer.size), "poison")
+                    fill.place = step.place
+                    section.steps.append(fill)
+                seen.add(buffer)
+            section.steps.append(step)

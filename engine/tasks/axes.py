@@ -1,0 +1,60 @@
+"""Shortens loop nests, so that one kernel serves many ranks and inner loops are long."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...graph import symbolic as sym
+from ...graph.symbolic import Int, Shape, Sym
+
+
+class Axis(NamedTuple):
+    """A loop, and how far each operand moves on each trip."""
+
+    size: Int
+    strides: Shape
+
+    def continues(self, inner: Axis) -> Int:
+        """Whether this loop and `inner` walk memory like a single one."""
+        pairs = zip(self.strides, inner.strides, strict=True)
+        return sym.every(*(sym.equal(outer, stride * inner.size) for outer, stride in pairs))
+
+
+def axes_of(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
+    return [Axis(size, tuple(s[axis] for s in strides)) for axis, size in enumerate(shape)]
+
+
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    """Without axes of size 1, and with the neighbours joined that are one at every size."""
+    result: list[Axis] = []
+    for axis in axes:
+        if axis.size == 1:
+            continue
+        if result and result[-1].continues(axis) == 1:
+            result[-1] = Axis(result[-1].size * axis.size, axis.strides)
+        else:
+            result.append(axis)
+    return result
+
+
+def lengthened(axes: Sequence[Axis]) -> list[Axis]:
+    """As many axes, of which the last takes in those before it where the bound sizes allow.
+
+    A stride that is a plain number stays so, since kernels are specialised on those.
+    """
+    if len(axes) < 2:
+        return list(axes)
+    *outer, inner = axes
+    joining: Int = 1
+    for position in reversed(range(len(outer))):
+        axis, is_single = outer[position], sym.equal(inner.size, 1)
+        pairs = zip(axis.strides, inner.strides, strict=True)
+        free = [sym.select(is_single, o, s) if isinstance(s, Sym) else s for o, s in pairs]
+        candidate = Axis(inner.size, tuple(free))
+        joins = sym.every(joining, axis.continues(candidate))
+        joining = sym.either(joins, sym.every(joining, sym.equal(axis.size, 1)))
+        strides = (sym.select(joins, *pair) for pair in zip(free, inner.strides, strict=True))
+        inner = Axis(sym.select(joins, axis.size * inner.size, inner.size), tuple(strides))
+        outer[position] = Axis(sym.select(joins, 1, axis.size), axis.strides)
+    return [*outer, inner]
