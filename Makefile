@@ -33,7 +33,7 @@ gpu: export PYTHONPATH = $(CURDIR)/.link
 gpu: export THUNKLINE_CACHE_DIR ?= $(CURDIR)/.link/cache
 gpu:
 	mkdir -p .link && ln -sfn "$(CURDIR)" .link/thunkline
-	$(PYTHON) -m pytest tests/cuda --confcutdir=tests $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest tests/engine/cuda --confcutdir=tests $(PYTEST_FLAGS)
 	$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median
 
 fuzz: $(VENV)/.dev

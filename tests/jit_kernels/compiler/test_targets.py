@@ -37,7 +37,7 @@ SCRIPT = """
 def test_kernels_are_right_at_each_width(cpu, vector_bytes):
     if vector_bytes > host().vector_bytes:
         pytest.skip(f"this CPU cannot run code for {cpu}")
-    script = SCRIPT.format(tests=str(Path(__file__).parents[1]))
+    script = SCRIPT.format(tests=str(Path(__file__).parents[2]))
     assert run_python(script, NUMBA_CPU_NAME=cpu) == str(vector_bytes)
 
 

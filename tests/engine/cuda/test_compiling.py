@@ -14,7 +14,7 @@ pytest.importorskip("numba_cuda")
 def test_kernels_compile_and_match_the_argument_table(capability):
     script = f"""
         import sys
-        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         from support.offline import compile_all
         compile_all({capability})
     """
