@@ -50,12 +50,12 @@ class Status(IntEnum):
     DONE = 0
     # Before any task has run:
     NEED_VARIANT = 1  # no plan in the frame takes these arguments
-    NEED_VETTING = 2  # a written argument may be read-only or overlap another
+    NEED_VALIDATION = 2  # a written argument may be read-only or overlap another
     BAD_OUT = 3  # `out=` does not mirror the result
     NULL_ADDRESS = 4  # argument number `detail` has bytes but no address
     # With the frame's position at the start of a section:
     CHECK_FAILED = 5  # its check number `detail`
-    NEED_MEMORY = 6  # an arena or a cell is smaller than its bind needs
+    NEED_MEMORY = 6  # an arena or a persistent buffer is smaller than its bind needs
     NEED_RESULT = 7  # it is the last, so the sizes of the outputs are now known
     # With the frame's position at the next task, from where replay can go on:
     POLL = 8
@@ -70,9 +70,9 @@ class Request(IntEnum):
     """Flags for one entry into compiled code, which clears them."""
 
     BIND_ONLY = 1
-    VETTED = 2  # Python has proved that the written arguments overlap nothing
+    VALIDATED = 2  # Python has proved that the written arguments overlap nothing
     FLAT_OUT = 4  # `out=` is a tuple of arrays, whatever form the result has
-    LEAVE_RESULT = 8  # Python allocates outputs whose sizes come late
+    LEAVE_RESULT = 8  # Python allocates outputs whose sizes depend on data
 
 
 MOST_GPUS = 16
@@ -85,12 +85,12 @@ class Allocation(IntEnum):
     TABLE = 0
     STATE = 1  # what a section keeps between runs: events and CUDA graphs
     INSTANCE = 2  # its record
-    SUMMARIES = 3  # the instance's summaries of arrays that kernels have left
+    SUMMARIES = 3  # the instance's summaries of arrays that kernels have allocated
     ARENA = 4
     PINNED = 5  # the arena of page-locked host memory
     GPU_ARENAS = 6
     GPUS = GPU_ARENAS + MOST_GPUS  # the frame's `GPU` record for each
-    ARGUMENTS = GPUS + MOST_GPUS  # and after the arguments, the cells
+    ARGUMENTS = GPUS + MOST_GPUS  # and after the arguments, the persistent buffers
 
 
 class Kind(IntEnum):
@@ -107,13 +107,13 @@ class Move(IntEnum):
     SET = 0  # to the number `source`
     READ = 1  # from the address `source`, as a number of the dtype `kind` and `itemsize`
     COUNT_DOWN = 2
-    SWAP = 3  # the cells `target` and `source`
+    SWAP = 3  # the persistent buffers `target` and `source`
     JUMP = 4  # to section `source` after this one
     JUMP_UNLESS = 5  # likewise, unless the variable is positive
 
 
 class Summary(IntEnum):
-    """The parallel arrays that describe what a kernel has left in memory of its own."""
+    """The parallel arrays that describe the arrays that a kernel has allocated and returned."""
 
     RELEASE = 0  # a C function that takes `OWNER`, or 0 once it has been called
     OWNER = 1
@@ -153,7 +153,7 @@ PARAMETER = columns(
     "written",
     "key",
     # The rest is for outputs.
-    "sizes",  # the first section's register of each size, or -1 for one that comes late
+    "sizes",  # the first section's register of each size, or -1 if it depends on data
     "final_sizes",  # the last section's
     "padded",  # whether rows of `out=` may be longer than those of the result
     "alias",  # the updated input that it is, or -1
@@ -163,26 +163,26 @@ HOST_READ = columns("argument", "index", "key")
 #: `allocation` and `size` are registers. The buffer lives from task `start` to before `end`.
 BUFFER = columns("allocation", "size", "start", "end")
 #: A job for the planner: `count` buffers in the order of their starts, which end by `horizon`.
-PACKING = columns("buffers", "count", "horizon", "sizes", "offsets", "scratch")
+PLANNER_JOB = columns("buffers", "count", "horizon", "sizes", "offsets", "scratch")
 #: A word of the argument table that holds an address inside `buffer`.
 SLOT = columns("word", "buffer")
-#: A slot that points into a caller's array or a cell, and so is written each time its section runs.
+#: A slot that points into a caller's array or a persistent buffer. It is written on each run.
 PATCH = columns("word", "allocation", "offset")
 #: In a section, `arguments` is a word of the table and `blocks` and `work` are registers. In its
 #: state they are an address and numbers. `work` estimates the cost in CPU cycles.
 TASK = columns("kind", "function", "arguments", "blocks", "work", "number")
 #: A variable that a section's shape program reads, and its register.
 KEY = columns("variable", "register")
-#: A cell that a section fills, and the register of the bytes that it needs.
-CELL = columns("allocation", "size")
+#: A persistent buffer that a section fills, and the register of the bytes that it needs.
+PERSISTENT = columns("allocation", "size")
 #: The block of a control task. `count` rows of `MOVE` follow.
 CONTROL = columns("instance", "count")
 MOVE = columns("move", "target", "source", "kind", "itemsize")
 
-#: A tensor of a copy flow, in the order of parcels and then flows. `size` is the register of its
-#: bytes. Sizing writes a `Flow` and the offset to the two registers from `result`, and a parcel's
-#: shared and total bytes to the two from `parcel`. `budget` is the flow's, on its first tensor.
-FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "parcel")
+#: A tensor of a copy flow, in the order of batches and then flows. `size` is the register of its
+#: bytes. Sizing writes a `Flow` and the offset to the two registers from `result`, and a batch's
+#: shared and total bytes to the two from `batch`. `budget` is the flow's, on its first tensor.
+FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "batch")
 
 #: A compiled variant. Immutable, as its sections are, and shared by all frames.
 PLAN = columns(
@@ -193,7 +193,7 @@ PLAN = columns(
     "parameters",
     "reads",
     "read_count",
-    "is_late",  # whether the size of an output is known only in the last section
+    "is_data_dependent",  # whether the size of an output is known only in the last section
     "section_count",
 )
 
@@ -211,8 +211,8 @@ SECTION = columns(
     "guards",  # per check: whether failing it means "another variant" and not an error
     "buffers",
     "buffer_count",
-    "cells",
-    "cell_count",
+    "persistent",
+    "persistent_count",
     "words",  # per word of the argument table: the register with its value or offset
     "word_count",
     "slots",
@@ -242,7 +242,7 @@ SECTION_STATE = columns(
     "patch_count",
     "tasks",
     "task_count",
-    "packing",
+    "planner",
 )
 
 #: The mutable state that one frame keeps for one plan.
@@ -280,8 +280,9 @@ UNOPENED = -1
 #: Below this many cycles, sharing a task costs more than it saves.
 PARALLEL_WORK = 16_000
 
-#: A thread ran `blocks` blocks of task `number`; times are in nanoseconds. Two `lane`s are none.
-EVENT = columns("lane", "number", "blocks", "start", "end")
+#: A thread ran `blocks` blocks of task `number`; times are in nanoseconds. `thread` may
+#: instead be one of the two markers below.
+EVENT = columns("thread", "number", "blocks", "start", "end")
 #: Section `number` was opened. Each variable of its key follows, with its value in `start`.
 OPENED, KEYED = -1, -2
 
@@ -303,12 +304,12 @@ def _cache_line(*names: str) -> np.dtype:
     return columns(*names, *(f"padding{i}" for i in range(spare)))
 
 
-#: The worker pool. One `LANE` per thread follows it; lane 0 is the calling thread's.
+#: The worker pool. One `THREAD` per thread follows it; the first is the calling thread's.
 POOL = np.dtype(
     [
         # Workers spin on the first line, so what changes with each block lies on the second.
         *_cache_line(
-            "epoch", "function", "arguments", "lanes", "workers", "stopping", "timed"
+            "epoch", "function", "arguments", "threads", "workers", "stopping", "timed"
         ).descr,
         *columns("owned", "unfinished", "failure", *(f"spare{i}" for i in range(5))).descr,
     ],
@@ -316,10 +317,10 @@ POOL = np.dtype(
 )
 #: A thread's share of the job is the `unclaimed` blocks before `end`.
 #: If the job is `timed`, the thread notes when it worked and how many blocks it ran.
-LANE = _cache_line("unclaimed", "end", "asleep", "alarm", "started", "ended", "blocks")
+THREAD = _cache_line("unclaimed", "end", "asleep", "semaphore", "started", "ended", "blocks")
 
 
-class Call(IntEnum):
+class DriverFunction(IntEnum):
     """The driver's table of functions. Members have the driver's own names."""
 
     cuInit = 0

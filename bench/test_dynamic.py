@@ -66,7 +66,7 @@ def test_nonzero_then_gather(gate):
     counts = np.random.default_rng(0).permutation(1000)
     order = np.random.default_rng(1).permutation(1000)
     many = [{"x": np.where(order < count, floats(1000), f32(0))} for count in counts]
-    nodes = [node("NonZero", "x", "places"), node("Gather", "x places", "y")]
+    nodes = [node("NonZero", "x", "positions"), node("Gather", "x positions", "y")]
     gate.compare(*beside_peer(make_model(nodes, many[0], "y"), many), at_most=0.7, per=len(many))
 
 

@@ -56,7 +56,7 @@ def test_waste_of_the_search(gate, benchmark, instances):
     gate.require(np.mean(wastes), at_most=0.03, note=" ".join(f"{1 - w:.1%}" for w in wastes))
 
 
-def test_waste_and_time_of_the_fast_gear(gate, benchmark, instances):
+def test_waste_and_time_of_the_heuristic(gate, benchmark, instances):
     runs = benchmark.pedantic(lambda: [[packed(b, 0) for _ in range(5)] for b in instances])
     wastes, seconds = np.median(runs, axis=1).T
     gate.require(
@@ -65,7 +65,7 @@ def test_waste_and_time_of_the_fast_gear(gate, benchmark, instances):
     gate.require(seconds.max() * 1e3, at_most=5, note="ms at worst")
 
 
-def test_fast_gear_on_ten_times_the_buffers(gate):
+def test_heuristic_on_ten_times_the_buffers(gate):
     def short_lived(count):
         random = np.random.default_rng(count)
         starts = random.integers(0, count, count)

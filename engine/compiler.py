@@ -30,7 +30,7 @@ from .devices import registry
 from .lowering import control, movement  # noqa: F401
 from .lowering.constants import Constants
 from .lowering.immediate import evaluate_constant
-from .lowering.lowering import Target, Watch
+from .lowering.lowering import LoweringOptions, Probe
 from .plan.plan import Plan
 from .schedule.ordering import order_for_memory
 from .schedule.scheduler import schedule
@@ -76,11 +76,13 @@ def is_verified(options: Options) -> bool:
 
 
 def compile_variant(
-    family: Any, variant: Variant, options: Options, constants: Constants, watches: Sequence[Watch]
+    family: Any, variant: Variant, options: Options, constants: Constants, probes: Sequence[Probe]
 ) -> Plan:
     graph = variant.graph
     machine, gpu = _machine(family, variant, options)
-    target = Target(options.debug, constants, gpu, watches, options.check_finite, options.optimize)
+    target = LoweringOptions(
+        options.debug, constants, gpu, probes, options.check_finite, options.optimize
+    )
     _rewrite(graph, machine, target, options)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
     plan = Plan(family, graph.shapes, schedule(graph, outputs, target), variant.result, target)
@@ -97,7 +99,9 @@ def draw_passes(family: Any, variant: Variant, options: Options) -> dict[str, st
         drawings[name] = as_dot(variant.graph)
 
     machine, gpu = _machine(family, variant, options)
-    _rewrite(variant.graph, machine, Target(options.debug, Constants(), gpu), options, draw)
+    _rewrite(
+        variant.graph, machine, LoweringOptions(options.debug, Constants(), gpu), options, draw
+    )
     return drawings
 
 
@@ -123,7 +127,7 @@ def _machine(family: Any, variant: Variant, options: Options) -> tuple[Machine, 
 def _rewrite(
     graph: Graph,
     machine: Machine,
-    target: Target,
+    target: LoweringOptions,
     options: Options,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError, UnsupportedError
 from .ir import CPU, Graph, Node, Op, Value
 from .shapes import Require, Shapes, TensorType
-from .symbolic import Int, Late, is_late
+from .symbolic import DataDependent, Int, is_data_dependent
 
 #: Larger tensors are data. NumPy allows 64 axes, and padding takes two numbers for each.
 MOST_ELEMENTS = 128
@@ -22,7 +22,7 @@ MOST_ELEMENTS = 128
 class ReadHost(Op):
     """Gives `symbols` the elements of its operand. What follows is bound once it has run."""
 
-    symbols: tuple[Late, ...]
+    symbols: tuple[DataDependent, ...]
 
     deterministic = False
 
@@ -63,14 +63,14 @@ def contents_at_run(graph: Graph, value: Value, role: str) -> np.ndarray:
     """Like `host_contents`, but what tasks compute is read once they have run."""
     if (known := host_contents(graph, value)) is not None:
         return known
-    if value not in graph.shapes.late_reads:
+    if value not in graph.shapes.task_reads:
         if (shape := _small_shape(graph, value, _Reach.INPUTS)) is None:
             raise UnsupportedError(
-                f"{graph.place}: {role} must be at most {MOST_ELEMENTS} numbers of at most "
+                f"{graph.location}: {role} must be at most {MOST_ELEMENTS} numbers of at most "
                 "int64 or float64, and their count cannot depend on data"
             )
-        graph.shapes.late_reads[value] = _read_late(graph, value, shape, role)
-    return graph.shapes.late_reads[value]
+        graph.shapes.task_reads[value] = _read_by_task(graph, value, shape, role)
+    return graph.shapes.task_reads[value]
 
 
 def numbers(graph: Graph, value: Value, role: str) -> list[Any]:
@@ -80,13 +80,15 @@ def numbers(graph: Graph, value: Value, role: str) -> list[Any]:
 
 def integers(graph: Graph, value: Value, role: str) -> list[Int]:
     if value.dtype.kind not in "biu" and value.size != 0:
-        raise InputError(f"{graph.place}: {role} must be an integer, got {value.dtype}")
+        raise InputError(f"{graph.location}: {role} must be an integer, got {value.dtype}")
     return numbers(graph, value, role)
 
 
-def reported_sizes(graph: Graph, value: Value) -> tuple[Late, ...]:
+def reported_sizes(graph: Graph, value: Value) -> tuple[DataDependent, ...]:
     """The elements of an int64 vector, which a built-in kernel has made sure are sizes."""
-    symbols = tuple(graph.shapes.late() for _ in range(graph.shapes.example(value.size)))
+    symbols = tuple(
+        graph.shapes.new_data_dependent() for _ in range(graph.shapes.example(value.size))
+    )
     graph.add_node(ReadHost(symbols), value)
     return symbols
 
@@ -97,14 +99,14 @@ def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(shape)
 
 
-def _read_late(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
+def _read_by_task(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
     node = value.node
     # Of parts that are joined into a shape such as [n, 4], the 4 should stay known.
     if node and node.op.joins:
         parts = (contents_at_run(graph, operand, role) for operand in node.inputs)
         if (joined := node.op.fold(node, *parts)) is not None:
             return joined
-    symbols = tuple(graph.shapes.late(value.dtype) for _ in range(math.prod(shape)))
+    symbols = tuple(graph.shapes.new_data_dependent(value.dtype) for _ in range(math.prod(shape)))
     graph.add_node(ReadHost(symbols), value)
     return object_array(symbols, shape)
 
@@ -141,7 +143,7 @@ def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] |
     # A register is an int64 or a float64.
     if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16, np.longdouble):
         return None
-    if is_late(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
+    if is_data_dependent(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
         return None
     if math.prod(max(graph.shapes.example(size), 1) for size in value.shape) > MOST_ELEMENTS:
         return None

@@ -85,11 +85,11 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """`place` says where in the user's model or source the node came from."""
+    """`location` says where in the user's model or source the node came from."""
 
     op: Op
     inputs: tuple[Value, ...]
-    place: str
+    location: str
     outputs: tuple[Value, ...] = ()
     #: Set by placement, and inherited by the nodes that a pass puts in this one's stead.
     device: str | None = None
@@ -122,7 +122,7 @@ class Graph:
     aliases: dict[int, int] = field(default_factory=dict)
     #: Memo of `contents.py`.
     contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
-    place: str = "graph"
+    location: str = "graph"
     device: str | None = None
     #: How many nodes have been added, also to regions that were then dropped, and how many may be.
     added: int = 0
@@ -145,33 +145,33 @@ class Graph:
         return self.add_node(op, *inputs).output
 
     def add_node(self, op: Op, *inputs: Value) -> Node:
-        with self.at(self.place, () if self._subjects else inputs):
+        with self.at(self.location, () if self._subjects else inputs):
             types = op.infer(self.require, *inputs)
-        node = Node(op, inputs, self.place, device=self.device)
+        node = Node(op, inputs, self.location, device=self.device)
         types = [types] if isinstance(types, TensorType) else types
         node.outputs = tuple(Value(type_.dtype, type_.shape, node) for type_ in types)
         self.nodes.append(node)
         self.added += 1
         if self.added > self.most_added:
-            raise UnsupportedError(f"{self.place}: it would take too many primitive nodes")
+            raise UnsupportedError(f"{self.location}: it would take too many primitive nodes")
         return node
 
     @contextmanager
-    def at(self, place: str, operands: Sequence[Value] = ()) -> Iterator[None]:
-        """Attributes new nodes and checks to `place`. Errors there describe `operands`."""
-        outer = self.place, self._subjects
-        self.place = place
+    def at(self, location: str, operands: Sequence[Value] = ()) -> Iterator[None]:
+        """Attributes new nodes and checks to `location`. Errors there describe `operands`."""
+        outer = self.location, self._subjects
+        self.location = location
         self._subjects = tuple(value.type for value in operands) or self._subjects
         try:
             yield
         finally:
-            self.place, self._subjects = outer
+            self.location, self._subjects = outer
 
     @contextmanager
     def region(self, body: Graph | None = None) -> Iterator[Graph]:
         """Sends new nodes and checks to a body, whose nodes may read this graph's values."""
         outer = self.nodes, self.shapes
-        body = body or Graph(Shapes(self.shapes), place=self.place)
+        body = body or Graph(Shapes(self.shapes), location=self.location)
         self.nodes, self.shapes = body.nodes, body.shapes
         try:
             yield body
@@ -185,25 +185,25 @@ class Graph:
         *numbers: Number,
         error: type[ThunklineError] = InputError,
     ) -> None:
-        place, subjects = self.place, self._subjects
+        location, subjects = self.location, self._subjects
 
         def explain(evaluate: Evaluator) -> str:
             types = (f"input {i} is {type_.describe(evaluate)}" for i, type_ in enumerate(subjects))
             problem = message.format(*map(evaluate, numbers)) if numbers else message
-            return ": ".join(filter(None, [place, problem, ", ".join(types)]))
+            return ": ".join(filter(None, [location, problem, ", ".join(types)]))
 
         self.shapes.require(condition, explain, error)
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis`, counted from the front."""
         if not -rank <= axis < rank:
-            raise InputError(f"{self.place}: axis {axis} is out of range for rank {rank}")
+            raise InputError(f"{self.location}: axis {axis} is out of range for rank {rank}")
         return axis % rank
 
     def axes(self, axes: Sequence[int], rank: int) -> tuple[int, ...]:
         result = tuple(self.axis(axis, rank) for axis in axes)
         if len(set(result)) < len(result):
-            raise InputError(f"{self.place}: axes {list(axes)} name an axis twice")
+            raise InputError(f"{self.location}: axes {list(axes)} name an axis twice")
         return result
 
     def use_counts(self) -> Counter[Value]:

@@ -17,8 +17,8 @@ from .symbolic import (
     INT_MIN,
     SIZE_LIMIT,
     Application,
+    DataDependent,
     Int,
-    Late,
     Number,
     Shape,
     Sym,
@@ -72,8 +72,8 @@ class Shapes:
         self.checks: dict[Sym, Check] = {}
         self.reads: list[HostRead] = outer.reads if outer else []
         #: The elements of the values that tasks have read by this point of the program.
-        self.late_reads: ChainMap[Any, np.ndarray] = (
-            outer.late_reads.new_child() if outer else ChainMap()
+        self.task_reads: ChainMap[Any, np.ndarray] = (
+            outer.task_reads.new_child() if outer else ChainMap()
         )
         self._root: Shapes = outer._root if outer else self
         self._examples: dict[Sym, Any] = outer._examples if outer else {}
@@ -81,7 +81,7 @@ class Shapes:
 
     @property
     def examples_fit(self) -> bool:
-        """Whether the examples pass every check. Those of late symbols are made up."""
+        """Whether the examples pass every check. Those that depend on data are made up."""
         return self._root._all_hold
 
     def new_size(self, example: int) -> Symbol:
@@ -89,9 +89,9 @@ class Shapes:
         self._examples[size] = example
         return size
 
-    def late(self, dtype: np.dtype | None = None) -> Late:
+    def new_data_dependent(self, dtype: np.dtype | None = None) -> DataDependent:
         """A symbol for a size, or a number of `dtype`, that only a run can tell."""
-        symbol = Late(0, SIZE_LIMIT) if dtype is None else Late(*_range_of(dtype))
+        symbol = DataDependent(0, SIZE_LIMIT) if dtype is None else DataDependent(*_range_of(dtype))
         self._examples[symbol] = 1.0 if symbol.is_float else min(symbol.high, 2)
         return symbol
 
@@ -113,7 +113,7 @@ class Shapes:
     ) -> None:
         if not self.example(condition):
             may_be_skipped = self is not self._root and isinstance(condition, Sym)
-            if not (may_be_skipped or symbolic.is_late(condition)):
+            if not (may_be_skipped or symbolic.is_data_dependent(condition)):
                 raise error(explain(self.known))
             self._root._all_hold = False
         if isinstance(condition, Sym):
@@ -121,7 +121,7 @@ class Shapes:
 
     def guard(self, number: Int) -> int:
         """The value of `number` in this call, to which the variant is limited from now on."""
-        if symbolic.is_late(number):
+        if symbolic.is_data_dependent(number):
             return self._assume_false(number)
         value: int = self.example(number)
         condition = symbolic.equal(number, value)
@@ -130,7 +130,10 @@ class Shapes:
         return value
 
     def _assume_false(self, condition: Int) -> int:
-        """No other variant can take over once tasks have run. But a late size is seldom just 1."""
+        """Stands in for a guard, since no other variant can take over once tasks have run.
+
+        The only question that it answers is whether a size is 1, which is seldom so.
+        """
         problem = "a rank or an axis depends on computed data, but must be known before the run"
         if not (isinstance(condition, Application) and condition.opcode is Opcode.EQUAL):
             raise UnsupportedError(problem)
@@ -139,11 +142,11 @@ class Shapes:
         return 0
 
     def known(self, number: Number) -> Any:
-        return Unknown() if symbolic.is_late(number) else self.example(number)
+        return Unknown() if symbolic.is_data_dependent(number) else self.example(number)
 
 
 class Unknown:
-    """Stands for a late number in a message or a report."""
+    """Stands for a data-dependent number in a message or a report."""
 
     def __format__(self, specification: str) -> str:
         return format("?", specification.partition(",")[0].partition(".")[0])

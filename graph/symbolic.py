@@ -42,8 +42,8 @@ class Sym:
     def __init__(self, low: int, high: int, is_float: bool = False) -> None:
         self.low, self.high, self.is_float = low, high, is_float
         self.serial = next(_serials)
-        #: Of the `Late` symbols in the expression, the one that gets its value last.
-        self.latest: Late | None = None
+        #: Of the `DataDependent` symbols in the expression, the one that gets its value last.
+        self.latest: DataDependent | None = None
 
     @property
     def operands(self) -> tuple[Number, ...]:
@@ -99,8 +99,8 @@ class Symbol(Sym):
     """A variable of a call, which the bind keys of those who use it hold."""
 
 
-class Late(Symbol):
-    """A symbol that a task gives its value. They are made in the order of those tasks."""
+class DataDependent(Symbol):
+    """A symbol whose value a task computes. Such symbols are made in the order of their tasks."""
 
     def __init__(self, low: int, high: int, is_float: bool = False) -> None:
         super().__init__(low, high, is_float)
@@ -190,7 +190,7 @@ def is_float(number: Number) -> bool:
     return number.is_float if isinstance(number, Sym) else isinstance(number, float)
 
 
-def is_late(*numbers: Number) -> bool:
+def is_data_dependent(*numbers: Number) -> bool:
     return any(isinstance(number, Sym) and number.latest is not None for number in numbers)
 
 
@@ -406,6 +406,8 @@ def _intern(key: Any, make: Callable[[], Sym]) -> Sym:
     found = _interned.get(key)
     if found is None:
         found = _interned[key] = make()
-        late = (o.latest for o in found.operands if isinstance(o, Sym) and o.latest is not None)
-        found.latest = max(late, key=lambda symbol: symbol.serial, default=None)
+        candidates = (
+            o.latest for o in found.operands if isinstance(o, Sym) and o.latest is not None
+        )
+        found.latest = max(candidates, key=lambda symbol: symbol.serial, default=None)
     return found

@@ -35,7 +35,7 @@ class _Mapping:
 _idle: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 
 
-def stowed(array: np.ndarray) -> np.ndarray:
+def file_backed(array: np.ndarray) -> np.ndarray:
     """A read-only copy in a file. A small array, or one that the disk has no room for, stays."""
     if array.nbytes < _LEAST_BYTES:
         return array

@@ -24,7 +24,7 @@ from ..compiler import Options, compile_variant, draw_passes, is_verified
 from ..cuda.arrays import OnGpu, on_gpu
 from ..cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
 from ..lowering.constants import Constants
-from ..lowering.probes import watches_of
+from ..lowering.probes import probes_of
 from ..native import routines
 from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
@@ -60,7 +60,7 @@ class Executable:
         self._frames: list[Frame] = []
         self._compiled, self._closed = itertools.count(1), False
         self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads, options.memory_limit))
-        self._watches = watches_of(options.dump, options.dump_only, options.check_finite)
+        self._probes = probes_of(options.dump, options.dump_only, options.check_finite)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -215,7 +215,7 @@ class Executable:
         family, leaves = self._frontend.arguments(args, named)
         family = self._gpu_calls.family(family, leaves)
         arrays = stand_ins(list(map(_placeholder, leaves)))
-        self._enter(frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED)
+        self._enter(frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED)
         plan = frame.instance.plan
         for read in plan.reads:
             if isinstance(leaves[read.argument], Descriptor):
@@ -271,19 +271,19 @@ class Executable:
             if status is Status.NEED_VARIANT:
                 if self._add_plan(frame, family, leaves) and is_verified(self._options):
                     self._enter(
-                        frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VETTED
+                        frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED
                     )
                     self._check_plan(frame)
             elif status is Status.NEED_MEMORY:
                 frame.grow()
-            elif status in (Status.BAD_OUT, Status.NEED_VETTING):
+            elif status in (Status.BAD_OUT, Status.NEED_VALIDATION):
                 if out is not None and not request & Request.FLAT_OUT:
                     out, request = (
                         validation.flat_out(frame.instance, out),
                         request | Request.FLAT_OUT,
                     )
-                validation.vet_writes(frame.instance.plan, arrays, out or ())
-                request |= Request.VETTED
+                validation.validate_writes(frame.instance.plan, arrays, out or ())
+                request |= Request.VALIDATED
             elif status is Status.NULL_ADDRESS:
                 label = frame.instance.plan.parameters[frame.detail].label
                 raise InputError(f"{label}: expected memory, got a null address")
@@ -299,7 +299,7 @@ class Executable:
             if frame.adopt(self._plans):
                 return False
             variant = self._frontend.variant(getattr(family, "family", family), leaves)
-            plan = compile_variant(family, variant, self._options, self._constants, self._watches)
+            plan = compile_variant(family, variant, self._options, self._constants, self._probes)
             self._plans = [*self._plans[1 - MOST_VARIANTS :], plan]
             if not next(self._compiled) % MOST_VARIANTS:  # The old ones go with the last plan.
                 self._constants = Constants()
@@ -310,7 +310,7 @@ class Executable:
     def _check_plan(self, frame: Frame) -> None:
         """A section that refuses the late numbers that are assumed goes unchecked."""
         instance = frame.instance
-        instance.assume_late_numbers()
+        instance.assume_small_sizes()
         for number, state in enumerate(instance.sections):
             if frame.bind_section(number):
                 evaluate = instance.evaluator(state)
@@ -329,7 +329,7 @@ def _finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
     frame.finish(allocate)
     plan = frame.instance.plan
     if out is not None:
-        return validation.filled_parts(frame.instance, out) if plan.is_late else out
+        return validation.filled_parts(frame.instance, out) if plan.is_data_dependent else out
     if made or isinstance(result, tuple):
         return tree.unflatten(plan.result, iter(made or result))
     return result

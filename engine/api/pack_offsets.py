@@ -16,8 +16,8 @@ from ...jit_kernels.layouts.planner import Outcome
 from ..native import routines
 from ..native.ffi import native, now
 
-_PACK, _SEARCH = (
-    routines.built_in("planner.skyline", "pack"),
+_SKYLINE, _SEARCH = (
+    routines.built_in("planner.skyline", "run_job"),
     routines.built_in("planner.search", "search"),
 )
 _MOST_BYTES = 2**61
@@ -43,7 +43,7 @@ def pack_offsets(
         return offsets
     live = live[np.argsort(starts[live], kind="stable")]
     sizes, (starts, ends) = (sizes[live] + alignment - 1) & -alignment, _moments(starts, ends, live)
-    placed = _pack(sizes, starts, ends)
+    placed = _skyline(sizes, starts, ends)
     if time_limit:
         unit = np.gcd.reduce(sizes)
         placed = _Search(sizes // unit, starts, ends, time_limit).improve(placed // unit) * unit
@@ -96,14 +96,14 @@ def _row(columns: np.dtype, **values: Any) -> np.ndarray:
     return row
 
 
-def _pack(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _skyline(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     count, horizon = len(sizes), int(ends.max())
     buffers, offsets = np.zeros(count, abi.BUFFER), np.zeros_like(sizes)
     buffers["start"], buffers["end"] = starts, ends
     scratch = np.empty(tables.scratch_words(count, horizon), np.int64)
     arrays = {"buffers": buffers, "sizes": sizes, "offsets": offsets, "scratch": scratch}
-    job = _row(abi.PACKING, count=count, horizon=horizon, **arrays)
-    native(_PACK, 1)(job.ctypes.data)
+    job = _row(abi.PLANNER_JOB, count=count, horizon=horizon, **arrays)
+    native(_SKYLINE, 1)(job.ctypes.data)
     return offsets
 
 

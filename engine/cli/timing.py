@@ -19,7 +19,7 @@ _ROUNDS = 5
 # ONNX Runtime's threads spin for about 50 ms after a call.
 _QUIET_SECONDS = 0.1
 
-_Call = Callable[[], object]
+_Timed = Callable[[], object]
 
 
 def duration(seconds: float) -> str:
@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.2f} {unit}"
 
 
-def times_of(call: _Call, seconds: float) -> list[float]:
+def times_of(call: _Timed, seconds: float) -> list[float]:
     """The time of each call that starts within `seconds`. There is at least one."""
     deadline, times = time.perf_counter() + seconds, []
     while True:
@@ -38,7 +38,7 @@ def times_of(call: _Call, seconds: float) -> list[float]:
             return times
 
 
-def times_in_turns(calls: Sequence[_Call], seconds: float) -> list[list[float]]:
+def times_in_turns(calls: Sequence[_Timed], seconds: float) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(_ROUNDS):
         for call, own in zip(calls, times, strict=True):

@@ -17,7 +17,7 @@ from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.layouts.host import host
 from ..native.allocation import allocate
 from ..native.routines import Routine
-from ..tasks.steps import Slice, Task, Word, record
+from ..tasks.steps import BufferSlice, Task, Word, record
 from .loops import epilogue_of
 
 UNLIMITED = -math.inf, math.inf
@@ -30,21 +30,21 @@ def _filled(dtype: np.dtype, number: float) -> np.ndarray:
     return array
 
 
-def filled(dtype: np.dtype, number: float = -0.0) -> Slice:
+def filled(dtype: np.dtype, number: float = -0.0) -> BufferSlice:
     """A panel's width of one number. By default it is the one whose addition changes nothing."""
-    return Slice.of_array(_filled(dtype, number))
+    return BufferSlice.of_array(_filled(dtype, number))
 
 
 @dataclass(frozen=True)
 class Finish:
     """`out` is dense and channels last, as is `residual`. `others` are the epilogue's operands."""
 
-    out: Slice
-    bias: Slice
-    residual: Slice | None = None
+    out: BufferSlice
+    bias: BufferSlice
+    residual: BufferSlice | None = None
     limits: tuple[float, float] = UNLIMITED
     op: TakesEpilogue | None = None
-    others: Sequence[Slice] = ()
+    others: Sequence[BufferSlice] = ()
 
     def task(
         self,
@@ -74,7 +74,7 @@ class Finish:
             "epilogue_offset": columns.itemsize + len(tail) * WORD,
             "flat": int(self._is_flat()),
         }
-        operands = [word for word in words.values() if isinstance(word, Slice)]
+        operands = [word for word in words.values() if isinstance(word, BufferSlice)]
         return Task(
             name=self.op.name if self.op else "",
             routine=routine,
@@ -85,11 +85,11 @@ class Finish:
             work=work,
         )
 
-    def _limits(self) -> Slice:
+    def _limits(self) -> BufferSlice:
         dtype = self.out.dtype
         low, high = UNLIMITED if dtype.kind == "f" else integer_range(dtype)
         own = max(self.limits[0], low), min(self.limits[1], high)
-        return Slice.of_array(np.array([*own, low, high], dtype))
+        return BufferSlice.of_array(np.array([*own, low, high], dtype))
 
     def _is_flat(self) -> bool:
         """Whether the epilogue's operands all run on from one pixel into the next, or stay put."""

@@ -19,7 +19,7 @@ from ..lowering.lowering import Lowering
 from ..lowering.user_calls import calling, raised
 from ..native.ffi import python_api
 from ..native.routines import built_in
-from ..tasks.steps import Buffer, Slice, Task, Word
+from ..tasks.steps import Buffer, BufferSlice, Task, Word
 
 # As for a user's kernel, nothing better is known.
 _CALL_CYCLES = 2000
@@ -44,16 +44,16 @@ class ForeignFunction:
 
 
 @kernel_for(PythonCall, device="cpu", formats=[Format.DENSE])
-def lower_python(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+def lower_python(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
     with calling(lowering, node, operands) as call:
-        function = functools.partial(_call_python, node.op, node.place, len(call.inputs))
+        function = functools.partial(_call_python, node.op, node.location, len(call.inputs))
         task = python_task(node.op.name, function, call.inputs, call.made)
         task.writes = call.results
         lowering.emit(task)
     return call.results
 
 
-def _call_python(op: PythonCall, place: str, count: int, *arrays: np.ndarray) -> None:
+def _call_python(op: PythonCall, location: str, count: int, *arrays: np.ndarray) -> None:
     """The function gets copies, so that it may keep them."""
     given = [array.copy() for array in arrays[:count]]
     for position, array in enumerate(given):
@@ -64,23 +64,23 @@ def _call_python(op: PythonCall, place: str, count: int, *arrays: np.ndarray) ->
     try:
         result = op.function(*items[:first], **dict(zip(op.keywords, items[first:], strict=True)))
     except Exception as error:
-        raise raised(place, error) from error
+        raise raised(location, error) from error
     for position in op.updated:
         arrays[position][...] = given[position]
-    _deliver(op, place, result, arrays[count:])
+    _deliver(op, location, result, arrays[count:])
 
 
-def _deliver(op: PythonCall, place: str, result: Any, places: Sequence[np.ndarray]) -> None:
+def _deliver(op: PythonCall, location: str, result: Any, slices: Sequence[np.ndarray]) -> None:
     is_tuple = bool(op.returns and op.returns[0].path)
     if is_tuple and not (isinstance(result, tuple | list) and len(result) == len(op.returns)):
         raise KernelError(
-            f"{place}: expected it to return {len(op.returns)} arrays, got {result!r:.60}"
+            f"{location}: expected it to return {len(op.returns)} arrays, got {result!r:.60}"
         )
-    stored, left = iter(places), 0
+    stored, allocated = iter(slices), 0
     sizes: list[int] = []
     for item in op.returns:
-        target = None if item.is_left else next(stored)
-        array = _checked(place, item, result[item.path[0]] if is_tuple else result, target)
+        target = None if item.is_allocated else next(stored)
+        array = _checked(location, item, result[item.path[0]] if is_tuple else result, target)
         if target is not None:
             target[...] = array
             continue
@@ -88,15 +88,15 @@ def _deliver(op: PythonCall, place: str, result: Any, places: Sequence[np.ndarra
         if not (address := _malloc(array.nbytes)):
             raise MemoryError(f"the system cannot give {array.nbytes:,} bytes")
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
-        summary = places[-1][:, left]
+        summary = slices[-1][:, allocated]
         summary[Summary.OWNER] = summary[Summary.SOURCE] = address
         summary[Summary.SIZE], summary[Summary.RELEASE] = array.nbytes, _FREE
-        sizes, left = [*sizes, *array.shape], left + 1
+        sizes, allocated = [*sizes, *array.shape], allocated + 1
     if sizes:
-        places[-2][:] = sizes
+        slices[-2][:] = sizes
 
 
-def _checked(place: str, item: Returned, returned: Any, target: np.ndarray | None) -> np.ndarray:
+def _checked(location: str, item: Returned, returned: Any, target: np.ndarray | None) -> np.ndarray:
     shape = (None,) * item.rank if target is None else target.shape
     try:
         array = np.asarray(returned)
@@ -107,13 +107,13 @@ def _checked(place: str, item: Returned, returned: Any, target: np.ndarray | Non
     if not (fits and (not array.size or np.can_cast(array.dtype, item.dtype, "same_kind"))):
         came = f"{returned!r:.60}" if array.dtype == object else describe(array.dtype, array.shape)
         raise KernelError(
-            f"{place}: expected it to return {describe(item.dtype, shape)}, got {came}"
+            f"{location}: expected it to return {describe(item.dtype, shape)}, got {came}"
         )
     return array
 
 
 @kernel_for(ForeignCall, device="cpu", formats=[Format.DENSE])
-def lower_foreign(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+def lower_foreign(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
     op = node.op
     with calling(lowering, node, operands) as call:
         inputs = [None if item is None else call.inputs[item] for item in op.arguments]
@@ -129,17 +129,24 @@ def lower_foreign(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice
             writes=call.results,
             blocks=1,
             work=_CALL_CYCLES + sum(slice_.count for slice_ in call.results),
-            failure=lambda place, status, _: KernelError(f"{place} failed with status {status}"),
+            failure=lambda location, status, _: KernelError(
+                f"{location} failed with status {status}"
+            ),
         )
         lowering.emit(task)
     return call.results
 
 
-def _tensor(slice_: Slice) -> list[Word]:
+def _tensor(slice_: BufferSlice) -> list[Word]:
     """The C structure: the data, the dtype's name, the rank, and the sizes, which are inlined."""
     rank = len(slice_.shape)
     sizes = Buffer(rank * WORD, Allocation.TABLE.value, numbers=slice_.shape)
-    return [slice_, _name_of(slice_.dtype).ctypes.data, rank, Slice.of_bytes(sizes, sizes.size)]
+    return [
+        slice_,
+        _name_of(slice_.dtype).ctypes.data,
+        rank,
+        BufferSlice.of_bytes(sizes, sizes.size),
+    ]
 
 
 @functools.cache

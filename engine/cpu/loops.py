@@ -15,7 +15,7 @@ from ..lowering.loop_source import LoopWriter, Nest
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, generated
 from ..tasks.axes import axes_of, merged
-from ..tasks.steps import Slice, Task, Word
+from ..tasks.steps import BufferSlice, Task, Word
 
 # Long beside the cost of claiming a block, and short enough to even out between threads.
 _BLOCK_ELEMENTS = 4096
@@ -24,10 +24,10 @@ _LEAST_BLOCK_COLUMNS = 64
 
 
 @kernel_for(*LOOP_OPS, device="cpu", dtypes=[*REAL, "bfloat16"])
-def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
+def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
     op, inputs = as_fused(lowering, node, operands)
     part = lowering.part_for(node.output, CPU)
-    out = part or Slice.new(node.output.type)
+    out = part or BufferSlice.new(node.output.type)
     nest = nest_of(op, [*inputs, out])
     writer = LoopWriter(op.body, nest)
     depth = sym.maximum(sym.product(axis.size for axis in nest.reduced), 1)
@@ -52,7 +52,9 @@ def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     return out
 
 
-def epilogue_of(op: ops.Fused, inputs: Sequence[Slice], out: Slice) -> tuple[Routine, list[Word]]:
+def epilogue_of(
+    op: ops.Fused, inputs: Sequence[BufferSlice], out: BufferSlice
+) -> tuple[Routine, list[Word]]:
     """A function that applies `op` to some rows and columns of a product, and its block."""
     *rows, columns = axes_of(out.shape, [s.broadcast_to(out.shape).strides for s in (*inputs, out)])
     source, numbers = LoopWriter(op.body, Nest(merged(rows), columns, [], along=False)).epilogue()

@@ -20,7 +20,7 @@ from ..lowering import thunks
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.steps import Slice, Task, record
+from ..tasks.steps import BufferSlice, Task, record
 
 _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10
@@ -30,7 +30,7 @@ _TRANSPOSED_SIDE = 64
 _BYTES_PER_CYCLE = 16
 
 
-def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Task:
+def _copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Task:
     width, count = target.dtype.itemsize, target.count
     axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
     routine, chunk = built_in("cpu.memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
@@ -65,8 +65,8 @@ thunks.COPIERS["cpu"] = _copy
 
 
 @kernel_for(ops.Iota, device="cpu", dtypes=[np.int64])
-def lower_iota(lowering: Lowering, node: Any) -> Slice:
-    out = Slice.new(node.output.type)
+def lower_iota(lowering: Lowering, node: Any) -> BufferSlice:
+    out = BufferSlice.new(node.output.type)
     arguments = record(IOTA, out=out, count=out.count)
     blocks = sym.minimum(out.count, 1)
     lowering.emit(
@@ -84,30 +84,34 @@ def lower_iota(lowering: Lowering, node: Any) -> Slice:
 
 
 @kernel_for(ops.Bitcast, device=ANY_DEVICE)
-def lower_bitcast(lowering: Lowering, node: Any, x: Slice) -> Slice:
+def lower_bitcast(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSlice:
     return replace(x, dtype=node.output.dtype)
 
 
 @kernel_for(ops.Gather, device="cpu", formats=[Format.DENSE])
-def lower_gather(lowering: Lowering, node: Any, table: Slice, indices: Slice) -> Slice:
-    rows = Slice.new(node.output.type)
+def lower_gather(
+    lowering: Lowering, node: Any, table: BufferSlice, indices: BufferSlice
+) -> BufferSlice:
+    rows = BufferSlice.new(node.output.type)
     lowering.emit(_indexed(node.op, table, indices, rows))
     return rows
 
 
 @kernel_for(ops.Scatter, device="cpu", formats=[Format.STRIDED, Format.DENSE, Format.STRIDED])
-def lower_scatter(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
+def lower_scatter(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
     table, indices, rows = lowering.writable(operands, [0])
     shape = (*table.shape[: node.op.axis], *indices.shape, *table.shape[node.op.axis + 1 :])
     if rows.shape != shape or not rows.layout.is_dense:
         rows = lowering.copy(
-            rows, "Scatter takes dense arrays", Slice.new(TensorType(rows.dtype, shape))
+            rows, "Scatter takes dense arrays", BufferSlice.new(TensorType(rows.dtype, shape))
         )
     lowering.emit(_indexed(node.op, table, indices, rows))
     return table
 
 
-def _indexed(op: ops.Gather | ops.Scatter, table: Slice, indices: Slice, rows: Slice) -> Task:
+def _indexed(
+    op: ops.Gather | ops.Scatter, table: BufferSlice, indices: BufferSlice, rows: BufferSlice
+) -> Task:
     gathers = isinstance(op, ops.Gather)
     outer = sym.product(table.shape[: op.axis])
     width = sym.product(table.shape[op.axis + 1 :]) * table.dtype.itemsize * sym.minimum(outer, 1)
@@ -128,10 +132,10 @@ def _indexed(op: ops.Gather | ops.Scatter, table: Slice, indices: Slice, rows: S
         culprit=0,
     )
 
-    def failure(place: str, status: int, block: np.ndarray) -> Exception:
+    def failure(location: str, status: int, block: np.ndarray) -> Exception:
         args = block[: len(columns.names or ())].view(columns)[0]
         index, limit = args["culprit"], args["limit"]
-        return InputError(f"{place}: index {index} is out of range for an axis of size {limit}")
+        return InputError(f"{location}: index {index} is out of range for an axis of size {limit}")
 
     if isinstance(op, ops.Scatter) and op.function:
         routine = built_in("cpu.sequential", "scatter", table.dtype.name, op.function)

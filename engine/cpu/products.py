@@ -21,7 +21,7 @@ from ..lowering.immediate import launch
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import axes_of, merged
-from ..tasks.steps import Slice, Task, Word, record
+from ..tasks.steps import BufferSlice, Task, Word, record
 from .loops import epilogue_of
 
 # The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue.
@@ -37,8 +37,10 @@ _LEAST_DIRECT_PANELS = 24
 @kernel_for(
     ops.MatMul, device="cpu", dtypes=["float32", "float64", "int32", "int64", "uint32", "uint64"]
 )
-def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice, *others: Slice) -> Slice:
-    out = Slice.new(node.output.type)
+def lower_matmul(
+    lowering: Lowering, node: Any, a: BufferSlice, b: BufferSlice, *others: BufferSlice
+) -> BufferSlice:
+    out = BufferSlice.new(node.output.type)
     *batch, rows, columns = out.shape
     depth, size = a.shape[-1], out.dtype.itemsize
     width = blocks.PANEL_VECTORS * host().vector_bytes // size
@@ -122,7 +124,7 @@ def multiply_adds_per_cycle(itemsize: int) -> int:
     return 2 * host().vector_bytes // itemsize
 
 
-def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
+def packed(lowering: Lowering, matrices: BufferSlice, width: int) -> BufferSlice:
     """[count, depth, columns] as zero-padded panels [count * panels, depth, width].
 
     Constants are packed once, for all variants. Anything else is packed by a task.
@@ -130,7 +132,7 @@ def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
     count, depth, columns = matrices.shape
     shape = count * sym.ceil_divide(columns, width), depth, width
     if not is_fixed(matrices):
-        out = Slice.new(TensorType(matrices.dtype, shape))
+        out = BufferSlice.new(TensorType(matrices.dtype, shape))
         lowering.emit(_pack(matrices, out))
         return out
     constants, source = lowering.target.constants, matrices.buffer
@@ -140,10 +142,10 @@ def packed(lowering: Lowering, matrices: Slice, width: int) -> Slice:
         sizes: Any = shape
         memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)
         panels = memory.view(matrices.dtype).reshape(sizes)
-        launch([_pack(matrices, Slice.of_array(panels))])
+        launch([_pack(matrices, BufferSlice.of_array(panels))])
         # Weakly, so that weights which a pass made go once they are packed.
         entries[key] = weakref.ref(_owner(source.data)), panels
-    return Slice.of_array(entries[key][1])
+    return BufferSlice.of_array(entries[key][1])
 
 
 def _owner(view: Any) -> np.ndarray:
@@ -154,13 +156,13 @@ def _owner(view: Any) -> np.ndarray:
     return owner
 
 
-def is_fixed(operand: Slice) -> bool:
+def is_fixed(operand: BufferSlice) -> bool:
     """Whether its elements are known at compile time."""
     numbers = operand.offset, *operand.shape, *operand.strides
     return operand.buffer.data is not None and is_static(numbers)
 
 
-def _pack(matrices: Slice, out: Slice) -> Task:
+def _pack(matrices: BufferSlice, out: BufferSlice) -> Task:
     matrix_stride, down, across = matrices.strides
     arguments = record(
         blocks.PACK,
@@ -188,12 +190,12 @@ def _pack(matrices: Slice, out: Slice) -> Task:
 def lower_attention(
     lowering: Lowering,
     node: Any,
-    queries: Slice,
-    keys: Slice,
-    values: Slice,
-    scale: Slice,
-    mask: Slice,
-) -> Slice:
+    queries: BufferSlice,
+    keys: BufferSlice,
+    values: BufferSlice,
+    scale: BufferSlice,
+    mask: BufferSlice,
+) -> BufferSlice:
     out = lowering.as_read(node.output)
     *batch, query_count, value_depth = out.shape
     depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize

@@ -16,7 +16,7 @@ from ...jit_kernels.layouts.sequential import RECURRENCE
 from ..devices.registry import Format, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, kernel_module
-from ..tasks.steps import Slice, Task, record
+from ..tasks.steps import BufferSlice, Task, record
 from .products import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
@@ -33,19 +33,19 @@ _CYCLES_PER_GATE = 16
 def lower_recurrence(
     lowering: Lowering,
     node: Any,
-    projected: Slice,
-    weights: Slice,
-    extras: Slice,
-    lengths: Slice,
-    *states: Slice,
-) -> list[Slice]:
+    projected: BufferSlice,
+    weights: BufferSlice,
+    extras: BufferSlice,
+    lengths: BufferSlice,
+    *states: BufferSlice,
+) -> list[BufferSlice]:
     op, out = node.op, lowering.as_read(node.outputs[0])
-    finals = [Slice.new(value.type) for value in node.outputs[1:]]
+    finals = [BufferSlice.new(value.type) for value in node.outputs[1:]]
     steps, directions, batch, units = out.shape
     width = PANEL_VECTORS * host().vector_bytes // out.dtype.itemsize
     panels, weights = sym.ceil_divide(weights.shape[2], width), packed(lowering, weights, width)
     blocks = directions * sym.ceil_divide(batch, host().tile_rows)
-    scratch = Slice.new(TensorType(out.dtype, (blocks, 2, host().tile_rows, panels * width)))
+    scratch = BufferSlice.new(TensorType(out.dtype, (blocks, 2, host().tile_rows, panels * width)))
     arguments = record(
         RECURRENCE,
         projected=projected,
@@ -96,8 +96,8 @@ def _routine(op: ops.Recurrence, dtype: np.dtype) -> Routine:
     )
 
 
-def _bad_length(place: str, status: int, block: np.ndarray) -> Exception:
+def _bad_length(location: str, status: int, block: np.ndarray) -> Exception:
     args = block[: len(RECURRENCE.names or ())].view(RECURRENCE)[0]
     return InputError(
-        f"{place}: expected sequence lengths from 0 to {args['steps']}, got {args['culprit']}"
+        f"{location}: expected sequence lengths from 0 to {args['steps']}, got {args['culprit']}"
     )

@@ -17,15 +17,15 @@ from ..devices.registry import REAL, Format, kernel_for
 from ..lowering.cleaning import clean
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, built_in
-from ..tasks.steps import Slice, Task, Word, record
+from ..tasks.steps import BufferSlice, Task, Word, record
 
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
 # Of an item's way through a heap.
 _SIFT_CYCLES = 50
 
 
-def _results(node: Any) -> list[Slice]:
-    return [Slice.new(value.type) for value in node.outputs]
+def _results(node: Any) -> list[BufferSlice]:
+    return [BufferSlice.new(value.type) for value in node.outputs]
 
 
 def _emit(
@@ -33,18 +33,18 @@ def _emit(
     node: Any,
     routine: Routine,
     arguments: Sequence[Word],
-    writes: Sequence[Slice],
+    writes: Sequence[BufferSlice],
     work: Int,
     blocks: Int = 1,
 ) -> None:
-    reads = [word for word in arguments if isinstance(word, Slice) and word not in writes]
+    reads = [word for word in arguments if isinstance(word, BufferSlice) and word not in writes]
     task = Task(routine=routine, arguments=arguments, blocks=blocks, work=work)
     task.name, task.reads, task.writes = node.op.name, reads, writes
     lowering.emit(task)
 
 
 @kernel_for(NonZero, device="cpu", formats=[Format.DENSE])
-def lower_nonzero(lowering: Lowering, node: Any, mask: Slice) -> list[Slice]:
+def lower_nonzero(lowering: Lowering, node: Any, mask: BufferSlice) -> list[BufferSlice]:
     positions, count = results = _results(node)
     arguments = record(NONZERO, mask=mask, positions=positions, count=count, size=mask.count)
     _emit(lowering, node, built_in("cpu.selection", "nonzero"), arguments, results, mask.count)
@@ -52,7 +52,7 @@ def lower_nonzero(lowering: Lowering, node: Any, mask: Slice) -> list[Slice]:
 
 
 @kernel_for(Rank, device="cpu", dtypes=_ORDERED, formats=[Format.DENSE])
-def lower_rank(lowering: Lowering, node: Any, lists: Slice) -> list[Slice]:
+def lower_rank(lowering: Lowering, node: Any, lists: BufferSlice) -> list[BufferSlice]:
     [out], (number, items, width), count = _results(node), lists.shape, node.op.count
     arguments = record(
         RANK,
@@ -74,7 +74,9 @@ def lower_rank(lowering: Lowering, node: Any, lists: Slice) -> list[Slice]:
 
 
 @kernel_for(Runs, device="cpu", dtypes=_ORDERED, formats=[Format.DENSE])
-def lower_runs(lowering: Lowering, node: Any, rows: Slice, order: Slice) -> list[Slice]:
+def lower_runs(
+    lowering: Lowering, node: Any, rows: BufferSlice, order: BufferSlice
+) -> list[BufferSlice]:
     results, (size, width) = _results(node), rows.shape
     named = dict(zip(("firsts", "counts", "inverse", "count"), results, strict=True))
     arguments = record(RUNS, rows=rows, order=order, size=size, width=width, **named)
@@ -85,10 +87,10 @@ def lower_runs(lowering: Lowering, node: Any, rows: Slice, order: Slice) -> list
 
 
 @kernel_for(Suppress, device="cpu", formats=[Format.DENSE])
-def lower_suppress(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+def lower_suppress(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
     named = dict(zip(("boxes", "scores", "overlap", "least"), operands, strict=True))
     images, classes, size = named["scores"].shape
-    (out, count), scratch = _results(node), Slice.new(TensorType(INT64, (size,)))
+    (out, count), scratch = _results(node), BufferSlice.new(TensorType(INT64, (size,)))
     arguments = record(
         SUPPRESS,
         out=out,

@@ -11,7 +11,7 @@ from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
 from ..devices.registry import REAL, Format, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
-from ..tasks.steps import Slice, Task, record
+from ..tasks.steps import BufferSlice, Task, record
 
 # Long beside the cost of claiming a block.
 _BLOCK_VECTORS = 1024
@@ -20,7 +20,7 @@ _CYCLES_PER_STEP = 4
 
 
 @kernel_for(ops.Accumulate, device="cpu", dtypes=REAL, formats=[Format.DENSE])
-def lower_accumulate(lowering: Lowering, node: Any, x: Slice) -> Slice:
+def lower_accumulate(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSlice:
     op, out = node.op, lowering.reusing([x], node.output)
     outer, length = sym.product(x.shape[: op.axis]), x.shape[op.axis]
     inner = sym.product(x.shape[op.axis + 1 :])
@@ -51,9 +51,9 @@ def lower_accumulate(lowering: Lowering, node: Any, x: Slice) -> Slice:
 
 
 @kernel_for(ops.Draw, device="cpu")
-def lower_draw(lowering: Lowering, node: Any) -> Slice:
+def lower_draw(lowering: Lowering, node: Any) -> BufferSlice:
     # The position changes atomically, so it need not count as written.
-    position, out = Slice.of_array(node.op.position), Slice.new(node.output.type)
+    position, out = BufferSlice.of_array(node.op.position), BufferSlice.new(node.output.type)
     task = Task(
         name=node.op.name,
         routine=built_in("cpu.sequential", "draw"),

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ...graph import symbolic as sym
-from ...graph.ops.sliding import Motion, Pool
+from ...graph.ops.sliding import Motion, Pooling
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
 from ...jit_kernels.layouts.arguments import SLIDE, SLIDE_AXIS
@@ -14,7 +14,7 @@ from ...jit_kernels.layouts.host import host
 from ..devices.registry import REAL, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
-from ..tasks.steps import Slice, Word, record
+from ..tasks.steps import BufferSlice, Word, record
 from .finishing import Finish, filled
 from .products import packed
 
@@ -26,15 +26,17 @@ _MOST_BLOCK_ROWS = 8
 _BLOCK_BYTES = 32 << 10
 
 
-@kernel_for(Pool, device="cpu", dtypes=REAL)
-def lower_pool(lowering: Lowering, node: Any, image: Slice, *others: Slice) -> Slice:
-    op, out = node.op, Slice.new(node.output.type)
+@kernel_for(Pooling, device="cpu", dtypes=REAL)
+def lower_pool(
+    lowering: Lowering, node: Any, image: BufferSlice, *others: BufferSlice
+) -> BufferSlice:
+    op, out = node.op, BufferSlice.new(node.output.type)
     finish = Finish(out, filled(out.dtype), op=op, others=others)
     emit_slide(lowering, op.function, image, op.sizes, op.motion, finish)
     return out
 
 
-def with_dense_channels(lowering: Lowering, image: Slice) -> Slice:
+def with_dense_channels(lowering: Lowering, image: BufferSlice) -> BufferSlice:
     if image.strides[-1] == image.dtype.itemsize or image.shape[-1] == 1:
         return image
     return lowering.copy(image, "into format NHWC")
@@ -43,16 +45,18 @@ def with_dense_channels(lowering: Lowering, image: Slice) -> Slice:
 def emit_slide(
     lowering: Lowering,
     function: str,
-    image: Slice,
+    image: BufferSlice,
     window: Shape,
     motion: Motion,
     finish: Finish,
-    matrix: Slice | None = None,
+    matrix: BufferSlice | None = None,
 ) -> None:
     """`matrix` has the weights of each channel in a column."""
     image, out, dtype = with_dense_channels(lowering, image), finish.out, image.dtype
-    single = record(SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, places=1)
-    tail = single * (Pool.MOST_AXES - len(window))
+    single = record(
+        SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, positions=1
+    )
+    tail = single * (Pooling.MOST_AXES - len(window))
     for axis, size in enumerate(window):
         tail += record(
             SLIDE_AXIS,
@@ -62,9 +66,9 @@ def emit_slide(
             step=motion.steps[axis],
             dilation=motion.dilations[axis],
             before=motion.widths[axis][0],
-            places=out.shape[axis + 1],
+            positions=out.shape[axis + 1],
         )
-    planes, rows, across = with_rank(out.shape[1:-1], Pool.MOST_AXES)
+    planes, rows, across = with_rank(out.shape[1:-1], Pooling.MOST_AXES)
 
     lanes, strip = host().vector_bytes // dtype.itemsize, host().tile_rows
     parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_ROWS), 1)

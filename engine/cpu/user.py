@@ -13,15 +13,15 @@ from ...abi import PARALLEL_WORK
 from ...graph import symbolic as sym
 from ...graph.ops.user import Body, Collect, KernelCall, PortableKernelCall
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import Parameter
+from ...jit_kernels.layouts.arguments import ArgumentType
 from ..devices.registry import COMPLEX, REAL, Format, kernel_for
 from ..lowering import cleaning
 from ..lowering.lowering import Lowering
-from ..lowering.user_calls import Passing, calling, passings, raised
+from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
 from ..native.routines import Routine, built_in, compile_errors, define_from, kernel_module
 from ..runtime.instances import COLLECT
-from ..tasks.steps import Slice, Task, Word
+from ..tasks.steps import BufferSlice, Task, Word
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10
@@ -43,7 +43,7 @@ for index in range(begin, end):
             return status
     return 0"""
 _DELIVER = """\
-from .compiler.stub import leave
+from .compiler.stub import hand_over
 
 
 def kernel(result, {names}):
@@ -60,20 +60,20 @@ _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
     dtypes=[dtype for dtype in REAL + COMPLEX if dtype.kind != "V" and dtype != np.float16],
     formats=[Format.DENSE],
 )
-def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
     op = node.op
     blocks = 1 if op.blocks is None else op.blocks
     with calling(lowering, node, operands) as call:
-        for body, passing in passings(lowering, op, call, op.cpu):
-            slices = passing.slices
+        for body, body_call in body_calls(lowering, op, call, op.cpu):
+            slices = body_call.slices
             work = _CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in slices)
             task = Task(
                 name=op.name,
-                routine=_routine(node, body, passing, lowering.target.debug),
+                routine=_routine(node, body, body_call, lowering.target.debug),
                 arguments=[*slices, *(size for slice_ in slices for size in slice_.shape)],
                 reads=call.inputs,
                 writes=call.results,
-                blocks=passing.is_chosen * blocks,
+                blocks=body_call.is_chosen * blocks,
                 # Whoever cuts a kernel into blocks means them to be shared.
                 work=work + sym.less(1, blocks) * PARALLEL_WORK,
                 failure=_raised,
@@ -83,8 +83,8 @@ def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
 
 
 @kernel_for(Collect, device="cpu")
-def lower_collect(lowering: Lowering, node: Any, summary: Slice) -> list[Slice]:
-    results = [Slice.new(value.type) for value in node.outputs]
+def lower_collect(lowering: Lowering, node: Any, summary: BufferSlice) -> list[BufferSlice]:
+    results = [BufferSlice.new(value.type) for value in node.outputs]
     task = Task(
         name="collect",
         category="copy",
@@ -108,33 +108,35 @@ def _clean(device: str, ranges: Sequence[Word], size: Int) -> Task:
 cleaning.CLEANERS["cpu"] = _clean
 
 
-def _routine(node: Any, body: Body, passing: Passing, debug: bool) -> Routine:
-    op, place, types = node.op, node.place, passing.types
+def _routine(node: Any, body: Body, body_call: BodyCall, debug: bool) -> Routine:
+    op, location, types = node.op, node.location, body_call.types
     first = len(node.inputs) + op.filled
-    extras = [] if body.takes_sizes else list(range(first, len(passing.slices)))
+    extras = [] if body.takes_sizes else list(range(first, len(body_call.slices)))
     delivery = _delivery_source(op) if extras else ""
     ending = _ONCE if op.blocks is None else _EACH_BLOCK
-    source = _stub_source(passing, ending, extras)
+    source = _stub_source(body_call, ending, extras)
     if op.blocks is not None:
-        types.append(Parameter("int64", 0, written=False))
+        types.append(ArgumentType("int64", 0, written=False))
 
     def define() -> Any:
         stub = kernel_module("compiler.stub")
-        with compile_errors(place):
-            compiled = stub.compiled_for(body.function, passing.digest, tuple(types), debug)
+        with compile_errors(location):
+            compiled = stub.compiled_for(body.function, body_call.digest, tuple(types), debug)
             if delivery and not op.returns:
                 _require_sizes(stub.described(compiled.signature.return_type), op.reports)
             deliver = define_from(delivery) if delivery else None
-            call = stub.guarded(compiled, deliver, [passing.parameters[i] for i in extras])
+            call = stub.guarded(compiled, deliver, [body_call.parameters[i] for i in extras])
         return define_from(source, call=call)
 
-    content = f"{source}{delivery}{passing.digest} {debug}"
-    return Routine(op.name, content, define, passing.shareable)
+    content = f"{source}{delivery}{body_call.digest} {debug}"
+    return Routine(op.name, content, define, body_call.shareable)
 
 
 def _require_sizes(returned: Any, count: int) -> None:
     items = returned if isinstance(returned, list) else [returned]
-    are_sizes = (isinstance(i, dict) and not i["is_left"] and "int" in i["dtype"] for i in items)
+    are_sizes = (
+        isinstance(i, dict) and not i["is_allocated"] and "int" in i["dtype"] for i in items
+    )
     if not all(are_sizes) or len(items) != count or (count == 1 and items is returned):
         wanted = "an integer" if count == 1 else f"a tuple of {count} integers"
         raise TypeError(f"expected it to return {wanted}, for tl.at_most")
@@ -144,41 +146,44 @@ def _tuple_of(items: Iterable[Any]) -> str:
     return " ".join(f"x{item}," if isinstance(item, int) else f"{item!r}," for item in items)
 
 
-def _stub_source(passing: Passing, ending: str, extras: Sequence[int]) -> str:
-    sizes = (f"args[{word}], " for word in itertools.count(len(passing.parameters)))
+def _stub_source(body_call: BodyCall, ending: str, extras: Sequence[int]) -> str:
+    sizes = (f"args[{word}], " for word in itertools.count(len(body_call.parameters)))
     lines = []
-    for word, parameter in enumerate(passing.parameters):
+    for word, parameter in enumerate(body_call.parameters):
         made = f'scalar("{parameter.dtype}", args[{word}])'
         if not parameter.is_scalar:
             shape = "".join(itertools.islice(sizes, parameter.rank)).strip()
             made = f'array("{parameter.dtype}", args[{word}], ({shape}), {parameter.written})'
         lines.append(f"x{word} = {made}")
-    lines.append(ending.format(arguments=_tuple_of(passing.passed), extras=_tuple_of(extras)))
+    lines.append(ending.format(arguments=_tuple_of(body_call.passed), extras=_tuple_of(extras)))
     return _STUB.format(lines="\n".join(f"    {line}" for line in lines))
 
 
 def _delivery_source(op: Any) -> str:
-    """A function that puts what the kernel returned in its places: scalars, sizes and a summary."""
+    """A function that stores what the kernel returned: scalars, sizes and a summary."""
     names = [f"y{number}" for number in range(len(op.outputs) - op.filled)]
-    stored, reported, left = iter(names), itertools.count(), itertools.count()
+    stored, reported, allocated = iter(names), itertools.count(), itertools.count()
     lines = []
     for item in op.returns:
         part = "result" + "".join(f"[{index}]" for index in item.path)
-        if item.is_left:
+        if item.is_allocated:
             lines += [
                 f"sizes[{next(reported)}] = {part}.shape[{axis}]" for axis in range(item.rank)
             ]
-            lines.append(f"leave({part}, summary, {next(left)})")
+            lines.append(f"hand_over({part}, summary, {next(allocated)})")
         else:
             lines.append(f"{next(stored)}[()] = {part}")
     for number in range(0 if op.returns else op.reports):
         lines.append(f"sizes[{number}] = result" + (f"[{number}]" if op.reports > 1 else ""))
-    names += ["sizes"] * bool(op.reports) + ["summary"] * bool(op.left)
+    if op.reports:
+        names.append("sizes")
+    if op.allocated:
+        names.append("summary")
     return _DELIVER.format(names=", ".join(names), lines="\n".join(f"    {s}" for s in lines))
 
 
-def _raised(place: str, status: int, block: np.ndarray) -> Exception:
+def _raised(location: str, status: int, block: np.ndarray) -> Exception:
     """The status of a stub is a reference to the exception."""
     cause = ctypes.cast(status, ctypes.py_object).value
     _decref(status)
-    return raised(place, cause)
+    return raised(location, cause)

@@ -22,7 +22,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.steps import Slice, Task, Word, record
+from ..tasks.steps import BufferSlice, Task, Word, record
 from .finishing import Finish, filled
 from .products import multiply_adds_per_cycle, packed
 
@@ -43,7 +43,9 @@ _PAD_BLOCK_BYTES = 32 << 10
 _PAD_BYTES_PER_CYCLE = 16
 
 
-def padded(lowering: Lowering, image: Slice, widths: Sequence[tuple[Int, Int]]) -> Slice:
+def padded(
+    lowering: Lowering, image: BufferSlice, widths: Sequence[tuple[Int, Int]]
+) -> BufferSlice:
     """`image` with zeros around it. Channels that lie apart stay apart, so rows copy whole."""
     if all(pair == (0, 0) for pair in widths):
         return image
@@ -53,7 +55,7 @@ def padded(lowering: Lowering, image: Slice, widths: Sequence[tuple[Int, Int]]) 
     source = image.with_layout(order.layout(image.layout))
     pairs = [[(0, 0), *widths, (0, 0)][axis] for axis in order.order]
     shape = tuple(length + sum(pair) for length, pair in zip(source.shape, pairs, strict=True))
-    target = Slice.new(TensorType(image.dtype, shape))
+    target = BufferSlice.new(TensorType(image.dtype, shape))
     axes, width = (rank, size) if is_planar else (rank - 1, shape[-1] * size)
     rows = sym.product(shape[: axes - 1])
     chunk = sym.maximum(_PAD_BLOCK_BYTES // sym.maximum(shape[axes - 1] * width, 1), 1)
@@ -76,7 +78,7 @@ def padded(lowering: Lowering, image: Slice, widths: Sequence[tuple[Int, Int]]) 
     return target.with_layout(order.inverse.layout(target.layout))
 
 
-def filter_matrices(weights: Slice, groups: int) -> Slice:
+def filter_matrices(weights: BufferSlice, groups: int) -> BufferSlice:
     """Dense weights [F, *window, depth] as a matrix for each group, with a column per filter."""
     share, depth = weights.shape[0] // groups, sym.product(weights.shape[1:])
     rows = Layout.dense((groups, share, depth), weights.layout.offset)
@@ -86,37 +88,40 @@ def filter_matrices(weights: Slice, groups: int) -> Slice:
 def direct_task(
     lowering: Lowering,
     op: Convolution,
-    source: Slice,
-    weights: Slice,
+    source: BufferSlice,
+    weights: BufferSlice,
     finish: Finish,
-    alarm: tuple[Int, Slice] | None = None,
+    alarm: tuple[Int, BufferSlice] | None = None,
 ) -> Task:
     """`source` is padded. With `alarm`, the task waits for that word if the number is not 0."""
     rank = len(source.shape) - 1
     windows = op.motion.windows(weights.shape[1:-1]).layout(source.layout)
     strides = source.with_layout(windows).strides
-    places = axes_of(finish.out.shape[:-1], [strides[:rank]])
+    positions = axes_of(finish.out.shape[:-1], [strides[:rank]])
     window = axes_of(weights.shape[1:], [strides[rank:]])
     matrices = filter_matrices(weights, op.groups)
-    return product_task(lowering, source, places, window, matrices, finish, alarm)
+    return product_task(lowering, source, positions, window, matrices, finish, alarm)
 
 
 def product_task(
     lowering: Lowering,
-    source: Slice,
-    places: Sequence[Axis],
+    source: BufferSlice,
+    positions: Sequence[Axis],
     window: Sequence[Axis],
-    matrices: Slice,
+    matrices: BufferSlice,
     finish: Finish,
-    alarm: tuple[Int, Slice] | None = None,
+    alarm: tuple[Int, BufferSlice] | None = None,
 ) -> Task:
     """Multiplies windows by `matrices`. Each next one's window is further along the last axis."""
     (groups, depth, share), dtype = matrices.shape, source.dtype
     vectors = _panel_vectors(share, host().vector_bytes // dtype.itemsize)
     width, tile = vectors * host().vector_bytes // dtype.itemsize, host().window_rows(vectors)
-    rows, panels = sym.product(axis.size for axis in places), groups * sym.ceil_divide(share, width)
+    rows, panels = (
+        sym.product(axis.size for axis in positions),
+        groups * sym.ceil_divide(share, width),
+    )
     block_rows, block_panels = _block(rows, panels, depth, width, tile, dtype.itemsize)
-    walks = [merged(axes) or [Axis(1, (0,))] for axes in (places, window)]
+    walks = [merged(axes) or [Axis(1, (0,))] for axes in (positions, window)]
     waits, word = alarm or (0, 0)
     words: dict[str, Word] = {
         "image": source,

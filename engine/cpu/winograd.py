@@ -19,7 +19,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.steps import Slice, Task, Word, record
+from ..tasks.steps import BufferSlice, Task, Word, record
 from .finishing import Finish
 from .products import is_fixed
 from .sliding import with_dense_channels
@@ -42,7 +42,7 @@ _FLOAT = np.dtype(np.float32)
 _SILENCE = np.zeros(1, np.int64)
 
 
-def suits(op: Convolution, image: Slice, weights: Slice, out: Slice) -> bool:
+def suits(op: Convolution, image: BufferSlice, weights: BufferSlice, out: BufferSlice) -> bool:
     """Whether the method may pay at some size."""
     is_plain = op.groups == 1 and op.motion.steps == op.motion.dilations == (1, 1)
     if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == _FLOAT):
@@ -69,18 +69,20 @@ def _pays(shape: Shape, channels: Int) -> Int:
     return sym.every(sym.at_most(_LEAST_SQUARES, count), is_filled, fits)
 
 
-def emit(lowering: Lowering, op: Convolution, image: Slice, weights: Slice, finish: Finish) -> None:
+def emit(
+    lowering: Lowering, op: Convolution, image: BufferSlice, weights: BufferSlice, finish: Finish
+) -> None:
     filters, *_, channels = _elements(weights).shape
     (batch, down, across), pays = _squares(finish.out.shape), _pays(finish.out.shape, channels)
     sides = zip(op.motion.widths, (down, across), image.shape[1:3], strict=True)
     widths = [(before, n * WINOGRAD_SIDE + 2 - before - size) for (before, _), n, size in sides]
     source = padded(lowering, with_dense_channels(lowering, image), widths)
     source = source if source.layout.is_dense else lowering.copy(source, "into format NHWC")
-    alarm = lowering.copy(Slice.of_array(_SILENCE), "clears Winograd's alarm")
+    alarm = lowering.copy(BufferSlice.of_array(_SILENCE), "clears Winograd's alarm")
     count = pays * batch * down * across
     way_in, way_out = (_Transform(x, count, down, across, alarm) for x in (source, finish.out))
 
-    spectra, unbiased = way_in.spectra, Slice.of_array(np.zeros(_POINTS * filters, _FLOAT))
+    spectra, unbiased = way_in.spectra, BufferSlice.of_array(np.zeros(_POINTS * filters, _FLOAT))
     rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
     products = product_task(
         lowering, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra, unbiased)
@@ -101,10 +103,12 @@ def emit(lowering: Lowering, op: Convolution, image: Slice, weights: Slice, fini
 class _Transform:
     """Between `pixels` and the spectra of `count` squares, `down` by `across` to an image."""
 
-    def __init__(self, pixels: Slice, count: Int, down: Int, across: Int, alarm: Slice) -> None:
+    def __init__(
+        self, pixels: BufferSlice, count: Int, down: Int, across: Int, alarm: BufferSlice
+    ) -> None:
         _, height, width, channels = pixels.shape
         self._pixels, self._alarm = pixels, alarm
-        self.spectra = Slice.new(TensorType(_FLOAT, (count, _POINTS * channels)))
+        self.spectra = BufferSlice.new(TensorType(_FLOAT, (count, _POINTS * channels)))
         vectors = channels // host().lanes
         chunk = sym.maximum(_BLOCK_VECTORS // vectors, 1)
         self._blocks, self._work = (
@@ -138,15 +142,15 @@ class _Transform:
         return finish.task(routine, WINOGRAD_OUT, self._words, blocks=self._blocks, work=self._work)
 
 
-def _elements(weights: Slice) -> np.ndarray:
+def _elements(weights: BufferSlice) -> np.ndarray:
     data: Any = weights.buffer.data
     start: Any = weights.layout.offset
     return data.reshape(-1)[start:][: weights.count].reshape(weights.shape)
 
 
-def _transformed(weights: Slice) -> Slice:
+def _transformed(weights: BufferSlice) -> BufferSlice:
     """[F, 3, 3, C] as a matrix [C, F] for each point."""
     data = _elements(weights)
     filters, *_, channels = data.shape
     spectra = np.kron(_TAPS, _TAPS).astype(data.dtype) @ data.reshape(filters, -1, channels)
-    return Slice.of_array(spectra.transpose(1, 2, 0))
+    return BufferSlice.of_array(spectra.transpose(1, 2, 0))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Call
+from ...abi import DriverFunction
 from ...errors import InputError
 from ...graph.shapes import describe
 from ..native.ffi import capsule_pointer
@@ -206,7 +206,7 @@ class DeviceArray:
     def copy_to_host(self) -> np.ndarray:
         """Waits for the array's stream."""
         gpu, array = driver().gpu(self.device), np.empty(self.shape, self.dtype)
-        gpu.call(Call.cuStreamSynchronize, self.stream)
+        gpu.call(DriverFunction.cuStreamSynchronize, self.stream)
         if self.nbytes:
             gpu.copy_now(array.ctypes.data, self._memory.value, self.nbytes)
         return array

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Call, Request
+from ...abi import DriverFunction, Request
 from ...errors import ThunklineError, UnsupportedError
 from ...graph.ir import CPU
 from ...graph.tracing import tree
@@ -121,12 +121,12 @@ class GpuCalls:
             outputs.extend(new_outputs(frame.instance, leaves, running))
             made = [output for output in outputs if type(output) is OnGpu]
             given.extend(made)
-            if frame.instance.plan.is_late:
+            if frame.instance.plan.is_data_dependent:
                 self._begin(frame, running, made)
             return [array.ctypes.data for array in stand_ins(outputs)]
 
         try:
-            enter(frame, family, leaves, inputs, None, Request.BIND_ONLY | Request.VETTED)
+            enter(frame, family, leaves, inputs, None, Request.BIND_ONLY | Request.VALIDATED)
             instance = frame.instance
             if instance.plan.stream_device is None:
                 raise UnsupportedError("stream=: a call on the CPU has no stream")
@@ -134,7 +134,7 @@ class GpuCalls:
             if out is not None:
                 mirror = tree.unflatten(structure, iter(stand_ins(targets)))
                 flat, request = validation.flat_out(instance, mirror), Request.FLAT_OUT
-            elif not instance.plan.is_late:
+            elif not instance.plan.is_data_dependent:
                 allocate()
                 flat, request = stand_ins(outputs), Request.FLAT_OUT
             self._begin(frame, running, given)
@@ -144,7 +144,7 @@ class GpuCalls:
                 out = tree.unflatten(
                     instance.plan.result, (getattr(o, "source", o) for o in outputs)
                 )
-            elif instance.plan.is_late:
+            elif instance.plan.is_data_dependent:
                 out = validation.filled_parts(instance, out)
             lent = self._end(frame, running, given, chosen is None)
             if any(arrays.is_simulators(item.source) for item in given):  # They know of no stream.
@@ -174,7 +174,7 @@ class GpuCalls:
             )
             # If the event has since been used again, this only waits for more.
             if frame.last_event and frame.last_stream != stream:
-                state.gpu.call(Call.cuStreamWaitEvent, stream, frame.last_event, 0)
+                state.gpu.call(DriverFunction.cuStreamWaitEvent, stream, frame.last_event, 0)
             state.record["stream"] = stream
 
     def _end(self, frame: Frame, running: int, given: Sequence[OnGpu], hands_back: bool) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import MOST_GPUS, Call
+from ...abi import MOST_GPUS, DriverFunction
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
 from ..native.routines import COMPILE_LOCK
 from ..tasks.steps import ordinal_of
@@ -54,31 +54,31 @@ class Driver:
         self._functions = [ctypes.CFUNCTYPE(ctypes.c_int)(address) for address in addresses]
         self._gpus: dict[str, Gpu] = {}
         self._process = os.getpid()
-        self.call(Call.cuInit, 0)
-        self.count = min(self.get(Call.cuDeviceGetCount), MOST_GPUS)
+        self.call(DriverFunction.cuInit, 0)
+        self.count = min(self.get(DriverFunction.cuDeviceGetCount), MOST_GPUS)
 
-    def attempt(self, function: Call, *arguments: int) -> int:
+    def attempt(self, function: DriverFunction, *arguments: int) -> int:
         return self._functions[function](*map(ctypes.c_void_p, arguments))
 
-    def call(self, function: Call, *arguments: int) -> None:
+    def call(self, function: DriverFunction, *arguments: int) -> None:
         if status := self.attempt(function, *arguments):
             raise self.error(function.name, status)
 
-    def submit(self, function: Call, *arguments: int) -> None:
+    def submit(self, function: DriverFunction, *arguments: int) -> None:
         attempt = functools.partial(self.attempt, function, *arguments)
         if status := retried(attempt(), attempt):
             raise self.error(function.name, status)
 
-    def get(self, function: Call, *arguments: int) -> int:
+    def get(self, function: DriverFunction, *arguments: int) -> int:
         """Calls a function whose first parameter points to its result."""
         result = ctypes.c_int64()
         self.call(function, ctypes.addressof(result), *arguments)
         return result.value
 
-    def error(self, place: str, status: int) -> ThunklineError:
+    def error(self, location: str, status: int) -> ThunklineError:
         name = ctypes.c_char_p()
-        self.attempt(Call.cuGetErrorName, status, ctypes.addressof(name))
-        message = f"{place}: {(name.value or b'CUDA error').decode()} ({status})"
+        self.attempt(DriverFunction.cuGetErrorName, status, ctypes.addressof(name))
+        message = f"{location}: {(name.value or b'CUDA error').decode()} ({status})"
         if self.simulator and self.simulator.last_problem:
             message += f": {self.simulator.last_problem}"
         if status in STICKY:
@@ -98,7 +98,9 @@ class Driver:
         if not address:
             return "cuda:0"
         with self.gpu("cuda:0").current():
-            return f"cuda:{self.get(Call.cuPointerGetAttribute, _DEVICE_ORDINAL, address)}"
+            return (
+                f"cuda:{self.get(DriverFunction.cuPointerGetAttribute, _DEVICE_ORDINAL, address)}"
+            )
 
     @property
     def is_inherited(self) -> bool:
@@ -111,24 +113,24 @@ class Gpu:
 
     def __init__(self, driver: Driver, name: str) -> None:
         self.driver, self.name = driver, name
-        handle = driver.get(Call.cuDeviceGet, ordinal_of(name))
-        attribute = functools.partial(driver.get, Call.cuDeviceGetAttribute)
+        handle = driver.get(DriverFunction.cuDeviceGet, ordinal_of(name))
+        attribute = functools.partial(driver.get, DriverFunction.cuDeviceGetAttribute)
         self.capability = attribute(_CAPABILITY_MAJOR, handle), attribute(_CAPABILITY_MINOR, handle)
-        self.context = driver.get(Call.cuDevicePrimaryCtxRetain, handle)
+        self.context = driver.get(DriverFunction.cuDevicePrimaryCtxRetain, handle)
         #: The shape of the built-in kernels' grids. A simulated thread is one of Python's.
         self.threads = 4 if driver.simulator else 256
         self.most_blocks = attribute(_MULTIPROCESSORS, handle) * (2 if driver.simulator else 16)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        self.driver.call(Call.cuCtxPushCurrent, self.context)
+        self.driver.call(DriverFunction.cuCtxPushCurrent, self.context)
         try:
             yield
         finally:
             popped = ctypes.c_int64()
-            self.driver.attempt(Call.cuCtxPopCurrent, ctypes.addressof(popped))
+            self.driver.attempt(DriverFunction.cuCtxPopCurrent, ctypes.addressof(popped))
 
-    def call(self, function: Call, *arguments: int) -> None:
+    def call(self, function: DriverFunction, *arguments: int) -> None:
         with self.current():
             self.driver.call(function, *arguments)
 
@@ -137,36 +139,46 @@ class Gpu:
             if pinned:
                 return Handle(
                     self,
-                    Call.cuMemFreeHost,
-                    Call.cuMemHostAlloc,
+                    DriverFunction.cuMemFreeHost,
+                    DriverFunction.cuMemHostAlloc,
                     max(size, 1),
                     _PORTABLE_AND_MAPPED,
                 )
-            return Handle(self, Call.cuMemFree, Call.cuMemAlloc, max(size, 1))
+            return Handle(self, DriverFunction.cuMemFree, DriverFunction.cuMemAlloc, max(size, 1))
         except OutOfMemoryError as error:
             where = "pinned memory" if pinned else self.name
             raise OutOfMemoryError(f"{where} cannot give {size:,} bytes") from error
 
     def new_stream(self) -> Handle:
-        return Handle(self, Call.cuStreamDestroy, Call.cuStreamCreate, _NON_BLOCKING)
+        return Handle(
+            self, DriverFunction.cuStreamDestroy, DriverFunction.cuStreamCreate, _NON_BLOCKING
+        )
 
     def new_event(self, *, timed: bool = False) -> Handle:
-        return Handle(self, Call.cuEventDestroy, Call.cuEventCreate, 0 if timed else _NO_TIMING)
+        return Handle(
+            self,
+            DriverFunction.cuEventDestroy,
+            DriverFunction.cuEventCreate,
+            0 if timed else _NO_TIMING,
+        )
 
     def nanoseconds_between(self, first: Handle, second: Handle) -> int:
         milliseconds = ctypes.c_float()
         self.call(
-            Call.cuEventElapsedTime, ctypes.addressof(milliseconds), first.value, second.value
+            DriverFunction.cuEventElapsedTime,
+            ctypes.addressof(milliseconds),
+            first.value,
+            second.value,
         )
         return round(milliseconds.value * 1e6)
 
     def copy_now(self, target: int, source: int, size: int) -> None:
         # From pageable memory the copy may return before its bytes have arrived.
         with self.current():
-            self.driver.call(Call.cuMemcpy, target, source, size)
-            self.driver.call(Call.cuStreamSynchronize, LEGACY_STREAM)
+            self.driver.call(DriverFunction.cuMemcpy, target, source, size)
+            self.driver.call(DriverFunction.cuStreamSynchronize, LEGACY_STREAM)
 
-    def release(self, function: Call, value: int) -> None:
+    def release(self, function: DriverFunction, value: int) -> None:
         """Errors are dropped: this runs in finalizers, and the next call reports a lost context."""
         if value and not self.driver.is_inherited:
             with contextlib.suppress(ThunklineError):
@@ -176,7 +188,9 @@ class Gpu:
 class Handle:
     """Memory, a stream or an event, which lives as long as this object."""
 
-    def __init__(self, gpu: Gpu, destroy: Call, create: Call, *arguments: int) -> None:
+    def __init__(
+        self, gpu: Gpu, destroy: DriverFunction, create: DriverFunction, *arguments: int
+    ) -> None:
         with gpu.current():
             self.value = gpu.driver.get(create, *arguments)
         weakref.finalize(self, gpu.release, destroy, self.value).atexit = False
@@ -202,7 +216,7 @@ def _driver() -> Driver:
         raise DeviceError(f"CUDA needs the cuda extra: install thunkline[cuda], or {_ADVICE}")
     try:
         library = ctypes.CDLL("libcuda.so.1")
-        return Driver([_look_up(library, function.name) for function in Call])
+        return Driver([_look_up(library, function.name) for function in DriverFunction])
     except (OSError, AttributeError, DeviceError) as error:
         raise DeviceError(
             f"CUDA needs a GPU and NVIDIA's driver ({error}); or {_ADVICE}"

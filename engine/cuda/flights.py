@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...abi import Call
+from ...abi import DriverFunction
 from ...errors import ThunklineError
 from .driver import NOT_READY, Gpu, Handle
 
@@ -40,8 +40,8 @@ class Flights:
                 if first and second and first != second:
                     with self._lock, gpu.current():
                         event = self._event(gpu)
-                        gpu.driver.call(Call.cuEventRecord, event.value, first)
-                        gpu.driver.call(Call.cuStreamWaitEvent, second, event.value, 0)
+                        gpu.driver.call(DriverFunction.cuEventRecord, event.value, first)
+                        gpu.driver.call(DriverFunction.cuStreamWaitEvent, second, event.value, 0)
                         self._spare[gpu].append(event)
 
     def add(
@@ -50,7 +50,7 @@ class Flights:
         """Holds `held` until the work now on `stream` is done. Returns the event that marks it."""
         with self._lock:
             event = self._event(gpu)
-            gpu.call(Call.cuEventRecord, event.value, stream)
+            gpu.call(DriverFunction.cuEventRecord, event.value, stream)
             self._flights.append(_Flight(gpu, event, held, landed))
             return event.value
 
@@ -60,7 +60,9 @@ class Flights:
             while self._flights:
                 flight = self._flights[0]
                 must = len(self._flights) > leaving
-                function = Call.cuEventSynchronize if must else Call.cuEventQuery
+                function = (
+                    DriverFunction.cuEventSynchronize if must else DriverFunction.cuEventQuery
+                )
                 status = flight.gpu.driver.attempt(function, flight.event.value)
                 if status == NOT_READY:
                     return
@@ -78,4 +80,4 @@ class Flights:
 def _wait_for(flights: Iterable[_Flight]) -> None:
     for flight in flights:
         with contextlib.suppress(ThunklineError):
-            flight.gpu.release(Call.cuEventSynchronize, flight.event.value)
+            flight.gpu.release(DriverFunction.cuEventSynchronize, flight.event.value)

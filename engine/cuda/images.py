@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD, Call
-from ...jit_kernels.layouts.arguments import Parameter
+from ...abi import WORD, DriverFunction
+from ...jit_kernels.layouts.arguments import ArgumentType
 from ...jit_kernels.layouts.host import ObjectCode
 from ..native import cache, routines
 from .driver import Gpu
@@ -80,12 +80,12 @@ class UserImage(Image):
     """Numba passes an array as two nulls, its count, item size, address, sizes and strides."""
 
     kernel: Any
-    parameters: Sequence[Parameter | str | None]
-    place: str
+    parameters: Sequence[ArgumentType | str | None]
+    location: str
 
     def ptx(self, capability: tuple[int, int]) -> str:
         toolchain = routines.kernel_module("cuda.toolchain")
-        with routines.compile_errors(self.place):
+        with routines.compile_errors(self.location):
             return toolchain.user_kernel(self.kernel, self.parameters, capability)
 
     def simulation(self, simulator: Any) -> Any:
@@ -134,7 +134,7 @@ def load(images: Sequence[tuple[Image, Gpu]]) -> None:
         for (content, gpu), image in zip(
             missing, routines.with_progress([*missing.values()]), strict=True
         ):
-            with routines.undisturbed():
+            with routines.uninterrupted():
                 _functions[content, gpu] = _load(image, gpu)
 
 
@@ -153,8 +153,8 @@ def _load(image: Image, gpu: Gpu) -> int:
         [entry] = re.findall(rb"\.entry\s+([\w$]+)", code)
     buffers = [ctypes.create_string_buffer(text) for text in (code, entry)]
     with gpu.current():
-        module = driver.get(Call.cuModuleLoadData, ctypes.addressof(buffers[0]))
-        return driver.get(Call.cuModuleGetFunction, module, ctypes.addressof(buffers[1]))
+        module = driver.get(DriverFunction.cuModuleLoadData, ctypes.addressof(buffers[0]))
+        return driver.get(DriverFunction.cuModuleGetFunction, module, ctypes.addressof(buffers[1]))
 
 
 def _cached_ptx(image: Image, capability: tuple[int, int]) -> bytes:

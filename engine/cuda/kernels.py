@@ -20,10 +20,10 @@ from ..lowering import cleaning, thunks
 from ..lowering.loop_nests import LOOP_OPS, as_fused, nest_of
 from ..lowering.loop_source import LoopWriter
 from ..lowering.lowering import Lowering
-from ..lowering.user_calls import Passing, calling, passings
+from ..lowering.user_calls import BodyCall, body_calls, calling
 from ..native.routines import define_from
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.steps import ByValue, Launch, Slice, Word, record
+from ..tasks.steps import BufferSlice, ByValue, Launch, Word, record
 from . import images
 from .driver import driver
 from .segments import fault_words
@@ -45,8 +45,8 @@ def _launch(
 
 
 def _emit(
-    lowering: Lowering, node: Any, launch: Launch, reads: Sequence[Slice], out: Slice
-) -> Slice:
+    lowering: Lowering, node: Any, launch: Launch, reads: Sequence[BufferSlice], out: BufferSlice
+) -> BufferSlice:
     launch.name, launch.reads, launch.writes = node.op.name, reads, [out]
     lowering.emit(launch)
     return out
@@ -56,7 +56,7 @@ def _flat(axes: Sequence[Axis]) -> list[Int]:
     return [number for axis in axes for number in (axis.size, *axis.strides)]
 
 
-def _copy(source: Slice, target: Slice, axes: Sequence[Axis], only_if: Int) -> Launch:
+def _copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
     head = record(
         blocks.GPU_COPY,
         source=source,
@@ -77,17 +77,19 @@ thunks.COPIERS["cuda"], cleaning.CLEANERS["cuda"] = _copy, _clean
 
 
 @kernel_for(ops.Iota, device="cuda", dtypes=[np.int64])
-def lower_iota(lowering: Lowering, node: Any) -> Slice:
-    out = Slice.new(node.output.type, node.device)
+def lower_iota(lowering: Lowering, node: Any) -> BufferSlice:
+    out = BufferSlice.new(node.output.type, node.device)
     arguments = [*record(blocks.IOTA, out=out, count=out.count), 0]
     image = images.built_in("memcpy", "iota", blocks.IOTA)
     return _emit(lowering, node, _launch(image, node.device, arguments, out.count), [], out)
 
 
 @kernel_for(ops.Gather, device="cuda", formats=[Format.DENSE])
-def lower_gather(lowering: Lowering, node: Any, table: Slice, indices: Slice) -> Slice:
-    rows, axis = Slice.new(node.output.type, node.device), node.op.axis
-    fault, place = fault_words(node.device, node.place)
+def lower_gather(
+    lowering: Lowering, node: Any, table: BufferSlice, indices: BufferSlice
+) -> BufferSlice:
+    rows, axis = BufferSlice.new(node.output.type, node.device), node.op.axis
+    fault, location = fault_words(node.device, node.location)
     arguments = record(
         blocks.GPU_GATHER,
         table=table,
@@ -98,7 +100,7 @@ def lower_gather(lowering: Lowering, node: Any, table: Slice, indices: Slice) ->
         limit=table.shape[axis],
         units=sym.product(table.shape[axis + 1 :]),
         fault=fault,
-        place=place,
+        location=location,
     )
     image = images.built_in("memcpy", "gather", blocks.GPU_GATHER, 1, table.dtype.itemsize)
     launch = _launch(image, node.device, [*arguments, 0], sym.maximum(rows.count, indices.count))
@@ -106,8 +108,8 @@ def lower_gather(lowering: Lowering, node: Any, table: Slice, indices: Slice) ->
 
 
 @kernel_for(ops.MatMul, device="cuda", dtypes=["float32", "float64", "int32", "int64"])
-def lower_matmul(lowering: Lowering, node: Any, a: Slice, b: Slice) -> Slice:
-    out = Slice.new(node.output.type, node.device)
+def lower_matmul(lowering: Lowering, node: Any, a: BufferSlice, b: BufferSlice) -> BufferSlice:
+    out = BufferSlice.new(node.output.type, node.device)
     *batch, rows, columns = out.shape
     a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
     axes = merged(axes_of(tuple(batch), [a.strides, b.strides])) or [Axis(1, (0, 0))]
@@ -183,10 +185,10 @@ class _ThreadWriter(LoopWriter):
 
 
 @kernel_for(*LOOP_OPS, device="cuda", dtypes=_DTYPES)
-def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
+def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
     op, inputs = as_fused(lowering, node, operands)
     part = lowering.part_for(node.output, node.device)
-    out = part or Slice.new(node.output.type, node.device)
+    out = part or BufferSlice.new(node.output.type, node.device)
     nest = nest_of(op, [*inputs, out])
     writer, rows = _ThreadWriter(op.body, nest), sym.product(axis.size for axis in nest.rows)
     source, names, numbers = writer.body(rows)
@@ -214,7 +216,7 @@ def lower_loop(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
     dtypes=[*_DTYPES, *COMPLEX],
     formats=[Format.DENSE],
 )
-def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
+def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
     op, (grid, block, shared) = node.op, node.op.launch
     threads = sym.product(block)
     fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
@@ -228,18 +230,18 @@ def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
         for x in operands
     ]
     with calling(lowering, node, ready) as call:
-        for body, passing in passings(lowering, op, call, op.cuda):
-            content, types = f"{passing.digest} {passing.types}", passing.types
+        for body, body_call in body_calls(lowering, op, call, op.cuda):
+            content, types = f"{body_call.digest} {body_call.types}", body_call.types
             launch = Launch(
                 name=op.name,
                 device=node.device,
                 reads=call.inputs,
                 writes=call.results,
                 image=images.UserImage(
-                    op.name, content, passing.shareable, body.function, types, node.place
+                    op.name, content, body_call.shareable, body.function, types, node.location
                 ),
-                arguments=_parameters(passing, node.place),
-                grid=(passing.is_chosen * grid[0], *grid[1:]),
+                arguments=_parameters(body_call, node.location),
+                grid=(body_call.is_chosen * grid[0], *grid[1:]),
                 block=block,
                 shared_bytes=shared,
             )
@@ -247,18 +249,18 @@ def lower_call(lowering: Lowering, node: Any, *operands: Slice) -> list[Slice]:
     return call.results
 
 
-def _parameters(passing: Passing, place: str) -> list[Word | ByValue]:
+def _parameters(body_call: BodyCall, location: str) -> list[Word | ByValue]:
     words: list[Word | ByValue] = []
-    for position in passing.passed:
-        x = passing.slices[position] if isinstance(position, int) else None
+    for position in body_call.passed:
+        x = body_call.slices[position] if isinstance(position, int) else None
         if position is None:
             words.append(0)
-        elif x is None or (passing.parameters[position].is_scalar and x.dtype.kind == "c"):
-            raise KernelError(f"{place}: expected arrays, real numbers and None as arguments")
-        elif passing.parameters[position].is_scalar:
+        elif x is None or (body_call.parameters[position].is_scalar and x.dtype.kind == "c"):
+            raise KernelError(f"{location}: expected arrays, real numbers and None as arguments")
+        elif body_call.parameters[position].is_scalar:
             words.append(ByValue(x))
         else:
             words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]
     if len(words) > MOST_PARAMETERS:
-        raise KernelError(f"{place}: expected at most {MOST_PARAMETERS} words of arguments")
+        raise KernelError(f"{location}: expected at most {MOST_PARAMETERS} words of arguments")
     return words

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD, Call
+from ...abi import WORD, DriverFunction
 from ...errors import InputError
 from ...jit_kernels.layouts.arguments import GPU_RANGES, RANGES, RangeFault
 from ..native import routines
@@ -200,10 +200,10 @@ class _GpuCopies:
         self._flights.order(gpu, streams, [stream])
         with gpu.current():
             gpu.driver.submit(
-                Call.cuMemcpyAsync, uploaded.value, pinned.value, table.nbytes, stream
+                DriverFunction.cuMemcpyAsync, uploaded.value, pinned.value, table.nbytes, stream
             )
             gpu.driver.submit(
-                Call.cuLaunchKernel,
+                DriverFunction.cuLaunchKernel,
                 function,
                 grid,
                 1,
@@ -225,7 +225,7 @@ class _GpuCopies:
 
         self._flights.add(gpu, stream, ends, landed)
         if wait:
-            gpu.call(Call.cuStreamSynchronize, stream)
+            gpu.call(DriverFunction.cuStreamSynchronize, stream)
             self._flights.land()
 
 

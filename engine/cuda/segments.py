@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Call, Command, Kind
+from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Command, DriverFunction, Kind
 from ...errors import InputError
 from ..native import routines
-from ..schedule.streams import Record, Segment, Synchronize, Wait
+from ..schedule.streams import RecordEvent, Segment, Synchronize, WaitEvent
 from ..tasks.steps import (
     Buffer,
+    BufferSlice,
     ByValue,
     Launch,
-    Slice,
     Step,
     Task,
     Transfer,
@@ -30,21 +30,21 @@ from .arrays import array_at
 from .driver import Gpu, driver
 
 # The places of the nodes that can meet a bad index. A kernel reports one's number, from 1.
-_places: dict[str, int] = {}
+_locations: dict[str, int] = {}
 
 
-def gpu_record(device: str, offset: int = 0) -> Slice:
-    return Slice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
+def gpu_record(device: str, offset: int = 0) -> BufferSlice:
+    return BufferSlice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
 
 
 def record_at(address: int) -> np.ndarray:
     return array_at(address, (abi.GPU.itemsize,), np.uint8).view(abi.GPU)
 
 
-def fault_words(device: str, place: str) -> tuple[Slice, int]:
-    """Where a kernel reports a bad index, and the number by which it names `place`."""
+def fault_words(device: str, location: str) -> tuple[BufferSlice, int]:
+    """Where a kernel reports a bad index, and the number by which it names `location`."""
     offset = (abi.GPU.names or ()).index("fault") * WORD
-    return gpu_record(device, offset), _places.setdefault(place, len(_places) + 1)
+    return gpu_record(device, offset), _locations.setdefault(location, len(_locations) + 1)
 
 
 def take_fault(state: np.ndarray) -> InputError | None:
@@ -54,14 +54,14 @@ def take_fault(state: np.ndarray) -> InputError | None:
     row["fault"] = 0
     index, limit = row["fault_index"], row["fault_limit"]
     return InputError(
-        f"{list(_places)[number - 1]}: index {index} is out of range for an axis of size {limit}"
+        f"{list(_locations)[number - 1]}: index {index} is out of range for an axis of size {limit}"
     )
 
 
-def _failure(place: str, status: int, block: np.ndarray) -> Exception:
+def _failure(location: str, status: int, block: np.ndarray) -> Exception:
     if status == BAD_INDEX and (fault := take_fault(record_at(int(block[0])))):
         return fault
-    return driver().error(place, status)
+    return driver().error(location, status)
 
 
 class Submissions:
@@ -95,10 +95,10 @@ class Submissions:
         self.state_words += words
         return self.state_words - words
 
-    def _event(self, step: Step) -> Slice:
+    def _event(self, step: Step) -> BufferSlice:
         if step not in self._events:
             self._events[step] = self._reserve(1)
-        return Slice.of_bytes(self._state, 0, self._events[step] * WORD)
+        return BufferSlice.of_bytes(self._state, 0, self._events[step] * WORD)
 
     def _task(self, step: Step) -> Task:
         gpu = gpu_record(step.device)
@@ -113,10 +113,10 @@ class Submissions:
             assert isinstance(step, Segment)
             name, arguments = "segment", self._segment(step, gpu)
         routine = routines.built_in("cuda.submission", name)
-        place = f"{'waiting for' if name == 'synchronize' else 'submitting to'} {step.device}"
+        location = f"{'waiting for' if name == 'synchronize' else 'submitting to'} {step.device}"
         return Task(
             name=name,
-            place=place,
+            location=location,
             routine=routine,
             arguments=arguments,
             blocks=1,
@@ -126,7 +126,7 @@ class Submissions:
             origin=step,
         )
 
-    def _segment(self, segment: Segment, gpu: Slice) -> list[Word]:
+    def _segment(self, segment: Segment, gpu: BufferSlice) -> list[Word]:
         words: list[Any] = []
         for command in segment.commands:
             kind, body = self._command(command)
@@ -138,8 +138,8 @@ class Submissions:
         self._graphs += [
             (segment.device, cache + 1 + i * (1 + len(words))) for i in range(GRAPH_CAPACITY)
         ]
-        place = Slice.of_bytes(self._state, 0, cache * WORD)
-        block = record(abi.SEGMENT, gpu=gpu, cache=place, fetches=len(fetches), length=len(words))
+        graphs = BufferSlice.of_bytes(self._state, 0, cache * WORD)
+        block = record(abi.SEGMENT, gpu=gpu, cache=graphs, fetches=len(fetches), length=len(words))
         for position, source in fetches.items():
             block += record(abi.FETCH, word=position, source=source, size=source.size)
             words[position] = 0
@@ -161,15 +161,15 @@ class Submissions:
             return Command.TRANSFER, record(
                 abi.TRANSFER, target=step.target, source=step.source, size=step.target.size
             )
-        if isinstance(step, Wait):
+        if isinstance(step, WaitEvent):
             return Command.WAIT, [self._event(step.event)]
-        assert isinstance(step, Record)
+        assert isinstance(step, RecordEvent)
         return Command.RECORD, [self._event(step)]
 
 
 def _release(memory: np.ndarray, graphs: Sequence[tuple[Gpu, int]], events: object) -> None:
     for gpu, word in graphs:
-        gpu.release(Call.cuGraphExecDestroy, int(memory[word]))
+        gpu.release(DriverFunction.cuGraphExecDestroy, int(memory[word]))
 
 
 class GpuState:
@@ -191,5 +191,5 @@ class GpuState:
 
     def drain(self) -> None:
         """Waits for the work of a call that has failed, so that its memory can be used again."""
-        self.gpu.release(Call.cuStreamSynchronize, int(self.record["stream"][0]))
+        self.gpu.release(DriverFunction.cuStreamSynchronize, int(self.record["stream"][0]))
         self.record["fault"] = 0

@@ -57,7 +57,7 @@ class Capture:
     def is_joined(self) -> bool:
         """Whether the first branch waits, through any others, for all the work of each."""
         origin, *_ = self.branches
-        places = {
+        marks = {
             w.passes: (q, i)
             for q, branch in self.branches.items()
             for i, w in enumerate(branch)
@@ -67,7 +67,7 @@ class Capture:
         while stack:
             queue, end = stack.pop()
             stack += [
-                places[w.awaits] for w in self.branches[queue][reached[queue] : end] if w.awaits
+                marks[w.awaits] for w in self.branches[queue][reached[queue] : end] if w.awaits
             ]
             reached[queue] = max(reached[queue], end)
         return not any(w.run for q, branch in self.branches.items() for w in branch[reached[q] :])

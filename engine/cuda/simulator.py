@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Call
+from ...abi import DriverFunction
 from ..native.allocation import allocate
 from .driver import LEGACY_STREAM, NOT_READY, STICKY
 from .simulated_streams import Capture, DriverFailure, Mark, Queue, Streams, Work
@@ -57,7 +57,7 @@ def _put(pointer: int, value: int) -> None:
 
 
 class SimulatedDriver:
-    """Each method named as in `Call` is that function of the driver."""
+    """Each method named as in `DriverFunction` is that function of the driver."""
 
     def __init__(self) -> None:
         self.streams = Streams()
@@ -72,7 +72,7 @@ class SimulatedDriver:
         self._legacy = [Queue(device) for device in range(_DEVICES)]
         self._threads = threading.local()
         self._lock = threading.RLock()
-        self._callbacks = [self._callback(function.name) for function in Call]
+        self._callbacks = [self._callback(function.name) for function in DriverFunction]
         self.addresses = [ctypes.cast(c, ctypes.c_void_p).value or 0 for c in self._callbacks]
 
     def image_of(self, kernel: SimulatedKernel) -> bytes:

@@ -95,6 +95,6 @@ def select(node: Node, device: str) -> KernelEntry:
         return entry
     entries, dtypes = _entries[type(node.op)], _dtypes_of(node)
     raise UnsupportedError(
-        f"{node.place}: no {device} kernel of {node.op.name} takes {', '.join(dtypes)}; "
+        f"{node.location}: no {device} kernel of {node.op.name} takes {', '.join(dtypes)}; "
         f"there are kernels for {'; '.join(map(str, entries)) or 'no device'}"
     )

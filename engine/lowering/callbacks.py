@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...abi import Call, Kind
+from ...abi import DriverFunction, Kind
 from ...graph.ir import CPU
 from ..cuda.arrays import array_at
 from ..cuda.driver import driver
 from ..cuda.segments import gpu_record, record_at
-from ..tasks.steps import Slice, Task, Word
+from ..tasks.steps import BufferSlice, Task, Word
 
 
 def python_task(
-    name: str, function: Callable[..., None], reads: Sequence[Slice], writes: Sequence[Slice] = ()
+    name: str,
+    function: Callable[..., None],
+    reads: Sequence[BufferSlice],
+    writes: Sequence[BufferSlice] = (),
 ) -> Task:
     """`function` gets an array for each slice: a view not to be kept, or a copy from a GPU."""
     slices = [*reads, *writes]
@@ -41,7 +44,7 @@ def python_task(
     )
 
 
-def _array(slice_: Slice, words: Iterator[int]) -> np.ndarray:
+def _array(slice_: BufferSlice, words: Iterator[int]) -> np.ndarray:
     address, gpu, rank = next(words), next(words), len(slice_.shape)
     shape, strides = (tuple(itertools.islice(words, rank)) for _ in range(2))
     # NumPy's interface has no name for a dtype such as bfloat16.
@@ -49,7 +52,7 @@ def _array(slice_: Slice, words: Iterator[int]) -> np.ndarray:
     array = array_at(address, shape, bits, strides or None)
     if gpu and array.size:
         device, (low, high) = driver().gpu(slice_.device), np.lib.array_utils.byte_bounds(array)
-        device.call(Call.cuStreamSynchronize, int(record_at(gpu)["stream"][0]))
+        device.call(DriverFunction.cuStreamSynchronize, int(record_at(gpu)["stream"][0]))
         copy = np.empty(high - low, np.uint8)
         device.copy_now(copy.ctypes.data, low, high - low)
         array = np.ndarray(shape, bits, copy, address - low, strides)

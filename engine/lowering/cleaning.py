@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ...graph.symbolic import Int
-from ..tasks.steps import Slice, Step, Word
+from ..tasks.steps import BufferSlice, Step, Word
 from .lowering import Lowering
 
 #: By kind of device: makes the step from its device, each range's address and size, and their sum.
 CLEANERS: dict[str, Callable[[str, Sequence[Word], Int], Step]] = {}
 
 
-def clean(lowering: Lowering, slices: Sequence[Slice], only_if: Int = 1) -> None:
+def clean(lowering: Lowering, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
     """The slices are dense, and on one device."""
     if not slices:
         return

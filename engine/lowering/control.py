@@ -16,30 +16,32 @@ from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import INT_MAX, INT_MIN, Symbol
 from ..devices.registry import ANY_DEVICE, kernel_for
 from ..tasks.program import Section
-from ..tasks.steps import Buffer, Slice, arena_of
+from ..tasks.steps import Buffer, BufferSlice, arena_of
 from .lowering import Lowering
 
 
 @kernel_for(ReadHost, device="cpu")
-def lower_read(lowering: Lowering, node: Any, x: Slice) -> list[Slice]:
+def lower_read(lowering: Lowering, node: Any, x: BufferSlice) -> list[BufferSlice]:
     layout, shape = x.layout, tuple(map(lowering.graph.shapes.example, x.shape))
     for symbol, index in zip(node.op.symbols, np.ndindex(shape), strict=True):
         offset = layout.offset + sum(
             i * step for i, step in zip(index, layout.strides, strict=True)
         )
         lowering.program.move(Move.READ, symbol, x.with_layout(Layout((), (), offset)))
-    lowering.open_section(Section(f"after {node.place}"), node.op.symbols)
+    lowering.open_section(Section(f"after {node.location}"), node.op.symbols)
     return []
 
 
 @kernel_for(Cond, device=ANY_DEVICE)
-def lower_cond(lowering: Lowering, node: Any, condition: Slice, *operands: Slice) -> list[Slice]:
-    program, results = lowering.program, _new_cells(lowering, node)
+def lower_cond(
+    lowering: Lowering, node: Any, condition: BufferSlice, *operands: BufferSlice
+) -> list[BufferSlice]:
+    program, results = lowering.program, _new_results(lowering, node)
     inputs = list(map(lowering.kept, operands))
     # Only one branch runs, so it may have what dies here.
     lent = {x.buffer for x in inputs if not lowering.may_overwrite(x)}
-    branches = [Section(f"{node.place}, if {word}") for word in ("true", "false")]
-    after = Section(f"after {node.place}")
+    branches = [Section(f"{node.location}, if {word}") for word in ("true", "false")]
+    after = Section(f"after {node.location}")
     _jump_unless(lowering, condition, branches[1])
     lowering.open_section(branches[0])
     for body, following in zip(node.op.bodies, (branches[1], after), strict=True):
@@ -54,13 +56,13 @@ def lower_cond(lowering: Lowering, node: Any, condition: Slice, *operands: Slice
 
 @kernel_for(Loop, device=ANY_DEVICE)
 def lower_loop(
-    lowering: Lowering, node: Any, most: Slice, start: Slice, *operands: Slice
-) -> list[Slice]:
-    program, [body], state = lowering.program, node.op.bodies, _new_cells(lowering, node)
+    lowering: Lowering, node: Any, most: BufferSlice, start: BufferSlice, *operands: BufferSlice
+) -> list[BufferSlice]:
+    program, [body], state = lowering.program, node.op.bodies, _new_results(lowering, node)
     initial, captured = operands[: len(state)], list(map(lowering.kept, operands[len(state) :]))
     lent = {x.buffer for x in captured}
     needed = {x.buffer for x in initial if not lowering.may_overwrite(x)}
-    first, after = Section(f"{node.place}, each trip"), Section(f"after {node.place}")
+    first, after = Section(f"{node.location}, each trip"), Section(f"after {node.location}")
     remaining = Symbol(INT_MIN, INT_MAX)
     _hand_over(lowering, initial, state, node.op.sizes, lent | needed)
     program.move(Move.READ, remaining, most)
@@ -81,17 +83,19 @@ def lower_loop(
     return state
 
 
-def _new_cells(lowering: Lowering, node: Any) -> list[Slice]:
+def _new_results(lowering: Lowering, node: Any) -> list[BufferSlice]:
     """Places for the node's results, which get their memory by swaps alone."""
-    results = [Slice.new(value.type, node.device) for value in node.outputs]
+    results = [BufferSlice.new(value.type, node.device) for value in node.outputs]
     for result in results:
-        result.buffer.home = arena_of(node.device)
-        result.buffer.allocation = cell = lowering.program.new_cell(result.buffer.home)
-        lowering.program.swapped[cell] = result.size
+        result.buffer.memory_space = arena_of(node.device)
+        result.buffer.allocation = allocation = lowering.program.new_persistent(
+            result.buffer.memory_space
+        )
+        lowering.program.swapped[allocation] = result.size
     return results
 
 
-def _jump_unless(lowering: Lowering, condition: Slice, section: Section) -> None:
+def _jump_unless(lowering: Lowering, condition: BufferSlice, section: Section) -> None:
     if condition.buffer.data is None or not condition.buffer.data.all():
         lowering.program.move(Move.READ, flag := Symbol(0, 1), condition)
         lowering.program.move(Move.JUMP_UNLESS, flag, section)
@@ -99,8 +103,8 @@ def _jump_unless(lowering: Lowering, condition: Slice, section: Section) -> None
 
 def _hand_over(
     lowering: Lowering,
-    sources: Sequence[Slice],
-    targets: Sequence[Slice],
+    sources: Sequence[BufferSlice],
+    targets: Sequence[BufferSlice],
     sizes: Collection[sym.Sym],
     spared: Collection[Buffer],
 ) -> None:
@@ -119,9 +123,12 @@ def _hand_over(
             own = lowering.copy(own, "a state or result needs memory of its own")
         began, wanted = lowering.kept(own).buffer.allocation, target.buffer.allocation
         goals[began] = wanted
-    cells = {cell: cell for cell in goals}
+    persistent = {allocation: allocation for allocation in goals}
     for began, wanted in goals.items():
-        if (here := cells[began]) != wanted:
+        if (here := persistent[began]) != wanted:
             program.move(Move.SWAP, wanted, here)
-            cells = {key: here if cell == wanted else cell for key, cell in cells.items()}
-            cells[began] = wanted
+            persistent = {
+                key: here if allocation == wanted else allocation
+                for key, allocation in persistent.items()
+            }
+            persistent[began] = wanted

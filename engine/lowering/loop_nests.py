@@ -9,7 +9,7 @@ from ...graph import ops
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Int
 from ..tasks.axes import Axis, axes_of, lengthened, merged
-from ..tasks.steps import Slice
+from ..tasks.steps import BufferSlice
 from .loop_source import Nest
 from .lowering import Lowering
 
@@ -17,8 +17,8 @@ LOOP_OPS = ops.Fused, ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.La
 
 
 def as_fused(
-    lowering: Lowering, node: Any, operands: Sequence[Slice]
-) -> tuple[ops.Fused, list[Slice]]:
+    lowering: Lowering, node: Any, operands: Sequence[BufferSlice]
+) -> tuple[ops.Fused, list[BufferSlice]]:
     """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
     if isinstance(node.op, ops.Fused):
         return node.op, list(operands)
@@ -28,7 +28,7 @@ def as_fused(
     return op, [known.get(v) or lowering.on_device(lowering.slice_of(v), device) for v in values]
 
 
-def nest_of(op: ops.Fused, operands: Sequence[Slice]) -> Nest:
+def nest_of(op: ops.Fused, operands: Sequence[BufferSlice]) -> Nest:
     shape = list(operands[-1].shape)
     reduced: dict[int, Int] = {}
     for node in op.body.nodes:

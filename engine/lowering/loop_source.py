@@ -155,8 +155,8 @@ class LoopWriter:
             self._reduction(node)
             self._hoist(_Level.COLUMN)
         with self._elements() if self._writes_elements else contextlib.nullcontext():
-            place = self._place(self._out, self._writes_elements)
-            self._line(f"simd.store({self._vector(self._result)}, {place})")
+            operand = self._operand(self._out, self._writes_elements)
+            self._line(f"simd.store({self._vector(self._result)}, {operand})")
 
     def _reduction(self, node: Node) -> None:
         op, dtype, total = node.op, node.output.dtype, self._new_name()
@@ -178,7 +178,7 @@ class LoopWriter:
             if self._stored in self._names and not self._is_stored:
                 assert self._stored is not None
                 self._line(
-                    f"simd.store({self._names[self._stored]}, {self._place(self._out, True)})"
+                    f"simd.store({self._names[self._stored]}, {self._operand(self._out, True)})"
                 )
                 self._is_stored = True
         if self._nest.along:
@@ -219,15 +219,14 @@ class LoopWriter:
             return self._names[value]
         level, op = self._levels[value], value.op
         if value is self._stored and self._is_stored:
-            code = f'simd.load("{value.dtype}", {self._place(self._out, True)})'
+            code = f'simd.load("{value.dtype}", {self._operand(self._out, True)})'
         elif value in self._inputs:
             position = self._inputs[value]
             if level is _Level.KERNEL:
                 code = f'simd.broadcast("{value.dtype}", {self._operands[position]})'
             else:
-                code = (
-                    f'simd.load("{value.dtype}", {self._place(position, level is _Level.ELEMENT)})'
-                )
+                operand = self._operand(position, level is _Level.ELEMENT)
+                code = f'simd.load("{value.dtype}", {operand})'
         elif isinstance(op, ops.Cast):
             code = f'simd.cast("{op.dtype}", {self._vector(value.operands[0])})'
         else:
@@ -237,7 +236,7 @@ class LoopWriter:
         self._line(f"{name} = {code}")
         return name
 
-    def _place(self, position: int, per_element: bool) -> str:
+    def _operand(self, position: int, per_element: bool) -> str:
         """The address, stride and count of an operand's current vector."""
         nest = self._nest
         indices = [f"r{number}" for number in range(len(nest.reduced))] if per_element else []

@@ -7,17 +7,17 @@ from typing import Any
 
 from ...graph import ops
 from ..devices.registry import ANY_DEVICE, kernel_for
-from ..tasks.steps import Slice
+from ..tasks.steps import BufferSlice
 from .lowering import Lowering
 
 
 @kernel_for(ops.Copy, device=ANY_DEVICE)
-def lower_copy(lowering: Lowering, node: Any, x: Slice) -> Slice:
+def lower_copy(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSlice:
     return lowering.copy(x, node.op.name)
 
 
 @kernel_for(ops.Concat, device=ANY_DEVICE)
-def lower_concat(lowering: Lowering, node: Any, *parts: Slice) -> Slice:
+def lower_concat(lowering: Lowering, node: Any, *parts: BufferSlice) -> BufferSlice:
     places = lowering.concatenations.of(node)
     uses = Counter(part.buffer for part in parts)
     for part, region in zip(parts, places.regions, strict=True):
@@ -27,7 +27,7 @@ def lower_concat(lowering: Lowering, node: Any, *parts: Slice) -> Slice:
 
 
 @kernel_for(ops.Update, device=ANY_DEVICE)
-def lower_update(lowering: Lowering, node: Any, *operands: Slice) -> Slice:
+def lower_update(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
     whole, part = lowering.writable(operands, [0])
     lowering.copy(part, "Update", whole.with_layout(node.op.region.layout(whole.layout)))
     return whole

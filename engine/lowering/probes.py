@@ -23,26 +23,26 @@ from ...graph.layout import Layout
 from ...graph.ops.control import Control
 from ...graph.shapes import TensorType, describe
 from ..schedule.scheduler import POISON
-from ..tasks.steps import Slice
+from ..tasks.steps import BufferSlice
 from .callbacks import python_task
-from .lowering import Lowering, Watch
+from .lowering import Lowering, Probe
 
 _GUARD_BYTES = 4 * ALIGNMENT
-_After = Callable[[Sequence[Slice]], None]
+_After = Callable[[Sequence[BufferSlice]], None]
 
 
-def watches_of(folder: Any, only: Any, check_finite: bool) -> list[Watch]:
+def probes_of(folder: Any, only: Any, check_finite: bool) -> list[Probe]:
     """The dump goes first, so that it has the task at which a call stops."""
     texts = [only] if isinstance(only, str) else only
     if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
         raise InputError(f"dump_only=: expected a string or a list of strings, got {only!r}")
     if not isinstance(folder, str | os.PathLike) and (folder is not None or texts):
         raise InputError(f"dump=: expected the path of a folder, got {folder!r}")
-    dumps: list[Watch] = [] if folder is None else [_Dump(Path(folder).absolute(), texts).watch]
-    return dumps + [_watch_finite] * bool(check_finite)
+    dumps: list[Probe] = [] if folder is None else [_Dump(Path(folder).absolute(), texts).probe]
+    return dumps + [_probe_finite] * bool(check_finite)
 
 
-def _ignore(results: Sequence[Slice]) -> None:
+def _ignore(results: Sequence[BufferSlice]) -> None:
     pass
 
 
@@ -58,14 +58,14 @@ class _Dump:
         self._numbers = itertools.count(last + 1)
         self._thread = threading.local()
 
-    def watch(self, lowering: Lowering, node: Node, operands: Sequence[Slice]) -> _After:
-        label = f"{node.op.name} [{node.place}]"
+    def probe(self, lowering: Lowering, node: Node, operands: Sequence[BufferSlice]) -> _After:
+        label = f"{node.op.name} [{node.location}]"
         is_chosen = not self._texts or any(text in label for text in self._texts)
         if not is_chosen or isinstance(node.op, Control | ReadHost):
             return _ignore
         stem = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:120]
 
-        def emit(role: str, slices: Sequence[Slice]) -> None:
+        def emit(role: str, slices: Sequence[BufferSlice]) -> None:
             lowering.emit(python_task("dump", functools.partial(self._save, stem, role), slices))
 
         emit("input", list(operands))
@@ -90,7 +90,7 @@ class _Dump:
             ) from error
 
 
-def _watch_finite(lowering: Lowering, node: Node, operands: Sequence[Slice]) -> _After:
+def _probe_finite(lowering: Lowering, node: Node, operands: Sequence[BufferSlice]) -> _After:
     # A result that nothing reads is a workspace.
     numbers = [
         number
@@ -105,7 +105,7 @@ def _watch_finite(lowering: Lowering, node: Node, operands: Sequence[Slice]) -> 
             if not (finite := np.isfinite(array)).all():
                 index = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
                 raise NotFiniteError(
-                    f"{node.place}: {node.op.name} produced {array[index]} at {list(index)} of "
+                    f"{node.location}: {node.op.name} produced {array[index]} at {list(index)} of "
                     f"output {number}, {describe(array.dtype, array.shape)}"
                 )
 
@@ -114,22 +114,22 @@ def _watch_finite(lowering: Lowering, node: Node, operands: Sequence[Slice]) -> 
     )
 
 
-def guarded(type_: TensorType, device: str) -> Slice:
+def guarded(type_: TensorType, device: str) -> BufferSlice:
     """A new place between guard bytes, which the poison of debug mode fills too."""
-    plain = Slice.new(type_, device)
+    plain = BufferSlice.new(type_, device)
     plain.buffer.size += 2 * _GUARD_BYTES
     return replace(plain, layout=Layout.dense(type_.shape, _GUARD_BYTES // type_.dtype.itemsize))
 
 
-def check_guards(lowering: Lowering, slices: Sequence[Slice]) -> None:
-    place = lowering.graph.place
+def check_guards(lowering: Lowering, slices: Sequence[BufferSlice]) -> None:
+    location = lowering.graph.location
 
     def check(*guards: np.ndarray) -> None:
         for position, guard in enumerate(guards):
             if (guard != POISON).any():
                 side = "past the end" if position % 2 else "before the start"
-                raise KernelError(f"{place} wrote {side} of its output {position // 2}")
+                raise KernelError(f"{location} wrote {side} of its output {position // 2}")
 
     starts = ((x, start) for x in slices for start in (0, _GUARD_BYTES + x.size))
-    guards = [Slice.of_bytes(x.buffer, _GUARD_BYTES, start) for x, start in starts]
+    guards = [BufferSlice.of_bytes(x.buffer, _GUARD_BYTES, start) for x, start in starts]
     lowering.emit(python_task("check guard bytes", check, guards))

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Shape
 from ..tasks.axes import Axis, axes_of, lengthened, merged
-from ..tasks.steps import Slice, Step
+from ..tasks.steps import BufferSlice, Step
 
 #: By kind of device: makes the step that copies along some axes, if a condition holds.
-COPIERS: dict[str, Callable[[Slice, Slice, Sequence[Axis], Int], Step]] = {}
+COPIERS: dict[str, Callable[[BufferSlice, BufferSlice, Sequence[Axis], Int], Step]] = {}
 
 
 def copy_thunk(
-    source: Slice,
-    target: Slice,
+    source: BufferSlice,
+    target: BufferSlice,
     reason: str,
     *,
     only_if: Int = 1,
@@ -31,7 +31,7 @@ def copy_thunk(
     return step
 
 
-def lies_within_buffer(end: Slice) -> Int:
+def lies_within_buffer(end: BufferSlice) -> Int:
     """Whether every byte of one end of a copy is inside its buffer."""
     if end.fills_buffer or end.buffer.data is not None:
         return 1

@@ -11,33 +11,33 @@ from ...errors import KernelError
 from ...graph import symbolic as sym
 from ...graph.ops.user import Body
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import Parameter
+from ...jit_kernels.layouts.arguments import ArgumentType
 from ..native.fingerprint import fingerprint
-from ..tasks.steps import Slice
+from ..tasks.steps import BufferSlice
 from .cleaning import clean
 from .lowering import Lowering
 from .probes import check_guards, guarded
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSlices:
     """The places of one call. Its results are as `UserCall` lists them."""
 
-    inputs: list[Slice]
-    made: list[Slice]
-    updated: list[Slice]
+    inputs: list[BufferSlice]
+    made: list[BufferSlice]
+    updated: list[BufferSlice]
 
     @property
-    def results(self) -> list[Slice]:
+    def results(self) -> list[BufferSlice]:
         return self.made + self.updated
 
 
 @dataclass(frozen=True)
-class Passing:
+class BodyCall:
     """How one body of a Numba kernel takes a call's slices: its inputs, then what it makes."""
 
-    slices: list[Slice]
-    parameters: list[Parameter]
+    slices: list[BufferSlice]
+    parameters: list[ArgumentType]
     #: The function's arguments: a position in those, or a string or None.
     passed: list[Any]
     digest: str
@@ -50,12 +50,12 @@ class Passing:
         return [self.parameters[item] if isinstance(item, int) else item for item in self.passed]
 
 
-def passings(
-    lowering: Lowering, op: Any, call: Call, bodies: Sequence[Body]
-) -> Iterator[tuple[Body, Passing]]:
+def body_calls(
+    lowering: Lowering, op: Any, call: CallSlices, bodies: Sequence[Body]
+) -> Iterator[tuple[Body, BodyCall]]:
     slices, first = call.inputs + call.made, len(call.inputs)
     parameters = [
-        Parameter(x.dtype.name, len(x.shape), i >= first or i in op.updated)
+        ArgumentType(x.dtype.name, len(x.shape), i >= first or i in op.updated)
         for i, x in enumerate(slices)
     ]
     for number, body in enumerate(bodies):
@@ -67,30 +67,30 @@ def passings(
         arrays = range(first, first + op.filled + body.takes_sizes)
         passed = [*op.arguments, *arrays, *op.data]
         digest, shareable = lowering.fingerprints[body.function]
-        yield body, Passing(slices, parameters, passed, digest, shareable, is_chosen)
+        yield body, BodyCall(slices, parameters, passed, digest, shareable, is_chosen)
 
 
 @contextlib.contextmanager
-def calling(lowering: Lowering, node: Any, operands: Sequence[Slice]) -> Iterator[Call]:
+def calling(lowering: Lowering, node: Any, operands: Sequence[BufferSlice]) -> Iterator[CallSlices]:
     """Emits what goes before and after the tasks of a call."""
     op, target = node.op, lowering.target
     inputs = lowering.writable(operands, op.updated)
     types = [value.type for value in node.outputs[: len(op.outputs) + bool(op.reports)]]
     count = op.filled if target.debug else 0
     guards = [guarded(type_, node.device) for type_ in types[:count]]
-    made = guards + [Slice.new(type_, node.device) for type_ in types[count:]]
+    made = guards + [BufferSlice.new(type_, node.device) for type_ in types[count:]]
     always = {i for i in op.zeroed if op.cleans == 1 or i >= op.filled}
     if target.checks_finite:
         always.update(range(op.filled))
     clean(lowering, [made[i] for i in sorted(always)])
     clean(lowering, [made[i] for i in op.zeroed if i not in always], op.cleans)
-    made += [lowering.program.new_summary(op.left)] if op.left else []
-    yield Call(inputs, made, [inputs[position] for position in op.updated])
+    made += [lowering.program.new_summary(op.allocated)] if op.allocated else []
+    yield CallSlices(inputs, made, [inputs[position] for position in op.updated])
     if guards:
         check_guards(lowering, guards)
 
 
-def raised(place: str, cause: BaseException) -> KernelError:
-    error = KernelError(f"{place} raised {type(cause).__name__}: {cause}")
+def raised(location: str, cause: BaseException) -> KernelError:
+    error = KernelError(f"{location} raised {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error

@@ -19,24 +19,24 @@ from typing import Any
 from .cores import available_cores
 
 # Starting takes a process as long as compiling this many routines.
-_LEAST_SHARE, _MOST_ASSISTANTS = 4, 3
+_LEAST_SHARE, _MOST_WORKERS = 4, 3
 _SCRIPT = f"import {__package__}.routines as routines; routines.assist()"
 
 
 @contextlib.contextmanager
-def assisted(recipes: Sequence[Any]) -> Iterator[None]:
-    count = min(available_cores() - 1, len(recipes) // _LEAST_SHARE - 1, _MOST_ASSISTANTS)
+def compiling_in_parallel(recipes: Sequence[Any]) -> Iterator[None]:
+    count = min(available_cores() - 1, len(recipes) // _LEAST_SHARE - 1, _MOST_WORKERS)
     # A program that embeds Python may name itself as the executable.
     is_python = Path(sys.executable or "").name.startswith("python")
-    with contextlib.ExitStack() as assistants:
+    with contextlib.ExitStack() as workers:
         for number in range(count * is_python):
             with contextlib.suppress(OSError):
-                assistants.enter_context(_assistant(recipes[::-1][number::count]))
+                workers.enter_context(_worker(recipes[::-1][number::count]))
         yield
 
 
 @contextlib.contextmanager
-def _assistant(recipes: Sequence[Any]) -> Iterator[None]:
+def _worker(recipes: Sequence[Any]) -> Iterator[None]:
     with tempfile.TemporaryFile("w+") as work:
         json.dump(recipes, work)
         work.seek(0)

@@ -13,20 +13,20 @@ import numpy as np
 from ...graph.ops.user import Returned
 from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
-from ...jit_kernels.layouts.arguments import Parameter
+from ...jit_kernels.layouts.arguments import ArgumentType
 from ...jit_kernels.layouts.host import ObjectCode
 from . import cache, routines
 from .fingerprint import fingerprint
 
 
 def returns_of(
-    function: Any, arguments: Sequence[Any], place: str
+    function: Any, arguments: Sequence[Any], location: str
 ) -> tuple[Tree, tuple[Returned, ...]]:
     """The answer is cached beside the code, so that a warm start compiles nothing."""
     if _returns_nothing(getattr(function, "py_func", function)):
         return None, ()
     parameters = tuple(
-        Parameter(item[0].dtype.name, len(item[0].shape), item[1])
+        ArgumentType(item[0].dtype.name, len(item[0].shape), item[1])
         if isinstance(item, tuple)
         else item
         for item in arguments
@@ -36,7 +36,7 @@ def returns_of(
     if entry := cache.read(key):
         described = json.loads(entry.code)
     else:
-        with routines.undisturbed(), routines.compile_errors(place):
+        with routines.uninterrupted(), routines.compile_errors(location):
             stub = routines.kernel_module("compiler.stub")
             compiled = stub.compiled_for(function, digest, parameters, False)
             described = stub.described(compiled.signature.return_type)
@@ -52,7 +52,7 @@ def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> An
     if described is None:
         return None
     dtype, rank = np.dtype(described["dtype"]), int(described["rank"])
-    items.append(Returned(dtype, rank, described["is_left"], path))
+    items.append(Returned(dtype, rank, described["is_allocated"], path))
     return dtype
 
 

@@ -29,7 +29,7 @@ from ... import abi, jit_kernels
 from ...errors import KernelError, UnsupportedError
 from ...jit_kernels.layouts.host import ObjectCode, host
 from . import cache
-from .compile_workers import assisted
+from .compile_workers import compiling_in_parallel
 
 #: Held while a variant is built, and across a fork.
 COMPILE_LOCK = threading.RLock()
@@ -62,15 +62,15 @@ def kernel_module(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def compile_errors(place: str) -> Iterator[None]:
+def compile_errors(location: str) -> Iterator[None]:
     try:
         yield
     except kernel_module("compiler.stub").UndeclaredWriteError as error:
         problem = "it writes to an argument; expected that argument in inplace=, or an output"
-        raise KernelError(f"{place}: {problem}") from error
+        raise KernelError(f"{location}: {problem}") from error
     except Exception as error:
         plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours its messages.
-        raise KernelError(f"{place}: Numba cannot compile it: {plain}") from error
+        raise KernelError(f"{location}: Numba cannot compile it: {plain}") from error
 
 
 @functools.cache
@@ -108,10 +108,10 @@ def load(routines: Iterable[Routine]) -> None:
         missing = [r for r in {r.key: r for r in routines}.values() if not _is_at_hand(r)]
         if not missing:
             return
-        with assisted([routine.recipe for routine in missing if routine.recipe]):
+        with compiling_in_parallel([routine.recipe for routine in missing if routine.recipe]):
             for routine in with_progress(missing):
                 if not _is_at_hand(routine):
-                    with undisturbed():
+                    with uninterrupted():
                         _loaded[routine.key] = _compile(routine)
 
 
@@ -129,7 +129,7 @@ def _is_at_hand(routine: Routine) -> bool:
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """For a use of Numba, which an interrupt could leave half-imported or half-way.
 
     A first Ctrl-C takes effect afterwards, and a second at once. Garbage waits too: Numba makes so
@@ -163,7 +163,7 @@ def with_progress(routines: list[Any]) -> Iterator[Any]:
         return
     from tqdm import tqdm
 
-    with tqdm(routines, "Compiling", unit="kernel", leave=False) as progress:
+    with tqdm(routines, "Compiling", unit="kernel", hand_over=False) as progress:
         for routine in progress:
             progress.set_postfix_str(routine.name[:40])
             yield routine

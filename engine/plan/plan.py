@@ -13,7 +13,7 @@ from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator, Shapes, Unknown
 from ...graph.symbolic import Sym
 from ...graph.tracing.tree import Branch, Static, Tree
-from ..lowering.lowering import Target
+from ..lowering.lowering import LoweringOptions
 from ..native import routines
 from ..schedule.scheduler import Parameter, Schedule
 from ..tasks.steps import record
@@ -29,7 +29,12 @@ class Plan:
     """Immutable once made, and shared by all frames."""
 
     def __init__(
-        self, family: object, shapes: Shapes, schedule: Schedule, result: Tree, target: Target
+        self,
+        family: object,
+        shapes: Shapes,
+        schedule: Schedule,
+        result: Tree,
+        target: LoweringOptions,
     ) -> None:
         self.family, self.schedule, self.result = family, schedule, result
         self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
@@ -45,7 +50,9 @@ class Plan:
             buffer.arena == Allocation.PINNED for buffer in schedule.orders[-1].lifetimes
         )
         #: Whether the size of an output is known only in the last section.
-        self.is_late = any(sym.is_late(*output.type.shape) for output in schedule.outputs)
+        self.is_data_dependent = any(
+            sym.is_data_dependent(*output.type.shape) for output in schedule.outputs
+        )
         self._constants = target.constants
         self._tables = tables = Tables()
         parameters = list(map(self._parameter_row, self.parameters))
@@ -69,7 +76,7 @@ class Plan:
             parameters=tables.of(parameters),
             reads=tables.of(reads),
             read_count=len(reads),
-            is_late=self.is_late,
+            is_data_dependent=self.is_data_dependent,
             section_count=len(self.sections),
         )
         self.row = np.array([tuple(row)], abi.PLAN)
@@ -87,9 +94,11 @@ class Plan:
             rank=len(shape),
             written=parameter.written,
             key=self.program.variable(parameter.staged),
-            sizes=self._tables.of([-1 if sym.is_late(size) else first(size) for size in sizes]),
+            sizes=self._tables.of(
+                [-1 if sym.is_data_dependent(size) else first(size) for size in sizes]
+            ),
             final_sizes=self._tables.of(list(map(last, sizes))),
-            padded=sym.is_late(*sizes[1:]),
+            padded=sym.is_data_dependent(*sizes[1:]),
             alias=-1 if parameter.alias is None else parameter.alias,
         )
 

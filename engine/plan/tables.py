@@ -16,10 +16,10 @@ from ...graph.weights import keep_resident
 from ..cuda.segments import Submissions
 from ..native import routines
 from ..native.routines import Routine
-from ..schedule.scheduler import Order
-from ..schedule.streams import Parcel
+from ..schedule.scheduler import SectionSchedule
+from ..schedule.streams import UploadBatch
 from ..tasks.program import Program
-from ..tasks.steps import Slice, Task, arena_of, record
+from ..tasks.steps import BufferSlice, Task, arena_of, record
 from .assembler import Assembler
 
 
@@ -40,7 +40,7 @@ class Tables:
 class SectionTables:
     """More numbers may be added to its shape program until it is sealed."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: SectionSchedule) -> None:
         self.order, self.checks = order, order.section.checks
         self._program = program = Assembler()
         self.register, self.key = program.register, program.key
@@ -48,7 +48,7 @@ class SectionTables:
             program.check(check.condition, number)
         #: The symbols that sizing the copy flows gives values to, with their registers.
         self.sized: dict[Sym, int] = {}
-        self._flows = [row for segment in order.segments for row in self._flow_rows(segment.parcel)]
+        self._flows = [row for segment in order.segments for row in self._flow_rows(segment.batch)]
         self._flows_at = len(program.code)
         self.submissions = Submissions(order.steps)
         self.tasks, devices = self.submissions.tasks, self.submissions.devices
@@ -83,9 +83,9 @@ class SectionTables:
             )
             for buffer in self.buffers
         ]
-        cells = [
-            record(abi.CELL, allocation=allocation, size=register(size))
-            for allocation, size in self.order.section.cells.items()
+        persistent = [
+            record(abi.PERSISTENT, allocation=allocation, size=register(size))
+            for allocation, size in self.order.section.persistent.items()
         ]
         keys = [
             record(abi.KEY, variable=program.variable(symbol), register=number)
@@ -105,8 +105,8 @@ class SectionTables:
             guards=tables.of([check.explain is None for check in self.checks]),
             buffers=tables.of(buffers),
             buffer_count=len(buffers),
-            cells=tables.of(cells),
-            cell_count=len(cells),
+            persistent=tables.of(persistent),
+            persistent_count=len(persistent),
             words=tables.of(self._words),
             word_count=len(self._words),
             slots=tables.of(self._slots),
@@ -116,9 +116,9 @@ class SectionTables:
         )
         self.row = np.array([tuple(row)], abi.SECTION)
 
-    def _flow_rows(self, parcel: Parcel) -> list[Any]:
-        totals, rows = self._reserve(parcel.shared_bytes, parcel.total_bytes), []
-        for budget, uploads in parcel.flows:
+    def _flow_rows(self, batch: UploadBatch) -> list[Any]:
+        totals, rows = self._reserve(batch.shared_bytes, batch.total_bytes), []
+        for budget, uploads in batch.flows:
             for upload in uploads:
                 row = record(
                     abi.FLOW_ENTRY,
@@ -127,7 +127,7 @@ class SectionTables:
                     resident=upload.resident,
                     budget=budget if upload is uploads[0] else -1,
                     result=self._reserve(upload.flow, upload.offset),
-                    parcel=totals,
+                    batch=totals,
                 )
                 rows.append(row)
         return rows
@@ -144,7 +144,7 @@ class SectionTables:
         for word in task.arguments:
             if isinstance(word, Routine):
                 value: sym.Int = routines.address_of(word)
-            elif not isinstance(word, Slice):
+            elif not isinstance(word, BufferSlice):
                 value = word
             elif word.buffer.data is not None:
                 value = word.buffer.address + word.offset

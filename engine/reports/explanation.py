@@ -12,8 +12,8 @@ from ...graph.shapes import Evaluator, Unknown
 from ..runtime.footprint import Footprint, arena_name
 from ..runtime.instances import Instance, SectionState
 from ..schedule.scheduler import Schedule
-from ..schedule.streams import Record, Synchronize, Wait
-from ..tasks.steps import Launch, Slice, Step, Transfer
+from ..schedule.streams import RecordEvent, Synchronize, WaitEvent
+from ..tasks.steps import BufferSlice, Launch, Step, Transfer
 from .page import as_frame, as_page
 
 
@@ -64,7 +64,7 @@ class Explanation:
     tasks: tuple[TaskReport, ...]
     copies: tuple[CopyReport, ...]
     #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N". It includes the
-    #: cells, and nothing whose size only a run can tell.
+    #: persistent buffers, and nothing whose size only a run can tell.
     arenas: dict[str, int]
     _schedule: Schedule
 
@@ -106,7 +106,8 @@ class Explanation:
                     f"      -> {', '.join(map(str, task.writes)) or 'nothing'}"
                     f"; blocks: {task.blocks}; on {task.stream}",
                 ]
-        lines += ["copies:"] * bool(self.copies)
+        if self.copies:
+            lines.append("copies:")
         lines += [f"{c.bytes:>14,} bytes  {c.flow:<9}{c.reason}  [{c.place}]" for c in self.copies]
         return "\n".join(lines)
 
@@ -115,19 +116,19 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
     """Describes the binds that `instance` holds for the sections that are `bound`."""
     schedule, tasks, copies = instance.plan.schedule, [], []
     numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
-    instance.assume_late_numbers()
+    instance.assume_small_sizes()
     assumed = instance.evaluator()
     for number, (state, is_bound) in enumerate(zip(instance.sections, bound, strict=True)):
         view = _SectionView(instance, state, is_bound)
         for step in state.section.order.flat_steps():
             is_active = (assumed if step.reason else view.evaluate)(step.active)
-            if is_active and not isinstance(step, Record | Wait):
+            if is_active and not isinstance(step, RecordEvent | WaitEvent):
                 tasks.append(view.task(step, numbers[step], number))
                 if step.reason:
                     size = view.evaluate(step.writes[0].size)
-                    copies.append(CopyReport(size, step.reason, step.place))
+                    copies.append(CopyReport(size, step.reason, step.location))
         copies += view.uploads()
-    evaluate = instance.evaluator(late=False)
+    evaluate = instance.evaluator(data_dependent=False)
     inputs, outputs = (
         {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
         for parameters in (schedule.inputs, schedule.outputs)
@@ -139,31 +140,31 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
 class _SectionView:
     def __init__(self, instance: Instance, state: SectionState, is_bound: bool) -> None:
         self._plan, self._section = instance.plan, state.section
-        self.evaluate = instance.evaluator(state if is_bound else None, late=False)
+        self.evaluate = instance.evaluator(state if is_bound else None, data_dependent=False)
         self._locate = state.locator(self.evaluate) if is_bound else None
 
     def task(self, step: Step, number: int, section: int) -> TaskReport:
         reads, writes = (tuple(map(self._operand, xs)) for xs in (step.reads, step.writes))
-        where = step.place, stream_of(step), blocks_of(step, self.evaluate)
+        where = step.location, stream_of(step), blocks_of(step, self.evaluate)
         return TaskReport(title_of(step), *where, reads, writes, number, section)
 
     def uploads(self) -> Iterator[CopyReport]:
         for segment in self._section.order.segments:
-            for upload in (upload for _, uploads in segment.parcel.flows for upload in uploads):
+            for upload in (upload for _, uploads in segment.batch.flows for upload in uploads):
                 flow = self.evaluate(upload.flow)
                 word = "?" if isinstance(flow, Unknown) else Flow(flow).name.partition("_")[0]
                 size = self.evaluate(upload.target.size)
-                yield CopyReport(size, upload.reason, upload.place, word.lower())
+                yield CopyReport(size, upload.reason, upload.location, word.lower())
 
-    def _operand(self, slice_: Slice) -> Operand:
+    def _operand(self, slice_: BufferSlice) -> Operand:
         evaluate, parameters = self.evaluate, self._plan.parameters
         buffer, type_ = slice_.buffer.placed, slice_.type.describe(evaluate)
         if buffer.data is not None or buffer.numbers is not None:
             return Operand(type_, "inlined" if buffer.data is None else "constant")
         allocation = evaluate(buffer.allocation)
         if (index := allocation - Allocation.ARGUMENTS) >= 0:
-            cell = index - len(parameters)
-            return Operand(type_, f"cell {cell}" if cell >= 0 else parameters[index].name)
+            kept = index - len(parameters)
+            return Operand(type_, f"persistent {kept}" if kept >= 0 else parameters[index].name)
         if allocation == Allocation.SUMMARIES:
             return Operand(type_, "summary")
         where = "arena" if allocation == Allocation.ARENA else arena_name(allocation)
@@ -182,7 +183,7 @@ def title_of(step: Step) -> str:
 
 
 def kind_of(step: Step) -> str:
-    if isinstance(step, Record | Wait | Synchronize):
+    if isinstance(step, RecordEvent | WaitEvent | Synchronize):
         return "event"
     return step.category or ("copy" if step.reason or isinstance(step, Transfer) else "kernel")
 

@@ -32,7 +32,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class TaskRecord:
     """One run of a task. `name` says where its op came from, and `task` its number in `explain`."""
 
     model: str
@@ -73,7 +73,7 @@ class Profile:
         self._plan, self._variables, self._log = plan, variables, log
 
     @functools.cached_property
-    def records(self) -> tuple[Record, ...]:
+    def records(self) -> tuple[TaskRecord, ...]:
         numbers = {step: n for n, step in enumerate(self._plan.schedule.listed_steps())}
 
         @functools.cache
@@ -82,14 +82,14 @@ class Profile:
                 tuple(x.type.describe(evaluate) for x in xs) for xs in (step.reads, step.writes)
             )
             where = numbers.get(step, -1), stream_of(step), blocks_of(step, evaluate)
-            return self.name, step.place, title_of(step), kind_of(step), *where, *types
+            return self.name, step.location, title_of(step), kind_of(step), *where, *types
 
-        records: list[Record] = []
+        records: list[TaskRecord] = []
         origin = previous = None
         for run, step, evaluate, lane, blocks, start, end in self._shares():
             origin = start if origin is None else origin
             if run != previous:
-                records.append(Record(*facts(step, evaluate), []))  # type: ignore[call-arg]
+                records.append(TaskRecord(*facts(step, evaluate), []))  # type: ignore[call-arg]
             share = Share(lane, blocks, (start - origin) / 1e9, (end - origin) / 1e9)
             records[-1].shares.append(share)
             previous = run
@@ -164,12 +164,12 @@ class Profile:
                 step, known, start, end = entry
                 yield position, step, known, stream_of(step), blocks_of(step, known), start, end
                 continue
-            for lane, number, blocks, start, end in entry.tolist():
-                if lane == OPENED:
+            for thread, number, blocks, start, end in entry.tolist():
+                if thread == OPENED:
                     section, opened, evaluate = self._plan.sections[number], opened + 1, None
-                elif lane == KEYED:
+                elif thread == KEYED:
                     values[number] = start
                 else:
                     task, evaluate = section.tasks[number], evaluate or evaluator_of(tuple(values))
-                    name = f"cpu worker {lane}" if lane else "cpu"
+                    name = f"cpu worker {thread}" if thread else "cpu"
                     yield (opened, number), task.origin or task, evaluate, name, blocks, start, end

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import abi
-from ...abi import MOST_THREADS, Call
+from ...abi import MOST_THREADS, DriverFunction
 from ...graph.shapes import Evaluator
 from ..cuda.segments import GpuState
 from ..native import routines
@@ -75,13 +75,13 @@ class Log:
         issue = native(_TIMED_SEGMENT, 2)
         events = [gpu.new_event(timed=True) for _ in range(2 * len(segment.commands))]
         handles = np.array([event.value for event in events], np.int64)
-        gpu.call(Call.cuStreamSynchronize, int(streams["stream"]))
+        gpu.call(DriverFunction.cuStreamSynchronize, int(streams["stream"]))
         with gpu.current():
             origin, status = now(), issue(block.ctypes.data, handles.ctypes.data)
         for name in "capture", "upload", "download":
-            gpu.call(Call.cuStreamSynchronize, int(streams[name]))
+            gpu.call(DriverFunction.cuStreamSynchronize, int(streams[name]))
         if status:
-            raise gpu.driver.error(task.place, status)
+            raise gpu.driver.error(task.location, status)
         times = [origin + gpu.nanoseconds_between(events[0], event) for event in events]
         for command, start, end in zip(segment.commands, times[::2], times[1::2], strict=True):
             if evaluate(command.active):

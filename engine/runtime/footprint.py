@@ -26,26 +26,26 @@ class Footprint(Mapping[str, int]):
     """
 
     def __init__(self, instance: Instance, bound: Sequence[bool]) -> None:
-        plan, evaluate = instance.plan, instance.evaluator(late=False)
-        self.is_complete = all(bound) and not plan.is_late
+        plan, evaluate = instance.plan, instance.evaluator(data_dependent=False)
+        self.is_complete = all(bound) and not plan.is_data_dependent
         self._working: Counter[str] = Counter()
-        cells: Counter[str] = Counter()
+        persistent: Counter[str] = Counter()
         for state in (
             state for state, is_bound in zip(instance.sections, bound, strict=True) if is_bound
         ):
             for arena, size in state.arena_sizes.items():
                 self._working[arena_name(arena)] = max(self._working[arena_name(arena)], size)
-            for cell, size in state.cell_sizes.items():
-                cells[arena_name(plan.program.cells[cell])] += size
-        # The cells that only swaps fill end up as large as those that they swap with.
-        for cell, number in plan.program.swapped.items():
-            if not sym.is_late(number):
-                cells[arena_name(plan.program.cells[cell])] += evaluate(number)
-        self._working.update(cells)
+            for allocation, size in state.persistent_sizes.items():
+                persistent[arena_name(plan.program.persistent[allocation])] += size
+        # The persistent buffers that only swaps fill end up as large as those that they swap with.
+        for allocation, number in plan.program.swapped.items():
+            if not sym.is_data_dependent(number):
+                persistent[arena_name(plan.program.persistent[allocation])] += evaluate(number)
+        self._working.update(persistent)
 
         self.outputs: dict[str, int] = Counter()
         for output in plan.schedule.outputs:
-            if output.alias is None and not sym.is_late(*output.type.shape):
+            if output.alias is None and not sym.is_data_dependent(*output.type.shape):
                 count = evaluate(sym.product(output.type.shape))
                 self.outputs[output.device] += count * output.type.dtype.itemsize
         constants = {
@@ -72,5 +72,6 @@ class Footprint(Mapping[str, int]):
         lines = [f"{'bytes':<8}" + "".join(f"{title:>16}" for title in columns)]
         for device in dict.fromkeys(device for column in columns.values() for device in column):
             lines.append(f"{device:<8}" + "".join(f"{c[device]:>16,}" for c in columns.values()))
-        more = ["and more for the sizes that only a run can tell"]
-        return "\n".join(lines + more * (not self.is_complete))
+        if not self.is_complete:
+            lines.append("and more for the sizes that only a run can tell")
+        return "\n".join(lines)

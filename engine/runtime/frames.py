@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import WORD, Allocation, Call, Kind, Status
+from ...abi import WORD, Allocation, DriverFunction, Kind, Status
 from ...errors import OutOfMemoryError
-from ...graph.symbolic import is_late
+from ...graph.symbolic import is_data_dependent
 from ..cuda.driver import retried
 from ..cuda.segments import GpuState
 from ..native import routines
@@ -45,7 +45,7 @@ class _MethodDef(ctypes.Structure):
 class _Runtime:
     def __init__(self) -> None:
         numpy_api = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-        self.pool = thread_pool.Pool()
+        self.pool = thread_pool.ThreadPool()
         row = record(
             abi.RUNTIME,
             bind=routines.address_of(BIND),
@@ -142,7 +142,10 @@ class Frame:
     def bind_ahead(self) -> list[bool]:
         """Binds the sections whose sizes need no run, and says which those are."""
         states = enumerate(self.instance.sections)
-        bound = [not is_late(*s.section.key) and self.bind_section(number) for number, s in states]
+        bound = [
+            not is_data_dependent(*s.section.key) and self.bind_section(number)
+            for number, s in states
+        ]
         self._row["section"] = 0
         return bound
 
@@ -194,7 +197,7 @@ class Frame:
         except BaseException:
             for device in self.instance.plan.devices:
                 self.gpus[device].drain()
-            self.instance.release_left()
+            self.instance.release_uncollected()
             raise
 
     def _retry(self) -> None:
@@ -206,7 +209,7 @@ class Frame:
             status = retried(status, submit)
         if status:
             assert task.failure is not None
-            raise task.failure(task.place, status, block)
+            raise task.failure(task.location, status, block)
         self._row["position"] += 1
 
     def _run_in_python(self) -> None:
@@ -232,14 +235,14 @@ class Frame:
         instance, state, has_begun = self.instance, self.section, bool(self._row["section"])
         for device in instance.plan.devices if has_begun else ():
             gpu = self.gpus[device]
-            gpu.gpu.call(Call.cuStreamSynchronize, int(gpu.record["stream"][0]))
+            gpu.gpu.call(DriverFunction.cuStreamSynchronize, int(gpu.record["stream"][0]))
         self._wait_for_last_call()
         if self._limit is not None:
             if not has_begun:
-                instance.drop_cells()
+                instance.drop_persistent()
                 self._require_within_limit(Footprint(instance, self.bind_ahead()))
             needed = Counter(state.arena_sizes)
-            needed.update(instance.cell_bytes(state))
+            needed.update(instance.persistent_bytes(state))
             self._require_within_limit({arena_name(arena): size for arena, size in needed.items()})
         for arena, size in state.arena_sizes.items():
             if size > (held := self._capacities.item(arena)):
@@ -248,11 +251,13 @@ class Frame:
                 self._row["generation"] += 1
                 made = self._allocate(arena, size, held * has_begun)
                 self._arenas[arena], self._bases[arena], self._capacities[arena] = made
-        instance.grow_cells(state, self._allocate)
+        instance.grow_persistent(state, self._allocate)
 
     def _wait_for_last_call(self) -> None:
         if self.last_event:
-            next(iter(self.gpus.values())).gpu.call(Call.cuEventSynchronize, self.last_event)
+            next(iter(self.gpus.values())).gpu.call(
+                DriverFunction.cuEventSynchronize, self.last_event
+            )
 
     def _allocate(self, arena: int, needed: int, held: int) -> tuple[Any, int, int]:
         """Memory of an arena's kind, its address, and the bytes of it that may be used.

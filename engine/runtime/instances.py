@@ -1,4 +1,4 @@
-"""What one frame keeps for one plan: variables, cells, and each section's binds and tables."""
+"""What one frame keeps for one plan: variables, persistent buffers, binds and tables."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ class SectionState:
         row["state"] = tables.keep(section.submissions.new_state())
         count = counts["buffer_count"]
         horizon = max((life.stop for life in section.order.lifetimes.values()), default=0)
-        packing = record(
-            abi.PACKING,
+        planner = record(
+            abi.PLANNER_JOB,
             buffers=counts["buffers"],
             count=count,
             horizon=horizon,
@@ -51,7 +51,7 @@ class SectionState:
             offsets=0,
             scratch=tables.keep(np.zeros(scratch_words(count, horizon), np.int64)),
         )
-        row["packing"] = tables.of(packing)
+        row["planner"] = tables.of(planner)
 
     @property
     def is_bound(self) -> bool:
@@ -69,10 +69,12 @@ class SectionState:
         return dict(zip(arenas, self._bind[-len(arenas) :].tolist(), strict=True))
 
     @property
-    def cell_sizes(self) -> dict[int, int]:
+    def persistent_sizes(self) -> dict[int, int]:
         register, registers = self.section.register, self.registers
-        cells = self.section.order.section.cells
-        return {cell: registers.item(register(size)) for cell, size in cells.items()}
+        persistent = self.section.order.section.persistent
+        return {
+            allocation: registers.item(register(size)) for allocation, size in persistent.items()
+        }
 
     def locator(self, evaluate: Evaluator) -> Locate:
         offsets = self.registers[self._offsets_from :].tolist()
@@ -98,7 +100,7 @@ class Instance:
         self._arguments = np.zeros(len(plan.parameters), abi.ARGUMENT)
         self._states = np.zeros(len(plan.sections), abi.SECTION_STATE)
         self.sections = list(map(SectionState, plan.sections, self._states))
-        # By address, since cells swap their memory.
+        # By address, since persistent buffers swap their memory.
         self._memory: dict[int, Any] = {}
         self.array = np.zeros(1, abi.INSTANCE)
         row = self.array[0]
@@ -108,24 +110,33 @@ class Instance:
         self._bases[Allocation.INSTANCE] = self.array.ctypes.data
         self._bases[Allocation.SUMMARIES] = self._summaries.ctypes.data
 
-    def evaluator(self, state: SectionState | None = None, late: bool = True) -> Evaluator:
-        """For the sizes of the last call, as a section's bind saw them, `late` ones or not."""
+    def evaluator(
+        self, state: SectionState | None = None, data_dependent: bool = True
+    ) -> Evaluator:
+        """For the sizes of the last call, as a section's bind saw them.
+
+        Without `data_dependent`, the numbers that depend on data are unknown.
+        """
         pairs = zip(self.plan.program.variables, self.variables.tolist(), strict=True)
-        words = {symbol: word for symbol, word in pairs if late or not sym.is_late(symbol)}
+        words = {
+            symbol: word
+            for symbol, word in pairs
+            if data_dependent or not sym.is_data_dependent(symbol)
+        }
         if state:
             known = state.section.key | (state.section.sized if state.is_bound else {})
             words |= {symbol: state.registers.item(number) for symbol, number in known.items()}
         return evaluator(words)
 
-    def assume_late_numbers(self) -> None:
-        """Takes them to be small, so that every section can be looked at before a run."""
+    def assume_small_sizes(self) -> None:
+        """Gives small values to data-dependent numbers, so that any section can be bound early."""
         for symbol, number in self.plan.program.variables.items():
-            if sym.is_late(symbol):
+            if sym.is_data_dependent(symbol):
                 self.variables[number] = 0 if symbol.is_float else min(symbol.high, 2)
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
-        state = self.sections[-1 if self.plan.is_late else 0]
+        state = self.sections[-1 if self.plan.is_data_dependent else 0]
         register, registers = state.section.register, state.registers
         shapes = (output.type.shape for output in self.plan.schedule.outputs)
         return [tuple([registers.item(register(size)) for size in shape]) for shape in shapes]
@@ -133,33 +144,35 @@ class Instance:
     def set_output(self, index: int, address: int) -> None:
         self._bases[Allocation.ARGUMENTS + len(self.plan.schedule.inputs) + index] = address
 
-    def cell_bytes(self, state: SectionState) -> Counter[int]:
-        """By the kind of arena: what the cells will hold once they suit a section."""
-        needed, total = state.cell_sizes, Counter[int]()
-        for cell, home in self.plan.program.cells.items():
-            total[home] += max(self._capacities.item(cell), needed.get(cell, 0))
+    def persistent_bytes(self, state: SectionState) -> Counter[int]:
+        """By memory space: what the persistent buffers will hold once they suit a section."""
+        needed, total = state.persistent_sizes, Counter[int]()
+        for allocation, memory_space in self.plan.program.persistent.items():
+            total[memory_space] += max(self._capacities.item(allocation), needed.get(allocation, 0))
         return total
 
-    def drop_cells(self) -> None:
-        cells = list(self.plan.program.cells)
-        self._bases[cells] = self._capacities[cells] = 0
+    def drop_persistent(self) -> None:
+        persistent = list(self.plan.program.persistent)
+        self._bases[persistent] = self._capacities[persistent] = 0
         self._memory.clear()
 
-    def grow_cells(
+    def grow_persistent(
         self, state: SectionState, allocate: Callable[[int, int, int], tuple[Any, int, int]]
     ) -> None:
         """`allocate` takes an arena's kind, the bytes needed and those held so far."""
-        for cell, needed in state.cell_sizes.items():
-            if needed > (held := self._capacities.item(cell)):
-                self._capacities[cell] = 0
-                self._memory.pop(self._bases.item(cell), None)
-                self._bases[cell] = 0
-                memory, address, size = allocate(self.plan.program.cells[cell], needed, held)
+        for allocation, needed in state.persistent_sizes.items():
+            if needed > (held := self._capacities.item(allocation)):
+                self._capacities[allocation] = 0
+                self._memory.pop(self._bases.item(allocation), None)
+                self._bases[allocation] = 0
+                memory, address, size = allocate(
+                    self.plan.program.persistent[allocation], needed, held
+                )
                 self._memory[address] = memory
-                self._bases[cell], self._capacities[cell] = address, size
+                self._bases[allocation], self._capacities[allocation] = address, size
 
-    def release_left(self) -> None:
-        """Frees the arrays that kernels have left to a call that will not collect them."""
+    def release_uncollected(self) -> None:
+        """Frees the arrays that kernels have allocated for a call that will not collect them."""
         for first, count in self.plan.program.summaries:
             summary = self._summaries[first : first + len(Summary) * count]
             block = np.array([summary.ctypes.data, count, *[0] * count], np.int64)

@@ -7,7 +7,7 @@ import ctypes
 import os
 import threading
 
-from ...abi import LANE, MOST_THREADS, POOL
+from ...abi import MOST_THREADS, POOL, THREAD
 from ..native import routines
 from ..native.allocation import allocate
 from ..native.ffi import native, python_api
@@ -19,12 +19,12 @@ _new_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _take_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
 
-class Pool:
+class ThreadPool:
     def __init__(self) -> None:
-        self._memory = allocate(POOL.itemsize + MOST_THREADS * LANE.itemsize)
+        self._memory = allocate(POOL.itemsize + MOST_THREADS * THREAD.itemsize)
         self.address = self._memory.ctypes.data
         self._head = self._memory[: POOL.itemsize].view(POOL)[0]
-        self._lanes = self._memory[POOL.itemsize :].view(LANE)
+        self._rows = self._memory[POOL.itemsize :].view(THREAD)
         self._forget()
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
@@ -34,18 +34,18 @@ class Pool:
         work = native(WORK, 2)
         self._wake_to_stop = native(STOP, 1)
         with self._lock:
-            for lane in range(len(self._threads) + 1, threads):
-                self._lanes[lane]["alarm"] = alarm = _new_lock()
-                _take_lock(alarm, 1)
+            for number in range(len(self._threads) + 1, threads):
+                self._rows[number]["semaphore"] = semaphore = _new_lock()
+                _take_lock(semaphore, 1)
                 thread = threading.Thread(
-                    None, work, f"thunkline-{lane}", (self.address, lane), daemon=True
+                    None, work, f"thunkline-{number}", (self.address, number), daemon=True
                 )
                 try:
                     thread.start()
                 except RuntimeError:  # Python is exiting, or the system allows no more threads.
-                    return lane
+                    return number
                 self._threads.append(thread)
-                self._head["workers"] = lane
+                self._head["workers"] = number
         return threads
 
     def _forget(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...graph.shapes import Evaluator, TensorType, describe
-from ...graph.symbolic import is_late
+from ...graph.symbolic import is_data_dependent
 from ...graph.tracing import tree
 from ..plan.plan import Plan
 from .instances import Instance
@@ -18,7 +18,7 @@ from .instances import Instance
 
 def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
     """The arrays of `out`, in the order of the outputs that they must match."""
-    plan, evaluate = instance.plan, instance.evaluator(late=False)
+    plan, evaluate = instance.plan, instance.evaluator(data_dependent=False)
     outputs = plan.schedule.outputs
     expected = [parameter.type.describe(evaluate) for parameter in outputs]
     leaves = tree.leaves_like(plan.result, out) if outputs else None
@@ -36,7 +36,7 @@ def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
 def _fits(array: np.ndarray, type_: TensorType, evaluate: Evaluator) -> bool:
     pairs = zip(array.shape, type_.shape, strict=False)
     return (array.dtype, array.ndim) == (type_.dtype, len(type_.shape)) and all(
-        is_late(size) or given == evaluate(size) for given, size in pairs
+        is_data_dependent(size) or given == evaluate(size) for given, size in pairs
     )
 
 
@@ -62,7 +62,7 @@ def _describe(item: Any) -> str:
     )
 
 
-def vet_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
+def validate_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
     """Raises unless each array to be written is writable and shares bytes only with what it may."""
     arrays = dict(zip(plan.schedule.inputs, inputs, strict=True))
     for parameter, array in zip(plan.schedule.outputs, outputs, strict=False):

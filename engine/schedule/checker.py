@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ...abi import Allocation, Stream
 from ...graph.ir import CPU
 from ...graph.shapes import Evaluator
-from ..tasks.steps import Buffer, Launch, Slice, Step
-from .streams import Record, Segment, Synchronize, Wait
+from ..tasks.steps import Buffer, BufferSlice, Launch, Step
+from .streams import RecordEvent, Segment, Synchronize, WaitEvent
 
 #: The allocation of a buffer under the bind, and its offset there.
 Locate = Callable[[Buffer], tuple[int, int]]
@@ -60,7 +60,7 @@ def _conflict(access: _Access, before: int, earlier: list[_Access], allocation: 
                 return f"{name} reuses bytes that {_name(other.step)} may still use"
             verb = "races with" if access.writes else "may read before the write of"
             return f"{name} {verb} {_name(other.step)}"
-    # Arguments, cells and summaries come filled.
+    # Arguments, persistent buffers and summaries come filled.
     if access.writes or not Allocation.ARENA <= allocation < Allocation.ARGUMENTS:
         return None
     for other in overlapping:
@@ -70,7 +70,9 @@ def _conflict(access: _Access, before: int, earlier: list[_Access], allocation: 
     return None if written else f"{name} reads bytes that no earlier step writes"
 
 
-def _bytes(slice_: Slice, evaluate: Evaluator, locate: Locate) -> Iterator[tuple[int, int, int]]:
+def _bytes(
+    slice_: BufferSlice, evaluate: Evaluator, locate: Locate
+) -> Iterator[tuple[int, int, int]]:
     buffer = slice_.buffer
     if buffer.data is None and buffer.numbers is None and evaluate(slice_.count):
         allocation, start = locate(buffer.placed)
@@ -95,22 +97,27 @@ def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
         done[main] |= done[host] | opening
         members = {}
         for step in outer.commands if isinstance(outer, Segment) else [outer]:
-            lane = step.device, step.stream
+            stream = step.device, step.stream
             if isinstance(step, Launch):  # The host reads its scalars as it submits the segment.
                 scalars = [slice_ for slice_ in step.reads if slice_.device == CPU]
-                yield Step(name=step.name, place=step.place, reads=scalars), opening, done[host]
-            if isinstance(step, Record):
-                done[step] = done[lane]
-            elif isinstance(step, Wait):
-                done[lane] |= done[step.event]
+                yield (
+                    Step(name=step.name, location=step.location, reads=scalars),
+                    opening,
+                    done[host],
+                )
+            if isinstance(step, RecordEvent):
+                done[step] = done[stream]
+            elif isinstance(step, WaitEvent):
+                done[stream] |= done[step.event]
             else:
                 members[step], count = 1 << count, count + 1
-                yield step, members[step], done[lane]
-                escaped += [step] * (not done[lane] & opening)
-                done[lane] |= members[step]
+                yield step, members[step], done[stream]
+                if not done[stream] & opening:
+                    escaped.append(step)
+                done[stream] |= members[step]
         escaped += [step for step, bit in members.items() if not done[main] & bit]
     yield from ((step, 0, 0) for step in escaped)
 
 
 def _name(step: Step) -> str:
-    return f"{step.name} [{step.place or step.device}]"
+    return f"{step.name} [{step.location or step.device}]"

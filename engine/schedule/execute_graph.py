@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ...graph.ir import CPU
-from ..tasks.steps import Buffer, Launch, Slice, Step, Upload
+from ..tasks.steps import Buffer, BufferSlice, Launch, Step, Upload
 
 
 class Touch(Enum):
@@ -130,14 +130,14 @@ class _Builder:
             self.users[buffer].append(node)
         self.nodes.append(node)
 
-    def _source(self, index: int, step: Step, slice_: Slice) -> ExecuteNode | None:
+    def _source(self, index: int, step: Step, slice_: BufferSlice) -> ExecuteNode | None:
         buffer = slice_.buffer.root
         if buffer in self._resident and isinstance(step, Launch) and buffer not in self._sure:
-            whole = Slice.of_bytes(buffer, buffer.size)
+            whole = BufferSlice.of_bytes(buffer, buffer.size)
             upload = Upload(
                 source=whole, target=whole, always=False, resident=True, device=buffer.device
             )
-            upload.place, upload.reason = step.place, "an input"
+            upload.location, upload.reason = step.location, "an input"
             self._sure[buffer] = ExecuteNode("MakeSureTensorAtDevice", index, uploads=(upload,))
             self.nodes.append(self._sure[buffer])
         source = self._sure.get(buffer) or self._writers.get(buffer)

@@ -27,7 +27,7 @@ def order_for_memory(graph: Graph) -> bool:
 
 
 def _free_runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Nothing may pass a node whose place in the order can be seen, or that works in place."""
+    """Nothing may pass a node whose position in the order can be seen, or that works in place."""
     run: list[Node] = []
     known: dict[object, bool] = {}
     for node in nodes:

@@ -14,10 +14,10 @@ from ...graph.ir import CPU, Graph
 from ...graph.ops.control import Control
 from ...graph.shapes import Check, Evaluator, TensorType, describe
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
-from ..lowering.lowering import Lowering, Target
+from ..lowering.lowering import Lowering, LoweringOptions
 from ..lowering.thunks import copy_thunk
 from ..tasks.program import Program, Section
-from ..tasks.steps import Buffer, Slice, Step, Transfer, Upload, arena_of
+from ..tasks.steps import Buffer, BufferSlice, Step, Transfer, Upload, arena_of
 from . import execute_graph
 from .copy_flows import run_pass
 from .execute_graph import ExecuteGraph
@@ -67,7 +67,7 @@ class Parameter:
                 yield Check(condition, None)
 
     def room_checks(self) -> Iterator[Check]:
-        """Of an output. Along an axis whose size comes late, `out=` may be longer than needed."""
+        """Of an output. Along an axis whose size depends on data, `out=` may be too long."""
 
         def explain(evaluate: Evaluator) -> str:
             came = describe(self.type.dtype, list(map(evaluate, self.sizes)))
@@ -76,21 +76,23 @@ class Parameter:
 
         for room, size in zip(self.sizes, self.type.shape, strict=True):
             fits = sym.either(sym.less(room, 0), sym.at_most(size, room))
-            if sym.is_late(size) and isinstance(fits, Sym):
+            if sym.is_data_dependent(size) and isinstance(fits, Sym):
                 yield Check(fits, explain)
 
-    def staging(self, stage: Slice, inwards: bool) -> Step:
-        own = Slice(Buffer(stage.buffer.size, self._own, self.device), stage.dtype, stage.layout)
+    def staging(self, stage: BufferSlice, inwards: bool) -> Step:
+        own = BufferSlice(
+            Buffer(stage.buffer.size, self._own, self.device), stage.dtype, stage.layout
+        )
         source, target = (own, stage) if inwards else (stage, own)
         strides = (self.strides, stage.strides) if inwards else (stage.strides, self.strides)
         reason = "strided, misaligned or overlapping"
         step = copy_thunk(source, target, reason, only_if=self.staged, strides=strides)
-        step.place = self.label
+        step.location = self.label
         return step
 
 
 @dataclass(frozen=True)
-class Order:
+class SectionSchedule:
     """A section's steps as they are submitted."""
 
     section: Section
@@ -114,17 +116,17 @@ class Schedule:
     inputs: Sequence[Parameter]
     outputs: Sequence[Parameter]
     program: Program
-    orders: Sequence[Order]
+    orders: Sequence[SectionSchedule]
 
     def listed_steps(self) -> Iterator[Step]:
         """The steps of all sections. Reports number them in this order."""
         return (step for order in self.orders for step in order.flat_steps())
 
 
-def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: Target) -> Schedule:
+def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: LoweringOptions) -> Schedule:
     """`outputs` are the name and device of each."""
     program = Program(len(graph.inputs) + len(outputs))
-    inputs, places = _inputs(graph, program)
+    inputs, slices = _inputs(graph, program)
     results = [
         Parameter(len(inputs) + index, "output", name, graph.outputs[index].type, device)
         for index, (name, device) in enumerate(outputs)
@@ -135,24 +137,24 @@ def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: Target) -
         program.variable(symbol)
 
     lowering = Lowering(graph, target, program)
-    places += lowering.run(places, [(result.device, result.allocation) for result in results])
-    pairs = list(zip([*inputs, *results], places, strict=True))
-    given = [place.buffer for place in places[: len(inputs)]]
+    slices += lowering.run(slices, [(result.device, result.allocation) for result in results])
+    pairs = list(zip([*inputs, *results], slices, strict=True))
+    given = [slice_.buffer for slice_ in slices[: len(inputs)]]
     sections, first, last = program.sections, program.sections[0], program.sections[-1]
     for section in sections:
         section.steps += [program.control_task(section)] if section.moves else []
     used = {slice_.buffer for s in sections for step in s.steps for slice_ in step.reads}
     if target.debug:
-        aliases = (place.buffer for parameter, place in pairs if parameter.alias is not None)
+        aliases = (slice_.buffer for parameter, slice_ in pairs if parameter.alias is not None)
         _poison(lowering, {*given, *aliases})
     first.steps[:0] = [
-        parameter.staging(place, inwards=True)
-        for parameter, place in pairs[: len(inputs)]
-        if not parameter.number_type and (parameter.written or place.buffer in used)
+        parameter.staging(slice_, inwards=True)
+        for parameter, slice_ in pairs[: len(inputs)]
+        if not parameter.number_type and (parameter.written or slice_.buffer in used)
     ]
-    for parameter, place in pairs:
+    for parameter, slice_ in pairs:
         if parameter.written:
-            last.steps.append(step := parameter.staging(place, inwards=False))
+            last.steps.append(step := parameter.staging(slice_, inwards=False))
             step.aliases = [buffer for buffer in given if buffer.device == step.device]
     first.checks += (guard for parameter in inputs for guard in parameter.guards())
     lowering.finish()
@@ -163,26 +165,26 @@ def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: Target) -
     return Schedule(inputs, results, program, _orders(sections, given, running_on))
 
 
-def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Slice]]:
+def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[BufferSlice]]:
     has_sections = any(isinstance(node.op, Control | ReadHost) for node in graph.nodes)
-    inputs, places = [], []
+    inputs, slices = [], []
     for index, source in enumerate(graph.inputs):
         parameter = Parameter(index, "input", source.name, source.value.type, source.device)
         parameter.written = index in graph.updates
         inputs.append(parameter)
-        places.append(place := Slice.new(parameter.type, parameter.device))
+        slices.append(slice_ := BufferSlice.new(parameter.type, parameter.device))
         if type(source.example) in (bool, int, float):
             parameter.number_type = type(source.example)
         elif has_sections:
-            parameter.stage = program.new_cell(parameter.stage)
-            program.sections[0].cells[parameter.stage] = parameter.staged * place.size
-        place.buffer.allocation = parameter.allocation
-    return inputs, places
+            parameter.stage = program.new_persistent(parameter.stage)
+            program.sections[0].persistent[parameter.stage] = parameter.staged * slice_.size
+        slice_.buffer.allocation = parameter.allocation
+    return inputs, slices
 
 
 def _orders(
     sections: Sequence[Section], given: list[Buffer], running_on: str | None
-) -> list[Order]:
+) -> list[SectionSchedule]:
     """The call returns without waiting for the GPU `running_on`."""
     gpus = {step.device for section in sections for step in section.steps} - {CPU}
     orders = []
@@ -203,7 +205,7 @@ def _orders(
             goes_on = len(gpus) == 1 and all(b.arena != Allocation.PINNED for b in buffers)
             timeline = Timeline(split, next(iter(gpus)) if goes_on else None)
             left_running |= devices if goes_on else set()
-        orders.append(Order(section, timeline.steps, timeline.lifetimes(), mixed, split))
+        orders.append(SectionSchedule(section, timeline.steps, timeline.lifetimes(), mixed, split))
     return orders
 
 
@@ -215,11 +217,11 @@ def _poison(lowering: Lowering, spared: set[Buffer]) -> None:
         for step in steps:
             for buffer in (slice_.buffer.root for slice_ in step.writes):
                 is_new = buffer not in seen and buffer.allocation != Allocation.SUMMARIES
-                is_new &= buffer.home is None or buffer.allocation in section.cells
+                is_new &= buffer.memory_space is None or buffer.allocation in section.persistent
                 if is_new and not isinstance(step, Transfer | Upload):
-                    poison = lowering.on_device(Slice.of_array(POISON), buffer.device)
-                    fill = copy_thunk(poison, Slice.of_bytes(buffer, buffer.size), "poison")
-                    fill.place = step.place
+                    poison = lowering.on_device(BufferSlice.of_array(POISON), buffer.device)
+                    fill = copy_thunk(poison, BufferSlice.of_bytes(buffer, buffer.size), "poison")
+                    fill.location = step.location
                     section.steps.append(fill)
                 seen.add(buffer)
             section.steps.append(step)

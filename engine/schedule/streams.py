@@ -16,24 +16,24 @@ from ...abi import Allocation, Flow, Stream
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
 from ...graph.symbolic import SIZE_LIMIT, Int, Symbol
-from ..tasks.steps import Buffer, Slice, Step, Transfer, Upload, arena_of
+from ..tasks.steps import Buffer, BufferSlice, Step, Transfer, Upload, arena_of
 from .execute_graph import ExecuteGraph, ExecuteNode, Touch
 
 #: The bytes of a launch's uploads that may be inlined.
 INLINE_BUDGET = 128
 
-Lane = tuple[str, Stream]
-HOST: Lane = CPU, Stream.COMPUTE
+StreamId = tuple[str, Stream]
+HOST: StreamId = CPU, Stream.COMPUTE
 
 
 @dataclass(eq=False, kw_only=True)
-class Record(Step):
+class RecordEvent(Step):
     """Marks a point of a stream."""
 
 
 @dataclass(eq=False, kw_only=True)
-class Wait(Step):
-    event: Record
+class WaitEvent(Step):
+    event: RecordEvent
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,7 +44,7 @@ class Synchronize(Step):
 
 
 @dataclass(eq=False)
-class Parcel:
+class UploadBatch:
     """A segment's uploads, laid out alike in pinned memory and on the GPU."""
 
     #: Each flow's inline budget and tensors.
@@ -58,10 +58,10 @@ class Segment(Step):
     """Work on one GPU that needs nothing of the host once it is submitted: one CUDA graph."""
 
     commands: list[Step]
-    parcel: Parcel
+    batch: UploadBatch
 
 
-def lane_of(step: Step) -> Lane:
+def stream_id(step: Step) -> StreamId:
     return step.device, step.stream
 
 
@@ -71,8 +71,8 @@ class Timeline:
         self.steps: list[Step] = []
         self._order: list[Step] = []
         self._positions: dict[Step, int] = {}
-        self._clocks: defaultdict[Lane, dict[Lane, int]] = defaultdict(dict)
-        self._known: dict[Step, dict[Lane, int]] = {}
+        self._clocks: defaultdict[StreamId, dict[StreamId, int]] = defaultdict(dict)
+        self._known: dict[Step, dict[StreamId, int]] = {}
         self._made: dict[ExecuteNode, list[Step]] = {}
         self._ends: dict[str, Step] = {}
         self._frees = [node for node in graph.nodes if node.kind == "FreeMemory"]
@@ -93,7 +93,7 @@ class Timeline:
     def lifetimes(self) -> dict[Buffer, range]:
         """From each buffer's first use until nothing can race with its last."""
         users: defaultdict[Buffer, list[Step]] = defaultdict(list)
-        writers: defaultdict[str, defaultdict[Lane, list[Step]]] = defaultdict(
+        writers: defaultdict[str, defaultdict[StreamId, list[Step]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for step in self._order:
@@ -101,13 +101,11 @@ class Timeline:
                 if slice_.buffer.data is None:
                     users[slice_.buffer.placed].append(step)
             for slice_ in step.writes:
-                writers[slice_.device][lane_of(step)].append(step)
+                writers[slice_.device][stream_id(step)].append(step)
         for free in self._frees:
             for upload in free.inputs[0].uploads:
-                if parcel := upload.target.buffer.parcel:
-                    users[parcel] += (
-                        s for node in free.launches_before() for s in self._made[node]
-                    )
+                if batch := upload.target.buffer.batch:
+                    users[batch] += (s for node in free.launches_before() for s in self._made[node])
 
         def settled(step: Step, device: str) -> int:
             last = self._positions[step]
@@ -126,16 +124,16 @@ class Timeline:
     def _earlier(self, node: ExecuteNode) -> list[Step]:
         return [step for need in self._needs[node] for step in self._made[need]]
 
-    def _precedes(self, step: Step, clock: dict[Lane, int]) -> bool:
-        return clock.get(lane_of(step), -1) >= self._positions[step]
+    def _precedes(self, step: Step, clock: dict[StreamId, int]) -> bool:
+        return clock.get(stream_id(step), -1) >= self._positions[step]
 
-    def _learn(self, lane: Lane, known: dict[Lane, int]) -> None:
-        clock = self._clocks[lane]
+    def _learn(self, stream: StreamId, known: dict[StreamId, int]) -> None:
+        clock = self._clocks[stream]
         clock |= {other: max(position, clock.get(other, -1)) for other, position in known.items()}
 
     def _append(self, step: Step) -> None:
-        self._positions[step] = self._clocks[lane_of(step)][lane_of(step)] = len(self._order)
-        self._known[step] = dict(self._clocks[lane_of(step)])
+        self._positions[step] = self._clocks[stream_id(step)][stream_id(step)] = len(self._order)
+        self._known[step] = dict(self._clocks[stream_id(step)])
         self._order.append(step)
 
     def _run_on_host(self, queue: deque[ExecuteNode]) -> None:
@@ -149,11 +147,11 @@ class Timeline:
             self.steps.append(node.step)
 
     def _synchronize(self, waiter: str, needed: Iterable[Step]) -> None:
-        lane = waiter, Stream.COMPUTE
-        ends = {self._ends[s.device] for s in needed if not self._precedes(s, self._clocks[lane])}
+        stream = waiter, Stream.COMPUTE
+        ends = {self._ends[s.device] for s in needed if not self._precedes(s, self._clocks[stream])}
         for end in sorted(ends, key=self._positions.__getitem__, reverse=True):
-            if not self._precedes(end, self._clocks[lane]):
-                self._learn(lane, self._known[end])
+            if not self._precedes(end, self._clocks[stream]):
+                self._learn(stream, self._known[end])
                 self.steps.append(Synchronize(name="wait", device=end.device, waiter=waiter))
 
     def _submit(self, device: str, queue: deque[ExecuteNode]) -> None:
@@ -163,7 +161,7 @@ class Timeline:
             self._made[nodes[-1]] = [nodes[-1].step] if nodes[-1].step else []
         if not nodes:
             return
-        parcel, transfers = self._pack(device, [node for node in nodes if node.uploads])
+        batch, transfers = self._batch_uploads(device, [node for node in nodes if node.uploads])
         main = device, Stream.COMPUTE
         self._learn(main, self._clocks[HOST])
         self._synchronize(
@@ -183,57 +181,64 @@ class Timeline:
         waits[end] = self._follow(end, list(waits))
 
         events = {
-            s: Record(name="record", device=device, stream=s.stream)
+            s: RecordEvent(name="record", device=device, stream=s.stream)
             for w in waits.values()
             for s in w
         }
         commands: list[Step] = []
         for step, awaited in waits.items():
             commands += [
-                Wait(name="wait", device=device, stream=step.stream, event=events[s])
+                WaitEvent(name="wait", device=device, stream=step.stream, event=events[s])
                 for s in awaited
             ]
-            commands += [step] * (step not in (start, end))
-            commands += [events[step]] if step in events else []
-        self.steps.append(Segment(name="segment", device=device, commands=commands, parcel=parcel))
+            if step not in (start, end):
+                commands.append(step)
+            if step in events:
+                commands.append(events[step])
+        self.steps.append(Segment(name="segment", device=device, commands=commands, batch=batch))
 
     def _follow(self, step: Step, earlier: Sequence[Step]) -> list[Step]:
         """Appends `step`. Returns those of `earlier` that its stream must wait for."""
         awaited = []
         # The latest first, since it may imply the others.
         for other in sorted(earlier, key=self._positions.__getitem__, reverse=True):
-            if not self._precedes(other, self._clocks[lane_of(step)]):
-                self._learn(lane_of(step), self._known[other])
+            if not self._precedes(other, self._clocks[stream_id(step)]):
+                self._learn(stream_id(step), self._known[other])
                 awaited.append(other)
         self._append(step)
         return awaited
 
-    def _pack(self, device: str, launches: Sequence[ExecuteNode]) -> tuple[Parcel, list[Step]]:
+    def _batch_uploads(
+        self, device: str, launches: Sequence[ExecuteNode]
+    ) -> tuple[UploadBatch, list[Step]]:
         """One transfer for all that Bind finds small, and one for each that it finds large."""
-        parcel = Parcel()
-        pinned = Buffer(parcel.total_bytes, Allocation.PINNED.value)
-        arrived = Buffer(parcel.total_bytes, arena_of(device), device)
+        batch = UploadBatch()
+        pinned = Buffer(batch.total_bytes, Allocation.PINNED.value)
+        arrived = Buffer(batch.total_bytes, arena_of(device), device)
 
         def transfer(size: Int, offset: Int, name: str) -> Transfer:
-            source, target = (Slice.of_bytes(buffer, size, offset) for buffer in (pinned, arrived))
+            source, target = (
+                BufferSlice.of_bytes(buffer, size, offset) for buffer in (pinned, arrived)
+            )
             return Transfer(
                 name=name, device=device, stream=Stream.UPLOAD, source=source, target=target
             )
 
         def carry(step: Transfer, upload: Upload, size: Int) -> None:
-            step.reads = [*step.reads, Slice.of_bytes(upload.source.buffer, size)]
-            step.writes = [*step.writes, Slice.of_bytes(upload.target.buffer, size)]
+            step.reads = [*step.reads, BufferSlice.of_bytes(upload.source.buffer, size)]
+            step.writes = [*step.writes, BufferSlice.of_bytes(upload.target.buffer, size)]
 
-        transfers = [shared := transfer(parcel.shared_bytes, 0, "upload (shared)")]
+        transfers = [shared := transfer(batch.shared_bytes, 0, "upload (shared)")]
         for node in launches:
-            parcel.flows.append((INLINE_BUDGET * (node.kind == "LaunchCopyFlowH2D"), node.uploads))
+            budget = INLINE_BUDGET if node.kind == "LaunchCopyFlowH2D" else 0
+            batch.flows.append((budget, node.uploads))
             for upload in (upload for upload in node.uploads if not upload.resident):
                 for end, whole in (upload.source, pinned), (upload.target, arrived):
-                    end.buffer.parcel, end.buffer.offset = whole, upload.offset
+                    end.buffer.batch, end.buffer.offset = whole, upload.offset
                 alone = sym.equal(upload.flow, Flow.SPILLED_ALONE.value) * upload.target.size
                 transfers.append(transfer(alone, upload.offset, "upload"))
-                transfers[-1].place = upload.place
+                transfers[-1].location = upload.location
                 carry(transfers[-1], upload, alone)
                 carry(shared, upload, upload.target.size - alone)
                 self._made[node] += [shared, transfers[-1]]
-        return parcel, [*transfers] if shared.writes else []
+        return batch, [*transfers] if shared.writes else []

@@ -1,7 +1,7 @@
-"""A variant's steps in sections, with the variables and cells that last from one to the next.
+"""A variant's steps in sections, with the variables and buffers that last from one to the next.
 
 A section ends wherever the run decides a size or what comes next. Its arena is dead by then, so a
-buffer that outlives it gets a *cell*: memory of its own, which a control task can swap for another.
+buffer that outlives it is *persistent*: it has memory of its own, which a control task can swap.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ...graph.layout import Layout
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Sym
 from ..native.routines import built_in
-from .steps import Buffer, Slice, Step, Task, record
+from .steps import Buffer, BufferSlice, Step, Task, record
 
 
 @dataclass(eq=False)
@@ -25,8 +25,8 @@ class Section:
     title: str = ""
     steps: list[Step] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    #: The bytes that it needs of each cell that it is the first to write.
-    cells: dict[int, Int] = field(default_factory=dict)
+    #: The bytes that it needs of each persistent buffer that it is the first to write.
+    persistent: dict[int, Int] = field(default_factory=dict)
     #: The rows of its control task: a `Move`, its target and its source.
     moves: list[tuple[Move, int, Any]] = field(default_factory=list)
 
@@ -35,39 +35,42 @@ class Program:
     def __init__(self, parameter_count: int = 0) -> None:
         self.sections = [Section()]
         self.variables: dict[Sym, int] = {}
-        #: By allocation: the arena whose kind of memory the cell holds.
-        self.cells: dict[int, int] = {}
-        #: The bytes of each cell that gets its memory by swaps alone.
+        #: By allocation: the memory space of each persistent buffer, as the number of its arena.
+        self.persistent: dict[int, int] = {}
+        #: The bytes of each persistent buffer that gets its memory by swaps alone.
         self.swapped: dict[int, Int] = {}
         #: The first word and the number of arrays of each summary.
         self.summaries: list[tuple[int, int]] = []
         self.summary_words = 0
-        self._first_cell = Allocation.ARGUMENTS.value + parameter_count
+        self._first_persistent = Allocation.ARGUMENTS.value + parameter_count
 
     @property
     def allocation_count(self) -> int:
-        return self._first_cell + len(self.cells)
+        return self._first_persistent + len(self.persistent)
 
     def variable(self, symbol: Sym) -> int:
         return self.variables.setdefault(symbol, len(self.variables))
 
-    def new_cell(self, home: int) -> int:
-        self.cells[allocation := self.allocation_count] = home
+    def new_persistent(self, memory_space: int) -> int:
+        self.persistent[allocation := self.allocation_count] = memory_space
         return allocation
 
     def keep(self, buffer: Buffer) -> None:
-        """Moves a buffer that the present section has written from its arena to a cell."""
+        """Moves a buffer that the present section has written out of its arena."""
         assert isinstance(buffer.allocation, int)
-        buffer.home, buffer.allocation = buffer.allocation, self.new_cell(buffer.allocation)
-        self.sections[-1].cells[buffer.allocation] = buffer.size
+        buffer.memory_space, buffer.allocation = (
+            buffer.allocation,
+            self.new_persistent(buffer.allocation),
+        )
+        self.sections[-1].persistent[buffer.allocation] = buffer.size
 
-    def new_summary(self, count: int) -> Slice:
-        """It has a fixed place, where a call that fails can find what is still to be released."""
+    def new_summary(self, count: int) -> BufferSlice:
+        """It has a fixed address, where a call that fails can find what is still to be released."""
         layout = Layout.dense((len(Summary), count), self.summary_words)
         self.summaries.append((self.summary_words, count))
         self.summary_words += len(Summary) * count
         buffer = Buffer(self.summary_words * WORD, Allocation.SUMMARIES.value)
-        return Slice(buffer, np.dtype(np.int64), layout)
+        return BufferSlice(buffer, np.dtype(np.int64), layout)
 
     def move(self, move: Move, target: Sym | int = 0, source: Any = 0) -> None:
         """Adds a row to the present section's control task."""
@@ -75,12 +78,12 @@ class Program:
         self.sections[-1].moves.append((move, number, source))
 
     def control_task(self, section: Section) -> Task:
-        instance = Slice.of_bytes(Buffer(0, Allocation.INSTANCE.value), 0)
+        instance = BufferSlice.of_bytes(Buffer(0, Allocation.INSTANCE.value), 0)
         words = record(abi.CONTROL, instance=instance, count=len(section.moves))
         reads, parts = [], []
         for move, target, source in section.moves:
             kind, itemsize, part = 0, 0, move.name.lower().replace("_", " ")
-            if isinstance(source, Slice):
+            if isinstance(source, BufferSlice):
                 kind, itemsize = ord(source.dtype.kind), source.dtype.itemsize
                 reads.append(source)
             elif isinstance(source, Section):

@@ -37,7 +37,7 @@ class Buffer:
     data: np.ndarray | None = None
     address: int = 0
     #: An uploaded tensor lies at `offset` in its segment's parcel.
-    parcel: Buffer | None = None
+    batch: Buffer | None = None
     offset: Int = 0
     #: A part of a concatenation lies at `offset` in the result.
     whole: Buffer | None = None
@@ -46,7 +46,7 @@ class Buffer:
     #: Other expressions for `size`, which a check of Bind holds equal to it.
     equal_sizes: set[Int] = field(default_factory=set)
     #: Set if `allocation` is a cell: the arena whose kind of memory that holds.
-    home: int | None = None
+    memory_space: int | None = None
 
     @property
     def root(self) -> Buffer:
@@ -56,11 +56,11 @@ class Buffer:
     @property
     def placed(self) -> Buffer:
         """The buffer that Bind finds a place for. This one lies at `offset` there."""
-        return self.parcel or self.root
+        return self.batch or self.root
 
     @property
     def arena(self) -> Int:
-        return self.allocation if self.home is None else self.home
+        return self.allocation if self.memory_space is None else self.memory_space
 
     @property
     def is_scratch(self) -> bool:
@@ -68,7 +68,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Slice:
+class BufferSlice:
     """A tensor's place in a buffer. As a word of an argument block, it is an address."""
 
     buffer: Buffer
@@ -76,22 +76,24 @@ class Slice:
     layout: Layout
 
     @staticmethod
-    def new(type_: TensorType, device: str = CPU) -> Slice:
+    def new(type_: TensorType, device: str = CPU) -> BufferSlice:
         size = sym.product(type_.shape) * type_.dtype.itemsize
-        return Slice(Buffer(size, arena_of(device), device), type_.dtype, Layout.dense(type_.shape))
+        return BufferSlice(
+            Buffer(size, arena_of(device), device), type_.dtype, Layout.dense(type_.shape)
+        )
 
     @staticmethod
-    def of_array(array: np.ndarray) -> Slice:
+    def of_array(array: np.ndarray) -> BufferSlice:
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Slice(
+        return BufferSlice(
             Buffer(array.nbytes, data=array, address=array.ctypes.data),
             array.dtype,
             Layout(array.shape, strides),
         )
 
     @staticmethod
-    def of_bytes(buffer: Buffer, size: Int, offset: Int = 0) -> Slice:
-        return Slice(buffer, np.dtype(np.uint8), Layout.dense((size,), offset))
+    def of_bytes(buffer: Buffer, size: Int, offset: Int = 0) -> BufferSlice:
+        return BufferSlice(buffer, np.dtype(np.uint8), Layout.dense((size,), offset))
 
     @property
     def device(self) -> str:
@@ -137,14 +139,14 @@ class Slice:
             high += sym.maximum(stride, 0) * (size - 1)
         return low, high + self.dtype.itemsize
 
-    def with_layout(self, layout: Layout) -> Slice:
+    def with_layout(self, layout: Layout) -> BufferSlice:
         return replace(self, layout=layout)
 
-    def broadcast_to(self, shape: Shape) -> Slice:
+    def broadcast_to(self, shape: Shape) -> BufferSlice:
         return self.with_layout(self.layout.broadcast_to(shape))
 
 
-Word: TypeAlias = "Int | Slice | Routine"
+Word: TypeAlias = "Int | BufferSlice | Routine"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -152,11 +154,11 @@ class Step:
     """A piece of work, with the bytes that it uses. Order is derived from those."""
 
     name: str = ""
-    reads: Sequence[Slice] = ()
-    writes: Sequence[Slice] = ()
+    reads: Sequence[BufferSlice] = ()
+    writes: Sequence[BufferSlice] = ()
     #: Buffers that may be the same memory as one that it writes.
     aliases: Sequence[Buffer] = ()
-    place: str = ""
+    location: str = ""
     device: str = CPU
     stream: Stream = Stream.COMPUTE
     #: Set on a copy: why it is made.
@@ -195,7 +197,7 @@ class Task(Step):
 class ByValue:
     """A scalar on the host as a parameter of a CUDA kernel."""
 
-    source: Slice
+    source: BufferSlice
 
 
 @dataclass(eq=False, kw_only=True)
@@ -217,8 +219,8 @@ class Launch(Step):
 class Transfer(Step):
     """Dense bytes between a GPU and pinned memory or another GPU."""
 
-    source: Slice
-    target: Slice
+    source: BufferSlice
+    target: BufferSlice
 
     @property
     def active(self) -> Int:
@@ -232,8 +234,8 @@ class Upload(Step):
     Unless `always`, a source that is already there would do, and a `resident` one is.
     """
 
-    source: Slice
-    target: Slice
+    source: BufferSlice
+    target: BufferSlice
     always: bool
     resident: bool = False
     flow: Symbol = field(default_factory=lambda: Symbol(0, max(Flow)))

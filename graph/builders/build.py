@@ -313,19 +313,19 @@ def convolve(
         graph, transpose(graph, x, channels_last), [(0, 0), *widths, (0, 0)], constant(0, x.dtype)
     )
     windows = graph.add(ops.Windows(tuple(window), steps, dilations), padded)
-    places = windows.shape[: rank + 1]
-    rows, taps, share = sym.product(places), sym.product(window), filters // groups
+    positions = windows.shape[: rank + 1]
+    rows, taps, share = sym.product(positions), sym.product(window), filters // groups
     kernel = reshape(graph, transpose(graph, weights, channels_last), (groups, share, taps * depth))
     kernel = transpose(graph, kernel, (0, 2, 1))
     if groups == 1:
-        patches = reshape(graph, windows, (*places, taps * depth))
+        patches = reshape(graph, windows, (*positions, taps * depth))
         result = matmul(graph, patches, reshape(graph, kernel, kernel.shape[1:]))
     else:
         patches = transpose(
             graph, reshape(graph, windows, (rows, taps, groups, depth)), (2, 0, 1, 3)
         )
         result = matmul(graph, reshape(graph, patches, (groups, rows, taps * depth)), kernel)
-        result = reshape(graph, transpose(graph, result, (1, 0, 2)), (*places, filters))
+        result = reshape(graph, transpose(graph, result, (1, 0, 2)), (*positions, filters))
     if bias is not None:
         result = apply(graph, "add", result, reshape(graph, bias, (filters,)))
     return graph.add(ops.Transpose(channels_last).inverse, result)

@@ -13,7 +13,7 @@ from ..contents import known_contents
 from ..ir import Graph, Value, constant
 from ..ops.control import Cond, Loop
 from ..shapes import TensorType, describe
-from ..symbolic import Int, Late
+from ..symbolic import DataDependent, Int
 from . import build
 
 #: Adds one trip. From the state it gives whether to go on, and the next state.
@@ -37,11 +37,11 @@ def settled(graph: Graph, condition: Value) -> bool | None:
 def branch(graph: Graph, condition: Value, if_true: Graph, if_false: Graph) -> Sequence[Value]:
     """Adds the choice between two of `graph`'s regions, whose outputs are set."""
     if len(if_true.outputs) != len(if_false.outputs):
-        raise UnsupportedError(f"{graph.place}: the branches give different numbers of results")
-    sizes: dict[tuple[Int, Int], Late] = {}
+        raise UnsupportedError(f"{graph.location}: the branches give different numbers of results")
+    sizes: dict[tuple[Int, Int], DataDependent] = {}
 
     def either(a: Int, b: Int) -> Int:
-        return a if a == b else sizes.setdefault((a, b), graph.shapes.late())
+        return a if a == b else sizes.setdefault((a, b), graph.shapes.new_data_dependent())
 
     types = []
     for position, (a, b) in enumerate(zip(if_true.outputs, if_false.outputs, strict=True)):
@@ -62,13 +62,13 @@ def loop(
     Sizes are first taken to stay as they are. `trip` is called again for each that does not.
     """
     types = [value.type for value in state]
-    sizes: set[Late] = set()
+    sizes: set[DataDependent] = set()
 
     def widened(size: Int, after: Int) -> Int:
         if size == after or size in sizes:
             return size
-        sizes.add(late := graph.shapes.late())
-        return late
+        sizes.add(symbol := graph.shapes.new_data_dependent())
+        return symbol
 
     while True:
         with graph.region() as body:
@@ -91,8 +91,11 @@ def loop(
 
 def new_rows(graph: Graph, row: Value, count: Int | None) -> Value:
     """The state that collects a `row` from each of `count` trips, if that is known."""
-    is_known = count is not None and not sym.is_late(*row.shape)
-    shape = (count if is_known else 0, *(0 if sym.is_late(size) else size for size in row.shape))
+    is_known = count is not None and not sym.is_data_dependent(*row.shape)
+    shape = (
+        count if is_known else 0,
+        *(0 if sym.is_data_dependent(size) else size for size in row.shape),
+    )
     return build.expand(graph, constant(0, row.dtype), shape)  # type: ignore[arg-type]
 
 
@@ -119,7 +122,7 @@ def _require_alike(graph: Graph, a: Value, b: Value, problem: str) -> None:
     if (a.dtype, a.rank) != (b.dtype, b.rank):
         types = (describe(x.dtype, [None] * x.rank) for x in (a, b))
         raise UnsupportedError(
-            f"{graph.place}: {problem.format(*types)}; expected one dtype and rank"
+            f"{graph.location}: {problem.format(*types)}; expected one dtype and rank"
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from .. import ops
 from .. import symbolic as sym
 from ..ir import Graph, Value, constant
-from ..ops.sliding import Convolution, Interleave, Motion, Pool
+from ..ops.sliding import Convolution, Interleave, Motion, Pooling
 from ..symbolic import Shape
 from . import build
 from .formats import NHWC
@@ -109,23 +109,23 @@ def _among_zeros(graph: Graph, x: Value, shape: Shape, steps: tuple[int, ...]) -
     return constant(data)
 
 
-def pool(graph: Graph, op: Pool, x: Value) -> Value:
+def pool(graph: Graph, op: Pooling, x: Value) -> Value:
     image = NHWC.store(graph, x)
-    has_kernel = x.dtype in (np.float32, np.float64) and len(op.sizes) <= Pool.MOST_AXES
+    has_kernel = x.dtype in (np.float32, np.float64) and len(op.sizes) <= Pooling.MOST_AXES
     return loaded(
         graph, graph.add(op, image) if has_kernel else pool_by_reduction(graph, op, image)
     )
 
 
-def pool_by_reduction(graph: Graph, op: Pool, image: Value) -> Value:
+def pool_by_reduction(graph: Graph, op: Pooling, image: Value) -> Value:
     """The op, for the dtypes, ranks and devices that have no pooling kernel."""
     lowest = -math.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
     windows = _windows(graph, op, image, 0 if op.function == "add" else lowest)
     return build.reduce(graph, op.function, windows, _window_axes(op), keep=False)
 
 
-def positions_of_maxima(graph: Graph, op: Pool, x: Value, maxima: Value) -> Value:
-    """The first place in each window that has its maximum, as an index into all of `x`."""
+def positions_of_maxima(graph: Graph, op: Pooling, x: Value, maxima: Value) -> Value:
+    """The first position in each window that has its maximum, as an index into all of `x`."""
     positions = build.reshape(graph, build.positions(graph, x.size), x.shape)
     candidates = _windows(graph, op, NHWC.store(graph, positions), sym.INT_MAX)
     windows, axes = _windows(graph, op, NHWC.store(graph, x), 0), _window_axes(op)
@@ -141,11 +141,11 @@ def loaded(graph: Graph, stored: Value) -> Value:
     return NHWC.load(graph, stored, NHWC.logical_shape(stored.shape, stored.shape))
 
 
-def _windows(graph: Graph, op: Pool, image: Value, fill: float) -> Value:
+def _windows(graph: Graph, op: Pooling, image: Value, fill: float) -> Value:
     widths = [(0, 0), *op.motion.widths, (0, 0)]
     padded = build.pad(graph, image, widths, constant(fill, image.dtype))
     return graph.add(op.motion.windows(op.sizes), padded)
 
 
-def _window_axes(op: Pool) -> range:
+def _window_axes(op: Pooling) -> range:
     return range(len(op.sizes) + 1, 2 * len(op.sizes) + 1)

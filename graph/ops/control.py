@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..ir import Graph, Node, Op, Value
 from ..shapes import Require, TensorType
-from ..symbolic import Late
+from ..symbolic import DataDependent
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Control(Op):
     bodies: tuple[Graph, ...]
     types: tuple[TensorType, ...]
     #: The sizes in `types` that depend on what has run.
-    sizes: frozenset[Late]
+    sizes: frozenset[DataDependent]
     #: The operands that the host reads, or that kernels are likely to take by value.
     hosted: frozenset[int]
 

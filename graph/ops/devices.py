@@ -12,11 +12,11 @@ from ..ir import CPU, Node, Op, Value
 from ..shapes import Require, TensorType
 
 
-def device_name(device: object, place: str) -> str:
+def device_name(device: object, location: str) -> str:
     if device == CPU:
         return CPU
     if not isinstance(device, str) or not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
-        raise InputError(f'{place}: expected "cpu", "cuda" or "cuda:N", got {device!r}')
+        raise InputError(f'{location}: expected "cpu", "cuda" or "cuda:N", got {device!r}')
     return f"cuda:{int(match[1] or 0)}"
 
 

@@ -39,7 +39,7 @@ class Fused(Op):
                     inner[value] = body.add_input("", value.dtype, value.shape)
                     operands.append(value)
             inputs = [inner[value] for value in node.inputs]
-            with body.at(node.place):
+            with body.at(node.location):
                 if isinstance(node.op, Composite):
                     inner[node.output] = node.op.expand(body, *inputs)
                 else:

@@ -16,7 +16,7 @@ from .fused import TakesEpilogue
 class MatMul(TakesEpilogue):
     """The product over the last two axes; the others broadcast."""
 
-    #: Whether each int32 of the operands is two int16, for two places of the inner axis.
+    #: Whether each int32 of the operands is two int16, for two positions on the inner axis.
     in_pairs: bool = False
 
     @property

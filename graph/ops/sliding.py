@@ -29,7 +29,7 @@ class Motion:
     def windows(self, sizes: Shape) -> Windows:
         return Windows(sizes, self.steps, self.dilations)
 
-    def places(self, require: Require, image: Shape, sizes: Shape) -> Shape:
+    def positions(self, require: Require, image: Shape, sizes: Shape) -> Shape:
         """The batch size, and the number of windows along each axis."""
         for width in (width for pair in self.widths for width in pair):
             require(sym.at_most(0, width), "expected padding of at least 0, got {}", width)
@@ -37,7 +37,7 @@ class Motion:
             require(sym.less(0, size), "expected a window of at least 1, got {}", size)
         space, windows = self.padded(image[1:-1]), self.windows(sizes)
         windows.check(require, (image[0], *space, image[-1]))
-        return (image[0], *windows.places(space))
+        return (image[0], *windows.positions(space))
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ class Convolution(TakesEpilogue):
         message = "{} groups do not divide the filters"
         require(sym.equal(filters % self.groups, 0), message, self.groups)
         require(sym.equal(bias.size, filters), "expected {} biases, got {}", filters, bias.size)
-        places = self.motion.places(require, image.shape, weights.shape[1:-1])
-        return TensorType(require_one_dtype(require, inputs), (*places, filters))
+        positions = self.motion.positions(require, image.shape, weights.shape[1:-1])
+        return TensorType(require_one_dtype(require, inputs), (*positions, filters))
 
 
 @dataclass(frozen=True)
-class Pool(TakesEpilogue):
+class Pooling(TakesEpilogue):
     """Reduces each window of each channel by "add" or "maximum". Padding takes no part."""
 
     #: The kernel has a loop for each axis of space.
@@ -92,8 +92,8 @@ class Pool(TakesEpilogue):
 
     def own_type(self, require: Require, *inputs: Value) -> TensorType:
         [image] = inputs
-        places = self.motion.places(require, image.shape, self.sizes)
-        return TensorType(image.dtype, (*places, image.shape[-1]))
+        positions = self.motion.positions(require, image.shape, self.sizes)
+        return TensorType(image.dtype, (*positions, image.shape[-1]))
 
 
 @dataclass(frozen=True)

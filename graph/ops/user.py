@@ -19,12 +19,13 @@ INT64 = np.dtype(np.int64)
 class Returned(NamedTuple):
     """An item of a function's return value, which `path` indexes.
 
-    One that `is_left` stays in memory of its own until a `Collect`. The others are stored.
+    An array that `is_allocated` by the function stays where it is until a `Collect` moves it. The
+    others are stored in outputs of the call.
     """
 
     dtype: np.dtype
     rank: int
-    is_left: bool
+    is_allocated: bool
     path: tuple[int, ...]
 
 
@@ -33,7 +34,7 @@ class UserCall(Op):
     """An integer in `arguments` is the position of an operand. A string or None is passed as is.
 
     The results are `outputs`; the sizes that the code reports, if any; the summary of the arrays
-    that it leaves, if any; and the next version of each operand in `updated`.
+    that it allocates, if any; and the next version of each operand in `updated`.
     """
 
     title: str
@@ -61,19 +62,19 @@ class UserCall(Op):
 
     @property
     def filled(self) -> int:
-        return len(self.outputs) - len(self.returns) + self.left
+        return len(self.outputs) - len(self.returns) + self.allocated
 
     @property
-    def left(self) -> int:
-        return sum(item.is_left for item in self.returns)
+    def allocated(self) -> int:
+        return sum(item.is_allocated for item in self.returns)
 
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
-        return [
-            *self.outputs,
-            *[TensorType(INT64, (self.reports,))] * bool(self.reports),
-            *[TensorType(INT64, (len(Summary), self.left))] * bool(self.left),
-            *(inputs[position].type for position in self.updated),
-        ]
+        types = list(self.outputs)
+        if self.reports:
+            types.append(TensorType(INT64, (self.reports,)))
+        if self.allocated:
+            types.append(TensorType(INT64, (len(Summary), self.allocated)))
+        return types + [inputs[position].type for position in self.updated]
 
 
 class Body(NamedTuple):

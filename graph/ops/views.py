@@ -124,7 +124,7 @@ class Expand(View):
 
 @dataclass(frozen=True)
 class Windows(View):
-    """Sliding windows over the middle axes: [N, *space, C] becomes [N, *places, *sizes, C]."""
+    """Sliding windows over the middle axes: [N, *space, C] becomes [N, *positions, *sizes, C]."""
 
     sizes: Shape
     steps: tuple[int, ...]
@@ -140,12 +140,12 @@ class Windows(View):
         outer, *strides, inner = source.strides
         moves = zip(strides * 2, self.steps + self.dilations, strict=True)
         return Layout(
-            (batch, *self.places(tuple(space)), *self.sizes, channels),
+            (batch, *self.positions(tuple(space)), *self.sizes, channels),
             (outer, *(stride * move for stride, move in moves), inner),
             source.offset,
         )
 
-    def places(self, space: Shape) -> Shape:
+    def positions(self, space: Shape) -> Shape:
         return tuple(
             sym.maximum((length - span) // step + 1, 0)
             for length, span, step in zip(space, self.spans, self.steps, strict=True)

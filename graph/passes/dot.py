@@ -38,13 +38,13 @@ def _lines(graph: Graph, prefix: str) -> Iterator[str]:
         yield f"  {name} [shape=ellipse, label={_quoted(source.name or f'input {number}')}];"
     for number, node in enumerate(graph.nodes):
         name = f"{prefix}{number}"
-        yield f"  {name} [label={_quoted(node.op.name, node.place, node.device or '')}];"
+        yield f"  {name} [label={_quoted(node.op.name, node.location, node.device or '')}];"
         for value in node.inputs:
             yield from edge(value, name)
         names |= dict.fromkeys(node.outputs, name)
         for side, body in enumerate(node.op.bodies if isinstance(node.op, Control) else ()):
             yield f"  subgraph cluster_{name}_{side} {{"
-            yield f"    label={_quoted(f'body {side} of {node.place}')};"
+            yield f"    label={_quoted(f'body {side} of {node.location}')};"
             yield from (f"  {line}" for line in _lines(body, f"{name}_{side}_"))
             yield "  }"
     for number, value in enumerate(graph.results):

@@ -98,7 +98,7 @@ def fuse_epilogues(graph: Graph) -> bool:
                 others = (other for other in node.inputs if other is not value)
                 whole = replace(source, epilogue=op, position=position)
                 assert value.node is not None
-                with graph.at(value.node.place):
+                with graph.at(value.node.location):
                     return graph.add(whole, *value.operands, *others)
         return None
 

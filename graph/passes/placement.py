@@ -85,7 +85,7 @@ def _with_kernel(node: Node, device: str, machine: Machine) -> str:
     if machine.has_kernel(node, device) or not machine.has_kernel(node, other):
         return device
     if other == CPU:
-        node.place += f", on the CPU for lack of a kernel on {device}"
+        node.location += f", on the CPU for lack of a kernel on {device}"
     return other
 
 
@@ -99,7 +99,7 @@ class _Router:
         self._graph = graph
         self._originals: dict[Value, Value] = {}
         #: None for constants and sizes, which lowering puts wherever they are read.
-        self._homes: dict[Value, str | None] = {s.value: s.device for s in graph.inputs}
+        self._devices: dict[Value, str | None] = {s.value: s.device for s in graph.inputs}
         self._copies: dict[tuple[Value, str], Value] = {}
 
     def route(self, output_devices: Sequence[str]) -> None:
@@ -107,32 +107,32 @@ class _Router:
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:
             self._route(node)
-        graph.place = "the outputs"
+        graph.location = "the outputs"
         graph.outputs = list(map(self._bring, graph.outputs, output_devices))
         graph.updates = {
             i: self._bring(v, graph.inputs[i].device) for i, v in graph.updates.items()
         }
 
     def _route(self, node: Node) -> None:
-        self._graph.place, op = node.place, node.op
+        self._graph.location, op = node.location, node.op
         # A view of a copy stays one if an earlier placement made it.
         if not (isinstance(op, ops.View) and node.device):
             node.inputs = tuple(self._originals.get(value, value) for value in node.inputs)
         if isinstance(op, ops.OnDevice | ops.DeviceCopy):
             [source] = node.inputs
             self._originals[node.output] = source
-            if isinstance(op, ops.OnDevice) or self._homes.get(source) in (None, op.device):
+            if isinstance(op, ops.OnDevice) or self._devices.get(source) in (None, op.device):
                 return
             node.device = op.device
             if self._copies.setdefault((source, op.device), node.output) is not node.output:
                 return
         elif isinstance(op, ops.View):
-            node.device = self._homes.get(node.inputs[0])
+            node.device = self._devices.get(node.inputs[0])
         elif node.device:
             hosted = op.host_operands(node)
             wanted = (CPU if i in hosted else node.device for i in range(len(node.inputs)))
             node.inputs = tuple(map(self._bring, node.inputs, wanted))
-        self._homes |= dict.fromkeys(node.outputs, node.device)
+        self._devices |= dict.fromkeys(node.outputs, node.device)
         self._graph.nodes.append(node)
 
     def _bring(self, value: Value, device: str) -> Value:
@@ -152,10 +152,12 @@ class _Router:
         return arrived
 
     def _is_elsewhere(self, value: Value, device: str) -> bool:
-        return self._homes.get(value) not in (None, device) and (value, device) not in self._copies
+        return (
+            self._devices.get(value) not in (None, device) and (value, device) not in self._copies
+        )
 
     def _add_copy(self, original: Value, op: Any, operand: Value, device: str) -> Value:
         node = self._graph.add_node(op, operand)
-        node.device = self._homes[node.output] = device
+        node.device = self._devices[node.output] = device
         self._copies[original, device] = node.output
         return node.output

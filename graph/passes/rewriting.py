@@ -20,7 +20,7 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     replaced: dict[Value, Value] = {}
     for node in nodes:
         node.inputs = tuple(replaced.get(value, value) for value in node.inputs)
-        graph.place, graph.device = node.place, node.device
+        graph.location, graph.device = node.location, node.device
         result = rule(graph, node) if len(node.outputs) == 1 else None
         if result is None:
             graph.nodes.append(node)

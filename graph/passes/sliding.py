@@ -11,7 +11,7 @@ from .. import ops
 from ..builders import spatial
 from ..builders.formats import NHWC
 from ..ir import CPU, Graph, Node, Value, constant
-from ..ops.sliding import Convolution, Interleave, Pool
+from ..ops.sliding import Convolution, Interleave, Pooling
 from .placement import Machine
 from .rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 
@@ -20,7 +20,7 @@ def with_sliding_anywhere(machine: Machine) -> Machine:
     """For placement: `expand_sliding_off_cpu` serves the devices that have no such kernels."""
 
     def has_kernel(node: Node, device: str) -> bool:
-        return isinstance(node.op, Convolution | Pool) or machine.has_kernel(node, device)
+        return isinstance(node.op, Convolution | Pooling) or machine.has_kernel(node, device)
 
     return replace(machine, has_kernel=has_kernel)
 
@@ -28,9 +28,9 @@ def with_sliding_anywhere(machine: Machine) -> Machine:
 @node_pass
 def expand_sliding_off_cpu(graph: Graph, node: Node) -> Value | None:
     op = node.op
-    if node.device == CPU or not isinstance(op, Convolution | Pool):
+    if node.device == CPU or not isinstance(op, Convolution | Pooling):
         return None
-    if isinstance(op, Pool):
+    if isinstance(op, Pooling):
         return spatial.pool_by_reduction(graph, op, *node.inputs)
     image, weights = (spatial.loaded(graph, value) for value in node.inputs[:2])
     result = spatial.convolve_by_product(
@@ -101,7 +101,7 @@ def fold_into_convolutions(graph: Graph) -> bool:
                 continue
             if value.shape == node.output.shape and (new := _absorb(op, function, value, other)):
                 assert source is not None
-                with graph.at(source.place):
+                with graph.at(source.location):
                     result = graph.add(new[0], *new[1])
                 uses[result] = uses[node.output]
                 return result

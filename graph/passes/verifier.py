@@ -17,11 +17,11 @@ def verify(graph: Graph) -> str | None:
 
     for node in graph.nodes:
         if not all(map(is_defined, node.inputs)):
-            return f"{node.place} reads a value before it is made"
+            return f"{node.location} reads a value before it is made"
         if any(value.node is not node or value in defined for value in node.outputs):
-            return f"{node.place} does not own its results"
+            return f"{node.location} does not own its results"
         if fault := _type_fault(graph, node):
-            return f"{node.place}: {fault}"
+            return f"{node.location}: {fault}"
         defined.update(node.outputs)
     if not all(map(is_defined, graph.results)):
         return "a result of the graph is never made"

@@ -158,9 +158,11 @@ def swapaxes(a: Any, axis1: Any, axis2: Any) -> Tensor:
 def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
     """`numpy.moveaxis`."""
     x = as_tensor(a)
-    sources, places = (graph().axes(as_axes(axes) or (), x.ndim) for axes in (source, destination))
-    graph().require(int(len(sources) == len(places)), "expected as many destinations as sources")
-    moved = dict(zip(places, sources, strict=True))
+    sources, positions = (
+        graph().axes(as_axes(axes) or (), x.ndim) for axes in (source, destination)
+    )
+    graph().require(int(len(sources) == len(positions)), "expected as many destinations as sources")
+    moved = dict(zip(positions, sources, strict=True))
     rest = (axis for axis in range(x.ndim) if axis not in sources)
     return transpose(x, [moved[axis] if axis in moved else next(rest) for axis in range(x.ndim)])
 
@@ -334,14 +336,14 @@ def tril(m: Any, k: Any = 0) -> Tensor:
 @traced()
 def on_device(x: Any, device: str) -> Tensor:
     """`x`, computed on `device`: "cpu", "cuda" or "cuda:N"."""
-    return _placed(ops.OnDevice(device_name(device, graph().place)), x)
+    return _placed(ops.OnDevice(device_name(device, graph().location)), x)
 
 
 @traced()
 def device_copy(x: Any, device: str, *, source: str | None = None) -> Tensor:
     """A copy of `x` on `device`, where what reads it then runs. `x` is computed on `source`."""
-    origin = None if source is None else device_name(source, graph().place)
-    return _placed(ops.DeviceCopy(device_name(device, graph().place), origin), x)
+    origin = None if source is None else device_name(source, graph().location)
+    return _placed(ops.DeviceCopy(device_name(device, graph().location), origin), x)
 
 
 def _placed(op: ops.OnDevice | ops.DeviceCopy, item: Any) -> Tensor:

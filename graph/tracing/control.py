@@ -129,8 +129,8 @@ class _TraceAgain(Exception):  # noqa: N818
 class _Loop:
     """Traces a body until it is known what the loop carries.
 
-    A leaf of the state that the body returns in its own place stays the array that it was. Carried
-    are the other leaves, the outer arrays that the body writes, and if need be a count of trips.
+    A leaf of the state that the body returns at its own position stays the array that it was.
+    Carried are the other leaves, the outer arrays that the body writes, and if need be a count of trips.
     """
 
     def __init__(self, name: str, test: _Function | None, body: _Function, state: Any) -> None:
@@ -149,7 +149,8 @@ class _Loop:
         while True:
             state = [self._leaves[position].value for position in self._carried]
             state += [storage.value for storage in self._written]
-            state += [constant(0, np.int64)] * bool(self._updated)
+            if self._updated:
+                state.append(constant(0, np.int64))
             try:
                 with recorder().call(self._name, []):
                     results = list(control.loop(graph(), most, start, state, self._trip))
@@ -201,8 +202,10 @@ class _Loop:
         self._updated = {
             i for i in self._carried if i in starts and given[i].value is not starts[i]
         }
-        places = {id(leaves[i]): i for i in self._carried}
-        self._handed = {i: places[id(given[i])] for i in self._carried if id(given[i]) in places}
+        positions = {id(leaves[i]): i for i in self._carried}
+        self._handed = {
+            i: positions[id(given[i])] for i in self._carried if id(given[i]) in positions
+        }
         wider = {
             i: (dtype, leaves[i].is_number)
             for i in self._carried
@@ -243,9 +246,9 @@ class _Loop:
             return
         turn = build.apply(graph(), "remainder", trips, len(path))
         contents = leaves[position].value
-        for steps, place in enumerate(path[1:], 1):
+        for steps, later in enumerate(path[1:], 1):
             is_there = build.apply(graph(), "equal", turn, steps)
-            contents = build.apply(graph(), "where", is_there, leaves[place].value, contents)
+            contents = build.apply(graph(), "where", is_there, leaves[later].value, contents)
         original.write(contents)
 
 

@@ -35,7 +35,7 @@ def apply_rule(
     except ThunklineError:
         raise
     except Exception as error:
-        raise KernelError(f"{graph().place}: the {role}= rule raised {error!r}") from error
+        raise KernelError(f"{graph().location}: the {role}= rule raised {error!r}") from error
 
 
 def ruled_size(item: Any, role: str) -> Int:
@@ -53,7 +53,7 @@ def descriptors_of(declared: Any, role: str) -> list[Descriptor]:
     items = list(declared) if isinstance(declared, tuple | list) else [declared]
     for item in items:
         if not isinstance(item, Descriptor):
-            raise refusal(f"{graph().place}: {role}= must give tl.like or tl.desc, got {item!r}")
+            raise refusal(f"{graph().location}: {role}= must give tl.like or tl.desc, got {item!r}")
     return items
 
 
@@ -95,12 +95,12 @@ class Results:
         self._op = op
         self.filled, self._stored = values[: op.filled], values[op.filled : len(op.outputs)]
         self.sizes = values[len(op.outputs)] if op.reports else None
-        self._summary = values[-1] if op.left else None
+        self._summary = values[-1] if op.allocated else None
 
     def returned(self) -> list[Value]:
-        """What the function returned. Arrays that it left are collected once their sizes are in."""
-        stored, left = iter(self._stored), iter(self._collected() if self._summary else ())
-        return [next(left if item.is_left else stored) for item in self._op.returns]
+        """What the function returned. Arrays that it allocated are collected, by their sizes."""
+        stored, allocated = iter(self._stored), iter(self._collected() if self._summary else ())
+        return [next(allocated if item.is_allocated else stored) for item in self._op.returns]
 
     def _collected(self) -> Sequence[Value]:
         assert self._summary is not None
@@ -108,13 +108,13 @@ class Results:
         types = tuple(
             TensorType(item.dtype, tuple(next(sizes) for _ in range(item.rank)))
             for item in self._op.returns
-            if item.is_left
+            if item.is_allocated
         )
         return graph().add_node(Collect(types), self._summary).outputs
 
 
-def sizes_left(returns: Iterable[Returned]) -> int:
-    return sum(item.rank for item in returns if item.is_left)
+def allocated_sizes(returns: Iterable[Returned]) -> int:
+    return sum(item.rank for item in returns if item.is_allocated)
 
 
 class Outputs:
@@ -129,7 +129,7 @@ class Outputs:
         self._declared, self._formats = declared, formats
         sizes = [size for item in declared for size in item.shape]
         if any(size is None for size in sizes):
-            raise refusal(f"{graph().place}: a size that is not known needs a bound: tl.at_most")
+            raise refusal(f"{graph().location}: a size that is not known needs a bound: tl.at_most")
         self._bounded = list(dict.fromkeys(size for size in sizes if isinstance(size, AtMost)))
         self._shapes = [
             tuple(ruled_size(s.bound if isinstance(s, AtMost) else s, role) for s in item.shape)

@@ -16,11 +16,11 @@ from ..symbolic import Int
 from .declarations import (
     Operands,
     Outputs,
+    allocated_sizes,
     apply_rule,
     as_operand,
     descriptors_of,
     ruled_size,
-    sizes_left,
 )
 from .descriptors import AtMost, Descriptor
 from .recorder import graph, recorder, refusal
@@ -100,7 +100,7 @@ def _call_python(
         Returned(
             item.dtype,
             item.ndim,
-            is_left=any(size is None or isinstance(size, AtMost) for size in item.shape),
+            is_allocated=any(size is None or isinstance(size, AtMost) for size in item.shape),
             path=() if isinstance(declared, Descriptor) else (position,),
         )
         for position, item in enumerate(descriptors)
@@ -108,9 +108,9 @@ def _call_python(
     stored = tuple(
         TensorType(item.dtype, tuple(ruled_size(size, "outputs") for size in item.shape))
         for item, returned in zip(descriptors, returns, strict=True)
-        if not returned.is_left
+        if not returned.is_allocated
     )
-    op = PythonCall(outputs=stored, returns=returns, reports=sizes_left(returns), **fields)
+    op = PythonCall(outputs=stored, returns=returns, reports=allocated_sizes(returns), **fields)
     shared: dict[AtMost, Int] = {}
 
     def checked(size: Any, real: Int) -> Int:

@@ -19,11 +19,11 @@ from ..symbolic import Int, Shape
 from .declarations import (
     Operands,
     Outputs,
+    allocated_sizes,
     apply_rule,
     as_operand,
     descriptors_of,
     ruled_size,
-    sizes_left,
 )
 from .descriptors import Descriptor, Tiling, desc
 from .recorder import graph, recorder, refusal
@@ -122,9 +122,10 @@ class KernelSpec:
                 title=self.name,
                 arguments=arguments,
                 updated=operands.updated,
-                outputs=filled + tuple(TensorType(r.dtype, ()) for r in returns if not r.is_left),
+                outputs=filled
+                + tuple(TensorType(r.dtype, ()) for r in returns if not r.is_allocated),
                 returns=returns,
-                reports=outputs.reports + sizes_left(returns),
+                reports=outputs.reports + allocated_sizes(returns),
                 zeroed=zeroed,
                 cleans=tiling.clean if tiling else 1,
                 is_needed=not descriptors,
@@ -188,12 +189,13 @@ class KernelSpec:
         spare = len(names) - given - added - self._takes_block(self.bodies.index(function))
         can_return = not (is_cuda(function) or self.tiling)
         if spare not in ({0} if not reports else {0, 1} if can_return else {1}):
-            more = ", then ".join(
-                ["its workspaces"] * bool(self.workspace)
-                + ["an array for the sizes"] * bool(reports and not can_return)
-                + ["the tiling data"] * bool(self.tiling)
-                + ["the block's number"] * bool(self.tiling and not is_cuda(function))
-            )
+            needs = {
+                "its workspaces": self.workspace,
+                "an array for the sizes": reports and not can_return,
+                "the tiling data": self.tiling,
+                "the block's number": self.tiling and not is_cuda(function),
+            }
+            more = ", then ".join(text for text, is_needed in needs.items() if is_needed)
             raise refusal(
                 f"{self.name} takes {len(names)} parameters {names}, but got {given} arguments and "
                 + (f"needs its outputs, then {more}" if more else f"{added} declared outputs")
@@ -260,7 +262,7 @@ class KernelSpec:
             for item in arguments
         ]
         passed += [(type_, True) for type_ in filled]
-        return self.returns_of(self.bodies[0], passed, graph().place)
+        return self.returns_of(self.bodies[0], passed, graph().location)
 
 
 def _signature(function: Any) -> inspect.Signature:
@@ -286,6 +288,6 @@ def _arity(rule: Rule | None) -> int:
 
 def _as_returned(value: Value, item: Returned) -> Tensor:
     """Numba hands a scalar to Python as a plain number."""
-    if item.is_left:
+    if item.is_allocated:
         return Tensor(Storage(value))
     return Tensor.of(value, is_number=value.dtype.kind != "c")

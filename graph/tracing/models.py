@@ -12,7 +12,7 @@ from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value
 from ..onnx_import import Model
-from ..onnx_import.operators.conversion import Call, Converter
+from ..onnx_import.operators.conversion import Converter, OperatorCall
 from ..onnx_import.reading.reader import Port
 from .recorder import Captures, Recorder, graph, is_tracing, recorder
 from .tensor import Storage, Tensor, as_tensor
@@ -37,7 +37,7 @@ def _model_input(port: Port, tensor: Tensor) -> Value:
         int(value.dtype == dtype and value.rank == len(declared)),
         *(sym.equal(fixed, size) for fixed, size in pairs if isinstance(fixed, int)),
     )
-    with graph().at(graph().place, [value]):
+    with graph().at(graph().location, [value]):
         graph().require(fits, f'input "{port.name}": expected {port}')
     return build.reshape(graph(), value, [a if isinstance(a, int) else b for a, b in pairs])
 
@@ -57,7 +57,7 @@ def custom_operators(kernels: Any) -> dict[str, Converter]:
 def _converter(kernel: Callable[..., Any]) -> Converter:
     captures = Captures()
 
-    def convert(call: Call) -> list[Value]:
+    def convert(call: OperatorCall) -> list[Value]:
         """The node's inputs go by position, an absent one as None, and its attributes by name."""
         with (recorder() if is_tracing() else Recorder(captures, call.graph)).within_node():
             values = map(call.optional, range(len(call.node.inputs)))

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...errors import TraceError
 from ..ir import Graph, Value
-from ..weights import stowed
+from ..weights import file_backed
 
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = (f"{_PACKAGE}.graph.", f"{_PACKAGE}.engine.", "numpy.", "contextlib.")
@@ -46,7 +46,7 @@ class Captures:
                 self._next_sweep = 2 * len(self._copies) + 16
             data = np.array(array, array.dtype.newbyteorder("="), order="C", subok=False)
             earlier = self._copies.get((view, seen[view] - 1))
-            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else stowed(data)
+            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else file_backed(data)
             self._copies[key] = weakref.ref(owner), data
         return self._copies[key][1]
 
@@ -106,11 +106,11 @@ class Recorder:
 
     @contextmanager
     def call(self, name: str, operands: Sequence[Value]) -> Iterator[None]:
-        """Attributes what follows to the user's line. Nested calls keep the outer place."""
-        place = self.graph.place if self._depth else f"{name} at {users_line()}"
+        """Attributes what follows to the user's line. Nested calls keep the outer location."""
+        location = self.graph.location if self._depth else f"{name} at {users_line()}"
         self._depth += 1
         try:
-            with self.graph.at(place, operands if self._depth == 1 else ()):
+            with self.graph.at(location, operands if self._depth == 1 else ()):
                 yield
         finally:
             self._depth -= 1

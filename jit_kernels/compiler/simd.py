@@ -126,8 +126,8 @@ def _transfer(
     builder.store(builder.load(slot) if storing else type_(None), buffer)
     with cgutils.for_range(builder, builder.select(full, I64(LANES), count)) as loop:
         lane = builder.gep(builder.bitcast(buffer, element.as_pointer()), [loop.index])
-        place = at(builder, address, element, builder.mul(loop.index, stride))
-        source, target = (lane, place) if storing else (place, lane)
+        pointer = at(builder, address, element, builder.mul(loop.index, stride))
+        source, target = (lane, pointer) if storing else (pointer, lane)
         # Atomic, which costs nothing here, keeps LLVM from unrolling or vectorising a cold loop.
         builder.store(builder.load_atomic(source, "monotonic", align), target)
     builder.store(builder.load(buffer), slot)

@@ -19,7 +19,7 @@ from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 from ...abi import Summary
-from ..layouts.arguments import Parameter
+from ..layouts.arguments import ArgumentType
 from .intrinsics import I64, POINTER, at, call_named
 
 _UNWRAPPED = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -64,8 +64,8 @@ def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
     return result(dtype, types.int64), generate
 
 
-def parameter_type(parameter: Parameter | str | None) -> Any:
-    if not isinstance(parameter, Parameter):
+def parameter_type(parameter: ArgumentType | str | None) -> Any:
+    if not isinstance(parameter, ArgumentType):
         return numba.typeof(parameter)
     element = numba.from_dtype(np.dtype(parameter.dtype))
     if parameter.is_scalar:
@@ -89,7 +89,7 @@ def _lend(typing_context: Any, array: Any) -> Any:
 
 
 @numba.njit(**_UNWRAPPED)
-def leave(array: Any, summary: Any, index: int) -> None:
+def hand_over(array: Any, summary: Any, index: int) -> None:
     """Keeps a returned array alive, or a copy of one that is strided or in the engine's memory."""
     release, owner = _lend(array) if array.flags.c_contiguous else (0, 0)
     address = array.ctypes.data
@@ -111,10 +111,14 @@ def described(type_: Any) -> Any:
     if not isinstance(element, types.Number | types.Boolean):
         raise TypingError(f"it returns {type_}; expected arrays, numbers or tuples of those")
     is_array = element is not type_
-    return {"dtype": as_dtype(element).name, "rank": is_array and type_.ndim, "is_left": is_array}
+    return {
+        "dtype": as_dtype(element).name,
+        "rank": is_array and type_.ndim,
+        "is_allocated": is_array,
+    }
 
 
-def guarded(compiled: Any, deliver: Any, extras: Sequence[Parameter]) -> Any:
+def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
     """An intrinsic that calls a compiled function with a tuple of arguments.
 
     If there is a `deliver`, it then gets the result and a second tuple, of `extras`. The intrinsic

@@ -128,10 +128,10 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
                         scale = simd.divide(
                             simd.filled(dtype, 1), simd.load(dtype, totals + lane, size, LANES)
                         )
-                        for place in range(sums + lane, sums + features * _ROW, _ROW):
+                        for address in range(sums + lane, sums + features * _ROW, _ROW):
                             simd.store(
-                                simd.multiply(simd.load(dtype, place, size, LANES), scale),
-                                place,
+                                simd.multiply(simd.load(dtype, address, size, LANES), scale),
+                                address,
                                 size,
                                 LANES,
                             )
@@ -165,27 +165,30 @@ def _weights(dtype: str) -> Any:
         peak = earlier
         per_query = size if args.mask_down else 0
         for key in range(keys):
-            place = scores + key * _ROW
+            address = scores + key * _ROW
             bias = simd.load(dtype, masks + key * per_key, per_query, LANES)
-            score = simd.multiply_add(simd.load(dtype, place, size, LANES), scale, bias)
-            simd.store(score, place, size, LANES)
+            score = simd.multiply_add(simd.load(dtype, address, size, LANES), scale, bias)
+            simd.store(score, address, size, LANES)
             peak = simd.at_least(peak, score)
         simd.store(peak, peaks, size, LANES)
         # A query whose keys are all masked so far may still meet one that is not.
         peak = simd.where(simd.equal(peak, lowest), zero, peak)
         total = zero
-        for place in range(scores, scores + keys * _ROW, _ROW):
+        for address in range(scores, scores + keys * _ROW, _ROW):
             weight = simd.exp_of_nonpositive(
-                simd.subtract(simd.load(dtype, place, size, LANES), peak)
+                simd.subtract(simd.load(dtype, address, size, LANES), peak)
             )
-            simd.store(weight, place, size, LANES)
+            simd.store(weight, address, size, LANES)
             total = simd.add(total, weight)
         if summed:
             decay = simd.exp_of_nonpositive(simd.subtract(earlier, peak))
             total = simd.multiply_add(simd.load(dtype, totals, size, LANES), decay, total)
-            for place in range(sums, sums + summed * _ROW, _ROW):
+            for address in range(sums, sums + summed * _ROW, _ROW):
                 simd.store(
-                    simd.multiply(simd.load(dtype, place, size, LANES), decay), place, size, LANES
+                    simd.multiply(simd.load(dtype, address, size, LANES), decay),
+                    address,
+                    size,
+                    LANES,
                 )
         simd.store(total, totals, size, LANES)
 

@@ -114,18 +114,18 @@ def convolve(dtype: str) -> Kernel:
 
 @njit
 def _count_off(table: int, walks: int, rank: int, first: int, count: int) -> None:
-    """Lists the offsets of `count` consecutive places of a nest of `WALK`s."""
+    """Lists the offsets of `count` consecutive positions of a nest of `WALK`s."""
     last, done = row(WALK, walks, rank - 1), 0
     stride, line, column = last.stride, first // last.size, first % last.size
     while done < count:
         offset, rest = column * stride, line
-        for position in range(rank - 2, -1, -1):
-            walk = row(WALK, walks, position)
+        for axis in range(rank - 2, -1, -1):
+            walk = row(WALK, walks, axis)
             offset += rest % walk.size * walk.stride
             rest //= walk.size
         run = min(last.size - column, count - done)
-        for place in range(run):
-            words(table)[done + place] = offset + place * stride
+        for position in range(run):
+            words(table)[done + position] = offset + position * stride
         done, line, column = done + run, line + 1, 0
 
 

@@ -34,19 +34,19 @@ class Registers:
         return self.hold(splat(self._builder, element, self._type.count))
 
     def load(self, address: Word, offset: Word | None = None) -> Lanes:
-        place = at(self._builder, address, self._type, offset)
+        pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
-            return self.hold(self._builder.load(place, align=1))
+            return self.hold(self._builder.load(pointer, align=1))
         return self.hold(
-            self._masked("load", self._type, place, I32(1), self._mask, self._type(None))
+            self._masked("load", self._type, pointer, I32(1), self._mask, self._type(None))
         )
 
     def store(self, x: Lanes, address: Word, offset: Word | None = None) -> None:
-        place = at(self._builder, address, self._type, offset)
+        pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
-            self._builder.store(x.value, place, align=1)
+            self._builder.store(x.value, pointer, align=1)
         else:
-            self._masked("store", ir.VoidType(), x.value, place, I32(1), self._mask)
+            self._masked("store", ir.VoidType(), x.value, pointer, I32(1), self._mask)
 
     def limits(self, address: Word) -> tuple[Lanes, Lanes]:
         return self.broadcast(address), self.broadcast(address, I64(self._dtype.itemsize))

@@ -41,7 +41,7 @@ def _move_elements(
 
 @njit
 def _matrices(block: int, number: int) -> tuple[int, int]:
-    """Where the last two axes start in the source and the target, at a place along the others."""
+    """Where the last two axes start in the source and the target, at one index of the others."""
     args = row(COPY, block, 0)
     source, target = args.source, args.target
     for index in range(args.rank - 3, -1, -1):

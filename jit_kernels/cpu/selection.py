@@ -35,19 +35,21 @@ def _compare(items: Any, width: int, first: int, second: int) -> int:
 
 
 @njit
-def _sift(heap: Any, size: int, place: int, items: Any, width: int, sign: int, ties: int) -> None:
+def _sift(
+    heap: Any, size: int, position: int, items: Any, width: int, sign: int, ties: int
+) -> None:
     """Restores a heap whose top is last by `sign` times the order, then `ties` times position."""
-    moving = heap[place]
-    while 2 * place + 1 < size:
-        child = 2 * place + 1
+    moving = heap[position]
+    while 2 * position + 1 < size:
+        child = 2 * position + 1
         if child + 1 < size:
             order = sign * _compare(items, width, heap[child + 1], heap[child])
             child += (order or ties * (heap[child + 1] - heap[child])) > 0
         order = sign * _compare(items, width, heap[child], moving)
         if (order or ties * (heap[child] - moving)) < 0:
             break
-        heap[place], place = heap[child], child
-    heap[place] = moving
+        heap[position], position = heap[child], child
+    heap[position] = moving
 
 
 def rank(dtype: str) -> Any:
@@ -61,8 +63,8 @@ def rank(dtype: str) -> Any:
             heap = words(args.out + index * args.out_stride)
             for item in range(count):
                 heap[item] = item
-            for place in range(count // 2 - 1, -1, -1):
-                _sift(heap, count, place, items, width, sign, 1)
+            for position in range(count // 2 - 1, -1, -1):
+                _sift(heap, count, position, items, width, sign, 1)
             for item in range(count, args.items):
                 if sign * _compare(items, width, item, heap[0]) < 0:
                     heap[0] = item
@@ -81,12 +83,12 @@ def runs(dtype: str) -> Any:
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(RUNS, block, 0)
         rows, order, group = pointer(dtype, args.rows), words(args.order), -1
-        for place in range(args.size):
-            if place == 0 or _compare(rows, args.width, order[place - 1], order[place]):
+        for position in range(args.size):
+            if position == 0 or _compare(rows, args.width, order[position - 1], order[position]):
                 group += 1
-                words(args.firsts)[group] = order[place]
+                words(args.firsts)[group] = order[position]
             words(args.counts)[group] += 1
-            words(args.inverse)[order[place]] = group
+            words(args.inverse)[order[position]] = group
         words(args.count)[0] = group + 1
         return 0
 
@@ -131,8 +133,8 @@ def suppress(block: int, begin: int, end: int) -> int:
         for box in range(args.size):
             heap[size] = box
             size += scores[box] > least
-        for place in range(size // 2 - 1, -1, -1):
-            _sift(heap, size, place, scores, 1, 1, -1)
+        for position in range(size // 2 - 1, -1, -1):
+            _sift(heap, size, position, scores, 1, 1, -1)
         while size and count - first < args.most:
             best, size = heap[0], size - 1
             heap[0] = heap[size]

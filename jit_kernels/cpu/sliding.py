@@ -37,8 +37,8 @@ def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
     def kernel(block: int, begin: int, end: int) -> int:
         args, start = row(SLIDE, block, 0), stack_bytes(VECTOR_BYTES)
         rows, columns = row(SLIDE_AXIS, block + _AXES, 1), row(SLIDE_AXIS, block + _AXES, 2)
-        down = (rows.places + args.block_rows - 1) // args.block_rows
-        across = (columns.places + args.block_columns - 1) // args.block_columns
+        down = (rows.positions + args.block_rows - 1) // args.block_rows
+        across = (columns.positions + args.block_columns - 1) // args.block_columns
         reach = (TILE_ROWS - 1) * columns.step + (columns.window - 1) * columns.dilation
         for index in range(begin, end):
             plane = index // (down * across)
@@ -46,8 +46,8 @@ def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
                 index // across % down * args.block_rows,
                 index % across * args.block_columns,
             )
-            bottom = min(top + args.block_rows, rows.places)
-            right = min(left + args.block_columns, columns.places)
+            bottom = min(top + args.block_rows, rows.positions)
+            right = min(left + args.block_columns, columns.positions)
             for column in range(left, right, TILE_ROWS):
                 first = column * columns.step - columns.before
                 for channel in range(0, args.channels, width):
@@ -61,8 +61,8 @@ def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
                         edge(*where)
                     else:
                         inner(*where)
-            for line in range(plane * rows.places + top, plane * rows.places + bottom):
-                pixel = line * columns.places
+            for line in range(plane * rows.positions + top, plane * rows.positions + bottom):
+                pixel = line * columns.positions
                 apply_epilogue(args, block, pixel + left, pixel + right, 0, args.channels)
         return 0
 
@@ -82,12 +82,12 @@ def _strips(
     ) -> None:
         args, planes = row(SLIDE, block, 0), row(SLIDE_AXIS, block + _AXES, 0)
         rows, columns = row(SLIDE_AXIS, block + _AXES, 1), row(SLIDE_AXIS, block + _AXES, 2)
-        image = args.image + plane // planes.places * args.batch_stride + channel * size
-        front = plane % planes.places * planes.step - planes.before
+        image = args.image + plane // planes.positions * args.batch_stride + channel * size
+        front = plane % planes.positions * planes.step - planes.before
         first = column * columns.step - columns.before
         window, pitch = (taps, 1) if is_unrolled else (columns.window, columns.step)
         filters = args.filters + channel * size * planes.window * rows.window * window
-        height, count = columns.places - column, min(args.channels - channel, VECTOR_BYTES)
+        height, count = columns.positions - column, min(args.channels - channel, VECTOR_BYTES)
         down, residual_down = args.channels * size, args.residual_stride
         residual = args.residual + (channel * size if residual_down else 0)
         length, stride, padding = columns.size, columns.stride, args.padding
@@ -107,7 +107,7 @@ def _strips(
                             tile, function, taps, step, dilation, at_edge, is_partial,
                             count, factors, source, stride, left, pitch, length, padding,
                         )  # fmt: skip
-            pixel = (plane * rows.places + line) * columns.places + column
+            pixel = (plane * rows.positions + line) * columns.positions + column
             finish_tile(
                 tile, is_partial, height, count, args.limits,
                 residual + pixel * residual_down, residual_down,

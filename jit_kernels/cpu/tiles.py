@@ -37,8 +37,8 @@ class Tile(types.Type):
         self.registers = ir.ArrayType(ir.ArrayType(self.register, vectors), rows)
         super().__init__(f"Tile({dtype}, {rows}, {vectors})")
 
-    def places(self, builder: ir.IRBuilder, address: Word, down: Word) -> Iterator[Any]:
-        """The index of each register, and a pointer to its place in a matrix."""
+    def pointers(self, builder: ir.IRBuilder, address: Word, down: Word) -> Iterator[Any]:
+        """The index of each register, and a pointer to where it lies in a matrix."""
         for row, vector in np.ndindex(self.rows, self.vectors):
             offset = builder.add(builder.mul(down, I64(row)), I64(vector * VECTOR_BYTES))
             yield [row, vector], at(builder, address, self.register, offset)
@@ -58,15 +58,15 @@ def zero_tile(builder: ir.IRBuilder, dtype: str, rows: int, vectors: int) -> ir.
 @primitive(lambda tile, *_: tile)
 def _load_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> ir.Value:
     result = tile.value
-    for index, place in tile.type.places(builder, address, down):
-        result = builder.insert_value(result, builder.load(place, align=1), index)
+    for index, pointer in tile.type.pointers(builder, address, down):
+        result = builder.insert_value(result, builder.load(pointer, align=1), index)
     return result
 
 
 @primitive(types.void)
 def _store_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> None:
-    for index, place in tile.type.places(builder, address, down):
-        builder.store(builder.extract_value(tile.value, index), place, align=1)
+    for index, pointer in tile.type.pointers(builder, address, down):
+        builder.store(builder.extract_value(tile.value, index), pointer, align=1)
 
 
 @primitive(lambda tile, *_: tile)
@@ -87,10 +87,10 @@ def _add_outer(
     """
     kind, result, combine = tile.type, tile.value, functions.ARITHMETIC[function]
     for step in range(steps):
-        places = range(step * kind.vectors, (step + 1) * kind.vectors)
+        numbers = range(step * kind.vectors, (step + 1) * kind.vectors)
         factors = [
-            builder.load(at(builder, b, kind.register, I64(place * VECTOR_BYTES)), align=1)
-            for place in places
+            builder.load(at(builder, b, kind.register, I64(number * VECTOR_BYTES)), align=1)
+            for number in numbers
         ]
         for row in range(kind.rows):
             clamped = builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row))
@@ -156,12 +156,12 @@ def transpose_square(
     """Transposes a square of one register's width."""
     side = register_of(np.dtype(dtype)).count
     square, half = Tile(dtype, side, 1), side // 2
-    rows = [builder.load(place, align=1) for _, place in square.places(builder, source, down)]
+    rows = [builder.load(pointer, align=1) for _, pointer in square.pointers(builder, source, down)]
     zips = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
     for _ in range(side.bit_length() - 1):
         rows = [shuffle(builder, rows[i], rows[i + half], z) for i in range(half) for z in zips]
-    for row, (_, place) in zip(rows, square.places(builder, target, target_down), strict=True):
-        builder.store(row, place, align=1)
+    for row, (_, pointer) in zip(rows, square.pointers(builder, target, target_down), strict=True):
+        builder.store(row, pointer, align=1)
 
 
 @functools.cache
@@ -186,9 +186,9 @@ def matrix_copy(dtype: str) -> Any:
             square_rows, square_columns = rows - rows % side, columns - columns % side
             for column in range(0, square_columns, side):
                 for row in range(0, square_rows, side):
-                    place = target + row * target_down + column * size
+                    address = target + row * target_down + column * size
                     transpose_square(
-                        dtype, place, target_down, source + row * down + column * across, across
+                        dtype, address, target_down, source + row * down + column * across, across
                     )
         for row in range(rows):
             for column in range(square_columns if row < square_rows else 0, width, LANES):

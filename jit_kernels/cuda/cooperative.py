@@ -99,7 +99,7 @@ def matmul(simd: Any, device: Any, dtype: str, side: int) -> Body:
                 for j in range(GPU_MICRO_TILE):
                     row, column = top + y + i * side, left + x + j * side
                     if row < args.rows and column < args.columns:
-                        place = (matrix * args.rows + row) * args.columns + column
-                        simd.store(sums[i, j], args.out + place * size)
+                        position = (matrix * args.rows + row) * args.columns + column
+                        simd.store(sums[i, j], args.out + position * size)
 
     return body

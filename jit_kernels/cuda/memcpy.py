@@ -122,7 +122,7 @@ def gather(simd: Any, device: Any, width: int) -> Body:
             if index < -args.limit or index >= args.limit:
                 simd.store(index, args.fault + WORD)
                 simd.store(simd.cast("int64", args.limit), args.fault + 2 * WORD)
-                simd.store(simd.cast("int64", args.place), args.fault)
+                simd.store(simd.cast("int64", args.location), args.fault)
             elif moves:
                 entry = row // args.count * args.limit + (
                     index + args.limit if index < 0 else index

@@ -19,8 +19,8 @@ from ...abi import (
     SYNCHRONIZE,
     TRANSFER,
     WORD,
-    Call,
     Command,
+    DriverFunction,
 )
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, field, move_bytes, row, stack_bytes, words
@@ -52,19 +52,27 @@ def _issue(gpu: Any, commands: int, end: int) -> int:
                 (launch.grid_x, launch.grid_y, launch.grid_z),
                 (launch.block_x, launch.block_y, launch.block_z),
             )
-            function = driver[Call.cuLaunchKernel.value]
+            function = driver[DriverFunction.cuLaunchKernel.value]
             status = call(
                 function, launch.function, *grid, *block, launch.shared, stream, pointers, 0
             )
         elif command.kind == Command.TRANSFER:
             copy = row(TRANSFER, body, 0)
             status = call(
-                driver[Call.cuMemcpyAsync.value], copy.target, copy.source, copy.size, stream
+                driver[DriverFunction.cuMemcpyAsync.value],
+                copy.target,
+                copy.source,
+                copy.size,
+                stream,
             )
         elif command.kind == Command.RECORD:
-            status = call(driver[Call.cuEventRecord.value], words(words(body)[0])[0], stream)
+            status = call(
+                driver[DriverFunction.cuEventRecord.value], words(words(body)[0])[0], stream
+            )
         else:
-            status = call(driver[Call.cuStreamWaitEvent.value], stream, words(words(body)[0])[0], 0)
+            status = call(
+                driver[DriverFunction.cuStreamWaitEvent.value], stream, words(words(body)[0])[0], 0
+            )
         status &= _RESULT
     return status
 
@@ -74,23 +82,32 @@ def _capture(gpu: Any, commands: int, end: int, executable_at: int) -> int:
     """Makes the graph at `executable_at` run the commands: by an update, if its topology allows."""
     driver, executable = words(gpu.driver), words(executable_at)
     graph_at, info = stack_bytes(WORD), stack_bytes(_UPDATE_INFO_BYTES)
-    status = call(driver[Call.cuStreamBeginCapture.value], gpu.capture, _RELAXED_CAPTURE) & _RESULT
+    status = (
+        call(driver[DriverFunction.cuStreamBeginCapture.value], gpu.capture, _RELAXED_CAPTURE)
+        & _RESULT
+    )
     if status:
         return status
     status = _issue(gpu, commands, end)
-    ended = call(driver[Call.cuStreamEndCapture.value], gpu.capture, graph_at) & _RESULT
+    ended = call(driver[DriverFunction.cuStreamEndCapture.value], gpu.capture, graph_at) & _RESULT
     if ended:
         return status or ended
     graph = words(graph_at)[0]
     if executable[0] and not status:
-        refused = call(driver[Call.cuGraphExecUpdate.value], executable[0], graph, info) & _RESULT
+        refused = (
+            call(driver[DriverFunction.cuGraphExecUpdate.value], executable[0], graph, info)
+            & _RESULT
+        )
         if refused:
-            call(driver[Call.cuGraphExecDestroy.value], executable[0])
+            call(driver[DriverFunction.cuGraphExecDestroy.value], executable[0])
             executable[0] = 0
     if not executable[0] and not status:
-        status = call(driver[Call.cuGraphInstantiateWithFlags.value], graph_at, graph, 0) & _RESULT
+        status = (
+            call(driver[DriverFunction.cuGraphInstantiateWithFlags.value], graph_at, graph, 0)
+            & _RESULT
+        )
         executable[0] = 0 if status else words(graph_at)[0]
-    call(driver[Call.cuGraphDestroy.value], graph)
+    call(driver[DriverFunction.cuGraphDestroy.value], graph)
     return status
 
 
@@ -117,7 +134,10 @@ def timed_segment(block: int, events_at: int) -> int:
     """Issues a segment's commands one by one, each between the next two of `events_at`."""
     head = row(SEGMENT, block, 0)
     gpu, commands, events = row(GPU, head.gpu, 0), _fetched(block), words(events_at)
-    record, end = words(gpu.driver)[Call.cuEventRecord.value], commands + head.length * WORD
+    record, end = (
+        words(gpu.driver)[DriverFunction.cuEventRecord.value],
+        commands + head.length * WORD,
+    )
     number, status = 0, 0
     while commands < end and not status:
         command = row(COMMAND, commands, 0)
@@ -134,7 +154,7 @@ def segment(block: int, begin: int, end: int) -> int:
     head = row(SEGMENT, block, 0)
     gpu, length = row(GPU, head.gpu, 0), head.length
     driver, commands = words(gpu.driver), _fetched(block)
-    status = call(driver[Call.cuCtxPushCurrent.value], gpu.context) & _RESULT
+    status = call(driver[DriverFunction.cuCtxPushCurrent.value], gpu.context) & _RESULT
     if status:
         return status
 
@@ -151,8 +171,8 @@ def segment(block: int, begin: int, end: int) -> int:
             row(COMMAND, entry + WORD, 0).length = 0  # No commands are like these.
     if not status:
         graph = words(entries + found * stride)[0]
-        status = call(driver[Call.cuGraphLaunch.value], graph, gpu.stream) & _RESULT
-    call(driver[Call.cuCtxPopCurrent.value], stack_bytes(WORD))
+        status = call(driver[DriverFunction.cuGraphLaunch.value], graph, gpu.stream) & _RESULT
+    call(driver[DriverFunction.cuCtxPopCurrent.value], stack_bytes(WORD))
     return status
 
 
@@ -160,21 +180,27 @@ def synchronize(block: int, begin: int, end: int) -> int:
     args = row(SYNCHRONIZE, block, 0)
     gpu = row(GPU, args.gpu, 0)
     driver, popped = words(gpu.driver), stack_bytes(WORD)
-    push, pop = driver[Call.cuCtxPushCurrent.value], driver[Call.cuCtxPopCurrent.value]
+    push, pop = (
+        driver[DriverFunction.cuCtxPushCurrent.value],
+        driver[DriverFunction.cuCtxPopCurrent.value],
+    )
     status = call(push, gpu.context) & _RESULT
     if status:
         return status
     if args.waiter:
-        status = call(driver[Call.cuEventRecord.value], words(args.event)[0], gpu.stream) & _RESULT
+        status = (
+            call(driver[DriverFunction.cuEventRecord.value], words(args.event)[0], gpu.stream)
+            & _RESULT
+        )
     else:
-        status = call(driver[Call.cuStreamSynchronize.value], gpu.stream) & _RESULT
+        status = call(driver[DriverFunction.cuStreamSynchronize.value], gpu.stream) & _RESULT
         if gpu.fault and not status:
             status = BAD_INDEX
     call(pop, popped)
     if args.waiter and not status:
         waiter = row(GPU, args.waiter, 0)
         call(push, waiter.context)
-        wait = driver[Call.cuStreamWaitEvent.value]
+        wait = driver[DriverFunction.cuStreamWaitEvent.value]
         status = call(wait, waiter.stream, words(args.event)[0], 0) & _RESULT
         call(pop, popped)
     return status

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...abi import columns
 
 
-class Parameter(NamedTuple):
+class ArgumentType(NamedTuple):
     """An array that a user's kernel takes. Its block is the addresses, then each array's sizes."""
 
     dtype: str
@@ -102,7 +102,7 @@ PANEL_PRODUCT = columns(
 SLIDE = columns(
     *("image", "filters", "padding", *_FINISH, "batch_stride", "block_rows", "block_columns")
 )
-SLIDE_AXIS = columns("size", "stride", "window", "step", "dilation", "before", "places")
+SLIDE_AXIS = columns("size", "stride", "window", "step", "dilation", "before", "positions")
 
 #: Copies an array of `rank` `PAD_AXIS`, whose elements are `width` dense bytes, into the middle
 #: of a dense one of zeros. A block is `chunk` of its `rows` along the last axis.
@@ -166,9 +166,9 @@ class RangeFault(IntEnum):
 GPU_COPY = columns("source", "target", "width", "count")
 #: `table` holds `count` target offsets, then source offsets, sizes and first tiles.
 GPU_RANGES = columns("target", "source", "table", "count", "tiles")
-#: Each row is `units` moves of the kernel's width. On a bad index, `place` goes to `fault`.
+#: Each row is `units` moves of the kernel's width. On a bad index, `location` goes to `fault`.
 GPU_GATHER = columns(
-    "table", "indices", "rows", "outer", "count", "limit", "units", "fault", "place"
+    "table", "indices", "rows", "outer", "count", "limit", "units", "fault", "location"
 )
 #: A size and the strides of `a` and `b` follow for each batch axis.
 GPU_MATMUL = columns(

@@ -1,4 +1,4 @@
-"""The tables that the planner's two gears work in."""
+"""The tables that the planner's heuristic and its search work in."""
 
 from enum import IntEnum
 
@@ -14,13 +14,13 @@ WAITING = np.dtype([("priority", np.float64), ("offset", np.int64), ("next", np.
 
 
 def scratch_words(count: int, horizon: int) -> int:
-    """What the fast gear needs for `count` buffers that end by `horizon`."""
+    """What the heuristic needs for `count` buffers that end by `horizon`."""
     return ((horizon + 1) * RUN.itemsize + (count + 1) * WAITING.itemsize) // WORD
 
 
 class State(IntEnum):
     FREE = 0
-    #: The search has refused it the lowest place, so it must rest on a buffer still to be placed.
+    #: The search has refused it the lowest offset, so it must rest on a buffer still to be placed.
     RAISED = 1
     PLACED = 2
 

@@ -1,4 +1,4 @@
-"""The planner's second gear: an exact search for a layout within a capacity.
+"""An exact search for a layout within a capacity.
 
 Any layout can be let sink until each buffer rests on another or on the floor, so the search builds
 only those, from the bottom. It takes a time at which nothing nearby can lie lower, and either
@@ -65,10 +65,10 @@ def _gather_group(job: Any) -> None:
     for position in range(job.count):
         item = row(ITEM, job.items, order[position])
         if _is_in_group(job, item):
-            place, size = size, size + 1
-            while place and row(ITEM, job.items, group[place - 1]).lowest < item.lowest:
-                group[place], place = group[place - 1], place - 1
-            group[place] = item.number
+            slot, size = size, size + 1
+            while slot and row(ITEM, job.items, group[slot - 1]).lowest < item.lowest:
+                group[slot], slot = group[slot - 1], slot - 1
+            group[slot] = item.number
     job.group_size, size = size, 0
     for position in range(job.count):
         if _is_in_group(job, row(ITEM, job.items, order[position])):

@@ -1,4 +1,4 @@
-"""The planner's fast gear: packs buffers with known lifetimes. It knows nothing of graphs.
+"""The planner's heuristic, which Bind runs: offsets for buffers with known lifetimes.
 
 The arena fills from the bottom. Its *skyline* is a list of level runs over time. A run that lies
 below both neighbours takes the best buffer that fits it, or if none does, rises to the lower one.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import BUFFER, PACKING
+from ...abi import BUFFER, PLANNER_JOB
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 from ..layouts.planner import RUN, WAITING
@@ -26,7 +26,7 @@ _MOST_CANDIDATES = 128
 
 @njit
 def pack_offsets(job: Any) -> int:
-    """Gives an offset to each buffer of a `PACKING` that has a size. Returns the arena's size.
+    """Gives an offset to each buffer of a `PLANNER_JOB` that has a size. Returns the arena's size.
 
     Offsets are sums of sizes, and so share their alignment.
     """
@@ -66,8 +66,8 @@ def pack_offsets(job: Any) -> int:
     return best if peak else 0
 
 
-def pack(job_at: int) -> int:
-    return pack_offsets(row(PACKING, job_at, 0))
+def run_job(job_at: int) -> int:
+    return pack_offsets(row(PLANNER_JOB, job_at, 0))
 
 
 @njit

@@ -11,7 +11,7 @@ from ...abi import (
     FRAME,
     INSTANCE,
     KEY,
-    PACKING,
+    PLANNER_JOB,
     SECTION,
     SECTION_STATE,
     WORD,
@@ -58,7 +58,7 @@ def _make(section: Any, state: Any, variables: int) -> int:
     state.bind = state.binds + state.victim * state.bind_size
     head, registers_at = row(BIND, state.bind, 0), state.bind + REGISTERS
     job, registers, count = (
-        row(PACKING, state.packing, 0),
+        row(PLANNER_JOB, state.planner, 0),
         words(registers_at),
         section.buffer_count,
     )

@@ -14,14 +14,14 @@ SHARED_LIMIT = 64 << 10
 
 @njit
 def size_copy_flows(entries: int, count: int, registers_at: int) -> None:
-    """Decides how each tensor travels, and where in its parcel.
+    """Decides how each tensor travels, and where in its batch.
 
-    A parcel is one segment's uploads: first those that share a transfer, then the large ones.
+    A batch is one segment's uploads: first those that share a transfer, then the large ones.
     """
     registers = words(registers_at)
     for index in range(count):
-        parcel = row(FLOW_ENTRY, entries, index).parcel
-        registers[parcel] = registers[parcel + 1] = 0
+        batch = row(FLOW_ENTRY, entries, index).batch
+        registers[batch] = registers[batch + 1] = 0
 
     budget = 0
     for index in range(count):
@@ -41,13 +41,13 @@ def size_copy_flows(entries: int, count: int, registers_at: int) -> None:
             alignment = SPILL_ALIGNMENT
         offset = 0
         if flow == Flow.INLINED or flow == Flow.SPILLED:
-            offset = (registers[entry.parcel] + alignment - 1) & -alignment
-            registers[entry.parcel] = registers[entry.parcel + 1] = offset + size
+            offset = (registers[entry.batch] + alignment - 1) & -alignment
+            registers[entry.batch] = registers[entry.batch + 1] = offset + size
         registers[entry.result], registers[entry.result + 1] = flow, offset
 
     for index in range(count):
         entry = row(FLOW_ENTRY, entries, index)
         if registers[entry.result] == Flow.SPILLED_ALONE:
-            offset = (registers[entry.parcel + 1] + SPILL_ALIGNMENT - 1) & -SPILL_ALIGNMENT
+            offset = (registers[entry.batch + 1] + SPILL_ALIGNMENT - 1) & -SPILL_ALIGNMENT
             registers[entry.result + 1] = offset
-            registers[entry.parcel + 1] = offset + registers[entry.size]
+            registers[entry.batch + 1] = offset + registers[entry.size]

@@ -22,7 +22,7 @@ from ...abi import (
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, stack_bytes, words
 from . import cpython as py
-from .inspection import accept, needs_vetting, read_host_values
+from .inspection import accept, needs_validation, read_host_values
 from .patching import REGISTERS
 
 _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
@@ -61,13 +61,13 @@ def enter(self: int, argv: int, argc: int) -> int:
     py.incref(result)
     frame.position, frame.lacks_result = UNOPENED, out == runtime.none
     frame.status = Status.NEED_RESULT.value
-    # An output whose size comes late is allocated on a second turn, before the last section.
-    is_sized = not plan.is_late
+    # An output whose size depends on data is allocated on a second turn, before the last section.
+    is_sized = not plan.is_data_dependent
     while frame.status == Status.NEED_RESULT:
         if frame.lacks_result and is_sized:
             py.decref(result)
             result, frame.lacks_result = _new_result(runtime, instance, inputs), False
-            if not result and not plan.is_late:
+            if not result and not plan.is_data_dependent:
                 return 0
             if not result:  # Python tries again, and cleans up if it fails too.
                 py.clear_error()
@@ -81,7 +81,7 @@ def enter(self: int, argv: int, argc: int) -> int:
             break
         is_sized = True
 
-    is_final = plan.form != Form.NESTED and (out == runtime.none or not plan.is_late)
+    is_final = plan.form != Form.NESTED and (out == runtime.none or not plan.is_data_dependent)
     if frame.status == Status.DONE and is_final:
         return result
     pending = py.list_new(1)
@@ -138,7 +138,7 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
             frame.detail = index
             return Status.NULL_ADDRESS.value
 
-    doubtful = needs_vetting(instance)
+    doubtful = needs_validation(instance)
     read_host_values(instance)
     status = call(runtime.bind, frame_at)
     if status != Status.DONE and status != Status.NEED_MEMORY:
@@ -155,8 +155,8 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
             size = words(parameter.sizes)[axis]
             if size >= 0 and words(row(py.ARRAY, item, 0).sizes)[axis] != registers[size]:
                 return Status.BAD_OUT.value
-    if doubtful and not request & Request.VETTED.value:
-        return Status.NEED_VETTING.value
+    if doubtful and not request & Request.VALIDATED.value:
+        return Status.NEED_VALIDATION.value
     return Status.DONE.value if request & Request.BIND_ONLY.value else status
 
 
@@ -172,7 +172,9 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
         result = py.tuple_new(plan.output_count)
         if not result:
             return 0
-    state = row(SECTION_STATE, instance.sections, plan.section_count - 1 if plan.is_late else 0)
+    state = row(
+        SECTION_STATE, instance.sections, plan.section_count - 1 if plan.is_data_dependent else 0
+    )
     registers, shape = words(state.bind + REGISTERS), stack_bytes(_SHAPE_BYTES)
     for position in range(plan.output_count):
         index = plan.input_count + position
@@ -181,7 +183,7 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
             array = py.tuple_item(inputs, parameter.alias)
             py.incref(array)
         else:
-            sizes = words(parameter.final_sizes if plan.is_late else parameter.sizes)
+            sizes = words(parameter.final_sizes if plan.is_data_dependent else parameter.sizes)
             for axis in range(parameter.rank):
                 words(shape)[axis] = registers[sizes[axis]]
             py.incref(parameter.dtype)  # PyArray_NewFromDescr takes it.

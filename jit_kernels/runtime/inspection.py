@@ -67,7 +67,7 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
 
 
 @njit
-def needs_vetting(instance: Any) -> bool:
+def needs_validation(instance: Any) -> bool:
     """Stages the outputs that overlap inputs. Says whether any write may be unsafe even so."""
     plan = row(PLAN, instance.plan, 0)
     count, doubtful = plan.input_count + plan.output_count, False

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ...abi import (
-    CELL,
     EVENT,
     FRAME,
     INSTANCE,
@@ -14,6 +13,7 @@ from ...abi import (
     MOST_THREADS,
     OPENED,
     PARALLEL_WORK,
+    PERSISTENT,
     PLAN,
     POOL,
     RUNTIME,
@@ -60,15 +60,15 @@ def replay(frame_at: int) -> Any:
             task = row(TASK, state.tasks, position)
             if task.kind > frame.native:
                 return Status.NEED_PYTHON.value
-            lanes = min(task.blocks, frame.threads) if task.work >= PARALLEL_WORK else 1
-            if lanes > 1 and row(POOL, pool, 0).workers < lanes - 1:
+            threads = min(task.blocks, frame.threads) if task.work >= PARALLEL_WORK else 1
+            if threads > 1 and row(POOL, pool, 0).workers < threads - 1:
                 return Status.NEED_WORKERS.value
-            if lanes == 1 and not frame.log:
+            if threads == 1 and not frame.log:
                 failure = call(task.function, task.arguments, 0, task.blocks)
             elif frame.log and frame.log + MOST_THREADS * _EVENT > frame.log_end:
                 return Status.LOG_FULL.value
             else:
-                failure = run_in_parallel(pool, task, lanes, frame)
+                failure = run_in_parallel(pool, task, threads, frame)
             if failure:
                 frame.detail = failure
                 return Status.TASK_FAILED.value
@@ -86,9 +86,10 @@ def _open(frame_at: int, instance: Any, state: Any, is_last: bool) -> Any:
         status = call(row(RUNTIME, frame.runtime, 0).bind, frame_at)
         if status != Status.DONE:
             return status
-    for index in range(section.cell_count):
-        cell = row(CELL, section.cells, index)
-        if words(state.bind + REGISTERS)[cell.size] > words(instance.capacities)[cell.allocation]:
+    for index in range(section.persistent_count):
+        buffer = row(PERSISTENT, section.persistent, index)
+        needed = words(state.bind + REGISTERS)[buffer.size]
+        if needed > words(instance.capacities)[buffer.allocation]:
             return Status.NEED_MEMORY.value
     if is_last and frame.lacks_result:
         return Status.NEED_RESULT.value

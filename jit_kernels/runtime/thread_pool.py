@@ -13,7 +13,7 @@ from typing import Any
 
 from numba import types
 
-from ...abi import EVENT, LANE, POOL
+from ...abi import EVENT, POOL, THREAD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     atomic_add,
@@ -35,7 +35,7 @@ _SPIN_NANOSECONDS = 100_000
 # About a microsecond of pauses. After each such round a waiter lets others have its core.
 _SPINS_PER_YIELD = 64
 
-_LANES, _EVENT = POOL.itemsize, EVENT.itemsize
+_THREADS, _EVENT = POOL.itemsize, EVENT.itemsize
 _MONOTONIC = time.CLOCK_MONOTONIC
 _clock_gettime = c_function("clock_gettime", 2, types.int32)
 _sched_yield = c_function("sched_yield", 0, types.int32)
@@ -52,10 +52,10 @@ def nanoseconds() -> int:
 
 
 @njit
-def log_event(frame: Any, lane: int, number: int, blocks: int, start: int, end: int) -> None:
+def log_event(frame: Any, thread: int, number: int, blocks: int, start: int, end: int) -> None:
     event = row(EVENT, frame.log, 0)
-    event.lane, event.number, event.blocks, event.start, event.end = (
-        lane,
+    event.thread, event.number, event.blocks, event.start, event.end = (
+        thread,
         number,
         blocks,
         start,
@@ -65,17 +65,17 @@ def log_event(frame: Any, lane: int, number: int, blocks: int, start: int, end: 
 
 
 @njit
-def _drain(pool_at: int, own: int, lanes: int) -> None:
-    pool, mine = row(POOL, pool_at, 0), row(LANE, pool_at + _LANES, own)
-    for turn in range(lanes):
-        lane = row(LANE, pool_at + _LANES, (own + turn) % lanes)
+def _drain(pool_at: int, own: int, threads: int) -> None:
+    pool, mine = row(POOL, pool_at, 0), row(THREAD, pool_at + _THREADS, own)
+    for turn in range(threads):
+        thread = row(THREAD, pool_at + _THREADS, (own + turn) % threads)
         finished = 0
-        while atomic_load(field(lane, "unclaimed")) > 0:
-            unclaimed = atomic_add(field(lane, "unclaimed"), -1)
+        while atomic_load(field(thread, "unclaimed")) > 0:
+            unclaimed = atomic_add(field(thread, "unclaimed"), -1)
             if unclaimed > 0:
                 if pool.timed and not (finished or mine.blocks):
                     mine.started = nanoseconds()
-                block = lane.end - unclaimed
+                block = thread.end - unclaimed
                 status = call(pool.function, pool.arguments, block, block + 1)
                 if status:
                     atomic_store(field(pool, "failure"), status)
@@ -87,22 +87,22 @@ def _drain(pool_at: int, own: int, lanes: int) -> None:
 
 
 @njit
-def _announce(pool_at: int, lanes: int) -> None:
+def _announce(pool_at: int, threads: int) -> None:
     atomic_add(field(row(POOL, pool_at, 0), "epoch"), 1)
-    for index in range(1, lanes):
-        lane = row(LANE, pool_at + _LANES, index)
-        if atomic_load(field(lane, "asleep")) and atomic_exchange(field(lane, "asleep"), 0):
-            _release_lock(lane.alarm)
+    for index in range(1, threads):
+        thread = row(THREAD, pool_at + _THREADS, index)
+        if atomic_load(field(thread, "asleep")) and atomic_exchange(field(thread, "asleep"), 0):
+            _release_lock(thread.semaphore)
 
 
 @njit
-def run_in_parallel(pool_at: int, task: Any, lanes: int, frame: Any) -> int:
-    """Runs a task on up to `lanes` threads, or on this one alone while the pool is taken.
+def run_in_parallel(pool_at: int, task: Any, threads: int, frame: Any) -> int:
+    """Runs a task on up to `threads` threads, or on this one alone while the pool is taken.
 
     If the frame has a log, each thread that took part gets an event there.
     """
     pool = row(POOL, pool_at, 0)
-    if lanes == 1 or atomic_exchange(field(pool, "owned"), 1):
+    if threads == 1 or atomic_exchange(field(pool, "owned"), 1):
         start = nanoseconds()
         status = call(task.function, task.arguments, 0, task.blocks)
         if frame.log:
@@ -110,14 +110,14 @@ def run_in_parallel(pool_at: int, task: Any, lanes: int, frame: Any) -> int:
         return status
     pool.function, pool.arguments, pool.timed = task.function, task.arguments, frame.log
     pool.unfinished, pool.failure = task.blocks, 0
-    for index in range(lanes):
-        lane = row(LANE, pool_at + _LANES, index)
-        lane.end = task.blocks * (index + 1) // lanes
-        atomic_store(field(lane, "unclaimed"), lane.end - task.blocks * index // lanes)
-    atomic_store(field(pool, "lanes"), lanes)
-    _announce(pool_at, lanes)
+    for index in range(threads):
+        thread = row(THREAD, pool_at + _THREADS, index)
+        thread.end = task.blocks * (index + 1) // threads
+        atomic_store(field(thread, "unclaimed"), thread.end - task.blocks * index // threads)
+    atomic_store(field(pool, "threads"), threads)
+    _announce(pool_at, threads)
 
-    _drain(pool_at, 0, lanes)
+    _drain(pool_at, 0, threads)
     spins = 0
     while atomic_load(field(pool, "unfinished")):
         pause()
@@ -126,26 +126,26 @@ def run_in_parallel(pool_at: int, task: Any, lanes: int, frame: Any) -> int:
             _sched_yield()
     # A worker that is late for a wider job may have helped with this one.
     for index in range(pool.workers + 1 if frame.log else 0):
-        lane = row(LANE, pool_at + _LANES, index)
-        if lane.blocks:
-            log_event(frame, index, task.number, lane.blocks, lane.started, lane.ended)
-            lane.blocks = 0
+        thread = row(THREAD, pool_at + _THREADS, index)
+        if thread.blocks:
+            log_event(frame, index, task.number, thread.blocks, thread.started, thread.ended)
+            thread.blocks = 0
     status = pool.failure
     atomic_store(field(pool, "owned"), 0)
     return status
 
 
 def work(pool_at: int, own: int) -> int:
-    """The life of the worker of lane `own`."""
-    pool, lane = row(POOL, pool_at, 0), row(LANE, pool_at + _LANES, own)
+    """The life of the worker whose number is `own`."""
+    pool, thread = row(POOL, pool_at, 0), row(THREAD, pool_at + _THREADS, own)
     seen, spins = 0, 0
     deadline = nanoseconds() + _SPIN_NANOSECONDS
     while not atomic_load(field(pool, "stopping")):
         epoch = atomic_load(field(pool, "epoch"))
         if epoch != seen:
-            seen, lanes = epoch, atomic_load(field(pool, "lanes"))
-            if own < lanes:
-                _drain(pool_at, own, lanes)
+            seen, threads = epoch, atomic_load(field(pool, "threads"))
+            if own < threads:
+                _drain(pool_at, own, threads)
                 deadline = nanoseconds() + _SPIN_NANOSECONDS
                 continue
         pause()
@@ -155,13 +155,13 @@ def work(pool_at: int, own: int) -> int:
         if nanoseconds() < deadline:
             _sched_yield()
             continue
-        # Whoever clears the flag decides: a caller rings the alarm, and this thread stays awake.
-        atomic_exchange(field(lane, "asleep"), 1)
+        # Whoever clears the flag decides: a caller posts the semaphore, and this one stays awake.
+        atomic_exchange(field(thread, "asleep"), 1)
         idle = atomic_load(field(pool, "epoch")) == seen and not atomic_load(
             field(pool, "stopping")
         )
-        if idle or not atomic_exchange(field(lane, "asleep"), 0):
-            _acquire_lock(lane.alarm, 1)
+        if idle or not atomic_exchange(field(thread, "asleep"), 0):
+            _acquire_lock(thread.semaphore, 1)
     return 0
 
 

@@ -11,7 +11,7 @@ from ... import ops
 from ...builders import build
 from ...builders.terms import Term
 from ...ir import Value
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid")},
@@ -35,17 +35,17 @@ _FUNCTIONS = {
 
 
 @converts(*_FUNCTIONS)
-def _function(call: Call) -> Value:
+def _function(call: OperatorCall) -> Value:
     return call.apply(_FUNCTIONS[call.node.operator], *call.inputs)
 
 
 @converts("Greater", "GreaterOrEqual")
-def _greater(call: Call) -> Value:
+def _greater(call: OperatorCall) -> Value:
     return call.apply("less" if call.node.operator == "Greater" else "less_equal", call[1], call[0])
 
 
 @converts("Max", "Min", "Sum", "Mean")
-def _variadic(call: Call) -> Value:
+def _variadic(call: OperatorCall) -> Value:
     function = {"Max": "maximum", "Min": "minimum"}.get(call.node.operator, "add")
     result = functools.reduce(functools.partial(call.apply, function), call.inputs)
     return (
@@ -54,17 +54,17 @@ def _variadic(call: Call) -> Value:
 
 
 @converts("Div")
-def _divide(call: Call) -> Value:
+def _divide(call: OperatorCall) -> Value:
     return call.apply("divide" if call[0].dtype.kind == "f" else "truncate_divide", *call.inputs)
 
 
 @converts("Mod")
-def _modulo(call: Call) -> Value:
+def _modulo(call: OperatorCall) -> Value:
     return call.apply("fmod" if call.attribute("fmod", 0) else "remainder", *call.inputs)
 
 
 @converts("Pow")
-def _power(call: Call) -> Value:
+def _power(call: OperatorCall) -> Value:
     base, exponent = call.inputs
     dtype = np.float64 if base.dtype.kind != "f" and exponent.dtype.kind == "f" else base.dtype
     result = call.apply("power", *(build.cast(call.graph, x, dtype) for x in call.inputs))
@@ -72,12 +72,12 @@ def _power(call: Call) -> Value:
 
 
 @converts("BitShift")
-def _shift(call: Call) -> Value:
+def _shift(call: OperatorCall) -> Value:
     return call.apply(f"{call.choice('direction', 'LEFT', 'RIGHT').lower()}_shift", *call.inputs)
 
 
 @converts("IsInf")
-def _is_infinite(call: Call) -> Value:
+def _is_infinite(call: OperatorCall) -> Value:
     wanted = (bool(call.attribute(f"detect_{sign}", 1)) for sign in ("negative", "positive"))
     result = call.apply("isinf", call[0])
     detected = call.apply("where", call.apply("less", call[0], 0), *wanted)
@@ -85,22 +85,22 @@ def _is_infinite(call: Call) -> Value:
 
 
 @converts("Cast", as_stored=True)
-def _cast(call: Call) -> Value:
+def _cast(call: OperatorCall) -> Value:
     return build.cast(call.graph, call[0], call.dtype("to"))
 
 
 @converts("CastLike", as_stored=True)
-def _cast_like(call: Call) -> Value:
+def _cast_like(call: OperatorCall) -> Value:
     return build.cast(call.graph, call[0], call[1].dtype)
 
 
 @converts("BitCast", as_stored=True)
-def _bit_cast(call: Call) -> Value:
+def _bit_cast(call: OperatorCall) -> Value:
     return call.graph.add(ops.Bitcast(call.dtype("to")), call[0])
 
 
 @converts("Clip")
-def _clip(call: Call) -> Value:
+def _clip(call: OperatorCall) -> Value:
     x = call[0]
     for position, name, function in (1, "min", "maximum"), (2, "max", "minimum"):
         if (bound := call.optional(position) or call.attribute(name, None)) is not None:
@@ -108,39 +108,39 @@ def _clip(call: Call) -> Value:
     return x
 
 
-def _below_zero(call: Call, x: Value, otherwise: Value) -> Value:
+def _below_zero(call: OperatorCall, x: Value, otherwise: Value) -> Value:
     return call.apply("where", call.apply("less", x, 0), otherwise, x)
 
 
-def _leaky(call: Call, slope: Value | float) -> Value:
+def _leaky(call: OperatorCall, slope: Value | float) -> Value:
     return _below_zero(call, call[0], call.apply("multiply", call[0], slope))
 
 
-def _elu(call: Call, x: Value, alpha: float) -> Value:
+def _elu(call: OperatorCall, x: Value, alpha: float) -> Value:
     return _below_zero(call, x, call.apply("multiply", call.apply("expm1", x), alpha))
 
 
-def _hard_sigmoid(call: Call, alpha: float, beta: float) -> Value:
+def _hard_sigmoid(call: OperatorCall, alpha: float, beta: float) -> Value:
     line = call.apply("add", call.apply("multiply", call[0], alpha), beta)
     return call.apply("minimum", call.apply("maximum", line, 0), 1)
 
 
-def _softplus(call: Call) -> Value:
+def _softplus(call: OperatorCall) -> Value:
     decay = call.apply("exp", call.apply("negative", call.apply("absolute", call[0])))
     return call.apply("add", call.apply("maximum", call[0], 0), call.apply("log1p", decay))
 
 
-def _selu(call: Call) -> Value:
+def _selu(call: OperatorCall) -> Value:
     curve = _elu(call, call[0], call.attribute("alpha", 1.6732631921768188))
     return call.apply("multiply", curve, call.attribute("gamma", 1.0507010221481323))
 
 
-def _gelu(call: Call) -> Value:
+def _gelu(call: OperatorCall) -> Value:
     exact = call.choice("approximate", "none", "tanh") == "none"
     return call.apply("gelu", call[0]) if exact else build.gelu_tanh(call.graph, call[0])
 
 
-_ACTIVATIONS: dict[str, Callable[[Call], Value]] = {
+_ACTIVATIONS: dict[str, Callable[[OperatorCall], Value]] = {
     "Relu": lambda c: c.apply("maximum", c[0], 0),
     "Reciprocal": lambda c: c.apply("divide", 1, c[0]),
     "LeakyRelu": lambda c: _leaky(c, c.attribute("alpha", 0.01)),
@@ -157,7 +157,7 @@ _ACTIVATIONS: dict[str, Callable[[Call], Value]] = {
 
 
 @converts(*_ACTIVATIONS)
-def _activation(call: Call) -> Value:
+def _activation(call: OperatorCall) -> Value:
     return _ACTIVATIONS[call.node.operator](call)
 
 
@@ -175,12 +175,12 @@ _REDUCTIONS = {
 }
 
 
-def _reduced_axes(call: Call) -> list[int] | None:
+def _reduced_axes(call: OperatorCall) -> list[int] | None:
     return call.axes(1) or ([] if call.attribute("noop_with_empty_axes", 0) else None)
 
 
 @converts(*_REDUCTIONS)
-def _reduce(call: Call) -> Value:
+def _reduce(call: OperatorCall) -> Value:
     before, function, after = _REDUCTIONS[call.node.operator]
     x = call[0]
     if x.dtype.kind != "f" and (after or function == "mean"):
@@ -192,7 +192,7 @@ def _reduce(call: Call) -> Value:
 
 
 @converts("ReduceLogSumExp")
-def _log_sum_exp(call: Call) -> Term:
+def _log_sum_exp(call: OperatorCall) -> Term:
     x, axes = call.term(0), _reduced_axes(call)
     x = x if x.dtype.kind == "f" else x.cast(np.float64)
     peak = x.reduce("maximum", axes)
@@ -202,14 +202,14 @@ def _log_sum_exp(call: Call) -> Term:
 
 
 @converts("ArgMax", "ArgMin")
-def _find_extreme(call: Call) -> Value:
+def _find_extreme(call: OperatorCall) -> Value:
     function = "maximum" if call.node.operator == "ArgMax" else "minimum"
     keep, last = call.attribute("keepdims", 1), call.attribute("select_last_index", 0)
     return build.find_extreme(call.graph, function, call[0], call.axis(0), keep, last)
 
 
 @converts("CumSum", "CumProd")
-def _accumulate(call: Call) -> Term:
+def _accumulate(call: OperatorCall) -> Term:
     function = "add" if call.node.operator == "CumSum" else "multiply"
     axis = call.graph.axis(call.graph.shapes.guard(call.size(1, "the axis")), call[0].rank)
     exclusive, reverse = (bool(call.attribute(name, 0)) for name in ("exclusive", "reverse"))

@@ -13,11 +13,11 @@ from ... import symbolic as sym
 from ...builders.terms import Term
 from ...shapes import require_broadcast_to, with_rank
 from ...symbolic import Int
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
 @converts("Attention", as_stored=True)
-def _attention(call: Call) -> list[Term]:
+def _attention(call: OperatorCall) -> list[Term]:
     queries = _by_head(call, 0, "q_num_heads")
     keys, values = (_by_head(call, position, "kv_num_heads") for position in (1, 2))
     past: Int = 0
@@ -60,7 +60,9 @@ def _attention(call: Call) -> list[Term]:
     return [_like_input(call, result), keys, values, shown]
 
 
-def _bias(call: Call, shape: sym.Shape, past: Int, dtype: np.dtype) -> tuple[Term | None, bool]:
+def _bias(
+    call: OperatorCall, shape: sym.Shape, past: Int, dtype: np.dtype
+) -> tuple[Term | None, bool]:
     """What is added to scores of `shape`, and whether that may hide every key from a query."""
     graph, (batch, _, length, total) = call.graph, shape
     queries, keys = Term.positions(graph, length, 0, 2), Term.positions(graph, total, 1, 2)
@@ -96,11 +98,11 @@ def _bias(call: Call, shape: sym.Shape, past: Int, dtype: np.dtype) -> tuple[Ter
 
 
 @converts("RotaryEmbedding")
-def _rotary_embedding(call: Call) -> Term:
+def _rotary_embedding(call: OperatorCall) -> Term:
     x, cosines, sines = call.term(0), call.term(1), call.term(2)
     x = _split_heads(call, x, "num_heads") if x.rank == 3 else x
-    if places := call.optional_term(3):
-        cosines, sines = cosines.take(places, 0), sines.take(places, 0)
+    if positions := call.optional_term(3):
+        cosines, sines = cosines.take(positions, 0), sines.take(positions, 0)
     depth = x.shape[3]
     half = (call.attribute("rotary_embedding_dim", 0) or depth) // 2
     fits = sym.every(sym.at_most(2 * half, depth), sym.equal(cosines.shape[-1], half))
@@ -124,17 +126,17 @@ def _rotary_embedding(call: Call) -> Term:
     return result.reshape(*call[0].shape)
 
 
-def _split_heads(call: Call, x: Term, attribute: str) -> Term:
+def _split_heads(call: OperatorCall, x: Term, attribute: str) -> Term:
     heads = call.attribute(attribute)
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads)
 
 
-def _by_head(call: Call, position: int, attribute: str) -> Term:
+def _by_head(call: OperatorCall, position: int, attribute: str) -> Term:
     """An input as [batch, heads, length, depth]."""
     x = call.term(position)
     return _split_heads(call, x, attribute).transpose(0, 2, 1, 3) if x.rank == 3 else x
 
 
-def _like_input(call: Call, x: Term) -> Term:
+def _like_input(call: OperatorCall, x: Term) -> Term:
     batch, heads, length, depth = x.shape
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * depth) if call[0].rank == 3 else x

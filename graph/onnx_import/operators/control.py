@@ -13,7 +13,7 @@ from ...builders.control import TRUE
 from ...contents import host_contents, integers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 #: Adds one trip, given its number and the state. It gives whether to go on, the next state, and
 #: then a row of each scan output.
@@ -21,12 +21,12 @@ _Body = Callable[[Value, Sequence[Value]], list[Value]]
 
 
 @converts("If")
-def _if(call: Call) -> Sequence[Value]:
+def _if(call: OperatorCall) -> Sequence[Value]:
     graph = call.graph
     condition = control.as_condition(graph, call[0])
     known = host_contents(graph, condition)
     # A variant for each branch lets their ranks differ, as exporters expect of a test on shapes.
-    if known is not None and not sym.is_late(known.item()):
+    if known is not None and not sym.is_data_dependent(known.item()):
         return call.subgraph("then_branch" if graph.shapes.guard(known.item()) else "else_branch")
     bodies = []
     for name in "then_branch", "else_branch":
@@ -37,7 +37,7 @@ def _if(call: Call) -> Sequence[Value]:
 
 
 @converts("Loop")
-def _loop(call: Call) -> list[Value]:
+def _loop(call: OperatorCall) -> list[Value]:
     graph, most, start = call.graph, call.optional(0), call.optional(1)
     state = [call[position] for position in range(2, len(call.node.inputs))]
 
@@ -52,7 +52,7 @@ def _loop(call: Call) -> list[Value]:
 
 
 @converts("Scan")
-def _scan(call: Call) -> list[Value]:
+def _scan(call: OperatorCall) -> list[Value]:
     if call.opset < 9:
         raise call.unsupported("the batched Scan of opset 8")
     graph, carried = call.graph, len(call.node.inputs) - call.attribute("num_scan_inputs")

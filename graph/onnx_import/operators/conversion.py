@@ -33,7 +33,7 @@ class Tensors(Value):
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """One node, as its converter sees it."""
 
     graph: Graph
@@ -48,7 +48,7 @@ class Call:
 
     def __getitem__(self, position: int) -> Value:
         if (value := self.optional(position)) is None:
-            raise ModelError(f"{self.node.place}: expected input {position}, but it is absent")
+            raise ModelError(f"{self.node.location}: expected input {position}, but it is absent")
         return value
 
     def optional(self, position: int) -> Value | None:
@@ -60,7 +60,7 @@ class Call:
 
     def sequence(self, position: int) -> list[Value]:
         if not isinstance(value := self.scope[self.node.inputs[position]], Tensors):
-            raise ModelError(f"{self.node.place}: expected a sequence as input {position}")
+            raise ModelError(f"{self.node.location}: expected a sequence as input {position}")
         return list(value.items)
 
     def term(self, position: int) -> Term:
@@ -69,7 +69,7 @@ class Call:
     def optional_term(self, position: int) -> Term | None:
         return None if self.optional(position) is None else self.term(position)
 
-    def with_inputs(self, *values: Value | None) -> Call:
+    def with_inputs(self, *values: Value | None) -> OperatorCall:
         """The node as it would be with other inputs."""
         # No name in a model has a null character.
         names = tuple(f"\0{position}" if value else "" for position, value in enumerate(values))
@@ -78,14 +78,16 @@ class Call:
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if (found := self.node.attributes.get(name, default)) is _REQUIRED:
-            raise ModelError(f"{self.node.place}: expected attribute {name}, but it is absent")
+            raise ModelError(f"{self.node.location}: expected attribute {name}, but it is absent")
         return found
 
     def dtype(self, name: str, default: Any = _REQUIRED) -> np.dtype:
         """An attribute that names a type, or with 0 leaves it open."""
         code = self.attribute(name, _REQUIRED if default is _REQUIRED else 0)
         return (
-            dtype_of(code, self.node.place) if code or default is _REQUIRED else np.dtype(default)
+            dtype_of(code, self.node.location)
+            if code or default is _REQUIRED
+            else np.dtype(default)
         )
 
     def size(self, position: int, role: str) -> Int:
@@ -122,12 +124,12 @@ class Call:
         return convert_graph(self.graph, source, scope, self.opset, self.operators)
 
     def unsupported(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.node.place}: no kernel for {what}")
+        return UnsupportedError(f"{self.node.location}: no kernel for {what}")
 
 
 #: An output that the node does not name may be None.
 Results = Value | Term | Sequence[Value | Term | None]
-Converter = Callable[[Call], Results]
+Converter = Callable[[OperatorCall], Results]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
@@ -150,7 +152,7 @@ def converts(*operators: str, as_stored: bool = False) -> Callable[[_C], _C]:
 
 def _widening(converter: Converter) -> Converter:
     @functools.wraps(converter)
-    def convert(call: Call) -> Results:
+    def convert(call: OperatorCall) -> Results:
         graph, inputs = call.graph, list(map(call.optional, range(len(call.node.inputs))))
         floats = [
             v.dtype for v in inputs if v and (v.dtype.kind == "f" or is_narrow_float(v.dtype))
@@ -174,7 +176,7 @@ def _listed(results: Results) -> list[Value | None]:
     return [item.value if isinstance(item, Term) else item for item in items]
 
 
-def only_result(call: Call, operator: str) -> Term:
+def only_result(call: OperatorCall, operator: str) -> Term:
     """What another operator's converter makes of the node's inputs and attributes."""
     [result] = _listed(OPERATORS[operator](call))
     assert result is not None
@@ -182,14 +184,14 @@ def only_result(call: Call, operator: str) -> Term:
 
 
 @contextlib.contextmanager
-def blaming(place: str, parts: str) -> Iterator[None]:
+def blaming(location: str, parts: str) -> Iterator[None]:
     """For code that takes counts, ranks and the types of fields to be as ONNX specifies them."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"{place}: {parts} are invalid: {error}") from error
+        raise ModelError(f"{location}: {parts} are invalid: {error}") from error
     except MemoryError as error:
-        raise OutOfMemoryError(f"{place}: {error}") from error
+        raise OutOfMemoryError(f"{location}: {error}") from error
 
 
 def convert_graph(
@@ -202,19 +204,21 @@ def convert_graph(
     """Adds the nodes of `source`, which may read the names in `outer`, and returns its outputs."""
     scope = outer.new_child({name: constant(data) for name, data in source.constants.items()})
     for node in source.nodes:
-        operands = _look_up(scope, [name for name in node.inputs if name], node.place)
+        operands = _look_up(scope, [name for name in node.inputs if name], node.location)
         with (
-            blaming(node.place, "its inputs or attributes"),
+            blaming(node.location, "its inputs or attributes"),
             bounded_expansion(graph, len(node.inputs) + len(node.outputs)),
-            graph.at(node.place, operands),
+            graph.at(node.location, operands),
         ):
-            results = operators[node.operator](Call(graph, node, opset, scope, operators))
+            results = operators[node.operator](OperatorCall(graph, node, opset, scope, operators))
         values = _listed(results)
         rank = max((value.rank for value in values if value), default=0)
-        require_at_most(node.place, rank, MOST_RANK, "axes")
-        require_at_most(node.place, graph.added, MOST_CONVERTED, "primitive nodes")
+        require_at_most(node.location, rank, MOST_RANK, "axes")
+        require_at_most(node.location, graph.added, MOST_CONVERTED, "primitive nodes")
         if any(node.outputs[len(values) :]):
-            raise UnsupportedError(f"{node.place}: no kernel for more than {len(values)} outputs")
+            raise UnsupportedError(
+                f"{node.location}: no kernel for more than {len(values)} outputs"
+            )
         scope.update({n: v for n, v in zip(node.outputs, values, strict=False) if n and v})
     outputs = _look_up(scope, source.outputs, "the graph's outputs")
     for name, value in zip(source.outputs, outputs, strict=True):
@@ -223,10 +227,10 @@ def convert_graph(
     return outputs
 
 
-def _look_up(scope: ChainMap[str, Value], names: Sequence[str], place: str) -> list[Value]:
+def _look_up(scope: ChainMap[str, Value], names: Sequence[str], location: str) -> list[Value]:
     try:
         return [scope[name] for name in names]
     except KeyError as error:
         raise ModelError(
-            f"{place}: no input, initializer or earlier node is named {error}"
+            f"{location}: no input, initializer or earlier node is named {error}"
         ) from None

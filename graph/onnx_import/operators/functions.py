@@ -13,25 +13,25 @@ from ....errors import ModelError, UnsupportedError
 from ...ir import Value
 from ..reading.protobuf import code_of
 from ..reading.reader import Body, Definition, SourceGraph
-from .conversion import Call, Converter, convert_graph
+from .conversion import Converter, OperatorCall, convert_graph
 
 # Before this, broadcasting followed other rules, and many attributes had other meanings.
 _OLDEST_OPSET = 7
 
 
 def with_functions(
-    graph: SourceGraph, operators: Mapping[str, Converter], place: str
+    graph: SourceGraph, operators: Mapping[str, Converter], location: str
 ) -> dict[str, Converter]:
     """`operators`, and the functions that `graph` calls. Lists all that is neither, in an error."""
     nodes = [node for node in graph.all_nodes() if node.operator not in operators]
     missing = Counter(n.operator for n in nodes if n.definition and not _has_body(n.definition))
     if missing:
         listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(missing.items()))
-        raise UnsupportedError(f"{place}: no kernel for these operators: {listed}")
+        raise UnsupportedError(f"{location}: no kernel for these operators: {listed}")
     return {**operators, **{node.operator: _call_function for node in nodes}}
 
 
-def require_modern(graph: SourceGraph, opset: int, place: str) -> None:
+def require_modern(graph: SourceGraph, opset: int, location: str) -> None:
     """An old opset will do for the operators that it defines as `_OLDEST_OPSET` does."""
     if opset >= _OLDEST_OPSET:
         return
@@ -39,21 +39,21 @@ def require_modern(graph: SourceGraph, opset: int, place: str) -> None:
         schema = _schema(name, _OLDEST_OPSET, "")
         if schema is None or schema.since_version > opset:
             raise UnsupportedError(
-                f"{place}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}"
+                f"{location}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}"
             )
 
 
-def _call_function(call: Call) -> list[Value | None]:
+def _call_function(call: OperatorCall) -> list[Value | None]:
     node = call.node
     body = node.body or _standard_body(call)
-    operators = with_functions(body.graph, call.operators, node.place)
+    operators = with_functions(body.graph, call.operators, node.location)
     given = (call.scope[name] for name in node.inputs if name)
     scope = call.scope.new_child(dict(zip(body.graph.inputs, given, strict=True)))
     results = iter(convert_graph(call.graph, body.graph, scope, body.opset, operators))
     return [next(results) if name else None for name in node.outputs]
 
 
-def _standard_body(call: Call) -> Body:
+def _standard_body(call: OperatorCall) -> Body:
     """ONNX writes some bodies for the node's attributes and its inputs' types."""
     import onnx
 
@@ -77,13 +77,13 @@ def _standard_body(call: Call) -> Body:
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
     ) as error:
-        raise ModelError(f"{call.node.place}: {error}") from error
+        raise ModelError(f"{call.node.location}: {error}") from error
     if not (function := onnx.FunctionProto.FromString(encoded)).node:
         raise call.unsupported("these inputs and attributes")
-    return definition.reader.body(function, node, call.node.place)
+    return definition.reader.body(function, node, call.node.location)
 
 
-def _encoded_types(call: Call) -> Iterator[bytes]:
+def _encoded_types(call: OperatorCall) -> Iterator[bytes]:
     from onnx.helper import make_tensor_type_proto
 
     for value in map(call.optional, range(len(call.node.inputs))):

@@ -14,30 +14,30 @@ from ...contents import numbers
 from ...ir import Value
 from ...ops.elementwise import convert
 from ...symbolic import Shape
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 _REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _ON_BOOLEANS = {"add": "maximum", "multiply": "minimum"}
 
 
 @converts("Gather", as_stored=True)
-def _gather(call: Call) -> Value:
+def _gather(call: OperatorCall) -> Value:
     return build.take(call.graph, call[0], call[1], call.axis(0))
 
 
 @converts("GatherElements", as_stored=True)
-def _gather_elements(call: Call) -> Value:
+def _gather_elements(call: OperatorCall) -> Value:
     return build.take_along_axis(call.graph, call[0], call[1], call.axis(0), call[1].shape)
 
 
 @converts("GatherND", as_stored=True)
-def _gather_tuples(call: Call) -> Term:
+def _gather_tuples(call: OperatorCall) -> Term:
     table, rows = _addressed_by_tuples(call, call.attribute("batch_dims", 0))
     return table.take(rows, 0)
 
 
 @converts("ScatterElements", "Scatter", as_stored=True)
-def _scatter_elements(call: Call) -> Term:
+def _scatter_elements(call: OperatorCall) -> Term:
     x, indices, axis = call.term(0), call.term(1), call.axis(0)
     call.graph.require(int(x.rank == indices.rank), "ranks differ")
     grid = [
@@ -48,27 +48,27 @@ def _scatter_elements(call: Call) -> Term:
 
 
 @converts("ScatterND", as_stored=True)
-def _scatter_tuples(call: Call) -> Term:
+def _scatter_tuples(call: OperatorCall) -> Term:
     return _scatter(call, *_addressed_by_tuples(call, 0))
 
 
 @converts("TensorScatter", as_stored=True)
-def _update_cache(call: Call) -> Term:
+def _update_cache(call: OperatorCall) -> Term:
     graph, cache, new, axis = call.graph, call.term(0), call.term(1), call.axis(-2)
     graph.require(int(axis > 0), "the sequence cannot lie along the batch's axis")
     _require_shape(call, new, (*cache.shape[:axis], new.shape[axis], *cache.shape[axis + 1 :]))
-    *grid, places = (Term.positions(graph, new.shape[a], a, axis + 1) for a in range(axis + 1))
+    *grid, positions = (Term.positions(graph, new.shape[a], a, axis + 1) for a in range(axis + 1))
     if starts := call.optional_term(2):
-        places = places + starts.reshape(cache.shape[0], *[1] * axis)
+        positions = positions + starts.reshape(cache.shape[0], *[1] * axis)
     if call.choice("mode", "linear", "circular") == "circular":
-        places = places % cache.shape[axis]
+        positions = positions % cache.shape[axis]
     table = cache.reshape(sym.product(cache.shape[: axis + 1]), *cache.shape[axis + 1 :])
-    rows = _flat([*grid, places], cache.shape[: axis + 1])
+    rows = _flat([*grid, positions], cache.shape[: axis + 1])
     return table.then(ops.Scatter(0), rows, new).reshape(*cache.shape)
 
 
 @converts("ReverseSequence", as_stored=True)
-def _reverse_sequences(call: Call) -> Term:
+def _reverse_sequences(call: OperatorCall) -> Term:
     x, axes = call.term(0), (call.attribute("time_axis", 0), call.attribute("batch_axis", 1))
     call.graph.require(int(sorted(axes) == [0, 1]), "expected time and batch on axes 0 and 1")
     time, batch = (Term.positions(call.graph, x.shape[axis], axis, 2) for axis in axes)
@@ -79,7 +79,7 @@ def _reverse_sequences(call: Call) -> Term:
 
 
 @converts("OneHot", as_stored=True)
-def _one_hot(call: Call) -> Term:
+def _one_hot(call: OperatorCall) -> Term:
     graph, indices, values = call.graph, call.term(0).cast(np.int64), call.term(2)
     [number] = numbers(graph, call[1], "the depth")
     depth, rank = convert(number, np.dtype(np.int64)), indices.rank + 1
@@ -100,26 +100,28 @@ def _flat(indices: Sequence[Term], sizes: Shape) -> Term:
     return first.like(build.flat_indices(first.graph, [index.value for index in indices], sizes))
 
 
-def _require_shape(call: Call, x: Term, shape: Shape) -> None:
+def _require_shape(call: OperatorCall, x: Term, shape: Shape) -> None:
     fits = sym.every(int(x.rank == len(shape)), *map(sym.equal, x.shape, shape))
     sizes = ",".join(["{}"] * len(shape))
     call.graph.require(fits, f"expected updates of shape [{sizes}]", *shape)
 
 
-def _addressed_by_tuples(call: Call, shared: int) -> tuple[Term, Term]:
+def _addressed_by_tuples(call: OperatorCall, shared: int) -> tuple[Term, Term]:
     """The data with the axes that index tuples address as one, and an index into that."""
     graph, x, indices = call.graph, call.term(0), call.term(1)
-    *places, length = indices.shape
+    *positions, length = indices.shape
     depth = shared + graph.shapes.guard(length)
-    graph.require(int(0 <= shared <= len(places) and depth <= x.rank), "the indices are too long")
-    graph.require(sym.every(*map(sym.equal, places[:shared], x.shape)), "the batches differ")
-    grid = [Term.positions(graph, places[axis], axis, len(places)) for axis in range(shared)]
+    graph.require(
+        int(0 <= shared <= len(positions) and depth <= x.rank), "the indices are too long"
+    )
+    graph.require(sym.every(*map(sym.equal, positions[:shared], x.shape)), "the batches differ")
+    grid = [Term.positions(graph, positions[axis], axis, len(positions)) for axis in range(shared)]
     grid += [indices.entry(-1, column) for column in range(depth - shared)]
     rows = _flat(grid, x.shape[:depth]) if grid else Term.number(graph, 0, np.int64)
-    return x.reshape(sym.product(x.shape[:depth]), *x.shape[depth:]), rows.expand(*places)
+    return x.reshape(sym.product(x.shape[:depth]), *x.shape[depth:]), rows.expand(*positions)
 
 
-def _scatter(call: Call, table: Term, rows: Term) -> Term:
+def _scatter(call: OperatorCall, table: Term, rows: Term) -> Term:
     """The node's updates, put into or combined with `rows` of `table`, which is its data."""
     new, reduction = call.term(2), call.choice("reduction", "none", "mean", *_REDUCTIONS)
     _require_shape(call, new, (*rows.shape, *table.shape[1:]))

@@ -10,20 +10,20 @@ import numpy as np
 from ... import ops
 from ... import symbolic as sym
 from ...builders.terms import Term
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
-def _epsilon(call: Call) -> float:
+def _epsilon(call: OperatorCall) -> float:
     return call.attribute("epsilon", 1e-5)
 
 
-def _stashed(call: Call) -> Term:
+def _stashed(call: OperatorCall) -> Term:
     """The input, in the dtype of the statistics if that is wider."""
     x, stash = call.term(0).widened(), call.dtype("stash_type", np.float32)
     return x.cast(stash) if stash.itemsize > x.dtype.itemsize else x
 
 
-def _per_channel(call: Call, position: int, x: Term) -> Term:
+def _per_channel(call: OperatorCall, position: int, x: Term) -> Term:
     return call.term(position).cast(x.dtype).reshape(x.shape[1], *[1] * (x.rank - 2))
 
 
@@ -34,7 +34,7 @@ def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
 
 
 @converts("LayerNormalization", as_stored=True)
-def _layer_norm(call: Call) -> list[Term]:
+def _layer_norm(call: OperatorCall) -> list[Term]:
     x, stash = _stashed(call), call.dtype("stash_type", np.float32)
     axes = tuple(range(call.axis(-1), x.rank))
     result = x.then(ops.LayerNorm(axes, _epsilon(call))) * call.term(1).cast(x.dtype)
@@ -47,7 +47,7 @@ def _layer_norm(call: Call) -> list[Term]:
 
 # ONNX Runtime's optimiser writes the second name, in the default domain.
 @converts("RMSNormalization", "SimplifiedLayerNormalization", as_stored=True)
-def _rms_norm(call: Call) -> Term:
+def _rms_norm(call: OperatorCall) -> Term:
     x, scale = _stashed(call), call.term(1)
     power = (x * x).reduce("mean", range(call.axis(-1), x.rank))
     normal = x * (1 / (power + _epsilon(call)).apply("sqrt"))
@@ -55,7 +55,7 @@ def _rms_norm(call: Call) -> Term:
 
 
 @converts("InstanceNormalization")
-def _instance_norm(call: Call) -> Term:
+def _instance_norm(call: OperatorCall) -> Term:
     x = call.term(0)
     call.graph.require(int(x.rank >= 3), "expected 3 axes or more")
     normal = x.then(ops.LayerNorm(tuple(range(2, x.rank)), _epsilon(call)))
@@ -63,7 +63,7 @@ def _instance_norm(call: Call) -> Term:
 
 
 @converts("GroupNormalization")
-def _group_norm(call: Call) -> Term:
+def _group_norm(call: OperatorCall) -> Term:
     x, groups = _stashed(call), call.attribute("num_groups")
     batch, channels, *space = x.shape
     call.graph.require(
@@ -78,7 +78,7 @@ def _group_norm(call: Call) -> Term:
 
 
 @converts("BatchNormalization", as_stored=True)
-def _batch_norm(call: Call) -> list[Term]:
+def _batch_norm(call: OperatorCall) -> list[Term]:
     x = call.term(0).widened()
     x = x.reshape(*x.shape, 1) if x.rank == 1 else x
     is_spatial = call.attribute("spatial", 1)
@@ -97,7 +97,7 @@ def _batch_norm(call: Call) -> list[Term]:
 
 
 @converts("LpNormalization")
-def _lp_norm(call: Call) -> Term:
+def _lp_norm(call: OperatorCall) -> Term:
     x, axes, order = call.term(0), [call.axis(-1)], call.attribute("p", 2)
     if order not in (1, 2):
         raise call.unsupported(f"p={order}; expected 1 or 2")
@@ -106,7 +106,7 @@ def _lp_norm(call: Call) -> Term:
 
 
 @converts("LRN")
-def _local_response_norm(call: Call) -> Term:
+def _local_response_norm(call: OperatorCall) -> Term:
     x, size = call.term(0), call.attribute("size")
     squares = (x * x).pad(1, (size - 1) // 2, size // 2)
     total = functools.reduce(operator.add, (squares.narrow(1, i, x.shape[1]) for i in range(size)))

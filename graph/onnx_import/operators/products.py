@@ -9,16 +9,16 @@ from ...builders.einsum import einsum
 from ...builders.terms import Term
 from ...ir import Value
 from ...shapes import require_broadcast_to
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
 @converts("MatMul")
-def _matmul(call: Call) -> Value:
+def _matmul(call: OperatorCall) -> Value:
     return build.matmul(call.graph, call[0], call[1])
 
 
 @converts("Gemm")
-def _gemm(call: Call) -> Term:
+def _gemm(call: OperatorCall) -> Term:
     a, b = call.term(0), call.term(1)
     alpha, beta = call.attribute("alpha", 1), call.attribute("beta", 1)
     call.graph.require(int(b.rank == 2), "expected a matrix as input 1")
@@ -35,6 +35,6 @@ def _gemm(call: Call) -> Term:
 
 
 @converts("Einsum")
-def _einsum(call: Call) -> Term:
+def _einsum(call: OperatorCall) -> Term:
     operands = [Term(call.graph, value) for value in call.inputs]
     return einsum(call.graph, call.attribute("equation"), operands)

@@ -6,11 +6,11 @@ import numpy as np
 
 from ... import symbolic as sym
 from ...builders.terms import Term
-from .conversion import Call, converts, only_result
+from .conversion import OperatorCall, converts, only_result
 
 
 @converts("QuantizeLinear", as_stored=True)
-def _quantize(call: Call) -> Term:
+def _quantize(call: OperatorCall) -> Term:
     zero = call.optional(2)
     dtype = zero.dtype if zero else call.dtype("output_dtype", np.uint8)
     precision = call.dtype("precision", call[1].dtype if call[1].dtype.kind != "i" else np.float64)
@@ -20,7 +20,7 @@ def _quantize(call: Call) -> Term:
 
 
 @converts("DequantizeLinear", as_stored=True)
-def _dequantize(call: Call) -> Term:
+def _dequantize(call: OperatorCall) -> Term:
     dtype = call.dtype("output_dtype", call[1].dtype)
     x = call.term(0).cast(np.int32)
     x = x - _spread(call, 2).cast(np.int32) if call.optional(2) else x
@@ -29,7 +29,7 @@ def _dequantize(call: Call) -> Term:
 
 
 @converts("DynamicQuantizeLinear")
-def _quantize_by_range(call: Call) -> list[Term]:
+def _quantize_by_range(call: OperatorCall) -> list[Term]:
     x = call.term(0)
     low, high = (x.reduce(end, None, keep=False).apply(end, 0) for end in ("minimum", "maximum"))
     scale = high.apply("equal", low).choose(1, (high - low) / 255)
@@ -38,25 +38,25 @@ def _quantize_by_range(call: Call) -> list[Term]:
 
 
 @converts("MatMulInteger")
-def _integer_matmul(call: Call) -> Term:
+def _integer_matmul(call: OperatorCall) -> Term:
     return _centred(call, 0, 2, trailing=1) @ _centred(call, 1, 3, trailing=0)
 
 
 @converts("QLinearMatMul")
-def _quantized_matmul(call: Call) -> Term:
+def _quantized_matmul(call: OperatorCall) -> Term:
     product = _centred(call, 0, 2, trailing=1) @ _centred(call, 3, 5, trailing=0)
     scale = _aligned(call.term(1), 1) * _aligned(call.term(4), 0) / _aligned(call.term(6), 0)
     return _saturated(product.cast(scale.dtype) * scale, _aligned(call.term(7), 0))
 
 
 @converts("ConvInteger")
-def _integer_convolution(call: Call) -> Term:
+def _integer_convolution(call: OperatorCall) -> Term:
     x, weights = _centred(call, 0, 2, trailing=0), _centred(call, 1, 3, call[1].rank - 1)
     return only_result(call.with_inputs(x.value, weights.value), "Conv")
 
 
 @converts("QLinearConv")
-def _quantized_convolution(call: Call) -> Term:
+def _quantized_convolution(call: OperatorCall) -> Term:
     x, weights = _centred(call, 0, 2, trailing=0), _centred(call, 3, 5, call[3].rank - 1)
     total = only_result(call.with_inputs(x.value, weights.value, call.optional(8)), "Conv")
     scale = call.term(1).reshape() * _aligned(call.term(4), x.rank - 2) / call.term(6).reshape()
@@ -80,12 +80,12 @@ def _aligned(parameter: Term, trailing: int) -> Term:
     )
 
 
-def _centred(call: Call, position: int, zero_position: int, trailing: int) -> Term:
+def _centred(call: OperatorCall, position: int, zero_position: int, trailing: int) -> Term:
     x, zero = call.term(position).cast(np.int32), call.optional_term(zero_position)
     return x - _aligned(zero, trailing).cast(np.int32) if zero else x
 
 
-def _spread(call: Call, position: int) -> Term:
+def _spread(call: OperatorCall, position: int) -> Term:
     """A scale or zero point of the tensor, of an axis or of blocks, for the first input."""
     graph, x, parameter = call.graph, call[0], call.term(position)
     block = call.attribute("block_size", 0)

@@ -7,7 +7,7 @@ import numpy as np
 from ... import ops
 from ...builders.terms import Term
 from ...ir import Value
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 #: The defaults of each activation's alpha and beta, as far as it has them.
@@ -24,7 +24,7 @@ _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 
 @converts(*_USUAL)
-def _recurrent_layer(call: Call) -> list[Term]:
+def _recurrent_layer(call: OperatorCall) -> list[Term]:
     op, graph = _recurrence(call), call.graph
     x, weights, recurrent = map(call.term, range(3))
     is_batch_first = call.attribute("layout", 0)
@@ -60,7 +60,7 @@ def _recurrent_layer(call: Call) -> list[Term]:
     return [hidden.transpose(2, 0, 1, 3) if is_batch_first else hidden, *map(time_first, finals)]
 
 
-def _recurrence(call: Call) -> ops.Recurrence:
+def _recurrence(call: OperatorCall) -> ops.Recurrence:
     cell, backward = call.node.operator, _BACKWARD[call.choice("direction", *_BACKWARD)]
     each, count = len(_USUAL[cell]), len(_USUAL[cell]) * len(backward)
     names = call.attribute("activations", _USUAL[cell] * 2)

@@ -17,10 +17,10 @@ from ... import symbolic as sym
 from ...builders.terms import Term
 from ...ops.views import require_sizes
 from ...symbolic import Shape
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
-def _bits(call: Call, shape: Shape) -> Term:
+def _bits(call: OperatorCall, shape: Shape) -> Term:
     if not (memory := call.node.memory):
         seed = call.attribute("seed", None)
         entropy = secrets.randbits(64) if seed is None else int(np.float64(seed).view(np.uint64))
@@ -35,14 +35,14 @@ def _bits(call: Call, shape: Shape) -> Term:
     return x ^ x >> 31
 
 
-def _uniform(call: Call, shape: Shape, dtype: Any) -> Term:
+def _uniform(call: OperatorCall, shape: Shape, dtype: Any) -> Term:
     """From 0 to below 1, with as many bits as `dtype` holds, in the dtype that computes it."""
     bits = {"float16": 11, "bfloat16": 8, "float64": 53}.get(np.dtype(dtype).name, 24)
     wide = np.float64 if bits == 53 else np.float32
     return (_bits(call, shape) >> 64 - bits).cast(np.int64).cast(wide) * 2.0**-bits
 
 
-def _wanted(call: Call) -> tuple[Shape, np.dtype]:
+def _wanted(call: OperatorCall) -> tuple[Shape, np.dtype]:
     if call.node.operator.endswith("Like"):
         shape, dtype = call[0].shape, call.dtype("dtype", call[0].dtype)
     else:
@@ -52,13 +52,13 @@ def _wanted(call: Call) -> tuple[Shape, np.dtype]:
 
 
 @converts("RandomUniform", "RandomUniformLike", as_stored=True)
-def _random_uniform(call: Call) -> Term:
+def _random_uniform(call: OperatorCall) -> Term:
     (shape, dtype), low, high = _wanted(call), call.attribute("low", 0), call.attribute("high", 1)
     return (_uniform(call, shape, dtype) * (high - low) + low).cast(dtype)
 
 
 @converts("RandomNormal", "RandomNormalLike", as_stored=True)
-def _random_normal(call: Call) -> Term:
+def _random_normal(call: OperatorCall) -> Term:
     """By the transform of Box and Muller."""
     shape, dtype = _wanted(call)
     u, v = (_uniform(call, shape, dtype if dtype.itemsize > 4 else np.float32) for _ in range(2))
@@ -67,14 +67,14 @@ def _random_normal(call: Call) -> Term:
 
 
 @converts("Bernoulli", as_stored=True)
-def _bernoulli(call: Call) -> Term:
+def _bernoulli(call: OperatorCall) -> Term:
     chance = call.term(0).widened()
     hits = _uniform(call, chance.shape, chance.dtype) < chance
     return hits.cast(call.dtype("dtype", call[0].dtype))
 
 
 @converts("Multinomial")
-def _multinomial(call: Call) -> Term:
+def _multinomial(call: OperatorCall) -> Term:
     """A sample is the number of classes whose running weight a random share of the total passes."""
     logits = call.term(0).cast(np.float64)
     batch, classes = logits.shape
@@ -87,7 +87,7 @@ def _multinomial(call: Call) -> Term:
 
 
 @converts("Dropout", as_stored=True)
-def _dropout(call: Call) -> list[Term]:
+def _dropout(call: OperatorCall) -> list[Term]:
     graph, x, training = call.graph, call.term(0), call.optional(2)
     if not (training and graph.shapes.guard(call.size(2, "training_mode"))):
         return [x, Term.number(graph, 1, bool if call.opset >= 10 else x.dtype).expand(*x.shape)]

@@ -8,10 +8,10 @@ from ... import ops
 from ...builders import build, selection
 from ...contents import integers
 from ...ir import Value, constant
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
-def _along(call: Call) -> tuple[Value, int]:
+def _along(call: OperatorCall) -> tuple[Value, int]:
     """The first input and the attribute `axis`, without which it is flattened."""
     if call.attribute("axis", None) is None:
         return build.reshape(call.graph, call[0], [call[0].size]), 0
@@ -19,7 +19,7 @@ def _along(call: Call) -> tuple[Value, int]:
 
 
 @converts("NonZero")
-def _nonzero(call: Call) -> Value:
+def _nonzero(call: OperatorCall) -> Value:
     graph, x = call.graph, call[0]
     if not x.rank:
         return build.expand(
@@ -30,18 +30,18 @@ def _nonzero(call: Call) -> Value:
 
 
 @converts("Compress")
-def _compress(call: Call) -> Value:
+def _compress(call: OperatorCall) -> Value:
     x, axis = _along(call)
     return selection.compress(call.graph, x, call[1], axis)
 
 
 @converts("Unique")
-def _unique(call: Call) -> selection.Groups:
+def _unique(call: OperatorCall) -> selection.Groups:
     return selection.unique(call.graph, *_along(call), bool(call.attribute("sorted", 1)))
 
 
 @converts("TopK")
-def _top_k(call: Call) -> list[Value]:
+def _top_k(call: OperatorCall) -> list[Value]:
     graph, x, axis = call.graph, call[0], call.axis(-1)
     [count] = integers(graph, call[1], "k") if call.opset >= 10 else [call.attribute("k")]
     indices = selection.argsort(graph, x, axis, count, bool(call.attribute("largest", 1)))
@@ -49,7 +49,7 @@ def _top_k(call: Call) -> list[Value]:
 
 
 @converts("NonMaxSuppression")
-def _suppress(call: Call) -> Value:
+def _suppress(call: OperatorCall) -> Value:
     [most] = integers(call.graph, call.optional(2) or constant(0), "the most boxes")
     overlap, least = call.optional(3) or constant(0.0), call.optional(4) or constant(-np.inf)
     centred = bool(call.attribute("center_point_box", 0))

@@ -9,11 +9,11 @@ import numpy as np
 from ... import symbolic as sym
 from ...builders.terms import Term
 from ...symbolic import Int
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
 @converts("DFT")
-def _transform(call: Call) -> Term:
+def _transform(call: OperatorCall) -> Term:
     graph, x = call.graph, call.term(0)
     axis = call.attribute("axis", 1 if call.opset < 20 else -2)
     axis = graph.axis(
@@ -30,7 +30,7 @@ def _transform(call: Call) -> Term:
 
 
 @converts("STFT")
-def _short_time_transform(call: Call) -> Term:
+def _short_time_transform(call: OperatorCall) -> Term:
     graph, signal, window = call.graph, call.term(0), call.optional_term(2)
     signal = signal.reshape(*signal.shape, 1) if signal.rank == 2 else signal
     step, samples = call.size(1, "frame_step"), signal.shape[1]

@@ -9,28 +9,28 @@ from ... import symbolic as sym
 from ...builders import build
 from ...builders.terms import Term
 from ...passes.rewriting import operands_of, pairs_of
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
-def _axes(call: Call) -> tuple[int, ...]:
+def _axes(call: OperatorCall) -> tuple[int, ...]:
     """Older opsets flatten the input to a matrix."""
     return (call.axis(-1),) if call.opset >= 13 else tuple(range(call.axis(1), call[0].rank))
 
 
 @converts("Softmax")
-def _softmax(call: Call) -> Term:
+def _softmax(call: OperatorCall) -> Term:
     return call.term(0).then(ops.Softmax(_axes(call)))
 
 
 @converts("LogSoftmax")
-def _log_softmax(call: Call) -> Term:
+def _log_softmax(call: OperatorCall) -> Term:
     x, axes = call.term(0), _axes(call)
     shifted = x - x.reduce("maximum", axes)
     return shifted - _log_of_total(shifted, axes)
 
 
 @converts("Log")
-def _log(call: Call) -> Term:
+def _log(call: OperatorCall) -> Term:
     """A log-softmax that a model spells out is as accurate as the operator."""
     total = call.term(0)
     if isinstance(op := total.value.op, ops.Reduce) and op == ops.Reduce("add", op.axes):
@@ -49,7 +49,7 @@ def _log_of_total(shifted: Term, axes: Sequence[int]) -> Term:
 
 
 @converts("Hardmax")
-def _hardmax(call: Call) -> Term:
+def _hardmax(call: OperatorCall) -> Term:
     graph, x, axes = call.graph, call.term(0), _axes(call)
     axis, size = axes[0], sym.product(x.shape[axis] for axis in axes)
     rows = x.reshape(*x.shape[:axis], size, *x.shape[axes[-1] + 1 :])

@@ -9,12 +9,12 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders import build, spatial
 from ...ir import Value, constant
-from ...ops.sliding import Motion, Pool
+from ...ops.sliding import Motion, Pooling
 from ...symbolic import Int, Shape
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
-def _per_axis(call: Call, name: str, default: int, count: int = 1) -> tuple[int, ...]:
+def _per_axis(call: OperatorCall, name: str, default: int, count: int = 1) -> tuple[int, ...]:
     """An attribute with `count` numbers for each axis of space."""
     call.graph.require(int(call[0].rank > 2), "expected an image of at least 3 axes")
     count *= call[0].rank - 2
@@ -24,13 +24,13 @@ def _per_axis(call: Call, name: str, default: int, count: int = 1) -> tuple[int,
     return numbers
 
 
-def _explicit_motion(call: Call) -> Motion:
+def _explicit_motion(call: OperatorCall) -> Motion:
     pads = _per_axis(call, "pads", 0, count=2)
     widths = zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)
     return Motion(_per_axis(call, "strides", 1), _per_axis(call, "dilations", 1), tuple(widths))
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OperatorCall) -> str:
     given = call.attribute("auto_pad", "")
     return (
         call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -44,7 +44,7 @@ def _halves(total: Int, more_before: bool) -> tuple[Int, Int]:
     return before, total - before
 
 
-def _motion(call: Call, window: Shape) -> Motion:
+def _motion(call: OperatorCall, window: Shape) -> Motion:
     motion, mode = _explicit_motion(call), _auto_pad(call)
     if mode == "NOTSET":
         return motion
@@ -56,7 +56,7 @@ def _motion(call: Call, window: Shape) -> Motion:
     return replace(motion, widths=tuple(widths))
 
 
-def _window_and_groups(call: Call) -> tuple[Shape, int]:
+def _window_and_groups(call: OperatorCall) -> tuple[Shape, int]:
     ranks_fit, groups = call[1].rank == call[0].rank > 2, call.attribute("group", 1)
     call.graph.require(int(ranks_fit), "expected equal ranks of 3 or more")
     call.graph.require(int(groups > 0), "expected a positive group, got {}", groups)
@@ -64,14 +64,14 @@ def _window_and_groups(call: Call) -> tuple[Shape, int]:
 
 
 @converts("Conv")
-def _convolve(call: Call) -> Value:
+def _convolve(call: OperatorCall) -> Value:
     window, groups = _window_and_groups(call)
     motion = _motion(call, window)
     return spatial.convolve(call.graph, call[0], call[1], call.optional(2), motion, groups)
 
 
 @converts("ConvTranspose")
-def _convolve_transposed(call: Call) -> Value:
+def _convolve_transposed(call: OperatorCall) -> Value:
     (window, groups), motion, mode = (
         _window_and_groups(call),
         _explicit_motion(call),
@@ -94,13 +94,13 @@ def _convolve_transposed(call: Call) -> Value:
     return spatial.convolve_transposed(call.graph, call[0], call[1], bias, motion, groups)
 
 
-def _pool_op(call: Call, function: str) -> Pool:
+def _pool_op(call: OperatorCall, function: str) -> Pooling:
     """With `ceil_mode`, the padding grows to hold a last window that starts before it."""
     call.attribute("kernel_shape")
     window = _per_axis(call, "kernel_shape", 1)
     motion = _motion(call, window)
     if not call.attribute("ceil_mode", 0) or _auto_pad(call) != "NOTSET":
-        return Pool(function, window, motion)
+        return Pooling(function, window, motion)
     widths = []
     for size, span, step, (before, after) in zip(
         call[0].shape[2:], motion.windows(window).spans, motion.steps, motion.widths, strict=True
@@ -108,11 +108,11 @@ def _pool_op(call: Call, function: str) -> Pool:
         steps = sym.ceil_divide(before + size + after - span, step)
         steps = sym.minimum(steps, (before + size - 1) // step)
         widths.append((before, sym.maximum(steps * step + span - before - size, 0)))
-    return Pool(function, window, replace(motion, widths=tuple(widths)))
+    return Pooling(function, window, replace(motion, widths=tuple(widths)))
 
 
 @converts("MaxPool")
-def _max_pool(call: Call) -> list[Value]:
+def _max_pool(call: OperatorCall) -> list[Value]:
     graph, x, op = call.graph, call[0], _pool_op(call, "maximum")
     maxima = spatial.pool(graph, op, x)
     if not any(call.node.outputs[1:]):
@@ -127,7 +127,7 @@ def _max_pool(call: Call) -> list[Value]:
 
 
 @converts("AveragePool")
-def _average_pool(call: Call) -> Value:
+def _average_pool(call: OperatorCall) -> Value:
     graph, x, op = call.graph, call[0], _pool_op(call, "add")
     sums, counted, uncounted = spatial.pool(graph, op, x), x.shape[2:], op.motion.widths
     if call.attribute("count_include_pad", 0):
@@ -146,7 +146,7 @@ def _average_pool(call: Call) -> Value:
 
 
 @converts("LpPool", "GlobalLpPool")
-def _norm_pool(call: Call) -> Value:
+def _norm_pool(call: OperatorCall) -> Value:
     graph, x, order = call.graph, call[0], call.attribute("p", 2)
     powers = call.apply("power", call.apply("absolute", x), order)
     if call.node.operator == "LpPool":
@@ -157,13 +157,13 @@ def _norm_pool(call: Call) -> Value:
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> Value:
+def _global_pool(call: OperatorCall) -> Value:
     function = "maximum" if call.node.operator == "GlobalMaxPool" else "mean"
     return build.reduce(call.graph, function, call[0], range(2, call[0].rank))
 
 
 @converts("MaxUnpool")
-def _unpool(call: Call) -> Value:
+def _unpool(call: OperatorCall) -> Value:
     graph, x, indices, motion = call.graph, call[0], call[1], _explicit_motion(call)
     if call.optional(2) is None:
         sizes = zip(x.shape[2:], call.attribute("kernel_shape"), motion.steps, strict=True)

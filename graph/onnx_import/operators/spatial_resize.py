@@ -18,7 +18,7 @@ from ...contents import numbers
 from ...ir import Graph
 from ...shapes import integer_range
 from ...symbolic import Int, Number
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 _COORDINATE_MODES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
@@ -42,7 +42,7 @@ class _Axis:
 
 
 @converts("Resize", "Upsample")
-def _resize(call: Call) -> Term:
+def _resize(call: OperatorCall) -> Term:
     graph, x = call.graph, call.term(0)
     mode = "linear" if call.attribute("mode", "") == "bilinear" else None
     mode = mode or call.choice("mode", "nearest", *_RADII)
@@ -54,14 +54,14 @@ def _resize(call: Call) -> Term:
             continue
         fits = sym.either(sym.less(0, axis.length), sym.equal(axis.size, 0))
         graph.require(fits, "cannot resize empty axis {}", axis.number)
-        place = _coordinates(call, axis)
+        position = _coordinates(call, axis)
         if mode == "nearest":
-            x = x.take(_indices(_nearest(call, axis, place), axis), axis.number)
+            x = x.take(_indices(_nearest(call, axis, position), axis), axis.number)
         else:
-            x = _interpolate(call, x, axis, place, _RADII[mode])
+            x = _interpolate(call, x, axis, position, _RADII[mode])
         if axis.region:
             outside.append(
-                _along((place < 0).apply("logical_or", place > axis.length - 1), axis, x)
+                _along((position < 0).apply("logical_or", position > axis.length - 1), axis, x)
             )
     for is_outside in outside:
         x = is_outside.choose(call.attribute("extrapolation_value", 0.0), x)
@@ -78,11 +78,11 @@ def _number(single: Term) -> Any:
     return only
 
 
-def _is_early(call: Call) -> bool:
+def _is_early(call: OperatorCall) -> bool:
     return call.node.operator == "Upsample" or call.opset < 11
 
 
-def _axes(call: Call) -> list[_Axis]:
+def _axes(call: OperatorCall) -> list[_Axis]:
     graph, shape = call.graph, call[0].shape
     axes = graph.axes(call.attribute("axes", range(len(shape))), len(shape))
     lengths = [shape[axis] for axis in axes]
@@ -114,7 +114,9 @@ def _by_scales(graph: Graph, lengths: list[Int], scales: list[Any]) -> list[tupl
     return rows
 
 
-def _by_sizes(call: Call, lengths: list[Int], sizes: list[Int]) -> list[tuple[Int, Term, Term]]:
+def _by_sizes(
+    call: OperatorCall, lengths: list[Int], sizes: list[Int]
+) -> list[tuple[Int, Term, Term]]:
     real = functools.partial(_real, call.graph)
     pairs = list(zip(sizes, lengths, strict=True))
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
@@ -128,13 +130,13 @@ def _by_sizes(call: Call, lengths: list[Int], sizes: list[Int]) -> list[tuple[In
     return [((2 * gain * n + loss) // (2 * loss), real(gain), real(loss)) for n in lengths]
 
 
-def _coordinate_mode(call: Call) -> str:
+def _coordinate_mode(call: OperatorCall) -> str:
     if _is_early(call):
         return "asymmetric"
     return call.choice("coordinate_transformation_mode", *_COORDINATE_MODES)
 
 
-def _regions(call: Call, count: int) -> list[tuple[Term, Term] | None]:
+def _regions(call: OperatorCall, count: int) -> list[tuple[Term, Term] | None]:
     if _coordinate_mode(call) != "tf_crop_and_resize":
         return [None] * count
     ends = call.term(1).cast(np.float64).reshape(2 * count)
@@ -152,7 +154,7 @@ def _is_unchanged(graph: Graph, axis: _Axis) -> bool:
     return bool(graph.shapes.guard(_number(axis.gain.apply("equal", axis.loss))))
 
 
-def _coordinates(call: Call, axis: _Axis) -> Term:
+def _coordinates(call: OperatorCall, axis: _Axis) -> Term:
     """Where each pixel of the result lies in the source."""
     graph, mode = call.graph, _coordinate_mode(call)
     index, size = Term.positions(graph, axis.size).cast(np.float64), _real(graph, axis.size)
@@ -175,24 +177,24 @@ def _coordinates(call: Call, axis: _Axis) -> Term:
     return (size > 1).choose(centre - 0.5, 0) if mode == "pytorch_half_pixel" else centre - 0.5
 
 
-def _nearest(call: Call, axis: _Axis, place: Term) -> Term:
+def _nearest(call: OperatorCall, axis: _Axis, position: Term) -> Term:
     if _is_early(call):
-        return (axis.gain < axis.loss).choose(place.apply("ceil"), place.apply("floor"))
+        return (axis.gain < axis.loss).choose(position.apply("ceil"), position.apply("floor"))
     mode = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     if mode == "round_prefer_floor":
-        return (place - 0.5).apply("ceil")
-    return (place + 0.5).apply("floor") if mode == "round_prefer_ceil" else place.apply(mode)
+        return (position - 0.5).apply("ceil")
+    return (position + 0.5).apply("floor") if mode == "round_prefer_ceil" else position.apply(mode)
 
 
-def _interpolate(call: Call, x: Term, axis: _Axis, place: Term, radius: int) -> Term:
+def _interpolate(call: OperatorCall, x: Term, axis: _Axis, position: Term, radius: int) -> Term:
     smooths, excludes = call.attribute("antialias", 0), call.attribute("exclude_outside", 0)
-    stretch, reach = place.like(1), radius
+    stretch, reach = position.like(1), radius
     if smooths:  # The filter is stretched as much as the image shrinks.
         stretch = (axis.gain < axis.loss).choose(axis.loss / axis.gain, 1)
         reach = sym.minimum(axis.size, 1) * _number((stretch * radius).apply("ceil").cast(np.int64))
     offsets = Term.positions(call.graph, 2 * reach, 0, 2).cast(np.float64) + (1 - reach)
-    sources = place.apply("floor") + offsets
-    weights = _filter(call, abs(sources - place) / stretch, radius)
+    sources = position.apply("floor") + offsets
+    weights = _filter(call, abs(sources - position) / stretch, radius)
     if excludes:
         weights = (sources < 0).choose(0, (sources > axis.length - 1).choose(0, weights))
     if smooths or excludes:
@@ -209,7 +211,7 @@ def _interpolate(call: Call, x: Term, axis: _Axis, place: Term, radius: int) -> 
     return functools.reduce(operator.add, taps)
 
 
-def _filter(call: Call, distance: Term, radius: int) -> Term:
+def _filter(call: OperatorCall, distance: Term, radius: int) -> Term:
     if radius == 1:
         return (1 - distance).apply("maximum", 0)
     a, d = call.attribute("cubic_coeff_a", -0.75), distance
@@ -217,9 +219,9 @@ def _filter(call: Call, distance: Term, radius: int) -> Term:
     return (d < 1).choose(near, (d < 2).choose(far, 0))
 
 
-def _indices(places: Term, axis: _Axis) -> Term:
+def _indices(positions: Term, axis: _Axis) -> Term:
     """The edge continues outside."""
-    return places.clip(0, axis.length - 1).cast(np.int64)
+    return positions.clip(0, axis.length - 1).cast(np.int64)
 
 
 def _along(term: Term, axis: _Axis, x: Term) -> Term:

@@ -14,21 +14,21 @@ from ...builders.terms import Term
 from ...contents import numbers
 from ...ir import Value, constant
 from ...shapes import broadcast_shapes
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 
 @converts("Identity", "OptionalGetElement", as_stored=True)
-def _identity(call: Call) -> Value:
+def _identity(call: OperatorCall) -> Value:
     return call[0]
 
 
 @converts("OptionalHasElement", as_stored=True)
-def _has_element(call: Call) -> Value:
+def _has_element(call: OperatorCall) -> Value:
     return constant(call.optional(0) is not None)
 
 
 @converts("Constant")
-def _constant(call: Call) -> Value:
+def _constant(call: OperatorCall) -> Value:
     [(name, value)] = call.node.attributes.items()
     dtypes = {"value": None, "sparse_value": None, "value_int": np.int64, "value_float": np.float32}
     if (kind := name.removesuffix("s")) not in dtypes:
@@ -37,30 +37,30 @@ def _constant(call: Call) -> Value:
 
 
 @converts("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Value:
+def _constant_of_shape(call: OperatorCall) -> Value:
     value = call.attribute("value", np.float32(0)).reshape(())
     return build.expand(call.graph, constant(value), call.sizes("shape", 0))
 
 
 @converts("Shape", as_stored=True)
-def _shape(call: Call) -> Value:
+def _shape(call: OperatorCall) -> Value:
     sizes = call[0].shape[call.attribute("start", 0) : call.attribute("end", None)]
     return build.scalars(call.graph, sizes, (len(sizes),))
 
 
 @converts("Size", as_stored=True)
-def _size(call: Call) -> Value:
+def _size(call: OperatorCall) -> Value:
     return build.scalars(call.graph, [call[0].size])
 
 
 @converts("Range")
-def _range(call: Call) -> Value:
+def _range(call: OperatorCall) -> Value:
     start, stop, step = (numbers(call.graph, value, "a range")[0] for value in call.inputs)
     return build.arange(call.graph, start, stop, step, call[0].dtype)
 
 
 @converts("Reshape", as_stored=True)
-def _reshape(call: Call) -> Value:
+def _reshape(call: OperatorCall) -> Value:
     x, shape = call[0], call.sizes("shape", 1)
     if not call.attribute("allowzero", 0):
         for axis, (size, old) in enumerate(zip(shape, x.shape, strict=False)):
@@ -69,31 +69,31 @@ def _reshape(call: Call) -> Value:
 
 
 @converts("Flatten", as_stored=True)
-def _flatten(call: Call) -> Value:
+def _flatten(call: OperatorCall) -> Value:
     x = call[0]
     axis = x.rank if call.attribute("axis", 1) == x.rank else call.axis(1)
     return build.reshape(call.graph, x, (sym.product(x.shape[:axis]), sym.product(x.shape[axis:])))
 
 
 @converts("Squeeze", as_stored=True)
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: OperatorCall) -> Value:
     shape = build.without_axes(call.graph, call[0].shape, call.axes(1))
     return build.reshape(call.graph, call[0], shape)
 
 
 @converts("Unsqueeze", as_stored=True)
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: OperatorCall) -> Value:
     shape = build.with_axes(call.graph, call[0].shape, call.axes(1) or ())
     return build.reshape(call.graph, call[0], shape)
 
 
 @converts("Transpose", as_stored=True)
-def _transpose(call: Call) -> Value:
+def _transpose(call: OperatorCall) -> Value:
     return build.transpose(call.graph, call[0], call.attribute("perm", range(call[0].rank)[::-1]))
 
 
 @converts("Expand", as_stored=True)
-def _expand(call: Call) -> Value:
+def _expand(call: OperatorCall) -> Value:
     shape = tuple(call.sizes("shape", 1))
     return build.expand(
         call.graph, call[0], broadcast_shapes(call.graph.require, call[0].shape, shape)
@@ -101,17 +101,17 @@ def _expand(call: Call) -> Value:
 
 
 @converts("Tile", as_stored=True)
-def _tile(call: Call) -> Value:
+def _tile(call: OperatorCall) -> Value:
     return build.tile(call.graph, call[0], call.sizes("repeats", 1))
 
 
 @converts("Concat", as_stored=True)
-def _concat(call: Call) -> Value:
+def _concat(call: OperatorCall) -> Value:
     return call.graph.add(ops.Concat(call.axis()), *call.inputs)
 
 
 @converts("Split", as_stored=True)
-def _split(call: Call) -> list[Term]:
+def _split(call: OperatorCall) -> list[Term]:
     x, axis, count = call.term(0), call.axis(0), len(call.node.outputs)
     if not (sizes := call.sizes("split", 1, None)):
         each = sym.ceil_divide(x.shape[axis], count)
@@ -128,7 +128,7 @@ def split_by_sizes(x: Term, axis: int, sizes: Sequence[sym.Int]) -> list[Term]:
 
 
 @converts("Slice", as_stored=True)
-def _slice(call: Call) -> Value:
+def _slice(call: OperatorCall) -> Value:
     graph, x = call.graph, call[0]
     starts, stops = call.sizes("starts", 1), call.sizes("ends", 2)
     axes = graph.axes(call.axes(3) or range(len(starts)), x.rank)
@@ -143,7 +143,7 @@ def _slice(call: Call) -> Value:
 
 
 @converts("DepthToSpace", "SpaceToDepth", as_stored=True)
-def _rearrange_blocks(call: Call) -> Term:
+def _rearrange_blocks(call: OperatorCall) -> Term:
     x, side = call.term(0), call.attribute("blocksize")
     batch, channels, height, width = x.shape
     # Where the axes of [batch, depth, height, side, width, side] go, with the block in the depth.
@@ -157,7 +157,7 @@ def _rearrange_blocks(call: Call) -> Term:
 
 
 @converts("EyeLike", as_stored=True)
-def _eye(call: Call) -> Term:
+def _eye(call: OperatorCall) -> Term:
     height, width = call[0].shape
     rows, columns = (
         Term.positions(call.graph, height, 0, 2),
@@ -168,13 +168,13 @@ def _eye(call: Call) -> Term:
 
 
 @converts("Trilu")
-def _trilu(call: Call) -> Value:
+def _trilu(call: OperatorCall) -> Value:
     diagonal = build.reshape(call.graph, call.optional(1) or constant(0, np.int64), ())
     return build.triangle(call.graph, call[0], diagonal, call.attribute("upper", 1))
 
 
 @converts("Pad", as_stored=True)
-def _pad(call: Call) -> Value:
+def _pad(call: OperatorCall) -> Value:
     graph, x, pads = call.graph, call[0], call.sizes("pads", 1)
     axes = graph.axes(call.axes(3) or range(x.rank), x.rank)
     graph.require(

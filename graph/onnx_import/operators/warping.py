@@ -1,4 +1,4 @@
-"""ONNX's operators that read or write images at computed places."""
+"""ONNX's operators that read or write images at computed positions."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ... import symbolic as sym
 from ...builders.terms import Term
 from ...layout import Layout
 from ...symbolic import Int
-from .conversion import Call, converts
+from .conversion import OperatorCall, converts
 
 # The slope of the cubic kernel at a distance of 1.
 _CUBIC_SLOPE = -0.75
@@ -39,7 +39,7 @@ def _cubic(x: Term) -> list[tuple[Term, Term]]:
     return [(below + k, weight(abs(x - below - k), k in (0, 1))) for k in range(-1, 3)]
 
 
-#: The pixels along one axis that a place draws on, with their weights.
+#: The pixels along one axis that a position draws on, with their weights.
 _TAPS: dict[str, Callable[[Term], list[tuple[Term, Term]]]] = {
     **dict.fromkeys(("linear", "bilinear"), _linear),
     **dict.fromkeys(("cubic", "bicubic"), _cubic),
@@ -48,12 +48,12 @@ _TAPS: dict[str, Callable[[Term], list[tuple[Term, Term]]]] = {
 
 
 @converts("GridSample")
-def _grid_sample(call: Call) -> Term:
+def _grid_sample(call: OperatorCall) -> Term:
     graph, x, grid = call.graph, call.term(0), call.term(1)
-    (batch, channels, *space), places = x.shape, grid.shape[1:-1]
+    (batch, channels, *space), positions = x.shape, grid.shape[1:-1]
     fits = sym.every(int(grid.rank == x.rank), sym.equal(grid.shape[-1], len(space)))
     graph.require(fits, "expected a grid with a coordinate for each of the image's axes")
-    grid = grid.reshape(batch, sym.product(places), len(space))
+    grid = grid.reshape(batch, sym.product(positions), len(space))
     # A coordinate is given for the last axis first.
     axes = [_axis_taps(call, grid.entry(2, -1 - a), size) for a, size in enumerate(space)]
     pixels = x.reshape(batch, channels, sym.product(space)).transpose(1, 0, 2)
@@ -66,10 +66,10 @@ def _grid_sample(call: Call) -> Term:
         weight = functools.reduce(operator.mul, weights).cast(pixels.dtype)
         terms.append(weight.apply("equal", 0).choose(0, pixels.take(offset, 1) * weight))
     result = functools.reduce(operator.add, terms).cast(x.dtype)
-    return result.transpose(1, 0, 2).reshape(batch, channels, *places)
+    return result.transpose(1, 0, 2).reshape(batch, channels, *positions)
 
 
-def _axis_taps(call: Call, coordinate: Term, size: Int) -> list[tuple[Term, Term]]:
+def _axis_taps(call: OperatorCall, coordinate: Term, size: Int) -> list[tuple[Term, Term]]:
     """Indices, all inside the image, and weights for coordinates that run from -1 to 1."""
     taps = _TAPS[call.choice("mode", *_TAPS)]
     padding = call.choice("padding_mode", "zeros", "border", "reflection")
@@ -81,8 +81,10 @@ def _axis_taps(call: Call, coordinate: Term, size: Int) -> list[tuple[Term, Term
             x = span - abs((x + margin) % (2 * span.apply("maximum", 1)) - span) - margin
         return x.clip(0, size - 1)
 
-    place, result = (coordinate + 1) * span / 2 - margin, []
-    for pixel, weight in taps(place if padding == "zeros" or taps is _cubic else inside(place)):
+    position, result = (coordinate + 1) * span / 2 - margin, []
+    for pixel, weight in taps(
+        position if padding == "zeros" or taps is _cubic else inside(position)
+    ):
         if padding == "zeros":
             weight = ((pixel >= 0) & (pixel < size)).choose(weight, 0)
         # Clipping again keeps a NaN from becoming a wild index.
@@ -91,7 +93,7 @@ def _axis_taps(call: Call, coordinate: Term, size: Int) -> list[tuple[Term, Term
 
 
 @converts("Col2Im")
-def _fold_columns(call: Call) -> Term:
+def _fold_columns(call: OperatorCall) -> Term:
     graph, x = call.graph, call.term(0)
     image, block = call.sizes("image_shape", 1), call.sizes("block_shape", 2)
     rank = len(image)

@@ -23,9 +23,9 @@ _MOST_PER_NODE, _MOST_PER_PORT = 25_000, 20
 MOST_SPARSE_BYTES = 1 << 31
 
 
-def require_at_most(place: str, count: int, limit: int, what: str) -> None:
+def require_at_most(location: str, count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise UnsupportedError(f"{place}: expected at most {limit:,} {what}, got {count:,}")
+        raise UnsupportedError(f"{location}: expected at most {limit:,} {what}, got {count:,}")
 
 
 @contextlib.contextmanager

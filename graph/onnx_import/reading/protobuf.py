@@ -16,7 +16,7 @@ import numpy as np
 from ....errors import ModelError, UnsupportedError
 from ...builders.terms import is_narrow_float
 from ...shapes import describe
-from ...weights import stowed
+from ...weights import file_backed
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
 
 # By TensorProto.DataType: the dtype, and the field for unpacked data.
@@ -92,11 +92,11 @@ def parse_model(source: Any, name: str) -> Any:
     return proto
 
 
-def dtype_of(code: int, place: str) -> np.dtype:
+def dtype_of(code: int, location: str) -> np.dtype:
     if code not in _TYPES:
         names = {number: name for name, number in _messages().TensorProto.DataType.items()}
         raise UnsupportedError(
-            f"{place}: tensors of type {names.get(code, code)} are not supported"
+            f"{location}: tensors of type {names.get(code, code)} are not supported"
         )
     if (name := _TYPES[code][0]) == "bfloat16":
         import ml_dtypes
@@ -111,24 +111,24 @@ def code_of(dtype: np.dtype) -> int:
 
 def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
     """`model` is the model's path, if it came from a file."""
-    place, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
-    dtype = dtype_of(tensor.data_type, place)
-    require_at_most(place, len(shape), MOST_RANK, "axes")
+    location, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
+    dtype = dtype_of(tensor.data_type, location)
+    require_at_most(location, len(shape), MOST_RANK, "axes")
     try:
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
         if tensor.data_location == tensor.EXTERNAL:
-            flat = _read_external(tensor, dtype, model, place)
+            flat = _read_external(tensor, dtype, model, location)
         elif tensor.HasField("raw_data"):
             flat = np.frombuffer(tensor.raw_data, dtype)
         else:
             # A narrow float is stored as its bits, and a complex number as two parts.
             stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
             flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
-        return stowed(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
+        return file_backed(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
     except (OverflowError, ValueError) as error:
         raise ModelError(
-            f"{place}: expected data for {describe(dtype, shape)}, but: {error}"
+            f"{location}: expected data for {describe(dtype, shape)}, but: {error}"
         ) from error
 
 
@@ -147,20 +147,20 @@ def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
     return dense
 
 
-def _read_external(tensor: Any, dtype: np.dtype, model: Path | None, place: str) -> np.ndarray:
+def _read_external(tensor: Any, dtype: np.dtype, model: Path | None, location: str) -> np.ndarray:
     if model is None:
-        raise ModelError(f"{place}: its data is in another file, so load the model by its path")
+        raise ModelError(f"{location}: its data is in another file, so load the model by its path")
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    location = fields.get("location", "")
-    path = (model.parent / location).resolve()
+    file = fields.get("location", "")
+    path = (model.parent / file).resolve()
     # In Hugging Face's cache, the model and its data are both links into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
     if not any(map(path.is_relative_to, folders)) or not path.is_file():
-        raise ModelError(f"{place}: expected a file in the model's folder, got {location!r}")
+        raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
     offset, count = int(fields.get("offset", 0)), math.prod(tensor.dims)
     try:
         if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
-            raise ValueError(f"{location} does not hold that much at offset {offset}")
+            raise ValueError(f"{file} does not hold that much at offset {offset}")
         return np.fromfile(path, dtype, count, offset=offset)
     except OSError as error:
-        raise ModelError(f"{place}: {path} cannot be read: {error.strerror}") from error
+        raise ModelError(f"{location}: {path} cannot be read: {error.strerror}") from error

@@ -12,7 +12,7 @@ import numpy as np
 
 from ....errors import ModelError, UnsupportedError
 from ...shapes import describe
-from ...weights import stowed
+from ...weights import file_backed
 from .limits import MOST_RANK, require_at_most, require_bounded
 from .protobuf import dtype_of, parse_model, read_sparse_tensor, read_tensor
 
@@ -42,7 +42,7 @@ class SourceNode:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
-    place: str
+    location: str
     #: What a call of one of the model's own functions does.
     body: Body | None = None
     #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
@@ -74,7 +74,7 @@ class SourceGraph:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Weights that arrive in a pickle leave memory as those from a file do."""
-        constants = {name: stowed(data) for name, data in state["constants"].items()}
+        constants = {name: file_backed(data) for name, data in state["constants"].items()}
         vars(self).update(state, constants=constants)
 
     def all_nodes(self) -> Iterator[SourceNode]:
@@ -130,14 +130,14 @@ def read_model(source: Any, converted: Iterable[str]) -> SourceModel:
 
 
 def _read_port(info: Any, is_input: bool) -> Port:
-    place = f'{"input" if is_input else "output"} "{info.name}"'
+    location = f'{"input" if is_input else "output"} "{info.name}"'
     if not isinstance(info.name, str):
-        raise ModelError(f"{place}: expected a name in UTF-8")
+        raise ModelError(f"{location}: expected a name in UTF-8")
     if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"{place}: expected a tensor, got a {kind.removesuffix('_type')}")
+        raise UnsupportedError(f"{location}: expected a tensor, got a {kind.removesuffix('_type')}")
     tensor = info.type.tensor_type
-    require_at_most(place, len(tensor.shape.dim) * is_input, MOST_RANK, "axes")
-    dtype = dtype_of(tensor.elem_type, place) if is_input or tensor.elem_type else None
+    require_at_most(location, len(tensor.shape.dim) * is_input, MOST_RANK, "axes")
+    dtype = dtype_of(tensor.elem_type, location) if is_input or tensor.elem_type else None
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
@@ -152,7 +152,7 @@ class Reader:
     #: By operator and overload.
     functions: Mapping[tuple[str, str], Any]
     versions: Mapping[str, int]
-    #: Of the call: its attributes, the function's inputs that it leaves out, and its place.
+    #: Of the call: its attributes, the function's inputs that it leaves out, and its location.
     arguments: Mapping[str, Any] = field(default_factory=dict)
     absent: frozenset[str] = frozenset()
     within: str = ""
@@ -169,14 +169,14 @@ class Reader:
             tuple(info.name for info in graph.output),
         )
 
-    def body(self, function: Any, call: Any, place: str) -> Body:
+    def body(self, function: Any, call: Any, location: str) -> Body:
         """`call` is a `NodeProto` that refers to no attribute of another function."""
         key = _operator(function.domain, function.name), function.overload
         if key in self.callers:
-            raise ModelError(f"{place}: the function calls itself")
+            raise ModelError(f"{location}: the function calls itself")
         if any(call.input[len(function.input) :]) or any(call.output[len(function.output) :]):
             counts = f"{len(function.input)} inputs and {len(function.output)} outputs"
-            raise ModelError(f"{place}: expected at most {counts}")
+            raise ModelError(f"{location}: expected at most {counts}")
         inputs, outputs = (
             tuple(formal for formal, actual in zip(*names, strict=False) if actual)
             for names in ((function.input, call.input), (function.output, call.output))
@@ -186,7 +186,7 @@ class Reader:
             versions={**self.versions, **_versions(function)},
             arguments={item.name: item for item in (*function.attribute_proto, *call.attribute)},
             absent=frozenset(function.input).difference(inputs),
-            within=f"{place}, ",
+            within=f"{location}, ",
             callers=(*self.callers, key),
         )
         nodes = tuple(map(inner._node, function.node))
@@ -195,13 +195,13 @@ class Reader:
     def _node(self, node: Any) -> SourceNode:
         node = self._resolved(node) if self.callers else node
         operator = _operator(node.domain, node.op_type)
-        place = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
+        location = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
         attributes = {item.name: self._attribute(item) for item in node.attribute}
-        read = SourceNode(operator, tuple(node.input), tuple(node.output), attributes, place)
+        read = SourceNode(operator, tuple(node.input), tuple(node.output), attributes, location)
         if operator in self.converted:
             return read
         if function := self.functions.get((operator, node.overload)):
-            return replace(read, body=self.body(function, node, place))
+            return replace(read, body=self.body(function, node, location))
         version = self.versions.get(_domain(node.domain), 0)
         return replace(read, definition=Definition(_copy(node), version, self))
 

@@ -1,4 +1,4 @@
-"""Tiling, workspaces, cleaning, constant and optional inputs, formats, and sizes that come late."""
+"""Tiling, workspaces, cleaning, constant and optional inputs, formats, and data-dependent sizes."""
 
 import numba
 import numpy as np

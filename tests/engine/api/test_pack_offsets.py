@@ -72,7 +72,7 @@ def tiling(seed, count):
     return sizes, starts, ends
 
 
-def test_the_search_finds_what_the_fast_gear_misses():
+def test_the_search_finds_what_the_heuristic_misses():
     instances = [tiling(seed, 50) for seed in range(8)]
     assert any(arena_of(tl.pack_offsets(*buffers), *buffers) > 4096 for buffers in instances)
     for buffers in instances:

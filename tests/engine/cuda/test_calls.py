@@ -11,7 +11,7 @@ import thunkline as tl
 from support import assert_same, check, f32, floats, i64, softmax
 from support.devices import View, to_device
 from support.random_graphs import check_random_graph
-from thunkline.abi import GRAPH_CAPACITY, Call
+from thunkline.abi import GRAPH_CAPACITY, DriverFunction
 from thunkline.engine.cuda.driver import driver, is_simulated
 
 X, Y = floats(5, 7), floats(5, 7, seed=1)
@@ -245,7 +245,7 @@ def test_a_producers_stream_is_respected(options, simulator, seed):
     simulator.streams.random.seed(seed)
     gate = simulator.hold(producer.value)
     gpu.call(
-        Call.cuMemcpyAsync,
+        DriverFunction.cuMemcpyAsync,
         x.__cuda_array_interface__["data"][0],
         ones.ctypes.data,
         36,

@@ -7,7 +7,7 @@ import pytest
 
 import thunkline as tl
 from support import run_python
-from thunkline.abi import Call
+from thunkline.abi import DriverFunction
 from thunkline.engine.cuda.driver import driver
 
 SIZE = 4096
@@ -29,7 +29,7 @@ def copy(gpu, target, source, stream):
     ends = (
         end.ctypes.data if isinstance(end, np.ndarray) else end.value for end in (target, source)
     )
-    gpu.call(Call.cuMemcpyAsync, *ends, SIZE, stream.value)
+    gpu.call(DriverFunction.cuMemcpyAsync, *ends, SIZE, stream.value)
 
 
 def test_a_stream_runs_in_order_and_an_event_orders_another(gpu):
@@ -41,21 +41,21 @@ def test_a_stream_runs_in_order_and_an_event_orders_another(gpu):
     )
     source, target = pinned(7), pinned(0)
     copy(gpu, memory, source, first)
-    gpu.call(Call.cuEventRecord, event.value, first.value)
-    gpu.call(Call.cuStreamWaitEvent, second.value, event.value, 0)
+    gpu.call(DriverFunction.cuEventRecord, event.value, first.value)
+    gpu.call(DriverFunction.cuStreamWaitEvent, second.value, event.value, 0)
     copy(gpu, target, memory, second)
-    gpu.call(Call.cuStreamSynchronize, second.value)
+    gpu.call(DriverFunction.cuStreamSynchronize, second.value)
     assert (target == 7).all()
-    assert gpu.driver.attempt(Call.cuEventQuery, event.value) == 0
+    assert gpu.driver.attempt(DriverFunction.cuEventQuery, event.value) == 0
     assert gpu.driver.device_of(memory.value + 5) == "cuda:0"
 
 
 def capture(gpu, stream, *copies):
     graph = ctypes.c_int64()
-    gpu.call(Call.cuStreamBeginCapture, stream.value, 2)
+    gpu.call(DriverFunction.cuStreamBeginCapture, stream.value, 2)
     for target, source in copies:
         copy(gpu, target, source, stream)
-    gpu.call(Call.cuStreamEndCapture, stream.value, ctypes.addressof(graph))
+    gpu.call(DriverFunction.cuStreamEndCapture, stream.value, ctypes.addressof(graph))
     return graph.value
 
 
@@ -63,17 +63,19 @@ def test_a_graph_runs_when_launched_and_takes_an_update_of_its_topology(gpu):
     stream, memory, info = gpu.new_stream(), gpu.allocate(SIZE), np.zeros(3, np.int64)
     ones, twos, target = pinned(1), pinned(2), pinned(0)
     graph = gpu.driver.get(
-        Call.cuGraphInstantiateWithFlags, capture(gpu, stream, (memory, ones), (target, memory)), 0
+        DriverFunction.cuGraphInstantiateWithFlags,
+        capture(gpu, stream, (memory, ones), (target, memory)),
+        0,
     )
 
     def launch():
-        gpu.call(Call.cuGraphLaunch, graph, stream.value)
-        gpu.call(Call.cuStreamSynchronize, stream.value)
+        gpu.call(DriverFunction.cuGraphLaunch, graph, stream.value)
+        gpu.call(DriverFunction.cuStreamSynchronize, stream.value)
         return target[-1]
 
     def update(*copies):
         return gpu.driver.attempt(
-            Call.cuGraphExecUpdate, graph, capture(gpu, stream, *copies), info.ctypes.data
+            DriverFunction.cuGraphExecUpdate, graph, capture(gpu, stream, *copies), info.ctypes.data
         )
 
     assert target[-1] == 0
@@ -86,12 +88,15 @@ def test_a_graph_runs_when_launched_and_takes_an_update_of_its_topology(gpu):
 def test_a_capture_must_start_on_a_real_stream_and_join_its_branches(gpu):
     main, side, event, graph = gpu.new_stream(), gpu.new_stream(), gpu.new_event(), ctypes.c_int64()
     memory, source = gpu.allocate(SIZE), pinned(1)
-    assert gpu.driver.attempt(Call.cuStreamBeginCapture, 1, 2) == 900
-    gpu.call(Call.cuStreamBeginCapture, main.value, 2)
-    gpu.call(Call.cuEventRecord, event.value, main.value)
-    gpu.call(Call.cuStreamWaitEvent, side.value, event.value, 0)
+    assert gpu.driver.attempt(DriverFunction.cuStreamBeginCapture, 1, 2) == 900
+    gpu.call(DriverFunction.cuStreamBeginCapture, main.value, 2)
+    gpu.call(DriverFunction.cuEventRecord, event.value, main.value)
+    gpu.call(DriverFunction.cuStreamWaitEvent, side.value, event.value, 0)
     copy(gpu, memory, source, side)
-    assert gpu.driver.attempt(Call.cuStreamEndCapture, main.value, ctypes.addressof(graph)) == 904
+    assert (
+        gpu.driver.attempt(DriverFunction.cuStreamEndCapture, main.value, ctypes.addressof(graph))
+        == 904
+    )
 
 
 def test_a_failed_allocation_is_not_sticky(gpu):
@@ -116,7 +121,7 @@ def test_the_simulator_defers_work_and_poisons_memory(gpu):
         copy(gpu, memory, source, first)
         copy(gpu, target, memory, second)  # The wait is missing.
         for stream in second, first:
-            gpu.call(Call.cuStreamSynchronize, stream.value)
+            gpu.call(DriverFunction.cuStreamSynchronize, stream.value)
         outcomes.add(int(target[0]))
     assert outcomes == {7, 0xFF}
 

@@ -145,12 +145,14 @@ def test_a_progress_bar_shows_only_on_a_terminal(is_terminal, monkeypatch):
     assert ("Compiling" in screen.getvalue()) == is_terminal
 
 
-def test_an_assistant_fills_the_cache_with_what_this_process_would_compile(monkeypatch, tmp_path):
+def test_a_compile_worker_fills_the_cache_with_what_this_process_would_compile(
+    monkeypatch, tmp_path
+):
     monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compile_workers, "available_cores", lambda: 2)
     source = "def kernel(block, begin, end):\n    return {}\n"
     wanted = [routines.generated("constant", source.format(n)) for n in range(8)]
-    with compile_workers.assisted([routine.recipe for routine in wanted]):
+    with compile_workers.compiling_in_parallel([routine.recipe for routine in wanted]):
         for _ in range(1200):
             if cache.read(wanted[0].key):
                 break

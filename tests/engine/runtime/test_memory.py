@@ -108,7 +108,7 @@ def test_a_refused_call_allocates_nothing():
     tracemalloc.stop()
 
 
-def test_the_limit_covers_loops_and_sizes_that_come_late():
+def test_the_limit_covers_loops_and_sizes_that_depend_on_data():
     def loop(x, n):
         return tl.repeat(n, lambda s: s @ s.T @ s, x)
 
@@ -162,11 +162,11 @@ def test_the_source_of_a_packed_weight_goes_and_trim_and_close_give_the_rest_bac
 
 def test_a_weight_stays_in_memory_if_no_file_can_hold_it(monkeypatch, tmp_path):
     array = floats(1 << 16)
-    stowed = weights.stowed(array)
-    assert not np.shares_memory(stowed, array)
-    assert_same(stowed, array)
+    file_backed = weights.file_backed(array)
+    assert not np.shares_memory(file_backed, array)
+    assert_same(file_backed, array)
     monkeypatch.setattr(weights.tempfile, "tempdir", str(tmp_path / "absent"))
-    assert weights.stowed(array) is array
+    assert weights.file_backed(array) is array
 
 
 def test_only_the_latest_variants_are_kept(monkeypatch):

@@ -35,7 +35,7 @@ def test_workers_start_for_large_tasks_only_then_sleep_and_are_joined_at_exit():
         print(threading.active_count())
         print(all(double(np.ones(1 << 19)).sum() == 1 << 20 for _ in range(200)))
         print(threading.active_count())
-        lanes = tl.engine.runtime.frames._runtime().pool._lanes
+        lanes = tl.engine.runtime.frames._runtime().pool._rows
         while not lanes["asleep"][1:6].all():
             time.sleep(0.01)
     """

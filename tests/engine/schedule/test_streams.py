@@ -9,7 +9,7 @@ import thunkline as tl
 from support import floats
 from thunkline.abi import Stream
 from thunkline.engine.schedule.checker import find_fault
-from thunkline.engine.schedule.streams import Segment, Synchronize, Wait
+from thunkline.engine.schedule.streams import Segment, Synchronize, WaitEvent
 
 LARGE = floats(200, 100)
 
@@ -53,7 +53,7 @@ def without(steps, doomed):
 def test_deleting_any_wait_is_found(instance):
     schedule, evaluate = order_of(instance), bound(instance)[0]
     assert fault_of(instance) is None
-    waits = [step for step in schedule.flat_steps() if isinstance(step, Wait | Synchronize)]
+    waits = [step for step in schedule.flat_steps() if isinstance(step, WaitEvent | Synchronize)]
     assert len(waits) > 10
     assert all(evaluate(wait.active) for wait in waits)
     faults = [fault_of(instance, without(schedule.steps, wait)) for wait in waits]

@@ -8,7 +8,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, floats
-from thunkline.engine.tasks.steps import Launch, Slice
+from thunkline.engine.tasks.steps import BufferSlice, Launch
 from thunkline.jit_kernels.cuda import memcpy, primitives
 from thunkline.jit_kernels.layouts.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
 
@@ -94,7 +94,7 @@ def test_a_generated_loop():
     arrays = {(300, 1001): x, (300, 1): y, (): np.float32([0]), (1, 1001): out}
     evaluate = instance.evaluator()
     words = [
-        arrays[tuple(map(evaluate, w.shape))] if isinstance(w, Slice) else evaluate(w)
+        arrays[tuple(map(evaluate, w.shape))] if isinstance(w, BufferSlice) else evaluate(w)
         for w in launch.arguments
     ]
     on_host(launch.image.make_body, launch.image.names)(*words[:-1])
