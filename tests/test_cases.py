@@ -261,7 +261,7 @@ def test_kernels_of_one_name_keep_their_own_code(options):
             return tl.jit(tl.kernel(names["twin"], outputs=tl.like), **{options})
 
         if " " in os.environ["BODIES"]:
-            tl.engine.native.routines._compile = None  # Both must come from the cache.
+            tl.engine.native.loader._compile = None  # Both must come from the cache.
         print(*(make(body)(np.full(1, 5.0))[0] for body in os.environ["BODIES"].split()))
     """
     assert run_python(script, BODIES="x+1") == "6.0"

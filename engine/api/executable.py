@@ -25,7 +25,7 @@ from ..cuda.arrays import OnGpu, on_gpu
 from ..cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
 from ..lowering.constants import Constants
 from ..lowering.probes import probes_of
-from ..native import routines
+from ..native import loader
 from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
 from ..pickling import reduction
@@ -116,7 +116,7 @@ class Executable:
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
         family, leaves = self._frontend.arguments(inputs, named)
-        with routines.COMPILE_LOCK, self._blamed_for_memory():
+        with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
             variant = self._frontend.variant(family, leaves)
             drawings = draw_passes(self._gpu_calls.family(family, leaves), variant, self._options)
@@ -166,7 +166,7 @@ class Executable:
 
     def close(self) -> None:
         """Gives back arenas, plans and weights. Calls in flight finish; new ones fail."""
-        with routines.COMPILE_LOCK:
+        with loader.COMPILE_LOCK:
             self._closed = True
             self._plans, self._constants = [], Constants()
             self._frontend.close()
@@ -294,7 +294,7 @@ class Executable:
         """Gives the frame the plans that it has not seen, or else compiles one and says so."""
         if frame.adopt(self._plans):
             return False
-        with routines.COMPILE_LOCK, self._blamed_for_memory():
+        with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
             if frame.adopt(self._plans):
                 return False

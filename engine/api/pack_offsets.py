@@ -15,14 +15,17 @@ from ...jit_kernels.layouts import planner as tables
 from ...jit_kernels.layouts.planner import Outcome
 from ..native import routines
 from ..native.ffi import native, now
+from ..tasks.blocks import as_array, record
 
 _SKYLINE, _SEARCH = (
     routines.built_in("planner.skyline", "run_job"),
     routines.built_in("planner.search", "search"),
 )
 _MOST_BYTES = 2**61
-# The failures that the shortest attempt may have, and the share of their weight that times keep.
-_FAILURES, _MEMORY = 100, 0.7
+# How often the shortest attempt may backtrack.
+_FAILURES = 100
+# The search weights each time by its failures there. This share carries over to the next attempt.
+_MEMORY = 0.7
 _ATTEMPTS_PER_ROUND = 48
 _MOST_TRAIL = 1 << 21
 
@@ -83,17 +86,13 @@ def _checked(sizes: Any, starts: Any, ends: Any, alignment: Any, seconds: Any) -
 
 
 def _moments(starts: np.ndarray, ends: np.ndarray, chosen: np.ndarray) -> list[np.ndarray]:
-    """Lifetimes over just those times after whose starts comes an end. Overlaps stay the same."""
+    """The lifetimes on a shorter time axis, on which the same buffers overlap.
+
+    It keeps only the last start before each end, since that is when the most buffers are alive.
+    """
     starts, ends = starts[chosen], ends[chosen]
     fullest = np.unique(starts[np.searchsorted(starts, ends) - 1])
     return [np.searchsorted(fullest, times) for times in (starts, ends)]
-
-
-def _row(columns: np.dtype, **values: Any) -> np.ndarray:
-    row = np.zeros(1, columns)
-    for name, value in values.items():
-        row[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
-    return row
 
 
 def _skyline(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -102,7 +101,8 @@ def _skyline(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndar
     buffers["start"], buffers["end"] = starts, ends
     scratch = np.empty(tables.scratch_words(count, horizon), np.int64)
     arrays = {"buffers": buffers, "sizes": sizes, "offsets": offsets, "scratch": scratch}
-    job = _row(abi.PLANNER_JOB, count=count, horizon=horizon, **arrays)
+    addresses = {name: array.ctypes.data for name, array in arrays.items()}
+    job = as_array(record(abi.PLANNER_JOB, count=count, horizon=horizon, **addresses))
     native(_SKYLINE, 1)(job.ctypes.data)
     return offsets
 
@@ -140,23 +140,25 @@ class _Search:
             capacity = (least, least + gap // 2, least, best - max(gap // 8, 1))[number % 4]
             trial = items.copy()
             trial["priority"] = self._priorities(turn // tables.STRATEGIES)
-            job = _row(
+            job = record(
                 tables.SEARCH,
-                items=trial,
+                items=trial.ctypes.data,
                 count=len(trial),
-                moments=self._moments,
+                moments=self._moments.ctypes.data,
                 horizon=len(self._moments),
                 capacity=capacity,
                 strategy=turn % tables.STRATEGIES,
                 most_failures=_FAILURES * _luby(number // _ATTEMPTS_PER_ROUND + 1),
                 deadline=deadline,
-                order=order,
-                group=group,
-                trail=trail,
-                decisions=decisions,
+                order=order.ctypes.data,
+                group=group.ctypes.data,
+                trail=trail.ctypes.data,
+                decisions=decisions.ctypes.data,
                 room=room,
+                **dict.fromkeys(tables.SEARCH_STATE, 0),
             )
-            outcome = search(job.ctypes.data)
+            block = as_array(job)
+            outcome = search(block.ctypes.data)
             self._moments["weight"] *= _MEMORY
             if outcome == Outcome.FITS:
                 offsets = trial["lowest"]

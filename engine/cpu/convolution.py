@@ -11,7 +11,7 @@ from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution, Interleave, Pooling
 from ..devices.registry import ANY_DEVICE, REAL, Format, kernel_for
 from ..lowering.lowering import Lowering
-from ..tasks.steps import BufferSlice
+from ..tasks.buffers import BufferSlice
 from . import winograd
 from .finishing import Finish
 from .sliding import emit_slide

@@ -17,7 +17,9 @@ from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.layouts.host import host
 from ..native.allocation import allocate
 from ..native.routines import Routine
-from ..tasks.steps import BufferSlice, Task, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 from .loops import epilogue_of
 
 UNLIMITED = -math.inf, math.inf

@@ -19,7 +19,9 @@ from ..lowering.lowering import Lowering
 from ..lowering.user_calls import calling, raised
 from ..native.ffi import python_api
 from ..native.routines import built_in
-from ..tasks.steps import Buffer, BufferSlice, Task, Word
+from ..tasks.blocks import Word
+from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.steps import Task
 
 # As for a user's kernel, nothing better is known.
 _CALL_CYCLES = 2000

@@ -15,7 +15,9 @@ from ..lowering.loop_source import LoopWriter, Nest
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, generated
 from ..tasks.axes import axes_of, merged
-from ..tasks.steps import BufferSlice, Task, Word
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 # Long beside the cost of claiming a block, and short enough to even out between threads.
 _BLOCK_ELEMENTS = 4096

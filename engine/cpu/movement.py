@@ -20,7 +20,9 @@ from ..lowering import thunks
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.steps import BufferSlice, Task, record
+from ..tasks.blocks import record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10

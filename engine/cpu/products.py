@@ -17,11 +17,13 @@ from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
 from ...jit_kernels.layouts.host import host
 from ..devices.registry import kernel_for
-from ..lowering.immediate import launch
+from ..lowering.immediate import run_now
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import axes_of, merged
-from ..tasks.steps import BufferSlice, Task, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 from .loops import epilogue_of
 
 # The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue.
@@ -142,7 +144,7 @@ def packed(lowering: Lowering, matrices: BufferSlice, width: int) -> BufferSlice
         sizes: Any = shape
         memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)
         panels = memory.view(matrices.dtype).reshape(sizes)
-        launch([_pack(matrices, BufferSlice.of_array(panels))])
+        run_now([_pack(matrices, BufferSlice.of_array(panels))])
         # Weakly, so that weights which a pass made go once they are packed.
         entries[key] = weakref.ref(_owner(source.data)), panels
     return BufferSlice.of_array(entries[key][1])

@@ -16,7 +16,9 @@ from ...jit_kernels.layouts.sequential import RECURRENCE
 from ..devices.registry import Format, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, kernel_module
-from ..tasks.steps import BufferSlice, Task, record
+from ..tasks.blocks import record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 from .products import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED

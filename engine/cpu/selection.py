@@ -17,7 +17,9 @@ from ..devices.registry import REAL, Format, kernel_for
 from ..lowering.cleaning import clean
 from ..lowering.lowering import Lowering
 from ..native.routines import Routine, built_in
-from ..tasks.steps import BufferSlice, Task, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
 # Of an item's way through a heap.

@@ -11,7 +11,9 @@ from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
 from ..devices.registry import REAL, Format, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
-from ..tasks.steps import BufferSlice, Task, record
+from ..tasks.blocks import record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 # Long beside the cost of claiming a block.
 _BLOCK_VECTORS = 1024

@@ -14,7 +14,8 @@ from ...jit_kernels.layouts.host import host
 from ..devices.registry import REAL, kernel_for
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
-from ..tasks.steps import BufferSlice, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
 from .finishing import Finish, filled
 from .products import packed
 

@@ -21,7 +21,9 @@ from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
 from ..native.routines import Routine, built_in, compile_errors, define_from, kernel_module
 from ..runtime.instances import COLLECT
-from ..tasks.steps import BufferSlice, Task, Word
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
 _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10

@@ -22,7 +22,9 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.steps import BufferSlice, Task, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 from .finishing import Finish, filled
 from .products import multiply_adds_per_cycle, packed
 

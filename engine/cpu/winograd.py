@@ -19,7 +19,9 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.steps import BufferSlice, Task, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 from .finishing import Finish
 from .products import is_fixed
 from .sliding import with_dense_channels

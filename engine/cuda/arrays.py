@@ -14,7 +14,7 @@ from ...abi import DriverFunction
 from ...errors import InputError
 from ...graph.shapes import describe
 from ..native.ffi import capsule_pointer
-from ..tasks.steps import ordinal_of
+from ..tasks.buffers import ordinal_of
 from .driver import LEGACY_STREAM, Handle, driver
 
 _DLPACK_GPUS = {2, 13}  # CUDA and managed memory

@@ -16,8 +16,8 @@ import numpy as np
 
 from ...abi import MOST_GPUS, DriverFunction
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
-from ..native.routines import COMPILE_LOCK
-from ..tasks.steps import ordinal_of
+from ..native.loader import COMPILE_LOCK
+from ..tasks.buffers import ordinal_of
 
 #: The stream that work goes to when a library names none.
 LEGACY_STREAM = 1

@@ -9,35 +9,41 @@ import importlib.metadata
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...abi import WORD, DriverFunction
 from ...jit_kernels.layouts.arguments import ArgumentType
 from ...jit_kernels.layouts.host import ObjectCode
-from ..native import cache, routines
+from ..native import routines
+from ..native.loader import Code, Loaded, key_of
 from .driver import Gpu
+
+if TYPE_CHECKING:
+    from .simulator import SimulatedDriver, SimulatedKernel
+
+#: A Python kernel, and its decoder. That takes a function which reads the launch's next parameter,
+#: and gives a function that makes the kernel's arguments.
+_Simulation = tuple[Callable[..., None], Callable[[Callable[..., Any]], Callable[[], Any]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
+class Image(ABC):
     """Images of equal `content` are the same code."""
 
     name: str
     content: str
     shareable: bool
 
-    def ptx(self, capability: tuple[int, int]) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def ptx(self, capability: tuple[int, int]) -> str: ...
 
-    def simulation(
-        self, simulator: Any
-    ) -> tuple[Any, Callable[[Callable[..., Any]], Callable[[], Any]]]:
-        """The Python kernel, and what decodes its parameters from a reader of each in turn."""
-        raise NotImplementedError
+    @abstractmethod
+    def simulation(self, simulator: SimulatedDriver) -> _Simulation: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,7 @@ class BuiltIn(Image):
         toolchain = routines.kernel_module("cuda.toolchain")
         return toolchain.built_in(self.make_body, self.names, self.rest, capability)
 
-    def simulation(self, simulator: Any) -> Any:
+    def simulation(self, simulator: SimulatedDriver) -> _Simulation:
         simd = routines.kernel_module("cuda.simulated").Primitives(simulator.check)
         body = np.errstate(all="ignore")(self.make_body(simd, lambda function: function))
         head = collections.namedtuple("Arguments", self.names)  # type: ignore[misc]
@@ -88,7 +94,7 @@ class UserImage(Image):
         with routines.compile_errors(self.location):
             return toolchain.user_kernel(self.kernel, self.parameters, capability)
 
-    def simulation(self, simulator: Any) -> Any:
+    def simulation(self, simulator: SimulatedDriver) -> _Simulation:
         def argument(parameter: Any, read: Callable[..., Any]) -> Callable[[], Any]:
             if parameter is None:
                 read(np.int64)
@@ -121,55 +127,48 @@ class UserImage(Image):
         return self.kernel.py_func, decode
 
 
-_functions: dict[tuple[str, Gpu], int] = {}
+@dataclass(eq=False)
+class Function(Code):
+    """An image as one GPU loads it. Its address is the driver's handle."""
+
+    image: Image
+    gpu: Gpu
+
+    def __post_init__(self) -> None:
+        self.name, self.shareable = self.image.name, self.image.shareable
+
+    @functools.cached_property
+    def key(self) -> str:
+        compiler = "simulated" if self.gpu.driver.simulator else _compiler_version()
+        return key_of(f"{self.image.content} {self.gpu.capability} {compiler}")
+
+    @property
+    def identity(self) -> Hashable:
+        return self.image.content, self.gpu
+
+    def compile(self) -> ObjectCode | Loaded:
+        if simulator := self.gpu.driver.simulator:
+            return self._load(simulator.image_of(_simulated(self.image, simulator)), b"kernel")
+        return ObjectCode(self.image.ptx(self.gpu.capability).encode(), [], [])
+
+    def link(self, entry: ObjectCode) -> Loaded:
+        [name] = re.findall(rb"\.entry\s+([\w$]+)", entry.code)
+        return self._load(entry.code, name)
+
+    def _load(self, code: bytes, name: bytes) -> Loaded:
+        texts = [ctypes.create_string_buffer(text) for text in (code, name)]
+        code_at, name_at = map(ctypes.addressof, texts)
+        with self.gpu.current():
+            module = self.gpu.driver.get(DriverFunction.cuModuleLoadData, code_at)
+            return Loaded(self.gpu.driver.get(DriverFunction.cuModuleGetFunction, module, name_at))
 
 
-def load(images: Sequence[tuple[Image, Gpu]]) -> None:
-    with routines.COMPILE_LOCK:
-        missing = {
-            (image.content, gpu): image
-            for image, gpu in images
-            if (image.content, gpu) not in _functions
-        }
-        for (content, gpu), image in zip(
-            missing, routines.with_progress([*missing.values()]), strict=True
-        ):
-            with routines.uninterrupted():
-                _functions[content, gpu] = _load(image, gpu)
+@functools.cache
+def _compiler_version() -> str:
+    return importlib.metadata.version("numba-cuda")
 
 
-def function_of(image: Image, gpu: Gpu) -> int:
-    if (image.content, gpu) not in _functions:
-        load([(image, gpu)])
-    return _functions[image.content, gpu]
-
-
-def _load(image: Image, gpu: Gpu) -> int:
-    driver = gpu.driver
-    if driver.simulator:
-        code, entry = driver.simulator.image_of(_simulated(image, driver.simulator)), b"kernel"
-    else:
-        code = _cached_ptx(image, gpu.capability)
-        [entry] = re.findall(rb"\.entry\s+([\w$]+)", code)
-    buffers = [ctypes.create_string_buffer(text) for text in (code, entry)]
-    with gpu.current():
-        module = driver.get(DriverFunction.cuModuleLoadData, ctypes.addressof(buffers[0]))
-        return driver.get(DriverFunction.cuModuleGetFunction, module, ctypes.addressof(buffers[1]))
-
-
-def _cached_ptx(image: Image, capability: tuple[int, int]) -> bytes:
-    key = routines.key_of(
-        f"{image.content} {capability} {importlib.metadata.version('numba-cuda')}"
-    )
-    if entry := cache.read(key):
-        return entry.code
-    code = image.ptx(capability).encode()
-    if image.shareable:
-        cache.write(key, ObjectCode(code, [], []))
-    return code
-
-
-def _simulated(image: Image, simulator: Any) -> Any:
+def _simulated(image: Image, simulator: SimulatedDriver) -> SimulatedKernel:
     from numba.cuda.simulator.kernel import FakeCUDAKernel
 
     function, decode = image.simulation(simulator)

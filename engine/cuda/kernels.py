@@ -23,7 +23,9 @@ from ..lowering.lowering import Lowering
 from ..lowering.user_calls import BodyCall, body_calls, calling
 from ..native.routines import define_from
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.steps import BufferSlice, ByValue, Launch, Word, record
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import ByValue, Launch
 from . import images
 from .driver import driver
 from .segments import fault_words
@@ -40,7 +42,11 @@ def _launch(
     needed = sym.ceil_divide(count, gpu.threads) if threads == 0 else count
     grid, block = sym.minimum(needed, gpu.most_blocks), gpu.threads if threads == 0 else threads
     return Launch(
-        image=image, device=device, arguments=arguments, grid=(grid, 1, 1), block=(block, 1, 1)
+        function=images.Function(image, gpu),
+        device=device,
+        arguments=arguments,
+        grid=(grid, 1, 1),
+        block=(block, 1, 1),
     )
 
 
@@ -237,8 +243,11 @@ def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[Bu
                 device=node.device,
                 reads=call.inputs,
                 writes=call.results,
-                image=images.UserImage(
-                    op.name, content, body_call.shareable, body.function, types, node.location
+                function=images.Function(
+                    images.UserImage(
+                        op.name, content, body_call.shareable, body.function, types, node.location
+                    ),
+                    driver().gpu(node.device),
                 ),
                 arguments=_parameters(body_call, node.location),
                 grid=(body_call.is_chosen * grid[0], *grid[1:]),

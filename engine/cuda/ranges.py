@@ -14,7 +14,8 @@ from ...errors import InputError
 from ...jit_kernels.layouts.arguments import GPU_RANGES, RANGES, RangeFault
 from ..native import routines
 from ..native.ffi import native
-from ..tasks.steps import record
+from ..native.loader import address_of
+from ..tasks.blocks import record
 from . import arrays, images
 from .arrays import OnGpu
 from .driver import LEGACY_STREAM, Gpu, Handle, driver
@@ -195,7 +196,7 @@ class _GpuCopies:
         pointers = _address(values) + WORD * np.arange(len(values))
         grid, function = (
             min(tiles, _BLOCKS_PER_SLOT * gpu.most_blocks),
-            images.function_of(_IMAGE, gpu),
+            address_of(images.Function(_IMAGE, gpu)),
         )
         self._flights.order(gpu, streams, [stream])
         with gpu.current():

@@ -12,20 +12,19 @@ from ... import abi
 from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Allocation, Command, DriverFunction, Kind
 from ...errors import InputError
 from ..native import routines
-from ..schedule.streams import RecordEvent, Segment, Synchronize, WaitEvent
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import Buffer, BufferSlice, ordinal_of
 from ..tasks.steps import (
-    Buffer,
-    BufferSlice,
     ByValue,
     Launch,
+    RecordEvent,
+    Segment,
     Step,
+    Synchronize,
     Task,
     Transfer,
-    Word,
-    ordinal_of,
-    record,
+    WaitEvent,
 )
-from . import images
 from .arrays import array_at
 from .driver import Gpu, driver
 
@@ -74,8 +73,6 @@ class Submissions:
         self._graphs: list[tuple[str, int]] = []
         segments = [step for step in steps if isinstance(step, Segment)]
         self.devices = sorted({segment.device for segment in segments})
-        launches = (c for segment in segments for c in segment.commands if isinstance(c, Launch))
-        images.load([(launch.image, driver().gpu(launch.device)) for launch in launches])
         self.tasks = [step if isinstance(step, Task) else self._task(step) for step in steps]
 
     def new_state(self) -> np.ndarray:
@@ -152,9 +149,8 @@ class Submissions:
                 (*step.grid, *step.block, step.shared_bytes),
                 strict=True,
             )
-            function = images.function_of(step.image, driver().gpu(step.device))
             return Command.LAUNCH, [
-                *record(abi.LAUNCH, function=function, **dict(sizes)),
+                *record(abi.LAUNCH, function=step.function, **dict(sizes)),
                 *step.arguments,
             ]
         if isinstance(step, Transfer):

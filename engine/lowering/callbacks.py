@@ -12,7 +12,9 @@ from ...graph.ir import CPU
 from ..cuda.arrays import array_at
 from ..cuda.driver import driver
 from ..cuda.segments import gpu_record, record_at
-from ..tasks.steps import BufferSlice, Task, Word
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
 
 
 def python_task(

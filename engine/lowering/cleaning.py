@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ...graph.symbolic import Int
-from ..tasks.steps import BufferSlice, Step, Word
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Step
 from .lowering import Lowering
 
 #: By kind of device: makes the step from its device, each range's address and size, and their sum.

@@ -8,7 +8,7 @@ from typing import Any
 from ...graph.builders import build
 from ...graph.ir import CPU, Node, Value
 from ...graph.symbolic import Int
-from ..tasks.steps import Buffer, BufferSlice
+from ..tasks.buffers import Buffer, BufferSlice
 
 
 class Concatenation:

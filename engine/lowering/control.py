@@ -15,8 +15,8 @@ from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import INT_MAX, INT_MIN, Symbol
 from ..devices.registry import ANY_DEVICE, kernel_for
+from ..tasks.buffers import Buffer, BufferSlice, arena_of
 from ..tasks.program import Section
-from ..tasks.steps import Buffer, BufferSlice, arena_of
 from .lowering import Lowering
 
 

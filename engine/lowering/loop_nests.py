@@ -9,7 +9,7 @@ from ...graph import ops
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Int
 from ..tasks.axes import Axis, axes_of, lengthened, merged
-from ..tasks.steps import BufferSlice
+from ..tasks.buffers import BufferSlice
 from .loop_source import Nest
 from .lowering import Lowering
 

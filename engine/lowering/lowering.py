@@ -18,8 +18,9 @@ from ...graph.layout import Layout
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int, Shape, Sym
 from ..devices import registry
+from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
-from ..tasks.steps import Buffer, BufferSlice, Step, Transfer, Upload
+from ..tasks.steps import Step, Transfer, Upload
 from .concatenations import Concatenations
 from .constants import Constants
 from .thunks import copy_thunk, lies_within_buffer

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...graph import ops
 from ..devices.registry import ANY_DEVICE, kernel_for
-from ..tasks.steps import BufferSlice
+from ..tasks.buffers import BufferSlice
 from .lowering import Lowering
 
 

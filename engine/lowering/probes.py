@@ -23,7 +23,7 @@ from ...graph.layout import Layout
 from ...graph.ops.control import Control
 from ...graph.shapes import TensorType, describe
 from ..schedule.scheduler import POISON
-from ..tasks.steps import BufferSlice
+from ..tasks.buffers import BufferSlice
 from .callbacks import python_task
 from .lowering import Lowering, Probe
 

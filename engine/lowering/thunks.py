@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Shape
 from ..tasks.axes import Axis, axes_of, lengthened, merged
-from ..tasks.steps import BufferSlice, Step
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Step
 
 #: By kind of device: makes the step that copies along some axes, if a condition holds.
 COPIERS: dict[str, Callable[[BufferSlice, BufferSlice, Sequence[Axis], Int], Step]] = {}

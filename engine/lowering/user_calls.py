@@ -13,7 +13,7 @@ from ...graph.ops.user import Body
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import ArgumentType
 from ..native.fingerprint import fingerprint
-from ..tasks.steps import BufferSlice
+from ..tasks.buffers import BufferSlice
 from .cleaning import clean
 from .lowering import Lowering
 from .probes import check_guards, guarded

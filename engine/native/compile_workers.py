@@ -14,29 +14,32 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from .cores import available_cores
 
-# Starting takes a process as long as compiling this many routines.
-_LEAST_SHARE, _MOST_WORKERS = 4, 3
-_SCRIPT = f"import {__package__}.routines as routines; routines.assist()"
+#: The name of a function of `routines` that makes a routine, and then its arguments.
+Recipe = tuple[str, ...]
+
+# Starting a process takes as long as compiling this many routines.
+_LEAST_SHARE = 4
+_MOST_WORKERS = 3
+_SCRIPT = f"import {__package__}.routines as routines; routines.run_compile_worker()"
 
 
 @contextlib.contextmanager
-def compiling_in_parallel(recipes: Sequence[Any]) -> Iterator[None]:
+def compiling_in_parallel(recipes: Sequence[Recipe]) -> Iterator[None]:
     count = min(available_cores() - 1, len(recipes) // _LEAST_SHARE - 1, _MOST_WORKERS)
     # A program that embeds Python may name itself as the executable.
     is_python = Path(sys.executable or "").name.startswith("python")
     with contextlib.ExitStack() as workers:
-        for number in range(count * is_python):
+        for number in range(count if is_python else 0):
             with contextlib.suppress(OSError):
                 workers.enter_context(_worker(recipes[::-1][number::count]))
         yield
 
 
 @contextlib.contextmanager
-def _worker(recipes: Sequence[Any]) -> Iterator[None]:
+def _worker(recipes: Sequence[Recipe]) -> Iterator[None]:
     with tempfile.TemporaryFile("w+") as work:
         json.dump(recipes, work)
         work.seek(0)

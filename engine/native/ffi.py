@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import routines
+from . import loader, routines
 
 
 def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
     """A routine as a function that releases the GIL. By default it has a kernel's signature."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
-    return prototype(routines.address_of(routine))
+    return prototype(loader.address_of(routine))
 
 
 def now() -> int:

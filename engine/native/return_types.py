@@ -15,7 +15,7 @@ from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
 from ...jit_kernels.layouts.arguments import ArgumentType
 from ...jit_kernels.layouts.host import ObjectCode
-from . import cache, routines
+from . import cache, loader, routines
 from .fingerprint import fingerprint
 
 
@@ -32,11 +32,11 @@ def returns_of(
         for item in arguments
     )
     digest, shareable = fingerprint(function)
-    key = routines.key_of(f"returns {digest} {parameters}")
+    key = loader.key_of(f"returns {digest} {parameters}")
     if entry := cache.read(key):
         described = json.loads(entry.code)
     else:
-        with routines.uninterrupted(), routines.compile_errors(location):
+        with loader.uninterrupted(), routines.compile_errors(location):
             stub = routines.kernel_module("compiler.stub")
             compiled = stub.compiled_for(function, digest, parameters, False)
             described = stub.described(compiled.signature.return_type)

@@ -14,9 +14,9 @@ from ...graph.shapes import Evaluator, Shapes, Unknown
 from ...graph.symbolic import Sym
 from ...graph.tracing.tree import Branch, Static, Tree
 from ..lowering.lowering import LoweringOptions
-from ..native import routines
+from ..native import loader, routines
 from ..schedule.scheduler import Parameter, Schedule
-from ..tasks.steps import record
+from ..tasks.blocks import record
 from .tables import SectionTables, Tables
 
 ENTER = routines.built_in("runtime.entry", "enter")
@@ -40,8 +40,8 @@ class Plan:
         self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
         self.reads = shapes.reads
         self.sections = list(map(SectionTables, schedule.orders))
-        needed = (routine for section in self.sections for routine in section.routines)
-        routines.load([*needed, *RUNTIME_ROUTINES])
+        needed = (code for section in self.sections for code in section.codes)
+        loader.load([*needed, *RUNTIME_ROUTINES])
         devices = sorted({d for section in self.sections for d in section.submissions.devices})
         self.stream_device = target.stream_device or next(iter(devices), None)
         self.devices = sorted({*devices, *filter(None, [self.stream_device])})

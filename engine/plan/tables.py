@@ -9,17 +9,18 @@ import numpy as np
 
 from ... import abi
 from ...abi import WORD, Allocation
-from ...graph import symbolic as sym
 from ...graph.ir import CPU
 from ...graph.symbolic import Sym
 from ...graph.weights import keep_resident
 from ..cuda.segments import Submissions
-from ..native import routines
+from ..native import loader
+from ..native.loader import Code
 from ..native.routines import Routine
 from ..schedule.scheduler import SectionSchedule
-from ..schedule.streams import UploadBatch
+from ..tasks.blocks import record, write_block
+from ..tasks.buffers import BufferSlice, arena_of
 from ..tasks.program import Program
-from ..tasks.steps import BufferSlice, Task, arena_of, record
+from ..tasks.steps import Task, UploadBatch
 from .assembler import Assembler
 
 
@@ -66,9 +67,9 @@ class SectionTables:
         self._tables = Tables()
 
     @property
-    def routines(self) -> list[Routine]:
+    def codes(self) -> list[Code]:
         words = (word for task in self.tasks for word in (task.routine, *task.arguments))
-        return [word for word in words if isinstance(word, Routine)]
+        return [word for word in words if isinstance(word, Code)]
 
     def seal(self, program: Program) -> None:
         tables, register, lifetimes = self._tables, self.register, self.order.lifetimes
@@ -138,32 +139,21 @@ class SectionTables:
         return first
 
     def _task_row(self, number: int, task: Task) -> list[Any]:
-        """Appends the task's block to the argument table: its arguments, then inlined numbers."""
+        """Appends the task's block to the argument table."""
         start, register = len(self._words), self.register
-        inlined: list[sym.Number] = []
-        for word in task.arguments:
-            if isinstance(word, Routine):
-                value: sym.Int = routines.address_of(word)
-            elif not isinstance(word, BufferSlice):
-                value = word
-            elif word.buffer.data is not None:
-                value = word.buffer.address + word.offset
-                if word.device == CPU:
-                    keep_resident(word.buffer.data)
-            else:
-                value = word.buffer.offset + word.offset
-                index = self.buffers.setdefault(word.buffer.placed, len(self.buffers))
-                if word.buffer.numbers is not None:
-                    value += (start + len(task.arguments) + len(inlined)) * WORD
-                    inlined += word.buffer.numbers
-                self._slots.append(record(abi.SLOT, word=len(self._words), buffer=index))
-            self._words.append(register(value))
-        self._words += map(register, inlined)
+        block = write_block(task.arguments, start)
+        self._words += map(register, block.words)
+        for word, buffer in block.slots.items():
+            index = self.buffers.setdefault(buffer, len(self.buffers))
+            self._slots.append(record(abi.SLOT, word=word, buffer=index))
+        for x in task.arguments:
+            if isinstance(x, BufferSlice) and x.buffer.data is not None and x.device == CPU:
+                keep_resident(x.buffer.data)
         self.blocks.append(range(start, len(self._words)))
         return record(
             abi.TASK,
             kind=task.kind.value,
-            function=routines.address_of(task.routine) if isinstance(task.routine, Routine) else 0,
+            function=loader.address_of(task.routine) if isinstance(task.routine, Routine) else 0,
             arguments=start,
             blocks=register(task.blocks),
             work=register(task.work),

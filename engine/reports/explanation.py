@@ -9,11 +9,11 @@ from ...abi import Allocation, Flow
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
 from ...graph.shapes import Evaluator, Unknown
-from ..runtime.footprint import Footprint, arena_name
+from ..runtime.footprint import Footprint
 from ..runtime.instances import Instance, SectionState
 from ..schedule.scheduler import Schedule
-from ..schedule.streams import RecordEvent, Synchronize, WaitEvent
-from ..tasks.steps import BufferSlice, Launch, Step, Transfer
+from ..tasks.buffers import BufferSlice, arena_name
+from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
 from .page import as_frame, as_page
 
 
@@ -158,7 +158,7 @@ class _SectionView:
 
     def _operand(self, slice_: BufferSlice) -> Operand:
         evaluate, parameters = self.evaluate, self._plan.parameters
-        buffer, type_ = slice_.buffer.placed, slice_.type.describe(evaluate)
+        buffer, type_ = slice_.buffer.outermost, slice_.type.describe(evaluate)
         if buffer.data is not None or buffer.numbers is not None:
             return Operand(type_, "inlined" if buffer.data is None else "constant")
         allocation = evaluate(buffer.allocation)

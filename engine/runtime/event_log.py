@@ -13,8 +13,7 @@ from ...graph.shapes import Evaluator
 from ..cuda.segments import GpuState
 from ..native import routines
 from ..native.ffi import native, now
-from ..schedule.streams import Segment
-from ..tasks.steps import Step, Task
+from ..tasks.steps import Segment, Step, Task
 from .instances import SectionState
 
 _TIMED_SEGMENT = routines.built_in("cuda.submission", "timed_segment")

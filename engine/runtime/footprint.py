@@ -7,15 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...abi import Allocation
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
+from ..tasks.buffers import arena_name
 from .instances import Instance
-
-
-def arena_name(allocation: int) -> str:
-    names: dict[int, str] = {Allocation.ARENA: CPU, Allocation.PINNED: "pinned"}
-    return names.get(allocation, f"cuda:{allocation - Allocation.GPU_ARENAS}")
 
 
 class Footprint(Mapping[str, int]):

@@ -16,14 +16,15 @@ from ...errors import OutOfMemoryError
 from ...graph.symbolic import is_data_dependent
 from ..cuda.driver import retried
 from ..cuda.segments import GpuState
-from ..native import routines
+from ..native import loader, routines
 from ..native.allocation import allocate, round_up
 from ..native.ffi import capsule_pointer, native, python_api
 from ..plan.plan import BIND, ENTER, REPLAY, Plan
-from ..tasks.steps import ordinal_of, record
+from ..tasks.blocks import record
+from ..tasks.buffers import arena_name, ordinal_of
 from . import thread_pool
 from .event_log import Log
-from .footprint import Footprint, arena_name
+from .footprint import Footprint
 from .instances import Instance, SectionState
 
 # The driver is slow to allocate, so a size that creeps up should not ask it each time.
@@ -48,8 +49,8 @@ class _Runtime:
         self.pool = thread_pool.ThreadPool()
         row = record(
             abi.RUNTIME,
-            bind=routines.address_of(BIND),
-            replay=routines.address_of(REPLAY),
+            bind=loader.address_of(BIND),
+            replay=loader.address_of(REPLAY),
             pool=self.pool.address,
             new_array=ctypes.c_void_p.from_address(numpy_api + _NEW_FROM_DESCR * WORD).value,
             array_type=id(np.ndarray),
@@ -59,7 +60,7 @@ class _Runtime:
         )
         self.row = np.array(row, np.int64)
         self.bind, self.replay = native(BIND, 1), native(REPLAY, 1)
-        self._method = _MethodDef(b"enter", routines.address_of(ENTER), _METH_FASTCALL, None)
+        self._method = _MethodDef(b"enter", loader.address_of(ENTER), _METH_FASTCALL, None)
         self._new_function = python_api(
             "PyCFunction_NewEx",
             ctypes.py_object,
@@ -122,7 +123,7 @@ class Frame:
         held = {instance.plan: instance for instance in self._instances.values()}
         if all(plan in held for plan in plans):
             return False
-        with routines.COMPILE_LOCK:
+        with loader.COMPILE_LOCK:
             runtime = _runtime()
         for device in sorted({device for plan in plans for device in plan.devices} - {*self.gpus}):
             self.gpus[device] = GpuState(device)

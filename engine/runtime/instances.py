@@ -18,7 +18,8 @@ from ..native.ffi import native
 from ..plan.plan import Plan, evaluator
 from ..plan.tables import SectionTables, Tables
 from ..schedule.checker import Locate
-from ..tasks.steps import Task, record
+from ..tasks.blocks import record
+from ..tasks.steps import Task
 
 #: How many binds a frame keeps for each section.
 BIND_CAPACITY = 32

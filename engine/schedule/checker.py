@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ...abi import Allocation, Stream
 from ...graph.ir import CPU
 from ...graph.shapes import Evaluator
-from ..tasks.steps import Buffer, BufferSlice, Launch, Step
-from .streams import RecordEvent, Segment, Synchronize, WaitEvent
+from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.steps import Launch, RecordEvent, Segment, Step, Synchronize, WaitEvent
 
 #: The allocation of a buffer under the bind, and its offset there.
 Locate = Callable[[Buffer], tuple[int, int]]
@@ -75,7 +75,7 @@ def _bytes(
 ) -> Iterator[tuple[int, int, int]]:
     buffer = slice_.buffer
     if buffer.data is None and buffer.numbers is None and evaluate(slice_.count):
-        allocation, start = locate(buffer.placed)
+        allocation, start = locate(buffer.outermost)
         low, high = (start + evaluate(buffer.offset + end) for end in slice_.extent)
         yield allocation, low, high
 

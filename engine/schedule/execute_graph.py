@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ...graph.ir import CPU
-from ..tasks.steps import Buffer, BufferSlice, Launch, Step, Upload
+from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.steps import Launch, Step, Upload
 
 
 class Touch(Enum):

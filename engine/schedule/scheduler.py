@@ -16,12 +16,13 @@ from ...graph.shapes import Check, Evaluator, TensorType, describe
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
 from ..lowering.lowering import Lowering, LoweringOptions
 from ..lowering.thunks import copy_thunk
+from ..tasks.buffers import Buffer, BufferSlice, arena_of
 from ..tasks.program import Program, Section
-from ..tasks.steps import Buffer, BufferSlice, Step, Transfer, Upload, arena_of
+from ..tasks.steps import Segment, Step, Synchronize, Transfer, Upload
 from . import execute_graph
 from .copy_flows import run_pass
 from .execute_graph import ExecuteGraph
-from .streams import Segment, Synchronize, Timeline
+from .streams import Timeline
 
 # NaN as a float, and -1 as an integer.
 POISON = np.array(0xFF, np.uint8)

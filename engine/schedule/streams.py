@@ -10,13 +10,22 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 from ...abi import Allocation, Flow, Stream
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
-from ...graph.symbolic import SIZE_LIMIT, Int, Symbol
-from ..tasks.steps import Buffer, BufferSlice, Step, Transfer, Upload, arena_of
+from ...graph.symbolic import Int
+from ..tasks.buffers import Buffer, BufferSlice, arena_of
+from ..tasks.steps import (
+    RecordEvent,
+    Segment,
+    Step,
+    Synchronize,
+    Transfer,
+    Upload,
+    UploadBatch,
+    WaitEvent,
+)
 from .execute_graph import ExecuteGraph, ExecuteNode, Touch
 
 #: The bytes of a launch's uploads that may be inlined.
@@ -24,41 +33,6 @@ INLINE_BUDGET = 128
 
 StreamId = tuple[str, Stream]
 HOST: StreamId = CPU, Stream.COMPUTE
-
-
-@dataclass(eq=False, kw_only=True)
-class RecordEvent(Step):
-    """Marks a point of a stream."""
-
-
-@dataclass(eq=False, kw_only=True)
-class WaitEvent(Step):
-    event: RecordEvent
-
-
-@dataclass(eq=False, kw_only=True)
-class Synchronize(Step):
-    """`waiter`, the host or a GPU, waits for all the segments of `device` so far."""
-
-    waiter: str
-
-
-@dataclass(eq=False)
-class UploadBatch:
-    """A segment's uploads, laid out alike in pinned memory and on the GPU."""
-
-    #: Each flow's inline budget and tensors.
-    flows: list[tuple[int, Sequence[Upload]]] = field(default_factory=list)
-    shared_bytes: Symbol = field(default_factory=lambda: Symbol(0, SIZE_LIMIT))
-    total_bytes: Symbol = field(default_factory=lambda: Symbol(0, SIZE_LIMIT))
-
-
-@dataclass(eq=False, kw_only=True)
-class Segment(Step):
-    """Work on one GPU that needs nothing of the host once it is submitted: one CUDA graph."""
-
-    commands: list[Step]
-    batch: UploadBatch
 
 
 def stream_id(step: Step) -> StreamId:
@@ -99,7 +73,7 @@ class Timeline:
         for step in self._order:
             for slice_ in (*step.reads, *step.writes):
                 if slice_.buffer.data is None:
-                    users[slice_.buffer.placed].append(step)
+                    users[slice_.buffer.outermost].append(step)
             for slice_ in step.writes:
                 writers[slice_.device][stream_id(step)].append(step)
         for free in self._frees:

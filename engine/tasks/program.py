@@ -17,7 +17,9 @@ from ...graph.layout import Layout
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Sym
 from ..native.routines import built_in
-from .steps import Buffer, BufferSlice, Step, Task, record
+from .blocks import record
+from .buffers import Buffer, BufferSlice
+from .steps import Step, Task
 
 
 @dataclass(eq=False)

@@ -130,7 +130,8 @@ class _Loop:
     """Traces a body until it is known what the loop carries.
 
     A leaf of the state that the body returns at its own position stays the array that it was.
-    Carried are the other leaves, the outer arrays that the body writes, and if need be a count of trips.
+    The loop carries the other leaves, the outer arrays that the body writes, and if need be a
+    count of trips.
     """
 
     def __init__(self, name: str, test: _Function | None, body: _Function, state: Any) -> None:

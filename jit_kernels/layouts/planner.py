@@ -46,10 +46,12 @@ MOMENT = np.dtype(
 #: Buffer `item` was placed, or once that has failed for reasons in the times from `blame_start` to
 #: `blame_end`, raised. Its group of buffers lived from `start` to `end`.
 DECISION = columns("item", "trail", "start", "end", "blame_start", "blame_end")
+#: The columns of `SEARCH` that it works in. They start at 0.
+SEARCH_STATE = "start", "end", "group_size", "trail_size", "depth", "blame_start", "blame_end"
 #: One attempt to fit `count` items in `capacity`. `trail` and `decisions` have `room` rows each.
 SEARCH = columns(
     *("items", "count", "moments", "horizon", "capacity", "strategy", "most_failures", "deadline"),
     *("order", "group", "trail", "decisions", "room"),
-    *("start", "end", "group_size", "trail_size", "depth", "blame_start", "blame_end"),
+    *SEARCH_STATE,
 )
 STRATEGIES = 3

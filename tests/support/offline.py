@@ -10,6 +10,7 @@ from numba import cuda
 import thunkline as tl
 from thunkline.engine.cuda import driver, images, ranges
 from thunkline.engine.cuda.simulator import SimulatedDriver
+from thunkline.engine.native.loader import Loaded
 from thunkline.engine.tasks.steps import ByValue, Launch
 from thunkline.graph.ops import FUNCTIONS
 from thunkline.graph.tracing.ufuncs import UFUNCS
@@ -66,14 +67,15 @@ def compile_all(capability):
     # The simulated driver only takes the constants here, and describes a real device.
     simulator = SimulatedDriver()
     offline = driver.Driver(simulator.addresses)
-    driver._driver, images._load = lambda: offline, lambda image, gpu: 0
+    driver._driver = lambda: offline
+    images.Function.compile = images.Function.link = lambda *_: Loaded(0)
     report = tl.jit(everything, device="cuda").explain(
         np.ones((2, 2), "f4"), np.ones(2, int), np.float32(1)
     )
     launches = [step for step in report._schedule.listed_steps() if isinstance(step, Launch)]
     tables = {
-        step.image.content: (
-            step.image,
+        step.function.image.content: (
+            step.function.image,
             [w.source.size if isinstance(w, ByValue) else 8 for w in step.arguments],
         )
         for step in launches

@@ -39,7 +39,7 @@ RECEIVER = """
     import numpy as np, thunkline as tl
 
     function, triple = pickle.load(open("sent", "rb"))
-    tl.engine.native.routines._compile = None
+    tl.engine.native.loader._compile = None
     print(function(np.ones(2), -1), triple(np.ones(1)))
 """
 

@@ -14,7 +14,7 @@ from numba.extending import overload
 import thunkline as tl
 from support import run_python
 from thunkline.engine.cli.command import main
-from thunkline.engine.native import cache, compile_workers, routines
+from thunkline.engine.native import cache, compile_workers, loader, routines
 from thunkline.engine.native.ffi import native
 from thunkline.engine.native.fingerprint import fingerprint
 from thunkline.jit_kernels.layouts.host import ObjectCode
@@ -79,7 +79,7 @@ def test_a_cached_kernel_can_allocate_and_raise():
             out[:] = np.sort(np.sin(x) * 0 + x)
 
         if os.environ["WARM"]:
-            tl.engine.native.routines._compile = None
+            tl.engine.native.loader._compile = None
         print(ordered(np.array([2.0, 1.0])))
         try:
             ordered(np.ones(4))
@@ -157,7 +157,7 @@ def test_a_compile_worker_fills_the_cache_with_what_this_process_would_compile(
             if cache.read(wanted[0].key):
                 break
             time.sleep(0.1)
-    monkeypatch.setattr(routines, "_compile", None)
+    monkeypatch.setattr(loader, "_compile", None)
     assert [native(routine)(0, 0, 0) for routine in wanted] == list(range(8))
 
 
@@ -209,7 +209,7 @@ def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
 
 
 def test_another_cpu_has_other_entries():
-    script = "from thunkline.engine.native import routines; print(routines.key_of(''))"
+    script = "from thunkline.engine.native import loader; print(loader.key_of(''))"
     features = "import llvmlite.binding as b; b.get_host_cpu_features = lambda: b.FeatureMap();"
     assert run_python(script) == run_python(script) != run_python(features + script)
 

@@ -9,7 +9,7 @@ import thunkline as tl
 from support import floats
 from thunkline.abi import Stream
 from thunkline.engine.schedule.checker import find_fault
-from thunkline.engine.schedule.streams import Segment, Synchronize, WaitEvent
+from thunkline.engine.tasks.steps import Segment, Synchronize, WaitEvent
 
 LARGE = floats(200, 100)
 

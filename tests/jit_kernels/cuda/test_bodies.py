@@ -8,7 +8,8 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, floats
-from thunkline.engine.tasks.steps import BufferSlice, Launch
+from thunkline.engine.tasks.buffers import BufferSlice
+from thunkline.engine.tasks.steps import Launch
 from thunkline.jit_kernels.cuda import memcpy, primitives
 from thunkline.jit_kernels.layouts.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
 
@@ -97,5 +98,5 @@ def test_a_generated_loop():
         arrays[tuple(map(evaluate, w.shape))] if isinstance(w, BufferSlice) else evaluate(w)
         for w in launch.arguments
     ]
-    on_host(launch.image.make_body, launch.image.names)(*words[:-1])
+    on_host(launch.function.image.make_body, launch.function.image.names)(*words[:-1])
     assert_same(out, function(x, y), 1e-4)

@@ -1,0 +1,149 @@
+"""Buffers, the slices of them that hold tensors, and the allocations that they lie in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ...abi import Allocation
+from ...graph import symbolic as sym
+from ...graph.ir import CPU
+from ...graph.layout import Layout
+from ...graph.shapes import TensorType
+from ...graph.symbolic import Int, Number, Shape
+
+
+def ordinal_of(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+def arena_of(device: str) -> int:
+    return Allocation.ARENA.value if device == CPU else Allocation.GPU_ARENAS + ordinal_of(device)
+
+
+def arena_name(allocation: int) -> str:
+    names: dict[int, str] = {Allocation.ARENA: CPU, Allocation.PINNED: "pinned"}
+    return names.get(allocation, f"cuda:{allocation - Allocation.GPU_ARENAS}")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` bytes: in an arena, persistent, the caller's, constant or in the argument table."""
+
+    size: Int
+    allocation: Int = Allocation.ARENA.value
+    device: str = CPU
+    #: A constant, which never moves: a slot that points into it is an ordinary word. On a GPU,
+    #: `data` is the host's array and `address` that of the copy.
+    data: np.ndarray | None = None
+    address: int = 0
+    is_upload: bool = False
+    #: An uploaded tensor lies at `offset` in its segment's batch, once that is laid out.
+    batch: Buffer | None = None
+    offset: Int = 0
+    #: A part of a concatenation lies at `offset` in the result.
+    whole: Buffer | None = None
+    #: Numbers of the shape program, which are inlined in the block of each task that reads them.
+    numbers: tuple[Number, ...] | None = None
+    #: Other expressions for `size`, which a check of Bind holds equal to it.
+    equal_sizes: set[Int] = field(default_factory=set)
+    #: Set if it is persistent: its kind of memory, as the number of the arena that has that kind.
+    memory_space: int | None = None
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that it is a part of, or itself."""
+        return self.whole or self
+
+    @property
+    def outermost(self) -> Buffer:
+        """The buffer that Bind gives an offset. This one lies at `offset` there."""
+        return self.batch or self.root
+
+    @property
+    def arena(self) -> Int:
+        return self.allocation if self.memory_space is None else self.memory_space
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.data is None and self.arena == arena_of(self.device)
+
+
+@dataclass(frozen=True)
+class BufferSlice:
+    """Where a tensor lies in a buffer. As a word of an argument block, it is an address."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    layout: Layout
+
+    @staticmethod
+    def new(type_: TensorType, device: str = CPU) -> BufferSlice:
+        size = sym.product(type_.shape) * type_.dtype.itemsize
+        return BufferSlice(
+            Buffer(size, arena_of(device), device), type_.dtype, Layout.dense(type_.shape)
+        )
+
+    @staticmethod
+    def of_array(array: np.ndarray) -> BufferSlice:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return BufferSlice(
+            Buffer(array.nbytes, data=array, address=array.ctypes.data),
+            array.dtype,
+            Layout(array.shape, strides),
+        )
+
+    @staticmethod
+    def of_bytes(buffer: Buffer, size: Int, offset: Int = 0) -> BufferSlice:
+        return BufferSlice(buffer, np.dtype(np.uint8), Layout.dense((size,), offset))
+
+    @property
+    def device(self) -> str:
+        return self.buffer.device
+
+    @property
+    def size(self) -> Int:
+        """In bytes."""
+        return self.count * self.dtype.itemsize
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def count(self) -> Int:
+        return sym.product(self.shape)
+
+    @property
+    def offset(self) -> Int:
+        """In bytes, as are `strides`."""
+        return self.layout.offset * self.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(stride * self.dtype.itemsize for stride in self.layout.strides)
+
+    @property
+    def fills_buffer(self) -> bool:
+        whole = self.size in {self.buffer.size, *self.buffer.equal_sizes}
+        return whole and self.layout.offset == 0 and self.layout.is_dense
+
+    @property
+    def extent(self) -> tuple[Int, Int]:
+        """The bytes from its lowest element to past its highest, unless it is empty."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            low += sym.minimum(stride, 0) * (size - 1)
+            high += sym.maximum(stride, 0) * (size - 1)
+        return low, high + self.dtype.itemsize
+
+    def with_layout(self, layout: Layout) -> BufferSlice:
+        return replace(self, layout=layout)
+
+    def broadcast_to(self, shape: Shape) -> BufferSlice:
+        return self.with_layout(self.layout.broadcast_to(shape))
