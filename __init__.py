@@ -8,13 +8,19 @@ from .engine.api.constructors import Kernel, host_task, jit, kernel, load
 from .engine.api.eager import cond, repeat, while_loop
 from .engine.api.executable import Executable
 from .engine.api.pack_offsets import pack_offsets
+from .engine.cpu.backend import CpuBackend as _CpuBackend
 from .engine.cuda.arrays import pinned_empty
-from .engine.cuda.ranges import copy_ranges
+from .engine.cuda.backend import CudaBackend as _CudaBackend
+from .engine.devices import registry as _registry
+from .engine.devices.ranges import copy_ranges
 from .errors import ThunklineError
 from .graph.tracing.descriptors import Tiling, at_most, desc, like
 from .ops import copy, device_copy, on_device
 
 __version__ = "0.1.0"
+
+_registry.register(_CpuBackend())
+_registry.register(_CudaBackend())
 
 __all__ = [
     "Executable",

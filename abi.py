@@ -186,7 +186,7 @@ FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "batch
 
 #: A compiled variant. Immutable, as its sections are, and shared by all frames.
 PLAN = columns(
-    "family",  # the Python object that stands for the call's structure and static values
+    "signature",  # the `CallSignature` of its calls, which is compared by identity
     "form",
     "input_count",
     "output_count",

@@ -18,7 +18,7 @@ import numpy as np
 
 from .abi import MOST_THREADS
 from .engine.api.constructors import load
-from .engine.cuda.driver import driver
+from .engine.devices import registry
 from .errors import InputError, ThunklineError
 from .graph.onnx_import.reading.protobuf import parse_model
 from .graph.onnx_import.reading.reader import Port
@@ -256,7 +256,7 @@ def _usable(providers: _Providers, options: Sequence[_Options] | None) -> dict[s
 def get_device() -> str:
     """Says "GPU" if CUDA can be used, and "CPU" if not."""
     try:
-        driver().gpu("cuda:0")
+        registry.device("cuda:0")
     except ThunklineError:
         return "CPU"
     return "GPU"

@@ -13,7 +13,7 @@ import thunkline as tl
 from support import models, run_python
 from support.workloads import SEQUENCES, VISION
 from thunkline.abi import Request, Status
-from thunkline.engine.api.frontends import FLAT
+from thunkline.engine.plan.signature import FLAT
 
 THREADS = pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 

@@ -17,23 +17,27 @@ from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
 from ..graph.passes.dot import as_dot
 from ..graph.passes.placement import Machine
+from ..graph.tracing.tree import Tree
 from ..jit_kernels.layouts.host import host
-from . import cpu  # noqa: F401
-from .api.frontends import Variant
-from .cpu import host_tasks  # noqa: F401
-from .cuda import kernels  # noqa: F401
-from .cuda.calls import Residency
-from .cuda.driver import driver
 from .devices import registry
-
-# Importing them registers their kernels.
-from .lowering import control, movement  # noqa: F401
 from .lowering.constants import Constants
+from .lowering.context import LoweringContext
 from .lowering.immediate import evaluate_constant
-from .lowering.lowering import LoweringOptions, Probe
+from .lowering.lowering import has_kernel
+from .lowering.probes import Probe
 from .plan.plan import Plan
+from .plan.signature import CallSignature, Residency
 from .schedule.ordering import order_for_memory
 from .schedule.scheduler import schedule
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a front end makes of a call. `result` is the structure of the outputs."""
+
+    graph: Graph
+    result: Tree
+    output_names: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,8 @@ class Options:
 
 
 def _require_device(device: str | None) -> None:
-    if device and device != CPU:
-        driver().gpu(device)
+    if device:
+        registry.device(device)
 
 
 def is_verified(options: Options) -> bool:
@@ -76,21 +80,25 @@ def is_verified(options: Options) -> bool:
 
 
 def compile_variant(
-    family: Any, variant: Variant, options: Options, constants: Constants, probes: Sequence[Probe]
+    signature: CallSignature,
+    variant: Variant,
+    options: Options,
+    constants: Constants,
+    probes: Sequence[Probe],
 ) -> Plan:
     graph = variant.graph
-    machine, gpu = _machine(family, variant, options)
-    target = LoweringOptions(
+    machine, gpu = _machine(signature.residency, variant, options)
+    context = LoweringContext(
         options.debug, constants, gpu, probes, options.check_finite, options.optimize
     )
-    _rewrite(graph, machine, target, options)
+    _rewrite(graph, machine, context, options)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
-    plan = Plan(family, graph.shapes, schedule(graph, outputs, target), variant.result, target)
+    plan = Plan(signature, graph.shapes, schedule(graph, outputs, context), variant.result, context)
     weights.drop_idle_pages()
     return plan
 
 
-def draw_passes(family: Any, variant: Variant, options: Options) -> dict[str, str]:
+def draw_passes(residency: Residency | None, variant: Variant, options: Options) -> dict[str, str]:
     """The graph as DOT: as it was made, and after the last time that each pass ran."""
     drawings = {"import": as_dot(variant.graph)}
 
@@ -98,27 +106,29 @@ def draw_passes(family: Any, variant: Variant, options: Options) -> dict[str, st
         drawings.pop(name, None)
         drawings[name] = as_dot(variant.graph)
 
-    machine, gpu = _machine(family, variant, options)
+    machine, gpu = _machine(residency, variant, options)
     _rewrite(
-        variant.graph, machine, LoweringOptions(options.debug, Constants(), gpu), options, draw
+        variant.graph, machine, LoweringContext(options.debug, Constants(), gpu), options, draw
     )
     return drawings
 
 
-def _machine(family: Any, variant: Variant, options: Options) -> tuple[Machine, str | None]:
+def _machine(
+    residency: Residency | None, variant: Variant, options: Options
+) -> tuple[Machine, str | None]:
     """Also gives the GPU that the caller's stream belongs to."""
     graph, gpu, outputs = variant.graph, None, [CPU] * len(variant.output_names)
-    if isinstance(family, Residency):
-        gpu = family.first_gpu
-        outputs = family.output_devices(variant.result, graph.aliases, len(outputs))
-        for source, device in zip(graph.inputs, family.inputs, strict=True):
+    if residency:
+        gpu = residency.first_accelerator
+        outputs = residency.output_devices(variant.result, graph.aliases, len(outputs))
+        for source, device in zip(graph.inputs, residency.inputs, strict=True):
             source.device = device
     default = options.device or next((s.device for s in graph.inputs if s.device != CPU), CPU)
     machine = Machine(
         default,
         gpu or "cuda:0",
         outputs,
-        has_kernel=lambda node, device: registry.find(node, device) is not None,
+        has_kernel=has_kernel,
         multiplies_pairs=host().multiplies_pairs,
     )
     return machine, gpu
@@ -127,7 +137,7 @@ def _machine(family: Any, variant: Variant, options: Options) -> tuple[Machine, 
 def _rewrite(
     graph: Graph,
     machine: Machine,
-    target: LoweringOptions,
+    context: LoweringContext,
     options: Options,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:
@@ -136,7 +146,7 @@ def _rewrite(
         if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
             _require_device(node.op.device)
             _require_device(getattr(node.op, "source", None))
-    evaluate = functools.partial(evaluate_constant, target=target)
+    evaluate = functools.partial(evaluate_constant, context=context)
     verified = is_verified(options)
     rewrite_graph(
         graph, machine, evaluate, optimize=options.optimize, verified=verified, after=after
@@ -146,9 +156,11 @@ def _rewrite(
     for node in graph.nodes:
         if isinstance(op := node.op, Control):
             device = node.device or CPU
-            outputs = [CPU] * isinstance(op, Loop) + [device] * len(op.types)
+            outputs = [device] * len(op.types)
+            if isinstance(op, Loop):
+                outputs.insert(0, CPU)  # Whether to go on
             for body in op.bodies:
                 for position, source in enumerate(body.inputs, len(node.inputs) - len(body.inputs)):
                     source.device = CPU if position in op.hosted else device
-                _rewrite(body, replace(machine, default=device, outputs=outputs), target, options)
+                _rewrite(body, replace(machine, default=device, outputs=outputs), context, options)
     after("order_for_memory" if options.optimize else "place")

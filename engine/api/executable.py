@@ -21,8 +21,8 @@ from ...graph.tracing.descriptors import Descriptor
 from ...graph.tracing.recorder import is_tracing
 from ...graph.tracing.tensor import Tensor
 from ..compiler import Options, compile_variant, draw_passes, is_verified
-from ..cuda.arrays import OnGpu, on_gpu
-from ..cuda.calls import Enter, GpuCalls, new_outputs, stand_ins
+from ..devices.interface import DeviceArgument
+from ..devices.registry import device_argument
 from ..lowering.constants import Constants
 from ..lowering.probes import probes_of
 from ..native import loader
@@ -30,15 +30,17 @@ from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
 from ..pickling import reduction
 from ..plan.plan import Plan
+from ..plan.signature import FLAT, CallSignature, Residency, Signatures
 from ..reports import explanation
 from ..reports.profile import Profile
 from ..runtime import validation
+from ..runtime.async_calls import AsyncCalls, Enter, new_outputs, stand_ins
 from ..runtime.event_log import Log
 from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
 from ..runtime.instances import Instance
 from ..schedule.checker import find_fault
-from .frontends import FLAT, Frontend
+from .frontends import Frontend
 
 # Beyond this many variants, the oldest goes.
 MOST_VARIANTS = 64
@@ -59,7 +61,9 @@ class Executable:
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
         self._compiled, self._closed = itertools.count(1), False
-        self._gpu_calls = GpuCalls(functools.partial(Frame, self._threads, options.memory_limit))
+        self._signatures = Signatures()
+        new_frame = functools.partial(Frame, self._threads, options.memory_limit)
+        self._async_calls = AsyncCalls(new_frame, self._signatures)
         self._probes = probes_of(options.dump, options.dump_only, options.check_finite)
 
     @property
@@ -115,11 +119,11 @@ class Executable:
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
-        family, leaves = self._frontend.arguments(inputs, named)
+        structure, leaves = self._frontend.arguments(inputs, named)
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
-            variant = self._frontend.variant(family, leaves)
-            drawings = draw_passes(self._gpu_calls.family(family, leaves), variant, self._options)
+            variant = self._frontend.variant(structure, leaves)
+            drawings = draw_passes(Residency.of(leaves), variant, self._options)
         if after is not None and after not in drawings:
             raise InputError(f"after=: expected one of {', '.join(drawings)}, got {after!r}")
         return drawings[after or next(reversed(drawings))]
@@ -156,12 +160,12 @@ class Executable:
 
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
-        self._gpu_calls.flights.land(leaving=0)
+        self._async_calls.synchronize()
 
     def trim(self) -> None:
         """Gives the arenas back. The next call allocates what it needs."""
         self._frames = []
-        self._gpu_calls.trim()
+        self._async_calls.trim()
         return_free_memory()
 
     def close(self) -> None:
@@ -212,10 +216,10 @@ class Executable:
 
     def _bound_frame(self, args: Sequence[Any], named: Mapping[str, Any]) -> Frame:
         frame = self._new_frame()
-        family, leaves = self._frontend.arguments(args, named)
-        family = self._gpu_calls.family(family, leaves)
+        structure, leaves = self._frontend.arguments(args, named)
+        signature = self._signatures.intern(structure, Residency.of(leaves))
         arrays = stand_ins(list(map(_placeholder, leaves)))
-        self._enter(frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED)
+        self._enter(frame, signature, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED)
         plan = frame.instance.plan
         for read in plan.reads:
             if isinstance(leaves[read.argument], Descriptor):
@@ -231,8 +235,8 @@ class Executable:
         out: Any,
         stream: Any,
     ) -> Any:
-        """A call that compiled code cannot see through alone."""
-        family, leaves = self._frontend.arguments(args, named)
+        """A call that Python must prepare: one with structures, keywords or device arrays."""
+        structure, leaves = self._frontend.arguments(args, named)
         kinds = set(map(type, leaves))
         if any(issubclass(kind, Tensor) for kind in kinds):
             if out is not None:
@@ -243,9 +247,9 @@ class Executable:
             raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
         targets: list[Any] = []
         tree.flatten(out, targets)
-        if stream is not None or OnGpu in kinds or any(map(on_gpu, targets)):
-            return self._gpu_calls.run(enter, family, leaves, out, stream)
-        result = enter(frame, family, leaves, leaves, out, 0)
+        if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
+            return self._async_calls.run(enter, structure, leaves, out, stream)
+        result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
         if type(result) is list:
             return _finish(frame, leaves, result[0], out)
         return result if out is None else out
@@ -253,7 +257,7 @@ class Executable:
     def _enter(
         self,
         frame: Frame,
-        family: Any,
+        signature: CallSignature,
         leaves: tuple[Any, ...],
         arrays: tuple[Any, ...],
         out: Any,
@@ -265,13 +269,18 @@ class Executable:
         """
         while True:
             frame.request(request)
-            result = frame.enter(arrays, out, family)
+            result = frame.enter(arrays, out, signature)
             if type(result) is not list or result or (status := frame.status) is Status.DONE:
                 return result
             if status is Status.NEED_VARIANT:
-                if self._add_plan(frame, family, leaves) and is_verified(self._options):
+                if self._add_plan(frame, signature, leaves) and is_verified(self._options):
                     self._enter(
-                        frame, family, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED
+                        frame,
+                        signature,
+                        leaves,
+                        arrays,
+                        None,
+                        Request.BIND_ONLY | Request.VALIDATED,
                     )
                     self._check_plan(frame)
             elif status is Status.NEED_MEMORY:
@@ -290,7 +299,7 @@ class Executable:
             else:
                 raise frame.check_failure()
 
-    def _add_plan(self, frame: Frame, family: Any, leaves: Sequence[Any]) -> bool:
+    def _add_plan(self, frame: Frame, signature: CallSignature, leaves: Sequence[Any]) -> bool:
         """Gives the frame the plans that it has not seen, or else compiles one and says so."""
         if frame.adopt(self._plans):
             return False
@@ -298,17 +307,18 @@ class Executable:
             self._require_open()
             if frame.adopt(self._plans):
                 return False
-            variant = self._frontend.variant(getattr(family, "family", family), leaves)
-            plan = compile_variant(family, variant, self._options, self._constants, self._probes)
+            variant = self._frontend.variant(signature.structure, leaves)
+            plan = compile_variant(signature, variant, self._options, self._constants, self._probes)
             self._plans = [*self._plans[1 - MOST_VARIANTS :], plan]
-            if not next(self._compiled) % MOST_VARIANTS:  # The old ones go with the last plan.
+            # Plans share packed weights. A fresh store lets those of dropped plans go in time.
+            if not next(self._compiled) % MOST_VARIANTS:
                 self._constants = Constants()
             del variant
             return_free_memory()
             return frame.adopt(self._plans)
 
     def _check_plan(self, frame: Frame) -> None:
-        """A section that refuses the late numbers that are assumed goes unchecked."""
+        """Data-dependent sizes are taken to be small. A section that refuses that is skipped."""
         instance = frame.instance
         instance.assume_small_sizes()
         for number, state in enumerate(instance.sections):

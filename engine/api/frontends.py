@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from ...errors import InputError
 from ...graph.builders.terms import is_narrow_float
-from ...graph.ir import Graph
 from ...graph.onnx_import import Model
 from ...graph.onnx_import.reading.reader import Port
 from ...graph.shapes import describe
@@ -23,18 +21,8 @@ from ...graph.tracing.recorder import Captures
 from ...graph.tracing.tensor import NUMBER_DTYPES, Tensor
 from ...graph.tracing.trace import trace
 from ...graph.tracing.tree import Branch, Static, Tree
-from ..cuda.arrays import on_gpu
-from .interning import Interned
-
-#: The family of calls whose arguments are all arrays and numbers, passed by position.
-FLAT = None
-
-
-@dataclass(frozen=True)
-class Variant:
-    graph: Graph
-    result: Tree
-    output_names: Sequence[str]
+from ..compiler import Variant
+from ..devices.registry import device_argument
 
 
 class Frontend(Protocol):
@@ -44,10 +32,10 @@ class Frontend(Protocol):
 
     def arguments(
         self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, tuple[Any, ...]]:
-        """A call's family, which compares by identity, and its leaves for compiled code."""
+    ) -> tuple[Tree, tuple[Any, ...]]:
+        """A call's structure, as `CallSignature` has it, and its leaves for compiled code."""
 
-    def variant(self, family: Any, leaves: Sequence[Any]) -> Variant: ...
+    def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant: ...
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         """The call, as part of the trace in progress."""
@@ -67,7 +55,7 @@ def _as_array(item: Any) -> Any:
     """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
     if isinstance(item, Descriptor | Tensor):
         return item
-    if found := on_gpu(item):
+    if found := device_argument(item):
         return found
     if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray):
         try:
@@ -100,34 +88,32 @@ class FunctionFrontend:
         if unknown := [item for item in static if item not in known]:
             raise InputError(f"{self.name}: static= expected some of {names}, got {unknown}")
         self._static = {known[item] for item in static}
-        self._families: Interned[Tree] = Interned()
         self.inputs = tuple(Port(name, None, None) for name in names if name not in self._static)
         self.outputs: tuple[Port, ...] = ()
 
     def arguments(
         self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, tuple[Any, ...]]:
+    ) -> tuple[Tree, tuple[Any, ...]]:
         if self._static:
             args = [self._marked(self._name(i), item) for i, item in enumerate(args)]
             named = {name: self._marked(name, item) for name, item in named.items()}
-        leaves, family = list(args), FLAT
+        leaves, structure = list(args), None
         # These tests go by type, not by argument, so that a call with hundreds stays fast.
         if named or any(issubclass(kind, tree.STRUCTURAL) for kind in set(map(type, args))):
             leaves = []
             structure = tree.flatten((tuple(args), dict(named)), leaves)
-            family = self._families.intern(structure)
         dtypes = {leaf.dtype for leaf in leaves if type(leaf) is np.ndarray}
         ready = {np.ndarray, float, bool} if all(map(_is_plain, dtypes)) else set()
         for position in [i for i, kind in enumerate(map(type, leaves)) if kind not in ready]:
             try:
                 leaves[position] = _as_leaf(leaves[position])
             except InputError as error:
-                name = self._leaf_names(family or _flat_structure(len(leaves)))[position]
+                name = self._leaf_names(structure or _flat_structure(len(leaves)))[position]
                 raise InputError(f'input "{name}": {error}') from error.__cause__
-        return family, tuple(leaves)
+        return structure, tuple(leaves)
 
-    def variant(self, family: Any, leaves: Sequence[Any]) -> Variant:
-        structure = _flat_structure(len(leaves)) if family is FLAT else family
+    def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
+        structure = structure or _flat_structure(len(leaves))
         args, named = tree.unflatten(structure, iter(leaves))
         self._bind(args, named)
         names = self._leaf_names(structure)
@@ -246,16 +232,16 @@ class ModelFrontend:
 
     def arguments(
         self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, tuple[Any, ...]]:
+    ) -> tuple[Tree, tuple[Any, ...]]:
         names = self._input_names
         given = [*names[: len(args)], *named]
         if len(args) > len(names) or sorted(given) != sorted(names):
             came = f"{len(args)} arguments" if len(args) > len(names) else given
             raise InputError(f"{self.name}: expected inputs {names}, got {came}")
         items = [*args, *(named[name] for name in names[len(args) :])]
-        return FLAT, tuple(map(as_model_input, self.inputs, items))
+        return None, tuple(map(as_model_input, self.inputs, items))
 
-    def variant(self, family: Any, leaves: Sequence[Any]) -> Variant:
+    def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
         names = self._output_names
         result = tree.flatten(0 if len(names) == 1 else (0,) * len(names), [])
         return Variant(self._model.graph(leaves), result, names)

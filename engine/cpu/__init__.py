@@ -1,14 +1,4 @@
-"""The CPU's kernels, as the registry sees them: each turns a node into tasks."""
+"""The CPU's back end: the lowering function of each kernel, with its tiling.
 
-from . import convolution, loops, movement, products, recurrent, selection, sequential, user
-
-__all__ = [
-    "convolution",
-    "loops",
-    "movement",
-    "products",
-    "recurrent",
-    "selection",
-    "sequential",
-    "user",
-]
+May import: abi, errors, graph, jit_kernels, native, tasks, devices, lowering.
+"""

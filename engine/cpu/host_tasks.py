@@ -13,9 +13,9 @@ from ...abi import WORD, Allocation, Summary
 from ...errors import InputError, KernelError
 from ...graph.ops.user import ForeignCall, PythonCall, Returned
 from ...graph.shapes import describe
-from ..devices.registry import Format, kernel_for
-from ..lowering.callbacks import python_task
-from ..lowering.lowering import Lowering
+from ..devices.kernels import Format
+from ..lowering.callbacks import callback
+from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import calling, raised
 from ..native.ffi import python_api
 from ..native.routines import built_in
@@ -45,13 +45,13 @@ class ForeignFunction:
         return type(self), self._names
 
 
-@kernel_for(PythonCall, device="cpu", formats=[Format.DENSE])
-def lower_python(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
-    with calling(lowering, node, operands) as call:
-        function = functools.partial(_call_python, node.op, node.location, len(call.inputs))
-        task = python_task(node.op.name, function, call.inputs, call.made)
+@lowers(PythonCall, formats=[Format.DENSE])
+def lower_python(emitter: Emitter, op: PythonCall, *operands: BufferSlice) -> list[BufferSlice]:
+    with calling(emitter, op, operands) as call:
+        function = functools.partial(_call_python, op, emitter.location, len(call.inputs))
+        task = callback(op.name, function, call.inputs, call.made)
         task.writes = call.results
-        lowering.emit(task)
+        emitter.emit(task)
     return call.results
 
 
@@ -114,11 +114,10 @@ def _checked(location: str, item: Returned, returned: Any, target: np.ndarray | 
     return array
 
 
-@kernel_for(ForeignCall, device="cpu", formats=[Format.DENSE])
-def lower_foreign(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
-    op = node.op
-    with calling(lowering, node, operands) as call:
-        inputs = [None if item is None else call.inputs[item] for item in op.arguments]
+@lowers(ForeignCall, formats=[Format.DENSE])
+def lower_foreign(emitter: Emitter, op: ForeignCall, *operands: BufferSlice) -> list[BufferSlice]:
+    with calling(emitter, op, operands) as call:
+        inputs = [call.inputs[item] if isinstance(item, int) else None for item in op.arguments]
         words: list[Word] = [op.function.address, len(inputs), len(call.made)]
         for slice_ in (*inputs, *call.made):
             words += [0, 0, 0, 0] if slice_ is None else _tensor(slice_)
@@ -135,7 +134,7 @@ def lower_foreign(lowering: Lowering, node: Any, *operands: BufferSlice) -> list
                 f"{location} failed with status {status}"
             ),
         )
-        lowering.emit(task)
+        emitter.emit(task)
     return call.results
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
+from ...graph.ir import Node, Op
 from ...jit_kernels.layouts.host import host
-from ..devices.registry import REAL, kernel_for
-from ..lowering.loop_nests import LOOP_OPS, as_fused, nest_of
+from ..devices.kernels import REAL
+from ..lowering.emitter import Emitter, lowers
+from ..lowering.loop_nests import LOOP_OPS, nest_of
 from ..lowering.loop_source import LoopWriter, Nest
-from ..lowering.lowering import Lowering
 from ..native.routines import Routine, generated
 from ..tasks.axes import axes_of, merged
 from ..tasks.blocks import Word
@@ -25,11 +24,11 @@ _BLOCK_ELEMENTS = 4096
 _LEAST_BLOCK_COLUMNS = 64
 
 
-@kernel_for(*LOOP_OPS, device="cpu", dtypes=[*REAL, "bfloat16"])
-def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
-    op, inputs = as_fused(lowering, node, operands)
-    part = lowering.part_for(node.output, CPU)
-    out = part or BufferSlice.new(node.output.type)
+@lowers(*LOOP_OPS, dtypes=[*REAL, "bfloat16"])
+def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> BufferSlice:
+    op, inputs = emitter.as_fusion(operands)
+    part = emitter.result_in_concatenation()
+    out = part or emitter.new_result()
     nest = nest_of(op, [*inputs, out])
     writer = LoopWriter(op.body, nest)
     depth = sym.maximum(sym.product(axis.size for axis in nest.reduced), 1)
@@ -38,7 +37,7 @@ def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferS
     down = sym.maximum(_BLOCK_ELEMENTS // (depth * sym.clamp(columns, 1, across)), 1)
     source, numbers = writer.kernel(rows, down, across)
     if not (part or writer.uses_output_as_scratch):
-        out = lowering.reusing(inputs, node.output)
+        out = emitter.result_over(inputs)
 
     cycles = len(inputs) + sum(map(_cost, op.body.nodes))
     task = Task(
@@ -50,7 +49,7 @@ def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferS
         blocks=sym.ceil_divide(rows, down) * sym.ceil_divide(columns, across),
         work=rows * columns * depth * cycles // host().lanes,
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return out
 
 
@@ -63,5 +62,5 @@ def epilogue_of(
     return generated(op.name, source), [*inputs, out, *numbers]
 
 
-def _cost(node: Any) -> int:
+def _cost(node: Node) -> int:
     return ops.FUNCTIONS[node.op.function].cost if isinstance(node.op, ops.Elementwise) else 1

@@ -1,10 +1,8 @@
-"""Copies, gathers and scatters. They take every dtype."""
+"""Copies, cleaning, gathers and scatters. They take every dtype."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +13,11 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from ...jit_kernels.layouts.host import host
-from ..devices.registry import ANY_DEVICE, Format, kernel_for
-from ..lowering import thunks
-from ..lowering.lowering import Lowering
+from ..devices.kernels import Format
+from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.blocks import record
+from ..tasks.blocks import Word, record
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -32,7 +29,7 @@ _TRANSPOSED_SIDE = 64
 _BYTES_PER_CYCLE = 16
 
 
-def _copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Task:
+def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Task:
     width, count = target.dtype.itemsize, target.count
     axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
     routine, chunk = built_in("cpu.memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
@@ -63,15 +60,18 @@ def _transposed_axis(axes: Sequence[Axis], width: int) -> int | None:
     return dense
 
 
-thunks.COPIERS["cpu"] = _copy
+def clean(ranges: Sequence[Word], size: Int) -> Task:
+    arguments = [len(ranges) // 2, *ranges]
+    blocks, routine = sym.minimum(size, 1), built_in("runtime.control", "clean")
+    return Task(routine=routine, arguments=arguments, blocks=blocks, work=size // 32)
 
 
-@kernel_for(ops.Iota, device="cpu", dtypes=[np.int64])
-def lower_iota(lowering: Lowering, node: Any) -> BufferSlice:
-    out = BufferSlice.new(node.output.type)
+@lowers(ops.Iota, dtypes=[np.int64])
+def lower_iota(emitter: Emitter, op: ops.Iota) -> BufferSlice:
+    out = emitter.new_result()
     arguments = record(IOTA, out=out, count=out.count)
     blocks = sym.minimum(out.count, 1)
-    lowering.emit(
+    emitter.emit(
         Task(
             name="Iota",
             routine=built_in("cpu.memcpy", "iota"),
@@ -85,29 +85,24 @@ def lower_iota(lowering: Lowering, node: Any) -> BufferSlice:
     return out
 
 
-@kernel_for(ops.Bitcast, device=ANY_DEVICE)
-def lower_bitcast(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSlice:
-    return replace(x, dtype=node.output.dtype)
-
-
-@kernel_for(ops.Gather, device="cpu", formats=[Format.DENSE])
+@lowers(ops.Gather, formats=[Format.DENSE])
 def lower_gather(
-    lowering: Lowering, node: Any, table: BufferSlice, indices: BufferSlice
+    emitter: Emitter, op: ops.Gather, table: BufferSlice, indices: BufferSlice
 ) -> BufferSlice:
-    rows = BufferSlice.new(node.output.type)
-    lowering.emit(_indexed(node.op, table, indices, rows))
+    rows = emitter.new_result()
+    emitter.emit(_indexed(op, table, indices, rows))
     return rows
 
 
-@kernel_for(ops.Scatter, device="cpu", formats=[Format.STRIDED, Format.DENSE, Format.STRIDED])
-def lower_scatter(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
-    table, indices, rows = lowering.writable(operands, [0])
-    shape = (*table.shape[: node.op.axis], *indices.shape, *table.shape[node.op.axis + 1 :])
+@lowers(ops.Scatter, formats=[Format.STRIDED, Format.DENSE, Format.STRIDED])
+def lower_scatter(emitter: Emitter, op: ops.Scatter, *operands: BufferSlice) -> BufferSlice:
+    table, indices, rows = emitter.writable(operands, [0])
+    shape = (*table.shape[: op.axis], *indices.shape, *table.shape[op.axis + 1 :])
     if rows.shape != shape or not rows.layout.is_dense:
-        rows = lowering.copy(
+        rows = emitter.copy(
             rows, "Scatter takes dense arrays", BufferSlice.new(TensorType(rows.dtype, shape))
         )
-    lowering.emit(_indexed(node.op, table, indices, rows))
+    emitter.emit(_indexed(op, table, indices, rows))
     return table
 
 

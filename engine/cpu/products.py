@@ -16,9 +16,8 @@ from ...graph.shapes import TensorType, is_static
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
 from ...jit_kernels.layouts.host import host
-from ..devices.registry import kernel_for
+from ..lowering.emitter import Emitter, lowers
 from ..lowering.immediate import run_now
-from ..lowering.lowering import Lowering
 from ..native.routines import built_in
 from ..tasks.axes import axes_of, merged
 from ..tasks.blocks import Word, record
@@ -36,13 +35,11 @@ _LEAST_ROWS = 4
 _LEAST_DIRECT_PANELS = 24
 
 
-@kernel_for(
-    ops.MatMul, device="cpu", dtypes=["float32", "float64", "int32", "int64", "uint32", "uint64"]
-)
+@lowers(ops.MatMul, dtypes=["float32", "float64", "int32", "int64", "uint32", "uint64"])
 def lower_matmul(
-    lowering: Lowering, node: Any, a: BufferSlice, b: BufferSlice, *others: BufferSlice
+    emitter: Emitter, op: ops.MatMul, a: BufferSlice, b: BufferSlice, *others: BufferSlice
 ) -> BufferSlice:
-    out = BufferSlice.new(node.output.type)
+    out = emitter.new_result()
     *batch, rows, columns = out.shape
     depth, size = a.shape[-1], out.dtype.itemsize
     width = blocks.PANEL_VECTORS * host().vector_bytes // size
@@ -59,7 +56,7 @@ def lower_matmul(
     matrix = b.with_layout(Layout((1, *b.shape[-2:]), (0, *b.layout.strides[-2:]), b.layout.offset))
     panels = None
     if is_shared and is_fixed(matrix) and sym.less(blocks.DOT_LIMIT, columns) == 1:
-        panels = packed(lowering, matrix, width)
+        panels = packed(emitter, matrix, width)
         b_down, b_across = width * size, b.shape[-2] * size
 
     tile = host().tile_rows
@@ -79,9 +76,9 @@ def lower_matmul(
         tail += record(blocks.MATMUL_AXIS, size=axis.size, a=axis.strides[0], b=axis.strides[1])
     epilogue: Word = 0
     epilogue_offset = blocks.MATMUL.itemsize + len(tail) * WORD
-    if node.op.epilogue:
-        operands = [*others[: node.op.position], out, *others[node.op.position :]]
-        epilogue, its_block = epilogue_of(node.op.epilogue, operands, out)
+    if op.epilogue:
+        operands = [*others[: op.position], out, *others[op.position :]]
+        epilogue, its_block = epilogue_of(op.epilogue, operands, out)
         tail += its_block
     arguments = record(
         blocks.MATMUL,
@@ -105,12 +102,12 @@ def lower_matmul(
     work = (
         matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
-    function = "multiply_add_pairs" if node.op.in_pairs else "multiply_add"
+    function = "multiply_add_pairs" if op.in_pairs else "multiply_add"
     routine = built_in("cpu.matmul", "matmul", out.dtype.name, function)
     reads = [a, panels or b, *others]
-    lowering.emit(
+    emitter.emit(
         Task(
-            name=node.op.name,
+            name=op.name,
             routine=routine,
             arguments=arguments + tail,
             reads=reads,
@@ -126,7 +123,7 @@ def multiply_adds_per_cycle(itemsize: int) -> int:
     return 2 * host().vector_bytes // itemsize
 
 
-def packed(lowering: Lowering, matrices: BufferSlice, width: int) -> BufferSlice:
+def packed(emitter: Emitter, matrices: BufferSlice, width: int) -> BufferSlice:
     """[count, depth, columns] as zero-padded panels [count * panels, depth, width].
 
     Constants are packed once, for all variants. Anything else is packed by a task.
@@ -135,9 +132,9 @@ def packed(lowering: Lowering, matrices: BufferSlice, width: int) -> BufferSlice
     shape = count * sym.ceil_divide(columns, width), depth, width
     if not is_fixed(matrices):
         out = BufferSlice.new(TensorType(matrices.dtype, shape))
-        lowering.emit(_pack(matrices, out))
+        emitter.emit(_pack(matrices, out))
         return out
-    constants, source = lowering.target.constants, matrices.buffer
+    constants, source = emitter.context.constants, matrices.buffer
     key = source.address + matrices.offset, matrices.dtype, matrices.shape, matrices.strides, width
     entries = constants.packed
     if key not in entries or entries[key][0]() is None:
@@ -188,17 +185,17 @@ def _pack(matrices: BufferSlice, out: BufferSlice) -> Task:
     )
 
 
-@kernel_for(ops.Attention, device="cpu", dtypes=[np.float32, np.float64])
+@lowers(ops.Attention, dtypes=[np.float32, np.float64])
 def lower_attention(
-    lowering: Lowering,
-    node: Any,
+    emitter: Emitter,
+    op: ops.Attention,
     queries: BufferSlice,
     keys: BufferSlice,
     values: BufferSlice,
     scale: BufferSlice,
     mask: BufferSlice,
 ) -> BufferSlice:
-    out = lowering.as_read(node.output)
+    out = emitter.result_as_read()
     *batch, query_count, value_depth = out.shape
     depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
     matrices = {
@@ -232,9 +229,9 @@ def lower_attention(
     work = count * width * key_count * (depth + value_depth) // multiply_adds_per_cycle(size)
     routine = built_in("cpu.attention", "attention", out.dtype.name)
     reads = [queries, keys, values, scale, mask]
-    lowering.emit(
+    emitter.emit(
         Task(
-            name=node.op.name,
+            name=op.name,
             routine=routine,
             arguments=arguments,
             reads=reads,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...errors import InputError
@@ -13,8 +11,8 @@ from ...graph.shapes import TensorType
 from ...jit_kernels.layouts.arguments import PANEL_VECTORS
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import RECURRENCE
-from ..devices.registry import Format, kernel_for
-from ..lowering.lowering import Lowering
+from ..devices.kernels import Format
+from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine, kernel_module
 from ..tasks.blocks import record
 from ..tasks.buffers import BufferSlice
@@ -26,26 +24,25 @@ _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
 _CYCLES_PER_GATE = 16
 
 
-@kernel_for(
+@lowers(
     ops.Recurrence,
-    device="cpu",
     dtypes=["float32", "float64", "int64"],
     formats=[_DENSE, _STRIDED, _DENSE, _STRIDED, _DENSE],
 )
 def lower_recurrence(
-    lowering: Lowering,
-    node: Any,
+    emitter: Emitter,
+    op: ops.Recurrence,
     projected: BufferSlice,
     weights: BufferSlice,
     extras: BufferSlice,
     lengths: BufferSlice,
     *states: BufferSlice,
 ) -> list[BufferSlice]:
-    op, out = node.op, lowering.as_read(node.outputs[0])
-    finals = [BufferSlice.new(value.type) for value in node.outputs[1:]]
+    out = emitter.result_as_read()
+    finals = emitter.new_results()[1:]
     steps, directions, batch, units = out.shape
     width = PANEL_VECTORS * host().vector_bytes // out.dtype.itemsize
-    panels, weights = sym.ceil_divide(weights.shape[2], width), packed(lowering, weights, width)
+    panels, weights = sym.ceil_divide(weights.shape[2], width), packed(emitter, weights, width)
     blocks = directions * sym.ceil_divide(batch, host().tile_rows)
     scratch = BufferSlice.new(TensorType(out.dtype, (blocks, 2, host().tile_rows, panels * width)))
     arguments = record(
@@ -83,7 +80,7 @@ def lower_recurrence(
         work=steps * directions * batch * panels * PANEL_VECTORS * (units + _CYCLES_PER_GATE),
         failure=_bad_length,
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return [out, *finals]
 
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...abi import WORD
 from ...graph import symbolic as sym
+from ...graph.ir import Op
 from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Suppress
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.selection import NONZERO, RANK, RUNS, SUPPRESS
-from ..devices.registry import REAL, Format, kernel_for
-from ..lowering.cleaning import clean
-from ..lowering.lowering import Lowering
+from ..devices.kernels import REAL, Format
+from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine, built_in
 from ..tasks.blocks import Word, record
 from ..tasks.buffers import BufferSlice
@@ -26,13 +25,9 @@ _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float
 _SIFT_CYCLES = 50
 
 
-def _results(node: Any) -> list[BufferSlice]:
-    return [BufferSlice.new(value.type) for value in node.outputs]
-
-
 def _emit(
-    lowering: Lowering,
-    node: Any,
+    emitter: Emitter,
+    op: Op,
     routine: Routine,
     arguments: Sequence[Word],
     writes: Sequence[BufferSlice],
@@ -41,21 +36,21 @@ def _emit(
 ) -> None:
     reads = [word for word in arguments if isinstance(word, BufferSlice) and word not in writes]
     task = Task(routine=routine, arguments=arguments, blocks=blocks, work=work)
-    task.name, task.reads, task.writes = node.op.name, reads, writes
-    lowering.emit(task)
+    task.name, task.reads, task.writes = op.name, reads, writes
+    emitter.emit(task)
 
 
-@kernel_for(NonZero, device="cpu", formats=[Format.DENSE])
-def lower_nonzero(lowering: Lowering, node: Any, mask: BufferSlice) -> list[BufferSlice]:
-    positions, count = results = _results(node)
+@lowers(NonZero, formats=[Format.DENSE])
+def lower_nonzero(emitter: Emitter, op: NonZero, mask: BufferSlice) -> list[BufferSlice]:
+    positions, count = results = emitter.new_results()
     arguments = record(NONZERO, mask=mask, positions=positions, count=count, size=mask.count)
-    _emit(lowering, node, built_in("cpu.selection", "nonzero"), arguments, results, mask.count)
+    _emit(emitter, op, built_in("cpu.selection", "nonzero"), arguments, results, mask.count)
     return results
 
 
-@kernel_for(Rank, device="cpu", dtypes=_ORDERED, formats=[Format.DENSE])
-def lower_rank(lowering: Lowering, node: Any, lists: BufferSlice) -> list[BufferSlice]:
-    [out], (number, items, width), count = _results(node), lists.shape, node.op.count
+@lowers(Rank, dtypes=_ORDERED, formats=[Format.DENSE])
+def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSlice]:
+    [out], (number, items, width), count = emitter.new_results(), lists.shape, op.count
     arguments = record(
         RANK,
         lists=lists,
@@ -65,34 +60,34 @@ def lower_rank(lowering: Lowering, node: Any, lists: BufferSlice) -> list[Buffer
         items=items,
         width=width,
         count=count,
-        sign=-1 if node.op.descending else 1,
+        sign=-1 if op.descending else 1,
     )
     routine, work = (
         built_in("cpu.selection", "rank", lists.dtype.name),
         lists.count + out.count * _SIFT_CYCLES,
     )
-    _emit(lowering, node, routine, arguments, [out], work, number * sym.minimum(count, 1))
+    _emit(emitter, op, routine, arguments, [out], work, number * sym.minimum(count, 1))
     return [out]
 
 
-@kernel_for(Runs, device="cpu", dtypes=_ORDERED, formats=[Format.DENSE])
+@lowers(Runs, dtypes=_ORDERED, formats=[Format.DENSE])
 def lower_runs(
-    lowering: Lowering, node: Any, rows: BufferSlice, order: BufferSlice
+    emitter: Emitter, op: Runs, rows: BufferSlice, order: BufferSlice
 ) -> list[BufferSlice]:
-    results, (size, width) = _results(node), rows.shape
+    results, (size, width) = emitter.new_results(), rows.shape
     named = dict(zip(("firsts", "counts", "inverse", "count"), results, strict=True))
     arguments = record(RUNS, rows=rows, order=order, size=size, width=width, **named)
-    clean(lowering, [named["counts"]])
+    emitter.clean([named["counts"]])
     routine = built_in("cpu.selection", "runs", rows.dtype.name)
-    _emit(lowering, node, routine, arguments, results, rows.count)
+    _emit(emitter, op, routine, arguments, results, rows.count)
     return results
 
 
-@kernel_for(Suppress, device="cpu", formats=[Format.DENSE])
-def lower_suppress(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
+@lowers(Suppress, formats=[Format.DENSE])
+def lower_suppress(emitter: Emitter, op: Suppress, *operands: BufferSlice) -> list[BufferSlice]:
     named = dict(zip(("boxes", "scores", "overlap", "least"), operands, strict=True))
     images, classes, size = named["scores"].shape
-    (out, count), scratch = _results(node), BufferSlice.new(TensorType(INT64, (size,)))
+    (out, count), scratch = emitter.new_results(), BufferSlice.new(TensorType(INT64, (size,)))
     arguments = record(
         SUPPRESS,
         out=out,
@@ -101,14 +96,14 @@ def lower_suppress(lowering: Lowering, node: Any, *operands: BufferSlice) -> lis
         images=images,
         classes=classes,
         size=size,
-        most=node.op.most,
-        centred=int(node.op.centred),
+        most=op.most,
+        centred=int(op.centred),
         **named,
     )
     work = named["scores"].count * _SIFT_CYCLES
     _emit(
-        lowering,
-        node,
+        emitter,
+        op,
         built_in("cpu.selection", "suppress"),
         arguments,
         [out, count, scratch],

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
-from ..devices.registry import REAL, Format, kernel_for
-from ..lowering.lowering import Lowering
+from ..devices.kernels import REAL, Format
+from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..tasks.blocks import record
 from ..tasks.buffers import BufferSlice
@@ -21,9 +19,9 @@ _BLOCK_VECTORS = 1024
 _CYCLES_PER_STEP = 4
 
 
-@kernel_for(ops.Accumulate, device="cpu", dtypes=REAL, formats=[Format.DENSE])
-def lower_accumulate(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSlice:
-    op, out = node.op, lowering.reusing([x], node.output)
+@lowers(ops.Accumulate, dtypes=REAL, formats=[Format.DENSE])
+def lower_accumulate(emitter: Emitter, op: ops.Accumulate, x: BufferSlice) -> BufferSlice:
+    out = emitter.result_over([x])
     outer, length = sym.product(x.shape[: op.axis]), x.shape[op.axis]
     inner = sym.product(x.shape[op.axis + 1 :])
     strips = outer * sym.ceil_divide(inner, host().lanes) * sym.minimum(length, 1)
@@ -48,22 +46,22 @@ def lower_accumulate(lowering: Lowering, node: Any, x: BufferSlice) -> BufferSli
         blocks=sym.ceil_divide(strips, chunk),
         work=strips * length * _CYCLES_PER_STEP,
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return out
 
 
-@kernel_for(ops.Draw, device="cpu")
-def lower_draw(lowering: Lowering, node: Any) -> BufferSlice:
+@lowers(ops.Draw)
+def lower_draw(emitter: Emitter, op: ops.Draw) -> BufferSlice:
     # The position changes atomically, so it need not count as written.
-    position, out = BufferSlice.of_array(node.op.position), BufferSlice.new(node.output.type)
+    position, out = BufferSlice.of_array(op.position), emitter.new_result()
     task = Task(
-        name=node.op.name,
+        name=op.name,
         routine=built_in("cpu.sequential", "draw"),
-        arguments=record(DRAW, position=position, out=out, count=node.op.count),
+        arguments=record(DRAW, position=position, out=out, count=op.count),
         reads=[position],
         writes=[out],
         blocks=1,
         work=1,
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return out

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Motion, Pooling
@@ -11,8 +10,8 @@ from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
 from ...jit_kernels.layouts.arguments import SLIDE, SLIDE_AXIS
 from ...jit_kernels.layouts.host import host
-from ..devices.registry import REAL, kernel_for
-from ..lowering.lowering import Lowering
+from ..devices.kernels import REAL
+from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..tasks.blocks import Word, record
 from ..tasks.buffers import BufferSlice
@@ -27,24 +26,24 @@ _MOST_BLOCK_ROWS = 8
 _BLOCK_BYTES = 32 << 10
 
 
-@kernel_for(Pooling, device="cpu", dtypes=REAL)
+@lowers(Pooling, dtypes=REAL)
 def lower_pool(
-    lowering: Lowering, node: Any, image: BufferSlice, *others: BufferSlice
+    emitter: Emitter, op: Pooling, image: BufferSlice, *others: BufferSlice
 ) -> BufferSlice:
-    op, out = node.op, BufferSlice.new(node.output.type)
+    out = emitter.new_result()
     finish = Finish(out, filled(out.dtype), op=op, others=others)
-    emit_slide(lowering, op.function, image, op.sizes, op.motion, finish)
+    emit_slide(emitter, op.function, image, op.sizes, op.motion, finish)
     return out
 
 
-def with_dense_channels(lowering: Lowering, image: BufferSlice) -> BufferSlice:
+def with_dense_channels(emitter: Emitter, image: BufferSlice) -> BufferSlice:
     if image.strides[-1] == image.dtype.itemsize or image.shape[-1] == 1:
         return image
-    return lowering.copy(image, "into format NHWC")
+    return emitter.copy(image, "into format NHWC")
 
 
 def emit_slide(
-    lowering: Lowering,
+    emitter: Emitter,
     function: str,
     image: BufferSlice,
     window: Shape,
@@ -53,7 +52,7 @@ def emit_slide(
     matrix: BufferSlice | None = None,
 ) -> None:
     """`matrix` has the weights of each channel in a column."""
-    image, out, dtype = with_dense_channels(lowering, image), finish.out, image.dtype
+    image, out, dtype = with_dense_channels(emitter, image), finish.out, image.dtype
     single = record(
         SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, positions=1
     )
@@ -78,7 +77,7 @@ def emit_slide(
     block_columns = sym.maximum(_BLOCK_BYTES // strip_bytes, 1) * strip
     words: dict[str, Word] = {
         "image": image,
-        "filters": packed(lowering, matrix, lanes) if matrix else 0,
+        "filters": packed(emitter, matrix, lanes) if matrix else 0,
         "padding": filled(dtype, -math.inf) if function == "maximum" else filled(dtype),
         "batch_stride": image.strides[0],
         "block_rows": block_rows,
@@ -96,4 +95,4 @@ def emit_slide(
         blocks=out.shape[0] * planes * blocks,
         work=out.count * (sym.product(window) + 4) // lanes,
     )
-    lowering.emit(task)
+    emitter.emit(task)

@@ -11,18 +11,15 @@ import numpy as np
 
 from ...abi import PARALLEL_WORK
 from ...graph import symbolic as sym
-from ...graph.ops.user import Body, Collect, KernelCall, PortableKernelCall
-from ...graph.symbolic import Int
+from ...graph.ops.user import Body, Collect, KernelCall, NumbaCall, PortableKernelCall
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..devices.registry import COMPLEX, REAL, Format, kernel_for
-from ..lowering import cleaning
-from ..lowering.lowering import Lowering
+from ..devices.kernels import COMPLEX, REAL, Format
+from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
-from ..native.routines import Routine, built_in, compile_errors, define_from, kernel_module
-from ..runtime.instances import COLLECT
-from ..tasks.blocks import Word
+from ..native.routines import Routine, compile_errors, define_from, kernel_module
 from ..tasks.buffers import BufferSlice
+from ..tasks.program import COLLECT
 from ..tasks.steps import Task
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.
@@ -55,23 +52,21 @@ def kernel(result, {names}):
 _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 
 
-@kernel_for(
+@lowers(
     KernelCall,
     PortableKernelCall,
-    device="cpu",
     dtypes=[dtype for dtype in REAL + COMPLEX if dtype.kind != "V" and dtype != np.float16],
     formats=[Format.DENSE],
 )
-def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
-    op = node.op
+def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
     blocks = 1 if op.blocks is None else op.blocks
-    with calling(lowering, node, operands) as call:
-        for body, body_call in body_calls(lowering, op, call, op.cpu):
+    with calling(emitter, op, operands) as call:
+        for body, body_call in body_calls(emitter, op, call, op.cpu):
             slices = body_call.slices
             work = _CALL_CYCLES + _ELEMENT_CYCLES * sum(slice_.count for slice_ in slices)
             task = Task(
                 name=op.name,
-                routine=_routine(node, body, body_call, lowering.target.debug),
+                routine=_routine(emitter, op, body, body_call, len(operands)),
                 arguments=[*slices, *(size for slice_ in slices for size in slice_.shape)],
                 reads=call.inputs,
                 writes=call.results,
@@ -80,13 +75,13 @@ def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[Bu
                 work=work + sym.less(1, blocks) * PARALLEL_WORK,
                 failure=_raised,
             )
-            lowering.emit(task)
+            emitter.emit(task)
     return call.results
 
 
-@kernel_for(Collect, device="cpu")
-def lower_collect(lowering: Lowering, node: Any, summary: BufferSlice) -> list[BufferSlice]:
-    results = [BufferSlice.new(value.type) for value in node.outputs]
+@lowers(Collect)
+def lower_collect(emitter: Emitter, op: Collect, summary: BufferSlice) -> list[BufferSlice]:
+    results = emitter.new_results()
     task = Task(
         name="collect",
         category="copy",
@@ -97,22 +92,15 @@ def lower_collect(lowering: Lowering, node: Any, summary: BufferSlice) -> list[B
         blocks=1,
         work=sum(result.count for result in results),
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return results
 
 
-def _clean(device: str, ranges: Sequence[Word], size: Int) -> Task:
-    arguments = [len(ranges) // 2, *ranges]
-    blocks, routine = sym.minimum(size, 1), built_in("runtime.control", "clean")
-    return Task(routine=routine, arguments=arguments, blocks=blocks, work=size // 32)
-
-
-cleaning.CLEANERS["cpu"] = _clean
-
-
-def _routine(node: Any, body: Body, body_call: BodyCall, debug: bool) -> Routine:
-    op, location, types = node.op, node.location, body_call.types
-    first = len(node.inputs) + op.filled
+def _routine(
+    emitter: Emitter, op: NumbaCall, body: Body, body_call: BodyCall, input_count: int
+) -> Routine:
+    location, debug, types = emitter.location, emitter.context.debug, body_call.types
+    first = input_count + op.filled
     extras = [] if body.takes_sizes else list(range(first, len(body_call.slices)))
     delivery = _delivery_source(op) if extras else ""
     ending = _ONCE if op.blocks is None else _EACH_BLOCK
@@ -161,7 +149,7 @@ def _stub_source(body_call: BodyCall, ending: str, extras: Sequence[int]) -> str
     return _STUB.format(lines="\n".join(f"    {line}" for line in lines))
 
 
-def _delivery_source(op: Any) -> str:
+def _delivery_source(op: NumbaCall) -> str:
     """A function that stores what the kernel returned: scalars, sizes and a summary."""
     names = [f"y{number}" for number in range(len(op.outputs) - op.filled)]
     stored, reported, allocated = iter(names), itertools.count(), itertools.count()

@@ -19,7 +19,7 @@ from ...jit_kernels.layouts.arguments import (
     WALK,
 )
 from ...jit_kernels.layouts.host import host
-from ..lowering.lowering import Lowering
+from ..lowering.emitter import Emitter
 from ..native.routines import built_in
 from ..tasks.axes import Axis, axes_of, merged
 from ..tasks.blocks import Word, record
@@ -45,9 +45,7 @@ _PAD_BLOCK_BYTES = 32 << 10
 _PAD_BYTES_PER_CYCLE = 16
 
 
-def padded(
-    lowering: Lowering, image: BufferSlice, widths: Sequence[tuple[Int, Int]]
-) -> BufferSlice:
+def padded(emitter: Emitter, image: BufferSlice, widths: Sequence[tuple[Int, Int]]) -> BufferSlice:
     """`image` with zeros around it. Channels that lie apart stay apart, so rows copy whole."""
     if all(pair == (0, 0) for pair in widths):
         return image
@@ -76,7 +74,7 @@ def padded(
         blocks=sym.ceil_divide(rows, chunk),
         work=target.size // _PAD_BYTES_PER_CYCLE,
     )
-    lowering.emit(task)
+    emitter.emit(task)
     return target.with_layout(order.inverse.layout(target.layout))
 
 
@@ -88,7 +86,7 @@ def filter_matrices(weights: BufferSlice, groups: int) -> BufferSlice:
 
 
 def direct_task(
-    lowering: Lowering,
+    emitter: Emitter,
     op: Convolution,
     source: BufferSlice,
     weights: BufferSlice,
@@ -102,11 +100,11 @@ def direct_task(
     positions = axes_of(finish.out.shape[:-1], [strides[:rank]])
     window = axes_of(weights.shape[1:], [strides[rank:]])
     matrices = filter_matrices(weights, op.groups)
-    return product_task(lowering, source, positions, window, matrices, finish, alarm)
+    return product_task(emitter, source, positions, window, matrices, finish, alarm)
 
 
 def product_task(
-    lowering: Lowering,
+    emitter: Emitter,
     source: BufferSlice,
     positions: Sequence[Axis],
     window: Sequence[Axis],
@@ -127,7 +125,7 @@ def product_task(
     waits, word = alarm or (0, 0)
     words: dict[str, Word] = {
         "image": source,
-        "filters": packed(lowering, matrices, width),
+        "filters": packed(emitter, matrices, width),
         "blank": filled(dtype),
         "alarm": word,
         "waits": waits,

@@ -16,7 +16,7 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int, Shape
 from ...jit_kernels.layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
 from ...jit_kernels.layouts.host import host
-from ..lowering.lowering import Lowering
+from ..lowering.emitter import Emitter
 from ..native.routines import built_in
 from ..tasks.axes import Axis
 from ..tasks.blocks import Word, record
@@ -72,24 +72,24 @@ def _pays(shape: Shape, channels: Int) -> Int:
 
 
 def emit(
-    lowering: Lowering, op: Convolution, image: BufferSlice, weights: BufferSlice, finish: Finish
+    emitter: Emitter, op: Convolution, image: BufferSlice, weights: BufferSlice, finish: Finish
 ) -> None:
     filters, *_, channels = _elements(weights).shape
     (batch, down, across), pays = _squares(finish.out.shape), _pays(finish.out.shape, channels)
     sides = zip(op.motion.widths, (down, across), image.shape[1:3], strict=True)
     widths = [(before, n * WINOGRAD_SIDE + 2 - before - size) for (before, _), n, size in sides]
-    source = padded(lowering, with_dense_channels(lowering, image), widths)
-    source = source if source.layout.is_dense else lowering.copy(source, "into format NHWC")
-    alarm = lowering.copy(BufferSlice.of_array(_SILENCE), "clears Winograd's alarm")
+    source = padded(emitter, with_dense_channels(emitter, image), widths)
+    source = source if source.layout.is_dense else emitter.copy(source, "into format NHWC")
+    alarm = emitter.copy(BufferSlice.of_array(_SILENCE), "clears Winograd's alarm")
     count = pays * batch * down * across
     way_in, way_out = (_Transform(x, count, down, across, alarm) for x in (source, finish.out))
 
     spectra, unbiased = way_in.spectra, BufferSlice.of_array(np.zeros(_POINTS * filters, _FLOAT))
     rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
     products = product_task(
-        lowering, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra, unbiased)
+        emitter, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra, unbiased)
     )
-    direct = direct_task(lowering, op, source, weights, finish, (pays, alarm))
+    direct = direct_task(emitter, op, source, weights, finish, (pays, alarm))
     direct.work *= 1 - pays
     tasks = {
         "Winograd in": way_in.inwards(),
@@ -99,7 +99,7 @@ def emit(
     }
     for name, task in tasks.items():
         task.name = name
-        lowering.emit(task)
+        emitter.emit(task)
 
 
 class _Transform:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,8 @@ import numpy as np
 from ...abi import DriverFunction
 from ...errors import InputError
 from ...graph.shapes import describe
-from ..native.ffi import capsule_pointer
+from ..devices.interface import DeviceArgument
+from ..native.ffi import array_at, capsule_pointer
 from ..tasks.buffers import ordinal_of
 from .driver import LEGACY_STREAM, Handle, driver
 
@@ -36,67 +35,23 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-def array_at(
-    address: int,
-    shape: Any,
-    dtype: Any,
-    strides: Any = None,
-    read_only: bool = False,
-    owner: Any = None,
-) -> np.ndarray:
-    """A NumPy array that claims to lie at `address`, and keeps `owner` alive."""
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    interface = {
-        "data": (address, read_only),
-        "shape": tuple(shape),
-        "strides": strides,
-        "typestr": np.dtype(dtype).str,
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-@dataclass(frozen=True, eq=False)
-class OnGpu:
-    """A caller's device array. Its `stand_in` has the GPU's address, so it must never be read."""
-
-    source: Any
-    stand_in: np.ndarray
-    device: str
-    #: The stream on which its producer may still be writing it.
-    stream: int | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stand_in.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.stand_in.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self.stand_in.ndim
-
-
 def _library(item: Any) -> str:
     """Of a subclass too."""
     names = (base.__module__.partition(".")[0] for base in type(item).__mro__)
     return next((name for name in names if name in ("cupy", "torch", "numba")), "")
 
 
-def is_simulators(item: Any) -> bool:
+def _is_simulated(item: Any) -> bool:
     return type(item).__name__ == "FakeCUDAArray"
 
 
-def on_gpu(item: Any) -> OnGpu | None:
+def on_gpu(item: Any) -> DeviceArgument | None:
     """`item` as a device array, or None if it is not one."""
     if isinstance(item, np.ndarray | np.generic | int | float):
         return None
-    if is_simulators(item):
+    if _is_simulated(item):
         driver().simulator.adopt(item._ary)
-        return OnGpu(item, item._ary, "cuda:0", None)
+        return DeviceArgument(item, item._ary, "cuda:0", None, is_synchronous=True)
     try:
         if (interface := getattr(item, "__cuda_array_interface__", None)) is not None:
             return _from_interface(item, interface)
@@ -107,7 +62,7 @@ def on_gpu(item: Any) -> OnGpu | None:
     return None
 
 
-def _from_interface(item: Any, interface: dict[str, Any]) -> OnGpu:
+def _from_interface(item: Any, interface: dict[str, Any]) -> DeviceArgument:
     (address, read_only), dtype = interface["data"], np.dtype(interface["typestr"])
     if dtype.kind not in "biufc" or not dtype.isnative or interface.get("mask") is not None:
         raise TypeError(f"it is masked, or its dtype is {dtype}")
@@ -117,15 +72,17 @@ def _from_interface(item: Any, interface: dict[str, Any]) -> OnGpu:
     stream, library = interface.get("stream"), _library(item)
     if library == "torch":  # It names no stream, and means its current one.
         stream = sys.modules["torch"].cuda.current_stream(item.device).cuda_stream or LEGACY_STREAM
-        return OnGpu(item, stand_in, f"cuda:{item.device.index}", stream)
+        return DeviceArgument(item, stand_in, f"cuda:{item.device.index}", stream)
     if library == "cupy":
-        return OnGpu(item, stand_in, f"cuda:{item.device.id}", stream)
+        return DeviceArgument(item, stand_in, f"cuda:{item.device.id}", stream)
     device = item.device if isinstance(item, DeviceArray) else driver().device_of(address)
     # Numba names none for arrays on its default stream.
-    return OnGpu(item, stand_in, device, stream or (LEGACY_STREAM if library == "numba" else None))
+    return DeviceArgument(
+        item, stand_in, device, stream or (LEGACY_STREAM if library == "numba" else None)
+    )
 
 
-def _from_dlpack(item: Any) -> OnGpu:
+def _from_dlpack(item: Any) -> DeviceArgument:
     """The producer orders its work before the legacy stream. An unconsumed capsule frees itself."""
     capsule = item.__dlpack__(stream=LEGACY_STREAM)
     tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
@@ -137,7 +94,7 @@ def _from_dlpack(item: Any) -> OnGpu:
         (tensor.data or 0) + tensor.byte_offset,
         tensor.shape[: tensor.ndim] if tensor.ndim else (),
     )
-    return OnGpu(
+    return DeviceArgument(
         item,
         array_at(address, shape, dtype, strides, owner=capsule),
         f"cuda:{tensor.device_id}",
@@ -160,7 +117,7 @@ def new_like(model: Any, shape: tuple[int, ...], dtype: np.dtype, device: str, s
     if library != "numba":
         return DeviceArray(shape, dtype, device, stream)
     cuda = sys.modules["numba.cuda"]
-    if is_simulators(model):
+    if _is_simulated(model):
         return cuda.to_device(np.empty(shape, dtype))
     with cuda.gpus[ordinal]:
         return cuda.device_array(

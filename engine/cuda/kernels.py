@@ -1,10 +1,9 @@
-"""The CUDA kernels, as the registry sees them: each turns a node into launches."""
+"""The lowering function of each CUDA kernel, which turns a node into launches."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,14 @@ from ...abi import GPU_CLEAN, MOST_PARAMETERS, Allocation
 from ...errors import KernelError
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.ops.user import CudaKernelCall, PortableKernelCall
+from ...graph.ir import Op
+from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
-from ..devices.registry import COMPLEX, REAL, Format, kernel_for
-from ..lowering import cleaning, thunks
-from ..lowering.loop_nests import LOOP_OPS, as_fused, nest_of
+from ..devices.kernels import COMPLEX, REAL, Format
+from ..lowering.emitter import Emitter, lowers
+from ..lowering.loop_nests import LOOP_OPS, nest_of
 from ..lowering.loop_source import LoopWriter
-from ..lowering.lowering import Lowering
 from ..lowering.user_calls import BodyCall, body_calls, calling
 from ..native.routines import define_from
 from ..tasks.axes import Axis, axes_of, merged
@@ -28,7 +27,7 @@ from ..tasks.buffers import BufferSlice
 from ..tasks.steps import ByValue, Launch
 from . import images
 from .driver import driver
-from .segments import fault_words
+from .state import fault_words
 
 # Numba has no float16 scalars.
 _DTYPES = [dtype for dtype in REAL if dtype != np.float16]
@@ -51,10 +50,10 @@ def _launch(
 
 
 def _emit(
-    lowering: Lowering, node: Any, launch: Launch, reads: Sequence[BufferSlice], out: BufferSlice
+    emitter: Emitter, op: Op, launch: Launch, reads: Sequence[BufferSlice], out: BufferSlice
 ) -> BufferSlice:
-    launch.name, launch.reads, launch.writes = node.op.name, reads, [out]
-    lowering.emit(launch)
+    launch.name, launch.reads, launch.writes = op.name, reads, [out]
+    emitter.emit(launch)
     return out
 
 
@@ -62,7 +61,7 @@ def _flat(axes: Sequence[Axis]) -> list[Int]:
     return [number for axis in axes for number in (axis.size, *axis.strides)]
 
 
-def _copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
+def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
     head = record(
         blocks.GPU_COPY,
         source=source,
@@ -74,28 +73,25 @@ def _copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_i
     return _launch(image, target.device, head + _flat(axes), only_if * target.count)
 
 
-def _clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
+def clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
     image = images.built_in("memcpy", "clean", GPU_CLEAN, len(ranges))
     return _launch(image, device, [len(ranges) // 2, *ranges], sym.ceil_divide(size, 16))
 
 
-thunks.COPIERS["cuda"], cleaning.CLEANERS["cuda"] = _copy, _clean
-
-
-@kernel_for(ops.Iota, device="cuda", dtypes=[np.int64])
-def lower_iota(lowering: Lowering, node: Any) -> BufferSlice:
-    out = BufferSlice.new(node.output.type, node.device)
+@lowers(ops.Iota, dtypes=[np.int64])
+def lower_iota(emitter: Emitter, op: ops.Iota) -> BufferSlice:
+    out = emitter.new_result()
     arguments = [*record(blocks.IOTA, out=out, count=out.count), 0]
     image = images.built_in("memcpy", "iota", blocks.IOTA)
-    return _emit(lowering, node, _launch(image, node.device, arguments, out.count), [], out)
+    return _emit(emitter, op, _launch(image, emitter.device, arguments, out.count), [], out)
 
 
-@kernel_for(ops.Gather, device="cuda", formats=[Format.DENSE])
+@lowers(ops.Gather, formats=[Format.DENSE])
 def lower_gather(
-    lowering: Lowering, node: Any, table: BufferSlice, indices: BufferSlice
+    emitter: Emitter, op: ops.Gather, table: BufferSlice, indices: BufferSlice
 ) -> BufferSlice:
-    rows, axis = BufferSlice.new(node.output.type, node.device), node.op.axis
-    fault, location = fault_words(node.device, node.location)
+    rows, axis = emitter.new_result(), op.axis
+    fault, location = fault_words(emitter.device, emitter.location)
     arguments = record(
         blocks.GPU_GATHER,
         table=table,
@@ -109,17 +105,17 @@ def lower_gather(
         location=location,
     )
     image = images.built_in("memcpy", "gather", blocks.GPU_GATHER, 1, table.dtype.itemsize)
-    launch = _launch(image, node.device, [*arguments, 0], sym.maximum(rows.count, indices.count))
-    return _emit(lowering, node, launch, [table, indices], rows)
+    launch = _launch(image, emitter.device, [*arguments, 0], sym.maximum(rows.count, indices.count))
+    return _emit(emitter, op, launch, [table, indices], rows)
 
 
-@kernel_for(ops.MatMul, device="cuda", dtypes=["float32", "float64", "int32", "int64"])
-def lower_matmul(lowering: Lowering, node: Any, a: BufferSlice, b: BufferSlice) -> BufferSlice:
-    out = BufferSlice.new(node.output.type, node.device)
+@lowers(ops.MatMul, dtypes=["float32", "float64", "int32", "int64"])
+def lower_matmul(emitter: Emitter, op: ops.MatMul, a: BufferSlice, b: BufferSlice) -> BufferSlice:
+    out = emitter.new_result()
     *batch, rows, columns = out.shape
     a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
     axes = merged(axes_of(tuple(batch), [a.strides, b.strides])) or [Axis(1, (0, 0))]
-    matrices, side = sym.product(batch), int(driver().gpu(node.device).threads ** 0.5)
+    matrices, side = sym.product(batch), int(driver().gpu(emitter.device).threads ** 0.5)
     arguments = record(
         blocks.GPU_MATMUL,
         a=a,
@@ -142,8 +138,8 @@ def lower_matmul(lowering: Lowering, node: Any, a: BufferSlice, b: BufferSlice) 
     )
     tile = side * blocks.GPU_MICRO_TILE
     tiles = matrices * sym.ceil_divide(rows, tile) * sym.ceil_divide(columns, tile)
-    launch = _launch(image, node.device, arguments + _flat(axes), tiles, side * side)
-    return _emit(lowering, node, launch, [a, b], out)
+    launch = _launch(image, emitter.device, arguments + _flat(axes), tiles, side * side)
+    return _emit(emitter, op, launch, [a, b], out)
 
 
 class _ThreadWriter(LoopWriter):
@@ -190,83 +186,85 @@ class _ThreadWriter(LoopWriter):
             yield ""
 
 
-@kernel_for(*LOOP_OPS, device="cuda", dtypes=_DTYPES)
-def lower_loop(lowering: Lowering, node: Any, *operands: BufferSlice) -> BufferSlice:
-    op, inputs = as_fused(lowering, node, operands)
-    part = lowering.part_for(node.output, node.device)
-    out = part or BufferSlice.new(node.output.type, node.device)
+@lowers(*LOOP_OPS, dtypes=_DTYPES)
+def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> BufferSlice:
+    op, inputs = emitter.as_fusion(operands)
+    part = emitter.result_in_concatenation()
+    out = part or emitter.new_result()
     nest = nest_of(op, [*inputs, out])
     writer, rows = _ThreadWriter(op.body, nest), sym.product(axis.size for axis in nest.rows)
     source, names, numbers = writer.body(rows)
     if not (part or writer.uses_output_as_scratch):
-        out = lowering.reusing(inputs, node.output)
+        out = emitter.result_over(inputs)
     image = images.BuiltIn(
         op.name, source, True, lambda *given: define_from(source)(*given), tuple(names), 1
     )
     arguments: list[Word] = [*inputs, out, *numbers, 0]
     if not nest.along:
-        launch = _launch(image, node.device, arguments, rows * nest.columns.size)
-        return _emit(lowering, node, launch, inputs, out)
+        launch = _launch(image, emitter.device, arguments, rows * nest.columns.size)
+        return _emit(emitter, op, launch, inputs, out)
     # A few elements for each thread: more threads would mostly wait at the barriers.
-    usual, length = driver().gpu(node.device).threads, nest.reduced[-1].size
+    usual, length = driver().gpu(emitter.device).threads, nest.reduced[-1].size
     threads: Int = max(usual // 8, 2)
     for wider in usual // 2, usual, usual * 4:
         threads = sym.select(sym.at_most(4 * wider, length), wider, threads)
-    return _emit(lowering, node, _launch(image, node.device, arguments, rows, threads), inputs, out)
+    return _emit(emitter, op, _launch(image, emitter.device, arguments, rows, threads), inputs, out)
 
 
-@kernel_for(
-    CudaKernelCall,
-    PortableKernelCall,
-    device="cuda",
-    dtypes=[*_DTYPES, *COMPLEX],
-    formats=[Format.DENSE],
-)
-def lower_call(lowering: Lowering, node: Any, *operands: BufferSlice) -> list[BufferSlice]:
-    op, (grid, block, shared) = node.op, node.op.launch
+@lowers(CudaKernelCall, PortableKernelCall, dtypes=[*_DTYPES, *COMPLEX], formats=[Format.DENSE])
+def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
+    assert op.launch is not None
+    grid, block, shared = op.launch
     threads = sym.product(block)
     fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
-    lowering.graph.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
+    emitter.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
     # The driver takes 32-bit sizes.
     for size in (*grid, shared):
-        lowering.graph.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
+        emitter.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
     # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
     ready = [
-        lowering.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
+        emitter.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
         for x in operands
     ]
-    with calling(lowering, node, ready) as call:
-        for body, body_call in body_calls(lowering, op, call, op.cuda):
+    with calling(emitter, op, ready) as call:
+        for body, body_call in body_calls(emitter, op, call, op.cuda):
             content, types = f"{body_call.digest} {body_call.types}", body_call.types
             launch = Launch(
                 name=op.name,
-                device=node.device,
+                device=emitter.device,
                 reads=call.inputs,
                 writes=call.results,
                 function=images.Function(
                     images.UserImage(
-                        op.name, content, body_call.shareable, body.function, types, node.location
+                        op.name,
+                        content,
+                        body_call.shareable,
+                        body.function,
+                        types,
+                        emitter.location,
                     ),
-                    driver().gpu(node.device),
+                    driver().gpu(emitter.device),
                 ),
-                arguments=_parameters(body_call, node.location),
+                arguments=_parameters(body_call, emitter.location),
                 grid=(body_call.is_chosen * grid[0], *grid[1:]),
                 block=block,
                 shared_bytes=shared,
             )
-            lowering.emit(launch)
+            emitter.emit(launch)
     return call.results
 
 
 def _parameters(body_call: BodyCall, location: str) -> list[Word | ByValue]:
     words: list[Word | ByValue] = []
     for position in body_call.passed:
-        x = body_call.slices[position] if isinstance(position, int) else None
         if position is None:
             words.append(0)
-        elif x is None or (body_call.parameters[position].is_scalar and x.dtype.kind == "c"):
+            continue
+        is_scalar = isinstance(position, int) and body_call.parameters[position].is_scalar
+        x = body_call.slices[position] if isinstance(position, int) else None
+        if x is None or (is_scalar and x.dtype.kind == "c"):
             raise KernelError(f"{location}: expected arrays, real numbers and None as arguments")
-        elif body_call.parameters[position].is_scalar:
+        if is_scalar:
             words.append(ByValue(x))
         else:
             words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]

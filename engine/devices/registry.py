@@ -1,100 +1,58 @@
-"""Which kernel runs an op on a device."""
+"""The back ends, by kind. The engine reaches a device only through here."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import Enum
-from typing import Any, TypeVar
-
-import numpy as np
-
 from ...errors import UnsupportedError
-from ...graph.ir import Node, Op
-from ...graph.ops.fused import TakesEpilogue
+from ...graph.ir import Node
+from .interface import Accelerator, AcceleratorBackend, Backend, Device, DeviceArgument
+from .kernels import KernelEntry, dtypes_of
+
+_backends: dict[str, Backend] = {}
+_accelerated: list[AcceleratorBackend] = []
 
 
-def _dtypes(names: str) -> tuple[np.dtype, ...]:
-    return tuple(map(np.dtype, names.split()))
+def register(backend: Backend) -> None:
+    _backends[backend.kind] = backend
+    if isinstance(backend, AcceleratorBackend):
+        _accelerated.append(backend)
 
 
-REAL = _dtypes("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64")
-COMPLEX = _dtypes("complex64 complex128")
+def backend_of(name: str) -> Backend:
+    return _backends[name.partition(":")[0]]
 
 
-ANY_DEVICE = "any device"
+def device(name: str) -> Device:
+    return backend_of(name).open(name)
 
 
-class Format(Enum):
-    """How a kernel needs an operand to lie. Lowering copies one that does not."""
-
-    STRIDED = "strided"
-    DENSE = "dense"
-
-
-@dataclass(frozen=True)
-class KernelEntry:
-    device: str
-    #: By name, since NumPy knows bfloat16 only once a model brings it. None takes every dtype.
-    dtypes: tuple[str, ...] | None
-    #: By operand. The last holds for the rest.
-    formats: tuple[Format, ...]
-    #: `lower(lowering, node, *operands)` emits the node's tasks and returns its results' slices.
-    lower: Callable[..., Any]
-
-    def format(self, position: int) -> Format:
-        return self.formats[min(position, len(self.formats) - 1)]
-
-    def __str__(self) -> str:
-        dtypes = "any dtype" if self.dtypes is None else ", ".join(self.dtypes)
-        return f"{self.device} ({dtypes})"
+def accelerator_backend(name: str | None) -> AcceleratorBackend:
+    """That of the device `name`, or without one, the first that was registered."""
+    backend = _accelerated[0] if name is None else backend_of(name)
+    assert isinstance(backend, AcceleratorBackend)
+    return backend
 
 
-_Lower = TypeVar("_Lower", bound=Callable[..., Any])
-_entries: defaultdict[type[Op], list[KernelEntry]] = defaultdict(list)
+def accelerator(name: str) -> Accelerator:
+    return accelerator_backend(name).open(name)
 
 
-def kernel_for(
-    *ops: type[Op],
-    device: str,
-    dtypes: Sequence[Any] | None = None,
-    formats: Sequence[Format] = (Format.STRIDED,),
-) -> Callable[[_Lower], _Lower]:
-    def register(lower: _Lower) -> _Lower:
-        taken = None if dtypes is None else tuple(map(_name, dtypes))
-        for op in ops:
-            _entries[op].append(KernelEntry(device, taken, tuple(formats), lower))
-        return lower
-
-    return register
-
-
-@functools.cache
-def _name(dtype: Any) -> str:
-    return dtype if isinstance(dtype, str) else np.dtype(dtype).name
-
-
-def _dtypes_of(node: Node) -> list[str]:
-    # An epilogue is a loop, which takes any dtype, and the op before it has that of the result.
-    inputs = () if isinstance(node.op, TakesEpilogue) and node.op.epilogue else node.inputs
-    return list(dict.fromkeys(_name(value.dtype) for value in (*inputs, *node.outputs)))
-
-
-def find(node: Node, device: str) -> KernelEntry | None:
-    for entry in _entries[type(node.op)]:
-        takes = entry.dtypes is None or set(_dtypes_of(node)) <= set(entry.dtypes)
-        if takes and entry.device in (ANY_DEVICE, device.partition(":")[0]):
-            return entry
+def device_argument(item: object) -> DeviceArgument | None:
+    """`item` as an array on an accelerator, or None if it is not one."""
+    for backend in _accelerated:
+        if argument := backend.argument(item):
+            return argument
     return None
 
 
-def select(node: Node, device: str) -> KernelEntry:
-    if entry := find(node, device):
+def find_kernel(node: Node, name: str) -> KernelEntry | None:
+    return backend_of(name).kernels.find(node)
+
+
+def select_kernel(node: Node, name: str) -> KernelEntry:
+    if entry := find_kernel(node, name):
         return entry
-    entries, dtypes = _entries[type(node.op)], _dtypes_of(node)
+    others = (f"{b.kind} ({entry})" for b in _backends.values() for entry in b.kernels.of(node.op))
     raise UnsupportedError(
-        f"{node.location}: no {device} kernel of {node.op.name} takes {', '.join(dtypes)}; "
-        f"there are kernels for {'; '.join(map(str, entries)) or 'no device'}"
+        f"{node.location}: no {name} kernel of {node.op.name} takes {', '.join(dtypes_of(node))}; "
+        f"there are kernels for {'; '.join(others) or 'no device'}"
     )

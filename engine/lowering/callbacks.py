@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...abi import DriverFunction, Kind
+from ...abi import Kind
 from ...graph.ir import CPU
-from ..cuda.arrays import array_at
-from ..cuda.driver import driver
-from ..cuda.segments import gpu_record, record_at
+from ..devices import registry
+from ..native.ffi import array_at
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
 
-def python_task(
+def callback(
     name: str,
     function: Callable[..., None],
     reads: Sequence[BufferSlice],
@@ -27,7 +26,12 @@ def python_task(
     slices = [*reads, *writes]
     words: list[Word] = []
     for x in slices:
-        words += [x, 0 if x.device == CPU else gpu_record(x.device), *x.shape, *x.strides]
+        words += [
+            x,
+            0 if x.device == CPU else BufferSlice.of_device_state(x.device),
+            *x.shape,
+            *x.strides,
+        ]
 
     def run(block: list[int]) -> None:
         rest = iter(block)
@@ -47,15 +51,13 @@ def python_task(
 
 
 def _array(slice_: BufferSlice, words: Iterator[int]) -> np.ndarray:
-    address, gpu, rank = next(words), next(words), len(slice_.shape)
+    address, state, rank = next(words), next(words), len(slice_.shape)
     shape, strides = (tuple(itertools.islice(words, rank)) for _ in range(2))
     # NumPy's interface has no name for a dtype such as bfloat16.
     bits = np.dtype((np.void, slice_.dtype.itemsize))
     array = array_at(address, shape, bits, strides or None)
-    if gpu and array.size:
-        device, (low, high) = driver().gpu(slice_.device), np.lib.array_utils.byte_bounds(array)
-        device.call(DriverFunction.cuStreamSynchronize, int(record_at(gpu)["stream"][0]))
-        copy = np.empty(high - low, np.uint8)
-        device.copy_now(copy.ctypes.data, low, high - low)
+    if state and array.size:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        copy = registry.accelerator(slice_.device).download(low, high - low, state)
         array = np.ndarray(shape, bits, copy, address - low, strides)
     return array.view(slice_.dtype)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
 
 import numpy as np
 
-from ..cuda.driver import Handle, driver
+from ..devices import registry
+from ..devices.interface import Memory
 from ..native.allocation import Slab
 
 
@@ -16,15 +17,13 @@ class Constants:
     def __init__(self) -> None:
         self.slab = Slab()
         #: By the source's address and layout: a weak reference to the source, and the result.
-        self.packed: dict[object, Any] = {}
-        self._uploaded: dict[object, tuple[np.ndarray, Handle]] = {}
+        self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
+        self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}
 
     def address_on(self, device: str, data: np.ndarray) -> int:
         """Where a GPU has `data`, with the same strides. It is uploaded once."""
         low, high = np.lib.array_utils.byte_bounds(data)
         if (device, low, high) not in self._uploaded:
-            gpu = driver().gpu(device)
-            self._uploaded[device, low, high] = data, (memory := gpu.allocate(high - low))
-            if high > low:
-                gpu.copy_now(memory.value, low, high - low)
-        return self._uploaded[device, low, high][1].value + data.ctypes.data - low
+            memory = registry.accelerator(device).upload(low, high - low)
+            self._uploaded[device, low, high] = data, memory
+        return self._uploaded[device, low, high][1].address + data.ctypes.data - low

@@ -3,132 +3,130 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...abi import Move
-from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU
+from ...graph.ir import CPU, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
-from ...graph.symbolic import INT_MAX, INT_MIN, Symbol
-from ..devices.registry import ANY_DEVICE, kernel_for
+from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
 from ..tasks.buffers import Buffer, BufferSlice, arena_of
-from ..tasks.program import Section
-from .lowering import Lowering
+from ..tasks.program import Program, Section
+
+if TYPE_CHECKING:
+    from .lowering import Lowering
 
 
-@kernel_for(ReadHost, device="cpu")
-def lower_read(lowering: Lowering, node: Any, x: BufferSlice) -> list[BufferSlice]:
+def lower_read(lowering: Lowering, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
     layout, shape = x.layout, tuple(map(lowering.graph.shapes.example, x.shape))
-    for symbol, index in zip(node.op.symbols, np.ndindex(shape), strict=True):
-        offset = layout.offset + sum(
-            i * step for i, step in zip(index, layout.strides, strict=True)
-        )
-        lowering.program.move(Move.READ, symbol, x.with_layout(Layout((), (), offset)))
-    lowering.open_section(Section(f"after {node.location}"), node.op.symbols)
+    for symbol, index in zip(op.symbols, np.ndindex(shape), strict=True):
+        steps = (i * stride for i, stride in zip(index, layout.strides, strict=True))
+        element = x.with_layout(Layout((), (), layout.offset + sum(steps)))
+        lowering.program.move(Move.READ, symbol, element)
+    lowering.sections.open(Section(f"after {node.location}"), op.symbols)
     return []
 
 
-@kernel_for(Cond, device=ANY_DEVICE)
 def lower_cond(
-    lowering: Lowering, node: Any, condition: BufferSlice, *operands: BufferSlice
+    lowering: Lowering, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
 ) -> list[BufferSlice]:
-    program, results = lowering.program, _new_results(lowering, node)
-    inputs = list(map(lowering.kept, operands))
+    program, results = lowering.program, _new_results(lowering.program, node)
+    inputs = list(map(lowering.sections.persist, operands))
     # Only one branch runs, so it may have what dies here.
-    lent = {x.buffer for x in inputs if not lowering.may_overwrite(x)}
+    borrowed = {x.buffer for x in inputs if not lowering.aliasing.may_overwrite(x.buffer)}
     branches = [Section(f"{node.location}, if {word}") for word in ("true", "false")]
     after = Section(f"after {node.location}")
-    _jump_unless(lowering, condition, branches[1])
-    lowering.open_section(branches[0])
-    for body, following in zip(node.op.bodies, (branches[1], after), strict=True):
-        inner = lowering.nested(body, inputs, lent)
-        _hand_over(inner, list(map(inner.slice_of, body.outputs)), results, node.op.sizes, lent)
+    _jump_unless(program, condition, branches[1])
+    lowering.sections.open(branches[0])
+    for body, following in zip(op.bodies, (branches[1], after), strict=True):
+        inner = lowering.nested(body, inputs, borrowed)
+        made = list(map(inner.liveness.slice_of, body.outputs))
+        _hand_over(inner, made, results, op.sizes, borrowed)
         program.move(Move.JUMP, source=after)
         inner.finish()
         program.sections.append(following)
-    lowering.define(node.op.sizes)
+    lowering.sections.define(op.sizes)
     return results
 
 
-@kernel_for(Loop, device=ANY_DEVICE)
 def lower_loop(
-    lowering: Lowering, node: Any, most: BufferSlice, start: BufferSlice, *operands: BufferSlice
+    lowering: Lowering,
+    node: Node,
+    op: Loop,
+    most: BufferSlice,
+    start: BufferSlice,
+    *operands: BufferSlice,
 ) -> list[BufferSlice]:
-    program, [body], state = lowering.program, node.op.bodies, _new_results(lowering, node)
-    initial, captured = operands[: len(state)], list(map(lowering.kept, operands[len(state) :]))
-    lent = {x.buffer for x in captured}
-    needed = {x.buffer for x in initial if not lowering.may_overwrite(x)}
+    program, [body], state = lowering.program, op.bodies, _new_results(lowering.program, node)
+    initial = operands[: len(state)]
+    captured = list(map(lowering.sections.persist, operands[len(state) :]))
+    borrowed = {x.buffer for x in captured}
+    needed = {x.buffer for x in initial if not lowering.aliasing.may_overwrite(x.buffer)}
     first, after = Section(f"{node.location}, each trip"), Section(f"after {node.location}")
     remaining = Symbol(INT_MIN, INT_MAX)
-    _hand_over(lowering, initial, state, node.op.sizes, lent | needed)
+    _hand_over(lowering, initial, state, op.sizes, borrowed | needed)
     program.move(Move.READ, remaining, most)
     program.move(Move.JUMP_UNLESS, remaining, after)
-    _jump_unless(lowering, start, after)
-    lowering.open_section(first)
+    _jump_unless(program, start, after)
+    lowering.sections.open(first)
 
-    inner = lowering.nested(body, [*state, *captured], lent)
-    goes_on, *results = map(inner.slice_of, body.outputs)
-    _hand_over(inner, results, state, node.op.sizes, lent)
+    inner = lowering.nested(body, [*state, *captured], borrowed)
+    goes_on, *results = map(inner.liveness.slice_of, body.outputs)
+    _hand_over(inner, results, state, op.sizes, borrowed)
     program.move(Move.JUMP, source=first)
     program.move(Move.COUNT_DOWN, remaining)
     program.move(Move.JUMP_UNLESS, remaining, after)
-    _jump_unless(inner, inner.on_device(goes_on, CPU), after)
+    _jump_unless(program, inner.transfers.on_device(goes_on, CPU), after)
     inner.finish()
     program.sections.append(after)
-    lowering.define(node.op.sizes)
+    lowering.sections.define(op.sizes)
     return state
 
 
-def _new_results(lowering: Lowering, node: Any) -> list[BufferSlice]:
-    """Places for the node's results, which get their memory by swaps alone."""
-    results = [BufferSlice.new(value.type, node.device) for value in node.outputs]
+def _new_results(program: Program, node: Node) -> list[BufferSlice]:
+    """Persistent buffers that get their memory by swaps alone."""
+    results = [BufferSlice.new(value.type, node.device or CPU) for value in node.outputs]
     for result in results:
-        result.buffer.memory_space = arena_of(node.device)
-        result.buffer.allocation = allocation = lowering.program.new_persistent(
-            result.buffer.memory_space
-        )
-        lowering.program.swapped[allocation] = result.size
+        result.buffer.memory_space = space = arena_of(result.device)
+        result.buffer.allocation = allocation = program.new_persistent(space)
+        program.swapped[allocation] = result.size
     return results
 
 
-def _jump_unless(lowering: Lowering, condition: BufferSlice, section: Section) -> None:
+def _jump_unless(program: Program, condition: BufferSlice, section: Section) -> None:
     if condition.buffer.data is None or not condition.buffer.data.all():
-        lowering.program.move(Move.READ, flag := Symbol(0, 1), condition)
-        lowering.program.move(Move.JUMP_UNLESS, flag, section)
+        program.move(Move.READ, flag := Symbol(0, 1), condition)
+        program.move(Move.JUMP_UNLESS, flag, section)
 
 
 def _hand_over(
     lowering: Lowering,
     sources: Sequence[BufferSlice],
     targets: Sequence[BufferSlice],
-    sizes: Collection[sym.Sym],
+    sizes: Collection[Sym],
     spared: Collection[Buffer],
 ) -> None:
     """Makes `targets` hold `sources` after this section. Only what is not free to go is copied."""
     program = lowering.program
-    # By the cell that each source is in: the one that it must come to.
-    goals: dict[Any, Any] = {}
+    # From the allocation that each source is in, to the one that it must come to.
+    goals: dict[int, int] = {}
     for source, target in zip(sources, targets, strict=True):
         for size, now in zip(target.shape, source.shape, strict=True):
             if size in sizes and size != now:
                 program.move(Move.SET, size, now)
-        own = lowering.on_device(source, target.device)
-        buffer = own.buffer
-        is_free = buffer not in spared and buffer.allocation not in goals
-        if not (is_free and lowering.is_movable(own)):
-            own = lowering.copy(own, "a state or result needs memory of its own")
-        began, wanted = lowering.kept(own).buffer.allocation, target.buffer.allocation
+        own = lowering.transfers.on_device(source, target.device)
+        if own.buffer in spared or own.buffer.allocation in goals or not own.is_movable:
+            own = lowering.writer.copy(own, "a state or result needs memory of its own")
+        began, wanted = lowering.sections.persist(own).buffer.allocation, target.buffer.allocation
+        assert isinstance(began, int) and isinstance(wanted, int)
         goals[began] = wanted
-    persistent = {allocation: allocation for allocation in goals}
+    # A swap displaces another source, so this follows where each is now.
+    current = {began: began for began in goals}
     for began, wanted in goals.items():
-        if (here := persistent[began]) != wanted:
+        if (here := current[began]) != wanted:
             program.move(Move.SWAP, wanted, here)
-            persistent = {
-                key: here if allocation == wanted else allocation
-                for key, allocation in persistent.items()
-            }
-            persistent[began] = wanted
+            current = {key: here if now == wanted else now for key, now in current.items()}
+            current[began] = wanted

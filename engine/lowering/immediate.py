@@ -15,7 +15,8 @@ from ..tasks.blocks import as_array
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program
 from ..tasks.steps import Step, Task
-from .lowering import Lowering, LoweringOptions
+from .context import LoweringContext
+from .lowering import Lowering
 
 
 def run_now(tasks: Sequence[Step]) -> None:
@@ -31,14 +32,14 @@ def run_now(tasks: Sequence[Step]) -> None:
             raise task.failure(task.location, status, block)
 
 
-def evaluate_constant(graph: Graph, node: Node, target: LoweringOptions) -> np.ndarray:
+def evaluate_constant(graph: Graph, node: Node, context: LoweringContext) -> np.ndarray:
     """The result of a node whose operands are constants, from the kernel that a run would use."""
     program = Program()
     lowering = Lowering(
-        Graph(graph.shapes, location=node.location), replace(target, probes=()), program
+        Graph(graph.shapes, location=node.location), replace(context, probes=()), program
     )
     [result] = lowering.lower(replace(node, device=CPU))
-    result = result if result.fills_buffer else lowering.copy(result, "a constant")
+    result = result if result.fills_buffer else lowering.writer.copy(result, "a constant")
     run_now(program.sections[0].steps)
     return np.ndarray(result.shape, result.dtype, _memory_of(result.buffer))  # type: ignore[arg-type]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ...graph import ops
 from ...graph.shapes import with_rank
@@ -11,21 +10,8 @@ from ...graph.symbolic import Int
 from ..tasks.axes import Axis, axes_of, lengthened, merged
 from ..tasks.buffers import BufferSlice
 from .loop_source import Nest
-from .lowering import Lowering
 
 LOOP_OPS = ops.Fused, ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm
-
-
-def as_fused(
-    lowering: Lowering, node: Any, operands: Sequence[BufferSlice]
-) -> tuple[ops.Fused, list[BufferSlice]]:
-    """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
-    if isinstance(node.op, ops.Fused):
-        return node.op, list(operands)
-    op, values = ops.Fused.of(lowering.graph, [node])
-    known = dict(zip(node.inputs, operands, strict=True))
-    device = operands[0].device
-    return op, [known.get(v) or lowering.on_device(lowering.slice_of(v), device) for v in values]
 
 
 def nest_of(op: ops.Fused, operands: Sequence[BufferSlice]) -> Nest:

@@ -11,27 +11,30 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ...abi import ALIGNMENT
 from ...errors import InputError, KernelError, NotFiniteError
 from ...graph.contents import ReadHost
-from ...graph.ir import Node
+from ...graph.ir import Op
 from ...graph.layout import Layout
 from ...graph.ops.control import Control
 from ...graph.shapes import TensorType, describe
-from ..schedule.scheduler import POISON
 from ..tasks.buffers import BufferSlice
-from .callbacks import python_task
-from .lowering import Lowering, Probe
+from .callbacks import callback
+from .emitter import Emitter
 
+#: NaN as a float, and -1 as an integer.
+POISON = np.array(0xFF, np.uint8)
 _GUARD_BYTES = 4 * ALIGNMENT
+
 _After = Callable[[Sequence[BufferSlice]], None]
+#: May emit tasks before those of a node, given its operands. Returns what takes its results after.
+Probe = Callable[[Emitter, Op, Sequence[BufferSlice]], _After]
 
 
-def probes_of(folder: Any, only: Any, check_finite: bool) -> list[Probe]:
+def probes_of(folder: object, only: object, check_finite: bool) -> list[Probe]:
     """The dump goes first, so that it has the task at which a call stops."""
     texts = [only] if isinstance(only, str) else only
     if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
@@ -39,7 +42,7 @@ def probes_of(folder: Any, only: Any, check_finite: bool) -> list[Probe]:
     if not isinstance(folder, str | os.PathLike) and (folder is not None or texts):
         raise InputError(f"dump=: expected the path of a folder, got {folder!r}")
     dumps: list[Probe] = [] if folder is None else [_Dump(Path(folder).absolute(), texts).probe]
-    return dumps + [_probe_finite] * bool(check_finite)
+    return [*dumps, _probe_finite] if check_finite else dumps
 
 
 def _ignore(results: Sequence[BufferSlice]) -> None:
@@ -58,15 +61,15 @@ class _Dump:
         self._numbers = itertools.count(last + 1)
         self._thread = threading.local()
 
-    def probe(self, lowering: Lowering, node: Node, operands: Sequence[BufferSlice]) -> _After:
-        label = f"{node.op.name} [{node.location}]"
+    def probe(self, emitter: Emitter, op: Op, operands: Sequence[BufferSlice]) -> _After:
+        label = f"{op.name} [{emitter.location}]"
         is_chosen = not self._texts or any(text in label for text in self._texts)
-        if not is_chosen or isinstance(node.op, Control | ReadHost):
+        if not is_chosen or isinstance(op, Control | ReadHost):
             return _ignore
         stem = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:120]
 
         def emit(role: str, slices: Sequence[BufferSlice]) -> None:
-            lowering.emit(python_task("dump", functools.partial(self._save, stem, role), slices))
+            emitter.emit(callback("dump", functools.partial(self._save, stem, role), slices))
 
         emit("input", list(operands))
         return functools.partial(emit, "output")
@@ -90,39 +93,41 @@ class _Dump:
             ) from error
 
 
-def _probe_finite(lowering: Lowering, node: Node, operands: Sequence[BufferSlice]) -> _After:
+def _probe_finite(emitter: Emitter, op: Op, operands: Sequence[BufferSlice]) -> _After:
     # A result that nothing reads is a workspace.
     numbers = [
         number
-        for number, value in enumerate(node.outputs)
-        if value.dtype.kind not in "biu" and lowering.is_read(value)
+        for number, type_ in enumerate(emitter.types)
+        if type_.dtype.kind not in "biu" and emitter.is_read(number)
     ]
-    if not numbers or isinstance(node.op, Control):
+    if not numbers or isinstance(op, Control):
         return _ignore
+
+    location = emitter.location
 
     def check(*arrays: np.ndarray) -> None:
         for number, array in zip(numbers, arrays, strict=True):
             if not (finite := np.isfinite(array)).all():
                 index = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
                 raise NotFiniteError(
-                    f"{node.location}: {node.op.name} produced {array[index]} at {list(index)} of "
+                    f"{location}: {op.name} produced {array[index]} at {list(index)} of "
                     f"output {number}, {describe(array.dtype, array.shape)}"
                 )
 
-    return lambda results: lowering.emit(
-        python_task("check finite", check, [results[number] for number in numbers])
+    return lambda results: emitter.emit(
+        callback("check finite", check, [results[number] for number in numbers])
     )
 
 
 def guarded(type_: TensorType, device: str) -> BufferSlice:
-    """A new place between guard bytes, which the poison of debug mode fills too."""
+    """A new slice between guard bytes, which the poison of debug mode fills too."""
     plain = BufferSlice.new(type_, device)
     plain.buffer.size += 2 * _GUARD_BYTES
     return replace(plain, layout=Layout.dense(type_.shape, _GUARD_BYTES // type_.dtype.itemsize))
 
 
-def check_guards(lowering: Lowering, slices: Sequence[BufferSlice]) -> None:
-    location = lowering.graph.location
+def check_guards(emitter: Emitter, slices: Sequence[BufferSlice]) -> None:
+    location = emitter.location
 
     def check(*guards: np.ndarray) -> None:
         for position, guard in enumerate(guards):
@@ -132,4 +137,4 @@ def check_guards(lowering: Lowering, slices: Sequence[BufferSlice]) -> None:
 
     starts = ((x, start) for x in slices for start in (0, _GUARD_BYTES + x.size))
     guards = [BufferSlice.of_bytes(x.buffer, _GUARD_BYTES, start) for x, start in starts]
-    lowering.emit(python_task("check guard bytes", check, guards))
+    emitter.emit(callback("check guard bytes", check, guards))

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Shape
+from ..devices import registry
 from ..tasks.axes import Axis, axes_of, lengthened, merged
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
-
-#: By kind of device: makes the step that copies along some axes, if a condition holds.
-COPIERS: dict[str, Callable[[BufferSlice, BufferSlice, Sequence[Axis], Int], Step]] = {}
 
 
 def copy_thunk(
@@ -26,7 +22,7 @@ def copy_thunk(
     width = target.dtype.itemsize
     strides = strides or (source.broadcast_to(target.shape).strides, target.strides)
     axes = lengthened(merged(axes_of(target.shape, strides))) or [Axis(1, (width, width))]
-    step = COPIERS[target.device.partition(":")[0]](source, target, axes, only_if)
+    step = registry.device(target.device).copy(source, target, axes, only_if)
     step.name, step.reason, step.device = f"copy ({reason})", reason, target.device
     step.reads, step.writes = [source], [target]
     return step

@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ...errors import KernelError
 from ...graph import symbolic as sym
-from ...graph.ops.user import Body
+from ...graph.ops.user import Body, NumbaCall, UserCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import ArgumentType
 from ..native.fingerprint import fingerprint
 from ..tasks.buffers import BufferSlice
-from .cleaning import clean
-from .lowering import Lowering
+from .emitter import Emitter
 from .probes import check_guards, guarded
 
 
 @dataclass(frozen=True)
 class CallSlices:
-    """The places of one call. Its results are as `UserCall` lists them."""
+    """The slices of one call. Its results are as `UserCall` lists them."""
 
     inputs: list[BufferSlice]
     made: list[BufferSlice]
@@ -39,19 +37,19 @@ class BodyCall:
     slices: list[BufferSlice]
     parameters: list[ArgumentType]
     #: The function's arguments: a position in those, or a string or None.
-    passed: list[Any]
+    passed: list[int | str | None]
     digest: str
     shareable: bool
     #: Whether the tiling key selects this body.
     is_chosen: Int
 
     @property
-    def types(self) -> list[Any]:
+    def types(self) -> list[ArgumentType | str | None]:
         return [self.parameters[item] if isinstance(item, int) else item for item in self.passed]
 
 
 def body_calls(
-    lowering: Lowering, op: Any, call: CallSlices, bodies: Sequence[Body]
+    emitter: Emitter, op: NumbaCall, call: CallSlices, bodies: Sequence[Body]
 ) -> Iterator[tuple[Body, BodyCall]]:
     slices, first = call.inputs + call.made, len(call.inputs)
     parameters = [
@@ -62,32 +60,35 @@ def body_calls(
         is_chosen = sym.equal(op.key, number) if len(bodies) > 1 else 1
         if is_chosen == 0:
             continue
-        if body.function not in lowering.fingerprints:
-            lowering.fingerprints[body.function] = fingerprint(body.function)
+        fingerprints = emitter.context.fingerprints
+        if body.function not in fingerprints:
+            fingerprints[body.function] = fingerprint(body.function)
         arrays = range(first, first + op.filled + body.takes_sizes)
         passed = [*op.arguments, *arrays, *op.data]
-        digest, shareable = lowering.fingerprints[body.function]
+        digest, shareable = fingerprints[body.function]
         yield body, BodyCall(slices, parameters, passed, digest, shareable, is_chosen)
 
 
 @contextlib.contextmanager
-def calling(lowering: Lowering, node: Any, operands: Sequence[BufferSlice]) -> Iterator[CallSlices]:
+def calling(
+    emitter: Emitter, op: UserCall, operands: Sequence[BufferSlice]
+) -> Iterator[CallSlices]:
     """Emits what goes before and after the tasks of a call."""
-    op, target = node.op, lowering.target
-    inputs = lowering.writable(operands, op.updated)
-    types = [value.type for value in node.outputs[: len(op.outputs) + bool(op.reports)]]
-    count = op.filled if target.debug else 0
-    guards = [guarded(type_, node.device) for type_ in types[:count]]
-    made = guards + [BufferSlice.new(type_, node.device) for type_ in types[count:]]
+    context = emitter.context
+    inputs = emitter.writable(operands, op.updated)
+    types = emitter.types[: len(op.outputs) + bool(op.reports)]
+    count = op.filled if context.debug else 0
+    guards = [guarded(type_, emitter.device) for type_ in types[:count]]
+    made = guards + [BufferSlice.new(type_, emitter.device) for type_ in types[count:]]
     always = {i for i in op.zeroed if op.cleans == 1 or i >= op.filled}
-    if target.checks_finite:
+    if context.checks_finite:
         always.update(range(op.filled))
-    clean(lowering, [made[i] for i in sorted(always)])
-    clean(lowering, [made[i] for i in op.zeroed if i not in always], op.cleans)
-    made += [lowering.program.new_summary(op.allocated)] if op.allocated else []
+    emitter.clean([made[i] for i in sorted(always)])
+    emitter.clean([made[i] for i in op.zeroed if i not in always], op.cleans)
+    made += [emitter.new_summary(op.allocated)] if op.allocated else []
     yield CallSlices(inputs, made, [inputs[position] for position in op.updated])
     if guards:
-        check_guards(lowering, guards)
+        check_guards(emitter, guards)
 
 
 def raised(location: str, cause: BaseException) -> KernelError:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from . import loader, routines
 
@@ -29,3 +33,24 @@ def python_api(name: str, result: Any, *parameters: Any) -> Any:
 capsule_pointer = python_api(
     "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
+
+
+def array_at(
+    address: int,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    strides: Sequence[int] | None = None,
+    read_only: bool = False,
+    owner: object = None,
+) -> np.ndarray:
+    """A NumPy array that claims to lie at `address`, and keeps `owner` alive."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "data": (address, read_only),
+        "shape": tuple(shape),
+        "strides": strides,
+        "typestr": np.dtype(dtype).str,
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

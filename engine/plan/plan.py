@@ -13,10 +13,11 @@ from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator, Shapes, Unknown
 from ...graph.symbolic import Sym
 from ...graph.tracing.tree import Branch, Static, Tree
-from ..lowering.lowering import LoweringOptions
+from ..lowering.context import LoweringContext
 from ..native import loader, routines
 from ..schedule.scheduler import Parameter, Schedule
-from ..tasks.blocks import record
+from ..tasks.blocks import Word, as_array, record
+from .signature import CallSignature
 from .tables import SectionTables, Tables
 
 ENTER = routines.built_in("runtime.entry", "enter")
@@ -30,20 +31,20 @@ class Plan:
 
     def __init__(
         self,
-        family: object,
+        signature: CallSignature,
         shapes: Shapes,
         schedule: Schedule,
         result: Tree,
-        target: LoweringOptions,
+        context: LoweringContext,
     ) -> None:
-        self.family, self.schedule, self.result = family, schedule, result
+        self.signature, self.schedule, self.result = signature, schedule, result
         self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
         self.reads = shapes.reads
         self.sections = list(map(SectionTables, schedule.orders))
         needed = (code for section in self.sections for code in section.codes)
         loader.load([*needed, *RUNTIME_ROUTINES])
-        devices = sorted({d for section in self.sections for d in section.submissions.devices})
-        self.stream_device = target.stream_device or next(iter(devices), None)
+        devices = sorted({d for section in self.sections for d in section.accelerators})
+        self.stream_device = context.stream_device or next(iter(devices), None)
         self.devices = sorted({*devices, *filter(None, [self.stream_device])})
         #: Whether the GPU's work uses memory that the host may touch in the next call.
         self.needs_host_memory = len(devices) > 1 or any(
@@ -53,7 +54,7 @@ class Plan:
         self.is_data_dependent = any(
             sym.is_data_dependent(*output.type.shape) for output in schedule.outputs
         )
-        self._constants = target.constants
+        self._constants = context.constants
         self._tables = tables = Tables()
         parameters = list(map(self._parameter_row, self.parameters))
         reads = [
@@ -69,7 +70,7 @@ class Plan:
             section.seal(self.program)
         row = record(
             abi.PLAN,
-            family=id(family),
+            signature=id(signature),
             form=_form(result),
             input_count=len(schedule.inputs),
             output_count=len(schedule.outputs),
@@ -79,9 +80,9 @@ class Plan:
             is_data_dependent=self.is_data_dependent,
             section_count=len(self.sections),
         )
-        self.row = np.array([tuple(row)], abi.PLAN)
+        self.row = as_array(row).view(abi.PLAN)
 
-    def _parameter_row(self, parameter: Parameter) -> list[Any]:
+    def _parameter_row(self, parameter: Parameter) -> list[Word]:
         dtype, shape = parameter.type.dtype, parameter.type.shape
         sizes = shape if parameter in self.schedule.outputs else ()
         first, last = self.sections[0].register, self.sections[-1].register
@@ -124,5 +125,6 @@ def _form(result: Tree) -> Form:
         return Form.ARRAY
     if result == Static(None):
         return Form.NONE
-    is_tuple = isinstance(result, Branch) and result.kind is tuple
-    return Form.TUPLE if is_tuple and all(c is None for c in result.children) else Form.NESTED  # type: ignore[union-attr]
+    if isinstance(result, Branch) and result.kind is tuple and not any(result.children):
+        return Form.TUPLE
+    return Form.NESTED

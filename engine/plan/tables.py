@@ -12,14 +12,15 @@ from ...abi import WORD, Allocation
 from ...graph.ir import CPU
 from ...graph.symbolic import Sym
 from ...graph.weights import keep_resident
-from ..cuda.segments import Submissions
+from ..devices import registry
 from ..native import loader
 from ..native.loader import Code
 from ..native.routines import Routine
 from ..schedule.scheduler import SectionSchedule
-from ..tasks.blocks import record, write_block
+from ..tasks.blocks import Word, as_array, record, write_block
 from ..tasks.buffers import BufferSlice, arena_of
 from ..tasks.program import Program
+from ..tasks.state import StateLayout
 from ..tasks.steps import Task, UploadBatch
 from .assembler import Assembler
 
@@ -51,19 +52,18 @@ class SectionTables:
         self.sized: dict[Sym, int] = {}
         self._flows = [row for segment in order.segments for row in self._flow_rows(segment.batch)]
         self._flows_at = len(program.code)
-        self.submissions = Submissions(order.steps)
-        self.tasks, devices = self.submissions.tasks, self.submissions.devices
-        self.arenas = [
-            Allocation.ARENA,
-            *[Allocation.PINNED] * bool(devices),
-            *map(arena_of, devices),
-        ]
+        self.state = StateLayout()
+        self.tasks = [registry.device(step.device).encode(step, self.state) for step in order.steps]
+        self.accelerators = sorted({segment.device for segment in order.segments})
+        self.arenas: list[int] = [Allocation.ARENA]
+        if self.accelerators:
+            self.arenas += [Allocation.PINNED, *map(arena_of, self.accelerators)]
         by_start = sorted(order.lifetimes, key=lambda buffer: order.lifetimes[buffer].start)
         self.buffers = {buffer: index for index, buffer in enumerate(by_start)}
         #: Each task's words of the argument table.
         self.blocks: list[range] = []
         self._words: list[int] = []
-        self._slots: list[Any] = []
+        self._slots: list[list[Word]] = []
         self._tables = Tables()
 
     @property
@@ -115,9 +115,9 @@ class SectionTables:
             tasks=tables.of(tasks),
             task_count=len(tasks),
         )
-        self.row = np.array([tuple(row)], abi.SECTION)
+        self.row = as_array(row).view(abi.SECTION)
 
-    def _flow_rows(self, batch: UploadBatch) -> list[Any]:
+    def _flow_rows(self, batch: UploadBatch) -> list[list[Word]]:
         totals, rows = self._reserve(batch.shared_bytes, batch.total_bytes), []
         for budget, uploads in batch.flows:
             for upload in uploads:
@@ -138,7 +138,7 @@ class SectionTables:
         self.sized |= {symbol: first + position for position, symbol in enumerate(symbols)}
         return first
 
-    def _task_row(self, number: int, task: Task) -> list[Any]:
+    def _task_row(self, number: int, task: Task) -> list[Word]:
         """Appends the task's block to the argument table."""
         start, register = len(self._words), self.register
         block = write_block(task.arguments, start)

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import abi
-from ...abi import MOST_THREADS, DriverFunction
+from ...abi import MOST_THREADS
 from ...graph.shapes import Evaluator
-from ..cuda.segments import GpuState
-from ..native import routines
-from ..native.ffi import native, now
+from ..devices.interface import DeviceState
+from ..native.ffi import now
 from ..tasks.steps import Segment, Step, Task
 from .instances import SectionState
 
-_TIMED_SEGMENT = routines.built_in("cuda.submission", "timed_segment")
 _EVENTS = 4 * MOST_THREADS
 
 
@@ -55,33 +53,16 @@ class Log:
         block: np.ndarray,
         evaluator: Callable[[SectionState], Evaluator],
         state: SectionState,
-        gpus: Mapping[str, GpuState],
+        devices: Mapping[str, DeviceState],
     ) -> None:
         """Runs and times a task that replay has handed back."""
-        if isinstance(task.origin, Segment):
-            self._run_segment(task, task.origin, block, evaluator(state), gpus[task.origin.device])
+        if isinstance(segment := task.origin, Segment):
+            evaluate, times = evaluator(state), devices[segment.device].run_timed(task, block)
+            for command, (start, end) in zip(segment.commands, times, strict=True):
+                if evaluate(command.active):
+                    self.entries.append(Span(command, evaluate, start, end))
             return
         assert callable(task.routine)
         start = now()
         task.routine(block.tolist())
         self.entries.append(Span(task, evaluator(state), start, now()))
-
-    def _run_segment(
-        self, task: Task, segment: Segment, block: np.ndarray, evaluate: Evaluator, state: GpuState
-    ) -> None:
-        """Events in a CUDA graph cannot be timed, so the commands go to the streams themselves."""
-        gpu, streams = state.gpu, state.record[0]
-        issue = native(_TIMED_SEGMENT, 2)
-        events = [gpu.new_event(timed=True) for _ in range(2 * len(segment.commands))]
-        handles = np.array([event.value for event in events], np.int64)
-        gpu.call(DriverFunction.cuStreamSynchronize, int(streams["stream"]))
-        with gpu.current():
-            origin, status = now(), issue(block.ctypes.data, handles.ctypes.data)
-        for name in "capture", "upload", "download":
-            gpu.call(DriverFunction.cuStreamSynchronize, int(streams[name]))
-        if status:
-            raise gpu.driver.error(task.location, status)
-        times = [origin + gpu.nanoseconds_between(events[0], event) for event in events]
-        for command, start, end in zip(segment.commands, times[::2], times[1::2], strict=True):
-            if evaluate(command.active):
-                self.entries.append(Span(command, evaluate, start, end))

@@ -1,4 +1,4 @@
-"""The memory of one call in flight, and the doors from Python into compiled code."""
+"""The memory of one call in flight, and its entries into compiled code."""
 
 from __future__ import annotations
 
@@ -11,27 +11,23 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import WORD, Allocation, DriverFunction, Kind, Status
+from ...abi import WORD, Allocation, Kind, Status
 from ...errors import OutOfMemoryError
 from ...graph.symbolic import is_data_dependent
-from ..cuda.driver import retried
-from ..cuda.segments import GpuState
-from ..native import loader, routines
-from ..native.allocation import allocate, round_up
+from ..devices import registry
+from ..devices.interface import Accelerator, DeviceState, Memory
+from ..native import loader
 from ..native.ffi import capsule_pointer, native, python_api
 from ..plan.plan import BIND, ENTER, REPLAY, Plan
-from ..tasks.blocks import record
+from ..tasks.blocks import as_array, record
 from ..tasks.buffers import arena_name, ordinal_of
 from . import thread_pool
 from .event_log import Log
 from .footprint import Footprint
 from .instances import Instance, SectionState
 
-# The driver is slow to allocate, so a size that creeps up should not ask it each time.
-_GPU_GRANULE = 64 << 10
-
 _METH_FASTCALL = 0x80
-_NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions.
+_NEW_FROM_DESCR = 94  # Its index in NumPy's table of C functions.
 
 
 class _MethodDef(ctypes.Structure):
@@ -58,7 +54,7 @@ class _Runtime:
             float_type=id(float),
             none=id(None),
         )
-        self.row = np.array(row, np.int64)
+        self.row = as_array(row)
         self.bind, self.replay = native(BIND, 1), native(REPLAY, 1)
         self._method = _MethodDef(b"enter", loader.address_of(ENTER), _METH_FASTCALL, None)
         self._new_function = python_api(
@@ -88,16 +84,16 @@ class Frame:
         self._limit = memory_limit
         self._log: Log | None = None
         self._instances: dict[int, Instance] = {}
-        self._arenas: dict[int, Any] = {}
+        self._arenas: dict[int, Memory] = {}
         self._bases, self._capacities = np.zeros((2, Allocation.ARGUMENTS), np.int64)
         self._row["bases"] = self._bases.ctypes.data
         self._row["capacities"] = self._capacities.ctypes.data
-        self.gpus: dict[str, GpuState] = {}
+        self.devices: dict[str, DeviceState] = {}
         #: The event after the last call that is still running on a GPU, and that call's stream.
         self.last_event = self.last_stream = 0
         self._row["status"] = Status.NEED_VARIANT
-        #: `jit_kernels.entry.enter`, once there is a plan to enter.
-        self.enter: Callable[..., Any] = lambda inputs, out, family: []
+        #: `jit_kernels.runtime.entry.enter`, once there is a plan to enter.
+        self.enter: Callable[..., Any] = lambda inputs, out, signature: []
 
     @property
     def status(self) -> Status:
@@ -125,9 +121,11 @@ class Frame:
             return False
         with loader.COMPILE_LOCK:
             runtime = _runtime()
-        for device in sorted({device for plan in plans for device in plan.devices} - {*self.gpus}):
-            self.gpus[device] = GpuState(device)
-            self._bases[Allocation.GPUS + ordinal_of(device)] = self.gpus[device].address
+        for device in sorted(
+            {device for plan in plans for device in plan.devices} - {*self.devices}
+        ):
+            self.devices[device] = registry.accelerator(device).new_state()
+            self._bases[Allocation.GPUS + ordinal_of(device)] = self.devices[device].address
         if held.keys() - set(plans):
             self._wait_for_last_call()
         instances = [held.get(plan) or Instance(plan) for plan in plans]
@@ -173,7 +171,7 @@ class Frame:
     def finish(self, new_outputs: Callable[[], Sequence[int]]) -> None:
         """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C.
 
-        `new_outputs` allocates outputs whose sizes came late, and gives their addresses.
+        `new_outputs` allocates outputs whose sizes depend on data, and gives their addresses.
         """
         runtime, row = _runtime(), self._row
         try:
@@ -197,17 +195,14 @@ class Frame:
                 row["status"] = runtime.replay(self._array.ctypes.data)
         except BaseException:
             for device in self.instance.plan.devices:
-                self.gpus[device].drain()
+                self.devices[device].drain()
             self.instance.release_uncollected()
             raise
 
     def _retry(self) -> None:
-        """Submits a segment again if nothing of it has started and the failure may pass."""
+        """Runs the task that has failed again if it allows that, and otherwise raises its error."""
         task, block = self.section.task_at(self._row["position"])
-        status = self.detail
-        if task.kind is Kind.SEGMENT and isinstance(task.routine, routines.Routine):
-            submit = functools.partial(native(task.routine), block.ctypes.data, 0, 1)
-            status = retried(status, submit)
+        status = task.retry(self.detail, block) if task.retry else self.detail
         if status:
             assert task.failure is not None
             raise task.failure(task.location, status, block)
@@ -217,7 +212,7 @@ class Frame:
         task, block = self.section.task_at(self._row["position"])
         if self._log:
             self.write_to(self._log)
-            self._log.run(task, block, self.instance.evaluator, self.section, self.gpus)
+            self._log.run(task, block, self.instance.evaluator, self.section, self.devices)
         else:
             assert callable(task.routine)
             task.routine(block.tolist())
@@ -232,11 +227,11 @@ class Frame:
                 )
 
     def grow(self) -> None:
-        """Makes room for the section that is about to open. Only its cells hold anything."""
+        """Makes room for the section that is about to open. Its arenas hold nothing yet."""
         instance, state, has_begun = self.instance, self.section, bool(self._row["section"])
-        for device in instance.plan.devices if has_begun else ():
-            gpu = self.gpus[device]
-            gpu.gpu.call(DriverFunction.cuStreamSynchronize, int(gpu.record["stream"][0]))
+        if has_begun:
+            for device in instance.plan.devices:
+                self.devices[device].synchronize()
         self._wait_for_last_call()
         if self._limit is not None:
             if not has_begun:
@@ -247,33 +242,28 @@ class Frame:
             self._require_within_limit({arena_name(arena): size for arena, size in needed.items()})
         for arena, size in state.arena_sizes.items():
             if size > (held := self._capacities.item(arena)):
-                # The old one goes first.
-                self._capacities[arena], self._arenas[arena] = 0, None
+                self._capacities[arena] = 0
+                self._arenas.pop(arena, None)  # The old memory goes before the new comes.
                 self._row["generation"] += 1
-                made = self._allocate(arena, size, held * has_begun)
-                self._arenas[arena], self._bases[arena], self._capacities[arena] = made
+                self._arenas[arena] = memory = self._allocate(arena, size, held if has_begun else 0)
+                self._bases[arena], self._capacities[arena] = memory.address, memory.size
         instance.grow_persistent(state, self._allocate)
+
+    @property
+    def _any_accelerator(self) -> Accelerator:
+        """For events and pinned memory, which all of them share."""
+        return next(iter(self.devices.values())).device
 
     def _wait_for_last_call(self) -> None:
         if self.last_event:
-            next(iter(self.gpus.values())).gpu.call(
-                DriverFunction.cuEventSynchronize, self.last_event
-            )
+            self._any_accelerator.has_passed(self.last_event, block=True)
 
-    def _allocate(self, arena: int, needed: int, held: int) -> tuple[Any, int, int]:
-        """Memory of an arena's kind, its address, and the bytes of it that may be used.
-
-        Without a limit it is half as large again as `held`, so a size that creeps up seldom asks.
-        """
-        memory: Any
+    def _allocate(self, memory_space: int, needed: int, held: int) -> Memory:
+        """Without a limit it is half as large again as `held`, so a growing size seldom asks."""
         size = max(needed, held + held // 2) if self._limit is None else needed
-        if arena == Allocation.ARENA:
-            memory = allocate(size)
-            address, size = memory.ctypes.data, len(memory)
+        if memory_space == Allocation.PINNED:
+            memory = self._any_accelerator.allocate_pinned(size)
         else:
-            owner = self.gpus.get(arena_name(arena))
-            size = round_up(size, _GPU_GRANULE)
-            gpu = (owner or next(iter(self.gpus.values()))).gpu
-            memory = gpu.allocate(size, pinned=not owner)
-            address = memory.value
-        return memory, address, size if self._limit is None else needed
+            memory = registry.device(arena_name(memory_space)).allocate(size)
+        # Spare bytes would let a later call pass the limit unseen.
+        return memory if self._limit is None else memory._replace(size=needed)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +12,17 @@ from ...abi import WORD, Allocation, Summary
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...jit_kernels.layouts.planner import scratch_words
-from ..native import routines
+from ..devices.interface import Memory
 from ..native.ffi import native
 from ..plan.plan import Plan, evaluator
 from ..plan.tables import SectionTables, Tables
 from ..schedule.checker import Locate
-from ..tasks.blocks import record
+from ..tasks.blocks import as_array, record
+from ..tasks.program import COLLECT
 from ..tasks.steps import Task
 
 #: How many binds a frame keeps for each section.
 BIND_CAPACITY = 32
-COLLECT = routines.built_in("runtime.control", "collect")
 
 
 class SectionState:
@@ -40,7 +39,8 @@ class SectionState:
         row["bind_size"], row["bind_capacity"] = self._binds.strides[0], BIND_CAPACITY
         row["table"], row["tasks"] = self._table.ctypes.data, self._tasks.ctypes.data
         row["patches"] = tables.keep(np.zeros(counts["slot_count"], abi.PATCH))
-        row["state"] = tables.keep(section.submissions.new_state())
+        state, self._resources = section.state.new_state()
+        row["state"] = tables.keep(state)
         count = counts["buffer_count"]
         horizon = max((life.stop for life in section.order.lifetimes.values()), default=0)
         planner = record(
@@ -102,7 +102,7 @@ class Instance:
         self._states = np.zeros(len(plan.sections), abi.SECTION_STATE)
         self.sections = list(map(SectionState, plan.sections, self._states))
         # By address, since persistent buffers swap their memory.
-        self._memory: dict[int, Any] = {}
+        self._memory: dict[int, Memory] = {}
         self.array = np.zeros(1, abi.INSTANCE)
         row = self.array[0]
         row["plan"], row["arguments"] = plan.row.ctypes.data, self._arguments.ctypes.data
@@ -158,23 +158,21 @@ class Instance:
         self._memory.clear()
 
     def grow_persistent(
-        self, state: SectionState, allocate: Callable[[int, int, int], tuple[Any, int, int]]
+        self, state: SectionState, allocate: Callable[[int, int, int], Memory]
     ) -> None:
-        """`allocate` takes an arena's kind, the bytes needed and those held so far."""
+        """`allocate` takes a memory space, the bytes needed and those held so far."""
         for allocation, needed in state.persistent_sizes.items():
             if needed > (held := self._capacities.item(allocation)):
                 self._capacities[allocation] = 0
                 self._memory.pop(self._bases.item(allocation), None)
                 self._bases[allocation] = 0
-                memory, address, size = allocate(
-                    self.plan.program.persistent[allocation], needed, held
-                )
-                self._memory[address] = memory
-                self._bases[allocation], self._capacities[allocation] = address, size
+                memory = allocate(self.plan.program.persistent[allocation], needed, held)
+                self._memory[memory.address] = memory
+                self._bases[allocation], self._capacities[allocation] = memory.address, memory.size
 
     def release_uncollected(self) -> None:
         """Frees the arrays that kernels have allocated for a call that will not collect them."""
         for first, count in self.plan.program.summaries:
             summary = self._summaries[first : first + len(Summary) * count]
-            block = np.array([summary.ctypes.data, count, *[0] * count], np.int64)
+            block = as_array([summary.ctypes.data, count, *[0] * count])
             native(COLLECT)(block.ctypes.data, 0, 1)

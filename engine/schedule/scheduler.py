@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from ...abi import Allocation
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
@@ -14,7 +12,9 @@ from ...graph.ir import CPU, Graph
 from ...graph.ops.control import Control
 from ...graph.shapes import Check, Evaluator, TensorType, describe
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
-from ..lowering.lowering import Lowering, LoweringOptions
+from ..lowering.context import LoweringContext
+from ..lowering.lowering import Lowering
+from ..lowering.probes import POISON
 from ..lowering.thunks import copy_thunk
 from ..tasks.buffers import Buffer, BufferSlice, arena_of
 from ..tasks.program import Program, Section
@@ -23,9 +23,6 @@ from . import execute_graph
 from .copy_flows import run_pass
 from .execute_graph import ExecuteGraph
 from .streams import Timeline
-
-# NaN as a float, and -1 as an integer.
-POISON = np.array(0xFF, np.uint8)
 
 
 class Parameter:
@@ -124,7 +121,9 @@ class Schedule:
         return (step for order in self.orders for step in order.flat_steps())
 
 
-def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: LoweringOptions) -> Schedule:
+def schedule(
+    graph: Graph, outputs: Sequence[tuple[str, str]], context: LoweringContext
+) -> Schedule:
     """`outputs` are the name and device of each."""
     program = Program(len(graph.inputs) + len(outputs))
     inputs, slices = _inputs(graph, program)
@@ -137,15 +136,16 @@ def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: LoweringO
     for symbol in (symbol for parameter in (*inputs, *results) for symbol in parameter.variables):
         program.variable(symbol)
 
-    lowering = Lowering(graph, target, program)
+    lowering = Lowering(graph, context, program)
     slices += lowering.run(slices, [(result.device, result.allocation) for result in results])
     pairs = list(zip([*inputs, *results], slices, strict=True))
     given = [slice_.buffer for slice_ in slices[: len(inputs)]]
     sections, first, last = program.sections, program.sections[0], program.sections[-1]
     for section in sections:
-        section.steps += [program.control_task(section)] if section.moves else []
+        if section.moves:
+            section.steps.append(program.control_task(section))
     used = {slice_.buffer for s in sections for step in s.steps for slice_ in step.reads}
-    if target.debug:
+    if context.debug:
         aliases = (slice_.buffer for parameter, slice_ in pairs if parameter.alias is not None)
         _poison(lowering, {*given, *aliases})
     first.steps[:0] = [
@@ -161,8 +161,8 @@ def schedule(graph: Graph, outputs: Sequence[tuple[str, str]], target: LoweringO
     lowering.finish()
     last.checks += (check for result in results for check in result.room_checks())
 
-    has_results_there = any(p.written and p.device == target.stream_device for p, _ in pairs)
-    running_on = target.stream_device if has_results_there else None
+    has_results_there = any(p.written and p.device == context.stream_device for p, _ in pairs)
+    running_on = context.stream_device if has_results_there else None
     return Schedule(inputs, results, program, _orders(sections, given, running_on))
 
 
@@ -220,7 +220,9 @@ def _poison(lowering: Lowering, spared: set[Buffer]) -> None:
                 is_new = buffer not in seen and buffer.allocation != Allocation.SUMMARIES
                 is_new &= buffer.memory_space is None or buffer.allocation in section.persistent
                 if is_new and not isinstance(step, Transfer | Upload):
-                    poison = lowering.on_device(BufferSlice.of_array(POISON), buffer.device)
+                    poison = lowering.transfers.on_device(
+                        BufferSlice.of_array(POISON), buffer.device
+                    )
                     fill = copy_thunk(poison, BufferSlice.of_bytes(buffer, buffer.size), "poison")
                     fill.location = step.location
                     section.steps.append(fill)

@@ -98,6 +98,11 @@ class BufferSlice:
     def of_bytes(buffer: Buffer, size: Int, offset: Int = 0) -> BufferSlice:
         return BufferSlice(buffer, np.dtype(np.uint8), Layout.dense((size,), offset))
 
+    @staticmethod
+    def of_device_state(device: str, offset: int = 0) -> BufferSlice:
+        """An address in the frame's `abi.GPU` record for an accelerator."""
+        return BufferSlice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
+
     @property
     def device(self) -> str:
         return self.buffer.device
@@ -132,6 +137,11 @@ class BufferSlice:
     def fills_buffer(self) -> bool:
         whole = self.size in {self.buffer.size, *self.buffer.equal_sizes}
         return whole and self.layout.offset == 0 and self.layout.is_dense
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether it is all of a buffer that may be given another allocation."""
+        return self.buffer.is_scratch and self.fills_buffer and not self.buffer.is_upload
 
     @property
     def extent(self) -> tuple[Int, Int]:

@@ -7,7 +7,6 @@ buffer that outlives it is *persistent*: it has memory of its own, which a contr
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,9 @@ from .blocks import record
 from .buffers import Buffer, BufferSlice
 from .steps import Step, Task
 
+#: Moves and releases the arrays of a summary.
+COLLECT = built_in("runtime.control", "collect")
+
 
 @dataclass(eq=False)
 class Section:
@@ -30,7 +32,7 @@ class Section:
     #: The bytes that it needs of each persistent buffer that it is the first to write.
     persistent: dict[int, Int] = field(default_factory=dict)
     #: The rows of its control task: a `Move`, its target and its source.
-    moves: list[tuple[Move, int, Any]] = field(default_factory=list)
+    moves: list[tuple[Move, int, Int | BufferSlice | Section]] = field(default_factory=list)
 
 
 class Program:
@@ -74,7 +76,9 @@ class Program:
         buffer = Buffer(self.summary_words * WORD, Allocation.SUMMARIES.value)
         return BufferSlice(buffer, np.dtype(np.int64), layout)
 
-    def move(self, move: Move, target: Sym | int = 0, source: Any = 0) -> None:
+    def move(
+        self, move: Move, target: Sym | int = 0, source: Int | BufferSlice | Section = 0
+    ) -> None:
         """Adds a row to the present section's control task."""
         number = self.variable(target) if isinstance(target, Sym) else target
         self.sections[-1].moves.append((move, number, source))

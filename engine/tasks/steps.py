@@ -53,6 +53,8 @@ class Task(Step):
     kind: Kind = Kind.KERNEL
     #: The step on a GPU that this task submits, if it does.
     origin: Step | None = None
+    #: After a failure that may pass, runs it again on its block. Takes a status and gives one.
+    retry: Callable[[int, np.ndarray], int] | None = None
     #: Makes the error from the task's location, the kernel's status and its argument block.
     failure: Callable[[str, int, np.ndarray], Exception] | None = None
 

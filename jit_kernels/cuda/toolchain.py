@@ -6,12 +6,12 @@ import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from numba import cuda, types
+from numba.cuda import dispatcher
 
 from ..compiler import stub
 from . import primitives
@@ -52,11 +52,28 @@ def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, i
 
 @contextlib.contextmanager
 def _offline(capability: tuple[int, int]) -> Iterator[None]:
-    """Compiling a helper asks for the current device, and needs what NumPy 2.5 dropped."""
+    """Lets numba-cuda compile with no driver, and with any NumPy.
+
+    It asks for the current device when it compiles a helper. And as it first loads its typing of
+    NumPy, it looks up `np.row_stack`, which NumPy 2.5 has dropped.
+    """
     device = SimpleNamespace(compute_capability=capability)
     with (
-        mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device),
-        mock.patch.object(np, "row_stack", np.vstack, create=True),
+        _replaced(dispatcher, "get_current_device", lambda: device),
+        _replaced(np, "row_stack", np.vstack),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    before = vars(module).get(name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(module, name)
+        else:
+            setattr(module, name, before)

@@ -29,7 +29,7 @@ _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
 
 
 def enter(self: int, argv: int, argc: int) -> int:
-    """`enter(inputs, out, family)`, bound to the array that holds its frame.
+    """`enter(inputs, out, signature)`, bound to the array that holds its frame.
 
     Returns the result. If there is more to do it returns a list instead, which holds the result
     if tasks have started, and the frame's status says what.
@@ -37,14 +37,14 @@ def enter(self: int, argv: int, argc: int) -> int:
     frame_at = row(py.ARRAY, self, 0).address
     frame = row(FRAME, frame_at, 0)
     runtime = row(RUNTIME, frame.runtime, 0)
-    inputs, out, family = words(argv)[0], words(argv)[1], words(argv)[2]
+    inputs, out, signature = words(argv)[0], words(argv)[1], words(argv)[2]
     request, frame.request, frame.section = frame.request, 0, 0
 
     # The first plan that takes the arguments and passes its guards.
     frame.status, frame.instance = Status.NEED_VARIANT.value, frame.instances
     while frame.instance:
         instance = row(INSTANCE, frame.instance, 0)
-        if row(PLAN, instance.plan, 0).family == family:
+        if row(PLAN, instance.plan, 0).signature == signature:
             frame.status = _bind(frame_at, inputs, out, request)
             if frame.status != Status.NEED_VARIANT:
                 break

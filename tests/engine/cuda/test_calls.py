@@ -278,7 +278,7 @@ def test_a_loop_of_calls_that_upload_holds_few_frames():
         step(x, float(dt), out=x)
     step.synchronize()
     assert x.copy_to_host().tolist() == [435] * 3
-    assert len(step._gpu_calls._frames) <= 3
+    assert len(step._async_calls._frames) <= 3
 
 
 @pytest.mark.simulator

@@ -1,0 +1,127 @@
+"""CUDA, as the engine sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...abi import DriverFunction
+from ...graph.symbolic import Int
+from ..devices.interface import Accelerator, AcceleratorBackend, DeviceArgument, Memory, RangeEnd
+from ..devices.kernels import KernelTable
+from ..lowering import portable
+from ..native.allocation import round_up
+from ..tasks.axes import Axis
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.state import StateLayout
+from ..tasks.steps import Segment, Step, Synchronize, Task
+from . import arrays, kernels
+from .driver import LEGACY_STREAM, NOT_READY, Gpu, Handle, driver
+from .ranges import RangeCopier
+from .segments import Encoder
+from .state import GpuState, record_at
+
+# The driver is slow to allocate, so a size that creeps up should not ask it each time.
+_GRANULE = 64 << 10
+
+
+class CudaBackend(AcceleratorBackend):
+    kind = "cuda"
+    default_stream = LEGACY_STREAM
+    kernels = KernelTable(
+        *portable.KERNELS,
+        kernels.lower_call,
+        kernels.lower_gather,
+        kernels.lower_iota,
+        kernels.lower_loop,
+        kernels.lower_matmul,
+    )
+
+    def __init__(self) -> None:
+        self._devices: dict[str, CudaDevice] = {}
+        self._ranges = RangeCopier()
+
+    def open(self, name: str) -> CudaDevice:
+        known = self._devices.get(name)
+        return known or self._devices.setdefault(name, CudaDevice(driver().gpu(name)))
+
+    def argument(self, item: object) -> DeviceArgument | None:
+        return arrays.on_gpu(item)
+
+    def stream_handle(self, stream: object) -> int:
+        return arrays.stream_handle(stream)
+
+    def copy_ranges(
+        self, target: RangeEnd, source: RangeEnd, table: np.ndarray, tiles: int, stream: int | None
+    ) -> None:
+        self._ranges.copy(target, source, table, tiles, stream)
+
+
+class CudaDevice(Accelerator):
+    def __init__(self, gpu: Gpu) -> None:
+        self.name, self._gpu = gpu.name, gpu
+
+    def copy(
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+    ) -> Step:
+        return kernels.copy(source, target, axes, only_if)
+
+    def clean(self, ranges: Sequence[Word], size: Int) -> Step:
+        return kernels.clean(self.name, ranges, size)
+
+    def encode(self, step: Step, state: StateLayout) -> Task:
+        encoder = Encoder(self._gpu, state)
+        if isinstance(step, Synchronize):
+            return encoder.synchronize(step)
+        assert isinstance(step, Segment)
+        return encoder.segment(step)
+
+    def allocate(self, size: int) -> Memory:
+        return self._allocate(round_up(size, _GRANULE))
+
+    def allocate_pinned(self, size: int) -> Memory:
+        return self._allocate(round_up(size, _GRANULE), pinned=True)
+
+    def upload(self, address: int, size: int) -> Memory:
+        memory = self._allocate(size)
+        if size:
+            self._gpu.copy_now(memory.address, address, size)
+        return memory
+
+    def download(self, address: int, size: int, state_address: int) -> np.ndarray:
+        stream, copy = record_at(state_address)["stream"].item(), np.empty(size, np.uint8)
+        self._gpu.call(DriverFunction.cuStreamSynchronize, stream)
+        self._gpu.copy_now(copy.ctypes.data, address, size)
+        return copy
+
+    def new_array(
+        self, like: object, shape: tuple[int, ...], dtype: np.dtype, stream: int
+    ) -> DeviceArgument:
+        argument = arrays.on_gpu(arrays.new_like(like, shape, dtype, self.name, stream))
+        assert argument is not None
+        return argument
+
+    def new_state(self) -> GpuState:
+        return GpuState(self, self._gpu)
+
+    def new_event(self) -> Handle:
+        return self._gpu.new_event()
+
+    def record(self, event: int, stream: int) -> None:
+        self._gpu.call(DriverFunction.cuEventRecord, event, stream)
+
+    def wait(self, stream: int, event: int) -> None:
+        self._gpu.call(DriverFunction.cuStreamWaitEvent, stream, event, 0)
+
+    def has_passed(self, event: int, *, block: bool) -> bool:
+        function = DriverFunction.cuEventSynchronize if block else DriverFunction.cuEventQuery
+        status = self._gpu.driver.attempt(function, event)
+        if status not in (0, NOT_READY):
+            raise self._gpu.driver.error(f"waiting for {self.name}", status)
+        return status == 0
+
+    def _allocate(self, size: int, *, pinned: bool = False) -> Memory:
+        handle = self._gpu.allocate(size, pinned=pinned)
+        return Memory(handle.value, size, handle)

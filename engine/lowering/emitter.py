@@ -1,0 +1,104 @@
+"""What a kernel's lowering function gets, and how such a function is declared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ...graph import ops
+from ...graph.ir import CPU, Node, Op
+from ...graph.symbolic import Int, Number
+from ..devices.kernels import Format, KernelEntry, dtype_name
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Step
+
+if TYPE_CHECKING:
+    from .lowering import Lowering
+
+_Op = TypeVar("_Op", bound=Op)
+_Operands = ParamSpec("_Operands")
+_Lower = Callable[Concatenate["Emitter", _Op, _Operands], BufferSlice | Sequence[BufferSlice]]
+
+
+def lowers(
+    *ops: type[_Op],
+    dtypes: Sequence[np.dtype | type | str] | None = None,
+    formats: Sequence[Format] = (Format.STRIDED,),
+) -> Callable[[_Lower[_Op, _Operands]], KernelEntry]:
+    """Makes an entry for a back end's table of `lower(emitter, op, *operands)`."""
+    names = None if dtypes is None else tuple(map(dtype_name, dtypes))
+    return lambda lower: KernelEntry(ops, names, tuple(formats), lower)
+
+
+class Emitter:
+    """Lets the kernel of one node choose memory for its results, and emit its steps."""
+
+    def __init__(self, lowering: Lowering, node: Node) -> None:
+        self._lowering, self._node = lowering, node
+        self.context = lowering.context
+        self.device, self.location = node.device or CPU, node.location
+        #: Of the results.
+        self.types = [value.type for value in node.outputs]
+
+    def emit(self, step: Step) -> None:
+        self._lowering.writer.emit(step)
+
+    def copy(
+        self, source: BufferSlice, reason: str, target: BufferSlice | None = None
+    ) -> BufferSlice:
+        """Emits a copy thunk, by default to a new buffer. `explain` shows the reason."""
+        return self._lowering.writer.copy(source, reason, target)
+
+    def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
+        """Zeroes dense slices, on every run."""
+        self._lowering.writer.clean(slices, only_if)
+
+    def require(self, condition: Int, message: str, *numbers: Number) -> None:
+        """Has Bind check a condition."""
+        self._lowering.graph.require(condition, message, *numbers)
+
+    def new_result(self, index: int = 0) -> BufferSlice:
+        return BufferSlice.new(self.types[index], self.device)
+
+    def new_results(self) -> list[BufferSlice]:
+        return [BufferSlice.new(type_, self.device) for type_ in self.types]
+
+    def result_over(self, operands: Sequence[BufferSlice]) -> BufferSlice:
+        """For a kernel that reads each element before it writes it: a dying operand, if any."""
+        return self._lowering.aliasing.reusing(operands, self._node.output)
+
+    def result_as_read(self) -> BufferSlice:
+        """For a kernel that writes dense rows in any order: as its reader would transpose it."""
+        return self._lowering.aliasing.as_read(self._node.outputs[0], self.device)
+
+    def result_in_concatenation(self) -> BufferSlice | None:
+        """For a kernel that writes at any strides: its region, if only a `Concat` reads it."""
+        return self._lowering.concatenations.region_for(self._node.output, self.device)
+
+    def writable(
+        self, operands: Sequence[BufferSlice], positions: Sequence[int]
+    ) -> list[BufferSlice]:
+        """`operands`, where those at `positions` are dense and may be overwritten."""
+        return self._lowering.aliasing.writable(operands, positions)
+
+    def new_summary(self, count: int) -> BufferSlice:
+        return self._lowering.program.new_summary(count)
+
+    def is_read(self, index: int) -> bool:
+        """Whether anything reads a result."""
+        return self._lowering.liveness.is_read(self._node.outputs[index])
+
+    def as_fusion(self, operands: Sequence[BufferSlice]) -> tuple[ops.Fused, list[BufferSlice]]:
+        """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
+        lowering, node = self._lowering, self._node
+        if isinstance(node.op, ops.Fused):
+            return node.op, list(operands)
+        op, values = ops.Fused.of(lowering.graph, [node])
+        known = dict(zip(node.inputs, operands, strict=True))
+        for value in values:
+            if value not in known:  # A constant that the op's expansion has brought.
+                constant = lowering.liveness.slice_of(value)
+                known[value] = lowering.transfers.on_device(constant, self.device)
+        return op, [known[value] for value in values]

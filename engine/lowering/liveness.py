@@ -1,0 +1,76 @@
+"""Which slice holds each value, and which node is the last to need each buffer."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...graph.ir import Graph, Node, Value
+from ..tasks.buffers import Buffer, BufferSlice
+
+
+class Liveness:
+    """Times are positions in the graph's list of nodes. Its results are needed for ever."""
+
+    def __init__(self, graph: Graph) -> None:
+        #: That of the node being lowered.
+        self.position = 0
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        self._last_use: dict[Value, float] = {}
+        for position, node in enumerate(graph.nodes):
+            for value in node.inputs:
+                self._readers[value].append(node)
+                self._last_use[value] = position
+        self._last_use |= dict.fromkeys(graph.results, math.inf)
+        self._slices: dict[Value, BufferSlice] = {}
+        self._births: dict[Buffer, int] = {}
+        self._needed_until: defaultdict[Buffer, float] = defaultdict(float)
+        #: The values that have been assigned since the present section began.
+        self.recent: list[Value] = []
+
+    def assign(self, value: Value, slice_: BufferSlice) -> None:
+        buffer = slice_.buffer
+        self._slices[value] = slice_
+        self._births.setdefault(buffer, self.position)
+        self._needed_until[buffer] = max(self._needed_until[buffer], self._last_use.get(value, 0))
+        self.recent.append(value)
+
+    def slice_of(self, value: Value) -> BufferSlice:
+        if value not in self._slices:
+            assert value.data is not None
+            self._slices[value] = BufferSlice.of_array(value.data)
+        return self._slices[value]
+
+    def pin(self, buffers: Iterable[Buffer]) -> None:
+        """Keeps them from ever being overwritten."""
+        self._needed_until |= dict.fromkeys(buffers, math.inf)
+
+    def inherit(self, copy: Buffer, original: Buffer) -> None:
+        """`copy` stands in for `original` from now on."""
+        self._needed_until[copy] = self._needed_until[original]
+
+    def is_dying(self, buffer: Buffer) -> bool:
+        """Whether no node after the present one needs it."""
+        return self._needed_until[buffer] <= self.position
+
+    def is_read(self, value: Value) -> bool:
+        return value in self._last_use
+
+    def is_read_later(self, value: Value) -> bool:
+        return self._last_use.get(value, 0) > self.position
+
+    def is_result(self, value: Value) -> bool:
+        return self._last_use.get(value) == math.inf
+
+    def only_reader(self, value: Value) -> Node | None:
+        readers = self._readers[value]
+        return readers[0] if len(readers) == 1 else None
+
+    def position_of(self, node: Node) -> int:
+        return self._positions.get(node, 0)
+
+    def birth_of(self, buffer: Buffer) -> float:
+        """The position of the node that made it."""
+        return self._births.get(buffer, -math.inf)

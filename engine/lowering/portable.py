@@ -1,0 +1,50 @@
+"""The kernels that are made of views and copy thunks, and so run on any device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.builders import build
+from ...graph.layout import Layout
+from ...graph.ops.sliding import Interleave
+from ..devices.kernels import Format
+from ..tasks.buffers import BufferSlice
+from .emitter import Emitter, lowers
+
+
+@lowers(ops.Copy)
+def lower_copy(emitter: Emitter, op: ops.Copy, x: BufferSlice) -> BufferSlice:
+    return emitter.copy(x, op.name)
+
+
+@lowers(ops.Update)
+def lower_update(emitter: Emitter, op: ops.Update, *operands: BufferSlice) -> BufferSlice:
+    whole, part = emitter.writable(operands, [0])
+    emitter.copy(part, "Update", whole.with_layout(op.region.layout(whole.layout)))
+    return whole
+
+
+@lowers(ops.Bitcast)
+def lower_bitcast(emitter: Emitter, op: ops.Bitcast, x: BufferSlice) -> BufferSlice:
+    return replace(x, dtype=emitter.types[0].dtype)
+
+
+@lowers(Interleave, formats=[Format.DENSE])
+def lower_interleave(emitter: Emitter, op: Interleave, x: BufferSlice) -> BufferSlice:
+    channels = emitter.types[0].shape[-1]
+    (batch, *positions, _), rank = x.shape, len(op.steps)
+    shape = batch, *positions, op.groups, *op.steps, channels // op.groups
+    split = Layout.dense(shape, x.layout.offset)
+    pairs = (axis for position in range(1, rank + 1) for axis in (position, position + rank + 1))
+    boxes = ops.Transpose((0, *pairs, rank + 1, 2 * rank + 2)).layout(split)
+    result = emitter.copy(x.with_layout(boxes), "Interleave")
+    whole = Layout.dense(
+        (batch, *map(sym.product, zip(positions, op.steps, strict=True)), channels)
+    )
+    ranges = {axis + 1: (op.starts[axis], 1, op.space[axis]) for axis in range(rank)}
+    return result.with_layout(build.region(whole.shape, ranges).layout(whole))
+
+
+KERNELS = lower_bitcast, lower_copy, lower_interleave, lower_update

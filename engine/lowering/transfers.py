@@ -1,0 +1,71 @@
+"""Moves tensors between devices."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...abi import Allocation, Stream
+from ...graph.ir import CPU
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Step, Transfer, Upload
+from .constants import Constants
+from .liveness import Liveness
+from .writer import StepWriter
+
+
+class Transfers:
+    def __init__(self, writer: StepWriter, liveness: Liveness, constants: Constants) -> None:
+        self._writer, self._liveness, self._constants = writer, liveness, constants
+        #: The copies that the present section has made, by their source and device.
+        self._copies: dict[tuple[BufferSlice, str], BufferSlice] = {}
+
+    def end_section(self) -> None:
+        self._copies.clear()
+
+    def on_device(self, source: BufferSlice, device: str) -> BufferSlice:
+        """For what placement leaves: constants and sizes, which belong to no device."""
+        buffer = source.buffer
+        if buffer.device == device:
+            return source
+        if buffer.data is not None and device == CPU:
+            return replace(source, buffer=BufferSlice.of_array(buffer.data).buffer)
+        if buffer.data is not None:
+            address = self._constants.address_on(device, buffer.data)
+            return replace(source, buffer=replace(buffer, device=device, address=address))
+        if (source, device) not in self._copies:
+            self._copies[source, device] = copy = self.transfer(source, device, always=True)
+            self._liveness.pin([copy.buffer])
+        return self._copies[source, device]
+
+    def transfer(self, source: BufferSlice, device: str, always: bool) -> BufferSlice:
+        """The host's end of a transfer is pinned memory, so that the GPU can reach it later."""
+        target, reason = BufferSlice.new(source.type, device), f"{source.device} to {device}"
+        if source.device == CPU:
+            staging = BufferSlice.new(source.type)
+            staging.buffer.allocation = Allocation.PINNED.value
+            self._writer.copy(source, "into pinned memory", staging)
+            step: Step = Upload(
+                source=staging, target=target, always=always, device=device, reads=[staging]
+            )
+            target.buffer.is_upload = True
+        else:
+            source = self._writer.dense(source, "a transfer takes a dense array")
+            step = Transfer(name="peer copy", source=source, target=target, reads=[source])
+            step.device, step.stream = device, Stream.UPLOAD
+            if device == CPU:
+                target.buffer.allocation = Allocation.PINNED.value
+                step.name, step.device, step.stream = "download", source.device, Stream.DOWNLOAD
+        step.writes, step.reason = [target], reason
+        self._writer.emit(step)
+        return target
+
+    def out_of_batch(self, source: BufferSlice) -> BufferSlice:
+        """An upload lies in its segment's batch, and so has no memory of its own until this."""
+        buffer = source.buffer
+        if not buffer.is_upload:
+            return source
+        key = (whole := BufferSlice.of_bytes(buffer, buffer.size)), buffer.device
+        if key not in self._copies:
+            self._copies[key] = self._writer.copy(whole, "it outlasts its section")
+        self._liveness.inherit(self._copies[key].buffer, buffer)
+        return replace(source, buffer=self._copies[key].buffer)

@@ -1,0 +1,74 @@
+"""Appends steps to the program: a kernel's own, copy thunks and cleaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...abi import Opcode
+from ...graph import symbolic as sym
+from ...graph.ir import CPU, Graph
+from ...graph.symbolic import Int, Shape
+from ..devices import registry
+from ..tasks.buffers import BufferSlice
+from ..tasks.program import Program
+from ..tasks.steps import Step
+from .thunks import copy_thunk, lies_within_buffer
+
+
+class StepWriter:
+    """Steps get the graph's present location, and their conditions become its checks."""
+
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.graph, self.program = graph, program
+        self._checked_shapes = {source.value.shape for source in graph.inputs}
+
+    def emit(self, step: Step) -> None:
+        step.location = self.graph.location
+        self.program.sections[-1].steps.append(step)
+
+    def copy(
+        self, source: BufferSlice, reason: str, target: BufferSlice | None = None
+    ) -> BufferSlice:
+        """Emits a copy thunk, by default to a new buffer."""
+        target = target or BufferSlice.new(source.type, source.device)
+        inside = sym.every(lies_within_buffer(source), lies_within_buffer(target))
+        self.graph.require(inside, "a copy would pass the end of its buffer")
+        self.emit(copy_thunk(source, target, reason))
+        return target
+
+    def dense(self, operand: BufferSlice, reason: str) -> BufferSlice:
+        """`operand`, or a copy if it is strided. A whole constant is copied at compile time."""
+        if operand.layout.is_dense:
+            return operand
+        data = operand.buffer.data
+        if data is not None and operand.device == CPU:
+            whole = BufferSlice.of_array(data)
+            if (operand.dtype, operand.layout) == (whole.dtype, whole.layout):
+                return BufferSlice.of_array(np.ascontiguousarray(data))
+        return self.copy(operand, reason)
+
+    def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
+        """One `AtomicAddrClean` task, which zeroes dense slices of one device on every run."""
+        if not slices:
+            return
+        ranges = [word for x in slices for word in (x, x.size)]
+        size = only_if * sum(x.size for x in slices)
+        step = registry.device(slices[0].device).clean(ranges, size)
+        step.name, step.category, step.writes = "AtomicAddrClean", "clean", slices
+        self.emit(step)
+
+    def check_size(self, shape: Shape) -> None:
+        """Refuses a tensor whose bytes could overflow. Integers would wrap, so it uses floats."""
+        if shape in self._checked_shapes:
+            return
+        self._checked_shapes.add(shape)
+        count: sym.Number = 1.0
+        for size in shape:
+            count = sym.apply(
+                Opcode.FLOAT_MULTIPLY, count, sym.apply(Opcode.TO_FLOAT, sym.maximum(size, 1))
+            )
+        # Room for the widest element, and for a sum of many buffers.
+        fits = sym.apply(Opcode.FLOAT_LESS, count, float(sym.SIZE_LIMIT >> 8))
+        self.graph.require(fits, "a result of {:.3g} elements is too large", count)
