@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 
@@ -44,3 +45,8 @@ def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
         return builder.atomic_rmw(operation, element, values[2], "monotonic")
 
     return array.dtype(array, index, array.dtype), generate
+
+
+# `tl.atomic_add` imports this module on first use, which may be while Numba types a kernel. By then
+# it has read the declarations that it knows of.
+cpu_target.typing_context.refresh()

@@ -360,3 +360,17 @@ def copy_body(x, out):
 def test_bad_declarations_are_named(declarations, error, message):
     with pytest.raises(error, match=message):
         tl.kernel(copy_body, **{"outputs": tl.like} | declarations)(X)
+
+
+def test_atomic_add_works_in_the_first_kernel_of_a_process():
+    script = """
+        import numba, numpy as np, thunkline as tl
+
+        @numba.njit
+        def count(x):
+            tl.atomic_add(x, 0, 2)
+
+        count(x := np.zeros(1))
+        print(x)
+    """
+    assert run_python(script) == "[2.]"
