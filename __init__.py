@@ -1,7 +1,11 @@
 """Runs a graph of tensor kernels as one native call."""
 
 import importlib
+import sys
 from typing import Any
+
+if sys.platform == "win32":
+    raise ImportError("Thunkline does not support Windows; it runs under WSL")
 
 from . import ops
 from .engine.api.constructors import Kernel, host_task, jit, kernel, load
@@ -45,6 +49,11 @@ __all__ = [
     "repeat",
     "while_loop",
 ]
+
+# Pickles name a function or class by its module. This one stays, wherever the definitions move.
+for _item in map(globals().get, __all__):
+    if getattr(_item, "__module__", "").startswith((f"{__name__}.engine", f"{__name__}.graph")):
+        _item.__module__ = __name__
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,9 @@ __all__ = [*sorted(OPS)]  # noqa: PLE0604
 def __getattr__(name: str) -> Callable[..., Any]:
     if name not in OPS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, callable_anywhere(OPS[name]))
+    op = callable_anywhere(OPS[name])
+    op.__module__, op.__qualname__ = __name__, name  # By which pickles name it
+    return globals().setdefault(name, op)
 
 
 def __dir__() -> list[str]:

@@ -20,8 +20,8 @@ from .abi import MOST_THREADS
 from .engine.api.constructors import load
 from .engine.devices import registry
 from .errors import InputError, ThunklineError
-from .graph.onnx_import.reading.protobuf import parse_model
-from .graph.onnx_import.reading.reader import Port
+from .graph.onnx_import.format.protobuf import parse_model
+from .graph.onnx_import.format.reader import Port
 
 #: The release whose interface this follows. Packages test it to know what they may call.
 __version__ = "1.32.0"

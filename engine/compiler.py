@@ -51,6 +51,12 @@ class Options:
     dump: str | os.PathLike[str] | None = None
     dump_only: str | Sequence[str] = ()
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their defaults, as keywords."""
+        defaults = vars(Options())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
     @staticmethod
     def parse(given: dict[str, Any]) -> Options:
         if unknown := given.keys() - Options.__annotations__.keys():

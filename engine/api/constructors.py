@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +14,10 @@ from ...errors import InputError
 from ...graph.tracing.host_tasks import HostSpec
 from ...graph.tracing.kernels import KernelSpec, is_cuda
 from ...graph.tracing.recorder import is_tracing
+from ...pickles import PublicCall
 from ..compiler import Options
-from ..cpu.host_tasks import ForeignFunction
+from ..native.ffi import ForeignFunction
 from ..native.return_types import returns_of
-from ..pickling import reduction
 from .executable import Executable
 from .frontends import FunctionFrontend, ModelFrontend
 
@@ -47,26 +48,39 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
     return functools.update_wrapper(executable, fn, updated=())
 
 
-def load(model: Any, *, ops: Mapping[str, Kernel] | None = None, **options: Any) -> Executable:
+def load(
+    model: Any,
+    *,
+    ops: Mapping[str, Kernel] | None = None,
+    external_data: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> Executable:
     """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
 
     `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
-    attributes by name.
+    attributes by name. `external_data` maps the names of the model's data files to their bytes.
+    `name` stands for the model in messages and reports.
     """
     parsed = Options.parse(options)
-    return Executable(ModelFrontend(model, {} if ops is None else ops), parsed)
+    if not isinstance(name, str | None):
+        raise InputError(f"name=: expected a string, got {name!r}")
+    kernels, files = ({} if given is None else given for given in (ops, external_data))
+    return Executable(ModelFrontend(model, kernels, name, files), parsed)
 
 
 class _UserOp:
     """Called in a trace it adds a node. Called on arrays, it runs as a graph of that one."""
 
     _spec: KernelSpec | HostSpec
+    #: Gives what `__reduce__` returns.
+    _reduction: Callable[[], tuple[Any, ...]]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return reduction(type(self), self._spec)
+        return self._reduction()
 
     def __repr__(self) -> str:
         return f"<thunkline {self._spec.name}>"
@@ -81,9 +95,9 @@ class Kernel(_UserOp):
 
     _spec: KernelSpec
 
-    def __init__(self, spec: KernelSpec) -> None:
+    def __init__(self, spec: KernelSpec, reduction: Callable[[], tuple[Any, ...]]) -> None:
         functools.update_wrapper(self, spec.bodies[0], updated=())
-        self._spec = spec
+        self._spec, self._reduction = spec, reduction
         self._configured = functools.lru_cache(_MOST_CONFIGURATIONS)(self._with_launch)
         # A call leaves out the outputs, whose number only the shape rule knows.
         self.__signature__ = inspect.Signature(
@@ -104,14 +118,16 @@ class Kernel(_UserOp):
         return self._configured(tuple(tuple(x) if isinstance(x, list) else x for x in launch))
 
     def _with_launch(self, launch: tuple[Any, ...]) -> Kernel:
-        return Kernel(replace(self._spec, launch=lambda *arguments: launch))
+        configuration = (*launch[:2], 0, *launch[2:])
+        spec = replace(self._spec, launch=lambda *arguments: launch)
+        return Kernel(spec, lambda: (operator.getitem, (self, configuration)))
 
 
 class HostTask(_UserOp):
     """A Python callable or a C function as a graph op."""
 
-    def __init__(self, spec: HostSpec) -> None:
-        self._spec, self.__name__ = spec, spec.name
+    def __init__(self, spec: HostSpec, call: PublicCall) -> None:
+        self._spec, self._reduction, self.__name__ = spec, call.reduction, spec.name
 
 
 @overload
@@ -148,20 +164,19 @@ def kernel(  # type: ignore[misc]
         cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
         if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
             raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")
-        spec = KernelSpec(
-            bodies=cpu + gpu,
-            returns_of=returns_of,
-            outputs=outputs,
-            launch=launch,
-            tiling=tiling,
-            workspace=workspace,
-            inplace=_listed(inplace),
-            zeroed=_listed(zeroed),
-            optional=_listed(optional),
-            constants=constants or {},
-            formats=formats or {},
-        )
-        return Kernel(spec)
+        declarations: dict[str, Any] = {
+            "outputs": outputs,
+            "launch": launch,
+            "tiling": tiling,
+            "workspace": workspace,
+            "inplace": _listed(inplace),
+            "zeroed": _listed(zeroed),
+            "optional": _listed(optional),
+            "constants": constants or {},
+            "formats": formats or {},
+        }
+        spec = KernelSpec(bodies=cpu + gpu, returns_of=returns_of, **declarations)
+        return Kernel(spec, PublicCall("kernel", (cpu,), {"cuda": gpu, **declarations}).reduction)
 
     return make if fn is None else make(fn)
 
@@ -187,4 +202,6 @@ def host_task(
         function, name = ForeignFunction(os.fspath(fn), symbol), symbol
     else:
         raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
-    return HostTask(HostSpec(function, name, outputs, _listed(inplace), symbol is not None))
+    updated = _listed(inplace)
+    call = PublicCall("host_task", (fn, symbol), {"outputs": outputs, "inplace": updated})
+    return HostTask(HostSpec(function, name, outputs, updated, symbol is not None), call)

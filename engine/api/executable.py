@@ -15,7 +15,7 @@ from ...abi import Request, Status
 from ...errors import InputError, InternalError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ...graph.contents import MOST_ELEMENTS, needs_value
 from ...graph.layout import Layout
-from ...graph.onnx_import.reading.reader import Port
+from ...graph.onnx_import.format.reader import Port
 from ...graph.tracing import tree
 from ...graph.tracing.descriptors import Descriptor
 from ...graph.tracing.recorder import is_tracing
@@ -28,7 +28,6 @@ from ..lowering.probes import probes_of
 from ..native import loader
 from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
-from ..pickling import reduction
 from ..plan.plan import Plan
 from ..plan.signature import FLAT, CallSignature, Residency, Signatures
 from ..reports import explanation
@@ -184,7 +183,8 @@ class Executable:
 
     def __reduce__(self) -> Any:
         self._require_open()
-        return reduction(Executable, self._frontend, self._options)
+        call = self._frontend.public_call()
+        return call._replace(kwargs={**call.kwargs, **self._options.given}).reduction()
 
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"

@@ -11,7 +11,8 @@ import numpy as np
 from ...errors import InputError
 from ...graph.builders.terms import is_narrow_float
 from ...graph.onnx_import import Model
-from ...graph.onnx_import.reading.reader import Port
+from ...graph.onnx_import.format.reader import Port
+from ...graph.onnx_import.format.writer import as_load_arguments
 from ...graph.shapes import describe
 from ...graph.symbolic import INT_MAX, INT_MIN
 from ...graph.tracing import tree
@@ -21,6 +22,7 @@ from ...graph.tracing.recorder import Captures
 from ...graph.tracing.tensor import NUMBER_DTYPES, Tensor
 from ...graph.tracing.trace import trace
 from ...graph.tracing.tree import Branch, Static, Tree
+from ...pickles import PublicCall
 from ..compiler import Variant
 from ..devices.registry import device_argument
 
@@ -45,6 +47,9 @@ class Frontend(Protocol):
 
     def close(self) -> None:
         """Lets go of the weights."""
+
+    def public_call(self) -> PublicCall:
+        """That which makes such an executable, but for its options."""
 
 
 def _holds_numbers(dtype: np.dtype) -> bool:
@@ -139,8 +144,8 @@ class FunctionFrontend:
     def close(self) -> None:
         self._captures = Captures()
 
-    def __reduce__(self) -> Any:
-        return type(self), (self._function, self._static)
+    def public_call(self) -> PublicCall:
+        return PublicCall("jit", (self._function,), {"static": sorted(self._static)})
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
@@ -222,8 +227,10 @@ def _ports(names: Sequence[str], values: Sequence[Any]) -> tuple[Port, ...]:
 
 
 class ModelFrontend:
-    def __init__(self, source: Any, kernels: Any) -> None:
-        self._model = model = Model(source, custom_operators(kernels))
+    def __init__(
+        self, source: Any, kernels: Any, name: str | None, external_data: Mapping[str, Any]
+    ) -> None:
+        self._model = model = Model(source, custom_operators(kernels), name, external_data)
         self._kernels = dict(kernels)
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
         self._input_names = [port.name for port in model.inputs]
@@ -252,8 +259,10 @@ class ModelFrontend:
     def close(self) -> None:
         vars(self).pop("_model", None)
 
-    def __reduce__(self) -> Any:
-        return type(self), (self._model.source, self._kernels)
+    def public_call(self) -> PublicCall:
+        return PublicCall(
+            "load", (), as_load_arguments(self._model.source) | {"ops": self._kernels}
+        )
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, ModelError, UnsupportedError
-from ...graph.onnx_import.reading.reader import Port
+from ...graph.onnx_import.format.reader import Port
 from ..api.frontends import as_model_input
 
 _HUB = "hf://"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...abi import WORD, Allocation, Summary
-from ...errors import InputError, KernelError
+from ...errors import KernelError
 from ...graph.ops.user import ForeignCall, PythonCall, Returned
 from ...graph.shapes import describe
 from ..devices.kernels import Format
@@ -28,21 +28,6 @@ _CALL_CYCLES = 2000
 
 _malloc = python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
 _FREE = ctypes.cast(python_api("PyMem_RawFree", None, ctypes.c_void_p), ctypes.c_void_p).value
-
-
-class ForeignFunction:
-    """It keeps its library loaded. A pickle of it names the two."""
-
-    def __init__(self, library: str, symbol: str) -> None:
-        try:
-            self._function = ctypes.CDLL(library)[symbol]
-        except (AttributeError, OSError) as error:
-            raise InputError(f"host_task: cannot load {symbol} from {library}: {error}") from error
-        self._names = library, symbol
-        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
-
-    def __reduce__(self) -> Any:
-        return type(self), self._names
 
 
 @lowers(PythonCall, formats=[Format.DENSE])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...errors import InputError
 from . import loader, routines
 
 
@@ -54,3 +55,14 @@ def array_at(
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+class ForeignFunction:
+    """A function of a shared library, which it keeps loaded."""
+
+    def __init__(self, library: str, symbol: str) -> None:
+        try:
+            self._function = ctypes.CDLL(library)[symbol]
+        except (AttributeError, OSError) as error:
+            raise InputError(f"host_task: cannot load {symbol} from {library}: {error}") from error
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..ir import CPU, Graph, Value
+from .format.limits import MOST_RANK, require_at_most
+from .format.reader import Port, read_model
 
 # Importing them registers their operators.
 from .operators import (  # noqa: F401
@@ -32,16 +34,20 @@ from .operators import (  # noqa: F401
 )
 from .operators.conversion import OPERATORS, Converter, blaming, convert_graph
 from .operators.functions import require_modern, with_functions
-from .reading.limits import MOST_RANK, require_at_most
-from .reading.reader import Port, SourceModel, read_model
 
 
 class Model:
-    def __init__(self, source: Any, custom: Mapping[str, Converter]) -> None:
+    def __init__(
+        self,
+        source: Any,
+        custom: Mapping[str, Converter],
+        name: str | None,
+        external_data: Mapping[str, Any],
+    ) -> None:
         """`custom` has converters by "domain::OpType", which go before the built-in ones."""
         converters = {**OPERATORS, **custom}
         with blaming("load", "the model's fields"):
-            model = source if isinstance(source, SourceModel) else read_model(source, converters)
+            model = read_model(source, converters, name, external_data)
             self._operators = with_functions(model.graph, converters, model.name)
             require_modern(model.graph, model.opset, model.name)
         self.source = model

@@ -30,6 +30,9 @@ class Descriptor:
             count = count * size
         return count
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return desc, (self.shape, self.dtype)
+
     def __repr__(self) -> str:
         return describe(self.dtype, [s if isinstance(s, int) else None for s in self.shape])
 
@@ -37,6 +40,9 @@ class Descriptor:
 @dataclass(frozen=True, eq=False)
 class AtMost:
     bound: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return at_most, (self.bound,)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value
 from ..onnx_import import Model
+from ..onnx_import.format.reader import Port
 from ..onnx_import.operators.conversion import Converter, OperatorCall
-from ..onnx_import.reading.reader import Port
 from .recorder import Captures, Recorder, graph, is_tracing, recorder
 from .tensor import Storage, Tensor, as_tensor
 

@@ -17,9 +17,9 @@ from ...builders.terms import Term, is_narrow_float
 from ...contents import integers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
-from ..reading.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
-from ..reading.protobuf import dtype_of
-from ..reading.reader import SourceGraph, SourceNode
+from ..format.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
+from ..format.protobuf import dtype_of
+from ..format.reader import SourceGraph, SourceNode
 
 _REQUIRED: Any = object()
 

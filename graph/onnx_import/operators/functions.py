@@ -11,8 +11,8 @@ from typing import Any
 
 from ....errors import ModelError, UnsupportedError
 from ...ir import Value
-from ..reading.protobuf import code_of
-from ..reading.reader import Body, Definition, SourceGraph
+from ..format.protobuf import code_of
+from ..format.reader import Body, Definition, SourceGraph
 from .conversion import Converter, OperatorCall, convert_graph
 
 # Before this, broadcasting followed other rules, and many attributes had other meanings.

@@ -10,7 +10,7 @@ from ... import symbolic as sym
 from ...builders import build
 from ...contents import integers
 from ...ir import Value
-from ..reading.limits import MOST_ITEMS, require_at_most
+from ..format.limits import MOST_ITEMS, require_at_most
 from .conversion import OperatorCall, Tensors, converts
 from .structure import split_by_sizes
 

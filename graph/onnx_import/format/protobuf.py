@@ -9,7 +9,7 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,8 +39,15 @@ _TYPES = {
 }
 
 
+class ExternalFiles(NamedTuple):
+    """Where a model's external data may be: beside its own file, or in buffers by file name."""
+
+    model: Path | None
+    buffers: dict[str, np.ndarray]
+
+
 @functools.cache
-def _messages() -> Any:
+def messages() -> Any:
     """The onnx package's message classes alone. Importing all of it would double start-up time."""
     package = importlib.util.find_spec("onnx")
     folders = list(package.submodule_search_locations or ()) if package else []
@@ -52,22 +59,13 @@ def _messages() -> Any:
     return module
 
 
-def is_message(item: Any) -> bool:
-    return hasattr(type(item), "DESCRIPTOR") and "onnx_ml_pb2" in type(item).__module__
-
-
-def message_from(kind: str, encoded: bytes) -> Any:
-    """Unpickles a message. Its class cannot be imported by name without the whole package."""
-    return getattr(_messages(), kind).FromString(encoded)
-
-
 def parse_model(source: Any, name: str) -> Any:
-    proto = _messages().ModelProto()
+    proto = messages().ModelProto()
     from google.protobuf.message import DecodeError
 
     try:
         if isinstance(source, str | os.PathLike):
-            with open(name, "rb") as file:
+            with open(source, "rb") as file:
                 is_mappable = os.fstat(file.fileno()).st_size > 0
                 contents = (
                     mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -94,7 +92,7 @@ def parse_model(source: Any, name: str) -> Any:
 
 def dtype_of(code: int, location: str) -> np.dtype:
     if code not in _TYPES:
-        names = {number: name for name, number in _messages().TensorProto.DataType.items()}
+        names = {number: name for name, number in messages().TensorProto.DataType.items()}
         raise UnsupportedError(
             f"{location}: tensors of type {names.get(code, code)} are not supported"
         )
@@ -109,8 +107,7 @@ def code_of(dtype: np.dtype) -> int:
     return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
 
 
-def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
-    """`model` is the model's path, if it came from a file."""
+def read_tensor(tensor: Any, files: ExternalFiles) -> np.ndarray:
     location, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     dtype = dtype_of(tensor.data_type, location)
     require_at_most(location, len(shape), MOST_RANK, "axes")
@@ -118,7 +115,7 @@ def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
         if tensor.data_location == tensor.EXTERNAL:
-            flat = _read_external(tensor, dtype, model, location)
+            flat = _read_external(tensor, dtype, files, location)
         elif tensor.HasField("raw_data"):
             flat = np.frombuffer(tensor.raw_data, dtype)
         else:
@@ -132,8 +129,8 @@ def read_tensor(tensor: Any, model: Path | None) -> np.ndarray:
         ) from error
 
 
-def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
-    values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
+def read_sparse_tensor(sparse: Any, files: ExternalFiles) -> np.ndarray:
+    values, indices = read_tensor(sparse.values, files), read_tensor(sparse.indices, files)
     size = math.prod(sparse.dims) * values.itemsize
     require_at_most(f'sparse tensor "{sparse.values.name}"', size, MOST_SPARSE_BYTES, "bytes")
     try:
@@ -147,17 +144,22 @@ def read_sparse_tensor(sparse: Any, model: Path | None) -> np.ndarray:
     return dense
 
 
-def _read_external(tensor: Any, dtype: np.dtype, model: Path | None, location: str) -> np.ndarray:
-    if model is None:
-        raise ModelError(f"{location}: its data is in another file, so load the model by its path")
+def _read_external(tensor: Any, dtype: np.dtype, files: ExternalFiles, location: str) -> np.ndarray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    file = fields.get("location", "")
+    file, offset = fields.get("location", ""), int(fields.get("offset", 0))
+    model, count = files.model, math.prod(tensor.dims)
+    if file in files.buffers:
+        return np.frombuffer(files.buffers[file].data, dtype, count, offset).copy()
+    if model is None:
+        raise ModelError(
+            f"{location}: its data is in another file, so load the model by its path, "
+            f"or give {file!r} in external_data="
+        )
     path = (model.parent / file).resolve()
     # In Hugging Face's cache, the model and its data are both links into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
     if not any(map(path.is_relative_to, folders)) or not path.is_file():
         raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
-    offset, count = int(fields.get("offset", 0)), math.prod(tensor.dims)
     try:
         if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
             raise ValueError(f"{file} does not hold that much at offset {offset}")

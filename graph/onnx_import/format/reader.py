@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import ModelError, UnsupportedError
+from ....errors import InputError, ModelError, UnsupportedError
 from ...shapes import describe
-from ...weights import file_backed
 from .limits import MOST_RANK, require_at_most, require_bounded
-from .protobuf import dtype_of, parse_model, read_sparse_tensor, read_tensor
+from .protobuf import ExternalFiles, dtype_of, parse_model, read_sparse_tensor, read_tensor
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,6 @@ class SourceGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Weights that arrive in a pickle leave memory as those from a file do."""
-        constants = {name: file_backed(data) for name, data in state["constants"].items()}
-        vars(self).update(state, constants=constants)
-
     def all_nodes(self) -> Iterator[SourceNode]:
         for node in self.nodes:
             yield node
@@ -110,15 +104,20 @@ class SourceModel:
     outputs: tuple[Port, ...]
 
 
-def read_model(source: Any, converted: Iterable[str]) -> SourceModel:
+def read_model(
+    source: Any, converted: Iterable[str], name: str | None, external_data: Mapping[str, Any]
+) -> SourceModel:
     """`source` is a path, the bytes of a file, or a `ModelProto`. `converted` holds operators."""
-    is_path = isinstance(source, str | os.PathLike)
-    name = os.fsdecode(source) if is_path else "the model"
+    path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+    if name is None:
+        name = "the model" if path is None else path
+    files = ExternalFiles(None if path is None else Path(path), _as_buffers(external_data))
     proto = parse_model(source, name)
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
-    path, versions = Path(name) if is_path else None, _versions(proto)
-    graph = Reader(path, frozenset(converted), functions, versions).graph(proto.graph)
+    versions = _versions(proto)
+    graph = Reader(files, frozenset(converted), functions, versions).graph(proto.graph)
+    files.buffers.clear()  # Some nodes keep their reader, and should not keep these too.
     inputs = (info for info in proto.graph.input if info.name not in graph.constants)
     return SourceModel(
         name,
@@ -127,6 +126,15 @@ def read_model(source: Any, converted: Iterable[str]) -> SourceModel:
         tuple(_read_port(info, is_input=True) for info in inputs),
         tuple(_read_port(info, is_input=False) for info in proto.graph.output),
     )
+
+
+def _as_buffers(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    try:
+        return {file: np.frombuffer(data, np.uint8) for file, data in given.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"external_data=: expected a dict of file names to bytes, but: {error}"
+        ) from error
 
 
 def _read_port(info: Any, is_input: bool) -> Port:
@@ -146,8 +154,7 @@ def _read_port(info: Any, is_input: bool) -> Port:
 class Reader:
     """Reads the nodes of the model, or those of one call of a function."""
 
-    #: The model's, if it came from a file.
-    path: Path | None
+    files: ExternalFiles
     converted: Container[str]
     #: By operator and overload.
     functions: Mapping[tuple[str, str], Any]
@@ -159,9 +166,9 @@ class Reader:
     callers: tuple[tuple[str, str], ...] = ()
 
     def graph(self, graph: Any) -> SourceGraph:
-        constants = {tensor.name: read_tensor(tensor, self.path) for tensor in graph.initializer}
+        constants = {tensor.name: read_tensor(tensor, self.files) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
-            constants[sparse.values.name] = read_sparse_tensor(sparse, self.path)
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.files)
         return SourceGraph(
             _in_order(list(map(self._node, graph.node))),
             constants,
@@ -221,9 +228,9 @@ class Reader:
             case attribute.GRAPH:
                 return self.graph(attribute.g)
             case attribute.TENSOR:
-                return read_tensor(attribute.t, self.path)
+                return read_tensor(attribute.t, self.files)
             case attribute.SPARSE_TENSOR:
-                return read_sparse_tensor(attribute.sparse_tensor, self.path)
+                return read_sparse_tensor(attribute.sparse_tensor, self.files)
             case attribute.STRING:
                 return attribute.s.decode(errors="replace")
             case attribute.STRINGS:

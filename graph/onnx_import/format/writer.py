@@ -1,0 +1,123 @@
+"""Writes a model that has been read as ONNX again, for a pickle. It reads back the same."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .protobuf import code_of, messages
+from .reader import Body, Port, SourceGraph, SourceModel, SourceNode
+
+# The first in which a function can have overloads.
+_IR_VERSION = 10
+# A tensor this large stays outside the protobuf, which holds at most 2 GiB.
+_LEAST_EXTERNAL_BYTES = 1024
+
+
+def as_load_arguments(model: SourceModel) -> dict[str, Any]:
+    """Those for which `tl.load` gives this model."""
+    writer = _Writer()
+    proto = writer.proto
+    versions = {"": model.opset}
+    writer.graph(proto.graph, model.graph, versions, "")
+    for infos, ports in (proto.graph.input, model.inputs), (proto.graph.output, model.outputs):
+        for info, port in zip(infos, ports, strict=True):
+            _write_port(info.type.tensor_type, port)
+    _write_versions(proto, versions)
+    return {"model": proto.SerializeToString(), "name": model.name, "external_data": writer.files}
+
+
+class _Writer:
+    """`versions` collects the opsets that nodes need. `within` begins each node's location."""
+
+    def __init__(self) -> None:
+        self.proto = messages().ModelProto(ir_version=_IR_VERSION)
+        self.files: dict[str, np.ndarray] = {}
+        self._inlines = False
+
+    def graph(self, proto: Any, graph: SourceGraph, versions: dict[str, int], within: str) -> None:
+        for name, data in graph.constants.items():
+            self._tensor(proto.initializer.add(name=name), data)
+        for infos, names in (proto.input, graph.inputs), (proto.output, graph.outputs):
+            for name in names:
+                infos.add(name=name)
+        for node in graph.nodes:
+            self._node(proto.node.add(), node, versions, within)
+
+    def _node(self, proto: Any, node: SourceNode, versions: dict[str, int], within: str) -> None:
+        proto.domain, _, proto.op_type = node.operator.rpartition("::")
+        proto.name = re.sub(r'^.*? "|"$', "", node.location.removeprefix(within), flags=re.DOTALL)
+        if node.body:
+            self._call(proto, node, node.body)
+            return
+        proto.input[:], proto.output[:] = node.inputs, node.outputs
+        typed, inlined = {}, self._inlines
+        if node.definition:
+            # ONNX makes its body later, from attributes of the exact type that hold their data.
+            versions[proto.domain], self._inlines = node.definition.version, True
+            typed = {item.name: item for item in node.definition.proto.attribute}
+        for name, value in node.attributes.items():
+            if name in typed and not isinstance(value, SourceGraph | np.ndarray):
+                proto.attribute.append(typed[name])
+            else:
+                self._attribute(proto.attribute.add(name=name), value, versions, within)
+        self._inlines = inlined
+
+    def _call(self, proto: Any, node: SourceNode, body: Body) -> None:
+        """Each call has its own body, with its attributes in place. So each gets an overload."""
+        proto.overload = str(len(self.proto.functions))
+        proto.input[:], proto.output[:] = filter(None, node.inputs), filter(None, node.outputs)
+        function = self.proto.functions.add(
+            domain=proto.domain, name=proto.op_type, overload=proto.overload
+        )
+        function.input[:], function.output[:] = body.graph.inputs, body.graph.outputs
+        versions = {"": body.opset}
+        for inner in body.graph.nodes:
+            self._node(function.node.add(), inner, versions, f"{node.location}, ")
+        _write_versions(function, versions)
+
+    def _attribute(self, proto: Any, value: Any, versions: dict[str, int], within: str) -> None:
+        match value:
+            case SourceGraph():
+                proto.type = proto.GRAPH
+                self.graph(proto.g, value, versions, within)
+            case np.ndarray():
+                proto.type = proto.TENSOR
+                self._tensor(proto.t, value)
+            case str():
+                proto.type, proto.s = proto.STRING, value.encode()
+            case int():
+                proto.type, proto.i = proto.INT, value
+            case float():
+                proto.type, proto.f = proto.FLOAT, value
+            case [str(), *_]:
+                proto.type, proto.strings[:] = proto.STRINGS, map(str.encode, value)
+            case [*_, float()]:
+                proto.type, proto.floats[:] = proto.FLOATS, value
+            case _:
+                proto.type, proto.ints[:] = proto.INTS, value
+
+    def _tensor(self, proto: Any, data: np.ndarray) -> None:
+        proto.data_type, proto.dims[:] = code_of(data.dtype), data.shape
+        if self._inlines or data.nbytes < _LEAST_EXTERNAL_BYTES:
+            proto.raw_data = data.tobytes()
+            return
+        file = str(len(self.files))
+        self.files[file] = data.reshape(-1).view(np.uint8)
+        proto.data_location = proto.EXTERNAL
+        proto.external_data.add(key="location", value=file)
+
+
+def _write_port(proto: Any, port: Port) -> None:
+    proto.elem_type = 0 if port.dtype is None else code_of(port.dtype)
+    if port.shape is not None:
+        proto.shape.SetInParent()
+        for size in port.shape:
+            proto.shape.dim.add(**{"dim_value" if isinstance(size, int) else "dim_param": size})
+
+
+def _write_versions(proto: Any, versions: dict[str, int]) -> None:
+    for domain, version in versions.items():
+        proto.opset_import.add(domain=domain, version=version)

@@ -1,0 +1,63 @@
+"""Pickles of executables, kernels and host tasks. Stored ones name `rebuild`, so it never moves.
+
+A pickle holds the public call that made its object, and opening it makes that call again. So it
+depends on nothing that a release may change. Format 1 did; `engine/pickling.py` migrates it.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .errors import UnsupportedError
+
+FORMAT = 2
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class PublicCall(NamedTuple):
+    """`function` is a name in the package."""
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def make(self) -> Any:
+        return public(self.function)(*self.args, **self.kwargs)
+
+    def reduction(self) -> tuple[Any, ...]:
+        """What `__reduce__` returns. Functions go by value, so any pickler can send a lambda."""
+        import cloudpickle
+
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, item: Any) -> Any:
+                # Numba would send the intrinsic's source.
+                if type(item).__module__ == "numba.core.extending" and item is public("atomic_add"):
+                    return public, ("atomic_add",)
+                return super().reducer_override(item)
+
+        Pickler(payload := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(tuple(self))
+        return rebuild, (FORMAT, PYTHON, payload.getvalue())
+
+
+def public(name: str) -> Any:
+    return getattr(sys.modules[__name__.partition(".")[0]], name)
+
+
+def rebuild(format_: int, python: str, payload: bytes) -> Any:
+    if format_ > FORMAT:
+        raise UnsupportedError(
+            f"expected a pickle of format {FORMAT} or earlier, got format {format_}; "
+            "upgrade thunkline"
+        )
+    require_python(python)
+    return PublicCall(*pickle.loads(payload)).make()
+
+
+def require_python(version: str) -> None:
+    """Functions are stored as bytecode, which another Python would misread."""
+    if version != PYTHON:
+        raise UnsupportedError(f"expected a pickle of Python {PYTHON}, got one of Python {version}")
