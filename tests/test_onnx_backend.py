@@ -3,6 +3,7 @@
 import zlib
 
 import numpy as np
+import onnx
 import pytest
 
 import thunkline as tl
@@ -14,17 +15,32 @@ X, Y = floats(4, 6), floats(4, 6, seed=1)
 ONE_CASE_IN = 32
 
 
-def test_a_sample_of_the_node_cases_does_what_the_manual_says():
-    """One test, since every process that has the cases takes seconds to make them."""
-    listed = conformance.listed()
-    sample = [name for name in conformance.cases() if zlib.crc32(name.encode()) % ONE_CASE_IN == 0]
-    outcomes = {name: conformance.run_case(name, debug=True) for name in sample}
-    for name, outcome in outcomes.items():
-        passed, total = listed.get(conformance.operator_of(name), (0, 1))
-        assert outcome.kind != conformance.WRONG, f"{name}: {outcome.detail}"
-        assert outcome.kind == conformance.PASSED or passed < total, f"{name}: {outcome.detail}"
+def test_the_node_cases_do_what_the_list_says():
+    """All that should be refused, which is quick, and a sample of the rest.
+
+    It is one test, since every process that has the cases takes seconds to make them.
+    """
+    version, listed = conformance.expected()
+    chosen = [
+        name
+        for name in conformance.cases()
+        if zlib.crc32(name.encode()) % ONE_CASE_IN == 0
+        or (name in listed and listed[name].kind == conformance.REFUSED)
+    ]
+    outcomes = {name: conformance.run_case(name, debug=True) for name in chosen}
+    assert list(conformance.differences(outcomes)) == []
+    if version == onnx.__version__:
+        assert listed.keys() == conformance.cases().keys()
+        assert conformance.page(listed) == conformance.TABLE.read_text()
+
+
+def test_a_case_that_is_refused_for_another_reason_or_no_longer_passes_is_a_difference(monkeypatch):
+    refused = conformance.Outcome(conformance.REFUSED, "strings")
+    listed = {"a": conformance.Outcome(conformance.PASSED), "b": refused}
+    monkeypatch.setattr(conformance, "expected", lambda: (onnx.__version__, listed))
+    assert list(conformance.differences(listed)) == []
     assert (
-        sum(outcome.kind == conformance.PASSED for outcome in outcomes.values()) > len(sample) / 2
+        len(list(conformance.differences(dict.fromkeys("ab", refused._replace(detail="x"))))) == 2
     )
 
 

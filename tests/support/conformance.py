@@ -1,4 +1,4 @@
-"""ONNX's node cases on the engine. As a program, it runs them all and writes docs/operators.md."""
+"""ONNX's node cases on the engine. As a program, it holds them all to the expected list."""
 
 import argparse
 import functools
@@ -23,14 +23,15 @@ from thunkline.errors import UnsupportedError
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 TABLE = Path(__file__).parents[2] / "docs" / "operators.md"
+EXPECTED = Path(__file__).parents[1] / "node_cases.txt"
 PASSED, RANDOM, REFUSED, WRONG = "passed", "random", "refused", "wrong"
-LEAST_PASSED = 1700
 
 _PAGE = """\
 # ONNX operators
 
-`make conformance` writes this page. It runs the {total:,} node cases of onnx {version} through
-`tl.onnx_backend` on the CPU, and compares the results as ONNX's own runner does.
+`make conformance` runs the {total:,} node cases of onnx {version} through `tl.onnx_backend` on the
+CPU, and compares the results as ONNX's own runner does. It fails if any case has another outcome
+than in `tests/node_cases.txt`. With `UPDATE=1` it writes that list, and this page.
 
 | Outcome | Cases |
 |---|---|
@@ -129,25 +130,50 @@ def listed():
     return {operator: (int(passed), int(total)) for operator, passed, total in rows}
 
 
+@functools.cache
+def expected():
+    """The version of onnx that the list is for, and each case's outcome."""
+    version, *lines = EXPECTED.read_text().splitlines()
+    rows = (line.split(" ", 2) for line in lines)
+    return version.removeprefix("onnx "), {name: Outcome(*outcome) for name, *outcome in rows}
+
+
+def differences(outcomes):
+    """A line for each case that is wrong, or is not as listed.
+
+    Another release of onnx has cases of its own, and gives old ones other types and opsets. So
+    under it, only the cases that are listed as passing are held to the list.
+    """
+    version, listed = expected()
+    for name, outcome in outcomes.items():
+        wanted = listed.get(name)
+        is_held = version == onnx.__version__ or wanted == Outcome(PASSED)
+        if outcome.kind == WRONG or (is_held and outcome != wanted):
+            yield f"{name}: expected {wanted}, got {outcome}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", help="run only these cases, and write nothing")
+    parser.add_argument("pattern", nargs="?", default="", help="run only these cases")
+    parser.add_argument("--update", action="store_true", help="write the list and the manual")
     parser.add_argument("--jobs", type=int, default=available_cores())
     arguments = parser.parse_args()
-    names = [name for name in cases() if re.search(arguments.pattern or "", name)]
-    outcomes = {}
+    if arguments.pattern and arguments.update:
+        parser.error("--update takes all cases")
+    names = sorted(name for name in cases() if re.search(arguments.pattern, name))
     # The workers inherit the cases. One that crashes breaks the pool, and so fails the run.
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
         results = pool.map(functools.partial(run_case, debug=True), names, chunksize=8)
-        for name, outcome in zip(names, results, strict=True):
-            outcomes[name] = outcome
-            if outcome.kind == WRONG or (arguments.pattern and outcome.kind == REFUSED):
-                print(f"{name}: {outcome.kind}: {outcome.detail}", flush=True)
+        outcomes = dict(zip(names, results, strict=True))
     counts = Counter(outcome.kind for outcome in outcomes.values())
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    if arguments.pattern is None:
+    if arguments.update and not counts[WRONG]:
+        lines = (" ".join([name, *outcome]).strip() for name, outcome in outcomes.items())
+        EXPECTED.write_text("\n".join([f"onnx {onnx.__version__}", *lines, ""]))
         TABLE.write_text(page(outcomes))
-    return bool(counts[WRONG] or (arguments.pattern is None and counts[PASSED] < LEAST_PASSED))
+    problems = list(differences(outcomes))
+    print(*problems, sep="\n")
+    return bool(problems)
 
 
 if __name__ == "__main__":
