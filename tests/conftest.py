@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -20,6 +21,14 @@ def pytest_configure(config):
 def options(request):
     """With and without the rewriter, always with a poisoned arena."""
     return {"optimize": request.param, "debug": True}
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise `KeyboardInterrupt`. A job started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

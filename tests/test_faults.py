@@ -124,6 +124,7 @@ def test_ctrl_c_while_compiling_leaves_all_usable(tmp_path):
     script = (
         BUSY
         + """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     interrupts = 0
     for delay in 0.05, 0.2, 0.3, 0.5, 0.7:
         timer = threading.Timer(delay, signal.raise_signal, [signal.SIGINT])

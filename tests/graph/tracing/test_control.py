@@ -200,7 +200,7 @@ def test_a_negative_count_makes_no_trip():
     assert_same(tl.jit(fibonacci)(X, Y, -5), (X, Y))
 
 
-def test_ctrl_c_stops_an_endless_loop_and_the_executable_works_afterwards():
+def test_ctrl_c_stops_an_endless_loop_and_the_executable_works_afterwards(ctrl_c):
     executable = tl.jit(lambda x, n: tl.repeat(n, halve, x))
     assert_same(executable(X, 1), X / 2)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
