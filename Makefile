@@ -2,15 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench conformance gpu fuzz format
+.PHONY: run test pytest test-oldest lint bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
 
+test: lint pytest
+
 # The repository's root is a package, which pytest would import unless told where to stop.
-test: lint
+pytest: $(VENV)/.dev
 	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-disable -m "not slow"
+
+# The tests on the oldest release of each dependency that setup.cfg allows.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable ".[dev]"
+	touch .venv-oldest/.dev
+	$(MAKE) pytest VENV=.venv-oldest
 
 # mypy names a package after its folder, so it gets a link with the right name.
 lint: $(VENV)/.dev
@@ -21,11 +31,11 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name \
-		$(if $(INSTANCES),--instances=$(INSTANCES))
+		--timeout=1800 $(if $(INSTANCES),--instances=$(INSTANCES))
 
-# Runs all of ONNX's node cases, and writes docs/operators.md.
+# Holds all of ONNX's node cases to tests/node_cases.txt. UPDATE=1 rewrites that and docs/operators.md.
 conformance: $(VENV)/.dev
-	$(BIN)/python tests/support/conformance.py
+	$(BIN)/python tests/support/conformance.py $(if $(UPDATE),--update)
 
 # For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing.
 gpu: export NUMBA_ENABLE_CUDASIM = 0

@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import move_bytes, row, words
 from ..layouts.planner import DECISION, ITEM, MOMENT, SEARCH, Outcome, State
-from ..runtime.thread_pool import nanoseconds
 
 _ITEM = ITEM.itemsize
 _WALL = 2**62

@@ -23,10 +23,11 @@ from ...abi import (
     UNOPENED,
     Status,
 )
+from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, words
 from .patching import REGISTERS, holds, patch
-from .thread_pool import log_event, nanoseconds, run_in_parallel
+from .thread_pool import log_event, run_in_parallel
 
 _POLL_NANOSECONDS = 50_000_000
 # Reading the clock costs as much as a few small tasks, so it is read once per so many cycles of

@@ -8,12 +8,12 @@ descheduled without a claim holds nobody up.
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from numba import types
 
 from ...abi import EVENT, POOL, THREAD
+from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     atomic_add,
@@ -25,8 +25,6 @@ from ..compiler.intrinsics import (
     field,
     pause,
     row,
-    stack_bytes,
-    words,
 )
 
 # Long enough to bridge the small tasks between two large ones: sleeping and waking takes about
@@ -36,19 +34,10 @@ _SPIN_NANOSECONDS = 100_000
 _SPINS_PER_YIELD = 64
 
 _THREADS, _EVENT = POOL.itemsize, EVENT.itemsize
-_MONOTONIC = time.CLOCK_MONOTONIC
-_clock_gettime = c_function("clock_gettime", 2, types.int32)
 _sched_yield = c_function("sched_yield", 0, types.int32)
 # Python's own locks are portable semaphores that need no GIL.
 _acquire_lock = c_function("PyThread_acquire_lock", 2, types.int32)
 _release_lock = c_function("PyThread_release_lock", 1, types.int32)
-
-
-@njit
-def nanoseconds() -> int:
-    timespec = stack_bytes(16)
-    _clock_gettime(_MONOTONIC, timespec)
-    return words(timespec)[0] * 1_000_000_000 + words(timespec)[1]
 
 
 @njit

@@ -197,6 +197,15 @@ def test_host_tensors_come_in_through_dlpack():
     assert_same(tl.jit(lambda x: -x)(Exporter(X.T)), -X.T)
 
 
+def test_a_host_tensor_is_updated_in_place_through_dlpack():
+    def double(x):
+        x *= 2
+
+    x = X.copy()
+    tl.jit(double)(Exporter(x))
+    assert_same(x, 2 * X)
+
+
 @pytest.mark.simulator
 def test_device_tensors_come_in_through_dlpack(simulator):
     memory = to_device(X)
