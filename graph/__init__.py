@@ -1,1 +1,4 @@
-"""Graphs in pure Python: the IR, its ops and shape rules, the two front ends and the rewriter."""
+"""Graphs in pure Python. This folder has the IR and symbolic sizes, which its subfolders build on.
+
+May import: abi, errors.
+"""

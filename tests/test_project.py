@@ -1,6 +1,5 @@
 """The package as it ships, and the manual."""
 
-import ast
 import re
 import sys
 import types
@@ -14,8 +13,6 @@ from thunkline import example
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = "engine", "graph", "jit_kernels"
-SOURCES = [*ROOT.glob("*.py"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py"))]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -23,13 +20,16 @@ def test_no_root_module_has_a_standard_modules_name():
     assert not {path.stem for path in ROOT.glob("*.py")} & sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("folder", ["graph", "jit_kernels"])
-def test_the_lower_folders_import_only_errors_and_abi(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        depth = len(path.relative_to(ROOT).parts)
-        for statement in ast.walk(ast.parse(path.read_text())):
-            if isinstance(statement, ast.ImportFrom) and statement.level >= depth:
-                assert statement.module in ("abi", "errors"), path
+def test_importing_on_windows_says_that_it_is_not_supported():
+    script = """
+        import sys
+        sys.platform = "win32"
+        try:
+            import thunkline
+        except ImportError as error:
+            print(error)
+    """
+    assert "does not support Windows" in run_python(script)
 
 
 def test_the_example_agrees_with_numpy(capsys, monkeypatch):
@@ -56,8 +56,14 @@ def test_a_page_has_a_title_and_links_that_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:graph|engine|jit_kernels|tests|docs)/[\w./]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_manual_lists_the_onnx_operators():
-    assert OPERATORS.keys() <= conformance.listed().keys(), "run `make conformance`"
+    assert OPERATORS.keys() <= conformance.listed().keys(), "run `make conformance UPDATE=1`"
 
 
 def test_every_public_name_has_a_docstring():

@@ -48,8 +48,8 @@ MOST_VARIANTS = 64
 class Executable:
     """A graph that runs as one native call. `tl.jit` and `tl.load` make one.
 
-    It compiles a variant for each combination of dtypes and ranks; new sizes compile nothing.
-    Any number of threads may call it at once.
+    It compiles a variant for each combination of dtypes and ranks. A new size compiles nothing,
+    unless it decides a rank or a branch. Any number of threads may call it at once.
     """
 
     def __init__(self, frontend: Frontend, options: Options) -> None:

@@ -1,4 +1,7 @@
-"""The front end for ONNX."""
+"""The front end for ONNX.
+
+May import: graph, format, operators.
+"""
 
 from .model import Model
 

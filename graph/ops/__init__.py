@@ -1,4 +1,7 @@
-"""The primitive ops. Each class holds all that the graph knows of one: its shape rule and fold."""
+"""The primitive ops. Each class holds all that the graph knows of one: its shape rule and fold.
+
+May import: abi, errors, graph.
+"""
 
 from .devices import DeviceCopy, OnDevice
 from .elementwise import FUNCTIONS, Cast, Elementwise

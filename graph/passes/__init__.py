@@ -1,4 +1,7 @@
-"""The rewriter. A pass is a function of a graph that says whether it changed anything."""
+"""The rewriter. A pass is a function of a graph that says whether it changed anything.
+
+May import: abi, errors, graph, ops, builders.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,110 @@
+"""The folders import one another in one direction, and each says what it may import."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+#: Lowest first. Each is a folder, without its subfolders, or a module.
+ORDER = [
+    "errors",
+    "abi",
+    "pickles",
+    "graph",
+    "graph/ops",
+    "graph/builders",
+    "graph/passes",
+    "graph/onnx_import/format",
+    "graph/onnx_import/operators",
+    "graph/onnx_import",
+    "graph/tracing",
+    "jit_kernels",
+    "jit_kernels/layouts",
+    "jit_kernels/compiler",
+    "jit_kernels/planner",
+    "jit_kernels/runtime",
+    "jit_kernels/cpu",
+    "jit_kernels/cuda",
+    "engine",
+    "engine/native",
+    "engine/tasks",
+    "engine/devices",
+    "engine/lowering",
+    "engine/schedule",
+    "engine/plan",
+    "engine/runtime",
+    "engine/reports",
+    "engine/compiler",
+    "engine/api",
+    "engine/pickling",
+    "engine/cli",
+    "engine/cpu",
+    "engine/cuda",
+]
+FOLDERS = [layer for layer in ORDER if (ROOT / layer).is_dir()]
+SOURCES = [
+    path for top in ("graph", "jit_kernels", "engine") for path in (ROOT / top).rglob("*.py")
+]
+MOST_FILES = 20
+
+
+def layer_of(path):
+    """Of a module or a name in one, given as a path without a suffix."""
+    return next((p.as_posix() for p in (path, *path.parents) if p.as_posix() in ORDER), "")
+
+
+def imported_layers(source, path):
+    """Also those that a function imports, or that only a type checker does."""
+    for statement in ast.walk(ast.parse(source)):
+        if isinstance(statement, ast.Import):
+            assert not any(alias.name.startswith("thunkline") for alias in statement.names), path
+        elif isinstance(statement, ast.ImportFrom) and not statement.level:
+            assert not statement.module.startswith("thunkline"), path
+        elif isinstance(statement, ast.ImportFrom):
+            base = path.parents[statement.level - 1].joinpath(*(statement.module or "").split("."))
+            yield from (layer_of(base / alias.name) for alias in statement.names)
+
+
+def imports_of(layer):
+    paths = (path.relative_to(ROOT) for path in (*SOURCES, *ROOT.glob("*.py")))
+    own = (path for path in paths if layer_of(path.with_suffix("")) == layer)
+    found = {other for path in own for other in imported_layers((ROOT / path).read_text(), path)}
+    return found - {layer, ""}
+
+
+def name_for(other, layer):
+    """Seen from another of the three top folders, a layer goes by the name of its top folder."""
+    parts = other.split("/")
+    return parts[-1] if parts[0] == layer.split("/")[0] else parts[0]
+
+
+def test_every_folder_has_its_position():
+    assert {path.parent.relative_to(ROOT).as_posix() for path in SOURCES} == set(FOLDERS)
+
+
+@pytest.mark.parametrize("layer", ORDER)
+def test_a_layer_imports_only_lower_ones(layer):
+    assert imports_of(layer) <= set(ORDER[: ORDER.index(layer)])
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_says_what_it_may_import_and_stays_small(folder):
+    docstring = ast.get_docstring(ast.parse((ROOT / folder / "__init__.py").read_text()))
+    allowed = re.findall(r"\w+", docstring.partition("May import:")[2])
+    assert allowed
+    assert {name_for(other, folder) for other in imports_of(folder)} <= set(allowed)
+    assert len(list((ROOT / folder).glob("*.py"))) <= MOST_FILES
+
+
+def test_devices_are_plug_ins_and_kernels_know_no_graph():
+    assert not any(imports_of(layer) & {"engine/cpu", "engine/cuda"} for layer in ORDER)
+    kernels = [layer for layer in ORDER if layer.startswith("jit_kernels")]
+    assert not any(other.startswith("graph") for layer in kernels for other in imports_of(layer))
+
+
+def test_an_import_inside_a_function_counts():
+    source = "def f():\n    from ..cuda.driver import driver\n    from .. import compiler"
+    found = imported_layers(source, Path("engine/plan/plan.py"))
+    assert list(found) == ["engine/cuda", "engine/compiler"]
