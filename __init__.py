@@ -18,7 +18,7 @@ from .engine.cuda.backend import CudaBackend as _CudaBackend
 from .engine.devices import registry as _registry
 from .engine.devices.ranges import copy_ranges
 from .errors import ThunklineError
-from .graph.tracing.descriptors import Tiling, at_most, desc, like
+from .graph.calls.descriptors import Tiling, at_most, desc, like
 from .ops import copy, device_copy, on_device
 
 __version__ = "0.1.0"

@@ -41,7 +41,10 @@ class Opcode(IntEnum):
     FLOAT_FLOOR = 18
     FLOAT_SQRT = 19
     FLOAT_NARROW = 20  # round to float32
-    RESERVE = 21  # leaves its register for something else to write
+    FLOAT_POWER = 21
+    POWER = 22  # 1 if the exponent is negative
+    BITWISE_AND = 23
+    RESERVE = 24  # leaves its register for something else to write
 
 
 class Status(IntEnum):
@@ -106,7 +109,7 @@ class Move(IntEnum):
 
     SET = 0  # to the number `source`
     READ = 1  # from the address `source`, as a number of the dtype `kind` and `itemsize`
-    COUNT_DOWN = 2
+    ADD = 2  # the number `source`
     SWAP = 3  # the persistent buffers `target` and `source`
     JUMP = 4  # to section `source` after this one
     JUMP_UNLESS = 5  # likewise, unless the variable is positive
@@ -187,6 +190,7 @@ FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "batch
 #: A compiled variant. Immutable, as its sections are, and shared by all frames.
 PLAN = columns(
     "signature",  # the `CallSignature` of its calls, which is compared by identity
+    "precondition",  # 0, or a Python function of the inputs that must give True
     "form",
     "input_count",
     "output_count",

@@ -1,5 +1,7 @@
 """The exception classes. Each message says where, what was expected and what came."""
 
+import functools
+
 
 class ThunklineError(Exception):
     """The base of every error that the engine raises."""
@@ -29,6 +31,10 @@ class NotFiniteError(ThunklineError):
     """With `check_finite=True`, a task produced NaN or infinity."""
 
 
+class MismatchError(ThunklineError, AssertionError):
+    """`exe.check` found that the executable and its plain function disagree."""
+
+
 class OutOfMemoryError(ThunklineError):
     """A call needs more memory than the system or `memory_limit` gives."""
 
@@ -39,3 +45,26 @@ class InternalError(ThunklineError):
 
 class DeviceError(ThunklineError):
     """A GPU is missing, or its driver reported a failure."""
+
+
+class PythonTaskWarning(UserWarning):
+    """A traced function calls one that has no native form, and so runs in Python."""
+
+
+@functools.cache
+def also(error: type[ThunklineError], kind: type[BaseException]) -> type[ThunklineError]:
+    """A subclass of `error` that handlers of `kind`, which plain Python would raise, catch too."""
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__module__": __name__,
+        "__reduce__": lambda self: (_remade, (error, kind, *self.args)),
+    }
+    try:
+        return type(error.__name__, (error, kind), members)
+    except TypeError:
+        return error
+
+
+def _remade(error: type[ThunklineError], kind: type[BaseException], message: str) -> ThunklineError:
+    return also(error, kind)(message)

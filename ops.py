@@ -6,16 +6,24 @@ Inside `tl.jit` they add to the graph. Outside, each call runs as a graph of its
 from collections.abc import Callable
 from typing import Any
 
-from .engine.api.eager import callable_anywhere
-from .graph.tracing.tensor import OPS
+import numpy as np
 
-__all__ = [*sorted(OPS)]  # noqa: PLE0604
+from .engine.api.eager import callable_anywhere
+from .graph.numpy_api.dispatch import OWN_OPS, TRACED
+
+_FUNCTIONS = OWN_OPS | {
+    name: item
+    for name, item in vars(np).items()
+    if isinstance(item, np.ufunc)
+    or (callable(item) and not isinstance(item, type) and item in TRACED)
+}
+__all__ = [*sorted(_FUNCTIONS)]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    if name not in OPS:
+    if name not in _FUNCTIONS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    op = callable_anywhere(OPS[name])
+    op = callable_anywhere(name, _FUNCTIONS[name])
     op.__module__, op.__qualname__ = __name__, name  # By which pickles name it
     return globals().setdefault(name, op)
 

@@ -92,3 +92,4 @@ def pytest_addoption(parser):
     parser.addoption(
         "--instances", help="a folder of packing instances as CSV: id,lower,upper,size"
     )
+    parser.addoption("--npbench", help="a checkout of github.com/spcl/npbench")

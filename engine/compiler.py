@@ -38,6 +38,8 @@ class Variant:
     graph: Graph
     result: Tree
     output_names: Sequence[str]
+    #: Of a call's inputs: whether the Python values that the trace has read are still the same.
+    precondition: Callable[[Any], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Options:
     optimize: bool = True
     memory_limit: int | None = None
     debug: bool = False
+    strict: bool = False
     check_finite: bool = False
     dump: str | os.PathLike[str] | None = None
     dump_only: str | Sequence[str] = ()
@@ -99,7 +102,8 @@ def compile_variant(
     )
     _rewrite(graph, machine, context, options)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
-    plan = Plan(signature, graph.shapes, schedule(graph, outputs, context), variant.result, context)
+    ordered = schedule(graph, outputs, context)
+    plan = Plan(signature, graph.shapes, ordered, variant.result, context, variant.precondition)
     weights.drop_idle_pages()
     return plan
 
@@ -136,6 +140,7 @@ def _machine(
         outputs,
         has_kernel=has_kernel,
         multiplies_pairs=host().multiplies_pairs,
+        strict=options.strict,
     )
     return machine, gpu
 

@@ -15,10 +15,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import UnsupportedError
+from ..graph.calls.descriptors import AtMost, Descriptor
 from ..graph.onnx_import.format import reader
 from ..graph.onnx_import.format.protobuf import messages
 from ..graph.onnx_import.format.writer import as_load_arguments
-from ..graph.tracing.descriptors import AtMost, Descriptor
 from ..pickles import public, require_python
 
 _PACKAGE = __name__.partition(".")[0]
@@ -113,7 +113,11 @@ def _kernel(spec: Any) -> Any:
 
 def _host_task(spec: Any) -> Any:
     function = spec._function if spec._is_foreign else (spec._function,)
-    return public("host_task")(*function, outputs=spec._rule, inplace=spec._inplace)
+    # It held each parameter by name and by position, and another NumPy may not tell the names.
+    positions = [item for item in spec._inplace if isinstance(item, int)]
+    names = [item for item in spec._inplace if isinstance(item, str)]
+    inplace = positions if len(positions) >= len(names) else spec._inplace
+    return public("host_task")(*function, outputs=spec._rule, inplace=inplace)
 
 
 def _import(original: Callable[..., Any], name: str) -> Any:

@@ -43,6 +43,8 @@ class _Reach(Enum):
     SIZES = auto()
     #: As with `INPUTS`, but it leaves neither reads nor guards behind.
     TRIAL = auto()
+    #: As with `TRIAL`, but only inputs without axes count.
+    NUMBERS = auto()
     INPUTS = auto()
 
 
@@ -61,15 +63,27 @@ def host_contents(graph: Graph, value: Value) -> np.ndarray | None:
 
 def contents_at_run(graph: Graph, value: Value, role: str) -> np.ndarray:
     """Like `host_contents`, but what tasks compute is read once they have run."""
-    if (known := host_contents(graph, value)) is not None:
-        return known
+    known = host_contents(graph, value)
+    return read_by_task(graph, value, role) if known is None else known
+
+
+def number_contents(graph: Graph, value: Value) -> np.ndarray | None:
+    """Like `host_contents`, but reads only inputs without axes, which guard no size."""
+    known = known_contents(graph, value)
+    if known is None and _contents(graph, value, _Reach.NUMBERS) is not None:
+        return _contents(graph, value, _Reach.INPUTS)
+    return known
+
+
+def read_by_task(graph: Graph, value: Value, role: str) -> np.ndarray:
+    """The elements of `value` as symbols that get their values once it is computed."""
     if value not in graph.shapes.task_reads:
         if (shape := _small_shape(graph, value, _Reach.INPUTS)) is None:
             raise UnsupportedError(
                 f"{graph.location}: {role} must be at most {MOST_ELEMENTS} numbers of at most "
                 "int64 or float64, and their count cannot depend on data"
             )
-        graph.shapes.task_reads[value] = _read_by_task(graph, value, shape, role)
+        graph.shapes.task_reads[value] = _new_symbols(graph, value, shape, role)
     return graph.shapes.task_reads[value]
 
 
@@ -99,7 +113,7 @@ def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(shape)
 
 
-def _read_by_task(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
+def _new_symbols(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
     node = value.node
     # Of parts that are joined into a shape such as [n, 4], the 4 should stay known.
     if node and node.op.joins:
@@ -158,7 +172,7 @@ def _leaf_contents(
     if value.data is not None:
         plain = float if value.dtype.kind == "f" else int
         return object_array(map(plain, value.data.flat), shape)
-    if reach is _Reach.SIZES:
+    if reach is _Reach.SIZES or (reach is _Reach.NUMBERS and shape):
         return None
     position = next((i for i, source in enumerate(graph.inputs) if source.value is value), None)
     if position is None:  # It is the state of a loop.

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..errors import InputError, ThunklineError, UnsupportedError
 from .shapes import Evaluator, Require, Shapes, TensorType
-from .symbolic import Int, Number, Shape, product
+from .symbolic import Int, Number, Shape, Symbol, product
 
 CPU = "cpu"
 
@@ -108,6 +108,8 @@ class Input:
     value: Value
     example: Any
     device: str = CPU
+    #: Whether the argument is staged, and its strides if so, where a guard depends on them.
+    strides: tuple[Symbol, ...] | None = None
 
 
 @dataclass(eq=False)

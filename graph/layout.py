@@ -23,7 +23,7 @@ class Layout:
     @property
     def is_dense(self) -> bool:
         """Whether the elements are consecutive, in C order, at every size."""
-        return [stride for _, stride in self._runs()] in ([], [1])
+        return [stride for _, stride in self.runs()] in ([], [1])
 
     def storage_order(self) -> tuple[int, ...] | None:
         """The order of the axes in which the layout is dense, if there is one."""
@@ -47,7 +47,7 @@ class Layout:
 
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in another shape, or None if that may take a copy."""
-        runs = self._runs() or [(1, 1)]
+        runs = self.runs() or [(1, 1)]
         strides: list[Int] = []
         start = 0
         for position, (length, stride) in enumerate(runs, 1):
@@ -68,7 +68,7 @@ class Layout:
         ]
         return Layout(shape, (0,) * added + tuple(strides), self.offset)
 
-    def _runs(self) -> list[tuple[Int, Int]]:
+    def runs(self) -> list[tuple[Int, Int]]:
         """Length and stride of each longest group of axes that steps like a single axis."""
         runs: list[tuple[Int, Int]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):

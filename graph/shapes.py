@@ -75,6 +75,8 @@ class Shapes:
         self.task_reads: ChainMap[Any, np.ndarray] = (
             outer.task_reads.new_child() if outer else ChainMap()
         )
+        #: Why the variant is limited to some values, for those guards that a user should know of.
+        self.reasons: dict[Sym, str] = outer.reasons if outer else {}
         self._root: Shapes = outer._root if outer else self
         self._examples: dict[Sym, Any] = outer._examples if outer else {}
         self._all_hold = True
@@ -85,9 +87,18 @@ class Shapes:
         return self._root._all_hold
 
     def new_size(self, example: int) -> Symbol:
-        size = Symbol(0, SIZE_LIMIT)
-        self._examples[size] = example
-        return size
+        return self.new_variable(example, 0, SIZE_LIMIT)
+
+    def new_variable(self, example: int, low: int, high: int) -> Symbol:
+        symbol = Symbol(low, high)
+        self._examples[symbol] = example
+        return symbol
+
+    def new_index(self, most: int) -> DataDependent:
+        """A symbol that counts the trips of a loop, which has at most `most`."""
+        symbol = DataDependent(0, min(max(most - 1, 1), SIZE_LIMIT))
+        self._examples[symbol] = 1
+        return symbol
 
     def new_data_dependent(self, dtype: np.dtype | None = None) -> DataDependent:
         """A symbol for a size, or a number of `dtype`, that only a run can tell."""
@@ -119,7 +130,7 @@ class Shapes:
         if isinstance(condition, Sym):
             self.checks.setdefault(condition, Check(condition, explain, error))
 
-    def guard(self, number: Int) -> int:
+    def guard(self, number: Int, reason: str = "") -> int:
         """The value of `number` in this call, to which the variant is limited from now on."""
         if symbolic.is_data_dependent(number):
             return self._assume_false(number)
@@ -127,6 +138,8 @@ class Shapes:
         condition = symbolic.equal(number, value)
         if isinstance(condition, Sym):
             self._root.checks.setdefault(condition, Check(condition, None))
+            if reason:
+                self.reasons.setdefault(condition, reason)
         return value
 
     def _assume_false(self, condition: Int) -> int:

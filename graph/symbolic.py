@@ -181,6 +181,9 @@ _MEANING: dict[Opcode, Callable[..., int | float]] = {
     Opcode.FLOAT_FLOOR: _ieee(np.floor),
     Opcode.FLOAT_SQRT: _ieee(np.sqrt),
     Opcode.FLOAT_NARROW: _ieee(np.float32),
+    Opcode.FLOAT_POWER: _ieee(np.power),
+    Opcode.POWER: lambda a, b: wrap(pow(a, max(b, 0), 2**64)),
+    Opcode.BITWISE_AND: operator.and_,
 }
 _COMPARISONS = {Opcode.EQUAL, Opcode.LESS, Opcode.FLOAT_EQUAL, Opcode.FLOAT_LESS}
 _FLOAT_RESULTS = {code for code in Opcode if "FLOAT" in code.name} - _COMPARISONS

@@ -8,18 +8,25 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, overload
 
 from ...errors import InputError
-from ...graph.tracing.host_tasks import HostSpec
-from ...graph.tracing.kernels import KernelSpec, is_cuda
+from ...graph.calls.declarations import apply_rule, descriptors_of
+from ...graph.calls.host_tasks import HostSpec
+from ...graph.calls.kernels import KernelSpec, is_cuda
+from ...graph.conversion.numba_functions import call_vectorized, is_vectorized
+from ...graph.numpy_api.creation import zeros
+from ...graph.tracing.operands import as_tensor
 from ...graph.tracing.recorder import is_tracing
 from ...pickles import PublicCall
 from ..compiler import Options
 from ..native.ffi import ForeignFunction
 from ..native.return_types import returns_of
 from .executable import Executable
-from .frontends import FunctionFrontend, ModelFrontend
+from .functions import FunctionFrontend
+from .models import ModelFrontend
+from .numba_ops import as_op, is_stencil
 
 _Names = str | int | Iterable[str | int]
 _Function = Callable[..., Any]
@@ -38,13 +45,13 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
     """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
 
     `static` names the parameters, or gives the positions, that specialise by value. The options
-    are `device`, `threads`, `optimize`, `memory_limit`, `debug`, `check_finite`, `dump` and
+    are `device`, `threads`, `optimize`, `memory_limit`, `strict`, `debug`, `check_finite`, `dump` and
     `dump_only`.
     """
     parsed = Options.parse(options)
     if fn is None:
         return functools.partial(jit, static=static, **options)
-    executable = Executable(FunctionFrontend(fn, _listed(static)), parsed)
+    executable = Executable(FunctionFrontend(fn, _listed(static), parsed.strict), parsed)
     return functools.update_wrapper(executable, fn, updated=())
 
 
@@ -123,6 +130,25 @@ class Kernel(_UserOp):
         return Kernel(spec, lambda: (operator.getitem, (self, configuration)))
 
 
+class _Declared(Kernel):
+    """A function of `@vectorize`, `@guvectorize` or `@stencil`, which says its own shapes."""
+
+    def __init__(self, function: Any, outputs: _Function | None) -> None:
+        self.__name__ = getattr(function, "__name__", "stencil")
+        self._function, self._rule = function, outputs
+        self._spec = SimpleNamespace(name=f"kernel {self.__name__}", record=self._record, cuda=())  # type: ignore[assignment]
+        self._reduction = PublicCall("kernel", (function,), {"outputs": outputs}).reduction
+
+    def _record(self, *args: Any, **kwargs: Any) -> Any:
+        if is_stencil(self._function):
+            return as_op(self._function)(*args, **kwargs)
+        declared = (
+            apply_rule("outputs", self._rule, list(map(as_tensor, args))) if self._rule else ()
+        )
+        outputs = (zeros(item.shape, item.dtype) for item in descriptors_of(declared, "outputs"))
+        return call_vectorized(self._function, *args, *outputs, **kwargs)
+
+
 class HostTask(_UserOp):
     """A Python callable or a C function as a graph op."""
 
@@ -161,6 +187,13 @@ def kernel(  # type: ignore[misc]
     """
 
     def make(function: Any) -> Kernel:
+        if is_vectorized(function) or is_stencil(function):
+            others = launch, tiling, workspace, cuda, constants, formats, inplace, zeroed, optional
+            if any(others) or (outputs and is_stencil(function)):
+                raise InputError(
+                    "kernel: a ufunc takes no declaration but outputs=, a stencil none"
+                )
+            return _Declared(function, outputs)
         cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
         if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
             raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")

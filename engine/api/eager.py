@@ -9,24 +9,32 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ...graph.numpy_api.dispatch import TRACED, call_numpy
 from ...graph.tracing import control
 from ...graph.tracing.recorder import is_tracing
-from ...graph.tracing.tensor import call_traced
 from ...graph.tracing.tree import Static
 from .constructors import jit
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def callable_anywhere(traced: Callable[..., Any]) -> Callable[..., Any]:
-    alone = jit(traced)
+def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` is NumPy's, or one that `numpy_api` defines."""
 
-    @functools.wraps(traced)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        return call_numpy(function, *args, **kwargs)
+
     def op(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if is_tracing():
-            return call_traced(traced.__name__, *args, out=out, **kwargs)
+            return traced(*args, **kwargs, **({} if out is None else {"out": out}))
         return alone(*map(_marked, args), out=out, **{k: _marked(v) for k, v in kwargs.items()})
 
+    native = TRACED.get(function)
+    op.__name__ = traced.__name__ = name
+    op.__doc__ = (native and native.__doc__) or f"`numpy.{name}`."
+    if native:
+        op.__signature__ = inspect.signature(native)  # type: ignore[attr-defined]
+    alone = jit(traced)
     return op
 
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ...abi import Request, Status
 from ...errors import InputError, InternalError, OutOfMemoryError, ThunklineError, UnsupportedError
+from ...graph.calls.descriptors import Descriptor
 from ...graph.contents import MOST_ELEMENTS, needs_value
+from ...graph.conversion.boundary import Changed
 from ...graph.layout import Layout
 from ...graph.onnx_import.format.reader import Port
 from ...graph.tracing import tree
-from ...graph.tracing.descriptors import Descriptor
-from ...graph.tracing.recorder import is_tracing
-from ...graph.tracing.tensor import Tensor
+from ...graph.tracing.recorder import Restart, SurpriseError, active_recorder, is_tracing
 from ..compiler import Options, compile_variant, draw_passes, is_verified
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
@@ -39,10 +39,14 @@ from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
 from ..runtime.instances import Instance
 from ..schedule.checker import find_fault
-from .frontends import Frontend
+from .frontends import Arguments, Frontend, as_array
 
 # Beyond this many variants, the oldest goes.
 MOST_VARIANTS = 64
+# A call starts again once for each Python task whose first guess was wrong.
+_MOST_SURPRISES = 32
+
+_T = TypeVar("_T")
 
 
 class Executable:
@@ -81,6 +85,8 @@ class Executable:
         A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
         on that of its first device array.
         """
+        if active_recorder() is not None:
+            return self._inline(inputs, named, out)
         frames = self._frames
         try:
             frame = frames.pop()
@@ -92,8 +98,12 @@ class Executable:
             result = frame.enter(inputs, out, FLAT)
             if type(result) is not list:
                 return result
-            if result:
-                return _finish(frame, inputs, result[0], out)
+            try:
+                if result:
+                    return _finish(frame, inputs, result[0], out)
+            except SurpriseError as surprise:
+                if not self._frontend.learn(surprise):
+                    raise
             return self._call(frame, self._enter, inputs, named, out, stream)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
@@ -118,11 +128,14 @@ class Executable:
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
-        structure, leaves = self._frontend.arguments(inputs, named)
+
+        def draw(given: Arguments) -> dict[str, str]:
+            variant = self._frontend.variant(given.structure, given.leaves)
+            return draw_passes(Residency.of(given.leaves), variant, self._options)
+
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
-            variant = self._frontend.variant(structure, leaves)
-            drawings = draw_passes(Residency.of(leaves), variant, self._options)
+            drawings = self._with_arguments(draw, inputs, named)
         if after is not None and after not in drawings:
             raise InputError(f"after=: expected one of {', '.join(drawings)}, got {after!r}")
         return drawings[after or next(reversed(drawings))]
@@ -157,6 +170,10 @@ class Executable:
                 timed.write_to(None)
             frames.append(frame)
 
+    def check(self, /, *inputs: Any, **named: Any) -> None:
+        """Runs the plain function and the executable on copies, and raises where they differ."""
+        self._frontend.check(self, inputs, named)
+
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
         self._async_calls.synchronize()
@@ -175,6 +192,10 @@ class Executable:
             self._frontend.close()
         self.trim()
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it takes the instance first."""
+        return self if instance is None else _Method(self, instance)
+
     def __enter__(self) -> Self:
         return self
 
@@ -188,6 +209,12 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"
+
+    def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        if out is not None:
+            raise UnsupportedError("out=: a traced call cannot take it; assign the result")
+        self._require_open()
+        return self._frontend.inline(args, named)
 
     def _new_frame(self) -> Frame:
         self._require_open()
@@ -216,15 +243,34 @@ class Executable:
 
     def _bound_frame(self, args: Sequence[Any], named: Mapping[str, Any]) -> Frame:
         frame = self._new_frame()
-        structure, leaves = self._frontend.arguments(args, named)
-        signature = self._signatures.intern(structure, Residency.of(leaves))
-        arrays = stand_ins(list(map(_placeholder, leaves)))
-        self._enter(frame, signature, leaves, arrays, None, Request.BIND_ONLY | Request.VALIDATED)
-        plan = frame.instance.plan
-        for read in plan.reads:
-            if isinstance(leaves[read.argument], Descriptor):
-                raise needs_value(plan.parameters[read.argument].name)
-        return frame
+
+        def bind(given: Arguments) -> Frame:
+            structure, leaves, _ = given
+            signature = self._signatures.intern(structure, Residency.of(leaves))
+            arrays = stand_ins(list(map(_placeholder, leaves)))
+            request = Request.BIND_ONLY | Request.VALIDATED
+            self._enter(frame, signature, leaves, arrays, None, request)
+            plan = frame.instance.plan
+            for read in plan.reads:
+                if isinstance(leaves[read.argument], Descriptor):
+                    raise needs_value(plan.parameters[read.argument].name)
+            return frame
+
+        return self._with_arguments(bind, args, named)
+
+    def _with_arguments(
+        self, action: Callable[[Arguments], _T], args: Sequence[Any], named: Mapping[str, Any]
+    ) -> _T:
+        """Starts again whenever a trace or a run has taught the front end something."""
+        for surprises in itertools.count():
+            try:
+                return action(self._frontend.arguments(args, named))
+            except Restart:
+                continue
+            except SurpriseError as surprise:
+                if not self._frontend.learn(surprise) or surprises > _MOST_SURPRISES:
+                    raise
+        raise AssertionError
 
     def _call(
         self,
@@ -236,23 +282,35 @@ class Executable:
         stream: Any,
     ) -> Any:
         """A call that Python must prepare: one with structures, keywords or device arrays."""
-        structure, leaves = self._frontend.arguments(args, named)
-        kinds = set(map(type, leaves))
-        if any(issubclass(kind, Tensor) for kind in kinds):
-            if out is not None:
-                raise UnsupportedError("out=: a traced call cannot take it; assign the result")
-            self._require_open()
-            return self._frontend.inline(args, named)
-        if Descriptor in kinds:
-            raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
         targets: list[Any] = []
-        tree.flatten(out, targets)
-        if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
-            return self._async_calls.run(enter, structure, leaves, out, stream)
-        result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
-        if type(result) is list:
-            return _finish(frame, leaves, result[0], out)
-        return result if out is None else out
+        layout = None if out is None else tree.flatten(out, targets)
+
+        def run(given: Arguments, out: Any) -> Any:
+            structure, leaves, _ = given
+            kinds = set(map(type, leaves))
+            if Descriptor in kinds:
+                raise InputError(
+                    f"{self._frontend.name}: expected arrays, got the descriptor of one"
+                )
+            if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
+                return self._async_calls.run(enter, structure, leaves, out, stream)
+            result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
+            if type(result) is list:
+                return _finish(frame, leaves, result[0], out)
+            return result if out is None else out
+
+        def call(given: Arguments) -> Any:
+            if out is None:
+                result = run(given, None)
+                return given.finish(result) if given.finish and type(result) is Changed else result
+            views = list(map(_as_target, targets))
+            mirror = tree.unflatten(layout, iter(views))
+            if given.finish and _gives_changes(self._bind(args, named).plan):
+                return _deliver(given, run, mirror, out)
+            result = run(given, mirror)
+            return out if result is mirror else result
+
+        return self._with_arguments(call, args, named)
 
     def _enter(
         self,
@@ -327,6 +385,47 @@ class Executable:
                 steps = state.section.order.steps
                 if fault := find_fault(steps, evaluate, state.locator(evaluate)):
                     raise InternalError(f"the plan of {self._frontend.name} is unsafe: {fault}")
+
+
+class _Method:
+    _TAKE_INPUTS = "check", "dot", "explain", "memory", "profile"
+
+    def __init__(self, executable: Executable, instance: Any) -> None:
+        self.__func__, self.__self__ = executable, instance
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        return self.__func__(self.__self__, *inputs, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.__func__, name)
+        return functools.partial(found, self.__self__) if name in self._TAKE_INPUTS else found
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__name__)
+
+
+def _as_target(item: Any) -> Any:
+    """An array of `out=` that another library has on the host, as NumPy's view of it."""
+    is_foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
+    return as_array(item) if is_foreign and not device_argument(item) else item
+
+
+def _gives_changes(plan: Plan) -> bool:
+    return isinstance(plan.result, tree.Branch) and plan.result.kind is Changed
+
+
+def _deliver(given: Arguments, run: Callable[..., Any], mirror: Any, out: Any) -> Any:
+    """A plan that also changes objects has more outputs than `out`, so the result is copied."""
+    assert given.finish is not None
+    results: list[Any] = []
+    structure = tree.flatten(given.finish(run(given, None)), results)
+    targets = tree.leaves_like(structure, mirror) or []
+    types = ([(x.dtype, x.shape) for x in arrays] for arrays in (results, targets))
+    if next(types) != next(types):
+        raise InputError("out=: expected arrays with the structure and the types of the result")
+    for target, result in zip(targets, results, strict=True):
+        target[...] = result
+    return out
 
 
 def _finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import InputError, ModelError, UnsupportedError
 from ...graph.onnx_import.format.reader import Port
-from ..api.frontends import as_model_input
+from ..api.models import as_model_input
 
 _HUB = "hf://"
 

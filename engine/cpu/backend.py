@@ -25,6 +25,7 @@ from . import (
     selection,
     sequential,
     sliding,
+    ufuncs,
     user,
 )
 
@@ -43,13 +44,18 @@ class CpuBackend(Backend):
         products.lower_attention,
         products.lower_matmul,
         recurrent.lower_recurrence,
+        selection.lower_extreme,
         selection.lower_nonzero,
         selection.lower_rank,
         selection.lower_runs,
+        selection.lower_search,
         selection.lower_suppress,
+        sequential.lower_assert,
         sequential.lower_accumulate,
         sequential.lower_draw,
         sliding.lower_pool,
+        ufuncs.lower_accumulate,
+        ufuncs.lower_ufunc,
         user.lower_call,
         user.lower_collect,
     )

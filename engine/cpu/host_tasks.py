@@ -11,8 +11,10 @@ import numpy as np
 
 from ...abi import WORD, Allocation, Summary
 from ...errors import KernelError
-from ...graph.ops.user import ForeignCall, PythonCall, Returned
+from ...graph.calls.generators import generator_at
+from ...graph.ops.user import ForeignCall, PythonCall, Returned, rebuilt
 from ...graph.shapes import describe
+from ...graph.tracing.recorder import SurpriseError
 from ..devices.kernels import Format
 from ..lowering.callbacks import callback
 from ..lowering.emitter import Emitter, lowers
@@ -46,10 +48,14 @@ def _call_python(op: PythonCall, location: str, count: int, *arrays: np.ndarray)
     for position, array in enumerate(given):
         array.flags.writeable = position in op.updated
     values = [x if x.ndim or x.flags.writeable else x[()] for x in given]
-    items = [values[item] if isinstance(item, int) else item for item in op.arguments]
+    items = [
+        rebuilt(x, values.__getitem__, lambda i: generator_at(values[i])) for x in op.arguments
+    ]
     first = len(items) - len(op.keywords)
     try:
         result = op.function(*items[:first], **dict(zip(op.keywords, items[first:], strict=True)))
+    except SurpriseError:
+        raise
     except Exception as error:
         raise raised(location, error) from error
     for position in op.updated:

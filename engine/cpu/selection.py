@@ -9,10 +9,11 @@ import numpy as np
 from ...abi import WORD
 from ...graph import symbolic as sym
 from ...graph.ir import Op
-from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Suppress
+from ...graph.ops import FindExtreme
+from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Search, Suppress
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.selection import NONZERO, RANK, RUNS, SUPPRESS
+from ...jit_kernels.layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
 from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine, built_in
@@ -23,6 +24,8 @@ from ..tasks.steps import Task
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
 # Of an item's way through a heap.
 _SIFT_CYCLES = 50
+# Long beside the cost of claiming a block.
+_BLOCK_KEYS, _BLOCK_ELEMENTS = 1024, 16384
 
 
 def _emit(
@@ -68,6 +71,46 @@ def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSli
     )
     _emit(emitter, op, routine, arguments, [out], work, number * sym.minimum(count, 1))
     return [out]
+
+
+@lowers(FindExtreme, dtypes=_ORDERED, formats=[Format.DENSE])
+def lower_extreme(emitter: Emitter, op: FindExtreme, x: BufferSlice) -> BufferSlice:
+    out, length = emitter.new_result(), x.shape[op.axis]
+    chunk = sym.maximum(_BLOCK_ELEMENTS // sym.maximum(length, 1), 1)
+    arguments = record(
+        EXTREME,
+        x=x,
+        out=out,
+        length=length,
+        inner=sym.product(x.shape[op.axis + 1 :]),
+        count=out.count,
+        chunk=chunk,
+        last=int(op.last),
+    )
+    routine = built_in("cpu.selection", "find_extreme", x.dtype.name, op.function)
+    _emit(emitter, op, routine, arguments, [out], x.count, sym.ceil_divide(out.count, chunk))
+    return out
+
+
+@lowers(Search, dtypes=_ORDERED, formats=[Format.DENSE])
+def lower_search(
+    emitter: Emitter, op: Search, items: BufferSlice, keys: BufferSlice
+) -> BufferSlice:
+    out = emitter.new_result()
+    arguments = record(
+        SEARCH,
+        items=items,
+        keys=keys,
+        out=out,
+        size=items.count,
+        count=keys.count,
+        chunk=_BLOCK_KEYS,
+        right=int(op.right),
+    )
+    routine = built_in("cpu.selection", "search", items.dtype.name)
+    blocks = sym.ceil_divide(keys.count, _BLOCK_KEYS)
+    _emit(emitter, op, routine, arguments, [out], keys.count * _SIFT_CYCLES, blocks)
+    return out
 
 
 @lowers(Runs, dtypes=_ORDERED, formats=[Format.DENSE])

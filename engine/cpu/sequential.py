@@ -1,9 +1,10 @@
-"""Running totals, and the positions of random streams."""
+"""Running totals, the positions of random streams, and assertions."""
 
 from __future__ import annotations
 
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.ops.control import Assert
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
 from ..devices.kernels import REAL, Format
@@ -65,3 +66,19 @@ def lower_draw(emitter: Emitter, op: ops.Draw) -> BufferSlice:
     )
     emitter.emit(task)
     return out
+
+
+@lowers(Assert)
+def lower_assert(emitter: Emitter, op: Assert, condition: BufferSlice) -> list[BufferSlice]:
+    task = Task(
+        name=op.name,
+        routine=built_in("runtime.control", "fail_unless"),
+        arguments=[condition],
+        reads=[condition],
+        writes=[],
+        blocks=1,
+        work=1,
+        failure=lambda location, status, block: op.error(f"{location}: {op.message}"),
+    )
+    emitter.emit(task)
+    return []

@@ -10,13 +10,26 @@ from typing import Any
 import numpy as np
 
 from ...abi import PARALLEL_WORK
+from ...errors import UnsupportedError
 from ...graph import symbolic as sym
-from ...graph.ops.user import Body, Collect, KernelCall, NumbaCall, PortableKernelCall
+from ...graph.builders.terms import is_narrow_float
+from ...graph.ops.user import (
+    Argument,
+    Body,
+    Collect,
+    Drawn,
+    Fixed,
+    Group,
+    KernelCall,
+    NumbaCall,
+    PortableKernelCall,
+)
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..devices.kernels import COMPLEX, REAL, Format
+from ..devices.kernels import Format
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
+from ..native.return_types import text_of
 from ..native.routines import Routine, compile_errors, define_from, kernel_module
 from ..tasks.buffers import BufferSlice
 from ..tasks.program import COLLECT
@@ -27,7 +40,7 @@ _CALL_CYCLES, _ELEMENT_CYCLES = 2000, 10
 
 _STUB = """\
 from .compiler.intrinsics import words
-from .compiler.stub import array, scalar
+from .compiler.stub import array, generator, scalar
 
 
 def kernel(block, begin, end):
@@ -52,13 +65,11 @@ def kernel(result, {names}):
 _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 
 
-@lowers(
-    KernelCall,
-    PortableKernelCall,
-    dtypes=[dtype for dtype in REAL + COMPLEX if dtype.kind != "V" and dtype != np.float16],
-    formats=[Format.DENSE],
-)
+@lowers(KernelCall, PortableKernelCall, formats=[Format.DENSE])
 def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
+    for dtype in (x.dtype for x in (*operands, *emitter.types)):
+        if is_narrow_float(dtype) or dtype.char in "gG":
+            raise UnsupportedError(f"{emitter.location}: Numba has no {dtype} on the CPU")
     blocks = 1 if op.blocks is None else op.blocks
     with calling(emitter, op, operands) as call:
         for body, body_call in body_calls(emitter, op, call, op.cpu):
@@ -104,7 +115,8 @@ def _routine(
     extras = [] if body.takes_sizes else list(range(first, len(body_call.slices)))
     delivery = _delivery_source(op) if extras else ""
     ending = _ONCE if op.blocks is None else _EACH_BLOCK
-    source = _stub_source(body_call, ending, extras)
+    named: dict[str, Any] = {}
+    source = _stub_source(body_call, ending, extras, named)
     if op.blocks is not None:
         types.append(ArgumentType("int64", 0, written=False))
 
@@ -116,9 +128,9 @@ def _routine(
                 _require_sizes(stub.described(compiled.signature.return_type), op.reports)
             deliver = define_from(delivery) if delivery else None
             call = stub.guarded(compiled, deliver, [body_call.parameters[i] for i in extras])
-        return define_from(source, call=call)
+        return define_from(source, call=call, **named)
 
-    content = f"{source}{delivery}{body_call.digest} {debug}"
+    content = f"{source}{delivery}{body_call.digest} {text_of(tuple(types))} {debug}"
     return Routine(op.name, content, define, body_call.shareable)
 
 
@@ -132,11 +144,33 @@ def _require_sizes(returned: Any, count: int) -> None:
         raise TypeError(f"expected it to return {wanted}, for tl.at_most")
 
 
-def _tuple_of(items: Iterable[Any]) -> str:
-    return " ".join(f"x{item}," if isinstance(item, int) else f"{item!r}," for item in items)
+def _tuple_of(items: Iterable[Argument], named: dict[str, Any]) -> str:
+    """The objects that the source cannot spell get a name in `named`."""
+
+    def name_for(item: Any) -> str:
+        named[name := f"given{len(named)}"] = item
+        return name
+
+    def spelled(item: Argument) -> str:
+        if isinstance(item, Group):
+            kind = name_for(item.kind) if hasattr(item.kind, "_fields") else ""
+            return f"{kind}({_tuple_of(item.items, named)})"
+        if isinstance(item, Drawn) and item.kind is not np.random.Generator:
+            raise UnsupportedError(
+                f"Numba takes a numpy.random.Generator, and no {item.kind.__name__}"
+            )
+        if isinstance(item, Drawn):
+            return f"generator(args[{item.position}])"
+        if isinstance(item, Fixed):
+            return name_for(item.value)
+        return f"x{item}" if isinstance(item, int) else repr(item)
+
+    return " ".join(f"{spelled(item)}," for item in items)
 
 
-def _stub_source(body_call: BodyCall, ending: str, extras: Sequence[int]) -> str:
+def _stub_source(
+    body_call: BodyCall, ending: str, extras: Sequence[int], named: dict[str, Any]
+) -> str:
     sizes = (f"args[{word}], " for word in itertools.count(len(body_call.parameters)))
     lines = []
     for word, parameter in enumerate(body_call.parameters):
@@ -145,7 +179,8 @@ def _stub_source(body_call: BodyCall, ending: str, extras: Sequence[int]) -> str
             shape = "".join(itertools.islice(sizes, parameter.rank)).strip()
             made = f'array("{parameter.dtype}", args[{word}], ({shape}), {parameter.written})'
         lines.append(f"x{word} = {made}")
-    lines.append(ending.format(arguments=_tuple_of(body_call.passed), extras=_tuple_of(extras)))
+    arguments, others = _tuple_of(body_call.passed, named), _tuple_of(extras, named)
+    lines.append(ending.format(arguments=arguments, extras=others))
     return _STUB.format(lines="\n".join(f"    {line}" for line in lines))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,4 +24,4 @@ class LoweringContext:
     #: Whether parts of a concatenation may be written straight into its result.
     embeds: bool = False
     #: Of users' kernels, which often stand many times in one graph.
-    fingerprints: dict[Callable[..., object], tuple[str, bool]] = field(default_factory=dict)
+    fingerprints: dict[tuple[object, object], tuple[str, bool]] = field(default_factory=dict)

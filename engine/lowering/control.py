@@ -69,6 +69,8 @@ def lower_loop(
     remaining = Symbol(INT_MIN, INT_MAX)
     _hand_over(lowering, initial, state, op.sizes, borrowed | needed)
     program.move(Move.READ, remaining, most)
+    if op.index is not None:
+        program.move(Move.SET, op.index, 0)
     program.move(Move.JUMP_UNLESS, remaining, after)
     _jump_unless(program, start, after)
     lowering.sections.open(first)
@@ -77,7 +79,9 @@ def lower_loop(
     goes_on, *results = map(inner.liveness.slice_of, body.outputs)
     _hand_over(inner, results, state, op.sizes, borrowed)
     program.move(Move.JUMP, source=first)
-    program.move(Move.COUNT_DOWN, remaining)
+    program.move(Move.ADD, remaining, -1)
+    if op.index is not None:
+        program.move(Move.ADD, op.index, 1)
     program.move(Move.JUMP_UNLESS, remaining, after)
     _jump_unless(program, inner.transfers.on_device(goes_on, CPU), after)
     inner.finish()

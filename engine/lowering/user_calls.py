@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ...errors import KernelError
+from ...errors import KernelError, also
 from ...graph import symbolic as sym
-from ...graph.ops.user import Body, NumbaCall, UserCall
+from ...graph.ops.user import Argument, Body, NumbaCall, UserCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..native.fingerprint import fingerprint
+from ..native.return_types import argument_type, digest_of, parameters_of
 from ..tasks.buffers import BufferSlice
 from .emitter import Emitter
 from .probes import check_guards, guarded
@@ -36,16 +37,16 @@ class BodyCall:
 
     slices: list[BufferSlice]
     parameters: list[ArgumentType]
-    #: The function's arguments: a position in those, or a string or None.
-    passed: list[int | str | None]
+    #: The function's arguments, whose positions count in those.
+    passed: list[Argument]
     digest: str
     shareable: bool
     #: Whether the tiling key selects this body.
     is_chosen: Int
 
     @property
-    def types(self) -> list[ArgumentType | str | None]:
-        return [self.parameters[item] if isinstance(item, int) else item for item in self.passed]
+    def types(self) -> list[Any]:
+        return list(parameters_of(self.passed, self.parameters))
 
 
 def body_calls(
@@ -53,19 +54,22 @@ def body_calls(
 ) -> Iterator[tuple[Body, BodyCall]]:
     slices, first = call.inputs + call.made, len(call.inputs)
     parameters = [
-        ArgumentType(x.dtype.name, len(x.shape), i >= first or i in op.updated)
+        argument_type(x.dtype, len(x.shape), i >= first or i in op.updated)
         for i, x in enumerate(slices)
     ]
     for number, body in enumerate(bodies):
         is_chosen = sym.equal(op.key, number) if len(bodies) > 1 else 1
         if is_chosen == 0:
             continue
-        fingerprints = emitter.context.fingerprints
-        if body.function not in fingerprints:
-            fingerprints[body.function] = fingerprint(body.function)
         arrays = range(first, first + op.filled + body.takes_sizes)
         passed = [*op.arguments, *arrays, *op.data]
-        digest, shareable = fingerprints[body.function]
+        fingerprints, key = (
+            emitter.context.fingerprints,
+            (body.function, parameters_of(passed, parameters)),
+        )
+        if key not in fingerprints:
+            fingerprints[key] = digest_of(*key)
+        digest, shareable = fingerprints[key]
         yield body, BodyCall(slices, parameters, passed, digest, shareable, is_chosen)
 
 
@@ -92,6 +96,6 @@ def calling(
 
 
 def raised(location: str, cause: BaseException) -> KernelError:
-    error = KernelError(f"{location} raised {type(cause).__name__}: {cause}")
+    error = also(KernelError, type(cause))(f"{location} raised {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error

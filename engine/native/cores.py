@@ -5,24 +5,38 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...abi import MOST_THREADS
 
 
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def available_cores(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
     """The cores in the affinity mask, or fewer if the cgroup's CPU quota pays for fewer."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    own = Path()
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
-    limits = [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
-    for files in [*limits, [cgroups / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]:
+    for files in _quota_files(cgroups, membership):
         # A file is absent, or says "max" or -1, where there is no quota.
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return min(cores, MOST_THREADS)
+
+
+def _quota_files(cgroups: Path, membership: Path) -> Iterator[list[Path]]:
+    """Those that hold a quota and its period, for the process's groups and all above them."""
+    lines = ["0::/", "1:cpu:/"]
+    with contextlib.suppress(OSError):
+        lines += membership.read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        own = Path(path.lstrip("/"))
+        for group in own, *own.parents:
+            if not controllers:
+                yield [cgroups / group / "cpu.max"]
+            elif "cpu" in controllers.split(","):  # Version 1 has a tree for each controller.
+                for tree in {"cpu", controllers}:
+                    yield [cgroups / tree / group / f"cpu.cfs_{n}_us" for n in ("quota", "period")]

@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.libraries import is_standard, package_of
+
 # Their versions, or their source, are part of every key.
-_LIBRARIES = {"numba", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
-_PLAIN = (bool, int, float, complex, str, bytes, NoneType, EllipsisType, np.dtype)
+_LIBRARIES = {"numba", "numpy", package_of(__name__)}
+_PLAIN = (bool, int, float, complex, str, bytes, NoneType, EllipsisType, slice, np.dtype)
 
 
 def fingerprint(function: Any) -> tuple[str, bool]:
@@ -40,7 +42,7 @@ def draws_random_numbers(function: Any) -> bool:
 
 
 def _is_library(name: object) -> bool:
-    return str(name).partition(".")[0] in _LIBRARIES
+    return package_of(name) in _LIBRARIES or is_standard(name)
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:

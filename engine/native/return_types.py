@@ -1,49 +1,114 @@
-"""Finds what a user's Numba function returns, for a trace that must go on from that."""
+"""Asks Numba about a user's function, for a trace that must go on from the answer."""
 
 from __future__ import annotations
 
 import dis
 import itertools
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...graph.ops.user import Returned
+from ...graph.calls.kernels import OperandTypes
+from ...graph.ops.user import Argument, Returned, rebuilt
 from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
-from ...jit_kernels.layouts.arguments import ArgumentType
+from ...jit_kernels.layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
 from ...jit_kernels.layouts.host import ObjectCode
 from . import cache, loader, routines
 from .fingerprint import fingerprint
 
 
+def argument_type(dtype: np.dtype, rank: int, written: bool) -> ArgumentType:
+    return ArgumentType(name_of_dtype(dtype), rank, written)
+
+
+def parameters_of(arguments: Iterable[Argument], types: Sequence[ArgumentType]) -> tuple[Any, ...]:
+    """What `stub.compiled_for` takes: the arguments, with types in place of the operands."""
+    return tuple(rebuilt(x, types.__getitem__, lambda _: GENERATOR) for x in arguments)
+
+
+def digest_of(function: Any, parameters: tuple[Any, ...]) -> tuple[str, bool]:
+    """Like `fingerprint`, with the functions among the arguments."""
+    prints = [fingerprint(function), *map(fingerprint, _functions_in(parameters))]
+    return " ".join(digest for digest, _ in prints), all(shareable for _, shareable in prints)
+
+
+def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, tuple):
+            yield from _functions_in(item)
+        elif hasattr(item, "py_func"):
+            yield item
+
+
+def text_of(parameters: tuple[Any, ...]) -> str:
+    """The same in every process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(parameters))
+
+
+def _answer(
+    question: str,
+    function: Any,
+    parameters: tuple[Any, ...],
+    location: str,
+    ask: Callable[..., Any],
+) -> Any:
+    """It is cached beside the code, so that a warm start compiles nothing."""
+    digest, shareable = digest_of(function, parameters)
+    key = loader.key_of(f"{question} {digest} {text_of(parameters)}")
+    if entry := cache.read(key):
+        return json.loads(entry.code)
+    with loader.uninterrupted(), routines.compile_errors(location):
+        answer = ask(routines.kernel_module("compiler.stub"), digest)
+    if shareable:
+        cache.write(key, ObjectCode(json.dumps(answer).encode(), [], []))
+    return answer
+
+
 def returns_of(
-    function: Any, arguments: Sequence[Any], location: str
+    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
 ) -> tuple[Tree, tuple[Returned, ...]]:
-    """The answer is cached beside the code, so that a warm start compiles nothing."""
     if _returns_nothing(getattr(function, "py_func", function)):
         return None, ()
-    parameters = tuple(
-        ArgumentType(item[0].dtype.name, len(item[0].shape), item[1])
-        if isinstance(item, tuple)
-        else item
-        for item in arguments
+    parameters = parameters_of(
+        arguments, [argument_type(t.dtype, len(t.shape), w) for t, w in types]
     )
-    digest, shareable = fingerprint(function)
-    key = loader.key_of(f"returns {digest} {parameters}")
-    if entry := cache.read(key):
-        described = json.loads(entry.code)
-    else:
-        with loader.uninterrupted(), routines.compile_errors(location):
-            stub = routines.kernel_module("compiler.stub")
-            compiled = stub.compiled_for(function, digest, parameters, False)
-            described = stub.described(compiled.signature.return_type)
-        if shareable:
-            cache.write(key, ObjectCode(json.dumps(described).encode(), [], []))
+
+    def ask(stub: Any, digest: str) -> Any:
+        compiled = stub.compiled_for(function, digest, parameters, False)
+        return stub.described(compiled.signature.return_type)
+
     items: list[Returned] = []
+    described = _answer("returns", function, parameters, location, ask)
     return tree.flatten(_outline(described, (), items), []), tuple(items)
+
+
+def writes_of(
+    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
+) -> set[int]:
+    """An array is written if the function does not compile with that one read-only."""
+    arrays = {position for position, (type_, _) in enumerate(types) if type_.shape}
+
+    def parameters(written: set[int]) -> tuple[Any, ...]:
+        each = [
+            argument_type(t.dtype, len(t.shape), i in written) for i, (t, _) in enumerate(types)
+        ]
+        return parameters_of(arguments, each)
+
+    def ask(stub: Any, digest: str) -> list[int]:
+        def compiles(written: set[int]) -> bool:
+            try:
+                stub.compiled_for(function, digest, parameters(written), False)
+            except stub.UndeclaredWriteError:
+                return False
+            return True
+
+        return [] if compiles(set()) else [i for i in arrays if not compiles(arrays - {i})]
+
+    return set(_answer("writes", function, parameters(set()), location, ask))
 
 
 def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> Any:
@@ -51,7 +116,7 @@ def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> An
         return tuple(_outline(item, (*path, i), items) for i, item in enumerate(described))
     if described is None:
         return None
-    dtype, rank = np.dtype(described["dtype"]), int(described["rank"])
+    dtype, rank = dtype_named(described["dtype"]), int(described["rank"])
     items.append(Returned(dtype, rank, described["is_allocated"], path))
     return dtype
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,13 @@ class Plan:
         schedule: Schedule,
         result: Tree,
         context: LoweringContext,
+        precondition: Callable[[Any], bool] | None,
     ) -> None:
         self.signature, self.schedule, self.result = signature, schedule, result
         self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
-        self.reads = shapes.reads
+        self.reads, self.precondition = shapes.reads, precondition
+        #: Why it serves only some sizes or numbers, if so.
+        self.guards = tuple(dict.fromkeys(shapes.reasons.values()))
         self.sections = list(map(SectionTables, schedule.orders))
         needed = (code for section in self.sections for code in section.codes)
         loader.load([*needed, *RUNTIME_ROUTINES])
@@ -71,6 +74,7 @@ class Plan:
         row = record(
             abi.PLAN,
             signature=id(signature),
+            precondition=id(precondition) if precondition else 0,
             form=_form(result),
             input_count=len(schedule.inputs),
             output_count=len(schedule.outputs),

@@ -66,6 +66,8 @@ class Explanation:
     #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N". It includes the
     #: persistent buffers, and nothing whose size only a run can tell.
     arenas: dict[str, int]
+    #: Why other sizes or numbers may compile again, each with the line that makes it so.
+    guards: tuple[str, ...]
     _schedule: Schedule
 
     @property
@@ -94,6 +96,7 @@ class Explanation:
         )
         if len(self.arenas) > 1:
             lines[-1] += f" ({', '.join(f'{name} {size:,}' for name, size in self.arenas.items())})"
+        lines += [f"guard: {reason}" for reason in self.guards]
         section = 0
         for task in self.tasks:
             if task.section != section:
@@ -134,7 +137,8 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
         for parameters in (schedule.inputs, schedule.outputs)
     )
     arenas = dict(Footprint(instance, bound))
-    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, schedule)
+    guards = instance.plan.guards
+    return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, guards, schedule)
 
 
 class _SectionView:

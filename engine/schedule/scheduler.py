@@ -172,6 +172,8 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
     for index, source in enumerate(graph.inputs):
         parameter = Parameter(index, "input", source.name, source.value.type, source.device)
         parameter.written = index in graph.updates
+        if source.strides:
+            parameter.staged, parameter.strides = source.strides[0], source.strides[1:]
         inputs.append(parameter)
         slices.append(slice_ := BufferSlice.new(parameter.type, parameter.device))
         if type(source.example) in (bool, int, float):

@@ -51,6 +51,8 @@ class Task(Step):
     #: An estimate in CPU cycles, which decides whether the workers help.
     work: Int
     kind: Kind = Kind.KERNEL
+    #: Keeps alive the foreign code whose address is among the arguments.
+    owner: object = None
     #: The step on a GPU that this task submits, if it does.
     origin: Step | None = None
     #: After a failure that may pass, runs it again on its block. Takes a status and gives one.

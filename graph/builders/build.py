@@ -195,11 +195,26 @@ def find_extreme(
     """The first or last position of the maximum or minimum. A NaN beats every number."""
     axis = graph.axis(axis, x.rank)
     graph.require(sym.less(0, x.shape[axis]), "axis {} is empty", axis)
+    graph.require(int(x.dtype.kind in "biufV"), f"there is no order of {x.dtype}")
+    found = graph.add(ops.FindExtreme(function, axis, last), comparable(graph, x))
+    return found if keep else reshape(graph, found, without_axes(graph, found.shape, [axis]))
+
+
+def comparable(graph: Graph, x: Value) -> Value:
+    """`x` in a dtype that scalar code can compare."""
+    if x.dtype.kind == "b":
+        return graph.add(ops.Bitcast(np.dtype(np.uint8)), x)
+    is_narrow_float = x.dtype.kind not in "iu" and x.dtype.itemsize < 4
+    return cast(graph, x, np.float32) if is_narrow_float else x
+
+
+def find_extreme_by_reductions(graph: Graph, op: ops.FindExtreme, x: Value) -> Value:
+    function, axis, last = op.function, op.axis, op.last
     is_extreme = apply(graph, "equal", x, reduce(graph, function, x, [axis]))
     hits = apply(graph, "logical_or", is_extreme, apply(graph, "isnan", x))
     index = positions(graph, x.shape[axis], axis, x.rank)
     candidates = apply(graph, "where", hits, index, -1 if last else sym.INT_MAX)
-    return reduce(graph, "maximum" if last else "minimum", candidates, [axis], keep)
+    return reduce(graph, "maximum" if last else "minimum", candidates, [axis])
 
 
 def log_softmax(graph: Graph, x: Value, axes: Sequence[int]) -> Value:

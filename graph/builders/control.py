@@ -34,6 +34,15 @@ def settled(graph: Graph, condition: Value) -> bool | None:
     return None if known is None or isinstance(known.item(), sym.Sym) else bool(known.item())
 
 
+def is_light(body: Graph) -> bool:
+    """Whether a region only computes a few scalars, so that it may as well run in any case."""
+    return not body.shapes.checks and all(
+        isinstance(node.op, ops.View | ops.Scalars)
+        or (isinstance(node.op, ops.Elementwise | ops.Cast) and not node.output.rank)
+        for node in body.nodes
+    )
+
+
 def branch(graph: Graph, condition: Value, if_true: Graph, if_false: Graph) -> Sequence[Value]:
     """Adds the choice between two of `graph`'s regions, whose outputs are set."""
     if len(if_true.outputs) != len(if_false.outputs):
@@ -55,9 +64,14 @@ def branch(graph: Graph, condition: Value, if_true: Graph, if_false: Graph) -> S
 
 
 def loop(
-    graph: Graph, most: Value | None, start: Value, state: Sequence[Value], trip: Trip
+    graph: Graph,
+    most: Value | None,
+    start: Value,
+    state: Sequence[Value],
+    trip: Trip,
+    index: DataDependent | None = None,
 ) -> Sequence[Value]:
-    """Adds a loop of at most `most` trips, and returns the last state.
+    """Adds a loop of at most `most` trips, which `index` counts, and returns the last state.
 
     Sizes are first taken to stay as they are. `trip` is called again for each that does not.
     """
@@ -84,7 +98,8 @@ def loop(
             break
     body.outputs = [goes_on, *results]
     captured = _close([body])
-    op = Loop((body,), tuple(types), frozenset(sizes), _hosted(2, 2 + len(state), captured))
+    hosted = _hosted(2, 2 + len(state), captured)
+    op = Loop((body,), tuple(types), frozenset(sizes), hosted, index)
     trips = constant(sym.INT_MAX, np.int64) if most is None else most
     return graph.add_node(op, trips, start, *state, *captured).outputs
 

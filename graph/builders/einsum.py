@@ -36,7 +36,7 @@ class _Factor(NamedTuple):
 
 def einsum(graph: Graph, equation: str, operands: Sequence[Term]) -> Term:
     """`numpy.einsum` on operands of one dtype."""
-    inputs, output = _parse(graph, equation, [operand.rank for operand in operands])
+    inputs, output = parse(graph, equation, [operand.rank for operand in operands])
     factors = [_diagonals(_Factor(*pair)) for pair in zip(operands, inputs, strict=True)]
     while len(factors) > 1:
         # Any order is right, so the sizes of this call may choose it for all.
@@ -47,7 +47,9 @@ def einsum(graph: Graph, equation: str, operands: Sequence[Term]) -> Term:
     return _summed(factors[0], set(output)).arranged(output)
 
 
-def _parse(graph: Graph, equation: str, ranks: Sequence[int]) -> tuple[list[_Labels], _Labels]:
+def parse(graph: Graph, equation: str, ranks: Sequence[int]) -> tuple[list[_Labels], _Labels]:
+    """The labels of each operand's axes, and those of the result's."""
+
     def require(condition: object, problem: str) -> None:
         graph.require(int(bool(condition)), f"equation {equation!r}: {problem}")
 

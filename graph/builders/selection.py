@@ -11,7 +11,7 @@ from .. import symbolic as sym
 from ..contents import reported_sizes
 from ..ir import Graph, Op, Value
 from ..layout import Layout
-from ..ops.selection import NonZero, Rank, Runs, Suppress
+from ..ops.selection import NonZero, Rank, Runs, Search, Suppress
 from ..symbolic import Int
 from . import build
 
@@ -45,13 +45,6 @@ def compress(graph: Graph, x: Value, condition: Value, axis: int) -> Value:
     return build.take(graph, x, flat_nonzero(graph, condition), axis)
 
 
-def _comparable(graph: Graph, x: Value) -> Value:
-    if x.dtype.kind == "b":
-        return build.cast(graph, x, np.uint8)
-    is_narrow_float = x.dtype.kind not in "iu" and x.dtype.itemsize < 4
-    return build.cast(graph, x, np.float32) if is_narrow_float else x
-
-
 def _moved_last(rank: int, axis: int) -> list[int]:
     return [*range(axis), *range(axis + 1, rank), axis]
 
@@ -63,12 +56,16 @@ def argsort(graph: Graph, x: Value, axis: int, count: Int, descending: bool = Fa
     graph.require(inside, "expected k from 0 to {}, got {}", size, count)
     count = sym.clamp(count, 0, sym.SIZE_LIMIT)
     order = _moved_last(x.rank, axis)
-    moved = build.transpose(graph, _comparable(graph, x), order)
+    moved = build.transpose(graph, build.comparable(graph, x), order)
     lists = build.reshape(graph, moved, (sym.product(moved.shape[:-1]), size, 1))
     ranked = build.reshape(
         graph, graph.add(Rank(count, descending), lists), (*moved.shape[:-1], count)
     )
     return build.transpose(graph, ranked, [order.index(other) for other in range(x.rank)])
+
+
+def search(graph: Graph, items: Value, keys: Value, right: bool) -> Value:
+    return graph.add(Search(right), build.comparable(graph, items), build.comparable(graph, keys))
 
 
 class Groups(NamedTuple):
@@ -82,7 +79,7 @@ def unique(graph: Graph, x: Value, axis: int, in_order: bool = True) -> Groups:
     """The distinct slices along `axis`: sorted, or else as they first appear."""
     size, others = x.shape[axis], _moved_last(x.rank, axis)[:-1]
     width = sym.product(x.shape[other] for other in others)
-    rows = build.transpose(graph, _comparable(graph, x), [axis, *others])
+    rows = build.transpose(graph, build.comparable(graph, x), [axis, *others])
     rows = build.reshape(graph, rows, (1, size, width))
     order = graph.add(Rank(size, descending=False), rows)
     rows = build.reshape(graph, rows, (size, width))

@@ -8,7 +8,7 @@ from .elementwise import FUNCTIONS, Cast, Elementwise
 from .fused import Fused
 from .linalg import Attention, MatMul
 from .movement import Bitcast, Concat, Copy, Gather, Iota, Scalars, Scatter, Update
-from .reductions import Composite, LayerNorm, Reduce, Softmax
+from .reductions import Composite, FindExtreme, LayerNorm, Reduce, Softmax
 from .sequential import Accumulate, Activation, Draw, Recurrence
 from .user import CudaKernelCall, KernelCall
 from .views import Expand, Reshape, Slice, Transpose, View, Windows
@@ -28,6 +28,7 @@ __all__ = [
     "Draw",
     "Elementwise",
     "Expand",
+    "FindExtreme",
     "Fused",
     "Gather",
     "Iota",

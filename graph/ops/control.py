@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...errors import InputError, ThunklineError
 from ..ir import Graph, Node, Op, Value
 from ..shapes import Require, TensorType
 from ..symbolic import DataDependent
@@ -25,7 +26,10 @@ class Control(Op):
     @property
     def has_effects(self) -> bool:
         nodes = (node for body in self.bodies for node in body.nodes)
-        return bool(self.sizes) or any(node.op.has_effects for node in nodes)
+        checks = (check for body in self.bodies for check in body.shapes.checks.values())
+        # A plain check only protects the nodes that rely on it. The others are the program's own.
+        raises = any(check.error is not InputError for check in checks)
+        return bool(self.sizes) or raises or any(node.op.has_effects for node in nodes)
 
     def host_operands(self, node: Node) -> set[int]:
         return set(self.hosted)
@@ -45,3 +49,23 @@ class Loop(Control):
 
     The body gives whether to go on, and then the next state.
     """
+
+    #: In the body, the number of trips before the present one.
+    index: DataDependent | None = None
+
+
+@dataclass(frozen=True)
+class Assert(Op):
+    """Ends the call with an error unless its operand, one boolean, is true."""
+
+    message: str
+    error: type[ThunklineError]
+
+    deterministic = False
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
+        return []

@@ -65,14 +65,18 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class Bitcast(Op):
-    """The same bytes as another dtype of the same width."""
+    """The same bytes as another dtype. A narrower one adds a last axis, and a wider one takes it."""
 
     dtype: np.dtype
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         [x] = inputs
-        require(int(x.dtype.itemsize == self.dtype.itemsize), f"{self.dtype} has another width")
-        return TensorType(self.dtype, x.shape)
+        old, new = x.dtype.itemsize, self.dtype.itemsize
+        if old >= new:
+            return TensorType(self.dtype, x.shape if old == new else (*x.shape, old // new))
+        fits = x.rank and sym.equal(x.shape[-1] * old, new)
+        require(fits, f"the last axis does not fill one {self.dtype}")
+        return TensorType(self.dtype, x.shape[:-1])
 
 
 @dataclass(frozen=True)

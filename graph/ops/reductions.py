@@ -43,6 +43,26 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class FindExtreme(Op):
+    """The first or last position of the maximum or minimum along `axis`, which stays as 1.
+
+    A NaN beats every number.
+    """
+
+    function: str
+    axis: int
+    last: bool
+
+    @property
+    def name(self) -> str:
+        return f"arg{self.function[:3]}"
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        shape = inputs[0].shape
+        return TensorType(np.dtype(np.int64), (*shape[: self.axis], 1, *shape[self.axis + 1 :]))
+
+
+@dataclass(frozen=True)
 class Composite(Op):
     """An op on floats along sorted `axes`, which passes see whole and kernels see in parts."""
 

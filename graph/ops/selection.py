@@ -40,6 +40,18 @@ class Rank(Op):
 
 
 @dataclass(frozen=True)
+class Search(Op):
+    """`numpy.searchsorted`: how many elements of a sorted vector come before each key."""
+
+    #: Whether equal elements count too.
+    right: bool
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        require(int(inputs[0].rank == 1), "expected a vector to search")
+        return TensorType(INT64, inputs[1].shape)
+
+
+@dataclass(frozen=True)
 class Runs(Op):
     """Groups the equal rows of a matrix, given their positions in order.
 

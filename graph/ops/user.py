@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,16 +29,58 @@ class Returned(NamedTuple):
     path: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Group:
+    """An argument that is a tuple, or a named one."""
+
+    kind: type
+    items: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An argument that is the same object in every call, such as a function."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """An argument that is a random generator, whose handle is an operand."""
+
+    position: int
+    kind: type
+    owner: object
+
+
+#: An integer is the position of an operand. A string or None is passed as it is.
+Argument: TypeAlias = "int | str | Group | Fixed | Drawn | None"
+
+
+def rebuilt(
+    argument: Argument, operand: Callable[[int], Any], generator: Callable[[int], Any]
+) -> Any:
+    """The object for `argument`, given those for an operand and for the handle of a generator."""
+    if isinstance(argument, Group):
+        items = [rebuilt(item, operand, generator) for item in argument.items]
+        return argument.kind(*items) if hasattr(argument.kind, "_fields") else tuple(items)
+    if isinstance(argument, Drawn):
+        return generator(argument.position)
+    if isinstance(argument, Fixed):
+        return argument.value
+    return operand(argument) if isinstance(argument, int) else argument
+
+
 @dataclass(frozen=True, kw_only=True)
 class UserCall(Op):
-    """An integer in `arguments` is the position of an operand. A string or None is passed as is.
+    """A call of code that the graph does not look into.
 
     The results are `outputs`; the sizes that the code reports, if any; the summary of the arrays
     that it allocates, if any; and the next version of each operand in `updated`.
     """
 
     title: str
-    arguments: tuple[int | str | None, ...]
+    arguments: tuple[Argument, ...]
     updated: tuple[int, ...]
     #: The arrays that the code gets to fill, and then what is stored of `returns`.
     outputs: tuple[TensorType, ...]

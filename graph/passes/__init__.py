@@ -11,6 +11,7 @@ from functools import partial
 from ...errors import InternalError
 from ..ir import Graph
 from .cleanup import merge_common_nodes, remove_dead_nodes
+from .expansion import expand_off_cpu, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_shapes
 from .fusion import fuse_epilogues, fuse_loops
 from .pairing import pair_small_integers
@@ -19,11 +20,9 @@ from .placement import Machine, place
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
     allow_winograd,
-    expand_sliding_off_cpu,
     fold_into_convolutions,
     fold_padding,
     sink_interleaves,
-    with_sliding_anywhere,
 )
 from .verifier import verify
 
@@ -59,8 +58,8 @@ def rewrite_graph(
             after(name)
         return changed
 
-    machine = with_sliding_anywhere(machine)
-    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_sliding_off_cpu)
+    machine = with_expansions(machine)
+    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_off_cpu)
     if not optimize:
         return
     run(partial(pair_small_integers, machine=machine))

@@ -7,8 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...errors import UnsupportedError
 from .. import ops
+from ..contents import ReadHost
 from ..ir import CPU, Graph, Node, Value
+from ..ops.control import Assert
+from ..ops.user import Collect, UserCall
 from .cleanup import remove_dead_nodes
 
 
@@ -23,6 +27,8 @@ class Machine:
     has_kernel: Callable[[Node, str], bool]
     #: Whether the CPU has an instruction for `MatMul(in_pairs=True)`.
     multiplies_pairs: bool = False
+    #: Whether to refuse a node that would run on the CPU for lack of a kernel.
+    strict: bool = False
 
 
 def place(graph: Graph, machine: Machine) -> bool:
@@ -84,6 +90,11 @@ def _with_kernel(node: Node, device: str, machine: Machine) -> str:
     other = machine.gpu if device == CPU else CPU
     if machine.has_kernel(node, device) or not machine.has_kernel(node, other):
         return device
+    # Users' own code for the host was never meant for a GPU, and a number is not worth a launch.
+    is_meant = isinstance(node.op, UserCall | Collect | ReadHost | Assert)
+    if other == CPU and machine.strict and not is_meant:
+        problem = f"{node.op.name} has no kernel on {device}, and strict=True refuses the CPU"
+        raise UnsupportedError(f"{node.location}: {problem}; ask for it with tl.on_device")
     if other == CPU:
         node.location += f", on the CPU for lack of a kernel on {device}"
     return other

@@ -8,35 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from .. import ops
-from ..builders import spatial
-from ..builders.formats import NHWC
 from ..ir import CPU, Graph, Node, Value, constant
-from ..ops.sliding import Convolution, Interleave, Pooling
-from .placement import Machine
+from ..ops.sliding import Convolution, Interleave
 from .rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
-
-
-def with_sliding_anywhere(machine: Machine) -> Machine:
-    """For placement: `expand_sliding_off_cpu` serves the devices that have no such kernels."""
-
-    def has_kernel(node: Node, device: str) -> bool:
-        return isinstance(node.op, Convolution | Pooling) or machine.has_kernel(node, device)
-
-    return replace(machine, has_kernel=has_kernel)
-
-
-@node_pass
-def expand_sliding_off_cpu(graph: Graph, node: Node) -> Value | None:
-    op = node.op
-    if node.device == CPU or not isinstance(op, Convolution | Pooling):
-        return None
-    if isinstance(op, Pooling):
-        return spatial.pool_by_reduction(graph, op, *node.inputs)
-    image, weights = (spatial.loaded(graph, value) for value in node.inputs[:2])
-    result = spatial.convolve_by_product(
-        graph, image, weights, node.inputs[2], op.motion, op.groups
-    )
-    return NHWC.store(graph, result)
 
 
 @node_pass

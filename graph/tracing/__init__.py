@@ -1,4 +1,4 @@
-"""The front end for Python: runs a function on stand-ins for its arrays, and records a graph.
+"""The stand-ins that a function runs on while it is traced, and the branches and loops of a trace.
 
-May import: abi, errors, graph, ops, builders, format, operators, onnx_import.
+May import: abi, errors, graph, ops, builders.
 """

@@ -4,119 +4,170 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ...errors import TraceError
-from ..ir import Graph, Value
-from ..weights import file_backed
-
-_PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = (f"{_PACKAGE}.graph.", f"{_PACKAGE}.engine.", "numpy.", "contextlib.")
-
-
-class Captures:
-    """The copies of captured arrays. Later traces of one function get those of its first."""
-
-    def __init__(self) -> None:
-        self._copies: dict[Hashable, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
-        # Each trace may make arrays of its own, whose copies only its plan needs.
-        self._next_sweep = 0
-
-    def copy(self, array: np.ndarray, seen: Counter[Hashable]) -> np.ndarray:
-        """`seen` counts a trace's uses of each array: the function may change it between them."""
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        view = array.ctypes.data, array.shape, array.strides, array.dtype
-        seen[view] += 1
-        key = view, seen[view]
-        if key not in self._copies or self._copies[key][0]() is not owner:
-            if len(self._copies) >= self._next_sweep:
-                self._copies = {
-                    k: pair for k, pair in self._copies.items() if pair[0]() is not None
-                }
-                self._next_sweep = 2 * len(self._copies) + 16
-            data = np.array(array, array.dtype.newbyteorder("="), order="C", subok=False)
-            earlier = self._copies.get((view, seen[view] - 1))
-            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else file_backed(data)
-            self._copies[key] = weakref.ref(owner), data
-        return self._copies[key][1]
+from ...errors import InputError, TraceError
+from ..ir import Graph, Node, Value
+from ..libraries import is_own, is_standard, package_of
+from .captures import Captures
+from .snapshot import Snapshot
 
 
-def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
+class TraceAgain(BaseException):
+    """Something was learned that the branch or loop which took `snapshot` should have known."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+
+
+class Restart(BaseException):
+    """Something was learned that changes how the call's arguments are taken apart."""
+
+
+class SurpriseError(InputError):
+    """A run met what its trace could not know. `facts` would let another trace provide for it."""
+
+    facts: dict[Hashable, Any]
+
+
+class NotNativeError(TraceError):
+    """The traced form of a function does not take these arguments."""
 
 
 @dataclass(eq=False)
 class Scope:
     """The whole function, a branch or a loop's body. What is made in one ends with it."""
 
-    #: The storages of outer scopes that it has written, with what they held before.
+    snapshot: Snapshot | None = None
+    nodes: list[Node] = field(default_factory=list)
+    #: The storages of outer scopes that it has written, with what they held before and after.
     overwritten: dict[Any, Value] = field(default_factory=dict)
+    written: dict[Any, Value] = field(default_factory=dict)
 
 
 class Recorder:
-    def __init__(self, captures: Captures, graph: Graph) -> None:
-        self.graph = graph
-        self.scopes = [Scope()]
+    """`conversion` extends it with what needs the function's source."""
+
+    def __init__(self, captures: Captures, graph: Graph, strict: bool = False) -> None:
+        self.graph, self.strict = graph, strict
+        self.scopes = [Scope(nodes=graph.nodes)]
+        #: By identity: the objects that outlive the call, and the stand-ins for real ones.
+        self.outer: dict[int, Any] = {}
+        self.promoted: dict[int, tuple[Any, Any]] = {}
+        #: Where a snapshot starts: the arguments, and the variables of the functions that run.
+        self.roots: list[Any] = []
+        #: Whether the code that runs is converted, and so lets a real array become a traced one.
+        self.is_converted = False
+        #: Whether the numbers are traced only by choice, so that plain Python could still take over.
+        self.is_optional = False
+        #: Whether the innermost branch or loop is one of `control.py`, whose bodies promise to have
+        #: no effects in Python.
+        self.is_declared = False
+        #: The storages whose contents are no longer known, in order.
+        self.losses: list[Any] = []
+        #: Whether the code makes the message of an error that only a run may raise.
+        self.is_quoting = False
+        #: Counts the changes to how older arrays are held, which a loop must know from its start.
+        self.revision = 0
+        #: Counts the operations on integers that may be Python's or may be narrower.
+        self.doubts = 0
+        #: The message for each line that calls a Python task which it did not ask for.
+        self.fallbacks: dict[tuple[str, int], str] = {}
+        self.depth = 0
         self._captures = captures
         self._seen: Counter[Hashable] = Counter()
-        self._depth = 0
+
+    def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's function, as the trace should call it."""
+        return function
+
+    def fact(self, key: Hashable) -> Any:
+        """What a `SurpriseError` of an earlier run has taught, or None."""
+        return None
 
     def capture(self, array: np.ndarray) -> np.ndarray:
         return self._captures.copy(array, self._seen)
 
+    def snapshot(self, *roots: Any) -> Snapshot:
+        return Snapshot([*self.roots, *roots], self.outer.keys() | self.promoted.keys())
+
+    @property
+    def is_in_region(self) -> bool:
+        return len(self.scopes) > 1
+
+    def home_of(self, item: Any) -> int:
+        """The position of the scope in which a Python object was made."""
+        inner = enumerate(self.scopes[1:])
+        older = (i for i, scope in inner if scope.snapshot and item in scope.snapshot)
+        return next(older, len(self.scopes) - 1)
+
+    def is_older(self, item: Any) -> bool:
+        """Whether a Python object was there before the innermost branch or loop began."""
+        is_outer = id(item) in self.outer
+        return self.is_in_region and (is_outer or self.home_of(item) < len(self.scopes) - 1)
+
     @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _active.set(self)
+    def setting(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
         try:
             yield
         finally:
-            _active.reset(token)
+            vars(self).update(before)
 
     @contextmanager
-    def scope(self) -> Iterator[Scope]:
+    def scope(self, scope: Scope) -> Iterator[Scope]:
         """Outer arrays get their contents back afterwards, since the code may not have run."""
-        self.scopes.append(scope := Scope())
-        depth, self._depth = self._depth, 0
+        scope.nodes = self.graph.nodes
+        for storage, value in scope.written.items():
+            storage.value = value
+        self.scopes.append(scope)
         try:
-            yield scope
+            with self.setting(depth=0):
+                yield scope
         finally:
-            self._depth = depth
-            for storage, value in self.scopes.pop().overwritten.items():
-                storage.value = value
+            self.scopes.pop()
+            for storage, value in scope.overwritten.items():
+                scope.written[storage], storage.value = storage.value, value
 
     @contextmanager
     def within_node(self) -> Iterator[None]:
         """Records code that stands for a node of a model, to which its errors are attributed."""
-        self._depth += 1
-        try:
-            with self.active():
-                yield
-        finally:
-            self._depth -= 1
+        with self.setting(depth=self.depth + 1), recording(self):
+            yield
 
     @contextmanager
-    def call(self, name: str, operands: Sequence[Value]) -> Iterator[None]:
+    def call(self, name: str, operands: Sequence[Value] = ()) -> Iterator[None]:
         """Attributes what follows to the user's line. Nested calls keep the outer location."""
-        location = self.graph.location if self._depth else f"{name} at {users_line()}"
-        self._depth += 1
+        location = self.graph.location if self.depth else f"{name} at {users_line()}"
+        self.depth += 1
         try:
-            with self.graph.at(location, operands if self._depth == 1 else ()):
+            with self.graph.at(location, operands if self.depth == 1 else ()):
                 yield
         finally:
-            self._depth -= 1
+            self.depth -= 1
 
 
 _active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+#: As cheap as a call can be, since each call of an executable asks.
+active_recorder = _active.get
+
+
+@contextmanager
+def recording(recorder: Recorder | None) -> Iterator[None]:
+    token = _active.set(recorder)
+    try:
+        yield
+    finally:
+        _active.reset(token)
 
 
 def is_tracing() -> bool:
@@ -139,12 +190,25 @@ def graph() -> Graph:
     return recorder().graph
 
 
-def users_line() -> str:
-    frame: Any = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+def users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back:
+        module = frame.f_globals.get("__name__")
+        if not (is_own(module) or is_standard(module) or package_of(module) in ("numpy", "numba")):
+            break
         frame = frame.f_back
+    return frame
+
+
+def users_line() -> str:
+    frame = users_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def refusal(message: str) -> TraceError:
     return TraceError(f"{users_line()}: {message}")
+
+
+def require_native(condition: object, what: str) -> None:
+    if not condition:
+        raise NotNativeError(f"{graph().location}: it has no native form {what}")

@@ -1,30 +1,63 @@
-"""Nested tuples, lists and dicts, taken apart into leaves and a hashable structure."""
+"""Nested tuples, lists, dicts and dataclasses, taken apart into leaves and a hashable structure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
+from .members import Member, contents, has_attributes
+from .snapshot import Holder
 
-@dataclass(frozen=True, eq=False)
+
 class Static:
     """A value that is part of the structure, so that a variant is compiled for it."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value, self._identity = value, _identity(value)
 
     def __hash__(self) -> int:
-        return hash(self.value)
+        return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and _identity(self.value) == _identity(other.value)
+        # One whose value has since been changed can no longer stand for what it was.
+        return (
+            isinstance(other, Static)
+            and self._identity == other._identity
+            and (self.value is other.value or _identity(self.value) == _identity(other.value))
+        )
 
 
-def _identity(value: Any) -> Any:
-    # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
+class _Itself:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and self.value is other.value
+
+
+def _identity(value: Any) -> Hashable:
+    """1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently."""
+    kind = type(value)
+    if value is None or kind in (str, int, bool):
+        return kind, value
+    if issubclass(kind, Holder):
+        return _Itself(value)
     if isinstance(value, tuple):
-        return type(value), *map(_identity, value)
-    return type(value), repr(value) if isinstance(value, float) else value
+        return kind, *map(_identity, value)
+    if isinstance(value, frozenset):
+        return kind, frozenset(map(_identity, value))
+    if isinstance(value, Number):
+        return kind, repr(value)
+    if not isinstance(value, Hashable):
+        return _Itself(value)
+    if kind.__eq__ is not object.__eq__ and has_attributes(value):
+        return kind, _identity(tuple((contents(value) or {}).items()))
+    return kind, value
 
 
 class Branch(NamedTuple):
@@ -33,60 +66,132 @@ class Branch(NamedTuple):
     children: tuple[Tree, ...]
 
 
+class Wrapped(NamedTuple):
+    """Stands for `function(child, *arguments)`."""
+
+    function: Callable[..., Any]
+    child: Tree = None
+    arguments: tuple[Hashable, ...] = ()
+
+
+class Reference(NamedTuple):
+    """Stands for the very object of an earlier node. Nodes are numbered as they are met."""
+
+    number: int
+
+
 #: None is a leaf.
-Tree: TypeAlias = "Branch | Static | None"
+Tree: TypeAlias = "Branch | Static | Wrapped | Reference | None"
 
 
-#: The types that are structure, and not leaves.
-STRUCTURAL = tuple, list, dict, str, type(None), Static
+class Flattener:
+    """Subclasses choose what is structure, and which objects are recognised when they recur."""
+
+    def __init__(self, leaves: list[Any] | None = None) -> None:
+        self.leaves = [] if leaves is None else leaves
+        #: The object of each node but references, and by identity the numbers of some.
+        self.met: list[Any] = []
+        self.numbers: dict[int, int] = {}
+
+    def tree(self, item: Any) -> Tree:
+        if (number := self.numbers.get(id(item))) is not None:
+            return Reference(number)
+        self.met.append(item)
+        if isinstance(item, tuple):
+            children = tuple([self.tree(child) for child in item])
+            return Branch(type(item), tuple(range(len(item))), children)
+        if item is None or type(item) is str:
+            return Static(item)
+        if type(item) is Static:
+            return item
+        if (members := self.members(item)) is None:
+            return self.leaf(item)
+        children = tuple([self.tree(child) for child in members.values()])
+        return Branch(dict if isinstance(item, dict) else type(item), tuple(members), children)
+
+    def members(self, item: Any) -> dict[Any, Any] | None:
+        """Those of a mutable structure."""
+        is_structure = isinstance(item, list | dict) or (
+            has_attributes(item) and dataclasses.is_dataclass(item)
+        )
+        return contents(item) if is_structure else None
+
+    def leaf(self, item: Any) -> Tree:
+        if isinstance(item, str):
+            return Static(item)
+        self.leaves.append(item)
+        return None
+
+    def recognise_last(self) -> None:
+        self.numbers[id(self.met[-1])] = len(self.met) - 1
 
 
 def flatten(item: Any, leaves: list[Any]) -> Tree:
     """The structure of `item`. Its leaves are appended to `leaves`."""
-    if isinstance(item, tuple | list):
-        children = tuple([flatten(child, leaves) for child in item])
-        return Branch(type(item), tuple(range(len(item))), children)
-    if isinstance(item, dict):
-        return Branch(dict, tuple(item), tuple([flatten(v, leaves) for v in item.values()]))
-    if item is None or isinstance(item, str):
-        return Static(item)
-    if isinstance(item, Static):
-        return item
-    leaves.append(item)
-    return None
+    return Flattener(leaves).tree(item)
 
 
-def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
-    if tree is None:
-        return next(leaves)
-    if isinstance(tree, Static):
-        return tree.value
-    children = [unflatten(child, leaves) for child in tree.children]
-    if tree.kind is dict:
-        return dict(zip(tree.keys, children, strict=True))
-    return tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
+def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -> Any:
+    """The object of each node is appended to `met`, as `Flattener` has it."""
+    met = [] if met is None else met
+    if type(tree) is Reference:
+        return met[tree.number]
+    number = len(met)
+    met.append(None)
+    if not isinstance(tree, Branch):
+        made = _single(tree, leaves)
+    elif issubclass(tree.kind, tuple):
+        children = [unflatten(child, leaves, met) for child in tree.children]
+        made = tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
+    else:
+        made = met[number] = tree.kind.__new__(tree.kind)  # type: ignore[call-overload]
+        for key, child in zip(tree.keys, tree.children, strict=True):
+            value = unflatten(child, leaves, met)
+            made.append(value) if isinstance(made, list) else Member(made, key).set(value)
+    met[number] = made
+    return made
+
+
+def _single(tree: Tree, leaves: Iterator[Any]) -> Any:
+    if isinstance(tree, Wrapped):
+        return tree.function(_single(tree.child, leaves), *tree.arguments)
+    return tree.value if isinstance(tree, Static) else next(leaves)
+
+
+def nodes(tree: Tree) -> Iterator[Tree]:
+    """In the order in which `unflatten` numbers them."""
+    if type(tree) is not Reference:
+        yield tree
+    for child in tree.children if isinstance(tree, Branch) else ():
+        yield from nodes(child)
 
 
 def paths(tree: Tree, root: str) -> Iterator[str]:
     """A name for each leaf, written as the expression that reaches it."""
     if tree is None:
         yield root
+    elif isinstance(tree, Wrapped):
+        yield from paths(tree.child, root)
     elif isinstance(tree, Branch):
+        is_indexed = issubclass(tree.kind, tuple | list | dict)
         for key, child in zip(tree.keys, tree.children, strict=True):
-            yield from paths(child, f"{root}[{key!r}]")
+            yield from paths(child, f"{root}[{key!r}]" if is_indexed else f"{root}.{key}")
 
 
 def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
     """The leaves of `item` in the order of `tree`, or None if it has another structure."""
+    if isinstance(tree, Wrapped):
+        return leaves_like(tree.child, item)
     if not isinstance(tree, Branch):
         return [item] if tree is None else []
-    if not isinstance(item, dict if tree.kind is dict else tuple | list):
+    if not isinstance(item, tuple | list if issubclass(tree.kind, tuple | list) else tree.kind):
         return None
-    if set(item if isinstance(item, dict) else range(len(item))) != set(tree.keys):
+    members = dict(enumerate(item)) if isinstance(item, tuple) else contents(item) or {}
+    if members.keys() != set(tree.keys):
         return None
     leaves = []
     for key, child in zip(tree.keys, tree.children, strict=True):
-        if (found := leaves_like(child, item[key])) is None:
+        if (found := leaves_like(child, members[key])) is None:
             return None
         leaves += found
     return leaves

@@ -18,10 +18,11 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
-from ...abi import Summary
-from ..layouts.arguments import ArgumentType
+from ...abi import WORD, Summary
+from ..layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
 from .intrinsics import I64, POINTER, at, call_named
 
+_DRAWING_FUNCTIONS = "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double"
 _UNWRAPPED = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
@@ -34,7 +35,7 @@ def array(typing_context: Any, dtype: Any, address: Any, shape: Any, writable: A
     """A C-contiguous array over memory that it does not own."""
     if not isinstance(dtype, types.Literal) or not isinstance(writable, types.Literal):
         return None
-    element = numba.from_dtype(np.dtype(dtype.literal_value))
+    element = numba.from_dtype(dtype_named(dtype.literal_value))
     result = types.Array(element, len(shape), "C", readonly=not writable.literal_value)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -54,7 +55,7 @@ def array(typing_context: Any, dtype: Any, address: Any, shape: Any, writable: A
 def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
     if not isinstance(dtype, types.Literal):
         return None
-    result = numba.from_dtype(np.dtype(dtype.literal_value))
+    result = numba.from_dtype(dtype_named(dtype.literal_value))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return context.unpack_value(
@@ -64,10 +65,33 @@ def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
     return result(dtype, types.int64), generate
 
 
-def parameter_type(parameter: ArgumentType | str | None) -> Any:
-    if not isinstance(parameter, ArgumentType):
+@intrinsic
+def generator(typing_context: Any, handle: Any) -> Any:
+    """The generator whose `bitgen_t`, of NumPy's C interface, is at the second word of `handle`."""
+    result = parameter_type(GENERATOR)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        address = builder.load(at(builder, values[0], I64, I64(WORD)))
+        made = cgutils.create_struct_proxy(result)(context, builder)
+        bits_type = context.data_model_manager[result].get_member_fe_type("bit_generator")
+        bits = cgutils.create_struct_proxy(bits_type)(context, builder)
+        for word, name in enumerate(("state", *_DRAWING_FUNCTIONS)):
+            setattr(bits, name, builder.load(at(builder, address, I64, I64(word * WORD))))
+        bits.state_address, bits.bit_generator = bits.state, address
+        made.bit_generator = bits._getvalue()
+        return made._getvalue()
+
+    return result(types.int64), generate
+
+
+def parameter_type(parameter: Any) -> Any:
+    if parameter is GENERATOR:
+        return numba.typeof(np.random.default_rng(0))
+    if not isinstance(parameter, tuple):
         return numba.typeof(parameter)
-    element = numba.from_dtype(np.dtype(parameter.dtype))
+    if not isinstance(parameter, ArgumentType):
+        return types.BaseTuple.from_types(list(map(parameter_type, parameter)), type(parameter))
+    element = numba.from_dtype(dtype_named(parameter.dtype))
     if parameter.is_scalar:
         return element
     return types.Array(element, parameter.rank, "C", readonly=not parameter.written)
@@ -108,11 +132,12 @@ def described(type_: Any) -> Any:
     if type_ == types.none:
         return None
     element = type_.dtype if isinstance(type_, types.Array) else type_
-    if not isinstance(element, types.Number | types.Boolean):
+    dates = types.NPDatetime, types.NPTimedelta
+    if not isinstance(element, (types.Number, types.Boolean, types.Record, *dates)):
         raise TypingError(f"it returns {type_}; expected arrays, numbers or tuples of those")
     is_array = element is not type_
     return {
-        "dtype": as_dtype(element).name,
+        "dtype": name_of_dtype(as_dtype(element)),
         "rank": is_array and type_.ndim,
         "is_allocated": is_array,
     }
@@ -188,9 +213,25 @@ def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any
     return compiled
 
 
+def _writable(type_: Any) -> Any:
+    if isinstance(type_, types.BaseTuple):
+        kind = getattr(type_, "instance_class", None)
+        return types.BaseTuple.from_types(list(map(_writable, type_)), kind)
+    return type_.copy(readonly=False) if isinstance(type_, types.Array) else type_
+
+
+def _as_given(declared: Any, given: Any) -> Any:
+    """`declared`, with the arrays read-only that are so in `given`."""
+    if isinstance(declared, types.BaseTuple):
+        kind = getattr(declared, "instance_class", None)
+        return types.BaseTuple.from_types(list(map(_as_given, declared, given)), kind)
+    is_array = isinstance(declared, types.Array)
+    return declared.copy(readonly=not given.mutable) if is_array else declared
+
+
 def declared_types(function: Any, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
     """The types in which `function` takes `given`, and its return type if it declares one."""
-    relaxed = tuple(t.copy(readonly=False) if isinstance(t, types.Array) else t for t in given)
+    relaxed = tuple(map(_writable, given))
     if getattr(function, "_can_compile", True):
         return relaxed, None
     declared = function.nopython_signatures
@@ -207,10 +248,7 @@ def compile_read_only(
     compile_: Callable[..., Any], given: tuple[Any, ...], declared: tuple[Any, ...]
 ) -> Any:
     """Compiles with read-only inputs, which makes an undeclared write a typing error."""
-    strict = tuple(
-        wanted.copy(readonly=not actual.mutable) if isinstance(wanted, types.Array) else wanted
-        for actual, wanted in zip(given, declared, strict=True)
-    )
+    strict = tuple(map(_as_given, declared, given))
     try:
         return compile_(strict)
     except Exception as error:
@@ -247,7 +285,9 @@ def _writes_read_only(compiled: Any, seen: set[int]) -> bool:
 
 def _passed(context: Any, builder: ir.IRBuilder, value: Any, given: Any, wanted: Any) -> ir.Value:
     # Arrays of one dtype and rank are the same structure, whatever their flags.
-    return value if isinstance(wanted, types.Array) else context.cast(builder, value, given, wanted)
+    if isinstance(wanted, types.Array) or _writable(given) == _writable(wanted):
+        return value
+    return context.cast(builder, value, given, wanted)
 
 
 def _exception(context: Any, builder: ir.IRBuilder, status: Any) -> ir.Value:

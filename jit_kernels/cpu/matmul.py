@@ -169,9 +169,24 @@ def _panel_products(dtype: str, function: str) -> Any:
     return products
 
 
+# Vectors that are summed apart before they join the total, which would round small terms away.
+_DOT_STRETCH = 1024
+
+
 def _dot_products(dtype: str, function: str) -> Any:
     size = np.dtype(dtype).itemsize
     step, multiply_add = LANES * size, getattr(simd, function)
+
+    @njit
+    def stretch(x: int, y: int, length: int) -> Any:
+        # Two sums, so that one addition need not wait for the other.
+        even = odd = simd.filled(dtype, 0)
+        for k in range(0, length, 2 * step):
+            u, v = simd.load(dtype, x + k, size, LANES), simd.load(dtype, y + k, size, LANES)
+            even = multiply_add(u, v, even)
+            u = simd.load(dtype, x + k + step, size, LANES)
+            odd = multiply_add(u, simd.load(dtype, y + k + step, size, LANES), odd)
+        return simd.add(even, odd)
 
     @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
@@ -180,26 +195,17 @@ def _dot_products(dtype: str, function: str) -> Any:
         for i in range(rows):
             for j in range(columns):
                 x, y = a + i * args.a_row_stride, b + j * args.b_column_stride
-                # Two sums, so that one addition need not wait for the other.
-                even = odd = simd.filled(dtype, 0)
-                for k in range(0, paired * size, 2 * step):
-                    u, v = (
-                        simd.load(dtype, x + k, size, LANES),
-                        simd.load(dtype, y + k, size, LANES),
-                    )
-                    even = multiply_add(u, v, even)
-                    u, v = (
-                        simd.load(dtype, x + k + step, size, LANES),
-                        simd.load(dtype, y + k + step, size, LANES),
-                    )
-                    odd = multiply_add(u, v, odd)
+                sums = simd.filled(dtype, 0)
+                for first in range(0, paired * size, _DOT_STRETCH * step):
+                    last = min(first + _DOT_STRETCH * step, paired * size)
+                    sums = simd.add(sums, stretch(x + first, y + first, last - first))
                 for k in range(paired, depth, LANES):
                     u, v = (
                         simd.load(dtype, x + k * size, size, depth - k),
                         simd.load(dtype, y + k * size, size, depth - k),
                     )
-                    even = multiply_add(u, v, even)
-                total = simd.across("add", simd.add(even, odd))
+                    sums = multiply_add(u, v, sums)
+                total = simd.across("add", sums)
                 simd.store(total, out + (i * args.columns + j) * size, size, 1)
 
     return products

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import pointer, row, words
-from ..layouts.selection import NONZERO, RANK, RUNS, SUPPRESS
+from ..layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
 
 
 def nonzero(block: int, begin: int, end: int) -> int:
@@ -72,6 +72,49 @@ def rank(dtype: str) -> Any:
             for size in range(count - 1, 0, -1):
                 heap[0], heap[size] = heap[size], heap[0]
                 _sift(heap, size, 0, items, width, sign, 1)
+        return 0
+
+    return kernel
+
+
+def find_extreme(dtype: str, function: str) -> Any:
+    is_maximum = function == "maximum"
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(EXTREME, block, 0)
+        x, length, inner = pointer(dtype, args.x), args.length, args.inner
+        # The last position is the first from the far end.
+        start, step = (length - 1, -1) if args.last else (0, 1)
+        for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
+            at = (index // inner * length + start) * inner + index % inner
+            best, found = x[at], 0
+            for k in range(1, length if best == best else 0):
+                item = x[at + k * step * inner]
+                if not (item <= best if is_maximum else item >= best):
+                    best, found = item, k
+                    if item != item:
+                        break
+            words(args.out)[index] = start + found * step
+        return 0
+
+    return kernel
+
+
+def search(dtype: str) -> Any:
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(SEARCH, block, 0)
+        items, keys, out = pointer(dtype, args.items), pointer(dtype, args.keys), words(args.out)
+        for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
+            key, low, high = keys[index], 0, args.size
+            while low < high:
+                middle = (low + high) >> 1
+                item = items[middle]
+                if args.right:
+                    is_before = (item <= key) | (key != key)
+                else:
+                    is_before = (item < key) | ((key != key) & (item == item))
+                low, high = (middle + 1, high) if is_before else (low, middle)
+            out[index] = low
         return 0
 
     return kernel

@@ -3,10 +3,26 @@
 Addresses come first, inputs before outputs. Strides are in bytes.
 """
 
+import pickle
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from ...abi import columns
+
+#: Stands among the types of a kernel's parameters for a `numpy.random.Generator`.
+GENERATOR = b"generator"
+
+
+def name_of_dtype(dtype: np.dtype) -> str:
+    """A record's is its pickle, which alone says all of it."""
+    return f"record {pickle.dumps(dtype).hex()}" if dtype.names else dtype.name
+
+
+def dtype_named(name: str) -> np.dtype:
+    kind, _, data = name.partition(" ")
+    return pickle.loads(bytes.fromhex(data)) if data else np.dtype(kind)
 
 
 class ArgumentType(NamedTuple):

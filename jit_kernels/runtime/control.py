@@ -41,11 +41,16 @@ def control(block: int, begin: int, end: int) -> int:
             variables[target] = source
         elif move.move == Move.READ:
             read_number(instance.variables + target * WORD, source, move.kind, move.itemsize)
-        elif move.move == Move.COUNT_DOWN:
-            variables[target] -= 1
+        elif move.move == Move.ADD:
+            variables[target] += source
         elif move.move == Move.JUMP or variables[target] <= 0:
             instance.successor = source
     return 0
+
+
+def fail_unless(block: int, begin: int, end: int) -> int:
+    """The block is the address of a boolean."""
+    return 0 if pointer("uint8", words(block)[0])[0] else 1
 
 
 def clean(block: int, begin: int, end: int) -> int:

@@ -44,7 +44,15 @@ def enter(self: int, argv: int, argc: int) -> int:
     frame.status, frame.instance = Status.NEED_VARIANT.value, frame.instances
     while frame.instance:
         instance = row(INSTANCE, frame.instance, 0)
-        if row(PLAN, instance.plan, 0).signature == signature:
+        plan = row(PLAN, instance.plan, 0)
+        applies = plan.signature == signature
+        if applies and plan.precondition:
+            answer = py.call_with(plan.precondition, inputs)
+            if not answer:
+                return 0
+            applies = py.is_true(answer) != 0
+            py.decref(answer)
+        if applies:
             frame.status = _bind(frame_at, inputs, out, request)
             if frame.status != Status.NEED_VARIANT:
                 break

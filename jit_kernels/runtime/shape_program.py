@@ -69,4 +69,20 @@ def run_program(code: int, first: int, count: int, registers: int) -> int:
             floats[target] = math.sqrt(x)
         elif opcode == Opcode.FLOAT_NARROW:
             floats[target] = np.float32(x)
+        elif opcode == Opcode.FLOAT_POWER:
+            floats[target] = x**y
+        elif opcode == Opcode.POWER:
+            integers[target] = _power(a, b)
+        elif opcode == Opcode.BITWISE_AND:
+            integers[target] = a & b
     return ALL_PASSED
+
+
+@njit
+def _power(base: int, exponent: int) -> int:
+    result = 1
+    while exponent > 0:
+        if exponent & 1:
+            result *= base
+        base, exponent = base * base, exponent >> 1
+    return result

@@ -12,8 +12,8 @@ from thunkline.engine.cuda import driver, images, ranges
 from thunkline.engine.cuda.simulator import SimulatedDriver
 from thunkline.engine.native.loader import Loaded
 from thunkline.engine.tasks.steps import ByValue, Launch
+from thunkline.graph.numpy_api.ufuncs import FUSED
 from thunkline.graph.ops import FUNCTIONS
-from thunkline.graph.tracing.ufuncs import UFUNCS
 
 
 @cuda.jit(device=True)
@@ -46,9 +46,9 @@ def positives(x, bias, out, sizes, size, factor):
 
 def every_function(x, kind):
     total = tl.ops.gelu(x) + tl.ops.erf(x) + tl.ops.sigmoid(x) if kind == "f" else x
-    for name in UFUNCS.keys() & FUNCTIONS.keys():
+    for name in FUSED.keys() & FUNCTIONS.keys():
         if kind in FUNCTIONS[name].kinds:
-            total = total + UFUNCS[name](*[x, x.T][: FUNCTIONS[name].arity]).astype(x.dtype)
+            total = total + getattr(np, name)(*[x, x.T][: FUNCTIONS[name].arity]).astype(x.dtype)
     return np.where(x > 0, total, x)
 
 

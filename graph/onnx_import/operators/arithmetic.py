@@ -96,6 +96,8 @@ def _cast_like(call: OperatorCall) -> Value:
 
 @converts("BitCast", as_stored=True)
 def _bit_cast(call: OperatorCall) -> Value:
+    is_as_wide = call[0].dtype.itemsize == call.dtype("to").itemsize
+    call.graph.require(int(is_as_wide), f"{call.dtype('to')} has another width")
     return call.graph.add(ops.Bitcast(call.dtype("to")), call[0])
 
 

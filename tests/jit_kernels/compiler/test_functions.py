@@ -7,8 +7,8 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, check
+from thunkline.graph.numpy_api.ufuncs import FUSED
 from thunkline.graph.ops import FUNCTIONS
-from thunkline.graph.tracing.ufuncs import UFUNCS
 from thunkline.jit_kernels.compiler import functions
 
 DTYPES = [
@@ -58,7 +58,7 @@ def test_the_graph_and_the_kernels_know_the_same_functions():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint32", "float32", "float64"])
-@pytest.mark.parametrize("name", UFUNCS)
+@pytest.mark.parametrize("name", FUSED)
 def test_ufuncs_match_numpy(name, dtype):
     ufunc, values = getattr(np, name), edge_values(dtype)
     if (

@@ -14,8 +14,10 @@ from ..ir import Value
 from ..onnx_import import Model
 from ..onnx_import.format.reader import Port
 from ..onnx_import.operators.conversion import Converter, OperatorCall
-from .recorder import Captures, Recorder, graph, is_tracing, recorder
-from .tensor import Storage, Tensor, as_tensor
+from ..tracing.captures import Captures
+from ..tracing.operands import as_tensor
+from ..tracing.recorder import Recorder, graph, is_tracing, recorder
+from ..tracing.tensor import Storage, Tensor
 
 
 def call_model(model: Model, arguments: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +14,13 @@ from ...errors import InputError
 from .. import symbolic as sym
 from ..builders.formats import storage_format
 from ..ir import Value
-from ..ops.user import Body, CudaKernelCall, KernelCall, PortableKernelCall, Returned
+from ..ops.user import Argument, Body, CudaKernelCall, KernelCall, PortableKernelCall, Returned
 from ..shapes import TensorType
 from ..symbolic import Int, Shape
+from ..tracing.operands import as_size, as_tensor
+from ..tracing.recorder import graph, recorder, refusal
+from ..tracing.tensor import Storage, Tensor
+from ..tracing.tree import Tree, unflatten
 from .declarations import (
     Operands,
     Outputs,
@@ -24,17 +29,19 @@ from .declarations import (
     as_operand,
     descriptors_of,
     ruled_size,
+    tensors_in,
 )
 from .descriptors import Descriptor, Tiling, desc
-from .recorder import graph, recorder, refusal
-from .tensor import Storage, Tensor, as_size, as_tensor
-from .tree import Tree, unflatten
 
 Rule = Callable[..., Any]
 Names = Iterable[str | int]
-#: Asks the compiler what a function returns for arguments, each a string, None, or a type with
-#: whether it is written.
-ReturnsOf = Callable[[Any, Sequence[Any], str], tuple[Tree, tuple[Returned, ...]]]
+#: Each operand's type, with whether it is written.
+OperandTypes = Sequence[tuple[TensorType, bool]]
+#: Ask the compiler what a function returns for some arguments, and which operands it writes to.
+ReturnsOf = Callable[
+    [Any, Sequence[Argument], OperandTypes, str], tuple[Tree, tuple[Returned, ...]]
+]
+WritesOf = Callable[[Any, Sequence[Argument], OperandTypes, str], set[int]]
 
 
 def is_cuda(function: Any) -> bool:
@@ -47,6 +54,8 @@ class KernelSpec:
 
     bodies: Sequence[Any]
     returns_of: ReturnsOf
+    #: Given in place of `inplace`, for a function that is called with no wrapper.
+    writes_of: WritesOf | None = None
     outputs: Rule | None = None
     launch: Rule | None = None
     tiling: Rule | None = None
@@ -87,8 +96,13 @@ class KernelSpec:
         return [p for name, p in self.parameters.items() if name not in self._constants]
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
-        items = list(map(as_operand, self._in_order(args, kwargs)))
-        tensors = {id(item): item for item in items if isinstance(item, Tensor)}
+        given, names = self._in_order(args, kwargs), list(self.parameters)
+        written = self._inplace if self.writes_of is None else self._written(given)
+        items = [
+            as_operand(item, name in written, is_rich=not self.cuda)
+            for item, name in zip(given, itertools.chain(names, itertools.repeat("")), strict=False)
+        ]
+        tensors = {id(item): item for item in tensors_in(items)}
         with recorder().call(self.name, [tensor.value for tensor in tensors.values()]):
             declared = apply_rule("outputs", self.outputs, items) if self.outputs else ()
             descriptors = descriptors_of(declared, "outputs")
@@ -98,7 +112,6 @@ class KernelSpec:
             added = len(descriptors) + len(spaces) + (len(tiling.data) if tiling else 0)
             items += map(as_operand, self._defaults(len(items), added + self._takes_block(0)))
 
-            names = list(self.parameters)
             formats = [self._formats.get(name) for name in names] + [None] * added
             first, count = len(items), len(descriptors)
             outputs = Outputs(descriptors, formats[first : first + count])
@@ -109,7 +122,7 @@ class KernelSpec:
 
             operands = Operands()
             arguments = tuple(
-                operands.add(item, storage, name in self._inplace)
+                operands.add(item, storage, name in written)
                 for item, storage, name in zip(items, formats, names, strict=False)
             )
             filled = (*outputs.types, *scratch.types)
@@ -128,7 +141,7 @@ class KernelSpec:
                 reports=outputs.reports + allocated_sizes(returns),
                 zeroed=zeroed,
                 cleans=tiling.clean if tiling else 1,
-                is_needed=not descriptors,
+                is_needed=not descriptors or operands.draws,
                 cpu=tuple(body for body in bodies if not is_cuda(body.function)),
                 cuda=tuple(body for body in bodies if is_cuda(body.function)),
                 key=tiling.key if tiling else 0,
@@ -255,14 +268,26 @@ class KernelSpec:
     ) -> tuple[Tree, tuple[Returned, ...]]:
         if self.outputs or self.tiling or self.cuda:
             return None, ()
-        passed = [
-            (operands.values[item].type, item in operands.updated)
-            if isinstance(item, int)
-            else item
-            for item in arguments
-        ]
-        passed += [(type_, True) for type_ in filled]
-        return self.returns_of(self.bodies[0], passed, graph().location)
+        types = [(x.type, i in operands.updated) for i, x in enumerate(operands.values)]
+        passed = [*arguments, *range(len(types), len(types) + len(filled))]
+        types += [(type_, True) for type_ in filled]
+        return self.returns_of(self.bodies[0], passed, types, graph().location)
+
+    def _written(self, given: Sequence[Any]) -> set[str]:
+        """The parameters that the function writes to, where nothing declares them."""
+        assert self.writes_of is not None
+        operands, names = Operands(), list(self.parameters)
+        items = list(map(as_operand, [*given, *self._defaults(len(given), 0)]))
+        with recorder().call(self.name):
+            self._body(self.bodies[0], len(items), 0, 0)
+            arguments = list(map(operands.add, items))
+            types = [(value.type, False) for value in operands.values]
+            positions = self.writes_of(self.bodies[0], arguments, types, graph().location)
+        return {
+            name
+            for name, item in zip(names, items, strict=True)
+            if any(operands.add(tensor) in positions for tensor in tensors_in([item]))
+        }
 
 
 def _signature(function: Any) -> inspect.Signature:

@@ -13,6 +13,8 @@ from ..ir import Value
 from ..ops.user import ForeignCall, PythonCall, Returned
 from ..shapes import TensorType
 from ..symbolic import Int
+from ..tracing.recorder import graph, recorder, refusal
+from ..tracing.tensor import Storage, Tensor
 from .declarations import (
     Operands,
     Outputs,
@@ -21,10 +23,9 @@ from .declarations import (
     as_operand,
     descriptors_of,
     ruled_size,
+    tensors_in,
 )
 from .descriptors import AtMost, Descriptor
-from .recorder import graph, recorder, refusal
-from .tensor import Storage, Tensor
 
 
 class HostSpec:
@@ -56,11 +57,12 @@ class HostSpec:
                 self._inplace.update(pair)
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
-        items = list(map(as_operand, args))
-        named = {name: as_operand(item) for name, item in kwargs.items()}
-        given: dict[Any, Any] = dict(enumerate(items)) | named
-        values = [item.value for item in given.values() if isinstance(item, Tensor)]
-        with recorder().call(self.name, values):
+        given: dict[Any, Any] = {
+            key: as_operand(item, key in self._inplace, is_rich=not self._is_foreign)
+            for key, item in (*enumerate(args), *kwargs.items())
+        }
+        items, named = [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
+        with recorder().call(self.name, [x.value for x in tensors_in(given.values())]):
             declared = apply_rule("outputs", self._rule, items, named) if self._rule else ()
             descriptors = descriptors_of(declared, "outputs")
             operands = Operands()
@@ -72,13 +74,13 @@ class HostSpec:
                 "function": self._function,
                 "arguments": arguments,
                 "updated": operands.updated,
-                "is_needed": not descriptors,
+                "is_needed": not descriptors or operands.draws,
             }
             if self._is_foreign:
                 results = self._call_c(operands, fields, descriptors)
             else:
                 fields["keywords"] = tuple(named)
-                results = _call_python(operands, fields, descriptors, declared)
+                results = call_python(operands, fields, descriptors, declared)
         made = tuple(Tensor(Storage(value)) for value in results)
         return made[0] if isinstance(declared, Descriptor) else made or None
 
@@ -93,7 +95,7 @@ class HostSpec:
         return outputs.values(operands.call(op))
 
 
-def _call_python(
+def call_python(
     operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: Any
 ) -> list[Value]:
     returns = tuple(

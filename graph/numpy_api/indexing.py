@@ -9,12 +9,17 @@ import numpy as np
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build, selection
-from ..contents import host_contents
+from ..contents import number_contents
 from ..ir import Value, constant
 from ..symbolic import Int
-from .recorder import graph, refusal
-from .tensor import Storage, Tensor, as_size, as_tensor, traced
-from .ufuncs import apply, converted
+from ..tracing.integers import integer
+from ..tracing.operands import as_size, as_target, as_tensor
+from ..tracing.promotion import converted
+from ..tracing.recorder import graph, recorder, refusal, require_native
+from ..tracing.storage import Order, Storage
+from ..tracing.tensor import Tensor
+from .dispatch import Array, finished
+from .ufuncs import select
 
 
 class _MaskIndex(Tensor):
@@ -25,10 +30,33 @@ class _MaskIndex(Tensor):
         self.extent = extent
 
 
-@traced(public=False)
-def getitem(x: Tensor, index: Any) -> Tensor:
+def getitem(array: Any, index: Any) -> Array:
+    trace = recorder()
+    x = as_tensor(array)
+    with trace.call("getitem", [x.value]):
+        if trace.depth > 1:
+            return _getitem(x, index)
+        # NumPy puts the indexed axes first in memory, wherever they are in the result.
+        items = index if isinstance(index, tuple) else (index,)
+        leads = not any(
+            isinstance(item, slice) or item is None or item is ... for item in items[:1]
+        )
+        operands = [array, *(item for item in items if isinstance(item, Tensor | np.ndarray))]
+        order = Order.PLAIN if leads else Order.UNKNOWN
+        return finished(lambda: _getitem(as_tensor(array), index), operands, order)
+
+
+def _getitem(x: Tensor, index: Any) -> Tensor:
+    if x.is_number:
+        raise refusal(f"a Python {x.plain_type.__name__} cannot be indexed")
+    if isinstance(index, str):
+        return _field(x, index)
+    if isinstance(index, Tensor) and index.dtype.kind in "iu" and (x.ndim, index.ndim) == (1, 0):
+        # A lookup needs no view, so Bind need not wait for its index.
+        if number_contents(graph(), index.value) is None:
+            return Tensor.of(build.take(graph(), x.value, index.value, 0))
     if isinstance(index, Tensor) and index.dtype == bool and not index.ndim:
-        x, index = x[None], index[None]
+        x, index = x[None], Tensor.of(index.value)[None]
     view, arrays, front = _select(x, index)
     if not arrays:
         return view if view.ndim or _has_ellipsis(index) else Tensor.of(view.value)
@@ -36,22 +64,49 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     return Tensor.of(build.take(graph(), data.value, indices, axis))
 
 
-@traced(public=False)
-def setitem(x: Tensor, index: Any, value: Any) -> None:
-    x.check_writable()
-    source = as_tensor(value)
-    if isinstance(index, Tensor) and index.dtype == bool and source.ndim == 0:
-        _assign_where(x, index.value, converted(source, x.dtype))
-        return
-    view, arrays, front = _select(x, index)
-    if not arrays:
+def _field(records: Tensor, name: str) -> Tensor:
+    if name not in (fields := records.dtype.fields or {}):
+        raise refusal(f"{records.dtype} has no field {name!r}")
+    (dtype, offset, *_), shape = fields[name], records.value.shape
+    whole = records.derive(ops.Bitcast(np.dtype(np.uint8)))
+    whole = whole.derive(ops.Reshape((*shape, records.dtype.itemsize)))
+    part = whole.derive(build.region(whole.value.shape, {len(shape): (offset, 1, dtype.itemsize)}))
+    width = () if dtype.base.itemsize == 1 else (dtype.base.itemsize,)
+    field = part.derive(ops.Reshape((*shape, *dtype.shape, *width))).derive(ops.Bitcast(dtype.base))
+    return Tensor.of(field.value) if records.is_scalar else field
+
+
+def setitem(array: Any, index: Any, value: Any) -> None:
+    if isinstance(index, str):
+        array, index = _field(as_target(array), index), ...
+    x, source = as_target(array), as_tensor(value)
+    with recorder().call("setitem", [x.value, *([] if source.is_number else [source.value])]):
+        x.check_writable()
+        if isinstance(index, Tensor) and index.dtype == bool and source.ndim == 0:
+            _assign_where(x, index.value, converted(source, x.dtype))
+            return
+        view, arrays, front = _select(x, index)
+        if arrays:
+            _scatter(view, arrays, front, converted(source, x.dtype), None)
         # After `x[i] += y`, Python assigns the view that was just updated to itself.
-        if (source.storage, source.views) != (view.storage, view.views):
+        elif source.elements != view.elements:
             view.write(_with_rank_at_most(converted(source, x.dtype), view.ndim))
-        return
+
+
+def scatter(x: Tensor, index: Any, new: Value, function: str) -> None:
+    """Combines `new` with `x[index]` by an elementwise function, once for each repeated index."""
+    x.check_writable()
+    view, arrays, front = _select(x, index)
+    require_native(arrays, "without an array of indices")
+    _scatter(view, arrays, front, new, function)
+
+
+def _scatter(
+    view: Tensor, arrays: dict[int, Value], front: bool, new: Value, function: str | None
+) -> None:
     data, indices, axis = _flattened(view, arrays, front)
-    new = _with_rank_at_most(converted(source, x.dtype), data.ndim - 1 + indices.rank)
-    scattered = graph().add(ops.Scatter(axis), data.value, indices, new)
+    new = _with_rank_at_most(new, data.ndim - 1 + indices.rank)
+    scattered = graph().add(ops.Scatter(axis, function), data.value, indices, new)
     arranged = _arranged(view, arrays, front)[0]
     arranged.write(build.reshape(graph(), scattered, arranged.value.shape))
 
@@ -61,7 +116,7 @@ def _assign_where(x: Tensor, mask: Value, new: Value) -> None:
     for size, wanted in zip(mask.shape, x.value.shape, strict=False):
         _require_mask_size(size, wanted)
     shape = x.value.shape[: mask.rank] + (1,) * (x.ndim - mask.rank)
-    x.write(apply("where", build.reshape(graph(), mask, shape), new, x.value))
+    x.write(select(build.reshape(graph(), mask, shape), new, x.value))
 
 
 def _require_mask_size(size: Int, wanted: Int) -> None:
@@ -104,37 +159,44 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
         axis, size = next(sizes)
         if isinstance(item, slice):
             start, stop, step = (
-                None if end is None else as_size(end, "a slice's end")
+                None if end is None else _slice_end(end)
                 for end in (item.start, item.stop, item.step)
             )
             ranges[axis] = build.slice_range(
                 graph(), size, start, stop, 1 if step is None else step
             )
             shape.append(ranges[axis][2])
-        elif item.ndim == 0 and host_contents(graph(), item.value) is not None:
-            ranges[axis] = build.checked_index(graph(), as_size(item, "an index"), size), 1, 1
+        elif item.is_scalar:
+            graph().require(int(item.dtype.kind in "iu"), f"an index cannot be {item.dtype}")
+            ranges[axis] = build.checked_index(graph(), integer(item), size), 1, 1
         else:
             if isinstance(item, _MaskIndex):
                 _require_mask_size(item.extent, size)
             arrays[len(shape)] = item.value
             shape.append(size)
-    view = x.view(build.region(x.value.shape, ranges))
+    view = x.derive(build.region(x.value.shape, ranges))
     if view.value.shape != tuple(shape):
-        view = view.view(ops.Reshape(tuple(shape)))
+        view = view.derive(ops.Reshape(tuple(shape)))
     advanced = [position for position, item in enumerate(given) if isinstance(item, Tensor)]
     return view, arrays, bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
+
+
+def _slice_end(item: Any) -> Int:
+    is_computed = isinstance(item, Tensor) and item.is_scalar and item.dtype.kind == "i"
+    return integer(item) if is_computed else as_size(item, "a slice's end")
 
 
 def _parts(item: Any) -> list[Any]:
     """One item of an index as a list, in which a mask has become integer arrays."""
     if item is None or item is ... or isinstance(item, slice):
         return [item]
-    tensor = as_tensor(np.empty(0, np.int64) if isinstance(item, list) and not item else item)
+    is_empty = isinstance(item, list | tuple | range) and not item
+    tensor = as_tensor(np.empty(0, np.int64) if is_empty else item)
     if tensor.dtype != bool:
         return [tensor]
     mask = tensor.value
     if not mask.rank:
-        raise refusal("expected a mask with at least one axis; use tl.cond or np.where")
+        raise refusal("expected a mask with at least one axis; use an if or np.where")
     if mask.data is None:
         indices = selection.nonzero(graph(), mask)
     else:
@@ -147,7 +209,7 @@ def _arranged(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tens
     if not front:
         return view, min(arrays)
     others = (axis for axis in range(view.ndim) if axis not in arrays)
-    return view.view(ops.Transpose((*arrays, *others))), 0
+    return view.derive(ops.Transpose((*arrays, *others))), 0
 
 
 def _flattened(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tensor, Value, int]:
@@ -156,4 +218,4 @@ def _flattened(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Ten
     shape, stop = view.value.shape, first + len(arrays)
     indices = build.flat_indices(graph(), list(arrays.values()), shape[first:stop])
     merged = (*shape[:first], sym.product(shape[first:stop]), *shape[stop:])
-    return view.view(ops.Reshape(merged)), indices, first
+    return view.derive(ops.Reshape(merged)), indices, first

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ...errors import KernelError, ThunklineError
 from .. import symbolic as sym
@@ -11,16 +13,38 @@ from ..builders import build
 from ..builders.formats import StorageFormat
 from ..contents import integers, reported_sizes
 from ..ir import Value
-from ..ops.user import Collect, Returned, UserCall
+from ..ops.user import Collect, Drawn, Fixed, Group, Returned, UserCall
 from ..shapes import TensorType
 from ..symbolic import SIZE_LIMIT, Int, Shape
+from ..tracing.operands import as_size, as_target, as_tensor
+from ..tracing.recorder import graph, recorder, refusal
+from ..tracing.tensor import Tensor
 from .descriptors import AtMost, Descriptor, like
-from .recorder import graph, refusal
-from .tensor import Tensor, as_size, as_tensor
+from .generators import TracedGenerator, as_traced, is_generator
 
 
-def as_operand(item: Any) -> Any:
-    return item if item is None or isinstance(item, str) else as_tensor(item)
+def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any:
+    """A list becomes an array. So does a tuple for code that is not `is_rich` enough to take one."""
+    if item is None or isinstance(item, str):
+        return item
+    if is_rich and isinstance(item, tuple):
+        parts = [as_operand(part, is_updated) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
+    if is_rich and (isinstance(item, TracedGenerator) or is_generator(item)):
+        return as_traced(item)
+    if is_rich and (callable(item) or isinstance(item, np.dtype)):
+        return Fixed(item)
+    if isinstance(item, tuple) and len({as_tensor(part).dtype for part in item}) > 1:
+        raise refusal("a tuple for a GPU or a C function becomes an array; expected one dtype")
+    return as_target(item) if is_updated else as_tensor(item)
+
+
+def tensors_in(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, tuple):
+            yield from tensors_in(item)
 
 
 def apply_rule(
@@ -28,9 +52,15 @@ def apply_rule(
 ) -> Any:
     def seen(item: Any) -> Any:
         # A scalar is passed as it is, since an integer may decide a size.
+        if isinstance(item, tuple):
+            parts = map(seen, item)
+            return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
+        if isinstance(item, Fixed):
+            return item.value
         return like(item) if isinstance(item, Tensor) and item.ndim else item
 
     try:
+        rule = recorder().adapt(rule)
         return rule(*map(seen, items), **{name: seen(item) for name, item in named.items()})
     except ThunklineError:
         raise
@@ -64,13 +94,21 @@ class Operands:
         self.values: list[Value] = []
         self._positions: dict[object, int] = {}
         self._updated: dict[int, tuple[Tensor, StorageFormat | None]] = {}
+        #: Whether one is a random generator.
+        self.draws = False
 
     @property
     def updated(self) -> tuple[int, ...]:
         return tuple(self._updated)
 
     def add(self, item: Any, storage: StorageFormat | None = None, updated: bool = False) -> Any:
-        """The operand's position, or else the string or None that `item` is."""
+        """What `UserCall.arguments` has for `item`."""
+        if isinstance(item, tuple):
+            parts = (self.add(x, None, updated and not getattr(x, "is_scalar", True)) for x in item)
+            return Group(type(item), tuple(parts))
+        if isinstance(item, TracedGenerator):
+            self.draws = True
+            return Drawn(self.add(item.handle), item.kind, item.owner)
         if not isinstance(item, Tensor):
             return item
         if (id(item), storage) not in self._positions:

@@ -1,0 +1,39 @@
+"""Graph ops of the Numba functions that need no declarations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ...graph.calls.kernels import KernelSpec
+from ..native.fingerprint import draws_random_numbers
+from ..native.return_types import returns_of, writes_of
+
+
+def is_stencil(function: Any) -> bool:
+    return type(function).__name__ == "StencilFunc"
+
+
+def as_op(function: Any) -> Callable[..., Any]:
+    """For a plain, `@njit` or `@stencil` function. The compiler tells what it returns and writes."""
+    if is_stencil(function):
+        return lambda *args, out=None: as_op(_applying(function, len(args), out is not None))(
+            *args, *([] if out is None else [out])
+        )
+    return KernelSpec(bodies=[function], returns_of=returns_of, writes_of=writes_of).record
+
+
+@functools.lru_cache(64)
+def _applying(stencil: Any, count: int, has_out: bool) -> Callable[..., Any]:
+    """Numba compiles a stencil only where a function calls it, with parameters by name."""
+    names = ", ".join(f"x{position}" for position in range(count))
+    ending = (", out", ", out=out") if has_out else ("", "")
+    namespace = {"apply": stencil, "__name__": __name__}
+    exec(f"def stencil({names}{ending[0]}): return apply({names}{ending[1]})", namespace)
+    return namespace["stencil"]
+
+
+def draws(function: Any) -> bool:
+    source = getattr(function, "_dispatcher", function)
+    return hasattr(source, "py_func") and draws_random_numbers(source)

@@ -1,0 +1,134 @@
+"""Lowers the calls of ufuncs' inner loops."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, also
+from ...graph import symbolic as sym
+from ...graph.builders import build
+from ...graph.layout import Layout
+from ...graph.ops.ufuncs import InnerLoop, UfuncAccumulate, UfuncCall
+from ...graph.symbolic import SIZE_LIMIT, Int, Shape
+from ...jit_kernels.layouts.ufuncs import SMALL_SIDE, UFUNC
+from ..lowering.emitter import Emitter, lowers
+from ..native import loader
+from ..native.routines import built_in
+from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.blocks import record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
+
+# Long beside the cost of claiming a block.
+_BLOCK_ELEMENTS = 4096
+# Nothing is known of a loop, but those without a kernel of the engine's own are not the cheap ones.
+_ELEMENT_CYCLES = 10
+
+
+class _UfuncObject(ctypes.Structure):
+    """The start of `PyUFuncObject`, in NumPy's C interface."""
+
+    _fields_ = (
+        ("head", ctypes.c_byte * object.__basicsize__),
+        ("counts", ctypes.c_int * 4),
+        ("functions", ctypes.POINTER(ctypes.c_int64)),
+        ("data", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def _addresses(loop: InnerLoop) -> tuple[int, int]:
+    """Of the function, and of the data that it takes."""
+    fields = _UfuncObject.from_address(id(loop.ufunc))
+    return fields.functions[loop.number], fields.data[loop.number] if fields.data else 0
+
+
+@lowers(UfuncCall)
+def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[BufferSlice]:
+    count = op.loops[0].ufunc.nin
+    slices = emitter.writable(given, [0] if op.overwrites else range(count, len(given)))
+    operands = slices[:count]
+    results = slices[count:] or [emitter.new_result(index) for index in range(len(op.types))]
+    rank = len(results[0].shape) - op.cores[len(operands)]
+    shape, strides, core_strides = results[0].shape[:rank], [], []
+    for x, core in zip((*operands, *results), op.cores, strict=True):
+        split = len(x.shape) - core
+        strides.append(Layout(x.shape[:split], x.strides[:split]).broadcast_to(shape).strides)
+        core_strides += x.strides[split:]
+    function: Int
+    data: Int
+    function, data = _addresses(op.loops[0])
+    for number, (other, others_data) in enumerate(map(_addresses, op.loops[1:]), 1):
+        is_chosen = sym.equal(op.choice, number)
+        function = sym.select(is_chosen, other, function)
+        data = sym.select(is_chosen, others_data, data)
+    if op.small:
+        own = loader.address_of(built_in("cpu.small_matrices", op.small))
+        function = sym.select(sym.at_most(op.sizes[0], SMALL_SIDE), own, function)
+    axes = lengthened(merged(axes_of(shape, strides)))
+    task = _task([*operands, *results], axes, function, data, op.sizes, core_strides, op.failure)
+    task.name, task.reads = op.name, slices
+    task.writes = [*results, operands[0]] if op.overwrites else results
+    task.owner = op.loops
+    # LAPACK has threads of its own, and a user's loop may raise, which only the caller's thread can.
+    if not op.sizes and op.loops[0].ufunc is getattr(np, op.loops[0].ufunc.__name__, None):
+        task.work = results[0].count * _ELEMENT_CYCLES
+    # As in NumPy, a loop is not called for results that have no elements.
+    task.blocks *= sym.either(*(sym.less(0, x.count) for x in task.writes))
+    emitter.emit(task)
+    return list(task.writes)
+
+
+@lowers(UfuncAccumulate)
+def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> BufferSlice:
+    [out] = emitter.writable([x], [0])
+    count = sym.maximum(out.shape[0] - 1, 0)
+    earlier, later = (
+        out.with_layout(build.region(out.shape, {0: (start, 1, count)}).layout(out.layout))
+        for start in (0, 1)
+    )
+    row, width = sym.product(out.shape[1:]), out.dtype.itemsize
+    axes = [Axis(count, (row * width,) * 3), Axis(row, (width,) * 3)]
+    task = _task([earlier, later, later], axes, *_addresses(op.loop))
+    task.name, task.reads, task.writes, task.owner = op.name, [out], [out], op.loop
+    emitter.emit(task)
+    return out
+
+
+def _task(
+    slices: Sequence[BufferSlice],
+    axes: Sequence[Axis],
+    function: Int,
+    data: Int,
+    core_sizes: Shape = (),
+    core_strides: Sequence[Int] = (),
+    failure: str = "",
+) -> Task:
+    """Its blocks run in order, unless it is given `work`."""
+    *outer, inner = axes or [Axis(1, (0,) * len(slices))]
+    chunk = SIZE_LIMIT if core_sizes else _BLOCK_ELEMENTS
+    sizes, steps = (inner.size, *core_sizes), (*inner.strides, *core_strides)
+    arguments: list[Any] = record(
+        UFUNC,
+        function=function,
+        data=data,
+        operands=len(slices),
+        size_count=len(sizes),
+        step_count=len(steps),
+        rank=len(outer),
+        chunk=chunk,
+        reports_invalid=int(bool(failure)),
+    )
+    arguments += [*slices, *sizes, *steps]
+    arguments += (word for axis in outer for word in (axis.size, *axis.strides))
+    error = also(InputError, np.linalg.LinAlgError)
+    return Task(
+        routine=built_in("cpu.ufuncs", "run_loop"),
+        arguments=arguments,
+        blocks=sym.product(axis.size for axis in outer) * sym.ceil_divide(inner.size, chunk),
+        work=0,
+        failure=lambda location, status, block: error(f"{location}: {failure}"),
+    )

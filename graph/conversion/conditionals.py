@@ -1,0 +1,343 @@
+"""`if`, conditional expressions and the boolean operators."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, ThunklineError, TraceError, also
+from ..builders import build, control
+from ..contents import number_contents
+from ..ir import Value
+from ..numpy_api.methods import as_flag
+from ..symbolic import is_data_dependent
+from ..tracing.branches import Pair, Side, join
+from ..tracing.control import until_settled
+from ..tracing.kinds import Kind, Taken, common_kind
+from ..tracing.members import MISSING, Member
+from ..tracing.operands import as_tensor, current, holds_traced, promote_written
+from ..tracing.promotion import require_true
+from ..tracing.recorder import graph, refusal, users_line
+from ..tracing.snapshot import Snapshot
+from ..tracing.tensor import Tensor, known_truth
+from ..tracing.tree import unflatten
+from .access import use
+from .context import context
+from .iterables import Range
+from .variables import Maybe, Parts, cells_of, read
+from .watches import is_same
+
+_Thunk = Callable[[], Any]
+#: Makes a merged value of the branch's results.
+_Recipe = Callable[[Sequence[Tensor]], Any]
+
+EFFECTS = (
+    "adds to or removes from a list, dict or object that was there before it; fill an array that "
+    "is made beforehand, or use np.append"
+)
+
+
+def truth(value: Any) -> Any:
+    """A bool, or a stand-in for one."""
+    if type(value) is Maybe and value.otherwise is None and not value.problem:
+        return choose(value.flag, lambda: truth(value.value), lambda: False)
+    value = use(value)
+    if isinstance(value, Range):
+        value = as_tensor(value.count)
+    if not isinstance(value, Tensor):
+        return bool(value)
+    known = control.settled(graph(), flag := as_flag(value))
+    return Tensor.of(flag, is_number=True) if known is None else known
+
+
+def can_guard(flag: Value) -> bool:
+    contents = number_contents(graph(), flag)
+    return contents is not None and not is_data_dependent(contents.item())
+
+
+def if_statement(condition: Any, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
+    choose(condition, if_true, if_false, dead)
+
+
+def choose(
+    condition: Any,
+    if_true: _Thunk,
+    if_false: _Thunk,
+    dead: _Thunk | None = None,
+    prefers_true: bool = False,
+) -> Any:
+    """Both sides go into the graph. If they cannot, and Bind knows the condition, it is a guard.
+
+    Where the sides give a variable types that do not merge, one that it `prefers` is kept.
+    """
+    flag = truth(condition)
+    if isinstance(flag, bool):
+        return (if_true if flag else if_false)()
+    branch = _Branch(flag.value, (if_true, if_false), cells_of(dead), prefers_true)
+    try:
+        return until_settled(branch.trace)
+    except _RaisesError as raising:
+        error, reason = raising.__cause__, ""
+        assert error is not None
+        if not branch.is_known:
+            _require_not(flag if raising.side == 0 else not_(flag), error)
+            return (if_false if raising.side == 0 else if_true)()
+    except ThunklineError as error:
+        if not branch.is_known:
+            raise
+        reason = f"{users_line()}: a branch is decided ahead, since {error}"
+    return (if_true if known_truth(flag.value, reason) else if_false)()
+
+
+def _require_not(flag: Tensor, error: BaseException) -> None:
+    """A side that raises becomes a check."""
+    trace, is_ours = context(), isinstance(error, InputError)
+    if trace.is_optional and error is not trace.raised:
+        raise error
+    message = str(error) if is_ours else f"{type(error).__name__}: {error}".removesuffix(": ")
+    with trace.call("raise"):
+        passes = build.apply(graph(), "logical_not", flag.value)
+        require_true(passes, message, also(InputError, InputError if is_ours else type(error)))
+
+
+def raised(make: _Thunk, kind: _Thunk) -> Any:
+    """The exception of a `raise`. In a branch, its message cannot have the traced values."""
+    trace = context()
+    try:
+        with trace.setting(is_quoting=trace.is_in_region):
+            error = make()
+    except TraceError:
+        error = kind()
+    trace.raised = error = error() if isinstance(error, type) else error
+    return error
+
+
+@contextlib.contextmanager
+def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
+    trace = context()
+    losses, fallbacks = len(trace.losses), dict(trace.fallbacks)
+    try:
+        yield
+    except Exception:
+        snapshot.restore_members()
+        snapshot.restore_arrays()
+        trace.fallbacks = fallbacks
+        while len(trace.losses) > losses:
+            trace.losses.pop().lost = ""
+        raise
+
+
+class _RaisesError(Exception):
+    def __init__(self, side: int) -> None:
+        self.side = side
+
+
+class _MismatchError(Exception):
+    pass
+
+
+class _Branch:
+    def __init__(
+        self, flag: Value, functions: Sequence[_Thunk], dead: set[int], prefers_true: bool
+    ) -> None:
+        self._flag, self._functions, self._dead = flag, functions, dead
+        self._prefers_true, self.is_known = prefers_true, can_guard(flag)
+
+    def trace(self, snapshot: Snapshot) -> Any:
+        self._snapshot, self._sides = snapshot, [Side(snapshot), Side(snapshot)]
+        self._pairs: list[Pair] = []
+        self._recipes: dict[tuple[int, int], tuple[_Recipe, Any, Any]] = {}
+        self._containers: set[int] = set()
+        with undone_on_error(snapshot):
+            (first, changes), (second, others) = self._run(0), self._run(1)
+            result, recipes = self._merged(first, second, True), {}
+            for member in changes | others:
+                if id(member.holder) in self._dead:
+                    recipes[member] = _constant(MISSING)
+                    continue
+                a, b = (side.get(member, snapshot.before(member)) for side in (changes, others))
+                recipes[member] = self._merged(a, b, type(member.holder) is CellType)
+            tensors = join("if", self._flag, self._sides, self._pairs, shares=True)
+        for member, recipe in recipes.items():
+            member.set(recipe(tensors))
+        return result(tensors)
+
+    def _run(self, number: int) -> tuple[Any, dict[Member, Any]]:
+        trace, function = context(), self._functions[number]
+        site = function.__code__
+        if site in trace.open_branches and context().is_users(function.__globals__["__name__"]):
+            raise refusal("a function calls itself under a traced condition; write it as a loop")
+        trace.open_branches.append(site)
+        try:
+            with self._sides[number].entered(), trace.setting(is_declared=False):
+                result = function()
+                promote_written()
+        except Exception as error:
+            if isinstance(error, ThunklineError) and not isinstance(error, InputError):
+                raise
+            raise _RaisesError(number) from error
+        finally:
+            trace.open_branches.pop()
+        if (changes := self._snapshot.changes()) is None:
+            raise refusal(f"a branch that depends on a traced value {EFFECTS}")
+        self._snapshot.restore_members()
+        return result, changes
+
+    def _merged(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+        """Only a variable, whose every use has a hook, can be left without one type."""
+        try:
+            return self._with_flag(a, b, is_variable)
+        except _MismatchError as mismatch:
+            problem = f"one side of a branch gives {mismatch}; give both one type and rank"
+            if self.is_known or not is_variable:
+                raise refusal(problem) from None
+            lacking = Maybe(False, problem=f"{users_line()}: {problem}")
+            return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
+
+    def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+        if is_same(current(a), current(b)):
+            return _constant(a)
+        takes_none = is_variable and not self.is_known
+        first, second = Maybe.of(a, takes_none), Maybe.of(b, takes_none)
+        lacking = [side for side in (first, second) if side.flag is not True]
+        if not lacking:
+            return self._structure(first.value, second.value)
+        if not is_variable:
+            raise _MismatchError("a value, and the other none")
+        otherwise = None if all(side.otherwise is None for side in lacking) else MISSING
+        problem = max(side.problem for side in lacking)
+        if first.flag is False and second.flag is False:
+            return _constant(Maybe(False, None, otherwise, problem).simplest())
+        flag = self._leaf(first.flag, second.flag)
+        values = (MISSING if side.flag is False else side.value for side in (first, second))
+        value = self._structure(*values)
+        return lambda tensors: Maybe(flag(tensors), value(tensors), otherwise, problem).simplest()
+
+    def _structure(self, a: Any, b: Any) -> _Recipe:
+        """One of them may be `MISSING`."""
+        if (id(a), id(b)) in self._recipes:
+            return self._recipes[id(a), id(b)][0]
+        parts = [Parts(lambda item: item not in self._snapshot) for _ in (a, b)]
+        trees = [part.tree(x) for part, x in zip(parts, (a, b), strict=True) if x is not MISSING]
+        containers = {id(item) for part in parts for item in part.containers}
+        if trees[0] != trees[-1] or containers & self._containers:
+            raise _MismatchError(f"{a!r:.60}, and the other {b!r:.60}")
+        count = max(len(part.leaves) for part in parts)
+        columns = (part.leaves or [MISSING] * count for part in parts)
+        leaves, made = list(map(self._leaf, *columns)), list[Any]()
+
+        def recipe(tensors: Sequence[Tensor]) -> Any:
+            if not made:
+                made.append(unflatten(trees[0], (leaf(tensors) for leaf in leaves)))
+            return made[0]
+
+        self._containers |= containers
+        self._recipes[id(a), id(b)] = recipe, a, b
+        return recipe
+
+    def _leaf(self, a: Any, b: Any) -> _Recipe:
+        if is_same(a, b):
+            return _constant(a)
+        first, second = self._sides
+        if a is MISSING or b is MISSING:
+            there = second.take(b) if a is MISSING else first.take(a)
+            x, y = (first.blank(there), there) if a is MISSING else (there, second.blank(there))
+        else:
+            x, y = first.take(a), second.take(b)
+        kind = common_kind(x, y)
+        if kind is None or (self.is_known and Kind.of(x.tensor) != Kind.of(y.tensor)):
+            raise _MismatchError(f"{_text(x)}, and the other {_text(y)}")
+        self._pairs.append(Pair(x, y, kind))
+        return operator.itemgetter(len(self._pairs) - 1)
+
+
+def _text(taken: Taken) -> str:
+    tensor = taken.tensor
+    return f"a Python {tensor.plain_type.__name__}" if tensor.is_number else repr(tensor)
+
+
+def _constant(value: Any) -> _Recipe:
+    return lambda tensors: value
+
+
+def not_(value: Any) -> Any:
+    flag = truth(value)
+    if isinstance(flag, bool):
+        return not flag
+    return Tensor.of(build.apply(graph(), "logical_not", flag.value), is_number=True)
+
+
+def and_(first: _Thunk, *rest: _Thunk) -> Any:
+    value = first()
+    return choose(value, lambda: and_(*rest), lambda: value) if rest else value
+
+
+def or_(first: _Thunk, *rest: _Thunk) -> Any:
+    value = first()
+    return choose(value, lambda: value, lambda: or_(*rest)) if rest else value
+
+
+def all_of(first: _Thunk, *rest: _Thunk) -> Any:
+    """`and`, where only the truth counts."""
+    return choose(first(), lambda: all_of(*rest), lambda: False) if rest else truth(first())
+
+
+def any_of(first: _Thunk, *rest: _Thunk) -> Any:
+    return choose(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
+
+
+def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
+    """`a < b <= c`, as the first operand and then the name and the operand of each comparison."""
+    right = operand()
+    result = (globals().get(name) or getattr(operator, name))(left, right)
+    return and_(lambda: result, lambda: chain(right, *rest)) if rest else result
+
+
+def is_(a: Any, b: Any) -> Any:
+    for x, y in (a, b), (b, a):
+        if type(x) is Maybe and y is None and x.otherwise is None and not x.problem:
+            return not_(x.flag)
+    a, b = read(a), read(b)
+    if a is b or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
+        return a is b
+    x, y = (a, b) if isinstance(a, Tensor) else (b, a)
+    if isinstance(y, bool) or (isinstance(y, Tensor) and y.plain_type is bool):
+        return x == y if x.plain_type is bool else False
+    if not isinstance(y, Tensor) or x.is_scalar or y.is_scalar:
+        return False
+    if y.storage is not x.storage and y.storage in x.storage.aliases():
+        raise refusal("`is` cannot tell which array a branch or loop has chosen; keep a flag")
+    places = [t.storage.argument[0] for t in (x, y) if t.storage.argument and not t.elements.views]
+    if len(places) < 2 or x.storage is y.storage:
+        return False
+    first, second = (graph().inputs[position].example for position in places)
+    is_one = first is second and first is not None
+    context().watches.identities[min(places), max(places)] = is_one
+    return is_one
+
+
+def is_not(a: Any, b: Any) -> Any:
+    return not_(is_(a, b))
+
+
+def is_in(item: Any, container: Any) -> Any:
+    if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):
+        return np.equal(container, item).any().item()
+    if isinstance(container, Range | range) and (holds_traced(item) or holds_traced(container)):
+        return Range.of(container).contains(item)
+    is_listed = isinstance(container, list | tuple | set | frozenset | dict)
+    if not is_listed or not (isinstance(item, Tensor) or holds_traced(tuple(container))):
+        return item in container
+    found: Any = False
+    for member in container:
+        found = found | truth(member is item or member == item)
+    return found
+
+
+def not_in(item: Any, container: Any) -> Any:
+    return not_(is_in(item, container))

@@ -1,0 +1,192 @@
+"""What a `for` statement can count through, without Python having to know how far."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError, also
+from .. import symbolic as sym
+from ..builders import build
+from ..layout import Layout
+from ..numpy_api.creation import arange
+from ..numpy_api.indexing import getitem
+from ..numpy_api.methods import Flat
+from ..symbolic import Int
+from ..tracing.integers import integer, pinned
+from ..tracing.operands import as_tensor, current
+from ..tracing.recorder import graph, recorder
+from ..tracing.snapshot import Holder
+from ..tracing.tensor import Tensor, size_number
+
+_VALUE_ERROR = also(InputError, ValueError)
+
+
+class Range(Holder):
+    """A `range` with a traced end."""
+
+    plain_type = range
+
+    def __init__(self, start: Int, stop: Int, step: Int) -> None:
+        self._ends = start, stop, step
+        with recorder().call("range"):
+            graph().require(1 - sym.equal(step, 0), "the step cannot be 0", error=_VALUE_ERROR)
+        self.count = sym.maximum(-sym.floor_divide(start - stop, step), 0)
+        self.start, self.stop, self.step = map(size_number, self._ends)
+
+    @staticmethod
+    def make(*given: Any) -> Range:
+        tensors = list(map(as_tensor, given))
+        for tensor in tensors:
+            if tensor.ndim or not issubclass(tensor.plain_type, int | np.integer | np.ndarray):
+                raise TypeError(f"range() expected integers, got {tensor!r}")
+        numbers = list(map(integer, tensors))
+        return Range(*([0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]))
+
+    @staticmethod
+    def of(given: range | Range) -> Range:
+        return given if isinstance(given, Range) else Range(given.start, given.stop, given.step)
+
+    def held(self) -> Iterable[Any]:
+        return ()
+
+    def as_array(self) -> Any:
+        return arange(*self._ends)
+
+    def item(self, index: Int) -> Any:
+        return size_number(self._ends[0] + index * self._ends[2])
+
+    def contains(self, item: Any) -> Any:
+        offset = item - self.start
+        return (
+            (offset % self.step == 0)
+            & (offset // self.step >= 0)
+            & (offset // self.step < size_number(self.count))
+        )
+
+    def __len__(self) -> int:
+        return pinned(
+            self.count, "a range outside a for statement", "use np.arange or a for statement"
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(len(self)))
+
+    def __reversed__(self) -> Any:
+        return reversed(list(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self.as_array()[index].item()
+        ends = (
+            None if end is None else integer(as_tensor(end)) for end in (index.start, index.stop)
+        )
+        step = 1 if index.step is None else integer(as_tensor(index.step))
+        first, by, count = build.slice_range(graph(), self.count, *ends, step)
+        start, stride = self._ends[0] + first * self._ends[2], by * self._ends[2]
+        return Range(start, start + count * stride, stride)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, range | Range) and list(self) == list(other)
+
+
+class Steps(NamedTuple):
+    """`item(index)` for each index below `count`, which is None if there is no end."""
+
+    count: Int | None  # type: ignore[assignment]
+    item: Callable[[Int], Any]
+
+
+def as_steps(iterable: Any) -> Steps | None:
+    if type(iterable) is Steps:
+        return iterable
+    if isinstance(iterable, range | Range):
+        return Steps((counted := Range.of(iterable)).count, counted.item)
+    if isinstance(iterable, Flat):
+        iterable = iterable.as_array()
+    if isinstance(iterable, Tensor) and iterable.ndim:
+        return Steps(iterable.value.shape[0], functools.partial(_row, iterable))
+    if type(iterable) is np.ndarray and iterable.ndim and iterable.dtype.kind in "biufc":
+        return Steps(len(iterable), functools.partial(_row, iterable))
+    return None
+
+
+def _row(array: Any, index: Int) -> Any:
+    array = current(array)
+    is_real = isinstance(index, int) and not isinstance(array, Tensor)
+    return array[index] if is_real else getitem(array, size_number(index))
+
+
+def _or_listed(iterable: Any) -> Steps | None:
+    """Beside an array, a list is counted through too. A traced index then unrolls the loop."""
+    if isinstance(iterable, list | tuple) and type(iterable) is not Steps:
+        return Steps(len(iterable), lambda index: iterable[size_number(index)])
+    return as_steps(iterable)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Steps | None:
+    inner = as_steps(iterable)
+    return inner and Steps(inner.count, lambda i: (start + size_number(i), inner.item(i)))
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
+    parts = [part for part in map(_or_listed, iterables) if part]
+    if len(parts) < len(iterables) or not any(map(as_steps, iterables)):
+        return None
+    counts = [part.count for part in parts if part.count is not None]
+    with recorder().call("zip"):
+        for a, b in itertools.pairwise(counts if strict else ()):
+            graph().require(sym.equal(a, b), "lengths {} and {} differ", a, b, error=_VALUE_ERROR)
+    count = functools.reduce(sym.minimum, counts) if counts else None
+    return Steps(count, lambda index: tuple(part.item(index) for part in parts))
+
+
+def _reversed(iterable: Any) -> Steps | None:
+    if (inner := as_steps(iterable)) is None or (count := inner.count) is None:
+        return None
+    return Steps(count, lambda index: inner.item(count - 1 - index))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Steps | None:
+    are_integers = all(as_tensor(number).plain_type is int for number in (start, step))
+    return Steps(None, lambda index: start + size_number(index) * step) if are_integers else None
+
+
+def _product(*iterables: Any, repeat: int = 1) -> Steps | None:
+    parts = [Range.of(x) for x in iterables * repeat if isinstance(x, range | Range)]
+    if len(parts) < len(iterables) * repeat:
+        return None
+    strides = Layout.dense(tuple(part.count for part in parts)).strides
+    pairs = list(zip(parts, strides, strict=True))
+    return Steps(
+        sym.product(part.count for part in parts),
+        lambda index: tuple(part.item(index // stride % part.count) for part, stride in pairs),
+    )
+
+
+def _ndindex(*shape: Any) -> Steps | None:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return _product(*map(Range.make, sizes))
+
+
+#: By the identity of a function that makes an iterator. Each gives None where Python's own will do.
+COMBINATORS: dict[int, Callable[..., Steps | None]] = {
+    id(enumerate): _enumerate,
+    id(zip): _zip,
+    id(reversed): _reversed,
+    id(itertools.count): _count,
+    id(itertools.product): _product,
+    id(np.ndindex): _ndindex,
+}
+
+
+def as_iterable(item: Any) -> Any:
+    """For a function that needs one of Python's own."""
+    if type(item) is not Steps:
+        return item
+    count = None if item.count is None else pinned(item.count, "iterating in Python")
+    return map(item.item, itertools.count() if count is None else range(count))

@@ -1,0 +1,324 @@
+"""`for` and `while`: unrolled where they are short and Python can run them, and else graph loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sized
+from types import CellType
+from typing import Any
+
+from ...errors import TraceError
+from .. import symbolic as sym
+from ..ir import Value
+from ..symbolic import Int
+from ..tracing.control import until_settled
+from ..tracing.integers import UNROLLS, integer, pinned
+from ..tracing.kinds import Taken
+from ..tracing.members import MISSING, Member
+from ..tracing.operands import as_target, as_tensor, current
+from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
+from ..tracing.recorder import graph, refusal, users_line
+from ..tracing.snapshot import Snapshot
+from ..tracing.tensor import Tensor, known_truth, size_number
+from ..tracing.tree import unflatten
+from .access import use
+from .calling import call
+from .conditionals import EFFECTS, all_of, can_guard, choose, not_, truth, undone_on_error
+from .context import context
+from .iterables import COMBINATORS, Steps, as_iterable, as_steps
+from .variables import Maybe, Parts, cells_of
+from .watches import is_same
+
+_Thunk = Callable[[], Any]
+
+# A loop that Python can run is unrolled, so that its trips fuse, unless it passes both of these.
+_SHORT_TRIPS, _SHORT_NODES = 8, 256
+# Unrolling more trips of a count that comes at run time would take minutes for each count.
+_MOST_UNROLLED = 10_000
+# Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
+_MOST_PEELS = 3
+
+
+def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call in the header of a `for`."""
+    combine = COMBINATORS.get(id(function))
+    combined = combine and combine(*args, **kwargs)
+    return combined or use(call(function, *map(as_iterable, args), **kwargs))
+
+
+def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dead: _Thunk) -> None:
+    if (counted := as_steps(iterable)) is not None:
+        _Loop(counted, lambda: not_(stops()), body, dead).run()
+        return
+    for item in iterable:
+        choose(stops(), lambda: None, lambda: body(item), dead)  # noqa: B023
+        if (flag := truth(stops())) is True:
+            return
+        # Going on would take from an iterator what Python leaves in it, and it may have no end.
+        if flag is not False and not _is_finite(iterable) and bool(flag):
+            return
+
+
+def _is_finite(iterable: Any) -> bool:
+    return isinstance(iterable, Sized | enumerate | zip | reversed | type(reversed([])))
+
+
+def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> None:
+    def goes_on() -> Any:
+        return all_of(lambda: not_(stops()), test)
+
+    _Loop(Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body).run()
+
+
+class _Loop:
+    def __init__(
+        self,
+        counted: Steps,
+        test: _Thunk,
+        body: Callable[[Any], None],
+        dead: _Thunk,
+        site: Any = None,
+    ) -> None:
+        self._count, self._item = counted
+        self._test, self._body, self._dead = test, body, dead
+        self._name, self._site = "while" if site else "for", (site or body).__code__
+        self._peels = 0
+        #: Why it cannot be a graph loop, once that is known.
+        self._obstacle: Exception | None = None
+
+    def run(self) -> None:
+        done, cost = 0, 0
+        while self._count is None or sym.less(done, self._count) != 0:
+            if (flag := self._test()) is False:
+                return
+            if self._obstacle is None and self._is_worth_a_loop(done, flag, cost):
+                if self._try_graph(done, flag):
+                    return
+                continue_at = self._unrolled(done, flag)
+                if continue_at is None:
+                    return
+                flag = continue_at
+            elif self._count is None and flag is not True and not self._decided(flag, done):
+                return
+            before = graph().added
+            if self._count is None:
+                self._trip(done)
+            else:
+                choose(flag, lambda: self._trip(done), lambda: None, self._dead)  # noqa: B023
+            done, cost = done + 1, graph().added - before
+
+    def _trip(self, index: Int) -> None:
+        self._body(self._item(index))
+
+    def _is_worth_a_loop(self, done: int, flag: Any, cost: int) -> bool:
+        if self._peels or not self._is_optional(flag):
+            return True
+        trips = done if self._count is None else self._count
+        assert isinstance(trips, int)
+        return trips > _SHORT_TRIPS and trips * cost > _SHORT_NODES
+
+    def _is_optional(self, flag: Any) -> bool:
+        return isinstance(self._count, int) or (self._count is None and flag is True)
+
+    def _try_graph(self, done: int, flag: Any) -> bool:
+        """Says whether the rest of the loop is in the graph."""
+        trace, is_optional = context(), self._is_optional(flag)
+        is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
+        if trace.fact(UNROLLS) and is_guardable:
+            self._obstacle = refusal("its integers pass 64 bits")
+            return False
+        try:
+            with trace.setting(is_optional=trace.is_optional or is_optional):
+                self._in_graph(done, flag, is_guardable)
+        except FirstTripDiffersError as error:
+            self._peels += 1
+            if self._peels > _MOST_PEELS or not is_guardable:
+                self._obstacle = TraceError(str(error))
+        except Exception as error:
+            self._obstacle = error
+        else:
+            return True
+        return False
+
+    def _starts(self, done: int, flag: Any) -> Any:
+        return flag if self._count is None else flag & (size_number(self._count) > done)
+
+    def _in_graph(self, done: int, flag: Any, is_guardable: bool, peels: int = 0) -> None:
+        """If only a run can tell whether it starts, a first trip that differs goes in a branch."""
+        remaining = None if self._count is None else self._count - done
+        try:
+            until_settled(_Carrier(self, done, remaining, as_tensor(flag).value).add)
+        except FirstTripDiffersError:
+            if is_guardable or peels == _MOST_PEELS:
+                raise
+
+            def peeled() -> None:
+                self._trip(done)
+                if (goes_on := self._test()) is not False:
+                    self._in_graph(done + 1, goes_on, False, peels + 1)
+
+            choose(self._starts(done, flag), peeled, lambda: None, self._dead, prefers_true=True)
+
+    def _unrolled(self, done: int, flag: Any) -> Any:
+        """The flag for the next trip, which Python runs, or None if there is no such trip."""
+        if self._obstacle is None:
+            reason = f"{users_line()}: the first trip of a loop differs from the rest"
+            starts = known_truth(as_tensor(self._starts(done, flag)).value, reason)
+            return True if starts else None
+        if self._count is None:
+            return True if flag is True or self._decided(flag, done) else None
+        if isinstance(self._count, sym.Sym):
+            if sym.is_data_dependent(self._count):
+                raise self._obstacle
+            self._count = pinned(self._count, f"a loop is unrolled, since {self._obstacle}. That")
+            self._require_few(self._count)
+        return flag if done < self._count else None
+
+    def _decided(self, flag: Tensor, done: int) -> bool:
+        assert self._obstacle is not None
+        known = known_truth(
+            flag.value, f"{users_line()}: a loop is unrolled, since {self._obstacle}"
+        )
+        if known is None:
+            raise self._obstacle
+        self._require_few(done)
+        return known
+
+    def _require_few(self, trips: int) -> None:
+        if trips > _MOST_UNROLLED:
+            problem = f"a loop of over {_MOST_UNROLLED:,} trips would have to be unrolled, since"
+            raise refusal(f"{problem} {self._obstacle}") from self._obstacle
+
+
+class _CarriesMoreError(Exception):
+    """What some members must be from the start. Each is a function, to be called outside the body."""
+
+    def __init__(self, entries: dict[Member, _Thunk]) -> None:
+        self.entries = entries
+
+
+class _Carrier:
+    """Finds the Python variables that a trip changes, and makes them the state of a graph loop."""
+
+    def __init__(self, loop: _Loop, done: int, remaining: Int | None, start: Value) -> None:
+        self._loop, self._done, self._remaining, self._start = loop, done, remaining, start
+        self._dead = cells_of(loop._dead)
+
+    def add(self, snapshot: Snapshot) -> None:
+        loop, self._snapshot = self._loop, snapshot
+        # A loop in another is traced for each pass over that one, and mostly carries the same.
+        members, written = context().carried.setdefault(loop._site, ([], []))
+        known = (m for m in members if m.holder in snapshot and m.get() is not MISSING)
+        self._entries = {member: Maybe.of(member.get()) for member in known}
+        self._settled: set[Member] = set()
+        with undone_on_error(snapshot):
+            while True:
+                members[:] = self._entries
+                self._forms = {member: self._form(x) for member, x in self._entries.items()}
+                leaves = [as_target(x) for _, leaves in self._forms.values() for x in leaves]
+                graph_loop = PythonLoop(loop._name, leaves, self._trip, snapshot, written)
+                graph_loop.is_peeled = self._done > 0
+                try:
+                    results = graph_loop.add(self._remaining, self._start)
+                    break
+                except _CarriesMoreError as more:
+                    snapshot.restore_members()
+                    self._entries |= {member: make() for member, make in more.entries.items()}
+        snapshot.restore_members()
+        self._assign(results)
+        for member in self._forgotten:
+            member.set(MISSING)
+
+    def _form(self, entry: Maybe, is_new: bool = False) -> tuple[Any, list[Any]]:
+        """Its structure and leaves. A flag that is traced is the first leaf."""
+        snapshot = self._snapshot
+
+        def is_private(item: Any) -> bool:
+            return snapshot.references[id(item)] <= (0 if is_new else 1)
+
+        parts = Parts(is_private)
+        tree = parts.tree(entry.value)
+        return tree, [entry.flag] * isinstance(entry.flag, Tensor) + parts.leaves
+
+    def _assign(self, tensors: list[Tensor]) -> None:
+        rest = iter(tensors)
+        for member, entry in self._entries.items():
+            flag = next(rest) if isinstance(entry.flag, Tensor) else entry.flag
+            value = unflatten(self._forms[member][0], rest)
+            member.set(Maybe(flag, value, entry.otherwise, entry.problem).simplest())
+
+    def _trip(self, given: list[Tensor], index: Any) -> tuple[Value, list[Tensor]]:
+        snapshot = self._snapshot
+        snapshot.restore_members()
+        self._assign(given)
+        before = {member: Maybe.of(member.get()) for member in self._entries}
+        with context().setting(is_declared=False):
+            self._loop._trip(integer(index) + self._done)
+            goes_on = as_tensor(self._loop._test()).value
+        if (changes := snapshot.changes()) is None:
+            raise refusal(f"the body of the loop {EFFECTS}")
+        self._forgotten = [member for member in changes if id(member.holder) in self._dead]
+        more: dict[Member, _Thunk] = {}
+        for member, value in changes.items():
+            is_kept = is_same(current(value), current(snapshot.before(member)))
+            if member not in self._entries and member not in self._forgotten and not is_kept:
+                entry = Maybe.of(snapshot.before(member))
+                more[member] = self._widened(member, entry) or _just(entry)
+        for member, entry in self._entries.items():
+            if widened := self._widened(member, entry):
+                more[member] = widened
+        if more:
+            raise _CarriesMoreError(more)
+        leaves = []
+        for member, entry in self._entries.items():
+            new = Maybe.of(member.get(), entry.otherwise is None)
+            source = before[member] if new.flag is False else new
+            if isinstance(entry.flag, Tensor):
+                leaves.append(new.flag)
+            if entry.flag is not False:
+                leaves += self._form(Maybe(True, source.value), True)[1]
+        return goes_on, list(map(as_target, leaves))
+
+    def _widened(self, member: Member, entry: Maybe) -> _Thunk | None:
+        """What the member must start as to take its new value too, unless `entry` will do."""
+        new = Maybe.of(member.get(), entry.otherwise is None)
+        if member in self._settled or (new.flag is False and entry.flag is False):
+            if (new.problem and not entry.problem) and member not in self._settled:
+                return self._without_type(member, new.problem)
+            return None
+        is_none = entry.flag is True and entry.value is None
+        if is_none and new.flag is not True and new.otherwise is None:
+            entry = Maybe(False, None, None)
+        is_variable, was_unbound = (
+            type(member.holder) is CellType,
+            self._snapshot.before(member) is MISSING,
+        )
+        tree, leaves = self._form(Maybe(True, new.value), True)
+        if entry.flag is not False and new.flag is not False and tree != self._form(entry)[0]:
+            problem = (
+                f"a variable is {entry.value!r:.60} before a trip and {new.value!r:.60} after it"
+            )
+            if was_unbound:
+                return self._without_type(member, f"{users_line()}: {problem}")
+            raise FirstTripDiffersError(f"{problem}; keep its structure the same")
+        if (entry.flag is True) == (new.flag is True) is True:
+            return None
+        if not is_variable:
+            raise refusal(f"the body of the loop {EFFECTS}")
+        if entry.flag is True:
+            return lambda: Maybe(as_tensor(True), entry.value, new.otherwise, new.problem)
+        if entry.flag is False:
+            taken = [Taken.of(as_tensor(leaf)) for leaf in leaves]
+            problem = entry.problem or new.problem
+            blank = lambda: unflatten(tree, (x.blank() for x in taken))  # noqa: E731
+            return lambda: Maybe(as_tensor(False), blank(), entry.otherwise, problem)
+        if new.flag is not True and entry.otherwise is None and new.otherwise is not None:
+            return lambda: Maybe(entry.flag, entry.value, MISSING, new.problem)
+        return None
+
+    def _without_type(self, member: Member, problem: str) -> _Thunk:
+        self._settled.add(member)
+        return _just(Maybe(False, problem=problem))
+
+
+def _just(entry: Maybe) -> _Thunk:
+    return lambda: entry

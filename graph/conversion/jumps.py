@@ -1,0 +1,157 @@
+"""Replaces `break`, `continue` and `return` by flags, which a branch can make traced."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .names import walk
+
+RESULT, _RETURNED = "_tl_result", "_tl_returned"
+_JUMPS = ast.Break, ast.Continue, ast.Return
+
+
+class _Flags(NamedTuple):
+    """Of one loop: whether it ends, and whether the rest of this trip is left out."""
+
+    stops: str
+    skips: str
+
+
+def without_jumps(body: list[ast.stmt]) -> tuple[list[ast.stmt], dict[ast.AST, str]]:
+    """A body that ends in its only `return`, and the flag that stops each loop that has one.
+
+    Each `for` binds its target in the first statement of its body, and no loop has an `else`.
+    """
+    if not _never_ends(body):
+        body = [*body, ast.copy_location(ast.Return(None), body[-1])]
+    remover = _Remover()
+    block = remover.block(body, [])
+    ending = ast.Return(ast.Name(RESULT, ast.Load()))
+    start = _assign([_RETURNED], ast.Constant(False), body[0])
+    return [start, *block, ast.copy_location(ending, body[-1])], remover.stops
+
+
+def can_remove_jumps(body: Sequence[ast.stmt]) -> bool:
+    """A jump in `finally` also swallows an exception, which a flag cannot."""
+    endings = (node.finalbody for node in walk(body) if isinstance(node, ast.Try | ast.TryStar))
+    return not any(isinstance(node, _JUMPS) for ending in endings for node in walk(ending))
+
+
+def _leaving(nodes: Sequence[ast.AST]) -> set[type]:
+    """The kinds of jump that leave these statements."""
+    found: set[type] = set()
+    for node in nodes:
+        if isinstance(node, _JUMPS):
+            found.add(type(node))
+        elif isinstance(node, ast.For | ast.While):
+            found |= _leaving(node.body) & {ast.Return} | _leaving(node.orelse)
+        elif isinstance(node, ast.If | ast.With | ast.Try | ast.TryStar | ast.Match):
+            found |= _leaving(list(ast.iter_child_nodes(node)))
+        elif isinstance(node, ast.ExceptHandler | ast.match_case):
+            found |= _leaving(node.body)
+    return found
+
+
+def _never_ends(body: Sequence[ast.stmt]) -> bool:
+    """Whether control cannot reach what follows."""
+    match body[-1] if body else None:
+        case ast.Return() | ast.Break() | ast.Continue() | ast.Raise():
+            return True
+        case ast.If(body=first, orelse=second):
+            return _never_ends(first) and _never_ends(second)
+        case ast.While(test=ast.Constant(value=always), body=trip) if always:
+            return ast.Break not in _leaving(trip)
+        case ast.For(body=trip, orelse=ending) | ast.While(body=trip, orelse=ending):
+            return ast.Break not in _leaving(trip) and _never_ends(ending)
+        case ast.With(body=inner):
+            return _never_ends(inner)
+        case ast.Try(body=inner, orelse=rest, handlers=handlers):
+            return _never_ends(inner + rest) and all(_never_ends(h.body) for h in handlers)
+    return False
+
+
+def _assign(names: Sequence[str], value: ast.expr, like: ast.AST) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(n, ast.Store()) for n in names], value), like)
+
+
+def _unless(flag: str, body: list[ast.stmt]) -> list[ast.stmt]:
+    if not body:
+        return []
+    test = ast.UnaryOp(ast.Not(), ast.Name(flag, ast.Load()))
+    return [ast.copy_location(ast.If(test, body, []), body[0])]
+
+
+class _Remover:
+    def __init__(self) -> None:
+        self.stops: dict[ast.AST, str] = {}
+        self._serials = itertools.count()
+
+    def block(self, body: Sequence[ast.stmt], loops: list[_Flags]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for position, node in enumerate(body):
+            rest, jumps = list(body[position + 1 :]), _leaving([node])
+            if jumps and isinstance(node, ast.If):
+                # What follows goes into the side that does not jump, which then needs no flag.
+                for jumping, other in (node.body, node.orelse), (node.orelse, node.body):
+                    if _never_ends(jumping):
+                        other += [] if _never_ends(other) else rest
+                        rest = []
+            result += self._statement(node, loops)
+            if jumps:
+                following = [] if isinstance(node, _JUMPS) else self.block(rest, loops)
+                return result + _unless(loops[-1].skips if loops else _RETURNED, following)
+        return result
+
+    def _statement(self, node: ast.stmt, loops: list[_Flags]) -> list[ast.stmt]:
+        true = ast.Constant(True)
+        match node:
+            case ast.Return(value=value):
+                flags = [_RETURNED, *itertools.chain(*loops)]
+                return [
+                    _assign([RESULT], value or ast.Constant(None), node),
+                    _assign(flags, true, node),
+                ]
+            case ast.Break():
+                return [_assign(loops[-1], true, node)]
+            case ast.Continue():
+                return [_assign([loops[-1].skips], true, node)]
+            case ast.For() | ast.While():
+                return self._loop(node, loops)
+            case ast.If():
+                node.body, node.orelse = (
+                    self.block(side, loops) for side in (node.body, node.orelse)
+                )
+            case ast.With():
+                node.body = self.block(node.body, loops)
+            case ast.Match():
+                for case in node.cases:
+                    case.body = self.block(case.body, loops)
+            case ast.Try() | ast.TryStar():
+                jumps, ending = _leaving(node.body), self.block(node.orelse, loops)
+                node.orelse = (
+                    _unless(loops[-1].skips if loops else _RETURNED, ending) if jumps else ending
+                )
+                node.body, node.finalbody = (
+                    self.block(b, loops) for b in (node.body, node.finalbody)
+                )
+                for handler in node.handlers:
+                    handler.body = self.block(handler.body, loops)
+        return [node]
+
+    def _loop(self, node: ast.For | ast.While, loops: list[_Flags]) -> list[ast.stmt]:
+        serial, jumps, false = next(self._serials), _leaving(node.body), ast.Constant(False)
+        flags = _Flags(f"_tl_stops_{serial}", f"_tl_skips_{serial}")
+        start = [_assign([flags.skips], false, node)] if jumps else []
+        if isinstance(node, ast.For):
+            binding = ast.Assign([node.target], ast.Name("_tl_item", ast.Load()))
+            start.insert(0, ast.copy_location(binding, node.target))
+            node.target = ast.Tuple([], ast.Store())
+        node.body = start + self.block(node.body, [*loops, flags])
+        ending, node.orelse = self.block(node.orelse, loops), []
+        if not jumps - {ast.Continue}:
+            return [node, *ending]
+        self.stops[node] = flags.stops
+        return [_assign([flags.stops], false, node), node, *_unless(flags.stops, ending)]

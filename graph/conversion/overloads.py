@@ -1,0 +1,331 @@
+"""Python's built-in functions, and those of `math`, on stand-ins.
+
+Each gives `NotImplemented` where the function itself will do.
+"""
+
+from __future__ import annotations
+
+import cmath
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import symbolic as sym
+from ..calls.python_tasks import fall_back
+from ..numpy_api.dispatch import Array, as_array
+from ..numpy_api.methods import Flat, to_integer
+from ..numpy_api.operators import as_number, require_finite
+from ..tracing.integers import IntegerOverflowError, integer
+from ..tracing.members import MISSING
+from ..tracing.operands import as_tensor, holds_traced
+from ..tracing.promotion import complex_of, converted
+from ..tracing.recorder import graph, recorder
+from ..tracing.snapshot import Holder
+from ..tracing.tensor import Tensor, size_number
+from .access import assign_attribute, attribute, use
+from .conditionals import choose, not_, truth
+from .context import context
+from .iterables import Range
+from .variables import read
+
+#: By the identity of the function.
+OVERLOADS: dict[int, Callable[..., Any]] = {}
+_MOST_FACTORIAL = 20
+
+
+def _always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(overload: Callable[..., Any]) -> Callable[..., Any]:
+        OVERLOADS.update(dict.fromkeys(map(id, functions), overload))
+        return overload
+
+    return register
+
+
+def _if_traced(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(overload: Callable[..., Any]) -> Callable[..., Any]:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            return overload(*args, **kwargs) if holds_traced(args) else NotImplemented
+
+        OVERLOADS[id(function)] = dispatch
+        return overload
+
+    return register
+
+
+def _plain_type(item: Any) -> type:
+    return getattr(item, "plain_type", type(item)) if isinstance(item, Holder) else type(item)
+
+
+@_always(type)
+def _type(*args: Any) -> Any:
+    return _plain_type(args[0]) if len(args) == 1 else NotImplemented
+
+
+@_always(isinstance)
+def _isinstance(item: Any, kinds: Any) -> bool:
+    return (
+        issubclass(_plain_type(item), kinds)
+        if isinstance(item, Holder)
+        else isinstance(item, kinds)
+    )
+
+
+@_always(hasattr)
+def _hasattr(item: Any, name: str) -> bool:
+    if isinstance(item, Holder):
+        return hasattr(_plain_type(item), name)
+    return _getattr(item, name, MISSING) is not MISSING
+
+
+@_always(getattr)
+def _getattr(item: Any, name: str, *default: Any) -> Any:
+    if default and isinstance(item, Holder) and not _hasattr(item, name):
+        return default[0]
+    try:
+        return attribute(item, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+_always(setattr)(assign_attribute)
+_if_traced(range)(Range.make)
+_if_traced(bool)(truth)
+_if_traced(operator.not_)(not_)
+
+
+for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
+    # What happens to be in memory would make a large constant, and zeros make none.
+    _always(_empty)(lambda *args, _f=_zeros, **options: context().adapt(_f)(*args, **options))
+
+
+@_if_traced(len)
+def _len(item: Any) -> Any:
+    if isinstance(item, Range):
+        return size_number(item.count)
+    array = item.as_array() if isinstance(item, Flat) else item
+    return array.shape[0] if isinstance(array, Tensor) and array.ndim else NotImplemented
+
+
+@_if_traced(int)
+def _int(x: Any) -> Any:
+    return to_integer(_single(x), np.trunc)
+
+
+@_if_traced(operator.index)
+def _index(x: Any) -> Any:
+    return _int(x) if x.dtype.kind in "iu" or x.plain_type is bool else NotImplemented
+
+
+def _single(item: Any) -> Array:
+    if not isinstance(item, Tensor) or item.ndim or item.dtype.kind == "c":
+        raise TypeError(f"expected a real number without axes, got {item!r}")
+    return item
+
+
+def _real(item: Any) -> Array:
+    """As a NumPy float, whose functions raise nothing."""
+    return Tensor.of(converted(_single(as_tensor(item)), np.float64))
+
+
+@_if_traced(float)
+def _float(x: Any) -> Any:
+    return as_number(_real(x))
+
+
+@_if_traced(complex)
+def _complex(real: Any, imag: Any = 0.0) -> Any:
+    a, b = as_tensor(real), as_tensor(imag)
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        return as_number(as_array(a).astype(complex) + as_array(b).astype(complex) * 1j)
+    return Tensor.of(complex_of(_real(a).value, _real(b).value), is_number=True)
+
+
+def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **options: Any) -> Any:
+    """As in Python, the first of equals wins, and NaN only if it comes first."""
+    items, key = args[0] if len(args) == 1 else args, options.get("key") or (lambda item: item)
+    if isinstance(items, Range):
+        return reduce(items.as_array()).item()
+    if isinstance(items, Tensor) and items.ndim == 1 and not options:
+        return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
+    best: Any = MISSING
+    for item in map(read, use(items)):
+        rank = key(item)
+        if best is MISSING:
+            best = rank, item
+        else:
+            best = choose(beats(rank, best[0]), lambda: (rank, item), lambda: best)  # noqa: B023
+    if best is MISSING and "default" not in options:
+        raise ValueError("min() and max() need at least one item")
+    return options["default"] if best is MISSING else best[1]
+
+
+_always(min)(functools.partial(_extreme, operator.lt, np.nanmin))
+_always(max)(functools.partial(_extreme, operator.gt, np.nanmax))
+
+
+@_if_traced(sum)
+def _sum(items: Any, start: Any = 0) -> Any:
+    if isinstance(items, Range):
+        return start + items.as_array().sum().item()
+    if not isinstance(items, Tensor) or not items.ndim:
+        return NotImplemented
+    first = as_tensor(start)
+    dtype = np.result_type(first.plain_type() if first.is_number else first.dtype, items.dtype)
+    return start + items.sum(0, dtype)
+
+
+def _quantifier(is_all: bool, items: Iterable[Any]) -> Any:
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return (items.all() if is_all else items.any()).item()
+    result: Any = is_all
+    for flag in map(truth, use(items)):
+        if flag is (not is_all):
+            return flag
+        result = result & flag if is_all else result | flag
+    return result
+
+
+_always(all)(functools.partial(_quantifier, True))
+_always(any)(functools.partial(_quantifier, False))
+
+
+@_if_traced(sorted)
+def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    kinds = {_plain_type(item) for item in items} if isinstance(items, list | tuple) else {None}
+    if key or len(kinds) != 1 or as_tensor(items).ndim != 1:
+        return NotImplemented
+    ordered = np.sort(as_tensor(items))[:: -1 if reverse else 1]
+    return ordered.tolist() if kinds & {int, float} else list(ordered)
+
+
+@_always(copy.copy, copy.deepcopy)
+def _copy(item: Any, *memo: Any) -> Any:
+    return item.copy("K") if isinstance(item, Tensor) else NotImplemented
+
+
+def _as_python_does(name: str, compute: Callable[..., Array], *items: Any) -> Any:
+    with recorder().call(name):
+        operands = list(map(_real, items))
+        result = compute(*operands)
+        if result.dtype != bool:
+            require_finite(result, operands, "math domain or range error")
+        return as_number(result)
+
+
+def _gamma(x: float) -> float:
+    return math.gamma(x)
+
+
+def _lgamma(x: float) -> float:
+    return math.lgamma(x)
+
+
+def _erf(x: float) -> float:
+    return math.erf(x)
+
+
+def _erfc(x: float) -> float:
+    return math.erfc(x)
+
+
+def _by_numba(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return lambda x: as_array(context().subject.as_op(function)(x))
+
+
+_SAME_NAMES = (
+    "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees exp exp2 expm1 fabs "
+    "fmod isfinite isinf isnan log10 log1p log2 nextafter pow radians sin sinh sqrt tan tanh"
+)
+_ON_FLOATS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(np, name) for name in _SAME_NAMES.split()},
+    **{f.__name__[1:]: _by_numba(f) for f in (_gamma, _lgamma, _erf, _erfc)},
+    "log": lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x),
+    "hypot": lambda *sides: abs(functools.reduce(np.hypot, sides)),
+    "remainder": lambda x, y: x - np.rint(x / y) * y,
+}
+for _name, _compute in _ON_FLOATS.items():
+    _if_traced(getattr(math, _name))(functools.partial(_as_python_does, f"math.{_name}", _compute))
+
+
+@_if_traced(math.isclose)
+def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    x, y = _real(a), _real(b)
+    allowed = np.maximum(rel_tol * np.maximum(abs(x), abs(y)), abs_tol)
+    return as_number((x == y) | (abs(x - y) <= allowed) & np.isfinite(x - y))
+
+
+@_if_traced(math.dist)
+def _dist(p: Any, q: Any) -> Any:
+    return as_number(np.linalg.norm(as_array(p).astype(float) - as_array(q)))
+
+
+@_if_traced(math.prod)
+def _prod(items: Any, *, start: Any = 1) -> Any:
+    if isinstance(items, Tensor) and items.ndim:
+        return start * items.prod(0, np.result_type(items.dtype, 1))
+    return functools.reduce(operator.mul, items, start)
+
+
+@_if_traced(math.gcd)
+def _gcd(*numbers: Any) -> Any:
+    return abs(functools.reduce(np.gcd, (as_array(_index(as_tensor(n))) for n in numbers)).item())
+
+
+@_if_traced(math.lcm)
+def _lcm(*numbers: Any) -> Any:
+    return functools.reduce(lambda a, b: abs(a // _max_of(_gcd(a, b), 1) * b), numbers, 1)
+
+
+def _max_of(a: Any, b: Any) -> Any:
+    return np.maximum(a, b).item()
+
+
+@_if_traced(math.isqrt)
+def _isqrt(n: Any) -> Any:
+    root = as_array(_int(_as_python_does("math.isqrt", np.sqrt, _index(n))))
+    return (root - (root * root > n)).item()
+
+
+@_if_traced(math.factorial)
+def _factorial(n: Any) -> Any:
+    number = integer(as_tensor(_index(n)))
+    fits = sym.every(sym.at_most(0, number), sym.at_most(number, _MOST_FACTORIAL))
+    if not sym.is_data_dependent(fits):
+        if not graph().shapes.guard(fits):
+            return NotImplemented
+    elif recorder().is_optional:
+        return NotImplemented
+    graph().require(
+        fits, "a factorial of {} does not fit 64 bits", number, error=IntegerOverflowError
+    )
+    return as_tensor(np.array(list(map(math.factorial, range(_MOST_FACTORIAL + 1)))))[n].item()
+
+
+def _on_complex(name: str, compute: Callable[[Array], Array], z: Any) -> Any:
+    with recorder().call(name):
+        operand = Tensor.of(converted(as_tensor(z), np.complex128))
+        require_finite(result := compute(operand), [operand], "math domain or range error")
+        return as_number(result)
+
+
+for _name in ["sqrt", "exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "phase"]:
+    _compute = np.angle if _name == "phase" else getattr(np, _name)
+    _if_traced(getattr(cmath, _name))(functools.partial(_on_complex, f"cmath.{_name}", _compute))
+
+for _function in (*vars(math).values(), *vars(cmath).values()):
+    # Python asks the stand-ins themselves to round.
+    if (
+        isinstance(_function, type(len))
+        and id(_function) not in OVERLOADS
+        and _function.__name__ not in ("floor", "ceil", "trunc")
+    ):
+        _if_traced(_function)(
+            lambda *args, _f=_function: fall_back(_f, args, {}, "has no native form")
+        )

@@ -1,0 +1,53 @@
+"""Tells users' modules from those of Python and of installed packages, by where they lie."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+from pathlib import Path
+
+_PACKAGE = __name__.partition(".")[0]
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_own(module: object) -> bool:
+    """Whether it is part of the engine. The package's examples are users' code."""
+    return module == _PACKAGE or f"{module}.".startswith(
+        (f"{_PACKAGE}.graph.", f"{_PACKAGE}.engine.", f"{_PACKAGE}.ops")
+    )
+
+
+def is_standard(module: object) -> bool:
+    """A user's `wave.py` has the name of a standard module, and is none."""
+    name = package_of(module)
+    file = _file_of(name)
+    return name in sys.stdlib_module_names and (not file or _is_under(file, _STANDARD))
+
+
+def is_installed(module: object) -> bool:
+    return _is_in_site_packages(_file_of(package_of(module)) or _file_of(str(module)))
+
+
+def is_library(module: object) -> bool:
+    return is_own(module) or is_standard(module) or is_installed(module)
+
+
+def _file_of(module: str) -> str:
+    # A script may lie anywhere, and is the user's.
+    return "" if module == "__main__" else getattr(sys.modules.get(module), "__file__", "") or ""
+
+
+@functools.cache
+def _is_in_site_packages(file: str) -> bool:
+    return not _INSTALLED.isdisjoint(Path(file).parts)
+
+
+@functools.cache
+def _is_under(file: str, folder: Path) -> bool:
+    return Path(file).resolve().is_relative_to(folder.resolve()) and not _is_in_site_packages(file)

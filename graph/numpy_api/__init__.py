@@ -1,0 +1,18 @@
+"""NumPy's functions, operators and methods on stand-ins. Importing a module registers its own.
+
+May import: abi, errors, graph, ops, builders, tracing, calls.
+"""
+
+from . import (  # noqa: F401
+    creation,
+    fft,
+    joining,
+    linalg,
+    methods,
+    networks,
+    numerics,
+    products,
+    selection,
+    statistics,
+    ufunc_methods,
+)

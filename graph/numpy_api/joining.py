@@ -1,0 +1,227 @@
+"""Traced functions that join, repeat, pick and overwrite elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .. import symbolic as sym
+from ..builders import build
+from ..shapes import broadcast_shapes, with_rank
+from ..tracing.operands import as_axes, as_shape, as_size, as_target, as_tensor
+from ..tracing.promotion import converted, require_true, result_dtype
+from ..tracing.recorder import graph, require_native
+from ..tracing.storage import Order
+from ..tracing.tensor import Tensor
+from .creation import arange, line_of, zeros
+from .dispatch import Array, as_array, new_array, new_result, traced
+from .views import (
+    along,
+    at_least,
+    atleast_3d,
+    broadcast_to,
+    diagonal_of,
+    expand_dims,
+    flattened,
+    moveaxis,
+)
+
+
+@traced(np.concatenate)
+def concatenate(
+    arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Array:
+    parts = [along(array, axis) for array in arrays]
+    graph().require(int(bool(parts)), "expected at least one array")
+    dtypes = {part.dtype for part, _ in parts}
+    dtype = np.result_type(*dtypes) if dtype is None else np.dtype(dtype)
+    castable = all(np.can_cast(given, dtype, casting) for given in dtypes)
+    graph().require(int(castable), f"cannot cast to {dtype} by the rule {casting!r}")
+    return new_array(graph().add(ops.Concat(parts[0][1]), *(converted(x, dtype) for x, _ in parts)))
+
+
+@traced(np.stack)
+def stack(arrays: Sequence[Any], axis: Any = 0, **options: Any) -> Array:
+    if isinstance(arrays, Tensor) and not options:
+        return new_array(moveaxis(arrays, 0, axis).value)
+    return concatenate([expand_dims(array, axis) for array in arrays], axis, **options)
+
+
+@traced(np.vstack)
+def vstack(tup: Sequence[Any], **options: Any) -> Array:
+    return concatenate([at_least(array, 2) for array in tup], **options)
+
+
+@traced(np.hstack)
+def hstack(tup: Sequence[Any], **options: Any) -> Array:
+    parts = [at_least(array, 1) for array in tup]
+    return concatenate(parts, int(any(part.ndim > 1 for part in parts)), **options)
+
+
+@traced(np.dstack)
+def dstack(tup: Sequence[Any]) -> Array:
+    return concatenate(list(map(atleast_3d, tup)), 2)
+
+
+@traced(np.column_stack)
+def column_stack(tup: Sequence[Any]) -> Array:
+    parts = list(map(as_array, tup))
+    return concatenate([x if x.ndim > 1 else at_least(x, 2).T for x in parts], 1)
+
+
+@traced(np.block)
+def block(arrays: Any) -> Array:
+    def depth_of(item: Any) -> int:
+        return 1 + max(map(depth_of, item)) if isinstance(item, list) else 0
+
+    def rank_of(item: Any) -> int:
+        return max(map(rank_of, item)) if isinstance(item, list) else as_array(item).ndim
+
+    def joined(item: Any, depth: int) -> Array:
+        graph().require(int(isinstance(item, list) == bool(depth)), "the lists' depths differ")
+        if not depth:
+            return at_least(item, rank)
+        return concatenate([joined(part, depth - 1) for part in item], -depth)
+
+    rank = max(depth_of(arrays), rank_of(arrays))
+    return new_array(joined(arrays, depth_of(arrays)).value)
+
+
+@traced(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Array:
+    return concatenate([arr, values], axis)
+
+
+def join_items(index: Any, as_columns: bool) -> Array:
+    """`np.c_[index]` if `as_columns`, and otherwise `np.r_[index]`."""
+    items = index if isinstance(index, tuple) else [index]
+    parts = [line_of(item) if isinstance(item, slice) else as_tensor(item) for item in items]
+    arrays = [at_least(new_result(converted(part, result_dtype(parts))), 1) for part in parts]
+    if as_columns:
+        return concatenate([x if x.ndim > 1 else x[:, None] for x in arrays], -1)
+    return concatenate(arrays)
+
+
+@traced(np.take, order=Order.C)
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Array:
+    (x, axis), index = along(a, axis), as_array(indices)
+    size = x.value.shape[axis]
+    index = index.astype(np.int64) if index.dtype == bool or mode != "raise" else index
+    require_native(mode in ("raise", "wrap", "clip"), f"with {mode=}")
+    if mode != "raise":
+        index = index % size if mode == "wrap" else np.clip(index, 0, size - 1)
+    return new_result(build.take(graph(), x.value, index.value, axis))
+
+
+@traced(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
+    x, axis = along(arr, axis)
+    index = as_tensor(indices).value
+    others = [shape[:axis] + shape[axis + 1 :] for shape in (x.value.shape, index.shape)]
+    broadcast_shapes(graph().require, *others)
+    return new_array(build.take_along_axis(graph(), x.value, index, axis, x.value.shape))
+
+
+@traced(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    require_native(axis is not None, "with axis=None")
+    x, axis = along(as_target(arr), axis)
+    lines = np.ix_(*map(arange, x.value.shape))
+    x[(*lines[:axis], indices, *lines[axis + 1 :])] = values
+
+
+@traced(np.ix_)
+def ix_(*args: Any) -> tuple[Array, ...]:
+    lines = [x.nonzero()[0] if x.dtype == bool else x for x in map(as_array, args)]
+    graph().require(int(all(line.ndim == 1 for line in lines)), "expected vectors")
+    axes = range(len(lines))
+    return tuple(expand_dims(x, [a for a in axes if a != axis]) for axis, x in enumerate(lines))
+
+
+@traced(np.tile)
+def tile(A: Any, reps: Any) -> Array:  # noqa: N803
+    repeats = as_shape(reps)
+    x = at_least(A, len(repeats))
+    return new_array(build.tile(graph(), x.value, with_rank(repeats, x.ndim)))
+
+
+@traced(np.resize, order=Order.C)
+def resize(a: Any, new_shape: Any) -> Array:
+    x, shape = flattened(a), as_shape(new_shape)
+    padded = concatenate([x, zeros(1, x.dtype)])
+    return padded[arange(sym.product(shape)) % x.value.size].reshape(shape)
+
+
+@traced(np.repeat, order=Order.C)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
+    (x, axis), given = along(a, axis), as_array(repeats)
+    if given.ndim:
+        counts = broadcast_to(given, x.value.shape[axis]).astype(np.int64, casting="same_kind")
+        require_true((counts >= 0).all().value, "expected counts of at least 0")
+        sources = np.searchsorted(counts.cumsum(), arange(counts.sum()), "right")
+        return take(x, sources, axis)
+    times = [as_size(repeats, "repeats") if other == axis + 1 else 1 for other in range(x.ndim + 1)]
+    tiled = build.tile(graph(), expand_dims(x, axis + 1).value, times)
+    shape = [size * count for size, count in zip(x.value.shape, times[1:], strict=True)]
+    return new_array(build.reshape(graph(), tiled, shape))
+
+
+@traced(np.roll, order=Order.LIKE)
+def roll(a: Any, shift: Any, axis: Any = None) -> Array:
+    value = (flattened(a) if axis is None else as_array(a)).value
+    shifts, axes = list(as_shape(shift)), as_axes(axis) or [0]
+    count = max(len(shifts), len(axes))
+    graph().require(int({len(shifts), len(axes)} <= {1, count}), "expected a shift for each axis")
+    for by, given in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
+        size = value.shape[position := graph().axis(given, value.rank)]
+        moved = sym.clamp(sym.remainder(by, size), 0, size)
+        tail = build.narrow(graph(), value, position, size - moved, moved)
+        head = build.narrow(graph(), value, position, 0, size - moved)
+        value = graph().add(ops.Concat(position), tail, head)
+    return new_array(build.reshape(graph(), value, as_tensor(a).value.shape))
+
+
+@traced(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
+    x, filler = as_array(array), as_tensor(constant_values)
+    require_native(mode in ("constant", "edge", "reflect", "symmetric", "wrap"), f"with {mode=}")
+    require_native(
+        not filler.ndim and not isinstance(pad_width, dict), "with a value for each side"
+    )
+    flat = as_shape(flattened(broadcast_to(pad_width, (x.ndim, 2))))
+    fill = converted(filler, x.dtype) if mode == "constant" else mode
+    widths = list(zip(flat[::2], flat[1::2], strict=True))
+    return new_array(build.pad(graph(), x.value, widths, fill))
+
+
+@traced(np.copyto)
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    x, source = as_target(dst), as_tensor(src)
+    given = result_dtype([x, source]) if source.is_number else source.dtype
+    graph().require(
+        int(np.can_cast(given, x.dtype, casting)), f"cannot write {given} into {x.dtype}"
+    )
+    new = new_result(converted(source, x.dtype))
+    x[...] = new if where is True else np.where(where, new, x)
+
+
+@traced(np.put)
+def put(a: Any, ind: Any, v: Any) -> None:
+    as_target(a).flat[flattened(ind)] = v
+
+
+@traced(np.putmask)
+def putmask(a: Any, /, mask: Any, values: Any) -> None:
+    x = as_target(a)
+    chosen = as_array(mask).reshape(x.value.shape)
+    x[...] = np.where(chosen, resize(values, x.value.shape).astype(x.dtype), x)
+
+
+@traced(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any) -> None:
+    x = as_target(a)
+    require_native(x.ndim == 2, "for more than two axes")
+    diagonal_of(x).flat[:] = val

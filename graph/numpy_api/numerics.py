@@ -1,0 +1,284 @@
+"""Traced functions of single elements that are no ufuncs, and those on sampled functions."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import symbolic as sym
+from ..shapes import integer_range
+from ..tracing.operands import as_axes, as_axis, as_tensor
+from ..tracing.promotion import HugeInteger, complex_of, converted
+from ..tracing.recorder import graph, require_native
+from ..tracing.storage import Order
+from .dispatch import Array, as_array, new_array, new_result, traced
+from .ufuncs import apply, as_floats, promoted, select
+from .views import along, at_least, moveaxis, sliced, sliding_window_view
+
+
+@traced(np.where, order=Order.LIKE)
+def where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return np.nonzero(as_array(condition))
+    graph().require(int(len(choices) == 2), "expected both choices or neither")
+    tensors = list(map(as_tensor, choices))
+    dtype = np.result_type(*(t.plain_type() if t.is_number else t.dtype for t in tensors))
+    a, b = (converted(tensor, dtype) for tensor in tensors)
+    return new_array(select(converted(as_tensor(condition), bool), a, b))
+
+
+@traced(np.select)
+def select_first(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    graph().require(int(0 < len(condlist) == len(choicelist)), "expected a choice per condition")
+    result, *choices = map(new_array, promoted(default, *choicelist))
+    for condition, choice in zip(list(condlist)[::-1], choices[::-1], strict=True):
+        result = where(condition, choice, result)
+    return result
+
+
+@traced(np.clip, order=Order.LIKE)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
+    result = new_result(as_tensor(a).value)
+    dtype = result.dtype
+    require_native(dtype.kind != "c", "for complex numbers")
+    for ufunc, bound in (
+        (np.maximum, a_min),
+        (np.maximum, min),
+        (np.minimum, a_max),
+        (np.minimum, max),
+    ):
+        if bound is None:
+            continue
+        if dtype.kind in "iu" and as_tensor(bound).plain_type is int:
+            bound = _within(as_tensor(bound), dtype, ufunc is np.maximum)
+        result = ufunc(result, bound)
+    return result
+
+
+def _within(bound: Array, dtype: np.dtype, is_lower: bool) -> Array:
+    """A Python integer that bounds nothing of `dtype` becomes that dtype's own bound."""
+    low, high = integer_range(dtype)
+    if isinstance(bound, HugeInteger):
+        return builtins.max(bound.exact, low) if is_lower else builtins.min(bound.exact, high)
+    least, most = integer_range(bound.dtype)
+    limit = builtins.max(low, least) if is_lower else builtins.min(high, most)
+    return type(bound).of(
+        apply("maximum" if is_lower else "minimum", bound.value, limit), is_number=True
+    )
+
+
+@traced(np.round, np.around, order=Order.LIKE)
+def round(a: Any, decimals: Any = 0) -> Array:
+    """`numpy.round`: halves go to the even neighbour."""
+    x, decimals = as_array(a), as_axis(decimals)
+    if x.dtype.kind == "c":
+        return new_result(complex_of(round(x.real, decimals).value, round(x.imag, decimals).value))
+    if x.dtype.kind in "iu" and decimals >= 0:
+        return new_result(x.value)
+    if not decimals:
+        return np.rint(x)
+    there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
+    scale = 10.0 ** abs(decimals)
+    return new_result(apply(back, apply("rint", apply(there, as_floats(x), scale)), scale)).astype(
+        x.dtype
+    )
+
+
+@traced(np.angle, order=Order.LIKE)
+def angle(z: Any, deg: bool = False) -> Array:
+    x = as_array(z)
+    radians = np.arctan2(x.imag, x.real) if x.dtype.kind == "c" else np.arctan2(0, x)
+    return radians * (180 / np.pi) if deg else radians
+
+
+@traced(np.sinc, order=Order.LIKE)
+def sinc(x: Any) -> Array:
+    y = as_array(x) * np.pi
+    return np.where(y == 0, 1, np.sin(y) / y)[()]
+
+
+@traced(np.isposinf, order=Order.LIKE)
+def isposinf(x: Any) -> Array:
+    return np.isinf(as_array(x)) & ~np.signbit(as_array(x))
+
+
+@traced(np.isneginf, order=Order.LIKE)
+def isneginf(x: Any) -> Array:
+    return np.isinf(as_array(x)) & np.signbit(as_array(x))
+
+
+@traced(np.nan_to_num, order=Order.LIKE)
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    array = as_array(x)
+    require_native(array.dtype.kind != "c" and copy, "for complex numbers, or in place")
+    result = new_result(array.value)
+    if array.dtype.kind == "f":
+        most = np.finfo(array.dtype).max
+        infinities = most if posinf is None else posinf, -most if neginf is None else neginf
+        tests = np.isnan, isposinf, isneginf
+        for test, stand_in in zip(tests, (nan, *infinities), strict=True):
+            result = np.where(test(array), as_array(stand_in).astype(array.dtype), result)
+    return result[()]
+
+
+@traced(np.isclose, order=Order.LIKE)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    x, y = as_tensor(a), as_tensor(b) * 1.0  # type: ignore[operator]
+    is_near = (np.abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | np.equal(x, y)
+    return is_near | np.isnan(x) & np.isnan(y) if equal_nan else is_near
+
+
+@traced(np.allclose)
+def allclose(a: Any, b: Any, *args: Any, **options: Any) -> Array:
+    return isclose(a, b, *args, **options).all().item()
+
+
+@traced(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
+    x, y = as_array(a1), as_array(a2)
+    if x.ndim != y.ndim:
+        return False
+    pairs = list(zip(x.value.shape, y.value.shape, strict=True))
+    shared = (..., *(slice(sym.minimum(*pair)) for pair in pairs))
+    x, y = x[shared], y[shared]
+    same = (x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y
+    return (same.all() & (as_array(sym.every(*(sym.equal(*pair) for pair in pairs))) != 0)).item()
+
+
+@traced(np.diff)
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Array:
+    (x, axis), count = along(a, axis), as_axis(n)
+    graph().require(int(count >= 0), "expected an order of at least 0")
+    if count and (prepend is not None or append is not None):
+        edge = [1 if other == axis else size for other, size in enumerate(x.value.shape)]
+        parts = [as_array(part) for part in (prepend, x, append) if part is not None]
+        x = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
+    for _ in range(count):
+        later, earlier = sliced(x, axis, 1, None), sliced(x, axis, -1)
+        x = later != earlier if x.dtype == bool else later - earlier
+    return x
+
+
+@traced(np.gradient, order=Order.LIKE)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    y, order = new_result(as_floats(f)), as_axis(edge_order)
+    axes = graph().axes(as_axes(range(y.ndim) if axis is None else axis) or (), y.ndim)
+    spacings = varargs if len(varargs) == len(axes) else list(varargs or [1.0]) * len(axes)
+    is_valid = len(spacings) == len(axes) and order in (1, 2)
+    graph().require(int(is_valid), "expected a spacing for each axis, and edge_order 1 or 2")
+    slopes = [
+        moveaxis(_slope(moveaxis(y, a, -1), as_tensor(spacing), order), -1, a).astype(y.dtype)
+        for a, spacing in zip(axes, spacings, strict=True)
+    ]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _slope(y: Array, spacing: Array, order: int) -> Array:
+    """Along the last axis: that of the parabola through each three points."""
+    size = y.value.shape[-1]
+    graph().require(sym.less(order, size), f"expected at least {order + 1} points, got {{}}", size)
+    if not spacing.ndim:
+        middle = (y[..., 2:] - y[..., :-2]) / (spacing * 2.0)
+        gaps = np.broadcast_to(as_array(spacing), size - 1)
+    else:
+        graph().require(sym.equal(spacing.value.size, size), "expected a coordinate for each point")
+        gaps = diff(new_result(as_floats(spacing)))
+    chords = diff(y) / gaps
+    bends = diff(chords) / (gaps[:-1] + gaps[1:])
+    if spacing.ndim:
+        middle = chords[..., :-1] + bends * gaps[:-1]
+    first, last = chords[..., :1], chords[..., -1:]
+    if order == 2:
+        first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
+    return np.concatenate([first, middle, last], -1)
+
+
+@traced(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
+    heights, axis = along(y, axis)
+    if x is not None:
+        points = as_array(x)
+        dx = (
+            moveaxis(at_least(diff(points), heights.ndim), -1, axis)
+            if points.ndim == 1
+            else diff(points, 1, axis - heights.ndim)
+        )
+    return ((sliced(heights, axis, 1, None) + sliced(heights, axis, -1)) * dx / 2.0).sum(axis)
+
+
+@traced(np.interp, order=Order.C)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+    at, points, heights = (as_array(a).astype(np.float64) for a in (x, xp, fp))
+    require_native(as_array(fp).dtype.kind != "c", "for complex numbers")
+    size = points.value.size
+    fits = points.ndim == heights.ndim == 1 and sym.equal(size, heights.value.size)
+    graph().require(sym.every(fits, sym.less(0, size)), "expected xp and fp of one length above 0")
+    low = np.maximum(np.searchsorted(points, at, "right") - 1, 0)
+    high = np.minimum(low + 1, size - 1)
+    (x0, y0), (x1, y1) = ((points[i], heights[i]) for i in (low, high))
+    slope = (y1 - y0) / (x1 - x0)
+    # Between infinities one end may give a number where the other does not.
+    y = slope * (at - x0) + y0
+    y = np.where(np.isnan(y), slope * (at - x1) + y1, y)
+    y = np.where((at == x0) | np.isnan(y) & (y0 == y1), y0, y)
+    y = np.where(at < points[0], heights[0] if left is None else left, y)
+    y = np.where(at > points[-1], heights[-1] if right is None else right, y)
+    return np.where(np.isnan(at) & (as_array(size) > 1), at, y)[()]
+
+
+@traced(np.polyval)
+def polyval(p: Any, x: Any) -> Array:
+    at = as_array(x)
+    result = np.zeros_like(at)
+    for coefficient in as_array(p):
+        result = result * at + coefficient
+    return result
+
+
+@traced(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+    return _sliding_sums(at_least(a, 1), at_least(v, 1)[::-1], mode, 1)
+
+
+@traced(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+    return _sliding_sums(as_array(a), as_array(v).conj(), mode, 0)
+
+
+def _sliding_sums(a: Array, v: Array, mode: str, reverses: int) -> Array:
+    """The products of `v` with each window of `a`. In NumPy, the shorter of the two slides."""
+    require_native(mode in ("full", "same", "valid"), f"with {mode=}")
+    graph().require(int(a.ndim == v.ndim == 1), "expected vectors")
+    m, n = a.value.size, v.value.size
+    shorter, longer = sym.minimum(m, n), sym.maximum(m, n)
+    graph().require(sym.less(0, shorter), "expected at least one element in each")
+    swaps, dtype = sym.less(m, n), np.result_type(a.dtype, v.dtype)
+    both = np.concatenate([a, v[::-1]])
+    # The whole result is a convolution, in which the operands may change places.
+    signal = both[sym.select(swaps, m, 0) :][:longer]
+    taps = both[sym.select(swaps, 0, m) :][:shorter][::-1]
+    count, start = {
+        "full": (m + n - 1, 0),
+        "same": (longer, (shorter - sym.select(swaps, reverses, 1)) // 2),
+        "valid": (longer - shorter + 1, shorter - 1),
+    }[mode]
+    padded = np.pad(signal, sym.maximum(shorter - 1, 0))
+    windows = sliding_window_view(padded[start:][: count + shorter - 1], shorter)
+    products = windows * taps
+    if dtype.kind in "fc":
+        # The padding's zeros must not meet an infinite tap.
+        source = sliding_window_view(
+            np.pad(np.ones_like(signal, bool), sym.maximum(shorter - 1, 0))[start:][
+                : count + shorter - 1
+            ],
+            shorter,
+        )
+        products = np.where(source, products, 0)
+    return products.sum(1, dtype)

@@ -1,0 +1,167 @@
+"""Python's operators on stand-ins: NumPy's for arrays and its scalars, Python's own for numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, also
+from .. import symbolic as sym
+from ..builders import build
+from ..ir import constant
+from ..shapes import integer_range
+from ..tracing import integers
+from ..tracing.kinds import Kind
+from ..tracing.operands import as_tensor
+from ..tracing.promotion import HugeInteger, converted, require_true
+from ..tracing.recorder import graph, recorder, refusal, users_line
+from ..tracing.tensor import Tensor
+from .dispatch import Array, call_numpy
+
+#: By the name of the special method. Those of the first also have reflected and in-place forms.
+ASSIGNABLE: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
+    "add": (operator.add, np.add),
+    "sub": (operator.sub, np.subtract),
+    "mul": (operator.mul, np.multiply),
+    "truediv": (operator.truediv, np.divide),
+    "pow": (operator.pow, np.power),
+    "floordiv": (operator.floordiv, np.floor_divide),
+    "mod": (operator.mod, np.remainder),
+    "matmul": (operator.matmul, np.matmul),
+    "and": (operator.and_, np.bitwise_and),
+    "or": (operator.or_, np.bitwise_or),
+    "xor": (operator.xor, np.bitwise_xor),
+    "lshift": (operator.lshift, np.left_shift),
+    "rshift": (operator.rshift, np.right_shift),
+}
+OTHERS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
+    "eq": (operator.eq, np.equal),
+    "ne": (operator.ne, np.not_equal),
+    "lt": (operator.lt, np.less),
+    "le": (operator.le, np.less_equal),
+    "gt": (operator.gt, np.greater),
+    "ge": (operator.ge, np.greater_equal),
+    "neg": (operator.neg, np.negative),
+    "pos": (operator.pos, np.positive),
+    "abs": (abs, np.absolute),
+    "invert": (operator.invert, np.invert),
+}
+_UFUNCS = dict((ASSIGNABLE | OTHERS).values())
+_BITWISE = operator.and_, operator.or_, operator.xor
+_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+
+
+def operate(function: Callable[..., Any], *items: Any) -> Array:
+    ufunc = _UFUNCS[function]
+    if (plain := _with_python_object(function, items)) is not NotImplemented:
+        return plain
+    tensors = list(map(as_tensor, items))
+    if all(t.is_number or t.ambiguous for t in tensors):
+        with recorder().call(ufunc.__name__):
+            if all(t.is_number and not t.ambiguous for t in tensors):
+                return _on_numbers(function, tensors)
+            if function in integers.INTEGER_OPERATORS and all(map(_is_integer, tensors)):
+                return _on_ambiguous(function, tensors)
+    if function is operator.pow and not tensors[0].is_scalar and type(items[1]) is float:
+        if items[1] == 0.5:
+            return np.sqrt(tensors[0] if tensors[0].dtype.kind in "fc" else tensors[0] * 1.0)
+    return call_numpy(ufunc, *tensors)
+
+
+def operate_in_place(function: Callable[..., Any], target: Tensor, other: Any) -> Array:
+    if target.is_scalar:
+        return operate(function, target, other)
+    return call_numpy(_UFUNCS[function], target, other, out=target)
+
+
+def _with_python_object(function: Callable[..., Any], items: tuple[Any, ...]) -> Any:
+    """The result where the other operand is not for NumPy to take, such as a list to repeat."""
+    [tensor, *_] = (item for item in items if isinstance(item, Tensor))
+    others = [item for item in items if item is not tensor]
+    if not others or isinstance(other := others[0], Tensor):
+        return NotImplemented
+    if function in (operator.eq, operator.ne) and tensor.is_scalar:
+        is_sequence = tensor.is_number and isinstance(other, list | tuple)
+        if is_sequence or other is None or isinstance(other, str):
+            return function is operator.ne
+    repeats = function is operator.mul and tensor.is_scalar and _is_integer(tensor)
+    if repeats and isinstance(other, list | tuple | str):
+        return other * integers.pinned(integers.integer(tensor), "repeating a sequence")
+    if tensor.is_number and isinstance(other, list | tuple):
+        raise refusal(f"Python has no {function.__name__} of a number and a {type(other).__name__}")
+    return NotImplemented
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype.kind in "biu" or isinstance(tensor, HugeInteger)
+
+
+def as_number(tensor: Array) -> Array:
+    return Tensor.of(tensor.value, is_number=True)
+
+
+def _on_numbers(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
+    ufunc = _UFUNCS[function]
+    if all(map(_is_integer, tensors)):
+        if function in _BITWISE and all(tensor.dtype == bool for tensor in tensors):
+            return as_number(call_numpy(ufunc, *tensors))
+        if function in integers.INTEGER_OPERATORS:
+            numbers = list(map(integers.integer, tensors))
+            if function is not operator.pow or not _is_negative(numbers[1]):
+                return integers.compute(function, *numbers)
+        if function not in (operator.truediv, operator.pow):
+            return as_number(call_numpy(ufunc, *tensors))
+    wide = np.result_type(np.float64, *(tensor.dtype for tensor in tensors))
+    operands: list[Array] = [Tensor.of(converted(tensor, wide)) for tensor in tensors]
+    result = call_numpy(ufunc, *operands)
+    if function in _DIVISIONS:
+        error = also(InputError, ZeroDivisionError)
+        require_true((operands[1] != 0).value, "division of a Python number by zero", error)
+    elif function is operator.pow:
+        problem = "this power of Python numbers is complex, infinite or too large"
+        require_finite(result, operands, problem)
+    return as_number(result)
+
+
+def require_finite(result: Array, operands: list[Array], problem: str) -> None:
+    """Where NumPy makes NaN or infinity of finite numbers, Python raises."""
+    fine = np.isfinite(result)
+    for operand in operands:
+        fine = fine | ~np.isfinite(operand)
+    require_true(fine.value, problem, also(InputError, ValueError))
+
+
+def _is_negative(exponent: sym.Int) -> bool:
+    """That decides between an integer and a float. A power of 0 is as good as either."""
+    negative = sym.less(exponent, 0)
+    if not sym.is_data_dependent(negative):
+        return bool(graph().shapes.guard(negative, f"{users_line()}: the sign of an exponent"))
+    if sym.bounds(exponent)[1] <= 0:
+        return True
+    if recorder().is_optional:
+        return integers.pinned(exponent, "the sign of an exponent") < 0
+    message = "an integer has a negative exponent that depends on data; make the base a float"
+    graph().require(1 - negative, message, error=integers.IntegerOverflowError)
+    return False
+
+
+def _on_ambiguous(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
+    """Python's and NumPy's integers agree for as long as nothing wraps around."""
+    recorder().doubts += 1
+    kind = Kind.of(next(tensor for tensor in tensors if tensor.ambiguous))
+    assert kind.ambiguous is not None
+    number = integers.integer(
+        as_tensor(integers.compute(function, *map(integers.integer, tensors)))
+    )
+    low, high = integer_range(kind.ambiguous)
+    fits = sym.every(sym.at_most(low, number), sym.at_most(number, min(high, sym.INT_MAX)))
+    message = (
+        f"{{}} does not fit {kind.ambiguous}, which a variable is on some paths, and on others a "
+        "Python integer; give it one type from the start"
+    )
+    graph().require(fits, message, number, error=integers.IntegerOverflowError)
+    value = constant(number) if isinstance(number, int) else build.scalars(graph(), [number])
+    return kind.tensor(build.cast(graph(), value, kind.dtype))

@@ -1,0 +1,176 @@
+"""Traced functions that sort and search, and those whose results' sizes depend on the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib import _arraysetops_impl as results
+
+from .. import ops
+from .. import symbolic as sym
+from ..builders import build, selection
+from ..layout import Layout
+from ..tracing.operands import as_shape, as_size, as_tensor
+from ..tracing.promotion import cast, is_arithmetic, require_true
+from ..tracing.recorder import graph, refusal, require_native
+from ..tracing.storage import Order
+from .dispatch import Array, as_array, new_array, new_result, own_op, traced
+from .views import along, flattened
+
+
+def _ordered(a: Any, axis: Any) -> tuple[Array, int]:
+    x, axis = along(a, axis)
+    require_native(x.dtype.kind != "c" and is_arithmetic(x.dtype), f"for {x.dtype}")
+    return x, axis
+
+
+@traced(np.nonzero)
+def nonzero(a: Any) -> tuple[Array, ...]:
+    x = as_tensor(a).value
+    graph().require(int(x.rank > 0), "expected an array with at least one axis")
+    return tuple(map(new_array, selection.nonzero(graph(), cast(x, bool))))
+
+
+@traced(np.flatnonzero)
+def flatnonzero(a: Any) -> Array:
+    return new_array(selection.flat_nonzero(graph(), cast(as_tensor(a).value, bool)))
+
+
+@traced(np.argwhere, order=Order.UNKNOWN)
+def argwhere(a: Any) -> Array:
+    require_native(as_tensor(a).ndim, "for a scalar")
+    return new_array(graph().add(ops.Concat(1), *(index[:, None].value for index in nonzero(a))))
+
+
+@traced(np.compress)
+def compress(condition: Any, a: Any, axis: Any = None) -> Array:
+    x, axis = along(a, axis)
+    return new_array(selection.compress(graph(), x.value, as_tensor(condition).value, axis))
+
+
+@traced(np.extract)
+def extract(condition: Any, arr: Any) -> Array:
+    return compress(flattened(condition), arr)
+
+
+@traced(np.argsort)
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    """`numpy.argsort`, which is always stable."""
+    x, axis = _ordered(a, axis)
+    return new_array(selection.argsort(graph(), x.value, axis, x.value.shape[axis]))
+
+
+@traced(np.sort, order=Order.LIKE)
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    x, axis = _ordered(a, axis)
+    return top_k(x, x.value.shape[axis], axis, largest=False)[0]
+
+
+@own_op
+def top_k(a: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest or smallest elements along `axis` in order, and their positions."""
+    x, axis = along(a, axis)
+    indices = selection.argsort(graph(), x.value, axis, as_size(k, "k"), bool(largest))
+    values = build.take_along_axis(graph(), x.value, indices, axis, indices.shape)
+    return new_array(values), new_array(indices)
+
+
+@traced(np.searchsorted, order=Order.C)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Array:
+    items, keys = as_array(a), as_array(v)
+    dtype = np.result_type(items.dtype, keys.dtype)
+    require_native(dtype.kind in "biuf" and side in ("left", "right"), f"for {dtype} with {side=}")
+    values = (cast(x.value, dtype) for x in (items if sorter is None else items[sorter], keys))
+    return new_result(selection.search(graph(), *values, right=side == "right"))
+
+
+@traced(np.digitize, order=Order.C)
+def digitize(x: Any, bins: Any, right: bool = False) -> Array:
+    edges, side = as_array(bins), "left" if right else "right"
+    rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
+    require_true((rises | falls).value, "the bins must rise or fall")
+    places = searchsorted(np.where(rises, edges, edges[::-1]), x, side)
+    return np.where(rises, places, edges.size - places)[()]
+
+
+@traced(np.isin, order=Order.C)
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Array:
+    items = sort(test_elements, None)
+    is_found = searchsorted(items, element, "right") > searchsorted(items, element)
+    found = is_found & ~np.isnan(as_array(element))
+    return new_array((~found if invert else found).value)
+
+
+@traced(np.unique)
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    x, position = _ordered(ar, axis)
+    keys = x
+    if x.dtype.kind == "f" and not (equal_nan and (axis is None or x.ndim == 1)):
+        # A last column that numbers the slices with NaN keeps those apart.
+        rows = np.moveaxis(x, position, 0).astype(np.float64)
+        rows = rows.reshape(rows.shape[0], sym.product(rows.value.shape[1:]))
+        numbers = np.isnan(rows).any(1) * new_array(build.positions(graph(), rows.value.shape[0]))
+        keys = np.column_stack([rows, numbers])
+    groups = selection.unique(graph(), keys.value, position if keys is x else 0)
+    firsts, inverse, counts = map(new_array, groups[1:])
+    values = np.take(x, firsts, position)
+    if axis is None:
+        inverse = inverse.reshape(as_tensor(ar).value.shape)
+    pairs = (firsts, return_index), (inverse, return_inverse), (counts, return_counts)
+    extras = [result for result, is_wanted in pairs if is_wanted]
+    return (values, *extras) if extras else values
+
+
+@traced(np.unique_values)
+def unique_values(x: Any) -> Array:
+    """`numpy.unique_values`, whose order NumPy leaves open, in ascending order."""
+    return unique(x, equal_nan=False)
+
+
+@traced(np.unique_counts)
+def unique_counts(x: Any) -> Any:
+    return results.UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
+
+
+@traced(np.unique_inverse)
+def unique_inverse(x: Any) -> Any:
+    return results.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
+
+
+@traced(np.unique_all)
+def unique_all(x: Any) -> Any:
+    return results.UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
+
+
+@traced(np.unravel_index)
+def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
+    flat, sizes = as_array(indices).astype(np.int64, casting="same_kind"), as_shape(shape)
+    inside = ((flat >= 0) & (flat < sym.product(sizes))).all()
+    require_true(inside.value, "an index is out of range for the shape")
+    pairs = zip(sizes, Layout.dense(sizes).strides, strict=True)
+    return tuple(flat // stride % size for size, stride in pairs)
+
+
+@own_op
+def non_max_suppression(
+    boxes: Any, scores: Any, iou_threshold: Any, *, score_threshold: Any = None, limit: Any = None
+) -> Array:
+    """The positions of the best `boxes`, [n, 4] by two corners, that overlap no better one more."""
+    corners, ranks = as_tensor(boxes), as_tensor(scores)
+    if (corners.ndim, ranks.ndim) != (2, 1):
+        raise refusal(f"expected boxes of [n, 4] and n scores, got {corners} and {ranks}")
+    most = ranks.value.size if limit is None else as_size(limit, "limit")
+    least = as_tensor(-float("inf") if score_threshold is None else score_threshold)
+    operands = corners[None].value, ranks[None, None].value, most, as_tensor(iou_threshold).value
+    return new_array(selection.suppress(graph(), *operands, least.value, centred=False))[:, 2]

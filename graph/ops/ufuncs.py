@@ -1,0 +1,72 @@
+"""Calls of the C loops of NumPy's ufuncs, generalised ones included. They need no GIL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir import Op, Value
+from ..shapes import Require, TensorType
+from ..symbolic import Int, Shape
+
+
+class InnerLoop(NamedTuple):
+    ufunc: np.ufunc
+    #: A position in `ufunc.types`.
+    number: int
+
+    @staticmethod
+    def find(ufunc: np.ufunc, dtypes: tuple[np.dtype, ...]) -> InnerLoop | None:
+        """The loop whose operands, and then results, have `dtypes`."""
+        for number, letters in enumerate(ufunc.types):
+            if tuple(map(np.dtype, letters.replace("->", ""))) == dtypes:
+                return InnerLoop(ufunc, number)
+        return None
+
+
+@dataclass(frozen=True)
+class UfuncCall(Op):
+    """Runs one of `loops`. The operands broadcast over the axes of the results that are not core.
+
+    Any operands beyond the ufunc's own are what the results hold at the start.
+    """
+
+    loops: tuple[InnerLoop, ...]
+    types: tuple[TensorType, ...]
+    #: How many last axes the loop takes whole, of each operand and then each result.
+    cores: tuple[int, ...]
+    #: The core sizes, in the order in which the ufunc's signature first names them.
+    sizes: Shape = ()
+    choice: Int = 0
+    #: A function of `jit_kernels/cpu/small_matrices.py`, which takes over for small core sizes.
+    small: str = ""
+    #: If set, the loop reports this `LinAlgError` by the floating-point flag for invalid values.
+    failure: str = ""
+    #: Whether the loop overwrites its first operand, which then is also the last result.
+    overwrites: bool = False
+
+    # A user's ufunc may draw random numbers.
+    deterministic = False
+
+    @property
+    def name(self) -> str:
+        return f"ufunc {self.loops[0].ufunc.__name__}"
+
+    def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
+        return [*self.types, inputs[0].type] if self.overwrites else list(self.types)
+
+
+@dataclass(frozen=True)
+class UfuncAccumulate(Op):
+    """The running result of a binary loop along the first axis."""
+
+    loop: InnerLoop
+
+    @property
+    def name(self) -> str:
+        return f"ufunc {self.loop.ufunc.__name__}.accumulate"
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return inputs[0].type

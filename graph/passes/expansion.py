@@ -1,0 +1,40 @@
+"""Writes the ops that only the CPU has kernels for in terms of those that every device has."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import ops
+from ..builders import build, spatial
+from ..builders.formats import NHWC
+from ..ir import CPU, Graph, Node, Value
+from ..ops.sliding import Convolution, Pooling
+from .placement import Machine
+from .rewriting import node_pass
+
+_Expandable = Convolution | Pooling | ops.FindExtreme
+
+
+def with_expansions(machine: Machine) -> Machine:
+    """For placement: `expand_off_cpu` serves the devices that have no such kernels."""
+
+    def has_kernel(node: Node, device: str) -> bool:
+        return isinstance(node.op, _Expandable) or machine.has_kernel(node, device)
+
+    return replace(machine, has_kernel=has_kernel)
+
+
+@node_pass
+def expand_off_cpu(graph: Graph, node: Node) -> Value | None:
+    op = node.op
+    if node.device == CPU or not isinstance(op, _Expandable):
+        return None
+    if isinstance(op, ops.FindExtreme):
+        return build.find_extreme_by_reductions(graph, op, *node.inputs)
+    if isinstance(op, Pooling):
+        return spatial.pool_by_reduction(graph, op, *node.inputs)
+    image, weights = (spatial.loaded(graph, value) for value in node.inputs[:2])
+    result = spatial.convolve_by_product(
+        graph, image, weights, node.inputs[2], op.motion, op.groups
+    )
+    return NHWC.store(graph, result)

@@ -1,0 +1,197 @@
+"""Traces a loop's body until it is known what the loop carries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..builders import build, control
+from ..ir import Value, constant
+from ..symbolic import INT_MAX, Int, bounds
+from .kinds import Kind, declared_kind
+from .memory_order import UnknownOrderError, is_contiguous, settle_reshapes
+from .operands import promote_written
+from .promotion import converted
+from .recorder import Scope, graph, recorder, refusal, users_line
+from .snapshot import Snapshot
+from .storage import Order, Storage
+from .tensor import Tensor, size_number
+
+#: From the state and the trip's number, gives whether to go on and the next state.
+Trip = Callable[[list[Tensor], object], tuple[Value, list[Tensor]]]
+
+# Each pass learns something, and real loops have two or three things to teach.
+_MOST_PASSES = 24
+
+
+class _LearnedError(Exception):
+    pass
+
+
+class Loop:
+    """A loop of `tl.repeat` or `tl.while_loop`, whose results are arrays of their own.
+
+    A leaf of the state that the body returns at its own position stays the array that it was. The
+    loop carries the other leaves, the outer arrays that the body writes, and if need be a count
+    of trips.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        leaves: list[Tensor],
+        trip: Trip,
+        snapshot: Snapshot,
+        written: list[Storage],
+    ) -> None:
+        """`written` is a guess at the outer arrays that the body writes, and is kept up to date."""
+        self._name, self._run_trip, self._snapshot = name, trip, snapshot
+        self._leaves, self._kinds = leaves, list(map(Kind.of, leaves))
+        self._carried = list(range(len(leaves)))
+        self._written = written
+        #: Of the carried arrays: which are updated in place, and to where each is handed on.
+        self._updated: set[int] = set()
+        self._handed: dict[int, int] = {}
+
+    def add(self, count: Int | Value | None, start: Value) -> list[Tensor]:
+        """Adds a loop of at most `count` trips, and returns its last state."""
+        most = count if isinstance(count, Value | None) else build.scalars(graph(), [count])
+        limit = INT_MAX if isinstance(count, Value | None) else bounds(count)[1]
+        for _ in range(_MOST_PASSES):
+            self._written[:] = [storage for storage in self._written if storage.is_visible]
+            with recorder().call(self._name):
+                state = [self._as_state(i, self._leaves[i]) for i in self._carried]
+                state += [storage.value for storage in self._written]
+                state += [constant(0, np.int64)] if self._counts_trips() else []
+                self._index = graph().shapes.new_index(limit) if self._has_index() else None
+                try:
+                    results = control.loop(graph(), most, start, state, self._trip, self._index)
+                except _LearnedError:
+                    continue
+                return self._finish(list(results), most, start)
+        raise refusal(f"{self._name}: the body must do the same each time that it is traced")
+
+    def _has_index(self) -> bool:
+        return False
+
+    def _counts_trips(self) -> bool:
+        return bool(self._updated)
+
+    def _trip(self, values: Sequence[Value]) -> tuple[Value, list[Value]]:
+        trace, scope = recorder(), Scope(self._snapshot)
+        revision, self._doubts, guessed = trace.revision, trace.doubts, list(self._written)
+        with trace.scope(scope):
+            given, rest = list(self._leaves), iter(values)
+            for position in self._carried:
+                given[position] = self._successor(position, next(rest))
+            for storage in guessed:
+                settle_reshapes(storage)
+                storage.replace(next(rest))
+            entered = {storage: storage.value for storage in guessed}
+            try:
+                index = None if self._index is None else size_number(self._index)
+                goes_on, leaves = self._run_trip(given, index)
+                promote_written()
+            finally:
+                self._written[:] = [s for s in scope.overwritten if s.value is not entered.get(s)]
+            has_learned = self._learn(given, values, leaves)
+            if has_learned or self._written != guessed or trace.revision != revision:
+                raise _LearnedError
+            self._check(given, leaves)
+            self._lasts = [leaf.elements for leaf in leaves]
+            results = [self._as_state(i, leaves[i]) for i in self._carried]
+            results += [storage.value for storage in self._written]
+            return goes_on, results + [build.apply(graph(), "add", trips, 1) for trips in rest]
+
+    def _as_state(self, position: int, leaf: Tensor) -> Value:
+        return converted(leaf, self._kinds[position].dtype) if leaf.is_number else leaf.value
+
+    def _successor(self, position: int, value: Value) -> Tensor:
+        tensor = self._kinds[position].tensor(value)
+        tensor.storage.order = Order.CHOSEN
+        tensor.storage.operands = (self._leaves[position].elements,)
+        return tensor
+
+    def _learn(self, given: list[Tensor], values: Sequence[Value], leaves: list[Tensor]) -> bool:
+        before = self._carried, self._updated, list(self._kinds)
+        starts = dict(zip(self._carried, values, strict=False))
+        if any(leaves[i] is not given[i] for i in range(len(given)) if i not in starts):
+            # It was handed on as it came while it was traced, but is not as the constant it is.
+            self._carried = [i for i, x in enumerate(leaves) if i in starts or x is not given[i]]
+            return True
+        self._carried = [i for i in self._carried if leaves[i] is not given[i]]
+        self._updated = {i for i in self._carried if given[i].storage.value is not starts[i]}
+        positions = {id(leaves[i]): i for i in self._carried}
+        self._handed = {
+            i: positions[id(given[i])] for i in self._carried if id(given[i]) in positions
+        }
+        for position in self._carried:
+            self._kinds[position] = self._widened(position, given[position], leaves[position])
+        return before != (self._carried, self._updated, self._kinds)
+
+    def _widened(self, position: int, before: Tensor, after: Tensor) -> Kind:
+        widened = declared_kind(before, after) if before.is_number else None
+        return widened or self._kinds[position]
+
+    def _check(self, given: list[Tensor], leaves: list[Tensor]) -> None:
+        """Once the last pass has been traced."""
+        for position in self._carried:
+            if self._leaves[position].storage in self._written:
+                raise refusal(f"{self._name}: the body writes to an array that is also its state")
+            if given[position].storage.strides and not _is_dense(leaves[position]):
+                raise refusal(
+                    f"{self._name}: the body writes through a reshape of an array whose memory "
+                    "order changes from trip to trip; reshape a .copy()"
+                )
+
+    def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
+        leaves, rest = list(self._leaves), iter(results)
+        for position in self._carried:
+            leaves[position] = self._successor(position, next(rest))
+            leaves[position].storage.operands += (self._lasts[position],)
+        for storage in self._written:
+            storage.replace(next(rest))
+        for position in self._carried:
+            self._update_original(position, leaves, results[-1])
+        return leaves
+
+    def _path(self, position: int) -> tuple[list[int], bool]:
+        """The positions that an array goes through, and whether it then comes back."""
+        path = [position]
+        while path[-1] in self._handed and self._handed[path[-1]] not in path:
+            path.append(self._handed[path[-1]])
+        return path, self._handed.get(path[-1]) == position
+
+    def _update_original(self, position: int, leaves: list[Tensor], trips: Value) -> None:
+        """Gives the array that started at `position` what the trips wrote to it on its way."""
+        original, (path, comes_back) = self._leaves[position], self._path(position)
+        if self._updated.isdisjoint(path):
+            return
+        original.check_writable()
+        if not comes_back:
+            original.storage.lose(
+                f"{users_line()}: the body of {self._name} updates an array of its state and then "
+                "drops it; return that array, or start from a copy"
+            )
+            return
+        contents = leaves[position].value
+        for steps, later in enumerate(path[1:], 1):
+            with graph().region() as there:
+                there.outputs = [build.reshape(graph(), leaves[later].value, contents.shape)]
+            with graph().region() as elsewhere:
+                elsewhere.outputs = [contents]
+            [contents] = control.branch(graph(), is_turn(trips, steps, path), there, elsewhere)
+        original.write(contents)
+
+
+def is_turn(trips: Value, steps: int, path: list[int]) -> Value:
+    """Whether an array that goes round `path` has come `steps` along it."""
+    return build.apply(graph(), "equal", build.apply(graph(), "remainder", trips, len(path)), steps)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    try:
+        return is_contiguous(tensor.elements)
+    except UnknownOrderError:
+        return False

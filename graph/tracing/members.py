@@ -1,0 +1,120 @@
+"""Python's variables, items and attributes, read and written alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+from ..libraries import is_library, is_own
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+#: What a member holds that is not there.
+MISSING: Any = _Missing()
+#: Their contents can change, and have no keys.
+UNKEYED = set, deque, bytearray
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A cell, an item of a list or dict, or else an attribute. A global is an item."""
+
+    holder: Any
+    key: Any = None
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Member) and self.holder is other.holder and self.key == other.key
+
+    @property
+    def reader(self) -> Callable[[], Any]:
+        """Like `get`, and where possible with no Python frame, since each call of a plan reads."""
+        if isinstance(self.holder, dict):
+            return functools.partial(self.holder.get, self.key, MISSING)
+        if isinstance(self.holder, CellType | list):
+            return self.get
+        return functools.partial(getattr, self.holder, self.key, MISSING)
+
+    def get(self) -> Any:
+        try:
+            if type(self.holder) is CellType:
+                return self.holder.cell_contents
+            return self.holder[self.key] if isinstance(self.holder, list) else self.reader()
+        except (IndexError, ValueError):
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        holder, key = self.holder, self.key
+        if type(holder) is CellType:
+            key = "cell_contents"
+        if value is MISSING:
+            if self.get() is not MISSING:
+                holder.__delitem__(key) if isinstance(holder, dict | list) else delattr(holder, key)
+        elif isinstance(holder, dict | list):
+            holder[key] = value
+        else:
+            (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
+
+
+def has_attributes(item: Any) -> bool:
+    """Whether it is an instance whose attributes are all that there is to it."""
+    return _is_plain_class(type(item))
+
+
+@functools.lru_cache(1024)
+def _is_plain_class(kind: type) -> bool:
+    if issubclass(kind, enum.Enum | type | ModuleType):
+        return False
+    bases = (base for base in kind.__mro__ if base not in (object, SimpleNamespace))
+    is_users = all(
+        base.__module__ in ("abc", "typing")
+        or (dataclasses.is_dataclass(base) and not is_own(base.__module__))
+        or not is_library(base.__module__)
+        for base in bases
+    )
+    return is_users and kind is not object and kind is not _Missing
+
+
+def contents(holder: Any) -> dict[Any, Any] | None:
+    """The members of `holder` by their keys, or None if it has none that can change."""
+    if type(holder) is CellType:
+        return {None: Member(holder).get()}
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, (list, *UNKEYED)):
+        return dict(enumerate(holder))
+    if not has_attributes(holder):
+        return None
+    slots = (name for name in _slots(type(holder)) if hasattr(holder, name))
+    return {**getattr(holder, "__dict__", {}), **{name: getattr(holder, name) for name in slots}}
+
+
+def restore(holder: Any, before: dict[Any, Any]) -> None:
+    """Gives `holder` the `contents` that it had."""
+    if isinstance(holder, dict | set):
+        holder.clear()
+        holder.update(before if isinstance(holder, dict) else before.values())
+    elif isinstance(holder, list | deque | bytearray):
+        holder.clear()
+        holder.extend(before.values())
+    else:
+        for key in (contents(holder) or {}) | before:
+            Member(holder, key).set(before.get(key, MISSING))
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[str]:
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    return [name for name, x in members if type(x) is MemberDescriptorType and name != "__dict__"]

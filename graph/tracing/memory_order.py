@@ -1,0 +1,193 @@
+"""The strides that NumPy's arrays would have, which decide whether a reshape is a view.
+
+The engine lays arrays out as it likes, so these are worked out only on demand. Each question about
+a size or a stride of the arguments guards the variant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from .. import ops
+from .. import symbolic as sym
+from ..builders.control import TRUE
+from ..layout import Layout
+from ..symbolic import INT_MAX, INT_MIN, Int, Shape
+from .recorder import graph, recorder, users_line
+from .storage import Elements, MaybeView, Order, Overlap, Storage
+
+
+class UnknownOrderError(Exception):
+    """The strides depend on data, or on how NumPy happens to compute a result."""
+
+
+def settle_reshapes(storage: Storage) -> None:
+    """Before a write: gives each reshape that NumPy would have copied a storage of its own."""
+    pending, storage.reshapes = storage.reshapes, []
+    for step in (reference() for reference in pending):
+        if step is None or step.scope not in recorder().scopes:
+            continue
+        base, is_known = step.base.current(), True
+        try:
+            if is_view(base, step.value.shape, step.needs_contiguous):
+                continue
+        except UnknownOrderError:
+            is_known = False
+        step.copy = Storage(step.value, scope=step.scope)
+        recorder().revision += step.scope is not recorder().scopes[-1]
+        if not is_known:
+            reason = (
+                f"{users_line()}: this writes to an array or to its reshape, and whether NumPy "
+                "makes that a view cannot be told; reshape a .copy(), or index the array itself"
+            )
+            Overlap(TRUE, step.copy, base.storage, None, reason)
+
+
+def is_view(base: Elements, shape: Shape, needs_contiguous: bool) -> bool:
+    return is_contiguous(base) if needs_contiguous else bool(_reshaped(layout_of(base), shape))
+
+
+def is_contiguous(elements: Elements) -> bool:
+    strides = [stride for _, stride in _runs(layout_of(elements))]
+    width = elements.storage.value.dtype.itemsize
+    return not strides or (len(strides) == 1 and _holds(sym.equal(strides[0], width)))
+
+
+def axis_order(operands: tuple[Elements, ...], rank: int) -> list[int]:
+    """The axes of a ufunc's result, from the slowest to the fastest. NumPy itself is asked."""
+    layouts = [layout_of(x) for x in operands]
+    if all(map(_descends, layouts)):
+        return list(range(rank))
+    models = [*map(_model, layouts), np.empty((1,) * rank, np.uint8)]
+    roles: list = [["readonly"]] * len(models) + [["writeonly", "allocate"]]
+    strides = np.nditer([*models, None], op_flags=roles, order="K").operands[-1].strides
+    return sorted(range(rank), key=lambda axis: -strides[axis])
+
+
+def layout_of(elements: Elements) -> Layout:
+    """In bytes."""
+    storage, views = elements.current()
+    _work_out(storage)
+    if storage.strides is None:
+        raise UnknownOrderError
+    layout: Layout | None = Layout(storage.value.shape, storage.strides)
+    for step in views:
+        assert layout is not None
+        if isinstance(step, MaybeView | ops.Reshape):
+            layout = _reshaped(layout, step.value.shape if type(step) is MaybeView else step.shape)
+        else:
+            layout = step.layout(layout) if isinstance(step, ops.View) else None
+        if layout is None:
+            raise UnknownOrderError
+    assert layout is not None
+    return layout
+
+
+def _work_out(root: Storage) -> None:
+    """Sets the strides of `root` and of what it came from, oldest first, with no deep recursion."""
+    found, pending = {root}, [root]
+    while pending:
+        if (storage := pending.pop()).strides is None:
+            pending += (sources := {x.current().storage for x in storage.operands} - found)
+            found |= sources
+    for storage in sorted(found, key=lambda storage: storage.serial):
+        if storage.strides is None and storage.order is not Order.UNKNOWN:
+            with contextlib.suppress(UnknownOrderError):
+                storage.strides = _strides(storage)
+            if storage.strides is None:
+                storage.order, storage.operands = Order.UNKNOWN, ()
+
+
+def _strides(storage: Storage) -> Shape | None:
+    shape, width = storage.value.shape, storage.value.dtype.itemsize
+    order = list(range(len(shape)))
+    if storage.argument and (strides := _staged_strides(*storage.argument, len(shape))):
+        return strides
+    if storage.order is Order.LIKE:
+        order = axis_order(storage.operands, len(shape))
+    elif storage.order is Order.PLAIN:
+        if not all(_descends(layout_of(x)) for x in storage.operands):
+            return None
+    elif not all(map(is_contiguous, storage.operands)):
+        return None
+    dense = Layout.dense(tuple(shape[axis] for axis in order)).strides
+    return tuple(dense[order.index(axis)] * width for axis in range(len(shape)))
+
+
+def _staged_strides(position: int, example: tuple[int, ...] | None, rank: int) -> Shape | None:
+    shapes = graph().shapes
+    staged = shapes.new_variable(int(example is not None), 0, 1)
+    strides = [shapes.new_variable(stride, INT_MIN, INT_MAX) for stride in example or (0,) * rank]
+    graph().inputs[position].strides = staged, *strides
+    return tuple(strides) if _holds(staged) else None
+
+
+def _holds(condition: Int) -> bool:
+    if sym.is_data_dependent(condition):
+        raise UnknownOrderError
+    reason = f"{users_line()}: strides decide whether a reshape is a view"
+    return bool(graph().shapes.guard(condition, reason))
+
+
+def _runs(layout: Layout) -> list[tuple[Int, Int]]:
+    """Like `Layout.runs`, at the sizes of this call."""
+    runs: list[tuple[Int, Int]] = []
+    proven = layout.runs()
+    if len(proven) == 1 and isinstance(proven[0][1], int):
+        return proven
+    for size, stride in proven:
+        if _holds(sym.at_most(size, 1)):
+            continue
+        if runs and _holds(sym.equal(runs[-1][1], size * stride)):
+            size *= runs.pop()[0]
+        runs.append((size, stride))
+    return runs
+
+
+def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    if proven := layout.reshape(shape):
+        return proven
+    runs, strides, start = _runs(layout) or [(1, 0)], [], 0
+    for position, (length, stride) in enumerate(runs, 1):
+        stops = range(start, len(shape) + 1)
+        fitting = (s for s in stops if _holds(sym.equal(sym.product(shape[start:s]), length)))
+        if (stop := len(shape) if position == len(runs) else next(fitting, None)) is None:
+            return None
+        strides += [step * stride for step in Layout.dense(shape[start:stop]).strides]
+        start = stop
+    return Layout(shape, tuple(strides))
+
+
+def _long_axes(layout: Layout) -> dict[int, Int]:
+    """The magnitude of each stride that counts."""
+    pairs = enumerate(zip(layout.shape, layout.strides, strict=True))
+    return {
+        axis: sym.maximum(stride, -stride)
+        for axis, (size, stride) in pairs
+        if _holds(sym.every(sym.less(1, size), 1 - sym.equal(stride, 0)))
+    }
+
+
+def _descends(layout: Layout) -> bool:
+    if len(layout.runs()) < 2:
+        return True
+    steps = list(_long_axes(layout).values())
+    return _holds(sym.every(*map(sym.at_most, steps[1:], steps)))
+
+
+def _model(layout: Layout) -> np.ndarray:
+    """A tiny array whose strides are in the same order."""
+    steps = _long_axes(layout)
+
+    def compare(a: int, b: int) -> int:
+        return -1 if _holds(sym.less(steps[a], steps[b])) else 1
+
+    ranks = sorted(steps, key=functools.cmp_to_key(compare))
+    axes = range(len(layout.shape))
+    shape = [2 if axis in steps else 1 for axis in axes]
+    strides = [2 ** ranks.index(axis) if axis in steps else 0 for axis in axes]
+    return as_strided(np.zeros(2 ** len(steps), np.uint8), shape, strides)

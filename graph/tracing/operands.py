@@ -1,0 +1,227 @@
+"""Makes stand-ins and sizes of the objects that traced code passes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from ..builders import build
+from ..builders.terms import is_narrow_float
+from ..contents import integers
+from ..ir import Node, Value, constant
+from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
+from .promotion import HugeInteger, cast
+from .recorder import TraceAgain, graph, recorder, refusal, users_line
+from .snapshot import Holder, owner_of
+from .storage import Pick, Step, Storage
+from .tensor import NUMBER_DTYPES, Tensor, size_number
+
+CAPTURED = "this writes to a captured array, which is a constant; pass it as an argument"
+_UNCONVERTED = (
+    "this writes to a NumPy array in code whose source is not at hand; pass that array as an "
+    "argument, or make it with tl.ops"
+)
+# A subclass may define these and still compute as a plain array does.
+_HARMLESS = {"__new__", "__init__", "__array_finalize__", "__reduce__", "__setstate__"} | {
+    *("__doc__", "__module__", "__repr__", "__str__", "__array_priority__")
+}
+
+
+def as_tensor(item: Any) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
+    if isinstance(item, Sym):
+        return size_number(item)
+    if type(item) is int and not INT_MIN <= item <= INT_MAX:
+        return HugeInteger(item)
+    if type(item) in NUMBER_DTYPES:
+        return Tensor.of(constant(item, NUMBER_DTYPES[type(item)]), is_number=True)
+    if isinstance(item, np.ndarray):
+        return _constant(item) if (seen := current(item)) is item else seen
+    if hasattr(item, "__cuda_array_interface__"):
+        raise refusal("a device array cannot be captured; pass it as an argument")
+    if isinstance(item, list | tuple) and holds_traced(item):
+        return _nested(item)
+    if isinstance(item, Holder) and (array := item.as_array()) is not None:
+        return array
+    if isinstance(item, Holder) or hasattr(item, "__array_ufunc__"):
+        raise refusal(f"a {type(item).__name__} has rules of its own; use numpy.asarray of it")
+    return Tensor.of(_numeric(constant(item), item))
+
+
+def current(item: Any) -> Any:
+    """The stand-in for a real array that a traced value has reached, or else `item`."""
+    if type(item) is np.ndarray and id(owner_of(item)) in recorder().promoted:
+        return _stand_in(item)
+    return item
+
+
+def holds_traced(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return any(map(holds_traced, item))
+    if isinstance(item, dict):
+        return any(map(holds_traced, item.values()))
+    if isinstance(item, slice):
+        return holds_traced((item.start, item.stop, item.step))
+    return isinstance(current(item), Holder | Sym)
+
+
+def is_local(item: Any) -> bool:
+    """Whether it is a real array that the function has made, and that can become a traced one."""
+    return (
+        type(item) is np.ndarray
+        and item.dtype.kind in "biufc"
+        and item.dtype.isnative
+        and recorder().is_converted
+        and id(owner := owner_of(item)) not in recorder().outer
+        and owner.flags.owndata
+        and owner.flags.writeable
+        and owner.dtype == item.dtype
+    )
+
+
+def as_target(item: Any) -> Tensor:
+    """Like `as_tensor`, for an array that is written or aliased. A local one is promoted."""
+    if not is_local(item):
+        return as_tensor(item)
+    trace, owner = recorder(), owner_of(item)
+    if id(owner) not in trace.promoted:
+        inner = trace.scopes[trace.home_of(owner) + 1 :]
+        # What a body has written with constants was taken to happen just once.
+        changed = next(((s.snapshot, c) for s in inner if (c := _restored(s.snapshot))), None)
+        for array in (owner, *(changed[1] if changed else ())):
+            _promote(array)
+        if changed and changed[0]:
+            raise TraceAgain(changed[0])
+    return _stand_in(item)
+
+
+def promote_written() -> None:
+    """At the end of a body: what it has written to older real arrays must be traced after all."""
+    snapshot = recorder().scopes[-1].snapshot
+    if snapshot and (changed := snapshot.restore_arrays()):
+        for array in changed:
+            as_target(array).check_writable()
+        raise TraceAgain(snapshot)
+
+
+def _restored(snapshot: Any) -> list[np.ndarray]:
+    return snapshot.restore_arrays() if snapshot else []
+
+
+def _promote(owner: np.ndarray) -> None:
+    trace = recorder()
+    if id(owner) in trace.promoted:
+        return
+    home = trace.scopes[trace.home_of(owner)]
+    first = owner.flat[:1]
+    if owner.size > 1 and owner.tobytes() == first.tobytes() * owner.size:
+        node = Node(ops.Expand(owner.shape), (constant(first[0]),), users_line())
+        node.outputs = (value := Value(owner.dtype, owner.shape, node),)
+        home.nodes.append(node)
+    else:
+        value = constant(np.array(owner, order="C"))
+    storage = Storage(value, scope=home, strides=owner.strides)
+    trace.promoted[id(owner)] = owner, Tensor(storage, scope=home)
+
+
+def _stand_in(array: np.ndarray) -> Tensor:
+    promoted = recorder().promoted
+    if id(array) not in promoted:
+        owner, whole = promoted[id(owner_of(array))]
+        steps = _steps_to(array, owner)
+        promoted[id(array)] = array, Tensor(whole.storage, steps, scope=whole.scope)
+    return promoted[id(array)][1]
+
+
+def _steps_to(view: np.ndarray, owner: np.ndarray) -> tuple[Step, ...]:
+    if view.dtype != owner.dtype:
+        raise refusal("this view has another dtype than its array, which is now traced; copy it")
+    if view.size == owner.size and view.flags.c_contiguous and owner.flags.c_contiguous:
+        return (ops.Reshape(view.shape),)
+    positions = np.empty_like(owner, np.int64)
+    positions[...] = np.arange(owner.size).reshape(owner.shape)
+    offset, *strides = (
+        step // owner.itemsize * positions.itemsize
+        for step in (view.ctypes.data - owner.ctypes.data, *view.strides)
+    )
+    picked = np.ndarray(view.shape, np.int64, positions.ravel("K"), offset, strides)
+    return (Pick(constant(picked.copy())),)
+
+
+def _constant(array: np.ndarray) -> Tensor:
+    if not acts_as_array(type(array)):
+        name = type(array).__name__
+        raise refusal(f"a {name} has rules of its own, which a trace lacks; use a plain array")
+    _numeric(Value(array.dtype, array.shape), array)
+    trace = recorder()
+    is_outer = id(owner_of(array)) in trace.outer
+    frozen = CAPTURED if is_outer or trace.is_converted else _UNCONVERTED
+    source = array if is_local(array) else None
+    value = constant(trace.capture(array))
+    return Tensor(Storage(value, frozen, strides=array.strides, source=source))
+
+
+@functools.cache
+def acts_as_array(kind: type) -> bool:
+    """Whether a subclass of `ndarray` leaves its arithmetic and indexing as they are."""
+    own = (base for base in kind.__mro__ if base not in (np.ndarray, np.memmap, object))
+    return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))
+
+
+def _nested(items: Iterable[Any]) -> Tensor:
+    """As `numpy.array` makes one: Python's numbers count with their default dtypes."""
+    parts = [as_tensor(item).value for item in items]
+    dtype = np.result_type(*(part.dtype for part in parts))
+    rows = (build.reshape(graph(), cast(part, dtype), (1, *part.shape)) for part in parts)
+    return Tensor(Storage(graph().add(ops.Concat(0), *rows)))
+
+
+def is_storable(dtype: np.dtype) -> bool:
+    """Dates and records can be moved and given to kernels, though not computed with."""
+    is_record = bool(dtype.names) and not dtype.hasobject
+    return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype)
+
+
+def _numeric(value: Value, source: Any) -> Value:
+    if not is_storable(value.dtype):
+        raise refusal(f"expected an array of numbers or a number, got {source!r:.60}")
+    return value
+
+
+def as_size(item: Any, role: str) -> Int:
+    if type(item) is int or isinstance(item, Sym):
+        return item
+    value = as_tensor(item).value
+    graph().require(int(value.rank == 0), f"{role} must be a single integer")
+    if value.dtype == np.uint64:
+        value = build.as_indices(graph(), value)
+    return integers(graph(), value, role)[0]
+
+
+def as_shape(item: Any) -> Shape:
+    is_sequence = isinstance(item, list | tuple | range) or (
+        isinstance(item, Tensor | np.ndarray) and item.ndim
+    )
+    if isinstance(item, Tensor) and is_sequence:
+        return tuple(integers(graph(), item.value, "a shape"))
+    return tuple(as_size(size, "a size") for size in (item if is_sequence else [item]))
+
+
+def as_axis(item: Any) -> int:
+    """An axis decides ranks and loops, so one that comes at run time guards the variant."""
+    return _guarded(as_size(item, "an axis"))
+
+
+def as_axes(item: Any) -> list[int] | None:
+    return None if item is None else list(map(_guarded, as_shape(item)))
+
+
+def _guarded(number: Int) -> int:
+    if isinstance(number, int):
+        return number
+    return graph().shapes.guard(number, f"{users_line()}: a number decides an axis or a count")

@@ -1,0 +1,111 @@
+"""The Python objects that a branch or a loop can reach, as they are when it begins.
+
+Its body is traced once and runs any number of times, so whatever the body changes must be found.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from ..libraries import is_library
+from .members import MISSING, UNKEYED, Member, contents, restore
+
+_ATOMS = {int, float, bool, complex, str, bytes, type(None)}
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+class Holder:
+    """An object of the tracer's own, through which a program reaches others."""
+
+    def held(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def as_array(self) -> Any:
+        """The stand-in that a NumPy function takes it for, if there is one."""
+        return None
+
+
+class Snapshot:
+    def __init__(self, roots: Iterable[Any], skipped: Container[int]) -> None:
+        #: How many references to each object there are, by identity.
+        self.references: Counter[int] = Counter()
+        self.objects: dict[int, Any] = {}
+        self._members: dict[int, dict[Any, Any]] = {}
+        self._elements: dict[int, np.ndarray] = {}
+        pending = list(roots)
+        while pending:
+            item = pending.pop()
+            if type(item) in _ATOMS or id(item) in skipped:
+                continue
+            self.references[id(item)] += 1
+            if id(item) not in self.objects:
+                self.objects[id(item)] = item
+                pending += self._record(item)
+
+    def __contains__(self, item: Any) -> bool:
+        return id(item) in self.objects
+
+    def before(self, member: Member) -> Any:
+        return self._members[id(member.holder)].get(member.key, MISSING)
+
+    def changes(self) -> dict[Member, Any] | None:
+        """What the members that differ now hold, or None if a container has grown or shrunk."""
+        changed = {}
+        for holder, before, now in self._differing():
+            if isinstance(holder, UNKEYED) or list(now) != list(before):
+                return None
+            changed |= {Member(holder, k): v for k, v in now.items() if v is not before[k]}
+        return changed
+
+    def restore_members(self) -> None:
+        for holder, before, _ in self._differing():
+            restore(holder, before)
+
+    def restore_arrays(self) -> list[np.ndarray]:
+        """Gives the real arrays their elements back, and returns those that had changed."""
+        changed = []
+        for key, before in self._elements.items():
+            if (array := self.objects[key]).tobytes() != before.tobytes():
+                array[...] = before
+                changed.append(array)
+        return changed
+
+    def _record(self, item: Any) -> Iterable[Any]:
+        """Returns the objects that `item` refers to."""
+        if issubclass(type(item), np.ndarray):
+            if (owner := owner_of(item)) is not item:
+                return [owner]
+            if item.flags.writeable:
+                self._elements[id(item)] = item.copy()
+            return ()
+        if (members := contents(item)) is not None:
+            self._members[id(item)] = members
+            return members.values()
+        if type(item) is FunctionType:
+            is_users = not is_library(item.__globals__.get("__name__"))
+            return (*(item.__closure__ or ()), item.__defaults__) if is_users else ()
+        if type(item) is functools.partial:
+            return item.func, item.args, item.keywords
+        if type(item) is MethodType or type(item) is type([].append):
+            return [item.__self__]
+        if issubclass(type(item), Holder):
+            return item.held()
+        return item if issubclass(type(item), tuple) else ()
+
+    def _differing(self) -> Iterator[tuple[Any, dict[Any, Any], dict[Any, Any]]]:
+        for key, before in self._members.items():
+            holder = self.objects[key]
+            now = contents(holder) or {}
+            if list(now) != list(before) or any(now[k] is not v for k, v in before.items()):
+                yield holder, before, now

@@ -1,0 +1,171 @@
+"""What an array and its views share, and the steps from there to a view."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from .. import ops
+from ..builders import build
+from ..ir import Value
+from ..symbolic import Shape
+from .recorder import Scope, graph, recorder
+
+_serials = itertools.count()
+
+
+class Order(Enum):
+    """How NumPy would lay a storage out, given the `operands` that it came from."""
+
+    C = auto()
+    #: As a ufunc does: with its axes in the order of theirs.
+    LIKE = auto()
+    #: In C order if theirs is, and otherwise unknown.
+    PLAIN = auto()
+    #: It is one of them: known only if all are contiguous.
+    CHOSEN = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(eq=False)
+class Storage:
+    """Writing replaces `value` by its next version."""
+
+    value: Value
+    #: Why it cannot be written, if so.
+    frozen: str = ""
+    #: Why its contents are no longer known, if so.
+    lost: str = ""
+    scope: Scope = field(default_factory=lambda: recorder().scopes[-1])
+    order: Order = Order.C
+    operands: tuple[Elements, ...] = ()
+    #: Those that NumPy's array would have, in bytes, once they are known.
+    strides: Shape | None = None
+    #: Of an argument: its position, and its strides in this call unless it is used where it is.
+    argument: tuple[int, tuple[int, ...] | None] | None = None
+    #: Of a constant: the real array that the function made, and may still write to.
+    source: np.ndarray | None = None
+    reshapes: list[weakref.ref[MaybeView]] = field(default_factory=list)
+    overlaps: list[Overlap] = field(default_factory=list)
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def is_visible(self) -> bool:
+        return self.scope in recorder().scopes
+
+    def replace(self, value: Value) -> None:
+        if (current := recorder().scopes[-1]) is not self.scope:
+            current.overwritten.setdefault(self, self.value)
+        self.value = value
+
+    def lose(self, reason: str) -> None:
+        if not self.lost:
+            self.lost = reason
+            recorder().losses.append(self)
+            recorder().revision += self.scope is not recorder().scopes[-1]
+
+    def aliases(self) -> set[Storage]:
+        """It, and all that may share memory with it."""
+        found, pending = {self}, [self]
+        while pending:
+            for overlap in pending.pop().overlaps:
+                others = {overlap.part, overlap.whole} - found
+                found |= (others := {other for other in others if other.is_visible})
+                pending += others
+        return found
+
+
+def next_serial() -> int:
+    """Storages that are made from now on have a higher one."""
+    return next(_serials)
+
+
+@dataclass(eq=False)
+class MaybeView:
+    """A reshape, which in NumPy is a view or a copy as the strides decide.
+
+    That matters only once one side is written, so until then it is taken as a view.
+    """
+
+    base: Elements
+    value: Value
+    #: Whether a view takes contiguous elements, as for `ravel`.
+    needs_contiguous: bool
+    scope: Scope
+    copy: Storage | None = None
+
+
+@dataclass(eq=False)
+class Pick:
+    """Any view of a real array: the elements at `positions` in the flattened storage."""
+
+    positions: Value
+
+
+Step: TypeAlias = "ops.View | ops.Bitcast | MaybeView | Pick"
+
+
+class Elements(NamedTuple):
+    storage: Storage
+    views: tuple[Step, ...] = ()
+
+    def current(self) -> Elements:
+        """Without the steps up to the last reshape that has turned out to be a copy."""
+        for position in reversed(range(len(self.views))):
+            if type(step := self.views[position]) is MaybeView and step.copy:
+                return Elements(step.copy, self.views[position + 1 :])
+        return self
+
+
+@dataclass(eq=False)
+class Overlap:
+    """If `flag` is true at run time, `part` is `views` of `whole`, or without them some of it."""
+
+    flag: Value
+    part: Storage
+    whole: Storage
+    views: tuple[Step, ...] | None
+    #: Names the line that made it so, and the remedy.
+    reason: str
+
+    def __post_init__(self) -> None:
+        self.part.overlaps.append(self)
+        self.whole.overlaps.append(self)
+
+
+def read_step(step: Step, parent: Value) -> Value:
+    if isinstance(step, MaybeView):
+        return build.reshape(graph(), parent, step.value.shape)
+    if isinstance(step, Pick):
+        return graph().add(ops.Gather(0), _flat(parent), step.positions)
+    return graph().add(step, parent)
+
+
+def read_through(views: tuple[Step, ...], value: Value) -> list[Value]:
+    """`value`, and what each step makes of it."""
+    return list(itertools.accumulate(views, lambda x, step: read_step(step, x), initial=value))
+
+
+def write_through(views: tuple[Step, ...], versions: list[Value], new: Value) -> Value:
+    """The first of `versions`, as `read_through` gives them, with `new` in place of the last."""
+    for step, parent in zip(views[::-1], versions[-2::-1], strict=True):
+        if isinstance(step, ops.Slice):
+            new = graph().add(ops.Update(step), parent, new)
+        elif isinstance(step, ops.Transpose):
+            new = graph().add(step.inverse, new)
+        elif isinstance(step, ops.Bitcast):
+            new = graph().add(ops.Bitcast(parent.dtype), new)
+        else:
+            if isinstance(step, Pick):
+                new = graph().add(ops.Scatter(0), _flat(parent), step.positions, new)
+            new = build.reshape(graph(), new, parent.shape)
+    return new
+
+
+def _flat(value: Value) -> Value:
+    return build.reshape(graph(), value, [value.size])

@@ -1,0 +1,90 @@
+"""Runs one of NPBench's NumPy programs under a bare `tl.jit`, and prints how it went as JSON."""
+
+import copy
+import importlib.util
+import json
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import thunkline as tl
+from thunkline.engine.api import executable
+
+
+def names_in(folder):
+    return sorted(path.stem for path in Path(folder, "bench_info").glob("*.json"))
+
+
+class Program:
+    def __init__(self, folder, name):
+        self._info = json.loads(Path(folder, "bench_info", f"{name}.json").read_text())["benchmark"]
+        self._folder = Path(folder, "npbench", "benchmarks", self._info["relative_path"])
+        self.function = getattr(self._module("_numpy"), self._info["func_name"])
+
+    def _module(self, suffix):
+        name = self._info["module_name"] + suffix
+        spec = importlib.util.spec_from_file_location(name, self._folder / f"{name}.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module
+
+    def arguments(self, preset):
+        values = dict(self._info["parameters"][preset])
+        if init := self._info.get("init"):
+            made = getattr(self._module(""), init["func_name"])(
+                *map(values.get, init["input_args"])
+            )
+            names = init["output_args"]
+            values |= dict(zip(names, made if len(names) > 1 else [made], strict=True))
+        return [values[name] for name in self._info["input_args"]]
+
+    def agrees(self, ours, theirs):
+        """By NPBench's own tolerances, and also in dtype and shape."""
+        if isinstance(theirs, tuple | list):
+            return len(ours) == len(theirs) and all(map(self.agrees, ours, theirs))
+        if theirs is None:
+            return ours is None
+        a, b, limits = np.asarray(ours), np.asarray(theirs), self._info
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        is_close = np.allclose(a, b, limits.get("rtol", 1e-5), limits.get("atol", 1e-8), True)
+        return bool(
+            is_close or np.linalg.norm(a - b) < limits.get("norm_error", 1e-5) * np.linalg.norm(b)
+        )
+
+
+def timed(function, arguments):
+    arguments, start = copy.deepcopy(arguments), time.perf_counter()
+    return (function(*arguments), arguments), time.perf_counter() - start
+
+
+def measure(folder, name, is_thorough):
+    program, compiled = Program(folder, name), []
+    compile_variant = executable.compile_variant
+    executable.compile_variant = lambda *given: compiled.append(1) or compile_variant(*given)
+    ours, arguments = tl.jit(program.function, strict=True), program.arguments("S")
+    try:
+        result, first = timed(ours, arguments)
+    except tl.ThunklineError as error:
+        return {"outcome": "refused", "error": str(error)}
+    if not is_thorough:
+        return {"first": first}
+    expected, numpy = timed(program.function, arguments)
+    warm, count = timed(ours, arguments)[1], len(compiled)
+    # `explain` finds the variant as a call does, and spares the time that the larger run takes.
+    ours.explain(*program.arguments("M"))
+    return {
+        "outcome": "agrees" if program.agrees(result, expected) else "wrong",
+        "first": first,
+        "warm": warm,
+        "numpy": numpy,
+        "recompiles": len(compiled) > count,
+        "guards": ours.explain(*arguments).guards,
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print(json.dumps(measure(*sys.argv[1:3], is_thorough=len(sys.argv) == 3)))
