@@ -187,10 +187,16 @@ MOVE = columns("move", "target", "source", "kind", "itemsize")
 #: shared and total bytes to the two from `batch`. `budget` is the flow's, on its first tensor.
 FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "batch")
 
+#: A Python object that a plan needs in a dict under `key`, or if that is 0 in a cell. One without
+#: a holder always fails.
+WATCH = columns("holder", "key", "expected")
+
 #: A compiled variant. Immutable, as its sections are, and shared by all frames.
 PLAN = columns(
     "signature",  # the `CallSignature` of its calls, which is compared by identity
-    "precondition",  # 0, or a Python function of the inputs that must give True
+    "watches",
+    "watch_count",
+    "precondition",  # a Python function of the inputs, which decides if a watch fails
     "form",
     "input_count",
     "output_count",

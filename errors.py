@@ -1,6 +1,9 @@
 """The exception classes. Each message says where, what was expected and what came."""
 
 import functools
+from typing import Any, TypeVar
+
+_E = TypeVar("_E", bound="ThunklineError")
 
 
 class ThunklineError(Exception):
@@ -51,9 +54,14 @@ class PythonTaskWarning(UserWarning):
     """A traced function calls one that has no native form, and so runs in Python."""
 
 
-@functools.cache
-def also(error: type[ThunklineError], kind: type[BaseException]) -> type[ThunklineError]:
+def also(error: type[_E], kind: type[BaseException]) -> type[_E]:
     """A subclass of `error` that handlers of `kind`, which plain Python would raise, catch too."""
+    bases: Any = error, kind
+    return _combined(*bases)
+
+
+@functools.cache
+def _combined(error: Any, kind: Any) -> Any:
     members = {
         "__init__": Exception.__init__,
         "__str__": Exception.__str__,

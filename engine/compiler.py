@@ -11,6 +11,7 @@ from typing import Any
 from ..abi import MOST_THREADS
 from ..errors import InputError
 from ..graph import ops, weights
+from ..graph.conversion.watches import Watches
 from ..graph.ir import CPU, Graph
 from ..graph.ops.control import Control, Loop
 from ..graph.ops.devices import device_name
@@ -38,8 +39,8 @@ class Variant:
     graph: Graph
     result: Tree
     output_names: Sequence[str]
-    #: Of a call's inputs: whether the Python values that the trace has read are still the same.
-    precondition: Callable[[Any], bool] | None = None
+    #: The Python values that a trace has read.
+    watches: Watches | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def compile_variant(
     _rewrite(graph, machine, context, options)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
     ordered = schedule(graph, outputs, context)
-    plan = Plan(signature, graph.shapes, ordered, variant.result, context, variant.precondition)
+    plan = Plan(signature, graph.shapes, ordered, variant.result, context, variant.watches)
     weights.drop_idle_pages()
     return plan
 

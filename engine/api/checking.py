@@ -26,7 +26,8 @@ def check(
     generators: Sequence[Any],
 ) -> None:
     """`functions` are the plain one and the executable. The first `count` go by position."""
-    outcomes, watched = [], [*global_generators(), *generators]
+    outcomes: list[dict[str, Any]] = []
+    watched = [*global_generators(), *generators]
     for function in functions:
         before = [member.get() for member in variables]
         copies = _copied(given, static)
@@ -111,5 +112,6 @@ def _numbers(where: str, actual: np.ndarray, expected: np.ndarray) -> Iterator[s
         first = tuple(map(int, np.argwhere(~np.asarray(agrees))[0]))
         yield (
             f"{where} differs in {np.size(agrees) - np.count_nonzero(agrees)} of {expected.size} "
-            f"elements: at {list(first)} it is {actual[first]}, but in plain Python {expected[first]}"
+            f"elements: at {list(first)} it is {actual[first]}, "
+            f"but in plain Python {expected[first]}"
         )

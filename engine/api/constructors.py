@@ -15,8 +15,8 @@ from ...errors import InputError
 from ...graph.calls.declarations import apply_rule, descriptors_of
 from ...graph.calls.host_tasks import HostSpec
 from ...graph.calls.kernels import KernelSpec, is_cuda
-from ...graph.conversion.numba_functions import call_vectorized, is_vectorized
 from ...graph.numpy_api.creation import zeros
+from ...graph.numpy_api.dispatch import call_numpy, is_vectorized
 from ...graph.tracing.operands import as_tensor
 from ...graph.tracing.recorder import is_tracing
 from ...pickles import PublicCall
@@ -45,8 +45,8 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
     """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
 
     `static` names the parameters, or gives the positions, that specialise by value. The options
-    are `device`, `threads`, `optimize`, `memory_limit`, `strict`, `debug`, `check_finite`, `dump` and
-    `dump_only`.
+    are `device`, `threads`, `optimize`, `memory_limit`, `strict`, `debug`, `check_finite`, `dump`
+    and `dump_only`.
     """
     parsed = Options.parse(options)
     if fn is None:
@@ -146,7 +146,7 @@ class _Declared(Kernel):
             apply_rule("outputs", self._rule, list(map(as_tensor, args))) if self._rule else ()
         )
         outputs = (zeros(item.shape, item.dtype) for item in descriptors_of(declared, "outputs"))
-        return call_vectorized(self._function, *args, *outputs, **kwargs)
+        return call_numpy(self._function, *args, *outputs, **kwargs)
 
 
 class HostTask(_UserOp):

@@ -19,7 +19,7 @@ from ...graph.conversion.boundary import Changed
 from ...graph.layout import Layout
 from ...graph.onnx_import.format.reader import Port
 from ...graph.tracing import tree
-from ...graph.tracing.recorder import Restart, SurpriseError, active_recorder, is_tracing
+from ...graph.tracing.recorder import RECORDERS, Restart, SurpriseError, is_tracing
 from ..compiler import Options, compile_variant, draw_passes, is_verified
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
@@ -85,7 +85,7 @@ class Executable:
         A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
         on that of its first device array.
         """
-        if active_recorder() is not None:
+        if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
         frames = self._frames
         try:
@@ -305,6 +305,9 @@ class Executable:
                 return given.finish(result) if given.finish and type(result) is Changed else result
             views = list(map(_as_target, targets))
             mirror = tree.unflatten(layout, iter(views))
+            # Compiled code tells dtypes apart by kind and width, which is too little for these.
+            if any(isinstance(x, np.ndarray) and x.dtype.kind in "mMV" for x in views):
+                validation.flat_out(self._bind(args, named), mirror)
             if given.finish and _gives_changes(self._bind(args, named).plan):
                 return _deliver(given, run, mirror, out)
             result = run(given, mirror)

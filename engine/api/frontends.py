@@ -64,7 +64,7 @@ def as_array(item: Any) -> Any:
     if isinstance(item, Descriptor | Tensor):
         return item
     # PyTorch may only flag a tensor as negated or conjugated, which no exchange format carries.
-    is_lazy = any(getattr(item, test, bool)() for test in _LAZY if hasattr(type(item), test))
+    is_lazy = any(getattr(item, test)() for test in _LAZY if hasattr(type(item), test))
     item = item.resolve_conj().resolve_neg() if is_lazy else item
     if found := device_argument(item):
         return found
@@ -84,7 +84,7 @@ def _host_array(item: Any) -> tuple[np.ndarray | None, bool]:
     """Also says whether it is a copy."""
     if isinstance(item, np.ma.MaskedArray):
         raise InputError("expected an array, got a masked array; fill it first")
-    if isinstance(item, np.ndarray) and not acts_as_array(type(item)):
+    if isinstance(item, np.ndarray) and not acts_as_array(item):
         raise InputError(f"a {type(item).__name__} has rules of its own; pass numpy.asarray of it")
     if isinstance(item, np.ndarray | np.generic):
         return np.asarray(item), False

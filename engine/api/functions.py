@@ -120,7 +120,7 @@ class FunctionFrontend:
         self.inputs = _ports(names[:count], [source.value for source in graph.inputs])
         self.outputs = _ports(outputs, graph.outputs)
         outputs += [f"stored {number}" for number in range(len(graph.outputs) - len(outputs))]
-        return Variant(graph, result, outputs, recorded.watches.precondition())
+        return Variant(graph, result, outputs, recorded.watches)
 
     def learn(self, surprise: SurpriseError) -> bool:
         facts = self._subject.facts
@@ -202,7 +202,7 @@ class FunctionFrontend:
 
 
 def _key(given: tuple[Any, Any]) -> Any:
-    """Of the positional and the named arguments. None if they are arrays and numbers by position."""
+    """Of the positional and the named arguments. None for arrays and numbers by position."""
     args, named = given
     return given if named.keys or any(child is not None for child in args.children) else None
 

@@ -16,7 +16,7 @@ def is_stencil(function: Any) -> bool:
 
 
 def as_op(function: Any) -> Callable[..., Any]:
-    """For a plain, `@njit` or `@stencil` function. The compiler tells what it returns and writes."""
+    """For a plain, `@njit` or `@stencil` function. Numba tells what it returns and writes."""
     if is_stencil(function):
         return lambda *args, out=None: as_op(_applying(function, len(args), out is not None))(
             *args, *([] if out is None else [out])

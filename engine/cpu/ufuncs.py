@@ -53,7 +53,7 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
     operands = slices[:count]
     results = slices[count:] or [emitter.new_result(index) for index in range(len(op.types))]
     rank = len(results[0].shape) - op.cores[len(operands)]
-    shape, strides, core_strides = results[0].shape[:rank], [], []
+    shape, strides, core_strides = results[0].shape[:rank], [], list[Int]()
     for x, core in zip((*operands, *results), op.cores, strict=True):
         split = len(x.shape) - core
         strides.append(Layout(x.shape[:split], x.strides[:split]).broadcast_to(shape).strides)
@@ -73,7 +73,7 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
     task.name, task.reads = op.name, slices
     task.writes = [*results, operands[0]] if op.overwrites else results
     task.owner = op.loops
-    # LAPACK has threads of its own, and a user's loop may raise, which only the caller's thread can.
+    # LAPACK has threads of its own, and a user's loop may raise, which a worker cannot.
     if not op.sizes and op.loops[0].ufunc is getattr(np, op.loops[0].ufunc.__name__, None):
         task.work = results[0].count * _ELEMENT_CYCLES
     # As in NumPy, a loop is not called for results that have no elements.

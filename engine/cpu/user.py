@@ -67,7 +67,7 @@ _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 
 @lowers(KernelCall, PortableKernelCall, formats=[Format.DENSE])
 def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
-    for dtype in (x.dtype for x in (*operands, *emitter.types)):
+    for dtype in [x.dtype for x in operands] + [x.dtype for x in emitter.types]:
         if is_narrow_float(dtype) or dtype.char in "gG":
             raise UnsupportedError(f"{emitter.location}: Numba has no {dtype} on the CPU")
     blocks = 1 if op.blocks is None else op.blocks

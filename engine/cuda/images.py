@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
+import gc
 import importlib.metadata
 import math
 import re
@@ -187,9 +188,14 @@ def _simulated(image: Image, simulator: SimulatedDriver) -> SimulatedKernel:
             # The simulator polls its threads, so each barrier costs a few of Python's time slices.
             interval = sys.getswitchinterval()
             sys.setswitchinterval(min(interval, 1e-3 / math.prod(block)))
+            # On a kernel's thread, a finaliser would wait for the driver that waits for the kernel.
+            collects = gc.isenabled()
+            gc.disable()
             try:
                 FakeCUDAKernel(function, device=False)[grid, block, 0, shared](*arguments())
             finally:
+                if collects:
+                    gc.enable()
                 sys.setswitchinterval(interval)
 
         return run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ... import abi
 from ...abi import Allocation, Form
 from ...graph import symbolic as sym
+from ...graph.conversion.watches import Watches
 from ...graph.shapes import Evaluator, Shapes, Unknown
 from ...graph.symbolic import Sym
 from ...graph.tracing.tree import Branch, Static, Tree
@@ -36,11 +37,12 @@ class Plan:
         schedule: Schedule,
         result: Tree,
         context: LoweringContext,
-        precondition: Callable[[Any], bool] | None,
+        watches: Watches | None,
     ) -> None:
         self.signature, self.schedule, self.result = signature, schedule, result
         self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
-        self.reads, self.precondition = shapes.reads, precondition
+        self.reads, self._watches = shapes.reads, watches
+        watched = [record(abi.WATCH, **row._asdict()) for row in watches.rows()] if watches else []
         #: Why it serves only some sizes or numbers, if so.
         self.guards = tuple(dict.fromkeys(shapes.reasons.values()))
         self.sections = list(map(SectionTables, schedule.orders))
@@ -74,7 +76,9 @@ class Plan:
         row = record(
             abi.PLAN,
             signature=id(signature),
-            precondition=id(precondition) if precondition else 0,
+            watches=tables.of(watched),
+            watch_count=len(watched),
+            precondition=id(watches),
             form=_form(result),
             input_count=len(schedule.inputs),
             output_count=len(schedule.outputs),

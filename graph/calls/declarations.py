@@ -24,7 +24,7 @@ from .generators import TracedGenerator, as_traced, is_generator
 
 
 def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any:
-    """A list becomes an array. So does a tuple for code that is not `is_rich` enough to take one."""
+    """A list becomes an array. So does a tuple, unless the code `is_rich` enough to take one."""
     if item is None or isinstance(item, str):
         return item
     if is_rich and isinstance(item, tuple):

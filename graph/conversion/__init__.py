@@ -1,4 +1,4 @@
-"""The front end for Python. It rewrites a function's source so that each statement decides by value.
+"""The front end for Python. It rewrites a function so that each statement decides by value.
 
 Where the operands are concrete the statement is plain Python, and where they are traced it adds to
 the graph.

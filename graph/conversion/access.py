@@ -54,14 +54,20 @@ def enter(variables: FunctionType) -> None:
     trace.roots.append(cells)
 
 
-def unpack(value: Any, count: int | None) -> Any:
-    """`a, b = value`. The statement says how long an array must be, so no guard is needed."""
-    if not isinstance(value, Tensor) or count is None or not value.ndim:
+def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
+    """`a, b = value`. The statement says how long an array must be, so no guard is needed.
+
+    `pattern` has the like for each target, or None for one that takes its value whole.
+    """
+    if pattern is None:
         return value
-    with context().call("unpacking", [value.value]):
-        size = value.value.shape[0]
-        graph().require(sym.equal(size, count), "expected {} values, got {}", count, size)
-    return [value[index] for index in range(count)]
+    if isinstance(value := use(value), Tensor) and value.ndim:
+        with context().call("unpacking", [value.value]):
+            size, count = value.value.shape[0], len(pattern)
+            graph().require(sym.equal(size, count), "expected {} values, got {}", count, size)
+        value = [value[index] for index in range(count)]
+    fits = isinstance(value, tuple | list) and len(value) == len(pattern)
+    return list(map(unpack, value, pattern)) if fits else value
 
 
 class _Proxy:
@@ -176,6 +182,7 @@ def _outer_attribute(target: Any, name: str) -> Any:
     if isinstance(target, (list, dict, *UNKEYED)):
         if name in _CHANGING and trace.is_in_region and not trace.is_declared:
             raise refusal("a branch or loop of the graph cannot change a container from outside")
+        trace.watches.remember(target)
         return getattr(target if name in _ADDING else use(target), name)
     is_stored = has_attributes(target) or name in getattr(target, "__dict__", ())
     value = getattr(target, name, MISSING)

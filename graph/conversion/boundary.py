@@ -22,6 +22,8 @@ from ..tracing.recorder import graph, refusal
 from ..tracing.snapshot import Holder
 from ..tracing.tensor import NUMBER_DTYPES, STAND_IN_MARK, Tensor
 from ..tracing.tree import Branch, Flattener, Static, Tree, Wrapped, unflatten
+from .access import use
+from .context import context
 from .iterables import Range
 from .matrices import Matrix
 from .variables import read
@@ -135,6 +137,8 @@ class Results(Flattener):
 
     def tree(self, item: Any) -> Tree:
         item = read(item)
+        if id(item) in context().outer:
+            use(item)
         if type(item) is str and STAND_IN_MARK in item:
             raise refusal("a string made of traced values cannot be returned; return the values")
         return super().tree(item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 import logging
@@ -15,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from ..calls import generators
-from ..calls.python_tasks import draw, fall_back, name_of
+from ..calls.python_tasks import fall_back, name_of
 from ..libraries import is_own, package_of
 from ..numpy_api.creation import array
-from ..numpy_api.dispatch import call_numpy
+from ..numpy_api.dispatch import call_numpy, is_vectorized
 from ..tracing.members import has_attributes
 from ..tracing.operands import as_target, as_tensor, current, holds_traced
 from ..tracing.recorder import refusal
 from ..tracing.snapshot import Holder
-from . import numba_functions
+from . import randomness
 from .access import Outer, use
 from .context import NUMERICAL, context
 from .overloads import OVERLOADS
@@ -98,12 +99,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call_users(function.__func__, (function.__self__, *args), kwargs)
     if _is_users(function):
         return _call_users(function, args, kwargs)
-    if (
-        type(function) is type
-        and _is_users(function.__init__)
-        and function.__new__ is object.__new__
-    ):  # type: ignore[misc]
-        _call_users(function.__init__, (made := object.__new__(function), *args), kwargs)  # type: ignore[misc]
+    if _is_users_class(function):
+        made = function.__new__(function)
+        _call_users(function.__init__, (made, *args), kwargs)
         return made
     if has_attributes(function) and _is_users(method := getattr(type(function), "__call__", None)):  # noqa: B004
         return _call_users(method, (function, *args), kwargs)
@@ -126,6 +124,12 @@ def _is_users(function: Any) -> bool:
     )
 
 
+def _is_users_class(kind: Any) -> bool:
+    """Whether calling it does no more than run the user's `__init__` on a new object."""
+    is_plain = type(kind) in (type, abc.ABCMeta)
+    return is_plain and kind.__new__ is object.__new__ and _is_users(kind.__init__)
+
+
 def _adapted(item: Any) -> Any:
     return context().adapt(item) if callable(item) else item
 
@@ -134,15 +138,15 @@ def _adapted(item: Any) -> Any:
 def _converted(code: CodeType, filename: str, namespace: _Namespace) -> CodeType | None:
     """Equal code objects may come from different files."""
     definition = definition_of(code, namespace.names)
-    node = definition and rewritten(definition)
-    return node and compiled(node, code, (HOOKS, OUTER))
+    node = None if definition is None else rewritten(definition)
+    return None if node is None else compiled(node, code, (HOOKS, OUTER))
 
 
 class _Namespace:
     """A function's globals, which may lead to its source. They are no part of a key."""
 
     def __init__(self, names: dict[str, Any]) -> None:
-        self.names = {
+        self.names: dict[str, Any] = {
             key: names[key] for key in ("__name__", "__loader__", "__spec__") if key in names
         }
 
@@ -190,11 +194,19 @@ def _call_unconverted(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     return result
 
 
+def _is_numbas(function: Any) -> bool:
+    kind = type(function)
+    is_numbas = package_of(kind.__module__) == "numba"
+    return is_numbas and (
+        kind.__name__ in ("CPUDispatcher", "StencilFunc") or is_vectorized(function)
+    )
+
+
 def _package_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if owner is not None and not isinstance(owner, type(sys)):
         return package_of((owner if isinstance(owner, type) else type(owner)).__module__)
-    if isinstance(function, np.ufunc):
+    if is_vectorized(function):
         return "numpy"
     return package_of(getattr(function, "__module__", None) or type(function).__module__)
 
@@ -204,18 +216,21 @@ def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if isinstance(owner, Holder) or is_own(getattr(function, "__module__", None)):
         return function(*map(use, args), **{name: use(item) for name, item in kwargs.items()})
     package, given = _package_of(function), list(map(use, (*args, *kwargs.values())))
-    is_traced = holds_traced(given) or any(map(_must_be_traced, given))
+    is_traced = holds_traced(given) or any(map(randomness.must_be_traced, given))
     if package == package_of(__name__):
         return function(*args, **kwargs)
-    if generators.is_generator(owner):
-        is_traced = is_traced or _must_be_traced(owner)
-        if is_traced:
-            return getattr(generators.as_traced(owner), function.__name__)(*args, **kwargs)
-        return function(*args, **kwargs)
-    if (drawn := _call_random(function, args, kwargs, is_traced)) is not NotImplemented:
+    if (drawn := randomness.call(function, args, kwargs, is_traced)) is not NotImplemented:
         return drawn
-    if package == "numba" and numba_functions.is_compiled(function):
-        return numba_functions.call_compiled(function, args, kwargs, is_traced)
+    if _is_numbas(function):
+        # With constants it runs at once, so that its result is a real array, unless it is random.
+        if not is_traced and not trace.subject.draws(function):
+            return function(*args, **kwargs)
+        op = (
+            functools.partial(call_numpy, function)
+            if is_vectorized(function)
+            else trace.subject.as_op(function)
+        )
+        return op(*args, **kwargs)
     if isinstance(owner, np.ndarray | np.generic) and (is_traced or holds_traced(owner)):
         receiver = as_target(owner) if function.__name__ in _SHARING else as_tensor(owner)
         return getattr(receiver, function.__name__)(*args, **kwargs)
@@ -242,57 +257,6 @@ def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if package in _PURE - {"scipy"} or isinstance(function, np.ufunc):
         return function(*args, **kwargs)
     return _call_unconverted(function, args, kwargs)
-
-
-def _must_be_traced(item: Any) -> bool:
-    """Whether it is a generator that would not give the same numbers each time that this runs."""
-    return generators.is_generator(item) and (
-        not generators.is_local(item) or context().is_older(item)
-    )
-
-
-def _call_random(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_traced: bool
-) -> Any:
-    """For what makes a generator, or uses the global one without being its method."""
-    module: Any = sys.modules.get("numpy.random")
-    name, seeds = getattr(function, "__name__", ""), [*args, *kwargs.values()]
-    if (
-        name == "rvs"
-        and _package_of(function) == "scipy"
-        and (is_traced or "random_state" not in kwargs)
-    ):
-        return fall_back(function, args, kwargs, "draws random numbers")
-    if (
-        module
-        and function is getattr(module, name, None)
-        and name in ("seed", "set_state", "sample", "ranf")
-    ):
-        method = name if name.startswith("se") else "random_sample"
-        return draw(module.random.__self__, method, *args, **kwargs)
-    makers = {id(sys.modules["random"].Random): sys.modules["random"].Random}
-    if module:
-        makers |= {
-            id(module.default_rng): module.Generator,
-            id(module.RandomState): module.RandomState,
-        }
-        if isinstance(function, type) and issubclass(
-            function, module.BitGenerator | module.SeedSequence
-        ):
-            if is_traced or all(seed is None for seed in seeds):
-                raise refusal(
-                    f"{name} needs a constant seed here; use default_rng, or pass a generator"
-                )
-    if id(function) not in makers:
-        return NotImplemented
-    if seeds and (
-        isinstance(seeds[0], generators.TracedGenerator) or generators.is_generator(seeds[0])
-    ):
-        return seeds[0]
-    if not is_traced and any(seed is not None for seed in seeds):
-        return NotImplemented
-    tensors = [as_tensor(seed) for seed in seeds if seed is not None]
-    return generators.made_by(function, makers[id(function)], *tensors)
 
 
 def _prints(function: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -140,7 +140,7 @@ class PythonRecorder(Recorder):
         elif isinstance(item, tuple):
             for part in item:
                 self.mark_outer(part)
-        elif isinstance(item, MethodType | type([].append)) or is_generator(_owner(item)):
+        elif isinstance(item, MethodType | BuiltinMethodType) or is_generator(_owner(item)):
             self.mark_outer(item.__self__)
         return item
 
@@ -152,6 +152,12 @@ class PythonRecorder(Recorder):
         if is_watched:
             if is_numeric(self.overwritten.get(member)) and is_numeric(value):
                 self._promote(member)
+            # What each call sets before it reads is the function's own.
+            is_looked_at = (
+                member in self.watches.members or id(member.holder) in self.watches.wholes
+            )
+            if member in self.overwritten and not is_looked_at:
+                return value
             self.watches.members.setdefault(member, value)
         return self.mark_outer(value)
 

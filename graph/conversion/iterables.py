@@ -82,11 +82,11 @@ class Range(Holder):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             return self.as_array()[index].item()
-        ends = (
+        low, high = (
             None if end is None else integer(as_tensor(end)) for end in (index.start, index.stop)
         )
         step = 1 if index.step is None else integer(as_tensor(index.step))
-        first, by, count = build.slice_range(graph(), self.count, *ends, step)
+        first, by, count = build.slice_range(graph(), self.count, low, high, step)
         start, stride = self._ends[0] + first * self._ends[2], by * self._ends[2]
         return Range(start, start + count * stride, stride)
 

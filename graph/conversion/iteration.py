@@ -1,4 +1,4 @@
-"""`for` and `while`: unrolled where they are short and Python can run them, and else graph loops."""
+"""`for` and `while`: graph loops, unless they are short or only Python can run them."""
 
 from __future__ import annotations
 
@@ -190,7 +190,7 @@ class _Loop:
 
 
 class _CarriesMoreError(Exception):
-    """What some members must be from the start. Each is a function, to be called outside the body."""
+    """What some members must start as. Each is a function, to be called outside the body."""
 
     def __init__(self, entries: dict[Member, _Thunk]) -> None:
         self.entries = entries

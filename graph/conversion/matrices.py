@@ -24,7 +24,7 @@ class Matrix(Holder):
     __array_ufunc__ = None
 
     def __init__(self, array: Any) -> None:
-        self.A = np.atleast_2d(as_tensor(array))
+        self.A: Any = np.atleast_2d(as_tensor(array))
 
     def held(self) -> Iterable[Any]:
         return [self.A]

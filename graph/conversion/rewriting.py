@@ -33,7 +33,7 @@ _TESTS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "is_in", ast.NotIn: "not_i
 
 def rewritten(node: Definition) -> ast.FunctionDef | None:
     """None for a function that must run as it is."""
-    body = (
+    body: list[ast.stmt] = (
         node.body
         if isinstance(node.body, list)
         else [ast.copy_location(ast.Return(node.body), node)]
@@ -74,6 +74,13 @@ def _later(value: ast.expr) -> ast.expr:
 def _cells(names: Iterable[str]) -> ast.expr:
     """A function whose closure has just these variables."""
     return _later(ast.Tuple(list(map(_load, sorted(names))), ast.Load()))
+
+
+def _pattern(target: ast.expr) -> Any:
+    if not isinstance(target, ast.Tuple | ast.List):
+        return None
+    is_starred = any(isinstance(part, ast.Starred) for part in target.elts)
+    return None if is_starred else tuple(map(_pattern, target.elts))
 
 
 def _binds(node: ast.AST) -> bool:
@@ -156,9 +163,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         [first, *others] = node.targets
         if isinstance(first, ast.Tuple | ast.List) and not others:
-            is_starred = any(isinstance(part, ast.Starred) for part in first.elts)
-            count = ast.Constant(None if is_starred else len(first.elts))
-            node.value = _hook("unpack", node, self.visit(node.value), count)
+            pattern = ast.Constant(_pattern(first))
+            node.value = _hook("unpack", node, self.visit(node.value), pattern)
         elif all(isinstance(t, ast.Name) and t.id in self._own for t in node.targets):
             node.value = self._raw(node.value)
         else:
@@ -293,7 +299,7 @@ class _Rewriter(ast.NodeTransformer):
         return _hook("choose", node, self._test(node.test), *sides)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        kinds = list(map(type, node.ops))
+        kinds = [type(op) for op in node.ops]
         if len(kinds) == 1 and kinds[0] in _TESTS:
             visit = self._raw if kinds[0] in (ast.Is, ast.IsNot) else self.visit
             return _hook(_TESTS[kinds[0]], node, visit(node.left), visit(node.comparators[0]))

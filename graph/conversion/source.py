@@ -19,7 +19,7 @@ _OPERATORS = {"BINARY_OP", "CONTAINS_OP", "IS_OP", "LOAD_SMALL_INT", "UNARY_NEGA
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    """A copy of the tree that `code` was compiled from. None if the file is gone, or has changed."""
+    """A copy of the tree of `code`. None if its file is gone, or has changed."""
     for _ in range(2):
         text = "".join(linecache.getlines(code.co_filename, namespace))
         for node in _definitions(text).get(code.co_firstlineno, ()):
@@ -85,7 +85,7 @@ def compiled(node: Definition, like: CodeType, more_free: Sequence[str] = ()) ->
     owner = classes[-1] if classes else "_"
     module: Any = ast.parse(f"class {owner}:\n def {_FACTORY}({names}): pass")
     module.body[0].body[0].body = [node if isinstance(node, ast.stmt) else ast.Expr(node)]
-    flags = like.co_flags & annotations.compiler_flag  # type: ignore[name-defined]
+    flags = like.co_flags & annotations.compiler_flag
     code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
     for _ in range(3):
         code = [item for item in code.co_consts if isinstance(item, CodeType)][-1]

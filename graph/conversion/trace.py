@@ -18,7 +18,7 @@ from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from ..tracing.tree import Branch, Static, Tree, nodes, unflatten
 from .boundary import UNREAD, flatten_results
-from .calling import call_from_library
+from .calling import call
 from .context import Lessons, PythonRecorder, Subject
 
 
@@ -45,7 +45,7 @@ def trace(
             for member, value in recorder.overwritten.items():
                 member.set(value)
             raise
-        if recorder.watches.hold():
+        if recorder.watches():
             lessons.watches = recorder.watches
             return Trace(recorder.graph, result, recorder)
     raise TraceError(
@@ -108,7 +108,7 @@ def _prepare(recorder: PythonRecorder, structure: Any, met: list[Any]) -> dict[i
 def _run(recorder: PythonRecorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What code without hooks does to state outside would happen only once, so it is undone."""
     function = recorder.mark_outer(recorder.subject.function)
-    returned = call_from_library(function, *args, **kwargs)
+    returned = call(function, *args, **kwargs)
     for array, elements in recorder.arrays.values():
         if array.tobytes() != elements.tobytes():
             array[...] = elements
@@ -123,7 +123,7 @@ def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:
     example = leaf if isinstance(leaf, np.ndarray) else None
     dtype = leaf.dtype if leaf.dtype.names else np.dtype(leaf.dtype.name)
     value = graph.add_input(name, dtype, shape, example, getattr(leaf, "device", CPU))
-    array = getattr(leaf, "stand_in", example)
+    array: Any = getattr(leaf, "stand_in", example)
     is_direct = array is None or (array.flags.c_contiguous and array.flags.aligned)
     position = len(graph.inputs) - 1
     return Tensor(Storage(value, argument=(position, None if is_direct else array.strides)))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import Any
+from collections.abc import Sequence
+from types import CellType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tracing.members import Member, contents
+from ..tracing.members import MISSING, Member, contents
 from ..tracing.tree import Static
 
 _BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, np.generic, MethodType
@@ -33,50 +34,61 @@ def _flat(holder: Any) -> list[Any]:
     return [*members, *members.values()]
 
 
+class Row(NamedTuple):
+    """As `abi.WATCH` has it."""
+
+    holder: int
+    key: int
+    expected: int
+
+
 class Watches:
     def __init__(self) -> None:
         self.members: dict[Member, Any] = {}
         #: By identity, the containers of which any part may have been read.
         self.wholes: dict[int, tuple[Any, list[Any]]] = {}
+        self._first: dict[int, tuple[Any, list[Any]]] = {}
         #: Whether two arguments, by their positions, are one object.
         self.identities: dict[tuple[int, int], bool] = {}
 
+    def remember(self, holder: Any) -> tuple[Any, list[Any]]:
+        """To be called before the trace changes a container, in case it reads that later."""
+        if id(holder) not in self._first:
+            self._first[id(holder)] = holder, list(_flat(holder))
+        return self._first[id(holder)]
+
     def add_whole(self, holder: Any) -> None:
-        self.wholes.setdefault(id(holder), (holder, list(_flat(holder))))
+        self.wholes[id(holder)] = self.remember(holder)
 
     def changed(self) -> list[Member]:
         return [
             member for member, value in self.members.items() if not is_same(member.get(), value)
         ]
 
-    def hold(self) -> bool:
-        return not self.changed() and _are_whole(list(self.wholes.values()))
+    def __call__(self, inputs: Sequence[Any] = ()) -> bool:
+        """Whether all is as it was, for a call with these inputs."""
+        for (first, second), is_one in self.identities.items():
+            if second < len(inputs) and (inputs[first] is inputs[second]) != is_one:
+                return False
+        return not self.changed() and all(itertools.starmap(_is_whole, self.wholes.values()))
 
-    def precondition(self) -> Callable[[Sequence[Any]], bool] | None:
-        """A test of a call's inputs. Every call makes it, so it is written for speed."""
-        readers = [(member.reader, value) for member, value in self.members.items()]
-        wholes, identities = list(self.wholes.values()), list(self.identities.items())
-
-        def has_members(inputs: Sequence[Any]) -> bool:
-            for read, value in readers:
-                if read() is not value and not is_same(read(), value):
-                    return False
-            return True
-
-        def has_all(inputs: Sequence[Any]) -> bool:
-            pairs = (
-                (inputs[i] is inputs[j]) == are for (i, j), are in identities if j < len(inputs)
-            )
-            return has_members(inputs) and _are_whole(wholes) and all(pairs)
-
-        return has_all if wholes or identities else has_members if readers else None
+    def rows(self) -> list[Row]:
+        """What compiled code can check by identity. If that fails, it calls this object."""
+        rows, needs_python = [], bool(self.wholes or self.identities)
+        for member, value in self.members.items():
+            holder, expected = member.holder, 0 if value is MISSING else id(value)
+            holder = vars(holder) if type(holder) is ModuleType and expected else holder
+            if type(holder) is dict:
+                rows.append(Row(id(holder), id(member.key), expected))
+            elif type(holder) is CellType:
+                rows.append(Row(id(holder), 0, expected))
+            else:
+                needs_python = True
+        return [Row(0, 0, 0)] if needs_python else rows
 
 
-def _are_whole(wholes: list[tuple[Any, list[Any]]]) -> bool:
-    for holder, before in wholes:
-        now = _flat(holder)
-        if len(now) != len(before):
-            return False
-        if not all(map(operator.is_, now, before)) and not all(map(is_same, now, before)):
-            return False
-    return True
+def _is_whole(holder: Any, before: list[Any]) -> bool:
+    now = _flat(holder)
+    return len(now) == len(before) and (
+        all(map(operator.is_, now, before)) or all(map(is_same, now, before))
+    )

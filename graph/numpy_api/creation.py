@@ -270,16 +270,21 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Array:  # noqa
     return (arange(N)[:, None] + k >= arange(N if M is None else M)).astype(dtype)
 
 
+def _below(x: Array, k: Any) -> Array:
+    sizes = x.value.shape[-2:]
+    return tri(sizes[0], sizes[-1], k, bool)
+
+
 @traced(np.tril)
 def tril(m: Any, k: Any = 0) -> Array:
     x = as_array(m)
-    return np.where(tri(*x.value.shape[-2:], k=k, dtype=bool), x, np.zeros((), x.dtype))
+    return np.where(_below(x, k), x, np.zeros((), x.dtype))
 
 
 @traced(np.triu)
 def triu(m: Any, k: Any = 0) -> Array:
     x = as_array(m)
-    return np.where(tri(*x.value.shape[-2:], k=k - 1, dtype=bool), np.zeros((), x.dtype), x)
+    return np.where(_below(x, k - 1), np.zeros((), x.dtype), x)
 
 
 @traced(np.diag)

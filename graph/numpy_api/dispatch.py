@@ -106,6 +106,11 @@ def _described(item: Any) -> Value:
 
 def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function of NumPy or SciPy, of whose arguments some are traced."""
+    if is_vectorized(function) and not isinstance(function, np.ufunc):
+        # Numba compiles a loop when it is first called with these dtypes.
+        if getattr(function, "is_dynamic", True) and not getattr(function, "_frozen", False):
+            function(*map(_without_elements, args))
+        function = function.ufunc
     try:
         if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
             native = TRACED.get(getattr(np.ufunc, function.__name__))
@@ -123,11 +128,21 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fall_back(function, args, kwargs, reason)
 
 
+def is_vectorized(function: Any) -> bool:
+    """Whether it is a ufunc, or a function of Numba's `@vectorize` or `@guvectorize`."""
+    return isinstance(function, np.ufunc) or type(function).__name__ in ("DUFunc", "GUFunc")
+
+
+def _without_elements(item: Any) -> Any:
+    x = as_tensor(item)
+    return x.plain_type(1) if x.is_number else np.ones((0, *[1] * x.ndim), x.dtype)
+
+
 def _with_out(native: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if native is None:
         raise NotNativeError("has no native form")
     # NumPy's own wrappers pass on a marker for each keyword that they were not given.
-    options = {k: v for k, v in kwargs.items() if k != "out" and v is not np._NoValue}  # type: ignore[attr-defined]
+    options = {k: v for k, v in kwargs.items() if k != "out" and v is not np._NoValue}
     result, out = native(*args, **options), kwargs.get("out")
     if (out := out[0] if isinstance(out, tuple) else out) is None:
         return result

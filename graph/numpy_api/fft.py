@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.fft import _pocketfft_umath as pocketfft
+from numpy.fft import _pocketfft_umath as pocketfft  # type: ignore[attr-defined]
 
 from .. import symbolic as sym
 from ..symbolic import Int
@@ -31,6 +31,7 @@ def _transform(name: str, a: Any, n: Any, axis: Any, norm: str | None) -> Array:
     whole, size = np.result_type(real, 1j), x.value.shape[-1]
     points: Int = as_size(n, "n") if n is not None else 2 * size - 2 if name == "irfft" else size
     graph().require(sym.less(0, points), "expected at least one point, got {}", points)
+    graph().require(sym.less(0, size) if name == "irfft" else 1, "expected at least one frequency")
     points = sym.maximum(points, 1)
     count, divides = as_array(points).astype(real), _SWAPPED[norm] if name[0] == "i" else norm
     scale = {"ortho": 1 / np.sqrt(count), "forward": 1 / count}.get(divides or "", 1)

@@ -51,10 +51,12 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
         raise refusal(f"a Python {x.plain_type.__name__} cannot be indexed")
     if isinstance(index, str):
         return _field(x, index)
-    if isinstance(index, Tensor) and index.dtype.kind in "iu" and (x.ndim, index.ndim) == (1, 0):
-        # A lookup needs no view, so Bind need not wait for its index.
-        if number_contents(graph(), index.value) is None:
-            return Tensor.of(build.take(graph(), x.value, index.value, 0))
+    is_lookup = (
+        isinstance(index, Tensor) and index.dtype.kind in "iu" and (x.ndim, index.ndim) == (1, 0)
+    )
+    # A lookup needs no view, so Bind need not wait for its index.
+    if is_lookup and number_contents(graph(), index.value) is None:
+        return Tensor.of(build.take(graph(), x.value, index.value, 0))
     if isinstance(index, Tensor) and index.dtype == bool and not index.ndim:
         x, index = x[None], Tensor.of(index.value)[None]
     view, arrays, front = _select(x, index)
@@ -65,7 +67,8 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
 
 
 def _field(records: Tensor, name: str) -> Tensor:
-    if name not in (fields := records.dtype.fields or {}):
+    fields: Any = records.dtype.fields or {}
+    if name not in fields:
         raise refusal(f"{records.dtype} has no field {name!r}")
     (dtype, offset, *_), shape = fields[name], records.value.shape
     whole = records.derive(ops.Bitcast(np.dtype(np.uint8)))

@@ -1,4 +1,4 @@
-"""Gives `Tensor` the attributes and special methods of an array. Those that it lacks are refused."""
+"""Gives `Tensor` the attributes and special methods of an array. The rest are refused."""
 
 from __future__ import annotations
 
@@ -187,8 +187,8 @@ class _SpecialMethods:
         known = known_truth(as_flag(self), f"{users_line()}: bool() needs the answer itself")
         if known is None:
             raise refusal(
-                "bool() needs a value that is known only while the call runs; use np.where, tl.cond, "
-                "or an if statement in a function whose source is at hand"
+                "bool() needs a value that is known only while the call runs; use np.where, "
+                "tl.cond, or an if statement in a function whose source is at hand"
             )
         return known
 
@@ -245,14 +245,14 @@ class _SpecialMethods:
     def __deepcopy__(self: Array, memo: Any) -> Array:
         return copy.copy(self)
 
-    def __reduce_ex__(self: Array, protocol: int) -> NoReturn:
+    def __reduce_ex__(self: Array, protocol: Any) -> NoReturn:
         raise refusal("a traced array has no data yet, and cannot be pickled; use tl.host_task")
 
     def __array__(self: Array, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(
             "a traced array has no data yet, so np.asarray cannot take it in code that is not "
-            "converted: a library's, or a function without source. Wrap that in tl.host_task, or use "
-            "tl.ops.asarray and np.stack"
+            "converted: a library's, or a function without source. Wrap that in tl.host_task, "
+            "or use tl.ops.asarray and np.stack"
         )
 
     def __array_namespace__(self: Array, *, api_version: str | None = None) -> Any:

@@ -15,6 +15,7 @@ from ..tracing.promotion import HugeInteger, complex_of, converted
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
 from .dispatch import Array, as_array, new_array, new_result, traced
+from .joining import pad
 from .ufuncs import apply, as_floats, promoted, select
 from .views import along, at_least, moveaxis, sliced, sliding_window_view
 
@@ -122,7 +123,7 @@ def nan_to_num(
     if array.dtype.kind == "f":
         most = np.finfo(array.dtype).max
         infinities = most if posinf is None else posinf, -most if neginf is None else neginf
-        tests = np.isnan, isposinf, isneginf
+        tests: Any = np.isnan, isposinf, isneginf
         for test, stand_in in zip(tests, (nan, *infinities), strict=True):
             result = np.where(test(array), as_array(stand_in).astype(array.dtype), result)
     return result[()]
@@ -130,7 +131,8 @@ def nan_to_num(
 
 @traced(np.isclose, order=Order.LIKE)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    x, y = as_tensor(a), as_tensor(b) * 1.0  # type: ignore[operator]
+    given: list[Array] = [as_tensor(a), as_tensor(b)]
+    x, y = given[0], given[1] * 1.0
     is_near = (np.abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | np.equal(x, y)
     return is_near | np.isnan(x) & np.isnan(y) if equal_nan else is_near
 
@@ -269,16 +271,13 @@ def _sliding_sums(a: Array, v: Array, mode: str, reverses: int) -> Array:
         "same": (longer, (shorter - sym.select(swaps, reverses, 1)) // 2),
         "valid": (longer - shorter + 1, shorter - 1),
     }[mode]
-    padded = np.pad(signal, sym.maximum(shorter - 1, 0))
-    windows = sliding_window_view(padded[start:][: count + shorter - 1], shorter)
-    products = windows * taps
+
+    def windows(x: Array) -> Array:
+        padded = pad(x, sym.maximum(shorter - 1, 0))
+        return sliding_window_view(padded[start:][: count + shorter - 1], shorter)
+
+    products = windows(signal) * taps
     if dtype.kind in "fc":
         # The padding's zeros must not meet an infinite tap.
-        source = sliding_window_view(
-            np.pad(np.ones_like(signal, bool), sym.maximum(shorter - 1, 0))[start:][
-                : count + shorter - 1
-            ],
-            shorter,
-        )
-        products = np.where(source, products, 0)
+        products = np.where(windows(np.ones_like(signal, bool)), products, 0)
     return products.sum(1, dtype)

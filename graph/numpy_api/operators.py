@@ -65,9 +65,16 @@ def operate(function: Callable[..., Any], *items: Any) -> Array:
                 return _on_numbers(function, tensors)
             if function in integers.INTEGER_OPERATORS and all(map(_is_integer, tensors)):
                 return _on_ambiguous(function, tensors)
-    if function is operator.pow and not tensors[0].is_scalar and type(items[1]) is float:
-        if items[1] == 0.5:
-            return np.sqrt(tensors[0] if tensors[0].dtype.kind in "fc" else tensors[0] * 1.0)
+    base: Array = tensors[0]
+    if (
+        function is operator.pow
+        and not base.is_scalar
+        and type(items[1]) is float
+        and items[1] == 0.5
+    ):
+        return np.sqrt(base if base.dtype.kind in "fc" else base * 1.0)
+    if function is operator.pow and not base.is_scalar and type(items[1]) is int and items[1] == 2:
+        return np.square(base)
     return call_numpy(ufunc, *tensors)
 
 

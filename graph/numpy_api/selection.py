@@ -81,8 +81,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Arra
     items, keys = as_array(a), as_array(v)
     dtype = np.result_type(items.dtype, keys.dtype)
     require_native(dtype.kind in "biuf" and side in ("left", "right"), f"for {dtype} with {side=}")
-    values = (cast(x.value, dtype) for x in (items if sorter is None else items[sorter], keys))
-    return new_result(selection.search(graph(), *values, right=side == "right"))
+    ordered = cast((items if sorter is None else items[sorter]).value, dtype)
+    return new_result(selection.search(graph(), ordered, cast(keys.value, dtype), side == "right"))
 
 
 @traced(np.digitize, order=Order.C)

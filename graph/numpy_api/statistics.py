@@ -17,7 +17,7 @@ from .creation import exemplar, linspace, zeros
 from .dispatch import Array, as_array, new_result, traced
 from .ufunc_methods import reduced_axes
 from .ufuncs import as_floats
-from .views import at_least, flattened, moveaxis
+from .views import at_least, broadcast_to, flattened, moveaxis
 
 _VALUE_ERROR = also(InputError, ValueError)
 #: How each method of `quantile` makes a position between two elements the one that it takes.
@@ -130,7 +130,7 @@ def _quantiles(
     )
     rows = moveaxis(x, axes, range(-len(axes), 0)).reshape(sym.product(kept), size)
     counts = size if x.dtype.kind != "f" else (~np.isnan(rows)).sum(1, keepdims=True)
-    counts = np.broadcast_to(as_array(counts), (sym.product(kept), 1))
+    counts = broadcast_to(counts, (sym.product(kept), 1))
     if not name.startswith("nan"):
         counts = np.where(counts == size, counts, 0)
     # A last column gives the rows that have no numbers something to look up.
@@ -140,7 +140,7 @@ def _quantiles(
         np.take_along_axis(ordered, rounding(position).astype(np.int64), 1).astype(dtype)
         for rounding in (np.floor, np.ceil)
     )
-    found = low
+    found: Array = low
     if dtype.kind == "f":
         share = (position - np.floor(position)).astype(dtype)
         between = np.where(
@@ -193,7 +193,7 @@ def average(
         result = np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / total
     if not returned:
         return result
-    return result, new_result(np.broadcast_to(total, result.value.shape).value)
+    return result, new_result(broadcast_to(total, result.value.shape).value)
 
 
 @traced(np.cov)
@@ -267,7 +267,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
         high = np.where(is_empty, 1, floats.max(initial=-np.inf))
     else:
         low, high = (as_array(end) + 0.0 for end in range)
-    is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
+    is_valid: Array = np.isfinite(low) & np.isfinite(high) & (low <= high)
     require_true(is_valid.value, "the range must be finite, and rise", _VALUE_ERROR)
     margin = np.where(low == high, 0.5, 0).astype(low.dtype)
     ends = () if range is None else [exemplar(as_tensor(end)) for end in range]

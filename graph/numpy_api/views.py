@@ -10,6 +10,7 @@ import numpy as np
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
+from ..ir import constant
 from ..shapes import broadcast_shapes, with_rank
 from ..tracing import memory_order
 from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_tensor
@@ -267,7 +268,7 @@ def imag(val: Any) -> Array:
         return part_of(x, 1)
     if x.is_scalar:
         return np.imag(x.plain_type(0))
-    return broadcast_to(np.zeros((), x.dtype), x.value.shape)
+    return broadcast_to(new_array(constant(0, x.dtype)), x.value.shape)
 
 
 @traced(np.lib.stride_tricks.sliding_window_view)

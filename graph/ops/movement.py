@@ -65,7 +65,7 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class Bitcast(Op):
-    """The same bytes as another dtype. A narrower one adds a last axis, and a wider one takes it."""
+    """The same bytes as another dtype. A narrower one adds a last axis; a wider one takes it."""
 
     dtype: np.dtype
 

@@ -59,6 +59,9 @@ class Pair(NamedTuple):
     second: Taken
     kind: Kind | None
 
+    def side(self, number: int) -> Taken:
+        return self.second if number else self.first
+
 
 class _Alias(NamedTuple):
     """If the side was taken and its `flag` is true, a result is `views` of an older storage."""
@@ -80,7 +83,7 @@ def join(
     written = list(sides[0].scope.written | sides[1].scope.written)
     for number, side in enumerate(sides):
         with side.entered():
-            side.body.outputs = [_as_kind(pair[number], pair.kind) for pair in pairs]
+            side.body.outputs = [_as_kind(pair.side(number), pair.kind) for pair in pairs]
             side.body.outputs += [a.flag if a.side == number else constant(False) for a in flagged]
             side.body.outputs += [storage.value for storage in written]
     with recorder().call(name):
@@ -98,13 +101,13 @@ def join(
         flag = flags.get(id(alias), taken[alias.side])
         Overlap(flag, results[alias.result].storage, alias.whole, alias.views, reason)
     for a, b, number in shared:
-        is_same = pairs[a][number].tensor is pairs[b][number].tensor
+        is_same = pairs[a].side(number).tensor is pairs[b].side(number).tensor
         views = () if is_same else None
         Overlap(taken[number], results[a].storage, results[b].storage, views, reason)
     return results
 
 
-def _as_kind(taken: Any, kind: Kind | None) -> Value:
+def _as_kind(taken: Taken, kind: Kind | None) -> Value:
     if kind is None:
         return taken.value
     is_number = taken.tensor.is_number
@@ -129,7 +132,7 @@ def _result(pair: Pair, value: Value) -> Tensor:
 
 
 def _arrays(pairs: Sequence[Pair], number: int) -> Iterator[tuple[int, Tensor]]:
-    tensors = ((pair.first, pair.second)[number].tensor for pair in pairs)
+    tensors = (pair.side(number).tensor for pair in pairs)
     return ((result, tensor) for result, tensor in enumerate(tensors) if not tensor.is_scalar)
 
 

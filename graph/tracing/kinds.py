@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,7 +83,7 @@ def common_kind(a: Taken, b: Taken) -> Kind | None:
     return Kind(_INT64, True, True, narrow)
 
 
-def holds_exactly(value: Value, dtype: np.dtype | None) -> bool:
+def holds_exactly(value: Value, dtype: Any) -> bool:
     if value.data is None:
         return bool(np.can_cast(value.dtype, dtype)) or dtype == np.float64
     with np.errstate(all="ignore"):

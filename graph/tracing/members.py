@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -38,20 +37,14 @@ class Member:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and self.holder is other.holder and self.key == other.key
 
-    @property
-    def reader(self) -> Callable[[], Any]:
-        """Like `get`, and where possible with no Python frame, since each call of a plan reads."""
-        if isinstance(self.holder, dict):
-            return functools.partial(self.holder.get, self.key, MISSING)
-        if isinstance(self.holder, CellType | list):
-            return self.get
-        return functools.partial(getattr, self.holder, self.key, MISSING)
-
     def get(self) -> Any:
+        holder, key = self.holder, self.key
+        if isinstance(holder, dict):
+            return holder.get(key, MISSING)
         try:
-            if type(self.holder) is CellType:
-                return self.holder.cell_contents
-            return self.holder[self.key] if isinstance(self.holder, list) else self.reader()
+            if type(holder) is CellType:
+                return holder.cell_contents
+            return holder[key] if isinstance(holder, list) else getattr(holder, key, MISSING)
         except (IndexError, ValueError):
             return MISSING
 
@@ -70,7 +63,8 @@ class Member:
 
 def has_attributes(item: Any) -> bool:
     """Whether it is an instance whose attributes are all that there is to it."""
-    return _is_plain_class(type(item))
+    kind: Any = type(item)
+    return _is_plain_class(kind)
 
 
 @functools.lru_cache(1024)
@@ -97,7 +91,8 @@ def contents(holder: Any) -> dict[Any, Any] | None:
         return dict(enumerate(holder))
     if not has_attributes(holder):
         return None
-    slots = (name for name in _slots(type(holder)) if hasattr(holder, name))
+    kind: Any = type(holder)
+    slots = (name for name in _slots(kind) if hasattr(holder, name))
     return {**getattr(holder, "__dict__", {}), **{name: getattr(holder, name) for name in slots}}
 
 

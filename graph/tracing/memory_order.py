@@ -78,7 +78,9 @@ def layout_of(elements: Elements) -> Layout:
     for step in views:
         assert layout is not None
         if isinstance(step, MaybeView | ops.Reshape):
-            layout = _reshaped(layout, step.value.shape if type(step) is MaybeView else step.shape)
+            layout = _reshaped(
+                layout, step.value.shape if isinstance(step, MaybeView) else step.shape
+            )
         else:
             layout = step.layout(layout) if isinstance(step, ops.View) else None
         if layout is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -154,7 +153,7 @@ def _steps_to(view: np.ndarray, owner: np.ndarray) -> tuple[Step, ...]:
 
 
 def _constant(array: np.ndarray) -> Tensor:
-    if not acts_as_array(type(array)):
+    if not acts_as_array(array):
         name = type(array).__name__
         raise refusal(f"a {name} has rules of its own, which a trace lacks; use a plain array")
     _numeric(Value(array.dtype, array.shape), array)
@@ -166,10 +165,9 @@ def _constant(array: np.ndarray) -> Tensor:
     return Tensor(Storage(value, frozen, strides=array.strides, source=source))
 
 
-@functools.cache
-def acts_as_array(kind: type) -> bool:
-    """Whether a subclass of `ndarray` leaves its arithmetic and indexing as they are."""
-    own = (base for base in kind.__mro__ if base not in (np.ndarray, np.memmap, object))
+def acts_as_array(array: np.ndarray) -> bool:
+    """Whether its class leaves the arithmetic and the indexing of `ndarray` as they are."""
+    own = (base for base in type(array).__mro__ if base not in (np.ndarray, np.memmap, object))
     return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))
 
 

@@ -66,7 +66,7 @@ class Recorder:
         self.roots: list[Any] = []
         #: Whether the code that runs is converted, and so lets a real array become a traced one.
         self.is_converted = False
-        #: Whether the numbers are traced only by choice, so that plain Python could still take over.
+        #: Whether a loop is in the graph only by choice, so that Python could still run it.
         self.is_optional = False
         #: Whether the innermost branch or loop is one of `control.py`, whose bodies promise to have
         #: no effects in Python.
@@ -157,16 +157,18 @@ class Recorder:
 
 
 _active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-#: As cheap as a call can be, since each call of an executable asks.
-active_recorder = _active.get
+#: Those of all threads. Each call of an executable asks, and an empty list answers fastest.
+RECORDERS: list[Recorder | None] = []
 
 
 @contextmanager
 def recording(recorder: Recorder | None) -> Iterator[None]:
     token = _active.set(recorder)
+    RECORDERS.append(recorder)
     try:
         yield
     finally:
+        RECORDERS.remove(recorder)
         _active.reset(token)
 
 

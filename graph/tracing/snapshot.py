@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class Snapshot:
 
     def changes(self) -> dict[Member, Any] | None:
         """What the members that differ now hold, or None if a container has grown or shrunk."""
-        changed = {}
+        changed: dict[Member, Any] = {}
         for holder, before, now in self._differing():
             if isinstance(holder, UNKEYED) or list(now) != list(before):
                 return None
@@ -97,7 +97,7 @@ class Snapshot:
             return (*(item.__closure__ or ()), item.__defaults__) if is_users else ()
         if type(item) is functools.partial:
             return item.func, item.args, item.keywords
-        if type(item) is MethodType or type(item) is type([].append):
+        if type(item) in (MethodType, BuiltinMethodType):
             return [item.__self__]
         if issubclass(type(item), Holder):
             return item.held()

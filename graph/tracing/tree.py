@@ -42,7 +42,7 @@ class _Itself:
 
 def _identity(value: Any) -> Hashable:
     """1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently."""
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind in (str, int, bool):
         return kind, value
     if issubclass(kind, Holder):
@@ -144,7 +144,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -
         children = [unflatten(child, leaves, met) for child in tree.children]
         made = tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
     else:
-        made = met[number] = tree.kind.__new__(tree.kind)  # type: ignore[call-overload]
+        made = met[number] = tree.kind.__new__(tree.kind)
         for key, child in zip(tree.keys, tree.children, strict=True):
             value = unflatten(child, leaves, met)
             made.append(value) if isinstance(made, list) else Member(made, key).set(value)

@@ -115,6 +115,7 @@ def _panel_products(dtype: str, function: str) -> Any:
         a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.columns * size
         # With one tile of rows, a copy of the panel would be read only once.
         direct = not args.packed and rows <= TILE_ROWS and args.b_column_stride == size
+        direct &= columns >= width  # A narrower one is copied in any case.
         most = _PACKED_DEPTH if args.packed else _DIRECT_DEPTH if direct else _COPIED_DEPTH
         slabs = max((args.depth + most - 1) // most, 1)
         slab = (args.depth + slabs - 1) // slabs

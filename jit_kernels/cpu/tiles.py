@@ -56,10 +56,11 @@ def zero_tile(builder: ir.IRBuilder, dtype: str, rows: int, vectors: int) -> ir.
 
 
 @primitive(lambda tile, *_: tile)
-def _load_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> ir.Value:
-    result = tile.value
+def _add_stored(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) -> ir.Value:
+    result, add = tile.value, builder.fadd if tile.type.element.kind == "f" else builder.add
     for index, pointer in tile.type.pointers(builder, address, down):
-        result = builder.insert_value(result, builder.load(pointer, align=1), index)
+        total = add(builder.extract_value(result, index), builder.load(pointer, align=1))
+        result = builder.insert_value(result, total, index)
     return result
 
 
@@ -132,8 +133,6 @@ def tile_product(dtype: str, height: int, vectors: int, function: str = "multipl
         pace: int,
     ) -> None:
         tile, last = zero_tile(dtype, height, vectors), rows - 1
-        if accumulate:
-            tile = _load_tile(tile, c, c_down)
         # Where one prefetch serves several steps, a round of them needs a fifth fewer instructions.
         is_dense = is_float and a_across == size and b_down == row_bytes
         rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
@@ -144,6 +143,9 @@ def tile_product(dtype: str, height: int, vectors: int, function: str = "multipl
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + (pace >> 1))
             tile = _add_outer(tile, function, 1, a, k * a_across, a_down, last, b + k * b_down)
+        # Last, since a large total would round the terms of a long sum away.
+        if accumulate:
+            tile = _add_stored(tile, c, c_down)
         _store_tile(tile, c, c_down)
 
     return product

@@ -11,6 +11,7 @@ from ..compiler.intrinsics import c_function
 _HEAD = [(f"header{i}", "i8") for i in range(object.__basicsize__ // 8 - 1)] + [("type", "i8")]
 
 OBJECT = np.dtype(_HEAD, align=True)
+CELL = np.dtype([*_HEAD, ("held", "i8")], align=True)
 ARRAY = np.dtype(
     [
         *_HEAD,
@@ -50,6 +51,7 @@ list_new = c_function("PyList_New", 1)
 list_give = c_function("PyList_SetItem", 3, types.int32)
 float_value = c_function("PyFloat_AsDouble", 1, types.float64)
 int_value = c_function("PyLong_AsLongLongAndOverflow", 2)
+dict_item = c_function("PyDict_GetItem", 2)
 call_with = c_function("PyObject_CallOneArg", 2)
 is_true = c_function("PyObject_IsTrue", 1, types.int32)
 release_gil = c_function("PyEval_SaveThread", 0)

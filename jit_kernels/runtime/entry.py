@@ -22,7 +22,7 @@ from ...abi import (
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, stack_bytes, words
 from . import cpython as py
-from .inspection import accept, needs_validation, read_host_values
+from .inspection import accept, needs_validation, read_host_values, watches_hold
 from .patching import REGISTERS
 
 _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
@@ -46,7 +46,7 @@ def enter(self: int, argv: int, argc: int) -> int:
         instance = row(INSTANCE, frame.instance, 0)
         plan = row(PLAN, instance.plan, 0)
         applies = plan.signature == signature
-        if applies and plan.precondition:
+        if applies and not watches_hold(plan):
             answer = py.call_with(plan.precondition, inputs)
             if not answer:
                 return 0

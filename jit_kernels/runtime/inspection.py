@@ -8,13 +8,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import ARGUMENT, HOST_READ, PARAMETER, PLAN, WORD, Allocation
+from ...abi import ARGUMENT, HOST_READ, PARAMETER, PLAN, WATCH, WORD, Allocation
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import field, move_bytes, pointer, row, stack_bytes, words
 from . import cpython as py
 from .control import read_number
 
 _DIRECT = py.C_CONTIGUOUS | py.ALIGNED
+
+
+@njit
+def watches_hold(plan: Any) -> bool:
+    for index in range(plan.watch_count):
+        watch = row(WATCH, plan.watches, index)
+        if not watch.holder:
+            return False
+        found = (
+            py.dict_item(watch.holder, watch.key)
+            if watch.key
+            else row(py.CELL, watch.holder, 0).held
+        )
+        if found != watch.expected:
+            return False
+    return True
 
 
 @njit

@@ -1,5 +1,7 @@
 """Helpers that the tests and the benchmarks share."""
 
+import hashlib
+import linecache
 import os
 import subprocess
 import sys
@@ -33,7 +35,7 @@ def assert_same(actual, expected, tolerance=None):
             assert_same(*pair, tolerance)
     elif expected is None or isinstance(expected, str):
         assert actual == expected
-    elif (expected := np.asarray(expected)).dtype.kind == "f":
+    elif (expected := np.asarray(expected)).dtype.kind in "fc":
         tolerance = tolerance or 30 * np.finfo(expected.dtype).eps
         np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
     else:
@@ -75,3 +77,13 @@ def run_python(script, *, cwd=None, stdin=False, timeout=120, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def defined(source, **names):
+    """Runs `source` as a notebook would, so that its functions have source. Gives its names."""
+    source = textwrap.dedent(source)
+    filename = f"<cell {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    namespace = {"__name__": "__main__", "np": np, "tl": tl, **names}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace

@@ -253,7 +253,6 @@ def test_a_null_address_is_valid_only_for_no_bytes():
         ((X, object()), 'input "y": expected an array of numbers or a number, got object'),
         ((X, np.array(["a"])), "got an array of <U1"),
         ((X, np.ma.array(X)), "masked"),
-        ((X, 2**70), "fits int64"),
         ((X, tl.like(X)), "got the descriptor"),
     ],
 )

@@ -260,10 +260,10 @@ def test_an_undeclared_write_is_an_error(writer):
         (lambda: tl.kernel(lambda x: x.nothing)(X), "Numba cannot compile it"),
         (lambda: tl.kernel(lambda x: [x.size])(X), "it returns list"),
         (lambda: tl.kernel(total)(i64([1])), "expected arguments"),
-        (lambda: shift(X.astype(np.float16)), "no cpu kernel .* takes float16"),
+        (lambda: shift(X.astype(np.float16)), "Numba has no float16"),
         (lambda: shift(X, size=2), r"shift\(x, amount\): .* keyword argument 'size'"),
         (lambda: tl.jit(lambda: shift(X))(), "captured array"),
-        (lambda: tl.jit(lambda x: numba.njit(by_index)(x))(X), "wrap it in tl.kernel"),
+        (lambda: tl.jit(eval("lambda x: f(x)", {"f": numba.njit(by_index)}))(X), "flags"),
     ],
 )
 def test_misuse_is_explained(use, message):

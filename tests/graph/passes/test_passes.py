@@ -114,7 +114,7 @@ def test_without_optimize_each_op_is_a_task():
 
 def test_a_long_chain_is_split_into_kernels_of_bounded_size():
     def chain(x):
-        for _ in range(1200):
+        for _ in [None] * 1200:  # A list is always unrolled.
             x = -x
         return x
 

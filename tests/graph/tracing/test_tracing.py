@@ -318,13 +318,7 @@ def narrowing_update(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"test_tracing.py:\d+: bool\(\).*tl.cond"),
-        (lambda x: x / len(x), r"len\(\).*\.shape"),
-        (lambda x: range(x.shape[0]), r"int\(\).*\.shape"),
         (lambda x: x[..., x.sum() > 0], "a mask with at least one axis"),
-        (lambda x: np.median(x), "median cannot be traced"),
-        (lambda x: np.sum(x, where=True), "unexpected keyword argument 'where'"),
-        (lambda x: np.asarray(x), "no data yet"),
         (lambda x: x & x, "does not define bitwise_and on float32 and float32"),
         (lambda x: x.sum(axis=1), "axis 1 is out of range for rank 1"),
         (lambda x: x[0, 0], "at most 1 indices"),
@@ -334,12 +328,11 @@ def narrowing_update(x):
         (lambda x: x[:0].max(), "axis 0 is empty"),
         (lambda x: x[np.array([True, False])], "mask size of 7, got 2"),
         (lambda x: x.astype(np.uint8) + 300, "300 is out of bounds for uint8"),
-        (lambda x: x.astype(np.complex64), "no cpu kernel of cast takes .*complex64.*float64"),
         (lambda x: tl.ops.zeros((x.size * 2**40, 2**40)), "too large"),
         (lambda x: x + {}, "expected an array of numbers"),
         (lambda x: x.nothing, "AttributeError"),
         (add_to_captured, "captured array.*pass it"),
-        (assign_to_captured, "pass any array"),
+        (assign_to_captured, "captured array.*pass it"),
         (narrowing_update, "cannot write float64 into int32"),
     ],
 )

@@ -25,7 +25,7 @@ def run(code, registers):
 )
 def test_each_instruction_means_what_it_means_in_python(opcode):
     takes_floats = opcode.name.startswith("FLOAT") or opcode is Opcode.TO_INT
-    is_unary = opcode.name.startswith("TO_") or opcode >= Opcode.FLOAT_FLOOR
+    is_unary = opcode.name.startswith("TO_") or Opcode.FLOAT_FLOOR <= opcode <= Opcode.FLOAT_NARROW
     arity = 3 if opcode is Opcode.SELECT else 1 if is_unary else 2
     symbols = [sym.Symbol(sym.INT_MIN, sym.INT_MAX, takes_floats) for _ in range(arity)]
     number = sum(symbols) if opcode is Opcode.ADD else sym.apply(opcode, *symbols)
