@@ -163,6 +163,7 @@ def _ieee(function: Callable[..., Any]) -> Callable[..., float]:
 
 
 _MEANING: dict[Opcode, Callable[..., int | float]] = {
+    Opcode.ADD: lambda a, b: wrap(a + b),
     Opcode.MULTIPLY: lambda a, b: wrap(a * b),
     Opcode.FLOOR_DIVIDE: lambda a, b: wrap(a // b) if b else 0,
     Opcode.REMAINDER: lambda a, b: a % b if b else 0,
@@ -316,6 +317,14 @@ def broadcast(a: Int, b: Int) -> Int:
     members = (size.sizes if isinstance(size, Broadcast) else (size,) for size in (a, b))
     sizes = _in_order(set(itertools.chain.from_iterable(members)))
     return a if len(sizes) == 1 else _intern((Broadcast, sizes), lambda: Broadcast(sizes))
+
+
+def running_total(total: Int, size: Int) -> Int:
+    """`total + size`, which past some terms counts as one, so that each next step is as cheap."""
+    result = total + size
+    if not isinstance(result, Polynomial) or len(result.terms) <= _MOST_TERMS // 2:
+        return result
+    return apply(Opcode.ADD, total, size, within=(max(result.low, 0), min(result.high, INT_MAX)))
 
 
 def product(numbers: Iterable[Int]) -> Int:

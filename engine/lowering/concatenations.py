@@ -29,7 +29,7 @@ class _Slices:
         for value in node.inputs:
             region = build.region(value.shape, {op.axis: (start, 1, value.shape[op.axis])})
             self.regions.append(self.result.with_layout(region.layout(self.result.layout)))
-            start += value.shape[op.axis]
+            start = sym.running_total(start, value.shape[op.axis])
         self.region_of = dict(zip(node.inputs, self.regions, strict=True))
 
 

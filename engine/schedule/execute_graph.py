@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -118,8 +119,8 @@ class _Builder:
         sources = (self._source(index, step, slice_) for slice_ in step.reads)
         node.inputs = list(dict.fromkeys(filter(None, sources)))
         read, written = ([x.buffer.root for x in slices] for slices in (step.reads, step.writes))
-        for buffer in (*written, *step.aliases):
-            node.wait_for(filter(None, [self._writers.get(buffer), *self._readers[buffer]]))
+        users = ([self._writers.get(b), *self._readers[b]] for b in (*written, *step.aliases))
+        node.wait_for(filter(None, itertools.chain.from_iterable(users)))
         for buffer in read:
             # The caller's buffer may have been staged since it was found resident.
             if buffer in self._sure and buffer in self._writers:

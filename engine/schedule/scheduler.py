@@ -153,10 +153,14 @@ def schedule(
         for parameter, slice_ in pairs[: len(inputs)]
         if not parameter.number_type and (parameter.written or slice_.buffer in used)
     ]
-    for parameter, slice_ in pairs:
+    delivering: set[str] = set()
+    for position, (parameter, slice_) in enumerate(pairs):
         if parameter.written:
             last.steps.append(step := parameter.staging(slice_, inwards=False))
-            step.aliases = [buffer for buffer in given if buffer.device == step.device]
+            # Only an output may overlap an input, and a device's later ones follow its first.
+            if position >= len(inputs) and step.device not in delivering:
+                step.aliases = [buffer for buffer in given if buffer.device == step.device]
+                delivering.add(step.device)
     first.checks += (guard for parameter in inputs for guard in parameter.guards())
     lowering.finish()
     last.checks += (check for result in results for check in result.room_checks())

@@ -21,10 +21,11 @@ from ..tracing.control import until_settled
 from ..tracing.kinds import Kind, Taken, common_kind
 from ..tracing.members import MISSING, Member
 from ..tracing.operands import as_tensor, current, holds_traced, promote_written
+from ..tracing.overlaps import known_truth
 from ..tracing.promotion import require_true
 from ..tracing.recorder import graph, refusal, users_line
 from ..tracing.snapshot import Snapshot
-from ..tracing.tensor import Tensor, known_truth
+from ..tracing.tensor import Tensor
 from ..tracing.tree import unflatten
 from .access import use
 from .context import context

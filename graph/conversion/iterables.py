@@ -111,6 +111,7 @@ def as_steps(iterable: Any) -> Steps | None:
     if isinstance(iterable, Tensor) and iterable.ndim:
         return Steps(iterable.value.shape[0], functools.partial(_row, iterable))
     if type(iterable) is np.ndarray and iterable.ndim and iterable.dtype.kind in "biufc":
+        recorder().roots.append(iterable)  # No variable may hold it, but it is older than the loop.
         return Steps(len(iterable), functools.partial(_row, iterable))
     return None
 

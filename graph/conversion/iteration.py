@@ -15,10 +15,11 @@ from ..tracing.integers import UNROLLS, integer, pinned
 from ..tracing.kinds import Taken
 from ..tracing.members import MISSING, Member
 from ..tracing.operands import as_target, as_tensor, current
+from ..tracing.overlaps import known_truth
 from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
 from ..tracing.recorder import graph, refusal, users_line
 from ..tracing.snapshot import Snapshot
-from ..tracing.tensor import Tensor, known_truth, size_number
+from ..tracing.tensor import Tensor, size_number
 from ..tracing.tree import unflatten
 from .access import use
 from .calling import call
@@ -123,8 +124,9 @@ class _Loop:
         """Says whether the rest of the loop is in the graph."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
-        if trace.fact(UNROLLS) and is_guardable:
-            self._obstacle = refusal("its integers pass 64 bits")
+        is_decidable = is_guardable or isinstance(self._count, int)
+        if (reason := trace.fact(UNROLLS)) and is_decidable:
+            self._obstacle = TraceError(reason)
             return False
         try:
             with trace.setting(is_optional=trace.is_optional or is_optional):

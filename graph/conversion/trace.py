@@ -11,9 +11,10 @@ from ...errors import ThunklineError, TraceError, also
 from ..ir import CPU, Graph
 from ..ops.control import Control
 from ..ops.user import UserCall
+from ..tracing.integers import UNROLLS
 from ..tracing.members import MISSING, Member, contents
 from ..tracing.operands import CAPTURED, as_tensor
-from ..tracing.recorder import Restart, recording
+from ..tracing.recorder import Restart, UncertainError, recording
 from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from ..tracing.tree import Branch, Static, Tree, nodes, unflatten
@@ -35,6 +36,22 @@ def trace(
 
     Raises `Restart` if the call must be taken apart anew.
     """
+    try:
+        return _settled(subject, lessons, structure, leaves, names)
+    except UncertainError as error:
+        if UNROLLS in subject.facts:
+            raise
+        subject.facts[UNROLLS] = str(error)
+        try:
+            return _settled(subject, lessons, structure, leaves, names)
+        except ThunklineError:
+            del subject.facts[UNROLLS]
+            raise error from None
+
+
+def _settled(
+    subject: Subject, lessons: Lessons, structure: Tree, leaves: Sequence[Any], names: Sequence[str]
+) -> Trace:
     # A function that fills a cache changes what it has read, but only the first time.
     for _ in range(2):
         recorder = PythonRecorder(subject, lessons)
@@ -72,7 +89,7 @@ def _record(
     result = flatten_results(returned, met, before, results)
     graph.outputs = [as_tensor(item).value for item in results]
     if lost := next((tensor.storage.lost for tensor in inputs if tensor.storage.lost), ""):
-        raise TraceError(f"an argument's contents would not be known, because of {lost}")
+        raise UncertainError(f"an argument's contents would not be known, because of {lost}")
     graph.updates = {
         position: tensor.storage.value
         for position, tensor in enumerate(inputs)

@@ -19,11 +19,12 @@ from ..symbolic import Sym
 from ..tracing.integers import integer, pinned
 from ..tracing.members import has_attributes
 from ..tracing.operands import as_shape, as_tensor
+from ..tracing.overlaps import known_truth
 from ..tracing.promotion import cast, converted, require_true
 from ..tracing.recorder import graph, recorder, refusal, users_line
 from ..tracing.snapshot import Holder
 from ..tracing.storage import Storage
-from ..tracing.tensor import Tensor, known_truth
+from ..tracing.tensor import Tensor
 from .dispatch import Array, as_array, call_numpy
 from .indexing import getitem, setitem
 from .operators import ASSIGNABLE, OTHERS, as_number, operate, operate_in_place

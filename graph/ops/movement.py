@@ -92,7 +92,7 @@ class Concat(Op):
             require(int(value.rank == len(shape)), "ranks differ")
             for axis, size in enumerate(value.shape):
                 if axis == self.axis:
-                    shape[axis] += size
+                    shape[axis] = sym.running_total(shape[axis], size)
                     continue
                 require(sym.equal(size, shape[axis]), "sizes differ on axis {}", axis)
                 if isinstance(size, int):

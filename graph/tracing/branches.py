@@ -103,7 +103,7 @@ def join(
     for a, b, number in shared:
         is_same = pairs[a].side(number).tensor is pairs[b].side(number).tensor
         views = () if is_same else None
-        Overlap(taken[number], results[a].storage, results[b].storage, views, reason)
+        Overlap(taken[number], results[b].storage, results[a].storage, views, reason)
     return results
 
 

@@ -24,7 +24,7 @@ from .promotion import HugeInteger
 from .recorder import SurpriseError, graph, recorder, refusal, users_line
 from .tensor import Tensor, size_number
 
-#: The fact that loops must be unrolled, so that Python computes their integers.
+#: The fact that loops must be unrolled where they can be, and why.
 UNROLLS = "unrolls"
 # Just below 2**126, so that an estimate's rounding cannot let an overflow pass.
 _MOST_SQUARE = 2.0**126 * (1 - 1e-12)
@@ -37,7 +37,7 @@ _MOST_BITS = 1 << 20
 class IntegerOverflowError(SurpriseError, OverflowError):
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.facts = {UNROLLS: True}
+        self.facts = {UNROLLS: "its integers pass 64 bits"}
 
 
 def integer(tensor: Tensor) -> Int:

@@ -145,7 +145,7 @@ class PythonLoop(Loop):
                     Overlap(ran, part, whole, None, reason)
         for a, b in self._flows.shared_later:
             if a < b and not self._path(a)[1]:
-                Overlap(ran, leaves[a].storage, leaves[b].storage, None, reason)
+                Overlap(ran, leaves[b].storage, leaves[a].storage, None, reason)
         return leaves
 
 

@@ -38,6 +38,10 @@ class SurpriseError(InputError):
     facts: dict[Hashable, Any]
 
 
+class UncertainError(TraceError):
+    """Which arrays share memory is not known. It may be, once the loops are unrolled."""
+
+
 class NotNativeError(TraceError):
     """The traced form of a function does not take these arguments."""
 

@@ -10,23 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import ops
-from ..builders import build, control
-from ..contents import number_contents
+from ..builders import build
 from ..ir import Value
 from ..libraries import is_own
 from ..shapes import describe
-from ..symbolic import Int, Shape, Sym, is_data_dependent
+from ..symbolic import Int, Shape, Sym
 from .memory_order import settle_reshapes
-from .recorder import Scope, escaped, graph, recorder, refusal
+from .overlaps import spread
+from .recorder import Scope, UncertainError, escaped, graph, recorder, refusal, users_line
 from .snapshot import Holder
 from .storage import (
     Elements,
     MaybeView,
-    Overlap,
     Step,
     Storage,
     read_step,
-    read_through,
     write_through,
 )
 
@@ -84,7 +82,8 @@ class Tensor(Holder):
         if self.scope not in scopes:
             raise escaped()
         if storage.lost:
-            raise refusal(f"this array's contents are not known, because of {storage.lost}")
+            problem = f"this array's contents are not known, because of {storage.lost}"
+            raise UncertainError(f"{users_line()}: {problem}")
         if self._versions[0] is not storage.value or self._versions_scope not in scopes:
             self._versions = [storage.value]
         if len(self._versions) <= len(views):
@@ -127,7 +126,7 @@ class Tensor(Holder):
         new = build.expand(graph(), new, self.value.shape)
         storage, views = self.elements
         storage.replace(write_through(views, self._versions, new))
-        _spread(storage, control.TRUE, [storage])
+        spread(storage)
 
     def held(self) -> Iterable[Any]:
         return [self.storage]
@@ -177,46 +176,3 @@ def size_number(size: Int) -> Any:
     if isinstance(size, int):
         return size
     return Tensor.of(build.scalars(graph(), [size]), is_number=True)
-
-
-def known_truth(flag: Value, reason: str) -> bool | None:
-    """The value of a boolean that sizes and numbers alone decide. It guards the variant."""
-    contents = number_contents(graph(), flag)
-    if contents is None or is_data_dependent(contents.item()):
-        return None
-    return bool(graph().shapes.guard(contents.item(), reason))
-
-
-def _spread(storage: Storage, flag: Value, path: list[Storage]) -> None:
-    """Carries a write to the storages that, if `flag` is true, may be the same memory."""
-    for overlap in list(storage.overlaps):
-        other = overlap.whole if storage is overlap.part else overlap.part
-        if other in path or not other.is_visible:
-            continue
-        known = known_truth(overlap.flag, overlap.reason.partition(";")[0])
-        if known is False:
-            continue
-        both = flag if known else build.apply(graph(), "logical_and", flag, overlap.flag)
-        settle_reshapes(other)
-        if other.frozen:
-            raise refusal(f"{other.frozen}. It may be one because of {overlap.reason}")
-        if overlap.views is None or storage.lost:
-            other.lose(storage.lost or overlap.reason)
-        elif not other.lost:
-            other.replace(_synchronised(overlap, other, both))
-        _spread(other, both, [*path, other])
-
-
-def _synchronised(overlap: Overlap, target: Storage, flag: Value) -> Value:
-    assert overlap.views is not None
-    with graph().region() as shared:
-        versions = read_through(overlap.views, overlap.whole.value)
-        if target is overlap.part:
-            new = build.reshape(graph(), versions[-1], target.value.shape)
-        else:
-            part = build.reshape(graph(), overlap.part.value, versions[-1].shape)
-            new = write_through(overlap.views, versions, part)
-        shared.outputs = [new]
-    with graph().region() as apart:
-        apart.outputs = [target.value]
-    return control.branch(graph(), flag, shared, apart)[0]

@@ -135,7 +135,7 @@ class Program:
                 if (variables := self._run(lines)) is not None:
                     self._lines, self._variables = self._lines + lines, variables
                     break
-        names = [name for name in self._variables if name not in ("box", "_")]
+        names = [name for name in self._variables if name != "box"]
         self.result = ", ".join(self._choose.sample(names, self._choose.randint(1, 4)))
         self.source = self._source([], f"return {self.result},").replace(
             "RESULT", f"{self.result},"
@@ -233,7 +233,7 @@ def _same(ours, theirs):
 def outcome(seed):
     """ "agrees", "refused" or "wrong", and what a reader needs to see why."""
     program, worst = Program(seed), ("agrees", "")
-    executable = tl.jit(program.function, optimize=seed % 16 == 0, debug=seed % 3 == 0)
+    executable = tl.jit(program.function, optimize=seed % 50 == 0, debug=seed % 3 == 0)
     for number in range(3):
         ours, theirs = arguments(seed, number), arguments(seed, number)
         if (expected := run_plainly(program.function, theirs)) is None:

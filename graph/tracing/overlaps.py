@@ -1,0 +1,74 @@
+"""Carries a write to the storages that may, as the run decides, be the same memory."""
+
+from __future__ import annotations
+
+from ..builders import build, control
+from ..contents import number_contents
+from ..ir import Value
+from ..symbolic import is_data_dependent
+from .memory_order import settle_reshapes
+from .recorder import graph, refusal
+from .storage import Overlap, Storage, read_through, write_through
+
+
+def known_truth(flag: Value, reason: str) -> bool | None:
+    """The value of a boolean that sizes and numbers alone decide. It guards the variant."""
+    contents = number_contents(graph(), flag)
+    if contents is None or is_data_dependent(contents.item()):
+        return None
+    return bool(graph().shapes.guard(contents.item(), reason))
+
+
+def spread(written: Storage) -> None:
+    """First up to each whole that it may be part of, and then from those down to all their parts.
+
+    A whole is older than its parts, so serials give the order.
+    """
+    if not written.overlaps:
+        return
+    family = sorted(written.aliases(), key=lambda storage: storage.serial)
+    #: Whether the write has reached a storage.
+    reached = {written: control.TRUE}
+    for storage in reversed(family):
+        for overlap in storage.overlaps if storage in reached else ():
+            if storage is overlap.part and _may_hold(overlap):
+                flag = build.apply(graph(), "logical_and", reached[storage], overlap.flag)
+                if overlap.whole.frozen:
+                    raise refusal(f"{overlap.whole.frozen}. It may be one since {overlap.reason}")
+                _follow(overlap, storage, overlap.whole, flag)
+                before = reached.get(overlap.whole, flag)
+                reached[overlap.whole] = build.apply(graph(), "logical_or", before, flag)
+    touched = set(reached)
+    for storage in family:
+        for overlap in storage.overlaps if storage in touched else ():
+            if storage is overlap.whole and overlap.part is not written and _may_hold(overlap):
+                _follow(overlap, storage, overlap.part, overlap.flag)
+                touched.add(overlap.part)
+
+
+def _may_hold(overlap: Overlap) -> bool:
+    is_visible = overlap.part.is_visible and overlap.whole.is_visible
+    return is_visible and known_truth(overlap.flag, overlap.reason.partition(";")[0]) is not False
+
+
+def _follow(overlap: Overlap, source: Storage, target: Storage, flag: Value) -> None:
+    settle_reshapes(target)
+    if overlap.views is None or source.lost:
+        target.lose(source.lost or overlap.reason)
+    elif not target.lost:
+        target.replace(_synchronised(overlap, target, flag))
+
+
+def _synchronised(overlap: Overlap, target: Storage, flag: Value) -> Value:
+    assert overlap.views is not None
+    with graph().region() as shared:
+        versions = read_through(overlap.views, overlap.whole.value)
+        if target is overlap.part:
+            new = build.reshape(graph(), versions[-1], target.value.shape)
+        else:
+            part = build.reshape(graph(), overlap.part.value, versions[-1].shape)
+            new = write_through(overlap.views, versions, part)
+        shared.outputs = [new]
+    with graph().region() as apart:
+        apart.outputs = [target.value]
+    return control.branch(graph(), flag, shared, apart)[0]
