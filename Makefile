@@ -48,6 +48,7 @@ gpu:
 	$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median
 
 fuzz: $(VENV)/.dev
+	cd tests && $(abspath $(BIN))/python -m support.source_fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.mutations $(FUZZ_FLAGS)
 

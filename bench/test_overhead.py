@@ -53,7 +53,22 @@ def one_op():
 
 def test_one_op_by_position(gate):
     ours, peer, feeds = one_op()
-    gate.compare(partial(ours, feeds["x"]), peer, at_most=0.35, calls=10_000)
+    gate.compare(partial(ours, feeds["x"]), peer, at_most=0.15, calls=10_000)
+
+
+def test_one_traced_op_by_position(gate):
+    """Each call also checks that `np` is still NumPy."""
+    _, peer, feeds = one_op()
+    ours = tl.jit(lambda x: np.maximum(x, 0), threads=1)
+    assert_same([ours(feeds["x"])], peer())
+    gate.compare(partial(ours, feeds["x"]), peer, at_most=0.15, calls=10_000)
+
+
+def test_one_traced_op_by_name(gate):
+    _, peer, feeds = one_op()
+    ours = tl.jit(lambda x: np.maximum(x, 0), threads=1)
+    assert_same(list(ours.run(feeds).values()), peer())
+    gate.compare(partial(ours.run, feeds), peer, at_most=0.35, calls=10_000)
 
 
 def test_one_op_by_name(gate):

@@ -35,6 +35,25 @@ def test_conjugate_gradient(run):
     assert (steps <= 36, names["solve"](b, 1e-12, 3)[1]) == (True, 3)
 
 
+def test_kalman_filter(run):
+    names, printed = run("kalman_filter")
+    assert printed.count("velocity [ 1.  -0.5]") == 2
+    readings = floats(30, 2, dtype=float)
+    readings[4] = np.nan
+    assert_same(
+        names["track"](readings, 0.5, 1.0), names["track"].__wrapped__(readings, 0.5, 1.0), 1e-9
+    )
+    assert len(names["track"]._plans) == 1
+
+
+def test_fft_filter(run):
+    names, printed = run("fft_filter")
+    assert all(float(line.split()[-1]) < 1e-2 for line in printed.splitlines())
+    arguments = floats(1001, dtype=float), 0.2, 9, 97
+    assert_same(names["low_pass"](*arguments), names["low_pass"].__wrapped__(*arguments), 1e-9)
+    assert len(names["low_pass"]._plans) == 1
+
+
 def test_streaming_vad(run, tmp_path):
     audio = np.int16(floats(512 * 6) * 3000 + 9000 * np.sin(np.arange(512 * 6) / 9))
     with wave.open(str(tmp_path / "audio.wav"), "wb") as file:

@@ -2,15 +2,28 @@
 
 import pytest
 
-from support import mutations
+from support import mutations, source_fuzzing
 from support.fuzzing import check_program
 from thunkline.engine.schedule import streams
 from thunkline.graph.passes import simplify
+from thunkline.graph.tracing import memory_order
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_program_agrees_with_numpy(seed):
     check_program(seed)
+
+
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_random_source_agrees_with_python_or_is_refused(first):
+    outcomes = list(map(source_fuzzing.outcome, range(first, first + 30)))
+    assert [text for kind, text in outcomes if kind == "wrong"] == []
+    assert sum(kind == "refused" for kind, _ in outcomes) <= 5
+
+
+def test_a_fault_in_the_tracer_is_noticed(monkeypatch):
+    monkeypatch.setattr(memory_order, "is_view", lambda *reshape: True)
+    assert any(source_fuzzing.outcome(seed)[0] == "wrong" for seed in range(120))
 
 
 def check_until_one_fails():

@@ -48,6 +48,7 @@ class FunctionFrontend:
             self._signature = _ANY_ARGUMENTS
         parameters = self._signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._by_position = set(self._positional)
         names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         known: dict[Any, str] = dict(enumerate(self._positional)) | {name: name for name in names}
         if unknown := [item for item in static if item not in known]:
@@ -132,13 +133,19 @@ class FunctionFrontend:
         return recorder().adapt(self._subject.function)(*args, **named)
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
-        bound = self._bind((), feeds)
+        if feeds.keys() == self._by_position:
+            args, named = [feeds[name] for name in self._positional], {}
+        else:
+            bound = self._bind((), feeds)
+            args, named = list(bound.args), bound.kwargs
         if out is not None:
-            structure = _visible(call._bind(bound.args, bound.kwargs).plan.result)
+            structure = _visible(call._bind(args, named).plan.result)
             out = tree.unflatten(structure, iter(in_order(out, _output_names(structure))))
+        result = call(*args, out=out, stream=stream, **named)
+        if type(result) is np.ndarray:
+            return {"output": result}
         leaves: list[Any] = []
-        result = tree.flatten(call(*bound.args, out=out, stream=stream, **bound.kwargs), leaves)
-        return dict(zip(_output_names(result), leaves, strict=True))
+        return dict(zip(_output_names(tree.flatten(result, leaves)), leaves, strict=True))
 
     def check(self, call: Any, args: Sequence[Any], named: Mapping[str, Any]) -> None:
         call._bind(args, named)

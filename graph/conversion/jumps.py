@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .names import walk
+from .names import bound_by, walk
 
 RESULT, _RETURNED = "_tl_result", "_tl_returned"
 _JUMPS = ast.Break, ast.Continue, ast.Return
@@ -84,9 +84,34 @@ def _unless(flag: str, body: list[ast.stmt]) -> list[ast.stmt]:
     return [ast.copy_location(ast.If(test, body, []), body[0])]
 
 
+def _may_share(value: ast.expr | None, rebound: set[str]) -> bool:
+    """Whether `value` may be, or hold, a variable that is not `rebound` or a view of one."""
+    match value:
+        case ast.Name(id=name):
+            return name not in rebound
+        case ast.Subscript(value=whole) | ast.Attribute(value=whole):
+            return _may_share(whole, rebound)
+        case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Dict(values=parts):
+            return any(_may_share(part, rebound) for part in parts)
+    return False
+
+
+def _late_returns(loop: ast.For | ast.While) -> list[ast.Return]:
+    """Those to be evaluated after the loop, so that its state holds no array that it updates."""
+    nodes = list(walk(loop.body))
+    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    stores = (node for node in walk([loop]) if isinstance(node, ast.Name) and node not in updated)
+    guarded = set(walk(n for n in nodes if isinstance(n, ast.With | ast.Try | ast.TryStar)))
+    returns = (node for node in nodes if isinstance(node, ast.Return) and node not in guarded)
+    rebound = bound_by(stores)
+    return [node for node in returns if _may_share(node.value, rebound)]
+
+
 class _Remover:
     def __init__(self) -> None:
         self.stops: dict[ast.AST, str] = {}
+        #: The flag that says, after its loop, that a late `return` was reached.
+        self._late: dict[ast.Return, str] = {}
         self._serials = itertools.count()
 
     def block(self, body: Sequence[ast.stmt], loops: list[_Flags]) -> list[ast.stmt]:
@@ -110,6 +135,8 @@ class _Remover:
         match node:
             case ast.Return(value=value):
                 flags = [_RETURNED, *itertools.chain(*loops)]
+                if node in self._late:
+                    return [_assign([self._late[node], *flags], true, node)]
                 return [
                     _assign([RESULT], value or ast.Constant(None), node),
                     _assign(flags, true, node),
@@ -119,7 +146,7 @@ class _Remover:
             case ast.Continue():
                 return [_assign([loops[-1].skips], true, node)]
             case ast.For() | ast.While():
-                return self._loop(node, loops)
+                return self._loop(node, loops) if loops else self._outermost_loop(node)
             case ast.If():
                 node.body, node.orelse = (
                     self.block(side, loops) for side in (node.body, node.orelse)
@@ -140,6 +167,17 @@ class _Remover:
                 for handler in node.handlers:
                     handler.body = self.block(handler.body, loops)
         return [node]
+
+    def _outermost_loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
+        late = {part: f"_tl_reached_{next(self._serials)}" for part in _late_returns(node)}
+        self._late |= late
+        result = self._loop(node, [])
+        for part, flag in late.items():
+            assert part.value is not None
+            gives = ast.If(ast.Name(flag, ast.Load()), [_assign([RESULT], part.value, part)], [])
+            start = _assign([flag], ast.Constant(False), node)
+            result = [start, *result, ast.copy_location(gives, part)]
+        return result
 
     def _loop(self, node: ast.For | ast.While, loops: list[_Flags]) -> list[ast.stmt]:
         serial, jumps, false = next(self._serials), _leaving(node.body), ast.Constant(False)

@@ -7,6 +7,7 @@ import copy
 import dis
 import functools
 import linecache
+import sys
 from collections.abc import Container, Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
@@ -20,13 +21,20 @@ _OPERATORS = {"BINARY_OP", "CONTAINS_OP", "IS_OP", "LOAD_SMALL_INT", "UNARY_NEGA
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A copy of the tree of `code`. None if its file is gone, or has changed."""
-    for _ in range(2):
-        text = "".join(linecache.getlines(code.co_filename, namespace))
+    for text in _texts(code.co_filename, namespace):
         for node in _definitions(text).get(code.co_firstlineno, ()):
             if getattr(node, "name", "<lambda>") == code.co_name and _is_source(node, code):
                 return copy.deepcopy(node)
-        linecache.checkcache(code.co_filename)
     return None
+
+
+def _texts(filename: str, namespace: dict[str, Any]) -> Iterator[str]:
+    """The file as it was last read, as it is now, and the program of `python -c`."""
+    yield "".join(linecache.getlines(filename, namespace))
+    linecache.checkcache(filename)
+    yield "".join(linecache.getlines(filename, namespace))
+    if filename == "<string>":
+        yield from sys.orig_argv
 
 
 @functools.lru_cache(16)

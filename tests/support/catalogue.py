@@ -65,11 +65,12 @@ np.linalg.matrix_norm(t, ord=1); np.linalg.norm(m, -np.inf, keepdims=True); np.l
 np.fft.fft(m); np.fft.ifft(m, 7, 0, "ortho"); np.fft.fftn(t); np.fft.ifftn(t, (3, 2), (2, 0)); np.fft.fft2(m)
 np.fft.ifft2(m, norm="forward"); np.fft.irfft(m); np.fft.irfft(v, 7); np.fft.irfftn(t); np.fft.irfft2(m); np.fft.hfft(v)
 np.fft.fftshift(m); np.fft.ifftshift(t, 2); np.shape(m); np.size(m, 1); np.ndim(t); m.nbytes
-np.ones(1, np.result_type(m, 1.0)); np.iscomplexobj(m); np.isscalar(v[0]); np.can_cast(m.dtype, float); m.view(np.uint8)
+np.ones(1, np.result_type(m, 1.0)); np.ones(1, np.common_type(m * 1.0)); np.isrealobj(m); np.iterable(m)
+np.asanyarray(m); np.around(m * 1.0, 1); np.finfo(np.result_type(m, 1.0)).bits; np.iinfo(i.dtype).bits; np.transpose(m); np.iscomplexobj(m); np.isscalar(v[0]); np.can_cast(m.dtype, float); m.view(np.uint8)
 """
 #: For the dtypes that are not complex.
 ORDERED = """
-np.max(t, 1); m.min(initial=1); np.amax(m, 1, where=b, initial=0); np.argmax(m, 0); t.argmin(keepdims=True)
+np.amin(m); np.max(t, 1); m.min(initial=1); np.amax(m, 1, where=b, initial=0); np.argmax(m, 0); t.argmin(keepdims=True)
 np.clip(m, 1, 3); np.clip(m, None, 2**70); np.clip(v, -n, k); np.maximum.accumulate(v); np.minimum.reduce(m)
 np.sort(m, 0); np.sort(g, None); np.argsort(m, stable=True); np.searchsorted(r, m); np.searchsorted(r, r, "right")
 np.digitize(m, r); np.digitize(v, r[::-1], True); np.isin(m, v); np.unique(m, True, True, True); np.unique(m, axis=1)

@@ -55,7 +55,7 @@ np.add({a}, 1, out={a}); ({a})[0] = {s}; np.negative({A}, out={A}); bump({a}); n
 box["u"] += 1; box["w"] = {a}; box["t"] = box["t"] + {s}; box["new"] = {e}; {l}[0] = {a}; {l}.append({a})
 """
 HEADERS = """
-if {c}:; if {c}:; if {c}:; for {x} in range({i} % 4):; for {x} in range(n):; for {x} in range(2):; for {x} in {a}:
+if {c}:; if {c}:; if {c}:; for {x} in range({i} % 4):; for {x} in range(min(n, 9)):; for {x} in range(2):; for {x} in {a}:
 for {x}, {x} in enumerate({u}):; for {x}, {x} in zip({u}, {a}):; for {x} in range(12):; while {w} < {i} % 4:
 """
 PRELUDE = """

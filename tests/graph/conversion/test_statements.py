@@ -36,6 +36,19 @@ def triangular_update(a, v, n):
 
 
 @program
+def returns_what_it_updates(a, v, n):
+    x = np.zeros(len(v))
+    for sweep in range(1000):
+        for i in range(len(v)):
+            x[i] += (v[i] - x[i]) / 2
+            if x[i] > n:
+                return x[:i], -1
+        if np.abs(x - v).max() < 1e-3:
+            return x, sweep
+    return v, n
+
+
+@program
 def over_arrays(a, v, n):
     total = 0.0
     for row in a:

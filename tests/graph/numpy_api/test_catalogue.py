@@ -1,12 +1,14 @@
 """Each native function agrees with NumPy over dtypes, axes, and empty and strided inputs."""
 
+import re
 import warnings
 import zlib
 
+import numpy as np
 import pytest
 
 import thunkline as tl
-from support import assert_same, catalogue
+from support import assert_same, catalogue, native_functions
 
 #: For empty inputs NumPy gives uninitialised memory, nothing of use, or another rank.
 NOT_WHEN_EMPTY = {
@@ -39,3 +41,19 @@ def test_a_function_agrees_with_numpy(expression):
                 raise
             compared += 1
     assert compared >= 3
+
+
+def test_the_manual_lists_the_native_functions():
+    listed = native_functions.PAGE.read_text().partition(native_functions.MARK)[2]
+    assert listed == native_functions.table(), "run `python -m support.native_functions`"
+
+
+def test_every_native_function_has_a_case():
+    called = set(re.findall(r"(\w+)\(", " ".join(catalogue.CASES)))
+    functions = {getattr(space, name, None) for space in (np, np.linalg, np.fft) for name in called}
+    names = (name.rpartition(".")[2] for name in native_functions.names())
+    lacking = {
+        name for name in names if name not in called and getattr(np, name, 0) not in functions
+    }
+    # These write to an argument, and have their cases in `test_semantics.py`.
+    assert lacking == {"copyto", "fill_diagonal", "put", "put_along_axis", "putmask"}
