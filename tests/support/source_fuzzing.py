@@ -50,7 +50,7 @@ STATEMENTS = """
 {x} = {a}; {x} = {a}; {x} = {a}; {x} = {s}; {x} = {i}; {x} = [{a}, {a}]; {x}, {x} = {e}, {e}; {x}, {x} = {u}[:2]
 {A} += {s}; {A} *= 2; {A} -= {A}.max(); {A}[{j}] = {s}; {A}[{j}] += 1; {A}[1:] = {A}[:-1]; {A}[...] = {s}
 {A}[{A} > {s}] = 0; {M}[{j}][0] = {s}; {M}[:, {j}] *= -1; {a}.flat[0] = {s}; {A}.flat = {s}; {A}.fill({s})
-np.add({a}, 1, out={a}); ({a})[0] = {s}; np.negative({A}, out={A}); bump({a}); np.add.at({U}, [0, 0], 1)
+np.add({a}, 1, out={a}); ({a})[0] = {s}; np.multiply({A}, -1, out={A}); bump({a}); np.add.at({U}, [0, 0], 1)
 {S} += {s}; {S} *= 2; {I} += 1; {S} = {s}; {I} = {i}; {A} = {A} + 1; {A} = {a}; {A}, {A} = {A}, {A}
 box["u"] += 1; box["w"] = {a}; box["t"] = box["t"] + {s}; box["new"] = {e}; {l}[0] = {a}; {l}.append({a})
 """
