@@ -289,6 +289,8 @@ FRAME = columns(
 UNOPENED = -1
 #: Below this many cycles, sharing a task costs more than it saves.
 PARALLEL_WORK = 16_000
+#: How often compiled code lets Python handle signals.
+POLL_NANOSECONDS = 50_000_000
 
 #: A thread ran `blocks` blocks of task `number`; times are in nanoseconds. `thread` may
 #: instead be one of the two markers below.

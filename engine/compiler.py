@@ -24,8 +24,10 @@ from .devices import registry
 from .lowering.constants import Constants
 from .lowering.context import LoweringContext
 from .lowering.immediate import evaluate_constant
+from .lowering.inlining import whole_loop
 from .lowering.lowering import has_kernel
 from .lowering.probes import Probe
+from .native.cores import available_cores
 from .plan.plan import Plan
 from .plan.signature import CallSignature, Residency
 from .schedule.ordering import order_for_memory
@@ -99,7 +101,14 @@ def compile_variant(
     graph = variant.graph
     machine, gpu = _machine(signature.residency, variant, options)
     context = LoweringContext(
-        options.debug, constants, gpu, probes, options.check_finite, options.optimize
+        options.debug,
+        constants,
+        gpu,
+        probes,
+        options.check_finite,
+        embeds=options.optimize,
+        threads=options.threads or available_cores(),
+        whole_loop=whole_loop if options.optimize and not probes else None,
     )
     _rewrite(graph, machine, context, options)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))

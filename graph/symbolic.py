@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -347,7 +347,7 @@ def is_exact(number: Int) -> Int:
     return every(*conditions.values())
 
 
-def in_dependency_order(root: Number, done: Mapping[Sym, Any]) -> Iterator[Sym]:
+def in_dependency_order(root: Number, done: Container[Sym]) -> Iterator[Sym]:
     """The parts of `root` not in `done`, operands first. The caller adds each to `done`."""
     stack = [root]
     while stack:

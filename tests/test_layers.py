@@ -33,6 +33,7 @@ ORDER = [
     "engine",
     "engine/native",
     "engine/tasks",
+    "engine/codegen",
     "engine/devices",
     "engine/lowering",
     "engine/schedule",

@@ -1,4 +1,4 @@
 """The CPU's back end: the lowering function of each kernel, with its tiling.
 
-May import: abi, errors, graph, jit_kernels, native, tasks, devices, lowering.
+May import: abi, errors, graph, jit_kernels, native, tasks, codegen, devices, lowering.
 """

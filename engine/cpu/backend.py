@@ -49,6 +49,7 @@ class CpuBackend(Backend):
         selection.lower_rank,
         selection.lower_runs,
         selection.lower_search,
+        selection.lower_sort,
         selection.lower_suppress,
         sequential.lower_assert,
         sequential.lower_accumulate,

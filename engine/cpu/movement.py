@@ -137,7 +137,7 @@ def _indexed(
     if isinstance(op, ops.Scatter) and op.function:
         routine = built_in("cpu.sequential", "scatter", table.dtype.name, op.function)
     else:
-        routine = built_in("cpu.memcpy", op.name.lower())
+        routine = built_in("cpu.memcpy", op.name.lower(), str(table.dtype.itemsize))
     return Task(
         name=op.name,
         routine=routine,

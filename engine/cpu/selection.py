@@ -10,12 +10,13 @@ from ...abi import WORD
 from ...graph import symbolic as sym
 from ...graph.ir import Op
 from ...graph.ops import FindExtreme
-from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Search, Suppress
+from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Search, Sort, Suppress
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
+from ...jit_kernels.layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SORT, SUPPRESS
 from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
+from ..native.numpy_functions import functions_of
 from ..native.routines import Routine, built_in
 from ..tasks.blocks import Word, record
 from ..tasks.buffers import BufferSlice
@@ -23,7 +24,8 @@ from ..tasks.steps import Task
 
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
 # Of an item's way through a heap.
-_SIFT_CYCLES = 50
+_SIFT_CYCLES, _SORT_CYCLES = 50, 16
+_LEAST_SPLIT, _LEAST_COLUMNS = 1 << 15, 256
 # Long beside the cost of claiming a block.
 _BLOCK_KEYS, _BLOCK_ELEMENTS = 1024, 16384
 
@@ -51,9 +53,47 @@ def lower_nonzero(emitter: Emitter, op: NonZero, mask: BufferSlice) -> list[Buff
     return results
 
 
+@lowers(Sort, dtypes=_ORDERED)
+def lower_sort(emitter: Emitter, op: Sort, given: BufferSlice) -> BufferSlice:
+    """One long list is halved until each thread has a part."""
+    [x] = emitter.writable([given], [0])
+    lists, items = sym.product(x.shape[:-1]), x.shape[-1]
+    most = 1 << (emitter.context.threads - 1).bit_length()
+    is_split = sym.every(sym.equal(lists, 1), sym.less(_LEAST_SPLIT, items)) if most > 1 else 0
+    ends, chunk = (
+        BufferSlice.new(TensorType(INT64, (most,))),
+        sym.ceil_divide(_BLOCK_KEYS, sym.maximum(items, 1)),
+    )
+    for span in (most >> level for level in range(most.bit_length())):
+        arguments = record(
+            SORT,
+            x=x,
+            ends=ends,
+            lists=lists,
+            items=items,
+            chunk=chunk,
+            parts=sym.select(is_split, most, 1),
+            span=span,
+            sort=functions_of(x.dtype).sorts[0],
+        )
+        blocks = is_split * (most // span)
+        if span == 1:
+            blocks = sym.select(
+                is_split, most, sym.ceil_divide(lists, chunk) * sym.minimum(items, 1)
+            )
+        routine = built_in("cpu.sorting", "split" if span > 1 else "sort", x.dtype.name)
+        task = Task(
+            routine=routine, arguments=arguments, blocks=blocks, work=x.count * _SORT_CYCLES
+        )
+        task.name, task.reads, task.writes = "Partition" if span > 1 else op.name, [x], [x, ends]
+        emitter.emit(task)
+    return x
+
+
 @lowers(Rank, dtypes=_ORDERED, formats=[Format.DENSE])
 def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSlice]:
     [out], (number, items, width), count = emitter.new_results(), lists.shape, op.count
+    is_whole = sym.every(sym.equal(width, 1), sym.equal(count, items))
     arguments = record(
         RANK,
         lists=lists,
@@ -64,6 +104,8 @@ def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSli
         width=width,
         count=count,
         sign=-1 if op.descending else 1,
+        argsort=sym.select(is_whole, functions_of(lists.dtype).argsorts[0], 0),
+        sort_positions=functions_of(INT64).sorts[0],
     )
     routine, work = (
         built_in("cpu.selection", "rank", lists.dtype.name),
@@ -76,16 +118,19 @@ def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSli
 @lowers(FindExtreme, dtypes=_ORDERED, formats=[Format.DENSE])
 def lower_extreme(emitter: Emitter, op: FindExtreme, x: BufferSlice) -> BufferSlice:
     out, length = emitter.new_result(), x.shape[op.axis]
-    chunk = sym.maximum(_BLOCK_ELEMENTS // sym.maximum(length, 1), 1)
+    inner, find = sym.product(x.shape[op.axis + 1 :]), getattr(functions_of(x.dtype), op.name)
+    least = sym.select(sym.equal(inner, 1), 1, _LEAST_COLUMNS)
+    chunk = sym.maximum(_BLOCK_ELEMENTS // sym.maximum(length, 1), least)
     arguments = record(
         EXTREME,
         x=x,
         out=out,
         length=length,
-        inner=sym.product(x.shape[op.axis + 1 :]),
+        inner=inner,
         count=out.count,
         chunk=chunk,
         last=int(op.last),
+        find=0 if op.last else sym.select(sym.equal(inner, 1), find, 0),
     )
     routine = built_in("cpu.selection", "find_extreme", x.dtype.name, op.function)
     _emit(emitter, op, routine, arguments, [out], x.count, sym.ceil_divide(out.count, chunk))

@@ -74,7 +74,7 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
     task.writes = [*results, operands[0]] if op.overwrites else results
     task.owner = op.loops
     # LAPACK has threads of its own, and a user's loop may raise, which a worker cannot.
-    if not op.sizes and op.loops[0].ufunc is getattr(np, op.loops[0].ufunc.__name__, None):
+    if op.deterministic:
         task.work = results[0].count * _ELEMENT_CYCLES
     # As in NumPy, a loop is not called for results that have no elements.
     task.blocks *= sym.either(*(sym.less(0, x.count) for x in task.writes))

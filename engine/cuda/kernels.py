@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from ...graph.ir import Op
 from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
+from ..codegen.nests import LOOP_OPS, nest_of
+from ..codegen.source import Source
+from ..codegen.thread_loops import ThreadLoops
 from ..devices.kernels import COMPLEX, REAL, Format
 from ..lowering.emitter import Emitter, lowers
-from ..lowering.loop_nests import LOOP_OPS, nest_of
-from ..lowering.loop_source import LoopWriter
 from ..lowering.user_calls import BodyCall, body_calls, calling
 from ..native.routines import define_from
 from ..tasks.axes import Axis, axes_of, merged
@@ -142,73 +143,33 @@ def lower_matmul(emitter: Emitter, op: ops.MatMul, a: BufferSlice, b: BufferSlic
     return _emit(emitter, op, launch, [a, b], out)
 
 
-class _ThreadWriter(LoopWriter):
-    """The CPU's loop body, with a thread for each lane. A block shares a row to reduce it."""
-
-    _INDENT = 2
-
-    def body(self, rows: Int) -> tuple[str, list[str], list[Int]]:
-        self._hoist_invariants()
-        self._numbers |= {"rows": rows, "columns": self._nest.columns.size}
-        if self._nest.along:
-            header = "for row in range(block, rows, blocks)"
-        else:
-            header = "for index in range(block * lanes + lane, rows * columns, blocks * lanes)"
-        with self._block(header):
-            if not self._nest.along:
-                self._line("row, column = index // columns, index % columns")
-            self._row_addresses()
-            self._passes()
-        names = [*self._operands, *self._numbers]
-        reducers = {
-            node.op.function for node in self._body.nodes if isinstance(node.op, ops.Reduce)
-        }
-        lines = [
-            "from .cuda.cooperative import reducer\n\n",
-            "def kernel(simd, device):",
-            *(f'    across_{name} = reducer(simd, device, "{name}")' for name in sorted(reducers)),
-            "\n    def body(block, blocks, lane, lanes, args, unused):",
-            *(f"        {name} = args.{name}" for name in names),
-            *self._lines,
-            "\n    return body\n",
-        ]
-        return "\n".join(lines), names, list(self._numbers.values())
-
-    def _access(self, address: str, step: str, remaining: str) -> str:
-        return address
-
-    def _across(self, function: str, total: str) -> str:
-        return f"across_{function}({total}, lane, lanes)"
-
-    @contextlib.contextmanager
-    def _along(self, index: str) -> Iterator[str]:
-        with self._block(f"for {index} in range(lane, {index}_size, lanes)"):
-            yield ""
-
-
 @lowers(*LOOP_OPS, dtypes=_DTYPES)
-def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> BufferSlice:
-    op, inputs = emitter.as_fusion(operands)
-    part = emitter.result_in_concatenation()
-    out = part or emitter.new_result()
-    nest = nest_of(op, [*inputs, out])
-    writer, rows = _ThreadWriter(op.body, nest), sym.product(axis.size for axis in nest.rows)
-    source, names, numbers = writer.body(rows)
-    if not (part or writer.uses_output_as_scratch):
-        out = emitter.result_over(inputs)
+def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> list[BufferSlice]:
+    return emitter.fuse(operands, functools.partial(_emit_loop, emitter))
+
+
+def _emit_loop(
+    emitter: Emitter, op: ops.Fused, inputs: Sequence[BufferSlice], results: Sequence[BufferSlice]
+) -> None:
+    [out] = results
+    nest = nest_of(op.body, [*inputs, out])
+    writer, rows = ThreadLoops(Source(indent=2), op.body, nest), nest.row_count
+    source = writer.kernel()
+    names, numbers = [*writer.operands, *writer.source.numbers], writer.source.numbers.values()
     image = images.BuiltIn(
         op.name, source, True, lambda *given: define_from(source)(*given), tuple(names), 1
     )
     arguments: list[Word] = [*inputs, out, *numbers, 0]
     if not nest.along:
         launch = _launch(image, emitter.device, arguments, rows * nest.columns.size)
-        return _emit(emitter, op, launch, inputs, out)
+        _emit(emitter, op, launch, inputs, out)
+        return
     # A few elements for each thread: more threads would mostly wait at the barriers.
     usual, length = driver().gpu(emitter.device).threads, nest.reduced[-1].size
     threads: Int = max(usual // 8, 2)
     for wider in usual // 2, usual, usual * 4:
         threads = sym.select(sym.at_most(4 * wider, length), wider, threads)
-    return _emit(emitter, op, _launch(image, emitter.device, arguments, rows, threads), inputs, out)
+    _emit(emitter, op, _launch(image, emitter.device, arguments, rows, threads), inputs, out)
 
 
 @lowers(CudaKernelCall, PortableKernelCall, dtypes=[*_DTYPES, *COMPLEX], formats=[Format.DENSE])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterable, Sequence
 
 from ...graph import ops
 from ...graph.ir import Value
@@ -17,8 +18,17 @@ from .writer import StepWriter
 class Aliasing:
     def __init__(self, writer: StepWriter, liveness: Liveness, transfers: Transfers) -> None:
         self._writer, self._liveness, self._transfers = writer, liveness, transfers
-        #: The buffers of updated inputs, with the version that each must hold in the end.
-        self.updated: dict[Buffer, Value] = {}
+        #: What the graph must leave in some memory that it is given: by buffer, and by value.
+        self._updated: dict[Buffer, tuple[BufferSlice, Value]] = {}
+        self._targets: dict[Value, BufferSlice] = {}
+
+    def expect(self, updates: Iterable[tuple[BufferSlice, Value]]) -> None:
+        """Lets nodes work in some dense slices, each of which `write_back` will give its value."""
+        self._updated = {target.buffer: (target, value) for target, value in updates}
+        self._targets = {value: target for target, value in self._updated.values()}
+
+    def is_updated(self, buffer: Buffer) -> bool:
+        return buffer in self._updated
 
     def may_overwrite(self, buffer: Buffer) -> bool:
         return buffer.is_scratch and self._liveness.is_dying(buffer)
@@ -28,29 +38,39 @@ class Aliasing:
     ) -> list[BufferSlice]:
         """`operands`, where those at `positions` are dense and may be overwritten."""
         result = list(operands)
+        rescue = functools.partial(self._writer.copy, reason="it overlaps an updated array")
         for position in positions:
             chosen = result[position]
-            is_own = chosen.buffer.is_scratch or chosen.buffer in self.updated
-            if not (is_own and self._liveness.is_dying(chosen.buffer) and chosen.layout.is_dense):
+            is_own = chosen.buffer.is_scratch or chosen.buffer in self._updated
+            if not (
+                is_own and chosen.layout.is_dense and self._liveness.free(chosen.buffer, rescue)
+            ):
                 result[position] = self._writer.copy(chosen, "a new array to update")
                 continue
             for other, operand in enumerate(result):
                 if other != position and operand.buffer is chosen.buffer:
-                    result[other] = self._writer.copy(operand, "it overlaps an updated array")
+                    result[other] = rescue(operand)
         return result
 
-    def reusing(self, operands: Sequence[BufferSlice], value: Value) -> BufferSlice:
-        """For an elementwise result: the buffer of an operand that dies here, or a new one."""
-        fresh = BufferSlice.new(value.type, operands[0].device)
-        for operand in operands:
-            buffer = operand.buffer
+    def reusing(
+        self,
+        operands: Sequence[BufferSlice],
+        value: Value,
+        device: str,
+        spared: Collection[Buffer] = (),
+    ) -> BufferSlice:
+        """For an elementwise result: where it must end up, a dying operand, or a new buffer."""
+        fresh = BufferSlice.new(value.type, device)
+        final = [self._targets[value]] if value in self._targets else []
+        for place in (*final, *(x for x in operands if x.buffer.is_scratch)):
+            buffer = place.buffer
             if (
-                (buffer.is_scratch or self.updated.get(buffer) is value)
+                buffer not in spared
                 and not buffer.is_upload
                 and self._liveness.is_dying(buffer)
-                and operand.fills_buffer
-                and (operand.shape, operand.dtype.itemsize) == (fresh.shape, fresh.dtype.itemsize)
-                and all(other == operand for other in operands if other.buffer is buffer)
+                and (place.device, place.fills_buffer) == (device, True)
+                and (place.shape, place.dtype.itemsize) == (fresh.shape, fresh.dtype.itemsize)
+                and all(other == place for other in operands if other.buffer is buffer)
             ):
                 return BufferSlice(buffer, fresh.dtype, fresh.layout)
         return fresh
@@ -72,15 +92,15 @@ class Aliasing:
         result.buffer.allocation = allocation
         return result
 
-    def write_back(self, updates: Mapping[BufferSlice, Value]) -> None:
-        """Brings each updated input its last version, unless that was computed in place."""
+    def write_back(self) -> None:
+        """Brings each expected value to its slice, unless it was computed in place."""
         pending = {}
-        for argument, value in updates.items():
-            source = self._transfers.on_device(self._liveness.slice_of(value), argument.device)
-            if source.buffer is argument.buffer and source.fills_buffer:
+        for target, value in self._updated.values():
+            source = self._transfers.on_device(self._liveness.slice_of(value), target.device)
+            if source == target or (source.buffer is target.buffer and source.fills_buffer):
                 continue
-            if source.buffer in self.updated:
+            if source.buffer in self._updated:
                 source = self._writer.copy(source, "it overlaps an updated input")
-            pending[argument] = source
-        for argument, source in pending.items():
-            self._writer.copy(source, "an update reaches the caller's array", argument)
+            pending[target] = source
+        for target, source in pending.items():
+            self._writer.copy(source, "an update reaches the caller's array", target)

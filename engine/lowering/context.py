@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from ..tasks.steps import Task
 from .constants import Constants
 
 if TYPE_CHECKING:
@@ -23,5 +24,8 @@ class LoweringContext:
     checks_finite: bool = False
     #: Whether parts of a concatenation may be written straight into its result.
     embeds: bool = False
+    threads: int = 1
+    #: Makes one task of a loop, where it can.
+    whole_loop: Callable[..., Task | None] | None = None
     #: Of users' kernels, which often stand many times in one graph.
     fingerprints: dict[tuple[object, object], tuple[str, bool]] = field(default_factory=dict)

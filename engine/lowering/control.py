@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...abi import Move
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Node
+from ...graph.ir import CPU, Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
@@ -21,30 +21,39 @@ if TYPE_CHECKING:
 
 
 def lower_read(lowering: Lowering, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
-    layout, shape = x.layout, tuple(map(lowering.graph.shapes.example, x.shape))
-    for symbol, index in zip(op.symbols, np.ndindex(shape), strict=True):
-        steps = (i * stride for i, stride in zip(index, layout.strides, strict=True))
-        element = x.with_layout(Layout((), (), layout.offset + sum(steps)))
+    for symbol, element in zip(op.symbols, elements_of(lowering.graph, x), strict=True):
         lowering.program.move(Move.READ, symbol, element)
     lowering.sections.open(Section(f"after {node.location}"), op.symbols)
     return []
 
 
+def elements_of(graph: Graph, x: BufferSlice) -> Iterator[BufferSlice]:
+    layout = x.layout
+    for index in np.ndindex(tuple(map(graph.shapes.example, x.shape))):
+        steps = (i * stride for i, stride in zip(index, layout.strides, strict=True))
+        yield x.with_layout(Layout((), (), layout.offset + sum(steps)))
+
+
 def lower_cond(
     lowering: Lowering, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
 ) -> list[BufferSlice]:
-    program, results = lowering.program, _new_results(lowering.program, node)
-    inputs = list(map(lowering.sections.persist, operands))
+    program = lowering.program
+    inputs, kept = _in_arguments(lowering, node, operands, op.origins)
+    results = _new_results(program, node, kept)
+    inputs = list(map(lowering.sections.persist, inputs))
     # Only one branch runs, so it may have what dies here.
     borrowed = {x.buffer for x in inputs if not lowering.aliasing.may_overwrite(x.buffer)}
+    borrowed -= {x.buffer for x in kept.values()}
     branches = [Section(f"{node.location}, if {word}") for word in ("true", "false")]
     after = Section(f"after {node.location}")
     _jump_unless(program, condition, branches[1])
     lowering.sections.open(branches[0])
     for body, following in zip(op.bodies, (branches[1], after), strict=True):
-        inner = lowering.nested(body, inputs, borrowed)
+        updates = [(target, body.outputs[index]) for index, target in kept.items()]
+        inner = lowering.nested(body, inputs, borrowed, updates)
         made = list(map(inner.liveness.slice_of, body.outputs))
         _hand_over(inner, made, results, op.sizes, borrowed)
+        inner.aliasing.write_back()
         program.move(Move.JUMP, source=after)
         inner.finish()
         program.sections.append(following)
@@ -60,9 +69,10 @@ def lower_loop(
     start: BufferSlice,
     *operands: BufferSlice,
 ) -> list[BufferSlice]:
-    program, [body], state = lowering.program, op.bodies, _new_results(lowering.program, node)
-    initial = operands[: len(state)]
-    captured = list(map(lowering.sections.persist, operands[len(state) :]))
+    program, [body], count = lowering.program, op.bodies, len(op.types)
+    inputs, kept = _in_arguments(lowering, node, operands, {n: n for n in range(count)})
+    initial, state = inputs[:count], _new_results(program, node, kept)
+    captured = list(map(lowering.sections.persist, inputs[count:]))
     borrowed = {x.buffer for x in captured}
     needed = {x.buffer for x in initial if not lowering.aliasing.may_overwrite(x.buffer)}
     first, after = Section(f"{node.location}, each trip"), Section(f"after {node.location}")
@@ -73,11 +83,25 @@ def lower_loop(
         program.move(Move.SET, op.index, 0)
     program.move(Move.JUMP_UNLESS, remaining, after)
     _jump_unless(program, start, after)
+
+    whole_loop = lowering.context.whole_loop
+    if task := whole_loop and whole_loop(lowering, node, remaining, state, captured):
+        lowering.sections.open(Section(f"{node.location}, all trips"))
+        lowering.writer.emit(task)
+        if task.blocks == 1:
+            lowering.sections.open(after)
+            return state
+        program.move(Move.SET, is_large := Symbol(0, 1), 1 - task.blocks)
+        program.move(Move.JUMP_UNLESS, is_large, after)
     lowering.sections.open(first)
 
-    inner = lowering.nested(body, [*state, *captured], borrowed)
+    updates = [(target, body.outputs[1 + index]) for index, target in kept.items()]
+    inner = lowering.nested(body, [*state, *captured], borrowed, updates)
     goes_on, *results = map(inner.liveness.slice_of, body.outputs)
+    if inner.aliasing.is_updated(goes_on.buffer):
+        goes_on = inner.writer.copy(goes_on, "it overlaps an updated input")
     _hand_over(inner, results, state, op.sizes, borrowed)
+    inner.aliasing.write_back()
     program.move(Move.JUMP, source=first)
     program.move(Move.ADD, remaining, -1)
     if op.index is not None:
@@ -90,13 +114,35 @@ def lower_loop(
     return state
 
 
-def _new_results(program: Program, node: Node) -> list[BufferSlice]:
-    """Persistent buffers that get their memory by swaps alone."""
-    results = [BufferSlice.new(value.type, node.device or CPU) for value in node.outputs]
-    for result in results:
-        result.buffer.memory_space = space = arena_of(result.device)
-        result.buffer.allocation = allocation = program.new_persistent(space)
-        program.swapped[allocation] = result.size
+def _in_arguments(
+    lowering: Lowering, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
+) -> tuple[list[BufferSlice], dict[int, BufferSlice]]:
+    """The operands, and the results that stay in an updated argument, by their positions.
+
+    `origins` gives the operand that each result is a later version of.
+    """
+    aliasing, inputs, kept = lowering.aliasing, list(operands), {}
+    for index, position in origins.items():
+        x = inputs[position]
+        is_same = x.type == node.outputs[index].type and x.device == node.device == CPU
+        if is_same and x.fills_buffer and (x.buffer.is_scratch or aliasing.is_updated(x.buffer)):
+            inputs = aliasing.writable(inputs, [position])
+            if not inputs[position].buffer.is_scratch:
+                kept[index] = inputs[position]
+    return inputs, kept
+
+
+def _new_results(
+    program: Program, node: Node, kept: Mapping[int, BufferSlice]
+) -> list[BufferSlice]:
+    """Those that are not `kept` are persistent buffers, which get their memory by swaps alone."""
+    results = []
+    for index, value in enumerate(node.outputs):
+        results.append(result := kept.get(index) or BufferSlice.new(value.type, node.device or CPU))
+        if index not in kept:
+            result.buffer.memory_space = space = arena_of(result.device)
+            result.buffer.allocation = allocation = program.new_persistent(space)
+            program.swapped[allocation] = result.size
     return results
 
 
@@ -118,6 +164,8 @@ def _hand_over(
     # From the allocation that each source is in, to the one that it must come to.
     goals: dict[int, int] = {}
     for source, target in zip(sources, targets, strict=True):
+        if not target.buffer.is_scratch:  # It is an argument, which cannot be swapped.
+            continue
         for size, now in zip(target.shape, source.shape, strict=True):
             if size in sizes and size != now:
                 program.move(Move.SET, size, now)

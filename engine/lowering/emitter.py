@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ...graph import ops
 from ...graph.ir import CPU, Node, Op
 from ...graph.symbolic import Int, Number
 from ..devices.kernels import Format, KernelEntry, dtype_name
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
+from .fusions import EmitLoop, lower_fusion
 
 if TYPE_CHECKING:
     from .lowering import Lowering
@@ -67,15 +67,11 @@ class Emitter:
 
     def result_over(self, operands: Sequence[BufferSlice]) -> BufferSlice:
         """For a kernel that reads each element before it writes it: a dying operand, if any."""
-        return self._lowering.aliasing.reusing(operands, self._node.output)
+        return self._lowering.aliasing.reusing(operands, self._node.output, self.device)
 
     def result_as_read(self) -> BufferSlice:
         """For a kernel that writes dense rows in any order: as its reader would transpose it."""
         return self._lowering.aliasing.as_read(self._node.outputs[0], self.device)
-
-    def result_in_concatenation(self) -> BufferSlice | None:
-        """For a kernel that writes at any strides: its region, if only a `Concat` reads it."""
-        return self._lowering.concatenations.region_for(self._node.output, self.device)
 
     def writable(
         self, operands: Sequence[BufferSlice], positions: Sequence[int]
@@ -90,15 +86,6 @@ class Emitter:
         """Whether anything reads a result."""
         return self._lowering.liveness.is_read(self._node.outputs[index])
 
-    def as_fusion(self, operands: Sequence[BufferSlice]) -> tuple[ops.Fused, list[BufferSlice]]:
-        """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
-        lowering, node = self._lowering, self._node
-        if isinstance(node.op, ops.Fused):
-            return node.op, list(operands)
-        op, values = ops.Fused.of(lowering.graph, [node])
-        known = dict(zip(node.inputs, operands, strict=True))
-        for value in values:
-            if value not in known:  # A constant that the op's expansion has brought.
-                constant = lowering.liveness.slice_of(value)
-                known[value] = lowering.transfers.on_device(constant, self.device)
-        return op, [known[value] for value in values]
+    def fuse(self, operands: Sequence[BufferSlice], emit: EmitLoop) -> list[BufferSlice]:
+        """For a fused loop: chooses its results, and has `emit` compute each piece of them."""
+        return lower_fusion(self._lowering, self._node, operands, emit)

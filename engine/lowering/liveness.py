@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...graph.ir import Graph, Node, Value
 from ..tasks.buffers import Buffer, BufferSlice
@@ -27,6 +27,9 @@ class Liveness:
         self._slices: dict[Value, BufferSlice] = {}
         self._births: dict[Buffer, int] = {}
         self._needed_until: defaultdict[Buffer, float] = defaultdict(float)
+        self._holders: defaultdict[Buffer, list[Value]] = defaultdict(list)
+        #: Those that are needed for more than their values.
+        self._pinned: set[Buffer] = set()
         #: The values that have been assigned since the present section began.
         self.recent: list[Value] = []
 
@@ -35,6 +38,7 @@ class Liveness:
         self._slices[value] = slice_
         self._births.setdefault(buffer, self.position)
         self._needed_until[buffer] = max(self._needed_until[buffer], self._last_use.get(value, 0))
+        self._holders[buffer].append(value)
         self.recent.append(value)
 
     def slice_of(self, value: Value) -> BufferSlice:
@@ -45,11 +49,28 @@ class Liveness:
 
     def pin(self, buffers: Iterable[Buffer]) -> None:
         """Keeps them from ever being overwritten."""
-        self._needed_until |= dict.fromkeys(buffers, math.inf)
+        for buffer in buffers:
+            self._needed_until[buffer] = math.inf
+            self._pinned.add(buffer)
 
     def inherit(self, copy: Buffer, original: Buffer) -> None:
         """`copy` stands in for `original` from now on."""
         self._needed_until[copy] = self._needed_until[original]
+        self._pinned.add(copy)
+
+    def free(self, buffer: Buffer, copy: Callable[[BufferSlice], BufferSlice]) -> bool:
+        """Whether `buffer` dies here, once any parts of it that are still needed are copied."""
+        if self.is_dying(buffer) or buffer in self._pinned:
+            return self.is_dying(buffer)
+        later = {x: self._slices[x] for x in self._holders[buffer] if self.is_read_later(x)}
+        self._holders[buffer] = list(later)
+        if any(x.size == buffer.size or x.is_broadcast for x in later.values()):
+            return False
+        for value, part in later.items():
+            if part.buffer is buffer:
+                self.assign(value, copy(part))
+        self._needed_until[buffer] = self.position
+        return True
 
     def is_dying(self, buffer: Buffer) -> bool:
         """Whether no node after the present one needs it."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from ...abi import Allocation
 from ...graph import ops
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph, Node
+from ...graph.ir import CPU, Graph, Node, Value
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Control, Loop
 from ...graph.symbolic import Int
@@ -38,9 +39,11 @@ def has_kernel(node: Node, device: str) -> bool:
 class Lowering:
     """Of one graph: a variant's own, a branch or a loop's body."""
 
+    _WRITER = StepWriter
+
     def __init__(self, graph: Graph, context: LoweringContext, program: Program) -> None:
         self.graph, self.context, self.program = graph, context, program
-        self.writer, self.liveness = StepWriter(graph, program), Liveness(graph)
+        self.writer, self.liveness = self._WRITER(graph, program), Liveness(graph)
         self.transfers = Transfers(self.writer, self.liveness, context.constants)
         self.aliasing = Aliasing(self.writer, self.liveness, self.transfers)
         self.sections = Sections(program, self.liveness, self.transfers)
@@ -51,9 +54,8 @@ class Lowering:
     ) -> list[BufferSlice]:
         """Returns the outputs' slices. `targets` are the device and the allocation of each."""
         graph, aliasing = self.graph, self.aliasing
-        updates = {inputs[position]: value for position, value in graph.updates.items()}
-        aliasing.updated = {argument.buffer: value for argument, value in updates.items()}
-        self._lower_nodes(inputs)
+        aliasing.expect((inputs[position], value) for position, value in graph.updates.items())
+        self.lower_nodes(inputs)
         with graph.at("the outputs"):
             # Outputs may be older versions of what the updates overwrite, so they go first. But
             # one that is an updated input may have that input's memory, so it goes last.
@@ -62,20 +64,28 @@ class Lowering:
                 for index, value in enumerate(graph.outputs)
                 if index not in graph.aliases
             }
-            aliasing.write_back(updates)
+            aliasing.write_back()
             for index, position in graph.aliases.items():
                 outputs[index] = aliasing.deliver(inputs[position], *targets[index])
         return [outputs[index] for index in range(len(outputs))]
 
     def nested(
-        self, body: Graph, inputs: Sequence[BufferSlice], borrowed: Iterable[Buffer]
-    ) -> Lowering:
+        self,
+        body: Graph,
+        inputs: Sequence[BufferSlice],
+        borrowed: Iterable[Buffer],
+        updates: Iterable[tuple[BufferSlice, Value]],
+    ) -> Self:
         """Lowers a branch or a loop's body, which must leave the `borrowed` buffers as they are."""
-        inner = Lowering(body, self.context, self.program)
+        inner = self._for_body(body)
         inner.liveness.pin(borrowed)
-        inner._lower_nodes(inputs)
+        inner.aliasing.expect(updates)
+        inner.lower_nodes(inputs)
         body.location = self.graph.location
         return inner
+
+    def _for_body(self, body: Graph) -> Self:
+        return type(self)(body, self.context, self.program)
 
     def finish(self) -> None:
         self.sections.distribute(self.graph.shapes.checks.values())
@@ -92,7 +102,7 @@ class Lowering:
                 buffer = Buffer(size, Allocation.TABLE.value, numbers=numbers)
                 results = [BufferSlice(buffer, dtype, Layout.dense(shape))]
             case ops.View():
-                results = [self._view(node.op, *operands)]
+                results = [self.view(node.op, *operands)]
             case ops.DeviceCopy(device=device):
                 is_input = node.inputs[0].node is None
                 results = [self.transfers.transfer(operands[0], device, always=not is_input)]
@@ -102,7 +112,7 @@ class Lowering:
             self.liveness.assign(value, result)
         return results
 
-    def _lower_nodes(self, inputs: Sequence[BufferSlice]) -> None:
+    def lower_nodes(self, inputs: Sequence[BufferSlice]) -> None:
         graph, liveness = self.graph, self.liveness
         for source, slice_ in zip(graph.inputs, inputs, strict=True):
             liveness.assign(source.value, slice_)
@@ -111,10 +121,10 @@ class Lowering:
                 self.lower(node)
         liveness.position = len(graph.nodes)
 
-    def _view(self, op: ops.View, source: BufferSlice) -> BufferSlice:
+    def view(self, op: ops.View, source: BufferSlice) -> BufferSlice:
         if (layout := op.layout(source.layout)) is None:
             dense = self.writer.dense(source, "a reshape that strides cannot express")
-            return self._view(op, dense)
+            return self.view(op, dense)
         result = source.with_layout(layout)
         if isinstance(op, ops.Reshape) and source.fills_buffer:
             source.buffer.equal_sizes.add(result.size)

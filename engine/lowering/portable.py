@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders import build
@@ -28,15 +26,11 @@ def lower_update(emitter: Emitter, op: ops.Update, *operands: BufferSlice) -> Bu
 
 @lowers(ops.Bitcast)
 def lower_bitcast(emitter: Emitter, op: ops.Bitcast, x: BufferSlice) -> BufferSlice:
-    shape, parts = emitter.types[0].shape, x.dtype.itemsize // op.dtype.itemsize
-    if parts == 1:
-        return replace(x, dtype=op.dtype)
-    if parts:
-        strides = (*(stride * parts for stride in x.layout.strides), 1)
-        return BufferSlice(x.buffer, op.dtype, Layout(shape, strides, x.layout.offset * parts))
+    if op.dtype.itemsize <= x.dtype.itemsize:
+        return x.as_parts(op.dtype)
     if not (x.buffer.is_scratch and x.fills_buffer):
         x = emitter.copy(x, "a wider dtype takes dense, aligned memory")
-    return BufferSlice(x.buffer, op.dtype, Layout.dense(shape))
+    return BufferSlice(x.buffer, op.dtype, Layout.dense(emitter.types[0].shape))
 
 
 @lowers(Interleave, formats=[Format.DENSE])

@@ -32,8 +32,8 @@ class Routine(Code):
 
     name: str
     content: str
-    #: Gives the Numba source of the function. Only this may import Numba.
-    define: Callable[[], Callable[..., int]] = field(repr=False)
+    #: Gives the function for Numba, and only this may import it. None if `content` is its source.
+    define: Callable[[], Callable[..., int]] | None = field(repr=False)
     shareable: bool = True
     recipe: Recipe = ()
 
@@ -49,6 +49,8 @@ class Routine(Code):
         compiling = kernel_module("compiler.compiling")
         if compiling.numba.config.DISABLE_JIT:
             raise UnsupportedError("kernels cannot be compiled while NUMBA_DISABLE_JIT is set")
+        if self.define is None:
+            return compiling.generated_code(self.content, self.symbol)
         function = self.define()
         if self.shareable and (entry := compiling.object_code(function, self.symbol)):
             return entry
@@ -89,7 +91,8 @@ def built_in(module: str, name: str, *parameters: str) -> Routine:
 
 
 def generated(name: str, source: str) -> Routine:
-    return Routine(name, source, lambda: define_from(source), recipe=("generated", name, source))
+    """`source` is in the language of `jit_kernels/compiler/direct.py`."""
+    return Routine(name, source, None, recipe=("generated", name, source))
 
 
 def define_from(source: str, **names: Any) -> Any:

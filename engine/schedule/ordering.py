@@ -47,7 +47,7 @@ def _free_runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 def _updates(node: Node) -> bool:
     """Lowering would have to copy an operand that a reader, now moved behind it, still needs."""
     is_fresh = bool(node.inputs) and isinstance(node.inputs[0].op, ops.Expand)
-    return isinstance(node.op, ops.Update | ops.Scatter) and not is_fresh
+    return isinstance(node.op, ops.Update | ops.Assign | ops.Scatter) and not is_fresh
 
 
 class _Memory:

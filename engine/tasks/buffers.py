@@ -139,6 +139,12 @@ class BufferSlice:
         return whole and self.layout.offset == 0 and self.layout.is_dense
 
     @property
+    def is_broadcast(self) -> bool:
+        """Whether it repeats its elements along an axis."""
+        pairs = zip(self.shape, self.layout.strides, strict=True)
+        return any(size != 1 and stride == 0 for size, stride in pairs)
+
+    @property
     def is_movable(self) -> bool:
         """Whether it is all of a buffer that may be given another allocation."""
         return self.buffer.is_scratch and self.fills_buffer and not self.buffer.is_upload
@@ -154,6 +160,14 @@ class BufferSlice:
 
     def with_layout(self, layout: Layout) -> BufferSlice:
         return replace(self, layout=layout)
+
+    def as_parts(self, dtype: np.dtype) -> BufferSlice:
+        """The same bytes. A narrower dtype adds a last axis."""
+        layout, parts = self.layout, self.dtype.itemsize // dtype.itemsize
+        if parts > 1:
+            strides = (*(stride * parts for stride in layout.strides), 1)
+            layout = Layout((*layout.shape, parts), strides, layout.offset * parts)
+        return BufferSlice(self.buffer, dtype, layout)
 
     def broadcast_to(self, shape: Shape) -> BufferSlice:
         return self.with_layout(self.layout.broadcast_to(shape))

@@ -11,7 +11,7 @@ from .. import symbolic as sym
 from ..contents import reported_sizes
 from ..ir import Graph, Op, Value
 from ..layout import Layout
-from ..ops.selection import NonZero, Rank, Runs, Search, Suppress
+from ..ops.selection import NonZero, Rank, Runs, Search, Sort, Suppress
 from ..symbolic import Int
 from . import build
 
@@ -47,6 +47,13 @@ def compress(graph: Graph, x: Value, condition: Value, axis: int) -> Value:
 
 def _moved_last(rank: int, axis: int) -> list[int]:
     return [*range(axis), *range(axis + 1, rank), axis]
+
+
+def sort(graph: Graph, x: Value, axis: int) -> Value:
+    order = _moved_last(x.rank, axis)
+    moved = graph.add(Sort(), build.transpose(graph, build.comparable(graph, x), order))
+    back = [order.index(other) for other in range(x.rank)]
+    return build.cast(graph, build.transpose(graph, moved, back), x.dtype)
 
 
 def argsort(graph: Graph, x: Value, axis: int, count: Int, descending: bool = False) -> Value:

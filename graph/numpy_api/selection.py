@@ -64,7 +64,10 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 @traced(np.sort, order=Order.LIKE)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
     x, axis = _ordered(a, axis)
-    return top_k(x, x.value.shape[axis], axis, largest=False)[0]
+    # The order of equal elements shows only in the signs of zeros.
+    if x.dtype.kind == "f" and (stable or kind in ("stable", "mergesort")):
+        return top_k(x, x.value.shape[axis], axis, largest=False)[0]
+    return new_array(selection.sort(graph(), x.value, axis))
 
 
 @own_op
@@ -115,6 +118,14 @@ def unique(
     equal_nan: bool = True,
 ) -> Any:
     x, position = _ordered(ar, axis)
+    if axis is None and not (return_index or return_inverse):
+        ordered = sort(x)
+        is_new = ordered[1:] != ordered[:-1]
+        is_new = is_new & ~np.isnan(ordered[:-1]) if equal_nan else is_new
+        starts = flatnonzero(np.concatenate([np.ones_like(ordered[:1], bool), is_new]))
+        return (
+            (ordered[starts], np.diff(starts, append=x.size)) if return_counts else ordered[starts]
+        )
     keys = x
     if x.dtype.kind == "f" and not (equal_nan and (axis is None or x.ndim == 1)):
         # A last column that numbers the slices with NaN keeps those apart.

@@ -103,6 +103,16 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return apply("add", apply("maximum", a, b), rise)
 
 
+def _power(x: Value, y: Value) -> Value:
+    """NumPy has its own ways with these two exponents of an array."""
+    if x.rank and x.dtype.kind == "f" and y.data is not None and not y.rank:
+        if y.data == 0.5:
+            return apply("sqrt", x)
+        if y.data == -1:
+            return apply("divide", 1, x)
+    return apply("power", x, y)
+
+
 def _plain(name: str) -> Callable[..., Value]:
     return lambda *xs: apply(ON_BOOLEANS.get(name, name) if xs[0].dtype == bool else name, *xs)
 
@@ -129,6 +139,7 @@ FUSED: dict[str, Callable[..., Value]] = {
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
     "logaddexp": _logaddexp,
+    "power": _power,
 }
 _BY_UFUNC = {getattr(np, name): function for name, function in FUSED.items()}
 #: The same of `scipy.special`.

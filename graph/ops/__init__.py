@@ -5,7 +5,7 @@ May import: abi, errors, graph.
 
 from .devices import DeviceCopy, OnDevice
 from .elementwise import FUNCTIONS, Cast, Elementwise
-from .fused import Fused
+from .fused import Assign, Fused
 from .linalg import Attention, MatMul
 from .movement import Bitcast, Concat, Copy, Gather, Iota, Scalars, Scatter, Update
 from .reductions import Composite, FindExtreme, LayerNorm, Reduce, Softmax
@@ -17,6 +17,7 @@ __all__ = [
     "FUNCTIONS",
     "Accumulate",
     "Activation",
+    "Assign",
     "Attention",
     "Bitcast",
     "Cast",

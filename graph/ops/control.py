@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from ...errors import InputError, ThunklineError
 from ..ir import Graph, Node, Op, Value
 from ..shapes import Require, TensorType
 from ..symbolic import DataDependent
+from .fused import Assign
+from .movement import Bitcast, Scatter, Update
+from .views import Reshape, Transpose
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,18 @@ class Control(Op):
 class Cond(Control):
     """Runs the first body if the first operand is true, and otherwise the second."""
 
+    @functools.cached_property
+    def origins(self) -> dict[int, int]:
+        """For some results, the input of the bodies that one of them updates or hands on."""
+        found: dict[int, int] = {}
+        for body in self.bodies:
+            inputs = {given.value: position for position, given in enumerate(body.inputs)}
+            for index, value in enumerate(body.outputs):
+                position = inputs.get(_first_version(value))
+                if position is not None and position not in found.values():
+                    found.setdefault(index, position)
+        return found
+
 
 @dataclass(frozen=True)
 class Loop(Control):
@@ -69,3 +85,17 @@ class Assert(Op):
 
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
         return []
+
+
+def _first_version(value: Value) -> Value:
+    while node := value.node:
+        index = node.outputs.index(value)
+        if isinstance(node.op, Update | Assign | Scatter | Reshape | Transpose | Bitcast):
+            value = node.inputs[0]
+        elif isinstance(node.op, Loop):
+            value = node.inputs[2 + index]
+        elif isinstance(node.op, Cond) and index in node.op.origins:
+            value = node.inputs[1 + node.op.origins[index]]
+        else:
+            break
+    return value

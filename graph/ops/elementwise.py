@@ -60,18 +60,19 @@ def _differ(a: Int, b: Int) -> Int:
     return 1 - sym.equal(a, b)
 
 
-_LIBRARY_CALL = 200
+#: The cost of a function that is computed lane by lane.
+LIBRARY_CALL = 200
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "iuf", operator.add, _float_add),
     "subtract": Function(2, "iuf", operator.sub, lambda a, b: _float_add(a, _float_negative(b))),
     "multiply": Function(2, "iuf", operator.mul, partial(sym.apply, Opcode.FLOAT_MULTIPLY)),
     "divide": Function(2, "f", None, partial(sym.apply, Opcode.FLOAT_DIVIDE), cost=4),
-    "truncate_divide": Function(2, "iu", _truncate_divide, cost=_LIBRARY_CALL),
-    "floor_divide": Function(2, "iuf", sym.floor_divide, cost=_LIBRARY_CALL),
-    "remainder": Function(2, "iuf", sym.remainder, cost=_LIBRARY_CALL),
-    "fmod": Function(2, "iuf", cost=_LIBRARY_CALL),
-    "power": Function(2, "iuf", cost=_LIBRARY_CALL),
+    "truncate_divide": Function(2, "iu", _truncate_divide, cost=16),
+    "floor_divide": Function(2, "iuf", sym.floor_divide, cost=16),
+    "remainder": Function(2, "iuf", sym.remainder, cost=16),
+    "fmod": Function(2, "iuf", cost=16),
+    "power": Function(2, "iuf", cost=48),
     "maximum": Function(2, "biuf", sym.maximum),
     "minimum": Function(2, "biuf", sym.minimum),
     "negative": Function(1, "iuf", operator.neg, _float_negative),
@@ -104,14 +105,15 @@ FUNCTIONS: dict[str, Function] = {
         for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
     },
     **{
-        name: Function(1, "f", cost=_LIBRARY_CALL)
-        for name in (
-            *("exp2", "log2", "log10", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
-            *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
-        )
+        name: Function(1, "f", cost=24)
+        for name in ("exp2", "log2", "log10", "sin", "cos", "tan", "arctan")
     },
-    "arctan2": Function(2, "f", cost=_LIBRARY_CALL),
-    "hypot": Function(2, "f", cost=_LIBRARY_CALL),
+    **{
+        name: Function(1, "f", cost=LIBRARY_CALL)
+        for name in ("cbrt", "sinh", "cosh", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh")
+    },
+    "arctan2": Function(2, "f", cost=24),
+    "hypot": Function(2, "f", cost=12),
 }
 
 

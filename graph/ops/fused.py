@@ -4,28 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir import Graph, Input, Node, Op, Value
 from ..shapes import Require, TensorType
+from ..symbolic import Int
 from .reductions import Composite
+from .views import Reshape, Slice, Transpose
+
+_MOST_NAMED = 48
+
+
+class Roll(NamedTuple):
+    """An operand is read as `np.roll` would give it. `axis` counts from the back."""
+
+    position: int
+    axis: int
+    shift: Int
 
 
 @dataclass(frozen=True)
 class Fused(Op):
-    """`body` has one output, and only `Elementwise`, `Cast` and `Reduce` nodes.
+    """`body` has only `Elementwise`, `Cast` and `Reduce` nodes. `parts` names what was fused.
 
-    All its reductions are over the same axes, of the same sizes. `parts` names what was fused.
+    All its reductions are over the same axes, of the same sizes. Without any it may have `rolls`
+    and several results, whose sizes are equal, and to which the body's are broadcast.
     """
 
     body: Graph
     parts: tuple[str, ...]
+    types: tuple[TensorType, ...]
+    rolls: tuple[Roll, ...] = ()
 
     @property
     def name(self) -> str:
-        return " + ".join(self.parts)
+        more = len(self.parts) - _MOST_NAMED
+        return " + ".join(self.parts[:_MOST_NAMED]) + f" + {more} more" * (more > 0)
 
-    def infer(self, require: Require, *inputs: Value) -> TensorType:
-        return self.body.outputs[0].type
+    @property
+    def is_elementwise(self) -> bool:
+        return not any(node.op.reduces for node in self.body.nodes)
+
+    def infer(self, require: Require, *inputs: Value) -> tuple[TensorType, ...]:
+        return self.types
 
     @staticmethod
     def of(graph: Graph, nodes: Sequence[Node]) -> tuple[Fused, tuple[Value, ...]]:
@@ -50,7 +71,24 @@ class Fused(Op):
                 operands.append(value)
                 body.inputs.append(Input("", value, None))
         body.outputs = [inner[nodes[-1].output]]
-        return Fused(body, tuple(node.op.name for node in nodes)), tuple(operands)
+        parts = tuple(node.op.name for node in nodes)
+        return Fused(body, parts, (body.outputs[0].type,)), tuple(operands)
+
+
+@dataclass(frozen=True)
+class Assign(Op):
+    """An `Update` of the first operand with a fusion of the others, seen through `views`."""
+
+    region: Slice
+    fusion: Fused
+    views: tuple[Reshape | Transpose, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.fusion.name} + Update"
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return inputs[0].type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,4 +113,4 @@ class TakesEpilogue(Op):
         raise NotImplementedError
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
-        return self.epilogue.infer(require) if self.epilogue else self.own_type(require, *inputs)
+        return self.epilogue.types[0] if self.epilogue else self.own_type(require, *inputs)

@@ -26,6 +26,14 @@ class NonZero(Op):
 
 
 @dataclass(frozen=True)
+class Sort(Op):
+    """The elements along the last axis in ascending order, with NaN last."""
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return inputs[0].type
+
+
+@dataclass(frozen=True)
 class Rank(Op):
     """For [lists, items, width], the positions of each list's first `count` items in order.
 

@@ -47,8 +47,11 @@ class UfuncCall(Op):
     #: Whether the loop overwrites its first operand, which then is also the last result.
     overwrites: bool = False
 
-    # A user's ufunc may draw random numbers.
-    deterministic = False
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        """A user's ufunc may draw random numbers, and LAPACK may fail."""
+        ufunc = self.loops[0].ufunc
+        return not self.sizes and ufunc is getattr(np, ufunc.__name__, None)
 
     @property
     def name(self) -> str:

@@ -10,13 +10,16 @@ from functools import partial
 
 from ...errors import InternalError
 from ..ir import Graph
+from .borrowing import borrow_loops
 from .cleanup import merge_common_nodes, remove_dead_nodes
 from .expansion import expand_off_cpu, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_shapes
 from .fusion import fuse_epilogues, fuse_loops
+from .merging import merge_loops
 from .pairing import pair_small_integers
 from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
+from .regions import absorb_expansions, absorb_rolls, compose_updates, fuse_updates, slice_operands
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
     allow_winograd,
@@ -64,9 +67,11 @@ def rewrite_graph(
         return
     run(partial(pair_small_integers, machine=machine))
     fold = partial(fold_constants, evaluate=evaluate)
+    simplifications = simplify_views, compose_updates, simplify_arithmetic
     for _ in range(_MOST_ROUNDS):
-        if not run(simplify_views, simplify_arithmetic, fold_shapes, fold, merge_common_nodes):
+        if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
     run(sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
-    run(fuse_loops, fuse_epilogues)
+    run(slice_operands, borrow_loops, fuse_loops, fuse_epilogues, absorb_expansions)
+    run(merge_loops, absorb_rolls, fuse_updates)

@@ -12,7 +12,7 @@ from ..shapes import with_rank
 from ..symbolic import Int, Shape
 from .rewriting import rewrite
 
-# Numba's compile time grows faster than the length of a function.
+# Numba, which compiles a GPU's loops, takes more than linear time. The CPU's are merged later.
 _MOST_NODES = 48
 
 #: The size of each reduced axis. Axes count from the back, as broadcasting aligns them.

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import ops
 from ..ir import Graph, Node, Value
+from ..symbolic import Shape
 
 #: Returns a value to stand for the node's result, having added any nodes that it needs, or None.
 Rule = Callable[[Graph, Node], Value | None]
@@ -69,3 +70,16 @@ def is_near(value: Value, number: float) -> bool:
     """Whether `value` is the float constant `number`, but for rounding."""
     found = scalar_of(value)
     return found is not None and bool(abs(found / number - 1) <= np.finfo(value.dtype).eps)
+
+
+def dropped_axes(source: Shape, result: Shape) -> list[int]:
+    """The axes of size 1 whose removal turns `source` into `result`, if that is all it takes."""
+    rest, dropped = list(result), []
+    for axis, size in enumerate(source):
+        if rest and rest[0] == size:
+            rest.pop(0)
+        elif size == 1:
+            dropped.append(axis)
+        else:
+            return []
+    return [] if rest else dropped

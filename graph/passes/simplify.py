@@ -10,7 +10,7 @@ from ..ir import Graph, Node, Op, Value
 from ..layout import Layout
 from ..shapes import with_rank
 from ..symbolic import Shape, product
-from .rewriting import node_pass, pairs_of, scalar_of
+from .rewriting import dropped_axes, node_pass, pairs_of, scalar_of
 
 
 @node_pass
@@ -183,7 +183,7 @@ def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
         if value.shape == result.shape and all(other.rank == 0 for other in others):
             inputs = [source if other is value else other for other in node.inputs]
         elif isinstance(source.op, ops.Reduce | ops.MatMul | ops.Elementwise | ops.Cast) and (
-            axes := _dropped_axes(source.shape, value.shape)
+            axes := dropped_axes(source.shape, value.shape)
         ):
             inputs = [
                 build.reshape(
@@ -197,16 +197,3 @@ def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
             continue
         return _below_view(graph, node.op, inputs, ops.Reshape(result.shape))
     return None
-
-
-def _dropped_axes(source: Shape, result: Shape) -> list[int]:
-    """The axes of size 1 whose removal turns `source` into `result`, if that is all it takes."""
-    rest, dropped = list(result), []
-    for axis, size in enumerate(source):
-        if rest and rest[0] == size:
-            rest.pop(0)
-        elif size == 1:
-            dropped.append(axis)
-        else:
-            return []
-    return [] if rest else dropped

@@ -21,6 +21,7 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from ..layouts.host import ObjectCode, host
+from . import direct
 
 #: Code that turns values into Python objects, as to raise an exception with a computed message,
 #: needs an environment. Where it would hold nothing, this one serves.
@@ -101,13 +102,9 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
 
     None if it would hold addresses or Python objects, which are valid in this process alone.
     """
-    module, machine = entry_module(function, symbol), host().machine()
-    # Loops that gain from vectors already have them.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    pruning = llvm.create_new_module_pass_manager()
+    module, pruning = entry_module(function, symbol), llvm.create_new_module_pass_manager()
     pruning.add_global_dead_code_eliminate_pass()
-    pruning.run(module, llvm.create_pass_builder(machine, tuning))
+    pruning.run(module, _passes(host().machine()))
     environments: list[str] = []
     for value in module.global_variables:
         used = environment.lookup_environment(value.name)
@@ -116,7 +113,25 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
         if value.name.startswith("_ZN08NumbaEnv"):
             value.name, value.linkage = f"{symbol}_{len(environments)}", llvm.Linkage.external
             environments.append(value.name)
-    passes = llvm.create_pass_builder(machine, tuning)
+    return _assembled(module, environments)
+
+
+def generated_code(source: str, symbol: str) -> ObjectCode:
+    """Code that exports the function of generated `source` as `symbol`."""
+    module = llvm.parse_assembly(str(direct.translate(source, symbol, host().triple)))
+    module.data_layout = str(host().machine().target_data)
+    return _assembled(module, [])
+
+
+def _passes(machine: llvm.TargetMachine) -> llvm.PassBuilder:
+    # Loops that gain from vectors already have them.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    return llvm.create_pass_builder(machine, tuning)
+
+
+def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
+    passes = _passes(machine := host().machine())
     passes.getModulePassManager().run(module, passes)
     values = (*module.functions, *module.global_variables)
     needed = [v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")]

@@ -8,31 +8,50 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from . import transcendental
+from . import transcendental, trigonometry
 from .intrinsics import I32, call_named
 from .lanes import BOOL, Lanes
+
+# Of most integer exponents.
+_SHORT_BITS = 4
 
 
 def _safe_divisor(b: Lanes) -> Lanes:
     return ((b == 0) | (b == -1) if b.is_signed else b == 0).choose(1, b)
 
 
+def _quotient(a: Lanes, b: Lanes) -> Lanes:
+    """For a safe divisor. CPUs divide vectors only of floats, which is exact for small integers."""
+    if a.count == 1:
+        return a.with_value((a.builder.sdiv if a.is_signed else a.builder.udiv)(a.value, b.value))
+    wide = np.dtype(np.float32 if a.width <= 16 else np.float64)
+    x, y = cast(a, wide), cast(b, wide)
+    quotient = (x / y).converted("fptosi" if a.is_signed else "fptoui", a.dtype)
+    return quotient if a.width < 64 else quotient.unless(abs(x) >= 2.0**52, _quotient, a, b)
+
+
 def truncate_divide(a: Lanes, b: Lanes) -> Lanes:
-    emit = a.builder.sdiv if a.is_signed else a.builder.udiv
-    quotient = a.with_value(emit(a.value, _safe_divisor(b).value))
+    quotient = _quotient(a, _safe_divisor(b))
     return (b == 0).choose(0, (b == -1).choose(-a, quotient) if a.is_signed else quotient)
 
 
 def fmod(a: Lanes, b: Lanes) -> Lanes:
-    if a.is_float:
+    if not a.is_float:
+        return a - _quotient(a, divisor := _safe_divisor(b)) * divisor
+    if a.is_on_gpu:
         return a.library_call("fmod", b)
-    emit = a.builder.srem if a.is_signed else a.builder.urem
-    return a.with_value(emit(a.value, _safe_divisor(b).value))
+    quotient = (abs(a) / abs(b)).intrinsic("trunc")
+    rest = quotient.intrinsic("fma", -abs(b), abs(a))
+    # The quotient may have been rounded up to a whole number.
+    rest = (rest < 0).choose(rest + abs(b), rest).intrinsic("copysign", a)
+    is_rare = (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | (abs(b) == math.inf)
+    return rest.or_library(is_rare, "fmod", a, b)
 
 
 def _rounds_up(rest: Lanes, b: Lanes) -> Lanes:
@@ -57,10 +76,12 @@ def floor_divide(a: Lanes, b: Lanes) -> Lanes:
 
 def power(a: Lanes, b: Lanes) -> Lanes:
     if a.is_float:
-        return a.library_call("pow", b)
+        return a.library_call("pow", b) if a.is_on_gpu else transcendental.power(a, b)
     builder = a.builder
     slots = [cgutils.alloca_once_value(builder, x.value) for x in (a.like(1), a, b)]
-    with cgutils.for_range(builder, I32(a.width)):
+    is_long = builder.bitcast((b >> _SHORT_BITS != 0).value, ir.IntType(a.count))
+    is_short = builder.icmp_unsigned("==", is_long, is_long.type(0))
+    with cgutils.for_range(builder, builder.select(is_short, I32(_SHORT_BITS), I32(a.width))):
         result, base, exponent = (a.with_value(builder.load(slot)) for slot in slots)
         result = (exponent & 1 != 0).choose(result * base, result)
         for slot, x in zip(slots, (result, base * base, exponent >> 1), strict=True):
@@ -135,6 +156,11 @@ def _library(name: str) -> Callable[..., Lanes]:
     return lambda x, *others: x.library_call(name.replace("arc", "a"), *others)
 
 
+def _own(module: ModuleType, name: str) -> Callable[..., Lanes]:
+    """A GPU's library is as fast."""
+    return lambda x, *others: (_library(name) if x.is_on_gpu else getattr(module, name))(x, *others)
+
+
 COMPARISONS: dict[str, Callable[..., Lanes]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
@@ -168,12 +194,14 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
         name: getattr(transcendental, name)
         for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
     },
+    **{name: _own(transcendental, name) for name in ("exp2", "log2", "log10")},
+    **{
+        name: _own(trigonometry, name)
+        for name in ("sin", "cos", "tan", "arctan", "arctan2", "hypot")
+    },
     **{
         name: _library(name)
-        for name in (
-            *("exp2", "log2", "log10", "cbrt", "sin", "cos", "tan", "sinh", "cosh"),
-            *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "arctan2", "hypot"),
-        )
+        for name in ("cbrt", "sinh", "cosh", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh")
     },
     # For the hand-written kernels:
     "multiply_add": Lanes.times_plus,

@@ -60,7 +60,19 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
             returned = result if isinstance(result, types.Type) else result(*static)
             return returned(*declared), generate
 
-        return intrinsic(prefer_literal=True)(typer)
+        def direct(builder: ir.IRBuilder, *given: Any) -> Any:
+            """What generated source calls in its place."""
+            pairs = zip(kinds, given, strict=True)
+            value = emit(
+                builder, *(I64(x) if k == "Word" and type(x) is int else x for k, x in pairs)
+            )
+            if isinstance(result, types.Type):
+                return value
+            return Typed(result(*(x.type if isinstance(x, Typed) else x for x in given)), value)
+
+        made = intrinsic(prefer_literal=True)(typer)
+        made.direct = direct
+        return made
 
     return decorate
 
@@ -80,7 +92,7 @@ def at(
     builder: ir.IRBuilder, address: Word, type_: ir.Type, offset: Word | None = None
 ) -> ir.Value:
     """A pointer to `type_`. LLVM folds an `offset` in bytes into the addressing mode."""
-    pointer = builder.inttoptr(address, POINTER)
+    pointer = address if address.type == POINTER else builder.inttoptr(address, POINTER)
     if offset is not None:
         pointer = builder.gep(pointer, [offset])
     return builder.bitcast(pointer, type_.as_pointer())

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from .intrinsics import I32, call_named
 
@@ -69,7 +71,7 @@ class Lanes:
         return Lanes(builder, ir.VectorType(element, count)([plain] * count), dtype)
 
     @property
-    def _is_on_gpu(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return self.builder.module.triple.startswith("nvptx")
 
     def like(self, operand: Any) -> Lanes:
@@ -90,7 +92,7 @@ class Lanes:
 
     def intrinsic(self, name: str, *others: Any) -> Lanes:
         operands = [self.value, *(self.like(other).value for other in others)]
-        if self._is_on_gpu:
+        if self.is_on_gpu:
             return self.library_call("fma" if name == "fmuladd" else name, *map(self.like, others))
         full_name = f"llvm.{name}.{overload_name(self.value.type)}"
         return self.with_value(call_named(self.builder, full_name, self.value.type, *operands))
@@ -102,12 +104,30 @@ class Lanes:
     def library_call(self, name: str, *others: Lanes) -> Lanes:
         """A function of the C maths library, lane by lane."""
         builder, result = self.builder, self.value
-        name = f"{'__nv_' * self._is_on_gpu}{name}{'f' * (self.dtype == np.float32)}"
+        name = f"{'__nv_' * self.is_on_gpu}{name}{'f' * (self.dtype == np.float32)}"
         for lane in map(I32, range(self.count)):
             operands = [builder.extract_element(x.value, lane) for x in (self, *others)]
             element = call_named(builder, name, operands[0].type, *operands)
             result = builder.insert_element(result, element, lane)
         return self.with_value(result)
+
+    def unless(self, is_rare: Lanes, general: Callable[..., Lanes], *operands: Lanes) -> Lanes:
+        """These lanes, and `general` of the operands' in those that are rare, one at a time."""
+        builder, result = self.builder, cgutils.alloca_once_value(self.builder, self.value)
+        flags = builder.bitcast(is_rare.value, ir.IntType(self.count))
+        with (
+            builder.if_then(builder.icmp_unsigned("!=", flags, flags.type(0)), likely=False),
+            cgutils.for_range(builder, I32(self.count)) as loop,
+            builder.if_then(builder.extract_element(is_rare.value, loop.index)),
+        ):
+            elements = (builder.extract_element(x.value, loop.index) for x in operands)
+            lane = general(*(self.with_value(splat(builder, x, 1)) for x in elements))
+            element = builder.extract_element(lane.value, I32(0))
+            builder.store(builder.insert_element(builder.load(result), element, loop.index), result)
+        return self.with_value(builder.load(result))
+
+    def or_library(self, is_rare: Lanes, name: str, *operands: Lanes) -> Lanes:
+        return self.unless(is_rare, lambda x, *others: x.library_call(name, *others), *operands)
 
     def choose(self, chosen: Any, other: Any) -> Lanes:
         """Lanes of `chosen` where these are true. One of the two may be a number."""

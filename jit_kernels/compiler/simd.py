@@ -2,6 +2,8 @@
 
 Each function of `functions.py` is here under its name, as in `simd.add(a, b)`. float16 and
 bfloat16 are storage types: they are held as float32, and rounded after each operation.
+
+A vector has `LANES` lanes unless a function says otherwise. As an operand, one lane stands for all.
 """
 
 from __future__ import annotations
@@ -18,22 +20,28 @@ from numba.extending import intrinsic, models, register_model
 
 from ..layouts.host import host
 from . import functions
-from .intrinsics import I32, I64, Typed, Word, at, call_named, primitive
+from .intrinsics import I8, I32, I64, POINTER, Typed, Word, at, call_named, primitive
 from .lanes import BOOL, Lanes, element_type, overload_name, shuffle, splat
 
 LANES = host().lanes
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 
 
+@functools.cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time."""
+    return dtype.name
+
+
 class Vector(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.element = np.dtype(dtype)
-        super().__init__(f"Vector({self.element})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.element, self.lanes = np.dtype(dtype), lanes
+        super().__init__(f"Vector({_name_of(self.element)}, {lanes})")
 
 
 def _is_brain(dtype: np.dtype) -> bool:
     """bfloat16 is the upper half of a float32. NumPy has no such dtype to compare with."""
-    return dtype.name == "bfloat16"
+    return _name_of(dtype) == "bfloat16"
 
 
 def _held_as(dtype: np.dtype) -> np.dtype:
@@ -46,7 +54,7 @@ class _VectorModel(models.PrimitiveModel):
         element = (
             ir.IntType(1) if vector.element == BOOL else element_type(_held_as(vector.element))
         )
-        super().__init__(manager, vector, ir.VectorType(element, LANES))
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
 def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
@@ -85,6 +93,7 @@ def _transfer(
     stride: Word,
     count: Word,
     storing: bool,
+    unrolls: bool,
 ) -> None:
     """Moves up to `count` lanes between the vector in `slot` and memory, by the cheapest means."""
     element, align = element_type(dtype), dtype.itemsize
@@ -120,6 +129,17 @@ def _transfer(
                     slot,
                 )
             builder.branch(done)
+    if unrolls:
+        with builder.if_then(full):
+            vector = builder.load(slot)
+            for lane in range(LANES):
+                pointer = at(builder, address, element, builder.mul(stride, I64(lane)))
+                if storing:
+                    builder.store(builder.extract_element(vector, I32(lane)), pointer)
+                else:
+                    vector = builder.insert_element(vector, builder.load(pointer), I32(lane))
+            builder.store(vector, slot)
+            builder.branch(done)
 
     # A buffer of its own, since indexing `slot` would keep that out of registers.
     buffer = cgutils.alloca_once(builder, type_)
@@ -135,25 +155,90 @@ def _transfer(
     builder.position_at_end(done)
 
 
-@primitive(lambda dtype, *_: Vector(dtype))
-def load(builder: ir.IRBuilder, dtype: str, address: Word, stride: Word, count: Word) -> ir.Value:
-    """Reads only `count` elements. With a stride that is not 0, the other lanes are zero."""
-    stored = np.dtype(dtype)
-    slot = cgutils.alloca_once(builder, ir.VectorType(element_type(stored), LANES))
-    _transfer(builder, stored, slot, address, stride, count, storing=False)
-    return _from_memory(builder, builder.load(slot), stored)
-
-
-@primitive(types.void)
-def store(builder: ir.IRBuilder, vector: Vector, address: Word, stride: Word, count: Word) -> None:
-    """Writes only `count` elements."""
+def _for_memory(builder: ir.IRBuilder, vector: Vector) -> ir.Value:
     dtype, x = vector.type.element, _lanes(builder, vector)
     if dtype in (BOOL, _HALF):
         x = functions.cast(x, np.dtype(np.uint8) if dtype == BOOL else dtype)
     elif _is_brain(dtype):
         x = (x.bits() >> 16).converted("trunc", np.int16)
-    slot = cgutils.alloca_once_value(builder, x.value)
-    _transfer(builder, dtype, slot, address, stride, count, storing=True)
+    return x.value
+
+
+def _moves(unrolls: bool) -> tuple[Any, Any]:
+    @primitive(lambda dtype, *_: Vector(dtype))
+    def load(
+        builder: ir.IRBuilder, dtype: str, address: Word, stride: Word, count: Word
+    ) -> ir.Value:
+        """Reads only `count` elements. With a stride that is not 0, the other lanes are zero."""
+        stored = np.dtype(dtype)
+        slot = cgutils.alloca_once(builder, ir.VectorType(element_type(stored), LANES))
+        _transfer(builder, stored, slot, address, stride, count, False, unrolls)
+        return _from_memory(builder, builder.load(slot), stored)
+
+    @primitive(types.void)
+    def store(
+        builder: ir.IRBuilder, vector: Vector, address: Word, stride: Word, count: Word
+    ) -> None:
+        """Writes only `count` elements."""
+        slot = cgutils.alloca_once_value(builder, _for_memory(builder, vector))
+        _transfer(builder, vector.type.element, slot, address, stride, count, True, unrolls)
+
+    return load, store
+
+
+load, store = _moves(unrolls=False)
+#: The same with more code, which makes them fast on strided elements too.
+gather, scatter = _moves(unrolls=True)
+
+
+@primitive(lambda dtype, lanes, _: Vector(dtype, lanes))
+def read(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word) -> ir.Value:
+    """Consecutive elements."""
+    stored = np.dtype(dtype)
+    memory = at(builder, address, ir.VectorType(element_type(stored), lanes))
+    return _from_memory(builder, builder.load(memory, align=1), stored)
+
+
+@primitive(types.void)
+def write(builder: ir.IRBuilder, vector: Vector, address: Word) -> None:
+    value = _for_memory(builder, vector)
+    builder.store(value, at(builder, address, value.type), align=1)
+
+
+@primitive(types.voidptr)
+def spread(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, stride: Word) -> ir.Value:
+    """`address`, or if `stride` is 0, that of some copies of its element."""
+    element = element_type(np.dtype(dtype))
+    copies = cgutils.alloca_once(builder, ir.VectorType(element, lanes))
+    with builder.if_then(is_single := builder.icmp_signed("==", stride, I64(0))):
+        builder.store(splat(builder, builder.load(at(builder, address, element)), lanes), copies)
+    return builder.select(is_single, builder.bitcast(copies, POINTER), at(builder, address, I8))
+
+
+@primitive(lambda vector, lanes: Vector(vector.element, lanes))
+def widened(builder: ir.IRBuilder, vector: Vector, lanes: int) -> ir.Value:
+    value = vector.value
+    return value if value.type.count == lanes else shuffle(builder, value, value, [0] * lanes)
+
+
+@primitive(lambda dtype, _: Vector(dtype, 1))
+def number(builder: ir.IRBuilder, dtype: str, word: Word) -> ir.Value:
+    """An integer's value, in one lane."""
+    lane = Lanes(builder, splat(builder, word, 1), np.dtype(np.int64))
+    return functions.cast(lane, _held_as(np.dtype(dtype))).value
+
+
+@primitive(lambda _: Vector(np.float64, 1))
+def from_bits(builder: ir.IRBuilder, word: Word) -> ir.Value:
+    return builder.bitcast(word, ir.VectorType(ir.DoubleType(), 1))
+
+
+@primitive(types.int64)
+def word(builder: ir.IRBuilder, vector: Vector) -> ir.Value:
+    """The first lane as the shape program holds it: an int64, or the bits of a float64."""
+    x = _lanes(builder, vector)
+    x = functions.cast(x, np.dtype(np.float64 if x.is_float else np.int64))
+    return builder.extract_element(x.bits().value, I32(0))
 
 
 @primitive(lambda dtype, *_: Vector(dtype))
@@ -175,6 +260,13 @@ def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
     return Lanes.constant(builder, functions.neutral(held, function), held, LANES).value
 
 
+@primitive(lambda dtype, _, lanes: Vector(dtype, lanes))
+def start(builder: ir.IRBuilder, dtype: str, function: str, lanes: int) -> ir.Value:
+    """`neutral`, in any number of lanes."""
+    held = _held_as(np.dtype(dtype))
+    return Lanes.constant(builder, functions.neutral(held, function), held, lanes).value
+
+
 @primitive(lambda count, new, old: new)
 def blend(builder: ir.IRBuilder, count: Word, new: Vector, old: Vector) -> ir.Value:
     """The first `count` lanes of `new`, and the rest of `old`."""
@@ -194,7 +286,17 @@ def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
     return x.value
 
 
-@primitive(lambda dtype, vector: Vector(dtype))
+@primitive(lambda function, vector: Vector(vector.element, 1))
+def joined(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
+    """The reduction of all lanes by `function`, in one lane."""
+    x = _lanes(builder, vector)
+    while half := x.count // 2:
+        halves = (shuffle(builder, x.value, x.value, [*range(n, n + half)]) for n in (0, half))
+        x = functions.ARITHMETIC[function](*map(x.with_value, halves))
+    return x.value
+
+
+@primitive(lambda dtype, vector: Vector(dtype, vector.lanes))
 def cast(builder: ir.IRBuilder, dtype: str, vector: Vector) -> ir.Value:
     x, target = _lanes(builder, vector), np.dtype(dtype)
     if _held_as(target) != target and x.dtype == np.float64:
@@ -218,14 +320,22 @@ def _elementwise(name: str) -> Any:
 def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
     """Makes a function of `Lanes` callable on vectors, in compiled code."""
 
-    def typer(typing_context: Any, *vectors: Any) -> Any:
-        result = Vector(BOOL) if gives_bool else vectors[-1]
+    def result_of(*vectors: Vector) -> Vector:
+        return Vector(BOOL if gives_bool else vectors[-1].element, max(x.lanes for x in vectors))
 
+    def direct(builder: ir.IRBuilder, *vectors: Typed) -> Typed:
+        result = result_of(*(x.type for x in vectors))
+        operands = (_lanes(builder, widened.direct(builder, x, result.lanes)) for x in vectors)
+        return Typed(result, _rounded(function(*operands), result.element))
+
+    def typer(typing_context: Any, *vectors: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
             operands = map(Typed, vectors, cgutils.unpack_tuple(builder, values[0]))
-            return _rounded(function(*(_lanes(builder, x) for x in operands)), result.element)
+            return direct(builder, *operands).value
 
-        return result(types.StarArgTuple.from_types(vectors)), generate
+        return result_of(*vectors)(types.StarArgTuple.from_types(vectors)), generate
 
     typer.__name__ = function.__name__
-    return intrinsic(typer)
+    made = intrinsic(typer)
+    made.direct = direct
+    return made

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -14,6 +16,8 @@ _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.90
 # How many terms of each series it takes to get below half a unit in the last place.
 _EXP_TERMS = {32: 7, 64: 13}
 _LOG_TERMS = {32: 5, 64: 11}
+# An exponent magnifies the error of the logarithm, and a larger one would make it show.
+_MOST_EXPONENT = 32
 
 # erf(x) / x as a ratio of polynomials in x**2, fitted for the least maximum relative error, which
 # is 1.9e-8. Beyond the fitted range erf rounds to 1 in float32.
@@ -29,7 +33,7 @@ _LOG_TAIL = (
 )
 
 
-def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.times_plus(x, coefficient)
@@ -44,7 +48,7 @@ def _split_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     whole, (high, low) = shifted - rounder, _LN2[x.width]
     rest = whole.times_plus(-low, whole.times_plus(-high, x))
     series = [1 / math.factorial(k + 1) for k in range(_EXP_TERMS[x.width])]
-    return shifted.bits() - rounder.bits(), rest, _polynomial(rest, series)
+    return shifted.bits() - rounder.bits(), rest, polynomial(rest, series)
 
 
 def _power_of_two(n: Lanes, dtype: np.dtype) -> Lanes:
@@ -103,7 +107,7 @@ def erf(x: Lanes) -> Lanes:
     if x.dtype != np.float32:
         return x.library_call("erf")
     square = x * x
-    ratio = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+    ratio = x * polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW)
     size = (square > _ERF_RANGE**2).choose(1, abs(ratio).at_most(1))
     return size.intrinsic("copysign", x)
 
@@ -112,29 +116,110 @@ def gelu(x: Lanes) -> Lanes:
     """From the tail of the distribution, since `1 + erf` would cancel for negative `x`."""
     if x.dtype != np.float32:
         return x * ((x * -math.sqrt(0.5)).library_call("erfc") * 0.5)
-    tail = exp_of_nonpositive(_polynomial(abs(x), _LOG_TAIL))
+    tail = exp_of_nonpositive(polynomial(abs(x), _LOG_TAIL))
     return x * (x < 0).choose(tail, 1 - tail)
 
 
-def log(x: Lanes) -> Lanes:
-    """With `x = 2**n * m` and `m` near 1: `n ln 2 + 2 artanh((m - 1) / (m + 1))`."""
+def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
+    """`n` and `m` such that `x = 2**n * m`, with `m` near 1."""
     info = np.finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.choose(x * 2.0**info.nmant, x).bits()
     n = (bits - x.like(math.sqrt(0.5)).bits()) >> info.nmant
     mantissa = (bits - (n << info.nmant)).converted("bitcast", x.dtype)
-    whole = subnormal.choose(n - info.nmant, n).converted("sitofp", x.dtype)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.width])])
-    high, low = _LN2[x.width]
-    result = whole.times_plus(high, ratio.times_plus(series, whole * low))
+    # Few CPUs convert vectors of int64.
+    whole = subnormal.choose(n - info.nmant, n).converted("trunc", np.int32)
+    return whole.converted("sitofp", x.dtype), mantissa
+
+
+def _logarithm(x: Lanes, result: Lanes) -> Lanes:
     special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
 
 
+def log(x: Lanes) -> Lanes:
+    """`n ln 2 + 2 artanh((m - 1) / (m + 1))`."""
+    whole, mantissa = _split_log(x)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.width])])
+    high, low = _LN2[x.width]
+    return _logarithm(x, whole.times_plus(high, ratio.times_plus(series, whole * low)))
+
+
+def _sum(larger: Lanes, smaller: Lanes) -> tuple[Lanes, Lanes]:
+    """The rounded sum, and what that leaves out."""
+    total = larger + smaller
+    return total, larger - total + smaller
+
+
+def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
+    """`log` of a positive number as the sum of two, which has some seven more bits."""
+    whole, mantissa = _split_log(x)
+    excess, inverse = mantissa - 1, 1 / (mantissa + 1)
+    ratio = excess * inverse
+    ratio_error = ratio.intrinsic("fma", -excess, ratio.times_plus(-2, excess)) * inverse
+    square = ratio * ratio
+    series = polynomial(square, [2 / (2 * k + 3) for k in range(_LOG_TERMS[x.width])])
+    (high, low), doubled = _LN2[x.width], ratio_error + ratio_error
+    head, error = _sum(whole * high, ratio + ratio)
+    small = whole.times_plus(low, doubled.times_plus(square, doubled) + error)
+    return _sum(head, (ratio * square).times_plus(series, small))
+
+
+def _log_in(base: int, x: Lanes) -> Lanes:
+    """Exact at the powers of the base."""
+    scale = 1 / Decimal(base).ln()
+    high = float(x.dtype.type(scale))
+    head, tail = _long_log(x)
+    small = head.times_plus(float(scale - Decimal(high)), tail * high)
+    return _logarithm(x, head.intrinsic("fma", high, small))
+
+
+log2, log10 = functools.partial(_log_in, 2), functools.partial(_log_in, 10)
+
+
+def _long_exp(head: Lanes, tail: Lanes) -> Lanes:
+    """`exp` of a sum, within the normal range. A result that can be exact is."""
+    rounder = head.like(1.5 * 2.0 ** np.finfo(head.dtype).nmant)
+    shifted = head.times_plus(1 / math.log(2), rounder)
+    whole, (high, low) = shifted - rounder, _LN2[head.width]
+    rest, error = _sum(whole.times_plus(-high, head), whole.times_plus(-low, tail))
+    series = polynomial(rest, [1 / math.factorial(k + 2) for k in range(_EXP_TERMS[head.width])])
+    first, small = _sum(rest.like(1), rest)
+    result = first + (rest * rest).times_plus(series, error.times_plus(first, small))
+    return result * _power_of_two(shifted.bits() - rounder.bits(), head.dtype)
+
+
+def _is_beyond_normal(exponent: Lanes) -> Lanes:
+    return abs(exponent) > -(np.finfo(exponent.dtype).minexp + 2) * math.log(2)
+
+
+def exp2(x: Lanes) -> Lanes:
+    high = float(x.dtype.type(math.log(2)))
+    head = x * high
+    tail = x.times_plus(float(Decimal(2).ln() - Decimal(high)), x.intrinsic("fma", high, -head))
+    return _long_exp(head, tail).or_library(_is_beyond_normal(head), "exp2", x)
+
+
+def power(x: Lanes, y: Lanes) -> Lanes:
+    is_zero, is_whole = x == 0, y == y.intrinsic("rint")
+    head, tail = _long_log(is_zero.choose(1, abs(x)))
+    product = y * head
+    size = _long_exp(product, y.times_plus(tail, y.intrinsic("fma", head, -product)))
+    size = is_zero.choose((y > 0).choose(0, (y < 0).choose(math.inf, size)), size)
+    is_odd = is_whole & (y * 0.5 != (y * 0.5).intrinsic("rint"))
+    result = is_odd.choose(size.intrinsic("copysign", x), size)
+    is_usual = (abs(x) < math.inf) & (abs(y) <= _MOST_EXPONENT) & ~_is_beyond_normal(product)
+    return ((x < 0) & ~is_whole).choose(math.nan, result).or_library(~is_usual, "pow", x, y)
+
+
 def log1p(x: Lanes) -> Lanes:
     """The ratio makes up for what `1 + x` rounds away."""
-    if x.dtype != np.float32:  # Whoever asks for float64 wants the last bit, as in `logaddexp`.
-        return x.library_call("log1p")
     total = x + 1
+    if x.dtype != np.float32:  # Whoever asks for float64 wants the last bit, as in `logaddexp`.
+        if x.is_on_gpu:
+            return x.library_call("log1p")
+        head, tail = _long_log(total)
+        lost = (x < 1).choose(x - (total - 1), 1 - (total - x)) / total
+        return (total == 1).choose(x, _logarithm(total, head + (tail + lost)))
     return ((total == 1) | (x == math.inf)).choose(x, log(total) * (x / (total - 1)))

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import move_bytes, row, words
+from ..compiler.intrinsics import move_bytes, prefetch, row, words
 from ..layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from .tiles import VECTOR_BYTES, transpose_square
 
 _AXES = COPY.itemsize
+# How many indices on an element is prefetched.
+_AHEAD = 32
 
 
 @njit
@@ -101,47 +103,55 @@ def transpose(dtype: str) -> Callable[[int, int, int], int]:
     return kernel
 
 
-def indexed(layout: object, move: Any) -> object:
-    """A kernel that calls `move(entry, row, width)` with each row and its entry in the table."""
+def indexed(layout: object, move: Any, fixed_width: int) -> object:
+    """A kernel that calls `move(entry, row, width)` with each row and its entry in the table.
+
+    Single elements get code of their own, since their `fixed_width` makes a move one instruction.
+    """
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(layout, block, 0)
-        indices, width, limit = words(args.indices), args.width, args.limit
+        indices, limit, count = words(args.indices), args.limit, args.count
         # With no rows to move, the indices are still checked.
-        start, stop = begin * args.chunk, min(end * args.chunk, max(args.outer, 1) * args.count)
-        outer, position = start // args.count, start % args.count
-        for number in range(start, stop):
-            index = indices[position]
-            if index < -limit or index >= limit:
-                args.culprit = index
-                return 1
-            entry = args.table + (outer * limit + (index + limit if index < 0 else index)) * width
-            move(entry, args.rows + number * width, width)
-            position += 1
-            if position == args.count:
-                outer, position = outer + 1, 0
+        number, stop = begin * args.chunk, min(end * args.chunk, max(args.outer, 1) * count)
+        width = args.width
+        while number < stop:
+            outer, first = number // count, number % count
+            table, rows = args.table + outer * limit * width, args.rows + outer * count * width
+            last = min(count, first + stop - number)
+            for position in range(first, last):
+                index = indices[position]
+                index += limit if index < 0 else 0
+                if np.uint64(index) >= np.uint64(limit):
+                    args.culprit = indices[position]
+                    return 1
+                if width == fixed_width:
+                    prefetch(table + indices[min(position + _AHEAD, last - 1)] * fixed_width)
+                    move(table + index * fixed_width, rows + position * fixed_width, fixed_width)
+                else:
+                    move(table + index * width, rows + position * width, width)
+            number += last - first
         return 0
 
     return kernel
 
 
 @njit
-def _move_row(target: int, source: int, width: int) -> None:
-    if width == 4:
-        move_bytes(target, source, 4)
-    elif width == 8:
-        move_bytes(target, source, 8)
-    else:
-        move_bytes(target, source, width)
+def _store_row(entry: int, given: int, width: int) -> None:
+    move_bytes(entry, given, width)
 
 
 @njit
-def _fetch_row(source: int, target: int, width: int) -> None:
-    _move_row(target, source, width)
+def _fetch_row(entry: int, wanted: int, width: int) -> None:
+    move_bytes(wanted, entry, width)
 
 
-gather = indexed(GATHER, _fetch_row)
-scatter = indexed(SCATTER, _move_row)
+def gather(itemsize: str) -> object:
+    return indexed(GATHER, _fetch_row, int(itemsize))
+
+
+def scatter(itemsize: str) -> object:
+    return indexed(SCATTER, _store_row, int(itemsize))
 
 
 def iota(block: int, begin: int, end: int) -> int:

@@ -6,18 +6,28 @@ from typing import Any
 
 import numpy as np
 
+from ...abi import WORD
+from ..compiler import simd
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import pointer, row, words
+from ..compiler.intrinsics import call, move_bytes, pointer, row, stack_bytes, words
+from ..compiler.simd import LANES
 from ..layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
+from .sorting import rank_all
+
+_TILE, _KEYS_IN_STEP = 1024, 32
+_TILE_BYTES = _TILE * WORD
 
 
 def nonzero(block: int, begin: int, end: int) -> int:
     args = row(NONZERO, block, 0)
     mask, positions, count = pointer("uint8", args.mask), words(args.positions), 0
     # Writing always and advancing sometimes leaves no branch to mispredict.
-    for index in range(args.size):
-        positions[count] = index
-        count += mask[index] != 0
+    size = args.size
+    for first in range(0, size, WORD):
+        if first + WORD > size or words(args.mask + first)[0]:
+            for index in range(first, min(first + WORD, size)):
+                positions[count] = index
+                count += mask[index] != 0
     words(args.count)[0] = count
     return 0
 
@@ -59,10 +69,16 @@ def rank(dtype: str) -> Any:
         args = row(RANK, block, 0)
         count, width, sign = args.count, args.width, args.sign
         for index in range(begin, end):
-            items = pointer(dtype, args.lists + index * args.list_stride)
-            heap = words(args.out + index * args.out_stride)
+            items_at, heap_at = (
+                args.lists + index * args.list_stride,
+                args.out + index * args.out_stride,
+            )
+            items, heap = pointer(dtype, items_at), words(heap_at)
             for item in range(count):
                 heap[item] = item
+            if args.argsort:
+                rank_all(args, items, items_at, heap_at)
+                continue
             for position in range(count // 2 - 1, -1, -1):
                 _sift(heap, count, position, items, width, sign, 1)
             for item in range(count, args.items):
@@ -78,43 +94,64 @@ def rank(dtype: str) -> Any:
 
 
 def find_extreme(dtype: str, function: str) -> Any:
-    is_maximum = function == "maximum"
+    """Along a dense axis it is NumPy's. Along any other, it reads each row of a tile in order."""
+    is_maximum, size = function == "maximum", np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
-        args = row(EXTREME, block, 0)
-        x, length, inner = pointer(dtype, args.x), args.length, args.inner
+        args, best = row(EXTREME, block, 0), stack_bytes(_TILE_BYTES)
+        length, inner = args.length, args.inner
+        index, stop = begin * args.chunk, min(end * args.chunk, args.count)
         # The last position is the first from the far end.
         start, step = (length - 1, -1) if args.last else (0, 1)
-        for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
-            at = (index // inner * length + start) * inner + index % inner
-            best, found = x[at], 0
-            for k in range(1, length if best == best else 0):
-                item = x[at + k * step * inner]
-                if not (item <= best if is_maximum else item >= best):
-                    best, found = item, k
-                    if item != item:
-                        break
-            words(args.out)[index] = start + found * step
+        while index < stop and args.find:
+            call(args.find, args.x + index * length * size, length, args.out + index * WORD, 0)
+            index += 1
+        while index < stop:
+            count = min(_TILE, stop - index, inner - index % inner)
+            x, out = (
+                args.x + (index // inner * length * inner + index % inner) * size,
+                args.out + index * WORD,
+            )
+            move_bytes(best, x + start * inner * size, count * size)
+            for column in range(count):
+                words(out)[column] = start
+            for k in range(start + step, start + length * step, step):
+                for column in range(0, count, LANES):
+                    held, left = best + column * size, count - column
+                    old = simd.load(dtype, held, size, LANES)
+                    item = simd.load(dtype, x + (k * inner + column) * size, size, left)
+                    stays = simd.less_equal(item, old) if is_maximum else simd.less_equal(old, item)
+                    stays = simd.logical_or(stays, simd.isnan(old))
+                    simd.store(simd.where(stays, old, item), held, size, LANES)
+                    found = simd.load("int64", out + column * WORD, WORD, left)
+                    found = simd.where(stays, found, simd.filled("int64", k))
+                    simd.store(found, out + column * WORD, WORD, left)
+            index += count
         return 0
 
     return kernel
 
 
 def search(dtype: str) -> Any:
+    """Without branches and for several keys in step, so that their loads overlap."""
+
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(SEARCH, block, 0)
         items, keys, out = pointer(dtype, args.items), pointer(dtype, args.keys), words(args.out)
-        for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
-            key, low, high = keys[index], 0, args.size
-            while low < high:
-                middle = (low + high) >> 1
-                item = items[middle]
-                if args.right:
-                    is_before = (item <= key) | (key != key)
-                else:
-                    is_before = (item < key) | ((key != key) & (item == item))
-                low, high = (middle + 1, high) if is_before else (low, middle)
-            out[index] = low
+        stop, right = min(end * args.chunk, args.count), args.right != 0
+        for first in range(begin * args.chunk, stop, _KEYS_IN_STEP):
+            last, span = min(first + _KEYS_IN_STEP, stop), args.size
+            for index in range(first, last):
+                out[index] = 0
+            while span:
+                half = (span + 1) >> 1
+                for index in range(first, last):
+                    key, item = keys[index], items[out[index] + half - 1]
+                    if right:
+                        out[index] += half * ((item <= key) | (key != key))
+                    else:
+                        out[index] += half * ((item < key) | ((key != key) & (item == item)))
+                span -= half
         return 0
 
     return kernel

@@ -18,6 +18,14 @@ from .memcpy import indexed
 def accumulate(dtype: str, function: str) -> Any:
     size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
 
+    @njit
+    def along(x: int, out: int, step: int, length: int, exclusive: int) -> None:
+        total = simd.read(dtype, 1, x)
+        simd.write(simd.start(dtype, function, 1) if exclusive else total, out)
+        for k in range(1, length):
+            before, total = total, combine(total, simd.read(dtype, 1, x + k * step))
+            simd.write(before if exclusive else total, out + k * step)
+
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(ACCUMULATE, block, 0)
         length, inner, exclusive = args.length, args.inner, args.exclusive
@@ -26,6 +34,9 @@ def accumulate(dtype: str, function: str) -> Any:
             column, first = strip % across * LANES, length - 1 if args.reverse else 0
             offset = ((strip // across * length + first) * inner + column) * size
             x, out, count = args.x + offset, args.out + offset, inner - column
+            if inner == 1:
+                along(x, out, step, length, exclusive)
+                continue
             total = simd.load(dtype, x, size, count)
             simd.store(simd.neutral(dtype, function) if exclusive else total, out, size, count)
             for k in range(1, length):
@@ -41,13 +52,16 @@ def scatter(dtype: str, function: str) -> Any:
 
     @njit
     def merge(entry: int, new: int, width: int) -> None:
+        if width == size:
+            simd.write(combine(simd.read(dtype, 1, entry), simd.read(dtype, 1, new)), entry)
+            return
         for offset in range(0, width, LANES * size):
             count = (width - offset) // size
             old = simd.load(dtype, entry + offset, size, count)
             merged = combine(old, simd.load(dtype, new + offset, size, count))
             simd.store(merged, entry + offset, size, count)
 
-    return indexed(SCATTER, merge)
+    return indexed(SCATTER, merge, size)
 
 
 def draw(block: int, begin: int, end: int) -> int:

@@ -17,3 +17,7 @@ RECURRENCE = columns(
     *("steps", "batch", "directions", "units", "panels", "backward", "extras_per_direction"),
     *("lengths_per_row", "out_per_step", "out_per_direction", "out_per_row", "culprit"),
 )
+
+#: How the block of a whole loop begins. `polled` is a time. After a failure, `status` is that of
+#: a task which it called, and the last three are the exception of a signal's handler.
+WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback")

@@ -15,6 +15,7 @@ from ...abi import (
     PARALLEL_WORK,
     PERSISTENT,
     PLAN,
+    POLL_NANOSECONDS,
     POOL,
     RUNTIME,
     SECTION,
@@ -29,7 +30,6 @@ from ..compiler.intrinsics import call, row, words
 from .patching import REGISTERS, holds, patch
 from .thread_pool import log_event, run_in_parallel
 
-_POLL_NANOSECONDS = 50_000_000
 # Reading the clock costs as much as a few small tasks, so it is read once per so many cycles of
 # work. Estimates of work can be far too low, so that stride grows only while tasks prove quick.
 _LEAST_STRIDE, _MOST_STRIDE = 1 << 10, 1 << 18
@@ -54,7 +54,7 @@ def replay(frame_at: int) -> Any:
             if work >= stride:
                 work, now = 0, nanoseconds()
                 began = began or now
-                if now - began > _POLL_NANOSECONDS:
+                if now - began > POLL_NANOSECONDS:
                     return Status.POLL.value
                 is_quick, read = now - read < _QUICK_NANOSECONDS, now
                 stride = min(4 * stride, _MOST_STRIDE) if is_quick else _LEAST_STRIDE

@@ -4,11 +4,13 @@
 |---|---|
 | `v`, `w` | Vectors of one length. `r` is one that rises. |
 | `m`, `k`, `t` | Two matrices of one shape, whose rows are as long as `v`, and an array of three axes |
+| `q`, `f` | Square matrices, in C and in Fortran order |
 | `s`, `p` | A stack of well-conditioned square matrices, and a positive definite matrix |
 | `g` | Like `m`, with some NaN if the dtype has it |
-| `i`, `b`, `n` | Indices into `v`, a mask for it, and its length as a Python integer |
+| `i`, `j`, `b`, `n` | A few indices into `v`, all of them shuffled, a mask for it, and its length as a Python integer |
 """
 
+import functools
 import re
 
 import numpy as np
@@ -64,6 +66,7 @@ np.linalg.norm(m); np.linalg.norm(m, 1, 0); np.linalg.vector_norm(t, axis=(0, 1)
 np.linalg.matrix_norm(t, ord=1); np.linalg.norm(m, -np.inf, keepdims=True); np.linalg.matrix_power(s, 3)
 np.fft.fft(m); np.fft.ifft(m, 7, 0, "ortho"); np.fft.fftn(t); np.fft.ifftn(t, (3, 2), (2, 0)); np.fft.fft2(m)
 np.fft.ifft2(m, norm="forward"); np.fft.irfft(m); np.fft.irfft(v, 7); np.fft.irfftn(t); np.fft.irfft2(m); np.fft.hfft(v)
+v[j]; q[j]; q[:, j]; v[b]; 2 * f + 1; f * q; q.sum(0); q.sum(1); f.sum(0); q @ v; v @ q; m.T + m[:, 0]
 np.fft.fftshift(m); np.fft.ifftshift(t, 2); np.shape(m); np.size(m, 1); np.ndim(t); m.nbytes
 np.ones(1, np.result_type(m, 1.0)); np.ones(1, np.common_type(m * 1.0)); np.isrealobj(m); np.iterable(m)
 np.asanyarray(m); np.around(m * 1.0, 1); np.finfo(np.result_type(m, 1.0)).bits; np.iinfo(i.dtype).bits; np.transpose(m); np.iscomplexobj(m); np.isscalar(v[0]); np.can_cast(m.dtype, float); m.view(np.uint8)
@@ -75,6 +78,7 @@ np.clip(m, 1, 3); np.clip(m, None, 2**70); np.clip(v, -n, k); np.maximum.accumul
 np.sort(m, 0); np.sort(g, None); np.argsort(m, stable=True); np.searchsorted(r, m); np.searchsorted(r, r, "right")
 np.digitize(m, r); np.digitize(v, r[::-1], True); np.isin(m, v); np.unique(m, True, True, True); np.unique(m, axis=1)
 np.unique_all(g); np.unique_counts(g); np.unique_inverse(m)[0]; np.sort(np.unique_values(m)); np.unique(g)
+np.sort(v); v[np.argsort(v)]; np.sort(q); np.argmax(v); q.argmin(0); q.argmax(1); q.max(0); np.bincount(j // 9)
 np.nanmax(g, 0); np.nanmin(g); np.nanargmax(g, 1); np.nanargmin(g); np.nan_to_num(g, nan=2); np.isposinf(m); np.isneginf(v)
 np.interp(m, r, v); np.interp(v, r, w, -1, 9); np.corrcoef(m); np.fft.rfft(m); np.fft.rfft(v, 8); np.fft.rfftn(t)
 np.fft.rfft2(m); np.fft.ihfft(v); np.heaviside(m, 0.5); np.logaddexp.reduce(m, 1); np.hypot.accumulate(v)
@@ -125,28 +129,51 @@ CASES = {
 }
 
 
-def operands(dtype, layout):
-    generator, kind = np.random.default_rng(0), np.dtype(dtype).kind
-    n = {"empty": 0, "larger": 11}.get(layout, 5)
+def arguments(names, dtype, n):
+    """Each is the same whichever others are made."""
+    kind = np.dtype(dtype).kind
 
-    def array(*shape):
+    def array(name, *shape):
+        generator = np.random.default_rng(ord(name))
         values = generator.standard_normal(shape) * 2
         values = values + 1j * generator.standard_normal(shape) if kind == "c" else values
         return (values > 0 if kind == "b" else abs(values) if kind == "u" else values).astype(dtype)
 
-    arrays = {name: array(n) for name in "vw"} | {name: array(3, n) for name in "mkg"}
-    arrays |= {"t": array(2, 3, n), "r": np.cumsum(generator.uniform(1, 2, n)).astype(dtype)}
-    arrays["s"] = array(2, n, n) + (9 * np.eye(n)).astype(dtype)
-    arrays["p"] = arrays["s"][0] @ arrays["s"][0].T.conj()
-    if kind in "fc":
-        arrays["g"][0, ::2] = arrays["g"][2, 1:2] = np.nan
-    arrays |= {"i": np.array([3, 0, 1, 3]), "b": np.arange(n) % 3 != 1}
+    def stack():
+        return array("s", 2, n, n) + (max(9, 5 * n**0.5) * np.eye(n)).astype(dtype)
+
+    def with_gaps():
+        values = array("g", 3, n)
+        if kind in "fc":
+            values[0, ::2] = values[2, 1:2] = np.nan
+        return values
+
+    makers = {
+        **{name: functools.partial(array, name, n) for name in "vw"},
+        **{name: functools.partial(array, name, 3, n) for name in "mk"},
+        "t": lambda: array("t", 2, 3, n),
+        "q": lambda: array("q", n, n),
+        "f": lambda: array("f", n, n).T,
+        "r": lambda: np.cumsum(np.random.default_rng(0).uniform(1, 2, n)).astype(dtype),
+        "s": stack,
+        "p": lambda: (first := stack()[0]) @ first.T.conj(),
+        "g": with_gaps,
+        "i": lambda: np.array([3, 0, 1, 3]),
+        "j": lambda: np.random.default_rng(0).permutation(n),
+        "b": lambda: np.arange(n) % 3 != 1,
+        "n": lambda: n,
+    }
+    return [makers[name]() for name in names]
+
+
+def operands(names, dtype, layout):
+    made = arguments(names, dtype, {"empty": 0, "larger": 11}.get(layout, 5))
     if layout == "strided":
-        arrays = {name: np.repeat(x.T, 2, 0)[::2].T for name, x in arrays.items()}
-    return arrays | {"n": n}
+        return [np.repeat(x.T, 2, 0)[::2].T if np.ndim(x) else x for x in made]
+    return made
 
 
 def function_of(expression):
     """Also gives the names of its parameters."""
-    names = sorted(set(re.findall(r"(?<![\w.\"])[vwrmktspgibn](?![\w\"=])", expression)))
+    names = sorted(set(re.findall(r"(?<![\w.\"])[vwrmktqfspgijbn](?![\w\"=])", expression)))
     return defined(f"def case({', '.join(names)}): return {expression}")["case"], names

@@ -27,7 +27,7 @@ def test_a_function_agrees_with_numpy(expression):
     for dtype in catalogue.CASES[expression]:
         executable = tl.jit(function, strict=True, optimize=dtype in fused, debug=True)
         for layout in catalogue.LAYOUTS[: -1 if expression in NOT_WHEN_EMPTY else None]:
-            arguments = list(map(catalogue.operands(dtype, layout).get, names))
+            arguments = catalogue.operands(names, dtype, layout)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     expected = function(*arguments)

@@ -1,0 +1,46 @@
+"""The steps of a loop that becomes one kernel. Any other step there is a task, which it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...graph.ir import Graph
+from ...graph.shapes import Check
+from ...graph.symbolic import Int, Sym
+from ..tasks.steps import Step
+
+
+@dataclass(eq=False, kw_only=True)
+class Compute(Step):
+    """The body of a fusion, from its reads to its writes."""
+
+    body: Graph
+
+
+@dataclass(eq=False, kw_only=True)
+class Read(Step):
+    """Gives `symbol` the value of the one element that it reads."""
+
+    symbol: Sym
+
+
+@dataclass(eq=False, kw_only=True)
+class Require(Step):
+    check: Check
+
+
+@dataclass(eq=False, kw_only=True)
+class Branch(Step):
+    condition: Int
+    sides: Sequence[Sequence[Step]]
+
+
+@dataclass(eq=False, kw_only=True)
+class Repeat(Step):
+    """At most `most` trips, counted by `index`, for as long as each ends with `goes_on`."""
+
+    most: Int
+    index: Sym
+    steps: Sequence[Step]
+    goes_on: Int

@@ -1,0 +1,233 @@
+"""Lowers a loop's body a second time, as statements of one kernel. Its state stays in place."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self, cast
+
+import numpy as np
+
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.contents import ReadHost
+from ...graph.ir import CPU, Graph, Node
+from ...graph.layout import Layout
+from ...graph.ops.control import Assert, Cond, Control, Loop
+from ...graph.ops.user import Collect, UserCall
+from ...graph.shapes import Check, Shapes
+from ...graph.symbolic import INT_MAX, INT_MIN, Int, Shape, Sym, Symbol
+from ..codegen.nests import LOOP_OPS
+from ..codegen.statements import Branch, Compute, Read, Repeat, Require
+from ..codegen.whole_loops import STACK_BYTES, loop_task
+from ..devices import registry
+from ..tasks.buffers import BufferSlice
+from ..tasks.program import Program
+from ..tasks.steps import Step, Task
+from .control import elements_of
+from .fusions import lower_fusion
+from .lowering import Lowering
+from .thunks import copy_thunk
+from .writer import StepWriter
+
+# A body of more nodes takes long to compile, and its tasks' overhead is seldom what matters.
+_MOST_NODES = 2000
+_MOST_INLINED_SUMS = 16
+
+
+def whole_loop(
+    outer: Lowering,
+    node: Node,
+    most: Int,
+    state: Sequence[BufferSlice],
+    captured: Sequence[BufferSlice],
+) -> Task | None:
+    """One task for all trips of a loop that does start. None if it cannot be a kernel."""
+    assert isinstance(node.op, Loop)
+    given, nodes = [*state, *captured], _all_nodes(node)
+    if len(nodes) > _MOST_NODES or not all(map(_can_inline, nodes)):
+        return None
+    if any(x.device != CPU for x in given):
+        return None
+    graph = Graph(Shapes(outer.graph.shapes), location=node.location)
+    lowering = _Inlining(graph, replace(outer.context, embeds=False), Program())
+    own = [lowering.writer.copy(x, "") if _fits_stack(x) else x for x in given]
+    lowering.repeat(node.op, most, own[: len(state)], own[len(state) :])
+    for copy, target in zip(own, state, strict=False):
+        if copy is not target:
+            lowering.writer.copy(copy, "", target)
+    task = loop_task(lowering.statements(), given, state)
+    return task if task.blocks != 0 else None
+
+
+def _all_nodes(node: Node) -> list[Node]:
+    bodies = node.op.bodies if isinstance(node.op, Control) else ()
+    return [node, *(x for body in bodies for inner in body.nodes for x in _all_nodes(inner))]
+
+
+def _can_inline(node: Node) -> bool:
+    changes_size = isinstance(node.op, Control) and bool(node.op.sizes)
+    is_foreign = isinstance(node.op, UserCall | Collect | ops.DeviceCopy)
+    return (node.device or CPU) == CPU and not (changes_size or is_foreign)
+
+
+def _fits_stack(x: BufferSlice) -> bool:
+    is_known = x.buffer.data is not None or x.buffer.numbers is not None
+    return isinstance(x.size, int) and x.size <= STACK_BYTES and not is_known
+
+
+@functools.cache
+def _identity(dtype: np.dtype) -> Graph:
+    body = Graph()
+    body.outputs = [body.add_input("", dtype, ())]
+    return body
+
+
+class _InlineWriter(StepWriter):
+    """It adds no checks of its own: the kernel's bounds take their place."""
+
+    def copy(
+        self, source: BufferSlice, reason: str, target: BufferSlice | None = None
+    ) -> BufferSlice:
+        target = target or BufferSlice.new(source.type)
+        width = target.dtype.itemsize
+        if width not in (1, 2, 4, 8, 16):
+            self.emit(copy_thunk(source, target, reason))
+            return target
+        is_plain = target.dtype in (np.float32, np.float64)
+        dtype = target.dtype if is_plain else np.dtype(f"u{min(width, 8)}")
+        read, write = (x.as_parts(dtype) for x in (source.broadcast_to(target.shape), target))
+        self.emit(Compute(body=_identity(dtype), reads=[read], writes=[write]))
+        return target
+
+    def check_size(self, shape: Shape) -> None:
+        pass
+
+
+class _Inlining(Lowering):
+    _WRITER = _InlineWriter
+
+    def statements(self) -> list[Step]:
+        """The steps so far, with each check as early as its symbols allow."""
+        steps, after = self.program.sections[0].steps, defaultdict[Sym | None, list[Step]](list)
+        reads = {step.symbol for step in steps if isinstance(step, Read)}
+        for check in self.graph.shapes.checks.values():
+            latest = check.condition.latest
+            after[latest if latest in reads else None].append(Require(check=check))
+        result = after[None]
+        for step in steps:
+            result += [step, *after[step.symbol]] if isinstance(step, Read) else [step]
+        return result
+
+    def repeat(
+        self, op: Loop, most: Int, state: Sequence[BufferSlice], captured: Sequence[BufferSlice]
+    ) -> None:
+        [body] = op.bodies
+        updates = zip(state, body.outputs[1:], strict=True)
+        inner = self.nested(body, [*state, *captured], {x.buffer for x in captured}, updates)
+        goes_on = inner._number(inner.liveness.slice_of(body.outputs[0]))
+        inner.aliasing.write_back()
+        index = Symbol(0, INT_MAX) if op.index is None else op.index
+        self.writer.emit(Repeat(most=most, index=index, steps=inner.statements(), goes_on=goes_on))
+
+    def _for_body(self, body: Graph) -> Self:
+        return type(self)(body, self.context, Program())
+
+    def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
+        op = node.op
+        if isinstance(op, LOOP_OPS):
+            registry.select_kernel(node, CPU)
+            return lower_fusion(self, node, operands, self._emit_loop)
+        if isinstance(op, ops.MatMul) and _is_tiny(op, node):
+            return [self._product(op, node, *operands)]
+        match op:
+            case Loop():
+                most, start, count = (
+                    self._number(operands[0]),
+                    self._number(operands[1]),
+                    len(op.types),
+                )
+                inputs = self.aliasing.writable(operands[2:], range(count))
+                self.repeat(op, sym.select(start, most, 0), inputs[:count], inputs[count:])
+                return inputs[:count]
+            case Cond():
+                return self._branch(node, op, *operands)
+            case ReadHost():
+                for symbol, x in zip(op.symbols, elements_of(self.graph, *operands), strict=True):
+                    self.writer.emit(Read(symbol=symbol, reads=[x]))
+                return []
+            case Assert():
+                self.writer.emit(Read(symbol=(holds := Symbol(0, 1)), reads=operands))
+                message = f"{node.location}: {op.message}"
+                self.writer.emit(Require(check=Check(holds, lambda _: message, op.error)))
+                return []
+        return super()._compute(node, operands)
+
+    def _emit_loop(
+        self, op: ops.Fused, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
+    ) -> None:
+        self.writer.emit(Compute(body=op.body, reads=reads, writes=writes))
+
+    def _branch(
+        self, node: Node, op: Cond, flag: BufferSlice, *operands: BufferSlice
+    ) -> list[BufferSlice]:
+        condition, sides = self._number(flag), []
+        origins = {n: p for n, p in op.origins.items() if operands[p].type == node.outputs[n].type}
+        inputs = self.aliasing.writable(operands, list(origins.values()))
+        results = [
+            inputs[origins[n]] if n in origins else BufferSlice.new(value.type)
+            for n, value in enumerate(node.outputs)
+        ]
+        borrowed = {x.buffer for x in inputs if not self.aliasing.may_overwrite(x.buffer)}
+        borrowed -= {x.buffer for x in results}
+        for body in op.bodies:
+            inner = self.nested(body, inputs, borrowed, zip(results, body.outputs, strict=True))
+            inner.aliasing.write_back()
+            sides.append(inner.statements())
+        self.writer.emit(Branch(condition=condition, sides=sides))
+        return results
+
+    def _product(
+        self, op: ops.MatMul, node: Node, a: BufferSlice, b: BufferSlice, *others: BufferSlice
+    ) -> BufferSlice:
+        """As a sum of products along a new last axis."""
+        out = BufferSlice.new(node.output.type)
+        *batch, rows, columns = out.shape
+        shape = *batch, rows, columns, a.shape[-1]
+        *a_batch, a_down, a_across = a.layout.broadcast_to((*batch, rows, shape[-1])).strides
+        *b_batch, b_down, b_across = b.layout.broadcast_to((*batch, b.shape[-2], columns)).strides
+        reads = [
+            a.with_layout(Layout(shape, (*a_batch, a_down, 0, a_across), a.layout.offset)),
+            b.with_layout(Layout(shape, (*b_batch, 0, b_across, b_down), b.layout.offset)),
+        ]
+        body = Graph(self.graph.shapes)
+        terms = body.add(
+            ops.Elementwise("multiply"), *(body.add_input("", x.dtype, shape) for x in reads)
+        )
+        body.outputs = [body.add(ops.Reduce("add", (len(shape) - 1,)), terms)]
+        sums = out.with_layout(Layout.dense((*out.shape, 1)))
+        self.writer.emit(Compute(body=body, reads=reads, writes=[sums]))
+        if op.epilogue:
+            self._emit_loop(
+                op.epilogue, [*others[: op.position], out, *others[op.position :]], [out]
+            )
+        return out
+
+    def _number(self, x: BufferSlice) -> Int:
+        """The value of one integer or boolean."""
+        buffer, offset = x.buffer, x.layout.offset
+        if buffer.data is not None and buffer.data.size == 1:
+            return int(buffer.data.item())
+        if buffer.numbers is not None and isinstance(offset, int):
+            return cast(Int, buffer.numbers[offset])
+        symbol = Symbol(0, 1) if x.dtype == bool else Symbol(INT_MIN, INT_MAX)
+        self.writer.emit(Read(symbol=symbol, reads=[x]))
+        return symbol
+
+
+def _is_tiny(op: ops.MatMul, node: Node) -> bool:
+    """Whether a call of the tuned kernel would take longer than the product."""
+    size = node.output.size
+    return not op.in_pairs and isinstance(size, int) and size <= _MOST_INLINED_SUMS
