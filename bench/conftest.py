@@ -7,8 +7,8 @@ import pytest
 
 pytest_plugins = ["support.devices"]
 
-# ONNX Runtime's threads spin for about 50 ms after a call.
-QUIET_SECONDS = 0.1
+# After a call, the threads of ONNX Runtime spin for about 50 ms, and those of OpenBLAS for 130.
+QUIET_SECONDS = 0.2
 
 _FIGURES = pytest.StashKey[list]()
 

@@ -28,13 +28,19 @@ def sweep(a):
 
 def sliced_stencil(a, b, steps):
     for _ in range(steps):
-        b[1:-1, 1:-1] = 0.2 * (a[1:-1, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:] + a[2:, 1:-1] + a[:-2, 1:-1])
-        a[1:-1, 1:-1] = 0.2 * (b[1:-1, 1:-1] + b[1:-1, :-2] + b[1:-1, 2:] + b[2:, 1:-1] + b[:-2, 1:-1])
+        b[1:-1, 1:-1] = 0.2 * (
+            a[1:-1, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:] + a[2:, 1:-1] + a[:-2, 1:-1]
+        )
+        a[1:-1, 1:-1] = 0.2 * (
+            b[1:-1, 1:-1] + b[1:-1, :-2] + b[1:-1, 2:] + b[2:, 1:-1] + b[:-2, 1:-1]
+        )
 
 
 def rolled_stencil(a, b, steps):
     def mean(x):
-        return 0.2 * (x + np.roll(x, 1, 1) + np.roll(x, -1, 1) + np.roll(x, -1, 0) + np.roll(x, 1, 0))
+        return 0.2 * (
+            x + np.roll(x, 1, 1) + np.roll(x, -1, 1) + np.roll(x, -1, 0) + np.roll(x, 1, 0)
+        )
 
     for _ in range(steps):
         b[:] = mean(a)

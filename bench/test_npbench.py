@@ -1,4 +1,4 @@
-"""NPBench's NumPy programs under a bare `tl.jit`, at preset S, each in its own process."""
+"""NPBench's NumPy programs under a bare `tl.jit`, at preset S: results, starts and speed."""
 
 import json
 import math
@@ -22,10 +22,17 @@ WARM_UP = """
 """
 
 
+# Those whose time goes into large products or transcendental functions.
+COMPUTE_BOUND = "arc_distance", "doitgen", "gemm", "k2mm", "k3mm", "softmax"
+
+
 @pytest.fixture(scope="module")
-def reports(request, tmp_path_factory):
-    if not (folder := request.config.getoption("--npbench")):
-        pytest.skip("it needs NPBENCH=FOLDER")
+def folder(request):
+    return request.config.getoption("--npbench") or pytest.skip("it needs NPBENCH=FOLDER")
+
+
+@pytest.fixture(scope="module")
+def reports(folder, tmp_path_factory):
     engine, found = tmp_path_factory.mktemp("engine"), {}
     run_python(WARM_UP, THUNKLINE_CACHE_DIR=engine)
     for name in npbench.names_in(folder):
@@ -84,8 +91,31 @@ def test_npbench_at_other_sizes(gate, reports):
 def test_npbench_first_call(gate, reports, figure, pick, limit):
     ran = named(reports, lambda report: "first" in report)
     seconds, name = pick([(reports[name][figure], name) for name in ran])
-    ratios = [reports[name]["warm"] / reports[name]["numpy"] for name in ran]
-    note = (
-        f"s, for {name}; a warm call takes {statistics.geometric_mean(ratios):.2f} of NumPy's time"
-    )
-    gate.require(seconds, at_most=limit, note=note)
+    gate.require(seconds, at_most=limit, note=f"s, for {name}")
+
+
+@pytest.fixture(scope="module")
+def speeds(folder):
+    found = {name: npbench.speeds(folder, name, 1) for name in npbench.names_in(folder)}
+    for name, times in sorted(found.items(), key=lambda item: item[1]["numpy"] / item[1]["ours_1"]):
+        ratios = (f"{times['ours_1'] / times[x]:.3f} of {x}" for x in times.keys() - {"ours_1"})
+        print(f"{name:<26}{times['ours_1'] * 1e3:8.2f} ms", *sorted(ratios), sep="  ")
+    return found
+
+
+@pytest.mark.parametrize(("peer", "limit"), [("numpy", 0.25), ("numba", 0.6)])
+def test_npbench_speed(gate, speeds, peer, limit):
+    ratios = [times["ours_1"] / times[peer] for times in speeds.values() if peer in times]
+    note = f"geometric mean of {len(ratios)}"
+    gate.require(statistics.geometric_mean(ratios), at_most=limit, note=note)
+
+
+def test_npbench_slowest(gate, speeds):
+    ratio, name = max((times["ours_1"] / times["numpy"], name) for name, times in speeds.items())
+    gate.require(ratio, at_most=1.25, note=name)
+
+
+@pytest.mark.parametrize("name", COMPUTE_BOUND)
+def test_npbench_on_two_threads(gate, folder, name):
+    times = npbench.speeds(folder, name, 2)
+    gate.require(times["ours_2"] / times["ours_1"], at_most=1 / 1.6, note="of one thread's time")

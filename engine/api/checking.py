@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ...errors import MismatchError, ThunklineError
-from ...graph.calls.generators import global_generators, is_generator, rewinding, state_of
+from ...graph.calls.generators import global_generators, is_generator, state_of, watching
 from ...graph.shapes import describe
 from ...graph.tracing.members import Member, contents
 
@@ -32,7 +32,7 @@ def check(
         before = [member.get() for member in variables]
         copies = _copied(given, static)
         args, named = list(copies.values())[:count], dict(list(copies.items())[count:])
-        with rewinding(watched):
+        with watching(watched, rewinds=True):
             try:
                 result = function(*args, **named)
                 outer = [member.get() for member in variables]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,14 +25,74 @@ from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .loops import epilogue_of
 
-# The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue.
+# The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue,
+# unless they are longer than this in all.
 _MOST_BLOCK_TILES = 32
+_MOST_BLOCK_BYTES = 1 << 19
+_LEAST_BLOCK_TILES = 6
 # Multiply-adds that make a block long beside the cost of claiming it.
 _BLOCK_WORK = 1 << 18
 # Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
 _LEAST_ROWS = 4
-# A matrix that is read where it lies needs long runs for the hardware to prefetch.
-_LEAST_DIRECT_PANELS = 24
+# A matrix that is read where it lies needs long runs for the hardware to prefetch. They are as long
+# as the threads leave them, within these numbers of panels.
+_DIRECT_PANELS = 4, 128
+# An operand is worth rearranging first if each of its elements is used this often.
+_LEAST_USES = 96
+# Rows times depth, up to which a product has too little work for register tiles.
+_MOST_SMALL = 64
+_BLOCK_MATRICES = 256
+
+
+class _Tiling(NamedTuple):
+    """The fields of `blocks.MATMUL` that divide the work."""
+
+    block_matrices: Int
+    block_rows: Int
+    block_panels: Int
+
+
+def _panel_width(x: BufferSlice) -> int:
+    return blocks.PANEL_VECTORS * host().vector_bytes // x.dtype.itemsize
+
+
+def _tiling(
+    a: BufferSlice, rows: Int, columns: Int, is_packed: Int, is_symmetric: Int, threads: int
+) -> _Tiling:
+    depth, width, tile = sym.maximum(a.shape[-1], 1), _panel_width(a), host().tile_rows
+    fitting = _MOST_BLOCK_BYTES // (tile * a.dtype.itemsize * depth)
+    most = sym.clamp(fitting, _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES) * tile
+    parts = sym.maximum(sym.ceil_divide(rows, most), 1)
+    block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
+    panel_work = sym.clamp(rows, _LEAST_ROWS, block_rows) * depth * width
+    block_panels = sym.maximum(_BLOCK_WORK // panel_work, 1)
+
+    def run_of(size: Int) -> Int:
+        return sym.clamp(sym.ceil_divide(size, threads * width), *_DIRECT_PANELS)
+
+    is_direct = sym.every(sym.at_most(rows, tile), 1 - is_packed)
+    block_panels = sym.select(is_direct, sym.maximum(block_panels, run_of(columns)), block_panels)
+    is_turned = sym.every(sym.equal(columns, 1), sym.equal(a.layout.strides[-2], 1))
+    block_rows = sym.select(is_turned, run_of(rows) * width, block_rows)
+    side = math.lcm(_LEAST_BLOCK_TILES * tile, width)
+    is_small = sym.every(
+        sym.at_most(columns, host().lanes), sym.at_most(rows * depth, _MOST_SMALL), 1 - is_packed
+    )
+    return _Tiling(
+        is_small * _BLOCK_MATRICES,
+        sym.select(is_symmetric, side, block_rows),
+        sym.select(is_symmetric, side // width, block_panels),
+    )
+
+
+def _first_matrix(x: BufferSlice, rows: Int, columns: Int) -> BufferSlice:
+    return x.with_layout(Layout((1, rows, columns), (0, *x.layout.strides[-2:]), x.layout.offset))
+
+
+def _is_transpose(a: BufferSlice, b: BufferSlice) -> bool:
+    *batch, down, across = zip(a.shape, a.strides, strict=True)
+    same_start = a.buffer is b.buffer and a.offset == b.offset
+    return same_start and [*batch, across, down] == [*zip(b.shape, b.strides, strict=True)]
 
 
 @lowers(ops.MatMul, dtypes=["float32", "float64", "int32", "int64", "uint32", "uint64"])
@@ -41,8 +101,7 @@ def lower_matmul(
 ) -> BufferSlice:
     out = emitter.new_result()
     *batch, rows, columns = out.shape
-    depth, size = a.shape[-1], out.dtype.itemsize
-    width = blocks.PANEL_VECTORS * host().vector_bytes // size
+    depth, size, width = a.shape[-1], out.dtype.itemsize, _panel_width(out)
     a, b = a.broadcast_to((*batch, rows, depth)), b.broadcast_to((*batch, b.shape[-2], columns))
     *a_batch, a_down, a_across = a.strides
     *b_batch, b_down, b_across = b.strides
@@ -52,24 +111,36 @@ def lower_matmul(
     if axes and axes[-1].strides[1] == 0:
         rows, (a_down, _) = axes.pop()
     matrices = sym.product(axis.size for axis in axes)
-    is_shared = all(axis.strides[1] == 0 for axis in axes)
-    matrix = b.with_layout(Layout((1, *b.shape[-2:]), (0, *b.layout.strides[-2:]), b.layout.offset))
-    panels = None
-    if is_shared and is_fixed(matrix) and sym.less(blocks.DOT_LIMIT, columns) == 1:
-        panels = packed(emitter, matrix, width)
-        b_down, b_across = width * size, b.shape[-2] * size
 
-    tile = host().tile_rows
-    parts = sym.maximum(sym.ceil_divide(rows, _MOST_BLOCK_TILES * tile), 1)
-    block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
-    panel_work = sym.clamp(rows, _LEAST_ROWS, block_rows) * sym.maximum(depth, 1) * width
-    least = 1 if panels else sym.select(sym.at_most(rows, tile), _LEAST_DIRECT_PANELS, 1)
-    block_panels = sym.maximum(_BLOCK_WORK // panel_work, least)
-    count = (
-        matrices
-        * sym.ceil_divide(rows, block_rows)
-        * sym.ceil_divide(columns, block_panels * width)
+    is_square = _is_transpose(a, b) and rows == columns
+    is_symmetric = sym.less(_LEAST_USES, rows) if is_square else 0
+
+    # Where Bind finds that rearranging an operand does not pay, the copy has no elements.
+    panels, dense_a = b, a
+    is_packed: Int = 0
+    is_copied: Int = 0
+    if all(axis.strides[1] == 0 for axis in axes):
+        is_packed = sym.less(blocks.DOT_LIMIT, columns)
+        if not is_fixed(_first_matrix(b, *b.shape[-2:])):
+            is_packed = sym.every(is_packed, sym.at_most(_LEAST_USES, matrices * rows))
+    if is_packed != 0:
+        panels = packed(emitter, _first_matrix(b, b.shape[-2], is_packed * columns), width)
+        b_down = sym.select(is_packed, width * size, b_down)
+        b_across = sym.select(is_packed, b.shape[-2] * size, b_across)
+    if not axes and rows == a.shape[-2] and a_across != size:
+        is_copied = sym.every(sym.at_most(_LEAST_USES, columns), sym.less(blocks.DOT_LIMIT, rows))
+    if is_copied != 0:
+        dense_a = emitter.copy(_first_matrix(a, is_copied * rows, depth), "for dense rows")
+        a_down = sym.select(is_copied, depth * size, a_down)
+        a_across = sym.select(is_copied, size, a_across)
+
+    # So that the plan does not keep weights beside their panels.
+    b = panels if is_packed == 1 else b
+    tiling = _tiling(a, rows, columns, is_packed, is_symmetric, emitter.context.threads)
+    pieces = sym.ceil_divide(rows, tiling.block_rows) * sym.ceil_divide(
+        columns, tiling.block_panels * width
     )
+    groups = sym.ceil_divide(matrices, sym.maximum(tiling.block_matrices, 1))
 
     tail: list[Word] = []
     for axis in axes:
@@ -83,8 +154,11 @@ def lower_matmul(
     arguments = record(
         blocks.MATMUL,
         a=a,
-        b=panels or b,
+        b=b,
+        dense_a=dense_a,
+        panels=panels,
         out=out,
+        matrices=matrices,
         rows=rows,
         columns=columns,
         depth=depth,
@@ -92,9 +166,10 @@ def lower_matmul(
         a_depth_stride=a_across,
         b_depth_stride=b_down,
         b_column_stride=b_across,
-        packed=int(panels is not None),
-        block_rows=block_rows,
-        block_panels=block_panels,
+        copied=is_copied,
+        packed=is_packed,
+        symmetric=is_symmetric,
+        **tiling._asdict(),
         epilogue=epilogue,
         epilogue_offset=epilogue_offset,
         batch_rank=len(axes),
@@ -104,7 +179,7 @@ def lower_matmul(
     )
     function = "multiply_add_pairs" if op.in_pairs else "multiply_add"
     routine = built_in("cpu.matmul", "matmul", out.dtype.name, function)
-    reads = [a, panels or b, *others]
+    reads = [a, b, dense_a, panels, *others]
     emitter.emit(
         Task(
             name=op.name,
@@ -112,7 +187,7 @@ def lower_matmul(
             arguments=arguments + tail,
             reads=reads,
             writes=[out],
-            blocks=count,
+            blocks=sym.select(sym.less(0, tiling.block_matrices), groups, matrices * pieces),
             work=work,
         )
     )

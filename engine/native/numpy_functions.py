@@ -6,7 +6,7 @@ import ctypes
 import functools
 
 import numpy as np
-from numpy._core.multiarray import _ARRAY_API  # type: ignore[attr-defined]
+from numpy._core.multiarray import _ARRAY_API
 
 # Of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.
 _GET_FUNCTIONS = 365

@@ -65,8 +65,8 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def rewinding(generators: Iterable[Any]) -> Iterator[list[Any]]:
-    """Puts the generators back afterwards. The list then holds those that had moved."""
+def watching(generators: Iterable[Any], rewinds: bool) -> Iterator[list[Any]]:
+    """Afterwards the list holds those that have moved. If it `rewinds`, they are put back."""
     before = [(generator, state_of(generator)) for generator in generators]
     moved: list[Any] = []
     try:
@@ -74,8 +74,9 @@ def rewinding(generators: Iterable[Any]) -> Iterator[list[Any]]:
     finally:
         for generator, state in before:
             if pickle.dumps(state_of(generator)) != pickle.dumps(state):
-                set_state(generator, state)
                 moved.append(generator)
+                if rewinds:
+                    set_state(generator, state)
 
 
 class TracedGenerator(Holder):

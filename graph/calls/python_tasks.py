@@ -210,7 +210,7 @@ class _Task:
             ]
             # A draw is tried on a generator of its own. Other functions may use the global ones.
             watched = [] if call.owners else generators.global_generators()
-            with _quietly(), generators.rewinding(watched) as moved:
+            with _quietly(), generators.watching(watched, rewinds=True) as moved:
                 try:
                     outline, arrays = call.outline(given)
                 except _UnfitError as error:

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ from ..numpy_api.creation import array
 from ..numpy_api.dispatch import call_numpy, is_vectorized
 from ..tracing.members import has_attributes
 from ..tracing.operands import as_target, as_tensor, current, holds_traced
-from ..tracing.recorder import refusal
+from ..tracing.recorder import Restart, refusal
 from ..tracing.snapshot import Holder
 from . import randomness
 from .access import Outer, use
@@ -32,6 +33,7 @@ from .rewriting import HOOKS, OUTER, rewritten
 from .source import compiled, definition_of
 from .variables import read
 
+_MOST_DOUBTS = 8
 _Function = Callable[..., Any]
 #: Their functions change nothing but their arguments, so one call can stand for many.
 _PURE = NUMERICAL | {
@@ -184,9 +186,15 @@ def _call_unconverted(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     for item in (function, *args, *kwargs.values()):
         use(item)
     watched = [*generators.global_generators(), *trace.subject.generators.values()]
-    with trace.setting(is_converted=False), generators.rewinding(watched) as moved:
+    # Another thread may be the one that draws. Its draws must stand, and a new trace may miss them.
+    is_alone = threading.active_count() == 1
+    with trace.setting(is_converted=False), generators.watching(watched, is_alone) as moved:
         result = function(*args, **kwargs)
+    if moved and not is_alone and trace.lessons.doubts < _MOST_DOUBTS:
+        trace.lessons.doubts += 1
+        raise Restart
     if moved:
+        trace.lessons.doubts = 0
         raise refusal(
             f"{name_of(function)} draws random numbers, and is not converted: it is a library's, "
             "or has no source. Wrap it in tl.host_task, or pass the generator as an argument"

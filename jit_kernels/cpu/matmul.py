@@ -1,4 +1,4 @@
-"""Matrix products: register tiles over panels of `b`, and dot products for matrix times vector."""
+"""Matrix products: register tiles over panels of `b`, and other ways for narrow or small ones."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..compiler import simd
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, prefetch, row, stack_bytes
+from ..compiler.intrinsics import call, clear_bytes, prefetch, row, stack_bytes
 from ..compiler.simd import LANES
 from ..layouts.arguments import DOT_LIMIT, MATMUL, MATMUL_AXIS, PACK, PANEL_VECTORS
 from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
@@ -47,59 +47,127 @@ def pack(dtype: str) -> Kernel:
     return kernel
 
 
+@njit
+def _operands(block: int, matrix: int) -> tuple[int, int]:
+    """How far into `a` and `b` one product of the batch starts."""
+    a = b = 0
+    for position in range(row(MATMUL, block, 0).batch_rank - 1, -1, -1):
+        axis = row(MATMUL_AXIS, block + _AXES, position)
+        matrix, index = divmod(matrix, axis.size) if position else (0, matrix)
+        a, b = a + index * axis.a, b + index * axis.b
+    return a, b
+
+
+@njit
+def _finish(block: int, top: int, rows: int, left: int, columns: int) -> None:
+    args = row(MATMUL, block, 0)
+    if args.epilogue:
+        call(args.epilogue, block + args.epilogue_offset, top, top + rows, left, left + columns)
+
+
 def matmul(dtype: str, function: str) -> Kernel:
     """`function` names what adds the product of two elements to a sum."""
     size = np.dtype(dtype).itemsize
-    width = _PANEL_BYTES // size
+    width, copy = _PANEL_BYTES // size, matrix_copy(dtype)
     by_panels, by_dots = _panel_products(dtype, function), _dot_products(dtype, function)
+    by_rows, by_streams = _small_product(dtype, function), _streamed_product(dtype, function)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(MATMUL, block, 0)
+        out_down, is_packed = args.columns * size, args.packed != 0
+        if args.block_matrices:
+            first, last = begin * args.block_matrices, min(end * args.block_matrices, args.matrices)
+            for matrix in range(first, last):
+                a, b = _operands(block, matrix)
+                by_rows(args, args.a + a, args.b + b, args.out + matrix * args.rows * out_down)
+            _finish(block, first * args.rows, (last - first) * args.rows, 0, args.columns)
+            return 0
         block_columns = args.block_panels * width
         down = (args.rows + args.block_rows - 1) // args.block_rows
         across = (args.columns + block_columns - 1) // block_columns
+        a_down, a_across = args.a_row_stride, args.a_depth_stride
+        b_down, b_across = args.b_depth_stride, args.b_column_stride
         is_narrow = args.rows <= DOT_LIMIT or args.columns <= DOT_LIMIT
-        dots = (
-            is_narrow
-            and not args.packed
-            and args.a_depth_stride == size
-            and args.b_depth_stride == size
-        )
+        is_dots = is_narrow and not is_packed and a_across == size and b_down == size
         for index in range(begin, end):
             matrix = index // (down * across)
             top, left = index // across % down * args.block_rows, index % across * block_columns
-            rows, columns = (
-                min(args.block_rows, args.rows - top),
-                min(block_columns, args.columns - left),
-            )
-            a, b, rest = (
-                args.a + top * args.a_row_stride,
-                args.b + left * args.b_column_stride,
-                matrix,
-            )
-            for position in range(args.batch_rank - 1, -1, -1):
-                axis = row(MATMUL_AXIS, block + _AXES, position)
-                a += rest % axis.size * axis.a
-                b += rest % axis.size * axis.b
-                rest //= axis.size
-            top += matrix * args.rows
-            out = args.out + (top * args.columns + left) * size
-            if dots:
+            if args.symmetric and left < top:
+                continue
+            rows = min(args.block_rows, args.rows - top)
+            columns = min(block_columns, args.columns - left)
+            a, b = _operands(block, matrix)
+            a += (args.dense_a if args.copied else args.a) + top * a_down
+            b += (args.panels if is_packed else args.b) + left * b_across
+            first = matrix * args.rows
+            out = args.out + (first + top) * out_down + left * size
+            if is_dots:
                 by_dots(args, a, b, out, rows, columns)
+            elif args.columns == 1 and a_down == size:
+                by_streams(out, b, b_down, a, a_across, args.depth, rows)
+            elif rows == 1 and b_across == size and not is_packed:
+                by_streams(out, a, a_across, b, b_down, args.depth, columns)
             else:
                 by_panels(args, a, b, out, rows, columns)
-            if args.epilogue:
-                call(
-                    args.epilogue,
-                    block + args.epilogue_offset,
-                    top,
-                    top + rows,
-                    left,
-                    left + columns,
-                )
+            if args.symmetric and left > top:
+                mirror = args.out + (first + left) * out_down + top * size
+                copy(mirror, out_down, rows, out, size, out_down, columns, rows)
+                _finish(block, first + left, columns, top, rows)
+            _finish(block, first + top, rows, left, columns)
         return 0
 
     return kernel
+
+
+def _small_product(dtype: str, function: str) -> Any:
+    """For a result whose rows fit one vector each."""
+    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+
+    @njit
+    def product(args: Any, a: int, b: int, out: int) -> None:
+        columns, depth = args.columns, args.depth
+        a_down, a_across = args.a_row_stride, args.a_depth_stride
+        b_down, b_across = args.b_depth_stride, args.b_column_stride
+        for i in range(args.rows):
+            sums = simd.filled(dtype, 0)
+            for k in range(depth):
+                scale = simd.broadcast(dtype, a + i * a_down + k * a_across)
+                sums = multiply_add(
+                    scale, simd.load(dtype, b + k * b_down, b_across, columns), sums
+                )
+            simd.store(sums, out + i * columns * size, size, columns)
+
+    return product
+
+
+def _streamed_product(dtype: str, function: str) -> Any:
+    """A vector times a matrix with dense rows, which it reads a few at a time from end to end."""
+    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+    lanes = VECTOR_BYTES // size
+
+    @njit
+    def product(
+        out: int, x: int, step: int, matrix: int, down: int, depth: int, count: int
+    ) -> None:
+        clear_bytes(out, count * size)
+        whole, grouped = count - count % lanes, depth - depth % _DIRECT_DEPTH
+        for first in range(0, grouped, _DIRECT_DEPTH):
+            for at in range(0, whole * size, VECTOR_BYTES):
+                sums = simd.start(dtype, "add", lanes)
+                for k in range(first, first + _DIRECT_DEPTH):
+                    terms = simd.read(dtype, lanes, matrix + k * down + at)
+                    sums = multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
+                simd.write(simd.add(sums, simd.read(dtype, lanes, out + at)), out + at)
+        # The last rows, and all of the last columns.
+        for left in range(0 if grouped < depth else whole, count, lanes):
+            width, at = min(count - left, lanes), left * size
+            rest = simd.load(dtype, out + at, size, width)
+            for k in range(grouped if left < whole else 0, depth):
+                line = simd.load(dtype, matrix + k * down + at, size, width)
+                rest = multiply_add(simd.read(dtype, 1, x + k * step), line, rest)
+            simd.store(rest, out + at, size, width)
+
+    return product
 
 
 def _panel_products(dtype: str, function: str) -> Any:
@@ -111,42 +179,31 @@ def _panel_products(dtype: str, function: str) -> Any:
 
     @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        copied, edge = stack_bytes(_COPIED_BYTES), stack_bytes(_TILE_BYTES)
         a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.columns * size
+        b_down, b_across, is_packed = args.b_depth_stride, args.b_column_stride, args.packed != 0
+        copied, edge = stack_bytes(_COPIED_BYTES), stack_bytes(_TILE_BYTES)
         # With one tile of rows, a copy of the panel would be read only once.
-        direct = not args.packed and rows <= TILE_ROWS and args.b_column_stride == size
+        direct = not is_packed and rows <= TILE_ROWS and b_across == size
         direct &= columns >= width  # A narrower one is copied in any case.
-        most = _PACKED_DEPTH if args.packed else _DIRECT_DEPTH if direct else _COPIED_DEPTH
+        most = _PACKED_DEPTH if is_packed else _DIRECT_DEPTH if direct else _COPIED_DEPTH
         slabs = max((args.depth + most - 1) // most, 1)
         slab = (args.depth + slabs - 1) // slabs
         panels, tiles = (columns + width - 1) // width, (rows + TILE_ROWS - 1) // TILE_ROWS
         # The tiles of one piece of a packed matrix share the fetching of the next, as it follows.
-        pace = (_PANEL_BYTES + tiles - 1) // tiles if args.packed else 0
+        pace = (_PANEL_BYTES + tiles - 1) // tiles if is_packed else 0
         for piece in range(panels * slabs):
             left = (piece % panels if direct else piece // slabs) * width
             start = (piece // panels if direct else piece % slabs) * slab
             depth, count = min(slab, args.depth - start), min(width, columns - left)
-            panel_down = args.b_depth_stride
-            panel = b + left * args.b_column_stride + start * panel_down
-            if not args.packed and (not direct or count < width):
-                copy(
-                    copied,
-                    _PANEL_BYTES,
-                    width,
-                    panel,
-                    panel_down,
-                    args.b_column_stride,
-                    depth,
-                    count,
-                )
+            panel, panel_down = b + left * b_across + start * b_down, b_down
+            if not is_packed and (not direct or count < width):
+                copy(copied, _PANEL_BYTES, width, panel, b_down, b_across, depth, count)
                 panel, panel_down = copied, _PANEL_BYTES
             ahead = panel + depth * panel_down
             for top in range(0, rows, TILE_ROWS):
                 height = min(TILE_ROWS, rows - top)
-                source, target = (
-                    a + top * a_down + start * a_across,
-                    out + top * out_down + left * size,
-                )
+                source = a + top * a_down + start * a_across
+                target = out + top * out_down + left * size
                 is_edge = count < width or (
                     height != TILE_ROWS and height != half_rows and height != 1
                 )

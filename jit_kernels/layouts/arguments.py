@@ -59,27 +59,17 @@ PACK = columns(
 
 #: With at most this many rows or columns, a product is a few dot products per row or column.
 DOT_LIMIT = 2
-#: A block is `block_rows` by `block_panels` of one matrix of the dense result. If `packed`, `b`
-#: is in panels, and its strides lead to their first columns.
+#: A block is `block_matrices` of the dense result, or if that is 0, `block_rows` by `block_panels`
+#: of one. If `packed`, `panels` stands in for `b`, whose strides lead to their first columns. If
+#: `copied`, `dense_a` stands in for `a`. If `symmetric`, blocks are square, and each one above the
+#: diagonal fills its mirror image too.
 #: `epilogue` is a function, or 0, whose own block is `epilogue_offset` bytes on.
 #: One `MATMUL_AXIS` per batch axis follows.
 MATMUL = columns(
-    "a",
-    "b",
-    "out",
-    "rows",
-    "columns",
-    "depth",
-    "a_row_stride",
-    "a_depth_stride",
-    "b_depth_stride",
-    "b_column_stride",
-    "packed",
-    "block_rows",
-    "block_panels",
-    "epilogue",
-    "epilogue_offset",
-    "batch_rank",
+    *("a", "b", "dense_a", "panels", "out", "matrices", "rows", "columns", "depth"),
+    *("a_row_stride", "a_depth_stride", "b_depth_stride", "b_column_stride"),
+    *("copied", "packed", "symmetric", "block_matrices", "block_rows", "block_panels"),
+    *("epilogue", "epilogue_offset", "batch_rank"),
 )
 MATMUL_AXIS = columns("size", "a", "b")
 

@@ -105,7 +105,7 @@ np.linalg.multi_dot([m, p, k.T]); np.log(p); m ** 0.5; (m + 1j) * (2 - 1j); np.p
 """
 #: For which the dtype does not count.
 COUNTING = """
-np.arange(n); np.arange(2, n, 0.5); np.arange(n, -3, -2, np.int8); np.mgrid[0:n, 1:3]; np.ogrid[:n, 0:1:3j]
+np.arange(n); np.arange(2, n, 0.5); np.arange(n, -3, -2, np.int32); np.mgrid[0:n, 1:3]; np.ogrid[:n, 0:1:3j]
 np.bincount(i); np.bincount(i, v[:4], n + 9); np.unravel_index(i, (n, 2)); np.fft.fftfreq(n, 0.1); np.fft.rfftfreq(n)
 np.gcd(i, n); np.bitwise_or.reduce(i); np.bitwise_count(i); np.ndarray((n, 2)).shape; np.ldexp(v[:4], i)
 """

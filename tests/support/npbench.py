@@ -9,9 +9,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import thunkline as tl
 from thunkline.engine.api import executable
+
+ROUNDS = 7
 
 
 def names_in(folder):
@@ -23,6 +26,12 @@ class Program:
         self._info = json.loads(Path(folder, "bench_info", f"{name}.json").read_text())["benchmark"]
         self._folder = Path(folder, "npbench", "benchmarks", self._info["relative_path"])
         self.function = getattr(self._module("_numpy"), self._info["func_name"])
+
+    def under_numba(self):
+        """NPBench's own version for Numba's nopython mode, if it has one."""
+        if (self._folder / f"{self._info['module_name']}_numba_n.py").exists():
+            return getattr(self._module("_numba_n"), self._info["func_name"])
+        return None
 
     def _module(self, suffix):
         name = self._info["module_name"] + suffix
@@ -60,6 +69,28 @@ def timed(function, arguments):
     return (function(*arguments), arguments), time.perf_counter() - start
 
 
+def speeds(folder, name, threads):
+    """The least seconds of each side, in alternating rounds. Peers run beside one thread only."""
+    from numba.core.errors import NumbaError  # A timed start must not find Numba imported.
+
+    program = Program(folder, name)
+    arguments = program.arguments("S")
+    sides = {f"ours_{n}": tl.jit(program.function, threads=n) for n in {1, threads}}
+    if threads == 1:
+        sides |= {"numpy": program.function, "numba": program.under_numba()}
+    with threadpool_limits(1):
+        if sides.get("numba"):
+            try:
+                timed(sides["numba"], arguments)
+            except NumbaError:  # Some of them are written for an older Numba.
+                del sides["numba"]
+        rounds = [
+            {side: timed(function, arguments)[1] for side, function in sides.items() if function}
+            for _ in range(ROUNDS)
+        ]
+    return {side: min(times[side] for times in rounds) for side in rounds[0]}
+
+
 def measure(folder, name, is_thorough):
     program, compiled = Program(folder, name), []
     compile_variant = executable.compile_variant
@@ -71,15 +102,12 @@ def measure(folder, name, is_thorough):
         return {"outcome": "refused", "error": str(error)}
     if not is_thorough:
         return {"first": first}
-    expected, numpy = timed(program.function, arguments)
-    warm, count = timed(ours, arguments)[1], len(compiled)
+    expected, count = timed(program.function, arguments)[0], len(compiled)
     # `explain` finds the variant as a call does, and spares the time that the larger run takes.
     ours.explain(*program.arguments("M"))
     return {
         "outcome": "agrees" if program.agrees(result, expected) else "wrong",
         "first": first,
-        "warm": warm,
-        "numpy": numpy,
         "recompiles": len(compiled) > count,
         "guards": ours.explain(*arguments).guards,
     }

@@ -361,7 +361,7 @@ def test_explain_shows_tasks_fusions_and_the_arena_without_running():
 
 
 def test_elementwise_results_reuse_a_dying_buffer():
-    report = tl.jit(lambda x: np.exp(-(x + 1) * 2).sum(), optimize=False).explain(floats(1024))
+    report = tl.jit(lambda x: np.exp(-(x + 1) * 2).sum(1), optimize=False).explain(floats(2, 512))
     assert report.arena_bytes == 4096
 
 
@@ -377,10 +377,10 @@ def test_memory_that_cannot_be_had_is_an_error():
         with raises("allocate|cannot give"):
             executable(2**46)
         assert executable(3).sum() == 3
-    limited = tl.jit(lambda x: tl.copy(x).sum(), memory_limit=1000)
-    assert limited(np.ones(100)) == 100
+    limited = tl.jit(lambda x: tl.copy(x).sum(1), memory_limit=1000)
+    assert limited(np.ones((1, 100))) == 100
     with raises("needs 1,600 bytes of working memory on cpu; memory_limit is 1,000"):
-        limited(np.ones(200))
+        limited(np.ones((1, 200)))
 
 
 def test_trim_keeps_the_plans_and_close_ends_it(forbid_compiling):

@@ -45,14 +45,14 @@ FUSIONS = {
         lambda x: (np.exp((-x).T) * 2).sum(0),
         ["negative + exp + multiply + reduce_add"],
     ),
-    "a shared value is made once": (shared_by_two, ["exp", "add", "multiply"]),
+    "a shared value is made once": (shared_by_two, ["exp + add + multiply"]),
     "a broadcast value is made once": (
         lambda x: np.exp(x[:, :1, None]) * x[:, :, None].T.T[:, None, :, 0],
         ["exp", "multiply"],
     ),
     "around a reduction": (lambda x: np.sqrt((x * x).sum(1)), ["multiply + reduce_add + sqrt"]),
     "back over the row": (lambda x: x - x.max(0), ["reduce_maximum + subtract"]),
-    "other axes": (lambda x: x.sum(0).max(), ["reduce_add", "reduce_maximum"]),
+    "other axes": (lambda x: x.sum(0).max(), ["reduce_add", "reduce_maximum", "join parts"]),
     "layer norm": (lambda x: layer_norm(x + 1) * 2, ["add + LayerNorm + multiply"]),
     "layer norm by var": (
         lambda x: (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5),
@@ -118,7 +118,7 @@ def test_a_long_chain_is_split_into_kernels_of_bounded_size():
             x = -x
         return x
 
-    assert len(task_names(check(chain, X), X)) == 25
+    assert len(task_names(check(chain, X), X)) == 3
 
 
 def two_node_graph():
