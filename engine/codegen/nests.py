@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from ...graph import ops
@@ -10,7 +10,7 @@ from ...graph import symbolic as sym
 from ...graph.ir import Graph
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Int
-from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
 from ..tasks.buffers import BufferSlice
 
 LOOP_OPS = ops.Fused, ops.Assign, ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm
@@ -38,7 +38,28 @@ class Nest:
         return sym.product(axis.size for axis in self.reduced)
 
 
-def nest_of(body: Graph, operands: Sequence[BufferSlice], joins_late: bool = True) -> Nest:
+def nests_of(body: Graph, operands: Sequence[BufferSlice], lanes: int) -> list[tuple[Nest, Int]]:
+    """Each with the condition under which Bind chooses it.
+
+    Sliding windows are dense both along and across, and the vectors should take the longer way.
+    """
+    along, across = (nest_of(body, operands, ties_reduced=ties) for ties in (True, False))
+    if not along.along or across.along or not _are_windows(across, operands):
+        return [(along, 1)]
+    is_short = sym.every(
+        sym.less(along.depth, 4 * lanes), sym.less(along.depth, across.columns.size)
+    )
+    return [(nest, x) for nest, x in ((along, 1 - is_short), (across, is_short)) if x != 0]
+
+
+def _are_windows(nest: Nest, operands: Sequence[BufferSlice]) -> bool:
+    strides = zip(operands, nest.columns.strides, nest.reduced[-1].strides, strict=True)
+    return any(across == along == x.dtype.itemsize for x, across, along in strides)
+
+
+def nest_of(
+    body: Graph, operands: Sequence[BufferSlice], joins_late: bool = True, ties_reduced: bool = True
+) -> Nest:
     """If it `joins_late`, Bind joins the axes that are one at its sizes."""
     shape = list(operands[-1].shape)
     reduced: dict[int, Int] = {}
@@ -50,7 +71,7 @@ def nest_of(body: Graph, operands: Sequence[BufferSlice], joins_late: bool = Tru
     domain = tuple(reduced.get(axis, size) for axis, size in enumerate(shape))
     axes = axes_of(domain, [operand.broadcast_to(domain).strides for operand in operands])
     widths = [operand.dtype.itemsize for operand in operands]
-    order = _memory_order(axes, widths)
+    order = _memory_order(axes, widths, () if ties_reduced else reduced)
     kept = merged(axes[number] for number in order if number not in reduced)
     inner = merged(axes[number] for number in order if number in reduced)
     single = Axis(1, (0,) * len(operands))
@@ -61,12 +82,16 @@ def nest_of(body: Graph, operands: Sequence[BufferSlice], joins_late: bool = Tru
     return Nest(rows, columns, inner, along=False)
 
 
-def _memory_order(axes: Sequence[Axis], widths: Sequence[int]) -> list[int]:
-    """The axis along which most operands may be dense goes last."""
+def _memory_order(axes: Sequence[Axis], widths: Sequence[int], losing: Container[int]) -> list[int]:
+    """The axis along which most operands may be dense goes last. Those in `losing` lose ties."""
 
-    def votes(number: int) -> tuple[int, int]:
+    def votes(number: int) -> tuple[int, bool, int]:
         pairs = zip(axes[number].strides, widths, strict=True)
-        return sum(sym.bounds(stride)[1] == width for stride, width in pairs), number
+        return (
+            sum(sym.bounds(stride)[1] == width for stride, width in pairs),
+            number not in losing,
+            number,
+        )
 
     last = max((n for n, axis in enumerate(axes) if axis.size != 1), key=votes, default=None)
     return sorted(range(len(axes)), key=lambda number: number == last)
@@ -78,10 +103,5 @@ def with_longer_columns(nest: Nest, least: int) -> Nest:
         return nest
     (*outer, down), across = nest.rows, nest.columns
     trades = sym.every(sym.less(across.size, least), sym.less(2 * across.size, down.size))
-
-    def traded(own: Axis, other: Axis) -> Axis:
-        pairs = zip((other.size, *other.strides), (own.size, *own.strides), strict=True)
-        size, *strides = (sym.select(trades, *pair) for pair in pairs)
-        return Axis(size, tuple(strides))
-
-    return Nest([*outer, traded(down, across)], traded(across, down), [], along=False)
+    down, across = traded(down, across, trades)
+    return Nest([*outer, down], across, [], along=False)

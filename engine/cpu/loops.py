@@ -13,7 +13,7 @@ from ...graph.ir import Op
 from ...graph.shapes import TensorType
 from ...jit_kernels.layouts.host import host
 from ..codegen.loop_writer import reduces
-from ..codegen.nests import LOOP_OPS, Nest, nest_of, with_longer_columns
+from ..codegen.nests import LOOP_OPS, Nest, nests_of, with_longer_columns
 from ..codegen.source import Source
 from ..codegen.vector_loops import TILE_COLUMNS, VectorLoops, can_split, is_costly, work_of
 from ..devices.kernels import REAL
@@ -40,13 +40,14 @@ def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> list[BufferS
 def _emit_loop(
     emitter: Emitter, op: ops.Fused, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
 ) -> None:
-    nest = nest_of(op.body, [*reads, *writes])
-    nest = with_longer_columns(nest, host().lanes) if is_costly(op.body) else nest
-    is_whole = nest.along and not nest.rows and can_split(op.body, nest)
-    first, *others = (_in_parts if is_whole else _in_tiles)(op, nest, reads, writes)
-    first.work = work_of(op.body, nest)
-    for task in first, *others:
-        emitter.emit(task)
+    for found, is_chosen in nests_of(op.body, [*reads, *writes], host().lanes):
+        nest = with_longer_columns(found, host().lanes) if is_costly(op.body) else found
+        is_whole = nest.along and not nest.rows and can_split(op.body, nest)
+        tasks = (_in_parts if is_whole else _in_tiles)(op, nest, reads, writes)
+        tasks[0].work = work_of(op.body, nest)
+        for task in tasks:
+            task.blocks *= is_chosen
+            emitter.emit(task)
 
 
 def _in_tiles(

@@ -32,11 +32,14 @@ _BYTES_PER_CYCLE = 16
 def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Task:
     width, count = target.dtype.itemsize, target.count
     axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
-    routine, chunk = built_in("cpu.memcpy", "copy"), max(_COPY_BLOCK_BYTES // width, 1)
+    routine = built_in("cpu.memcpy", "copy")
+    chunk: Int = max(_COPY_BLOCK_BYTES // width, 1)
     blocks = sym.ceil_divide(count, chunk)
     if (dense := _transposed_axis(axes, width)) is not None:
-        routine, chunk = built_in("cpu.memcpy", "transpose", f"f{width}"), _TRANSPOSED_SIDE
+        routine = built_in("cpu.memcpy", "transpose", f"f{width}")
         axes.insert(-1, axes.pop(dense))
+        shorter = sym.clamp(sym.minimum(axes[-1].size, axes[-2].size), 1, _TRANSPOSED_SIDE)
+        chunk = _TRANSPOSED_SIDE // shorter * _TRANSPOSED_SIDE
         squares = (sym.ceil_divide(axis.size, chunk) for axis in axes[-2:])
         blocks = sym.product([*(axis.size for axis in axes[:-2]), *squares])
     arguments = record(

@@ -164,7 +164,9 @@ def lower_runs(
 ) -> list[BufferSlice]:
     results, (size, width) = emitter.new_results(), rows.shape
     named = dict(zip(("firsts", "counts", "inverse", "count"), results, strict=True))
-    arguments = record(RUNS, rows=rows, order=order, size=size, width=width, **named)
+    arguments = record(
+        RUNS, rows=rows, order=order, size=size, width=width, equal_nan=int(op.equal_nan), **named
+    )
     emitter.clean([named["counts"]])
     routine = built_in("cpu.selection", "runs", rows.dtype.name)
     _emit(emitter, op, routine, arguments, results, rows.count)

@@ -18,7 +18,7 @@ from ...jit_kernels.layouts.ufuncs import SMALL_SIDE, UFUNC
 from ..lowering.emitter import Emitter, lowers
 from ..native import loader
 from ..native.routines import built_in
-from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
 from ..tasks.blocks import record
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -27,6 +27,7 @@ from ..tasks.steps import Task
 _BLOCK_ELEMENTS = 4096
 # Nothing is known of a loop, but those without a kernel of the engine's own are not the cheap ones.
 _ELEMENT_CYCLES = 10
+_LEAST_ROW = 16
 
 
 class _UfuncObject(ctypes.Structure):
@@ -84,16 +85,27 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
 
 @lowers(UfuncAccumulate)
 def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> BufferSlice:
-    [out] = emitter.writable([x], [0])
-    count = sym.maximum(out.shape[0] - 1, 0)
-    earlier, later = (
-        out.with_layout(build.region(out.shape, {0: (start, 1, count)}).layout(out.layout))
+    """As in NumPy, the loop's first operand is the result, or that a step behind."""
+    out, count = emitter.new_result(), sym.maximum(x.shape[0] - 1, 0)
+
+    def rows(whole: BufferSlice, start: int, count: Int) -> BufferSlice:
+        region = build.region(whole.shape, {0: (start, 1, count)})
+        return whole.with_layout(region.layout(whole.layout))
+
+    first = sym.minimum(x.shape[0], 1)
+    emitter.copy(rows(x, 0, first), "the start of a running result", rows(out, 0, first))
+    terms = rows(x, 1, count)
+    before, after = (
+        out.broadcast_to(terms.shape) if op.only_last else rows(out, start, count)
         for start in (0, 1)
     )
-    row, width = sym.product(out.shape[1:]), out.dtype.itemsize
-    axes = [Axis(count, (row * width,) * 3), Axis(row, (width,) * 3)]
-    task = _task([earlier, later, later], axes, *_addresses(op.loop))
-    task.name, task.reads, task.writes, task.owner = op.name, [out], [out], op.loop
+    slices = before, terms, after
+    steps, *others = axes_of(terms.shape, [part.strides for part in slices])
+    *outer, across = merged(others) or [Axis(1, (0, 0, 0))]
+    # Short rows go outside, so that each call has much to do.
+    axes = [*outer, *traded(steps, across, sym.less(across.size, _LEAST_ROW))]
+    task = _task(slices, axes, *_addresses(op.loop))
+    task.name, task.reads, task.writes, task.owner = op.name, [x, out], [out], op.loop
     emitter.emit(task)
     return out
 

@@ -58,3 +58,14 @@ def lengthened(axes: Sequence[Axis]) -> list[Axis]:
         inner = Axis(sym.select(joins, axis.size * inner.size, inner.size), tuple(strides))
         outer[position] = Axis(sym.select(joins, 1, axis.size), axis.strides)
     return [*outer, inner]
+
+
+def traded(outer: Axis, inner: Axis, condition: Int) -> tuple[Axis, Axis]:
+    """The two, which change places where Bind finds that `condition` holds."""
+
+    def chosen(own: Axis, other: Axis) -> Axis:
+        pairs = zip((other.size, *other.strides), (own.size, *own.strides), strict=True)
+        size, *strides = (sym.select(condition, *pair) for pair in pairs)
+        return Axis(size, tuple(strides))
+
+    return chosen(outer, inner), chosen(inner, outer)

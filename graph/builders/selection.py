@@ -22,9 +22,12 @@ def _counted(graph: Graph, op: Op, *inputs: Value) -> tuple[Sequence[Value], Int
 
 
 def flat_nonzero(graph: Graph, x: Value) -> Value:
-    mask = build.reshape(graph, build.cast(graph, x, bool), [x.size])
-    [positions], count = _counted(graph, NonZero(), mask)
-    return build.narrow(graph, positions, 0, 0, count)
+    """One mask gives one count, so that what it selects is known to have one size."""
+    if x not in graph.nonzeros:
+        mask = build.reshape(graph, build.cast(graph, x, bool), [x.size])
+        [positions], count = _counted(graph, NonZero(), mask)
+        graph.nonzeros[x] = build.narrow(graph, positions, 0, 0, count)
+    return graph.nonzeros[x]
 
 
 def nonzero(graph: Graph, x: Value) -> list[Value]:
@@ -82,7 +85,9 @@ class Groups(NamedTuple):
     counts: Value
 
 
-def unique(graph: Graph, x: Value, axis: int, in_order: bool = True) -> Groups:
+def unique(
+    graph: Graph, x: Value, axis: int, in_order: bool = True, equal_nan: bool = True
+) -> Groups:
     """The distinct slices along `axis`: sorted, or else as they first appear."""
     size, others = x.shape[axis], _moved_last(x.rank, axis)[:-1]
     width = sym.product(x.shape[other] for other in others)
@@ -90,7 +95,7 @@ def unique(graph: Graph, x: Value, axis: int, in_order: bool = True) -> Groups:
     rows = build.reshape(graph, rows, (1, size, width))
     order = graph.add(Rank(size, descending=False), rows)
     rows = build.reshape(graph, rows, (size, width))
-    (firsts, counts, inverse), count = _counted(graph, Runs(), rows, order)
+    (firsts, counts, inverse), count = _counted(graph, Runs(equal_nan), rows, order)
     firsts, counts = (build.narrow(graph, value, 0, 0, count) for value in (firsts, counts))
     if not in_order:
         appearance = argsort(graph, firsts, 0, count)

@@ -23,11 +23,11 @@ from .ufuncs import select
 
 
 class _MaskIndex(Tensor):
-    """Where a mask is true along one of its axes, which has `extent` elements."""
+    """Where a mask is true along one of its axes."""
 
-    def __init__(self, positions: Value, extent: Int) -> None:
+    def __init__(self, positions: Value, mask: Value, axis: int) -> None:
         super().__init__(Storage(positions))
-        self.extent = extent
+        self.mask, self.axis = mask, axis
 
 
 def getitem(array: Any, index: Any) -> Array:
@@ -105,7 +105,7 @@ def scatter(x: Tensor, index: Any, new: Value, function: str) -> None:
 
 
 def _scatter(
-    view: Tensor, arrays: dict[int, Value], front: bool, new: Value, function: str | None
+    view: Tensor, arrays: dict[int, Tensor], front: bool, new: Value, function: str | None
 ) -> None:
     data, indices, axis = _flattened(view, arrays, front)
     new = _with_rank_at_most(new, data.ndim - 1 + indices.rank)
@@ -135,7 +135,7 @@ def _has_ellipsis(index: Any) -> bool:
     return any(item is ... for item in (index if isinstance(index, tuple) else (index,)))
 
 
-def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
+def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor], bool]:
     """The view that the basic indices make, and the index arrays by that view's axes.
 
     The flag says that the array indices are not neighbours, so that their axes go to the front.
@@ -154,7 +154,7 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
     sizes = enumerate(x.value.shape)
     ranges: dict[int, tuple[Int, Int, Int]] = {}
     shape: list[Int] = []
-    arrays: dict[int, Value] = {}
+    arrays: dict[int, Tensor] = {}
     for item in items:
         if item is None:
             shape.append(1)
@@ -174,8 +174,8 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Value], bool]:
             ranges[axis] = build.checked_index(graph(), integer(item), size), 1, 1
         else:
             if isinstance(item, _MaskIndex):
-                _require_mask_size(item.extent, size)
-            arrays[len(shape)] = item.value
+                _require_mask_size(item.mask.shape[item.axis], size)
+            arrays[len(shape)] = item
             shape.append(size)
     view = x.derive(build.region(x.value.shape, ranges))
     if view.value.shape != tuple(shape):
@@ -204,10 +204,10 @@ def _parts(item: Any) -> list[Any]:
         indices = selection.nonzero(graph(), mask)
     else:
         indices = list(map(constant, mask.data.nonzero()))
-    return list(map(_MaskIndex, indices, mask.shape))
+    return [_MaskIndex(positions, mask, axis) for axis, positions in enumerate(indices)]
 
 
-def _arranged(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tensor, int]:
+def _arranged(view: Tensor, arrays: dict[int, Tensor], front: bool) -> tuple[Tensor, int]:
     """`view` with the indexed axes side by side where the result has them, and the first one."""
     if not front:
         return view, min(arrays)
@@ -215,10 +215,14 @@ def _arranged(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tens
     return view.derive(ops.Transpose((*arrays, *others))), 0
 
 
-def _flattened(view: Tensor, arrays: dict[int, Value], front: bool) -> tuple[Tensor, Value, int]:
+def _flattened(view: Tensor, arrays: dict[int, Tensor], front: bool) -> tuple[Tensor, Value, int]:
     """`view` with the indexed axes merged into one, the indices into that axis, and its number."""
     view, first = _arranged(view, arrays, front)
     shape, stop = view.value.shape, first + len(arrays)
-    indices = build.flat_indices(graph(), list(arrays.values()), shape[first:stop])
+    some = next(iter(arrays.values()))
+    if isinstance(some, _MaskIndex) and some.mask.rank == len(arrays) and some.mask.data is None:
+        indices = selection.flat_nonzero(graph(), some.mask)
+    else:
+        indices = build.flat_indices(graph(), [x.value for x in arrays.values()], shape[first:stop])
     merged = (*shape[:first], sym.product(shape[first:stop]), *shape[stop:])
     return view.derive(ops.Reshape(merged)), indices, first

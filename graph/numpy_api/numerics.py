@@ -10,9 +10,10 @@ import numpy as np
 
 from .. import symbolic as sym
 from ..shapes import integer_range
+from ..symbolic import Int
 from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import HugeInteger, complex_of, converted
-from ..tracing.recorder import graph, require_native
+from ..tracing.recorder import graph, require_native, users_line
 from ..tracing.storage import Order
 from .dispatch import Array, as_array, new_array, new_result, traced
 from .joining import pad
@@ -262,22 +263,30 @@ def _sliding_sums(a: Array, v: Array, mode: str, reverses: int) -> Array:
     shorter, longer = sym.minimum(m, n), sym.maximum(m, n)
     graph().require(sym.less(0, shorter), "expected at least one element in each")
     swaps, dtype = sym.less(m, n), np.result_type(a.dtype, v.dtype)
-    both = np.concatenate([a, v[::-1]])
     # The whole result is a convolution, in which the operands may change places.
-    signal = both[sym.select(swaps, m, 0) :][:longer]
-    taps = both[sym.select(swaps, 0, m) :][:shorter][::-1]
-    count, start = {
-        "full": (m + n - 1, 0),
-        "same": (longer, (shorter - sym.select(swaps, reverses, 1)) // 2),
-        "valid": (longer - shorter + 1, shorter - 1),
-    }[mode]
+    if sym.is_data_dependent(swaps):
+        both = np.concatenate([a, v[::-1]])
+        signal = both[sym.select(swaps, m, 0) :][:longer]
+        taps = both[sym.select(swaps, 0, m) :][:shorter][::-1]
+    elif graph().shapes.guard(swaps, f"{users_line()}: the shorter operand slides"):
+        signal, taps, longer, shorter = v[::-1], a[::-1], n, m
+    else:
+        signal, taps, longer, shorter = a, v, m, n
+    inside = (sliding_window_view(signal, shorter) * taps).sum(1, dtype)
+    if mode == "valid":
+        return inside
+    reach = sym.maximum(shorter - 1, 0)
 
-    def windows(x: Array) -> Array:
-        padded = pad(x, sym.maximum(shorter - 1, 0))
-        return sliding_window_view(padded[start:][: count + shorter - 1], shorter)
+    def overhanging(end: Array, widths: tuple[Int, Int]) -> Array:
+        def windows(x: Array) -> Array:
+            return sliding_window_view(pad(x, widths), shorter)
 
-    products = windows(signal) * taps
-    if dtype.kind in "fc":
         # The padding's zeros must not meet an infinite tap.
-        products = np.where(windows(np.ones_like(signal, bool)), products, 0)
-    return products.sum(1, dtype)
+        return np.where(windows(np.ones_like(end, bool)), windows(end) * taps, 0).sum(1, dtype)
+
+    head = overhanging(signal[:shorter], (reach, 0))[:-1]
+    tail = overhanging(signal[longer - shorter :], (0, reach))[1:]
+    if mode == "same":
+        start = (shorter - sym.select(swaps, reverses, 1)) // 2
+        head, tail = head[start:], tail[:start]
+    return np.concatenate([head, inside, tail])

@@ -53,9 +53,9 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
         graph().require(sym.equal(x.value.shape[i], y.value.shape[j]), "inner sizes differ")
     rows, columns = ([a for a in range(z.ndim) if a not in s] for z, s in ((x, left), (y, right)))
     down, across = [x.value.shape[a] for a in rows], [y.value.shape[a] for a in columns]
-    depth = sym.product(x.value.shape[a] for a in left)
+    depth, other = (sym.product(z.value.shape[a] for a in s) for z, s in ((x, left), (y, right)))
     first = transpose(x, [*rows, *left]).reshape(sym.product(down), depth)
-    second = transpose(y, [*right, *columns]).reshape(depth, sym.product(across))
+    second = transpose(y, [*right, *columns]).reshape(other, sym.product(across))
     return matmul(first, second).reshape((*down, *across))
 
 

@@ -101,9 +101,10 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
 def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
 ) -> Array:
-    items = sort(test_elements, None)
-    is_found = searchsorted(items, element, "right") > searchsorted(items, element)
-    found = is_found & ~np.isnan(as_array(element))
+    items, keys = sort(test_elements, None), as_array(element)
+    places = searchsorted(items, keys)
+    next_items = np.concatenate([items, np.zeros(1, items.dtype)])[places]
+    found = (places < items.size) & (next_items == keys)
     return new_array((~found if invert else found).value)
 
 
@@ -126,14 +127,8 @@ def unique(
         return (
             (ordered[starts], np.diff(starts, append=x.size)) if return_counts else ordered[starts]
         )
-    keys = x
-    if x.dtype.kind == "f" and not (equal_nan and (axis is None or x.ndim == 1)):
-        # A last column that numbers the slices with NaN keeps those apart.
-        rows = np.moveaxis(x, position, 0).astype(np.float64)
-        rows = rows.reshape(rows.shape[0], sym.product(rows.value.shape[1:]))
-        numbers = np.isnan(rows).any(1) * new_array(build.positions(graph(), rows.value.shape[0]))
-        keys = np.column_stack([rows, numbers])
-    groups = selection.unique(graph(), keys.value, position if keys is x else 0)
+    are_equal = bool(equal_nan) and (axis is None or x.ndim == 1)
+    groups = selection.unique(graph(), x.value, position, equal_nan=are_equal)
     firsts, inverse, counts = map(new_array, groups[1:])
     values = np.take(x, firsts, position)
     if axis is None:

@@ -109,15 +109,15 @@ def _reduce_by_loop(
     rows = build.reshape(graph(), moved, (sym.product(moved.shape[: len(axes)]), *rest))
     if first is not None:
         rows = graph().add(ops.Concat(0), build.expand(graph(), first, (1, *rest)), rows)
-    last = build.narrow(graph(), _accumulate_by_loop(ufunc, rows), 0, rows.shape[0] - 1, 1)
+    last = _accumulate_by_loop(ufunc, rows, only_last=True)
     return build.reshape(graph(), last, [1 if a in axes else n for a, n in enumerate(value.shape)])
 
 
-def _accumulate_by_loop(ufunc: np.ufunc, rows: Value) -> Value:
+def _accumulate_by_loop(ufunc: np.ufunc, rows: Value, only_last: bool = False) -> Value:
     loop = InnerLoop.find(ufunc, (rows.dtype,) * 3)
     require_native(loop, f"for {rows.dtype}")
     assert loop is not None
-    return graph().add(UfuncAccumulate(loop), rows)
+    return graph().add(UfuncAccumulate(loop, only_last), rows)
 
 
 @traced(np.ufunc.accumulate)

@@ -66,6 +66,9 @@ class Runs(Op):
     It gives each group's first row, its number of rows, and each row's group.
     """
 
+    #: If not, a row with a NaN is a group of its own.
+    equal_nan: bool = True
+
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
         return [*[TensorType(INT64, inputs[0].shape[:1])] * 3, _COUNT]
 

@@ -66,10 +66,13 @@ class UfuncAccumulate(Op):
     """The running result of a binary loop along the first axis."""
 
     loop: InnerLoop
+    #: Whether only the last of them is wanted. The axis then has at least one element.
+    only_last: bool = False
 
     @property
     def name(self) -> str:
-        return f"ufunc {self.loop.ufunc.__name__}.accumulate"
+        return f"ufunc {self.loop.ufunc.__name__}.{'reduce' if self.only_last else 'accumulate'}"
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
-        return inputs[0].type
+        [x] = inputs
+        return TensorType(x.dtype, (1, *x.shape[1:])) if self.only_last else x.type

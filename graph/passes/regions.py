@@ -27,6 +27,10 @@ def compose_updates(graph: Graph, node: Node) -> Value | None:
         return None
     (whole, part), outer = node.inputs, node.op.region
     changed = _behind_reshape(part)
+    # A scatter can then work in place, and an array that is about to be filled need not be made.
+    is_whole = outer == build.region(whole.shape, {})
+    if is_whole and (isinstance(changed.op, ops.Scatter) or isinstance(whole.op, ops.Expand)):
+        return build.expand(graph, part, whole.shape)
     if not isinstance(changed.op, ops.Update) or part.shape != outer.shape:
         return None
     (row, new), inner = changed.operands, changed.op.region

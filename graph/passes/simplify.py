@@ -18,6 +18,9 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
     result = node.output
     if isinstance(node.op, ops.Reduce) and node.inputs[0].shape == result.shape:
         return node.inputs[0]
+    for x, number in pairs_of(result, "add") if result.dtype.kind in "iu" else ():
+        if x.shape == result.shape and scalar_of(number) == 0:
+            return x
     for function in ("multiply", "divide", "power"):
         for x, number in pairs_of(result, function):
             if x.shape != result.shape:

@@ -205,6 +205,20 @@ def write(builder: ir.IRBuilder, vector: Vector, address: Word) -> None:
     builder.store(value, at(builder, address, value.type), align=1)
 
 
+@primitive(lambda dtype, _, positions: Vector(dtype, positions.lanes))
+def look_up(builder: ir.IRBuilder, dtype: str, address: Word, positions: Vector) -> ir.Value:
+    """The elements at `positions`, which are int64, of the array at `address`."""
+    stored, count = np.dtype(dtype), positions.type.lanes
+    type_ = ir.VectorType(element_type(stored), count)
+    offsets = (_lanes(builder, positions) * stored.itemsize).value
+    addresses = builder.add(splat(builder, address, count), offsets)
+    pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, count))
+    every = ir.VectorType(ir.IntType(1), count)([1] * count)
+    name = f"llvm.masked.gather.{overload_name(type_)}.v{count}p0"
+    found = call_named(builder, name, type_, pointers, I32(stored.itemsize), every, type_(None))
+    return _from_memory(builder, found, stored)
+
+
 @primitive(types.voidptr)
 def spread(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, stride: Word) -> ir.Value:
     """`address`, or if `stride` is 0, that of some copies of its element."""

@@ -87,7 +87,10 @@ def matmul(dtype: str, function: str) -> Kernel:
         across = (args.columns + block_columns - 1) // block_columns
         a_down, a_across = args.a_row_stride, args.a_depth_stride
         b_down, b_across = args.b_depth_stride, args.b_column_stride
-        is_narrow = args.rows <= DOT_LIMIT or args.columns <= DOT_LIMIT
+        # A panel with so few columns would leave most lanes idle.
+        is_narrow = (
+            min(args.rows, args.columns) <= DOT_LIMIT or 4 * args.columns <= width <= args.depth
+        )
         is_dots = is_narrow and not is_packed and a_across == size and b_down == size
         for index in range(begin, end):
             matrix = index // (down * across)
@@ -228,6 +231,7 @@ def _panel_products(dtype: str, function: str) -> Any:
 
 
 # Vectors that are summed apart before they join the total, which would round small terms away.
+# So many of a few rows also stay in the cache.
 _DOT_STRETCH = 1024
 
 
@@ -240,30 +244,26 @@ def _dot_products(dtype: str, function: str) -> Any:
         # Two sums, so that one addition need not wait for the other.
         even = odd = simd.filled(dtype, 0)
         for k in range(0, length, 2 * step):
-            u, v = simd.load(dtype, x + k, size, LANES), simd.load(dtype, y + k, size, LANES)
-            even = multiply_add(u, v, even)
-            u = simd.load(dtype, x + k + step, size, LANES)
-            odd = multiply_add(u, simd.load(dtype, y + k + step, size, LANES), odd)
+            even = multiply_add(
+                simd.read(dtype, LANES, x + k), simd.read(dtype, LANES, y + k), even
+            )
+            u = simd.read(dtype, LANES, x + k + step)
+            odd = multiply_add(u, simd.read(dtype, LANES, y + k + step), odd)
         return simd.add(even, odd)
 
     @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        depth = args.depth
-        paired = depth - depth % (2 * LANES)
-        for i in range(rows):
-            for j in range(columns):
-                x, y = a + i * args.a_row_stride, b + j * args.b_column_stride
-                sums = simd.filled(dtype, 0)
-                for first in range(0, paired * size, _DOT_STRETCH * step):
-                    last = min(first + _DOT_STRETCH * step, paired * size)
-                    sums = simd.add(sums, stretch(x + first, y + first, last - first))
+        for first in range(0, max(args.depth, 1), _DOT_STRETCH * LANES):
+            depth = min(args.depth - first, _DOT_STRETCH * LANES)
+            paired = depth - depth % (2 * LANES)
+            for i, j in np.ndindex(rows, columns):
+                x = a + i * args.a_row_stride + first * size
+                y = b + j * args.b_column_stride + first * size
+                sums, target = stretch(x, y, paired * size), out + (i * args.columns + j) * size
                 for k in range(paired, depth, LANES):
-                    u, v = (
-                        simd.load(dtype, x + k * size, size, depth - k),
-                        simd.load(dtype, y + k * size, size, depth - k),
-                    )
-                    sums = multiply_add(u, v, sums)
-                total = simd.across("add", sums)
-                simd.store(total, out + (i * args.columns + j) * size, size, 1)
+                    u = simd.load(dtype, x + k * size, size, depth - k)
+                    sums = multiply_add(u, simd.load(dtype, y + k * size, size, depth - k), sums)
+                total = simd.joined("add", sums)
+                simd.write(simd.add(total, simd.read(dtype, 1, target)) if first else total, target)
 
     return products

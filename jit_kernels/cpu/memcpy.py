@@ -13,8 +13,12 @@ from ..layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from .tiles import VECTOR_BYTES, transpose_square
 
 _AXES = COPY.itemsize
-# How many indices on an element is prefetched.
-_AHEAD = 32
+# How many indices on an element is prefetched, from a table larger than this.
+_AHEAD, _CACHED_BYTES = 32, 1 << 19
+# A fill copies what it has written, at most this much at a time.
+_FILL_BYTES = 8192
+# Fewer elements are not worth a loop or a call of their own.
+_LEAST_RUN = 8
 
 
 @njit
@@ -24,6 +28,16 @@ def _move_elements(
     if source_step == width and target_step == width:
         if source != target:
             move_bytes(target, source, count * width)
+    elif source_step == 0 and target_step == width and count > 4 * _LEAST_RUN:
+        move_bytes(target, source, width)
+        done = step = width
+        while done < count * width:
+            move_bytes(target + done, target, min(step, count * width - done))
+            done += step
+            step = done if done <= _FILL_BYTES else step
+    elif width == 16:
+        for i in range(count):
+            move_bytes(target + i * target_step, source + i * source_step, 16)
     elif width == 4:
         for i in range(count):
             move_bytes(target + i * target_step, source + i * source_step, 4)
@@ -62,13 +76,21 @@ def copy(block: int, begin: int, end: int) -> int:
     while position < stop:
         rest, column = position // across.size, position % across.size
         first, (source, target) = rest % down.size, _matrices(block, rest // down.size)
+        lines = 0 if column else min(down.size - first, (stop - position) // across.size)
+        if across.size < min(lines, _LEAST_RUN):
+            for column in range(across.size):
+                to = target + first * down.target + column * across.target
+                from_ = source + first * down.source + column * across.source
+                _move_elements(to, down.target, from_, down.source, lines, args.width)
+            position += lines * across.size
+            continue
         for line in range(first, down.size):
             count = min(across.size - column, stop - position)
             to = target + line * down.target + column * across.target
             from_ = source + line * down.source + column * across.source
             _move_elements(to, across.target, from_, across.source, count, args.width)
             position, column = position + count, 0
-            if position == stop:
+            if position == stop or count < across.size:
                 break
     return 0
 
@@ -89,15 +111,16 @@ def transpose(dtype: str) -> Callable[[int, int, int], int]:
             top, left = index // strips % bands * chunk, index % strips * chunk
             source, target = source + top * size + left * step, target + top * pitch + left * size
             rows, columns = min(chunk, down.size - top), min(chunk, across.size - left)
-            square_rows, square_columns = rows - rows % side, columns - columns % side
+            square_columns = columns - columns % side
+            square_rows = rows if columns < min(side, rows) else rows - rows % side
             for i in range(0, square_rows, side):
                 for j in range(0, square_columns, side):
                     to, from_ = target + i * pitch + j * size, source + i * size + j * step
                     transpose_square(dtype, to, pitch, from_, step)
-            for i in range(rows):
-                for j in range(square_columns if i < square_rows else 0, columns):
-                    to, from_ = target + i * pitch + j * size, source + i * size + j * step
-                    move_bytes(to, from_, size)
+            for j in range(square_columns, columns):
+                _move_elements(target + j * size, pitch, source + j * step, size, square_rows, size)
+            for i in range(square_rows, rows):
+                _move_elements(target + i * pitch, size, source + i * size, step, columns, size)
         return 0
 
     return kernel
@@ -109,27 +132,49 @@ def indexed(layout: object, move: Any, fixed_width: int) -> object:
     Single elements get code of their own, since their `fixed_width` makes a move one instruction.
     """
 
+    # A scatter that fails must leave the table as it was.
+    checks_first = layout is SCATTER
+
+    def mover(is_single: bool) -> Any:
+        @njit
+        def move_all(
+            indices: Any, first: int, last: int, limit: int, table: int, rows: int, width: int
+        ) -> int:
+            """Returns the position of the first index that is out of range, or `last`."""
+            width = fixed_width if is_single else width
+            for position in range(first, last):
+                index = indices[position]
+                index += limit if index < 0 else 0
+                if np.uint64(index) >= np.uint64(limit):
+                    return position
+                if is_single and limit * width > _CACHED_BYTES:
+                    prefetch(table + indices[min(position + _AHEAD, last - 1)] * width)
+                move(table + index * width, rows + position * width, width)
+            return last
+
+        return move_all
+
+    move_elements, move_rows = mover(is_single=True), mover(is_single=False)
+
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(layout, block, 0)
         indices, limit, count = words(args.indices), args.limit, args.count
         # With no rows to move, the indices are still checked.
         number, stop = begin * args.chunk, min(end * args.chunk, max(args.outer, 1) * count)
         width = args.width
+        for position in range(count if checks_first else 0):
+            if not -limit <= indices[position] < limit:
+                args.culprit = indices[position]
+                return 1
         while number < stop:
             outer, first = number // count, number % count
             table, rows = args.table + outer * limit * width, args.rows + outer * count * width
             last = min(count, first + stop - number)
-            for position in range(first, last):
-                index = indices[position]
-                index += limit if index < 0 else 0
-                if np.uint64(index) >= np.uint64(limit):
-                    args.culprit = indices[position]
-                    return 1
-                if width == fixed_width:
-                    prefetch(table + indices[min(position + _AHEAD, last - 1)] * fixed_width)
-                    move(table + index * fixed_width, rows + position * fixed_width, fixed_width)
-                else:
-                    move(table + index * width, rows + position * width, width)
+            operands = indices, first, last, limit, table, rows, width
+            reached = move_elements(*operands) if width == fixed_width else move_rows(*operands)
+            if reached < last:
+                args.culprit = indices[reached]
+                return 1
             number += last - first
         return 0
 
@@ -156,7 +201,7 @@ def scatter(itemsize: str) -> object:
 
 def iota(block: int, begin: int, end: int) -> int:
     args = row(IOTA, block, 0)
-    out = words(args.out)
-    for index in range(args.count):
+    out, count = words(args.out), args.count
+    for index in range(count):
         out[index] = index
     return 0

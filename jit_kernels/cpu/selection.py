@@ -9,12 +9,12 @@ import numpy as np
 from ...abi import WORD
 from ..compiler import simd
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, move_bytes, pointer, row, stack_bytes, words
+from ..compiler.intrinsics import call, clear_bytes, move_bytes, pointer, row, stack_bytes, words
 from ..compiler.simd import LANES
 from ..layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
 from .sorting import rank_all
 
-_TILE, _KEYS_IN_STEP = 1024, 32
+_TILE, _KEYS_IN_STEP = 1024, 128
 _TILE_BYTES = _TILE * WORD
 
 
@@ -134,24 +134,34 @@ def find_extreme(dtype: str, function: str) -> Any:
 
 def search(dtype: str) -> Any:
     """Without branches and for several keys in step, so that their loads overlap."""
+    size = np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
-        args = row(SEARCH, block, 0)
-        items, keys, out = pointer(dtype, args.items), pointer(dtype, args.keys), words(args.out)
-        stop, right = min(end * args.chunk, args.count), args.right != 0
+        args, keys, places = (
+            row(SEARCH, block, 0),
+            stack_bytes(_TILE_BYTES),
+            stack_bytes(_TILE_BYTES),
+        )
+        stop, right, items = min(end * args.chunk, args.count), args.right != 0, args.items
         for first in range(begin * args.chunk, stop, _KEYS_IN_STEP):
-            last, span = min(first + _KEYS_IN_STEP, stop), args.size
-            for index in range(first, last):
-                out[index] = 0
+            count, span = min(_KEYS_IN_STEP, stop - first), args.size
+            clear_bytes(places, _KEYS_IN_STEP * WORD)
+            move_bytes(keys, args.keys + first * size, count * size)
             while span:
                 half = (span + 1) >> 1
-                for index in range(first, last):
-                    key, item = keys[index], items[out[index] + half - 1]
+                for index in range(0, count, LANES):
+                    key = simd.read(dtype, LANES, keys + index * size)
+                    place = simd.read("int64", LANES, places + index * WORD)
+                    item = simd.look_up(dtype, items + (half - 1) * size, place)
                     if right:
-                        out[index] += half * ((item <= key) | (key != key))
+                        passes = simd.logical_or(simd.less_equal(item, key), simd.isnan(key))
                     else:
-                        out[index] += half * ((item < key) | ((key != key) & (item == item)))
+                        stays = simd.logical_or(simd.less_equal(key, item), simd.isnan(item))
+                        passes = simd.logical_not(stays)
+                    further = simd.add(place, simd.filled("int64", half))
+                    simd.write(simd.where(passes, further, place), places + index * WORD)
                 span -= half
+            move_bytes(args.out + first * WORD, places, count * WORD)
         return 0
 
     return kernel
@@ -164,7 +174,13 @@ def runs(dtype: str) -> Any:
         args = row(RUNS, block, 0)
         rows, order, group = pointer(dtype, args.rows), words(args.order), -1
         for position in range(args.size):
-            if position == 0 or _compare(rows, args.width, order[position - 1], order[position]):
+            is_new = (
+                position == 0
+                or _compare(rows, args.width, order[position - 1], order[position]) != 0
+            )
+            for column in range(0 if args.equal_nan else args.width):
+                is_new |= np.isnan(rows[order[position] * args.width + column])
+            if is_new:
                 group += 1
                 words(args.firsts)[group] = order[position]
             words(args.counts)[group] += 1

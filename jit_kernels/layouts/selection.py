@@ -17,7 +17,9 @@ SEARCH = columns("items", "keys", "out", "size", "count", "chunk", "right")
 #: `x` is dense, as [outer, length, inner]. A block is `chunk` of the `count` results.
 #: `find` is NumPy's function for one dense row, or 0.
 EXTREME = columns("x", "out", "length", "inner", "count", "chunk", "last", "find")
-RUNS = columns("rows", "order", "firsts", "counts", "inverse", "count", "size", "width")
+RUNS = columns(
+    "rows", "order", "firsts", "counts", "inverse", "count", "size", "width", "equal_nan"
+)
 #: `scratch` has room for `size` words, the number of boxes in an image.
 SUPPRESS = columns(
     *("boxes", "scores", "overlap", "least", "out", "count", "scratch"),
