@@ -67,6 +67,7 @@ class Status(IntEnum):
     LOG_FULL = 11
     # With the frame's position at the culprit:
     TASK_FAILED = 12  # `detail` is what its kernel returned
+    RAISED = 13  # a ufunc's C loop has set an exception, which is now the frame's `error`
 
 
 class Request(IntEnum):
@@ -143,6 +144,16 @@ class Form(IntEnum):
     NESTED = 3  # as a tuple, which Python then arranges
 
 
+class MemoryOrder(IntEnum):
+    """The arrays that a parameter takes. One that does not lie as it expects is staged."""
+
+    ANY = 0
+    C = 1  # any but a large one in Fortran order, which is worth a variant of its own
+    FORTRAN = 2  # as an input, only one that lies so
+
+
+LEAST_FORTRAN_BYTES = 1 << 18
+
 INSTRUCTION = columns("opcode", "a", "b", "c")
 
 #: An input or an output of a plan. Its variables, from `key` on, are whether it is staged, its
@@ -154,6 +165,7 @@ PARAMETER = columns(
     "itemsize",
     "rank",
     "written",
+    "order",  # a `MemoryOrder`
     "key",
     # The rest is for outputs.
     "sizes",  # the first section's register of each size, or -1 if it depends on data
@@ -285,6 +297,7 @@ FRAME = columns(
     "native",  # the highest `Kind` that replay runs itself
     "log",  # where the next `EVENT` goes, or 0 unless the call is profiled
     "log_end",
+    *("error_type", "error", "traceback"),
 )
 UNOPENED = -1
 #: Below this many cycles, sharing a task costs more than it saves.

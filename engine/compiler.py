@@ -110,7 +110,9 @@ def compile_variant(
         threads=options.threads or available_cores(),
         whole_loop=whole_loop if options.optimize and not probes else None,
     )
-    _rewrite(graph, machine, context, options)
+    # A model's results are in C order, as other runtimes give them.
+    is_numpys = variant.watches is not None and not signature.residency and machine.default == CPU
+    _rewrite(graph, machine, context, options, follows_fortran=is_numpys)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
     ordered = schedule(graph, outputs, context)
     plan = Plan(signature, graph.shapes, ordered, variant.result, context, variant.watches)
@@ -161,6 +163,7 @@ def _rewrite(
     context: LoweringContext,
     options: Options,
     after: Callable[[str], None] = lambda name: None,
+    follows_fortran: bool = False,
 ) -> None:
     """Rewrites `graph`, and then each of its bodies for the devices that their operands are on."""
     for node in graph.nodes:
@@ -170,7 +173,13 @@ def _rewrite(
     evaluate = functools.partial(evaluate_constant, context=context)
     verified = is_verified(options)
     rewrite_graph(
-        graph, machine, evaluate, optimize=options.optimize, verified=verified, after=after
+        graph,
+        machine,
+        evaluate,
+        optimize=options.optimize,
+        verified=verified,
+        follows_fortran=follows_fortran,
+        after=after,
     )
     if options.optimize:
         order_for_memory(graph)

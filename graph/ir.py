@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..abi import MemoryOrder
 from ..errors import InputError, ThunklineError, UnsupportedError
 from .shapes import Evaluator, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, Symbol, product
@@ -110,6 +111,8 @@ class Input:
     device: str = CPU
     #: Whether the argument is staged, and its strides if so, where a guard depends on them.
     strides: tuple[Symbol, ...] | None = None
+    #: If `FORTRAN`, `value` is the argument's transpose.
+    order: MemoryOrder = MemoryOrder.ANY
 
 
 @dataclass(eq=False)
@@ -122,6 +125,8 @@ class Graph:
     updates: dict[int, Value] = field(default_factory=dict)
     #: The updated input that an output is, by their positions.
     aliases: dict[int, int] = field(default_factory=dict)
+    #: The positions of the outputs whose transposes the caller gets.
+    fortran_outputs: set[int] = field(default_factory=set)
     #: Memo of `contents.py`.
     contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     #: Memo of `builders/selection.py`, while the graph is built.
@@ -174,13 +179,13 @@ class Graph:
     @contextmanager
     def region(self, body: Graph | None = None) -> Iterator[Graph]:
         """Sends new nodes and checks to a body, whose nodes may read this graph's values."""
-        outer = self.nodes, self.shapes
+        outer = self.nodes, self.shapes, self.nonzeros
         body = body or Graph(Shapes(self.shapes), location=self.location)
-        self.nodes, self.shapes = body.nodes, body.shapes
+        self.nodes, self.shapes, self.nonzeros = body.nodes, body.shapes, dict(self.nonzeros)
         try:
             yield body
         finally:
-            self.nodes, self.shapes = outer
+            self.nodes, self.shapes, self.nonzeros = outer
 
     def require(
         self,

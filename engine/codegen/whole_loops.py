@@ -6,7 +6,6 @@ in the arena, each as large as any trip can need.
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Callable, Collection, Sequence
 
@@ -18,6 +17,7 @@ from ...graph import symbolic as sym
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Number, Sym, Symbol
 from ...jit_kernels.layouts.sequential import WHOLE_LOOP
+from ..native.ffi import raise_fetched
 from ..native.routines import Routine, built_in, generated
 from ..tasks.blocks import Word, record
 from ..tasks.buffers import Buffer, BufferSlice
@@ -123,17 +123,35 @@ class _Writer:
         for bounds in self._worst, self._likely:
             most = bounds.high(step.most)
             bounds.limit(step.index, 0.0, sym.apply(Opcode.FLOAT_ADD, most, -1.0))
-        with source.block(f"for {index} in range({source.word(step.most)})"):
-            source.define(step.index, index)
-            source.line("fuel = fuel - 1")
-            with source.block("if unlikely(fuel == 0)"):
-                source.line(f"fuel = {_TRIPS_PER_POLL}")
-                with source.block(f"if call(block[{_HEAD['poll']}], block, 0, 0)"):
-                    source.line("return 1")
-            self.steps(step.steps)
-            if step.goes_on != 1:
-                with source.block(f"if {source.word(step.goes_on)} == 0"):
-                    source.line("break")
+        count = source.word(step.most)
+        if step.goes_on != 1 or _has_loop(step.steps):
+            with source.block(f"for {index} in range({count})"):
+                self._spend("1")
+                self._trip(step, index)
+            return
+        # With no call in it, an innermost loop can keep elements in registers from trip to trip.
+        first = source.new_name("first")
+        with source.block(f"for {first} in range(0, {count}, {_TRIPS_PER_POLL})"):
+            trips = source.let(f"min({count} - {first}, {_TRIPS_PER_POLL})", "n")
+            self._spend(trips)
+            with source.block(f"for {index} in range({first}, {first} + {trips})"):
+                self._trip(step, index)
+
+    def _trip(self, step: Repeat, index: str) -> None:
+        source = self.source
+        source.define(step.index, index)
+        self.steps(step.steps)
+        if step.goes_on != 1:
+            with source.block(f"if {source.word(step.goes_on)} == 0"):
+                source.line("break")
+
+    def _spend(self, trips: str) -> None:
+        source = self.source
+        source.line(f"fuel = fuel - {trips}")
+        with source.block("if unlikely(fuel <= 0)"):
+            source.line(f"fuel = {_TRIPS_PER_POLL}")
+            with source.block(f"if call(block[{_HEAD['poll']}], block, 0, 0)"):
+                source.line("return 1")
 
     def _require(self, check: Check) -> None:
         """On failure, the block gets the symbols that the message shows."""
@@ -245,11 +263,15 @@ class _Writer:
         return self._argument(buffer, self._rooms[buffer])
 
 
+def _has_loop(steps: Sequence[Step]) -> bool:
+    sides = (side for step in steps if isinstance(step, Branch) for side in step.sides)
+    return any(isinstance(step, Repeat) for step in steps) or any(map(_has_loop, sides))
+
+
 def _interruption(block: np.ndarray) -> BaseException:
     """What a signal's handler has raised."""
-    parts = (ctypes.c_void_p(int(block[_HEAD[name]])) for name in ("kind", "error", "traceback"))
     try:
-        ctypes.pythonapi.PyErr_Restore(*parts)
+        raise_fetched(*(block[_HEAD[name]] for name in ("kind", "error", "traceback")))
     except BaseException as error:
         return error
     return InternalError("a loop was interrupted without an exception")

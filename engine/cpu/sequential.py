@@ -5,8 +5,10 @@ from __future__ import annotations
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.control import Assert
+from ...graph.shapes import TensorType
+from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
-from ...jit_kernels.layouts.sequential import ACCUMULATE, DRAW
+from ...jit_kernels.layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
 from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
@@ -18,6 +20,7 @@ from ..tasks.steps import Task
 _BLOCK_VECTORS = 1024
 # Each step waits for the one before.
 _CYCLES_PER_STEP = 4
+_LEAST_SHARED = 1 << 17
 
 
 @lowers(ops.Accumulate, dtypes=REAL, formats=[Format.DENSE])
@@ -26,6 +29,17 @@ def lower_accumulate(emitter: Emitter, op: ops.Accumulate, x: BufferSlice) -> Bu
     outer, length = sym.product(x.shape[: op.axis]), x.shape[op.axis]
     inner = sym.product(x.shape[op.axis + 1 :])
     strips = outer * sym.ceil_divide(inner, host().lanes) * sym.minimum(length, 1)
+    # A sum or product of floats is taken in order, since that decides how it is rounded.
+    is_exact = x.dtype.kind != "f" or op.function in ("maximum", "minimum")
+    if (
+        is_exact
+        and len(x.shape) == 1
+        and not (op.exclusive or op.reverse)
+        and emitter.context.threads > 1
+    ):
+        is_long = sym.less(_LEAST_SHARED, length)
+        _in_parts(emitter, op, x, out, is_long * length)
+        strips *= 1 - is_long
     chunk = sym.maximum(_BLOCK_VECTORS // sym.maximum(length, 1), 1)
     arguments = record(
         ACCUMULATE,
@@ -49,6 +63,27 @@ def lower_accumulate(emitter: Emitter, op: ops.Accumulate, x: BufferSlice) -> Bu
     )
     emitter.emit(task)
     return out
+
+
+def _in_parts(
+    emitter: Emitter, op: ops.Accumulate, x: BufferSlice, out: BufferSlice, length: Int
+) -> None:
+    most, lanes = 4 * emitter.context.threads, host().lanes
+    chunk = sym.maximum(sym.ceil_divide(length, most * lanes), 1) * lanes
+    parts = sym.ceil_divide(length, chunk)
+    totals = BufferSlice.new(TensorType(x.dtype, (parts,)))
+    fields = {"x": x, "out": out, "totals": totals, "length": length, "chunk": chunk}
+    for has_totals in 0, 1:
+        task = Task(
+            name=op.name if has_totals else "total parts",
+            routine=built_in("cpu.sequential", "accumulate_parts", x.dtype.name, op.function),
+            arguments=record(ACCUMULATE_PARTS, has_totals=has_totals, **fields),
+            reads=[x, totals] if has_totals else [x],
+            writes=[out if has_totals else totals],
+            blocks=sym.maximum(parts - 1 + has_totals, 0),
+            work=length,
+        )
+        emitter.emit(task)
 
 
 @lowers(ops.Draw)

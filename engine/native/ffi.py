@@ -34,6 +34,8 @@ def python_api(name: str, result: Any, *parameters: Any) -> Any:
 capsule_pointer = python_api(
     "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
+#: Raises the exception whose three parts `PyErr_Fetch` gave.
+raise_fetched = python_api("PyErr_Restore", None, *[ctypes.c_int64] * 3)
 
 
 def array_at(

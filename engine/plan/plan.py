@@ -102,6 +102,7 @@ class Plan:
             itemsize=dtype.itemsize,
             rank=len(shape),
             written=parameter.written,
+            order=parameter.order.value,
             key=self.program.variable(parameter.staged),
             sizes=self._tables.of(
                 [-1 if sym.is_data_dependent(size) else first(size) for size in sizes]

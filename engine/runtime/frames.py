@@ -17,7 +17,7 @@ from ...graph.symbolic import is_data_dependent
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory
 from ..native import loader
-from ..native.ffi import capsule_pointer, native, python_api
+from ..native.ffi import capsule_pointer, native, python_api, raise_fetched
 from ..plan.plan import BIND, ENTER, REPLAY, Plan
 from ..tasks.blocks import as_array, record
 from ..tasks.buffers import arena_name, ordinal_of
@@ -192,7 +192,12 @@ class Frame:
                     self._run_in_python()
                 elif status is Status.LOG_FULL:
                     self.write_to(self._log)
-                row["status"] = runtime.replay(self._array.ctypes.data)
+                elif status is Status.RAISED:
+                    raise_fetched(row["error_type"], row["error"], row["traceback"])
+                try:
+                    row["status"] = runtime.replay(self._array.ctypes.data)
+                except SystemError as error:  # As Python reports what a C loop has set.
+                    raise error.__cause__ or error from None
         except BaseException:
             for device in self.instance.plan.devices:
                 self.devices[device].drain()

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...abi import Allocation
+from ...abi import Allocation, MemoryOrder
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph
+from ...graph.ir import CPU, Graph, Value
 from ...graph.ops.control import Control
 from ...graph.shapes import Check, Evaluator, TensorType, describe
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
@@ -32,8 +32,12 @@ class Parameter:
     arena, and a copy thunk follows the caller's `strides`. Both are variables.
     """
 
-    def __init__(self, index: int, role: str, name: str, type_: TensorType, device: str) -> None:
-        self.name, self.type, self.device = name, type_, device
+    def __init__(
+        self, index: int, role: str, name: str, value: Value, device: str, order: MemoryOrder
+    ) -> None:
+        self._axes = slice(None, None, -1 if order is MemoryOrder.FORTRAN else 1)
+        type_ = TensorType(value.dtype, value.shape[self._axes])
+        self.name, self.type, self.device, self.order = name, type_, device, order
         self.label = f'{role} "{name}"'
         self.number_type: type | None = None
         self.written = role == "output"
@@ -82,7 +86,8 @@ class Parameter:
             Buffer(stage.buffer.size, self._own, self.device), stage.dtype, stage.layout
         )
         source, target = (own, stage) if inwards else (stage, own)
-        strides = (self.strides, stage.strides) if inwards else (stage.strides, self.strides)
+        theirs = self.strides[self._axes]
+        strides = (theirs, stage.strides) if inwards else (stage.strides, theirs)
         reason = "strided, misaligned or overlapping"
         step = copy_thunk(source, target, reason, only_if=self.staged, strides=strides)
         step.location = self.label
@@ -127,10 +132,10 @@ def schedule(
     """`outputs` are the name and device of each."""
     program = Program(len(graph.inputs) + len(outputs))
     inputs, slices = _inputs(graph, program)
-    results = [
-        Parameter(len(inputs) + index, "output", name, graph.outputs[index].type, device)
-        for index, (name, device) in enumerate(outputs)
-    ]
+    results = []
+    for index, (value, (name, device)) in enumerate(zip(graph.outputs, outputs, strict=True)):
+        order = MemoryOrder.FORTRAN if index in graph.fortran_outputs else MemoryOrder.ANY
+        results.append(Parameter(len(inputs) + index, "output", name, value, device, order))
     for index, position in graph.aliases.items():
         results[index].alias = position
     for symbol in (symbol for parameter in (*inputs, *results) for symbol in parameter.variables):
@@ -174,12 +179,14 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
     has_sections = any(isinstance(node.op, Control | ReadHost) for node in graph.nodes)
     inputs, slices = [], []
     for index, source in enumerate(graph.inputs):
-        parameter = Parameter(index, "input", source.name, source.value.type, source.device)
+        parameter = Parameter(
+            index, "input", source.name, source.value, source.device, source.order
+        )
         parameter.written = index in graph.updates
         if source.strides:
             parameter.staged, parameter.strides = source.strides[0], source.strides[1:]
         inputs.append(parameter)
-        slices.append(slice_ := BufferSlice.new(parameter.type, parameter.device))
+        slices.append(slice_ := BufferSlice.new(source.value.type, parameter.device))
         if type(source.example) in (bool, int, float):
             parameter.number_type = type(source.example)
         elif has_sections:

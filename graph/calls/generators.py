@@ -65,16 +65,16 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def watching(generators: Iterable[Any], rewinds: bool) -> Iterator[list[Any]]:
-    """Afterwards the list holds those that have moved. If it `rewinds`, they are put back."""
+def watching(generators: Iterable[Any], rewinds: bool) -> Iterator[dict[Any, Any]]:
+    """Afterwards the dict has the old state of each that has moved. `rewinds` puts those back."""
     before = [(generator, state_of(generator)) for generator in generators]
-    moved: list[Any] = []
+    moved: dict[Any, Any] = {}
     try:
         yield moved
     finally:
         for generator, state in before:
             if pickle.dumps(state_of(generator)) != pickle.dumps(state):
-                moved.append(generator)
+                moved[generator] = state
                 if rewinds:
                     set_state(generator, state)
 

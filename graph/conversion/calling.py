@@ -186,15 +186,16 @@ def _call_unconverted(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     for item in (function, *args, *kwargs.values()):
         use(item)
     watched = [*generators.global_generators(), *trace.subject.generators.values()]
-    # Another thread may be the one that draws. Its draws must stand, and a new trace may miss them.
-    is_alone = threading.active_count() == 1
-    with trace.setting(is_converted=False), generators.watching(watched, is_alone) as moved:
+    with trace.setting(is_converted=False), generators.watching(watched, rewinds=False) as moved:
         result = function(*args, **kwargs)
-    if moved and not is_alone and trace.lessons.doubts < _MOST_DOUBTS:
-        trace.lessons.doubts += 1
-        raise Restart
     if moved:
-        trace.lessons.doubts = 0
+        (doubts := trace.lessons.doubts).append(moved)
+        # If it was another thread, its draws must stand, and the next trace may well miss them.
+        if threading.active_count() > 1 and len(doubts) < _MOST_DOUBTS:
+            raise Restart
+        while doubts:
+            for generator, state in doubts.pop().items():
+                generators.set_state(generator, state)
         raise refusal(
             f"{name_of(function)} draws random numbers, and is not converted: it is a library's, "
             "or has no source. Wrap it in tl.host_task, or pass the generator as an argument"

@@ -38,8 +38,8 @@ class Lessons:
     constants: set[Member] = field(default_factory=set)
     #: Those of the last trace.
     watches: Watches = field(default_factory=Watches)
-    #: How many traces saw a random generator move, perhaps because of another thread.
-    doubts: int = 0
+    #: For each trace in a row that saw random generators move, their states before.
+    doubts: list[dict[Any, Any]] = field(default_factory=list)
 
     def promote_changed(self) -> bool:
         """Makes variables of the numbers and arrays that were rebound. Says whether any was."""

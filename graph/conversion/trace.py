@@ -63,7 +63,7 @@ def _settled(
                 member.set(value)
             raise
         if recorder.watches():
-            lessons.watches = recorder.watches
+            lessons.watches, lessons.doubts = recorder.watches, []
             return Trace(recorder.graph, result, recorder)
     raise TraceError(
         f"{_name(subject)} changes a container from outside that it also reads, on every call; "

@@ -16,6 +16,7 @@ from ..tracing.promotion import cast
 from ..tracing.recorder import NotNativeError, graph, recorder, require_native
 from ..tracing.storage import Order, Storage, next_serial
 from ..tracing.tensor import Tensor
+from . import vectorized
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -110,6 +111,8 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Numba compiles a loop when it is first called with these dtypes.
         if getattr(function, "is_dynamic", True) and not getattr(function, "_frozen", False):
             function(*map(_without_elements, args))
+        if type(function).__name__ == "DUFunc":
+            vectorized.OWNERS[id(function.ufunc)] = function
         function = function.ufunc
     try:
         if isinstance(owner := getattr(function, "__self__", None), np.ufunc):

@@ -32,6 +32,7 @@ from ..tracing.promotion import (
 from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
+from . import vectorized
 from .dispatch import TRACED, Array, finished, new_result, write_out
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -205,6 +206,8 @@ def call_ufunc(
         values = [_operand(ufunc, *pair) for pair in zip(operands, dtypes, strict=False)]
         if function := _fused(ufunc, dtypes):
             return [new_result(function(*values))]
+        if fused := vectorized.inlined(graph(), ufunc, values, dtypes):
+            return [new_result(fused)]
         given, types = [None if t is None else t.value.shape for t in targets], dtypes[ufunc.nin :]
         # A generalised ufunc may read its results, or fill only some of them.
         seeds = [converted(t, d) for t, d in zip(targets, types, strict=True) if t is not None]

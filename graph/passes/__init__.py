@@ -14,6 +14,7 @@ from .borrowing import borrow_loops
 from .cleanup import merge_common_nodes, remove_dead_nodes
 from .expansion import expand_off_cpu, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_shapes
+from .fortran import transpose_inputs, transpose_outputs
 from .fusion import fuse_epilogues, fuse_loops
 from .merging import merge_loops
 from .pairing import pair_small_integers
@@ -42,11 +43,13 @@ def rewrite_graph(
     *,
     optimize: bool,
     verified: bool,
+    follows_fortran: bool = False,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:
     """Readies `graph` for lowering. With `verified`, the verifier runs after each pass.
 
-    So does `after`, with the name of the pass.
+    So does `after`, with the name of the pass. If it `follows_fortran`, the graph's inputs and
+    outputs are NumPy's arrays.
     """
 
     def run(*passes: Pass) -> bool:
@@ -62,6 +65,8 @@ def rewrite_graph(
         return changed
 
     machine = with_expansions(machine)
+    if optimize and follows_fortran:
+        run(transpose_inputs)
     run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_off_cpu)
     if not optimize:
         return
@@ -71,7 +76,7 @@ def rewrite_graph(
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
-    run(sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
+    run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
     run(slice_operands, borrow_loops, fuse_loops, fuse_epilogues, absorb_expansions)
     run(merge_loops, absorb_rolls, fuse_updates)

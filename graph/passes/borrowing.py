@@ -14,7 +14,7 @@ from ..ops.ufuncs import InnerLoop, UfuncCall
 from .rewriting import node_pass
 
 # With AVX-512, NumPy looks these up in tables that lie in registers.
-_FASTER_IF_DISPATCHED = {"power", "log2", "log10", "exp2", "tan", "arctan", "arctan2"}
+_FASTER_IF_DISPATCHED = {"power", "log2", "log10", "exp2"}
 
 
 @node_pass

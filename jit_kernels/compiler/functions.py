@@ -67,10 +67,12 @@ def remainder(a: Lanes, b: Lanes) -> Lanes:
 
 def floor_divide(a: Lanes, b: Lanes) -> Lanes:
     rest = fmod(a, b)
-    truncated = ((a - rest) / b).intrinsic("rint") if a.is_float else truncate_divide(a, b)
+    truncated = (a - rest) / b if a.is_float else truncate_divide(a, b)
     result = _rounds_up(rest, b).choose(truncated - 1, truncated)
     if not a.is_float:
         return result
+    below = result.intrinsic("floor")  # As NumPy does, to the nearest, and down on a tie.
+    result = (result - below > 0.5).choose(below + 1, below)
     return (b == 0).choose(a / b, (result == 0).choose(result.intrinsic("copysign", a / b), result))
 
 

@@ -23,6 +23,8 @@ _COPIED_DEPTH = 384
 _COPIED_BYTES = _COPIED_DEPTH * _PANEL_BYTES
 # Read where they lie: each is a stream for the hardware to prefetch.
 _DIRECT_DEPTH = 8
+# Dense rows are packed so many at a time, across all panels.
+_PACKING_ROWS = 16
 _AXES = MATMUL.itemsize
 
 Kernel = Callable[[int, int, int], int]
@@ -36,12 +38,15 @@ def pack(dtype: str) -> Kernel:
         args = row(PACK, block, 0)
         down, across, width = args.depth_stride, args.column_stride, args.width
         panels = (args.columns + width - 1) // width
-        for index in range(begin, end):
-            left = index % panels * width
-            target = args.out + index * args.depth * width * size
-            source = args.matrix + index // panels * args.matrix_stride + left * across
-            columns = min(width, args.columns - left)
-            copy(target, width * size, width, source, down, across, args.depth, columns)
+        band = _PACKING_ROWS if across == size else max(args.depth, 1)
+        for top in range(0, args.depth, band):
+            rows = min(band, args.depth - top)
+            for index in range(begin, end):
+                left = index % panels * width
+                target = args.out + (index * args.depth + top) * width * size
+                source = args.matrix + index // panels * args.matrix_stride + left * across
+                columns = min(width, args.columns - left)
+                copy(target, width * size, width, source + top * down, down, across, rows, columns)
         return 0
 
     return kernel

@@ -116,6 +116,9 @@ def transpose(dtype: str) -> Callable[[int, int, int], int]:
             for i in range(0, square_rows, side):
                 for j in range(0, square_columns, side):
                     to, from_ = target + i * pitch + j * size, source + i * size + j * step
+                    for line in range(side):  # The same square of the next block.
+                        prefetch(from_ + (chunk + line) * step)
+                        prefetch(to + line * pitch + chunk * size)
                     transpose_square(dtype, to, pitch, from_, step)
             for j in range(square_columns, columns):
                 _move_elements(target + j * size, pitch, source + j * step, size, square_rows, size)

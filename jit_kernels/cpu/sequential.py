@@ -11,7 +11,7 @@ from ..compiler.compiling import njit
 from ..compiler.intrinsics import atomic_add, row, words
 from ..compiler.simd import LANES
 from ..layouts.arguments import SCATTER
-from ..layouts.sequential import ACCUMULATE, DRAW
+from ..layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
 from .memcpy import indexed
 
 
@@ -42,6 +42,32 @@ def accumulate(dtype: str, function: str) -> Any:
             for k in range(1, length):
                 before, total = total, combine(total, simd.load(dtype, x + k * step, size, count))
                 simd.store(before if exclusive else total, out + k * step, size, count)
+        return 0
+
+    return kernel
+
+
+def accumulate_parts(dtype: str, function: str) -> Any:
+    """One long list, where the order of operations does not count. It runs twice."""
+    size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
+
+    def kernel(block: int, begin: int, end: int) -> int:
+        args = row(ACCUMULATE_PARTS, block, 0)
+        x, out, chunk = args.x, args.out, args.chunk
+        for part in range(begin, end):
+            start, stop = part * chunk * size, min((part + 1) * chunk, args.length) * size
+            if not args.has_totals:
+                totals = simd.neutral(dtype, function)
+                for at in range(start, stop, LANES * size):
+                    totals = combine(totals, simd.read(dtype, LANES, x + at))
+                simd.write(simd.joined(function, totals), args.totals + part * size)
+                continue
+            total = simd.start(dtype, function, 1)
+            for earlier in range(part):
+                total = combine(total, simd.read(dtype, 1, args.totals + earlier * size))
+            for at in range(start, stop, size):
+                total = combine(total, simd.read(dtype, 1, x + at))
+                simd.write(total, out + at)
         return 0
 
     return kernel

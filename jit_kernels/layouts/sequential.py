@@ -21,3 +21,6 @@ RECURRENCE = columns(
 #: How the block of a whole loop begins. `polled` is a time. After a failure, `status` is that of
 #: a task which it called, and the last three are the exception of a signal's handler.
 WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback")
+#: A block is `chunk` elements, which are whole vectors. The first run leaves the total of each
+#: block but the last in `totals`.
+ACCUMULATE_PARTS = columns("x", "out", "totals", "length", "chunk", "has_totals")

@@ -38,7 +38,7 @@ DESCRIPTOR = np.dtype(
     ],
     align=True,
 )
-C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
+C_CONTIGUOUS, F_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x2, 0x100, 0x400
 BIG_ENDIAN = ord(">")
 
 incref = c_function("Py_IncRef", 1)
@@ -56,6 +56,7 @@ call_with = c_function("PyObject_CallOneArg", 2)
 is_true = c_function("PyObject_IsTrue", 1, types.int32)
 release_gil = c_function("PyEval_SaveThread", 0)
 restore_gil = c_function("PyEval_RestoreThread", 1)
+has_error = c_function("PyErr_Occurred", 0)
 clear_error = c_function("PyErr_Clear", 0)
 fetch_error = c_function("PyErr_Fetch", 3)
 check_signals = c_function("PyErr_CheckSignals", 0, types.int32)

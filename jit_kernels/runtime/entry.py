@@ -16,11 +16,12 @@ from ...abi import (
     WORD,
     Allocation,
     Form,
+    MemoryOrder,
     Request,
     Status,
 )
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, row, stack_bytes, words
+from ..compiler.intrinsics import call, field, row, stack_bytes, words
 from . import cpython as py
 from .inspection import accept, needs_validation, read_host_values, watches_hold
 from .patching import REGISTERS
@@ -85,6 +86,11 @@ def enter(self: int, argv: int, argc: int) -> int:
         thread = py.release_gil()
         frame.status = call(runtime.replay, frame_at)
         py.restore_gil(thread)
+        if py.has_error():
+            frame.status = Status.RAISED.value
+            py.fetch_error(
+                field(frame, "error_type"), field(frame, "error"), field(frame, "traceback")
+            )
         if request & Request.LEAVE_RESULT.value:
             break
         is_sized = True
@@ -203,7 +209,7 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
                 shape,
                 0,
                 0,
-                0,
+                py.F_CONTIGUOUS if parameter.order == MemoryOrder.FORTRAN else 0,
                 0,
             )
             if not array:

@@ -8,13 +8,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import ARGUMENT, HOST_READ, PARAMETER, PLAN, WATCH, WORD, Allocation
+from ...abi import (
+    ARGUMENT,
+    HOST_READ,
+    LEAST_FORTRAN_BYTES,
+    PARAMETER,
+    PLAN,
+    WATCH,
+    WORD,
+    Allocation,
+    MemoryOrder,
+)
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import field, move_bytes, pointer, row, stack_bytes, words
 from . import cpython as py
 from .control import read_number
 
-_DIRECT = py.C_CONTIGUOUS | py.ALIGNED
+_IN_C_ORDER, _IN_FORTRAN_ORDER = py.C_CONTIGUOUS | py.ALIGNED, py.F_CONTIGUOUS | py.ALIGNED
+_CONTIGUOUS = py.C_CONTIGUOUS | py.F_CONTIGUOUS
 
 
 @njit
@@ -63,7 +74,8 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
         or descriptor.byte_order == py.BIG_ENDIAN
     ):
         return False
-    staged = array.bits & _DIRECT != _DIRECT or parameter.padded != 0
+    direct = _IN_FORTRAN_ORDER if parameter.order == MemoryOrder.FORTRAN else _IN_C_ORDER
+    staged = array.bits & direct != direct or parameter.padded != 0
     key[0] = staged
     low, high, empty = array.address, array.address + parameter.itemsize, False
     for axis in range(rank):
@@ -75,6 +87,12 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
         else:
             high += step * (size - 1)
         empty |= size == 0
+    if staged and parameter.order != MemoryOrder.ANY and not parameter.written:
+        is_fortran = array.bits & _IN_FORTRAN_ORDER == _IN_FORTRAN_ORDER
+        if parameter.order == MemoryOrder.FORTRAN or (
+            is_fortran and high - low >= LEAST_FORTRAN_BYTES
+        ):
+            return False
     argument.array = item
     if not empty:
         argument.low, argument.high = low, high
@@ -98,7 +116,7 @@ def needs_validation(instance: Any) -> bool:
             row(py.ARRAY, argument.array, 0),
             words(instance.variables + parameter.key * WORD),
         )
-        doubtful |= not array.bits & py.WRITEABLE or not array.bits & py.C_CONTIGUOUS
+        doubtful |= not array.bits & py.WRITEABLE or not array.bits & _CONTIGUOUS
         for position in range(count):
             other = row(ARGUMENT, instance.arguments, position)
             if position == index or other.high <= argument.low or argument.high <= other.low:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -152,3 +153,15 @@ def test_a_draw_in_code_without_source_is_refused_and_undone():
     with pytest.raises(TraceError, match="draws random numbers"):
         tl.jit(eval("lambda x: x + np.random.rand()"))(1.0)
     assert_same(np.random.get_state()[1:3], state)
+
+
+def test_another_threads_draw_is_neither_blamed_on_the_function_nor_undone():
+    with ThreadPoolExecutor(1) as pool:
+        pending, drawn = [np.random.rand], []
+        names = {"pool": pool, "pending": pending, "drawn": drawn}
+        source = (
+            "lambda x: [pending and drawn.append(pool.submit(pending.pop()).result()), x + 1][1]"
+        )
+        np.random.seed(0)
+        assert tl.jit(eval(source, names))(1.0) == 2
+        assert [*drawn, np.random.rand()] == list(np.random.RandomState(0).rand(2))

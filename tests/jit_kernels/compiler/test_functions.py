@@ -98,17 +98,68 @@ REFERENCES = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "arctan", "exp2")},
+    **{name: getattr(np, name) for name in ("log2", "log10", "log1p")},
 }
+
+
+def own(name):
+    """Where NumPy's loop is the faster, the rewriter would call that."""
+    return tl.jit(lambda *operands: getattr(tl.ops, name)(*operands), optimize=False)
+
+
+def units_off(actual, exact):
+    return np.abs(actual - exact) / np.spacing(np.abs(exact).astype(actual.dtype))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", REFERENCES)
 def test_transcendental_functions_are_good_to_a_few_units(name, dtype):
     sizes = np.concatenate([np.geomspace(1e-30, 80, 20000), np.linspace(1e-3, 6, 50000)])
-    x = (sizes if name == "log" else np.concatenate([sizes, -sizes])).astype(dtype)
-    exact = REFERENCES[name](x.astype(np.longdouble))
-    errors = np.abs(getattr(tl.ops, name)(x) - exact) / np.spacing(np.abs(exact).astype(dtype))
-    assert errors.max() <= 6
+    x = (sizes if name.startswith("log") else np.concatenate([sizes, -sizes])).astype(dtype)
+    assert units_off(own(name)(x), REFERENCES[name](x.astype(np.longdouble))).max() <= 6
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_angles_that_are_large_or_near_a_zero(name, dtype):
+    multiples = np.arange(1, 10**6, 37) * (np.pi / 2)
+    x = np.concatenate([multiples, np.geomspace(1, 1e37, 20000)]).astype(dtype)
+    assert units_off(own(name)(x), REFERENCES[name](x.astype(np.longdouble))).max() <= 6
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["power", "arctan2", "hypot", "fmod", "remainder", "floor_divide"])
+def test_functions_of_two_operands(name, dtype):
+    ufunc, generator = getattr(np, name), np.random.default_rng(0)
+    x, y = (
+        generator.standard_normal((2, 10**5)) * 10 ** generator.uniform(-6, 6, (2, 10**5))
+    ).astype(dtype)
+    edges = [grid.ravel() for grid in np.meshgrid(*[edge_values(dtype)] * 2)]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(own(name)(*edges), ufunc(*edges), 1e-6, 1e-44)
+    if name == "power":
+        x, y = abs(x), generator.uniform(-3, 3, x.size).astype(dtype)
+    if name in ("fmod", "remainder", "floor_divide"):
+        np.testing.assert_array_equal(own(name)(x, y), ufunc(x, y))
+    else:
+        assert units_off(own(name)(x, y), ufunc(x.astype(np.longdouble), y)).max() <= 4
+
+
+def test_powers_and_logarithms_that_are_whole_come_out_whole():
+    n = np.arange(-20.0, 21)
+    np.testing.assert_array_equal(own("log2")(2**n), n)
+    np.testing.assert_array_equal(own("exp2")(n), 2**n)
+    np.testing.assert_array_equal(own("log10")(10 ** n[20:]), n[20:])
+    np.testing.assert_array_equal(own("power")(n[:, None], n[20:30]), n[:, None] ** n[20:30])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_integer_division_of_any_magnitude(dtype):
+    generator, info = np.random.default_rng(0), np.iinfo(dtype)
+    x, y = generator.integers(info.min, info.max, (2, 10**5), dtype)
+    x, y = (z >> generator.integers(0, info.bits, z.size, dtype) for z in (x, y))
+    check(lambda x, y: (x // y, x % y, np.fmod(x, y), x // 7), x, y)
 
 
 def test_erf_saturates_and_keeps_nan():

@@ -195,3 +195,10 @@ def test_numba_cuda_asks_for_the_device_where_the_toolchain_answers():
         "True",
         "True",
     ]
+
+
+def test_a_vectorized_function_shows_its_code():
+    function = numba.vectorize(["f8(f4)"])(lambda x: x + 1)
+    [compiled] = function._dispatcher.overloads.values()
+    code = compiled.library._get_module_for_linking().get_function(compiled.fndesc.llvm_func_name)
+    assert [str(argument.type) for argument in code.arguments] == ["ptr", "ptr", "float"]

@@ -22,6 +22,7 @@ SCRIPT = """
         y = np.tanh(x @ weights + 1) * 0.5
         z = softmax(y @ y.T + x[:, :1].T) @ y
         loops = softmax(y, 0), np.log(np.exp(y)).max(1), small[::2] + small[1::2]
+        loops += np.sin(x) + np.abs(x) ** x % 900, np.searchsorted(np.sort(x[0]), x), x[:, 0] @ x
         return z, x.T @ x, x @ x[0], small.reshape(-1, 2) @ np.int8([[3], [-99]]), *loops
 
     executable = None

@@ -163,3 +163,34 @@ def test_reductions_on_any_axes(axis, forbid_compiling):
 def test_a_long_float32_sum_keeps_its_small_terms():
     x = np.full(5_000_000, 0.1, np.float32)
     assert tl.ops.sum(x) == np.float32(x.sum(dtype=np.float64))
+
+
+NARROW = {
+    "symmetric": lambda a, x, y: (a.T @ a, a @ a.T),
+    "symmetric, with an epilogue that is not": lambda a, x, y: a.T @ a * 2 + x,
+    "not symmetric": lambda a, x, y: (a[1:].T @ a[:-1], a[:, 1:].T @ a[:, :-1]),
+    "symmetric in a batch": lambda a, x, y: (z := np.stack([a, a + 1])).mT @ z,
+    "vectors": lambda a, x, y: (a @ x, y @ a, a.T @ y, x @ a.T, y[::-1] @ a[:, 1:] + 1),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_symmetric_and_narrow_products(name):
+    executable = tl.jit(NARROW[name], threads=2, debug=True)
+    for rows, columns in (1, 1), (7, 97), (16, 144), (131, 250), (300, 33):
+        operands = small_integers(rows, columns), small_integers(columns), small_integers(rows)
+        check(NARROW[name], *operands, executable=executable)
+
+
+def test_few_long_rows():
+    check(lambda a, b: a @ b.T, small_integers(3, 40_001), small_integers(4, 40_001))
+
+
+def test_batches_of_small_matrices():
+    def function(a, b):
+        return a @ b + a[..., :1], a[:, :1].mT @ a
+
+    executable = tl.jit(function, threads=2, debug=True)
+    for count, rows, depth, columns in (0, 2, 2, 2), (700, 3, 3, 3), (300, 8, 8, 16), (9, 1, 5, 1):
+        a, b = small_integers(count, 2, rows, depth), small_integers(count, 1, depth, columns)
+        check(function, a, b, executable=executable)
