@@ -43,7 +43,7 @@ def copy_ranges(
     block = _checked(target.array, source.array, table)
     if (argument := target.argument or source.argument) is None:
         _kernel(_COPY)(ctypes.addressof(block), 0, 1)
-    elif block[_COLUMNS["total"]]:
+    elif block[_COLUMNS["tiles"]]:
         backend = registry.accelerator_backend(argument.device)
         chosen = None if stream is None else backend.stream_handle(stream)
         backend.copy_ranges(target, source, table[:4], block[_COLUMNS["tiles"]], chosen)
@@ -95,7 +95,7 @@ def _checked(target: np.ndarray, source: np.ndarray, table: np.ndarray) -> Any:
         shares_memory=np.may_share_memory(target, source),
         count=table.shape[1],
         **{name: first + number * row for number, name in enumerate(rows)},
-        **dict.fromkeys(("tiles", "total", "culprit", "other"), 0),
+        **dict.fromkeys(("tiles", "culprit", "other"), 0),
     )
     block = (ctypes.c_int64 * len(words))(*words)
     if fault := _kernel(_CHECK)(ctypes.addressof(block), 0, 1):

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from ...abi import WORD
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import move_bytes, row, stack_bytes, words
+from ..compiler.intrinsics import (
+    clear_bytes,
+    move_bytes,
+    row,
+    stack_bytes,
+    words,
+)
 from ..layouts.arguments import RANGES, TILE_BYTES, RangeFault
 
 _DIGIT_BITS = 11
 _COUNT_BYTES = WORD << _DIGIT_BITS
+_ONES = np.uint64(2**64 - 1)
 
 
 @njit
@@ -45,27 +53,51 @@ def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
     return order_at
 
 
+@njit
+def _are_apart(args: Any, unit: int) -> bool:
+    """Proves it without sorting, by a bit for each `1 << unit` bytes, if those fit the scratch."""
+    targets, sizes, taken = words(args.targets), words(args.sizes), words(args.scratch)
+    length, count, clashes = (args.target_size >> unit >> 6) + 1, args.count, 0
+    if length > 2 * count:
+        return False
+    clear_bytes(args.scratch, length * WORD)
+    for index in range(count):
+        first, left = targets[index] >> unit, sizes[index] >> unit
+        while left:
+            run = min(left, 64 - (first & 63))
+            bits = np.int64(_ONES >> np.uint64(64 - run)) << (first & 63)
+            clashes |= taken[first >> 6] & bits
+            taken[first >> 6] |= bits
+            first, left = first + run, left - run
+        if clashes:
+            return False
+    return True
+
+
 def check(block: int, begin: int, end: int) -> Any:
     """Returns a `RangeFault`, with the culprits in the block. Numbers the tiles on the way."""
     args = row(RANGES, block, 0)
     targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
-    filled, tiles, total = 0, 0, 0
-    for index in range(args.count):
-        size, args.culprit = sizes[index], index
-        if size < 0 or not 0 <= targets[index] <= args.target_size - size:
-            return RangeFault.TARGET.value
-        if not 0 <= sources[index] <= args.source_size - size:
-            return RangeFault.SOURCE.value
-        words(args.first_tiles)[index] = tiles
-        if size:
-            words(args.scratch)[filled] = index
-            filled, tiles, total = (
-                filled + 1,
-                tiles + (size + TILE_BYTES - 1) // TILE_BYTES,
-                total + size,
-            )
-    args.tiles, args.total = tiles, total
+    first_tiles, count = words(args.first_tiles), args.count
+    target_size, source_size, tiles, bits = args.target_size, args.source_size, 0, 1 << 62
+    for index in range(count):
+        size, target = sizes[index], targets[index]
+        # One of them is negative if the range is outside.
+        in_target = size | target | (target_size - size) | (target_size - size - target)
+        in_source = sources[index] | (source_size - size) | (source_size - size - sources[index])
+        if in_target | in_source < 0:
+            args.culprit = index
+            return RangeFault.TARGET.value if in_target < 0 else RangeFault.SOURCE.value
+        first_tiles[index] = tiles
+        tiles, bits = tiles + (size + TILE_BYTES - 1) // TILE_BYTES, bits | size | target
+    args.tiles = tiles
+    if not args.shares_memory and _are_apart(args, trailing_zeros(bits)):
+        return RangeFault.NONE.value
 
+    filled = 0
+    for index in range(count):
+        words(args.scratch)[filled] = index
+        filled += sizes[index] != 0
     order = words(_sorted_by(args.targets, args.scratch, args.scratch + args.count * WORD, filled))
     for position in range(1, filled):
         args.culprit, args.other = order[position - 1], order[position]
@@ -93,6 +125,7 @@ def check(block: int, begin: int, end: int) -> Any:
 def copy(block: int, begin: int, end: int) -> int:
     args = row(RANGES, block, 0)
     targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
-    for index in range(args.count):
-        move_bytes(args.target + targets[index], args.source + sources[index], sizes[index])
+    target, source, count = args.target, args.source, args.count
+    for index in range(count):
+        move_bytes(target + targets[index], source + sources[index], sizes[index])
     return 0

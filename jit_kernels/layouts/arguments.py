@@ -148,11 +148,11 @@ ATTENTION = columns(
 ATTENTION_AXIS = columns("size", "queries", "keys", "values", "mask", "out")
 
 #: `count` ranges, by three arrays. `scratch` has room for `2 * count` words. Checking fills
-#: `first_tiles` with the number of each range's first tile, and the last four columns.
+#: `first_tiles` with the number of each range's first tile, and the last three columns.
 RANGES = columns(
     *("target", "source", "target_size", "source_size", "shares_memory"),
     *("targets", "sources", "sizes", "count", "first_tiles", "scratch"),
-    *("tiles", "total", "culprit", "other"),
+    *("tiles", "culprit", "other"),
 )
 #: A block of GPU threads copies this much of a range at a time.
 TILE_BYTES = 16 << 10

@@ -81,6 +81,16 @@ def test_overlaps_are_found_among_many_shuffled_ranges():
         tl.copy_ranges(memory, np.ones(4, np.uint8), targets, sizes * 0, sizes)
 
 
+def test_an_overlap_of_one_unit_is_found_at_each_place_in_a_dense_table():
+    sizes = np.random.default_rng(0).integers(1, 90, 200) * 4
+    targets, source = np.cumsum(sizes) - sizes, np.arange(sizes.sum()).astype(np.uint8)
+    tl.copy_ranges(memory := np.zeros_like(source), source, targets, targets, sizes)
+    np.testing.assert_array_equal(memory, source)
+    for index, longer in enumerate(sizes + 4 * np.eye(199, 200, dtype=int)):
+        with pytest.raises(tl.ThunklineError, match=f"ranges {index} and {index + 1} overlap"):
+            tl.copy_ranges(memory, source, targets, targets, longer)
+
+
 def test_the_arrays_must_be_contiguous_and_the_target_writable():
     x = np.zeros(8)
     for dst, message in (
