@@ -80,7 +80,9 @@ class VectorLoops(LoopWriter):
             source.line("left = index % across * block_columns")
             source.line("bottom = min(top + block_rows, rows)")
             source.line("right = min(left + block_columns, columns)")
-            self._region()
+            # Every block has all of so few columns, so their loop can be written out.
+            is_short = isinstance(size := nest.columns.size, int) and size <= _UNROLLED
+            self._region(*(("0", str(size)) if is_short else ()))
         return self._text("block, begin, end")
 
     def epilogue(self) -> str:
@@ -137,13 +139,13 @@ class VectorLoops(LoopWriter):
         loads = (f"    {line}" for line in (*addresses, *(f"{x} = block[{n}]" for n, x in names)))
         return "\n".join([f"def kernel({parameters}):", *loads, *self.source.lines, "    return 0"])
 
-    def _region(self) -> None:
+    def _region(self, left: str = "left", right: str = "right") -> None:
         with self.source.block("for row in range(top, bottom)"):
             self._enter_row(self._row_indices("row"))
             if not self._nest.along and can_split(self._body, self._nest):
                 self._down_columns()
             else:
-                self._columns("left", "right", self._passes)
+                self._columns(left, right, self._passes)
 
     def _columns(self, left: str, right: str, trip: Callable[[], None]) -> None:
         if self._nest.along:

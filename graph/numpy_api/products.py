@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..builders import einsum as summation
 from ..builders.terms import Term
-from ..ir import Value
+from ..ir import Value, constant
 from ..tracing.operands import as_axes, as_axis, as_tensor
-from ..tracing.promotion import cast, complex_of
+from ..tracing.promotion import cast, complex_of, from_parts, parts_of
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
 from .dispatch import Array, as_array, new_result, traced
@@ -25,9 +26,29 @@ from .views import at_least, diagonal_of, expand_dims, flattened, moveaxis, tran
 def _product(a: Value, b: Value) -> Value:
     if a.dtype.kind != "c":
         return build.matmul(graph(), a, b)
-    (ar, ai), (br, bi) = ((z.real.value, z.imag.value) for z in map(new_result, (a, b)))
-    real = apply("subtract", _product(ar, br), _product(ai, bi))
-    return complex_of(real, apply("add", _product(ar, bi), _product(ai, br)))
+    graph().require(int(a.rank > 0 and b.rank > 0), "expected operands with at least one axis")
+    graph().require(sym.equal(a.shape[-1], b.shape[-2:][0]), "inner sizes differ")
+    signs = constant([1, -1], np.finfo(a.dtype).dtype)
+
+    def swapped(parts: Value) -> Value:
+        return new_result(parts)[..., ::-1].value
+
+    def widened(parts: Value) -> Value:
+        """The parts lie side by side, as a real array with rows twice as long."""
+        return build.reshape(graph(), parts, (*parts.shape[:-2], 2 * parts.shape[-2]))
+
+    if b.rank == 1:
+        rows = apply("multiply", parts_of(b), signs), swapped(parts_of(b))
+        both = graph().add(ops.Concat(0), *(new_result(widened(row))[None].value for row in rows))
+        columns = build.transpose(graph(), both, (1, 0))
+        return from_parts(_product(widened(parts_of(a)), columns))
+    halves = (
+        _product(x.value, widened(parts_of(b))) for x in (new_result(a).real, new_result(a).imag)
+    )
+    by_real, by_imaginary = (
+        build.reshape(graph(), x, (*x.shape[:-1], b.shape[-1], 2)) for x in halves
+    )
+    return from_parts(apply("subtract", by_real, apply("multiply", swapped(by_imaginary), signs)))
 
 
 @traced(np.matmul, np.linalg.matmul)

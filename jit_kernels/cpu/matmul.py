@@ -238,11 +238,25 @@ def _panel_products(dtype: str, function: str) -> Any:
 # Vectors that are summed apart before they join the total, which would round small terms away.
 # So many of a few rows also stay in the cache.
 _DOT_STRETCH = 1024
+# With so few terms, each lane takes a row of its own.
+_MOST_LANE_TERMS = 8
 
 
 def _dot_products(dtype: str, function: str) -> Any:
     size = np.dtype(dtype).itemsize
     step, multiply_add = LANES * size, getattr(simd, function)
+
+    @njit
+    def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+        length, a_down, out_down = args.depth * size, args.a_row_stride, args.columns * size
+        for j in range(columns):
+            y = b + j * args.b_column_stride
+            for i in range(0, rows, LANES):
+                totals = simd.filled(dtype, 0)
+                for k in range(0, length, size):
+                    terms = simd.gather(dtype, a + i * a_down + k, a_down, rows - i)
+                    totals = multiply_add(terms, simd.read(dtype, 1, y + k), totals)
+                simd.store(totals, out + i * out_down + j * size, out_down, rows - i)
 
     @njit
     def stretch(x: int, y: int, length: int) -> Any:
@@ -258,7 +272,10 @@ def _dot_products(dtype: str, function: str) -> Any:
 
     @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        for first in range(0, max(args.depth, 1), _DOT_STRETCH * LANES):
+        if args.depth <= _MOST_LANE_TERMS:
+            short(args, a, b, out, rows, columns)
+            return
+        for first in range(0, args.depth, _DOT_STRETCH * LANES):
             depth = min(args.depth - first, _DOT_STRETCH * LANES)
             paired = depth - depth % (2 * LANES)
             for i, j in np.ndindex(rows, columns):
