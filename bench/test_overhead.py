@@ -23,7 +23,7 @@ def test_200_chained_user_kernels(gate):
 
     @tl.jit
     def chain(x):
-        for _ in range(200):
+        for _ in [None] * 200:  # A list is unrolled, so each kernel is a task of its own.
             x = step(x)
         return x
 

@@ -53,6 +53,8 @@ class Sym:
         raise TypeError("a symbolic number has no truth value before bind time")
 
     def __add__(self, other: Int) -> Int:
+        if other == 0:
+            return self
         terms = _terms(self)
         for factors, scale in _terms(other).items():
             terms[factors] = terms.get(factors, 0) + scale
@@ -61,6 +63,8 @@ class Sym:
     def __mul__(self, other: Int) -> Int:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return _polynomial({factors: scale * other for factors, scale in _terms(self).items()})
         left, right = _terms(self), _terms(other)
         if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS:
             return apply(Opcode.MULTIPLY, self, other)

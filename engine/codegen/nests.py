@@ -43,7 +43,8 @@ def nests_of(body: Graph, operands: Sequence[BufferSlice], lanes: int) -> list[t
 
     Sliding windows are dense both along and across, and the vectors should take the longer way.
     """
-    along, across = (nest_of(body, operands, ties_reduced=ties) for ties in (True, False))
+    along = nest_of(body, operands)
+    across = nest_of(body, operands, ties_reduced=False) if along.along else along
     if not along.along or across.along or not _are_windows(across, operands):
         return [(along, 1)]
     is_short = sym.every(

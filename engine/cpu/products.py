@@ -178,7 +178,8 @@ def lower_matmul(
         matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
     function = "multiply_add_pairs" if op.in_pairs else "multiply_add"
-    routine = built_in("cpu.matmul", "matmul", out.dtype.name, function)
+    shape = "vector" if 1 in (rows, columns) and is_packed == 0 else "any"
+    routine = built_in("cpu.matmul", "matmul", out.dtype.name, function, shape)
     reads = [a, b, dense_a, panels, *others]
     emitter.emit(
         Task(

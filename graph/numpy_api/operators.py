@@ -137,7 +137,8 @@ def require_finite(result: Array, operands: list[Array], problem: str) -> None:
     """Where NumPy makes NaN or infinity of finite numbers, Python raises."""
     fine = np.isfinite(result)
     for operand in operands:
-        fine = fine | ~np.isfinite(operand)
+        if operand.value.data is None or not np.isfinite(operand.value.data):
+            fine = fine | ~np.isfinite(operand)
     require_true(fine.value, problem, also(InputError, ValueError))
 
 

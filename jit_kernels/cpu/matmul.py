@@ -1,4 +1,4 @@
-"""Matrix products: register tiles over panels of `b`, and other ways for narrow or small ones."""
+"""Matrix products: register tiles over panels of `b`, unless they are narrow or small."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler import simd
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, clear_bytes, prefetch, row, stack_bytes
-from ..compiler.simd import LANES
+from ..compiler.intrinsics import call, prefetch, row, stack_bytes
 from ..layouts.arguments import DOT_LIMIT, MATMUL, MATMUL_AXIS, PACK, PANEL_VECTORS
+from .narrow_products import dot_products, small_product, streamed_product
 from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
 
 _PANEL_BYTES = PANEL_VECTORS * VECTOR_BYTES
@@ -70,12 +69,15 @@ def _finish(block: int, top: int, rows: int, left: int, columns: int) -> None:
         call(args.epilogue, block + args.epilogue_offset, top, top + rows, left, left + columns)
 
 
-def matmul(dtype: str, function: str) -> Kernel:
-    """`function` names what adds the product of two elements to a sum."""
+def matmul(dtype: str, function: str, shape: str) -> Kernel:
+    """`function` names what adds the product of two elements to a sum.
+
+    If `shape` is "vector", the result is one. Without register tiles, it compiles in half the time.
+    """
     size = np.dtype(dtype).itemsize
-    width, copy = _PANEL_BYTES // size, matrix_copy(dtype)
-    by_panels, by_dots = _panel_products(dtype, function), _dot_products(dtype, function)
-    by_rows, by_streams = _small_product(dtype, function), _streamed_product(dtype, function)
+    width, by_dots = _PANEL_BYTES // size, dot_products(dtype, function)
+    by_panels = by_dots if shape == "vector" else _panel_products(dtype, function)
+    by_rows, by_streams = small_product(dtype, function), streamed_product(dtype, function)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(MATMUL, block, 0)
@@ -97,6 +99,8 @@ def matmul(dtype: str, function: str) -> Kernel:
             min(args.rows, args.columns) <= DOT_LIMIT or 4 * args.columns <= width <= args.depth
         )
         is_dots = is_narrow and not is_packed and a_across == size and b_down == size
+        by_column = args.columns == 1 and a_down == size and args.rows > 1
+        by_row = args.rows == 1 and b_across == size and args.columns > 1 and not is_packed
         for index in range(begin, end):
             matrix = index // (down * across)
             top, left = index // across % down * args.block_rows, index % across * block_columns
@@ -111,71 +115,18 @@ def matmul(dtype: str, function: str) -> Kernel:
             out = args.out + (first + top) * out_down + left * size
             if is_dots:
                 by_dots(args, a, b, out, rows, columns)
-            elif args.columns == 1 and a_down == size:
+            elif by_column:
                 by_streams(out, b, b_down, a, a_across, args.depth, rows)
-            elif rows == 1 and b_across == size and not is_packed:
+            elif by_row:
                 by_streams(out, a, a_across, b, b_down, args.depth, columns)
             else:
                 by_panels(args, a, b, out, rows, columns)
             if args.symmetric and left > top:
-                mirror = args.out + (first + left) * out_down + top * size
-                copy(mirror, out_down, rows, out, size, out_down, columns, rows)
                 _finish(block, first + left, columns, top, rows)
             _finish(block, first + top, rows, left, columns)
         return 0
 
     return kernel
-
-
-def _small_product(dtype: str, function: str) -> Any:
-    """For a result whose rows fit one vector each."""
-    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
-
-    @njit
-    def product(args: Any, a: int, b: int, out: int) -> None:
-        columns, depth = args.columns, args.depth
-        a_down, a_across = args.a_row_stride, args.a_depth_stride
-        b_down, b_across = args.b_depth_stride, args.b_column_stride
-        for i in range(args.rows):
-            sums = simd.filled(dtype, 0)
-            for k in range(depth):
-                scale = simd.broadcast(dtype, a + i * a_down + k * a_across)
-                sums = multiply_add(
-                    scale, simd.load(dtype, b + k * b_down, b_across, columns), sums
-                )
-            simd.store(sums, out + i * columns * size, size, columns)
-
-    return product
-
-
-def _streamed_product(dtype: str, function: str) -> Any:
-    """A vector times a matrix with dense rows, which it reads a few at a time from end to end."""
-    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
-    lanes = VECTOR_BYTES // size
-
-    @njit
-    def product(
-        out: int, x: int, step: int, matrix: int, down: int, depth: int, count: int
-    ) -> None:
-        clear_bytes(out, count * size)
-        whole, grouped = count - count % lanes, depth - depth % _DIRECT_DEPTH
-        for first in range(0, grouped, _DIRECT_DEPTH):
-            for at in range(0, whole * size, VECTOR_BYTES):
-                sums = simd.start(dtype, "add", lanes)
-                for k in range(first, first + _DIRECT_DEPTH):
-                    terms = simd.read(dtype, lanes, matrix + k * down + at)
-                    sums = multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
-                simd.write(simd.add(sums, simd.read(dtype, lanes, out + at)), out + at)
-        # The last rows, and all of the last columns.
-        for left in range(0 if grouped < depth else whole, count, lanes):
-            width, at = min(count - left, lanes), left * size
-            rest = simd.load(dtype, out + at, size, width)
-            for k in range(grouped if left < whole else 0, depth):
-                line = simd.load(dtype, matrix + k * down + at, size, width)
-                rest = multiply_add(simd.read(dtype, 1, x + k * step), line, rest)
-            simd.store(rest, out + at, size, width)
-
-    return product
 
 
 def _panel_products(dtype: str, function: str) -> Any:
@@ -231,61 +182,10 @@ def _panel_products(dtype: str, function: str) -> Any:
                 if is_edge:
                     copy(target, out_down, count, edge, c_down, size, height, count)
                 ahead += depth * pace
-
-    return products
-
-
-# Vectors that are summed apart before they join the total, which would round small terms away.
-# So many of a few rows also stay in the cache.
-_DOT_STRETCH = 1024
-# With so few terms, each lane takes a row of its own.
-_MOST_LANE_TERMS = 8
-
-
-def _dot_products(dtype: str, function: str) -> Any:
-    size = np.dtype(dtype).itemsize
-    step, multiply_add = LANES * size, getattr(simd, function)
-
-    @njit
-    def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        length, a_down, out_down = args.depth * size, args.a_row_stride, args.columns * size
-        for j in range(columns):
-            y = b + j * args.b_column_stride
-            for i in range(0, rows, LANES):
-                totals = simd.filled(dtype, 0)
-                for k in range(0, length, size):
-                    terms = simd.gather(dtype, a + i * a_down + k, a_down, rows - i)
-                    totals = multiply_add(terms, simd.read(dtype, 1, y + k), totals)
-                simd.store(totals, out + i * out_down + j * size, out_down, rows - i)
-
-    @njit
-    def stretch(x: int, y: int, length: int) -> Any:
-        # Two sums, so that one addition need not wait for the other.
-        even = odd = simd.filled(dtype, 0)
-        for k in range(0, length, 2 * step):
-            even = multiply_add(
-                simd.read(dtype, LANES, x + k), simd.read(dtype, LANES, y + k), even
-            )
-            u = simd.read(dtype, LANES, x + k + step)
-            odd = multiply_add(u, simd.read(dtype, LANES, y + k + step), odd)
-        return simd.add(even, odd)
-
-    @njit
-    def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        if args.depth <= _MOST_LANE_TERMS:
-            short(args, a, b, out, rows, columns)
-            return
-        for first in range(0, args.depth, _DOT_STRETCH * LANES):
-            depth = min(args.depth - first, _DOT_STRETCH * LANES)
-            paired = depth - depth % (2 * LANES)
-            for i, j in np.ndindex(rows, columns):
-                x = a + i * args.a_row_stride + first * size
-                y = b + j * args.b_column_stride + first * size
-                sums, target = stretch(x, y, paired * size), out + (i * args.columns + j) * size
-                for k in range(paired, depth, LANES):
-                    u = simd.load(dtype, x + k * size, size, depth - k)
-                    sums = multiply_add(u, simd.load(dtype, y + k * size, size, depth - k), sums)
-                total = simd.joined("add", sums)
-                simd.write(simd.add(total, simd.read(dtype, 1, target)) if first else total, target)
+        position = (out - args.out) // size
+        beyond = position % args.columns - position // args.columns % args.rows
+        if args.symmetric and beyond > 0:
+            mirror = out + beyond * (out_down - size)
+            copy(mirror, out_down, rows, out, size, out_down, columns, rows)
 
     return products

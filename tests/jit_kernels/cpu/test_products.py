@@ -171,6 +171,15 @@ NARROW = {
     "not symmetric": lambda a, x, y: (a[1:].T @ a[:-1], a[:, 1:].T @ a[:, :-1]),
     "symmetric in a batch": lambda a, x, y: (z := np.stack([a, a + 1])).mT @ z,
     "vectors": lambda a, x, y: (a @ x, y @ a, a.T @ y, x @ a.T, y[::-1] @ a[:, 1:] + 1),
+    "strided vectors": lambda a, x, y: (
+        a[:, 0] @ y,
+        a[:, ::2] @ x[::2],
+        y @ a[:, ::3],
+        a @ x[::-1],
+    ),
+    "repeated elements": lambda a, x, y: (
+        np.broadcast_to(x[0], y.shape) @ np.broadcast_to(x[-1], y.shape)
+    ),
 }
 
 

@@ -1,0 +1,124 @@
+"""Matrix products that would leave most of a register tile idle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..compiler import simd
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import clear_bytes
+from ..compiler.simd import LANES
+from .tiles import VECTOR_BYTES
+
+# The rows that are read side by side, for the hardware to prefetch.
+_STREAMS = 8
+# Vectors that are summed apart before they join the total, which would round small terms away.
+# So many of a few rows also stay in the cache.
+_DOT_STRETCH = 1024
+# With so few terms, each lane takes a row of its own.
+_MOST_LANE_TERMS = 8
+
+
+def small_product(dtype: str, function: str) -> Any:
+    """For a result whose rows fit one vector each."""
+    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+
+    @njit
+    def product(args: Any, a: int, b: int, out: int) -> None:
+        columns, depth = args.columns, args.depth
+        a_down, a_across = args.a_row_stride, args.a_depth_stride
+        b_down, b_across = args.b_depth_stride, args.b_column_stride
+        for i in range(args.rows):
+            sums = simd.filled(dtype, 0)
+            for k in range(depth):
+                scale = simd.broadcast(dtype, a + i * a_down + k * a_across)
+                sums = multiply_add(
+                    scale, simd.load(dtype, b + k * b_down, b_across, columns), sums
+                )
+            simd.store(sums, out + i * columns * size, size, columns)
+
+    return product
+
+
+def streamed_product(dtype: str, function: str) -> Any:
+    """A vector times a matrix with dense rows, which it reads a few at a time from end to end."""
+    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+    lanes = VECTOR_BYTES // size
+
+    @njit
+    def product(
+        out: int, x: int, step: int, matrix: int, down: int, depth: int, count: int
+    ) -> None:
+        clear_bytes(out, count * size)
+        whole, grouped = count - count % lanes, depth - depth % _STREAMS
+        for first in range(0, grouped, _STREAMS):
+            for at in range(0, whole * size, VECTOR_BYTES):
+                sums = simd.start(dtype, "add", lanes)
+                for k in range(first, first + _STREAMS):
+                    terms = simd.read(dtype, lanes, matrix + k * down + at)
+                    sums = multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
+                simd.write(simd.add(sums, simd.read(dtype, lanes, out + at)), out + at)
+        # The last rows, and all of the last columns.
+        for left in range(0 if grouped < depth else whole, count, lanes):
+            width, at = min(count - left, lanes), left * size
+            rest = simd.load(dtype, out + at, size, width)
+            for k in range(grouped if left < whole else 0, depth):
+                line = simd.load(dtype, matrix + k * down + at, size, width)
+                rest = multiply_add(simd.read(dtype, 1, x + k * step), line, rest)
+            simd.store(rest, out + at, size, width)
+
+    return product
+
+
+def dot_products(dtype: str, function: str) -> Any:
+    size = np.dtype(dtype).itemsize
+    step, multiply_add = LANES * size, getattr(simd, function)
+
+    @njit
+    def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+        a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.columns * size
+        for j in range(columns):
+            y = b + j * args.b_column_stride
+            for i in range(0, rows, LANES):
+                totals = simd.filled(dtype, 0)
+                for k in range(args.depth):
+                    terms = simd.gather(dtype, a + i * a_down + k * a_across, a_down, rows - i)
+                    scale = simd.read(dtype, 1, y + k * args.b_depth_stride)
+                    totals = multiply_add(terms, scale, totals)
+                simd.store(totals, out + i * out_down + j * size, out_down, rows - i)
+
+    @njit
+    def stretch(x: int, y: int, length: int) -> Any:
+        # Two sums, so that one addition need not wait for the other.
+        even = odd = simd.filled(dtype, 0)
+        for k in range(0, length, 2 * step):
+            even = multiply_add(
+                simd.read(dtype, LANES, x + k), simd.read(dtype, LANES, y + k), even
+            )
+            u = simd.read(dtype, LANES, x + k + step)
+            odd = multiply_add(u, simd.read(dtype, LANES, y + k + step), odd)
+        return simd.add(even, odd)
+
+    @njit
+    def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+        if args.depth <= _MOST_LANE_TERMS:
+            short(args, a, b, out, rows, columns)
+            return
+        x_step, y_step = args.a_depth_stride, args.b_depth_stride
+        for first in range(0, args.depth, _DOT_STRETCH * LANES):
+            depth = min(args.depth - first, _DOT_STRETCH * LANES)
+            paired = depth - depth % (2 * LANES) if x_step == y_step == size else 0
+            for i, j in np.ndindex(rows, columns):
+                x = a + i * args.a_row_stride + first * x_step
+                y = b + j * args.b_column_stride + first * y_step
+                sums, target = stretch(x, y, paired * size), out + (i * args.columns + j) * size
+                for k in range(paired, depth, LANES):
+                    u = simd.gather(dtype, x + k * x_step, x_step, depth - k)
+                    v = simd.gather(dtype, y + k * y_step, y_step, depth - k)
+                    sums = simd.blend(depth - k, multiply_add(u, v, sums), sums)
+                total = simd.joined("add", sums)
+                simd.write(simd.add(total, simd.read(dtype, 1, target)) if first else total, target)
+
+    return products
