@@ -114,7 +114,7 @@ class Loop:
         return tensor
 
     def _learn(self, given: list[Tensor], values: Sequence[Value], leaves: list[Tensor]) -> bool:
-        before = self._carried, self._updated, list(self._kinds)
+        before = self._carried, self._updated, list(self._kinds), self._counts_trips()
         starts = dict(zip(self._carried, values, strict=False))
         if any(leaves[i] is not given[i] for i in range(len(given)) if i not in starts):
             # It was handed on as it came while it was traced, but is not as the constant it is.
@@ -128,7 +128,7 @@ class Loop:
         }
         for position in self._carried:
             self._kinds[position] = self._widened(position, given[position], leaves[position])
-        return before != (self._carried, self._updated, self._kinds)
+        return before != (self._carried, self._updated, self._kinds, self._counts_trips())
 
     def _widened(self, position: int, before: Tensor, after: Tensor) -> Kind:
         widened = declared_kind(before, after) if before.is_number else None

@@ -77,10 +77,12 @@ def layout_of(elements: Elements) -> Layout:
     layout: Layout | None = Layout(storage.value.shape, storage.strides)
     for step in views:
         assert layout is not None
-        if isinstance(step, MaybeView | ops.Reshape):
-            layout = _reshaped(
-                layout, step.value.shape if isinstance(step, MaybeView) else step.shape
-            )
+        if isinstance(step, MaybeView):
+            shape, width = step.value.shape, step.value.dtype.itemsize
+            copy = Layout(shape, tuple(stride * width for stride in Layout.dense(shape).strides))
+            layout = copy if step.needs_contiguous else _reshaped(layout, shape) or copy
+        elif isinstance(step, ops.Reshape):
+            layout = _reshaped(layout, step.shape)
         else:
             layout = step.layout(layout) if isinstance(step, ops.View) else None
         if layout is None:

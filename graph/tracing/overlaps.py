@@ -6,9 +6,9 @@ from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
 from ..symbolic import is_data_dependent
-from .memory_order import settle_reshapes
+from .memory_order import UnknownOrderError, is_view, settle_reshapes
 from .recorder import graph, refusal
-from .storage import Overlap, Storage, read_through, write_through
+from .storage import MaybeView, Overlap, Storage, read_through, write_through
 
 
 def known_truth(flag: Value, reason: str) -> bool | None:
@@ -48,7 +48,15 @@ def spread(written: Storage) -> None:
 
 def _may_hold(overlap: Overlap) -> bool:
     is_visible = overlap.part.is_visible and overlap.whole.is_visible
-    return is_visible and known_truth(overlap.flag, overlap.reason.partition(";")[0]) is not False
+    if not is_visible or known_truth(overlap.flag, overlap.reason.partition(";")[0]) is False:
+        return False
+    # A reshape that has come out of a branch or a loop may have been a copy.
+    steps = (step for step in overlap.views or () if isinstance(step, MaybeView))
+    try:
+        return all(is_view(x.base, x.value.shape, x.needs_contiguous) for x in steps)
+    except UnknownOrderError:
+        overlap.views = None
+        return True
 
 
 def _follow(overlap: Overlap, source: Storage, target: Storage, flag: Value) -> None:
