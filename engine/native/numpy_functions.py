@@ -1,4 +1,4 @@
-"""Addresses of the C functions that NumPy has for each dtype. They need no GIL."""
+"""Addresses of NumPy's C functions. Those that it has for each dtype need no GIL."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import functools
 
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
+
+from ...abi import WORD
+from .ffi import capsule_pointer
 
 # Of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.
 _GET_FUNCTIONS = 365
@@ -26,9 +29,12 @@ class ArrayFunctions(ctypes.Structure):
     )
 
 
+def numpy_function(index: int) -> int:
+    """The address of an entry in NumPy's table of C functions."""
+    return ctypes.c_int64.from_address(capsule_pointer(_ARRAY_API, None) + index * WORD).value
+
+
 @functools.cache
 def functions_of(dtype: np.dtype) -> ArrayFunctions:
-    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_ARRAY_API, None)
-    find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(table[_GET_FUNCTIONS])
+    find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(numpy_function(_GET_FUNCTIONS))
     return ArrayFunctions.from_address(find(dtype))

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import WORD, Allocation, Kind, Status
+from ...abi import Allocation, Kind, Status
 from ...errors import OutOfMemoryError
 from ...graph.symbolic import is_data_dependent
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory
 from ..native import loader
-from ..native.ffi import capsule_pointer, native, python_api, raise_fetched
+from ..native.ffi import native, python_api, raise_fetched
+from ..native.numpy_functions import numpy_function
 from ..plan.plan import BIND, ENTER, REPLAY, Plan
 from ..tasks.blocks import as_array, record
 from ..tasks.buffers import arena_name, ordinal_of
@@ -41,14 +42,13 @@ class _MethodDef(ctypes.Structure):
 
 class _Runtime:
     def __init__(self) -> None:
-        numpy_api = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
         self.pool = thread_pool.ThreadPool()
         row = record(
             abi.RUNTIME,
             bind=loader.address_of(BIND),
             replay=loader.address_of(REPLAY),
             pool=self.pool.address,
-            new_array=ctypes.c_void_p.from_address(numpy_api + _NEW_FROM_DESCR * WORD).value,
+            new_array=numpy_function(_NEW_FROM_DESCR),
             array_type=id(np.ndarray),
             tuple_type=id(tuple),
             float_type=id(float),
