@@ -3,13 +3,15 @@
 Every column is a 64-bit integer. A column that names a table or a function holds its address.
 """
 
-from enum import IntEnum, auto
+from enum import IntEnum
 
 import numpy as np
 
 WORD = 8
 #: Buffers start on a cache line, which is also the widest vector.
 ALIGNMENT = 64
+#: As NVIDIA's libraries want them.
+GPU_ALIGNMENT = 256
 
 
 def columns(*names: str) -> np.dtype:
@@ -93,7 +95,7 @@ class Allocation(IntEnum):
     ARENA = 4
     PINNED = 5  # the arena of page-locked host memory
     GPU_ARENAS = 6
-    GPUS = GPU_ARENAS + MOST_GPUS  # the frame's `GPU` record for each
+    GPUS = GPU_ARENAS + MOST_GPUS  # the frame's record for each, through which tasks reach it
     ARGUMENTS = GPUS + MOST_GPUS  # and after the arguments, the persistent buffers
 
 
@@ -194,10 +196,16 @@ PERSISTENT = columns("allocation", "size")
 CONTROL = columns("instance", "count")
 MOVE = columns("move", "target", "source", "kind", "itemsize")
 
-#: A tensor of a copy flow, in the order of batches and then flows. `size` is the register of its
-#: bytes. Sizing writes a `Flow` and the offset to the two registers from `result`, and a batch's
-#: shared and total bytes to the two from `batch`. `budget` is the flow's, on its first tensor.
-FLOW_ENTRY = columns("size", "alignment", "resident", "budget", "result", "batch")
+#: The bytes of a launch's uploads that may be inlined.
+INLINE_BYTES = 128
+#: Of those bytes together, which is that of the widest load.
+WINDOW_ALIGNMENT = 16
+#: A copy flow of `count` rows of `FLOW_TENSOR`, which follow those of the flow before it. Sizing
+#: writes the offset and bytes of its window to the two registers from `window`, and the shared
+#: and total bytes of its batch to the two from `batch`.
+COPY_FLOW = columns("count", "budget", "by_value", "window", "batch")
+#: `size` is a register. Sizing writes a `Flow` and the offset to the two from `result`.
+FLOW_TENSOR = columns("size", "alignment", "resident", "result")
 
 #: A Python object that a plan needs in a dict under `key`, or if that is 0 in a cell. One without
 #: a holder always fails.
@@ -217,6 +225,7 @@ PLAN = columns(
     "read_count",
     "is_data_dependent",  # whether the size of an output is known only in the last section
     "section_count",
+    "gpu_count",
 )
 
 #: Tasks that run in order, and whose sizes are all known when the first of them starts.
@@ -227,6 +236,7 @@ SECTION = columns(
     "code_size",
     "flows",
     "flow_count",
+    "flow_tensors",
     "flows_at",  # the instruction before which they are sized
     "arenas",  # the allocations that are packed
     "arena_count",
@@ -313,6 +323,7 @@ OPENED, KEYED = -1, -2
 
 #: Addresses that differ between processes, so that cached code cannot hold them.
 RUNTIME = columns(
+    "enter",
     "bind",
     "replay",
     "pool",
@@ -345,90 +356,7 @@ POOL = np.dtype(
 THREAD = _cache_line("unclaimed", "end", "asleep", "semaphore", "started", "ended", "blocks")
 
 
-class DriverFunction(IntEnum):
-    """The driver's table of functions. Members have the driver's own names."""
-
-    cuInit = 0
-    cuGetErrorName = auto()
-    cuDeviceGetCount = auto()
-    cuDeviceGet = auto()
-    cuDeviceGetAttribute = auto()
-    cuDevicePrimaryCtxRetain = auto()
-    cuCtxPushCurrent = auto()
-    cuCtxPopCurrent = auto()
-    cuPointerGetAttribute = auto()
-    cuMemAlloc = auto()
-    cuMemFree = auto()
-    cuMemHostAlloc = auto()
-    cuMemFreeHost = auto()
-    cuMemcpy = auto()
-    cuMemcpyAsync = auto()
-    cuModuleLoadData = auto()
-    cuModuleGetFunction = auto()
-    cuLaunchKernel = auto()
-    cuStreamCreate = auto()
-    cuStreamDestroy = auto()
-    cuStreamSynchronize = auto()
-    cuStreamWaitEvent = auto()
-    cuEventCreate = auto()
-    cuEventDestroy = auto()
-    cuEventRecord = auto()
-    cuEventQuery = auto()
-    cuEventSynchronize = auto()
-    cuEventElapsedTime = auto()
-    cuStreamBeginCapture = auto()
-    cuStreamEndCapture = auto()
-    cuGraphInstantiateWithFlags = auto()
-    cuGraphExecUpdate = auto()
-    cuGraphLaunch = auto()
-    cuGraphDestroy = auto()
-    cuGraphExecDestroy = auto()
-
-
 class Stream(IntEnum):
     COMPUTE = 0
     UPLOAD = 1
     DOWNLOAD = 2
-
-
-class Command(IntEnum):
-    LAUNCH = 0
-    TRANSFER = 1
-    RECORD = 2
-    WAIT = 3
-
-
-#: A frame's hold on one GPU, in pinned memory. Work goes to `stream`; graphs are captured on the
-#: three streams from `capture`. A kernel that meets a bad index writes the three `fault` columns.
-GPU = columns(
-    "driver",
-    "context",
-    "stream",
-    "capture",
-    "upload",
-    "download",
-    "fault",
-    "fault_index",
-    "fault_limit",
-)
-#: A run of work on one GPU. `fetches` rows of `FETCH` follow, then `length` words of commands.
-SEGMENT = columns("gpu", "cache", "fetches", "length")
-#: Copies a scalar from host memory into a word of the commands.
-FETCH = columns("word", "source", "size")
-#: A command is `length` words, these included. It is skipped unless `active`.
-COMMAND = columns("kind", "stream", "length", "active")
-#: The kernel's parameters follow.
-LAUNCH = columns(
-    "function", "grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared"
-)
-TRANSFER = columns("target", "source", "size")
-#: A segment's cache is the entry to replace next, then per entry a graph and the commands in it.
-GRAPH_CAPACITY = 4
-#: Orders a GPU's stream after another's, or with no `waiter`, the host.
-SYNCHRONIZE = columns("gpu", "event", "waiter")
-#: Its status when a kernel has met a bad index. No driver error has this code.
-BAD_INDEX = -1
-#: The driver takes 4 KiB of parameters for a kernel.
-MOST_PARAMETERS = 512
-#: An address and a size follow for each range.
-GPU_CLEAN = columns("count")

@@ -1,5 +1,6 @@
 """The gates on copies and placement that need no GPU."""
 
+import itertools
 from functools import partial
 
 import numba
@@ -9,19 +10,25 @@ import pytest
 import thunkline as tl
 from support import assert_same, floats
 from support.random_graphs import check_random_graph
-from thunkline.abi import FLOW_ENTRY, Flow
+from thunkline.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
 from thunkline.jit_kernels.runtime.copy_flows import SHARED_LIMIT, SPILL_ALIGNMENT, size_copy_flows
 
 
 @pytest.fixture
 def warm_call(simulator, benchmark):
-    """The driver's counts for a second call that takes 64 small host tensors into 16 launches."""
+    """The driver's counts for a second call that takes 64 small host tensors into 16 launches.
+
+    They are too large for all four of a launch to be inlined.
+    """
 
     def sums(*tensors):
         return tuple(a * b + c * d for a, b, c, d in zip(*[iter(tensors)] * 4, strict=True))
 
-    tensors = [floats(4, seed=seed) for seed in range(64)]
-    executable, out = tl.jit(sums, device="cuda"), tuple(np.empty(4, np.float32) for _ in range(16))
+    tensors = [floats(12, seed=seed) for seed in range(64)]
+    executable, out = (
+        tl.jit(sums, device="cuda"),
+        tuple(np.empty(12, np.float32) for _ in range(16)),
+    )
     assert (
         sum(
             task.stream == "cuda:0 compute" and bool(task.writes)
@@ -68,45 +75,58 @@ def test_1000_random_graphs(gate, benchmark, monkeypatch):
     gate.require(len(wrong), at_most=0, note=f"differ from the CPU's result {wrong or ''}")
 
 
-@numba.njit("(int64, int64, int64)")
-def compiled_sizing(entries, count, registers):
-    size_copy_flows(entries, count, registers)
+@numba.njit("(int64, int64, int64, int64)")
+def compiled_sizing(flows, count, tensors, registers):
+    size_copy_flows(flows, count, tensors, registers)
 
 
-def reference_sizing(entries, registers):
-    shared, large, budget = 0, [], 0
-    for size_at, alignment, resident, fresh, result, _ in entries:
-        size, budget = registers[size_at], budget if fresh < 0 else fresh
-        spent = -(-size // alignment) * alignment
-        if resident or not size:
-            registers[result : result + 2] = 1 if resident else 0, 0
-        elif size >= SHARED_LIMIT:
-            large.append((size, result))
-        else:
-            inlined = spent <= budget
-            step = alignment if inlined else SPILL_ALIGNMENT
-            offset = -(-shared // step) * step
-            registers[result : result + 2] = 2 if inlined else 3, offset
-            shared, budget = offset + size, budget - spent * inlined
-    registers[0] = registers[1] = shared
+def reference_sizing(flows, tensors, registers):
+    """For one batch, whose flows are all by value."""
+    end, windows, large, rows = 0, [], [], iter(tensors)
+    for count, budget, _, window, _ in flows:
+        used, inlined = 0, []
+        for size_at, alignment, resident, result in itertools.islice(rows, count):
+            size, offset = registers[size_at], -(-used // alignment) * alignment
+            if resident or not size:
+                registers[result : result + 2] = 1 if resident else 0, 0
+            elif offset + size <= budget:
+                inlined.append((result, offset))
+                used = offset + size
+            elif size >= SHARED_LIMIT:
+                large.append((size, result))
+            else:
+                offset = -(-end // SPILL_ALIGNMENT) * SPILL_ALIGNMENT
+                registers[result : result + 2] = 3, offset
+                end = offset + size
+        windows.append((window, used, inlined))
+    registers[0] = end
+    for window, used, inlined in windows:
+        start = -(-end // WINDOW_ALIGNMENT) * WINDOW_ALIGNMENT if used else 0
+        registers[window : window + 2], end = (start, used), max(end, start + used)
+        for result, offset in inlined:
+            registers[result : result + 2] = 2, start + offset
     for size, result in large:
-        offset = -(-registers[1] // SPILL_ALIGNMENT) * SPILL_ALIGNMENT
+        offset = -(-end // SPILL_ALIGNMENT) * SPILL_ALIGNMENT
         registers[result : result + 2] = 4, offset
-        registers[1] = offset + size
+        end = offset + size
+    registers[1] = end
 
 
 def test_sizing_4096_copy_flow_entries(gate):
     count, generator = 4096, np.random.default_rng(0)
-    entries, registers = np.zeros(count, FLOW_ENTRY), np.zeros(2 + 3 * count, np.int64)
-    entries["size"], entries["result"] = 2 + 3 * np.arange(count), 3 + 3 * np.arange(count)
-    entries["alignment"], entries["resident"] = 8, generator.random(count) < 0.1
-    entries["budget"] = np.where(np.arange(count) % 4, -1, 128)
-    registers[entries["size"]] = generator.choice([0, 4, 8, 40, 100, 1000, 100_000], count)
-    rows, numbers = entries.tolist(), registers.tolist()
-    ours = partial(compiled_sizing, entries.ctypes.data, count, registers.ctypes.data)
-    gate.compare(ours, partial(reference_sizing, rows, numbers), at_most=1 / 20, calls=50)
+    flows, tensors = np.zeros(count // 4, COPY_FLOW), np.zeros(count, FLOW_TENSOR)
+    registers = np.zeros(2 + 3 * count + 2 * len(flows), np.int64)
+    tensors["size"], tensors["result"] = 2 + 3 * np.arange(count), 3 + 3 * np.arange(count)
+    tensors["alignment"], tensors["resident"] = 8, generator.random(count) < 0.1
+    flows["count"], flows["budget"], flows["by_value"] = 4, 128, True
+    flows["window"] = 2 + 3 * count + 2 * np.arange(len(flows))
+    registers[tensors["size"]] = generator.choice([0, 4, 8, 40, 100, 1000, 100_000], count)
+    numbers, tables = registers.tolist(), (flows.ctypes.data, len(flows), tensors.ctypes.data)
+    ours = partial(compiled_sizing, *tables, registers.ctypes.data)
+    theirs = partial(reference_sizing, flows.tolist(), tensors.tolist(), numbers)
+    gate.compare(ours, theirs, at_most=1 / 20, calls=50)
     assert registers.tolist() == numbers
-    assert set(registers[entries["result"]]) == set(Flow)
+    assert set(registers[tensors["result"]]) == set(Flow)
 
 
 def test_copy_ranges_on_the_host(gate):

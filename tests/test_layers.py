@@ -45,6 +45,7 @@ ORDER = [
     "engine/pickling",
     "engine/cli",
     "engine/cpu",
+    "engine/simulator",
     "engine/cuda",
 ]
 FOLDERS = [layer for layer in ORDER if (ROOT / layer).is_dir()]

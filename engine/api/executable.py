@@ -93,14 +93,17 @@ class Executable:
         except IndexError:
             frame = self._new_frame()
         try:
-            if named or stream is not None:
+            if named:
                 return self._call(frame, self._enter, inputs, named, out, stream)
-            result = frame.enter(inputs, out, FLAT)
+            result = frame.enter(inputs, out, FLAT) if stream is None else []
             if type(result) is not list:
                 return result
             try:
                 if result:
                     return _finish(frame, inputs, result[0], out)
+                result = self._async_calls.enter(inputs, out, stream)
+                if type(result) is not list:
+                    return result
             except SurpriseError as surprise:
                 if not self._frontend.learn(surprise):
                     raise
@@ -161,7 +164,7 @@ class Executable:
             frame = self._new_frame()
         try:
             result = self._call(frame, enter, inputs, named, out, stream)
-            instance = used[0].instance
+            instance = used[-1].instance
             return Profile(
                 self._frontend.name, result, instance.plan, instance.variables.copy(), log
             )
@@ -293,7 +296,7 @@ class Executable:
                     f"{self._frontend.name}: expected arrays, got the descriptor of one"
                 )
             if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
-                return self._async_calls.run(enter, structure, leaves, out, stream)
+                return self._async_calls.run(enter, frame, structure, leaves, out, stream)
             result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
             if type(result) is list:
                 return _finish(frame, leaves, result[0], out)

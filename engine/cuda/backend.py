@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ...abi import DriverFunction
 from ...graph.symbolic import Int
+from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices.interface import Accelerator, AcceleratorBackend, DeviceArgument, Memory, RangeEnd
 from ..devices.kernels import KernelTable
 from ..lowering import portable
 from ..native.allocation import round_up
 from ..tasks.axes import Axis
 from ..tasks.blocks import Word
-from ..tasks.buffers import BufferSlice
+from ..tasks.buffers import BufferSlice, ordinal_of
 from ..tasks.state import StateLayout
 from ..tasks.steps import Segment, Step, Synchronize, Task
 from . import arrays, kernels
-from .driver import LEGACY_STREAM, NOT_READY, Gpu, Handle, driver
+from .driver import Gpu, driver
+from .entry import GpuEntry
+from .lanes import GpuLanes
+from .libraries import LIBRARIES, OTHER
 from .ranges import RangeCopier
 from .segments import Encoder
 from .state import GpuState, record_at
@@ -29,7 +33,7 @@ _GRANULE = 64 << 10
 
 class CudaBackend(AcceleratorBackend):
     kind = "cuda"
-    default_stream = LEGACY_STREAM
+    default_stream = CU_STREAM_LEGACY
     kernels = KernelTable(
         *portable.KERNELS,
         kernels.lower_call,
@@ -57,6 +61,9 @@ class CudaBackend(AcceleratorBackend):
         self, target: RangeEnd, source: RangeEnd, table: np.ndarray, tiles: int, stream: int | None
     ) -> None:
         self._ranges.copy(target, source, table, tiles, stream)
+
+    def new_entry(self, runtime: np.ndarray) -> GpuEntry:
+        return GpuEntry(runtime)
 
 
 class CudaDevice(Accelerator):
@@ -99,28 +106,16 @@ class CudaDevice(Accelerator):
     def new_array(
         self, like: object, shape: tuple[int, ...], dtype: np.dtype, stream: int
     ) -> DeviceArgument:
-        argument = arrays.on_gpu(arrays.new_like(like, shape, dtype, self.name, stream))
+        library = LIBRARIES[type(like)] or OTHER
+        argument = arrays.on_gpu(library.make(like, shape, dtype, ordinal_of(self.name), stream))
         assert argument is not None
-        return argument
+        return replace(argument, owns_stream=library.owns_streams)
 
     def new_state(self) -> GpuState:
         return GpuState(self, self._gpu)
 
-    def new_event(self) -> Handle:
-        return self._gpu.new_event()
-
-    def record(self, event: int, stream: int) -> None:
-        self._gpu.call(DriverFunction.cuEventRecord, event, stream)
-
-    def wait(self, stream: int, event: int) -> None:
-        self._gpu.call(DriverFunction.cuStreamWaitEvent, stream, event, 0)
-
-    def has_passed(self, event: int, *, block: bool) -> bool:
-        function = DriverFunction.cuEventSynchronize if block else DriverFunction.cuEventQuery
-        status = self._gpu.driver.attempt(function, event)
-        if status not in (0, NOT_READY):
-            raise self._gpu.driver.error(f"waiting for {self.name}", status)
-        return status == 0
+    def new_lanes(self) -> GpuLanes:
+        return GpuLanes(self._gpu)
 
     def _allocate(self, size: int, *, pinned: bool = False) -> Memory:
         handle = self._gpu.allocate(size, pinned=pinned)

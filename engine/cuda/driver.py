@@ -7,34 +7,30 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...abi import MOST_GPUS, DriverFunction
+from ...abi import MOST_GPUS
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
+from ...jit_kernels.layouts import nvidia
+from ...jit_kernels.layouts.arguments import GPU_THREADS
+from ...jit_kernels.layouts.nvidia import DriverFunction
+from ...jit_kernels.layouts.submission import BLAS_ERRORS
 from ..native.loader import COMPILE_LOCK
 from ..tasks.buffers import ordinal_of
 
-#: The stream that work goes to when a library names none.
-LEGACY_STREAM = 1
-NOT_READY = 600
-
-# Some functions have other signatures in later versions.
-_API_VERSION = 12000
-_OUT_OF_MEMORY = 2
-#: After these the context is lost, and every call fails.
-STICKY = {700, 702, 710, *range(714, 720)}
 # Memory is short, another process has the device, or the system is not ready. Each may pass.
-_TRANSIENT = {_OUT_OF_MEMORY, 46, 802}
+_TRANSIENT = {
+    nvidia.CUDA_ERROR_OUT_OF_MEMORY,
+    nvidia.CUDA_ERROR_DEVICE_UNAVAILABLE,
+    nvidia.CUDA_ERROR_SYSTEM_NOT_READY,
+}
 _RETRY_SECONDS = 0.001, 0.004, 0.016, 0.064
-_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
-_DEVICE_ORDINAL = 9
-_PORTABLE_AND_MAPPED = 3
-_NON_BLOCKING, _NO_TIMING = 1, 2
+_OUT_OF_MEMORY = nvidia.CUDA_ERROR_OUT_OF_MEMORY, BLAS_ERRORS + nvidia.CUBLAS_STATUS_ALLOC_FAILED
 
 _ADVICE = "set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
 
@@ -79,11 +75,13 @@ class Driver:
         name = ctypes.c_char_p()
         self.attempt(DriverFunction.cuGetErrorName, status, ctypes.addressof(name))
         message = f"{location}: {(name.value or b'CUDA error').decode()} ({status})"
+        if status > BLAS_ERRORS:
+            message = f"{location}: cuBLASLt failed with status {status - BLAS_ERRORS}"
         if self.simulator and self.simulator.last_problem:
             message += f": {self.simulator.last_problem}"
-        if status in STICKY:
+        if status in nvidia.STICKY:
             message += "; this or earlier work broke the CUDA context, so restart the process"
-        return (OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError)(message)
+        return (OutOfMemoryError if status in _OUT_OF_MEMORY else DeviceError)(message)
 
     def gpu(self, device: str) -> Gpu:
         if device not in self._gpus:
@@ -97,10 +95,9 @@ class Driver:
         """An empty array has no address, and so counts as being on the first GPU."""
         if not address:
             return "cuda:0"
+        attribute = nvidia.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         with self.gpu("cuda:0").current():
-            return (
-                f"cuda:{self.get(DriverFunction.cuPointerGetAttribute, _DEVICE_ORDINAL, address)}"
-            )
+            return f"cuda:{self.get(DriverFunction.cuPointerGetAttribute, attribute, address)}"
 
     @property
     def is_inherited(self) -> bool:
@@ -114,12 +111,20 @@ class Gpu:
     def __init__(self, driver: Driver, name: str) -> None:
         self.driver, self.name = driver, name
         handle = driver.get(DriverFunction.cuDeviceGet, ordinal_of(name))
-        attribute = functools.partial(driver.get, DriverFunction.cuDeviceGetAttribute)
-        self.capability = attribute(_CAPABILITY_MAJOR, handle), attribute(_CAPABILITY_MINOR, handle)
+        major, minor, processors, self.most_shared_bytes = (
+            driver.get(DriverFunction.cuDeviceGetAttribute, attribute, handle)
+            for attribute in (
+                nvidia.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                nvidia.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                nvidia.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
+        )
+        self.capability = major, minor
         self.context = driver.get(DriverFunction.cuDevicePrimaryCtxRetain, handle)
         #: The shape of the built-in kernels' grids. A simulated thread is one of Python's.
-        self.threads = 4 if driver.simulator else 256
-        self.most_blocks = attribute(_MULTIPROCESSORS, handle) * (2 if driver.simulator else 16)
+        self.threads = 4 if driver.simulator else GPU_THREADS
+        self.most_blocks = processors * (2 if driver.simulator else 16)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -142,7 +147,7 @@ class Gpu:
                     DriverFunction.cuMemFreeHost,
                     DriverFunction.cuMemHostAlloc,
                     max(size, 1),
-                    _PORTABLE_AND_MAPPED,
+                    nvidia.CU_MEMHOSTALLOC_PORTABLE | nvidia.CU_MEMHOSTALLOC_DEVICEMAP,
                 )
             return Handle(self, DriverFunction.cuMemFree, DriverFunction.cuMemAlloc, max(size, 1))
         except OutOfMemoryError as error:
@@ -151,7 +156,10 @@ class Gpu:
 
     def new_stream(self) -> Handle:
         return Handle(
-            self, DriverFunction.cuStreamDestroy, DriverFunction.cuStreamCreate, _NON_BLOCKING
+            self,
+            DriverFunction.cuStreamDestroy,
+            DriverFunction.cuStreamCreate,
+            nvidia.CU_STREAM_NON_BLOCKING,
         )
 
     def new_event(self, *, timed: bool = False) -> Handle:
@@ -159,7 +167,7 @@ class Gpu:
             self,
             DriverFunction.cuEventDestroy,
             DriverFunction.cuEventCreate,
-            0 if timed else _NO_TIMING,
+            0 if timed else nvidia.CU_EVENT_DISABLE_TIMING,
         )
 
     def nanoseconds_between(self, first: Handle, second: Handle) -> int:
@@ -176,7 +184,7 @@ class Gpu:
         # From pageable memory the copy may return before its bytes have arrived.
         with self.current():
             self.driver.call(DriverFunction.cuMemcpy, target, source, size)
-            self.driver.call(DriverFunction.cuStreamSynchronize, LEGACY_STREAM)
+            self.driver.call(DriverFunction.cuStreamSynchronize, nvidia.CU_STREAM_LEGACY)
 
     def release(self, function: DriverFunction, value: int) -> None:
         """Errors are dropped: this runs in finalizers, and the next call reports a lost context."""
@@ -186,14 +194,23 @@ class Gpu:
 
 
 class Handle:
-    """Memory, a stream or an event, which lives as long as this object."""
+    """Memory, a stream or an event, which lives as long as this object.
+
+    In a cycle of garbage `__del__` runs after each `weakref.finalize`, so those may wait for work.
+    """
+
+    value = 0
 
     def __init__(
         self, gpu: Gpu, destroy: DriverFunction, create: DriverFunction, *arguments: int
     ) -> None:
+        self._gpu, self._destroy = gpu, destroy
         with gpu.current():
             self.value = gpu.driver.get(create, *arguments)
-        weakref.finalize(self, gpu.release, destroy, self.value).atexit = False
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            self._gpu.release(self._destroy, self.value)
 
 
 def is_simulated() -> bool:
@@ -208,7 +225,7 @@ def driver() -> Driver:
 @functools.cache
 def _driver() -> Driver:
     if is_simulated():
-        from .simulator import SimulatedDriver
+        from ..simulator.driver import SimulatedDriver
 
         simulator = SimulatedDriver()
         return Driver(simulator.addresses, simulator)
@@ -227,7 +244,7 @@ def _look_up(library: ctypes.CDLL, name: str) -> int:
     address, outcome = ctypes.c_void_p(), ctypes.c_int()
     flags = ctypes.c_uint64(0)
     library.cuGetProcAddress_v2(
-        name.encode(), ctypes.byref(address), _API_VERSION, flags, ctypes.byref(outcome)
+        name.encode(), ctypes.byref(address), nvidia.API_VERSION, flags, ctypes.byref(outcome)
     )
     if not address.value:  # A missing function comes back as success.
         raise DeviceError(f"the driver lacks {name}")

@@ -1,4 +1,4 @@
-"""CUDA kernels as loadable code: PTX from the cache or numba-cuda, or Python to simulate."""
+"""CUDA kernels as loadable code: a cubin from the cache or numba-cuda, or Python to simulate."""
 
 from __future__ import annotations
 
@@ -8,24 +8,29 @@ import functools
 import gc
 import importlib.metadata
 import math
-import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...abi import WORD, DriverFunction
-from ...jit_kernels.layouts.arguments import ArgumentType
+from ...abi import WINDOW_ALIGNMENT, WORD
+from ...jit_kernels.layouts import nvidia
+from ...jit_kernels.layouts.arguments import ArgumentType, Window
 from ...jit_kernels.layouts.host import ObjectCode
+from ...jit_kernels.layouts.nvidia import DriverFunction
 from ..native import routines
+from ..native.allocation import allocate
 from ..native.loader import Code, Loaded, key_of
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import ByValue, Launch
 from .driver import Gpu
 
 if TYPE_CHECKING:
-    from .simulator import SimulatedDriver, SimulatedKernel
+    from ..simulator.driver import SimulatedDriver, SimulatedKernel
 
 #: A Python kernel, and its decoder. That takes a function which reads the launch's next parameter,
 #: and gives a function that makes the kernel's arguments.
@@ -41,7 +46,13 @@ class Image(ABC):
     shareable: bool
 
     @abstractmethod
-    def ptx(self, capability: tuple[int, int]) -> str: ...
+    def program(self, capability: tuple[int, int]) -> Any:
+        """A `toolchain.Program`."""
+
+    def cubin(self, capability: tuple[int, int]) -> tuple[str, bytes]:
+        """With the name of its kernel."""
+        program = self.program(capability)
+        return program.name, program.cubin(capability)
 
     @abstractmethod
     def simulation(self, simulator: SimulatedDriver) -> _Simulation: ...
@@ -54,19 +65,40 @@ class BuiltIn(Image):
     make_body: Callable[..., Any]
     names: tuple[str, ...]
     rest: int
+    windows: tuple[Window, ...] = ()
 
-    def ptx(self, capability: tuple[int, int]) -> str:
+    def program(self, capability: tuple[int, int]) -> Any:
         toolchain = routines.kernel_module("cuda.toolchain")
-        return toolchain.built_in(self.make_body, self.names, self.rest, capability)
+        return toolchain.built_in(self.make_body, self.names, self.rest, self.windows, capability)
 
     def simulation(self, simulator: SimulatedDriver) -> _Simulation:
-        simd = routines.kernel_module("cuda.simulated").Primitives(simulator.check)
+        firsts = np.cumsum([0, *(window.words for window in self.windows)]).tolist()
+        copy = allocate(WORD * firsts[-1] + 1)[: WORD * firsts[-1]].view(np.int64)
+        starts, filled = [copy.ctypes.data + WORD * first for first in firsts[:-1]], list[range]()
+
+        def check(address: int, size: int, is_read: bool) -> None:
+            is_inlined = any(address in span and address + size <= span.stop for span in filled)
+            if not (is_read and is_inlined and address % size == 0):
+                simulator.check(address, size)
+
+        simd = routines.kernel_module("cuda.simulated").Primitives(check)
         body = np.errstate(all="ignore")(self.make_body(simd, lambda function: function))
         head = collections.namedtuple("Arguments", self.names)  # type: ignore[misc]
 
         def decode(read: Callable[..., Any]) -> Callable[[], Any]:
-            words = [int(read(np.int64)) for _ in range(len(self.names) + self.rest)]
-            return lambda: (head(*words[: len(self.names)]), tuple(words[len(self.names) :]))
+            counts = len(self.names) + self.rest, 2 * len(self.windows), len(copy)
+            words, spans, data = ([int(read(np.int64)) for _ in range(n)] for n in counts)
+            places = list(zip(starts, spans[::2], spans[1::2], strict=True))
+            for window, (start, address, size) in zip(self.windows, places, strict=True):
+                for position in window.positions:
+                    if 0 <= words[position] - address < size:
+                        words[position] += start - address
+
+            def arguments() -> Any:
+                copy[:], filled[:] = data, [range(start, start + size) for start, _, size in places]
+                return head(*words[: len(self.names)]), tuple(words[len(self.names) :])
+
+            return arguments
 
         return routines.kernel_module("cuda.cooperative").kernel_of(body), decode
 
@@ -90,10 +122,13 @@ class UserImage(Image):
     parameters: Sequence[ArgumentType | str | None]
     location: str
 
-    def ptx(self, capability: tuple[int, int]) -> str:
+    def program(self, capability: tuple[int, int]) -> Any:
         toolchain = routines.kernel_module("cuda.toolchain")
+        return toolchain.user_kernel(self.kernel, self.parameters, capability)
+
+    def cubin(self, capability: tuple[int, int]) -> tuple[str, bytes]:
         with routines.compile_errors(self.location):
-            return toolchain.user_kernel(self.kernel, self.parameters, capability)
+            return super().cubin(capability)
 
     def simulation(self, simulator: SimulatedDriver) -> _Simulation:
         def argument(parameter: Any, read: Callable[..., Any]) -> Callable[[], Any]:
@@ -150,18 +185,52 @@ class Function(Code):
     def compile(self) -> ObjectCode | Loaded:
         if simulator := self.gpu.driver.simulator:
             return self._load(simulator.image_of(_simulated(self.image, simulator)), b"kernel")
-        return ObjectCode(self.image.ptx(self.gpu.capability).encode(), [], [])
+        name, cubin = self.image.cubin(self.gpu.capability)
+        return ObjectCode(name.encode() + b"\0" + cubin, [], [])
 
     def link(self, entry: ObjectCode) -> Loaded:
-        [name] = re.findall(rb"\.entry\s+([\w$]+)", entry.code)
-        return self._load(entry.code, name)
+        name, _, cubin = entry.code.partition(b"\0")
+        return self._load(cubin, name)
 
     def _load(self, code: bytes, name: bytes) -> Loaded:
-        texts = [ctypes.create_string_buffer(text) for text in (code, name)]
+        texts, driver = [ctypes.create_string_buffer(x) for x in (code, name)], self.gpu.driver
         code_at, name_at = map(ctypes.addressof, texts)
         with self.gpu.current():
-            module = self.gpu.driver.get(DriverFunction.cuModuleLoadData, code_at)
-            return Loaded(self.gpu.driver.get(DriverFunction.cuModuleGetFunction, module, name_at))
+            module = driver.get(DriverFunction.cuModuleLoadData, code_at)
+            function = driver.get(DriverFunction.cuModuleGetFunction, module, name_at)
+            if isinstance(self.image, UserImage):
+                static = nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+                declared = driver.get(DriverFunction.cuFuncGetAttribute, static, function)
+                dynamic = nvidia.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                most = self.gpu.most_shared_bytes - declared
+                driver.call(DriverFunction.cuFuncSetAttribute, function, dynamic, most)
+        return Loaded(function)
+
+
+def arguments_of(launch: Launch) -> tuple[Code, list[Word | ByValue]]:
+    """Its function and parameters, with the windows that it carries."""
+    function, windows = launch.function, []
+    if not launch.inlined:
+        return function, list(launch.arguments)
+    assert isinstance(function, Function)
+    assert isinstance(function.image, BuiltIn)
+    spans: list[Word] = []
+    data: list[Word | ByValue] = []
+    for inlined in launch.inlined:
+        moved = {tensor.upload.target.buffer for tensor in inlined.flow.moving}
+        positions = tuple(
+            position
+            for position, word in enumerate(launch.arguments)
+            if isinstance(word, BufferSlice) and word.buffer in moved
+        )
+        windows.append(
+            Window(positions, max(inlined.flow.most_window_bytes, WINDOW_ALIGNMENT) // WORD)
+        )
+        spans += [inlined.target, inlined.source.size]
+        data += [ByValue(inlined.source), *[0] * (windows[-1].words - 1)]
+    content = f"{function.image.content} {windows}"
+    image = replace(function.image, content=content, windows=tuple(windows))
+    return Function(image, function.gpu), [*launch.arguments, *spans, *data]
 
 
 @functools.cache

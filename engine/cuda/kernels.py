@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...abi import GPU_CLEAN, MOST_PARAMETERS, Allocation
+from ...abi import WORD, Allocation
 from ...errors import KernelError
 from ...graph import ops
 from ...graph import symbolic as sym
@@ -15,6 +15,7 @@ from ...graph.ir import Op
 from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
+from ...jit_kernels.layouts import nvidia
 from ..codegen.nests import LOOP_OPS, nest_of
 from ..codegen.source import Source
 from ..codegen.thread_loops import ThreadLoops
@@ -47,6 +48,7 @@ def _launch(
         arguments=arguments,
         grid=(grid, 1, 1),
         block=(block, 1, 1),
+        is_built_in=True,
     )
 
 
@@ -75,7 +77,7 @@ def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if
 
 
 def clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
-    image = images.built_in("memcpy", "clean", GPU_CLEAN, len(ranges))
+    image = images.built_in("memcpy", "clean", blocks.GPU_CLEAN, len(ranges))
     return _launch(image, device, [len(ranges) // 2, *ranges], sym.ceil_divide(size, 16))
 
 
@@ -167,7 +169,7 @@ def _emit_loop(
     # A few elements for each thread: more threads would mostly wait at the barriers.
     usual, length = driver().gpu(emitter.device).threads, nest.reduced[-1].size
     threads: Int = max(usual // 8, 2)
-    for wider in usual // 2, usual, usual * 4:
+    for wider in usual // 2, usual:
         threads = sym.select(sym.at_most(4 * wider, length), wider, threads)
     _emit(emitter, op, _launch(image, emitter.device, arguments, rows, threads), inputs, out)
 
@@ -177,11 +179,18 @@ def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[
     assert op.launch is not None
     grid, block, shared = op.launch
     threads = sym.product(block)
-    fits = sym.every(sym.less(0, threads), sym.at_most(threads, blocks.GPU_MOST_THREADS))
+    fits = sym.every(sym.less(0, threads), sym.at_most(threads, nvidia.MOST_THREADS))
     emitter.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
-    # The driver takes 32-bit sizes.
-    for size in (*grid, shared):
-        emitter.require(sym.less(size, 2**31), "a launch size of {} is too large", size)
+    for what, sizes, limits in (
+        ("grid", grid, nvidia.MOST_GRID),
+        ("block", block, nvidia.MOST_BLOCK),
+    ):
+        for axis, size, most in zip("xyz", sizes, limits, strict=True):
+            problem = f"expected a {what} of at most {most} along {axis}, got {{}}"
+            emitter.require(sym.at_most(size, most), problem, size)
+    most = driver().gpu(emitter.device).most_shared_bytes
+    problem = f"expected at most {most} bytes of shared memory, got {{}}"
+    emitter.require(sym.at_most(shared, most), problem, shared)
     # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
     ready = [
         emitter.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
@@ -229,6 +238,6 @@ def _parameters(body_call: BodyCall, location: str) -> list[Word | ByValue]:
             words.append(ByValue(x))
         else:
             words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]
-    if len(words) > MOST_PARAMETERS:
-        raise KernelError(f"{location}: expected at most {MOST_PARAMETERS} words of arguments")
+    if len(words) > (most := nvidia.MOST_PARAMETER_BYTES // WORD):
+        raise KernelError(f"{location}: expected at most {most} words of arguments")
     return words

@@ -3,42 +3,52 @@
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections.abc import Callable
 
 import numpy as np
 
-from ...abi import WORD, DriverFunction
+from ...abi import WORD
 from ...jit_kernels.layouts.arguments import GPU_RANGES
+from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices import registry
-from ..devices.interface import DeviceArgument, RangeEnd
-from ..devices.pending import PendingWork
+from ..devices.interface import DeviceArgument, Lane, Lanes, RangeEnd
 from ..devices.ranges import copy_ranges
 from ..native.ffi import array_at
 from ..native.loader import address_of
 from ..tasks.blocks import as_array, record
 from . import arrays, images
-from .driver import LEGACY_STREAM, Gpu, Handle, driver
+from .driver import Gpu, Handle, driver
+from .state import GpuState
 
 _IMAGE = images.built_in("memcpy", "ranges", GPU_RANGES)
-# Per size of staging or table memory.
+# Of staging memory on each GPU.
 _MOST_IDLE_BYTES = 64 << 20
 # Tiles are short, so a larger grid than usual evens out its last wave.
 _BLOCKS_PER_SLOT = 8
+
+
+class _Tables:
+    """A lane's room for a table of ranges, in pinned memory and on the GPU."""
+
+    size = 0
+
+    def reserve(self, gpu: Gpu, size: int) -> None:
+        if size > self.size:
+            size = 1 << (size - 1).bit_length()
+            self.pinned, self.uploaded = gpu.allocate(size, pinned=True), gpu.allocate(size)
+            self.size = size
 
 
 class RangeCopier:
     """A kernel reaches pinned memory directly. Other host memory and other GPUs go through it."""
 
     def __init__(self) -> None:
-        self._pending = PendingWork()
-        self._idle: dict[tuple[Gpu, bool, int], list[Handle]] = {}
-        self._lock = threading.Lock()
+        self._lanes: dict[str, Lanes] = {}
+        #: The largest block of pinned memory that no copy is using, with its size.
+        self._staging: dict[Gpu, tuple[int, Handle]] = {}
 
     def copy(
         self, target: RangeEnd, source: RangeEnd, table: np.ndarray, tiles: int, stream: int | None
     ) -> None:
-        self._pending.retire()
         ends = [end.argument for end in (target, source) if end.argument]
         is_local = len(ends) == 2 and ends[0].device == ends[1].device
         other = source if target.argument else target
@@ -47,7 +57,11 @@ class RangeCopier:
             self._launch(ends, target.array, source.array, table, tiles, stream, wait)
             return
         total, offsets = int(table[2].sum()), np.cumsum(table[2]) - table[2]
-        staging, give_back = self._borrow(driver().gpu(ends[0].device), True, total)
+        gpu = driver().gpu(ends[0].device)
+        size, staging = self._staging.pop(gpu, (0, None))
+        if staging is None or size < total:
+            size = 1 << (total - 1).bit_length()
+            staging = gpu.allocate(size, pinned=True)
         between = array_at(staging.value, (total,), np.uint8)
         for end, to, from_, part in (
             (source.argument, between, source.array, np.stack([offsets, *table[1:]])),
@@ -58,20 +72,8 @@ class RangeCopier:
                 self._launch([end], to, from_, part, tiles, own, wait=True)
             else:
                 copy_ranges(to, from_, *part[:3])
-        give_back()
-
-    def _borrow(self, gpu: Gpu, pinned: bool, size: int) -> tuple[Handle, Callable[[], None]]:
-        """Memory of the next power of two, and what gives it back. A few small blocks are kept."""
-        size = 1 << (size - 1).bit_length()
-        with self._lock:
-            idle = self._idle.setdefault((gpu, pinned, size), [])
-            memory = idle.pop() if idle else gpu.allocate(size, pinned=pinned)
-
-        def give_back() -> None:
-            if size * (len(idle) + 1) <= _MOST_IDLE_BYTES:
-                idle.append(memory)
-
-        return memory, give_back
+        if size <= _MOST_IDLE_BYTES:
+            self._staging[gpu] = size, staging
 
     def _launch(
         self,
@@ -85,37 +87,41 @@ class RangeCopier:
     ) -> None:
         device, gpu = registry.accelerator(ends[0].device), driver().gpu(ends[0].device)
         streams = [end.stream for end in ends]
-        stream = chosen or streams[0] or LEGACY_STREAM
-        pinned, give_back_pinned = self._borrow(gpu, True, table.nbytes)
-        uploaded, give_back_uploaded = self._borrow(gpu, False, table.nbytes)
-        ctypes.memmove(pinned.value, table.ctypes.data, table.nbytes)
-        words = record(
-            GPU_RANGES,
-            target=target.ctypes.data,
-            source=source.ctypes.data,
-            table=uploaded.value,
-            count=table.shape[1],
-            tiles=tiles,
-        )
-        values = as_array([*words, 0])
-        pointers = values.ctypes.data + WORD * np.arange(len(values))
+        stream = chosen or streams[0] or CU_STREAM_LEGACY
+        lanes = self._lanes.get(gpu.name) or self._lanes.setdefault(gpu.name, device.new_lanes())
         function = address_of(images.Function(_IMAGE, gpu))
         grid, block = (min(tiles, _BLOCKS_PER_SLOT * gpu.most_blocks), 1, 1), (gpu.threads, 1, 1)
-        launch = function, *grid, *block, 0, stream, pointers.ctypes.data, 0
-        self._pending.order(device, streams, [stream])
-        with gpu.current():
-            gpu.driver.submit(
-                DriverFunction.cuMemcpyAsync, uploaded.value, pinned.value, table.nbytes, stream
+        with lanes.taken(stream, lambda: Lane(device.new_state(), _Tables())) as (
+            state,
+            tables,
+            *_,
+        ):
+            assert isinstance(state, GpuState)
+            tables.reserve(gpu, table.nbytes)
+            ends_of_upload = tables.uploaded.value, tables.pinned.value
+            ctypes.memmove(tables.pinned.value, table.ctypes.data, table.nbytes)
+            words = record(
+                GPU_RANGES,
+                target=target.ctypes.data,
+                source=source.ctypes.data,
+                table=tables.uploaded.value,
+                count=table.shape[1],
+                tiles=tiles,
             )
-            gpu.driver.submit(DriverFunction.cuLaunchKernel, *launch)
-        if chosen is None:
-            self._pending.order(device, [stream], streams)
-
-        def on_done() -> None:
-            give_back_pinned()
-            give_back_uploaded()
-
-        self._pending.add(device, stream, ends, on_done)
-        if wait:
-            gpu.call(DriverFunction.cuStreamSynchronize, stream)
-            self._pending.retire()
+            values = as_array([*words, 0])
+            pointers = values.ctypes.data + WORD * np.arange(len(values))
+            launch = function, *grid, *block, 0, stream, pointers.ctypes.data, 0
+            state.order(streams, inwards=True)
+            state.record["uses_host"] = True
+            try:
+                with gpu.current():
+                    submit = gpu.driver.submit
+                    submit(DriverFunction.cuMemcpyAsync, *ends_of_upload, table.nbytes, stream)
+                    submit(DriverFunction.cuLaunchKernel, *launch)
+            except BaseException:
+                state.drain()
+                raise
+            state.order(streams if chosen is None else (), inwards=False)
+            state.hold(ends)
+            if wait:
+                state.wait_for_calls()

@@ -7,10 +7,13 @@ import weakref
 
 import numpy as np
 
-from ... import abi
-from ...abi import BAD_INDEX, GRAPH_CAPACITY, WORD, Command, DriverFunction, Kind
+from ...abi import WORD, Allocation, Kind
+from ...graph import symbolic as sym
 from ...graph.ir import CPU
-from ..native.ffi import native
+from ...jit_kernels.layouts import submission as rows
+from ...jit_kernels.layouts.nvidia import DriverFunction
+from ...jit_kernels.layouts.submission import BAD_INDEX, GRAPH_CAPACITY, Command
+from ..native.ffi import array_at, native
 from ..native.routines import built_in
 from ..tasks.blocks import Word, record
 from ..tasks.buffers import BufferSlice
@@ -26,11 +29,14 @@ from ..tasks.steps import (
     Transfer,
     WaitEvent,
 )
+from .blas import LibraryProduct
 from .driver import Gpu, Handle, driver, retried
+from .images import arguments_of
 from .state import record_at, take_fault
 
 _SEGMENT = built_in("cuda.submission", "segment")
 _SYNCHRONIZE = built_in("cuda.submission", "synchronize")
+_CACHE_WORDS, _GRAPH_WORDS = rows.GRAPH_CACHE.itemsize // WORD, rows.GRAPH.itemsize // WORD
 
 
 class Encoder:
@@ -50,8 +56,8 @@ class Encoder:
             name="synchronize",
             location=f"waiting for {step.device}",
             routine=_SYNCHRONIZE,
-            arguments=record(abi.SYNCHRONIZE, gpu=self._record, event=event, waiter=waiter),
-            blocks=1,
+            arguments=record(rows.SYNCHRONIZE, gpu=self._record, event=event, waiter=waiter),
+            blocks=step.active,
             work=0,
             failure=_failure,
             origin=step,
@@ -75,30 +81,38 @@ class Encoder:
         words: list[Word | ByValue] = []
         for command in segment.commands:
             kind, body = self._command(command)
-            length = abi.COMMAND.itemsize // WORD + len(body)
+            length = rows.COMMAND.itemsize // WORD + len(body)
             head = {"kind": kind.value, "stream": command.stream.value, "active": command.active}
-            words += [*record(abi.COMMAND, length=length, **head), *body]
+            words += [*record(rows.COMMAND, length=length, node=0, **head), *body]
         fetches = {i: word.source for i, word in enumerate(words) if isinstance(word, ByValue)}
-        entry = 1 + len(words)
+        entry = _GRAPH_WORDS + len(words)
         cache = self._state.reserve(
-            1 + GRAPH_CAPACITY * entry, functools.partial(_GraphCache, self._gpu, entry)
+            _CACHE_WORDS + GRAPH_CAPACITY * entry, functools.partial(_GraphCache, self._gpu, entry)
         )
         block = record(
-            abi.SEGMENT, gpu=self._record, cache=cache, fetches=len(fetches), length=len(words)
+            rows.SEGMENT, gpu=self._record, cache=cache, fetches=len(fetches), length=len(words)
         )
         for position, source in fetches.items():
-            block += record(abi.FETCH, word=position, source=source, size=source.size)
+            block += record(rows.FETCH, word=position, source=source, size=source.size)
         return block + [0 if isinstance(word, ByValue) else word for word in words]
 
     def _command(self, step: Step) -> tuple[Command, list[Word | ByValue]]:
         if isinstance(step, Launch):
             sizes = *step.grid, *step.block, step.shared_bytes
-            named = dict(zip((abi.LAUNCH.names or ())[1:], sizes, strict=True))
-            head = record(abi.LAUNCH, function=step.function, **named)
-            return Command.LAUNCH, [*head, *step.arguments]
+            named = dict(zip((rows.LAUNCH.names or ())[1:], sizes, strict=True))
+            function, arguments = arguments_of(step)
+            launch = [*record(rows.LAUNCH, function=function, **named), *arguments]
+            if not isinstance(step, LibraryProduct):
+                return Command.LAUNCH, launch
+            choice = self._state.reserve(rows.CHOICE.itemsize // WORD, lambda words: None)
+            return Command.PRODUCT, [*step.record(choice), *launch]
         if isinstance(step, Transfer):
-            ends = {"target": step.target, "source": step.source}
-            return Command.TRANSFER, [*record(abi.TRANSFER, size=step.target.size, **ends)]
+            buffers = (end.buffer.outermost for end in (step.target, step.source))
+            is_foreign = sym.either(
+                *(sym.at_most(Allocation.ARGUMENTS.value, b.allocation) for b in buffers)
+            )
+            ends = {"target": step.target, "source": step.source, "is_foreign": is_foreign}
+            return Command.TRANSFER, [*record(rows.TRANSFER, size=step.target.size, **ends)]
         if isinstance(step, WaitEvent):
             return Command.WAIT, [self._event(step.event)]
         assert isinstance(step, RecordEvent)
@@ -106,7 +120,9 @@ class Encoder:
 
     def _event(self, step: Step) -> BufferSlice:
         if step not in self._events:
-            self._events[step] = self._state.reserve(1, functools.partial(_new_event, self._gpu))
+            self._events[step] = self._state.reserve(
+                rows.MARK.itemsize // WORD, functools.partial(_new_event, self._gpu)
+            )
         return self._events[step]
 
 
@@ -117,20 +133,24 @@ def _new_event(gpu: Gpu, words: np.ndarray) -> Handle:
 
 
 class _GraphCache:
-    """Owns the CUDA graphs that compiled code instantiates, one at the start of each entry."""
+    """Owns the CUDA graphs that compiled code makes, which stand at the start of each entry."""
 
     def __init__(self, gpu: Gpu, entry_words: int, words: np.ndarray) -> None:
-        weakref.finalize(self, _destroy_graphs, gpu, words[1::entry_words]).atexit = False
+        entries = words[_CACHE_WORDS:].reshape(GRAPH_CAPACITY, entry_words)
+        weakref.finalize(self, _destroy_graphs, gpu, entries).atexit = False
 
 
-def _destroy_graphs(gpu: Gpu, graphs: np.ndarray) -> None:
-    for graph in graphs.tolist():
-        gpu.release(DriverFunction.cuGraphExecDestroy, graph)
+def _destroy_graphs(gpu: Gpu, entries: np.ndarray) -> None:
+    for graph in entries[:, :_GRAPH_WORDS].copy().view(rows.GRAPH).ravel():
+        gpu.release(DriverFunction.cuGraphExecDestroy, int(graph["executable"]))
+        gpu.release(DriverFunction.cuGraphDestroy, int(graph["source"]))
 
 
 def _submit_again(status: int, block: np.ndarray) -> int:
-    """A segment that fails has started nothing."""
-    return retried(status, functools.partial(native(_SEGMENT), block.ctypes.data, 0, 1))
+    """From the command that has failed, which has not started."""
+    [head] = block[: rows.SEGMENT.itemsize // WORD].view(rows.SEGMENT)
+    [cache] = array_at(int(head["cache"]), (_CACHE_WORDS,), np.int64).view(rows.GRAPH_CACHE)
+    return retried(status, lambda: native(_SEGMENT)(block.ctypes.data, int(cache["stopped"]), 1))
 
 
 def _failure(location: str, status: int, block: np.ndarray) -> Exception:

@@ -2,35 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+from types import SimpleNamespace
+
 import numpy as np
 
-from ... import abi
-from ...abi import WORD, DriverFunction
+from ...abi import WORD, Stream
 from ...errors import InputError
+from ...jit_kernels.layouts.nvidia import DriverFunction
+from ...jit_kernels.layouts.submission import BAD_INDEX, GPU, LANE, MOST_RUNNING
 from ..devices.interface import Accelerator, DeviceState
-from ..native.ffi import array_at, native, now
+from ..native import loader
+from ..native.ffi import array_at, native, now, with_gil
 from ..native.routines import built_in
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Segment, Task
 from .driver import Gpu
 
 _TIMED_SEGMENT = built_in("cuda.submission", "timed_segment")
-_CAPTURE_STREAMS = "capture", "upload", "download"
+_STREAMS = [stream.name.lower() for stream in Stream]
 
 # The locations of the nodes that can meet a bad index. A kernel reports one's number, from 1.
 _locations: dict[str, int] = {}
 
 
+@functools.cache
+def lane_functions() -> SimpleNamespace:
+    """Those of `jit_kernels/cuda/lanes.py`."""
+    arities = {"take": 2, "order": 4, "hold": 2, "retire": 2}
+    routines = {name: built_in("cuda.lanes", name) for name in arities}
+    loader.load(routines.values())
+    return SimpleNamespace(**{name: with_gil(routines[name], n) for name, n in arities.items()})
+
+
 def record_at(address: int) -> np.ndarray:
-    return array_at(address, (abi.GPU.itemsize,), np.uint8).view(abi.GPU)
+    return array_at(address, (GPU.itemsize,), np.uint8).view(GPU)
 
 
 def fault_words(device: str, location: str) -> tuple[BufferSlice, int]:
     """Where a kernel reports a bad index, and the number by which it names `location`."""
-    offset = (abi.GPU.names or ()).index("fault") * WORD
-    return BufferSlice.of_device_state(device, offset), _locations.setdefault(
-        location, len(_locations) + 1
-    )
+    words = BufferSlice.of_device_state(device, (GPU.names or ()).index("fault") * WORD)
+    return words, _locations.setdefault(location, len(_locations) + 1)
 
 
 def take_fault(state: np.ndarray) -> InputError | None:
@@ -47,28 +60,49 @@ def take_fault(state: np.ndarray) -> InputError | None:
 class GpuState(DeviceState):
     def __init__(self, device: Accelerator, gpu: Gpu) -> None:
         self.device, self._gpu = device, gpu
-        self._memory = gpu.allocate(abi.GPU.itemsize, pinned=True)
+        self._memory = gpu.allocate(GPU.itemsize, pinned=True)
         self.address = self._memory.value
-        self._record = record = record_at(self.address)
-        self._streams = {name: gpu.new_stream() for name in ("stream", *_CAPTURE_STREAMS)}
-        self.own_stream = self._streams["stream"].value
+        self.record = record = record_at(self.address)
+        self._handles = {name: gpu.new_stream() for name in ("stream", *_STREAMS)}
+        self._handles["link"] = gpu.new_event()
         record.view(np.int64)[:] = 0
         record["driver"], record["context"] = gpu.driver.table.ctypes.data, gpu.context
-        for name, stream in self._streams.items():
-            record[name] = stream.value
+        for name, handle in self._handles.items():
+            record[name] = handle.value
+        #: Its `LANE`, which is blank until it has one.
+        self.lane = np.zeros(1, LANE)
 
-    def use_stream(self, stream: int) -> None:
-        self._record["stream"] = stream
+    def open_lane(self) -> None:
+        self._events = [self._gpu.new_event() for _ in range(MOST_RUNNING)]
+        self._event_table = np.array([event.value for event in self._events], np.int64)
+        self._held: list[object] = [None] * MOST_RUNNING
+        self.lane["gpu"], self.lane["held"] = self.address, id(self._held)
+        self.lane["events"] = self._event_table.ctypes.data
+
+    def order(self, streams: Iterable[int | None], *, inwards: bool) -> None:
+        table = np.array([stream or 0 for stream in streams], np.int64)
+        self._call("order", self.address, table.ctypes.data, len(table), inwards)
+
+    def hold(self, held: object) -> None:
+        self._call("hold", self.lane.ctypes.data, id(held))
+
+    def wait_for_calls(self) -> None:
+        if self.lane["retired"] < self.lane["started"]:
+            self._call("retire", self.lane.ctypes.data, 0)
+
+    def forget_arenas(self) -> None:
+        self.record["epoch"] += 1
+
+    def error(self, status: int) -> Exception:
+        fault = take_fault(self.record) if status == BAD_INDEX else None
+        return fault or self._gpu.driver.error(f"waiting for {self._gpu.name}", status)
 
     def synchronize(self) -> None:
-        self._gpu.call(DriverFunction.cuStreamSynchronize, self._record["stream"].item())
+        self._gpu.call(DriverFunction.cuStreamSynchronize, self.record["stream"].item())
 
     def drain(self) -> None:
-        self._gpu.release(DriverFunction.cuStreamSynchronize, self._record["stream"].item())
-        self._record["fault"] = 0
-
-    def take_fault(self) -> InputError | None:
-        return take_fault(self._record)
+        self._gpu.release(DriverFunction.cuStreamSynchronize, self.record["stream"].item())
+        self.record["fault"] = 0
 
     def run_timed(self, task: Task, block: np.ndarray) -> list[tuple[int, int]]:
         """Events in a CUDA graph cannot be timed, so the commands go to the streams themselves."""
@@ -79,9 +113,19 @@ class GpuState(DeviceState):
         self.synchronize()
         with gpu.current():
             origin, status = now(), issue(block.ctypes.data, handles.ctypes.data)
-        for name in _CAPTURE_STREAMS:
-            gpu.call(DriverFunction.cuStreamSynchronize, self._streams[name].value)
+        for name in _STREAMS:
+            gpu.call(DriverFunction.cuStreamSynchronize, self._handles[name].value)
         if status:
             raise gpu.driver.error(task.location, status)
         times = [origin + gpu.nanoseconds_between(events[0], event) for event in events]
         return list(zip(times[::2], times[1::2], strict=True))
+
+    def _call(self, name: str, *arguments: int) -> None:
+        """After a failure nothing may be left running, since nothing holds its memory."""
+        function = getattr(lane_functions(), name)
+        with self._gpu.current():
+            status = function(*arguments)
+        if status:
+            if self.lane["is_taken"]:
+                self.drain()
+            raise self.error(status)

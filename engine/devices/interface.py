@@ -1,15 +1,16 @@
 """What a kind of device gives the engine.
 
 Every kind fills `Backend` and `Device`. One that has memory and streams of its own fills their
-subclasses `AcceleratorBackend` and `Accelerator`. Streams and events are the driver's handles.
+subclasses `AcceleratorBackend` and `Accelerator`. Streams are the driver's handles.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,12 +29,6 @@ class Memory(NamedTuple):
     address: int
     size: int
     owner: object
-
-
-class Handle(Protocol):
-    """A resource of the driver, which lasts as long as this object."""
-
-    value: int
 
 
 class Backend(ABC):
@@ -82,6 +77,8 @@ class DeviceArgument:
     stream: int | None
     #: Whether its library reads it without regard to streams, so that a call must wait.
     is_synchronous: bool = False
+    #: Whether the engine has made its stream, so that no caller could make that wait for a call.
+    owns_stream: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,6 +121,10 @@ class AcceleratorBackend(Backend):
     ) -> None:
         """The rows of `table` are checked target offsets, source offsets, sizes and first tiles."""
 
+    @abstractmethod
+    def new_entry(self, runtime: np.ndarray) -> Entry:
+        """`runtime` is an `abi.RUNTIME`."""
+
 
 class Accelerator(Device):
     @abstractmethod
@@ -148,33 +149,70 @@ class Accelerator(Device):
     def new_state(self) -> DeviceState: ...
 
     @abstractmethod
-    def new_event(self) -> Handle: ...
+    def new_lanes(self) -> Lanes: ...
+
+
+class Lane(NamedTuple):
+    """Calls that use the memory of one `user` in turn, while earlier ones may still be running."""
+
+    state: DeviceState
+    user: Any
+    #: For an `Entry`: the user's `abi.FRAME`, and what goes on with a call that has stopped. That
+    #: takes the driver's status, and raises unless it is 0.
+    frame: np.ndarray | None = None
+    finish: Callable[[int], None] | None = None
+
+
+class Lanes(ABC):
+    """Those of one owner on one accelerator. Any thread may use them."""
 
     @abstractmethod
-    def record(self, event: int, stream: int) -> None:
-        """The event passes once the work that is now on the stream is done."""
+    def taken(self, stream: int, new_lane: Callable[[], Lane]) -> AbstractContextManager[Lane]:
+        """A lane whose work goes to `stream`. Raises what an earlier call has reported."""
 
     @abstractmethod
-    def wait(self, stream: int, event: int) -> None:
-        """Makes the stream's later work wait for the event."""
+    def synchronize(self) -> None:
+        """Waits for all calls, and raises what they report."""
+
+
+class Entry(ABC):
+    """The compiled way into one executable for device arrays."""
+
+    #: Takes the inputs, `out=` and `stream=`. Gives the result, or a list if it has done nothing.
+    enter: Callable[[tuple[Any, ...], Any, Any], Any]
 
     @abstractmethod
-    def has_passed(self, event: int, *, block: bool) -> bool:
-        """With `block`, the host waits until it has."""
+    def add_route(
+        self, out: object, devices: Sequence[str], signature: object, lanes: Lanes
+    ) -> None:
+        """For calls with an `out=` of this form, whose inputs and then targets are on `devices`."""
 
 
 class DeviceState(ABC):
     """The streams that one frame has on one accelerator."""
 
     device: Accelerator
-    #: Of its `abi.GPU` record, through which tasks reach the device.
+    #: Of the record through which tasks reach the device.
     address: int
-    #: For calls whose own stream is on another device.
-    own_stream: int
 
     @abstractmethod
-    def use_stream(self, stream: int) -> None:
-        """Sends the frame's work to `stream` from now on."""
+    def order(self, streams: Iterable[int | None], *, inwards: bool) -> None:
+        """Makes the frame's work wait for what is now on the streams, or else them for it."""
+
+    @abstractmethod
+    def hold(self, held: object) -> None:
+        """Ends a call on its lane. `held` lives until the call's work is done."""
+
+    @abstractmethod
+    def wait_for_calls(self) -> None:
+        """For those that have ended on its lane, if it has one."""
+
+    @abstractmethod
+    def forget_arenas(self) -> None:
+        """Drops whatever may refer to them, since one has been freed."""
+
+    @abstractmethod
+    def error(self, status: int) -> Exception: ...
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -183,10 +221,6 @@ class DeviceState(ABC):
     @abstractmethod
     def drain(self) -> None:
         """Like `synchronize`, for a call that has failed already: it raises nothing."""
-
-    @abstractmethod
-    def take_fault(self) -> Exception | None:
-        """What a kernel has reported since this was last called."""
 
     @abstractmethod
     def run_timed(self, task: Task, block: np.ndarray) -> list[tuple[int, int]]:

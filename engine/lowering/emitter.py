@@ -43,6 +43,7 @@ class Emitter:
         self.types = [value.type for value in node.outputs]
 
     def emit(self, step: Step) -> None:
+        step.node = self._node
         self._lowering.writer.emit(step)
 
     def copy(

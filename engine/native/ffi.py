@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,11 +15,18 @@ from numpy.typing import DTypeLike
 from ...errors import InputError
 from . import loader, routines
 
+_T = TypeVar("_T")
+
 
 def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
     """A routine as a function that releases the GIL. By default it has a kernel's signature."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
     return prototype(loader.address_of(routine))
+
+
+def with_gil(routine: routines.Routine, arity: int) -> Callable[..., int]:
+    """A routine as a function that keeps the GIL."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(loader.address_of(routine))
 
 
 def now() -> int:
@@ -36,6 +44,44 @@ capsule_pointer = python_api(
 )
 #: Raises the exception whose three parts `PyErr_Fetch` gave.
 raise_fetched = python_api("PyErr_Restore", None, *[ctypes.c_int64] * 3)
+_new_function = python_api(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
+_METH_FASTCALL = 0x80
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class _Bound(np.ndarray):
+    held: object
+
+
+def immortal(item: _T) -> _T:
+    python_api("Py_IncRef", None, ctypes.py_object)(item)
+    return item
+
+
+@functools.cache
+def _method(routine: routines.Routine) -> _MethodDef:
+    method = _MethodDef(routine.name.encode(), loader.address_of(routine), _METH_FASTCALL, None)
+    # Python reads the definition when it frees a function, which may be at exit.
+    return immortal(method)
+
+
+def built_in_function(
+    routine: routines.Routine, row: np.ndarray, held: object = None
+) -> Callable[..., Any]:
+    """A routine as a built-in function of Python, whose `self` is `row`. It keeps `held` alive."""
+    bound = row.view(_Bound)
+    bound.held = held
+    return _new_function(ctypes.addressof(_method(routine)), bound, None)
 
 
 def array_at(
@@ -56,7 +102,8 @@ def array_at(
         "typestr": np.dtype(dtype).str,
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    # The interface has no name for a dtype such as bfloat16.
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 class ForeignFunction:

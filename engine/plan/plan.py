@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import Allocation, Form
+from ...abi import Form
 from ...graph import symbolic as sym
 from ...graph.conversion.watches import Watches
 from ...graph.shapes import Evaluator, Shapes, Unknown
@@ -51,10 +51,6 @@ class Plan:
         devices = sorted({d for section in self.sections for d in section.accelerators})
         self.stream_device = context.stream_device or next(iter(devices), None)
         self.devices = sorted({*devices, *filter(None, [self.stream_device])})
-        #: Whether the GPU's work uses memory that the host may touch in the next call.
-        self.needs_host_memory = len(devices) > 1 or any(
-            buffer.arena == Allocation.PINNED for buffer in schedule.orders[-1].lifetimes
-        )
         #: Whether the size of an output is known only in the last section.
         self.is_data_dependent = any(
             sym.is_data_dependent(*output.type.shape) for output in schedule.outputs
@@ -87,6 +83,7 @@ class Plan:
             read_count=len(reads),
             is_data_dependent=self.is_data_dependent,
             section_count=len(self.sections),
+            gpu_count=len(self.devices),
         )
         self.row = as_array(row).view(abi.PLAN)
 

@@ -16,12 +16,14 @@ from ..devices import registry
 from ..native import loader
 from ..native.loader import Code
 from ..native.routines import Routine
+from ..schedule.nodes import Calc
 from ..schedule.scheduler import SectionSchedule
 from ..tasks.blocks import Word, as_array, record, write_block
 from ..tasks.buffers import BufferSlice, arena_of
+from ..tasks.flows import CopyFlow
 from ..tasks.program import Program
 from ..tasks.state import StateLayout
-from ..tasks.steps import Task, UploadBatch
+from ..tasks.steps import Task
 from .assembler import Assembler
 
 
@@ -50,7 +52,14 @@ class SectionTables:
             program.check(check.condition, number)
         #: The symbols that sizing the copy flows gives values to, with their registers.
         self.sized: dict[Sym, int] = {}
-        self._flows = [row for segment in order.segments for row in self._flow_rows(segment.batch)]
+        self._flows: list[list[Word]] = []
+        self._flow_tensors: list[list[Word]] = []
+        totals: dict[CopyFlow, int] = {}
+        for batch in (segment.batch for segment in order.segments):
+            first = self._reserve(batch.shared_bytes, batch.total_bytes)
+            totals |= dict.fromkeys(batch.flows, first)
+        for node in order.split.of_type(Calc):
+            self._add_sizing_rows(node.flow, totals[node.flow])
         self._flows_at = len(program.code)
         self.state = StateLayout()
         self.tasks = [registry.device(step.device).encode(step, self.state) for step in order.steps]
@@ -100,6 +109,7 @@ class SectionTables:
             code_size=len(self._program.code),
             flows=tables.of(self._flows),
             flow_count=len(self._flows),
+            flow_tensors=tables.of(self._flow_tensors),
             flows_at=self._flows_at,
             arenas=tables.of(self.arenas),
             arena_count=len(self.arenas),
@@ -117,21 +127,27 @@ class SectionTables:
         )
         self.row = as_array(row).view(abi.SECTION)
 
-    def _flow_rows(self, batch: UploadBatch) -> list[list[Word]]:
-        totals, rows = self._reserve(batch.shared_bytes, batch.total_bytes), []
-        for budget, uploads in batch.flows:
-            for upload in uploads:
-                row = record(
-                    abi.FLOW_ENTRY,
-                    size=self.register(upload.target.size),
-                    alignment=max(upload.target.dtype.itemsize, WORD),
-                    resident=upload.resident,
-                    budget=budget if upload is uploads[0] else -1,
-                    result=self._reserve(upload.flow, upload.offset),
-                    batch=totals,
-                )
-                rows.append(row)
-        return rows
+    def _add_sizing_rows(self, flow: CopyFlow, batch: int) -> None:
+        self._flows.append(
+            record(
+                abi.COPY_FLOW,
+                count=len(flow.tensors),
+                budget=flow.budget,
+                by_value=flow.by_value,
+                window=self._reserve(flow.window_offset, flow.window_bytes),
+                batch=batch,
+            )
+        )
+        self._flow_tensors += (
+            record(
+                abi.FLOW_TENSOR,
+                size=self.register(tensor.upload.target.size),
+                alignment=max(tensor.upload.target.dtype.itemsize, WORD),
+                resident=tensor.upload.resident,
+                result=self._reserve(tensor.kind, tensor.offset),
+            )
+            for tensor in flow.tensors
+        )
 
     def _reserve(self, *symbols: Sym) -> int:
         first = self._program.reserve(*symbols)

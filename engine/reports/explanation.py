@@ -154,8 +154,8 @@ class _SectionView:
 
     def uploads(self) -> Iterator[CopyReport]:
         for segment in self._section.order.segments:
-            for upload in (upload for _, uploads in segment.batch.flows for upload in uploads):
-                flow = self.evaluate(upload.flow)
+            for tensor in (tensor for flow in segment.batch.flows for tensor in flow.tensors):
+                upload, flow = tensor.upload, self.evaluate(tensor.kind)
                 word = "?" if isinstance(flow, Unknown) else Flow(flow).name.partition("_")[0]
                 size = self.evaluate(upload.target.size)
                 yield CopyReport(size, upload.reason, upload.location, word.lower())
@@ -165,6 +165,8 @@ class _SectionView:
         buffer, type_ = slice_.buffer.outermost, slice_.type.describe(evaluate)
         if buffer.data is not None or buffer.numbers is not None:
             return Operand(type_, "inlined" if buffer.data is None else "constant")
+        if self._locate and evaluate(slice_.buffer.is_inlined):
+            return Operand(type_, "inlined")
         allocation = evaluate(buffer.allocation)
         if (index := allocation - Allocation.ARGUMENTS) >= 0:
             kept = index - len(parameters)

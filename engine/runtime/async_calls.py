@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...abi import Request
-from ...errors import ThunklineError, UnsupportedError
+from ...errors import UnsupportedError
 from ...graph.ir import CPU
 from ...graph.tracing import tree
 from ...graph.tracing.tree import Tree
 from ..devices import registry
-from ..devices.interface import DeviceArgument
-from ..devices.pending import MOST_PENDING, PendingWork
+from ..devices.interface import DeviceArgument, DeviceState, Entry, Lane, Lanes
 from ..plan.signature import CallSignature, Residency, Signatures
 from . import validation
-from .frames import Frame
+from .frames import Frame, runtime_row
 from .instances import Instance
-
-# Enough for the host to fill one frame while the GPU works on others. Each has its own arenas.
-_MOST_BUSY_FRAMES = 2
-# Up to this many streams get a frame each, so that their calls need not wait for each other.
-_MOST_STREAMS = 8
 
 #: `Executable._enter`.
 Enter = Callable[[Frame, CallSignature, tuple[Any, ...], tuple[Any, ...], Any, int], Any]
@@ -51,25 +44,41 @@ def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[
     return outputs
 
 
+_BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
+
+
+def _no_entry(inputs: tuple[Any, ...], out: Any, stream: Any) -> Any:
+    return []
+
+
 class AsyncCalls:
-    """An executable's frames for such calls, which stay busy after a call has returned."""
+    """An executable's lanes for such calls. Each that Python makes opens a route for the next."""
 
     def __init__(self, new_frame: Callable[[], Frame], signatures: Signatures) -> None:
         self._new_frame, self._signatures = new_frame, signatures
-        self._pending = PendingWork()
-        self._frames: list[Frame] = []
-        self._lock = threading.Lock()
+        self._lanes: dict[str, Lanes] = {}
+        self._entry: Entry | None = None
+        #: As `Entry.enter`.
+        self.enter: Callable[[tuple[Any, ...], Any, Any], Any] = _no_entry
 
     def synchronize(self) -> None:
-        self._pending.retire(leaving=0)
+        for lanes in list(self._lanes.values()):
+            lanes.synchronize()
 
     def trim(self) -> None:
         self.synchronize()
-        self._frames = []
+        self._lanes, self._entry, self.enter = {}, None, _no_entry
 
     def run(
-        self, enter: Enter, structure: Tree, leaves: tuple[Any, ...], out: Any, stream: object
+        self,
+        enter: Enter,
+        spare: Frame,
+        structure: Tree,
+        leaves: tuple[Any, ...],
+        out: Any,
+        stream: object,
     ) -> Any:
+        """`spare` is a frame in which to find the GPU of a call that has no array on one."""
         targets: list[Any] = []
         out_structure = tree.flatten(out, targets)
         targets = [registry.device_argument(target) or target for target in targets]
@@ -78,24 +87,28 @@ class AsyncCalls:
         given = [item for item in (*leaves, *targets) if type(item) is DeviceArgument]
         backend = registry.accelerator_backend(given[0].device if given else None)
         chosen = None if stream is None else backend.stream_handle(stream)
-        running = chosen or (given and given[0].stream) or backend.default_stream
-        self._pending.retire(leaving=MOST_PENDING if self._frames else _MOST_BUSY_FRAMES)
-        frame, is_busy = self._frame_for(running), False
+        if not given:
+            enter(spare, signature, leaves, inputs, None, _BIND_ONLY)
+        main = given[0].device if given else spare.instance.plan.stream_device
+        if main is None:
+            raise UnsupportedError("stream=: a call on the CPU has no stream")
+        running = chosen or given[0].stream or backend.default_stream
+        lanes = self._lanes.get(main) or self._lanes.setdefault(
+            main, backend.open(main).new_lanes()
+        )
         outputs: list[Any] = []
 
         def allocate() -> list[int]:
             outputs.extend(new_outputs(frame.instance, leaves, running))
             made = [output for output in outputs if type(output) is DeviceArgument]
             given.extend(made)
-            if frame.instance.plan.is_data_dependent:
-                self._begin(frame, running, made)
+            _follow(frame, made)
             return [array.ctypes.data for array in stand_ins(outputs)]
 
-        try:
-            enter(frame, signature, leaves, inputs, None, Request.BIND_ONLY | Request.VALIDATED)
+        with lanes.taken(running, functools.partial(self._new_lane, main)) as (state, frame, *_):
+            enter(frame, signature, leaves, inputs, None, _BIND_ONLY)
             instance, plan = frame.instance, frame.instance.plan
-            if plan.stream_device is None:
-                raise UnsupportedError("stream=: a call on the CPU has no stream")
+            _follow(frame, given)
             flat, request = None, Request.LEAVE_RESULT
             if out is not None:
                 mirror = tree.unflatten(out_structure, iter(stand_ins(targets)))
@@ -103,70 +116,37 @@ class AsyncCalls:
             elif not plan.is_data_dependent:
                 allocate()
                 flat, request = stand_ins(outputs), Request.FLAT_OUT
-            self._begin(frame, running, given)
             if type(enter(frame, signature, leaves, inputs, flat, request)) is list:
                 frame.finish(allocate)
+            waiting = (x for x in given if x.device == main and (chosen is None or x.owns_stream))
+            state.order((item.stream for item in waiting), inwards=False)
+            state.hold(given)
             if out is None:
-                out = tree.unflatten(plan.result, (getattr(o, "source", o) for o in outputs))
-            elif plan.is_data_dependent:
-                out = validation.filled_parts(instance, out)
-            is_busy = self._end(frame, running, given, hands_back=chosen is None)
-            if any(item.is_synchronous for item in given):
-                self.synchronize()
-            return out
-        finally:
-            if not is_busy:
-                self._frames.append(frame)
+                result = tree.unflatten(plan.result, (getattr(o, "source", o) for o in outputs))
+            else:
+                result = validation.filled_parts(instance, out) if plan.is_data_dependent else out
+        if any(item.is_synchronous for item in given):
+            lanes.synchronize()
+        elif residency and structure is None:
+            entry = self._entry = self._entry or backend.new_entry(runtime_row())
+            entry.add_route(out, residency.inputs + residency.out_devices, signature, lanes)
+            self.enter = entry.enter
+        return result
 
-    def _frame_for(self, stream: int) -> Frame:
-        """That of the last call on `stream`, which itself orders the uses of its arenas."""
-        with self._lock:
-            frames = self._frames
-            suited = [frame for frame in frames if frame.last_stream in (stream, 0)]
-            if not suited and len(frames) < _MOST_STREAMS:
-                return self._new_frame()
-            frames.remove(frame := suited[-1] if suited else frames[0])
-            return frame
-
-    def _begin(self, frame: Frame, running: int, given: Sequence[DeviceArgument]) -> None:
-        """Puts the call behind its arguments' producers, and behind the frame's last call."""
-        main = frame.instance.plan.stream_device
-        for name, state in frame.devices.items():
-            stream = running if name == main else state.own_stream
-            producers = (item.stream for item in given if item.device == name)
-            self._pending.order(state.device, producers, [stream])
-            # If the event has since been used again, this only waits for more.
-            if frame.last_event and frame.last_stream != stream:
-                state.device.wait(stream, frame.last_event)
-            state.use_stream(stream)
-
-    def _end(
-        self, frame: Frame, running: int, given: Sequence[DeviceArgument], hands_back: bool
-    ) -> bool:
-        """If it `hands_back`, the arguments' streams wait for the call.
-
-        Returns whether the frame is busy until the device is done.
-        """
-        plan = frame.instance.plan
-        assert plan.stream_device is not None
-        state = frame.devices[plan.stream_device]
-        if hands_back:
-            consumers = (item.stream for item in given if item.device == plan.stream_device)
-            self._pending.order(state.device, [running], consumers)
-        # The stream puts the next call's device work behind this one's, but not its host work.
-        is_busy = plan.needs_host_memory
-        on_done = functools.partial(_release, frame, self._frames if is_busy else [])
-        try:
-            event = self._pending.add(state.device, running, given, on_done)
-        except ThunklineError:
-            state.drain()
-            raise
-        frame.last_event, frame.last_stream = (0, 0) if is_busy else (event, running)
-        return is_busy
+    def _new_lane(self, device: str) -> Lane:
+        frame = self._new_frame()
+        state = frame.state_on(device)
+        return Lane(state, frame, frame.array, functools.partial(_finish, frame, state))
 
 
-def _release(frame: Frame, idle: list[Frame]) -> None:
-    idle.append(frame)
-    for state in frame.devices.values():
-        if fault := state.take_fault():
-            raise fault
+def _follow(frame: Frame, given: Sequence[DeviceArgument]) -> None:
+    """Puts the frame's work behind that of the arrays' producers."""
+    for name, state in frame.devices.items():
+        state.order((item.stream for item in given if item.device == name), inwards=True)
+
+
+def _finish(frame: Frame, state: DeviceState, status: int) -> None:
+    if status:
+        state.drain()
+        raise state.error(status)
+    frame.finish(list)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +16,7 @@ from ...graph.symbolic import is_data_dependent
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory
 from ..native import loader
-from ..native.ffi import native, python_api, raise_fetched
+from ..native.ffi import built_in_function, immortal, native, raise_fetched
 from ..native.numpy_functions import numpy_function
 from ..plan.plan import BIND, ENTER, REPLAY, Plan
 from ..tasks.blocks import as_array, record
@@ -27,17 +26,7 @@ from .event_log import Log
 from .footprint import Footprint
 from .instances import Instance, SectionState
 
-_METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its index in NumPy's table of C functions.
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 class _Runtime:
@@ -45,6 +34,7 @@ class _Runtime:
         self.pool = thread_pool.ThreadPool()
         row = record(
             abi.RUNTIME,
+            enter=loader.address_of(ENTER),
             bind=loader.address_of(BIND),
             replay=loader.address_of(REPLAY),
             pool=self.pool.address,
@@ -56,30 +46,25 @@ class _Runtime:
         )
         self.row = as_array(row)
         self.bind, self.replay = native(BIND, 1), native(REPLAY, 1)
-        self._method = _MethodDef(b"enter", loader.address_of(ENTER), _METH_FASTCALL, None)
-        self._new_function = python_api(
-            "PyCFunction_NewEx",
-            ctypes.py_object,
-            ctypes.c_void_p,
-            ctypes.py_object,
-            ctypes.c_void_p,
-        )
-        # Python reads the method's definition when it frees a function, which may be at exit.
-        python_api("Py_IncRef", None, ctypes.py_object)(self)
-
-    def entry_for(self, frame: np.ndarray) -> Callable[..., Any]:
-        return self._new_function(ctypes.addressof(self._method), frame, None)
 
 
-_runtime = functools.cache(_Runtime)
+@functools.cache
+def _runtime() -> _Runtime:
+    return immortal(_Runtime())
+
+
+def runtime_row() -> np.ndarray:
+    """The process's `abi.RUNTIME`."""
+    with loader.COMPILE_LOCK:
+        return _runtime().row
 
 
 class Frame:
     """Arenas, streams, and an instance of each plan so far. One thread uses it at a time."""
 
     def __init__(self, threads: int, memory_limit: int | None) -> None:
-        self._array = np.zeros(1, abi.FRAME)
-        self._row = self._array[0]
+        self.array = np.zeros(1, abi.FRAME)
+        self._row = self.array[0]
         self._row["threads"], self._row["native"] = threads, Kind.SEGMENT
         self._limit = memory_limit
         self._log: Log | None = None
@@ -89,8 +74,6 @@ class Frame:
         self._row["bases"] = self._bases.ctypes.data
         self._row["capacities"] = self._capacities.ctypes.data
         self.devices: dict[str, DeviceState] = {}
-        #: The event after the last call that is still running on a GPU, and that call's stream.
-        self.last_event = self.last_stream = 0
         self._row["status"] = Status.NEED_VARIANT
         #: `jit_kernels.runtime.entry.enter`, once there is a plan to enter.
         self.enter: Callable[..., Any] = lambda inputs, out, signature: []
@@ -114,28 +97,29 @@ class Frame:
     def request(self, flags: int) -> None:
         self._row["request"] = flags
 
+    def state_on(self, device: str) -> DeviceState:
+        if device not in self.devices:
+            self.devices[device] = state = registry.accelerator(device).new_state()
+            self._bases[Allocation.GPUS + ordinal_of(device)] = state.address
+        return self.devices[device]
+
     def adopt(self, plans: Sequence[Plan]) -> bool:
         """Keeps an instance of each of `plans`, and no other. Says whether any is new."""
         held = {instance.plan: instance for instance in self._instances.values()}
         if all(plan in held for plan in plans):
             return False
-        with loader.COMPILE_LOCK:
-            runtime = _runtime()
-        for device in sorted(
-            {device for plan in plans for device in plan.devices} - {*self.devices}
-        ):
-            self.devices[device] = registry.accelerator(device).new_state()
-            self._bases[Allocation.GPUS + ordinal_of(device)] = self.devices[device].address
+        for device in sorted({device for plan in plans for device in plan.devices}):
+            self.state_on(device)
         if held.keys() - set(plans):
-            self._wait_for_last_call()
+            self._wait_for_calls()
         instances = [held.get(plan) or Instance(plan) for plan in plans]
         self._instances, self._row["instances"] = {}, 0
         for instance in instances:
             instance.array["next"] = self._row["instances"]
             self._row["instances"] = address = instance.array.ctypes.data
             self._instances[address] = instance
-        self._row["runtime"] = runtime.row.ctypes.data
-        self.enter = runtime.entry_for(self._array)
+        self._row["runtime"] = runtime_row().ctypes.data
+        self.enter = built_in_function(ENTER, self.array)
         return True
 
     def bind_ahead(self) -> list[bool]:
@@ -151,7 +135,7 @@ class Frame:
     def bind_section(self, number: int) -> bool:
         """Binds a section ahead of a run, for a report. Says whether its checks pass."""
         self._row["section"] = number
-        return _runtime().bind(self._array.ctypes.data) in (Status.DONE, Status.NEED_MEMORY)
+        return _runtime().bind(self.array.ctypes.data) in (Status.DONE, Status.NEED_MEMORY)
 
     def write_to(self, log: Log | None) -> None:
         """Has replay time its tasks, or with None, stop doing so."""
@@ -195,7 +179,7 @@ class Frame:
                 elif status is Status.RAISED:
                     raise_fetched(row["error_type"], row["error"], row["traceback"])
                 try:
-                    row["status"] = runtime.replay(self._array.ctypes.data)
+                    row["status"] = runtime.replay(self.array.ctypes.data)
                 except SystemError as error:  # As Python reports what a C loop has set.
                     raise error.__cause__ or error from None
         except BaseException:
@@ -237,7 +221,7 @@ class Frame:
         if has_begun:
             for device in instance.plan.devices:
                 self.devices[device].synchronize()
-        self._wait_for_last_call()
+        self._wait_for_calls()
         if self._limit is not None:
             if not has_begun:
                 instance.drop_persistent()
@@ -250,18 +234,20 @@ class Frame:
                 self._capacities[arena] = 0
                 self._arenas.pop(arena, None)  # The old memory goes before the new comes.
                 self._row["generation"] += 1
+                for device_state in self.devices.values():
+                    device_state.forget_arenas()
                 self._arenas[arena] = memory = self._allocate(arena, size, held if has_begun else 0)
                 self._bases[arena], self._capacities[arena] = memory.address, memory.size
         instance.grow_persistent(state, self._allocate)
 
     @property
     def _any_accelerator(self) -> Accelerator:
-        """For events and pinned memory, which all of them share."""
+        """For pinned memory, which all of them share."""
         return next(iter(self.devices.values())).device
 
-    def _wait_for_last_call(self) -> None:
-        if self.last_event:
-            self._any_accelerator.has_passed(self.last_event, block=True)
+    def _wait_for_calls(self) -> None:
+        for state in self.devices.values():
+            state.wait_for_calls()
 
     def _allocate(self, memory_space: int, needed: int, held: int) -> Memory:
         """Without a limit it is half as large again as `held`, so a growing size seldom asks."""

@@ -74,7 +74,8 @@ def _bytes(
     slice_: BufferSlice, evaluate: Evaluator, locate: Locate
 ) -> Iterator[tuple[int, int, int]]:
     buffer = slice_.buffer
-    if buffer.data is None and buffer.numbers is None and evaluate(slice_.count):
+    is_in_memory = buffer.data is None and buffer.numbers is None
+    if is_in_memory and evaluate(slice_.count) and not evaluate(buffer.is_inlined):
         allocation, start = locate(buffer.outermost)
         low, high = (start + evaluate(buffer.offset + end) for end in slice_.extent)
         yield allocation, low, high
@@ -90,7 +91,7 @@ def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
     escaped = []
     for outer in steps:
         main = outer.device, Stream.COMPUTE
-        if isinstance(outer, Synchronize):
+        if isinstance(outer, Synchronize):  # One that Bind may drop is a section's last step.
             done[outer.waiter, Stream.COMPUTE] |= done[main]
             continue
         opening, count = 1 << count, count + 1
@@ -98,13 +99,8 @@ def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
         members = {}
         for step in outer.commands if isinstance(outer, Segment) else [outer]:
             stream = step.device, step.stream
-            if isinstance(step, Launch):  # The host reads its scalars as it submits the segment.
-                scalars = [slice_ for slice_ in step.reads if slice_.device == CPU]
-                yield (
-                    Step(name=step.name, location=step.location, reads=scalars),
-                    opening,
-                    done[host],
-                )
+            if isinstance(step, Launch):
+                yield _submission(step), opening, done[host]
             if isinstance(step, RecordEvent):
                 done[step] = done[stream]
             elif isinstance(step, WaitEvent):
@@ -117,6 +113,15 @@ def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
                 done[stream] |= members[step]
         escaped += [step for step, bit in members.items() if not done[main] & bit]
     yield from ((step, 0, 0) for step in escaped)
+
+
+def _submission(launch: Launch) -> Step:
+    """The host reads a launch's scalars and inlined tensors as it submits the segment."""
+    reads = [slice_ for slice_ in launch.reads if slice_.device == CPU]
+    for tensor in (tensor for window in launch.inlined for tensor in window.flow.moving):
+        source, target = tensor.upload.source, tensor.upload.target
+        reads.append(BufferSlice.of_bytes(source.buffer, target.buffer.is_inlined * target.size))
+    return Step(name=launch.name, location=launch.location, reads=reads)
 
 
 def _name(step: Step) -> str:

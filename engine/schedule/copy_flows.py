@@ -6,16 +6,35 @@ graph can record it and a copy stream can overlap it with compute.
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..tasks.steps import Launch
-from .execute_graph import ExecuteGraph, ExecuteNode, Touch
+from ...abi import INLINE_BYTES
+from ...graph import symbolic as sym
+from ..tasks.flows import CopyFlow, FlowTensor
+from ..tasks.steps import Launch, Step
+from .execute_graph import ExecuteGraph
+from .nodes import (
+    AllocCopyFlowHbm,
+    AllocMemHbm,
+    BuildRefTensor,
+    CalcCopyFlowAllocSizes,
+    CalcDeviceCopySizes,
+    CopyFlowLaunch,
+    ExecuteNode,
+    LaunchCopyFlowH2D,
+    LaunchH2DCopy,
+    LaunchStep,
+    MixedCopy,
+    PrepareCopyFlowResult,
+    ShareH2DCopyResult,
+)
 
-_FLOW = "CalcCopyFlowAllocSizes", "AllocCopyFlowHbm", "PrepareCopyFlowResult", "LaunchCopyFlowH2D"
-_SINGLE = "CalcDeviceCopySizes", "AllocMemHbm", "ShareH2DCopyResult", "LaunchH2DCopy"
+# Of one launch. The driver limits its arguments.
+_MOST_WINDOWS = 8
 
 #: A pass makes new nodes and changes none, so an error leaves the graph as it was.
 Rewrite = Callable[[list[ExecuteNode]], list[ExecuteNode] | None]
@@ -31,33 +50,46 @@ def run_pass(graph: ExecuteGraph, name: str) -> bool:
     return nodes is not None
 
 
+def _consumers(nodes: list[ExecuteNode]) -> defaultdict[ExecuteNode, dict[LaunchStep, None]]:
+    consumers: defaultdict[ExecuteNode, dict[LaunchStep, None]] = defaultdict(dict)
+    for node in nodes:
+        if isinstance(node, LaunchStep):
+            for source in (*node.producers(), *node.controls):
+                consumers[source][node] = None
+    return consumers
+
+
 def _fuse_copy_flows(nodes: list[ExecuteNode]) -> list[ExecuteNode] | None:
-    """The uploads that feed one launch, and nothing else, become one `CopyFlowLaunch`."""
-    consumers: defaultdict[ExecuteNode, set[ExecuteNode]] = defaultdict(set)
+    """The uploads that feed the launches of one op and nothing else become a `CopyFlowLaunch`."""
+    consumers = _consumers(nodes)
+    # By the first launch, which none of the members can come after.
+    flows: defaultdict[LaunchStep, list[MixedCopy]] = defaultdict(list)
+    firsts: dict[object, LaunchStep] = {}
     for node in nodes:
-        for source in (*node.producers(), *node.controls) if node.step else ():
-            consumers[source].add(node)
-    flows: defaultdict[ExecuteNode, list[ExecuteNode]] = defaultdict(list)
+        if isinstance(node, LaunchStep) and isinstance(node.step, Launch):
+            firsts.setdefault(node.step.node or node, node)
     for node in nodes:
-        if node.kind in ("CopyH2D", "MakeSureTensorAtDevice") and len(consumers[node]) == 1:
-            [consumer] = consumers[node]
-            if isinstance(consumer.step, Launch):
-                flows[consumer].append(node)
+        if isinstance(node, MixedCopy) and not isinstance(node, CopyFlowLaunch):
+            served = {firsts.get(user.step.node or user) for user in consumers[node]}
+            if len(served) == 1 and (first := served.pop()) and node.index <= first.index:
+                flows[first].append(node)
     if not flows:
         return None
 
     new: dict[ExecuteNode, ExecuteNode] = {}
-    last = {members[-1]: (launch, members) for launch, members in flows.items()}
+    last = {members[-1]: (first, members) for first, members in flows.items()}
     fused = {member for members in flows.values() for member in members}
     # A view of a member may stand before the last member, and waits for it here.
     result, waiting = [], []
     for node in nodes:
-        if node in last:
-            launch, members = last[node]
-            flow = ExecuteNode("CopyFlowLaunch", launch.index)
-            flow.inputs = [source for member in members for source in member.inputs]
-            flow.controls = [source for member in members for source in member.controls]
-            flow.uploads = tuple(upload for member in members for upload in member.uploads)
+        if isinstance(node, MixedCopy) and node in last:
+            first, members = last[node]
+            flow = CopyFlowLaunch(
+                first.index,
+                [source for member in members for source in member.inputs],
+                [source for member in members for source in member.controls],
+                uploads=tuple(upload for member in members for upload in member.uploads),
+            )
             new |= dict.fromkeys(members, _copied(flow, new))
             result.append(new[node])
         elif node not in fused:
@@ -77,27 +109,74 @@ def _copied(node: ExecuteNode, new: dict[ExecuteNode, ExecuteNode]) -> ExecuteNo
 
 
 def _split_mixed_launch_memory(nodes: list[ExecuteNode]) -> list[ExecuteNode] | None:
-    if not any(node.touch is Touch.BOTH for node in nodes):
+    if not any(isinstance(node, MixedCopy) for node in nodes):
         return None
     # For each old node: who gives its address, and who its bytes.
     address: dict[ExecuteNode, ExecuteNode] = {}
     done: dict[ExecuteNode, ExecuteNode] = {}
-    result = []
+    result: list[ExecuteNode] = []
+    consumers, windows = _consumers(nodes), Counter[Step]()
     for node in nodes:
-        first = replace(node, inputs=[address[n] for n in node.inputs], controls=[])
+        chain = [replace(node, controls=[])]
+        if isinstance(node, MixedCopy):
+            carriers = _carriers(node, [user.step for user in consumers[node]], windows)
+            windows.update(carriers)
+            chain = _chain(node, carriers)
+        first = chain[0]
+        first.inputs = [address[n] for n in node.inputs]
         first.wait_for(done[n] for n in node.controls)
         # An address is published before any byte moves. So all that reads the bytes, or frees
         # them, waits for the copy too; a view only passes the address on.
-        if node.kind != "BuildRefTensor":
-            first.wait_for(done[n] for n in node.producers() if n.touch is Touch.BOTH)
-        result.append(first)
-        address[node] = done[node] = first
-        if node.touch is Touch.BOTH:
-            first.kind, *kinds = _FLOW if node.kind == "CopyFlowLaunch" else _SINGLE
-            for kind in kinds:
-                result.append(ExecuteNode(kind, node.index, [result[-1]], uploads=node.uploads))
-            address[node], done[node] = result[-2:]
+        if not isinstance(node, BuildRefTensor):
+            first.wait_for(done[n] for n in node.producers() if isinstance(n, MixedCopy))
+        result += chain
+        address[node], done[node] = chain[-2:] if isinstance(node, MixedCopy) else (first, first)
     return result
+
+
+def _chain(copy: MixedCopy, carriers: tuple[Launch, ...]) -> list[ExecuteNode]:
+    """Size, allocate, publish and launch."""
+    index, is_fused = copy.index, isinstance(copy, CopyFlowLaunch)
+    budget = INLINE_BYTES if is_fused or carriers else 0
+    flow = CopyFlow([FlowTensor(upload) for upload in copy.uploads], budget, bool(carriers))
+    chain: list[ExecuteNode]
+    if is_fused:
+        chain = [
+            CalcCopyFlowAllocSizes(index, flow=flow),
+            AllocCopyFlowHbm(index),
+            PrepareCopyFlowResult(index, carriers=carriers),
+            LaunchCopyFlowH2D(index),
+        ]
+    else:
+        chain = [
+            CalcDeviceCopySizes(index, flow=flow),
+            AllocMemHbm(index),
+            ShareH2DCopyResult(index, carriers=carriers),
+            LaunchH2DCopy(index),
+        ]
+    for earlier, later in itertools.pairwise(chain):
+        later.inputs = [earlier]
+    return chain
+
+
+def _carriers(copy: MixedCopy, users: Sequence[Step], windows: Counter[Step]) -> tuple[Launch, ...]:
+    """All the users, if each can take the bytes in its arguments beside the `windows` that it has.
+
+    What several ops read travels so only if it is small at any size, as a number is.
+    """
+    moved = {upload.target.buffer for upload in copy.uploads if not upload.resident}
+    is_small = all(sym.bounds(buffer.size)[1] <= INLINE_BYTES for buffer in moved)
+    launches = tuple(
+        step
+        for step in users
+        if isinstance(step, Launch)
+        and step.is_built_in
+        and windows[step] < _MOST_WINDOWS
+        # Each block has its own copy of the arguments, so nothing may write them.
+        and moved.isdisjoint(slice_.buffer.root for slice_ in step.writes)
+    )
+    is_worth = moved and (is_small or isinstance(copy, CopyFlowLaunch))
+    return launches if is_worth and len(launches) == len(users) else ()
 
 
 PASSES: dict[str, Rewrite] = {

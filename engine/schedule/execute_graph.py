@@ -4,71 +4,30 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from typing import TypeVar
 
+from ...errors import InternalError
 from ...graph.ir import CPU
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Launch, Step, Upload
+from .nodes import (
+    Alloc,
+    BuildRefTensor,
+    Calc,
+    CopyH2D,
+    ExecuteNode,
+    FreeMemory,
+    LaunchCopy,
+    LaunchStep,
+    MakeSureTensorAtDevice,
+    MixedCopy,
+    Publish,
+    Touch,
+)
 
-
-class Touch(Enum):
-    """What a node changes. Only launches are left for a run; the rest is Bind's."""
-
-    NEITHER = auto()
-    MEMORY = auto()
-    LAUNCH = auto()
-    BOTH = auto()
-
-
-TOUCHES = {
-    **dict.fromkeys(["Launch", "LaunchCopyFlowH2D", "LaunchH2DCopy"], Touch.LAUNCH),
-    **dict.fromkeys(["CopyH2D", "MakeSureTensorAtDevice", "CopyFlowLaunch"], Touch.BOTH),
-    **dict.fromkeys(["AllocCopyFlowHbm", "AllocMemHbm", "FreeMemory"], Touch.MEMORY),
-    **dict.fromkeys(["CalcCopyFlowAllocSizes", "CalcDeviceCopySizes"], Touch.NEITHER),
-    **dict.fromkeys(
-        ["PrepareCopyFlowResult", "ShareH2DCopyResult", "BuildRefTensor"], Touch.NEITHER
-    ),
-}
-
-
-@dataclass(eq=False)
-class ExecuteNode:
-    """`index` is the position, among the lowered steps, of the one that the node is or serves."""
-
-    kind: str
-    index: int
-    inputs: list[ExecuteNode] = field(default_factory=list)
-    controls: list[ExecuteNode] = field(default_factory=list)
-    step: Step | None = None
-    uploads: tuple[Upload, ...] = ()
-
-    @property
-    def touch(self) -> Touch:
-        return TOUCHES[self.kind]
-
-    def wait_for(self, nodes: Iterable[ExecuteNode]) -> None:
-        """Adds the control edges that no edge already stands for."""
-        known = {self, *self.inputs}
-        self.controls = list(dict.fromkeys(n for n in (*self.controls, *nodes) if n not in known))
-
-    def producers(self) -> list[ExecuteNode]:
-        """Its inputs, seen through views."""
-        return [n.inputs[0] if n.kind == "BuildRefTensor" else n for n in self.inputs]
-
-    def launches_before(self) -> list[ExecuteNode]:
-        """The launches that must finish first, seen through the nodes that are none."""
-        found, seen, stack = [], set(), [*self.inputs, *self.controls]
-        while stack:
-            if (node := stack.pop()) in seen:
-                continue
-            seen.add(node)
-            if node.touch in (Touch.LAUNCH, Touch.BOTH):
-                found.append(node)
-            else:
-                stack += [*node.inputs, *node.controls]
-        return found
+_Node = TypeVar("_Node", bound=ExecuteNode)
 
 
 @dataclass
@@ -77,6 +36,29 @@ class ExecuteGraph:
     #: How long each pass took, in seconds.
     timings: dict[str, float] = field(default_factory=dict)
 
+    def of_type(self, kind: type[_Node]) -> list[_Node]:
+        return [node for node in self.nodes if isinstance(node, kind)]
+
+    def require_split(self) -> None:
+        """Raises unless it can be scheduled: each copy is a whole chain, whose memory is freed."""
+        seen: set[ExecuteNode] = set()
+        for node in self.nodes:
+            if node.touch is Touch.BOTH:
+                raise InternalError(f"{node.kind} both allocates and submits; expected it split")
+            if not seen.issuperset([*node.inputs, *node.controls]):
+                raise InternalError(f"{node.kind} has an edge from no earlier node")
+            seen.add(node)
+        flows = {node.flow for node in self.of_type(Calc)}
+        stages = {
+            "allocated": {node.flow for node in self.of_type(Alloc)},
+            "published": {node.flow for node in self.of_type(Publish)},
+            "launched": {node.flow for node in self.of_type(LaunchCopy)},
+            "freed": {node.source(Publish).flow for node in self.of_type(FreeMemory)},
+        }
+        for stage, reached in stages.items():
+            if any(flow.moving for flow in flows - reached):
+                raise InternalError(f"an upload is sized, but never {stage}")
+
     def dump(self) -> str:
         numbers = {node: f"%{number}" for number, node in enumerate(self.nodes)}
         lines = []
@@ -84,7 +66,9 @@ class ExecuteGraph:
             line = f"{number} = {node.kind}({', '.join(numbers[n] for n in node.inputs)})"
             if node.controls:
                 line += f" after {', '.join(numbers[n] for n in node.controls)}"
-            lines.append(f"{line}  {node.step.name} on {node.step.device}" if node.step else line)
+            if isinstance(node, LaunchStep):
+                line += f"  {node.step.name} on {node.step.device}"
+            lines.append(line)
         return "\n".join(lines)
 
 
@@ -94,7 +78,7 @@ def build(steps: Sequence[Step], inputs: Collection[Buffer]) -> ExecuteGraph:
     for index, step in enumerate(steps):
         builder.add(index, step)
     for buffer, node in builder.uploaded.items():
-        builder.nodes.append(free := ExecuteNode("FreeMemory", node.index, [node]))
+        builder.nodes.append(free := FreeMemory(node.index, [node]))
         free.wait_for(builder.users[buffer])
     return ExecuteGraph(builder.nodes)
 
@@ -110,11 +94,9 @@ class _Builder:
         self._sure: dict[Buffer, ExecuteNode] = {}
 
     def add(self, index: int, step: Step) -> None:
-        node = ExecuteNode("Launch", index, step=step)
+        node: ExecuteNode = LaunchStep(index, step=step)
         if isinstance(step, Upload):
-            node = ExecuteNode(
-                "CopyH2D" if step.always else "MakeSureTensorAtDevice", index, uploads=(step,)
-            )
+            node = (CopyH2D if step.always else MakeSureTensorAtDevice)(index, uploads=(step,))
             self.uploaded[step.target.buffer] = node
         sources = (self._source(index, step, slice_) for slice_ in step.reads)
         node.inputs = list(dict.fromkeys(filter(None, sources)))
@@ -140,10 +122,10 @@ class _Builder:
                 source=whole, target=whole, always=False, resident=True, device=buffer.device
             )
             upload.location, upload.reason = step.location, "an input"
-            self._sure[buffer] = ExecuteNode("MakeSureTensorAtDevice", index, uploads=(upload,))
+            self._sure[buffer] = MakeSureTensorAtDevice(index, uploads=(upload,))
             self.nodes.append(self._sure[buffer])
         source = self._sure.get(buffer) or self._writers.get(buffer)
-        if source is None or not source.uploads or slice_.fills_buffer:
+        if not isinstance(source, MixedCopy) or slice_.fills_buffer:
             return source
-        self.nodes.append(ExecuteNode("BuildRefTensor", index, [source]))
+        self.nodes.append(BuildRefTensor(index, [source]))
         return self.nodes[-1]

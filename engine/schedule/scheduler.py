@@ -214,11 +214,14 @@ def _orders(
             for device in left_running - devices - {running_on}:
                 timeline.steps.append(Synchronize(name="wait", device=device, waiter=CPU))
         else:
-            # A lone GPU's stream orders the sections, unless the host shares memory with one.
-            buffers = (x.buffer for step in section.steps for x in (*step.reads, *step.writes))
-            goes_on = len(gpus) == 1 and all(b.arena != Allocation.PINNED for b in buffers)
-            timeline = Timeline(split, next(iter(gpus)) if goes_on else None)
-            left_running |= devices if goes_on else set()
+            # A lone GPU's stream orders the sections, unless a transfer is using the host's memory.
+            lone = next(iter(gpus)) if len(gpus) == 1 else None
+            timeline = Timeline(split, lone)
+            left_running |= devices & {lone}
+            if lone and (shares := timeline.shares_host_memory()) != 0:
+                timeline.steps.append(
+                    Synchronize(name="wait", device=lone, waiter=CPU, only_if=shares)
+                )
         orders.append(SectionSchedule(section, timeline.steps, timeline.lifetimes(), mixed, split))
     return orders
 

@@ -11,25 +11,24 @@ import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from ...abi import Allocation, Flow, Stream
+from ...abi import Stream
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
 from ...graph.symbolic import Int
-from ..tasks.buffers import Buffer, BufferSlice, arena_of
+from ..tasks.buffers import Buffer
+from ..tasks.flows import CopyFlow
 from ..tasks.steps import (
+    Launch,
     RecordEvent,
     Segment,
     Step,
     Synchronize,
     Transfer,
-    Upload,
-    UploadBatch,
     WaitEvent,
 )
-from .execute_graph import ExecuteGraph, ExecuteNode, Touch
-
-#: The bytes of a launch's uploads that may be inlined.
-INLINE_BUDGET = 128
+from .execute_graph import ExecuteGraph
+from .nodes import ExecuteNode, FreeMemory, LaunchCopy, LaunchStep, Publish
+from .uploads import Uploads
 
 StreamId = tuple[str, Stream]
 HOST: StreamId = CPU, Stream.COMPUTE
@@ -49,12 +48,17 @@ class Timeline:
         self._known: dict[Step, dict[StreamId, int]] = {}
         self._made: dict[ExecuteNode, list[Step]] = {}
         self._ends: dict[str, Step] = {}
-        self._frees = [node for node in graph.nodes if node.kind == "FreeMemory"]
-        self._needs = {n: n.launches_before() for n in graph.nodes if n.touch is Touch.LAUNCH}
+        self._batches: dict[CopyFlow, Buffer] = {}
+        self._frees = graph.of_type(FreeMemory)
+        self._needs: dict[ExecuteNode, list[ExecuteNode]] = {}
 
+        graph.require_split()
         queues: defaultdict[str, deque[ExecuteNode]] = defaultdict(deque, {CPU: deque()})
-        for node in self._needs:
-            queues[(node.step or node.uploads[0]).device].append(node)
+        for node in graph.nodes:
+            if isinstance(node, LaunchStep | LaunchCopy):
+                self._needs[node] = node.launches_before()
+                work = node.step if isinstance(node, LaunchStep) else node.flow
+                queues[work.device].append(node)
         while any(queues.values()):
             before = len(self._made)
             self._run_on_host(queues[CPU])
@@ -65,21 +69,27 @@ class Timeline:
         self._synchronize(CPU, (end for device, end in self._ends.items() if device != running_on))
 
     def lifetimes(self) -> dict[Buffer, range]:
-        """From each buffer's first use until nothing can race with its last."""
+        """From each buffer's first use until nothing can race with its last.
+
+        A batch on a GPU lasts from its first transfer through all that its frees wait for.
+        """
+        batches = set(self._batches.values())
         users: defaultdict[Buffer, list[Step]] = defaultdict(list)
         writers: defaultdict[str, defaultdict[StreamId, list[Step]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for step in self._order:
             for slice_ in (*step.reads, *step.writes):
-                if slice_.buffer.data is None:
-                    users[slice_.buffer.outermost].append(step)
+                buffer = slice_.buffer.outermost
+                if buffer.data is None and not (buffer in batches and buffer in users):
+                    users[buffer].append(step)
+            for window in step.inlined if isinstance(step, Launch) else ():
+                users[window.source.buffer].append(step)
             for slice_ in step.writes:
                 writers[slice_.device][stream_id(step)].append(step)
         for free in self._frees:
-            for upload in free.inputs[0].uploads:
-                if batch := upload.target.buffer.batch:
-                    users[batch] += (s for node in free.launches_before() for s in self._made[node])
+            batch = self._batches[free.source(Publish).flow]
+            users[batch] += (step for node in free.launches_before() for step in self._made[node])
 
         def settled(step: Step, device: str) -> int:
             last = self._positions[step]
@@ -94,6 +104,11 @@ class Timeline:
             buffer: range(self._positions[steps[0]], max(settled(s, buffer.device) for s in steps))
             for buffer, steps in users.items()
         }
+
+    def shares_host_memory(self) -> Int:
+        """Whether a transfer may still be running when the host has done its last step."""
+        running = (s for s in self._order if not self._precedes(s, self._clocks[HOST]))
+        return sym.either(*(step.active for step in running if isinstance(step, Transfer)))
 
     def _earlier(self, node: ExecuteNode) -> list[Step]:
         return [step for need in self._needs[node] for step in self._made[need]]
@@ -115,7 +130,7 @@ class Timeline:
             if not all(self._precedes(s, self._clocks[HOST]) for s in self._earlier(queue[0])):
                 return
             node = queue.popleft()
-            assert node.step is not None
+            assert isinstance(node, LaunchStep)
             self._made[node] = [node.step]
             self._append(node.step)
             self.steps.append(node.step)
@@ -131,11 +146,13 @@ class Timeline:
     def _submit(self, device: str, queue: deque[ExecuteNode]) -> None:
         nodes = []
         while queue and all(need in self._made for need in self._needs[queue[0]]):
-            nodes.append(queue.popleft())
-            self._made[nodes[-1]] = [nodes[-1].step] if nodes[-1].step else []
+            nodes.append(node := queue.popleft())
+            self._made[node] = [node.step] if isinstance(node, LaunchStep) else []
         if not nodes:
             return
-        batch, transfers = self._batch_uploads(device, [node for node in nodes if node.uploads])
+        uploads = Uploads(device, [node for node in nodes if isinstance(node, LaunchCopy)])
+        self._made.update(uploads.made.items())
+        self._batches |= dict.fromkeys(uploads.batch.flows, uploads.batch.arrived)
         main = device, Stream.COMPUTE
         self._learn(main, self._clocks[HOST])
         self._synchronize(
@@ -146,9 +163,8 @@ class Timeline:
         self._append(start)
         waits: dict[Step, list[Step]] = {start: []}
         # Uploads need only the host, so they go first and run beside the kernels.
-        work: list[tuple[Step, list[Step]]] = [(step, []) for step in transfers] + [
-            (n.step, self._earlier(n)) for n in nodes if n.step
-        ]
+        work: list[tuple[Step, list[Step]]] = [(step, []) for step in uploads.transfers]
+        work += [(n.step, self._earlier(n)) for n in nodes if isinstance(n, LaunchStep)]
         for step, earlier in work:
             waits[step] = self._follow(step, [start, *(s for s in earlier if s in waits)])
         end = self._ends[device] = Step(device=device)
@@ -169,7 +185,9 @@ class Timeline:
                 commands.append(step)
             if step in events:
                 commands.append(events[step])
-        self.steps.append(Segment(name="segment", device=device, commands=commands, batch=batch))
+        self.steps.append(
+            Segment(name="segment", device=device, commands=commands, batch=uploads.batch)
+        )
 
     def _follow(self, step: Step, earlier: Sequence[Step]) -> list[Step]:
         """Appends `step`. Returns those of `earlier` that its stream must wait for."""
@@ -181,38 +199,3 @@ class Timeline:
                 awaited.append(other)
         self._append(step)
         return awaited
-
-    def _batch_uploads(
-        self, device: str, launches: Sequence[ExecuteNode]
-    ) -> tuple[UploadBatch, list[Step]]:
-        """One transfer for all that Bind finds small, and one for each that it finds large."""
-        batch = UploadBatch()
-        pinned = Buffer(batch.total_bytes, Allocation.PINNED.value)
-        arrived = Buffer(batch.total_bytes, arena_of(device), device)
-
-        def transfer(size: Int, offset: Int, name: str) -> Transfer:
-            source, target = (
-                BufferSlice.of_bytes(buffer, size, offset) for buffer in (pinned, arrived)
-            )
-            return Transfer(
-                name=name, device=device, stream=Stream.UPLOAD, source=source, target=target
-            )
-
-        def carry(step: Transfer, upload: Upload, size: Int) -> None:
-            step.reads = [*step.reads, BufferSlice.of_bytes(upload.source.buffer, size)]
-            step.writes = [*step.writes, BufferSlice.of_bytes(upload.target.buffer, size)]
-
-        transfers = [shared := transfer(batch.shared_bytes, 0, "upload (shared)")]
-        for node in launches:
-            budget = INLINE_BUDGET if node.kind == "LaunchCopyFlowH2D" else 0
-            batch.flows.append((budget, node.uploads))
-            for upload in (upload for upload in node.uploads if not upload.resident):
-                for end, whole in (upload.source, pinned), (upload.target, arrived):
-                    end.buffer.batch, end.buffer.offset = whole, upload.offset
-                alone = sym.equal(upload.flow, Flow.SPILLED_ALONE.value) * upload.target.size
-                transfers.append(transfer(alone, upload.offset, "upload"))
-                transfers[-1].location = upload.location
-                carry(transfers[-1], upload, alone)
-                carry(shared, upload, upload.target.size - alone)
-                self._made[node] += [shared, transfers[-1]]
-        return batch, [*transfers] if shared.writes else []

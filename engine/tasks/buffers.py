@@ -42,6 +42,8 @@ class Buffer:
     #: An uploaded tensor lies at `offset` in its segment's batch, once that is laid out.
     batch: Buffer | None = None
     offset: Int = 0
+    #: Whether it travels in its readers' arguments, so that nothing arrives there.
+    is_inlined: Int = 0
     #: A part of a concatenation lies at `offset` in the result.
     whole: Buffer | None = None
     #: Numbers of the shape program, which are inlined in the block of each task that reads them.
@@ -100,7 +102,7 @@ class BufferSlice:
 
     @staticmethod
     def of_device_state(device: str, offset: int = 0) -> BufferSlice:
-        """An address in the frame's `abi.GPU` record for an accelerator."""
+        """An address in the frame's record for an accelerator."""
         return BufferSlice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
 
     @property

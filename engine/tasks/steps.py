@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...abi import Flow, Kind, Stream
+from ...abi import Kind, Stream
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
-from ...graph.symbolic import SIZE_LIMIT, Int, Shape, Symbol
+from ...graph.symbolic import Int, Shape
 from ..native.loader import Code
 from ..native.routines import Routine
 from .blocks import Word
 from .buffers import Buffer, BufferSlice
+from .flows import CopyFlow, UploadBatch
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,6 +34,8 @@ class Step:
     reason: str = ""
     #: "clean", "control" or "host", unless it is a kernel or a copy.
     category: str = ""
+    #: The node whose kernel emitted it, if one did.
+    node: object = None
 
     @property
     def active(self) -> Int:
@@ -72,6 +75,15 @@ class ByValue:
     source: BufferSlice
 
 
+@dataclass(frozen=True)
+class Inlined:
+    """The window of a flow, where its bytes wait on the host and where slots point."""
+
+    flow: CopyFlow
+    source: BufferSlice
+    target: BufferSlice
+
+
 @dataclass(eq=False, kw_only=True)
 class Launch(Step):
     """A kernel on a GPU."""
@@ -81,6 +93,9 @@ class Launch(Step):
     grid: Shape
     block: Shape
     shared_bytes: Int = 0
+    #: Whether it is the engine's own, and so can take tensors in its arguments.
+    is_built_in: bool = False
+    inlined: tuple[Inlined, ...] = ()
 
     @property
     def active(self) -> Int:
@@ -110,8 +125,6 @@ class Upload(Step):
     target: BufferSlice
     always: bool
     resident: bool = False
-    flow: Symbol = field(default_factory=lambda: Symbol(0, max(Flow)))
-    offset: Symbol = field(default_factory=lambda: Symbol(0, SIZE_LIMIT))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -129,16 +142,11 @@ class Synchronize(Step):
     """`waiter`, the host or a GPU, waits for all the segments of `device` so far."""
 
     waiter: str
+    only_if: Int = 1
 
-
-@dataclass(eq=False)
-class UploadBatch:
-    """A segment's uploads, laid out alike in pinned memory and on the GPU."""
-
-    #: Each flow's inline budget and tensors.
-    flows: list[tuple[int, Sequence[Upload]]] = field(default_factory=list)
-    shared_bytes: Symbol = field(default_factory=lambda: Symbol(0, SIZE_LIMIT))
-    total_bytes: Symbol = field(default_factory=lambda: Symbol(0, SIZE_LIMIT))
+    @property
+    def active(self) -> Int:
+        return self.only_if
 
 
 @dataclass(eq=False, kw_only=True)

@@ -147,6 +147,13 @@ def move_bytes(builder: ir.IRBuilder, target: Word, source: Word, size: Word) ->
     cgutils.raw_memcpy(builder, at(builder, target, I8), at(builder, source, I8), size, 1)
 
 
+@primitive(types.boolean)
+def same_bytes(builder: ir.IRBuilder, first: Word, second: Word, size: Word) -> ir.Value:
+    """`memcmp`, of `size` bytes."""
+    ends = at(builder, first, I8), at(builder, second, I8)
+    return builder.icmp_signed("==", call_named(builder, "memcmp", I32, *ends, size), I32(0))
+
+
 @primitive(types.void)
 def clear_bytes(builder: ir.IRBuilder, address: Word, size: Word) -> None:
     cgutils.memset(builder, at(builder, address, I8), size, 0)
@@ -209,6 +216,19 @@ def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
         return builder.call(callee, cgutils.unpack_tuple(builder, values[1]))
 
     return types.int64(types.int64, packed), generate
+
+
+@intrinsic
+def call_in(typing_context: Any, table: Any, index: Any, *arguments: Any) -> Any:
+    """Calls one of a table of C functions, which return an `int`."""
+    packed = types.StarArgUniTuple(types.int64, len(arguments))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        type_ = ir.FunctionType(I32, [I64] * len(arguments))
+        callee = builder.load(builder.gep(at(builder, values[0], type_.as_pointer()), [values[1]]))
+        return builder.sext(builder.call(callee, cgutils.unpack_tuple(builder, values[2])), I64)
+
+    return types.int64(types.int64, types.int64, packed), generate
 
 
 def c_function(name: str, arity: int, result: Any = types.int64) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from ...abi import WINDOW_ALIGNMENT
 from ..layouts.arguments import GPU_MICRO_TILE, GPU_MOST_THREADS
 from .memcpy import Body
 
@@ -21,6 +22,23 @@ def kernel_of(body: Any) -> Any:
     def kernel(args: Any, rest: Any) -> None:
         block, blocks = np.int64(cuda.blockIdx.x), np.int64(cuda.gridDim.x)
         body(block, blocks, np.int64(cuda.threadIdx.x), np.int64(cuda.blockDim.x), args, rest)
+
+    return kernel
+
+
+def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any) -> Any:
+    """A kernel cannot take the address of its own parameters, so each block copies the bytes."""
+
+    def kernel(args: Any, rest: Any, windows: Any, data: Any) -> None:
+        copy = cuda.shared.array(words, np.int64, alignment=WINDOW_ALIGNMENT)
+        if cuda.threadIdx.x == 0:
+            for word in range(words):
+                copy[word] = data[word]
+        cuda.syncthreads()
+        block, blocks = np.int64(cuda.blockIdx.x), np.int64(cuda.gridDim.x)
+        lane, lanes = np.int64(cuda.threadIdx.x), np.int64(cuda.blockDim.x)
+        head, tail = relocated_args(args, windows, copy), relocated_rest(rest, windows, copy)
+        body(block, blocks, lane, lanes, head, tail)
 
     return kernel
 

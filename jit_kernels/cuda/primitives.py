@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numba
@@ -12,11 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ...abi import WORD
 from ..compiler import functions
 from ..compiler.intrinsics import I32, I64, Word, primitive
 from ..compiler.lanes import BOOL, Lanes, element_type, splat
+from ..layouts.arguments import Window
 
-_GLOBAL = 1
+_GENERIC, _GLOBAL = 0, 1
 _WIDE = ir.VectorType(I32, 4)
 _PAIR = ir.VectorType(I64, 2)
 
@@ -32,9 +36,9 @@ def _numba_type(dtype: str, *_: Any) -> Any:
     return numba.from_dtype(np.dtype(dtype))
 
 
-def _at(builder: ir.IRBuilder, address: Word, type_: ir.Type) -> ir.Value:
-    space = _GLOBAL if builder.module.triple.startswith("nvptx") else 0
-    return builder.inttoptr(address, type_.as_pointer(space))
+def _at(builder: ir.IRBuilder, address: Word, type_: ir.Type, space: int = _GLOBAL) -> ir.Value:
+    is_on_gpu = builder.module.triple.startswith("nvptx")
+    return builder.inttoptr(address, type_.as_pointer(space if is_on_gpu else _GENERIC))
 
 
 def _lane(builder: ir.IRBuilder, type_: Any, value: ir.Value) -> Lanes:
@@ -45,23 +49,64 @@ def _scalar(x: Lanes) -> ir.Value:
     return x.builder.extract_element(x.value, I32(0))
 
 
-@primitive(_numba_type)
-def load(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
-    value = builder.load(_at(builder, address, element_type(np.dtype(dtype))))
-    return builder.icmp_unsigned("!=", value, value.type(0)) if dtype == "bool" else value
+def _loads(space: int) -> dict[str, Any]:
+    @primitive(_numba_type)
+    def load(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
+        value = builder.load(_at(builder, address, element_type(np.dtype(dtype)), space))
+        return builder.icmp_unsigned("!=", value, value.type(0)) if dtype == "bool" else value
+
+    @primitive(types.UniTuple(types.int64, 2))
+    def load_wide(builder: ir.IRBuilder, address: Word) -> ir.Value:
+        """16 aligned bytes, as two halves. Only this vector type becomes one load."""
+        pair = builder.bitcast(builder.load(_at(builder, address, _WIDE, space), align=16), _PAIR)
+        return cgutils.pack_array(
+            builder, [builder.extract_element(pair, I32(i)) for i in range(2)]
+        )
+
+    return {"load": load, "load_wide": load_wide}
+
+
+globals().update(_loads(_GLOBAL))
+
+
+@functools.cache
+def reaching_shared() -> ModuleType:
+    """These primitives, with loads that reach shared memory too."""
+    module = ModuleType(f"{__name__}.reaching_shared")
+    vars(module).update(globals() | _loads(_GENERIC), __name__=module.__name__)
+    return module
+
+
+def relocator(windows: Sequence[Window], first: int) -> Any:
+    """For a kernel's words from number `first` on: points those in a window at its `copy`."""
+
+    @intrinsic
+    def relocated(typing_context: Any, words: Any, spans: Any, copy: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            result, bounds = values[0], cgutils.unpack_tuple(builder, values[1])
+            target = builder.ptrtoint(
+                context.make_array(copy)(context, builder, values[2]).data, I64
+            )
+            for window, start, size in zip(windows, bounds[::2], bounds[1::2], strict=True):
+                for position in (
+                    p - first for p in window.positions if 0 <= p - first < len(words)
+                ):
+                    offset = builder.sub(word := builder.extract_value(result, position), start)
+                    is_inside = builder.icmp_unsigned("<", offset, size)
+                    word = builder.select(is_inside, builder.add(target, offset), word)
+                    result = builder.insert_value(result, word, position)
+                target = builder.add(target, I64(window.words * WORD))
+            return result
+
+        return words(words, spans, copy), generate
+
+    return relocated
 
 
 @primitive(types.void)
 def store(builder: ir.IRBuilder, x: Scalar, address: Word) -> None:
     value = builder.zext(x.value, ir.IntType(8)) if x.type == types.boolean else x.value
     builder.store(value, _at(builder, address, value.type))
-
-
-@primitive(types.UniTuple(types.int64, 2))
-def load_wide(builder: ir.IRBuilder, address: Word) -> ir.Value:
-    """16 aligned bytes, as their low and high halves. Only this vector type becomes one load."""
-    pair = builder.bitcast(builder.load(_at(builder, address, _WIDE), align=16), _PAIR)
-    return cgutils.pack_array(builder, [builder.extract_element(pair, I32(i)) for i in range(2)])
 
 
 @primitive(types.void)
@@ -82,7 +127,7 @@ def cast(builder: ir.IRBuilder, dtype: str, x: Scalar) -> ir.Value:
     return _scalar(functions.cast(_lane(builder, x.type, x.value), np.dtype(dtype)))
 
 
-filled, broadcast = cast, load
+filled = cast
 
 
 @primitive(_numba_type)

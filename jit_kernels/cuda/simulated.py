@@ -35,9 +35,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Primitives:
-    """`check(address, size)` raises unless a kernel may touch those bytes as one aligned access."""
+    """`check(address, size, is_read)` raises unless a kernel may make that one aligned access."""
 
-    def __init__(self, check: Callable[[int, int], None]) -> None:
+    def __init__(self, check: Callable[[int, int, bool], None]) -> None:
         self._check = check
 
     def __getattr__(self, name: str) -> Any:
@@ -74,9 +74,9 @@ class Primitives:
         return np.frombuffer(np.int64(bits).tobytes(), like.dtype)[0]
 
     def _read(self, address: int, size: int) -> bytes:
-        self._check(int(address), size)
+        self._check(int(address), size, True)
         return ctypes.string_at(int(address), size)
 
     def _write(self, address: int, data: bytes) -> None:
-        self._check(int(address), len(data))
+        self._check(int(address), len(data), False)
         ctypes.memmove(int(address), data, len(data))

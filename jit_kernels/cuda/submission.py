@@ -1,127 +1,103 @@
-"""The tasks that talk to the CUDA driver, through its table of functions.
-
-Each returns 0, the driver's error code, or `BAD_INDEX`.
-"""
+"""The tasks that talk to the CUDA driver, through its table of functions. Each returns a status."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ...abi import (
+from ...abi import WORD
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import call_in, field, move_bytes, row, stack_bytes, words
+from ..layouts.nvidia import DriverFunction as Driver
+from ..layouts.submission import (
     BAD_INDEX,
     COMMAND,
     FETCH,
     GPU,
-    GRAPH_CAPACITY,
-    LAUNCH,
-    MOST_PARAMETERS,
+    GRAPH,
+    GRAPH_CACHE,
+    MOST_DIRECT,
     SEGMENT,
     SYNCHRONIZE,
-    TRANSFER,
-    WORD,
     Command,
-    DriverFunction,
 )
-from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, field, move_bytes, row, stack_bytes, words
+from . import graphs
+from .blas import choose, is_chosen
+from .commands import HEAD, following, is_work, issue
 
-# A CUresult is 32 bits wide.
-_RESULT = 0xFFFFFFFF
-_RELAXED_CAPTURE = 2
-_SEGMENT, _FETCH, _COMMAND, _LAUNCH = (c.itemsize for c in (SEGMENT, FETCH, COMMAND, LAUNCH))
-_POINTER_BYTES = MOST_PARAMETERS * WORD
-_UPDATE_INFO_BYTES = 3 * WORD
+_SEGMENT, _FETCH = SEGMENT.itemsize, FETCH.itemsize
 
 
 @njit
-def _issue(gpu: Any, commands: int, end: int) -> int:
-    """Puts the commands on the capture streams."""
-    driver, streams = words(gpu.driver), words(field(gpu, "capture"))
-    pointers, status = stack_bytes(_POINTER_BYTES), 0
-    while commands < end and not status:
-        command, body = row(COMMAND, commands, 0), commands + _COMMAND
-        commands += command.length * WORD
-        stream = streams[command.stream]
-        if not command.active:
-            continue
-        if command.kind == Command.LAUNCH:
-            launch = row(LAUNCH, body, 0)
-            for index in range((commands - body - _LAUNCH) // WORD):
-                words(pointers)[index] = body + _LAUNCH + index * WORD
-            grid, block = (
-                (launch.grid_x, launch.grid_y, launch.grid_z),
-                (launch.block_x, launch.block_y, launch.block_z),
-            )
-            function = driver[DriverFunction.cuLaunchKernel.value]
-            status = call(
-                function, launch.function, *grid, *block, launch.shared, stream, pointers, 0
-            )
-        elif command.kind == Command.TRANSFER:
-            copy = row(TRANSFER, body, 0)
-            status = call(
-                driver[DriverFunction.cuMemcpyAsync.value],
-                copy.target,
-                copy.source,
-                copy.size,
-                stream,
-            )
-        elif command.kind == Command.RECORD:
-            status = call(
-                driver[DriverFunction.cuEventRecord.value], words(words(body)[0])[0], stream
-            )
-        else:
-            status = call(
-                driver[DriverFunction.cuStreamWaitEvent.value], stream, words(words(body)[0])[0], 0
-            )
-        status &= _RESULT
+def push(driver: int, context: int) -> int:
+    return call_in(driver, Driver.cuCtxPushCurrent, context)
+
+
+@njit
+def pop(driver: int) -> None:
+    call_in(driver, Driver.cuCtxPopCurrent, stack_bytes(WORD))
+
+
+def segment(block: int, begin: int, end: int) -> int:
+    """`begin` is 0, or after a failure the offset at which it has `stopped`."""
+    head = row(SEGMENT, block, 0)
+    gpu, cache = row(GPU, head.gpu, 0), row(GRAPH_CACHE, head.cache, 0)
+    cache.stopped = begin
+    status = push(gpu.driver, gpu.context)
+    if not status:
+        status = _submit(gpu, head.cache, _fetched(block), head.length * WORD)
+        pop(gpu.driver)
     return status
 
 
 @njit
-def _capture(gpu: Any, commands: int, end: int, executable_at: int) -> int:
-    """Makes the graph at `executable_at` run the commands: by an update, if its topology allows."""
-    driver, executable = words(gpu.driver), words(executable_at)
-    graph_at, info = stack_bytes(WORD), stack_bytes(_UPDATE_INFO_BYTES)
-    status = (
-        call(driver[DriverFunction.cuStreamBeginCapture.value], gpu.capture, _RELAXED_CAPTURE)
-        & _RESULT
-    )
+def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
+    cache = row(GRAPH_CACHE, cache_at, 0)
+    status, count, is_cold = _prepare(gpu, commands, size)
     if status:
         return status
-    status = _issue(gpu, commands, end)
-    ended = call(driver[DriverFunction.cuStreamEndCapture.value], gpu.capture, graph_at) & _RESULT
-    if ended:
-        return status or ended
-    graph = words(graph_at)[0]
-    if executable[0] and not status:
-        refused = (
-            call(driver[DriverFunction.cuGraphExecUpdate.value], executable[0], graph, info)
-            & _RESULT
+    if count > MOST_DIRECT and not is_cold and not cache.stopped:
+        entry = graphs.entry_for(gpu, cache_at, commands, size)
+        return graphs.update(gpu, entry, commands, size) or call_in(
+            gpu.driver, Driver.cuGraphLaunch, row(GRAPH, entry, 0).executable, gpu.stream
         )
-        if refused:
-            call(driver[DriverFunction.cuGraphExecDestroy.value], executable[0])
-            executable[0] = 0
-    if not executable[0] and not status:
-        status = (
-            call(driver[DriverFunction.cuGraphInstantiateWithFlags.value], graph_at, graph, 0)
-            & _RESULT
-        )
-        executable[0] = 0 if status else words(graph_at)[0]
-    call(driver[DriverFunction.cuGraphDestroy.value], graph)
-    return status
+
+    # The commands stand in an order that one stream can run.
+    at = commands + cache.stopped
+    while at < commands + size:
+        status = issue(gpu.driver, at, gpu.stream) if is_work(row(COMMAND, at, 0)) else 0
+        if status:
+            cache.stopped = at - commands
+            return status
+        at = following(at)
+    if count > MOST_DIRECT:
+        entry = graphs.entry_for(gpu, cache_at, commands, size)
+        if not row(GRAPH, entry, 0).executable:
+            graphs.update(gpu, entry, commands, size)  # If it fails, the next call reports that.
+    return 0
 
 
 @njit
-def _holds(entry: int, commands: int, length: int) -> bool:
-    kept, wanted, word = words(entry + WORD), words(commands), 0
-    while word < length and kept[word] == wanted[word]:
-        word += 1
-    return word == length
+def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
+    """Gives a status, the count of commands with work, and whether one must run outside a capture.
+
+    That is a product with a new algorithm, which cuBLASLt may have to load.
+    """
+    at, status, count, is_cold = commands, 0, 0, False
+    while at < commands + size and not status:
+        command = row(COMMAND, at, 0)
+        if is_work(command):
+            count += 1
+            if command.kind == Command.TRANSFER:
+                gpu.uses_host = True
+            elif command.kind == Command.PRODUCT and not is_chosen(at + HEAD):
+                status, is_cold = choose(at + HEAD), True
+        at = following(at)
+    return status, count, is_cold
 
 
 @njit
 def _fetched(block: int) -> int:
-    """The address of a segment's commands, with the scalars that they take from the host."""
+    """The address of a segment's commands, with the bytes that they take from the host."""
     head = row(SEGMENT, block, 0)
     commands = block + _SEGMENT + head.fetches * _FETCH
     for index in range(head.fetches):
@@ -131,76 +107,39 @@ def _fetched(block: int) -> int:
 
 
 def timed_segment(block: int, events_at: int) -> int:
-    """Issues a segment's commands one by one, each between the next two of `events_at`."""
+    """Issues a segment's commands on their own streams, each between the next two events."""
     head = row(SEGMENT, block, 0)
-    gpu, commands, events = row(GPU, head.gpu, 0), _fetched(block), words(events_at)
-    record, end = (
-        words(gpu.driver)[DriverFunction.cuEventRecord.value],
-        commands + head.length * WORD,
-    )
-    number, status = 0, 0
-    while commands < end and not status:
-        command = row(COMMAND, commands, 0)
-        stream = words(field(gpu, "capture"))[command.stream]
-        status = call(record, events[number], stream) & _RESULT
-        status = status or _issue(gpu, commands, commands + command.length * WORD)
-        status = status or call(record, events[number + 1], stream) & _RESULT
-        commands, number = commands + command.length * WORD, number + 2
-    return status
-
-
-def segment(block: int, begin: int, end: int) -> int:
-    """Launches a segment as one graph: a cached one of the same commands, or an updated one."""
-    head = row(SEGMENT, block, 0)
-    gpu, length = row(GPU, head.gpu, 0), head.length
-    driver, commands = words(gpu.driver), _fetched(block)
-    status = call(driver[DriverFunction.cuCtxPushCurrent.value], gpu.context) & _RESULT
-    if status:
-        return status
-
-    entries, stride, found = head.cache + WORD, (1 + length) * WORD, 0
-    while found < GRAPH_CAPACITY and not _holds(entries + found * stride, commands, length):
-        found += 1
-    if found == GRAPH_CAPACITY:
-        found = words(head.cache)[0]
-        words(head.cache)[0] = (found + 1) % GRAPH_CAPACITY
-        entry = entries + found * stride
-        status = _capture(gpu, commands, commands + length * WORD, entry)
-        move_bytes(entry + WORD, commands, length * WORD)
-        if status:
-            row(COMMAND, entry + WORD, 0).length = 0  # No commands are like these.
-    if not status:
-        graph = words(entries + found * stride)[0]
-        status = call(driver[DriverFunction.cuGraphLaunch.value], graph, gpu.stream) & _RESULT
-    call(driver[DriverFunction.cuCtxPopCurrent.value], stack_bytes(WORD))
+    gpu, at, events = row(GPU, head.gpu, 0), _fetched(block), words(events_at)
+    end, number = at + head.length * WORD, 0
+    status = _prepare(gpu, at, end - at)[0]
+    while at < end and not status:
+        command = row(COMMAND, at, 0)
+        stream = words(field(gpu, "compute"))[command.stream]
+        status = call_in(gpu.driver, Driver.cuEventRecord, events[number], stream)
+        if command.active:
+            status = status or issue(gpu.driver, at, stream)
+        status = status or call_in(gpu.driver, Driver.cuEventRecord, events[number + 1], stream)
+        at, number = following(at), number + 2
     return status
 
 
 def synchronize(block: int, begin: int, end: int) -> int:
     args = row(SYNCHRONIZE, block, 0)
     gpu = row(GPU, args.gpu, 0)
-    driver, popped = words(gpu.driver), stack_bytes(WORD)
-    push, pop = (
-        driver[DriverFunction.cuCtxPushCurrent.value],
-        driver[DriverFunction.cuCtxPopCurrent.value],
-    )
-    status = call(push, gpu.context) & _RESULT
+    driver = gpu.driver
+    status = push(driver, gpu.context)
     if status:
         return status
     if args.waiter:
-        status = (
-            call(driver[DriverFunction.cuEventRecord.value], words(args.event)[0], gpu.stream)
-            & _RESULT
-        )
+        status = call_in(driver, Driver.cuEventRecord, words(args.event)[0], gpu.stream)
     else:
-        status = call(driver[DriverFunction.cuStreamSynchronize.value], gpu.stream) & _RESULT
-        if gpu.fault and not status:
-            status = BAD_INDEX
-    call(pop, popped)
+        status = call_in(driver, Driver.cuStreamSynchronize, gpu.stream)
+        gpu.uses_host &= status != 0
+        status = status or (BAD_INDEX if gpu.fault else 0)
+    pop(driver)
     if args.waiter and not status:
         waiter = row(GPU, args.waiter, 0)
-        call(push, waiter.context)
-        wait = driver[DriverFunction.cuStreamWaitEvent.value]
-        status = call(wait, waiter.stream, words(args.event)[0], 0) & _RESULT
-        call(pop, popped)
+        push(driver, waiter.context)
+        status = call_in(driver, Driver.cuStreamWaitEvent, waiter.stream, words(args.event)[0], 0)
+        pop(driver)
     return status

@@ -168,6 +168,18 @@ class RangeFault(IntEnum):
 
 # A CUDA kernel takes a named tuple of one of these, and then a tuple of further words.
 
+
+class Window(NamedTuple):
+    """Inlined tensors of up to `words` words, into which the words at `positions` may point.
+
+    A kernel that takes any has two more tuples: the address that each would have on the GPU with
+    its size, and then their bytes.
+    """
+
+    positions: tuple[int, ...]
+    words: int
+
+
 #: A size, a source stride and a target stride follow for each axis.
 GPU_COPY = columns("source", "target", "width", "count")
 #: `table` holds `count` target offsets, then source offsets, sizes and first tiles.
@@ -183,5 +195,9 @@ GPU_MATMUL = columns(
 )
 #: Each thread of a product sums a square of this side.
 GPU_MICRO_TILE = 4
+#: The most threads in a block of a built-in kernel.
+GPU_THREADS = 256
+#: An address and a size follow for each range.
+GPU_CLEAN = columns("count")
 #: The most threads that reduce one row together.
 GPU_MOST_THREADS = 1024

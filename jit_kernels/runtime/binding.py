@@ -9,12 +9,14 @@ from ...abi import (
     BIND,
     BUFFER,
     FRAME,
+    GPU_ALIGNMENT,
     INSTANCE,
     KEY,
     PLANNER_JOB,
     SECTION,
     SECTION_STATE,
     WORD,
+    Allocation,
     Status,
 )
 from ..compiler.compiling import njit
@@ -69,18 +71,19 @@ def _make(section: Any, state: Any, variables: int) -> int:
     check = run_program(section.code, 0, section.flows_at, registers_at)
     if check != ALL_PASSED:
         return check
-    size_copy_flows(section.flows, section.flow_count, registers_at)
+    size_copy_flows(section.flows, section.flow_count, section.flow_tensors, registers_at)
     run_program(section.code, section.flows_at, section.code_size, registers_at)
 
     sizes, job.offsets = words(job.sizes), registers_at + section.code_size * WORD
     for index in range(count):
         words(job.offsets)[index] = 0
     for arena in range(section.arena_count):
+        allocation = words(section.arenas)[arena]
+        alignment = GPU_ALIGNMENT if allocation >= Allocation.GPU_ARENAS else ALIGNMENT
         for index in range(count):
             buffer = row(BUFFER, section.buffers, index)
-            is_here = registers[buffer.allocation] == words(section.arenas)[arena]
-            is_here &= buffer.start < buffer.end
-            sizes[index] = (registers[buffer.size] + ALIGNMENT - 1) & -ALIGNMENT if is_here else 0
+            is_here = registers[buffer.allocation] == allocation and buffer.start < buffer.end
+            sizes[index] = (registers[buffer.size] + alignment - 1) & -alignment if is_here else 0
         words(job.offsets)[count + arena] = pack_offsets(job)
     head.valid = True
     state.victim = (state.victim + 1) % state.bind_capacity

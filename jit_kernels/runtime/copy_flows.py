@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ...abi import FLOW_ENTRY, Flow
+from typing import Any
+
+from ...abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 
@@ -10,44 +12,68 @@ from ..compiler.intrinsics import row, words
 SPILL_ALIGNMENT = 64
 # From here on a transfer takes long enough for compute to run beside it.
 SHARED_LIMIT = 64 << 10
+_TENSOR = FLOW_TENSOR.itemsize
+# The parts of a batch, in order.
+_SHARED, _WINDOWS, _ALONE = range(3)
 
 
 @njit
-def size_copy_flows(entries: int, count: int, registers_at: int) -> None:
-    """Decides how each tensor travels, and where in its batch.
-
-    A batch is one segment's uploads: first those that share a transfer, then the large ones.
-    """
+def size_copy_flows(flows: int, count: int, tensors: int, registers_at: int) -> None:
+    """Decides how each tensor travels, and where in its batch, which is one segment's uploads."""
     registers = words(registers_at)
     for index in range(count):
-        batch = row(FLOW_ENTRY, entries, index).batch
-        registers[batch] = registers[batch + 1] = 0
+        registers[row(COPY_FLOW, flows, index).batch + 1] = 0
+    for part in range(_ALONE + 1):
+        first = tensors
+        for index in range(count):
+            flow = row(COPY_FLOW, flows, index)
+            if part == _SHARED:
+                _classify(flow, first, registers)
+            _place(flow, first, registers, part)
+            if part == _SHARED:
+                registers[flow.batch] = registers[flow.batch + 1]
+            first += flow.count * _TENSOR
 
-    budget = 0
-    for index in range(count):
-        entry = row(FLOW_ENTRY, entries, index)
-        size, alignment = registers[entry.size], entry.alignment
-        if entry.budget >= 0:
-            budget = entry.budget
-        spent = (size + alignment - 1) & -alignment
-        if entry.resident:
-            flow = Flow.RESIDENT.value
+
+@njit
+def _classify(flow: Any, tensors: int, registers: Any) -> None:
+    """An inlined tensor gets its offset in the window."""
+    used = 0
+    for index in range(flow.count):
+        tensor = row(FLOW_TENSOR, tensors, index)
+        size, offset = registers[tensor.size], 0
+        if tensor.resident:
+            kind = Flow.RESIDENT.value
         elif size == 0:
-            flow = Flow.EMPTY.value
-        elif spent <= budget:
-            flow, budget = Flow.INLINED.value, budget - spent
+            kind = Flow.EMPTY.value
+        elif _aligned(used, tensor.alignment) + size <= flow.budget:
+            kind, offset = Flow.INLINED.value, _aligned(used, tensor.alignment)
+            used = offset + size
         else:
-            flow = Flow.SPILLED.value if size < SHARED_LIMIT else Flow.SPILLED_ALONE.value
-            alignment = SPILL_ALIGNMENT
-        offset = 0
-        if flow == Flow.INLINED or flow == Flow.SPILLED:
-            offset = (registers[entry.batch] + alignment - 1) & -alignment
-            registers[entry.batch] = registers[entry.batch + 1] = offset + size
-        registers[entry.result], registers[entry.result + 1] = flow, offset
+            kind = Flow.SPILLED.value if size < SHARED_LIMIT else Flow.SPILLED_ALONE.value
+        registers[tensor.result], registers[tensor.result + 1] = kind, offset
+    registers[flow.window], registers[flow.window + 1] = 0, used
 
-    for index in range(count):
-        entry = row(FLOW_ENTRY, entries, index)
-        if registers[entry.result] == Flow.SPILLED_ALONE:
-            offset = (registers[entry.batch + 1] + SPILL_ALIGNMENT - 1) & -SPILL_ALIGNMENT
-            registers[entry.result + 1] = offset
-            registers[entry.batch + 1] = offset + registers[entry.size]
+
+@njit
+def _place(flow: Any, tensors: int, registers: Any, part: int) -> None:
+    """Appends to the batch what the flow has for one part of it."""
+    end, inlined = registers[flow.batch + 1], registers[flow.window + 1]
+    has_window = inlined > 0 and part == (_WINDOWS if flow.by_value else _SHARED)
+    if has_window:
+        registers[flow.window] = _aligned(end, WINDOW_ALIGNMENT)
+        end = registers[flow.window] + inlined
+    spilled = Flow.SPILLED.value if part == _SHARED else Flow.SPILLED_ALONE.value
+    for index in range(flow.count):
+        tensor = row(FLOW_TENSOR, tensors, index)
+        if registers[tensor.result] == Flow.INLINED and has_window:
+            registers[tensor.result + 1] += registers[flow.window]
+        elif registers[tensor.result] == spilled and part != _WINDOWS:
+            registers[tensor.result + 1] = _aligned(end, SPILL_ALIGNMENT)
+            end = registers[tensor.result + 1] + registers[tensor.size]
+    registers[flow.batch + 1] = end
+
+
+@njit
+def _aligned(offset: int, alignment: int) -> int:
+    return (offset + alignment - 1) & -alignment

@@ -7,7 +7,7 @@ import pytest
 
 os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
 
-from thunkline.engine.cuda.arrays import DeviceArray
+from thunkline.engine.cuda.device_array import DeviceArray
 from thunkline.engine.cuda.driver import driver, is_simulated
 
 

@@ -11,8 +11,9 @@ import thunkline as tl
 from support import assert_same, check, f32, floats, i64, softmax
 from support.devices import View, to_device
 from support.random_graphs import check_random_graph
-from thunkline.abi import GRAPH_CAPACITY, DriverFunction
 from thunkline.engine.cuda.driver import driver, is_simulated
+from thunkline.jit_kernels.layouts.nvidia import DriverFunction
+from thunkline.jit_kernels.layouts.submission import MOST_UPLOADING
 
 X, Y = floats(5, 7), floats(5, 7, seed=1)
 #: Large enough on a GPU for many blocks, and small enough for the simulator.
@@ -138,6 +139,16 @@ def test_a_bad_launch_is_refused():
         shifted(X, 1.0)
     with raises("block of 1 to 1024 threads, got 2048"):
         shifted[1, (64, 32)](X, 1.0)
+    with raises("block of at most 64 along z, got 128"):
+        shifted[1, (1, 1, 128)](X, 1.0)
+    with raises("grid of at most 65535 along y, got 65536"):
+        shifted[(1, 1 << 16), 1](X, 1.0)
+    with raises(r"at most \d+ bytes of shared memory, got 1048576"):
+        shifted[1, 1, 0, 1 << 20](X, 1.0)
+
+
+def test_a_kernel_may_have_more_than_48_kib_of_shared_memory():
+    assert_same(shifted[5, (1, 7), 0, 60 << 10](X, np.float32(2)), X + 2)
 
 
 def test_device_inputs_give_device_results_without_copies(options):
@@ -267,27 +278,13 @@ def test_a_producers_stream_is_respected(options, simulator, seed):
     assert result.copy_to_host().tolist() == [2] * 9
 
 
-@pytest.mark.simulator
-def test_graphs_are_updated_and_their_cache_is_bounded(simulator):
-    executable = tl.jit(lambda x: x * 2 + x.sum(0), device="cuda")
-    for rows in [*range(40, 25, -1), 26, 27]:
-        check(lambda x: x * 2 + x.sum(0), floats(rows, 2), executable=executable, tolerance=1e-4)
-    counts = [
-        simulator.calls[name]
-        for name in ("cuGraphInstantiateWithFlags", "cuGraphExecUpdate", "cuGraphLaunch")
-    ]
-    assert counts == [GRAPH_CAPACITY, 15 - GRAPH_CAPACITY, 17]
-    executable.close()
-    assert simulator.calls["cuGraphExecDestroy"] == GRAPH_CAPACITY
-
-
 def test_a_loop_of_calls_that_upload_holds_few_frames():
-    step, x = tl.jit(lambda x, dt: x + dt), to_device(np.zeros(3))
+    step, x = tl.jit(lambda x, dt: x + dt), to_device(np.zeros(30))
     for dt in range(30):
-        step(x, float(dt), out=x)
+        step(x, np.full(30, float(dt)), out=x)
     step.synchronize()
-    assert x.copy_to_host().tolist() == [435] * 3
-    assert len(step._async_calls._frames) <= 3
+    assert x.copy_to_host().tolist() == [435] * 30
+    assert len(step._async_calls._lanes["cuda:0"]._lanes) <= MOST_UPLOADING
 
 
 @pytest.mark.simulator
@@ -304,7 +301,7 @@ def test_a_constant_is_uploaded_once(simulator):
     [
         ("cuMemAlloc", 2),
         ("cuMemHostAlloc", 2),
-        ("cuLaunchKernel", 701),
+        ("cuGraphAddKernelNode", 701),
         ("cuGraphInstantiateWithFlags", 1),
         ("cuGraphLaunch", 1),
     ],
@@ -312,13 +309,13 @@ def test_a_constant_is_uploaded_once(simulator):
 def test_a_failure_that_is_not_sticky_is_an_error_and_the_next_call_is_right(
     simulator, function, status
 ):
-    executable = tl.jit(lambda x: np.exp(x).sum(0), device="cuda")
+    executable = tl.jit(lambda x: (np.exp(x).max(0), -x[0]), device="cuda")
     executable(X)
-    large = floats(3, 9000)[:, :40] if function.startswith(("cuL", "cuG")) else floats(9000, 2)
+    large = floats(9000, 2)
     simulator.injected[function] = [status]
     with raises(f"cannot give|\\({status}\\)"):
         executable(large)
-    assert_same(executable(large), np.exp(large).sum(0), 1e-4)
+    assert_same(executable(large), (np.exp(large).max(0), -large[0]), 1e-4)
 
 
 def test_a_bad_index_is_raised_at_the_next_wait():

@@ -1,14 +1,19 @@
 """What the engine assumes of a driver. The real and the simulated one must both pass."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import thunkline as tl
 from support import run_python
-from thunkline.abi import DriverFunction
+from thunkline.engine.cuda import images
 from thunkline.engine.cuda.driver import driver
+from thunkline.engine.native.loader import address_of
+from thunkline.jit_kernels.layouts import nvidia
+from thunkline.jit_kernels.layouts.arguments import IOTA
+from thunkline.jit_kernels.layouts.nvidia import DriverFunction
 
 SIZE = 4096
 
@@ -25,11 +30,12 @@ def pinned(value):
     return array
 
 
+def address(item):
+    return item.ctypes.data if isinstance(item, np.ndarray) else item.value
+
+
 def copy(gpu, target, source, stream):
-    ends = (
-        end.ctypes.data if isinstance(end, np.ndarray) else end.value for end in (target, source)
-    )
-    gpu.call(DriverFunction.cuMemcpyAsync, *ends, SIZE, stream.value)
+    gpu.call(DriverFunction.cuMemcpyAsync, address(target), address(source), SIZE, stream.value)
 
 
 def test_a_stream_runs_in_order_and_an_event_orders_another(gpu):
@@ -50,6 +56,14 @@ def test_a_stream_runs_in_order_and_an_event_orders_another(gpu):
     assert gpu.driver.device_of(memory.value + 5) == "cuda:0"
 
 
+def copy_node(target, source):
+    node = np.zeros(1, nvidia.CUDA_MEMCPY3D)
+    node["srcMemoryType"] = node["dstMemoryType"] = nvidia.CU_MEMORYTYPE_UNIFIED
+    node["dstDevice"], node["srcDevice"] = address(target), address(source)
+    node["WidthInBytes"], node["Height"], node["Depth"] = SIZE, 1, 1
+    return node
+
+
 def capture(gpu, stream, *copies):
     graph = ctypes.c_int64()
     gpu.call(DriverFunction.cuStreamBeginCapture, stream.value, 2)
@@ -59,44 +73,75 @@ def capture(gpu, stream, *copies):
     return graph.value
 
 
-def test_a_graph_runs_when_launched_and_takes_an_update_of_its_topology(gpu):
-    stream, memory, info = gpu.new_stream(), gpu.allocate(SIZE), np.zeros(3, np.int64)
-    ones, twos, target = pinned(1), pinned(2), pinned(0)
-    graph = gpu.driver.get(
-        DriverFunction.cuGraphInstantiateWithFlags,
-        capture(gpu, stream, (memory, ones), (target, memory)),
-        0,
+def test_a_graphs_nodes_take_new_parameters_which_earlier_launches_do_not_see(gpu):
+    stream, memory, get = gpu.new_stream(), gpu.allocate(SIZE), gpu.driver.get
+    ones, twos, first, second = pinned(1), pinned(2), pinned(0), pinned(0)
+    graph, before, after = (
+        get(DriverFunction.cuGraphCreate, 0),
+        *(copy_node(memory, x) for x in (ones, twos)),
+    )
+    upload = get(DriverFunction.cuGraphAddMemcpyNode, graph, 0, 0, address(before), gpu.context)
+    earlier, child = np.array([upload]), capture(gpu, stream, (first, memory))
+    download = get(DriverFunction.cuGraphAddChildGraphNode, graph, address(earlier), 1, child)
+    executable = get(DriverFunction.cuGraphInstantiateWithFlags, graph, 0)
+    set_child = DriverFunction.cuGraphExecChildGraphNodeSetParams, executable, download
+
+    gpu.call(DriverFunction.cuGraphLaunch, executable, stream.value)
+    gpu.call(
+        DriverFunction.cuGraphExecMemcpyNodeSetParams,
+        executable,
+        upload,
+        address(after),
+        gpu.context,
+    )
+    gpu.call(*set_child, capture(gpu, stream, (second, memory)))
+    gpu.call(DriverFunction.cuGraphLaunch, executable, stream.value)
+    gpu.call(DriverFunction.cuStreamSynchronize, stream.value)
+    assert (first[-1], second[-1]) == (1, 2)
+    assert gpu.driver.attempt(*set_child, capture(gpu, stream, (first, memory), (second, memory)))
+
+
+def test_the_legacy_stream_cannot_be_captured(gpu):
+    assert gpu.driver.attempt(DriverFunction.cuStreamBeginCapture, 1, 2) == 900
+
+
+def test_only_its_id_tells_a_stream_from_all_others(gpu):
+    def id_of(stream):
+        result = ctypes.c_int64()
+        gpu.call(DriverFunction.cuStreamGetId, stream, ctypes.addressof(result))
+        return result.value
+
+    def of_a_new_stream():
+        stream = gpu.new_stream()
+        return id_of(stream.value)
+
+    with ThreadPoolExecutor(1) as other:
+        theirs = other.submit(id_of, nvidia.CU_STREAM_PER_THREAD).result()
+    assert (
+        len({theirs, id_of(nvidia.CU_STREAM_PER_THREAD), of_a_new_stream(), of_a_new_stream()}) == 4
     )
 
-    def launch():
-        gpu.call(DriverFunction.cuGraphLaunch, graph, stream.value)
-        gpu.call(DriverFunction.cuStreamSynchronize, stream.value)
-        return target[-1]
 
-    def update(*copies):
+@pytest.mark.parametrize(
+    ("grid", "block", "shared"),
+    [
+        ((1, 1 << 16, 1), (1, 1, 1), 0),
+        ((1, 1, 1), (1, 1, 128), 0),
+        ((1, 1, 1), (64, 32, 1), 0),
+        ((1, 1, 1), (1, 1, 1), (48 << 10) + 1),
+    ],
+)
+def test_a_launch_beyond_the_limits_is_refused(gpu, grid, block, shared):
+    words = np.zeros(3, np.int64)
+    pointers = address(words) + 8 * np.arange(3)
+    function = address_of(images.Function(images.built_in("memcpy", "iota", IOTA), gpu))
+
+    def launch(*sizes):
         return gpu.driver.attempt(
-            DriverFunction.cuGraphExecUpdate, graph, capture(gpu, stream, *copies), info.ctypes.data
+            DriverFunction.cuLaunchKernel, function, *sizes, 1, address(pointers), 0
         )
 
-    assert target[-1] == 0
-    assert launch() == 1
-    assert update((memory, twos), (target, memory)) == 0
-    assert launch() == 2
-    assert update((memory, ones)) == 910
-
-
-def test_a_capture_must_start_on_a_real_stream_and_join_its_branches(gpu):
-    main, side, event, graph = gpu.new_stream(), gpu.new_stream(), gpu.new_event(), ctypes.c_int64()
-    memory, source = gpu.allocate(SIZE), pinned(1)
-    assert gpu.driver.attempt(DriverFunction.cuStreamBeginCapture, 1, 2) == 900
-    gpu.call(DriverFunction.cuStreamBeginCapture, main.value, 2)
-    gpu.call(DriverFunction.cuEventRecord, event.value, main.value)
-    gpu.call(DriverFunction.cuStreamWaitEvent, side.value, event.value, 0)
-    copy(gpu, memory, source, side)
-    assert (
-        gpu.driver.attempt(DriverFunction.cuStreamEndCapture, main.value, ctypes.addressof(graph))
-        == 904
-    )
+    assert [launch(*grid, *block, shared), launch(*[1] * 6, 0)] == [1, 0]
 
 
 def test_a_failed_allocation_is_not_sticky(gpu):

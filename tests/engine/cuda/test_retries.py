@@ -11,24 +11,40 @@ from thunkline.errors import ThunklineError
 pytestmark = pytest.mark.simulator
 
 
-@pytest.fixture
-def bump():
-    @tl.jit(device="cuda")
+def bumping(times):
+    """As many launches."""
+
+    @tl.jit(device="cuda", optimize=False)
     def bump(x):
-        x += 1
+        for _ in range(times):
+            x += 1
 
     return bump
 
 
+@pytest.fixture
+def bump():
+    return bumping(4)
+
+
 @pytest.mark.parametrize(
-    "function", ["cuLaunchKernel", "cuGraphInstantiateWithFlags", "cuGraphLaunch"]
+    "function", ["cuGraphAddKernelNode", "cuGraphInstantiateWithFlags", "cuGraphLaunch"]
 )
-def test_a_transient_failure_is_retried_and_the_kernel_runs_once(simulator, bump, function):
+def test_a_transient_failure_is_retried_and_the_kernels_run_once(simulator, bump, function):
     x = to_device(f32([0]))
     simulator.injected[function] = [2, 46, 2]
     bump(x)
-    assert_same(x.copy_to_host(), f32([1]))
-    assert simulator.calls[function] == 4
+    assert_same(x.copy_to_host(), f32([4]))
+    assert not simulator.injected[function]
+
+
+def test_direct_launches_go_on_from_the_one_that_failed(simulator):
+    x, bump = to_device(f32([0])), bumping(3)
+    for _ in range(2):
+        simulator.injected["cuLaunchKernel"] = [0, 2, 0, 46, 46]
+        bump(x)
+    assert_same(x.copy_to_host(), f32([6]))
+    assert simulator.calls["cuLaunchKernel"] == 12
 
 
 @pytest.mark.parametrize(("statuses", "attempts"), [([46] * 9, 5), ([701, 701], 1), ([46, 1], 2)])
@@ -40,7 +56,7 @@ def test_retries_are_bounded_and_end_at_any_other_failure(simulator, bump, statu
     assert (simulator.calls["cuGraphLaunch"], x) == (attempts, 0)
     simulator.injected.clear()
     bump(x)
-    assert x == 1
+    assert x == 4
 
 
 def test_work_that_has_started_is_never_submitted_again(simulator, bump):

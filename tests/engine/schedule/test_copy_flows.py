@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import check, floats
+from support import assert_same, check, floats
 from support.devices import to_device
 from thunkline.engine.schedule import copy_flows
-from thunkline.engine.schedule.execute_graph import ExecuteGraph, Touch
+from thunkline.engine.schedule.execute_graph import ExecuteGraph
+from thunkline.engine.schedule.nodes import Calc, FreeMemory, LaunchCopy, LaunchStep, Touch
+from thunkline.errors import InternalError
 
 X = floats(4, 4)
 FLOW = ["CalcCopyFlowAllocSizes", "AllocCopyFlowHbm", "PrepareCopyFlowResult", "LaunchCopyFlowH2D"]
@@ -45,7 +47,9 @@ def test_the_split_makes_chains_of_four_that_serve_the_same_step(report):
         assert [node.inputs for node in chain[1:]] == [[node] for node in chain[:3]]
         assert len({node.index for node in chain}) == 1
     [flow] = [chain for chain in chains if chain[0].kind == FLOW[0]]
-    [served] = [node for node in nodes if node.step and node.step.name == "multiply"]
+    [served] = [
+        node for node in nodes if isinstance(node, LaunchStep) and node.step.name == "multiply"
+    ]
     assert flow[-1].index == served.index
 
 
@@ -55,20 +59,84 @@ def test_readers_and_frees_take_the_address_early_but_wait_for_the_launch(report
     assert "BuildRefTensor" in kinds(report._schedule.orders[0].split)
     for node in nodes:
         assert len({*node.inputs, *node.controls}) == len(node.inputs) + len(node.controls)
-        if node.step or node.kind == "FreeMemory":
+        if isinstance(node, LaunchStep | FreeMemory):
             assert all(launches[p] in node.controls for p in node.producers() if p in launches)
-        if node.kind == "FreeMemory":
-            buffers = {upload.target.buffer for upload in node.inputs[0].uploads}
-            assert any(
-                slice_.buffer in buffers for c in node.controls if c.step for slice_ in c.step.reads
-            )
+        if isinstance(node, FreeMemory):
+            buffers = {tensor.upload.target.buffer for tensor in node.inputs[0].flow.tensors}
+            readers = (c.step for c in node.controls if isinstance(c, LaunchStep))
+            assert any(slice_.buffer in buffers for step in readers for slice_ in step.reads)
+
+
+def plan_after(monkeypatch, damage):
+    """The offsets and sizes of a plan whose split graph has been changed."""
+    split = copy_flows.PASSES["SplitMixedLaunchMemory"]
+
+    def damaged(nodes):
+        return damage(split(nodes) or nodes, nodes)
+
+    with monkeypatch.context() as patch:
+        patch.setitem(copy_flows.PASSES, "SplitMixedLaunchMemory", damaged)
+        instance = tl.jit(mixed_uses, device="cuda")._bind([floats(200, 200)] * 3, {})
+    [order] = instance.plan.schedule.orders
+    return [step.name for step in order.flat_steps()], list(order.lifetimes.values())
+
+
+def outcome(monkeypatch, damage):
+    try:
+        return plan_after(monkeypatch, damage)
+    except InternalError:
+        return "caught"
+
+
+def test_without_the_split_there_is_no_plan(monkeypatch):
+    with pytest.raises(InternalError, match="split"):
+        plan_after(monkeypatch, lambda split, mixed: mixed)
+
+
+@pytest.mark.parametrize("kind", [*FLOW, *SINGLE, "FreeMemory"])
+def test_removing_a_node_changes_the_plan_or_is_caught(monkeypatch, kind):
+    def without(nodes, mixed):
+        doomed = [node for node in nodes if node.kind == kind]
+        for node in nodes:
+            node.inputs = [x for n in node.inputs for x in (n.inputs if n in doomed else [n])]
+            node.controls = [n for n in node.controls if n not in doomed]
+        return [node for node in nodes if node not in doomed]
+
+    assert outcome(monkeypatch, without) != plan_after(monkeypatch, lambda nodes, mixed: nodes)
+
+
+@pytest.mark.parametrize(
+    ("waiter", "awaited"), [(LaunchStep, LaunchCopy), (FreeMemory, LaunchStep)]
+)
+def test_removing_control_edges_changes_the_plan_or_is_caught(monkeypatch, waiter, awaited):
+    def without(nodes, mixed):
+        for node in nodes:
+            if isinstance(node, waiter):
+                node.controls = [n for n in node.controls if not isinstance(n, awaited)]
+        return nodes
+
+    assert outcome(monkeypatch, without) != plan_after(monkeypatch, lambda nodes, mixed: nodes)
+
+
+def test_binds_sizing_rows_are_those_of_the_calc_nodes(monkeypatch):
+    def no_budget(nodes):
+        nodes = split(nodes)
+        for node in nodes:
+            if isinstance(node, Calc):
+                node.flow.budget = 0
+        return nodes
+
+    split = copy_flows.PASSES["SplitMixedLaunchMemory"]
+    assert flows(tl.jit(np.negative, device="cuda"), X) == [(64, "inlined")]
+    monkeypatch.setitem(copy_flows.PASSES, "SplitMixedLaunchMemory", no_budget)
+    assert flows(tl.jit(np.negative, device="cuda"), X) == [(64, "spilled")]
 
 
 def test_the_pass_reports_a_change_is_timed_and_leaves_no_half_rewrite(report, monkeypatch):
     graph = ExecuteGraph(report._schedule.orders[0].mixed.nodes)
     before = graph.dump()
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match="unpack"):
-        patch.setattr(copy_flows, "_SINGLE", ())
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(copy_flows, "LaunchH2DCopy", None)
         copy_flows.run_pass(graph, "SplitMixedLaunchMemory")
     assert graph.dump() == before
     assert [copy_flows.run_pass(graph, "SplitMixedLaunchMemory") for _ in range(2)] == [True, False]
@@ -118,3 +186,32 @@ def test_small_tensors_share_a_transfer_and_large_ones_overlap_compute(simulator
         simulator.calls.clear()
         check(two_steps, X, floats(400, 1, 4), floats(2, columns), executable=executable)
         assert simulator.calls["H2D"] == transfers
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, host: x * host[::-1].T,
+        lambda x, host: (x + host).sum(1),
+        lambda x, host: x @ host,
+        lambda x, host: np.take(host, x.argmax(0), 0),
+    ],
+)
+def test_inlined_bytes_reach_a_built_in_kernel_with_no_transfer(simulator, function):
+    executable, x = tl.jit(function), to_device(X)
+    hosts = [floats(4, 4, seed=seed) for seed in (1, 2)]
+    results = [executable(x, host) for host in hosts]
+    assert_same([r.copy_to_host() for r in results], [function(X, host) for host in hosts], 1e-5)
+    assert simulator.calls["H2D"] == 0
+
+
+@pytest.mark.simulator
+def test_inlined_bytes_that_a_kernel_writes_are_transferred(simulator):
+    def assigned(x, host):
+        host[1] = x[0]
+        return x + 1
+
+    host = X.copy()
+    tl.jit(assigned)(to_device(X), host)
+    assert_same(host, X[[0, 0, 2, 3]])

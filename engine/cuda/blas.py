@@ -1,0 +1,113 @@
+"""cuBLASLt: finding it, and the step that calls it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...abi import GPU_ALIGNMENT
+from ...graph import symbolic as sym
+from ...jit_kernels.layouts import nvidia
+from ...jit_kernels.layouts.nvidia import BlasFunction
+from ...jit_kernels.layouts.submission import BLAS_ERRORS, CHOICE, PRODUCT
+from ..native.ffi import array_at, native
+from ..native.routines import built_in
+from ..tasks.blocks import Word, as_array, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Launch
+from .driver import Gpu
+
+_PROBE = built_in("cuda.blas", "probe")
+#: By a dtype's name.
+DATA_TYPES = {
+    "float16": nvidia.CUDA_R_16F,
+    "bfloat16": nvidia.CUDA_R_16BF,
+    "float32": nvidia.CUDA_R_32F,
+    "float64": nvidia.CUDA_R_64F,
+}
+# A size that its fastest kernels take.
+_PROBE_SIDE = 16
+
+
+@dataclass(eq=False, kw_only=True)
+class LibraryProduct(Launch):
+    """The launch stands in for the library where that has no algorithm."""
+
+    #: All columns of `PRODUCT` but the choice.
+    product: dict[str, Word]
+
+    def record(self, choice: BufferSlice) -> list[Word]:
+        # The library cannot reach bytes that travel in a launch's arguments.
+        is_whole = sym.every(*(sym.equal(window.source.size, 0) for window in self.inlined))
+        is_usable: Any = self.product["is_usable"]
+        return record(PRODUCT, **self.product | {"is_usable": is_usable * is_whole}, choice=choice)
+
+
+class Blas:
+    """The library on one GPU."""
+
+    def __init__(self, gpu: Gpu, addresses: list[int]) -> None:
+        self._gpu, self._table, handle = gpu, np.array(addresses, np.int64), ctypes.c_int64()
+        create = ctypes.CFUNCTYPE(ctypes.c_int)(addresses[BlasFunction.cublasLtCreate])
+        with gpu.current():
+            if status := create(ctypes.byref(handle)):
+                raise gpu.driver.error(f"opening {gpu.name}", BLAS_ERRORS + status)
+        self._handle = handle.value
+        self.relu_keeps_nan = functools.cache(self._relu_keeps_nan)
+
+    def columns(self, operands: np.dtype, result: np.dtype, tf32: bool = False) -> dict[str, Word]:
+        """Those of `PRODUCT` that depend on no size."""
+        compute, scale = nvidia.CUBLAS_COMPUTE_32F, nvidia.CUDA_R_32F
+        if operands == np.float64:
+            compute, scale = nvidia.CUBLAS_COMPUTE_64F, nvidia.CUDA_R_64F
+        elif operands == np.float32 and tf32:
+            compute = nvidia.CUBLAS_COMPUTE_32F_FAST_TF32
+        return {
+            "input_type": DATA_TYPES[operands.name],
+            "output_type": DATA_TYPES[result.name],
+            "compute_type": compute,
+            "scale_type": scale,
+            "library": self._table.ctypes.data,
+            "handle": self._handle,
+        }
+
+    def _relu_keeps_nan(self, dtype: np.dtype) -> bool:
+        """As `np.maximum` does. NVIDIA does not say, so this multiplies NaNs to find out."""
+        gpu, side, choice = self._gpu, _PROBE_SIDE, np.zeros(1, CHOICE)
+        memory = gpu.allocate(2 * side * side * dtype.itemsize + GPU_ALIGNMENT, pinned=True)
+        operand, result = array_at(memory.value, (2, side, side), dtype)
+        operand[...], result[...] = np.nan, 0
+        columns: dict[str, Any] = dict.fromkeys(PRODUCT.names or (), 0) | self.columns(dtype, dtype)
+        columns |= dict.fromkeys(("m", "n", "k", "a_leading", "b_leading", "d_leading"), side)
+        columns |= {"a": operand.ctypes.data, "b": operand.ctypes.data, "d": result.ctypes.data}
+        columns |= {"epilogue": nvidia.CUBLASLT_EPILOGUE_RELU, "batches": 1, "is_usable": 1}
+        product = as_array(record(PRODUCT, **columns | {"choice": choice.ctypes.data}))
+        stream, probe = gpu.new_stream(), native(_PROBE, 2)
+        with gpu.current():
+            if status := probe(product.ctypes.data, stream.value):
+                raise gpu.driver.error(f"opening {gpu.name}", status)
+        gpu.call(nvidia.DriverFunction.cuStreamSynchronize, stream.value)
+        return bool(np.isnan(result).all())
+
+
+@functools.cache
+def blas_on(gpu: Gpu) -> Blas | None:
+    """None where the library is not installed."""
+    if simulator := gpu.driver.simulator:
+        return Blas(gpu, simulator.blas_addresses)
+    addresses = installed_addresses()
+    return Blas(gpu, addresses) if addresses else None
+
+
+def installed_addresses() -> list[int] | None:
+    from cuda import pathfinder
+
+    try:
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        return None
+    return [ctypes.cast(library[f.name], ctypes.c_void_p).value or 0 for f in BlasFunction]

@@ -1,0 +1,93 @@
+"""The engine's own array on a GPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import OutOfMemoryError
+from ...graph.shapes import describe
+from ...jit_kernels.layouts import nvidia
+from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
+from ...jit_kernels.layouts.submission import ALLOCATOR
+from ..native.ffi import built_in_function, immortal
+from ..native.routines import built_in
+from ..tasks.blocks import as_array, record
+from .driver import Handle, driver
+
+_ALLOCATE, _FREE = built_in("cuda.interfaces", "allocate"), built_in("cuda.interfaces", "free")
+
+_own_streams: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+
+
+class DeviceArray:
+    """The result of a call whose inputs are of no library that can make one.
+
+    A caller may destroy the stream that it is written on, so it has one of its own, which follows.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: Any, device: str, stream: int = CU_STREAM_LEGACY
+    ) -> None:
+        self.shape, self.dtype, self.device = shape, np.dtype(dtype), device
+        self._address, self._memory = _allocator(device)(math.prod(shape) * self.dtype.itemsize)
+        if not self._memory:
+            if self._address == nvidia.CUDA_ERROR_OUT_OF_MEMORY:
+                raise OutOfMemoryError(f"{device} cannot give {self.nbytes:,} bytes")
+            raise driver().error(f"allocating on {device}", self._address)
+        if stream != CU_STREAM_LEGACY:
+            self._stream = _own_streams.get(stream) or _follower(device, stream)
+            stream = self._stream.value
+        self.stream = stream
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self._address, False),
+            "stream": self.stream,
+            "version": 3,
+        }
+
+    def copy_to_host(self) -> np.ndarray:
+        """Waits for the array's stream."""
+        gpu, array = driver().gpu(self.device), np.empty(self.shape, self.dtype)
+        gpu.call(DriverFunction.cuStreamSynchronize, self.stream)
+        if array.size:
+            gpu.copy_now(array.ctypes.data, self._address, array.nbytes)
+        return array
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {describe(self.dtype, self.shape)} on {self.device}>"
+
+
+@functools.cache
+def _allocator(device: str) -> Callable[[int], tuple[int, object]]:
+    gpu = driver().gpu(device)
+    row = record(
+        ALLOCATOR,
+        driver=gpu.driver.table.ctypes.data,
+        context=gpu.context,
+        free=_FREE,
+        process=os.getpid(),
+    )
+    # An array may be freed at exit, after this module.
+    return immortal(built_in_function(_ALLOCATE, as_array(row), gpu))
+
+
+@functools.lru_cache(64)
+def _follower(device: str, stream: int) -> Handle:
+    handle = driver().gpu(device).new_stream()
+    _own_streams[handle.value] = handle
+    return handle

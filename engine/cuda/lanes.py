@@ -1,0 +1,67 @@
+"""The lanes of one owner on one GPU. `jit_kernels/cuda/lanes.py` chooses among them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from ...errors import ThunklineError
+from ...jit_kernels.layouts.submission import BAD_INDEX, LANES
+from ..devices.interface import Lane, Lanes
+from ..tasks.blocks import as_array, record
+from .driver import Gpu
+from .state import GpuState, lane_functions, take_fault
+
+
+class GpuLanes(Lanes):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._lock = gpu, threading.Lock()
+        row = record(LANES, driver=gpu.driver.table.ctypes.data, context=gpu.context, first=0)
+        self.row = as_array(row).view(LANES)
+        #: By the address of their records.
+        self._lanes: dict[int, Lane] = {}
+        self._states: list[GpuState] = []
+        weakref.finalize(self, _wait_quietly, gpu, self._states)
+
+    @contextlib.contextmanager
+    def taken(self, stream: int, new_lane: Callable[[], Lane]) -> Iterator[Lane]:
+        take = lane_functions().take
+        with self._gpu.current():
+            while (outcome := take(self.row.ctypes.data, stream)) <= 0:
+                if outcome == -BAD_INDEX:
+                    self.synchronize()
+                elif outcome:
+                    raise self._gpu.driver.error(f"submitting to {self._gpu.name}", -outcome)
+                else:
+                    self._add(new_lane())
+        lane = self._lanes[outcome]
+        assert isinstance(lane.state, GpuState)
+        try:
+            yield lane
+        finally:
+            lane.state.lane["is_taken"] = False
+
+    def synchronize(self) -> None:
+        for state in list(self._states):
+            state.wait_for_calls()
+            if not state.lane["is_taken"] and (fault := take_fault(state.record)):
+                raise fault
+
+    def _add(self, lane: Lane) -> None:
+        state = lane.state
+        assert isinstance(state, GpuState)
+        state.open_lane()
+        state.lane["frame"], state.lane["finish"] = id(lane.frame), id(lane.finish)
+        with self._lock:
+            self._lanes[state.lane.ctypes.data] = lane
+            self._states.append(state)
+            state.lane["next"] = self.row["first"]
+            self.row["first"] = state.lane.ctypes.data
+
+
+def _wait_quietly(gpu: Gpu, states: Sequence[GpuState]) -> None:
+    for state in () if gpu.driver.is_inherited else states:
+        with contextlib.suppress(ThunklineError):
+            state.wait_for_calls()

@@ -1,0 +1,293 @@
+"""The driver's table of functions."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import math
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...jit_kernels.layouts import nvidia
+from ...jit_kernels.layouts.nvidia import BlasFunction, DriverFunction
+from .blas import Blas
+from .graphs import Graphs
+from .objects import DriverFailure, Handles, Memory, put, require
+from .streams import Event, Mark, Stream, Streams, Work
+
+_DEVICES = 2
+# Those of an H100, but for its size.
+_ATTRIBUTES = {
+    nvidia.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: 1,
+    nvidia.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: 9,
+    nvidia.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: 0,
+    nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: 227 << 10,
+}
+_NAMES = {code: name.encode() for name, code in vars(nvidia).items() if "_ERROR_" in name}
+_HARMLESS = {"cuGetErrorName", "cuCtxPushCurrent", "cuCtxPopCurrent"}
+
+_Sizes = tuple[int, ...]
+#: Decodes a launch's parameter pointers, grid, block and shared bytes into something to run.
+SimulatedKernel = Callable[[int, _Sizes, _Sizes, int], Callable[[], None]]
+
+
+@dataclass(eq=False)
+class Function:
+    device: int
+    kernel: SimulatedKernel
+    most_shared_bytes: int = nvidia.MOST_SHARED_BYTES
+
+
+class SimulatedDriver:
+    """Each method named as in `DriverFunction` is that function of the driver."""
+
+    def __init__(self) -> None:
+        self.streams, self.handles, self.memory = Streams(), Handles(), Memory()
+        #: By function, and also "H2D", "D2H" and "D2D" for the transfers that have run.
+        self.calls: Counter[str] = Counter()
+        #: The statuses for the next calls of a function to return.
+        self.injected: dict[str, list[int]] = {}
+        self.sticky, self.last_problem = 0, ""
+        self._kernels: list[SimulatedKernel] = []
+        self._legacy = [Stream(device) for device in range(_DEVICES)]
+        self._threads = threading.local()
+        self._lock = threading.RLock()
+        self.graphs, self.blas = Graphs(self), Blas(self)
+        self._callbacks: list[Any] = []
+        self.addresses = [self._address(function.name) for function in DriverFunction]
+        self.blas_addresses = [self._address(function.name) for function in BlasFunction]
+
+    def function_named(self, name: str) -> Callable[..., Any]:
+        return next(getattr(x, name) for x in (self, self.graphs, self.blas) if hasattr(x, name))
+
+    def image_of(self, kernel: SimulatedKernel) -> bytes:
+        with self._lock:
+            self._kernels.append(kernel)
+            return str(len(self._kernels) - 1).encode()
+
+    def adopt(self, array: np.ndarray) -> None:
+        """Takes the memory of one of the Numba simulator's device arrays as the first GPU's."""
+        with self._lock:
+            self.memory.adopt(array)
+
+    def hold(self, stream: int) -> Mark:
+        """Stops a stream of the first GPU until the mark is set as passed."""
+        self.streams.wait(self._stream_on(0, stream), mark := Mark())
+        return mark
+
+    def check(self, address: int, size: int, alignment: int = 0) -> None:
+        """Raises unless the running kernel may touch these bytes."""
+        illegal, device = nvidia.CUDA_ERROR_ILLEGAL_ADDRESS, self.streams.device
+        if self.memory.block(address, size, illegal).device not in (None, device):
+            raise DriverFailure(illegal, f"a kernel on GPU {device} touches another's memory")
+        if address % (alignment or size):
+            raise DriverFailure(
+                nvidia.CUDA_ERROR_MISALIGNED_ADDRESS, f"{size} bytes at {address:#x}"
+            )
+
+    @property
+    def device(self) -> int:
+        require(self._contexts, "no context is current", nvidia.CUDA_ERROR_INVALID_CONTEXT)
+        return self._contexts[-1] - 1
+
+    def stream(self, handle: int) -> Stream:
+        stream = self._stream_on(self.device, handle)
+        is_ours = stream.device == self.device
+        require(is_ours, "the stream is of another context", nvidia.CUDA_ERROR_INVALID_HANDLE)
+        return stream
+
+    def kernel(self, handle: int, grid: _Sizes, block: _Sizes, shared: int, pointers: int) -> Work:
+        function, limits = self.handles.get(handle, Function), nvidia.MOST_GRID + nvidia.MOST_BLOCK
+        require(function.device == self.device, "the function is of another context")
+        fits = all(map(operator.le, grid + block, limits)) and min(*grid, *block) > 0
+        require(fits and math.prod(block) <= nvidia.MOST_THREADS, f"a grid {grid} of {block}")
+        require(0 <= shared <= function.most_shared_bytes, f"{shared} bytes of shared memory")
+        return Work("kernel", function.kernel(pointers, grid, block, shared))
+
+    def copy(self, target: int, source: int, size: int) -> Work:
+        """Pageable memory is refused, since a real copy from it may block."""
+        blocks = [self.memory.block(end, size) for end in (source, target)]
+
+        def run() -> None:
+            is_kept = blocks == [self.memory.find(end, size) for end in (source, target)]
+            require(is_kept, "an end of a copy has been freed", nvidia.CUDA_ERROR_ILLEGAL_ADDRESS)
+            self.calls["2".join("H" if block.device is None else "D" for block in blocks)] += 1
+            ctypes.memmove(target, source, size)
+
+        return Work("copy", run)
+
+    def _address(self, name: str) -> int:
+        method = self.function_named(name)
+
+        def guarded(*arguments: int) -> int:
+            # A finalizer may run on a kernel's thread, while the launching thread holds the lock.
+            if hasattr(threading.current_thread(), "blockIdx"):
+                return 0
+            with self._lock:
+                self.calls[name] += 1
+                try:
+                    injected = self.injected.get(name) or [0]
+                    if name not in _HARMLESS and (status := self.sticky or injected.pop(0)):
+                        raise DriverFailure(status, self.last_problem if self.sticky else "")
+                    return method(*arguments) or 0
+                except DriverFailure as failure:
+                    self.last_problem = str(failure)
+                    self.sticky = failure.status if failure.status in nvidia.STICKY else 0
+                    return failure.status
+                except BaseException as error:  # ctypes would print it, and return anything.
+                    self.sticky = nvidia.CUDA_ERROR_LAUNCH_FAILED
+                    self.last_problem = f"{type(error).__name__}: {error}"
+                    return self.sticky
+
+        parameters = [ctypes.c_int64] * len(inspect.signature(method).parameters)
+        self._callbacks.append(callback := ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(guarded))
+        return ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+    @property
+    def _contexts(self) -> list[int]:
+        return vars(self._threads).setdefault("contexts", [])
+
+    def _stream_on(self, device: int, handle: int) -> Stream:
+        if handle == nvidia.CU_STREAM_PER_THREAD:
+            return vars(self._threads).setdefault(f"stream{device}", Stream(device))
+        if handle in (0, nvidia.CU_STREAM_LEGACY):
+            return self._legacy[device]
+        return self.handles.get(handle, Stream)
+
+    def _uncaptured(self, handle: int) -> Stream:
+        stream, status = self.stream(handle), nvidia.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        require(stream.captured is None, "the stream is being captured", status)
+        return stream
+
+    def _own_event(self, handle: int) -> Event:
+        event, status = self.handles.get(handle, Event), nvidia.CUDA_ERROR_INVALID_HANDLE
+        require(event.device == self.device, "the event is of another context", status)
+        return event
+
+    def cuInit(self, flags: int) -> None:
+        pass
+
+    def cuGetErrorName(self, status: int, result: int) -> None:
+        ctypes.c_char_p.from_address(result).value = _NAMES.get(status)
+
+    def cuDeviceGetCount(self, result: int) -> None:
+        put(result, _DEVICES, ctypes.c_int)
+
+    def cuDeviceGet(self, result: int, ordinal: int) -> None:
+        put(result, ordinal, ctypes.c_int)
+
+    def cuDeviceGetAttribute(self, result: int, attribute: int, device: int) -> None:
+        put(result, _ATTRIBUTES[attribute], ctypes.c_int)
+
+    def cuDevicePrimaryCtxRetain(self, result: int, device: int) -> None:
+        put(result, device + 1)
+
+    def cuCtxPushCurrent(self, context: int) -> None:
+        self._contexts.append(context)
+
+    def cuCtxPopCurrent(self, result: int) -> None:
+        put(result, self._contexts.pop())
+
+    def cuPointerGetAttribute(self, result: int, attribute: int, address: int) -> None:
+        put(result, self.memory.block(address, 0).device or 0, ctypes.c_int)
+
+    def cuMemAlloc(self, result: int, size: int) -> None:
+        put(result, self.memory.allocate(size, self.device))
+
+    def cuMemHostAlloc(self, result: int, size: int, flags: int) -> None:
+        put(result, self.memory.allocate(size, None))
+
+    def cuMemFree(self, address: int) -> None:
+        """It does not wait, as the real one may, so work that is still queued then fails."""
+        self.memory.free(address)
+
+    cuMemFreeHost = cuMemFree
+
+    def cuMemcpy(self, target: int, source: int, size: int) -> None:
+        is_known = self.memory.find(target, size) or self.memory.find(source, size)
+        require(is_known, "neither end of the copy is in an allocation")
+        self.cuStreamSynchronize(nvidia.CU_STREAM_LEGACY)
+        ctypes.memmove(target, source, size)
+
+    def cuMemcpyAsync(self, target: int, source: int, size: int, stream: int) -> None:
+        self.streams.add(self.stream(stream), self.copy(target, source, size))
+
+    def cuModuleLoadData(self, result: int, image: int) -> None:
+        kernel = self._kernels[int(ctypes.string_at(image))]
+        put(result, self.handles.add(Function(self.device, kernel)))
+
+    def cuModuleGetFunction(self, result: int, module: int, name: int) -> None:
+        put(result, module)
+
+    def cuFuncGetAttribute(self, result: int, attribute: int, function: int) -> None:
+        """Numba's simulator does not say how much shared memory a kernel declares."""
+        require(attribute == nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, "an unknown attribute")
+        put(result, 0, ctypes.c_int)
+
+    def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+        limit = _ATTRIBUTES[nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN]
+        is_known = attribute == nvidia.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        require(is_known and value <= limit, f"attribute {attribute} cannot be {value}")
+        self.handles.get(function, Function).most_shared_bytes = value
+
+    def cuLaunchKernel(
+        self,
+        function: int,
+        grid_x: int,
+        grid_y: int,
+        grid_z: int,
+        block_x: int,
+        block_y: int,
+        block_z: int,
+        shared: int,
+        stream: int,
+        parameters: int,
+        extra: int,
+    ) -> None:
+        grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+        self.streams.add(
+            self.stream(stream), self.kernel(function, grid, block, shared, parameters)
+        )
+
+    def cuStreamCreate(self, result: int, flags: int) -> None:
+        put(result, self.handles.add(Stream(self.device)))
+
+    def cuStreamDestroy(self, stream: int) -> None:
+        self.handles.destroy(stream, Stream)
+
+    def cuStreamGetId(self, stream: int, result: int) -> None:
+        put(result, self.stream(stream).id)
+
+    def cuStreamSynchronize(self, stream: int) -> None:
+        queue = self._uncaptured(stream)
+        self.streams.run_until(lambda: not queue.work)
+
+    def cuEventCreate(self, result: int, flags: int) -> None:
+        put(result, self.handles.add(Event(self.device)))
+
+    def cuEventDestroy(self, event: int) -> None:
+        self.handles.destroy(event, Event)
+
+    def cuEventRecord(self, event: int, stream: int) -> None:
+        self._own_event(event).mark = self.streams.record(self._uncaptured(stream))
+
+    def cuStreamWaitEvent(self, stream: int, event: int, flags: int) -> None:
+        self.streams.wait(self._uncaptured(stream), self.handles.get(event, Event).mark)
+
+    def cuEventQuery(self, event: int) -> int:
+        return 0 if self._own_event(event).mark.passed else nvidia.CUDA_ERROR_NOT_READY
+
+    def cuEventSynchronize(self, event: int) -> None:
+        mark = self._own_event(event).mark
+        self.streams.run_until(lambda: mark.passed)
+
+    def cuEventElapsedTime(self, result: int, first: int, second: int) -> int:
+        start, end = (self._own_event(event).mark for event in (first, second))
+        ctypes.c_float.from_address(result).value = (end.time - start.time) * 1e3
+        return 0 if start.passed and end.passed else nvidia.CUDA_ERROR_NOT_READY

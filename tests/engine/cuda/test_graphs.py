@@ -1,0 +1,95 @@
+"""A segment's CUDA graph is built once, and then only patched."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import thunkline as tl
+from support import assert_same, check, f32, floats
+from support.devices import to_device
+from thunkline.engine.simulator.graphs import Executable, Graph
+from thunkline.jit_kernels.layouts.submission import GRAPH_CAPACITY, MOST_DIRECT
+
+pytestmark = pytest.mark.simulator
+
+
+def graph_calls(simulator):
+    """Since this was last called."""
+    counts = {name: n for name, n in simulator.calls.items() if "Graph" in name or "Capt" in name}
+    simulator.calls.clear()
+    return counts
+
+
+def chain(x, scale):
+    """Unfused, it has six launches. Two take the scalar, and one takes `x`."""
+    return np.exp(np.sin(np.cos(-x) * scale) + scale)
+
+
+def test_a_new_scalar_address_or_size_sets_just_the_nodes_that_take_it(simulator):
+    executable, x, out = tl.jit(chain, optimize=False), to_device(floats(3)), to_device(floats(3))
+    other = to_device(floats(3, seed=1))
+    executable(x, np.float32(1), out=out)
+    assert graph_calls(simulator)["cuGraphAddKernelNode"] == 6
+    for array, scale, nodes in (x, 1.0, 0), (x, 2.0, 2), (other, 2.0, 1), (x, 0.5, 3):
+        executable(array, np.float32(scale), out=out)
+        patches = {"cuGraphExecKernelNodeSetParams": nodes} if nodes else {}
+        assert graph_calls(simulator) == {"cuGraphLaunch": 1, **patches}
+        assert_same(out.copy_to_host(), chain(array.copy_to_host(), scale), 1e-6)
+    shorter = executable(to_device(floats(2)), np.float32(3), out=to_device(floats(2)))
+    assert_same(shorter.copy_to_host(), chain(floats(2), 3.0), 1e-6)
+    assert graph_calls(simulator) == {"cuGraphLaunch": 1, "cuGraphExecKernelNodeSetParams": 6}
+
+
+def test_calls_that_have_not_run_keep_their_own_scalars(simulator):
+    executable, x = tl.jit(chain, optimize=False), to_device(floats(3))
+    results = [executable(x, scale) for scale in (1.0, 2.0, 3.0)]
+    expected = [chain(floats(3), scale) for scale in (1.0, 2.0, 3.0)]
+    assert_same([result.copy_to_host() for result in results], expected, 1e-6)
+
+
+@pytest.mark.parametrize(("count", "graphs"), [(MOST_DIRECT, 0), (MOST_DIRECT + 1, 1)])
+def test_a_very_short_segment_is_launched_directly(simulator, count, graphs):
+    def negated(x):
+        for _ in range(count):
+            x = -x
+        return x
+
+    result = tl.jit(negated, optimize=False)(to_device(f32([1])))
+    assert_same(result.copy_to_host(), negated(f32([1])))
+    assert simulator.calls["cuGraphLaunch"] == graphs
+
+
+def test_each_set_of_active_commands_has_a_graph_and_the_cache_is_bounded(simulator):
+    def negated(*arrays):
+        return [-x for x in arrays]
+
+    gc.collect()
+    before = [simulator.handles.count(kind) for kind in (Executable, Graph)]
+    executable, count = tl.jit(negated, device="cuda"), GRAPH_CAPACITY + 2
+    for empty in [*range(count), count - 1, count - 2]:
+        arrays = [floats(0 if n == empty else 2, seed=empty) for n in range(count)]
+        check(negated, *arrays, executable=executable)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == count
+    assert simulator.handles.count(Executable) - before[0] == GRAPH_CAPACITY
+    executable.close()
+    assert [simulator.handles.count(kind) for kind in (Executable, Graph)] == before
+
+
+def test_a_graph_does_not_outlive_an_arena_that_it_copies_from(simulator):
+    def ends(x):
+        return x.max(), x.min()
+
+    executable = tl.jit(ends, device="cuda")
+    for size in 40, 50, 20_000, 40:
+        check(ends, floats(size), executable=executable)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == 3
+    assert simulator.calls["cuGraphExecDestroy"] == 1
+
+
+def test_a_patch_that_the_driver_refuses_builds_the_graph_again(simulator):
+    executable, x = tl.jit(chain, optimize=False), to_device(floats(3))
+    executable(x, 1.0)
+    simulator.injected["cuGraphExecKernelNodeSetParams"] = [0, 1]
+    assert_same(executable(x, 2.0).copy_to_host(), chain(floats(3), 2.0), 1e-6)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == 2
