@@ -38,14 +38,16 @@ bench: $(VENV)/.dev
 conformance: $(VENV)/.dev
 	$(BIN)/python tests/support/conformance.py $(if $(UPDATE),--update)
 
-# For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing.
+# For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing,
+# and runs the gates even if a test has failed.
 gpu: export NUMBA_ENABLE_CUDASIM = 0
-gpu: export PYTHONPATH = $(CURDIR)/.link
+gpu: export PYTHONPATH := $(CURDIR)/.link$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: export THUNKLINE_CACHE_DIR ?= $(CURDIR)/.link/cache
 gpu:
 	mkdir -p .link && ln -sfn "$(CURDIR)" .link/thunkline
-	$(PYTHON) -m pytest tests/engine/cuda --confcutdir=tests $(PYTEST_FLAGS)
-	$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median
+	$(PYTHON) -m pytest tests/engine/cuda --confcutdir=tests $(PYTEST_FLAGS); tests=$$?; \
+		$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median \
+		&& exit $$tests
 
 fuzz: $(VENV)/.dev
 	cd tests && $(abspath $(BIN))/python -m support.source_fuzzing $(FUZZ_FLAGS)

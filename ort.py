@@ -244,22 +244,25 @@ def _usable(providers: _Providers, options: Sequence[_Options] | None) -> dict[s
     usable: dict[str, dict[str, str]] = {}
     for provider, given in zip(providers, options or [{}] * len(providers), strict=True):
         name, settings = (provider, given) if isinstance(provider, str) else provider
-        if name == _CPU or (name == _CUDA and get_device() == "GPU"):
+        if name == _CPU or (name == _CUDA and _opens_gpu()):
             usable.setdefault(name, {key: str(value) for key, value in settings.items()})
         else:
-            warnings.warn(
-                f"{name} is not available; there are {get_available_providers()}", stacklevel=4
-            )
+            others = [other for other in get_available_providers() if other != name]
+            warnings.warn(f"{name} is not available; there are {others}", stacklevel=4)
     return usable | {_CPU: usable.get(_CPU, {})}
 
 
-def get_device() -> str:
-    """Says "GPU" if CUDA can be used, and "CPU" if not."""
+def _opens_gpu() -> bool:
     try:
         registry.device("cuda:0")
     except ThunklineError:
-        return "CPU"
-    return "GPU"
+        return False
+    return True
+
+
+def get_device() -> str:
+    """Says "GPU" if CUDA is installed, and "CPU" if not. It leaves the GPU alone."""
+    return "GPU" if registry.accelerator_backend("cuda").is_installed() else "CPU"
 
 
 def get_all_providers() -> list[str]:
@@ -268,7 +271,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    """Those that can be used here."""
+    """Those that are installed here."""
     return get_all_providers() if get_device() == "GPU" else [_CPU]
 
 

@@ -28,8 +28,20 @@ class Gate:
     def __init__(self, benchmark, name, figures):
         self._benchmark, self._name, self._figures = benchmark, name, figures
 
-    def compare(self, ours, peer, *, at_most, calls=1, rounds=11, threaded=False, warm=True, per=1):
-        """Each round times `calls` calls of `ours`, and then as many of `peer`.
+    def compare(
+        self,
+        ours,
+        peer,
+        *,
+        at_most,
+        calls=1,
+        rounds=11,
+        threaded=False,
+        warm=True,
+        per=1,
+        less=None,
+    ):
+        """Each round times `calls` calls of `ours`, `less` as many of that, and as many of `peer`.
 
         Times are shown for one call, or if a call repeats its work, `per` repetition.
         """
@@ -48,16 +60,17 @@ class Gate:
             if warm:
                 function()
 
-        theirs = []
+        theirs, excused = [], []
 
         def time_peer():
+            excused.append(seconds(lambda: batch(less)) if less else 0)
             prepare(peer)
             theirs.append(seconds(lambda: batch(peer)))
 
         self._benchmark.pedantic(
             lambda: batch(ours), setup=lambda: prepare(ours), teardown=time_peer, rounds=rounds
         )
-        own = self._benchmark.stats.stats.data
+        own = [a - b for a, b in zip(self._benchmark.stats.stats.data, excused, strict=True)]
         ratio = statistics.median(a / b for a, b in zip(own, theirs, strict=True))
         times = (duration(statistics.median(side) / calls / per) for side in (own, theirs))
         self.require(ratio, at_most=at_most, note=" against ".join(times))

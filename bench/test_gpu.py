@@ -1,11 +1,14 @@
 """The gates that need a GPU. Each side waits for its work before its time is taken."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 from numba import cuda
 
 import thunkline as tl
-from support import assert_same, floats
+from support import assert_same, floats, minilm, softmax
 
 pytestmark = pytest.mark.gpu
 
@@ -16,10 +19,10 @@ def cupy():
 
 
 @cuda.jit
-def decay(x, out):
+def decay(x, rate, out):
     i = cuda.grid(1)
     if i < x.size:
-        out[i] = x[i] * np.float32(0.99) + np.float32(0.01)
+        out[i] = x[i] * rate + np.float32(0.01)
 
 
 def waited(function, calls):
@@ -32,31 +35,33 @@ def waited(function, calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")
-def test_100_small_user_kernels(gate):
-    step = tl.kernel(decay, outputs=tl.like, launch=lambda x: (1, 256))
+@pytest.mark.parametrize("scalar", ["the same", "a new"])
+def test_100_small_user_kernels(gate, monkeypatch, scalar):
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # numba-cuda looks it up.
+    step = tl.kernel(decay, outputs=lambda x, rate: tl.like(x), launch=lambda x, rate: (1, 256))
+    rates = itertools.cycle(np.linspace(0.9, 0.99, 7 if scalar == "a new" else 1, dtype="f4"))
 
     @tl.jit
-    def chain(x):
+    def chain(x, rate):
         for _ in range(100):
-            x = step(x)
+            x = step(x, rate)
         return x
 
     # Numba's own arrays and a configured launcher are the peer's fastest way.
     x, spare, result, out = (cuda.to_device(floats(256)) for _ in range(4))
     launch = decay[1, 256]
 
-    def from_python():
+    def from_python(rate):
         source = x
         for _ in range(50):
-            launch(source, spare)
-            launch(spare, result)
+            launch(source, rate, spare)
+            launch(spare, rate, result)
             source = result
 
-    from_python()
-    assert_same(chain(x, out=out).copy_to_host(), result.copy_to_host())
-    gate.compare(
-        waited(lambda: chain(x, out=out), 20), waited(from_python, 20), at_most=1 / 10, per=20
-    )
+    from_python(rate := next(rates))
+    assert_same(chain(x, rate, out=out).copy_to_host(), result.copy_to_host())
+    ours, peer = lambda: chain(x, next(rates), out=out), lambda: from_python(next(rates))
+    gate.compare(waited(ours, 20), waited(peer, 20), at_most=1 / 10, per=20)
 
 
 def test_batched_device_copy(gate, cupy):
@@ -87,3 +92,57 @@ def test_256_host_tensors_to_the_device(gate, cupy):
     batched = waited(lambda: upload(*tensors, out=total), 20)
     gate.compare(batched, waited(one_by_one, 20), at_most=1 / 10, per=20)
     assert_same(total.get(), separate.sum(0).get(), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("batch", [1, 32])
+def test_minilm_at_128_tokens(gate, batch, dtype):
+    torch = pytest.importorskip("torch")
+    weights = minilm.random_weights(dtype)
+    ids = np.random.default_rng(0).integers(0, minilm.VOCABULARY, (batch, 128))
+    mask = np.where(np.arange(128) < 100, 0, -1e4).astype(dtype).reshape(1, 1, 1, -1)
+    inputs = [torch.from_numpy(x).cuda() for x in (ids, mask)]
+    ours = functools.partial(tl.jit(minilm.in_numpy(weights)), *inputs)
+    peer = functools.partial(minilm.in_pytorch(weights, "cuda"), *inputs)
+    assert_same(ours().cpu().numpy(), peer().cpu().numpy(), 5e-2 if dtype == "float16" else 1e-3)
+    gate.compare(waited(ours, 20), waited(peer, 20), at_most=1, per=20)
+
+
+def five_points(u):
+    return 0.2 * (u[1:-1, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + u[2:, 1:-1] + u[:-2, 1:-1])
+
+
+def sweeps(a, b):
+    for _ in range(50):
+        b[1:-1, 1:-1] = five_points(a)
+        a[1:-1, 1:-1] = five_points(b)
+
+
+@pytest.mark.parametrize(("side", "faster"), [(256, 10), (4096, 3)])
+def test_100_sweeps_of_the_five_point_stencil(gate, cupy, side, faster):
+    own, theirs = ([cupy.asarray(floats(side, side)) for _ in "ab"] for _ in range(2))
+    ours, peer = functools.partial(tl.jit(sweeps), *own), functools.partial(sweeps, *theirs)
+    waited(ours, 1)(), peer()
+    assert_same(own[0].get(), theirs[0].get(), 1e-4)
+    gate.compare(waited(ours, 2), waited(peer, 2), at_most=1 / faster, per=2)
+
+
+#: With the number of whole arrays that each must read or write. A copy has two.
+STREAMING = {
+    "sum": (lambda x, y: x.sum(), 1),
+    "column-sums": (lambda x, y: x.sum(0), 1),
+    "softmax": (lambda x, y: softmax(x), 2),
+    "axpy": (lambda x, y: 3 * x + y, 3),
+}
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_bandwidth_on_256_mib(gate, cupy, name):
+    function, arrays = STREAMING[name]
+    x, y = (cupy.asarray(floats(1 << 16, 1 << 10, seed=seed)) for seed in range(2))
+    executable, spare = tl.jit(function), cupy.empty_like(x)
+    out = executable(x, y)
+    assert_same(out.get(), function(x.astype("f8"), y).get().astype("f4"), 1e-3)
+    ours = waited(lambda: executable(x, y, out=out), 50)
+    copy = waited(lambda: spare.data.copy_from_device_async(x.data, x.nbytes), 50)
+    gate.compare(ours, copy, at_most=arrays / 2 / 0.8, per=50)

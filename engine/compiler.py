@@ -56,6 +56,7 @@ class Options:
     check_finite: bool = False
     dump: str | os.PathLike[str] | None = None
     dump_only: str | Sequence[str] = ()
+    precision: str | None = None
 
     @property
     def given(self) -> dict[str, Any]:
@@ -73,6 +74,8 @@ class Options:
         if options.device is not None:
             options = replace(options, device=device_name(options.device, "device="))
             _require_device(options.device)
+        if options.precision not in (None, "tf32"):
+            raise InputError(f'precision=: expected None or "tf32", got {options.precision!r}')
         for name, low, high in ("threads", 1, MOST_THREADS), ("memory_limit", 0, 2**63 - 1):
             value = getattr(options, name)
             if value is not None and not (hasattr(value, "__index__") and low <= value <= high):
@@ -108,6 +111,7 @@ def compile_variant(
         options.check_finite,
         embeds=options.optimize,
         threads=options.threads or available_cores(),
+        allows_tf32=options.precision == "tf32",
         whole_loop=whole_loop if options.optimize and not probes else None,
     )
     # A model's results are in C order, as other runtimes give them.

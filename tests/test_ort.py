@@ -121,3 +121,12 @@ def test_rapidocr_reads_the_same_text(tmp_path):
     _, expected = read("")
     assert read("import thunkline.ort; thunkline.ort.install()") == ["thunkline.ort", expected]
     assert "".join(expected).replace(" ", "") == "".join(lines).replace(" ", "")
+
+
+def test_asking_for_providers_starts_no_driver():
+    script = """
+        from thunkline import ort
+        from thunkline.engine.cuda import driver
+        print(ort.get_device(), len(ort.get_available_providers()), driver._driver.cache_info()[3])
+    """
+    assert run_python(script, NUMBA_ENABLE_CUDASIM=1) == "GPU 2 0"

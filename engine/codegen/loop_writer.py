@@ -128,7 +128,7 @@ class LoopWriter:
         assert isinstance(node.op, ops.Reduce)
         self._is_stored |= self._stored in self._sources(node.inputs)
         if node.op.mean:
-            count = source.number("count", self._nest.depth)
+            count = source.number("terms", self._nest.depth)
             total = source.let(f"simd.divide({total}, {self._filled(wide, count)})")
         cast = f'simd.cast("{dtype}", {total})'
         source.names[node.output] = total if wide == dtype else source.let(cast)
@@ -161,9 +161,12 @@ class LoopWriter:
             code = f'simd.cast("{op.dtype}", {self._vector(value.operands[0])})'
         else:
             assert isinstance(op, ops.Elementwise)
-            code = f"simd.{op.function}({', '.join(map(self._vector, value.operands))})"
+            code = self._applied(op.function, list(map(self._vector, value.operands)), value)
         names[value] = self.source.let(code)
         return names[value]
+
+    def _applied(self, function: str, operands: Sequence[str], result: Value) -> str:
+        return f"simd.{function}({', '.join(operands)})"
 
     def _address(self, position: int, level: Level, start: str = "") -> str:
         """Of an operand's present element. `_indices` has the columns' as number -1."""

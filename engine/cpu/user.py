@@ -12,7 +12,7 @@ import numpy as np
 from ...abi import PARALLEL_WORK
 from ...errors import UnsupportedError
 from ...graph import symbolic as sym
-from ...graph.builders.terms import is_narrow_float
+from ...graph.builders.build import is_narrow_float
 from ...graph.ops.user import (
     Argument,
     Body,

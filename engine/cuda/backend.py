@@ -18,8 +18,8 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice, ordinal_of
 from ..tasks.state import StateLayout
 from ..tasks.steps import Segment, Step, Synchronize, Task
-from . import arrays, kernels
-from .driver import Gpu, driver
+from . import arrays, loops, movement, products, user
+from .driver import Gpu, driver, is_installed
 from .entry import GpuEntry
 from .lanes import GpuLanes
 from .libraries import LIBRARIES, OTHER
@@ -36,16 +36,22 @@ class CudaBackend(AcceleratorBackend):
     default_stream = CU_STREAM_LEGACY
     kernels = KernelTable(
         *portable.KERNELS,
-        kernels.lower_call,
-        kernels.lower_gather,
-        kernels.lower_iota,
-        kernels.lower_loop,
-        kernels.lower_matmul,
+        loops.lower_accumulate,
+        loops.lower_loop,
+        movement.lower_gather,
+        movement.lower_iota,
+        movement.lower_scatter,
+        products.lower_attention,
+        products.lower_matmul,
+        user.lower_call,
     )
 
     def __init__(self) -> None:
         self._devices: dict[str, CudaDevice] = {}
         self._ranges = RangeCopier()
+
+    def is_installed(self) -> bool:
+        return is_installed()
 
     def open(self, name: str) -> CudaDevice:
         known = self._devices.get(name)
@@ -73,10 +79,10 @@ class CudaDevice(Accelerator):
     def copy(
         self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
     ) -> Step:
-        return kernels.copy(source, target, axes, only_if)
+        return movement.copy(source, target, axes, only_if)
 
     def clean(self, ranges: Sequence[Word], size: Int) -> Step:
-        return kernels.clean(self.name, ranges, size)
+        return movement.clean(self.name, ranges, size)
 
     def encode(self, step: Step, state: StateLayout) -> Task:
         encoder = Encoder(self._gpu, state)

@@ -11,6 +11,8 @@ import numpy as np
 
 from ...abi import GPU_ALIGNMENT
 from ...graph import symbolic as sym
+from ...graph.shapes import Evaluator
+from ...graph.symbolic import Int
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.nvidia import BlasFunction
 from ...jit_kernels.layouts.submission import BLAS_ERRORS, CHOICE, PRODUCT
@@ -40,11 +42,17 @@ class LibraryProduct(Launch):
     #: All columns of `PRODUCT` but the choice.
     product: dict[str, Word]
 
-    def record(self, choice: BufferSlice) -> list[Word]:
-        # The library cannot reach bytes that travel in a launch's arguments.
-        is_whole = sym.every(*(sym.equal(window.source.size, 0) for window in self.inlined))
+    @property
+    def uses_library(self) -> Int:
+        """It cannot reach bytes that travel in a launch's arguments."""
         is_usable: Any = self.product["is_usable"]
-        return record(PRODUCT, **self.product | {"is_usable": is_usable * is_whole}, choice=choice)
+        return sym.every(is_usable, *(sym.equal(window.source.size, 0) for window in self.inlined))
+
+    def title(self, evaluate: Evaluator) -> str:
+        return f"{self.name} (cuBLASLt)" if evaluate(self.uses_library) == 1 else self.name
+
+    def record(self, choice: BufferSlice) -> list[Word]:
+        return record(PRODUCT, **self.product | {"is_usable": self.uses_library}, choice=choice)
 
 
 class Blas:

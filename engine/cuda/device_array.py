@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import os
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from .driver import Handle, driver
 
 _ALLOCATE, _FREE = built_in("cuda.interfaces", "allocate"), built_in("cuda.interfaces", "free")
 
+# NumPy formats it anew each time.
+_typestr = functools.cache(operator.attrgetter("str"))
 _own_streams: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
 
@@ -32,11 +35,22 @@ class DeviceArray:
     A caller may destroy the stream that it is written on, so it has one of its own, which follows.
     """
 
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "_memory",
+        "_stream",
+        "device",
+        "dtype",
+        "shape",
+        "stream",
+    )
+
     def __init__(
-        self, shape: tuple[int, ...], dtype: Any, device: str, stream: int = CU_STREAM_LEGACY
+        self, shape: tuple[int, ...], dtype: np.dtype, device: str, stream: int = CU_STREAM_LEGACY
     ) -> None:
-        self.shape, self.dtype, self.device = shape, np.dtype(dtype), device
-        self._address, self._memory = _allocator(device)(math.prod(shape) * self.dtype.itemsize)
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self._address, self._memory = _allocator(device)(math.prod(shape) * dtype.itemsize)
         if not self._memory:
             if self._address == nvidia.CUDA_ERROR_OUT_OF_MEMORY:
                 raise OutOfMemoryError(f"{device} cannot give {self.nbytes:,} bytes")
@@ -54,7 +68,7 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {
             "shape": self.shape,
-            "typestr": self.dtype.str,
+            "typestr": _typestr(self.dtype),
             "data": (self._address, False),
             "stream": self.stream,
             "version": 3,
@@ -75,15 +89,11 @@ class DeviceArray:
 @functools.cache
 def _allocator(device: str) -> Callable[[int], tuple[int, object]]:
     gpu = driver().gpu(device)
-    row = record(
-        ALLOCATOR,
-        driver=gpu.driver.table.ctypes.data,
-        context=gpu.context,
-        free=_FREE,
-        process=os.getpid(),
-    )
+    table = gpu.driver.table.ctypes.data
+    row = as_array(record(ALLOCATOR, driver=table, context=gpu.context, free=_FREE, is_inherited=0))
+    os.register_at_fork(after_in_child=lambda: row.view(ALLOCATOR)["is_inherited"].fill(True))
     # An array may be freed at exit, after this module.
-    return immortal(built_in_function(_ALLOCATE, as_array(row), gpu))
+    return immortal(built_in_function(_ALLOCATE, row, gpu))
 
 
 @functools.lru_cache(64)

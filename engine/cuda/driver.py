@@ -17,7 +17,7 @@ import numpy as np
 from ...abi import MOST_GPUS
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
 from ...jit_kernels.layouts import nvidia
-from ...jit_kernels.layouts.arguments import GPU_THREADS
+from ...jit_kernels.layouts.gpu import THREADS
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ...jit_kernels.layouts.submission import BLAS_ERRORS
 from ..native.loader import COMPILE_LOCK
@@ -123,7 +123,7 @@ class Gpu:
         self.capability = major, minor
         self.context = driver.get(DriverFunction.cuDevicePrimaryCtxRetain, handle)
         #: The shape of the built-in kernels' grids. A simulated thread is one of Python's.
-        self.threads = 4 if driver.simulator else GPU_THREADS
+        self.threads = 4 if driver.simulator else THREADS
         self.most_blocks = processors * (2 if driver.simulator else 16)
 
     @contextlib.contextmanager
@@ -229,15 +229,31 @@ def _driver() -> Driver:
 
         simulator = SimulatedDriver()
         return Driver(simulator.addresses, simulator)
+    library = _library()
+    try:
+        return Driver([_look_up(library, function.name) for function in DriverFunction])
+    except (AttributeError, DeviceError) as error:
+        raise _unusable(error) from error
+
+
+def is_installed() -> bool:
+    try:
+        return is_simulated() or bool(_library())
+    except DeviceError:
+        return False
+
+
+def _library() -> ctypes.CDLL:
     if importlib.util.find_spec("numba_cuda") is None:
         raise DeviceError(f"CUDA needs the cuda extra: install thunkline[cuda], or {_ADVICE}")
     try:
-        library = ctypes.CDLL("libcuda.so.1")
-        return Driver([_look_up(library, function.name) for function in DriverFunction])
-    except (OSError, AttributeError, DeviceError) as error:
-        raise DeviceError(
-            f"CUDA needs a GPU and NVIDIA's driver ({error}); or {_ADVICE}"
-        ) from error
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise _unusable(error) from error
+
+
+def _unusable(error: Exception) -> DeviceError:
+    return DeviceError(f"CUDA needs a GPU and NVIDIA's driver ({error}); or {_ADVICE}")
 
 
 def _look_up(library: ctypes.CDLL, name: str) -> int:

@@ -18,7 +18,8 @@ import numpy as np
 
 from ...abi import WINDOW_ALIGNMENT, WORD
 from ...jit_kernels.layouts import nvidia
-from ...jit_kernels.layouts.arguments import ArgumentType, Window
+from ...jit_kernels.layouts.arguments import ArgumentType
+from ...jit_kernels.layouts.gpu import Window
 from ...jit_kernels.layouts.host import ObjectCode
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ..native import routines
@@ -111,6 +112,14 @@ def built_in(module: str, name: str, columns: np.dtype, rest: int = 1, *paramete
 
     return BuiltIn(
         name, f"{module}.{name}{parameters} {rest}", True, make_body, columns.names or (), rest
+    )
+
+
+def generated(name: str, source: str, names: Sequence[str], rest: int) -> BuiltIn:
+    """The body that the function `kernel` in `source` makes."""
+    content = f"{source} {rest}"
+    return BuiltIn(
+        name, content, True, lambda *given: routines.define_from(source)(*given), tuple(names), rest
     )
 
 

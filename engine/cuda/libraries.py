@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...abi import MOST_GPUS
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY
 from .device_array import DeviceArray
 
@@ -24,6 +25,7 @@ class Library(NamedTuple):
     owns_streams: bool = False
 
 
+_GPU_NAMES = [f"cuda:{ordinal}" for ordinal in range(MOST_GPUS)]
 _interface = operator.attrgetter("__cuda_array_interface__")
 
 
@@ -76,7 +78,7 @@ def _make_numba(
 
 
 def _make_own(like: Any, shape: tuple[int, ...], dtype: np.dtype, ordinal: int, stream: int) -> Any:
-    return DeviceArray(shape, dtype, f"cuda:{ordinal}", stream)
+    return DeviceArray(shape, dtype, _GPU_NAMES[ordinal], stream)
 
 
 def is_simulated_array(item: Any) -> bool:

@@ -7,7 +7,7 @@ import ctypes
 import numpy as np
 
 from ...abi import WORD
-from ...jit_kernels.layouts.arguments import GPU_RANGES
+from ...jit_kernels.layouts.gpu import RANGES
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices import registry
 from ..devices.interface import DeviceArgument, Lane, Lanes, RangeEnd
@@ -19,7 +19,7 @@ from . import arrays, images
 from .driver import Gpu, Handle, driver
 from .state import GpuState
 
-_IMAGE = images.built_in("memcpy", "ranges", GPU_RANGES)
+_IMAGE = images.built_in("memcpy", "ranges", RANGES)
 # Of staging memory on each GPU.
 _MOST_IDLE_BYTES = 64 << 20
 # Tiles are short, so a larger grid than usual evens out its last wave.
@@ -101,7 +101,7 @@ class RangeCopier:
             ends_of_upload = tables.uploaded.value, tables.pinned.value
             ctypes.memmove(tables.pinned.value, table.ctypes.data, table.nbytes)
             words = record(
-                GPU_RANGES,
+                RANGES,
                 target=target.ctypes.data,
                 source=source.ctypes.data,
                 table=tables.uploaded.value,

@@ -105,6 +105,10 @@ class AcceleratorBackend(Backend):
     default_stream: int
 
     @abstractmethod
+    def is_installed(self) -> bool:
+        """Whether its software is. To find out starts no driver, which a fork would not survive."""
+
+    @abstractmethod
     def open(self, name: str) -> Accelerator: ...
 
     @abstractmethod

@@ -25,6 +25,8 @@ class LoweringContext:
     #: Whether parts of a concatenation may be written straight into its result.
     embeds: bool = False
     threads: int = 1
+    #: Whether a GPU may round the float32 operands of products to 10 bits of mantissa.
+    allows_tf32: bool = False
     #: Makes one task of a loop, where it can.
     whole_loop: Callable[..., Task | None] | None = None
     #: Of users' kernels, which often stand many times in one graph.

@@ -124,7 +124,7 @@ def _in_arguments(
     aliasing, inputs, kept = lowering.aliasing, list(operands), {}
     for index, position in origins.items():
         x = inputs[position]
-        is_same = x.type == node.outputs[index].type and x.device == node.device == CPU
+        is_same = x.type == node.outputs[index].type and x.device == node.device
         if is_same and x.fills_buffer and (x.buffer.is_scratch or aliasing.is_updated(x.buffer)):
             inputs = aliasing.writable(inputs, [position])
             if not inputs[position].buffer.is_scratch:

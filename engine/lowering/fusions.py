@@ -76,7 +76,7 @@ def _assign(
             inputs[position] = lowering.writer.copy(x, "it overlaps an updated array")
         else:
             target = None
-    result = target or BufferSlice.new(fusion.types[0])
+    result = target or BufferSlice.new(fusion.types[0], whole.device)
     for reads, writes in _pieces(fusion, inputs, [result]):
         emit(fusion, reads, writes)
     if target is None:

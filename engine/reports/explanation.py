@@ -150,7 +150,7 @@ class _SectionView:
     def task(self, step: Step, number: int, section: int) -> TaskReport:
         reads, writes = (tuple(map(self._operand, xs)) for xs in (step.reads, step.writes))
         where = step.location, stream_of(step), blocks_of(step, self.evaluate)
-        return TaskReport(title_of(step), *where, reads, writes, number, section)
+        return TaskReport(step.title(self.evaluate), *where, reads, writes, number, section)
 
     def uploads(self) -> Iterator[CopyReport]:
         for segment in self._section.order.segments:
@@ -182,10 +182,6 @@ class _SectionView:
         return Operand(
             type_, location, number, evaluate(buffer.size), offset, arena_name(allocation)
         )
-
-
-def title_of(step: Step) -> str:
-    return f"{step.waiter} waits for {step.device}" if isinstance(step, Synchronize) else step.name
 
 
 def kind_of(step: Step) -> str:

@@ -19,7 +19,7 @@ from ...graph.shapes import Evaluator
 from ..plan.plan import Plan, evaluator
 from ..runtime.event_log import Log, Span
 from ..tasks.steps import Step
-from .explanation import blocks_of, kind_of, stream_of, title_of
+from .explanation import blocks_of, kind_of, stream_of
 
 
 class Share(NamedTuple):
@@ -82,7 +82,7 @@ class Profile:
                 tuple(x.type.describe(evaluate) for x in xs) for xs in (step.reads, step.writes)
             )
             where = numbers.get(step, -1), stream_of(step), blocks_of(step, evaluate)
-            return self.name, step.location, title_of(step), kind_of(step), *where, *types
+            return self.name, step.location, step.title(evaluate), kind_of(step), *where, *types
 
         records: list[TaskRecord] = []
         origin = previous = None

@@ -10,6 +10,7 @@ import numpy as np
 from ...abi import Kind, Stream
 from ...graph import symbolic as sym
 from ...graph.ir import CPU
+from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int, Shape
 from ..native.loader import Code
 from ..native.routines import Routine
@@ -41,6 +42,10 @@ class Step:
     def active(self) -> Int:
         """Whether there is anything to do."""
         return 1
+
+    def title(self, evaluate: Evaluator) -> str:
+        """In a report."""
+        return self.name
 
 
 @dataclass(eq=False, kw_only=True)
@@ -147,6 +152,9 @@ class Synchronize(Step):
     @property
     def active(self) -> Int:
         return self.only_if
+
+    def title(self, evaluate: Evaluator) -> str:
+        return f"{self.waiter} waits for {self.device}"
 
 
 @dataclass(eq=False, kw_only=True)

@@ -231,15 +231,23 @@ def gelu_tanh(graph: Graph, x: Value) -> Value:
     return apply(graph, "multiply", apply(graph, "multiply", x, 0.5), apply(graph, "add", gate, 1))
 
 
-def matmul(graph: Graph, a: Value, b: Value) -> Value:
-    """`numpy.matmul` on operands of one dtype."""
+def is_narrow_float(dtype: np.dtype) -> bool:
+    """Whether `dtype` only stores floats, which are computed in float32."""
+    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+
+
+def matmul(graph: Graph, a: Value, b: Value, stored: np.dtype | None = None) -> Value:
+    """`numpy.matmul` on operands of one dtype, which may be widened from the dtype `stored`."""
     graph.require(int(a.rank > 0 and b.rank > 0), "expected operands with at least one axis")
     graph.require(int(a.dtype == b.dtype), "dtypes differ")
     # Narrow types are widened: the low bits of an integer product are the same either way.
-    wide = a.dtype if a.dtype.itemsize >= 4 else np.float32 if a.dtype.kind == "f" else np.int32
+    stored = a.dtype if is_narrow_float(a.dtype) else stored
+    wide = a.dtype if a.dtype.itemsize >= 4 else np.int32 if stored is None else np.float32
     left = reshape(graph, a, (1, *a.shape)) if a.rank == 1 else a
     right = reshape(graph, b, (*b.shape, 1)) if b.rank == 1 else b
-    product = graph.add(ops.MatMul(), cast(graph, left, wide), cast(graph, right, wide))
+    product = graph.add(
+        ops.MatMul(stored=stored), cast(graph, left, wide), cast(graph, right, wide)
+    )
     added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
     return cast(graph, reshape(graph, product, without_axes(graph, product.shape, added)), a.dtype)
 

@@ -17,13 +17,9 @@ from .. import ops
 from ..ir import Graph, Op, Value, constant
 from ..symbolic import Int, Number, Shape, Sym
 from . import build
+from .build import is_narrow_float
 
 Operand: TypeAlias = "Term | Value | Number"
-
-
-def is_narrow_float(dtype: np.dtype) -> bool:
-    """Whether `dtype` only stores floats, which are computed in float32."""
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
 
 
 def _binary(function: str, reflected: bool = False) -> Any:

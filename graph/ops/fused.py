@@ -93,7 +93,7 @@ class Assign(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class TakesEpilogue(Op):
-    """An op whose CPU kernel applies an `epilogue` to each part of its result while in cache.
+    """An op whose kernel applies an `epilogue` to each part of its result while that is at hand.
 
     The epilogue's operand number `position` is that result. Its others follow the op's own.
     """

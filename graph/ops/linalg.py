@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from .. import symbolic as sym
 from ..ir import Op, Value
@@ -18,6 +20,13 @@ class MatMul(TakesEpilogue):
 
     #: Whether each int32 of the operands is two int16, for two positions on the inner axis.
     in_pairs: bool = False
+    #: The 16-bit float that the program has its operands in, if they have been widened.
+    stored: np.dtype | None = field(default=None, compare=False)
+
+    @staticmethod
+    def sum_dtype(operands: np.dtype) -> np.dtype:
+        """Only a GPU's kernels take operands of 16 bits."""
+        return np.dtype(np.float32) if operands.itemsize == 2 else operands
 
     @property
     def own_name(self) -> str:
@@ -29,7 +38,7 @@ class MatMul(TakesEpilogue):
         require(int(a.rank >= 2 and b.rank >= 2), "expected matrices")
         require(sym.equal(a.shape[-1], b.shape[-2]), "inner sizes differ")
         batch = broadcast_shapes(require, a.shape[:-2], b.shape[:-2])
-        return TensorType(dtype, (*batch, a.shape[-2], b.shape[-1]))
+        return TensorType(self.sum_dtype(dtype), (*batch, a.shape[-2], b.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,9 @@ class Attention(Op):
     """
 
     shape: Shape
+    #: What the result is rounded to, if not the operands' dtype.
+    stored: np.dtype | None = None
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
-        return TensorType(require_one_dtype(require, inputs), self.shape)
+        dtype = require_one_dtype(require, inputs)
+        return TensorType(dtype if self.stored is None else self.stored, self.shape)

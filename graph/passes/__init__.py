@@ -20,6 +20,7 @@ from .merging import merge_loops
 from .pairing import pair_small_integers
 from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
+from .products import join_products, narrow_products
 from .regions import absorb_expansions, absorb_rolls, compose_updates, fuse_updates, slice_operands
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
@@ -78,5 +79,7 @@ def rewrite_graph(
             break
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
+    if run(join_products, narrow_products):
+        run(fold, merge_common_nodes)
     run(slice_operands, borrow_loops, fuse_loops, fuse_epilogues, absorb_expansions)
     run(merge_loops, absorb_rolls, fuse_updates)

@@ -5,21 +5,26 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import ops
-from ..builders import build, spatial
+from ..builders import build, complex_numbers, spatial
 from ..builders.formats import NHWC
 from ..ir import CPU, Graph, Node, Value
 from ..ops.sliding import Convolution, Pooling
+from ..ops.ufuncs import UfuncCall
 from .placement import Machine
 from .rewriting import node_pass
 
-_Expandable = Convolution | Pooling | ops.FindExtreme
+
+def _is_expandable(node: Node) -> bool:
+    if isinstance(node.op, UfuncCall):
+        return complex_numbers.has_rule(node.op.loops[0].ufunc, node.inputs)
+    return isinstance(node.op, Convolution | Pooling | ops.FindExtreme)
 
 
 def with_expansions(machine: Machine) -> Machine:
     """For placement: `expand_off_cpu` serves the devices that have no such kernels."""
 
     def has_kernel(node: Node, device: str) -> bool:
-        return isinstance(node.op, _Expandable) or machine.has_kernel(node, device)
+        return _is_expandable(node) or machine.has_kernel(node, device)
 
     return replace(machine, has_kernel=has_kernel)
 
@@ -27,12 +32,15 @@ def with_expansions(machine: Machine) -> Machine:
 @node_pass
 def expand_off_cpu(graph: Graph, node: Node) -> Value | None:
     op = node.op
-    if node.device == CPU or not isinstance(op, _Expandable):
+    if node.device == CPU or not _is_expandable(node):
         return None
+    if isinstance(op, UfuncCall):
+        return complex_numbers.in_parts(graph, op.loops[0].ufunc, node.inputs)
     if isinstance(op, ops.FindExtreme):
         return build.find_extreme_by_reductions(graph, op, *node.inputs)
     if isinstance(op, Pooling):
         return spatial.pool_by_reduction(graph, op, *node.inputs)
+    assert isinstance(op, Convolution)
     image, weights = (spatial.loaded(graph, value) for value in node.inputs[:2])
     result = spatial.convolve_by_product(
         graph, image, weights, node.inputs[2], op.motion, op.groups

@@ -83,18 +83,18 @@ def fuse_loops(graph: Graph) -> bool:
 
 
 def fuse_epilogues(graph: Graph) -> bool:
-    """Only the CPU's kernels take one."""
+    """On the CPU the sums are written where the result will be, so both have one dtype."""
     uses = graph.use_counts()
 
     def fuse(graph: Graph, node: Node) -> Value | None:
         op, result = node.op, node.output
-        if node.device != CPU or not isinstance(op, ops.Fused) or any(map(_extents, op.body.nodes)):
+        if not isinstance(op, ops.Fused) or any(map(_extents, op.body.nodes)):
             return None
         for position, value in enumerate(node.inputs):
             source = value.op
             if not isinstance(source, TakesEpilogue) or source.epilogue or uses[value] != 1:
                 continue
-            if value.dtype == result.dtype and _covers(value, result):
+            if (value.dtype == result.dtype or node.device != CPU) and _covers(value, result):
                 others = (other for other in node.inputs if other is not value)
                 whole = replace(source, epilogue=op, position=position)
                 assert value.node is not None

@@ -12,6 +12,8 @@ from ..ir import CPU, Graph, Node, Value
 
 # Beyond this, the values that are alive at once no longer fit the first-level cache.
 _MOST_NODES = 512
+# Numba, which compiles a GPU's loops, takes more than linear time.
+_MOST_NODES_ON_GPU = 96
 
 
 @dataclass(eq=False)
@@ -47,7 +49,8 @@ def merge_loops(graph: Graph) -> bool:
         whole = {x for x in node.inputs if _is_alike(graph, x, node.output)}
         group = _Group([node], {node.output, *whole}, len(node.op.body.nodes))
         for other in [g for g in waiting if not g.values.isdisjoint(whole)]:
-            fits = group.size + other.size <= _MOST_NODES
+            most = _MOST_NODES if node.device == CPU else _MOST_NODES_ON_GPU
+            fits = group.size + other.size <= most and other.nodes[0].device == node.device
             if fits and _is_alike(graph, other.nodes[0].output, node.output):
                 waiting.remove(other)
                 group = _Group(
@@ -60,7 +63,7 @@ def merge_loops(graph: Graph) -> bool:
 
 
 def is_elementwise_loop(node: Node) -> bool:
-    return node.device == CPU and isinstance(node.op, ops.Fused) and node.op.is_elementwise
+    return isinstance(node.op, ops.Fused) and node.op.is_elementwise
 
 
 def is_free(node: Node) -> bool:

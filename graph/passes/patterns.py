@@ -6,7 +6,7 @@ import math
 
 from .. import ops
 from ..builders import build
-from ..ir import CPU, Graph, Node, Value, constant
+from ..ir import Graph, Node, Value, constant
 from .rewriting import is_near, node_pass, operands_of, pairs_of, rewrite, scalar_of
 
 
@@ -77,8 +77,7 @@ def find_attention(graph: Graph) -> bool:
         return None
 
     def rule(graph: Graph, node: Node) -> Value | None:
-        # Only the CPU has a kernel for the whole.
-        if not isinstance(node.op, ops.MatMul) or node.device != CPU:
+        if not isinstance(node.op, ops.MatMul):
             return None
         weights, values = node.inputs
         if weights.op != ops.Softmax((weights.rank - 1,)):

@@ -65,7 +65,7 @@ def slice_operands(graph: Graph) -> bool:
     uses, epochs = graph.use_counts(), _epochs(graph)
     readers: defaultdict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if isinstance(node.op, ops.Slice) and node.device == CPU:
+        if isinstance(node.op, ops.Slice):
             readers[node.inputs[0]].append(node)
 
     def formula(root: Value) -> list[Node]:
@@ -89,6 +89,9 @@ def slice_operands(graph: Graph) -> bool:
     formulas = {}
     for value, slices in list(readers.items()):
         nodes = formula(value) if uses[value] == len(slices) else []
+        # On a GPU, an epilogue is free and each slice would be a launch.
+        if any(n.device != CPU and isinstance(x.op, ops.MatMul) for n in nodes for x in n.inputs):
+            continue
         if nodes and len({epochs[node] for node in (*nodes, *slices)}) == 1:
             formulas[value] = nodes
 
@@ -173,7 +176,7 @@ def fuse_updates(graph: Graph) -> bool:
     uses, epochs = graph.use_counts(), _epochs(graph)
 
     def fuse(graph: Graph, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.Update) or node.device != CPU:
+        if not isinstance(node.op, ops.Update):
             return None
         (whole, value), views = node.inputs, list[ops.Reshape | ops.Transpose]()
         if with_rank(value.shape, whole.rank) != node.op.region.shape:
@@ -184,7 +187,7 @@ def fuse_updates(graph: Graph) -> bool:
         loop = value.node
         if not (loop and isinstance(loop.op, ops.Fused) and uses[value] == len(loop.outputs) == 1):
             return None
-        if loop.device != CPU or epochs[loop] != epochs[node]:
+        if loop.device != node.device or epochs[loop] != epochs[node]:
             return None
         with graph.at(loop.location):
             return graph.add(ops.Assign(node.op.region, loop.op, tuple(views)), whole, *loop.inputs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import ops
 from ..builders import build
-from ..builders.terms import is_narrow_float
+from ..builders.build import is_narrow_float
 from ..contents import integers
 from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym

@@ -12,7 +12,7 @@ from ...errors import InputError, also
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build, control
-from ..builders.terms import is_narrow_float
+from ..builders.build import is_narrow_float
 from ..contents import number_contents
 from ..ir import Value, constant
 from ..ops.control import Assert

@@ -92,6 +92,11 @@ def power(a: Lanes, b: Lanes) -> Lanes:
     return ((b < 0) & (abs(a) != 1)).choose(0, a.with_value(builder.load(slots[0])))
 
 
+def multiply(a: Lanes, b: Lanes) -> Lanes:
+    """A GPU's compiler would fuse it with a sum, and `x * s - max(x * s)` could then exceed 0."""
+    return a.rounded_product(b) if a.is_float and a.is_on_gpu else a * b
+
+
 def _is_nan(x: Lanes) -> Lanes:
     return x != x
 
@@ -175,7 +180,7 @@ COMPARISONS: dict[str, Callable[..., Lanes]] = {
 ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     "add": operator.add,
     "subtract": operator.sub,
-    "multiply": operator.mul,
+    "multiply": multiply,
     "divide": operator.truediv,
     "negative": operator.neg,
     "absolute": abs,
@@ -194,9 +199,9 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     **{
         name: getattr(transcendental, name)
-        for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "gelu")
+        for name in ("expm1", "log1p", "tanh", "sigmoid", "erf", "gelu")
     },
-    **{name: _own(transcendental, name) for name in ("exp2", "log2", "log10")},
+    **{name: _own(transcendental, name) for name in ("exp", "exp2", "log", "log2", "log10")},
     **{
         name: _own(trigonometry, name)
         for name in ("sin", "cos", "tan", "arctan", "arctan2", "hypot")

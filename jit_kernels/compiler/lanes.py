@@ -103,8 +103,15 @@ class Lanes:
 
     def library_call(self, name: str, *others: Lanes) -> Lanes:
         """A function of the C maths library, lane by lane."""
+        prefix, suffix = "__nv_" if self.is_on_gpu else "", "f" if self.dtype == np.float32 else ""
+        return self._each_lane(prefix + name + suffix, *others)
+
+    def rounded_product(self, other: Lanes) -> Lanes:
+        """For a GPU."""
+        return self._each_lane("__nv_fmul_rn" if self.width == 32 else "__nv_dmul_rn", other)
+
+    def _each_lane(self, name: str, *others: Lanes) -> Lanes:
         builder, result = self.builder, self.value
-        name = f"{'__nv_' * self.is_on_gpu}{name}{'f' * (self.dtype == np.float32)}"
         for lane in map(I32, range(self.count)):
             operands = [builder.extract_element(x.value, lane) for x in (self, *others)]
             element = call_named(builder, name, operands[0].type, *operands)

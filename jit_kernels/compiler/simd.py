@@ -19,57 +19,29 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from ..layouts.host import host
-from . import functions
+from . import functions, narrow
 from .intrinsics import I8, I32, I64, POINTER, Typed, Word, at, call_named, primitive
 from .lanes import BOOL, Lanes, element_type, overload_name, shuffle, splat
+from .narrow import HALF, held_as, is_brain, name_of
 
 LANES = host().lanes
-_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
-
-
-@functools.cache
-def _name_of(dtype: np.dtype) -> str:
-    """NumPy works it out anew each time."""
-    return dtype.name
 
 
 class Vector(types.Type):
     def __init__(self, dtype: Any, lanes: int = LANES) -> None:
         self.element, self.lanes = np.dtype(dtype), lanes
-        super().__init__(f"Vector({_name_of(self.element)}, {lanes})")
-
-
-def _is_brain(dtype: np.dtype) -> bool:
-    """bfloat16 is the upper half of a float32. NumPy has no such dtype to compare with."""
-    return _name_of(dtype) == "bfloat16"
-
-
-def _held_as(dtype: np.dtype) -> np.dtype:
-    return _SINGLE if dtype == _HALF or _is_brain(dtype) else dtype
+        super().__init__(f"Vector({name_of(self.element)}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        element = (
-            ir.IntType(1) if vector.element == BOOL else element_type(_held_as(vector.element))
-        )
+        element = ir.IntType(1) if vector.element == BOOL else element_type(held_as(vector.element))
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
 def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
-    return Lanes(builder, vector.value, _held_as(vector.type.element))
-
-
-def _rounded(x: Lanes, dtype: np.dtype) -> ir.Value:
-    if _is_brain(dtype):
-        bits = x.bits()
-        # To the nearest, and on a tie to even. A NaN must neither carry nor lose all its payload.
-        nearest = (x != x).choose(bits | 1 << 22, bits + ((bits >> 16) & 1) + 0x7FFF)
-        return (nearest & -(1 << 16)).converted("bitcast", _SINGLE).value
-    return (
-        x.converted("fptrunc", _HALF).converted("fpext", _SINGLE) if dtype == _HALF else x
-    ).value
+    return Lanes(builder, vector.value, held_as(vector.type.element))
 
 
 def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
@@ -80,9 +52,9 @@ def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
 
 def _from_memory(builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
     stored = Lanes(builder, value, np.dtype(np.uint8) if dtype == BOOL else dtype)
-    if _is_brain(dtype):
-        return (stored.converted("zext", np.int32) << 16).converted("bitcast", _SINGLE).value
-    return functions.cast(stored, _held_as(dtype)).value if dtype in (BOOL, _HALF) else value
+    if is_brain(dtype):
+        return narrow.from_bits(stored, dtype).value
+    return functions.cast(stored, held_as(dtype)).value if dtype in (BOOL, HALF) else value
 
 
 def _transfer(
@@ -157,9 +129,9 @@ def _transfer(
 
 def _for_memory(builder: ir.IRBuilder, vector: Vector) -> ir.Value:
     dtype, x = vector.type.element, _lanes(builder, vector)
-    if dtype in (BOOL, _HALF):
+    if dtype in (BOOL, HALF):
         x = functions.cast(x, np.dtype(np.uint8) if dtype == BOOL else dtype)
-    elif _is_brain(dtype):
+    elif is_brain(dtype):
         x = (x.bits() >> 16).converted("trunc", np.int16)
     return x.value
 
@@ -239,7 +211,7 @@ def widened(builder: ir.IRBuilder, vector: Vector, lanes: int) -> ir.Value:
 def number(builder: ir.IRBuilder, dtype: str, word: Word) -> ir.Value:
     """An integer's value, in one lane."""
     lane = Lanes(builder, splat(builder, word, 1), np.dtype(np.int64))
-    return functions.cast(lane, _held_as(np.dtype(dtype))).value
+    return functions.cast(lane, held_as(np.dtype(dtype))).value
 
 
 @primitive(lambda _: Vector(np.float64, 1))
@@ -265,19 +237,19 @@ def broadcast(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
 @primitive(lambda dtype, *_: Vector(dtype))
 def filled(builder: ir.IRBuilder, dtype: str, number: Word) -> ir.Value:
     numbers = Lanes(builder, splat(builder, number, LANES), np.dtype(np.int64))
-    return functions.cast(numbers, _held_as(np.dtype(dtype))).value
+    return functions.cast(numbers, held_as(np.dtype(dtype))).value
 
 
 @primitive(lambda dtype, *_: Vector(dtype))
 def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
-    held = _held_as(np.dtype(dtype))
+    held = held_as(np.dtype(dtype))
     return Lanes.constant(builder, functions.neutral(held, function), held, LANES).value
 
 
 @primitive(lambda dtype, _, lanes: Vector(dtype, lanes))
 def start(builder: ir.IRBuilder, dtype: str, function: str, lanes: int) -> ir.Value:
     """`neutral`, in any number of lanes."""
-    held = _held_as(np.dtype(dtype))
+    held = held_as(np.dtype(dtype))
     return Lanes.constant(builder, functions.neutral(held, function), held, lanes).value
 
 
@@ -312,14 +284,7 @@ def joined(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
 
 @primitive(lambda dtype, vector: Vector(dtype, vector.lanes))
 def cast(builder: ir.IRBuilder, dtype: str, vector: Vector) -> ir.Value:
-    x, target = _lanes(builder, vector), np.dtype(dtype)
-    if _held_as(target) != target and x.dtype == np.float64:
-        # Few CPUs do this in one step. Rounding to odd first makes two steps come out the same.
-        near = functions.cast(x, _SINGLE)
-        back = functions.cast(near, x.dtype)
-        toward_zero = (abs(back) > abs(x)).choose(near.bits() - 1, near.bits())
-        x = (back != x).choose(toward_zero | 1, toward_zero).converted("bitcast", _SINGLE)
-    return _rounded(functions.cast(x, _held_as(target)), target)
+    return narrow.cast(_lanes(builder, vector), np.dtype(dtype)).value
 
 
 def __getattr__(name: str) -> Any:
@@ -340,7 +305,7 @@ def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
     def direct(builder: ir.IRBuilder, *vectors: Typed) -> Typed:
         result = result_of(*(x.type for x in vectors))
         operands = (_lanes(builder, widened.direct(builder, x, result.lanes)) for x in vectors)
-        return Typed(result, _rounded(function(*operands), result.element))
+        return Typed(result, narrow.rounded(function(*operands), result.element).value)
 
     def typer(typing_context: Any, *vectors: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:

@@ -1,7 +1,4 @@
-"""All that names `cuda`: the kernel around a body, and what a block's threads do together.
-
-It is one module because the simulator lends its `cuda` only to the module of the running kernel.
-"""
+"""The kernel around a body, and what the threads of a block do together."""
 
 from __future__ import annotations
 
@@ -11,11 +8,9 @@ import numpy as np
 from numba import cuda
 
 from ...abi import WINDOW_ALIGNMENT
-from ..layouts.arguments import GPU_MICRO_TILE, GPU_MOST_THREADS
-from .memcpy import Body
+from ..layouts.gpu import THREADS
 
-# How much of the inner axis a block holds in shared memory.
-_SLAB = 16
+_WHOLE_WARP = 0xFFFFFFFF
 
 
 def kernel_of(body: Any) -> Any:
@@ -43,81 +38,40 @@ def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any
     return kernel
 
 
-def reducer(simd: Any, device: Any, function: str) -> Any:
-    """Combines a value from each thread of a block, whose size is a power of two. All get it."""
-    combine = getattr(simd, function)
+def exchanger(simd: Any, device: Any) -> Any:
+    """Pairs a block's threads whose numbers differ in one bit. All of the block must take part."""
 
     @device
-    def across(value: Any, lane: int, lanes: int) -> Any:
-        slots = cuda.shared.array(GPU_MOST_THREADS, np.int64)
-        while lanes > 1:
-            if lanes >> 1 <= lane < lanes:
-                slots[lane] = simd.to_bits(value)
+    def exchange(value: Any, lane: int, bit: int) -> Any:
+        """The values of the pair's lower and higher thread."""
+        own = simd.to_bits(value)
+        if bit < simd.WARP:
+            other = cuda.shfl_xor_sync(_WHOLE_WARP, own, bit)
+        else:
+            slots = cuda.shared.array(THREADS, np.int64)
+            slots[lane] = own
             cuda.syncthreads()
-            lanes >>= 1
-            if lane < lanes:
-                value = combine(value, simd.from_bits(slots[lane + lanes], value))
-        if lane == 0:
-            slots[0] = simd.to_bits(value)
-        cuda.syncthreads()
-        value = simd.from_bits(slots[0], value)
-        cuda.syncthreads()
+            other = slots[lane ^ bit]
+            cuda.syncthreads()
+        partner = simd.from_bits(other, value)
+        return (partner, value) if lane & bit else (value, partner)
+
+    return exchange
+
+
+def reducer(simd: Any, device: Any, function: str) -> Any:
+    """Gives each of a `team` of threads, which lie `gap` apart, their values combined.
+
+    Both numbers are powers of two.
+    """
+    combine, exchange = getattr(simd, function), exchanger(simd, device)
+
+    @device
+    def across(value: Any, lane: int, gap: int, team: int) -> Any:
+        bit = gap
+        while bit < gap * team:
+            low, high = exchange(value, lane, bit)
+            value, bit = combine(low, high), bit << 1
         return value
 
     return across
-
-
-def matmul(simd: Any, device: Any, dtype: str, side: int) -> Body:
-    """A block of `side` by `side` threads sums a tile, through slabs in shared memory."""
-    element, size = np.dtype(dtype).type, np.dtype(dtype).itemsize
-    tile = side * GPU_MICRO_TILE
-    # The odd width spreads a column over the banks.
-    slab_shape, sums_shape = (_SLAB, tile + 1), (GPU_MICRO_TILE, GPU_MICRO_TILE)
-
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
-        left_slab = cuda.shared.array(slab_shape, element)
-        right_slab = cuda.shared.array(slab_shape, element)
-        sums = cuda.local.array(sums_shape, element)
-        zero, y, x = simd.cast(dtype, 0), lane // side, lane % side
-        down, across = (args.rows + tile - 1) // tile, (args.columns + tile - 1) // tile
-        for index in range(block, args.matrices * down * across, blocks):
-            matrix, top, left = (
-                index // (down * across),
-                index // across % down * tile,
-                index % across * tile,
-            )
-            a, b, rest = args.a, args.b, matrix
-            for axis in range(len(axes) - 3, -1, -3):
-                a += rest % axes[axis] * axes[axis + 1]
-                b += rest % axes[axis] * axes[axis + 2]
-                rest //= axes[axis]
-            for i in range(GPU_MICRO_TILE):
-                for j in range(GPU_MICRO_TILE):
-                    sums[i, j] = zero
-
-            for start in range(0, args.depth, _SLAB):
-                for item in range(lane, _SLAB * tile, side * side):
-                    k, row = item % _SLAB, item // _SLAB
-                    inside = top + row < args.rows and start + k < args.depth
-                    address = a + (top + row) * args.a_down + (start + k) * args.a_across
-                    left_slab[k, row] = simd.load(dtype, address) if inside else zero
-                    k, column = item // tile, item % tile
-                    inside = left + column < args.columns and start + k < args.depth
-                    address = b + (start + k) * args.b_down + (left + column) * args.b_across
-                    right_slab[k, column] = simd.load(dtype, address) if inside else zero
-                cuda.syncthreads()
-                for k in range(_SLAB):
-                    for i in range(GPU_MICRO_TILE):
-                        for j in range(GPU_MICRO_TILE):
-                            u, v = left_slab[k, y + i * side], right_slab[k, x + j * side]
-                            sums[i, j] = simd.multiply_add(u, v, sums[i, j])
-                cuda.syncthreads()
-
-            for i in range(GPU_MICRO_TILE):
-                for j in range(GPU_MICRO_TILE):
-                    row, column = top + y + i * side, left + x + j * side
-                    if row < args.rows and column < args.columns:
-                        position = (matrix * args.rows + row) * args.columns + column
-                        simd.store(sums[i, j], args.out + position * size)
-
-    return body

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import types
-
 from ...abi import WORD
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import c_function, call, call_in, row, stack_bytes, words
+from ..compiler.intrinsics import call, call_in, row, stack_bytes, words
 from ..layouts.nvidia import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 from ..layouts.nvidia import DriverFunction as Driver
 from ..layouts.submission import ALLOCATOR
@@ -19,8 +17,6 @@ from .submission import pop, push
 READ, MAKE, OWNS_STREAMS = range(3)
 _MOST_RANK = 64
 _SHAPE_BYTES, _ERROR_BYTES = _MOST_RANK * WORD, 3 * WORD
-
-_process = c_function("getpid", 0, types.int32)
 
 
 @njit
@@ -112,7 +108,7 @@ def free(capsule: int) -> int:
     allocator = row(ALLOCATOR, py.capsule_context(capsule), 0)
     address, error = py.capsule_pointer(capsule, 0), set_error_aside()
     thread = py.release_gil()
-    if allocator.process == _process() and not push(allocator.driver, allocator.context):
+    if not allocator.is_inherited and not push(allocator.driver, allocator.context):
         call_in(allocator.driver, Driver.cuMemFree, address)
         pop(allocator.driver)
     py.restore_gil(thread)

@@ -40,31 +40,34 @@ def _span_copy(simd: Any, device: Any) -> Any:
             simd.store_wide(low, high, target + head + 16 * index)
         for index in range(thread, size - 16 * wide, threads):
             offset = index if index < head else index + 16 * wide
-            simd.store(simd.load("uint8", source + offset), target + offset)
+            simd.store("uint8", simd.load("uint8", source + offset), target + offset)
 
     return copy
 
 
-def _element_move(simd: Any, device: Any) -> Any:
+def element_move(simd: Any, device: Any) -> Any:
     @device
     def move(target: int, source: int, width: int) -> None:
         misalignment = target | source | width
         if misalignment & 7 == 0:
             for offset in range(0, width, 8):
-                simd.store(simd.load("int64", source + offset), target + offset)
+                simd.store("int64", simd.load("int64", source + offset), target + offset)
         elif misalignment & 3 == 0:
             for offset in range(0, width, 4):
-                simd.store(simd.load("int32", source + offset), target + offset)
+                simd.store("int32", simd.load("int32", source + offset), target + offset)
+        elif misalignment & 1 == 0:
+            for offset in range(0, width, 2):
+                simd.store("int16", simd.load("int16", source + offset), target + offset)
         else:
             for offset in range(width):
-                simd.store(simd.load("uint8", source + offset), target + offset)
+                simd.store("uint8", simd.load("uint8", source + offset), target + offset)
 
     return move
 
 
 def copy(simd: Any, device: Any) -> Body:
     """Contiguous and strided copies, and fills, which are copies whose source does not move."""
-    span, move = _span_copy(simd, device), _element_move(simd, device)
+    span, move = _span_copy(simd, device), element_move(simd, device)
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
         thread, threads, width = block * lanes + lane, blocks * lanes, args.width
@@ -108,34 +111,10 @@ def ranges(simd: Any, device: Any) -> Body:
     return body
 
 
-def gather(simd: Any, device: Any, width: int) -> Body:
-    """A bad index reads nothing, and is reported at the host's next wait."""
-    move = _element_move(simd, device)
-
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
-        # With nothing to move, the indices are still checked.
-        moves = args.outer * args.count * args.units
-        units = args.units if moves else 1
-        for number in range(block * lanes + lane, moves if moves else args.count, blocks * lanes):
-            row, unit = number // units, number % units
-            index = simd.load("int64", args.indices + row % args.count * WORD)
-            if index < -args.limit or index >= args.limit:
-                simd.store(index, args.fault + WORD)
-                simd.store(simd.cast("int64", args.limit), args.fault + 2 * WORD)
-                simd.store(simd.cast("int64", args.location), args.fault)
-            elif moves:
-                entry = row // args.count * args.limit + (
-                    index + args.limit if index < 0 else index
-                )
-                move(args.rows + number * width, args.table + (entry * units + unit) * width, width)
-
-    return body
-
-
 def iota(simd: Any, device: Any) -> Body:
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
         for index in range(block * lanes + lane, args.count, blocks * lanes):
-            simd.store(simd.cast("int64", index), args.out + index * WORD)
+            simd.store("int64", index, args.out + index * WORD)
 
     return body
 
@@ -151,6 +130,6 @@ def clean(simd: Any, device: Any) -> Body:
             for index in range(thread, wide, threads):
                 simd.store_wide(0, 0, address + 16 * index)
             for offset in range(16 * wide + thread, size, threads):
-                simd.store(simd.cast("uint8", 0), address + offset)
+                simd.store("uint8", 0, address + offset)
 
     return body

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..compiler.functions import neutral
+from ..compiler.narrow import held_as
+from . import cooperative
 
 
 def _truncate_divide(a: Any, b: Any) -> Any:
@@ -17,25 +20,35 @@ def _truncate_divide(a: Any, b: Any) -> Any:
 
 
 def _power(a: Any, b: Any) -> Any:
-    if a.dtype.kind == "i" and b < 0:
-        return a ** (b & 1) if a in (1, -1) else a * 0
-    return np.power(a, b)
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    fraction = np.where(abs(a) == 1, a ** (b & 1), a * 0)
+    return np.where(b < 0, fraction, a ** np.maximum(b, 0))[()]
 
+
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: np.asarray(function(x.astype(np.float64)), x.dtype)[()]
+
+
+_erf = np.vectorize(math.erf, [float])
 
 #: The functions that NumPy lacks, or defines otherwise.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "truncate_divide": _truncate_divide,
     "power": _power,
-    "where": lambda condition, a, b: a if condition else b,
+    "where": lambda condition, a, b: np.asarray(np.where(condition, a, b))[()],
     "multiply_add": lambda a, b, c: a * b + c,
-    "erf": lambda x: type(x)(math.erf(x)),
-    "sigmoid": lambda x: type(x)(1 / (1 + np.exp(-np.float64(x)))),
-    "gelu": lambda x: x * type(x)(0.5 + 0.5 * math.erf(x * math.sqrt(0.5))),
+    "erf": _in_float64(_erf),
+    "sigmoid": _in_float64(lambda x: 1 / (1 + np.exp(-x))),
+    "gelu": _in_float64(lambda x: x * (0.5 + 0.5 * _erf(x * math.sqrt(0.5)))),
 }
 
 
 class Primitives:
     """`check(address, size, is_read)` raises unless a kernel may make that one aligned access."""
+
+    #: The simulator has no shuffles.
+    WARP = 1
 
     def __init__(self, check: Callable[[int, int, bool], None]) -> None:
         self._check = check
@@ -43,11 +56,40 @@ class Primitives:
     def __getattr__(self, name: str) -> Any:
         return _FUNCTIONS.get(name) or getattr(np, name)
 
-    def load(self, dtype: str, address: int) -> Any:
-        return np.frombuffer(self._read(address, np.dtype(dtype).itemsize), dtype)[0]
+    @property
+    def cuda(self) -> Any:
+        """The simulator lends its `cuda` only to the module of the running kernel."""
+        return cooperative.cuda
 
-    def store(self, x: Any, address: int) -> None:
-        self._write(address, x.tobytes())
+    def load(self, dtype: str, address: int) -> Any:
+        return self.load_run(dtype, 1, address, 0, 1)[0]
+
+    def store(self, dtype: str, x: Any, address: int) -> None:
+        self._write(address, np.asarray(x).astype(dtype).tobytes())
+
+    def load_run(self, dtype: str, length: int, address: int, stride: int, count: int) -> Any:
+        size = np.dtype(dtype).itemsize
+        if _is_one_access(size, length, address, stride, count):
+            data = self._read(address, size * length)
+        else:
+            steps = (min(number, count - 1) for number in range(length))
+            data = b"".join(self._read(address + step * stride, size) for step in steps)
+        return np.frombuffer(data, dtype).astype(held_as(np.dtype(dtype)))
+
+    def store_run(
+        self, dtype: str, length: int, x: Any, address: int, stride: int, count: int
+    ) -> None:
+        run = np.broadcast_to(x, length).astype(dtype)
+        if _is_one_access(run.itemsize, length, address, stride, count):
+            self._write(address, run.tobytes())
+            return
+        for number, element in enumerate(run[:count]):
+            self._write(address + number * stride, element.tobytes())
+
+    def cell(self, dtype: str, address: int) -> Any:
+        self._check(int(address), size := np.dtype(dtype).itemsize, False)
+        memory: Any = (ctypes.c_char * size).from_address(int(address))
+        return np.frombuffer(memory, dtype)
 
     def load_wide(self, address: int) -> Any:
         return tuple(np.frombuffer(self._read(address, 16), np.int64))
@@ -60,12 +102,19 @@ class Primitives:
         return np.uint64(both >> int(bits) & 2**64 - 1).view(np.int64)
 
     def cast(self, dtype: str, x: Any) -> Any:
-        return np.asarray(x).astype(dtype)[()]
+        return np.asarray(x).astype(dtype).astype(held_as(np.dtype(dtype)))[()]
 
-    filled, broadcast = cast, load
+    filled = cast
 
     def neutral(self, dtype: str, function: str) -> Any:
-        return np.dtype(dtype).type(neutral(np.dtype(dtype), function))
+        held = held_as(np.dtype(dtype))
+        return held.type(neutral(held, function))
+
+    def run_of(self, numbers: tuple[Any, ...]) -> Any:
+        return np.array(numbers)
+
+    def fold(self, function: str, length: int, x: Any, count: int) -> Any:
+        return functools.reduce(getattr(self, function), np.broadcast_to(x, length)[:count])
 
     def to_bits(self, x: Any) -> Any:
         return np.frombuffer(x.tobytes().ljust(8, b"\0"), np.int64)[0]
@@ -80,3 +129,8 @@ class Primitives:
     def _write(self, address: int, data: bytes) -> None:
         self._check(int(address), len(data), False)
         ctypes.memmove(int(address), data, len(data))
+
+
+def _is_one_access(size: int, length: int, address: int, stride: int, count: int) -> bool:
+    assert count > 0
+    return count >= length and stride == size and address % (size * length) == 0

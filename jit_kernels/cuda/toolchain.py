@@ -16,7 +16,7 @@ from numba import cuda, types
 from numba.cuda import dispatcher
 
 from ..compiler import stub
-from ..layouts.arguments import GPU_THREADS, Window
+from ..layouts.gpu import THREADS, Window
 from . import primitives
 from .cooperative import kernel_of, with_windows
 
@@ -66,7 +66,7 @@ def built_in(
             parameters += [types.UniTuple(types.int64, n) for n in (2 * len(windows), words)]
         else:
             kernel = kernel_of(device(make_body(primitives, device)))
-        return Program(_ptx(kernel, parameters, capability, launch_bounds=GPU_THREADS))
+        return Program(_ptx(kernel, parameters, capability, launch_bounds=THREADS))
 
 
 def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, int]) -> Program:

@@ -103,4 +103,4 @@ NO_OUT, ONE_OUT = -2, -1
 #: Stands in a key for an ordinal.
 ON_HOST = -1
 #: For the memory of the engine's own arrays. `free` is a capsule's destructor.
-ALLOCATOR = columns("driver", "context", "free", "process")
+ALLOCATOR = columns("driver", "context", "free", "is_inherited")

@@ -7,6 +7,7 @@ import pytest
 
 os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
 
+from support import check
 from thunkline.engine.cuda.device_array import DeviceArray
 from thunkline.engine.cuda.driver import driver, is_simulated
 
@@ -38,6 +39,13 @@ def to_device(array, device="cuda:0"):
         address = result.__cuda_array_interface__["data"][0]
         driver().gpu(device).copy_now(address, array.ctypes.data, array.nbytes)
     return result
+
+
+def on_gpu_alone(function, *arguments, **options):
+    """`check`, with the GPU doing all but the copies."""
+    executable = check(function, *arguments, device="cuda", **options)
+    assert "on the CPU" not in str(executable.explain(*arguments))
+    return executable
 
 
 class View:

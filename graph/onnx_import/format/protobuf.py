@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....errors import ModelError, UnsupportedError
-from ...builders.terms import is_narrow_float
+from ...builders.build import is_narrow_float
 from ...shapes import describe
 from ...weights import file_backed
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most

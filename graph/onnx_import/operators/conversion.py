@@ -13,7 +13,8 @@ import numpy as np
 
 from ....errors import ModelError, OutOfMemoryError, UnsupportedError
 from ...builders import build
-from ...builders.terms import Term, is_narrow_float
+from ...builders.build import is_narrow_float
+from ...builders.terms import Term
 from ...contents import integers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
@@ -41,6 +42,8 @@ class OperatorCall:
     opset: int
     scope: ChainMap[str, Value]
     operators: Mapping[str, Converter]
+    #: The 16-bit float that the model has its inputs in, if they have been widened.
+    stored: np.dtype | None = None
 
     @property
     def inputs(self) -> list[Value]:
@@ -163,6 +166,7 @@ def _widening(converter: Converter) -> Converter:
             return converter(call)
         wide = call.with_inputs(*(v and Term(graph, v).widened().value for v in inputs))
         stored = floats[0] if is_narrow_float(floats[0]) else np.dtype(np.float32)
+        wide = replace(wide, stored=stored if is_narrow_float(stored) else None)
         return [
             Term(graph, value).stored(stored) if value and value.dtype == np.float32 else value
             for value in _listed(converter(wide))

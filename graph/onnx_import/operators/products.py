@@ -14,7 +14,7 @@ from .conversion import OperatorCall, converts
 
 @converts("MatMul")
 def _matmul(call: OperatorCall) -> Value:
-    return build.matmul(call.graph, call[0], call[1])
+    return build.matmul(call.graph, call[0], call[1], call.stored)
 
 
 @converts("Gemm")
@@ -23,7 +23,8 @@ def _gemm(call: OperatorCall) -> Term:
     alpha, beta = call.attribute("alpha", 1), call.attribute("beta", 1)
     call.graph.require(int(b.rank == 2), "expected a matrix as input 1")
     a = a.move_axis(-1, -2) if call.attribute("transA", 0) and a.rank > 1 else a
-    result = a @ (b.transpose(1, 0) if call.attribute("transB", 0) else b)
+    b = b.transpose(1, 0) if call.attribute("transB", 0) else b
+    result = a.like(build.matmul(call.graph, a.value, b.value, call.stored))
     if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
         result = result.cast(np.float64)
     result = result if alpha == 1 else result * alpha

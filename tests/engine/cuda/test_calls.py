@@ -77,12 +77,7 @@ def test_a_transformer_layer_stays_on_the_device():
 
 
 def test_an_op_without_a_cuda_kernel_runs_on_the_cpu_and_explain_says_so():
-    def scattered(x, y):
-        x = x * 2
-        x[[0, 3]] = y[:2]
-        return x + 1
-
-    executable = check(scattered, X, Y, device="cuda")
+    executable = check(lambda x, y: np.sort(x * 2) + y, X, Y, device="cuda")
     assert "on the CPU for lack of a kernel on cuda:0" in str(executable.explain(X, Y))
 
 

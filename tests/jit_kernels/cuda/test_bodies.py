@@ -10,11 +10,12 @@ import thunkline as tl
 from support import assert_same, floats
 from thunkline.engine.tasks.buffers import BufferSlice
 from thunkline.engine.tasks.steps import Launch
-from thunkline.jit_kernels.cuda import memcpy, primitives
-from thunkline.jit_kernels.layouts.arguments import GPU_COPY, GPU_GATHER, GPU_RANGES, TILE_BYTES
+from thunkline.jit_kernels.cuda import indexing, memcpy, primitives
+from thunkline.jit_kernels.layouts.arguments import TILE_BYTES
+from thunkline.jit_kernels.layouts.gpu import COPY, GATHER, RANGES
 
 
-def on_host(make_body, names, *parameters):
+def on_host(make_body, names, *parameters, blocks=3, lanes=8):
     body, head = (
         numba.njit(make_body(primitives, numba.njit, *parameters)),
         collections.namedtuple("Head", names),
@@ -22,9 +23,9 @@ def on_host(make_body, names, *parameters):
 
     @numba.njit
     def grid(args, rest):
-        for block in range(3):
-            for lane in range(8):
-                body(block, 3, lane, 8, args, rest)
+        for block in range(blocks):
+            for lane in range(lanes):
+                body(block, blocks, lane, lanes, args, rest)
 
     def run(*words, rest=(0,)):
         grid(head(*(w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in words)), rest)
@@ -38,7 +39,7 @@ def noise(size, seed=0):
 
 @pytest.fixture(scope="module")
 def copy():
-    return on_host(memcpy.copy, GPU_COPY.names)
+    return on_host(memcpy.copy, COPY.names)
 
 
 def test_a_dense_copy_is_exact_at_every_pair_of_alignments(copy):
@@ -68,14 +69,14 @@ def test_batched_copies_of_skewed_sizes():
     source, target = noise(300_000), np.zeros(targets[-1] + sizes[-1] + 1, np.uint8)
     sources = generator.integers(0, 100_000, len(sizes))
     table, expected = np.stack([targets, sources, sizes, np.cumsum(tiles) - tiles]), target.copy()
-    on_host(memcpy.ranges, GPU_RANGES.names)(target, source, table, len(sizes), tiles.sum())
+    on_host(memcpy.ranges, RANGES.names)(target, source, table, len(sizes), tiles.sum())
     for to, start, size in zip(targets, sources, sizes, strict=True):
         expected[to : to + size] = source[start : start + size]
     assert_same(target, expected)
 
 
 def test_gather_and_its_report_of_a_bad_index():
-    gather, table = on_host(memcpy.gather, GPU_GATHER.names, 4), floats(7, 500, 33)
+    gather, table = on_host(indexing.gather, GATHER.names, 4), floats(7, 500, 33)
     indices, fault = np.random.default_rng(0).integers(-500, 500, 900), np.zeros(3, np.int64)
     rows = np.empty((7, 900, 33), np.float32)
     gather(table, indices, rows, 7, 900, 500, 33, fault, 9)
@@ -85,18 +86,18 @@ def test_gather_and_its_report_of_a_bad_index():
     assert fault.tolist() == [9, -501, 500]
 
 
-def test_a_generated_loop():
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_a_generated_loop(dtype):
     def function(x, y):
-        return np.where(x > 0, np.tanh(x * y), np.exp(x)).sum(0)
+        return np.where(x > y, np.tanh(x * y), np.exp(x))
 
-    x, y, out = floats(300, 1001), floats(300, 1), np.empty(1001, np.float32)
+    x, y = floats(300, 1001, dtype=dtype), floats(300, 1, dtype=dtype)
+    out = np.empty_like(x)
     instance = tl.jit(function, device="cuda")._bind((x, y), {})
     [launch] = [step for step in instance.plan.schedule.listed_steps() if isinstance(step, Launch)]
-    arrays = {(300, 1001): x, (300, 1): y, (): np.float32([0]), (1, 1001): out}
-    evaluate = instance.evaluator()
-    words = [
-        arrays[tuple(map(evaluate, w.shape))] if isinstance(w, BufferSlice) else evaluate(w)
-        for w in launch.arguments
-    ]
-    on_host(launch.function.image.make_body, launch.function.image.names)(*words[:-1])
-    assert_same(out, function(x, y), 1e-4)
+    evaluate, image = instance.evaluator(), launch.function.image
+    arrays = iter([*(y if evaluate(read.shape[1]) == 1 else x for read in launch.reads), out])
+    words = [next(arrays) if isinstance(w, BufferSlice) else evaluate(w) for w in launch.arguments]
+    grid = {"blocks": evaluate(launch.grid[0]), "lanes": launch.block[0]}
+    on_host(image.make_body, image.names, **grid)(*words[: len(image.names)])
+    assert_same(out, function(x, y))

@@ -1,0 +1,68 @@
+"""What the lowering functions of the built-in CUDA kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...graph import symbolic as sym
+from ...graph.shapes import TensorType
+from ...graph.symbolic import Int
+from ..codegen.teams import Grid
+from ..lowering.emitter import Emitter
+from ..tasks.axes import Axis
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Launch
+from . import images
+from .driver import driver
+
+
+def grid_of(device: str) -> Grid:
+    gpu = driver().gpu(device)
+    return Grid(gpu.threads, gpu.most_blocks)
+
+
+def launch_of(
+    image: images.BuiltIn,
+    device: str,
+    arguments: Sequence[Word],
+    blocks: Int,
+    kind: type[Launch] = Launch,
+    **fields: Any,
+) -> Launch:
+    """Any grid will do, so it has at most the blocks that fill the GPU."""
+    gpu = driver().gpu(device)
+    return kind(
+        function=images.Function(image, gpu),
+        device=device,
+        arguments=arguments,
+        grid=(sym.minimum(blocks, gpu.most_blocks), 1, 1),
+        block=(gpu.threads, 1, 1),
+        is_built_in=True,
+        **fields,
+    )
+
+
+def emit(
+    emitter: Emitter,
+    name: str,
+    image: images.BuiltIn,
+    arguments: Sequence[Word],
+    blocks: Int,
+    reads: Sequence[BufferSlice],
+    writes: Sequence[BufferSlice],
+) -> None:
+    emitter.emit(
+        launch_of(image, emitter.device, arguments, blocks, name=name, reads=reads, writes=writes)
+    )
+
+
+def words_of(axes: Iterable[Axis]) -> list[Int]:
+    return [number for axis in axes for number in (axis.size, *axis.strides)]
+
+
+def scratch(device: str, size: Int) -> BufferSlice:
+    return BufferSlice.new(TensorType(np.dtype(np.uint8), (size,)), device)

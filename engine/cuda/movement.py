@@ -1,0 +1,123 @@
+"""Copies, cleaning, gathers and scatters. They take every dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...abi import WORD
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.shapes import TensorType
+from ...graph.symbolic import Int
+from ...jit_kernels.layouts.arguments import IOTA
+from ...jit_kernels.layouts.gpu import CLEAN, COPY, GATHER, SCATTER, VECTOR_BYTES
+from ..devices.kernels import Format
+from ..lowering.emitter import Emitter, lowers
+from ..tasks.axes import Axis
+from ..tasks.blocks import Word, record
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Launch
+from . import images
+from .launches import emit, grid_of, launch_of, scratch, words_of
+from .state import fault_words
+
+_IN_ANY_ORDER = "add", "multiply", "maximum", "minimum"
+_POSITION = np.dtype(np.int32)
+
+
+def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
+    head = record(
+        COPY, source=source, target=target, width=target.dtype.itemsize, count=target.count
+    )
+    image = images.built_in("memcpy", "copy", COPY, 3 * len(axes))
+    blocks = grid_of(target.device).blocks_for(only_if * target.count)
+    return launch_of(image, target.device, head + words_of(axes), blocks)
+
+
+def clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
+    image = images.built_in("memcpy", "clean", CLEAN, len(ranges))
+    blocks = grid_of(device).blocks_for(sym.ceil_divide(size, VECTOR_BYTES))
+    return launch_of(image, device, [len(ranges) // 2, *ranges], blocks)
+
+
+@lowers(ops.Iota, dtypes=[np.int64])
+def lower_iota(emitter: Emitter, op: ops.Iota) -> BufferSlice:
+    out, image = emitter.new_result(), images.built_in("memcpy", "iota", IOTA)
+    arguments = [*record(IOTA, out=out, count=out.count), 0]
+    emit(
+        emitter, op.name, image, arguments, grid_of(emitter.device).blocks_for(out.count), [], [out]
+    )
+    return out
+
+
+@lowers(ops.Gather, formats=[Format.DENSE])
+def lower_gather(
+    emitter: Emitter, op: ops.Gather, table: BufferSlice, indices: BufferSlice
+) -> BufferSlice:
+    rows = emitter.new_result()
+    arguments = [*record(GATHER, **_indexed(emitter, op.axis, table, indices, rows)), 0]
+    image = images.built_in("indexing", "gather", GATHER, 1, table.dtype.itemsize)
+    blocks = grid_of(emitter.device).blocks_for(sym.maximum(rows.count, indices.count))
+    emit(emitter, op.name, image, arguments, blocks, [table, indices], [rows])
+    return rows
+
+
+@lowers(ops.Scatter, formats=[Format.STRIDED, Format.DENSE, Format.STRIDED])
+def lower_scatter(emitter: Emitter, op: ops.Scatter, *operands: BufferSlice) -> BufferSlice:
+    table, indices, rows = emitter.writable(operands, [0])
+    device, dtype, grid = emitter.device, table.dtype, grid_of(emitter.device)
+    shape = (*table.shape[: op.axis], *indices.shape, *table.shape[op.axis + 1 :])
+    if rows.shape != shape or not rows.layout.is_dense:
+        dense = BufferSlice.new(TensorType(dtype, shape), device)
+        rows = emitter.copy(rows, "Scatter takes dense arrays", dense)
+    may_repeat = op.function is None and indices.count != 1
+    alarm = scratch(device, WORD)
+    winners = [scratch(device, table.shape[op.axis] * _POSITION.itemsize)] if may_repeat else []
+    fields = _indexed(emitter, op.axis, table, indices, rows)
+    owners = grid.threads
+    arguments = record(SCATTER, alarm=alarm, winners=[*winners, 0][0], owners=owners, **fields)
+
+    def run(
+        name: str,
+        kernel: Sequence[object],
+        count: Int,
+        reads: Sequence[BufferSlice],
+        writes: Sequence[BufferSlice],
+    ) -> None:
+        image = images.built_in("indexing", str(kernel[0]), SCATTER, 1, *kernel[1:])
+        emit(emitter, name, image, [*arguments, 0], grid.blocks_for(count), reads, writes)
+
+    emitter.clean([alarm], sym.less(0, indices.count))
+    run("check indices", ["check"], indices.count, [indices, alarm], [alarm, *winners])
+    if winners:
+        most = np.iinfo(_POSITION).max
+        emitter.require(sym.at_most(indices.count, most), "expected at most 2**31 indices on a GPU")
+        run("find last indices", ["claim"], indices.count, [indices, alarm, *winners], winners)
+    kernel: list[object] = ["scatter", dtype.itemsize]
+    count = rows.count
+    if op.function in _IN_ANY_ORDER and dtype.itemsize >= 4:
+        kernel = ["scatter_atomically", dtype.name, op.function]
+    elif op.function:
+        kernel = ["scatter_in_order", dtype.name, op.function]
+        count = owners * sym.minimum(indices.count, 1) * (count // sym.maximum(indices.count, 1))
+    run(op.name, kernel, count, [table, indices, rows, alarm, *winners], [table])
+    return table
+
+
+def _indexed(
+    emitter: Emitter, axis: int, table: BufferSlice, indices: BufferSlice, rows: BufferSlice
+) -> dict[str, Word]:
+    fault, location = fault_words(emitter.device, emitter.location)
+    return {
+        "table": table,
+        "indices": indices,
+        "rows": rows,
+        "fault": fault,
+        "location": location,
+        "outer": sym.product(table.shape[:axis]),
+        "count": indices.count,
+        "limit": table.shape[axis],
+        "units": sym.product(table.shape[axis + 1 :]),
+    }

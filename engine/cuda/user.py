@@ -1,0 +1,86 @@
+"""Launches of users' own CUDA kernels."""
+
+from __future__ import annotations
+
+from ...abi import WORD, Allocation
+from ...errors import KernelError
+from ...graph import symbolic as sym
+from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall
+from ...jit_kernels.layouts import nvidia
+from ..devices.kernels import COMPLEX, REAL, Format
+from ..lowering.emitter import Emitter, lowers
+from ..lowering.user_calls import BodyCall, body_calls, calling
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import ByValue, Launch
+from . import images
+from .driver import driver
+
+
+@lowers(CudaKernelCall, PortableKernelCall, dtypes=[*REAL, *COMPLEX], formats=[Format.DENSE])
+def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
+    assert op.launch is not None
+    grid, block, shared = op.launch
+    threads = sym.product(block)
+    fits = sym.every(sym.less(0, threads), sym.at_most(threads, nvidia.MOST_THREADS))
+    emitter.require(fits, "expected a block of 1 to 1024 threads, got {}", threads)
+    for what, sizes, limits in (
+        ("grid", grid, nvidia.MOST_GRID),
+        ("block", block, nvidia.MOST_BLOCK),
+    ):
+        for axis, size, most in zip("xyz", sizes, limits, strict=True):
+            problem = f"expected a {what} of at most {most} along {axis}, got {{}}"
+            emitter.require(sym.at_most(size, most), problem, size)
+    most = driver().gpu(emitter.device).most_shared_bytes
+    problem = f"expected at most {most} bytes of shared memory, got {{}}"
+    emitter.require(sym.at_most(shared, most), problem, shared)
+    # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
+    ready = [
+        emitter.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
+        for x in operands
+    ]
+    with calling(emitter, op, ready) as call:
+        for body, body_call in body_calls(emitter, op, call, op.cuda):
+            content, types = f"{body_call.digest} {body_call.types}", body_call.types
+            launch = Launch(
+                name=op.name,
+                device=emitter.device,
+                reads=call.inputs,
+                writes=call.results,
+                function=images.Function(
+                    images.UserImage(
+                        op.name,
+                        content,
+                        body_call.shareable,
+                        body.function,
+                        types,
+                        emitter.location,
+                    ),
+                    driver().gpu(emitter.device),
+                ),
+                arguments=_parameters(body_call, emitter.location),
+                grid=(body_call.is_chosen * grid[0], *grid[1:]),
+                block=block,
+                shared_bytes=shared,
+            )
+            emitter.emit(launch)
+    return call.results
+
+
+def _parameters(body_call: BodyCall, location: str) -> list[Word | ByValue]:
+    words: list[Word | ByValue] = []
+    for position in body_call.passed:
+        if position is None:
+            words.append(0)
+            continue
+        is_scalar = isinstance(position, int) and body_call.parameters[position].is_scalar
+        x = body_call.slices[position] if isinstance(position, int) else None
+        if x is None or (is_scalar and x.dtype.kind == "c"):
+            raise KernelError(f"{location}: expected arrays, real numbers and None as arguments")
+        if is_scalar:
+            words.append(ByValue(x))
+        else:
+            words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]
+    if len(words) > (most := nvidia.MOST_PARAMETER_BYTES // WORD):
+        raise KernelError(f"{location}: expected at most {most} words of arguments")
+    return words

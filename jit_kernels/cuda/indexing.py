@@ -1,0 +1,136 @@
+"""Bodies of the CUDA kernels that gather and scatter. A bad index is reported at the next wait."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...abi import WORD
+from .memcpy import Body, element_move
+
+_WINNER = 4
+
+
+def _index_reader(simd: Any, device: Any) -> Any:
+    @device
+    def index_at(args: Any, position: int) -> int:
+        """Counted from the start, or -1 once it is reported."""
+        index = simd.load("int64", args.indices + position * WORD)
+        if -args.limit <= index < args.limit:
+            return index + args.limit if index < 0 else index
+        simd.store("int64", index, args.fault + WORD)
+        simd.store("int64", args.limit, args.fault + 2 * WORD)
+        simd.store("int64", args.location, args.fault)
+        return -1
+
+    return index_at
+
+
+def gather(simd: Any, device: Any, width: int) -> Body:
+    move, index_at = element_move(simd, device), _index_reader(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        # With nothing to move, the indices are still checked.
+        moves = args.outer * args.count * args.units
+        units = args.units if moves else 1
+        for number in range(block * lanes + lane, moves if moves else args.count, blocks * lanes):
+            row, unit = number // units, number % units
+            index = index_at(args, row % args.count)
+            if moves and index >= 0:
+                entry = row // args.count * args.limit + index
+                move(args.rows + number * width, args.table + (entry * units + unit) * width, width)
+
+    return body
+
+
+def check(simd: Any, device: Any) -> Body:
+    """The first launch of a scatter. It also enters one of each row's positions as its winner."""
+    index_at = _index_reader(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        for position in range(block * lanes + lane, args.count, blocks * lanes):
+            index = index_at(args, position)
+            if index < 0:
+                simd.store("int64", 1, args.alarm)
+            elif args.winners:
+                simd.store("int32", position, args.winners + index * _WINNER)
+
+    return body
+
+
+def claim(simd: Any, device: Any) -> Body:
+    """Makes the last position with each index the winner."""
+    index_at = _index_reader(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        count = 0 if simd.load("int64", args.alarm) else args.count
+        for position in range(block * lanes + lane, count, blocks * lanes):
+            winner = simd.cell("int32", args.winners + index_at(args, position) * _WINNER)
+            simd.cuda.atomic.max(winner, 0, simd.cast("int32", position))
+
+    return body
+
+
+def _each_element(simd: Any, device: Any, width: int, apply: Any) -> Body:
+    index_at = _index_reader(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        moves = 0 if simd.load("int64", args.alarm) else args.outer * args.count * args.units
+        for number in range(block * lanes + lane, moves, blocks * lanes):
+            row, unit = number // args.units, number % args.units
+            position = row % args.count
+            index = index_at(args, position)
+            if not args.winners or simd.load("int32", args.winners + index * _WINNER) == position:
+                entry = (row // args.count * args.limit + index) * args.units + unit
+                apply(args.table + entry * width, args.rows + number * width, width)
+
+    return body
+
+
+def scatter(simd: Any, device: Any, width: int) -> Body:
+    return _each_element(simd, device, width, element_move(simd, device))
+
+
+def scatter_atomically(simd: Any, device: Any, dtype: str, function: str) -> Body:
+    """For a function whose order does not matter, and elements of 4 or 8 bytes."""
+    combine, width = getattr(simd, function), np.dtype(dtype).itemsize
+    bits = f"int{8 * width}"
+
+    @device
+    def add(target: int, source: int, width: int) -> None:
+        simd.cuda.atomic.add(simd.cell(dtype, target), 0, simd.load(dtype, source))
+
+    @device
+    def swap(target: int, source: int, width: int) -> None:
+        new, seen = simd.load(dtype, source), simd.load(bits, target)
+        while True:
+            result = simd.to_bits(combine(simd.from_bits(seen, new), new))
+            found = simd.cuda.atomic.cas(simd.cell(bits, target), 0, seen, simd.cast(bits, result))
+            if found == seen:
+                return
+            seen = found
+
+    return _each_element(simd, device, width, add if function == "add" else swap)
+
+
+def scatter_in_order(simd: Any, device: Any, dtype: str, function: str) -> Body:
+    """Each element of the table has one owner, which goes through all the indices."""
+    combine, width = getattr(simd, function), np.dtype(dtype).itemsize
+    index_at = _index_reader(simd, device)
+
+    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+        columns = 0 if simd.load("int64", args.alarm) else args.outer * args.units
+        for number in range(block * lanes + lane, columns * args.owners, blocks * lanes):
+            owner, column = number // columns, number % columns
+            outer, unit = column // args.units, column % args.units
+            for position in range(args.count):
+                index = index_at(args, position)
+                if index & (args.owners - 1) == owner:
+                    target = args.table + ((outer * args.limit + index) * args.units + unit) * width
+                    row = outer * args.count + position
+                    source = args.rows + (row * args.units + unit) * width
+                    result = combine(simd.load(dtype, target), simd.load(dtype, source))
+                    simd.store(dtype, result, target)
+
+    return body
