@@ -45,8 +45,8 @@ def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> 
     """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
 
     `static` names the parameters, or gives the positions, that specialise by value. The options
-    are `device`, `threads`, `optimize`, `memory_limit`, `strict`, `debug`, `check_finite`, `dump`
-    and `dump_only`.
+    are `device`, `threads`, `optimize`, `precision`, `memory_limit`, `strict`, `debug`,
+    `check_finite`, `dump` and `dump_only`.
     """
     parsed = Options.parse(options)
     if fn is None:
