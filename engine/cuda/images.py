@@ -5,10 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
-import gc
 import importlib.metadata
-import math
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -248,9 +245,8 @@ def _compiler_version() -> str:
 
 
 def _simulated(image: Image, simulator: SimulatedDriver) -> SimulatedKernel:
-    from numba.cuda.simulator.kernel import FakeCUDAKernel
-
     function, decode = image.simulation(simulator)
+    launch = routines.kernel_module("cuda.simulated").launch
 
     def prepare(pointers: int, grid: Any, block: Any, shared: int) -> Callable[[], None]:
         addresses = (ctypes.c_int64.from_address(pointers + i * WORD).value for i in range(2**20))
@@ -261,21 +257,6 @@ def _simulated(image: Image, simulator: SimulatedDriver) -> SimulatedKernel:
             )[0]
 
         arguments = decode(read)
-
-        def run() -> None:
-            # The simulator polls its threads, so each barrier costs a few of Python's time slices.
-            interval = sys.getswitchinterval()
-            sys.setswitchinterval(min(interval, 1e-3 / math.prod(block)))
-            # On a kernel's thread, a finaliser would wait for the driver that waits for the kernel.
-            collects = gc.isenabled()
-            gc.disable()
-            try:
-                FakeCUDAKernel(function, device=False)[grid, block, 0, shared](*arguments())
-            finally:
-                if collects:
-                    gc.enable()
-                sys.setswitchinterval(interval)
-
-        return run
+        return lambda: launch(function, grid, block, shared, arguments())
 
     return prepare

@@ -1,18 +1,58 @@
-"""The primitives in plain Python, for Numba's CUDA simulator."""
+"""Running a kernel on Numba's CUDA simulator, and the primitives in plain Python."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
+from numba.cuda.simulator import kernelapi
+from numba.cuda.simulator.kernel import FakeCUDAKernel
+from numba.cuda.simulator.kernelapi import FakeCUDAShared
 
 from ..compiler.functions import neutral
 from ..compiler.narrow import held_as
 from . import cooperative
+
+
+def launch(
+    kernel: Callable[..., None], grid: Any, block: Any, shared: int, arguments: Sequence[Any]
+) -> None:
+    # The simulator polls its threads, so each barrier costs a few of Python's time slices.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, 1e-3 / math.prod(block)))
+    # On a kernel's thread, a finaliser would wait for the driver that waits for the kernel.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with mock.patch.object(kernelapi, "FakeCUDAShared", _SharedMemory):
+            FakeCUDAKernel(kernel, device=False)[grid, block, 0, shared](*arguments)
+    finally:
+        if collects:
+            gc.enable()
+        sys.setswitchinterval(interval)
+
+
+class _SharedMemory:
+    """Numba's own gives each thread another array, if two ask for a new one at the same time."""
+
+    def __init__(self, dynamic_bytes: int) -> None:
+        self._dynamic = FakeCUDAShared(dynamic_bytes)
+        self._arrays: dict[object, np.ndarray] = {}
+
+    def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
+        caller = sys._getframe(1)
+        site = caller.f_code, caller.f_lasti
+        if site not in self._arrays:
+            memory = self._dynamic if shape == 0 else FakeCUDAShared(0)
+            self._arrays.setdefault(site, memory.array(shape, dtype))
+        return self._arrays[site]
 
 
 def _truncate_divide(a: Any, b: Any) -> Any:

@@ -1,8 +1,11 @@
 """The loops, reductions, scans and scatters of a GPU, beside NumPy."""
 
+import time
+
 import ml_dtypes
 import numpy as np
 import pytest
+from numba import cuda
 
 import thunkline as tl
 from support import assert_same, check, floats, i64, softmax, task_names
@@ -174,3 +177,24 @@ def test_a_time_stepping_program_never_returns_to_the_host():
     assert_same(u.copy_to_host(), expected)
     names = task_names(executable, u, 5)
     assert not any("load" in name or "waits" in name for name in names)
+
+
+class SlowSize:
+    """Lets the other threads run while one makes a shared array."""
+
+    def __index__(self):
+        time.sleep(0.01)
+        return 4
+
+
+@pytest.mark.simulator
+def test_simulated_threads_that_ask_at_once_get_one_shared_array():
+    @tl.kernel(outputs=lambda x: tl.like(x), launch=lambda x: (1, 4))
+    @cuda.jit
+    def reverse(x, out):
+        slots, i = cuda.shared.array((SlowSize(),), np.int64), cuda.threadIdx.x
+        slots[i] = x[i]
+        cuda.syncthreads()
+        out[i] = slots[3 - i]
+
+    assert reverse(i64([11, 22, 33, 44])).tolist() == [44, 33, 22, 11]

@@ -81,6 +81,6 @@ def test_transfers_overlap_compute_and_implied_waits_are_dropped():
     [segment] = order_of(tl.jit(chain, device="cuda")._bind((LARGE, LARGE), {})).segments
     compute = [step.name.split()[0] for step in segment.commands if step.stream is Stream.COMPUTE]
     # Each kernel waits for its own upload alone, and the end only for the last download.
-    assert compute == ["record", "wait", "exp", "record", "wait", "tanh", "record", "wait"]
+    assert " ".join(compute) == "record wait total exp record wait total tanh record wait"
     downloads = [step.name for step in segment.commands if step.stream is Stream.DOWNLOAD]
     assert downloads == ["wait", "download", "wait", "download", "record"]
