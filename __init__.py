@@ -2,29 +2,30 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 if sys.platform == "win32":
     raise ImportError("Thunkline does not support Windows; it runs under WSL")
 
-from . import ops
-from .engine.api.constructors import Kernel, host_task, jit, kernel, load
-from .engine.api.eager import cond, repeat, while_loop
+from .descriptors import Tiling, at_most, desc, like
+from .engine.api.constructors import jit, load
 from .engine.api.executable import Executable
-from .engine.api.pack_offsets import pack_offsets
-from .engine.cpu.backend import CpuBackend as _CpuBackend
-from .engine.cuda.arrays import pinned_empty
-from .engine.cuda.backend import CudaBackend as _CudaBackend
 from .engine.devices import registry as _registry
-from .engine.devices.ranges import copy_ranges
 from .errors import ThunklineError
-from .graph.calls.descriptors import Tiling, at_most, desc, like
-from .ops import copy, device_copy, on_device
+
+if TYPE_CHECKING:
+    from . import ops
+    from .engine.api.eager import cond, repeat, while_loop
+    from .engine.api.pack_offsets import pack_offsets
+    from .engine.api.user_ops import Kernel, host_task, kernel
+    from .engine.cuda.arrays import pinned_empty
+    from .engine.devices.ranges import copy_ranges
+    from .ops import copy, device_copy, on_device
 
 __version__ = "0.1.0"
 
-_registry.register(_CpuBackend())
-_registry.register(_CudaBackend())
+_registry.register("cpu", f"{__name__}.engine.cpu")
+_registry.register("cuda", f"{__name__}.engine.cuda")
 
 __all__ = [
     "Executable",
@@ -50,16 +51,40 @@ __all__ = [
     "while_loop",
 ]
 
-# Pickles name a function or class by its module. This one stays, wherever the definitions move.
-for _item in map(globals().get, __all__):
-    if getattr(_item, "__module__", "").startswith((f"{__name__}.engine", f"{__name__}.graph")):
-        _item.__module__ = __name__
+# The names that are imported on first use, by module. To run a stored plan needs none of them.
+_LAZY = {
+    "engine.api.eager": ("cond", "repeat", "while_loop"),
+    "engine.api.pack_offsets": ("pack_offsets",),
+    "engine.api.user_ops": ("Kernel", "host_task", "kernel"),
+    "engine.cuda.arrays": ("pinned_empty",),
+    "engine.devices.ranges": ("copy_ranges",),
+    "jit_kernels.compiler.atomics": ("atomic_add",),
+    "ops": ("copy", "device_copy", "on_device"),
+}
+
+
+def _publish(name: str, item: Any) -> None:
+    """Pickles name a function or class by its module. This one stays, wherever definitions move."""
+    if name in __all__ and item.__module__ != f"{__name__}.ops":
+        item.__module__ = __name__
+    globals()[name] = item
+
+
+for _item in Executable, Tiling, at_most, desc, jit, like, load:
+    _publish(_item.__name__, _item)
 
 
 def __getattr__(name: str) -> Any:
-    """The names that need Numba or the onnx extra, which importing the package does not."""
-    if name in ("onnx_backend", "ort"):
+    if name in ("onnx_backend", "ops", "ort"):
         return importlib.import_module(f".{name}", __name__)
-    if name == "atomic_add":
-        return importlib.import_module(".jit_kernels.compiler.atomics", __name__).atomic_add
+    for module, names in _LAZY.items():
+        if name in names:
+            imported = importlib.import_module(f".{module}", __name__)
+            for each in names:
+                _publish(each, getattr(imported, each))
+            return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,6 +4,7 @@ Every column is a 64-bit integer. A column that names a table or a function hold
 """
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,18 @@ GPU_ALIGNMENT = 256
 def columns(*names: str) -> np.dtype:
     """A record of 64-bit integers."""
     return np.dtype([(name, np.int64) for name in names], align=True)
+
+
+def record(columns: np.dtype, /, **values: Any) -> list[Any]:
+    """`values`, which name every column, in the order of `columns`."""
+    names = columns.names or ()
+    assert values.keys() == set(names), values.keys() ^ set(names)
+    return [values[name] for name in names]
+
+
+def new_row(columns: np.dtype, /, **values: int) -> np.ndarray:
+    """A table of one row."""
+    return np.array(record(columns, **values), np.int64).view(columns)
 
 
 class Opcode(IntEnum):
@@ -175,6 +188,9 @@ PARAMETER = columns(
     "padded",  # whether rows of `out=` may be longer than those of the result
     "alias",  # the updated input that it is, or -1
 )
+#: Larger tensors are data, and no shape program reads them. NumPy allows 64 axes, and padding takes
+#: two numbers for each.
+MOST_READ_ELEMENTS = 128
 #: An element of an input that the shape program needs.
 HOST_READ = columns("argument", "index", "key")
 #: `allocation` and `size` are registers. The buffer lives from task `start` to before `end`.

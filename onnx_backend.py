@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from .engine.api.constructors import load
 from .engine.api.executable import Executable
-from .engine.compiler import Options
+from .engine.variants import Options
 from .errors import InputError, ThunklineError
 
 __all__ = [

@@ -6,7 +6,7 @@ that themselves, call `install()` first.
 
 from __future__ import annotations
 
-import os
+import contextlib
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from .abi import MOST_THREADS
+from .descriptors import Port
 from .engine.api.constructors import load
 from .engine.devices import registry
 from .errors import InputError, ThunklineError
-from .graph.onnx_import.format.protobuf import parse_model
-from .graph.onnx_import.format.reader import Port
 
 #: The release whose interface this follows. Packages test it to know what they may call.
 __version__ = "1.32.0"
@@ -143,19 +142,6 @@ class ModelMetadata:
     version: int
     custom_metadata_map: dict[str, str]
 
-    @classmethod
-    def of(cls, proto: Any) -> Self:
-        """From a `ModelProto`."""
-        return cls(
-            proto.producer_name,
-            proto.graph.name,
-            proto.graph.doc_string,
-            proto.domain,
-            proto.doc_string,
-            proto.model_version,
-            {entry.key: entry.value for entry in proto.metadata_props},
-        )
-
 
 class InferenceSession:
     """A loaded model. `executable` is Thunkline's own, for `explain` and the like."""
@@ -170,9 +156,6 @@ class InferenceSession:
     ) -> None:
         self._source, self._options = path_or_bytes, sess_options or SessionOptions()
         self.set_providers(providers, provider_options)
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        name = os.fsdecode(path_or_bytes) if is_path else "the model"
-        self._metadata = ModelMetadata.of(parse_model(path_or_bytes, name))
 
     def run(
         self,
@@ -192,7 +175,7 @@ class InferenceSession:
         providers: _Providers | None = None,
         provider_options: Sequence[_Options] | None = None,
     ) -> None:
-        """Loads the model for the first of `providers` that is available."""
+        """Loads and compiles the model for the first of `providers` that is available."""
         self._providers = _usable(providers or [], provider_options)
         first, settings = next(iter(self._providers.items()))
         self.executable = load(
@@ -202,6 +185,10 @@ class InferenceSession:
             optimize=self._options.graph_optimization_level
             != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
+        # If ranks are missing or the guesses do not suit the model, the first run compiles it, and
+        # raises what is really wrong.
+        with contextlib.suppress(ThunklineError):
+            self.executable.compile()
 
     def get_inputs(self) -> list[NodeArg]:
         """Those that have no initializer."""
@@ -217,7 +204,8 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's producer, description and custom entries."""
-        return self._metadata
+        frontend: Any = self.executable._frontend
+        return ModelMetadata(**frontend.header.metadata)
 
     def get_providers(self) -> list[str]:
         """The one in use comes first."""

@@ -3,106 +3,57 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from ..abi import MOST_THREADS
-from ..errors import InputError
-from ..graph import ops, weights
-from ..graph.conversion.watches import Watches
-from ..graph.ir import CPU, Graph
+from ..device_names import CPU
+from ..graph import ops
+from ..graph.ir import Graph
 from ..graph.ops.control import Control, Loop
-from ..graph.ops.devices import device_name
 from ..graph.passes import rewrite_graph
 from ..graph.passes.dot import as_dot
 from ..graph.passes.placement import Machine
-from ..graph.tracing.tree import Tree
 from ..jit_kernels.layouts.host import host
+from .assembly.assemble import assemble
+from .assembly.blueprint import Blueprint
 from .devices import registry
 from .lowering.constants import Constants
 from .lowering.context import LoweringContext
 from .lowering.immediate import evaluate_constant
 from .lowering.inlining import whole_loop
 from .lowering.lowering import has_kernel
-from .lowering.probes import Probe
+from .lowering.probes import Probe, probes_of
 from .native.cores import available_cores
 from .plan.plan import Plan
-from .plan.signature import CallSignature, Residency
+from .plan.signature import Residency
 from .schedule.ordering import order_for_memory
 from .schedule.scheduler import schedule
+from .variants import Options, Variant, is_verified
 
 
-@dataclass(frozen=True)
-class Variant:
-    """What a front end makes of a call. `result` is the structure of the outputs."""
+class Compiler:
+    """That of one executable, whose variants share their packed weights."""
 
-    graph: Graph
-    result: Tree
-    output_names: Sequence[str]
-    #: The Python values that a trace has read.
-    watches: Watches | None = None
+    def __init__(self, options: Options) -> None:
+        self._options, self.constants = options, Constants()
+        self._probes = probes_of(options.dump, options.dump_only, options.check_finite)
 
+    def compile(self, residency: Residency | None, variant: Variant) -> tuple[Plan, Blueprint]:
+        return compile_variant(residency, variant, self._options, self.constants, self._probes)
 
-@dataclass(frozen=True)
-class Options:
-    device: str | None = None
-    threads: int | None = None
-    optimize: bool = True
-    memory_limit: int | None = None
-    debug: bool = False
-    strict: bool = False
-    check_finite: bool = False
-    dump: str | os.PathLike[str] | None = None
-    dump_only: str | Sequence[str] = ()
-    precision: str | None = None
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """Those that are not at their defaults, as keywords."""
-        defaults = vars(Options())
-        return {name: value for name, value in vars(self).items() if value != defaults[name]}
-
-    @staticmethod
-    def parse(given: dict[str, Any]) -> Options:
-        if unknown := given.keys() - Options.__annotations__.keys():
-            raise InputError(
-                f"options: expected some of {list(Options.__annotations__)}, got {sorted(unknown)}"
-            )
-        options = Options(**given)
-        if options.device is not None:
-            options = replace(options, device=device_name(options.device, "device="))
-            _require_device(options.device)
-        if options.precision not in (None, "tf32"):
-            raise InputError(f'precision=: expected None or "tf32", got {options.precision!r}')
-        for name, low, high in ("threads", 1, MOST_THREADS), ("memory_limit", 0, 2**63 - 1):
-            value = getattr(options, name)
-            if value is not None and not (hasattr(value, "__index__") and low <= value <= high):
-                raise InputError(
-                    f"{name}=: expected an integer from {low} to {high}, got {value!r}"
-                )
-        return options
-
-
-def _require_device(device: str | None) -> None:
-    if device:
-        registry.device(device)
-
-
-def is_verified(options: Options) -> bool:
-    return options.debug or bool(os.environ.get("THUNKLINE_VERIFY"))
+    def forget_weights(self) -> None:
+        self.constants = Constants()
 
 
 def compile_variant(
-    signature: CallSignature,
+    residency: Residency | None,
     variant: Variant,
     options: Options,
     constants: Constants,
     probes: Sequence[Probe],
-) -> Plan:
-    graph = variant.graph
-    machine, gpu = _machine(signature.residency, variant, options)
+) -> tuple[Plan, Blueprint]:
+    graph = variant.make_graph()
+    machine, gpu = _machine(residency, graph, variant, options)
     context = LoweringContext(
         options.debug,
         constants,
@@ -115,35 +66,31 @@ def compile_variant(
         whole_loop=whole_loop if options.optimize and not probes else None,
     )
     # A model's results are in C order, as other runtimes give them.
-    is_numpys = variant.watches is not None and not signature.residency and machine.default == CPU
+    is_numpys = variant.watches is not None and not residency and machine.default == CPU
     _rewrite(graph, machine, context, options, follows_fortran=is_numpys)
     outputs = list(zip(variant.output_names, machine.outputs, strict=True))
-    ordered = schedule(graph, outputs, context)
-    plan = Plan(signature, graph.shapes, ordered, variant.result, context, variant.watches)
-    weights.drop_idle_pages()
-    return plan
+    return assemble(graph.shapes, schedule(graph, outputs, context), context)
 
 
 def draw_passes(residency: Residency | None, variant: Variant, options: Options) -> dict[str, str]:
     """The graph as DOT: as it was made, and after the last time that each pass ran."""
-    drawings = {"import": as_dot(variant.graph)}
+    graph = variant.make_graph()
+    drawings = {"import": as_dot(graph)}
 
     def draw(name: str) -> None:
         drawings.pop(name, None)
-        drawings[name] = as_dot(variant.graph)
+        drawings[name] = as_dot(graph)
 
-    machine, gpu = _machine(residency, variant, options)
-    _rewrite(
-        variant.graph, machine, LoweringContext(options.debug, Constants(), gpu), options, draw
-    )
+    machine, gpu = _machine(residency, graph, variant, options)
+    _rewrite(graph, machine, LoweringContext(options.debug, Constants(), gpu), options, draw)
     return drawings
 
 
 def _machine(
-    residency: Residency | None, variant: Variant, options: Options
+    residency: Residency | None, graph: Graph, variant: Variant, options: Options
 ) -> tuple[Machine, str | None]:
     """Also gives the GPU that the caller's stream belongs to."""
-    graph, gpu, outputs = variant.graph, None, [CPU] * len(variant.output_names)
+    gpu, outputs = None, [CPU] * len(variant.output_names)
     if residency:
         gpu = residency.first_accelerator
         outputs = residency.output_devices(variant.result, graph.aliases, len(outputs))
@@ -172,8 +119,8 @@ def _rewrite(
     """Rewrites `graph`, and then each of its bodies for the devices that their operands are on."""
     for node in graph.nodes:
         if isinstance(node.op, ops.OnDevice | ops.DeviceCopy):
-            _require_device(node.op.device)
-            _require_device(getattr(node.op, "source", None))
+            registry.device(node.op.device)
+            registry.device(getattr(node.op, "source", None) or CPU)
     evaluate = functools.partial(evaluate_constant, context=context)
     verified = is_verified(options)
     rewrite_graph(

@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..descriptors import AtMost, Descriptor
 from ..errors import UnsupportedError
-from ..graph.calls.descriptors import AtMost, Descriptor
 from ..graph.onnx_import.format import reader
 from ..graph.onnx_import.format.protobuf import messages
 from ..graph.onnx_import.format.writer import as_load_arguments

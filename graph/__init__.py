@@ -1,4 +1,4 @@
 """Graphs in pure Python. This folder has the IR and symbolic sizes, which its subfolders build on.
 
-May import: abi, errors.
+May import: no other folder.
 """

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..abi import MOST_READ_ELEMENTS
+from ..descriptors import needs_value
+from ..device_names import CPU
 from ..errors import InputError, UnsupportedError
-from .ir import CPU, Graph, Node, Op, Value
+from .ir import Graph, Node, Op, Value
 from .shapes import Require, Shapes, TensorType
 from .symbolic import DataDependent, Int, is_data_dependent
-
-#: Larger tensors are data. NumPy allows 64 axes, and padding takes two numbers for each.
-MOST_ELEMENTS = 128
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def read_by_task(graph: Graph, value: Value, role: str) -> np.ndarray:
     if value not in graph.shapes.task_reads:
         if (shape := _small_shape(graph, value, _Reach.INPUTS)) is None:
             raise UnsupportedError(
-                f"{graph.location}: {role} must be at most {MOST_ELEMENTS} numbers of at most "
+                f"{graph.location}: {role} must be at most {MOST_READ_ELEMENTS} numbers of at most "
                 "int64 or float64, and their count cannot depend on data"
             )
         graph.shapes.task_reads[value] = _new_symbols(graph, value, shape, role)
@@ -159,7 +159,7 @@ def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] |
         return None
     if is_data_dependent(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
         return None
-    if math.prod(max(graph.shapes.example(size), 1) for size in value.shape) > MOST_ELEMENTS:
+    if math.prod(max(graph.shapes.example(size), 1) for size in value.shape) > MOST_READ_ELEMENTS:
         return None
     fixed = graph.shapes.guard if reach is _Reach.INPUTS else graph.shapes.example
     shape = tuple(map(fixed, value.shape))
@@ -186,7 +186,3 @@ def _leaf_contents(
     shapes = graph.shapes if reach is _Reach.INPUTS else Shapes()
     elements = enumerate(np.asarray(example, value.dtype).flat)
     return object_array((shapes.read(position, *element) for element in elements), shape)
-
-
-def needs_value(name: str) -> InputError:
-    return InputError(f'input "{name}" decides a size or a branch: expected its value')

@@ -16,11 +16,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..abi import MemoryOrder
+from ..device_names import CPU
 from ..errors import InputError, ThunklineError, UnsupportedError
-from .shapes import Evaluator, Require, Shapes, TensorType
+from .shapes import Message, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, Symbol, product
-
-CPU = "cpu"
 
 
 class Op:
@@ -194,14 +193,14 @@ class Graph:
         *numbers: Number,
         error: type[ThunklineError] = InputError,
     ) -> None:
-        location, subjects = self.location, self._subjects
-
-        def explain(evaluate: Evaluator) -> str:
-            types = (f"input {i} is {type_.describe(evaluate)}" for i, type_ in enumerate(subjects))
-            problem = message.format(*map(evaluate, numbers)) if numbers else message
-            return ": ".join(filter(None, [location, problem, ", ".join(types)]))
-
-        self.shapes.require(condition, explain, error)
+        if condition == 1 or condition in self.shapes.checks:
+            return
+        text = Message.of(f"{self.location}: " if self.location else "")
+        text += Message(message, numbers) if numbers else message
+        for position, type_ in enumerate(self._subjects):
+            text += f"{', ' if position else ': '}input {position} is "
+            text += Message.of_type(type_.dtype, type_.shape)
+        self.shapes.require(condition, text, error)
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis`, counted from the front."""

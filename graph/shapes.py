@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..abi import Opcode
+from ..descriptors import Unknown, describe
 from ..errors import InputError, ThunklineError, UnsupportedError
 from . import symbolic
 from .symbolic import (
@@ -40,16 +41,35 @@ class TensorType:
         return describe(self.dtype, [evaluate(size) for size in self.shape])
 
 
-def describe(dtype: Any, shape: Sequence[Any]) -> str:
-    return f"{dtype}[{','.join('?' if size is None else str(size) for size in shape)}]"
+@dataclass(frozen=True)
+class Message:
+    """A text with a `{}` for each of some numbers."""
+
+    template: str
+    numbers: tuple[Number, ...] = ()
+
+    @staticmethod
+    def of(text: str) -> Message:
+        return Message(text.replace("{", "{{").replace("}", "}}"))
+
+    @staticmethod
+    def of_type(dtype: np.dtype, shape: Shape) -> Message:
+        return Message(describe(Message.of(str(dtype)).template, ["{}"] * len(shape)), shape)
+
+    def __add__(self, other: Message | str) -> Message:
+        other = Message.of(other) if isinstance(other, str) else other
+        return Message(self.template + other.template, self.numbers + other.numbers)
+
+    def text(self, evaluate: Evaluator) -> str:
+        return self.template.format(*map(evaluate, self.numbers))
 
 
 @dataclass(frozen=True)
 class Check:
-    """A condition for Bind. Without `explain` it is a guard: failing it asks for a new variant."""
+    """A condition for Bind. Without `message` it is a guard: failing it asks for a new variant."""
 
     condition: Sym
-    explain: Callable[[Evaluator], str] | None
+    message: Message | None
     error: type[ThunklineError] = InputError
 
 
@@ -80,6 +100,8 @@ class Shapes:
         self._root: Shapes = outer._root if outer else self
         self._examples: dict[Sym, Any] = outer._examples if outer else {}
         self._all_hold = True
+        #: Whether the examples are made up, so that a check which they fail is no error.
+        self.is_guessed = False
 
     @property
     def examples_fit(self) -> bool:
@@ -117,18 +139,15 @@ class Shapes:
         return symbolic.evaluate(number, self._examples)
 
     def require(
-        self,
-        condition: Int,
-        explain: Callable[[Evaluator], str],
-        error: type[ThunklineError] = InputError,
+        self, condition: Int, message: Message, error: type[ThunklineError] = InputError
     ) -> None:
         if not self.example(condition):
-            may_be_skipped = self is not self._root and isinstance(condition, Sym)
-            if not (may_be_skipped or symbolic.is_data_dependent(condition)):
-                raise error(explain(self.known))
+            may_pass = (self is not self._root or self.is_guessed) and isinstance(condition, Sym)
+            if not (may_pass or symbolic.is_data_dependent(condition)):
+                raise error(message.text(self.known))
             self._root._all_hold = False
         if isinstance(condition, Sym):
-            self.checks.setdefault(condition, Check(condition, explain, error))
+            self.checks.setdefault(condition, Check(condition, message, error))
 
     def guard(self, number: Int, reason: str = "") -> int:
         """The value of `number` in this call, to which the variant is limited from now on."""
@@ -150,22 +169,12 @@ class Shapes:
         problem = "a rank or an axis depends on computed data, but must be known before the run"
         if not (isinstance(condition, Application) and condition.opcode is Opcode.EQUAL):
             raise UnsupportedError(problem)
-        advice = f"{problem}; name the axes to squeeze"
-        self.require(1 - condition, lambda evaluate: advice, UnsupportedError)
+        advice = Message(f"{problem}; name the axes to squeeze")
+        self.require(1 - condition, advice, UnsupportedError)
         return 0
 
     def known(self, number: Number) -> Any:
         return Unknown() if symbolic.is_data_dependent(number) else self.example(number)
-
-
-class Unknown:
-    """Stands for a data-dependent number in a message or a report."""
-
-    def __format__(self, specification: str) -> str:
-        return format("?", specification.partition(",")[0].partition(".")[0])
-
-    def __repr__(self) -> str:
-        return "?"
 
 
 def _range_of(dtype: np.dtype) -> tuple[int, int, bool]:

@@ -3,5 +3,5 @@
 Importing Numba takes longer than loading every kernel from the cache, so only `layouts`, which
 does without it, is imported before something has to be compiled.
 
-May import: nothing. Its subfolders import abi.
+May import: no other folder.
 """

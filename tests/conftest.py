@@ -34,9 +34,9 @@ def ctrl_c():
 @pytest.fixture
 def forbid_compiling(monkeypatch):
     """Returns a function after whose call any new variant fails the test."""
-    from thunkline.engine.api import executable
+    from thunkline.engine.api.plans import Plans
 
     def refuse(*args):
         pytest.fail("a new variant was compiled")
 
-    return lambda: monkeypatch.setattr(executable, "compile_variant", refuse)
+    return lambda: monkeypatch.setattr(Plans, "add", refuse)

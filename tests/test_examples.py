@@ -43,7 +43,7 @@ def test_kalman_filter(run):
     assert_same(
         names["track"](readings, 0.5, 1.0), names["track"].__wrapped__(readings, 0.5, 1.0), 1e-9
     )
-    assert len(names["track"]._plans) == 1
+    assert len(names["track"]._plans.loaded) == 1
 
 
 def test_fft_filter(run):
@@ -51,7 +51,7 @@ def test_fft_filter(run):
     assert all(float(line.split()[-1]) < 1e-2 for line in printed.splitlines())
     arguments = floats(1001, dtype=float), 0.2, 9, 97
     assert_same(names["low_pass"](*arguments), names["low_pass"].__wrapped__(*arguments), 1e-9)
-    assert len(names["low_pass"]._plans) == 1
+    assert len(names["low_pass"]._plans.loaded) == 1
 
 
 def test_streaming_vad(run, tmp_path):

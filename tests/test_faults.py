@@ -36,7 +36,7 @@ def test_eight_threads_race_to_compile_and_make_100_000_calls(executables):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(serve, range(8)))
-    assert all(len(f._plans) == 2 and len(f._frames) <= 8 for f in functions)
+    assert all(len(f._plans.loaded) == 2 and len(f._frames) <= 8 for f in functions)
 
 
 def test_calls_leak_no_reference_even_when_they_fail():

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+#: The modules that any folder may import.
+BASE = "errors", "abi", "device_names", "descriptors", "libraries", "members", "tree", "pickles"
 #: Lowest first. Each is a folder, without its subfolders, or a module.
 ORDER = [
-    "errors",
-    "abi",
-    "pickles",
+    *BASE,
     "graph",
     "graph/ops",
     "graph/builders",
@@ -32,13 +32,17 @@ ORDER = [
     "jit_kernels/cuda",
     "engine",
     "engine/native",
-    "engine/tasks",
-    "engine/codegen",
+    "engine/store",
     "engine/devices",
-    "engine/lowering",
-    "engine/schedule",
     "engine/plan",
     "engine/runtime",
+    "engine/variants",
+    "engine/tasks",
+    "engine/codegen",
+    "engine/targets",
+    "engine/lowering",
+    "engine/schedule",
+    "engine/assembly",
     "engine/reports",
     "engine/compiler",
     "engine/api",
@@ -99,7 +103,7 @@ def test_a_folder_says_what_it_may_import_and_stays_small(folder):
     docstring = ast.get_docstring(ast.parse((ROOT / folder / "__init__.py").read_text()))
     allowed = re.findall(r"\w+", docstring.partition("May import:")[2])
     assert allowed
-    assert {name_for(other, folder) for other in imports_of(folder)} <= set(allowed)
+    assert {name_for(other, folder) for other in imports_of(folder)} <= {*allowed, *BASE}
     assert len(list((ROOT / folder).glob("*.py"))) <= MOST_FILES
 
 
@@ -107,6 +111,13 @@ def test_devices_are_plug_ins_and_kernels_know_no_graph():
     assert not any(imports_of(layer) & {"engine/cpu", "engine/cuda"} for layer in ORDER)
     kernels = [layer for layer in ORDER if layer.startswith("jit_kernels")]
     assert not any(other.startswith("graph") for layer in kernels for other in imports_of(layer))
+
+
+def test_the_runtime_imports_neither_the_graph_nor_the_compiler():
+    runtime = ORDER[ORDER.index("engine") : ORDER.index("engine/runtime") + 1]
+    assert {"engine/native", "engine/store", "engine/plan"} < set(runtime)
+    for layer in runtime:
+        assert imports_of(layer) <= {*BASE, *runtime, "jit_kernels", "jit_kernels/layouts"}
 
 
 def test_an_import_inside_a_function_counts():

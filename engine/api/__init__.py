@@ -1,5 +1,5 @@
 """The public functions, and the objects that they make.
 
-May import: abi, errors, pickles, graph, jit_kernels, native, tasks, devices, lowering, schedule,
-plan, runtime, reports, compiler.
+May import: graph, jit_kernels, native, store, devices, plan, runtime, variants, tasks, reports,
+compiler.
 """

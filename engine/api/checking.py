@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ...descriptors import describe
 from ...errors import MismatchError, ThunklineError
 from ...graph.calls.generators import global_generators, is_generator, state_of, watching
-from ...graph.shapes import describe
-from ...graph.tracing.members import Member, contents
+from ...members import Member, contents
 
 
 def check(

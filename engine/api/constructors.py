@@ -1,57 +1,44 @@
-"""The functions that make executables and kernels."""
+"""The functions that make executables."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import operator
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, overload
 
 from ...errors import InputError
-from ...graph.calls.declarations import apply_rule, descriptors_of
-from ...graph.calls.host_tasks import HostSpec
-from ...graph.calls.kernels import KernelSpec, is_cuda
-from ...graph.numpy_api.creation import zeros
-from ...graph.numpy_api.dispatch import call_numpy, is_vectorized
-from ...graph.tracing.operands import as_tensor
-from ...graph.tracing.recorder import is_tracing
-from ...pickles import PublicCall
-from ..compiler import Options
-from ..native.ffi import ForeignFunction
-from ..native.return_types import returns_of
+from ..variants import Options
 from .executable import Executable
-from .functions import FunctionFrontend
 from .models import ModelFrontend
-from .numba_ops import as_op, is_stencil
 
-_Names = str | int | Iterable[str | int]
+if TYPE_CHECKING:
+    from .user_ops import Kernel
+
+Names = str | int | Iterable[str | int]
 _Function = Callable[..., Any]
-_MOST_CONFIGURATIONS = 64
 
 
-def _listed(names: _Names) -> list[str | int]:
+def listed(names: Names) -> list[str | int]:
     return [names] if isinstance(names, str | int) else list(names)
 
 
 @overload
-def jit(fn: _Function, *, static: _Names = (), **options: Any) -> Executable: ...
+def jit(fn: _Function, *, static: Names = (), **options: Any) -> Executable: ...
 @overload
-def jit(*, static: _Names = (), **options: Any) -> Callable[[_Function], Executable]: ...
-def jit(fn: _Function | None = None, *, static: _Names = (), **options: Any) -> Any:
+def jit(*, static: Names = (), **options: Any) -> Callable[[_Function], Executable]: ...
+def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> Any:
     """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
 
     `static` names the parameters, or gives the positions, that specialise by value. The options
     are `device`, `threads`, `optimize`, `precision`, `memory_limit`, `strict`, `debug`,
     `check_finite`, `dump` and `dump_only`.
     """
+    from .functions import FunctionFrontend
+
     parsed = Options.parse(options)
     if fn is None:
         return functools.partial(jit, static=static, **options)
-    executable = Executable(FunctionFrontend(fn, _listed(static), parsed.strict), parsed)
+    executable = Executable(FunctionFrontend(fn, listed(static), parsed.strict), parsed)
     return functools.update_wrapper(executable, fn, updated=())
 
 
@@ -74,167 +61,3 @@ def load(
         raise InputError(f"name=: expected a string, got {name!r}")
     kernels, files = ({} if given is None else given for given in (ops, external_data))
     return Executable(ModelFrontend(model, kernels, name, files), parsed)
-
-
-class _UserOp:
-    """Called in a trace it adds a node. Called on arrays, it runs as a graph of that one."""
-
-    _spec: KernelSpec | HostSpec
-    #: Gives what `__reduce__` returns.
-    _reduction: Callable[[], tuple[Any, ...]]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return self._reduction()
-
-    def __repr__(self) -> str:
-        return f"<thunkline {self._spec.name}>"
-
-    @functools.cached_property
-    def _alone(self) -> Executable:
-        return jit(self)
-
-
-class Kernel(_UserOp):
-    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
-
-    _spec: KernelSpec
-
-    def __init__(self, spec: KernelSpec, reduction: Callable[[], tuple[Any, ...]]) -> None:
-        functools.update_wrapper(self, spec.bodies[0], updated=())
-        self._spec, self._reduction = spec, reduction
-        self._configured = functools.lru_cache(_MOST_CONFIGURATIONS)(self._with_launch)
-        # A call leaves out the outputs, whose number only the shape rule knows.
-        self.__signature__ = inspect.Signature(
-            [parameter.replace(default=...) for parameter in spec.free_parameters]
-        )
-
-    def __getitem__(self, configuration: Any) -> Kernel:
-        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
-        items = configuration if isinstance(configuration, tuple) else (configuration,)
-        if not self._spec.cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
-            raise InputError(
-                f"{self._spec.name}: expected a @cuda.jit kernel with [grid, block] or "
-                "[grid, block, 0, shared_bytes]; a stream goes to the executable's call"
-            )
-        launch = (*items[:2], *items[3:])
-        if is_tracing():
-            return self._with_launch(launch)
-        return self._configured(tuple(tuple(x) if isinstance(x, list) else x for x in launch))
-
-    def _with_launch(self, launch: tuple[Any, ...]) -> Kernel:
-        configuration = (*launch[:2], 0, *launch[2:])
-        spec = replace(self._spec, launch=lambda *arguments: launch)
-        return Kernel(spec, lambda: (operator.getitem, (self, configuration)))
-
-
-class _Declared(Kernel):
-    """A function of `@vectorize`, `@guvectorize` or `@stencil`, which says its own shapes."""
-
-    def __init__(self, function: Any, outputs: _Function | None) -> None:
-        self.__name__ = getattr(function, "__name__", "stencil")
-        self._function, self._rule = function, outputs
-        self._spec = SimpleNamespace(name=f"kernel {self.__name__}", record=self._record, cuda=())  # type: ignore[assignment]
-        self._reduction = PublicCall("kernel", (function,), {"outputs": outputs}).reduction
-
-    def _record(self, *args: Any, **kwargs: Any) -> Any:
-        if is_stencil(self._function):
-            return as_op(self._function)(*args, **kwargs)
-        declared = (
-            apply_rule("outputs", self._rule, list(map(as_tensor, args))) if self._rule else ()
-        )
-        outputs = (zeros(item.shape, item.dtype) for item in descriptors_of(declared, "outputs"))
-        return call_numpy(self._function, *args, *outputs, **kwargs)
-
-
-class HostTask(_UserOp):
-    """A Python callable or a C function as a graph op."""
-
-    def __init__(self, spec: HostSpec, call: PublicCall) -> None:
-        self._spec, self._reduction, self.__name__ = spec, call.reduction, spec.name
-
-
-@overload
-def kernel(fn: _Function | Sequence[_Function], **declarations: Any) -> Kernel: ...
-@overload
-def kernel(**declarations: Any) -> Callable[[_Function], Kernel]: ...
-def kernel(  # type: ignore[misc]
-    fn: _Function | Sequence[_Function] | None = None,
-    *,
-    outputs: _Function | None = None,
-    inplace: _Names = (),
-    launch: _Function | None = None,
-    tiling: _Function | None = None,
-    workspace: _Function | None = None,
-    zeroed: _Names = (),
-    cuda: Any = None,
-    optional: _Names = (),
-    constants: Mapping[str | int, Any] | None = None,
-    formats: Mapping[str | int, str] | None = None,
-) -> Any:
-    """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
-
-    The function gets the arguments of the call, an array for each descriptor that the rules
-    `outputs` and `workspace` give for them, the data that the rule `tiling` gives, and if it is
-    tiled, on the CPU, the number of a block. Without `outputs` the op yields what it returns.
-
-    It may write to the parameters that `inplace` names; those in `zeroed` start as zeros. A call
-    may leave out those in `optional`, and passes none of `constants`. `formats` says how arrays
-    are stored. `cuda` is a `@cuda.jit` body for the same op. That and `fn` may be lists of
-    variants, which the tiling key indexes. The rule `launch` gives `(grid, block[, shared_bytes])`.
-    """
-
-    def make(function: Any) -> Kernel:
-        if is_vectorized(function) or is_stencil(function):
-            others = launch, tiling, workspace, cuda, constants, formats, inplace, zeroed, optional
-            if any(others) or (outputs and is_stencil(function)):
-                raise InputError(
-                    "kernel: a ufunc takes no declaration but outputs=, a stencil none"
-                )
-            return _Declared(function, outputs)
-        cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
-        if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
-            raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")
-        declarations: dict[str, Any] = {
-            "outputs": outputs,
-            "launch": launch,
-            "tiling": tiling,
-            "workspace": workspace,
-            "inplace": _listed(inplace),
-            "zeroed": _listed(zeroed),
-            "optional": _listed(optional),
-            "constants": constants or {},
-            "formats": formats or {},
-        }
-        spec = KernelSpec(bodies=cpu + gpu, returns_of=returns_of, **declarations)
-        return Kernel(spec, PublicCall("kernel", (cpu,), {"cuda": gpu, **declarations}).reduction)
-
-    return make if fn is None else make(fn)
-
-
-def host_task(
-    fn: _Function | str | os.PathLike[str] | None = None,
-    symbol: str | None = None,
-    *,
-    outputs: _Function | None = None,
-    inplace: _Names = (),
-) -> Any:
-    """Makes a graph op of a Python callable, or of the C function `symbol` in the library `fn`.
-
-    A callable returns the arrays that the rule `outputs` declares, and a C function fills them.
-    Either may write to the arguments that `inplace` gives. Also a decorator.
-    """
-    if fn is None:
-        return functools.partial(host_task, outputs=outputs, inplace=inplace)
-    if symbol is None and callable(fn):
-        function: Any = fn
-        name = getattr(fn, "__name__", type(fn).__name__)
-    elif isinstance(symbol, str) and isinstance(fn, str | os.PathLike):
-        function, name = ForeignFunction(os.fspath(fn), symbol), symbol
-    else:
-        raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
-    updated = _listed(inplace)
-    call = PublicCall("host_task", (fn, symbol), {"outputs": outputs, "inplace": updated})
-    return HostTask(HostSpec(function, name, outputs, updated, symbol is not None), call)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...graph.numpy_api.dispatch import TRACED, call_numpy
 from ...graph.tracing import control
-from ...graph.tracing.recorder import is_tracing
-from ...graph.tracing.tree import Static
+from ...graph.tracing.active import is_tracing
+from ...tree import Static
 from .constructors import jit
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -5,44 +5,42 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...abi import Request, Status
-from ...errors import InputError, InternalError, OutOfMemoryError, ThunklineError, UnsupportedError
-from ...graph.calls.descriptors import Descriptor
-from ...graph.contents import MOST_ELEMENTS, needs_value
-from ...graph.conversion.boundary import Changed
-from ...graph.layout import Layout
-from ...graph.onnx_import.format.reader import Port
-from ...graph.tracing import tree
-from ...graph.tracing.recorder import RECORDERS, Restart, SurpriseError, is_tracing
-from ..compiler import Options, compile_variant, draw_passes, is_verified
+from ... import tree
+from ...abi import MOST_READ_ELEMENTS, Request, Status
+from ...descriptors import Descriptor, Port, needs_value
+from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
+from ...graph.tracing.active import RECORDERS, Restart, SurpriseError, is_tracing
+from ...tree import Changed
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
-from ..lowering.constants import Constants
-from ..lowering.probes import probes_of
 from ..native import loader
 from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
-from ..plan.plan import Plan
+from ..plan.loading import LoadedPlan
 from ..plan.signature import FLAT, CallSignature, Residency, Signatures
-from ..reports import explanation
-from ..reports.profile import Profile
 from ..runtime import validation
 from ..runtime.async_calls import AsyncCalls, Enter, new_outputs, stand_ins
-from ..runtime.event_log import Log
 from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
 from ..runtime.instances import Instance
-from ..schedule.checker import find_fault
+from ..variants import Options, is_verified
 from .frontends import Arguments, Frontend, as_array
+from .plans import Plans
 
-# Beyond this many variants, the oldest goes.
-MOST_VARIANTS = 64
+if TYPE_CHECKING:
+    from ..reports.explanation import Explanation
+    from ..reports.profile import Profile
+
+_BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
 # A call starts again once for each Python task whose first guess was wrong.
 _MOST_SURPRISES = 32
 
@@ -57,17 +55,15 @@ class Executable:
     """
 
     def __init__(self, frontend: Frontend, options: Options) -> None:
+        self._threads = operator.index(options.threads or available_cores())
         self._frontend, self._options = frontend, options
-        self._threads = options.threads or available_cores()
-        self._constants = Constants()
-        self._plans: list[Plan] = []
+        self._plans = Plans(replace(options, threads=self._threads))
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
-        self._compiled, self._closed = itertools.count(1), False
+        self._closed = False
         self._signatures = Signatures()
         new_frame = functools.partial(Frame, self._threads, options.memory_limit)
         self._async_calls = AsyncCalls(new_frame, self._signatures)
-        self._probes = probes_of(options.dump, options.dump_only, options.check_finite)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -121,9 +117,28 @@ class Executable:
             raise InputError(f"run: expected a dict of inputs by name, got {type(feeds).__name__}")
         return self._frontend.run(self, feeds, out, stream)
 
-    def explain(self, /, *inputs: Any, **named: Any) -> explanation.Explanation:
+    def compile(self, /, *inputs: Any, **named: Any) -> None:
+        """Compiles for these inputs or descriptors, and fills the cache. Nothing runs.
+
+        A model needs none where it declares the ranks of its inputs.
+        """
+        if inputs or named or not (guesses := self._frontend.guesses()):
+            self._bind(inputs, named)
+            return
+        frame = self._new_frame()
+        # Guessed sizes may fail the checks of a plan that is right for real ones.
+        try:
+            self._enter(frame, FLAT, guesses, tuple(map(_placeholder, guesses)), None, _BIND_ONLY)
+        except ThunklineError:
+            if frame.status is not Status.CHECK_FAILED:
+                raise
+
+    def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
-        return explanation.explain(self._frontend.name, *self._bound_ahead(inputs, named))
+        from ..reports.explanation import explain
+
+        self._require_blueprints()
+        return explain(self._frontend.name, *self._bound_ahead(inputs, named))
 
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
         """The bytes that these inputs or descriptors need on each device. Nothing runs."""
@@ -131,6 +146,7 @@ class Executable:
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
+        from ..compiler import draw_passes
 
         def draw(given: Arguments) -> dict[str, str]:
             variant = self._frontend.variant(given.structure, given.leaves)
@@ -147,11 +163,16 @@ class Executable:
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
         """Makes one call, and times each of its tasks."""
-        log, used = Log(), []
+        from ..reports.event_log import EventLog
+        from ..reports.profile import Profile
+
+        self._require_blueprints()
+        log, used = EventLog(), []
 
         def enter(frame: Frame, *arguments: Any) -> Any:
             if frame not in used:
                 used.append(frame)
+                frame.adopt(self._plans.loaded)
                 frame.write_to(log)
             return self._enter(frame, *arguments)
 
@@ -165,9 +186,8 @@ class Executable:
         try:
             result = self._call(frame, enter, inputs, named, out, stream)
             instance = used[-1].instance
-            return Profile(
-                self._frontend.name, result, instance.plan, instance.variables.copy(), log
-            )
+            blueprint, variables = instance.loaded.blueprint, instance.variables.copy()
+            return Profile(self._frontend.name, result, blueprint, variables, log)
         finally:
             for timed in used:
                 timed.write_to(None)
@@ -191,7 +211,7 @@ class Executable:
         """Gives back arenas, plans and weights. Calls in flight finish; new ones fail."""
         with loader.COMPILE_LOCK:
             self._closed = True
-            self._plans, self._constants = [], Constants()
+            self._plans.clear()
             self._frontend.close()
         self.trim()
 
@@ -251,12 +271,11 @@ class Executable:
             structure, leaves, _ = given
             signature = self._signatures.intern(structure, Residency.of(leaves))
             arrays = stand_ins(list(map(_placeholder, leaves)))
-            request = Request.BIND_ONLY | Request.VALIDATED
-            self._enter(frame, signature, leaves, arrays, None, request)
+            self._enter(frame, signature, leaves, arrays, None, _BIND_ONLY)
             plan = frame.instance.plan
-            for read in plan.reads:
-                if isinstance(leaves[read.argument], Descriptor):
-                    raise needs_value(plan.parameters[read.argument].name)
+            for argument in plan.reads["argument"]:
+                if type(leaves[argument]) is Descriptor:
+                    raise needs_value(plan.inputs[argument].name)
             return frame
 
         return self._with_arguments(bind, args, named)
@@ -311,7 +330,7 @@ class Executable:
             # Compiled code tells dtypes apart by kind and width, which is too little for these.
             if any(isinstance(x, np.ndarray) and x.dtype.kind in "mMV" for x in views):
                 validation.flat_out(self._bind(args, named), mirror)
-            if given.finish and _gives_changes(self._bind(args, named).plan):
+            if given.finish and _gives_changes(self._bind(args, named).loaded):
                 return _deliver(given, run, mirror, out)
             result = run(given, mirror)
             return out if result is mirror else result
@@ -337,16 +356,10 @@ class Executable:
             if type(result) is not list or result or (status := frame.status) is Status.DONE:
                 return result
             if status is Status.NEED_VARIANT:
-                if self._add_plan(frame, signature, leaves) and is_verified(self._options):
-                    self._enter(
-                        frame,
-                        signature,
-                        leaves,
-                        arrays,
-                        None,
-                        Request.BIND_ONLY | Request.VALIDATED,
-                    )
-                    self._check_plan(frame)
+                if self._add_plan(frame, signature, leaves, arrays) and is_verified(self._options):
+                    self._enter(frame, signature, leaves, arrays, None, _BIND_ONLY)
+                    if blueprint := frame.instance.loaded.blueprint:
+                        blueprint.check(frame, self._frontend.name)
             elif status is Status.NEED_MEMORY:
                 frame.grow()
             elif status in (Status.BAD_OUT, Status.NEED_VALIDATION):
@@ -363,34 +376,30 @@ class Executable:
             else:
                 raise frame.check_failure()
 
-    def _add_plan(self, frame: Frame, signature: CallSignature, leaves: Sequence[Any]) -> bool:
-        """Gives the frame the plans that it has not seen, or else compiles one and says so."""
-        if frame.adopt(self._plans):
+    def _add_plan(
+        self, frame: Frame, signature: CallSignature, leaves: Sequence[Any], arrays: Sequence[Any]
+    ) -> bool:
+        """Gives the frame the plans that it has not seen, or else a new one, and then says so."""
+
+        def serves(plan: LoadedPlan) -> bool:
+            (trial := self._new_frame()).adopt([plan])
+            trial.request(_BIND_ONLY)
+            trial.enter(arrays, None, signature)
+            return trial.status is not Status.NEED_VARIANT
+
+        if frame.adopt(self._plans.loaded):
             return False
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
-            if frame.adopt(self._plans):
+            if frame.adopt(self._plans.loaded):
                 return False
-            variant = self._frontend.variant(signature.structure, leaves)
-            plan = compile_variant(signature, variant, self._options, self._constants, self._probes)
-            self._plans = [*self._plans[1 - MOST_VARIANTS :], plan]
-            # Plans share packed weights. A fresh store lets those of dropped plans go in time.
-            if not next(self._compiled) % MOST_VARIANTS:
-                self._constants = Constants()
-            del variant
-            return_free_memory()
-            return frame.adopt(self._plans)
+            self._plans.add(signature, self._frontend.variant(signature.structure, leaves), serves)
+            self._plans.tidy()
+            return frame.adopt(self._plans.loaded)
 
-    def _check_plan(self, frame: Frame) -> None:
-        """Data-dependent sizes are taken to be small. A section that refuses that is skipped."""
-        instance = frame.instance
-        instance.assume_small_sizes()
-        for number, state in enumerate(instance.sections):
-            if frame.bind_section(number):
-                evaluate = instance.evaluator(state)
-                steps = state.section.order.steps
-                if fault := find_fault(steps, evaluate, state.locator(evaluate)):
-                    raise InternalError(f"the plan of {self._frontend.name} is unsafe: {fault}")
+    def _require_blueprints(self) -> None:
+        with loader.COMPILE_LOCK:
+            self._plans.require_blueprints()
 
 
 class _Method:
@@ -416,7 +425,7 @@ def _as_target(item: Any) -> Any:
     return as_array(item) if is_foreign and not device_argument(item) else item
 
 
-def _gives_changes(plan: Plan) -> bool:
+def _gives_changes(plan: LoadedPlan) -> bool:
     return isinstance(plan.result, tree.Branch) and plan.result.kind is Changed
 
 
@@ -442,7 +451,7 @@ def _finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
         return [array.ctypes.data for array in made]
 
     frame.finish(allocate)
-    plan = frame.instance.plan
+    plan = frame.instance.loaded
     if out is not None:
         return validation.filled_parts(frame.instance, out) if plan.is_data_dependent else out
     if made or isinstance(result, tuple):
@@ -456,6 +465,6 @@ def _placeholder(leaf: Any) -> Any:
         return leaf
     if not all(hasattr(size, "__index__") and size >= 0 for size in leaf.shape):
         raise InputError(f"explain: expected sizes of at least 0, got the descriptor {leaf}")
-    strides: Any = Layout.dense(leaf.shape).strides
-    memory = np.zeros(MOST_ELEMENTS, leaf.dtype)
-    return as_strided(memory, leaf.shape, [stride * memory.itemsize for stride in strides])
+    shape = tuple(map(operator.index, leaf.shape))
+    strides = [math.prod(shape[axis + 1 :]) * leaf.dtype.itemsize for axis in range(len(shape))]
+    return as_strided(np.zeros(MOST_READ_ELEMENTS, leaf.dtype), shape, strides)

@@ -7,16 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ...descriptors import Descriptor, Guess, Port, acts_as_array, is_storable
 from ...errors import InputError
-from ...graph.calls.descriptors import Descriptor
-from ...graph.onnx_import.format.reader import Port
-from ...graph.tracing.operands import acts_as_array, is_storable
-from ...graph.tracing.recorder import SurpriseError
-from ...graph.tracing.tensor import Tensor
-from ...graph.tracing.tree import Tree
+from ...graph.tracing.active import SurpriseError
+from ...members import Holder
 from ...pickles import PublicCall
-from ..compiler import Variant
+from ...tree import Tree
 from ..devices.registry import device_argument
+from ..variants import Variant
 
 
 class Arguments(NamedTuple):
@@ -36,6 +34,9 @@ class Frontend(Protocol):
 
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
         """May raise `Restart`, after which `arguments` gives others."""
+
+    def guesses(self) -> tuple[Guess, ...]:
+        """Inputs to compile for when the caller gives none, if their types are known."""
 
     def learn(self, surprise: SurpriseError) -> bool:
         """Says whether the call that has failed so is worth making again."""
@@ -61,7 +62,7 @@ _LAZY = "is_neg", "is_conj"
 
 def as_array(item: Any) -> Any:
     """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
-    if isinstance(item, Descriptor | Tensor):
+    if isinstance(item, Descriptor | Holder):
         return item
     # PyTorch may only flag a tensor as negated or conjugated, which no exchange format carries.
     is_lazy = any(getattr(item, test)() for test in _LAZY if hasattr(type(item), test))

@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from ... import tree
+from ...descriptors import Guess, Port
 from ...errors import InputError, PythonTaskWarning, TraceError
 from ...graph.conversion import boundary
-from ...graph.conversion.boundary import Changed
 from ...graph.conversion.context import Lessons, Subject, names_in
 from ...graph.conversion.trace import is_repeatable, trace
-from ...graph.libraries import package_of
-from ...graph.onnx_import.format.reader import Port
 from ...graph.symbolic import INT_MAX, INT_MIN
-from ...graph.tracing import tree
+from ...graph.tracing.active import Restart, SurpriseError
 from ...graph.tracing.captures import Captures
-from ...graph.tracing.recorder import Restart, SurpriseError, recorder
-from ...graph.tracing.tree import Branch, Static, Tree
+from ...graph.tracing.recorder import recorder
+from ...libraries import package_of
 from ...pickles import PublicCall
-from ..compiler import Variant
+from ...tree import Branch, Changed, Static, Tree
+from ..store import weights
+from ..variants import Variant
 from . import checking, numba_ops
 from .frontends import Arguments, as_array, in_order
+from .graph_digests import content_of
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 # Well above the variants that are kept. Lessons that are forgotten are only learned again.
@@ -37,7 +39,9 @@ class FunctionFrontend:
     ) -> None:
         if not callable(function):
             raise InputError(f"jit: expected a function, got {type(function).__name__}")
-        self._subject = Subject(function, strict, numba_ops.as_op, numba_ops.draws)
+        self._subject = Subject(
+            function, strict, numba_ops.as_op, numba_ops.draws, Captures(weights.keep)
+        )
         self._subject.attributes = names_in(function)
         self._lessons: dict[Tree, Lessons] = {}
         self._is_repeatable, self._warned = True, set[object]()
@@ -121,7 +125,12 @@ class FunctionFrontend:
         self.inputs = _ports(names[:count], [source.value for source in graph.inputs])
         self.outputs = _ports(outputs, graph.outputs)
         outputs += [f"stored {number}" for number in range(len(graph.outputs) - len(outputs))]
-        return Variant(graph, result, outputs, recorded.watches)
+        return Variant(
+            lambda: graph, lambda: content_of(graph, outputs), result, outputs, recorded.watches
+        )
+
+    def guesses(self) -> tuple[Guess, ...]:
+        return ()
 
     def learn(self, surprise: SurpriseError) -> bool:
         facts = self._subject.facts
@@ -139,7 +148,7 @@ class FunctionFrontend:
             bound = self._bind((), feeds)
             args, named = list(bound.args), bound.kwargs
         if out is not None:
-            structure = _visible(call._bind(args, named).plan.result)
+            structure = _visible(call._bind(args, named).loaded.result)
             out = tree.unflatten(structure, iter(in_order(out, _output_names(structure))))
         result = call(*args, out=out, stream=stream, **named)
         if type(result) is np.ndarray:
@@ -156,7 +165,7 @@ class FunctionFrontend:
         checking.check(self.name, functions, given, len(args), self._static, variables, generators)
 
     def close(self) -> None:
-        self._subject.captures, self._lessons = Captures(), {}
+        self._subject.captures, self._lessons = Captures(weights.keep), {}
 
     def public_call(self) -> PublicCall:
         return PublicCall("jit", (self._subject.function,), {"static": sorted(self._static)})

@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ... import tree
+from ...descriptors import Guess, Port, describe
 from ...errors import InputError, UnsupportedError
-from ...graph.calls.models import call_model, custom_operators
-from ...graph.onnx_import import Model
-from ...graph.onnx_import.format.reader import Port
-from ...graph.onnx_import.format.writer import as_load_arguments
-from ...graph.shapes import describe
-from ...graph.tracing import tree
-from ...graph.tracing.recorder import SurpriseError
-from ...graph.tracing.tensor import Tensor
-from ...graph.tracing.tree import Tree
+from ...graph.tracing.active import SurpriseError
+from ...members import Holder
 from ...pickles import PublicCall
-from ..compiler import Variant
+from ...tree import Tree
+from ..store.models import ModelFiles
+from ..variants import Variant
 from .frontends import Arguments, as_array, in_order
+
+if TYPE_CHECKING:
+    from .parsed_models import ParsedModel
+
+# For a size that may vary. It is not 1, for which a model may squeeze or branch.
+_GUESSED_SIZE = 64
 
 
 class ModelFrontend:
+    """It parses its model only if the cache lacks the model's header, or a plan."""
+
     def __init__(
         self, source: Any, kernels: Any, name: str | None, external_data: Mapping[str, Any]
     ) -> None:
-        self._model = model = Model(source, custom_operators(kernels), name, external_data)
-        self._kernels = dict(kernels)
-        self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
-        self._input_names = [port.name for port in model.inputs]
-        self._output_names = [port.name for port in model.outputs]
+        files = ModelFiles(source, name, external_data)
+        self._stored = stored = files.look_up() if kernels == {} else None
+        if stored is None:
+            from .parsed_models import ParsedModel
+
+            self._model = ParsedModel(files, kernels)
+            self._model.store(files)
+        self.header = header = stored.header if stored else self._model.header
+        self._content, self._kernels = files.content, dict(kernels)
+        files.close()
+        self.name, self.inputs, self.outputs = files.name, header.inputs, header.outputs
+        self._input_names = [port.name for port in header.inputs]
+        self._output_names = [port.name for port in header.outputs]
         self._expected = set(self._input_names)
 
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments:
@@ -45,10 +59,20 @@ class ModelFrontend:
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
         names = self._output_names
         result = tree.flatten(0 if len(names) == 1 else (0,) * len(names), [])
-        return Variant(self._model.graph(leaves), result, names)
+        content = functools.partial(self._content_for, leaves)
+        return Variant(lambda: self._model.graph(leaves), content, result, names)
+
+    def guesses(self) -> tuple[Guess, ...]:
+        guesses = []
+        for port in self.inputs:
+            if port.shape is None:
+                raise InputError(f'input "{port.name}" declares no rank: expected an example of it')
+            shape = tuple(size if isinstance(size, int) else _GUESSED_SIZE for size in port.shape)
+            guesses.append(Guess(shape, np.dtype(port.dtype)))
+        return tuple(guesses)
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        return call_model(self._model, self.arguments(args, named).leaves)
+        return self._model.inline(self.arguments(args, named).leaves)
 
     def learn(self, surprise: SurpriseError) -> bool:
         return False
@@ -60,11 +84,10 @@ class ModelFrontend:
 
     def close(self) -> None:
         vars(self).pop("_model", None)
+        self._stored = None
 
     def public_call(self) -> PublicCall:
-        return PublicCall(
-            "load", (), as_load_arguments(self._model.source) | {"ops": self._kernels}
-        )
+        return PublicCall("load", (), self._model.load_arguments() | {"ops": self._kernels})
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:
@@ -77,6 +100,22 @@ class ModelFrontend:
         result = call(*inputs, stream=stream)
         return dict(zip(names, result, strict=False)) if len(names) > 1 else {names[0]: result}
 
+    @functools.cached_property
+    def _model(self) -> ParsedModel:
+        from .parsed_models import ParsedModel
+
+        assert self._stored is not None
+        return ParsedModel(ModelFiles(self._stored.skeleton, self.name, self._stored.tensors), {})
+
+    def _content_for(self, leaves: Sequence[Any]) -> str | None:
+        """The model has fixed the dtypes."""
+        content = self._content and f"{self._content} {[leaf.ndim for leaf in leaves]}"
+        if content and self.header.needs_onnx:
+            from importlib.metadata import version
+
+            content += version("onnx")
+        return content
+
 
 def as_model_input(port: Port, item: Any) -> Any:
     is_plain = isinstance(item, int | float | list | tuple) and not isinstance(item, np.generic)
@@ -86,7 +125,7 @@ def as_model_input(port: Port, item: Any) -> Any:
         array = _with_dtype(port, item) if is_plain else as_array(plain)
     except InputError as error:
         raise InputError(f'input "{port.name}": {error}') from error.__cause__
-    if isinstance(array, Tensor):
+    if isinstance(array, Holder):
         return array
     # Some exporters write an empty shape for one that they do not know.
     if array.dtype != port.dtype or (port.shape and not port.fits(array.shape)):

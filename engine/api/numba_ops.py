@@ -8,7 +8,7 @@ from typing import Any
 
 from ...graph.calls.kernels import KernelSpec
 from ..native.fingerprint import draws_random_numbers
-from ..native.return_types import returns_of, writes_of
+from .return_types import returns_of, writes_of
 
 
 def is_stencil(function: Any) -> bool:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ... import abi
+from ...abi import record
 from ...errors import InputError
 from ...jit_kernels.layouts import planner as tables
 from ...jit_kernels.layouts.planner import Outcome
 from ..native import routines
 from ..native.ffi import native, now
-from ..tasks.blocks import as_array, record
+from ..tasks.blocks import as_array
 
 _SKYLINE, _SEARCH = (
     routines.built_in("planner.skyline", "run_job"),

@@ -1,4 +1,4 @@
 """The `thunkline` command.
 
-May import: errors, graph, native, api.
+May import: native, api.
 """

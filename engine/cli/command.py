@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from ... import __version__
+from ...descriptors import describe
 from ...errors import InputError, ThunklineError
-from ...graph.shapes import describe
 from ..api.constructors import load
 from ..api.executable import Executable
 from ..native import cache
@@ -45,17 +45,31 @@ def _with_model(arguments: argparse.Namespace) -> None:
     arguments.model = locate_model(arguments.model)
     options = {name: getattr(arguments, name) for name in ("device", "threads", "optimize")}
     model = load(arguments.model, **options)
+    if arguments.action is _compile and not (arguments.input or arguments.shape):
+        _compile(model, {}, arguments)
+        return
     feeds = make_feeds(model.inputs, arguments.input, arguments.shape, arguments.seed)
     arguments.action(model, feeds, arguments)
 
 
+def _compile(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
+    model.compile(**feeds)
+    _show_cache()
+
+
 def _cache(arguments: argparse.Namespace) -> None:
-    folder = cache.cache_folder()
-    with _writing(folder):
-        if arguments.clear:
+    if arguments.clear:
+        with _writing(cache.cache_folder()):
             cache.prune(0)
+    _show_cache()
+
+
+def _show_cache() -> None:
+    with _writing(folder := cache.cache_folder()):
         sizes = [status.st_size for status in cache.entries().values()]
-    print(f"{folder}\n{len(sizes):,} entries, {sum(sizes):,} of at most {cache.MOST_BYTES:,} bytes")
+    print(
+        f"{folder}\n{len(sizes):,} entries, {sum(sizes):,} of at most {cache.most_bytes():,} bytes"
+    )
 
 
 def _run(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
@@ -115,7 +129,7 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
 
 
 def _profile(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
-    model.run(feeds)  # The first call starts the workers, and finds memory and caches cold.
+    model.profile(**feeds)  # The first call starts the workers, and finds memory and caches cold.
     report = model.profile(**feeds)
     print(report)
     if arguments.output:
@@ -170,6 +184,10 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", parents=[common], help="run a model and print its outputs")
     run.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs as .npz")
     run.set_defaults(action=_run)
+    ahead = commands.add_parser(
+        "compile", parents=[common], help="fill the cache for a model, and run nothing"
+    )
+    ahead.set_defaults(action=_compile)
     bench = commands.add_parser("bench", parents=[common], help="time a model")
     bench.add_argument(
         "--seconds", type=float, default=2.0, help="how long to measure (default: 2)"
@@ -193,7 +211,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
     explain.add_argument("--after", metavar="PASS", help="with --dot (default: the last pass)")
     explain.set_defaults(action=_explain)
-    kernels = commands.add_parser("cache", help="show the kernel cache, or clear it")
+    kernels = commands.add_parser("cache", help="show the cache, or clear it")
     kernels.add_argument("--clear", action="store_true", help="remove every entry")
     kernels.set_defaults(start=_cache)
     return parser

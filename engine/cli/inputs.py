@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import Port
 from ...errors import InputError, ModelError, UnsupportedError
-from ...graph.onnx_import.format.reader import Port
 from ..api.models import as_model_input
 
 _HUB = "hf://"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import describe
 from ...errors import UnsupportedError
-from ...graph.shapes import describe
 
 # Of an output's largest number. Rewrites reassociate sums, so the last digits differ.
 _TOLERANCE = 1e-4

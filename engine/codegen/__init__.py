@@ -1,4 +1,4 @@
 """Writes the source of kernels: fused loops, and whole loops with their branches.
 
-May import: abi, errors, graph, jit_kernels, native, tasks.
+May import: graph, jit_kernels, native, plan, tasks.
 """

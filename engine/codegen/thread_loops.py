@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...abi import WORD
+from ...descriptors import is_narrow_float
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.builders.build import is_narrow_float
 from ...graph.ir import Graph, Node, Value
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.gpu import VECTOR_BYTES

@@ -11,15 +11,15 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from ...abi import PARALLEL_WORK, WORD, Opcode
-from ...errors import InternalError
+from ...abi import PARALLEL_WORK, WORD, Opcode, record
 from ...graph import symbolic as sym
 from ...graph.shapes import Check
-from ...graph.symbolic import Int, Number, Sym, Symbol
+from ...graph.symbolic import Int, Sym, Symbol
 from ...jit_kernels.layouts.sequential import WHOLE_LOOP
-from ..native.ffi import raise_fetched
 from ..native.routines import Routine, built_in, generated
-from ..tasks.blocks import Word, record
+from ..plan.failures import FailedCall, FailedCheck, LoopFailure, interruption, size_out_of_bounds
+from ..tasks.assembler import FormulaWriter
+from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Step, Task
 from .bounds import Bounds
@@ -44,7 +44,7 @@ def loop_task(
     """It has one block if all steps are too small for threads, and otherwise none."""
     writer = _Writer({x.buffer for x in given})
     writer.steps(steps)
-    source, failures = writer.source, writer.failures
+    source = writer.source
     is_small = sym.every(*writer.conditions)
     for buffer, size in writer.scratch.items():
         buffer.size = sym.select(is_small, size, 0)
@@ -56,10 +56,6 @@ def loop_task(
         *source.lines,
         "    return 0",
     ]
-
-    def failure(location: str, status: int, block: np.ndarray) -> Exception:
-        raise failures[status - 1](block)
-
     return Task(
         name="whole loop",
         routine=generated("whole loop", "\n".join(lines)),
@@ -68,7 +64,8 @@ def loop_task(
         writes=[*state, *(BufferSlice.of_bytes(buffer, buffer.size) for buffer in writer.scratch)],
         blocks=is_small,
         work=_TRIPS_PER_POLL,
-        failure=failure,
+        failure=LoopFailure(writer.failures),
+        owner=writer.owners or None,
     )
 
 
@@ -77,7 +74,8 @@ class _Writer:
         head = dict.fromkeys(_HEAD, 0) | {"poll": built_in("runtime.signals", "poll")}
         self.source = LoopSource(record(WHOLE_LOOP, **head))
         #: By status, from 1.
-        self.failures: list[_Failure] = [_interruption]
+        self.failures: list[_Failure] = [interruption]
+        self.owners: list[object] = []
         #: What must hold for the kernel to be used, and the arena's buffers with their sizes then.
         self.conditions: dict[Int, None] = {}
         self.scratch: dict[Buffer, Int] = {}
@@ -155,23 +153,16 @@ class _Writer:
 
     def _require(self, check: Check) -> None:
         """On failure, the block gets the symbols that the message shows."""
-        assert check.explain is not None
-        source, explain, shown = self.source, check.explain, list[Number]()
-        explain(lambda number: shown.append(number) or 0)  # type: ignore[func-returns-value]
+        assert check.message is not None
+        source = self.source
         parts: dict[Sym, None] = {}
-        for number in shown:
+        for number in check.message.numbers:
             for part in sym.in_dependency_order(number, parts):
                 parts[part] = None
         symbols: list[Sym] = [x for x in parts if isinstance(x, Symbol)]
         with source.block(f"if unlikely({source.word(check.condition)} == 0)"):
-            words = {symbol: self._reported(symbol) for symbol in symbols}
-
-            def failure(block: np.ndarray) -> Exception:
-                held = {True: block.view(np.float64), False: block}
-                values = {x: held[x.is_float][word].item() for x, word in words.items()}
-                return check.error(explain(lambda number: sym.evaluate(number, dict(values))))
-
-            self._fail(failure)
+            formulas = FormulaWriter({symbol: self._reported(symbol) for symbol in symbols})
+            self._fail(FailedCheck(formulas.fault(check), formulas.finish()))
 
     def _reported(self, symbol: Sym) -> int:
         """The word of the block that holds `symbol` after a failure here."""
@@ -201,15 +192,11 @@ class _Writer:
             for position, code in late.items():
                 source.line(f"block[{first + position}] = {code}")
             status = source.let(f"call({function}, block + {first * WORD}, 0, {blocks})")
-
-            def failure(block: np.ndarray) -> Exception:
-                assert task.failure is not None
-                return task.failure(task.location, int(block[_HEAD["status"]]), block[first:])
-
-            # It also keeps the task alive, and with it any foreign code.
             with source.block(f"if unlikely({status})"):
                 source.line(f"block[{_HEAD['status']}] = {status}")
-                self._fail(failure)
+                self._fail(FailedCall(task.failure, task.location, first))
+        if task.owner is not None:
+            self.owners.append(task.owner)
 
     def _fail(self, failure: _Failure) -> None:
         self.failures.append(failure)
@@ -259,19 +246,10 @@ class _Writer:
             if source.scope.is_inner(buffer.size):
                 # The bounds assume that no number has wrapped around.
                 with source.block(f"if unlikely({source.word(room)} < {source.word(buffer.size)})"):
-                    self._fail(lambda block: InternalError("a size in a loop is out of bounds"))
+                    self._fail(size_out_of_bounds)
         return self._argument(buffer, self._rooms[buffer])
 
 
 def _has_loop(steps: Sequence[Step]) -> bool:
     sides = (side for step in steps if isinstance(step, Branch) for side in step.sides)
     return any(isinstance(step, Repeat) for step in steps) or any(map(_has_loop, sides))
-
-
-def _interruption(block: np.ndarray) -> BaseException:
-    """What a signal's handler has raised."""
-    try:
-        raise_fetched(*(block[_HEAD[name]] for name in ("kind", "error", "traceback")))
-    except BaseException as error:
-        return error
-    return InternalError("a loop was interrupted without an exception")

@@ -1,4 +1,5 @@
 """The CPU's back end: the lowering function of each kernel, with its tiling.
 
-May import: abi, errors, graph, jit_kernels, native, tasks, codegen, devices, lowering.
+May import: graph, jit_kernels, native, store, devices, plan, tasks, codegen, targets, lowering,
+api.
 """

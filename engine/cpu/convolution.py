@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...graph.ops.sliding import Convolution, Pooling
-from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
+from ..targets.kernels import REAL, Format
 from ..tasks.buffers import BufferSlice
 from . import winograd
 from .finishing import Finish

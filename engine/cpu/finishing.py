@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...graph.ops.fused import TakesEpilogue
 from ...graph.shapes import integer_range
 from ...graph.symbolic import Int
@@ -17,7 +17,7 @@ from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.layouts.host import host
 from ..native.allocation import allocate
 from ..native.routines import Routine
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .loops import epilogue_of

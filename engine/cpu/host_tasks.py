@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from ...abi import WORD, Allocation, Summary
+from ...descriptors import describe
 from ...errors import KernelError
 from ...graph.calls.generators import generator_at
 from ...graph.ops.user import ForeignCall, PythonCall, Returned, rebuilt
-from ...graph.shapes import describe
-from ...graph.tracing.recorder import SurpriseError
-from ..devices.kernels import Format
+from ...graph.tracing.active import SurpriseError
 from ..lowering.callbacks import callback
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import calling, raised
 from ..native.ffi import python_api
 from ..native.routines import built_in
+from ..targets.kernels import Format
 from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Task
@@ -124,6 +124,7 @@ def lower_foreign(emitter: Emitter, op: ForeignCall, *operands: BufferSlice) -> 
             failure=lambda location, status, _: KernelError(
                 f"{location} failed with status {status}"
             ),
+            owner=op.function,
         )
         emitter.emit(task)
     return call.results

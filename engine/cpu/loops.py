@@ -16,9 +16,9 @@ from ..codegen.loop_writer import reduces
 from ..codegen.nests import LOOP_OPS, Nest, nests_of, with_longer_columns
 from ..codegen.source import Source
 from ..codegen.vector_loops import TILE_COLUMNS, VectorLoops, can_split, is_costly, work_of
-from ..devices.kernels import REAL
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine, generated
+from ..targets.kernels import REAL
 from ..tasks.axes import axes_of, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...abi import record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
@@ -13,11 +14,12 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
 from ...jit_kernels.layouts.host import host
-from ..devices.kernels import Format
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
+from ..plan.failures import Fault, Field
+from ..targets.kernels import Format
 from ..tasks.axes import Axis
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -132,11 +134,8 @@ def _indexed(
         culprit=0,
     )
 
-    def failure(location: str, status: int, block: np.ndarray) -> Exception:
-        args = block[: len(columns.names or ())].view(columns)[0]
-        index, limit = args["culprit"], args["limit"]
-        return InputError(f"{location}: index {index} is out of range for an axis of size {limit}")
-
+    shown = Field.of(columns, "culprit"), Field.of(columns, "limit")
+    failure = Fault(InputError, "index {} is out of range for an axis of size {}", shown)
     if isinstance(op, ops.Scatter) and op.function:
         routine = built_in("cpu.sequential", "scatter", table.dtype.name, op.function)
     else:

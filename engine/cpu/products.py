@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.layout import Layout
@@ -18,9 +18,11 @@ from ...jit_kernels.layouts import arguments as blocks
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.immediate import run_now
+from ..native.allocation import allocate
 from ..native.routines import built_in
+from ..store import weights
 from ..tasks.axes import axes_of, merged
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .loops import epilogue_of
@@ -215,11 +217,11 @@ def packed(emitter: Emitter, matrices: BufferSlice, width: int) -> BufferSlice:
     entries = constants.packed
     if key not in entries or entries[key][0]() is None:
         sizes: Any = shape
-        memory = constants.slab.take(math.prod(sizes) * matrices.dtype.itemsize)
-        panels = memory.view(matrices.dtype).reshape(sizes)
+        size = math.prod(sizes) * matrices.dtype.itemsize
+        panels = allocate(size)[:size].view(matrices.dtype).reshape(sizes)
         run_now([_pack(matrices, BufferSlice.of_array(panels))])
         # Weakly, so that weights which a pass made go once they are packed.
-        entries[key] = weakref.ref(_owner(source.data)), panels
+        entries[key] = weakref.ref(_owner(source.data)), weights.keep(panels)
     return BufferSlice.of_array(entries[key][1])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...abi import record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
@@ -11,10 +12,10 @@ from ...graph.shapes import TensorType
 from ...jit_kernels.layouts.arguments import PANEL_VECTORS
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import RECURRENCE
-from ..devices.kernels import Format
 from ..lowering.emitter import Emitter, lowers
-from ..native.routines import Routine, kernel_module
-from ..tasks.blocks import record
+from ..native.routines import Routine, built_in
+from ..plan.failures import Fault, Field
+from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .products import packed
@@ -22,6 +23,11 @@ from .products import packed
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
 # What the activations of one vector of one gate take.
 _CYCLES_PER_GATE = 16
+_BAD_LENGTH = Fault(
+    InputError,
+    "expected sequence lengths from 0 to {}, got {}",
+    (Field.of(RECURRENCE, "steps"), Field.of(RECURRENCE, "culprit")),
+)
 
 
 @lowers(
@@ -78,7 +84,7 @@ def lower_recurrence(
         writes=[out, *finals, scratch],
         blocks=blocks,
         work=steps * directions * batch * panels * PANEL_VECTORS * (units + _CYCLES_PER_GATE),
-        failure=_bad_length,
+        failure=_BAD_LENGTH,
     )
     emitter.emit(task)
     return [out, *finals]
@@ -88,15 +94,4 @@ def _routine(op: ops.Recurrence, dtype: np.dtype) -> Routine:
     # One kernel serves both directions, unless their activations differ.
     activations = tuple(dict.fromkeys(op.activations))
     parameters = dtype.name, op.cell, op.gates, activations, op.clip, op.alternative
-    return Routine(
-        f"{op.name} {dtype}",
-        f"recurrent.recurrence{parameters}",
-        lambda: kernel_module("cpu.recurrent").recurrence(*parameters),
-    )
-
-
-def _bad_length(location: str, status: int, block: np.ndarray) -> Exception:
-    args = block[: len(RECURRENCE.names or ())].view(RECURRENCE)[0]
-    return InputError(
-        f"{location}: expected sequence lengths from 0 to {args['steps']}, got {args['culprit']}"
-    )
+    return built_in("cpu.recurrent", "recurrence", *parameters)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...graph import symbolic as sym
 from ...graph.ir import Op
 from ...graph.ops import FindExtreme
@@ -14,11 +15,11 @@ from ...graph.ops.selection import INT64, NonZero, Rank, Runs, Search, Sort, Sup
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SORT, SUPPRESS
-from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
-from ..native.numpy_functions import functions_of
+from ..native.numpy_functions import array_function
 from ..native.routines import Routine, built_in
-from ..tasks.blocks import Word, record
+from ..targets.kernels import REAL, Format
+from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -74,7 +75,7 @@ def lower_sort(emitter: Emitter, op: Sort, given: BufferSlice) -> BufferSlice:
             chunk=chunk,
             parts=sym.select(is_split, most, 1),
             span=span,
-            sort=functions_of(x.dtype).sorts[0],
+            sort=_numpys(x.dtype, "sort"),
         )
         blocks = is_split * (most // span)
         if span == 1:
@@ -104,8 +105,8 @@ def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSli
         width=width,
         count=count,
         sign=-1 if op.descending else 1,
-        argsort=sym.select(is_whole, functions_of(lists.dtype).argsorts[0], 0),
-        sort_positions=functions_of(INT64).sorts[0],
+        argsort=sym.select(is_whole, _numpys(lists.dtype, "argsort"), 0),
+        sort_positions=_numpys(INT64, "sort"),
     )
     routine, work = (
         built_in("cpu.selection", "rank", lists.dtype.name),
@@ -118,7 +119,7 @@ def lower_rank(emitter: Emitter, op: Rank, lists: BufferSlice) -> list[BufferSli
 @lowers(FindExtreme, dtypes=_ORDERED, formats=[Format.DENSE])
 def lower_extreme(emitter: Emitter, op: FindExtreme, x: BufferSlice) -> BufferSlice:
     out, length = emitter.new_result(), x.shape[op.axis]
-    inner, find = sym.product(x.shape[op.axis + 1 :]), getattr(functions_of(x.dtype), op.name)
+    inner, find = sym.product(x.shape[op.axis + 1 :]), _numpys(x.dtype, op.name)
     least = sym.select(sym.equal(inner, 1), 1, _LEAST_COLUMNS)
     chunk = sym.maximum(_BLOCK_ELEMENTS // sym.maximum(length, 1), least)
     arguments = record(
@@ -200,3 +201,7 @@ def lower_suppress(emitter: Emitter, op: Suppress, *operands: BufferSlice) -> li
         work,
     )
     return [out, count]
+
+
+def _numpys(dtype: np.dtype, function: str) -> Address:
+    return Address(partial(array_function, dtype, function))

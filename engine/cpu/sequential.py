@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.control import Assert
@@ -9,10 +10,10 @@ from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
-from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
-from ..tasks.blocks import record
+from ..plan.failures import Fault
+from ..targets.kernels import REAL, Format
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -98,6 +99,7 @@ def lower_draw(emitter: Emitter, op: ops.Draw) -> BufferSlice:
         writes=[out],
         blocks=1,
         work=1,
+        owner=op.position,
     )
     emitter.emit(task)
     return out
@@ -113,7 +115,7 @@ def lower_assert(emitter: Emitter, op: Assert, condition: BufferSlice) -> list[B
         writes=[],
         blocks=1,
         work=1,
-        failure=lambda location, status, block: op.error(f"{location}: {op.message}"),
+        failure=Fault(op.error, "{}", (op.message,)),
     )
     emitter.emit(task)
     return []

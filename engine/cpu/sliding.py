@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 
+from ...abi import record
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Motion, Pooling
 from ...graph.shapes import with_rank
 from ...graph.symbolic import Shape
 from ...jit_kernels.layouts.arguments import SLIDE, SLIDE_AXIS
 from ...jit_kernels.layouts.host import host
-from ..devices.kernels import REAL
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
-from ..tasks.blocks import Word, record
+from ..targets.kernels import REAL
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from .finishing import Finish, filled
 from .products import packed

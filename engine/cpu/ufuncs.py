@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ...abi import record
 from ...errors import InputError, also
 from ...graph import symbolic as sym
 from ...graph.builders import build
@@ -16,10 +17,11 @@ from ...graph.ops.ufuncs import InnerLoop, UfuncAccumulate, UfuncCall
 from ...graph.symbolic import SIZE_LIMIT, Int, Shape
 from ...jit_kernels.layouts.ufuncs import SMALL_SIDE, UFUNC
 from ..lowering.emitter import Emitter, lowers
-from ..native import loader
+from ..native.numpy_functions import loop_data, loop_function
 from ..native.routines import built_in
+from ..plan.failures import Fault
 from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
-from ..tasks.blocks import record
+from ..tasks.blocks import Address
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -30,21 +32,10 @@ _ELEMENT_CYCLES = 10
 _LEAST_ROW = 16
 
 
-class _UfuncObject(ctypes.Structure):
-    """The start of `PyUFuncObject`, in NumPy's C interface."""
-
-    _fields_ = (
-        ("head", ctypes.c_byte * object.__basicsize__),
-        ("counts", ctypes.c_int * 4),
-        ("functions", ctypes.POINTER(ctypes.c_int64)),
-        ("data", ctypes.POINTER(ctypes.c_int64)),
-    )
-
-
-def _addresses(loop: InnerLoop) -> tuple[int, int]:
+def _addresses(loop: InnerLoop) -> tuple[Int, Int]:
     """Of the function, and of the data that it takes."""
-    fields = _UfuncObject.from_address(id(loop.ufunc))
-    return fields.functions[loop.number], fields.data[loop.number] if fields.data else 0
+    function, data = (partial(find, *loop) for find in (loop_function, loop_data))
+    return Address(function), Address(data)
 
 
 @lowers(UfuncCall)
@@ -67,13 +58,12 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
         function = sym.select(is_chosen, other, function)
         data = sym.select(is_chosen, others_data, data)
     if op.small:
-        own = loader.address_of(built_in("cpu.small_matrices", op.small))
+        own = Address(built_in("cpu.small_matrices", op.small))
         function = sym.select(sym.at_most(op.sizes[0], SMALL_SIDE), own, function)
     axes = lengthened(merged(axes_of(shape, strides)))
     task = _task([*operands, *results], axes, function, data, op.sizes, core_strides, op.failure)
     task.name, task.reads = op.name, slices
     task.writes = [*results, operands[0]] if op.overwrites else results
-    task.owner = op.loops
     # LAPACK has threads of its own, and a user's loop may raise, which a worker cannot.
     if op.deterministic:
         task.work = results[0].count * _ELEMENT_CYCLES
@@ -105,7 +95,7 @@ def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> B
     # Short rows go outside, so that each call has much to do.
     axes = [*outer, *traded(steps, across, sym.less(across.size, _LEAST_ROW))]
     task = _task(slices, axes, *_addresses(op.loop))
-    task.name, task.reads, task.writes, task.owner = op.name, [x, out], [out], op.loop
+    task.name, task.reads, task.writes = op.name, [x, out], [out]
     emitter.emit(task)
     return out
 
@@ -136,11 +126,10 @@ def _task(
     )
     arguments += [*slices, *sizes, *steps]
     arguments += (word for axis in outer for word in (axis.size, *axis.strides))
-    error = also(InputError, np.linalg.LinAlgError)
     return Task(
         routine=built_in("cpu.ufuncs", "run_loop"),
         arguments=arguments,
         blocks=sym.product(axis.size for axis in outer) * sym.ceil_divide(inner.size, chunk),
         work=0,
-        failure=lambda location, status, block: error(f"{location}: {failure}"),
+        failure=Fault(also(InputError, np.linalg.LinAlgError), "{}", (failure,)),
     )

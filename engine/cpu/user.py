@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ...abi import PARALLEL_WORK
+from ...descriptors import is_narrow_float
 from ...errors import UnsupportedError
 from ...graph import symbolic as sym
-from ...graph.builders.build import is_narrow_float
 from ...graph.ops.user import (
     Argument,
     Body,
@@ -25,14 +25,14 @@ from ...graph.ops.user import (
     PortableKernelCall,
 )
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..devices.kernels import Format
+from ..api.return_types import text_of
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
-from ..native.return_types import text_of
 from ..native.routines import Routine, compile_errors, define_from, kernel_module
+from ..plan.loading import COLLECT
+from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
-from ..tasks.program import COLLECT
 from ..tasks.steps import Task
 
 # Nothing is known of a user's kernel but the size of its arrays, so this errs on the high side.

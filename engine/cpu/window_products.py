@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.layout import Layout
@@ -22,7 +23,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter
 from ..native.routines import built_in
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .finishing import Finish, filled

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...abi import record
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType
@@ -19,7 +20,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter
 from ..native.routines import built_in
 from ..tasks.axes import Axis
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .finishing import Finish

@@ -1,4 +1,4 @@
 """The CUDA back end. Everything reaches a GPU through one table of driver functions.
 
-May import: abi, errors, graph, jit_kernels, native, tasks, codegen, devices, lowering, simulator.
+May import: graph, jit_kernels, native, devices, tasks, codegen, targets, lowering, simulator.
 """

@@ -1,30 +1,21 @@
-"""CUDA, as the engine sees it."""
+"""CUDA, as the runtime sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...graph.symbolic import Int
+from ...device_names import ordinal_of
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices.interface import Accelerator, AcceleratorBackend, DeviceArgument, Memory, RangeEnd
-from ..devices.kernels import KernelTable
-from ..lowering import portable
 from ..native.allocation import round_up
-from ..tasks.axes import Axis
-from ..tasks.blocks import Word
-from ..tasks.buffers import BufferSlice, ordinal_of
-from ..tasks.state import StateLayout
-from ..tasks.steps import Segment, Step, Synchronize, Task
-from . import arrays, loops, movement, products, user
+from . import arrays
 from .driver import Gpu, driver, is_installed
 from .entry import GpuEntry
 from .lanes import GpuLanes
 from .libraries import LIBRARIES, OTHER
 from .ranges import RangeCopier
-from .segments import Encoder
 from .state import GpuState, record_at
 
 # The driver is slow to allocate, so a size that creeps up should not ask it each time.
@@ -32,19 +23,7 @@ _GRANULE = 64 << 10
 
 
 class CudaBackend(AcceleratorBackend):
-    kind = "cuda"
     default_stream = CU_STREAM_LEGACY
-    kernels = KernelTable(
-        *portable.KERNELS,
-        loops.lower_accumulate,
-        loops.lower_loop,
-        movement.lower_gather,
-        movement.lower_iota,
-        movement.lower_scatter,
-        products.lower_attention,
-        products.lower_matmul,
-        user.lower_call,
-    )
 
     def __init__(self) -> None:
         self._devices: dict[str, CudaDevice] = {}
@@ -75,21 +54,6 @@ class CudaBackend(AcceleratorBackend):
 class CudaDevice(Accelerator):
     def __init__(self, gpu: Gpu) -> None:
         self.name, self._gpu = gpu.name, gpu
-
-    def copy(
-        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
-    ) -> Step:
-        return movement.copy(source, target, axes, only_if)
-
-    def clean(self, ranges: Sequence[Word], size: Int) -> Step:
-        return movement.clean(self.name, ranges, size)
-
-    def encode(self, step: Step, state: StateLayout) -> Task:
-        encoder = Encoder(self._gpu, state)
-        if isinstance(step, Synchronize):
-            return encoder.synchronize(step)
-        assert isinstance(step, Segment)
-        return encoder.segment(step)
 
     def allocate(self, size: int) -> Memory:
         return self._allocate(round_up(size, _GRANULE))
@@ -126,3 +90,6 @@ class CudaDevice(Accelerator):
     def _allocate(self, size: int, *, pinned: bool = False) -> Memory:
         handle = self._gpu.allocate(size, pinned=pinned)
         return Memory(handle.value, size, handle)
+
+
+BACKEND = CudaBackend()

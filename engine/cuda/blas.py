@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT
+from ...abi import GPU_ALIGNMENT, record
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int
@@ -18,7 +18,7 @@ from ...jit_kernels.layouts.nvidia import BlasFunction
 from ...jit_kernels.layouts.submission import BLAS_ERRORS, CHOICE, PRODUCT
 from ..native.ffi import array_at, native
 from ..native.routines import built_in
-from ..tasks.blocks import Word, as_array, record
+from ..tasks.blocks import Word, as_array
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch
 from .driver import Gpu

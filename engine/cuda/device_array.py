@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from ...abi import record
+from ...descriptors import describe
 from ...errors import OutOfMemoryError
-from ...graph.shapes import describe
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ...jit_kernels.layouts.submission import ALLOCATOR
 from ..native.ffi import built_in_function, immortal
 from ..native.routines import built_in
-from ..tasks.blocks import as_array, record
+from ..tasks.blocks import as_array
 from .driver import Handle, driver
 
 _ALLOCATE, _FREE = built_in("cuda.interfaces", "allocate"), built_in("cuda.interfaces", "free")

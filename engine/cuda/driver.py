@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from ...abi import MOST_GPUS
+from ...device_names import ordinal_of
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.gpu import THREADS
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ...jit_kernels.layouts.submission import BLAS_ERRORS
 from ..native.loader import COMPILE_LOCK
-from ..tasks.buffers import ordinal_of
 
 # Memory is short, another process has the device, or the system is not ready. Each may pass.
 _TRANSIENT = {

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph.ir import CPU
+from ...abi import record
+from ...device_names import CPU, ordinal_of
 from ...jit_kernels.layouts.submission import DISPATCH, INTERFACE_KEYS, NO_OUT, ON_HOST, ONE_OUT
 from ..devices.interface import Entry, Lanes
 from ..native.ffi import built_in_function
 from ..native.routines import built_in
-from ..tasks.blocks import as_array, record
-from ..tasks.buffers import ordinal_of
+from ..tasks.blocks import as_array
 from . import arrays, libraries
 from .driver import driver
 from .lanes import GpuLanes

@@ -9,6 +9,7 @@ import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from ...jit_kernels.layouts.host import ObjectCode
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ..native import routines
 from ..native.allocation import allocate
-from ..native.loader import Code, Loaded, key_of
+from ..native.keys import code_key
+from ..native.loader import Code, Loaded
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import ByValue, Launch
@@ -182,7 +184,7 @@ class Function(Code):
     @functools.cached_property
     def key(self) -> str:
         compiler = "simulated" if self.gpu.driver.simulator else _compiler_version()
-        return key_of(f"{self.image.content} {self.gpu.capability} {compiler}")
+        return code_key(f"{self.image.content} {self.gpu.capability} {compiler} {version('numba')}")
 
     @property
     def identity(self) -> Hashable:

@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+from ...abi import record
 from ...errors import ThunklineError
 from ...jit_kernels.layouts.submission import BAD_INDEX, LANES
 from ..devices.interface import Lane, Lanes
-from ..tasks.blocks import as_array, record
+from ..tasks.blocks import as_array
 from .driver import Gpu
 from .state import GpuState, lane_functions, take_fault
 

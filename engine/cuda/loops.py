@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import Op
@@ -13,9 +13,9 @@ from ...jit_kernels.layouts.gpu import SCAN, SCAN_RUN
 from ..codegen.nests import LOOP_OPS, nest_of
 from ..codegen.teams import Teams, teams_for
 from ..codegen.thread_loops import ThreadLoops
-from ..devices.kernels import REAL, Format
 from ..lowering.emitter import Emitter, lowers
-from ..tasks.blocks import Word, record
+from ..targets.kernels import REAL, Format
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from . import images
 from .launches import emit, grid_of, scratch

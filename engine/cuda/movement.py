@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import IOTA
 from ...jit_kernels.layouts.gpu import CLEAN, COPY, GATHER, SCATTER, VECTOR_BYTES
-from ..devices.kernels import Format
 from ..lowering.emitter import Emitter, lowers
+from ..targets.kernels import Format
 from ..tasks.axes import Axis
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch
 from . import images

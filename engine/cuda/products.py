@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT
+from ...abi import GPU_ALIGNMENT, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import Graph, Value
@@ -21,7 +21,7 @@ from ..codegen.nests import Nest
 from ..codegen.thread_loops import Epilogue
 from ..lowering.emitter import Emitter, lowers
 from ..tasks.axes import Axis, axes_of, lengthened, merged
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from . import images
 from .blas import DATA_TYPES, Blas, LibraryProduct, blas_on

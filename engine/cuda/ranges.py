@@ -6,7 +6,7 @@ import ctypes
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...jit_kernels.layouts.gpu import RANGES
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices import registry
@@ -14,7 +14,7 @@ from ..devices.interface import DeviceArgument, Lane, Lanes, RangeEnd
 from ..devices.ranges import copy_ranges
 from ..native.ffi import array_at
 from ..native.loader import address_of
-from ..tasks.blocks import as_array, record
+from ..tasks.blocks import as_array
 from . import arrays, images
 from .driver import Gpu, Handle, driver
 from .state import GpuState

@@ -7,15 +7,15 @@ import weakref
 
 import numpy as np
 
-from ...abi import WORD, Allocation, Kind
+from ...abi import WORD, Allocation, Kind, record
+from ...device_names import CPU
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
 from ...jit_kernels.layouts import submission as rows
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ...jit_kernels.layouts.submission import BAD_INDEX, GRAPH_CAPACITY, Command
 from ..native.ffi import array_at, native
 from ..native.routines import built_in
-from ..tasks.blocks import Word, record
+from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.state import StateLayout
 from ..tasks.steps import (

@@ -17,7 +17,6 @@ from ..native import loader
 from ..native.ffi import array_at, native, now, with_gil
 from ..native.routines import built_in
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Segment, Task
 from .driver import Gpu
 
 _TIMED_SEGMENT = built_in("cuda.submission", "timed_segment")
@@ -104,11 +103,10 @@ class GpuState(DeviceState):
         self._gpu.release(DriverFunction.cuStreamSynchronize, self.record["stream"].item())
         self.record["fault"] = 0
 
-    def run_timed(self, task: Task, block: np.ndarray) -> list[tuple[int, int]]:
+    def run_timed(self, count: int, location: str, block: np.ndarray) -> list[tuple[int, int]]:
         """Events in a CUDA graph cannot be timed, so the commands go to the streams themselves."""
-        assert isinstance(task.origin, Segment)
         gpu, issue = self._gpu, native(_TIMED_SEGMENT, 2)
-        events = [gpu.new_event(timed=True) for _ in range(2 * len(task.origin.commands))]
+        events = [gpu.new_event(timed=True) for _ in range(2 * count)]
         handles = np.array([event.value for event in events], np.int64)
         self.synchronize()
         with gpu.current():
@@ -116,7 +114,7 @@ class GpuState(DeviceState):
         for name in _STREAMS:
             gpu.call(DriverFunction.cuStreamSynchronize, self._handles[name].value)
         if status:
-            raise gpu.driver.error(task.location, status)
+            raise gpu.driver.error(location, status)
         times = [origin + gpu.nanoseconds_between(events[0], event) for event in events]
         return list(zip(times[::2], times[1::2], strict=True))
 

@@ -7,9 +7,9 @@ from ...errors import KernelError
 from ...graph import symbolic as sym
 from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall
 from ...jit_kernels.layouts import nvidia
-from ..devices.kernels import COMPLEX, REAL, Format
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import BodyCall, body_calls, calling
+from ..targets.kernels import COMPLEX, REAL, Format
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import ByValue, Launch

@@ -1,4 +1,4 @@
 """The interface that a kind of device fills, and the registry of those that have.
 
-May import: abi, errors, graph, jit_kernels, native, tasks.
+May import: jit_kernels, native.
 """

@@ -1,4 +1,4 @@
-"""What a kind of device gives the engine.
+"""What a kind of device gives the runtime.
 
 Every kind fills `Backend` and `Device`. One that has memory and streams of its own fills their
 subclasses `AcceleratorBackend` and `Accelerator`. Streams are the driver's handles.
@@ -14,14 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.symbolic import Int
-from ..tasks.axes import Axis
-from ..tasks.blocks import Word
-from ..tasks.buffers import BufferSlice
-from ..tasks.state import StateLayout
-from ..tasks.steps import Step, Task
-from .kernels import KernelTable
-
 
 class Memory(NamedTuple):
     """`size` bytes at `address`, which last as long as `owner`."""
@@ -32,11 +24,7 @@ class Memory(NamedTuple):
 
 
 class Backend(ABC):
-    """A kind of device. Making one touches no hardware."""
-
-    #: A device's name is this, or this with a colon and an ordinal.
-    kind: str
-    kernels: KernelTable
+    """A kind of device, as `BACKEND` in its `backend.py`. Making one touches no hardware."""
 
     @abstractmethod
     def open(self, name: str) -> Device:
@@ -45,20 +33,6 @@ class Backend(ABC):
 
 class Device(ABC):
     name: str
-
-    @abstractmethod
-    def copy(
-        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
-    ) -> Step:
-        """Copies along `axes`, whose strides are those of the source and the target."""
-
-    @abstractmethod
-    def clean(self, ranges: Sequence[Word], size: Int) -> Step:
-        """Zeroes `ranges`, each an address and a size. It does nothing if their sum `size` is 0."""
-
-    @abstractmethod
-    def encode(self, step: Step, state: StateLayout) -> Task:
-        """A scheduled step of this device, as a task of the replay loop."""
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
@@ -227,5 +201,5 @@ class DeviceState(ABC):
         """Like `synchronize`, for a call that has failed already: it raises nothing."""
 
     @abstractmethod
-    def run_timed(self, task: Task, block: np.ndarray) -> list[tuple[int, int]]:
-        """Runs a segment's task. Returns each command's start and end, by the clock `ffi.now`."""
+    def run_timed(self, count: int, location: str, block: np.ndarray) -> list[tuple[int, int]]:
+        """Runs a segment of `count` commands. Returns their starts and ends, by `ffi.now`."""

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...abi import WORD, record
 from ...errors import InputError
 from ...jit_kernels.layouts.arguments import RANGES, RangeFault
 from ..native import routines
 from ..native.ffi import native
-from ..tasks.blocks import record
 from . import registry
 from .interface import RangeEnd
 

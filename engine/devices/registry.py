@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from ...errors import UnsupportedError
-from ...graph.ir import Node
+import functools
+import importlib
+from types import ModuleType
+
+import numpy as np
+
+from ...device_names import CPU
 from .interface import Accelerator, AcceleratorBackend, Backend, Device, DeviceArgument
-from .kernels import KernelEntry, dtypes_of
 
-_backends: dict[str, Backend] = {}
-_accelerated: list[AcceleratorBackend] = []
+_folders: dict[str, str] = {}
 
 
-def register(backend: Backend) -> None:
-    _backends[backend.kind] = backend
-    if isinstance(backend, AcceleratorBackend):
-        _accelerated.append(backend)
+def register(kind: str, folder: str) -> None:
+    """A device's name is its kind, or that with a colon and an ordinal. Nothing is imported yet."""
+    _folders[kind] = folder
+
+
+def kinds() -> list[str]:
+    return list(_folders)
+
+
+@functools.cache
+def module_of(name: str, module: str) -> ModuleType:
+    return importlib.import_module(f"{_folders[name.partition(':')[0]]}.{module}")
 
 
 def backend_of(name: str) -> Backend:
-    return _backends[name.partition(":")[0]]
+    return module_of(name, "backend").BACKEND
 
 
 def device(name: str) -> Device:
@@ -27,7 +38,7 @@ def device(name: str) -> Device:
 
 def accelerator_backend(name: str | None) -> AcceleratorBackend:
     """That of the device `name`, or without one, the first that was registered."""
-    backend = _accelerated[0] if name is None else backend_of(name)
+    backend = backend_of(name or next(kind for kind in _folders if kind != CPU))
     assert isinstance(backend, AcceleratorBackend)
     return backend
 
@@ -38,21 +49,7 @@ def accelerator(name: str) -> Accelerator:
 
 def device_argument(item: object) -> DeviceArgument | None:
     """`item` as an array on an accelerator, or None if it is not one."""
-    for backend in _accelerated:
-        if argument := backend.argument(item):
+    for kind in () if type(item) is np.ndarray else _folders:
+        if kind != CPU and (argument := accelerator_backend(kind).argument(item)):
             return argument
     return None
-
-
-def find_kernel(node: Node, name: str) -> KernelEntry | None:
-    return backend_of(name).kernels.find(node)
-
-
-def select_kernel(node: Node, name: str) -> KernelEntry:
-    if entry := find_kernel(node, name):
-        return entry
-    others = (f"{b.kind} ({entry})" for b in _backends.values() for entry in b.kernels.of(node.op))
-    raise UnsupportedError(
-        f"{node.location}: no {name} kernel of {node.op.name} takes {', '.join(dtypes_of(node))}; "
-        f"there are kernels for {'; '.join(others) or 'no device'}"
-    )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...abi import Kind
-from ...graph.ir import CPU
+from ...device_names import CPU
 from ..devices import registry
 from ..native.ffi import array_at
 from ..tasks.blocks import Word

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ...device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders import build
-from ...graph.ir import CPU, Node, Value
+from ...graph.ir import Node, Value
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
 from .liveness import Liveness

@@ -8,14 +8,12 @@ import numpy as np
 
 from ..devices import registry
 from ..devices.interface import Memory
-from ..native.allocation import Slab
 
 
 class Constants:
     """The packed and uploaded forms of an executable's weights, which all of its variants share."""
 
     def __init__(self) -> None:
-        self.slab = Slab()
         #: By the source's address and layout: a weak reference to the source, and the result.
         self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...abi import Move
+from ...device_names import CPU, arena_of
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph, Node
+from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
-from ..tasks.buffers import Buffer, BufferSlice, arena_of
+from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
 
 if TYPE_CHECKING:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ...graph.ir import CPU, Node, Op
+from ...device_names import CPU
+from ...graph.ir import Node, Op
 from ...graph.symbolic import Int, Number
-from ..devices.kernels import Format, KernelEntry, dtype_name
+from ..targets.kernels import Format, KernelEntry, dtype_name
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
 from .fusions import EmitLoop, lower_fusion

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from ...device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders import build
-from ...graph.ir import CPU, Node
+from ...graph.ir import Node
 from ...graph.layout import Layout
 from ...graph.symbolic import Int
 from ..codegen.loop_writer import uses_output_as_scratch

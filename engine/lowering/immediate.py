@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...graph.ir import CPU, Graph, Node
+from ...device_names import CPU
+from ...graph.ir import Graph, Node
 from ..native.allocation import allocate
 from ..native.ffi import native
 from ..native.routines import Routine

@@ -10,19 +10,20 @@ from typing import Self, cast
 
 import numpy as np
 
+from ...device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph, Node
+from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Assert, Cond, Control, Loop
 from ...graph.ops.user import Collect, UserCall
-from ...graph.shapes import Check, Shapes
+from ...graph.shapes import Check, Message, Shapes
 from ...graph.symbolic import INT_MAX, INT_MIN, Int, Shape, Sym, Symbol
 from ..codegen.nests import LOOP_OPS
 from ..codegen.statements import Branch, Compute, Read, Repeat, Require
 from ..codegen.whole_loops import STACK_BYTES, loop_task
-from ..devices import registry
+from ..targets.interface import select_kernel
 from ..tasks.buffers import BufferSlice
 from ..tasks.program import Program
 from ..tasks.steps import Step, Task
@@ -138,7 +139,7 @@ class _Inlining(Lowering):
     def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
         op = node.op
         if isinstance(op, LOOP_OPS):
-            registry.select_kernel(node, CPU)
+            select_kernel(node, CPU)
             return lower_fusion(self, node, operands, self._emit_loop)
         if isinstance(op, ops.MatMul) and _is_tiny(op, node):
             return [self._product(op, node, *operands)]
@@ -160,8 +161,8 @@ class _Inlining(Lowering):
                 return []
             case Assert():
                 self.writer.emit(Read(symbol=(holds := Symbol(0, 1)), reads=operands))
-                message = f"{node.location}: {op.message}"
-                self.writer.emit(Require(check=Check(holds, lambda _: message, op.error)))
+                message = Message.of(f"{node.location}: {op.message}")
+                self.writer.emit(Require(check=Check(holds, message, op.error)))
                 return []
         return super()._compute(node, operands)
 

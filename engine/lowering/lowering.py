@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from ...abi import Allocation
+from ...device_names import CPU
 from ...graph import ops
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph, Node, Value
+from ...graph.ir import Graph, Node, Value
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Control, Loop
 from ...graph.symbolic import Int
-from ..devices import registry
-from ..devices.kernels import Format
+from ..targets.interface import find_kernel, select_kernel
+from ..targets.kernels import Format
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program
 from . import control
@@ -33,7 +34,7 @@ _Structural = ops.Concat | Control | ReadHost
 def has_kernel(node: Node, device: str) -> bool:
     if isinstance(node.op, _Structural):
         return device == CPU or not isinstance(node.op, ReadHost)
-    return registry.find_kernel(node, device) is not None
+    return find_kernel(node, device) is not None
 
 
 class Lowering:
@@ -133,7 +134,7 @@ class Lowering:
     def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
         emitter, hosted = Emitter(self, node), node.op.host_operands(node)
         is_structural = isinstance(node.op, _Structural)
-        kernel = None if is_structural else registry.select_kernel(node, emitter.device)
+        kernel = None if is_structural else select_kernel(node, emitter.device)
         for position, operand in enumerate(operands):
             if kernel and kernel.format(position) is Format.DENSE:
                 operand = self.writer.dense(operand, f"{node.op.name} takes dense arrays")

@@ -7,7 +7,7 @@ from ...graph import symbolic as sym
 from ...graph.builders import build
 from ...graph.layout import Layout
 from ...graph.ops.sliding import Interleave
-from ..devices.kernels import Format
+from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
 from .emitter import Emitter, lowers
 

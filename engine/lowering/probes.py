@@ -15,12 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from ...abi import ALIGNMENT
+from ...descriptors import describe
 from ...errors import InputError, KernelError, NotFiniteError
 from ...graph.contents import ReadHost
 from ...graph.ir import Op
 from ...graph.layout import Layout
 from ...graph.ops.control import Control
-from ...graph.shapes import TensorType, describe
+from ...graph.shapes import TensorType
 from ..tasks.buffers import BufferSlice
 from .callbacks import callback
 from .emitter import Emitter

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Shape
-from ..devices import registry
+from ..targets.interface import target_of
 from ..tasks.axes import Axis, axes_of, lengthened, merged
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
@@ -22,7 +22,7 @@ def copy_thunk(
     width = target.dtype.itemsize
     strides = strides or (source.broadcast_to(target.shape).strides, target.strides)
     axes = lengthened(merged(axes_of(target.shape, strides))) or [Axis(1, (width, width))]
-    step = registry.device(target.device).copy(source, target, axes, only_if)
+    step = target_of(target.device).copy(source, target, axes, only_if)
     step.name, step.reason, step.device = f"copy ({reason})", reason, target.device
     step.reads, step.writes = [source], [target]
     return step

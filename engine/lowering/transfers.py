@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...abi import Allocation, Stream
-from ...graph.ir import CPU
+from ...device_names import CPU
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step, Transfer, Upload
 from .constants import Constants

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...abi import Opcode
+from ...device_names import CPU
 from ...graph import symbolic as sym
-from ...graph.ir import CPU, Graph
+from ...graph.ir import Graph
 from ...graph.symbolic import Int, Shape
-from ..devices import registry
+from ..targets.interface import target_of
 from ..tasks.buffers import BufferSlice
 from ..tasks.program import Program
 from ..tasks.steps import Step
@@ -55,7 +56,8 @@ class StepWriter:
             return
         ranges = [word for x in slices for word in (x, x.size)]
         size = only_if * sum(x.size for x in slices)
-        step = registry.device(slices[0].device).clean(ranges, size)
+        device = slices[0].device
+        step = target_of(device).clean(device, ranges, size)
         step.name, step.category, step.writes = "AtomicAddrClean", "clean", slices
         self.emit(step)
 

@@ -41,22 +41,3 @@ def return_free_memory() -> None:
     """glibc keeps what is freed, such as all that compiling needed, unless it is asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-class Slab:
-    """Hands out pieces of large blocks, so that a model's weights share huge pages."""
-
-    _BLOCK = 8 * _HUGE_PAGE
-    # Smaller pieces alone would not be worth the huge page that touching a block commits.
-    _SMALLEST = 64 << 10
-
-    def __init__(self) -> None:
-        self._rest = np.empty(0, np.uint8)
-
-    def take(self, size: int) -> np.ndarray:
-        if size > len(self._rest):
-            if not self._SMALLEST <= size <= self._BLOCK:
-                return allocate(size)[:size]
-            self._rest = allocate(self._BLOCK)
-        piece, self._rest = self._rest[:size], self._rest[round_up(size, ALIGNMENT) :]
-        return piece

@@ -1,31 +1,46 @@
-"""Object code on disk, by the hash of all that it was made from. Losing it costs only time."""
+"""Files, each named by the hash of all that it was made from. Losing one costs only time."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import itertools
-import json
 import os
 import re
 import stat
-import tempfile
 import time
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from ...jit_kernels.layouts.host import ObjectCode
+from blake3 import blake3
 
-#: Past this many bytes, the entries that were read least lately go.
-MOST_BYTES = 512 << 20
+from ...errors import InputError
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+#: Past either bound, the entries that were read least lately go.
+DEFAULT_BYTES, MOST_ENTRIES = 8 << 30, 50_000
+
+_CHECKSUM_BYTES = 64
 # Only files of these names are ever removed, whatever else the folder holds.
 _ENTRY, _DRAFT = re.compile("[0-9a-f]{64}"), re.compile(r"[0-9a-f]{64}\w+\.draft")
 # A draft this old is that of a process that was killed.
 _DRAFT_SECONDS = 600
-_WRITES_PER_PRUNING = 256
-_writes = itertools.count()
+# A process prunes after its first write, and then after this share of a bound.
+_PRUNING_SHARE = 1 / 32
+_written_share = _PRUNING_SHARE
+
+
+def digest(*parts: str | bytes) -> str:
+    """Of text and bytes, one after the other."""
+    return digest_of_chunks(
+        part.encode(errors="surrogatepass") if isinstance(part, str) else part for part in parts
+    )
+
+
+def digest_of_chunks(chunks: Iterable[bytes | memoryview]) -> str:
+    hasher = blake3()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def cache_folder() -> Path:
@@ -36,53 +51,89 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("thunkline") / "kernels"
 
 
-def read(key: str) -> ObjectCode | None:
-    """The entry for `key`, unless it is absent, damaged, or another user's to change."""
+def most_bytes() -> int:
+    chosen = os.environ.get("THUNKLINE_CACHE_BYTES") or str(DEFAULT_BYTES)
+    if not chosen.isdecimal():
+        raise InputError(f"THUNKLINE_CACHE_BYTES: expected a number of bytes, got {chosen!r}")
+    return int(chosen)
+
+
+def read(key: str) -> bytes | None:
+    """What `write` has stored, unless it is absent, damaged, or another user's to change."""
     try:
-        with open(cache_folder() / key, "rb") as file:
-            entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
+        with opened(key) as file:
+            return unsealed(key, file.read())
     except OSError:
         return None
-    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if digest != _digest(key, body):
-        return None
-    symbols, _, code = body.partition(b"\n")
-    return ObjectCode(code, *json.loads(symbols))
 
 
-def write(key: str, entry: ObjectCode) -> None:
-    """Stores an entry whole or not at all."""
-    folder, draft = cache_folder(), ""
-    body = json.dumps([entry.externals, entry.environments]).encode() + b"\n" + entry.code
+def write(key: str, body: bytes) -> None:
+    write_file(key, sealed(key, body))
+
+
+def sealed(key: str, body: bytes) -> bytes:
+    """With a checksum in front."""
+    return digest(key, body).encode() + body
+
+
+def unsealed(key: str, entry: bytes) -> bytes | None:
+    checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return body if checksum == digest(key, body).encode() else None
+
+
+@contextlib.contextmanager
+def opened(key: str) -> Iterator[BinaryIO]:
+    """An entry may be code that will run. Root's will do, as in an image that was built as root."""
+    with open(cache_folder() / key, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"another user may have written {file.name}")
+        yield file
+
+
+def write_file(key: str, contents: bytes | memoryview) -> None:
+    """Stores it whole or not at all. Of writers at once the first wins, so all map one file."""
+    import tempfile
+
+    global _written_share
+    path, bound, draft = cache_folder() / key, most_bytes(), ""
+    if len(contents) > bound:
+        return
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=folder, prefix=key, suffix=".draft")
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replaces = path.exists()
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=key, suffix=".draft")
         with open(descriptor, "wb") as file:
-            file.write(_digest(key, body) + body)
-        os.replace(draft, folder / key)
+            file.write(contents)
+        if replaces or not path.exists():
+            os.replace(draft, path)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        problem = f"cannot write the kernel cache in {folder}: {error.strerror}"
+        problem = f"cannot write the kernel cache in {path.parent}: {error.strerror}"
         warnings.warn(f"{problem}; each start will compile again", RuntimeWarning, stacklevel=1)
         return
-    if next(_writes) % _WRITES_PER_PRUNING == 0:
+    finally:
         with contextlib.suppress(OSError):
-            prune(MOST_BYTES)
+            os.unlink(draft)
+    _written_share += max(len(contents) / bound, 1 / MOST_ENTRIES)
+    if _written_share >= _PRUNING_SHARE:
+        _written_share = 0
+        with contextlib.suppress(OSError):
+            prune(bound)
 
 
 def entries() -> dict[Path, os.stat_result]:
     return _files(_ENTRY)
 
 
-def prune(most_bytes: int) -> None:
+def prune(bound: int) -> None:
     for path, status in _files(_DRAFT).items():
         if status.st_mtime < time.time() - _DRAFT_SECONDS:
             path.unlink(missing_ok=True)
     total = 0
-    for path, status in sorted(entries().items(), key=lambda e: -max(e[1].st_atime, e[1].st_mtime)):
+    by_age = sorted(entries().items(), key=lambda e: -max(e[1].st_atime, e[1].st_mtime))
+    for position, (path, status) in enumerate(by_age):
         total += max(status.st_size, 1)
-        if total > most_bytes:
+        if total > bound or position >= MOST_ENTRIES:
             path.unlink(missing_ok=True)
 
 
@@ -93,12 +144,3 @@ def _files(names: re.Pattern[str]) -> dict[Path, os.stat_result]:
             if names.fullmatch(path.name):
                 found[path] = path.stat()
     return found
-
-
-def _is_trusted(status: os.stat_result) -> bool:
-    """An entry is code that will run. Root's will do, as in an image that was built as root."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _digest(key: str, body: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + body).digest()

@@ -7,8 +7,8 @@ caller looks in the cache before it compiles each routine.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -17,9 +17,6 @@ from pathlib import Path
 
 from .cores import available_cores
 
-#: The name of a function of `routines` that makes a routine, and then its arguments.
-Recipe = tuple[str, ...]
-
 # Starting a process takes as long as compiling this many routines.
 _LEAST_SHARE = 4
 _MOST_WORKERS = 3
@@ -27,21 +24,21 @@ _SCRIPT = f"import {__package__}.routines as routines; routines.run_compile_work
 
 
 @contextlib.contextmanager
-def compiling_in_parallel(recipes: Sequence[Recipe]) -> Iterator[None]:
-    count = min(available_cores() - 1, len(recipes) // _LEAST_SHARE - 1, _MOST_WORKERS)
+def compiling_in_parallel(codes: Sequence[object]) -> Iterator[None]:
+    count = min(available_cores() - 1, len(codes) // _LEAST_SHARE - 1, _MOST_WORKERS)
     # A program that embeds Python may name itself as the executable.
     is_python = Path(sys.executable or "").name.startswith("python")
     with contextlib.ExitStack() as workers:
         for number in range(count if is_python else 0):
             with contextlib.suppress(OSError):
-                workers.enter_context(_worker(recipes[::-1][number::count]))
+                workers.enter_context(_worker(codes[::-1][number::count]))
         yield
 
 
 @contextlib.contextmanager
-def _worker(recipes: Sequence[Recipe]) -> Iterator[None]:
-    with tempfile.TemporaryFile("w+") as work:
-        json.dump(recipes, work)
+def _worker(codes: Sequence[object]) -> Iterator[None]:
+    with tempfile.TemporaryFile() as work:
+        pickle.dump(codes, work)
         work.seek(0)
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _SCRIPT],

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import enum
+import functools
 import hashlib
+import importlib.metadata
 import inspect
 import sys
 import uuid
@@ -14,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.libraries import is_standard, package_of
+from ...libraries import is_standard, package_of
 
 # Their versions, or their source, are part of every key.
 _LIBRARIES = {"numba", "numpy", package_of(__name__)}
@@ -28,7 +30,7 @@ def fingerprint(function: Any) -> tuple[str, bool]:
     function uses something that cannot be described, such as a jitclass or a foreign overload.
     """
     walk = _Walk()
-    digest = hashlib.sha256(repr(walk.function(function)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((walk.function(function), _versions())).encode()).hexdigest()
     if walk.is_opaque or walk.meets_foreign_overload():
         return uuid.uuid4().hex, False
     return digest, not walk.may_be_stale
@@ -39,6 +41,12 @@ def draws_random_numbers(function: Any) -> bool:
     walk = _Walk()
     described = walk.function(function)
     return walk.is_opaque or "random" in repr(described)
+
+
+@functools.cache
+def _versions() -> tuple[str, str]:
+    """Those that the key of the engine's own code leaves out."""
+    return sys.version, importlib.metadata.version("numba")
 
 
 def _is_library(name: object) -> bool:

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
-import hashlib
-import importlib.metadata
 import os
 import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import llvmlite
-import numpy as np
-
-from ... import abi, jit_kernels
-from ...jit_kernels.layouts.host import ObjectCode, host
+from ...jit_kernels.layouts.host import ObjectCode
 from . import cache
-from .compile_workers import Recipe, compiling_in_parallel
 
 #: Held while a variant is built, and across a fork.
 COMPILE_LOCK = threading.RLock()
@@ -41,18 +32,22 @@ class Code(ABC):
     name: str
     #: Whether `key` describes the code well enough for other processes to use it.
     shareable: bool
-    #: How another process can make this object, if it can.
-    recipe: Recipe = ()
+    #: Whether it can be pickled, and so be compiled by another process.
+    is_portable = False
 
     @property
     @abstractmethod
     def key(self) -> str:
-        """Its name in the cache, from `key_of`."""
+        """Its name in the cache, from `keys.code_key`."""
 
     @property
     def identity(self) -> Hashable:
         """Equal for two that load to the same address."""
         return self.key
+
+    def stored(self) -> bytes | None:
+        """What an earlier `compile` gave."""
+        return cache.read(self.key)
 
     @abstractmethod
     def compile(self) -> ObjectCode | Loaded:
@@ -61,10 +56,6 @@ class Code(ABC):
     @abstractmethod
     def link(self, entry: ObjectCode) -> Loaded:
         """Loads what `compile` gave, in this process or another."""
-
-
-def key_of(content: str) -> str:
-    return hashlib.sha256(f"{_toolchain()}\n{content}".encode()).hexdigest()
 
 
 # Code is never unloaded.
@@ -78,7 +69,9 @@ def load(codes: Iterable[Code]) -> None:
         missing = [code for code in distinct if not _load_without_compiling(code)]
         if not missing:
             return
-        with compiling_in_parallel([code.recipe for code in missing if code.recipe]):
+        from .compile_workers import compiling_in_parallel
+
+        with compiling_in_parallel([code for code in missing if code.is_portable]):
             for code in _with_progress(missing):
                 if not _load_without_compiling(code):  # A worker may have got there first.
                     with uninterrupted():
@@ -92,8 +85,8 @@ def address_of(code: Code) -> int:
 
 
 def _load_without_compiling(code: Code) -> bool:
-    if code.identity not in _loaded and (entry := cache.read(code.key)):
-        _loaded[code.identity] = code.link(entry)
+    if code.identity not in _loaded and (entry := code.stored()):
+        _loaded[code.identity] = code.link(ObjectCode.from_bytes(entry))
     return code.identity in _loaded
 
 
@@ -103,7 +96,7 @@ def _compile(code: Code) -> Loaded:
         return made
     loaded = code.link(made)
     if code.shareable:
-        cache.write(code.key, made)
+        cache.write(code.key, made.to_bytes())
     return loaded
 
 
@@ -146,21 +139,6 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(signal.SIGINT, handler)
         if pending and callable(handler):
             handler(*pending[0])
-
-
-@functools.cache
-def _toolchain() -> str:
-    """All that shapes compiled code besides its own content."""
-    sources = [Path(abi.__file__), *sorted(Path(jit_kernels.__file__).parent.rglob("*.py"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    versions = (
-        sys.version,
-        np.__version__,
-        llvmlite.__version__,
-        importlib.metadata.version("numba"),
-    )
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    return repr((digest, versions, host(), settings))
 
 
 # Without these a child could inherit a compiler that another thread has left half-way.

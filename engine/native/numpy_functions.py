@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
@@ -15,17 +14,29 @@ from .ffi import capsule_pointer
 _GET_FUNCTIONS = 365
 
 
-class ArrayFunctions(ctypes.Structure):
-    """`PyArray_ArrFuncs`. Of each three sorts, the first is the default."""
+class _ArrayFunctions(ctypes.Structure):
+    """`PyArray_ArrFuncs`."""
 
     _fields_ = (
         ("before_argmax", ctypes.c_int64 * 26),
         ("argmax", ctypes.c_int64),
         ("before_sorts", ctypes.c_int64 * 6),
-        ("sorts", ctypes.c_int64 * 3),
-        ("argsorts", ctypes.c_int64 * 3),
-        ("before_argmin", ctypes.c_int64 * 7),
+        ("sort", ctypes.c_int64),
+        ("other_sorts", ctypes.c_int64 * 2),
+        ("argsort", ctypes.c_int64),
+        ("before_argmin", ctypes.c_int64 * 9),
         ("argmin", ctypes.c_int64),
+    )
+
+
+class _UfuncObject(ctypes.Structure):
+    """The start of `PyUFuncObject`, in NumPy's C interface."""
+
+    _fields_ = (
+        ("head", ctypes.c_byte * object.__basicsize__),
+        ("counts", ctypes.c_int * 4),
+        ("functions", ctypes.POINTER(ctypes.c_int64)),
+        ("data", ctypes.POINTER(ctypes.c_int64)),
     )
 
 
@@ -34,7 +45,17 @@ def numpy_function(index: int) -> int:
     return ctypes.c_int64.from_address(capsule_pointer(_ARRAY_API, None) + index * WORD).value
 
 
-@functools.cache
-def functions_of(dtype: np.dtype) -> ArrayFunctions:
+def array_function(dtype: np.dtype, name: str) -> int:
+    """A dtype's "sort", "argsort", "argmin" or "argmax"."""
     find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(numpy_function(_GET_FUNCTIONS))
-    return ArrayFunctions.from_address(find(dtype))
+    return getattr(_ArrayFunctions.from_address(find(dtype)), name)
+
+
+def loop_function(ufunc: np.ufunc, number: int) -> int:
+    return _UfuncObject.from_address(id(ufunc)).functions[number]
+
+
+def loop_data(ufunc: np.ufunc, number: int) -> int:
+    """What that function takes as its last argument."""
+    data = _UfuncObject.from_address(id(ufunc)).data
+    return data[number] if data else 0

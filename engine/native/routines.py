@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import hashlib
 import importlib
-import importlib.metadata
-import json
 import linecache
+import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -22,8 +20,9 @@ import llvmlite.binding as llvm
 from ... import jit_kernels
 from ...errors import KernelError, UnsupportedError
 from ...jit_kernels.layouts.host import ObjectCode, host
-from .compile_workers import Recipe
-from .loader import Code, Loaded, key_of, load
+from .cache import digest
+from .keys import code_key
+from .loader import Code, Loaded, load
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +34,25 @@ class Routine(Code):
     #: Gives the function for Numba, and only this may import it. None if `content` is its source.
     define: Callable[[], Callable[..., int]] | None = field(repr=False)
     shareable: bool = True
-    recipe: Recipe = ()
+    #: The function of this module that has made it, if one has, and that function's arguments.
+    recipe: tuple[Callable[..., Routine], tuple[Any, ...]] | None = None
+
+    def __reduce__(self) -> Any:
+        if self.recipe is None:
+            raise pickle.PicklingError(f"only this process can compile {self.name}")
+        return self.recipe
+
+    @property
+    def is_portable(self) -> bool:  # type: ignore[override]
+        return self.recipe is not None
 
     @functools.cached_property
     def key(self) -> str:
-        return key_of(self.content)
+        return code_key(self.content)
 
     @property
     def symbol(self) -> str:
-        return f"thunk_{self.key}"
+        return f"thunk_{digest(self.content)}"
 
     def compile(self) -> ObjectCode | Loaded:
         compiling = kernel_module("compiler.compiling")
@@ -79,25 +88,25 @@ def compile_errors(location: str) -> Iterator[None]:
 
 
 @functools.cache
-def built_in(module: str, name: str, *parameters: str) -> Routine:
+def built_in(module: str, name: str, *parameters: Hashable) -> Routine:
     """A function in `jit_kernels`, or what that function makes of `parameters`."""
 
     def define() -> Any:
         function = getattr(kernel_module(module), name)
         return function(*parameters) if parameters else function
 
-    title, content = " ".join((name, *parameters)), f"{module}.{name}{parameters}"
-    return Routine(title, content, define, recipe=("built_in", module, name, *parameters))
+    title, content = " ".join(map(str, (name, *parameters))), f"{module}.{name}{parameters}"
+    return Routine(title, content, define, recipe=(built_in, (module, name, *parameters)))
 
 
 def generated(name: str, source: str) -> Routine:
     """`source` is in the language of `jit_kernels/compiler/direct.py`."""
-    return Routine(name, source, None, recipe=("generated", name, source))
+    return Routine(name, source, None, recipe=(generated, (name, source)))
 
 
 def define_from(source: str, **names: Any) -> Any:
     """The function `kernel` in `source`, which imports as if it lay in `jit_kernels`."""
-    filename = f"<kernel {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    filename = f"<kernel {digest(source)[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     namespace = {"__name__": jit_kernels.__name__, "__package__": jit_kernels.__name__, **names}
     exec(compile(source, filename, "exec"), namespace)
@@ -105,10 +114,9 @@ def define_from(source: str, **names: Any) -> Any:
 
 
 def run_compile_worker() -> None:
-    """The life of a process that `compile_workers` has started. Its recipes are on stdin."""
-    makers: dict[str, Callable[..., Routine]] = {"built_in": built_in, "generated": generated}
-    for maker, *arguments in json.load(sys.stdin):
-        load([makers[maker](*arguments)])
+    """The life of a process that `compile_workers` has started. Its routines are on stdin."""
+    for routine in pickle.load(sys.stdin.buffer):
+        load([routine])
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Writes a schedule as the tables that compiled code reads.
+"""A compiled variant as data, and the loader that readies one for compiled code.
 
-May import: abi, graph, native, tasks, devices, lowering, schedule.
+May import: jit_kernels, native, devices.
 """

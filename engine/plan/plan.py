@@ -1,136 +1,111 @@
-"""A compiled variant: its sections, and what compiled code must know of its arguments."""
+"""A compiled variant as data. It holds no address, so another process can load it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ... import abi
-from ...abi import Form
-from ...graph import symbolic as sym
-from ...graph.conversion.watches import Watches
-from ...graph.shapes import Evaluator, Shapes, Unknown
-from ...graph.symbolic import Sym
-from ...graph.tracing.tree import Branch, Static, Tree
-from ..lowering.context import LoweringContext
-from ..native import loader, routines
-from ..schedule.scheduler import Parameter, Schedule
-from ..tasks.blocks import Word, as_array, record
-from .signature import CallSignature
-from .tables import SectionTables, Tables
+from ...descriptors import describe
+from ..native.loader import Code
+from .failures import Failure, Fault, Formulas
 
-ENTER = routines.built_in("runtime.entry", "enter")
-BIND = routines.built_in("runtime.binding", "bind")
-REPLAY = routines.built_in("runtime.replay", "replay")
-RUNTIME_ROUTINES = ENTER, BIND, REPLAY
+#: What has an address: code, the bytes of constants, or whatever a function finds.
+Target: TypeAlias = Code | np.ndarray | Callable[[], int]
+#: Fills some words of a new state. What it returns is kept alive for as long as that state.
+Prepare: TypeAlias = Callable[[np.ndarray], object]
 
 
-class Plan:
-    """Immutable once made, and shared by all frames."""
+class Parameter(NamedTuple):
+    """An input or an output. `abi.PARAMETER` explains the fields that it shares."""
 
-    def __init__(
-        self,
-        signature: CallSignature,
-        shapes: Shapes,
-        schedule: Schedule,
-        result: Tree,
-        context: LoweringContext,
-        watches: Watches | None,
-    ) -> None:
-        self.signature, self.schedule, self.result = signature, schedule, result
-        self.parameters, self.program = [*schedule.inputs, *schedule.outputs], schedule.program
-        self.reads, self._watches = shapes.reads, watches
-        watched = [record(abi.WATCH, **row._asdict()) for row in watches.rows()] if watches else []
-        #: Why it serves only some sizes or numbers, if so.
-        self.guards = tuple(dict.fromkeys(shapes.reasons.values()))
-        self.sections = list(map(SectionTables, schedule.orders))
-        needed = (code for section in self.sections for code in section.codes)
-        loader.load([*needed, *RUNTIME_ROUTINES])
-        devices = sorted({d for section in self.sections for d in section.accelerators})
-        self.stream_device = context.stream_device or next(iter(devices), None)
-        self.devices = sorted({*devices, *filter(None, [self.stream_device])})
-        #: Whether the size of an output is known only in the last section.
-        self.is_data_dependent = any(
-            sym.is_data_dependent(*output.type.shape) for output in schedule.outputs
-        )
-        self._constants = context.constants
-        self._tables = tables = Tables()
-        parameters = list(map(self._parameter_row, self.parameters))
-        reads = [
-            record(
-                abi.HOST_READ,
-                argument=read.argument,
-                index=read.index,
-                key=self.program.variable(read.symbol),
-            )
-            for read in self.reads
-        ]
-        for section in self.sections:
-            section.seal(self.program)
-        row = record(
-            abi.PLAN,
-            signature=id(signature),
-            watches=tables.of(watched),
-            watch_count=len(watched),
-            precondition=id(watches),
-            form=_form(result),
-            input_count=len(schedule.inputs),
-            output_count=len(schedule.outputs),
-            parameters=tables.of(parameters),
-            reads=tables.of(reads),
-            read_count=len(reads),
-            is_data_dependent=self.is_data_dependent,
-            section_count=len(self.sections),
-            gpu_count=len(self.devices),
-        )
-        self.row = as_array(row).view(abi.PLAN)
+    name: str
+    label: str
+    device: str
+    dtype: np.dtype
+    #: Each size as a register of the plan's formulas, or None if it depends on data.
+    shape: tuple[int | None, ...]
+    number_type: type | None
+    written: bool
+    order: int
+    key: int
+    sizes: list[int]
+    final_sizes: list[int]
+    alias: int | None
 
-    def _parameter_row(self, parameter: Parameter) -> list[Word]:
-        dtype, shape = parameter.type.dtype, parameter.type.shape
-        sizes = shape if parameter in self.schedule.outputs else ()
-        first, last = self.sections[0].register, self.sections[-1].register
-        return record(
-            abi.PARAMETER,
-            number_type=id(parameter.number_type) if parameter.number_type else 0,
-            dtype=id(dtype),
-            kind=ord(dtype.kind),
-            itemsize=dtype.itemsize,
-            rank=len(shape),
-            written=parameter.written,
-            order=parameter.order.value,
-            key=self.program.variable(parameter.staged),
-            sizes=self._tables.of(
-                [-1 if sym.is_data_dependent(size) else first(size) for size in sizes]
-            ),
-            final_sizes=self._tables.of(list(map(last, sizes))),
-            padded=sym.is_data_dependent(*sizes[1:]),
-            alias=-1 if parameter.alias is None else parameter.alias,
-        )
+    def shape_at(self, registers: np.ndarray) -> list[int | None]:
+        return [None if size is None else registers.item(size) for size in self.shape]
+
+    def describe(self, registers: np.ndarray) -> str:
+        return describe(self.dtype, self.shape_at(registers))
 
 
-def evaluator(words: Mapping[Sym, int]) -> Evaluator:
-    """Gives numbers their values, for messages and reports, from the bits of some symbols."""
-    values: dict[Sym, Any] = {
-        symbol: float(np.int64(word).view(np.float64)) if symbol.is_float else word
-        for symbol, word in words.items()
-    }
+class Relocation(NamedTuple):
+    """The address of `target` is to be added to the constant in `register`."""
 
-    def evaluate(number: sym.Number) -> Any:
-        try:
-            return sym.evaluate(number, values)
-        except KeyError:
-            return Unknown()
-
-    return evaluate
+    register: int
+    target: Target
 
 
-def _form(result: Tree) -> Form:
-    if result is None:
-        return Form.ARRAY
-    if result == Static(None):
-        return Form.NONE
-    if isinstance(result, Branch) and result.kind is tuple and not any(result.children):
-        return Form.TUPLE
-    return Form.NESTED
+class Handler(NamedTuple):
+    """What Python must know of a task that may fail, or that it runs."""
+
+    location: str
+    #: Its block, as words of the argument table.
+    start: int
+    stop: int
+    failure: Failure | None
+    #: After a failure that may pass, runs it again on its block. Takes a status and gives one.
+    retry: Callable[[int, np.ndarray], int] | None
+    #: That of a Python task, which takes a copy of the block.
+    function: Callable[[list[int]], None] | None
+
+
+class Section(NamedTuple):
+    #: Those of `abi.SECTION`, by its names.
+    tables: Mapping[str, np.ndarray]
+    flows_at: int
+    relocations: Sequence[Relocation]
+    #: By task: its kernel, unless Python runs it.
+    kernels: Sequence[Code | None]
+    handlers: Mapping[int, Handler]
+    #: By check: its error, whose fields are registers of the plan's formulas. A guard has none.
+    faults: Sequence[Fault | None]
+    #: What it keeps between runs for its devices.
+    state: Sequence[tuple[slice, Prepare]]
+    #: Whether it can be bound only once tasks have run.
+    is_data_dependent: bool
+
+
+class Plan(NamedTuple):
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    sections: Sequence[Section]
+    #: Rows of `abi.HOST_READ`.
+    reads: np.ndarray
+    variable_count: int
+    #: Over the variables.
+    formulas: Formulas
+    #: By allocation: the memory space of each persistent buffer, as the number of its arena.
+    persistent: Mapping[int, int]
+    #: Of those that get their memory by swaps alone: the register of the formula for their bytes.
+    swapped: Mapping[int, int]
+    #: The first word and the number of arrays of each summary.
+    summaries: Sequence[tuple[int, int]]
+    #: The bytes of constants, by device.
+    weights: Mapping[str, int]
+    #: Its GPUs, and the one that the caller's stream belongs to.
+    devices: Sequence[str]
+    stream_device: str | None
+    #: Objects of this process that its tasks reach by address. A plan with any cannot be stored.
+    owners: Sequence[object]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [*self.inputs, *self.outputs]
+
+    @property
+    def is_data_dependent(self) -> bool:
+        """Whether the size of an output is known only in the last section."""
+        return any(None in output.shape for output in self.outputs)

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...graph.ir import CPU
-from ...graph.tracing import tree
-from ...graph.tracing.tree import Tree
+from ... import tree
+from ...device_names import CPU
+from ...tree import Tree
 from ..devices.interface import DeviceArgument
 
 # Well above the variants that are kept. A signature that is forgotten only compiles again.

@@ -1,4 +1,4 @@
 """What `explain` and `profile` return.
 
-May import: abi, errors, graph, tasks, schedule, plan, runtime.
+May import: graph, native, runtime, tasks, schedule, assembly.
 """

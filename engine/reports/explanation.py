@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...abi import Allocation, Flow
+from ...descriptors import Unknown
+from ...device_names import CPU, arena_name
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
-from ...graph.shapes import Evaluator, Unknown
+from ...graph.shapes import Evaluator
+from ..assembly.blueprint import Blueprint
 from ..runtime.footprint import Footprint
-from ..runtime.instances import Instance, SectionState
+from ..runtime.instances import Instance
 from ..schedule.scheduler import Schedule
-from ..tasks.buffers import BufferSlice, arena_name
+from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
 from .page import as_frame, as_page
 
@@ -117,13 +119,14 @@ class Explanation:
 
 def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation:
     """Describes the binds that `instance` holds for the sections that are `bound`."""
-    schedule, tasks, copies = instance.plan.schedule, [], []
+    blueprint: Blueprint = instance.loaded.blueprint
+    schedule, tasks, copies = blueprint.schedule, [], []
     numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
-    instance.assume_small_sizes()
-    assumed = instance.evaluator()
-    for number, (state, is_bound) in enumerate(zip(instance.sections, bound, strict=True)):
-        view = _SectionView(instance, state, is_bound)
-        for step in state.section.order.flat_steps():
+    blueprint.assume_small_sizes(instance)
+    assumed = blueprint.evaluator(instance)
+    for number, (order, is_bound) in enumerate(zip(schedule.orders, bound, strict=True)):
+        view = _SectionView(blueprint, instance, number, is_bound)
+        for step in order.flat_steps():
             is_active = (assumed if step.reason else view.evaluate)(step.active)
             if is_active and not isinstance(step, RecordEvent | WaitEvent):
                 tasks.append(view.task(step, numbers[step], number))
@@ -131,21 +134,24 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
                     size = view.evaluate(step.writes[0].size)
                     copies.append(CopyReport(size, step.reason, step.location))
         copies += view.uploads()
-    evaluate = instance.evaluator(data_dependent=False)
+    evaluate = blueprint.evaluator(instance, data_dependent=False)
     inputs, outputs = (
         {parameter.name: parameter.type.describe(evaluate) for parameter in parameters}
         for parameters in (schedule.inputs, schedule.outputs)
     )
     arenas = dict(Footprint(instance, bound))
-    guards = instance.plan.guards
+    guards = blueprint.guards
     return Explanation(name, inputs, outputs, tuple(tasks), tuple(copies), arenas, guards, schedule)
 
 
 class _SectionView:
-    def __init__(self, instance: Instance, state: SectionState, is_bound: bool) -> None:
-        self._plan, self._section = instance.plan, state.section
-        self.evaluate = instance.evaluator(state if is_bound else None, data_dependent=False)
-        self._locate = state.locator(self.evaluate) if is_bound else None
+    def __init__(
+        self, blueprint: Blueprint, instance: Instance, number: int, is_bound: bool
+    ) -> None:
+        self._parameters, self._section = instance.plan.parameters, blueprint.sections[number]
+        section = number if is_bound else None
+        self.evaluate = blueprint.evaluator(instance, section, data_dependent=False)
+        self._locate = blueprint.locator(instance, number, self.evaluate) if is_bound else None
 
     def task(self, step: Step, number: int, section: int) -> TaskReport:
         reads, writes = (tuple(map(self._operand, xs)) for xs in (step.reads, step.writes))
@@ -161,7 +167,7 @@ class _SectionView:
                 yield CopyReport(size, upload.reason, upload.location, word.lower())
 
     def _operand(self, slice_: BufferSlice) -> Operand:
-        evaluate, parameters = self.evaluate, self._plan.parameters
+        evaluate, parameters = self.evaluate, self._parameters
         buffer, type_ = slice_.buffer.outermost, slice_.type.describe(evaluate)
         if buffer.data is not None or buffer.numbers is not None:
             return Operand(type_, "inlined" if buffer.data is None else "constant")

@@ -16,9 +16,9 @@ import numpy as np
 from ...abi import KEYED, OPENED
 from ...errors import InputError
 from ...graph.shapes import Evaluator
-from ..plan.plan import Plan, evaluator
-from ..runtime.event_log import Log, Span
+from ..assembly.blueprint import Blueprint, evaluator
 from ..tasks.steps import Step
+from .event_log import EventLog, Span
 from .explanation import blocks_of, kind_of, stream_of
 
 
@@ -68,13 +68,15 @@ class OpTotal(NamedTuple):
 class Profile:
     """The log is decoded when first asked for. `result` is what the call returned."""
 
-    def __init__(self, name: str, result: Any, plan: Plan, variables: np.ndarray, log: Log) -> None:
+    def __init__(
+        self, name: str, result: Any, blueprint: Blueprint, variables: np.ndarray, log: EventLog
+    ) -> None:
         self.name, self.result = name, result
-        self._plan, self._variables, self._log = plan, variables, log
+        self._blueprint, self._variables, self._log = blueprint, variables, log
 
     @functools.cached_property
     def records(self) -> tuple[TaskRecord, ...]:
-        numbers = {step: n for n, step in enumerate(self._plan.schedule.listed_steps())}
+        numbers = {step: n for n, step in enumerate(self._blueprint.schedule.listed_steps())}
 
         @functools.cache
         def facts(step: Step, evaluate: Evaluator) -> tuple[Any, ...]:
@@ -154,11 +156,11 @@ class Profile:
 
     def _shares(self) -> Iterator[tuple[object, Step, Evaluator, str, int, int, int]]:
         """Each with something that is equal for the shares of one run of a task."""
-        symbols, values = list(self._plan.program.variables), self._variables.tolist()
+        symbols, values = list(self._blueprint.schedule.program.variables), self._variables.tolist()
         evaluator_of = functools.cache(
             lambda words: evaluator(dict(zip(symbols, words, strict=True)))
         )
-        section, opened, evaluate = self._plan.sections[0], 0, None
+        section, opened, evaluate = self._blueprint.sections[0], 0, None
         for position, entry in enumerate(self._log.entries):
             if isinstance(entry, Span):
                 step, known, start, end = entry
@@ -166,7 +168,7 @@ class Profile:
                 continue
             for thread, number, blocks, start, end in entry.tolist():
                 if thread == OPENED:
-                    section, opened, evaluate = self._plan.sections[number], opened + 1, None
+                    section, opened, evaluate = self._blueprint.sections[number], opened + 1, None
                 elif thread == KEYED:
                     values[number] = start
                 else:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ... import tree
 from ...abi import Request
+from ...device_names import CPU
 from ...errors import UnsupportedError
-from ...graph.ir import CPU
-from ...graph.tracing import tree
-from ...graph.tracing.tree import Tree
+from ...tree import Tree
 from ..devices import registry
 from ..devices.interface import DeviceArgument, DeviceState, Entry, Lane, Lanes
 from ..plan.signature import CallSignature, Residency, Signatures
@@ -32,8 +32,8 @@ def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[
     """For the sizes that are bound. One on a GPU is of the library of the first device input."""
     like = next((leaf.source for leaf in leaves if isinstance(leaf, DeviceArgument)), None)
     outputs = []
-    for output, shape in zip(instance.plan.schedule.outputs, instance.output_shapes, strict=True):
-        dtype = output.type.dtype
+    for output, shape in zip(instance.plan.outputs, instance.output_shapes, strict=True):
+        dtype = output.dtype
         if output.alias is not None:
             outputs.append(leaves[output.alias])
         elif output.device == CPU:
@@ -107,7 +107,7 @@ class AsyncCalls:
 
         with lanes.taken(running, functools.partial(self._new_lane, main)) as (state, frame, *_):
             enter(frame, signature, leaves, inputs, None, _BIND_ONLY)
-            instance, plan = frame.instance, frame.instance.plan
+            instance, plan = frame.instance, frame.instance.loaded
             _follow(frame, given)
             flat, request = None, Request.LEAVE_RESULT
             if out is not None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from ...graph import symbolic as sym
-from ..tasks.buffers import arena_name
+from ...device_names import arena_name
 from .instances import Instance
 
 
@@ -20,7 +18,7 @@ class Footprint(Mapping[str, int]):
     """
 
     def __init__(self, instance: Instance, bound: Sequence[bool]) -> None:
-        plan, evaluate = instance.plan, instance.evaluator(data_dependent=False)
+        plan, registers = instance.plan, instance.evaluate_formulas()
         self.is_complete = all(bound) and not plan.is_data_dependent
         self._working: Counter[str] = Counter()
         persistent: Counter[str] = Counter()
@@ -30,27 +28,18 @@ class Footprint(Mapping[str, int]):
             for arena, size in state.arena_sizes.items():
                 self._working[arena_name(arena)] = max(self._working[arena_name(arena)], size)
             for allocation, size in state.persistent_sizes.items():
-                persistent[arena_name(plan.program.persistent[allocation])] += size
+                persistent[arena_name(plan.persistent[allocation])] += size
         # The persistent buffers that only swaps fill end up as large as those that they swap with.
-        for allocation, number in plan.program.swapped.items():
-            if not sym.is_data_dependent(number):
-                persistent[arena_name(plan.program.persistent[allocation])] += evaluate(number)
+        for allocation, register in plan.swapped.items():
+            persistent[arena_name(plan.persistent[allocation])] += registers.item(register)
         self._working.update(persistent)
 
         self.outputs: dict[str, int] = Counter()
-        for output in plan.schedule.outputs:
-            if output.alias is None and not sym.is_data_dependent(*output.type.shape):
-                count = evaluate(sym.product(output.type.shape))
-                self.outputs[output.device] += count * output.type.dtype.itemsize
-        constants = {
-            (x.device, *np.lib.array_utils.byte_bounds(x.buffer.data))
-            for step in plan.schedule.listed_steps()
-            for x in step.reads
-            if x.buffer.data is not None
-        }
-        self.weights: dict[str, int] = Counter()
-        for device, low, high in constants:
-            self.weights[device] += high - low
+        for output in plan.outputs:
+            sizes = [size for size in output.shape_at(registers) if size is not None]
+            if output.alias is None and len(sizes) == len(output.shape):
+                self.outputs[output.device] += math.prod(sizes) * output.dtype.itemsize
+        self.weights: dict[str, int] = Counter(plan.weights)
 
     def __getitem__(self, device: str) -> int:
         return dict(self._working)[device]

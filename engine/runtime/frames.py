@@ -5,34 +5,47 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ... import abi
 from ...abi import Allocation, Kind, Status
+from ...device_names import arena_name, ordinal_of
 from ...errors import OutOfMemoryError
-from ...graph.symbolic import is_data_dependent
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory
 from ..native import loader
 from ..native.ffi import built_in_function, immortal, native, raise_fetched
 from ..native.numpy_functions import numpy_function
-from ..plan.plan import BIND, ENTER, REPLAY, Plan
-from ..tasks.blocks import as_array, record
-from ..tasks.buffers import arena_name, ordinal_of
+from ..plan.loading import BIND, ENTER, REPLAY, LoadedPlan
 from . import thread_pool
-from .event_log import Log
 from .footprint import Footprint
 from .instances import Instance, SectionState
 
 _NEW_FROM_DESCR = 94  # Its index in NumPy's table of C functions.
 
 
+class Log(Protocol):
+    """Takes the `abi.EVENT`s that replay writes during a profiled call."""
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """The addresses between which they go."""
+
+    def take(self, end: int) -> None:
+        """Empties the room, which is filled up to the address `end`."""
+
+    def make_room(self, count: int) -> None: ...
+
+    def run(self, frame: Frame, section: int, number: int, block: np.ndarray) -> None:
+        """Runs and times a task that replay has handed back."""
+
+
 class _Runtime:
     def __init__(self) -> None:
         self.pool = thread_pool.ThreadPool()
-        row = record(
+        self.row = abi.new_row(
             abi.RUNTIME,
             enter=loader.address_of(ENTER),
             bind=loader.address_of(BIND),
@@ -44,7 +57,6 @@ class _Runtime:
             float_type=id(float),
             none=id(None),
         )
-        self.row = as_array(row)
         self.bind, self.replay = native(BIND, 1), native(REPLAY, 1)
 
 
@@ -103,12 +115,12 @@ class Frame:
             self._bases[Allocation.GPUS + ordinal_of(device)] = state.address
         return self.devices[device]
 
-    def adopt(self, plans: Sequence[Plan]) -> bool:
+    def adopt(self, plans: Sequence[LoadedPlan]) -> bool:
         """Keeps an instance of each of `plans`, and no other. Says whether any is new."""
-        held = {instance.plan: instance for instance in self._instances.values()}
-        if all(plan in held for plan in plans):
+        held = {instance.loaded: instance for instance in self._instances.values()}
+        if held.keys() == set(plans):
             return False
-        for device in sorted({device for plan in plans for device in plan.devices}):
+        for device in sorted({device for loaded in plans for device in loaded.plan.devices}):
             self.state_on(device)
         if held.keys() - set(plans):
             self._wait_for_calls()
@@ -120,14 +132,13 @@ class Frame:
             self._instances[address] = instance
         self._row["runtime"] = runtime_row().ctypes.data
         self.enter = built_in_function(ENTER, self.array)
-        return True
+        return any(plan not in held for plan in plans)
 
     def bind_ahead(self) -> list[bool]:
         """Binds the sections whose sizes need no run, and says which those are."""
         states = enumerate(self.instance.sections)
         bound = [
-            not is_data_dependent(*s.section.key) and self.bind_section(number)
-            for number, s in states
+            not s.section.is_data_dependent and self.bind_section(number) for number, s in states
         ]
         self._row["section"] = 0
         return bound
@@ -142,15 +153,15 @@ class Frame:
         if self._log:
             self._log.take(self._row["log"])
         if log and self.status is Status.LOG_FULL:
-            log.make_room(1 + len(self.section.section.key))
+            log.make_room(1 + len(self.section.section.tables["keys"]))
         self._log = log
         self._row["log"], self._row["log_end"] = log.room if log else (0, 0)
         self._row["native"] = Kind.KERNEL if log else Kind.SEGMENT
 
     def check_failure(self) -> Exception:
-        check = self.section.section.checks[self.detail]
-        assert check.explain is not None
-        return check.error(check.explain(self.instance.evaluator(self.section)))
+        fault = self.section.section.faults[self.detail]
+        assert fault is not None
+        return fault.exception(self.instance.evaluate_formulas())
 
     def finish(self, new_outputs: Callable[[], Sequence[int]]) -> None:
         """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C.
@@ -190,21 +201,22 @@ class Frame:
 
     def _retry(self) -> None:
         """Runs the task that has failed again if it allows that, and otherwise raises its error."""
-        task, block = self.section.task_at(self._row["position"])
-        status = task.retry(self.detail, block) if task.retry else self.detail
-        if status:
-            assert task.failure is not None
-            raise task.failure(task.location, status, block)
+        number, block = self.section.task_at(self._row["position"])
+        handler = self.section.section.handlers[number]
+        if status := handler.retry(self.detail, block) if handler.retry else self.detail:
+            assert handler.failure is not None
+            raise handler.failure(handler.location, status, block)
         self._row["position"] += 1
 
     def _run_in_python(self) -> None:
-        task, block = self.section.task_at(self._row["position"])
+        number, block = self.section.task_at(self._row["position"])
         if self._log:
             self.write_to(self._log)
-            self._log.run(task, block, self.instance.evaluator, self.section, self.devices)
+            self._log.run(self, int(self._row["section"]), number, block)
         else:
-            assert callable(task.routine)
-            task.routine(block.tolist())
+            function = self.section.section.handlers[number].function
+            assert function is not None
+            function(block.tolist())
         self._row["position"] += 1
 
     def _require_within_limit(self, needed: Mapping[str, int]) -> None:

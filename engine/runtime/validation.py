@@ -8,49 +8,49 @@ from typing import Any
 
 import numpy as np
 
+from ... import tree
+from ...descriptors import describe
 from ...errors import InputError
-from ...graph.shapes import Evaluator, TensorType, describe
-from ...graph.symbolic import is_data_dependent
-from ...graph.tracing import tree
-from ..plan.plan import Plan
+from ..plan.plan import Parameter, Plan
 from .instances import Instance
 
 
 def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
     """The arrays of `out`, in the order of the outputs that they must match."""
-    plan, evaluate = instance.plan, instance.evaluator(data_dependent=False)
-    outputs = plan.schedule.outputs
-    expected = [parameter.type.describe(evaluate) for parameter in outputs]
-    leaves = tree.leaves_like(plan.result, out) if outputs else None
+    outputs, result = instance.plan.outputs, instance.loaded.result
+    registers = instance.evaluate_formulas()
+    leaves = tree.leaves_like(result, out) if outputs else None
     if leaves is None:
-        mirror = str(tree.unflatten(plan.result, iter(expected))).replace("'", "")
+        expected = (output.describe(registers) for output in outputs)
+        mirror = str(tree.unflatten(result, expected)).replace("'", "")
         raise InputError(f"out=: expected {mirror}, got {_describe(out)}")
-    for parameter, wanted, leaf in zip(outputs, expected, leaves, strict=True):
-        if not (isinstance(leaf, np.ndarray) and _fits(leaf, parameter.type, evaluate)):
+    for parameter, leaf in zip(outputs, leaves, strict=True):
+        if not (isinstance(leaf, np.ndarray) and _fits(leaf, parameter, registers)):
+            wanted = parameter.describe(registers)
             raise InputError(
                 f"out= for {parameter.label}: expected {wanted}, got {_describe(leaf)}"
             )
     return tuple(map(np.asarray, leaves))
 
 
-def _fits(array: np.ndarray, type_: TensorType, evaluate: Evaluator) -> bool:
-    pairs = zip(array.shape, type_.shape, strict=False)
-    return (array.dtype, array.ndim) == (type_.dtype, len(type_.shape)) and all(
-        is_data_dependent(size) or given == evaluate(size) for given, size in pairs
+def _fits(array: np.ndarray, parameter: Parameter, registers: np.ndarray) -> bool:
+    pairs = zip(array.shape, parameter.shape_at(registers), strict=False)
+    return (array.dtype, array.ndim) == (parameter.dtype, len(parameter.shape)) and all(
+        size in (None, given) for given, size in pairs
     )
 
 
 def filled_parts(instance: Instance, out: Any) -> Any:
     """`out`, with the leading part in place of each array that is longer than its result."""
-    plan = instance.plan
-    leaves, shapes = tree.leaves_like(plan.result, out) or [], instance.output_shapes
+    result = instance.loaded.result
+    leaves, shapes = tree.leaves_like(result, out) or [], instance.output_shapes
     if all(tuple(leaf.shape) == shape for leaf, shape in zip(leaves, shapes, strict=True)):
         return out
     parts = (
         leaf if tuple(leaf.shape) == shape else leaf[tuple(map(slice, shape))]
         for leaf, shape in zip(leaves, shapes, strict=True)
     )
-    return tree.unflatten(plan.result, parts)
+    return tree.unflatten(result, parts)
 
 
 def _describe(item: Any) -> str:
@@ -64,20 +64,20 @@ def _describe(item: Any) -> str:
 
 def validate_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
     """Raises unless each array to be written is writable and shares bytes only with what it may."""
-    arrays = dict(zip(plan.schedule.inputs, inputs, strict=True))
-    for parameter, array in zip(plan.schedule.outputs, outputs, strict=False):
+    pairs = list(zip(plan.inputs, inputs, strict=True))
+    for parameter, array in zip(plan.outputs, outputs, strict=False):
         if parameter.alias is None or not _is_same_view(array, inputs[parameter.alias]):
-            arrays[parameter] = array
-    arrays = {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}
-    for parameter, array in arrays.items():
+            pairs.append((parameter, array))
+    arrays = [(i, *pair) for i, pair in enumerate(pairs) if isinstance(pair[1], np.ndarray)]
+    for _, parameter, array in arrays:
         if parameter.written and not array.flags.writeable:
             came = "one that is read-only or in a foreign byte order"
             raise InputError(f"{parameter.label} is written: expected a writable array, got {came}")
         if parameter.written and _overlaps_itself(array):
             raise InputError(f"{parameter.label} is written, but its elements overlap each other")
-    for (first, a), (second, b) in itertools.combinations(arrays.items(), 2):
+    for (_, first, a), (position, second, b) in itertools.combinations(arrays, 2):
         # An output may overlap an input that is only read: it is staged.
-        is_unsafe = first.written or (second.written and second in plan.schedule.inputs)
+        is_unsafe = first.written or (second.written and position < len(inputs))
         if is_unsafe and np.shares_memory(a, b):
             written, other = (first, second) if first.written else (second, first)
             raise InputError(f"{written.label} is written, but overlaps {other.label}")

@@ -1,4 +1,4 @@
 """Orders the steps over the host and the devices' streams, and finds each buffer's lifetime.
 
-May import: abi, errors, graph, native, tasks, lowering.
+May import: graph, native, tasks, lowering.
 """

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...abi import Allocation, Stream
-from ...graph.ir import CPU
+from ...device_names import CPU
 from ...graph.shapes import Evaluator
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Segment, Step, Synchronize, WaitEvent

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ...device_names import CPU
 from ...errors import InternalError
-from ...graph.ir import CPU
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Launch, Step, Upload
 from .nodes import (

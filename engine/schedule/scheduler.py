@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...abi import Allocation, MemoryOrder
+from ...device_names import CPU, arena_of
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
-from ...graph.ir import CPU, Graph, Value
+from ...graph.ir import Graph, Value
 from ...graph.ops.control import Control
-from ...graph.shapes import Check, Evaluator, TensorType, describe
+from ...graph.shapes import Check, Message, TensorType
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
 from ..lowering.context import LoweringContext
 from ..lowering.lowering import Lowering
 from ..lowering.probes import POISON
 from ..lowering.thunks import copy_thunk
-from ..tasks.buffers import Buffer, BufferSlice, arena_of
+from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
 from ..tasks.steps import Segment, Step, Synchronize, Transfer, Upload
 from . import execute_graph
@@ -70,16 +71,13 @@ class Parameter:
 
     def room_checks(self) -> Iterator[Check]:
         """Of an output. Along an axis whose size depends on data, `out=` may be too long."""
-
-        def explain(evaluate: Evaluator) -> str:
-            came = describe(self.type.dtype, list(map(evaluate, self.sizes)))
-            needed = self.type.describe(evaluate)
-            return f"out= for {self.label} is too small: expected room for {needed}, got {came}"
-
+        message = Message.of(f"out= for {self.label} is too small: expected room for ")
+        message += Message.of_type(self.type.dtype, self.type.shape) + ", got "
+        message += Message.of_type(self.type.dtype, self.sizes)
         for room, size in zip(self.sizes, self.type.shape, strict=True):
             fits = sym.either(sym.less(room, 0), sym.at_most(size, room))
             if sym.is_data_dependent(size) and isinstance(fits, Sym):
-                yield Check(fits, explain)
+                yield Check(fits, message)
 
     def staging(self, stage: BufferSlice, inwards: bool) -> Step:
         own = BufferSlice(
@@ -222,6 +220,8 @@ def _orders(
                 timeline.steps.append(
                     Synchronize(name="wait", device=lone, waiter=CPU, only_if=shares)
                 )
+        for step in section.steps:
+            step.node = None  # It would keep the graph, and each weight that a pass has replaced.
         orders.append(SectionSchedule(section, timeline.steps, timeline.lifetimes(), mixed, split))
     return orders
 

@@ -12,8 +12,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
 from ...abi import Stream
+from ...device_names import CPU
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer
 from ..tasks.flows import CopyFlow

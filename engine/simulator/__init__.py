@@ -3,5 +3,5 @@
 It defers all work until something waits for it, poisons new memory, and checks limits, bounds,
 alignment and which device touches what. So a missing wait gives a wrong answer, as on a GPU.
 
-May import: abi, jit_kernels, native.
+May import: jit_kernels, native.
 """

@@ -1,4 +1,4 @@
 """What lowering produces and the later stages read: buffers, slices, steps and sections.
 
-May import: abi, errors, graph, native.
+May import: graph, native, plan.
 """

@@ -1,18 +1,33 @@
-"""The one writer of argument blocks, and of the rows of other tables."""
+"""The one writer of argument blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...abi import WORD
-from ...graph.symbolic import Int, Number
-from ..native.loader import Code, address_of
+from ...device_names import CPU
+from ...graph.symbolic import INT_MAX, INT_MIN, Int, Number, Symbol
+from ..native.loader import Code
+from ..plan.loading import address_of
+from ..plan.plan import Target
 from .buffers import Buffer, BufferSlice
 
 Word: TypeAlias = "Int | BufferSlice | Code"
+
+
+class Address(Symbol):
+    """A number that only the process which loads a plan knows. A buffer is a constant's."""
+
+    def __init__(self, target: Target | Buffer, offset: int = 0) -> None:
+        super().__init__(INT_MIN, INT_MAX)
+        self.target, self.offset = target, offset
+
+    def here(self) -> int:
+        target = self.target
+        return self.offset + (target.address if isinstance(target, Buffer) else address_of(target))
 
 
 class Block(NamedTuple):
@@ -29,11 +44,11 @@ def write_block(arguments: Sequence[Word], start: int = 0) -> Block:
     inlined: list[Number] = []
     for position, word in enumerate(arguments, start):
         if isinstance(word, Code):
-            block.words.append(address_of(word))
+            block.words.append(Address(word))
         elif not isinstance(word, BufferSlice):
             block.words.append(word)
         elif word.buffer.data is not None:
-            block.words.append(word.buffer.address + word.offset)
+            block.words.append(_constant(word.buffer, word.offset))
         else:
             offset = word.buffer.offset + word.offset
             if word.buffer.numbers is not None:
@@ -45,15 +60,14 @@ def write_block(arguments: Sequence[Word], start: int = 0) -> Block:
     return block
 
 
-def record(columns: np.dtype, /, **values: Any) -> list[Word]:
-    """`values`, which name every column, in the order of `columns`."""
-    names = columns.names or ()
-    assert values.keys() == set(names), values.keys() ^ set(names)
-    return [values[name] for name in names]
-
-
 def as_array(words: Sequence[Word]) -> np.ndarray:
     """A block that no bind will complete: its numbers are known, and its buffers have memory."""
     block = write_block(words)
     assert not block.slots
-    return np.array(block.words, np.int64)
+    return np.array([x.here() if isinstance(x, Address) else x for x in block.words], np.int64)
+
+
+def _constant(buffer: Buffer, offset: Int) -> Int:
+    if buffer.device != CPU:
+        return buffer.address + offset
+    return Address(buffer, offset) if isinstance(offset, int) else Address(buffer) + offset

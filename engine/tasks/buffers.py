@@ -7,24 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...abi import Allocation
+from ...device_names import CPU, arena_of, ordinal_of
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
 from ...graph.layout import Layout
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int, Number, Shape
-
-
-def ordinal_of(device: str) -> int:
-    return int(device.partition(":")[2])
-
-
-def arena_of(device: str) -> int:
-    return Allocation.ARENA.value if device == CPU else Allocation.GPU_ARENAS + ordinal_of(device)
-
-
-def arena_name(allocation: int) -> str:
-    names: dict[int, str] = {Allocation.ARENA: CPU, Allocation.PINNED: "pinned"}
-    return names.get(allocation, f"cuda:{allocation - Allocation.GPU_ARENAS}")
 
 
 @dataclass(eq=False)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...abi import WINDOW_ALIGNMENT, Allocation, Flow
+from ...device_names import arena_of
 from ...graph import symbolic as sym
 from ...graph.symbolic import SIZE_LIMIT, Int, Symbol
-from .buffers import Buffer, arena_of
+from .buffers import Buffer
 
 if TYPE_CHECKING:
     from .steps import Upload

@@ -11,17 +11,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ... import abi
-from ...abi import WORD, Allocation, Move, Summary
+from ...abi import WORD, Allocation, Move, Summary, record
 from ...graph.layout import Layout
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Sym
 from ..native.routines import built_in
-from .blocks import record
 from .buffers import Buffer, BufferSlice
 from .steps import Step, Task
-
-#: Moves and releases the arrays of a summary.
-COLLECT = built_in("runtime.control", "collect")
 
 
 @dataclass(eq=False)

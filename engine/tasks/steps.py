@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...abi import Kind, Stream
+from ...device_names import CPU
 from ...graph import symbolic as sym
-from ...graph.ir import CPU
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int, Shape
 from ..native.loader import Code
 from ..native.routines import Routine
+from ..plan.failures import Failure
 from .blocks import Word
 from .buffers import Buffer, BufferSlice
 from .flows import CopyFlow, UploadBatch
@@ -35,7 +36,7 @@ class Step:
     reason: str = ""
     #: "clean", "control" or "host", unless it is a kernel or a copy.
     category: str = ""
-    #: The node whose kernel emitted it, if one did.
+    #: Until it is scheduled: the node whose kernel emitted it, if one did.
     node: object = None
 
     @property
@@ -59,14 +60,13 @@ class Task(Step):
     #: An estimate in CPU cycles, which decides whether the workers help.
     work: Int
     kind: Kind = Kind.KERNEL
-    #: Keeps alive the foreign code whose address is among the arguments.
+    #: Something of this process whose address is among the arguments, such as foreign code.
     owner: object = None
     #: The step on a GPU that this task submits, if it does.
     origin: Step | None = None
     #: After a failure that may pass, runs it again on its block. Takes a status and gives one.
     retry: Callable[[int, np.ndarray], int] | None = None
-    #: Makes the error from the task's location, the kernel's status and its argument block.
-    failure: Callable[[str, int, np.ndarray], Exception] | None = None
+    failure: Failure | None = None
 
     @property
     def active(self) -> Int:

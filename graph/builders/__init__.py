@@ -1,4 +1,4 @@
 """Functions that add an operation to a graph as primitive ops, for the front ends and the passes.
 
-May import: abi, errors, graph, ops.
+May import: graph, ops.
 """

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...abi import Opcode
+from ...descriptors import is_narrow_float
 from .. import ops
 from .. import symbolic as sym
 from ..contents import known_contents
@@ -229,11 +230,6 @@ def gelu_tanh(graph: Graph, x: Value) -> Value:
     cubic = apply(graph, "multiply", apply(graph, "add", factor, 1), x)
     gate = apply(graph, "tanh", apply(graph, "multiply", cubic, np.sqrt(2 / np.pi)))
     return apply(graph, "multiply", apply(graph, "multiply", x, 0.5), apply(graph, "add", gate, 1))
-
-
-def is_narrow_float(dtype: np.dtype) -> bool:
-    """Whether `dtype` only stores floats, which are computed in float32."""
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
 
 
 def matmul(graph: Graph, a: Value, b: Value, stored: np.dtype | None = None) -> Value:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...descriptors import describe
 from ...errors import UnsupportedError
 from .. import ops
 from .. import symbolic as sym
 from ..contents import known_contents
 from ..ir import Graph, Value, constant
 from ..ops.control import Cond, Loop
-from ..shapes import TensorType, describe
+from ..shapes import TensorType
 from ..symbolic import DataDependent, Int
 from . import build
 

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...descriptors import is_narrow_float
 from .. import ops
 from ..ir import Graph, Op, Value, constant
 from ..symbolic import Int, Number, Shape, Sym
 from . import build
-from .build import is_narrow_float
 
 Operand: TypeAlias = "Term | Value | Number"
 

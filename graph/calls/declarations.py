@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import AtMost, Descriptor, like
 from ...errors import KernelError, ThunklineError
 from .. import symbolic as sym
 from ..builders import build
@@ -19,7 +20,6 @@ from ..symbolic import SIZE_LIMIT, Int, Shape
 from ..tracing.operands import as_size, as_target, as_tensor
 from ..tracing.recorder import graph, recorder, refusal
 from ..tracing.tensor import Tensor
-from .descriptors import AtMost, Descriptor, like
 from .generators import TracedGenerator, as_traced, is_generator
 
 

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from ...members import Holder
 from ..ir import constant
 from ..ops.user import PythonCall, Returned
 from ..shapes import TensorType
 from ..tracing.recorder import graph, recorder, refusal
-from ..tracing.snapshot import Holder
 from ..tracing.storage import Storage
 from ..tracing.tensor import Tensor
 

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ...descriptors import AtMost, Descriptor
 from ...errors import InputError, KernelError
 from .. import symbolic as sym
 from ..builders import build
@@ -25,7 +26,6 @@ from .declarations import (
     ruled_size,
     tensors_in,
 )
-from .descriptors import AtMost, Descriptor
 
 
 class HostSpec:

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import Descriptor, Tiling, desc
 from ...errors import InputError
+from ...tree import Tree, unflatten
 from .. import symbolic as sym
 from ..builders.formats import storage_format
 from ..ir import Value
@@ -20,7 +22,6 @@ from ..symbolic import Int, Shape
 from ..tracing.operands import as_size, as_tensor
 from ..tracing.recorder import graph, recorder, refusal
 from ..tracing.tensor import Storage, Tensor
-from ..tracing.tree import Tree, unflatten
 from .declarations import (
     Operands,
     Outputs,
@@ -31,7 +32,6 @@ from .declarations import (
     ruled_size,
     tensors_in,
 )
-from .descriptors import Descriptor, Tiling, desc
 
 Rule = Callable[..., Any]
 Names = Iterable[str | int]

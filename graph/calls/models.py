@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import Port
 from ...errors import InputError
 from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value
 from ..onnx_import import Model
-from ..onnx_import.format.reader import Port
 from ..onnx_import.operators.conversion import Converter, OperatorCall
+from ..tracing.active import is_tracing
 from ..tracing.captures import Captures
 from ..tracing.operands import as_tensor
-from ..tracing.recorder import Recorder, graph, is_tracing, recorder
+from ..tracing.recorder import Recorder, graph, recorder
 from ..tracing.tensor import Storage, Tensor
 
 
@@ -44,21 +45,19 @@ def _model_input(port: Port, tensor: Tensor) -> Value:
     return build.reshape(graph(), value, [a if isinstance(a, int) else b for a, b in pairs])
 
 
-def custom_operators(kernels: Any) -> dict[str, Converter]:
+def custom_operators(kernels: Any, captures: Captures) -> dict[str, Converter]:
     """Converters for `tl.load`'s `ops`."""
     if not isinstance(kernels, Mapping) or not all(
         isinstance(name, str) and callable(kernel) for name, kernel in kernels.items()
     ):
         raise InputError(f'ops=: expected a dict of "domain::OpType" to kernels, got {kernels!r}')
     return {
-        name.removeprefix("ai.onnx::").removeprefix("::"): _converter(kernel)
+        name.removeprefix("ai.onnx::").removeprefix("::"): _converter(kernel, captures)
         for name, kernel in kernels.items()
     }
 
 
-def _converter(kernel: Callable[..., Any]) -> Converter:
-    captures = Captures()
-
+def _converter(kernel: Callable[..., Any], captures: Captures) -> Converter:
     def convert(call: OperatorCall) -> list[Value]:
         """The node's inputs go by position, an absent one as None, and its attributes by name."""
         with (recorder() if is_tracing() else Recorder(captures, call.graph)).within_node():

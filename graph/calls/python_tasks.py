@@ -14,29 +14,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...descriptors import desc, describe
 from ...errors import TraceError
+from ...members import Holder
+from ...tree import Flattener, Static, Tree, unflatten
 from ..builders.control import TRUE
 from ..contents import number_contents
-from ..shapes import describe
 from ..symbolic import Shape
+from ..tracing.active import SurpriseError, recording
 from ..tracing.operands import as_shape, as_target, as_tensor, current, holds_traced
 from ..tracing.promotion import HugeInteger
-from ..tracing.recorder import (
-    SurpriseError,
-    graph,
-    recorder,
-    recording,
-    refusal,
-    users_frame,
-    users_line,
-)
-from ..tracing.snapshot import Holder
+from ..tracing.recorder import graph, recorder, refusal, users_frame, users_line
 from ..tracing.storage import Order, Overlap, Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from ..tracing.tree import Flattener, Static, Tree, unflatten
 from . import generators
 from .declarations import Operands
-from .descriptors import desc
 from .generators import TracedGenerator
 from .host_tasks import call_python
 

@@ -3,5 +3,5 @@
 Where the operands are concrete the statement is plain Python, and where they are traced it adds to
 the graph.
 
-May import: abi, errors, graph, ops, builders, tracing, calls, numpy_api.
+May import: graph, ops, builders, tracing, calls, numpy_api.
 """

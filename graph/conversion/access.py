@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from ...members import MISSING, UNKEYED, Member, contents, has_attributes
 from .. import symbolic as sym
 from ..numpy_api import creation, indexing, joining
 from ..numpy_api.methods import set_attribute
 from ..numpy_api.operators import as_number
+from ..tracing.active import Restart
 from ..tracing.integers import integer, pinned
-from ..tracing.members import MISSING, UNKEYED, Member, contents, has_attributes
 from ..tracing.operands import CAPTURED, as_target, as_tensor, current, holds_traced
-from ..tracing.recorder import Restart, graph, refusal
+from ..tracing.recorder import graph, refusal
 from ..tracing.snapshot import owner_of
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from .context import context, is_numeric

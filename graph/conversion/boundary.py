@@ -5,23 +5,22 @@ from __future__ import annotations
 import dataclasses
 import enum
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ...descriptors import Descriptor
+from ...members import MISSING, Holder, contents, has_attributes
+from ...tree import Branch, Changed, Flattener, Static, Tree, Wrapped
 from .. import ops
-from ..calls.descriptors import Descriptor
 from ..calls.generators import TracedGenerator, handle_of, is_generator
 from ..symbolic import INT_MAX, INT_MIN, wrap
-from ..tracing.members import MISSING, Member, contents, has_attributes, restore
 from ..tracing.operands import current
 from ..tracing.promotion import HugeInteger
 from ..tracing.recorder import graph, refusal
-from ..tracing.snapshot import Holder
 from ..tracing.tensor import NUMBER_DTYPES, STAND_IN_MARK, Tensor
-from ..tracing.tree import Branch, Flattener, Static, Tree, Wrapped, unflatten
 from .access import use
 from .context import context
 from .iterables import Range
@@ -111,24 +110,6 @@ def _as_scalar(tensor: Tensor, is_number: bool, dtype: np.dtype) -> Tensor:
 
 def _as_unsigned(bits: Tensor) -> Tensor:
     return Tensor.of(graph().add(ops.Bitcast(np.dtype(np.uint64)), bits.value), is_number=True)
-
-
-class Changed(NamedTuple):
-    """What a plan gives if the caller's own objects are among its results, or must be changed."""
-
-    structure: Tree
-    leaves: tuple[Any, ...]
-
-    def applied(self, met: Sequence[Any]) -> Any:
-        """Makes the changes, given the objects that `Arguments` has met. Returns the result."""
-        result, changes = unflatten(self.structure, iter(self.leaves), list(met))
-        for holder, members in changes:
-            if isinstance(holder, list | dict):
-                restore(holder, members)
-                continue
-            for name, value in members.items():
-                Member(holder, name).set(value)
-        return result
 
 
 class Results(Flattener):

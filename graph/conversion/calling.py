@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
+from ...libraries import is_own, package_of
+from ...members import Holder, has_attributes
 from ..calls import generators
 from ..calls.python_tasks import fall_back, name_of
-from ..libraries import is_own, package_of
 from ..numpy_api.creation import array
 from ..numpy_api.dispatch import call_numpy, is_vectorized
-from ..tracing.members import has_attributes
+from ..tracing.active import Restart
 from ..tracing.operands import as_target, as_tensor, current, holds_traced
-from ..tracing.recorder import Restart, refusal
-from ..tracing.snapshot import Holder
+from ..tracing.recorder import refusal
 from . import randomness
 from .access import Outer, use
 from .context import NUMERICAL, context

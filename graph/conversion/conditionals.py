@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, ThunklineError, TraceError, also
+from ...members import MISSING, Member
+from ...tree import unflatten
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
@@ -19,14 +21,12 @@ from ..symbolic import is_data_dependent
 from ..tracing.branches import Pair, Side, join
 from ..tracing.control import until_settled
 from ..tracing.kinds import Kind, Taken, common_kind
-from ..tracing.members import MISSING, Member
 from ..tracing.operands import as_tensor, current, holds_traced, promote_written
 from ..tracing.overlaps import known_truth
 from ..tracing.promotion import require_true
 from ..tracing.recorder import graph, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.tensor import Tensor
-from ..tracing.tree import unflatten
 from .access import use
 from .context import context
 from .iterables import Range

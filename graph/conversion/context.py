@@ -10,13 +10,14 @@ from typing import Any, cast
 
 import numpy as np
 
+from ...libraries import is_installed, is_library, is_own, package_of
+from ...members import MISSING, Member, contents, has_attributes
 from ..calls.generators import is_generator
 from ..ir import Graph
-from ..libraries import is_installed, is_library, is_own, package_of
+from ..tracing.active import Restart
 from ..tracing.captures import Captures
-from ..tracing.members import MISSING, Member, contents, has_attributes
 from ..tracing.operands import holds_traced
-from ..tracing.recorder import Recorder, Restart, recorder, refusal
+from ..tracing.recorder import Recorder, recorder, refusal
 from ..tracing.snapshot import owner_of
 from ..tracing.tensor import NUMBER_DTYPES
 from .watches import Watches
@@ -72,7 +73,7 @@ class Subject:
     as_op: Callable[[Any], Callable[..., Any]]
     #: Whether a Numba function may draw random numbers.
     draws: Callable[[Any], bool]
-    captures: Captures = field(default_factory=Captures)
+    captures: Captures
     #: What runs have taught: see `SurpriseError`.
     facts: dict[Hashable, Any] = field(default_factory=dict)
     #: The attributes that traces read of plain objects among the arguments.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import InputError, also
+from ...members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..layout import Layout
@@ -20,7 +21,6 @@ from ..symbolic import Int
 from ..tracing.integers import integer, pinned
 from ..tracing.operands import as_tensor, current
 from ..tracing.recorder import graph, recorder
-from ..tracing.snapshot import Holder
 from ..tracing.tensor import Tensor, size_number
 
 _VALUE_ERROR = also(InputError, ValueError)

@@ -7,20 +7,20 @@ from types import CellType
 from typing import Any
 
 from ...errors import TraceError
+from ...members import MISSING, Member
+from ...tree import unflatten
 from .. import symbolic as sym
 from ..ir import Value
 from ..symbolic import Int
 from ..tracing.control import until_settled
 from ..tracing.integers import UNROLLS, integer, pinned
 from ..tracing.kinds import Taken
-from ..tracing.members import MISSING, Member
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.overlaps import known_truth
 from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
 from ..tracing.recorder import graph, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.tensor import Tensor, size_number
-from ..tracing.tree import unflatten
 from .access import use
 from .calling import call
 from .conditionals import EFFECTS, all_of, can_guard, choose, not_, truth, undone_on_error

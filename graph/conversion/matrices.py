@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ...members import Holder
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import refusal
-from ..tracing.snapshot import Holder
 
 
 def _array(item: Any) -> Any:

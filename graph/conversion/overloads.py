@@ -15,17 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from ...members import MISSING, Holder
 from .. import symbolic as sym
 from ..calls.python_tasks import fall_back
 from ..numpy_api.dispatch import Array, as_array
 from ..numpy_api.methods import Flat, to_integer
 from ..numpy_api.operators import as_number, require_finite
 from ..tracing.integers import IntegerOverflowError, integer
-from ..tracing.members import MISSING
 from ..tracing.operands import as_tensor, holds_traced
 from ..tracing.promotion import complex_of, converted
 from ..tracing.recorder import graph, recorder
-from ..tracing.snapshot import Holder
 from ..tracing.tensor import Tensor, size_number
 from .access import assign_attribute, attribute, use
 from .conditionals import choose, not_, truth

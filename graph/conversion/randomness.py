@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...libraries import package_of
 from ..calls.generators import TracedGenerator, as_traced, is_generator, is_local, made_by
 from ..calls.python_tasks import draw, fall_back
-from ..libraries import package_of
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import recorder, refusal
 

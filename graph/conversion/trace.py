@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...device_names import CPU
 from ...errors import ThunklineError, TraceError, also
-from ..ir import CPU, Graph
+from ...members import MISSING, Member, contents
+from ...tree import Branch, Static, Tree, nodes, unflatten
+from ..ir import Graph
 from ..ops.control import Control
 from ..ops.user import UserCall
+from ..tracing.active import Restart, recording
 from ..tracing.integers import UNROLLS
-from ..tracing.members import MISSING, Member, contents
 from ..tracing.operands import CAPTURED, as_tensor
-from ..tracing.recorder import Restart, UncertainError, recording
+from ..tracing.recorder import UncertainError
 from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from ..tracing.tree import Branch, Static, Tree, nodes, unflatten
 from .boundary import UNREAD, flatten_results
 from .calling import call
 from .context import Lessons, PythonRecorder, Subject

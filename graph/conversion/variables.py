@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InputError, also
-from ..tracing.members import MISSING, contents, has_attributes
+from ...members import MISSING, Holder, contents, has_attributes
+from ...tree import Flattener, Static, Tree
 from ..tracing.operands import current
 from ..tracing.promotion import require_true
 from ..tracing.recorder import recorder, refusal
-from ..tracing.snapshot import Holder
 from ..tracing.tensor import Tensor
-from ..tracing.tree import Flattener, Static, Tree
 from .context import is_numeric
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tracing.members import MISSING, Member, contents
-from ..tracing.tree import Static
+from ...members import MISSING, Member, contents
+from ...tree import Static
 
 _BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, np.generic, MethodType
 

@@ -1,6 +1,6 @@
 """NumPy's functions, operators and methods on stand-ins. Importing a module registers its own.
 
-May import: abi, errors, graph, ops, builders, tracing, calls.
+May import: graph, ops, builders, tracing, calls.
 """
 
 from . import (  # noqa: F401

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...device_names import device_name
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..contents import numbers
 from ..ir import Value
 from ..layout import Layout
-from ..ops.devices import device_name
 from ..ops.elementwise import convert
 from ..tracing.operands import as_shape, as_size, as_tensor
 from ..tracing.promotion import converted, result_dtype

@@ -11,18 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...errors import InputError, also
+from ...members import Holder, has_attributes
 from .. import ops
 from ..builders import build, control
 from ..contents import known_contents
 from ..ir import Value
 from ..symbolic import Sym
 from ..tracing.integers import integer, pinned
-from ..tracing.members import has_attributes
 from ..tracing.operands import as_shape, as_tensor
 from ..tracing.overlaps import known_truth
 from ..tracing.promotion import cast, converted, require_true
 from ..tracing.recorder import graph, recorder, refusal, users_line
-from ..tracing.snapshot import Holder
 from ..tracing.storage import Storage
 from ..tracing.tensor import Tensor
 from .dispatch import Array, as_array, call_numpy

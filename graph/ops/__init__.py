@@ -1,6 +1,6 @@
 """The primitive ops. Each class holds all that the graph knows of one: its shape rule and fold.
 
-May import: abi, errors, graph.
+May import: graph.
 """
 
 from .devices import DeviceCopy, OnDevice

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...errors import InputError
-from ..ir import CPU, Node, Op, Value
+from ..ir import Node, Op, Value
 from ..shapes import Require, TensorType
-
-
-def device_name(device: object, location: str) -> str:
-    if device == CPU:
-        return CPU
-    if not isinstance(device, str) or not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
-        raise InputError(f'{location}: expected "cpu", "cuda" or "cuda:N", got {device!r}')
-    return f"cuda:{int(match[1] or 0)}"
 
 
 @dataclass(frozen=True)

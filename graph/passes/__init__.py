@@ -1,6 +1,6 @@
 """The rewriter. A pass is a function of a graph that says whether it changed anything.
 
-May import: abi, errors, graph, ops, builders.
+May import: graph, ops, builders.
 """
 
 from __future__ import annotations

@@ -7,8 +7,9 @@ import functools
 import numpy as np
 from numpy.lib.introspect import opt_func_info
 
+from ...device_names import CPU
 from .. import ops
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from ..ops.elementwise import LIBRARY_CALL
 from ..ops.ufuncs import InnerLoop, UfuncCall
 from .rewriting import node_pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ..contents import MOST_ELEMENTS
+from ...abi import MOST_READ_ELEMENTS
 from ..ir import Graph, Node, Value
 from .rewriting import rewrite
 
@@ -34,6 +34,6 @@ def merge_common_nodes(graph: Graph) -> bool:
 
 
 def _identity(value: Value) -> Hashable:
-    if value.data is not None and value.data.size <= MOST_ELEMENTS:
+    if value.data is not None and value.data.size <= MOST_READ_ELEMENTS:
         return value.dtype, value.shape, value.data.tobytes()
     return value

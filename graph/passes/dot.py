@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...descriptors import describe
 from ..ir import Graph, Value
 from ..ops.control import Control
-from ..shapes import describe
 
 
 def as_dot(graph: Graph) -> str:

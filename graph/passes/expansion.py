@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...device_names import CPU
 from .. import ops
 from ..builders import build, complex_numbers, spatial
 from ..builders.formats import NHWC
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from ..ops.sliding import Convolution, Pooling
 from ..ops.ufuncs import UfuncCall
 from .placement import Machine

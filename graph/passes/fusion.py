@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from ...device_names import CPU
 from .. import ops
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from ..ops.fused import TakesEpilogue
 from ..shapes import with_rank
 from ..symbolic import Int, Shape

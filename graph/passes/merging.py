@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...device_names import CPU
 from .. import ops
 from .. import symbolic as sym
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 
 # Beyond this, the values that are alive at once no longer fit the first-level cache.
 _MOST_NODES = 512

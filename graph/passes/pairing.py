@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...device_names import CPU
 from .. import ops
 from ..builders.terms import Term
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from .placement import Machine
 from .rewriting import behind_views, operands_of, rewrite
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...device_names import CPU
 from ...errors import UnsupportedError
 from .. import ops
 from ..contents import ReadHost
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from ..ops.control import Assert
 from ..ops.user import Collect, UserCall
 from .cleanup import remove_dead_nodes

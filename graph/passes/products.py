@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...device_names import CPU
 from .. import ops
 from ..builders import build
-from ..ir import CPU, Graph, Node, Value, constant
+from ..ir import Graph, Node, Value, constant
 from .rewriting import behind_views, pairs_of, rewrite
 
 

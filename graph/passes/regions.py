@@ -6,9 +6,10 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from ...device_names import CPU
 from .. import ops
 from ..builders import build
-from ..ir import CPU, Graph, Node, Value
+from ..ir import Graph, Node, Value
 from ..ops.fused import Roll
 from ..shapes import with_rank
 from .merging import is_elementwise_loop

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...device_names import CPU
 from .. import ops
-from ..ir import CPU, Graph, Node, Value, constant
+from ..ir import Graph, Node, Value, constant
 from ..ops.sliding import Convolution, Interleave
 from .rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 

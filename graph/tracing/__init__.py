@@ -1,4 +1,4 @@
 """The stand-ins that a function runs on while it is traced, and the branches and loops of a trace.
 
-May import: abi, errors, graph, ops, builders.
+May import: graph, ops, builders.
 """

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from ..weights import file_backed
 from .snapshot import owner_of
 
 
 class Captures:
     """The copies of captured arrays. Later traces of one function get those of its first."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Callable[[np.ndarray], np.ndarray]) -> None:
+        """`keep` gives the same elements, where they take the least memory."""
+        self._keep = keep
         self._copies: dict[Hashable, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         # Each trace may make arrays of its own, whose copies only its plan needs.
         self._next_sweep = 0
@@ -34,7 +35,7 @@ class Captures:
                 self._next_sweep = 2 * len(self._copies) + 16
             data = np.array(array, array.dtype.newbyteorder("="), order="C", subok=False)
             earlier = self._copies.get((view, seen[view] - 1))
-            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else file_backed(data)
+            data = earlier[1] if earlier and _same_bytes(earlier[1], data) else self._keep(data)
             self._copies[key] = weakref.ref(owner), data
         return self._copies[key][1]
 

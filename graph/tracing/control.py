@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...errors import InputError
+from ...tree import Tree, flatten, paths, unflatten
 from ..builders import build, control
 from ..builders.control import TRUE
 from ..ir import Value
@@ -19,7 +20,6 @@ from .promotion import cast
 from .recorder import TraceAgain, graph, recorder, refusal
 from .snapshot import Snapshot
 from .tensor import Tensor
-from .tree import Tree, flatten, paths, unflatten
 
 _Function = Callable[..., Any]
 _T = TypeVar("_T")

@@ -20,8 +20,9 @@ from .. import symbolic as sym
 from ..builders import build
 from ..contents import number_contents, read_by_task
 from ..symbolic import INT_MAX, INT_MIN, Int, Number, Sym
+from .active import SurpriseError
 from .promotion import HugeInteger
-from .recorder import SurpriseError, graph, recorder, refusal, users_line
+from .recorder import graph, recorder, refusal, users_line
 from .tensor import Tensor, size_number
 
 #: The fact that loops must be unrolled where they can be, and why.

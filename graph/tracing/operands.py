@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import acts_as_array, is_storable
+from ...members import Holder
 from .. import ops
 from ..builders import build
-from ..builders.build import is_narrow_float
 from ..contents import integers
 from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
 from .promotion import HugeInteger, cast
 from .recorder import TraceAgain, graph, recorder, refusal, users_line
-from .snapshot import Holder, owner_of
+from .snapshot import owner_of
 from .storage import Pick, Step, Storage
 from .tensor import NUMBER_DTYPES, Tensor, size_number
 
@@ -24,10 +25,6 @@ _UNCONVERTED = (
     "this writes to a NumPy array in code whose source is not at hand; pass that array as an "
     "argument, or make it with tl.ops"
 )
-# A subclass may define these and still compute as a plain array does.
-_HARMLESS = {"__new__", "__init__", "__array_finalize__", "__reduce__", "__setstate__"} | {
-    *("__doc__", "__module__", "__repr__", "__str__", "__array_priority__")
-}
 
 
 def as_tensor(item: Any) -> Tensor:
@@ -165,24 +162,12 @@ def _constant(array: np.ndarray) -> Tensor:
     return Tensor(Storage(value, frozen, strides=array.strides, source=source))
 
 
-def acts_as_array(array: np.ndarray) -> bool:
-    """Whether its class leaves the arithmetic and the indexing of `ndarray` as they are."""
-    own = (base for base in type(array).__mro__ if base not in (np.ndarray, np.memmap, object))
-    return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))
-
-
 def _nested(items: Iterable[Any]) -> Tensor:
     """As `numpy.array` makes one: Python's numbers count with their default dtypes."""
     parts = [as_tensor(item).value for item in items]
     dtype = np.result_type(*(part.dtype for part in parts))
     rows = (build.reshape(graph(), cast(part, dtype), (1, *part.shape)) for part in parts)
     return Tensor(Storage(graph().add(ops.Concat(0), *rows)))
-
-
-def is_storable(dtype: np.dtype) -> bool:
-    """Dates and records can be moved and given to kernels, though not computed with."""
-    is_record = bool(dtype.names) and not dtype.hasobject
-    return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype)
 
 
 def _numeric(value: Value, source: Any) -> Value:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...descriptors import is_narrow_float
 from ...errors import InputError, also
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build, control
-from ..builders.build import is_narrow_float
 from ..contents import number_contents
 from ..ir import Value, constant
 from ..ops.control import Assert

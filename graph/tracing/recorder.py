@@ -7,16 +7,16 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, TraceError
+from ...errors import TraceError
+from ...libraries import is_own, is_standard, package_of
 from ..ir import Graph, Node, Value
-from ..libraries import is_own, is_standard, package_of
+from .active import ACTIVE, recording
 from .captures import Captures
 from .snapshot import Snapshot
 
@@ -26,16 +26,6 @@ class TraceAgain(BaseException):
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-
-
-class Restart(BaseException):
-    """Something was learned that changes how the call's arguments are taken apart."""
-
-
-class SurpriseError(InputError):
-    """A run met what its trace could not know. `facts` would let another trace provide for it."""
-
-    facts: dict[Hashable, Any]
 
 
 class UncertainError(TraceError):
@@ -160,28 +150,8 @@ class Recorder:
             self.depth -= 1
 
 
-_active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-#: Those of all threads. Each call of an executable asks, and an empty list answers fastest.
-RECORDERS: list[Recorder | None] = []
-
-
-@contextmanager
-def recording(recorder: Recorder | None) -> Iterator[None]:
-    token = _active.set(recorder)
-    RECORDERS.append(recorder)
-    try:
-        yield
-    finally:
-        RECORDERS.remove(recorder)
-        _active.reset(token)
-
-
-def is_tracing() -> bool:
-    return _active.get() is not None
-
-
 def recorder() -> Recorder:
-    if (found := _active.get()) is None:
+    if (found := ACTIVE.get()) is None:
         raise escaped()
     return found
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..libraries import is_library
-from .members import MISSING, UNKEYED, Member, contents, restore
+from ...libraries import is_library
+from ...members import MISSING, UNKEYED, Holder, Member, contents, restore
 
 _ATOMS = {int, float, bool, complex, str, bytes, type(None)}
 
@@ -23,17 +23,6 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
-
-
-class Holder:
-    """An object of the tracer's own, through which a program reaches others."""
-
-    def held(self) -> Iterable[Any]:
-        raise NotImplementedError
-
-    def as_array(self) -> Any:
-        """The stand-in that a NumPy function takes it for, if there is one."""
-        return None
 
 
 class Snapshot:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...descriptors import describe
+from ...libraries import is_own
+from ...members import Holder
 from .. import ops
 from ..builders import build
 from ..ir import Value
-from ..libraries import is_own
-from ..shapes import describe
 from ..symbolic import Int, Shape, Sym
 from .memory_order import settle_reshapes
 from .overlaps import spread
 from .recorder import Scope, UncertainError, escaped, graph, recorder, refusal, users_line
-from .snapshot import Holder
 from .storage import (
     Elements,
     MaybeView,

@@ -1,4 +1,4 @@
 """What the project adds to Numba: its `njit`, object code, raw memory, vectors and their maths.
 
-May import: abi, layouts.
+May import: layouts.
 """

@@ -1,4 +1,4 @@
 """The CPU's compute and memcpy kernels. Each is `kernel(block, begin, end)`, and returns a status.
 
-May import: abi, layouts, compiler.
+May import: layouts, compiler.
 """

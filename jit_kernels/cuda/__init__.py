@@ -4,5 +4,5 @@ Each kernel is written over a few primitives, which it is given as `simd`: the i
 `primitives.py` for a GPU, or the plain Python of `simulated.py` for Numba's simulator. So both
 run the same alignment and tiling logic.
 
-May import: abi, layouts, compiler, runtime.
+May import: layouts, compiler, runtime.
 """

@@ -2,5 +2,5 @@
 
 This is pure Python, and imports no Numba.
 
-May import: abi.
+May import: no other folder.
 """

@@ -28,6 +28,14 @@ class ObjectCode(NamedTuple):
     #: Its variables that must point to a Numba environment.
     environments: list[str]
 
+    def to_bytes(self) -> bytes:
+        return f"{' '.join(self.externals)}\n{' '.join(self.environments)}\n".encode() + self.code
+
+    @staticmethod
+    def from_bytes(entry: bytes) -> ObjectCode:
+        externals, environments, code = entry.split(b"\n", 2)
+        return ObjectCode(code, externals.decode().split(), environments.decode().split())
+
 
 @dataclass(frozen=True)
 class Host:

@@ -1,4 +1,4 @@
 """The memory planner: offsets for buffers with known lifetimes. It knows nothing of graphs.
 
-May import: abi, layouts, compiler.
+May import: layouts, compiler.
 """

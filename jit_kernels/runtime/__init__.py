@@ -1,4 +1,4 @@
 """The hot path of a call: the entry point, Bind, patching, the replay loop and the thread pool.
 
-May import: abi, layouts, compiler, planner.
+May import: layouts, compiler, planner.
 """

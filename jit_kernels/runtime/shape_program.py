@@ -14,6 +14,11 @@ ALL_PASSED = -1
 _INT_MIN = -(2**63)
 
 
+def evaluate(code: int, count: int, registers: int) -> int:
+    """The entry point for a program without checks."""
+    return run_program(code, 0, count, registers)
+
+
 @njit
 def run_program(code: int, first: int, count: int, registers: int) -> int:
     """Runs the instructions from `first` to `count`. Returns `ALL_PASSED` or a failed check."""

@@ -27,5 +27,5 @@ def agrees(function, *calls, variants=None, tolerance=None, **options):
         expected = function(*theirs)
         assert_same(executable(*ours), expected, tolerance)
         assert_same(ours, theirs, tolerance)
-    assert variants in (None, len(executable._plans))
+    assert variants in (None, len(executable._plans.loaded))
     return executable

@@ -1,4 +1,4 @@
 """Between ONNX's file format and plain Python objects, within limits on what a model may ask for.
 
-May import: errors, graph, builders.
+May import: graph.
 """

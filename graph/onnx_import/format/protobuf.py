@@ -6,17 +6,12 @@ import functools
 import importlib.machinery
 import importlib.util
 import math
-import mmap
-import os
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
+from ....descriptors import describe, is_narrow_float
 from ....errors import ModelError, UnsupportedError
-from ...builders.build import is_narrow_float
-from ...shapes import describe
-from ...weights import file_backed
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
 
 # By TensorProto.DataType: the dtype, and the field for unpacked data.
@@ -39,11 +34,18 @@ _TYPES = {
 }
 
 
-class ExternalFiles(NamedTuple):
-    """Where a model's external data may be: beside its own file, or in buffers by file name."""
+class Files(Protocol):
+    """A model and its external data, and a place for its tensors."""
 
-    model: Path | None
-    buffers: dict[str, np.ndarray]
+    name: str
+    #: Bytes, or a `ModelProto`.
+    contents: Any
+
+    def read_external(self, file: str, offset: int, size: int, location: str) -> np.ndarray:
+        """Bytes that will not change. Raises `ValueError` if the file is too short."""
+
+    def keep(self, array: np.ndarray) -> np.ndarray:
+        """The same elements, where they take the least memory."""
 
 
 @functools.cache
@@ -64,16 +66,7 @@ def parse_model(source: Any, name: str) -> Any:
     from google.protobuf.message import DecodeError
 
     try:
-        if isinstance(source, str | os.PathLike):
-            with open(source, "rb") as file:
-                is_mappable = os.fstat(file.fileno()).st_size > 0
-                contents = (
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    if is_mappable
-                    else file.read()
-                )
-            proto.ParseFromString(memoryview(contents))
-        elif isinstance(source, bytes | bytearray | memoryview):
+        if isinstance(source, bytes | bytearray | memoryview):
             proto.ParseFromString(memoryview(source))
         elif getattr(source, "DESCRIPTOR", None) is proto.DESCRIPTOR:
             proto = source
@@ -81,8 +74,6 @@ def parse_model(source: Any, name: str) -> Any:
             raise ModelError(
                 f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
             )
-    except OSError as error:
-        raise ModelError(f"{name}: cannot be read: {error.strerror}") from error
     except (DecodeError, ValueError) as error:
         raise ModelError(f"{name}: expected an ONNX model, but: {error}") from error
     if not proto.graph.output:
@@ -107,7 +98,7 @@ def code_of(dtype: np.dtype) -> int:
     return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
 
 
-def read_tensor(tensor: Any, files: ExternalFiles) -> np.ndarray:
+def read_tensor(tensor: Any, files: Files) -> np.ndarray:
     location, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     dtype = dtype_of(tensor.data_type, location)
     require_at_most(location, len(shape), MOST_RANK, "axes")
@@ -122,14 +113,14 @@ def read_tensor(tensor: Any, files: ExternalFiles) -> np.ndarray:
             # A narrow float is stored as its bits, and a complex number as two parts.
             stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
             flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
-        return file_backed(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
+        return files.keep(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
     except (OverflowError, ValueError) as error:
         raise ModelError(
             f"{location}: expected data for {describe(dtype, shape)}, but: {error}"
         ) from error
 
 
-def read_sparse_tensor(sparse: Any, files: ExternalFiles) -> np.ndarray:
+def read_sparse_tensor(sparse: Any, files: Files) -> np.ndarray:
     values, indices = read_tensor(sparse.values, files), read_tensor(sparse.indices, files)
     size = math.prod(sparse.dims) * values.itemsize
     require_at_most(f'sparse tensor "{sparse.values.name}"', size, MOST_SPARSE_BYTES, "bytes")
@@ -144,25 +135,8 @@ def read_sparse_tensor(sparse: Any, files: ExternalFiles) -> np.ndarray:
     return dense
 
 
-def _read_external(tensor: Any, dtype: np.dtype, files: ExternalFiles, location: str) -> np.ndarray:
+def _read_external(tensor: Any, dtype: np.dtype, files: Files, location: str) -> np.ndarray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     file, offset = fields.get("location", ""), int(fields.get("offset", 0))
-    model, count = files.model, math.prod(tensor.dims)
-    if file in files.buffers:
-        return np.frombuffer(files.buffers[file].data, dtype, count, offset).copy()
-    if model is None:
-        raise ModelError(
-            f"{location}: its data is in another file, so load the model by its path, "
-            f"or give {file!r} in external_data="
-        )
-    path = (model.parent / file).resolve()
-    # In Hugging Face's cache, the model and its data are both links into one other folder.
-    folders = model.parent.resolve(), model.resolve().parent
-    if not any(map(path.is_relative_to, folders)) or not path.is_file():
-        raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
-    try:
-        if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
-            raise ValueError(f"{file} does not hold that much at offset {offset}")
-        return np.fromfile(path, dtype, count, offset=offset)
-    except OSError as error:
-        raise ModelError(f"{location}: {path} cannot be read: {error.strerror}") from error
+    size = math.prod(tensor.dims) * dtype.itemsize
+    return files.read_external(file, offset, size, location).view(dtype)

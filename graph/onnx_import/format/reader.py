@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ....errors import InputError, ModelError, UnsupportedError
-from ...shapes import describe
+from ....descriptors import Port
+from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, require_at_most, require_bounded
-from .protobuf import ExternalFiles, dtype_of, parse_model, read_sparse_tensor, read_tensor
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output. A size that may vary is a name or None; an unknown shape is None."""
-
-    name: str
-    dtype: np.dtype | None
-    shape: tuple[int | str | None, ...] | None
-
-    def fits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None:
-            return True
-        pairs = zip(self.shape, shape, strict=False)
-        return len(shape) == len(self.shape) and all(a == b for a, b in pairs if isinstance(a, int))
-
-    def __str__(self) -> str:
-        return str(self.dtype) if self.shape is None else describe(self.dtype, self.shape)
+from .protobuf import Files, dtype_of, parse_model, read_sparse_tensor, read_tensor
 
 
 @dataclass(frozen=True)
@@ -102,22 +82,17 @@ class SourceModel:
     graph: SourceGraph
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    #: What it says of itself, by the names that ONNX Runtime has for that.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
-def read_model(
-    source: Any, converted: Iterable[str], name: str | None, external_data: Mapping[str, Any]
-) -> SourceModel:
-    """`source` is a path, the bytes of a file, or a `ModelProto`. `converted` holds operators."""
-    path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
-    if name is None:
-        name = "the model" if path is None else path
-    files = ExternalFiles(None if path is None else Path(path), _as_buffers(external_data))
-    proto = parse_model(source, name)
+def read_model(files: Files, converted: Iterable[str]) -> SourceModel:
+    """`converted` holds operators."""
+    proto = parse_model(files.contents, name := files.name)
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
     versions = _versions(proto)
     graph = Reader(files, frozenset(converted), functions, versions).graph(proto.graph)
-    files.buffers.clear()  # Some nodes keep their reader, and should not keep these too.
     inputs = (info for info in proto.graph.input if info.name not in graph.constants)
     return SourceModel(
         name,
@@ -125,16 +100,20 @@ def read_model(
         graph,
         tuple(_read_port(info, is_input=True) for info in inputs),
         tuple(_read_port(info, is_input=False) for info in proto.graph.output),
+        _metadata(proto),
     )
 
 
-def _as_buffers(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    try:
-        return {file: np.frombuffer(data, np.uint8) for file, data in given.items()}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"external_data=: expected a dict of file names to bytes, but: {error}"
-        ) from error
+def _metadata(proto: Any) -> dict[str, Any]:
+    return {
+        "producer_name": proto.producer_name,
+        "graph_name": proto.graph.name,
+        "graph_description": proto.graph.doc_string,
+        "domain": proto.domain,
+        "description": proto.doc_string,
+        "version": proto.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+    }
 
 
 def _read_port(info: Any, is_input: bool) -> Port:
@@ -154,7 +133,7 @@ def _read_port(info: Any, is_input: bool) -> Port:
 class Reader:
     """Reads the nodes of the model, or those of one call of a function."""
 
-    files: ExternalFiles
+    files: Files
     converted: Container[str]
     #: By operator and overload.
     functions: Mapping[tuple[str, str], Any]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ....descriptors import Port
 from .protobuf import code_of, messages
-from .reader import Body, Port, SourceGraph, SourceModel, SourceNode
+from .reader import Body, SourceGraph, SourceModel, SourceNode
 
 # The first in which a function can have overloads.
 _IR_VERSION = 10

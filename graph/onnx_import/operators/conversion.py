@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ....descriptors import is_narrow_float
 from ....errors import ModelError, OutOfMemoryError, UnsupportedError
 from ...builders import build
-from ...builders.build import is_narrow_float
 from ...builders.terms import Term
 from ...contents import integers
 from ...ir import Graph, Value, constant

@@ -17,9 +17,8 @@ from thunkline.engine.cli.command import main
 from thunkline.engine.native import cache, compile_workers, loader, routines
 from thunkline.engine.native.ffi import native
 from thunkline.engine.native.fingerprint import fingerprint
-from thunkline.jit_kernels.layouts.host import ObjectCode
 
-ENTRY = cache.ObjectCode(b"\x7fELF\n code", ["memcpy"], [])
+ENTRY = b"\x7fELF\n code"
 
 
 @pytest.fixture
@@ -152,7 +151,7 @@ def test_a_compile_worker_fills_the_cache_with_what_this_process_would_compile(
     monkeypatch.setattr(compile_workers, "available_cores", lambda: 2)
     source = "def kernel(block, begin, end):\n    return {}\n"
     wanted = [routines.generated("constant", source.format(n)) for n in range(8)]
-    with compile_workers.compiling_in_parallel([routine.recipe for routine in wanted]):
+    with compile_workers.compiling_in_parallel(wanted):
         for _ in range(1200):
             if cache.read(wanted[0].key):
                 break
@@ -164,11 +163,10 @@ def test_a_compile_worker_fills_the_cache_with_what_this_process_would_compile(
 WRITER = """
     import itertools, os, sys
     from thunkline.engine.native import cache
-    from thunkline.jit_kernels.layouts.host import ObjectCode
 
     print(flush=True)
     for number in itertools.count():
-        cache.write("a" * 64, ObjectCode(bytes([number % 256]) * 300_000, [], []))
+        cache.write("a" * 64, bytes([number % 256]) * 300_000)
 """
 
 
@@ -181,14 +179,14 @@ def test_writers_that_race_and_are_killed_leave_whole_entries_and_no_litter(fold
         time.sleep(0.01)
     for writer in writers:
         for _ in range(50):
-            code = cache.read("a" * 64).code
+            code = cache.read("a" * 64)
             assert code == code[:1] * 300_000
         writer.kill()
         writer.communicate()
     assert cache.read("a" * 64) is not None
     (cache.cache_folder() / f"{'a' * 64}x1.draft").touch()
     monkeypatch.setattr(cache, "_DRAFT_SECONDS", -1)
-    cache.prune(cache.MOST_BYTES)
+    cache.prune(cache.most_bytes())
     assert [path.name for path in cache.cache_folder().iterdir()] == ["a" * 64]
 
 
@@ -209,13 +207,13 @@ def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
 
 
 def test_another_cpu_has_other_entries():
-    script = "from thunkline.engine.native import loader; print(loader.key_of(''))"
+    script = "from thunkline.engine.native import keys; print(keys.code_key(''))"
     features = "import llvmlite.binding as b; b.get_host_cpu_features = lambda: b.FeatureMap();"
     assert run_python(script) == run_python(script) != run_python(features + script)
 
 
 def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(folder):
-    cache.write("a" * 64, ObjectCode(b"code", [], []))
+    cache.write("a" * 64, b"code")
     [entry] = cache.entries()
     assert [path.stat().st_mode & 0o777 for path in (entry.parent, entry)] == [0o700, 0o600]
     entry.chmod(0o666)
@@ -223,7 +221,7 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(folder):
 
 
 def test_the_command_shows_and_clears_the_cache(folder, capsys):
-    cache.write("a" * 64, ObjectCode(b"code", [], []))
+    cache.write("a" * 64, b"code")
     (notes := cache.cache_folder() / "notes.txt").touch()
     assert main(["cache"]) == main(["cache", "--clear"]) == 0
     lines = capsys.readouterr().out.splitlines()

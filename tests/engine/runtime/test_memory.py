@@ -11,11 +11,8 @@ import pytest
 import thunkline as tl
 from support import assert_same, check, floats, run_python, task_names
 from support.graphs import make_model, node
-from thunkline.engine.api import executable
 from thunkline.engine.native import cache
 from thunkline.errors import OutOfMemoryError
-from thunkline.graph import weights
-from thunkline.jit_kernels.layouts.host import ObjectCode
 
 X, W = floats(64, 8), floats(8, 256)
 
@@ -160,32 +157,22 @@ def test_the_source_of_a_packed_weight_goes_and_trim_and_close_give_the_rest_bac
     np.testing.assert_allclose(megabytes, [64, 64, 114, 64, 0], atol=12)
 
 
-def test_a_weight_stays_in_memory_if_no_file_can_hold_it(monkeypatch, tmp_path):
-    array = floats(1 << 16)
-    file_backed = weights.file_backed(array)
-    assert not np.shares_memory(file_backed, array)
-    assert_same(file_backed, array)
-    monkeypatch.setattr(weights.tempfile, "tempdir", str(tmp_path / "absent"))
-    assert weights.file_backed(array) is array
-
-
 def test_only_the_latest_variants_are_kept(monkeypatch):
-    monkeypatch.setattr(executable, "MOST_VARIANTS", 3)
+    monkeypatch.setattr("thunkline.engine.api.plans.MOST_VARIANTS", 3)
     scaled = tl.jit(lambda x, factor: x * factor, static="factor")
     plans = []
     for factor in [*range(2, 9)] * 2:
         assert_same(scaled(X, factor), X * factor)
-        plans.append(weakref.ref(scaled._plans[-1]))
+        plans.append(weakref.ref(scaled._plans.loaded[-1]))
     gc.collect()
     assert [plan() is not None for plan in plans] == [False] * 11 + [True] * 3
 
 
 def test_the_disk_cache_is_bounded_and_spares_other_files(monkeypatch, tmp_path):
     monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
-    monkeypatch.setattr(cache, "_WRITES_PER_PRUNING", 1)
+    monkeypatch.setenv("THUNKLINE_CACHE_BYTES", "2500")
     for age, name in enumerate(["a" * 64, "b" * 64, "notes.txt"], 1):
         (tmp_path / name).write_bytes(bytes(1000))
         os.utime(tmp_path / name, (1e9 / age, 1e9 / age))
-    cache.write("c" * 64, ObjectCode(bytes(1000), [], []))
+    cache.write("c" * 64, bytes(1000))
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "c", "n"]

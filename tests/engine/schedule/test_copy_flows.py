@@ -77,7 +77,7 @@ def plan_after(monkeypatch, damage):
     with monkeypatch.context() as patch:
         patch.setitem(copy_flows.PASSES, "SplitMixedLaunchMemory", damaged)
         instance = tl.jit(mixed_uses, device="cuda")._bind([floats(200, 200)] * 3, {})
-    [order] = instance.plan.schedule.orders
+    [order] = instance.loaded.blueprint.schedule.orders
     return [step.name for step in order.flat_steps()], list(order.lifetimes.values())
 
 

@@ -26,13 +26,13 @@ def instance():
 
 
 def order_of(instance):
-    [order] = instance.plan.schedule.orders
+    [order] = instance.loaded.blueprint.schedule.orders
     return order
 
 
 def bound(instance):
-    evaluate = instance.evaluator(instance.sections[0])
-    return evaluate, instance.sections[0].locator(evaluate)
+    evaluate = instance.loaded.blueprint.evaluator(instance, 0)
+    return evaluate, instance.loaded.blueprint.locator(instance, 0, evaluate)
 
 
 def fault_of(instance, steps=None, locate=None):

@@ -180,7 +180,7 @@ def test_a_dataclass_is_a_structure():
 
     executable, particle = tl.jit(advance), Particle(f32([1]), 0.5)
     faster = [executable(particle) for _ in range(2)][-1]
-    assert (type(faster), faster.speed, faster.name, len(executable._plans)) == (
+    assert (type(faster), faster.speed, faster.name, len(executable._plans.loaded)) == (
         Particle,
         1,
         "a",
@@ -214,7 +214,7 @@ def test_a_method_reads_and_changes_its_instance(monkeypatch):
         assert ours.jitted(floats(rows, 2)) is ours
         theirs.update(floats(rows, 2))
         ours.log.append(rows)
-    assert len(Smoother.jitted._plans) == 1
+    assert len(Smoother.jitted._plans.loaded) == 1
     monkeypatch.setattr(Smoother, "DECAY", 0.25)
     ours.jitted.check(floats(2, 2))
     assert_same(
@@ -274,7 +274,7 @@ def test_a_rebound_variable_takes_effect_and_a_changing_number_compiles_once():
     def after(**changes):
         names.update(changes)
         assert_same(executable(x), names["apply"](x))
-        return len(executable._plans)
+        return len(executable._plans.loaded)
 
     assert [after(SCALE=scale) for scale in (2, 3, 4, 5)] == [1, 2, 2, 2]
     assert [after(MODE=mode) for mode in ("other", "add")] == [3, 3]

@@ -112,7 +112,7 @@ def test_a_passed_or_captured_generator_is_left_where_numpy_leaves_it():
         theirs, ours = np.random.default_rng(seed), np.random.default_rng(seed)
         assert_same(executable(ours, seed + 1), plain(theirs, seed + 1))
         assert (ours.random(), second.random()) == (theirs.random(), first.random())
-    assert len(executable._plans) == 1
+    assert len(executable._plans.loaded) == 1
 
 
 def test_a_generator_that_the_function_makes_starts_anew_in_each_call():

@@ -104,7 +104,7 @@ def test_weights_are_packed_once_for_all_variants():
     executable = tl.jit(lambda x: x @ weights)
     executable(floats(3, 40))
     executable(floats(2, 3, 40))
-    assert len(executable._constants.packed) == 1
+    assert len(executable._plans._compiler.constants.packed) == 1
 
 
 def attend(q, k, v, mask):

@@ -94,8 +94,12 @@ def test_a_generated_loop(dtype):
     x, y = floats(300, 1001, dtype=dtype), floats(300, 1, dtype=dtype)
     out = np.empty_like(x)
     instance = tl.jit(function, device="cuda")._bind((x, y), {})
-    [launch] = [step for step in instance.plan.schedule.listed_steps() if isinstance(step, Launch)]
-    evaluate, image = instance.evaluator(), launch.function.image
+    [launch] = [
+        step
+        for step in instance.loaded.blueprint.schedule.listed_steps()
+        if isinstance(step, Launch)
+    ]
+    evaluate, image = instance.loaded.blueprint.evaluator(instance), launch.function.image
     arrays = iter([*(y if evaluate(read.shape[1]) == 1 else x for read in launch.reads), out])
     words = [next(arrays) if isinstance(w, BufferSlice) else evaluate(w) for w in launch.arguments]
     grid = {"blocks": evaluate(launch.grid[0]), "lanes": launch.block[0]}

@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
+_OWN = {"", "descriptors", "engine", "graph", "members", "ops", "tree"}
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -18,9 +19,8 @@ def package_of(module: object) -> str:
 
 def is_own(module: object) -> bool:
     """Whether it is part of the engine. The package's examples are users' code."""
-    return module == _PACKAGE or f"{module}.".startswith(
-        (f"{_PACKAGE}.graph.", f"{_PACKAGE}.engine.", f"{_PACKAGE}.ops")
-    )
+    package, _, inner = str(module).partition(".")
+    return package == _PACKAGE and package_of(inner) in _OWN
 
 
 def is_standard(module: object) -> bool:

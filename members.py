@@ -6,11 +6,12 @@ import dataclasses
 import enum
 import functools
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..libraries import is_library, is_own
+from .libraries import is_library, is_own
 
 
 class _Missing:
@@ -113,3 +114,14 @@ def restore(holder: Any, before: dict[Any, Any]) -> None:
 def _slots(kind: type) -> list[str]:
     members = (pair for base in kind.__mro__ for pair in vars(base).items())
     return [name for name, x in members if type(x) is MemberDescriptorType and name != "__dict__"]
+
+
+class Holder:
+    """An object of the tracer's own, through which a program reaches others."""
+
+    def held(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def as_array(self) -> Any:
+        """The stand-in that a NumPy function takes it for, if there is one."""
+        return None

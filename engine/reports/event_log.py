@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,10 @@ import numpy as np
 from ... import abi
 from ...abi import MOST_THREADS
 from ...graph.shapes import Evaluator
-from ..devices.interface import DeviceState
+from ..assembly.blueprint import Blueprint
 from ..native.ffi import now
-from ..tasks.steps import Segment, Step, Task
-from .instances import SectionState
+from ..runtime.frames import Frame
+from ..tasks.steps import Segment, Step
 
 _EVENTS = 4 * MOST_THREADS
 
@@ -27,7 +26,9 @@ class Span(NamedTuple):
     end: int
 
 
-class Log:
+class EventLog:
+    """A frame's `Log`."""
+
     def __init__(self) -> None:
         #: Arrays of `abi.EVENT`, and spans, in order.
         self.entries: list[np.ndarray | Span] = []
@@ -39,7 +40,6 @@ class Log:
         return start, start + self._events.nbytes
 
     def take(self, end: int) -> None:
-        """Empties the room, which is filled up to the address `end`."""
         count = (end - self.room[0]) // abi.EVENT.itemsize
         self.entries.append(self._events[:count].copy())
 
@@ -47,17 +47,13 @@ class Log:
         if count > len(self._events):
             self._events = np.empty(count, abi.EVENT)
 
-    def run(
-        self,
-        task: Task,
-        block: np.ndarray,
-        evaluator: Callable[[SectionState], Evaluator],
-        state: SectionState,
-        devices: Mapping[str, DeviceState],
-    ) -> None:
-        """Runs and times a task that replay has handed back."""
+    def run(self, frame: Frame, section: int, number: int, block: np.ndarray) -> None:
+        blueprint: Blueprint = frame.instance.loaded.blueprint
+        task = blueprint.sections[section].tasks[number]
+        evaluate = blueprint.evaluator(frame.instance, section)
         if isinstance(segment := task.origin, Segment):
-            evaluate, times = evaluator(state), devices[segment.device].run_timed(task, block)
+            state = frame.devices[segment.device]
+            times = state.run_timed(len(segment.commands), task.location, block)
             for command, (start, end) in zip(segment.commands, times, strict=True):
                 if evaluate(command.active):
                     self.entries.append(Span(command, evaluate, start, end))
@@ -65,4 +61,4 @@ class Log:
         assert callable(task.routine)
         start = now()
         task.routine(block.tolist())
-        self.entries.append(Span(task, evaluator(state), start, now()))
+        self.entries.append(Span(task, evaluate, start, now()))

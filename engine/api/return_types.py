@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from ... import tree
 from ...graph.calls.kernels import OperandTypes
 from ...graph.ops.user import Argument, Returned, rebuilt
-from ...graph.tracing import tree
-from ...graph.tracing.tree import Tree
 from ...jit_kernels.layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
-from ...jit_kernels.layouts.host import ObjectCode
-from . import cache, loader, routines
-from .fingerprint import fingerprint
+from ...tree import Tree
+from ..native import cache, loader, routines
+from ..native.fingerprint import fingerprint
+from ..native.keys import code_key
 
 
 def argument_type(dtype: np.dtype, rank: int, written: bool) -> ArgumentType:
@@ -58,13 +58,13 @@ def _answer(
 ) -> Any:
     """It is cached beside the code, so that a warm start compiles nothing."""
     digest, shareable = digest_of(function, parameters)
-    key = loader.key_of(f"{question} {digest} {text_of(parameters)}")
+    key = code_key(f"{question} {digest} {text_of(parameters)}")
     if entry := cache.read(key):
-        return json.loads(entry.code)
+        return json.loads(entry)
     with loader.uninterrupted(), routines.compile_errors(location):
         answer = ask(routines.kernel_module("compiler.stub"), digest)
     if shareable:
-        cache.write(key, ObjectCode(json.dumps(answer).encode(), [], []))
+        cache.write(key, json.dumps(answer).encode())
     return answer
 
 

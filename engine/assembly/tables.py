@@ -8,37 +8,22 @@ from typing import Any
 import numpy as np
 
 from ... import abi
-from ...abi import WORD, Allocation
-from ...graph.ir import CPU
-from ...graph.symbolic import Sym
-from ...graph.weights import keep_resident
-from ..devices import registry
-from ..native import loader
+from ...abi import WORD, Allocation, record
+from ...device_names import arena_of
+from ...graph.symbolic import Sym, is_data_dependent
 from ..native.loader import Code
-from ..native.routines import Routine
+from ..plan.plan import Handler, Relocation, Section
 from ..schedule.nodes import Calc
 from ..schedule.scheduler import SectionSchedule
-from ..tasks.blocks import Word, as_array, record, write_block
-from ..tasks.buffers import BufferSlice, arena_of
+from ..targets.interface import target_of
+from ..tasks.assembler import Assembler, FormulaWriter
+from ..tasks.blocks import Word, write_block
+from ..tasks.buffers import Buffer
 from ..tasks.flows import CopyFlow
 from ..tasks.program import Program
 from ..tasks.state import StateLayout
 from ..tasks.steps import Task
-from .assembler import Assembler
-
-
-class Tables:
-    """Keeps arrays alive for compiled code, which knows only their addresses."""
-
-    def __init__(self) -> None:
-        self._arrays: list[np.ndarray] = []
-
-    def keep(self, array: np.ndarray) -> int:
-        self._arrays.append(array)
-        return array.ctypes.data
-
-    def of(self, rows: Sequence[Any]) -> int:
-        return self.keep(np.array(rows, np.int64))
+from .spans import Spans
 
 
 class SectionTables:
@@ -62,26 +47,20 @@ class SectionTables:
             self._add_sizing_rows(node.flow, totals[node.flow])
         self._flows_at = len(program.code)
         self.state = StateLayout()
-        self.tasks = [registry.device(step.device).encode(step, self.state) for step in order.steps]
+        self.tasks = [target_of(step.device).encode(step, self.state) for step in order.steps]
         self.accelerators = sorted({segment.device for segment in order.segments})
         self.arenas: list[int] = [Allocation.ARENA]
         if self.accelerators:
             self.arenas += [Allocation.PINNED, *map(arena_of, self.accelerators)]
         by_start = sorted(order.lifetimes, key=lambda buffer: order.lifetimes[buffer].start)
         self.buffers = {buffer: index for index, buffer in enumerate(by_start)}
-        #: Each task's words of the argument table.
-        self.blocks: list[range] = []
+        self._handlers: dict[int, Handler] = {}
         self._words: list[int] = []
         self._slots: list[list[Word]] = []
-        self._tables = Tables()
-
-    @property
-    def codes(self) -> list[Code]:
-        words = (word for task in self.tasks for word in (task.routine, *task.arguments))
-        return [word for word in words if isinstance(word, Code)]
 
     def seal(self, program: Program) -> None:
-        tables, register, lifetimes = self._tables, self.register, self.order.lifetimes
+        """Writes the rows, and makes a variable of each symbol that they read."""
+        register, lifetimes = self.register, self.order.lifetimes
         tasks = [self._task_row(number, task) for number, task in enumerate(self.tasks)]
         buffers = [
             record(
@@ -101,31 +80,44 @@ class SectionTables:
             record(abi.KEY, variable=program.variable(symbol), register=number)
             for symbol, number in self.key.items()
         ]
-        row = record(
-            abi.SECTION,
-            keys=tables.of(keys),
-            key_count=len(keys),
-            code=tables.of(self._program.code),
-            code_size=len(self._program.code),
-            flows=tables.of(self._flows),
-            flow_count=len(self._flows),
-            flow_tensors=tables.of(self._flow_tensors),
+        self._tables = {
+            "keys": table(keys, abi.KEY),
+            "code": table(self._program.code, abi.INSTRUCTION),
+            "flows": table(self._flows, abi.COPY_FLOW),
+            "flow_tensors": table(self._flow_tensors, abi.FLOW_TENSOR),
+            "arenas": table(self.arenas),
+            "guards": table([check.message is None for check in self.checks]),
+            "buffers": table(buffers, abi.BUFFER),
+            "persistent": table(persistent, abi.PERSISTENT),
+            "words": table(self._words),
+            "slots": table(self._slots, abi.SLOT),
+            "tasks": table(tasks, abi.TASK),
+        }
+
+    @property
+    def constants(self) -> list[Buffer]:
+        """Those in host memory that its tasks read."""
+        targets = (address.target for address in self._program.addresses.values())
+        return [target for target in targets if isinstance(target, Buffer)]
+
+    def section(self, spans: Spans, formulas: FormulaWriter) -> Section:
+        relocations = []
+        for register, address in self._program.addresses.items():
+            target, offset = address.target, 0
+            if isinstance(target, Buffer):
+                target, offset = spans[target]
+            self._tables["code"]["a"][register] = address.offset + offset
+            relocations.append(Relocation(register, target))
+        return Section(
+            tables=self._tables,
             flows_at=self._flows_at,
-            arenas=tables.of(self.arenas),
-            arena_count=len(self.arenas),
-            guards=tables.of([check.explain is None for check in self.checks]),
-            buffers=tables.of(buffers),
-            buffer_count=len(buffers),
-            persistent=tables.of(persistent),
-            persistent_count=len(persistent),
-            words=tables.of(self._words),
-            word_count=len(self._words),
-            slots=tables.of(self._slots),
-            slot_count=len(self._slots),
-            tasks=tables.of(tasks),
-            task_count=len(tasks),
+            relocations=relocations,
+            kernels=[x.routine if isinstance(x.routine, Code) else None for x in self.tasks],
+            handlers=self._handlers,
+            faults=[formulas.fault(check) if check.message else None for check in self.checks],
+            state=self.state.parts,
+            is_data_dependent=is_data_dependent(*self.key),
         )
-        self.row = as_array(row).view(abi.SECTION)
 
     def _add_sizing_rows(self, flow: CopyFlow, batch: int) -> None:
         self._flows.append(
@@ -162,16 +154,22 @@ class SectionTables:
         for word, buffer in block.slots.items():
             index = self.buffers.setdefault(buffer, len(self.buffers))
             self._slots.append(record(abi.SLOT, word=word, buffer=index))
-        for x in task.arguments:
-            if isinstance(x, BufferSlice) and x.buffer.data is not None and x.device == CPU:
-                keep_resident(x.buffer.data)
-        self.blocks.append(range(start, len(self._words)))
+        function = None if isinstance(task.routine, Code) else task.routine
+        if function or task.failure:
+            self._handlers[number] = Handler(
+                task.location, start, len(self._words), task.failure, task.retry, function
+            )
         return record(
             abi.TASK,
             kind=task.kind.value,
-            function=loader.address_of(task.routine) if isinstance(task.routine, Routine) else 0,
+            function=0,
             arguments=start,
             blocks=register(task.blocks),
             work=register(task.work),
             number=number,
         )
+
+
+def table(rows: Sequence[Any], columns: np.dtype | None = None) -> np.ndarray:
+    words = np.array(rows, np.int64).reshape(-1)
+    return words if columns is None else words.view(columns)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
-from .members import Member, contents, has_attributes
-from .snapshot import Holder
+from .members import Holder, Member, contents, has_attributes, restore
 
 
 class Static:
@@ -195,3 +194,21 @@ def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
             return None
         leaves += found
     return leaves
+
+
+class Changed(NamedTuple):
+    """What a plan gives if the caller's own objects are among its results, or must be changed."""
+
+    structure: Tree
+    leaves: tuple[Any, ...]
+
+    def applied(self, met: Sequence[Any]) -> Any:
+        """Makes the changes, given the objects that `Arguments` has met. Returns the result."""
+        result, changes = unflatten(self.structure, iter(self.leaves), list(met))
+        for holder, members in changes:
+            if isinstance(holder, list | dict):
+                restore(holder, members)
+                continue
+            for name, value in members.items():
+                Member(holder, name).set(value)
+        return result

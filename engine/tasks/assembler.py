@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ...abi import Opcode
+from ...descriptors import Unknown
 from ...graph import symbolic as sym
+from ...graph.shapes import Check
 from ...graph.symbolic import Number, Sym
+from ..plan.failures import Fault, Field, Formulas
+from .blocks import Address
 
 
 class Assembler:
@@ -18,6 +24,8 @@ class Assembler:
         self.code: list[tuple[int, int, int, int]] = []
         #: The variables that the program reads, which are its bind key, with their registers.
         self.key: dict[Sym, int] = {}
+        #: By register: the constants to which loading adds an address.
+        self.addresses: dict[int, Address] = {}
         self._registers: dict[Sym, int] = {}
         self._emitted: dict[tuple[int, int, int, int], int] = {}
 
@@ -47,6 +55,10 @@ class Assembler:
             return self._emit(part.opcode, *map(self.register, part.arguments))
         if isinstance(part, sym.Broadcast):
             return functools.reduce(self._broadcast, map(self.register, part.sizes))
+        if isinstance(part, Address):
+            self.addresses[len(self.code)] = part
+            self.code.append((int(Opcode.CONSTANT), part.offset, 0, 0))
+            return len(self.code) - 1
         if not isinstance(part, sym.Polynomial):
             return self.key.setdefault(part, self.reserve(part))
         terms = [
@@ -67,3 +79,30 @@ class Assembler:
             self._emitted[instruction] = len(self.code)
             self.code.append(instruction)
         return self._emitted[instruction]
+
+
+class FormulaWriter:
+    """`words` says where the run will leave each symbol that it knows."""
+
+    def __init__(self, words: Mapping[Sym, int]) -> None:
+        self._words, self._program = words, Assembler()
+        self._is_known: dict[Sym, bool] = {}
+        self.register = self._program.register
+
+    def fault(self, check: Check) -> Fault:
+        assert check.message is not None
+        values = tuple(map(self._field, check.message.numbers))
+        return Fault(check.error, check.message.template, values)
+
+    def finish(self) -> Formulas:
+        code, key = np.array(self._program.code, np.int64), self._program.key
+        return Formulas(code, [self._words[symbol] for symbol in key], list(key.values()))
+
+    def _field(self, number: Number) -> object:
+        if not isinstance(number, Sym):
+            return number
+        known = self._is_known
+        for part in sym.in_dependency_order(number, known):
+            operands = [known[x] for x in part.operands if isinstance(x, Sym)]
+            known[part] = all(operands) if operands else part in self._words
+        return Field(self.register(number), number.is_float) if known[number] else Unknown()

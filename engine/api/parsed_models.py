@@ -1,0 +1,34 @@
+"""A model that has been parsed, which a start with a warm cache does without."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from ...graph.calls.models import call_model, custom_operators
+from ...graph.onnx_import import Model
+from ...graph.onnx_import.format.writer import as_load_arguments
+from ...graph.tracing.captures import Captures
+from ..store import weights
+from ..store.models import Header, ModelFiles
+
+
+class ParsedModel(Model):
+    def __init__(self, files: ModelFiles, kernels: Any) -> None:
+        super().__init__(files, custom_operators(kernels, Captures(weights.keep)))
+        files.confirm()
+        self.header = Header(self.inputs, self.outputs, self.source.metadata, self.needs_onnx)
+
+    def store(self, files: ModelFiles) -> None:
+        # Protobuf reads names that are not UTF-8, and refuses to write them.
+        with contextlib.suppress(TypeError, ValueError):
+            if files.content:
+                arguments = self.load_arguments()
+                files.store(self.header, arguments["model"], arguments["external_data"])
+
+    def load_arguments(self) -> dict[str, Any]:
+        return as_load_arguments(self.source)
+
+    def inline(self, arguments: Sequence[Any]) -> Any:
+        return call_model(self, arguments)

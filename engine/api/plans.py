@@ -1,0 +1,97 @@
+"""An executable's plans, and where the next comes from: the cache, or else the compiler."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...device_names import CPU
+from ..native.allocation import return_free_memory
+from ..plan.loading import LoadedPlan
+from ..plan.signature import CallSignature
+from ..store import objects, weights
+from ..variants import Options, Variant, is_verified
+
+if TYPE_CHECKING:
+    from ..compiler import Compiler
+
+# Beyond this many variants, the oldest goes.
+MOST_VARIANTS = 64
+# Of the plans in the cache for one graph, which differ in the guards that compiling has added.
+_MOST_STORED = 16
+# A full collection takes as long as compiling a small graph, whose garbage can wait.
+_LEAST_COLLECTED_BYTES = 16 << 20
+
+
+class Plans:
+    """Whoever changes them holds `loader.COMPILE_LOCK`."""
+
+    def __init__(self, options: Options) -> None:
+        #: Replaced and never changed, so that any thread may read it.
+        self.loaded: list[LoadedPlan] = []
+        self._options, self._count = options, 0
+        self._has_probes = options.dump is not None or options.dump_only or options.check_finite
+        # Making the compiler checks the options of its probes.
+        self._compiler = self._new_compiler() if self._has_probes else None
+        self._needs_blueprints = False
+
+    def require_blueprints(self) -> None:
+        """For reports. From now on every plan is compiled here, since the cache has no others."""
+        self._needs_blueprints = True
+        self.loaded = [plan for plan in self.loaded if plan.blueprint]
+
+    def add(
+        self, signature: CallSignature, variant: Variant, serves: Callable[[LoadedPlan], bool]
+    ) -> None:
+        """`serves` says whether a plan's guards admit the call."""
+        vacant = None
+        for name in self._names(signature, variant):
+            vacant = name
+            if (stored := objects.read(name)) is None:
+                break
+            if serves(loaded := LoadedPlan(stored, signature, variant.result, variant.watches)):
+                self._append(loaded)
+                return
+        self._compiler = self._compiler or self._new_compiler()
+        plan, blueprint = self._compiler.compile(signature.residency, variant)
+        self._append(LoadedPlan(plan, signature, variant.result, variant.watches, blueprint))
+        if vacant and not plan.owners:
+            objects.write(vacant, plan)
+
+    def tidy(self) -> None:
+        """Gives the system back the garbage of the last plan. Its graph has cycles."""
+        if self.loaded[-1].blueprint:
+            if sum(self.loaded[-1].plan.weights.values()) >= _LEAST_COLLECTED_BYTES:
+                gc.collect()
+            return_free_memory()
+        weights.drop_idle_pages()
+
+    def clear(self) -> None:
+        self.loaded, self._compiler = [], None
+
+    def _names(self, signature: CallSignature, variant: Variant) -> Iterator[str]:
+        """Those under which the cache may have the variant."""
+        is_checked = is_verified(self._options) or self._has_probes
+        if is_checked or self._needs_blueprints or signature.residency:
+            return
+        if content := variant.content():
+            options = replace(self._options, memory_limit=None, device=self._options.device or CPU)
+            yield from (f"plan {number} {options} {content}" for number in range(_MOST_STORED))
+
+    def _append(self, loaded: LoadedPlan) -> None:
+        for _, target in (x for section in loaded.plan.sections for x in section.relocations):
+            if isinstance(target, np.ndarray):
+                weights.keep_resident(target)
+        self.loaded, self._count = [*self.loaded[1 - MOST_VARIANTS :], loaded], self._count + 1
+        # Plans share packed weights. Starting afresh lets those of dropped plans go in time.
+        if self._compiler and not self._count % MOST_VARIANTS:
+            self._compiler.forget_weights()
+
+    def _new_compiler(self) -> Compiler:
+        from ..compiler import Compiler
+
+        return Compiler(self._options)

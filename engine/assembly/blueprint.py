@@ -1,0 +1,82 @@
+"""What a plan was made from, by which reports and the checker read its binds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...descriptors import Unknown
+from ...errors import InternalError
+from ...graph import symbolic as sym
+from ...graph.shapes import Evaluator
+from ...graph.symbolic import Sym
+from ..runtime.frames import Frame
+from ..runtime.instances import Instance
+from ..schedule.checker import Locate, find_fault
+from ..schedule.scheduler import Schedule
+from .tables import SectionTables
+
+
+class Blueprint(NamedTuple):
+    schedule: Schedule
+    sections: Sequence[SectionTables]
+    #: Why the plan serves only some sizes or numbers, if so.
+    guards: tuple[str, ...]
+
+    def evaluator(
+        self, instance: Instance, section: int | None = None, data_dependent: bool = True
+    ) -> Evaluator:
+        """For the sizes of the instance's last call, as a section's bind saw them.
+
+        Without `data_dependent`, the numbers that depend on data are unknown.
+        """
+        pairs = zip(self.schedule.program.variables, instance.variables.tolist(), strict=True)
+        words = {
+            symbol: word
+            for symbol, word in pairs
+            if data_dependent or not sym.is_data_dependent(symbol)
+        }
+        if section is not None:
+            tables, state = self.sections[section], instance.sections[section]
+            known = tables.key | (tables.sized if state.is_bound else {})
+            words |= {symbol: state.registers.item(number) for symbol, number in known.items()}
+        return evaluator(words)
+
+    def locator(self, instance: Instance, section: int, evaluate: Evaluator) -> Locate:
+        offsets, numbers = instance.sections[section].offsets, self.sections[section].buffers
+        return lambda buffer: (evaluate(buffer.allocation), offsets[numbers[buffer]])
+
+    def assume_small_sizes(self, instance: Instance) -> None:
+        """Gives small values to data-dependent numbers, so that any section can be bound early."""
+        for symbol, number in self.schedule.program.variables.items():
+            if sym.is_data_dependent(symbol):
+                instance.variables[number] = 0 if symbol.is_float else min(symbol.high, 2)
+
+    def check(self, frame: Frame, name: str) -> None:
+        """Data-dependent sizes are taken to be small. A section that refuses that is skipped."""
+        instance = frame.instance
+        self.assume_small_sizes(instance)
+        for number, tables in enumerate(self.sections):
+            if frame.bind_section(number):
+                evaluate = self.evaluator(instance, number)
+                locate = self.locator(instance, number, evaluate)
+                if fault := find_fault(tables.order.steps, evaluate, locate):
+                    raise InternalError(f"the plan of {name} is unsafe: {fault}")
+
+
+def evaluator(words: Mapping[Sym, int]) -> Evaluator:
+    """Gives numbers their values from the bits of some symbols."""
+    values: dict[Sym, Any] = {
+        symbol: float(np.int64(word).view(np.float64)) if symbol.is_float else word
+        for symbol, word in words.items()
+    }
+
+    def evaluate(number: sym.Number) -> Any:
+        try:
+            return sym.evaluate(number, values)
+        except KeyError:
+            return Unknown()
+
+    return evaluate

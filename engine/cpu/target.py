@@ -1,0 +1,75 @@
+"""The CPU, as the compiler sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...graph.symbolic import Int
+from ..lowering import portable
+from ..targets.interface import Target
+from ..targets.kernels import KernelTable
+from ..tasks.axes import Axis
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.state import StateLayout
+from ..tasks.steps import Step, Task
+from . import (
+    convolution,
+    host_tasks,
+    loops,
+    movement,
+    products,
+    recurrent,
+    selection,
+    sequential,
+    sliding,
+    ufuncs,
+    user,
+)
+
+
+class CpuTarget(Target):
+    kernels = KernelTable(
+        *portable.KERNELS,
+        convolution.lower_convolution,
+        host_tasks.lower_foreign,
+        host_tasks.lower_python,
+        loops.lower_loop,
+        movement.lower_gather,
+        movement.lower_iota,
+        movement.lower_scatter,
+        products.lower_attention,
+        products.lower_matmul,
+        recurrent.lower_recurrence,
+        selection.lower_extreme,
+        selection.lower_nonzero,
+        selection.lower_rank,
+        selection.lower_runs,
+        selection.lower_search,
+        selection.lower_sort,
+        selection.lower_suppress,
+        sequential.lower_assert,
+        sequential.lower_accumulate,
+        sequential.lower_draw,
+        sliding.lower_pool,
+        ufuncs.lower_accumulate,
+        ufuncs.lower_ufunc,
+        user.lower_call,
+        user.lower_collect,
+    )
+
+    def copy(
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+    ) -> Step:
+        return movement.copy(source, target, axes, only_if)
+
+    def clean(self, device: str, ranges: Sequence[Word], size: Int) -> Step:
+        return movement.clean(ranges, size)
+
+    def encode(self, step: Step, state: StateLayout) -> Task:
+        """The replay loop runs on the CPU, so its steps are tasks already."""
+        assert isinstance(step, Task)
+        return step
+
+
+TARGET = CpuTarget()

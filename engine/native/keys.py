@@ -1,0 +1,58 @@
+"""What the keys of the cache cover, besides an entry's own content."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import llvmlite
+import numpy as np
+
+from ...jit_kernels.layouts.host import host
+from .cache import digest
+
+PACKAGE = Path(__file__).parents[2]
+
+
+def code_key(content: str) -> str:
+    return digest(_toolchain(), content)
+
+
+def engine_key(content: str) -> str:
+    """For what the compiler has made: it depends on all of the package."""
+    return digest(_engine(), content)
+
+
+@functools.cache
+def kernel_sources() -> str:
+    """With the release of Python, whose objects some kernels read."""
+    python = f"{sys.implementation.cache_tag}{sys.abiflags}"
+    return digest(python, (PACKAGE / "abi.py").read_bytes(), _sources("jit_kernels"))
+
+
+@functools.cache
+def _toolchain() -> str:
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return repr((kernel_sources(), np.__version__, llvmlite.__version__, host(), settings))
+
+
+@functools.cache
+def _engine() -> str:
+    modules = (path.read_bytes() for path in sorted(PACKAGE.glob("*.py")))
+    return digest(_toolchain(), *modules, _sources("graph"), _sources("engine"))
+
+
+def _sources(top: str) -> str:
+    """Each start reads them all, and `pathlib` would take several times as long to list them."""
+    paths: list[str] = []
+    for folder, folders, names in os.walk(PACKAGE / top):
+        folders[:] = (name for name in folders if name != "__pycache__")
+        paths += (f"{folder}/{name}" for name in names if name.endswith(".py"))
+    return digest(*map(_contents, sorted(paths)))
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()

@@ -1,0 +1,114 @@
+"""The errors that a plan may raise, as templates that a run's numbers fill."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...errors import InternalError
+from ...jit_kernels.layouts.sequential import WHOLE_LOOP
+from ..native.ffi import native, raise_fetched
+from ..native.routines import built_in
+
+EVALUATE = built_in("runtime.shape_program", "evaluate")
+
+#: Makes the error from a task's location, its kernel's status and its argument block.
+Failure: TypeAlias = Callable[[str, int, np.ndarray], BaseException]
+
+
+class Formulas(NamedTuple):
+    """A shape program for numbers that only Python needs, so that Bind is spared them."""
+
+    code: np.ndarray
+    #: The words that it reads, and the register of each.
+    words: list[int]
+    registers: list[int]
+
+    def evaluate(self, words: np.ndarray) -> np.ndarray:
+        registers = np.zeros(len(self.code), np.int64)
+        registers[self.registers] = words[self.words]
+        native(EVALUATE)(self.code.ctypes.data, len(self.code), registers.ctypes.data)
+        return registers
+
+
+class Field(NamedTuple):
+    """A number that a message shows: a register, or a word of an argument block."""
+
+    position: int
+    is_float: bool = False
+
+    @staticmethod
+    def of(columns: np.dtype, name: str) -> Field:
+        return Field((columns.names or ()).index(name))
+
+    def read(self, words: np.ndarray) -> object:
+        return (words.view(np.float64) if self.is_float else words).item(self.position)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error whose message is `template`, formatted with `values`."""
+
+    error: type[Exception]
+    template: str
+    values: tuple[object, ...] = ()
+
+    def exception(self, words: np.ndarray, prefix: str = "") -> Exception:
+        values = (x.read(words) if isinstance(x, Field) else x for x in self.values)
+        return self.error(prefix + self.template.format(*values))
+
+    def __call__(self, location: str, status: int, block: np.ndarray) -> Exception:
+        """As a task's `Failure`."""
+        return self.exception(block, f"{location}: ")
+
+
+@dataclass(frozen=True)
+class FailedCheck:
+    """In a whole loop, which leaves the words for `formulas` in its block."""
+
+    fault: Fault
+    formulas: Formulas
+
+    def __call__(self, block: np.ndarray) -> BaseException:
+        return self.fault.exception(self.formulas.evaluate(block))
+
+
+@dataclass(frozen=True)
+class FailedCall:
+    """Of a kernel that a whole loop calls, and whose block begins at word `first` of the loop's."""
+
+    failure: Failure | None
+    location: str
+    first: int
+
+    def __call__(self, block: np.ndarray) -> BaseException:
+        assert self.failure is not None
+        status = block.item(Field.of(WHOLE_LOOP, "status").position)
+        return self.failure(self.location, status, block[self.first :])
+
+
+@dataclass(frozen=True)
+class LoopFailure:
+    """The `Failure` of a whole loop, whose statuses number the `causes` from 1."""
+
+    causes: list[Callable[[np.ndarray], BaseException]]
+
+    def __call__(self, location: str, status: int, block: np.ndarray) -> BaseException:
+        return self.causes[status - 1](block)
+
+
+def interruption(block: np.ndarray) -> BaseException:
+    """What a signal's handler has raised in a whole loop."""
+    parts = (Field.of(WHOLE_LOOP, name).read(block) for name in ("kind", "error", "traceback"))
+    try:
+        raise_fetched(*parts)
+    except BaseException as error:
+        return error
+    return InternalError("a loop was interrupted without an exception")
+
+
+def size_out_of_bounds(block: np.ndarray) -> BaseException:
+    return InternalError("a size in a loop is out of bounds")

@@ -1,0 +1,157 @@
+"""A model's files, and what the cache keeps of them so that a warm start need not parse them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...descriptors import Port
+from ...errors import InputError, ModelError
+from ..native.cache import digest
+from . import objects, weights
+
+
+class ExternalRange(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+class Header(NamedTuple):
+    """What an executable must know of its model to run a plan."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: Mapping[str, Any]
+    #: Whether some operator is computed by the body that the onnx package gives for it.
+    needs_onnx: bool
+
+
+class StoredModel(NamedTuple):
+    header: Header
+    #: The digests of the external data that it was read with.
+    external: Mapping[ExternalRange, str]
+    #: The same model, with its tensors apart. Its own files may have changed when it is needed.
+    skeleton: bytes
+    tensors: Mapping[str, np.ndarray]
+
+
+class ModelFiles:
+    """The bytes of a model and of its external data, as `tl.load` is given them."""
+
+    keep = staticmethod(weights.keep)
+
+    def __init__(self, source: Any, name: str | None, external_data: Mapping[str, Any]) -> None:
+        path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+        self.name = name if name is not None else "the model" if path is None else path
+        self._path = None if path is None else Path(path)
+        self._files = _as_buffers(external_data)
+        self._external: dict[ExternalRange, str] = {}
+        #: Bytes, or a `ModelProto`.
+        self.contents: Any = _bytes_of(self._path, self.name).data if self._path else source
+        self._digest: str | None = None
+
+    def look_up(self) -> StoredModel | None:
+        """What the cache has of a model with these very bytes."""
+        self._digest = self._digest_now()
+        stored: StoredModel | None = objects.read(f"model {self._digest}") if self._digest else None
+        if stored and all(self._holds(*pair) for pair in stored.external.items()):
+            self._external = dict(stored.external)
+            return stored
+        return None
+
+    def store(self, header: Header, skeleton: bytes, tensors: Mapping[str, np.ndarray]) -> None:
+        if self._digest:
+            stored = StoredModel(header, self._external, skeleton, tensors)
+            objects.write(f"model {self._digest}", stored)
+
+    def confirm(self) -> None:
+        """After parsing. A file that has changed meanwhile goes by no digest."""
+        if self._path and self._digest and self._digest != self._digest_now():
+            self._digest = None
+
+    @property
+    def content(self) -> str | None:
+        """A digest of all that has been looked up or read."""
+        return self._digest and digest(self._digest, *self._external.values())
+
+    def read_external(self, file: str, offset: int, size: int, location: str) -> np.ndarray:
+        where = ExternalRange(file, offset, size)
+        data = self._range(where, location)
+        data = data if weights.entry_of(data) else data.copy()
+        if self._digest:
+            self._external[where] = weights.digest_of(data)
+        return data
+
+    def close(self) -> None:
+        """Some nodes keep their reader and with it this object, which should keep no bytes."""
+        self.contents, self._files, self._digest = None, {}, None
+
+    def _digest_now(self) -> str | None:
+        contents = self.contents
+        if self._path:
+            return weights.digest_of(contents.obj)
+        if isinstance(contents, bytes | bytearray | memoryview):
+            return digest(bytes(contents))
+        if type(contents).__name__ != "ModelProto":
+            return None
+        from google.protobuf.message import EncodeError
+
+        try:
+            return digest(contents.SerializeToString())
+        except (EncodeError, ValueError):  # It is over 2 GiB.
+            return None
+
+    def _holds(self, where: ExternalRange, expected: str) -> bool:
+        try:
+            return weights.digest_of(self._range(where, "")) == expected
+        except (ModelError, ValueError):  # Parsing will say which tensor that concerns.
+            return False
+
+    def _range(self, where: ExternalRange, location: str) -> np.ndarray:
+        file, offset, size = where
+        if file not in self._files:
+            path = self._beside(file, location)
+            self._files[file] = _bytes_of(path, f"{location}: {path}")
+        if not 0 <= offset <= len(self._files[file]) - size:
+            raise ValueError(f"{file} does not hold that much at offset {offset}")
+        return self._files[file][offset : offset + size]
+
+    def _beside(self, file: str, location: str) -> Path:
+        if (model := self._path) is None:
+            raise ModelError(
+                f"{location}: its data is in another file, so load the model by its path, "
+                f"or give {file!r} in external_data="
+            )
+        path = (model.parent / file).resolve()
+        # In Hugging Face's cache, the model and its data are both links into one other folder.
+        folders = model.parent.resolve(), model.resolve().parent
+        if not any(map(path.is_relative_to, folders)) or not path.is_file():
+            raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
+        return path
+
+
+def _bytes_of(path: Path, name: str) -> np.ndarray:
+    try:
+        with open(path, "rb") as file:
+            is_mappable = os.fstat(file.fileno()).st_size > 0
+            if is_mappable:
+                return np.asarray(weights.Mapping(file))
+            return np.frombuffer(file.read(), np.uint8)
+    except OSError as error:
+        raise ModelError(f"{name}: cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{name}: cannot be read: {error}") from error
+
+
+def _as_buffers(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    try:
+        return {file: np.frombuffer(data, np.uint8) for file, data in given.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"external_data=: expected a dict of file names to bytes, but: {error}"
+        ) from error

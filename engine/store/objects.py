@@ -1,0 +1,94 @@
+"""Python objects in the cache: pickles that name nothing but the engine and NumPy.
+
+A user's class or function could mean something else in another process, so what holds one is not
+stored. Only this very engine reads an entry, since its source is part of the key.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from ...errors import ThunklineError, also
+from ...libraries import package_of
+from ..native import cache
+from ..native.allocation import allocate
+from ..native.keys import engine_key
+from . import weights
+
+_PACKAGES = {package_of(__name__), "builtins", "collections", "functools", "ml_dtypes", "numpy"}
+_UFUNC_MODULES = "numpy._core.umath", "numpy.linalg._umath_linalg", "numpy.fft._pocketfft_umath"
+
+
+class Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is np.ndarray and not item.dtype.hasobject:
+            return _reduced_array(item)
+        if type(item) is np.ufunc:
+            return _ufunc, (_module_of(item), item.__name__)
+        if isinstance(item, type) and issubclass(item, ThunklineError) and len(item.__bases__) > 1:
+            return also, item.__bases__
+        is_named = isinstance(item, type | FunctionType | BuiltinFunctionType)
+        if is_named and package_of(item.__module__) not in _PACKAGES:
+            raise pickle.PicklingError(f"{item!r} is not the engine's")
+        return NotImplemented
+
+
+def dumps(item: object, pickler: Callable[..., Pickler] = Pickler) -> bytes | None:
+    """None if it holds something that only this process has."""
+    try:
+        pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
+    except (AttributeError, RecursionError, TypeError, ValueError, pickle.PicklingError):
+        return None
+    return file.getvalue()
+
+
+def write(content: str, item: object) -> None:
+    if body := dumps(item):
+        cache.write(engine_key(content), body)
+
+
+def read(content: str) -> Any:
+    """None unless it is there with all of its weights."""
+    try:
+        return (body := cache.read(engine_key(content))) and pickle.loads(body)
+    except FileNotFoundError:
+        return None
+
+
+def _reduced_array(array: np.ndarray) -> tuple[Any, ...]:
+    """It keeps its strides. If it lies in the cache, only that entry's name is written."""
+    entry, span = weights.entry_of(array), weights.span_of([array])
+    start = entry.address if entry else span.ctypes.data
+    offset = array.ctypes.data - start if array.size else 0
+    source = entry.key if entry else span.tobytes()
+    return _array, (source, array.shape, array.dtype, offset, array.strides)
+
+
+def _array(source: str | bytes, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> Any:
+    if isinstance(source, bytes):
+        memory = allocate(len(source))
+        memory[: len(source)] = np.frombuffer(source, np.uint8)
+    elif (found := weights.reopen(source)) is not None:
+        memory = found
+    else:
+        raise FileNotFoundError(source)
+    return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _module_of(ufunc: np.ufunc) -> str:
+    for name in _UFUNC_MODULES:
+        if getattr(sys.modules.get(name), ufunc.__name__, None) is ufunc:
+            return name
+    raise pickle.PicklingError(f"{ufunc!r} is not NumPy's")
+
+
+def _ufunc(module: str, name: str) -> np.ufunc:
+    return getattr(importlib.import_module(module), name)

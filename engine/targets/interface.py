@@ -1,0 +1,59 @@
+"""What a kind of device gives the compiler, and the choice among its kernels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ...errors import UnsupportedError
+from ...graph.ir import Node
+from ...graph.symbolic import Int
+from ..devices import registry
+from ..tasks.axes import Axis
+from ..tasks.blocks import Word
+from ..tasks.buffers import BufferSlice
+from ..tasks.state import StateLayout
+from ..tasks.steps import Step, Task
+from .kernels import KernelEntry, KernelTable, dtypes_of
+
+
+class Target(ABC):
+    """A back end's folder has one, as `TARGET` in `target.py`."""
+
+    kernels: KernelTable
+
+    @abstractmethod
+    def copy(
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+    ) -> Step:
+        """Copies along `axes`, whose strides are those of the source and the target."""
+
+    @abstractmethod
+    def clean(self, device: str, ranges: Sequence[Word], size: Int) -> Step:
+        """Zeroes `ranges`, each an address and a size. It does nothing if their sum `size` is 0."""
+
+    @abstractmethod
+    def encode(self, step: Step, state: StateLayout) -> Task:
+        """A scheduled step of such a device, as a task of the replay loop."""
+
+
+def target_of(device: str) -> Target:
+    return registry.module_of(device, "target").TARGET
+
+
+def find_kernel(node: Node, name: str) -> KernelEntry | None:
+    return target_of(name).kernels.find(node)
+
+
+def select_kernel(node: Node, name: str) -> KernelEntry:
+    if entry := find_kernel(node, name):
+        return entry
+    others = (
+        f"{kind} ({entry})"
+        for kind in registry.kinds()
+        for entry in target_of(kind).kernels.of(node.op)
+    )
+    raise UnsupportedError(
+        f"{node.location}: no {name} kernel of {node.op.name} takes {', '.join(dtypes_of(node))}; "
+        f"there are kernels for {'; '.join(others) or 'no device'}"
+    )
