@@ -3,14 +3,13 @@
 import functools
 import itertools
 import statistics
-import tempfile
 import time
 import timeit
 
 import pytest
 
 import thunkline as tl
-from support import models, run_python
+from support import models
 from support.workloads import SEQUENCES, VISION
 from thunkline.abi import Request, Status
 from thunkline.engine.plan.signature import FLAT
@@ -79,35 +78,6 @@ def test_minilm_bind(gate):
 
     gate.limit(bind, microseconds=100, rounds=300)
     assert frame.status is Status.DONE
-
-
-START = """
-    import numpy as np
-    import {module}
-    ones = np.ones((1, 16), np.int64)
-    feeds = dict(input_ids=ones, attention_mask=ones, token_type_ids=ones)
-    {call}
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 4, 7), ("cold", 25, 3)])
-def test_minilm_start(gate, tmp_path, cache, at_most, rounds):
-    path = models.minilm()
-    script = START.format(module="thunkline", call=f"thunkline.load({path!r}).run(feeds)")
-    peer = START.format(
-        module="onnxruntime", call=f"onnxruntime.InferenceSession({path!r}).run(None, feeds)"
-    )
-
-    def ours():
-        run_python(
-            script,
-            THUNKLINE_CACHE_DIR=tmp_path if cache == "warm" else tempfile.mkdtemp(dir=tmp_path),
-        )
-
-    gate.compare(
-        ours, lambda: run_python(peer), at_most=at_most, rounds=rounds, warm=cache == "warm"
-    )
 
 
 def test_cpu_time_at_20_calls_a_second(gate, benchmark):

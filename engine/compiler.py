@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..abi import MOST_THREADS
 from ..device_names import CPU
 from ..graph import ops
 from ..graph.ir import Graph
@@ -17,8 +18,7 @@ from ..jit_kernels.layouts.host import host
 from .assembly.assemble import assemble
 from .assembly.blueprint import Blueprint
 from .devices import registry
-from .lowering.constants import Constants
-from .lowering.context import LoweringContext
+from .lowering.context import Constants, LoweringContext
 from .lowering.immediate import evaluate_constant
 from .lowering.inlining import whole_loop
 from .lowering.lowering import has_kernel
@@ -61,7 +61,7 @@ def compile_variant(
         probes,
         options.check_finite,
         embeds=options.optimize,
-        threads=options.threads or available_cores(),
+        threads=graph.shapes.new_variable(options.threads or available_cores(), 1, MOST_THREADS),
         allows_tf32=options.precision == "tf32",
         whole_loop=whole_loop if options.optimize and not probes else None,
     )

@@ -6,6 +6,7 @@ the next version of an operand, and lowering puts both versions in one buffer wh
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -115,6 +116,17 @@ class Input:
 
 
 @dataclass(eq=False)
+class _Subjects:
+    """The operands that errors describe. All checks of a node share one description."""
+
+    types: Sequence[TensorType]
+
+    @functools.cached_property
+    def message(self) -> Message:
+        return Message.of_operands(self.types)
+
+
+@dataclass(eq=False)
 class Graph:
     shapes: Shapes = field(default_factory=Shapes)
     inputs: list[Input] = field(default_factory=list)
@@ -137,7 +149,7 @@ class Graph:
     most_added: float = math.inf
     #: How many more elements constant folding may make, once it has begun.
     foldable: int | None = None
-    _subjects: tuple[TensorType, ...] = ()
+    _subjects: _Subjects | None = None
 
     @property
     def results(self) -> list[Value]:
@@ -169,7 +181,7 @@ class Graph:
         """Attributes new nodes and checks to `location`. Errors there describe `operands`."""
         outer = self.location, self._subjects
         self.location = location
-        self._subjects = tuple(value.type for value in operands) or self._subjects
+        self._subjects = _Subjects([x.type for x in operands]) if operands else self._subjects
         try:
             yield
         finally:
@@ -195,12 +207,11 @@ class Graph:
     ) -> None:
         if condition == 1 or condition in self.shapes.checks:
             return
-        text = Message.of(f"{self.location}: " if self.location else "")
-        text += Message(message, numbers) if numbers else message
-        for position, type_ in enumerate(self._subjects):
-            text += f"{', ' if position else ': '}input {position} is "
-            text += Message.of_type(type_.dtype, type_.shape)
-        self.shapes.require(condition, text, error)
+        parts = [Message.of(self.location)] if self.location else []
+        parts.append(Message(message, numbers) if numbers else Message.of(message))
+        if self._subjects:
+            parts.append(self._subjects.message)
+        self.shapes.require(condition, Message(": ".join(["{}"] * len(parts)), tuple(parts)), error)
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis`, counted from the front."""

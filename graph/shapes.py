@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -41,12 +41,12 @@ class TensorType:
         return describe(self.dtype, [evaluate(size) for size in self.shape])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Message:
-    """A text with a `{}` for each of some numbers."""
+    """A text with a `{}` for each of some numbers, or of other messages that it shares."""
 
     template: str
-    numbers: tuple[Number, ...] = ()
+    values: tuple[Number | Message, ...] = ()
 
     @staticmethod
     def of(text: str) -> Message:
@@ -56,12 +56,18 @@ class Message:
     def of_type(dtype: np.dtype, shape: Shape) -> Message:
         return Message(describe(Message.of(str(dtype)).template, ["{}"] * len(shape)), shape)
 
-    def __add__(self, other: Message | str) -> Message:
-        other = Message.of(other) if isinstance(other, str) else other
-        return Message(self.template + other.template, self.numbers + other.numbers)
+    @staticmethod
+    def of_operands(types: Sequence[TensorType]) -> Message:
+        template = ", ".join(f"input {position} is {{}}" for position in range(len(types)))
+        return Message(template, tuple(Message.of_type(x.dtype, x.shape) for x in types))
+
+    def numbers(self) -> Iterator[Number]:
+        for value in self.values:
+            yield from value.numbers() if isinstance(value, Message) else [value]
 
     def text(self, evaluate: Evaluator) -> str:
-        return self.template.format(*map(evaluate, self.numbers))
+        values = (x.text(evaluate) if isinstance(x, Message) else evaluate(x) for x in self.values)
+        return self.template.format(*values)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,13 @@ def options(request):
 
 
 @pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    """Its folder, which does not exist yet."""
+    monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
 def ctrl_c():
     """Makes SIGINT raise `KeyboardInterrupt`. A job started in the background ignores it."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from support import floats
+from support import floats, run_python
 from support.graphs import make_model, node
+from thunkline.engine.native import prebuilding, prebuilt
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = "engine", "graph", "jit_kernels"
@@ -40,7 +41,9 @@ def call(*command, **options):
 def built(tmp_path_factory):
     """A folder with a repository of the tree, and in dist/ an sdist and the wheel made of that."""
     folder = tmp_path_factory.mktemp("built")
-    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    shutil.copytree(
+        ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info", "prebuilt")
+    )
     git = "git", "-C", folder / "tree", "-c", "user.name=test", "-c", "user.email=test@localhost"
     for words in "init", "add .", "commit -m tree":
         call(*git, *words.split())
@@ -69,11 +72,31 @@ def test_the_wheel_holds_the_source_and_its_types_and_nothing_else(built):
     with zipfile.ZipFile(next(built.glob("dist/*.whl"))) as wheel:
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     sources = [
-        *ROOT.glob("*.py"),
+        *set(ROOT.glob("*.py")) - {ROOT / "setup.py"},
         *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py")),
     ]
     expected = {f"thunkline/{path.relative_to(ROOT).as_posix()}" for path in sources}
-    assert shipped == expected | {"thunkline/py.typed"}
+    kernels = {name for name in shipped if name.startswith("thunkline/jit_kernels/prebuilt/")}
+    assert shipped - kernels == expected | {"thunkline/py.typed"}
+    assert len(kernels) == len(prebuilt.levels()) * len(list(prebuilding.common_routines()))
+
+
+def test_numba_compiles_no_common_kernel_unless_the_wheel_does_not_fit(built, project):
+    target = install(next(built.glob("dist/*.whl")), project)
+    script = """
+        import numpy as np, thunkline as tl
+        from thunkline.engine.native import routines
+        compile, names = routines.Routine.compile, []
+        routines.Routine.compile = lambda r: (r.define and names.append(r.name)) or compile(r)
+        x = np.arange(900.0).reshape(30, 30)
+        assert (tl.jit(lambda x: x @ x * 2 + 1)(x) == x @ x * 2 + 1).all()
+        print(names)
+    """
+    settings = {"PYTHONPATH": target, "THUNKLINE_CACHE_DIR": project / "cache"}
+    assert (run_python(script, **settings) == "[]") == bool(prebuilt.host_level())
+    with open(target / "thunkline/abi.py", "a") as source:
+        source.write("# Changed\n")
+    assert "replay" in run_python(script, **settings)
 
 
 def test_a_wheel_an_sdist_and_a_git_url_each_run_a_model(built, project):

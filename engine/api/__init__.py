@@ -1,5 +1,5 @@
 """The public functions, and the objects that they make.
 
-May import: graph, jit_kernels, native, store, devices, plan, runtime, variants, tasks, reports,
-compiler.
+May import: graph, jit_kernels, native, store, devices, plan, runtime, variants, tasks, lowering,
+reports, compiler.
 """

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...graph.calls.kernels import KernelSpec
+from ..lowering.return_types import returns_of, writes_of
 from ..native.fingerprint import draws_random_numbers
-from .return_types import returns_of, writes_of
 
 
 def is_stencil(function: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MOST_VARIANTS = 64
 # Of the plans in the cache for one graph, which differ in the guards that compiling has added.
 _MOST_STORED = 16
+_NOT_IN_PLANS: dict[str, Any] = {"memory_limit": None, "threads": None}
 # A full collection takes as long as compiling a small graph, whose garbage can wait.
 _LEAST_COLLECTED_BYTES = 16 << 20
 
@@ -79,7 +80,7 @@ class Plans:
         if is_checked or self._needs_blueprints or signature.residency:
             return
         if content := variant.content():
-            options = replace(self._options, memory_limit=None, device=self._options.device or CPU)
+            options = replace(self._options, device=self._options.device or CPU, **_NOT_IN_PLANS)
             yield from (f"plan {number} {options} {content}" for number in range(_MOST_STORED))
 
     def _append(self, loaded: LoadedPlan) -> None:

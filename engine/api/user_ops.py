@@ -20,11 +20,11 @@ from ...graph.numpy_api.dispatch import call_numpy, is_vectorized
 from ...graph.tracing.active import is_tracing
 from ...graph.tracing.operands import as_tensor
 from ...pickles import PublicCall
+from ..lowering.return_types import returns_of
 from ..native.ffi import ForeignFunction
 from .constructors import Names, jit, listed
 from .executable import Executable
 from .numba_ops import as_op, is_stencil
-from .return_types import returns_of
 
 _Function = Callable[..., Any]
 _MOST_CONFIGURATIONS = 64

@@ -10,7 +10,7 @@ import numpy as np
 from ... import abi
 from ...abi import record
 from ...graph.shapes import Shapes
-from ...graph.symbolic import is_data_dependent
+from ...graph.symbolic import Sym, is_data_dependent
 from ..lowering.context import LoweringContext
 from ..plan.plan import Parameter, Plan
 from ..schedule import scheduler
@@ -25,6 +25,7 @@ def assemble(
     shapes: Shapes, schedule: Schedule, context: LoweringContext
 ) -> tuple[Plan, Blueprint]:
     program, sections = schedule.program, list(map(SectionTables, schedule.orders))
+    assert isinstance(context.threads, Sym)
     formulas = FormulaWriter(program.variables)
 
     def parameter(given: scheduler.Parameter, is_output: bool) -> Parameter:
@@ -63,6 +64,7 @@ def assemble(
         outputs=outputs,
         sections=[section.section(spans, formulas) for section in sections],
         reads=table(reads, abi.HOST_READ),
+        threads=program.variable(context.threads),
         variable_count=len(program.variables),
         persistent=program.persistent,
         swapped={

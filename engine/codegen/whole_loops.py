@@ -156,7 +156,7 @@ class _Writer:
         assert check.message is not None
         source = self.source
         parts: dict[Sym, None] = {}
-        for number in check.message.numbers:
+        for number in check.message.numbers():
             for part in sym.in_dependency_order(number, parts):
                 parts[part] = None
         symbols: list[Sym] = [x for x in parts if isinstance(x, Symbol)]

@@ -59,7 +59,7 @@ def _panel_width(x: BufferSlice) -> int:
 
 
 def _tiling(
-    a: BufferSlice, rows: Int, columns: Int, is_packed: Int, is_symmetric: Int, threads: int
+    a: BufferSlice, rows: Int, columns: Int, is_packed: Int, is_symmetric: Int, threads: Int
 ) -> _Tiling:
     depth, width, tile = sym.maximum(a.shape[-1], 1), _panel_width(a), host().tile_rows
     fitting = _MOST_BLOCK_BYTES // (tile * a.dtype.itemsize * depth)

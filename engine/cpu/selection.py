@@ -59,7 +59,7 @@ def lower_sort(emitter: Emitter, op: Sort, given: BufferSlice) -> BufferSlice:
     """One long list is halved until each thread has a part."""
     [x] = emitter.writable([given], [0])
     lists, items = sym.product(x.shape[:-1]), x.shape[-1]
-    most = 1 << (emitter.context.threads - 1).bit_length()
+    most = 1 << (emitter.fixed_threads() - 1).bit_length()
     is_split = sym.every(sym.equal(lists, 1), sym.less(_LEAST_SPLIT, items)) if most > 1 else 0
     ends, chunk = (
         BufferSlice.new(TensorType(INT64, (most,))),

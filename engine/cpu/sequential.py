@@ -36,7 +36,7 @@ def lower_accumulate(emitter: Emitter, op: ops.Accumulate, x: BufferSlice) -> Bu
         is_exact
         and len(x.shape) == 1
         and not (op.exclusive or op.reverse)
-        and emitter.context.threads > 1
+        and emitter.fixed_threads() > 1
     ):
         is_long = sym.less(_LEAST_SHARED, length)
         _in_parts(emitter, op, x, out, is_long * length)
@@ -69,7 +69,7 @@ def lower_accumulate(emitter: Emitter, op: ops.Accumulate, x: BufferSlice) -> Bu
 def _in_parts(
     emitter: Emitter, op: ops.Accumulate, x: BufferSlice, out: BufferSlice, length: Int
 ) -> None:
-    most, lanes = 4 * emitter.context.threads, host().lanes
+    most, lanes = 4 * emitter.fixed_threads(), host().lanes
     chunk = sym.maximum(sym.ceil_divide(length, most * lanes), 1) * lanes
     parts = sym.ceil_divide(length, chunk)
     totals = BufferSlice.new(TensorType(x.dtype, (parts,)))

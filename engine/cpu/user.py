@@ -25,8 +25,8 @@ from ...graph.ops.user import (
     PortableKernelCall,
 )
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..api.return_types import text_of
 from ..lowering.emitter import Emitter, lowers
+from ..lowering.return_types import text_of
 from ..lowering.user_calls import BodyCall, body_calls, calling, raised
 from ..native.ffi import python_api
 from ..native.routines import Routine, compile_errors, define_from, kernel_module

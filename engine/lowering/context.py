@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ...graph.symbolic import Int
+from ..devices import registry
+from ..devices.interface import Memory
 from ..tasks.steps import Task
-from .constants import Constants
 
 if TYPE_CHECKING:
     from .probes import Probe
+
+
+class Constants:
+    """The packed and uploaded forms of an executable's weights, which all of its variants share."""
+
+    def __init__(self) -> None:
+        #: By the source's address and layout: a weak reference to the source, and the result.
+        self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
+        self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}
+
+    def address_on(self, device: str, data: np.ndarray) -> int:
+        """Where a GPU has `data`, with the same strides. It is uploaded once."""
+        low, high = np.lib.array_utils.byte_bounds(data)
+        if (device, low, high) not in self._uploaded:
+            memory = registry.accelerator(device).upload(low, high - low)
+            self._uploaded[device, low, high] = data, memory
+        return self._uploaded[device, low, high][1].address + data.ctypes.data - low
 
 
 @dataclass(frozen=True)
@@ -24,7 +46,8 @@ class LoweringContext:
     checks_finite: bool = False
     #: Whether parts of a concatenation may be written straight into its result.
     embeds: bool = False
-    threads: int = 1
+    #: A variable, so that a stored plan suits a machine with other cores.
+    threads: Int = 1
     #: Whether a GPU may round the float32 operands of products to 10 bits of mantissa.
     allows_tf32: bool = False
     #: Makes one task of a loop, where it can.

@@ -61,6 +61,10 @@ class Emitter:
         """Has Bind check a condition."""
         self._lowering.graph.require(condition, message, *numbers)
 
+    def fixed_threads(self) -> int:
+        """For a kernel whose steps depend on the number. The plan then serves only that."""
+        return self._lowering.graph.shapes.guard(self.context.threads)
+
     def new_result(self, index: int = 0) -> BufferSlice:
         return BufferSlice.new(self.types[index], self.device)
 

@@ -37,7 +37,7 @@ def evaluate_constant(graph: Graph, node: Node, context: LoweringContext) -> np.
     """The result of a node whose operands are constants, from the kernel that a run would use."""
     program = Program()
     lowering = Lowering(
-        Graph(graph.shapes, location=node.location), replace(context, probes=()), program
+        Graph(graph.shapes, location=node.location), replace(context, probes=(), threads=1), program
     )
     [result] = lowering.lower(replace(node, device=CPU))
     result = result if result.fills_buffer else lowering.writer.copy(result, "a constant")

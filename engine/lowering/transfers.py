@@ -8,7 +8,7 @@ from ...abi import Allocation, Stream
 from ...device_names import CPU
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step, Transfer, Upload
-from .constants import Constants
+from .context import Constants
 from .liveness import Liveness
 from .writer import StepWriter
 

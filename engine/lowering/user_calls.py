@@ -12,10 +12,10 @@ from ...graph import symbolic as sym
 from ...graph.ops.user import Argument, Body, NumbaCall, UserCall
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import ArgumentType
-from ..api.return_types import argument_type, digest_of, parameters_of
 from ..tasks.buffers import BufferSlice
 from .emitter import Emitter
 from .probes import check_guards, guarded
+from .return_types import argument_type, digest_of, parameters_of
 
 
 @dataclass(frozen=True)

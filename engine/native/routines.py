@@ -20,6 +20,7 @@ import llvmlite.binding as llvm
 from ... import jit_kernels
 from ...errors import KernelError, UnsupportedError
 from ...jit_kernels.layouts.host import ObjectCode, host
+from . import prebuilt
 from .cache import digest
 from .keys import code_key
 from .loader import Code, Loaded, load
@@ -53,6 +54,9 @@ class Routine(Code):
     @property
     def symbol(self) -> str:
         return f"thunk_{digest(self.content)}"
+
+    def stored(self) -> bytes | None:
+        return (self.is_portable and prebuilt.read(self.content)) or super().stored()
 
     def compile(self) -> ObjectCode | Loaded:
         compiling = kernel_module("compiler.compiling")

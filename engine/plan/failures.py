@@ -48,17 +48,27 @@ class Field(NamedTuple):
         return (words.view(np.float64) if self.is_float else words).item(self.position)
 
 
+class Text(NamedTuple):
+    """`template`, formatted with `values`: fields, other texts and constants."""
+
+    template: str
+    values: tuple[object, ...]
+
+    def read(self, words: np.ndarray) -> str:
+        values = (x.read(words) if isinstance(x, Field | Text) else x for x in self.values)
+        return self.template.format(*values)
+
+
 @dataclass(frozen=True)
 class Fault:
-    """An error whose message is `template`, formatted with `values`."""
+    """An error, with the parts of its `Text`."""
 
     error: type[Exception]
     template: str
     values: tuple[object, ...] = ()
 
     def exception(self, words: np.ndarray, prefix: str = "") -> Exception:
-        values = (x.read(words) if isinstance(x, Field) else x for x in self.values)
-        return self.error(prefix + self.template.format(*values))
+        return self.error(prefix + Text(self.template, self.values).read(words))
 
     def __call__(self, location: str, status: int, block: np.ndarray) -> Exception:
         """As a task's `Failure`."""

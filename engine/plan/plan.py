@@ -85,6 +85,8 @@ class Plan(NamedTuple):
     #: Rows of `abi.HOST_READ`.
     reads: np.ndarray
     variable_count: int
+    #: The variable that holds the number of threads.
+    threads: int
     #: Over the variables.
     formulas: Formulas
     #: By allocation: the memory space of each persistent buffer, as the number of its arena.

@@ -78,7 +78,7 @@ class Frame:
         self.array = np.zeros(1, abi.FRAME)
         self._row = self.array[0]
         self._row["threads"], self._row["native"] = threads, Kind.SEGMENT
-        self._limit = memory_limit
+        self._threads, self._limit = threads, memory_limit
         self._log: Log | None = None
         self._instances: dict[int, Instance] = {}
         self._arenas: dict[int, Memory] = {}
@@ -124,7 +124,7 @@ class Frame:
             self.state_on(device)
         if held.keys() - set(plans):
             self._wait_for_calls()
-        instances = [held.get(plan) or Instance(plan) for plan in plans]
+        instances = [held.get(plan) or Instance(plan, self._threads) for plan in plans]
         self._instances, self._row["instances"] = {}, 0
         for instance in instances:
             instance.array["next"] = self._row["instances"]

@@ -85,9 +85,10 @@ class SectionState:
 
 
 class Instance:
-    def __init__(self, loaded: LoadedPlan) -> None:
+    def __init__(self, loaded: LoadedPlan, threads: int) -> None:
         self.loaded, self.plan = loaded, (plan := loaded.plan)
         self.variables = np.zeros(plan.variable_count, np.int64)
+        self.variables[plan.threads] = threads
         allocations = Allocation.ARGUMENTS + len(plan.parameters) + len(plan.persistent)
         self._bases, self._capacities = np.zeros((2, allocations), np.int64)
         arrays = sum(count for _, count in plan.summaries)

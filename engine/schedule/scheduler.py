@@ -71,9 +71,9 @@ class Parameter:
 
     def room_checks(self) -> Iterator[Check]:
         """Of an output. Along an axis whose size depends on data, `out=` may be too long."""
-        message = Message.of(f"out= for {self.label} is too small: expected room for ")
-        message += Message.of_type(self.type.dtype, self.type.shape) + ", got "
-        message += Message.of_type(self.type.dtype, self.sizes)
+        needed, came = (Message.of_type(self.type.dtype, x) for x in (self.type.shape, self.sizes))
+        template = "out= for {} is too small: expected room for {}, got {}"
+        message = Message(template, (Message.of(self.label), needed, came))
         for room, size in zip(self.sizes, self.type.shape, strict=True):
             fits = sym.either(sym.less(room, 0), sym.at_most(size, room))
             if sym.is_data_dependent(size) and isinstance(fits, Sym):

@@ -11,9 +11,9 @@ import numpy as np
 from ...abi import Opcode
 from ...descriptors import Unknown
 from ...graph import symbolic as sym
-from ...graph.shapes import Check
+from ...graph.shapes import Check, Message
 from ...graph.symbolic import Number, Sym
-from ..plan.failures import Fault, Field, Formulas
+from ..plan.failures import Fault, Field, Formulas, Text
 from .blocks import Address
 
 
@@ -86,17 +86,25 @@ class FormulaWriter:
 
     def __init__(self, words: Mapping[Sym, int]) -> None:
         self._words, self._program = words, Assembler()
+        self._texts: dict[Message, Text] = {}
         self._is_known: dict[Sym, bool] = {}
         self.register = self._program.register
 
     def fault(self, check: Check) -> Fault:
         assert check.message is not None
-        values = tuple(map(self._field, check.message.numbers))
-        return Fault(check.error, check.message.template, values)
+        return Fault(check.error, *self._text(check.message))
 
     def finish(self) -> Formulas:
         code, key = np.array(self._program.code, np.int64), self._program.key
         return Formulas(code, [self._words[symbol] for symbol in key], list(key.values()))
+
+    def _text(self, message: Message) -> Text:
+        if message not in self._texts:
+            values = (
+                self._text(x) if isinstance(x, Message) else self._field(x) for x in message.values
+            )
+            self._texts[message] = Text(message.template, tuple(values))
+        return self._texts[message]
 
     def _field(self, number: Number) -> object:
         if not isinstance(number, Sym):

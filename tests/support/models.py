@@ -1,6 +1,7 @@
 """The real models, downloaded on first use, and inputs for them."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import platformdirs
+import pytest
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
@@ -67,6 +69,31 @@ def ocr(stage):
         "recogniser": "ch_PP-OCRv4_rec_infer.onnx",
     }
     return rapidocr() / "rapidocr_onnxruntime/models" / files[stage]
+
+
+def exported(name):
+    """A model that `exporting.py` knows. Without PyTorch, its benchmarks are skipped."""
+    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
+    if not (cache / name).exists():
+        if not importlib.util.find_spec("transformers"):
+            pytest.skip(f"exporting {name} needs the extra thunkline[export]")
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            (files := Path(scratch, "files")).mkdir()
+            script = Path(__file__).with_name("exporting.py")
+            subprocess.run([sys.executable, "-P", script, name, files], check=True)
+            os.rename(files, cache / name)
+    return cache / name / "model.onnx"
+
+
+def smollm2_feeds(tokens=8, past=0):
+    generator = np.random.default_rng([tokens, past])
+    names = (f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value"))
+    return {
+        "input_ids": generator.integers(0, 49152, (1, tokens)),
+        "attention_mask": np.ones((1, past + tokens), np.int64),
+        "position_ids": np.arange(past, past + tokens)[None],
+        **{name: generator.standard_normal((1, 3, past, 64), np.float32) for name in names},
+    }
 
 
 def with_random_weights(name):

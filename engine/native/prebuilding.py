@@ -1,0 +1,86 @@
+"""Compiles the kernels of `prebuilt.py`. `setup.py` runs this module when the package is built."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
+from ...jit_kernels.layouts.host import ObjectCode
+from . import cache, prebuilt
+from .cores import available_cores
+from .routines import Routine, built_in
+
+_FUNCTIONS = {
+    "runtime.entry": ["enter"],
+    "runtime.binding": ["bind"],
+    "runtime.replay": ["replay"],
+    "runtime.control": ["clean", "collect", "control", "fail_unless"],
+    "runtime.shape_program": ["evaluate"],
+    "runtime.signals": ["poll"],
+    "runtime.thread_pool": ["stop", "work"],
+    "cpu.memcpy": ["copy", "iota"],
+    "cpu.selection": ["nonzero"],
+    "cpu.ufuncs": ["run_loop"],
+    "cpu.convolution": ["pad"],
+    "cpu.winograd": ["transform_in", "transform_out"],
+}
+_MOST_PROCESSES = 4
+
+
+def common_routines() -> Iterator[Routine]:
+    """The runtime, products in float32 and float64, and what networks in float32 are made of."""
+    for module, names in _FUNCTIONS.items():
+        yield from (built_in(module, name) for name in names)
+    for width in "48":
+        yield built_in("cpu.memcpy", "transpose", f"f{width}")
+        yield from (built_in("cpu.memcpy", name, width) for name in ("gather", "scatter"))
+    for dtype in "float32", "float64":
+        yield built_in("cpu.matmul", "pack", dtype)
+        for shape in "any", "vector":
+            yield built_in("cpu.matmul", "matmul", dtype, "multiply_add", shape)
+    yield built_in("cpu.attention", "attention", "float32")
+    yield built_in("cpu.convolution", "convolve", "float32")
+    for vectors in range(1, MOST_FILTER_VECTORS + 1):
+        yield built_in("cpu.convolution", "panel_product", "float32", str(vectors))
+    for pool in "add", "maximum":
+        yield built_in("cpu.sliding", "slide", "float32", pool)
+    for window, step in "31", "32", "51", "52":
+        yield built_in("cpu.sliding", "slide", "float32", "multiply_add", window, step, "1")
+
+
+def build(package: Path, only_host: bool) -> None:
+    """Fills the folder in `package`. Numba takes its CPU when imported, so each needs a process."""
+    (folder := package / prebuilt.FOLDER).mkdir(parents=True, exist_ok=True)
+    for stale in folder.iterdir():
+        stale.unlink()
+    levels = [name for name in prebuilt.levels() if not only_host or name == prebuilt.host_level()]
+    processes = min(available_cores(), _MOST_PROCESSES)
+    shares = max(processes // max(len(levels), 1), 1)
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+
+    def run(job: tuple[str, int]) -> None:
+        level, share = job
+        script = (
+            f"import {__name__} as module; module.build_share({str(folder)!r}, {share}, {shares})"
+        )
+        settings = {"NUMBA_CPU_NAME": level, "NUMBA_CPU_FEATURES": ""}
+        subprocess.run([sys.executable, "-P", "-c", script], env=plain | settings, check=True)
+
+    with ThreadPoolExecutor(processes) as pool:
+        list(pool.map(run, [(level, share) for level in levels for share in range(shares)]))
+
+
+def build_share(folder: str, share: int, shares: int) -> None:
+    """Goes through the cache, so that building the same source again is quick."""
+    for routine in list(common_routines())[share::shares]:
+        if (entry := cache.read(routine.key)) is None:
+            code = routine.compile()
+            assert isinstance(code, ObjectCode)
+            cache.write(routine.key, entry := code.to_bytes())
+        key = prebuilt.key_of(routine.content)
+        Path(folder, key).write_bytes(cache.sealed(key, entry))

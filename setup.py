@@ -1,0 +1,33 @@
+"""Adds a step to the build, which compiles the kernels that are the same for every graph."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
+SCRIPT = """
+from pathlib import Path
+from thunkline.engine.native.prebuilding import build
+build(Path({package!r}), only_host={editable})
+"""
+
+
+class BuildWithKernels(build_py):
+    def run(self):
+        super().run()
+        package = ROOT if self.editable_mode else Path(self.build_lib, "thunkline").resolve()
+        script = SCRIPT.format(package=str(package), editable=self.editable_mode)
+        # The root is the package, whatever its folder is called.
+        with tempfile.TemporaryDirectory() as parent:
+            Path(parent, "thunkline").symlink_to(ROOT)
+            path = os.pathsep.join(filter(None, [parent, os.environ.get("PYTHONPATH")]))
+            environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+            subprocess.run([sys.executable, "-P", "-c", script], env=environment, check=True)
+
+
+setup(cmdclass={"build_py": BuildWithKernels})
