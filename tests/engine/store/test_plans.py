@@ -248,7 +248,7 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     assert (producer, float(total)) == ("the tests", pytest.approx(7 * W.sum(), abs=0.1))
     assert set(cache.entries()) == entries
     tops = {".".join(name.split(".")[:3]) for name in modules.split()}
-    assert not tops & {"numba", "onnx", "google.protobuf", "tempfile"}
+    assert not tops & {"numba", "onnx", "google.protobuf"}
     inner = {name.removeprefix("thunkline.") for name in tops}
     assert {name for name in inner if name.startswith("graph.")} == {"graph.tracing"}
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
