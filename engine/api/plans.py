@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...device_names import CPU
-from ..native.allocation import return_free_memory
+from ..native.allocation import drop_llvm_pages, return_free_memory
 from ..plan.loading import LoadedPlan
 from ..plan.signature import CallSignature
 from ..store import objects, weights
@@ -24,8 +24,8 @@ MOST_VARIANTS = 64
 # Of the plans in the cache for one graph, which differ in the guards that compiling has added.
 _MOST_STORED = 16
 _NOT_IN_PLANS: dict[str, Any] = {"memory_limit": None, "threads": None}
-# A full collection takes as long as compiling a small graph, whose garbage can wait.
-_LEAST_COLLECTED_BYTES = 16 << 20
+# Tidying takes as long as compiling a small graph, whose garbage can wait.
+_LEAST_COLLECTED_BYTES = 4 << 20
 
 
 class Plans:
@@ -65,10 +65,14 @@ class Plans:
 
     def tidy(self) -> None:
         """Gives the system back the garbage of the last plan. Its graph has cycles."""
-        if self.loaded[-1].blueprint:
-            if sum(self.loaded[-1].plan.weights.values()) >= _LEAST_COLLECTED_BYTES:
+        last = self.loaded[-1]
+        is_large = sum(last.plan.weights.values()) >= _LEAST_COLLECTED_BYTES
+        if last.blueprint:
+            if is_large:
                 gc.collect()
             return_free_memory()
+        if is_large:
+            drop_llvm_pages()
         weights.drop_idle_pages()
 
     def clear(self) -> None:

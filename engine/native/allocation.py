@@ -1,10 +1,12 @@
-"""Aligned host memory for arenas and packed constants."""
+"""Aligned host memory for arenas and packed constants, and giving memory back."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
+import re
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ...abi import ALIGNMENT
 from ...errors import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -39,5 +42,26 @@ def allocate(size: int) -> np.ndarray:
 
 def return_free_memory() -> None:
     """glibc keeps what is freed, such as all that compiling needed, unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
+
+
+def drop_pages(address: int, size: int) -> None:
+    """Of a file's mapping that has not been written. They come back when they are read."""
+    before = address % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(address - before), ctypes.c_size_t(before + size)
+    _libc.madvise(start, length, mmap.MADV_DONTNEED)
+
+
+def drop_llvm_pages() -> None:
+    """Linking brings in some 30 MB of LLVM's code and compiling 60, of which a run needs none."""
+    for start, stop in _llvm_code():
+        drop_pages(start, stop - start)
+
+
+@functools.cache
+def _llvm_code() -> list[tuple[int, int]]:
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
+        found = re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", maps.read())
+        return [(int(start, 16), int(stop, 16)) for start, stop in found]
+    return []

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ..native import cache
+from ..native.allocation import drop_pages
 from ..native.ffi import array_at
 
 _LEAST_BYTES = 128 << 10
@@ -30,7 +31,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _map = ctypes.CFUNCTYPE(ctypes.c_ssize_t, _address, _size, _int, _int, _int, _size)(("mmap", _libc))
 _unmap = ctypes.CFUNCTYPE(_int, _address, _size)(("munmap", _libc))
-_advise = ctypes.CFUNCTYPE(_int, _address, _size, _int)(("madvise", _libc))
 
 
 class Mapping:
@@ -108,7 +108,7 @@ def drop_idle_pages() -> None:
     """Those of the sources of packed weights, which only another variant would need."""
     for mapping in list(_entries.values()):
         if mapping.is_idle:
-            _advise(mapping.address, mapping.size, mmap.MADV_DONTNEED)
+            drop_pages(mapping.address, mapping.size)
 
 
 def _chunks(data: np.ndarray) -> Iterator[memoryview]:
@@ -116,8 +116,7 @@ def _chunks(data: np.ndarray) -> Iterator[memoryview]:
     for start in range(0, len(data), _CHUNK_BYTES):
         yield (chunk := data[start : start + _CHUNK_BYTES]).data
         if is_mapped:
-            before = chunk.ctypes.data % mmap.PAGESIZE
-            _advise(chunk.ctypes.data - before, before + len(chunk), mmap.MADV_DONTNEED)
+            drop_pages(chunk.ctypes.data, len(chunk))
 
 
 def _mapping_of(array: np.ndarray) -> Mapping | None:

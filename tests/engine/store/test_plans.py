@@ -292,3 +292,22 @@ def test_a_session_compiles_when_it_is_made_if_ranks_are_declared(compiled):
     with pytest.raises(InputError, match='input "x" declares no rank'):
         session.executable.compile()
     assert_same(session.run(None, {"x": X}), [abs(X)])
+
+
+def test_what_compiling_a_large_model_needed_goes_back(compiled):
+    script = """
+        import re
+        import numpy as np, thunkline as tl
+
+        def resident(pattern):
+            text = open("/proc/self/smaps").read()
+            return sum(map(int, re.findall(pattern + r"\\n(?:.*\\n)*?Rss: *(\\d+)", text))) >> 10
+
+        w, x = np.ones((4096, 4096), "f4"), np.ones((1, 4096), "f4")
+        tl.jit(lambda x: x @ w[:, :8] + 1)(x)
+        before = resident(r"rw-p .*")
+        (executable := tl.jit(lambda x: x @ (w * 2) + 2)).compile(x)
+        print(resident(r"rw-p .*") - before, resident(r"r-xp .*libllvmlite.so"))
+    """
+    gained, code = map(int, run_python(script).split())
+    assert gained < 16 and code < 4
