@@ -129,7 +129,9 @@ def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", large.KINDS, ids=lambda kind: kind.__name__)
-def test_compiling_ten_times_the_nodes(gate, benchmark, kind):
+def test_compiling_ten_times_the_nodes(gate, benchmark, monkeypatch, kind):
+    monkeypatch.setattr("thunkline.engine.store.objects.read", lambda content: None)
+
     def compile_(count):
         model = kind(count)
         start = time.process_time()
