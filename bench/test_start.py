@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -118,9 +119,9 @@ print(footprint.weights["cpu"], footprint["cpu"], flush=True), input()
 
 
 def proportional_bytes(process):
-    """A page counts once among the processes that share it."""
-    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("Pss:"))
+    """A page counts once among the processes that share it. Code is left out: it comes and goes."""
+    maps = Path(f"/proc/{process.pid}/smaps").read_text()
+    return sum(int(n) << 10 for n in re.findall(r" r[w-]-[ps] .*\n(?:.*\n)*?Pss: *(\d+)", maps))
 
 
 @pytest.mark.parametrize("name", ["resnet50", "smollm2"])

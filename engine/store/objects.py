@@ -33,7 +33,7 @@ class Pickler(pickle.Pickler):
             return _reduced_array(item)
         if type(item) is np.ufunc:
             return _ufunc, (_module_of(item), item.__name__)
-        if isinstance(item, type) and issubclass(item, ThunklineError) and len(item.__bases__) > 1:
+        if isinstance(item, type) and _is_combined(item):
             return also, item.__bases__
         is_named = isinstance(item, type | FunctionType | BuiltinFunctionType)
         if is_named and package_of(item.__module__) not in _PACKAGES:
@@ -61,6 +61,12 @@ def read(content: str) -> Any:
         return (body := cache.read(engine_key(content))) and pickle.loads(body)
     except FileNotFoundError:
         return None
+
+
+def _is_combined(kind: Any) -> bool:
+    """Whether `also` has made it, so that it has no name of its own."""
+    bases = kind.__bases__
+    return len(bases) == 2 and issubclass(bases[0], ThunklineError) and also(*bases) is kind
 
 
 def _reduced_array(array: np.ndarray) -> tuple[Any, ...]:

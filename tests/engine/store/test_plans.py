@@ -113,6 +113,19 @@ def test_a_stored_plan_raises_the_same(compiled, name):
         assert error() == first
 
 
+def test_a_stored_plan_learns_from_a_run_as_a_new_one_does(compiled):
+    def power(n):
+        total = 1
+        for _ in range(n):
+            total *= 1000
+        return total / 10
+
+    for _ in range(2):
+        executable = tl.jit(power)
+        assert [executable(2), executable(9)] == [power(2), power(9)]
+    assert len(compiled) == 2
+
+
 def test_whatever_changes_the_graph_or_the_options_gets_another_plan(compiled, monkeypatch):
     weights = W.copy()
 
@@ -154,7 +167,7 @@ def test_a_plan_whose_steps_follow_the_threads_serves_only_as_many(compiled):
 
 
 def test_what_holds_the_users_own_code_or_a_state_is_not_stored(compiled):
-    class OwnError(Exception):
+    class OwnError(InputError, KeyError):
         pass
 
     def raises(x):
