@@ -86,7 +86,7 @@ def test_a_first_function(gate, start):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 1, 9), ("empty", 8, 3)])
+@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 1, 31), ("empty", 8, 3)])
 def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, rounds):
     ours, peer = scripts(name, tmp_path)
     start(ours), start(peer)

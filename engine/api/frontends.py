@@ -60,6 +60,12 @@ class Frontend(Protocol):
 _LAZY = "is_neg", "is_conj"
 
 
+def is_masked(item: Any) -> bool:
+    """`numpy.ma` takes 10 ms to import, so only a subclass of an array gets that far."""
+    is_subclass = isinstance(item, np.ndarray) and type(item) is not np.ndarray
+    return is_subclass and isinstance(item, np.ma.MaskedArray)
+
+
 def as_array(item: Any) -> Any:
     """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
     if isinstance(item, Descriptor | Holder):
@@ -83,7 +89,7 @@ def as_array(item: Any) -> Any:
 
 def _host_array(item: Any) -> tuple[np.ndarray | None, bool]:
     """Also says whether it is a copy."""
-    if isinstance(item, np.ma.MaskedArray):
+    if is_masked(item):
         raise InputError("expected an array, got a masked array; fill it first")
     if isinstance(item, np.ndarray) and not acts_as_array(item):
         raise InputError(f"a {type(item).__name__} has rules of its own; pass numpy.asarray of it")

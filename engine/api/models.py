@@ -17,7 +17,7 @@ from ...pickles import PublicCall
 from ...tree import Tree
 from ..store.models import ModelFiles
 from ..variants import Variant
-from .frontends import Arguments, as_array, in_order
+from .frontends import Arguments, as_array, in_order, is_masked
 
 if TYPE_CHECKING:
     from .parsed_models import ParsedModel
@@ -120,7 +120,7 @@ class ModelFrontend:
 def as_model_input(port: Port, item: Any) -> Any:
     is_plain = isinstance(item, int | float | list | tuple) and not isinstance(item, np.generic)
     try:
-        is_ours = isinstance(item, np.ndarray) and not isinstance(item, np.ma.MaskedArray)
+        is_ours = isinstance(item, np.ndarray) and not is_masked(item)
         plain = np.asarray(item) if is_ours else item  # A model has ONNX's rules, for a matrix too.
         array = _with_dtype(port, item) if is_plain else as_array(plain)
     except InputError as error:

@@ -167,7 +167,7 @@ def test_a_plan_whose_steps_follow_the_threads_serves_only_as_many(compiled):
 
 
 def test_what_holds_the_users_own_code_or_a_state_is_not_stored(compiled):
-    class OwnError(InputError, KeyError):
+    class OwnError(Exception):
         pass
 
     def raises(x):
@@ -261,7 +261,7 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     assert (producer, float(total)) == ("the tests", pytest.approx(7 * W.sum(), abs=0.1))
     assert set(cache.entries()) == entries
     tops = {".".join(name.split(".")[:3]) for name in modules.split()}
-    assert not tops & {"numba", "onnx", "google.protobuf"}
+    assert not tops & {"numba", "onnx", "google.protobuf", "numpy.ma"}
     inner = {name.removeprefix("thunkline.") for name in tops}
     assert {name for name in inner if name.startswith("graph.")} == {"graph.tracing"}
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
