@@ -12,7 +12,6 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import thunkline as tl
-from thunkline.engine.api import executable
 
 ROUNDS = 7
 
@@ -92,9 +91,7 @@ def speeds(folder, name, threads):
 
 
 def measure(folder, name, is_thorough):
-    program, compiled = Program(folder, name), []
-    compile_variant = executable.compile_variant
-    executable.compile_variant = lambda *given: compiled.append(1) or compile_variant(*given)
+    program = Program(folder, name)
     ours, arguments = tl.jit(program.function, strict=True), program.arguments("S")
     try:
         result, first = timed(ours, arguments)
@@ -102,13 +99,13 @@ def measure(folder, name, is_thorough):
         return {"outcome": "refused", "error": str(error)}
     if not is_thorough:
         return {"first": first}
-    expected, count = timed(program.function, arguments)[0], len(compiled)
+    expected, count = timed(program.function, arguments)[0], len(ours._plans.loaded)
     # `explain` finds the variant as a call does, and spares the time that the larger run takes.
     ours.explain(*program.arguments("M"))
     return {
         "outcome": "agrees" if program.agrees(result, expected) else "wrong",
         "first": first,
-        "recompiles": len(compiled) > count,
+        "recompiles": len(ours._plans.loaded) > count,
         "guards": ours.explain(*arguments).guards,
     }
 
