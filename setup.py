@@ -18,6 +18,10 @@ build(Path({package!r}), only_host={editable})
 
 
 class BuildWithKernels(build_py):
+    def find_package_modules(self, package, package_dir):
+        modules = super().find_package_modules(package, package_dir)
+        return [module for module in modules if module[:2] != ("thunkline", "setup")]
+
     def run(self):
         super().run()
         package = ROOT if self.editable_mode else Path(self.build_lib, "thunkline").resolve()
