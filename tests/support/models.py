@@ -25,27 +25,29 @@ def minilm_tokenizer():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
 
 
+def _made_once(name, fill):
+    """A folder that is kept between runs. `fill` gets an empty one, and room beside it."""
+    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
+    if not (cache / name).exists():
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            (files := Path(scratch, "files")).mkdir()
+            fill(files)
+            with contextlib.suppress(OSError):  # Another process was quicker.
+                os.rename(files, cache / name)
+    return cache / name
+
+
 def _wheel(name, version):
     """A package unpacked in a folder of its own, which is fetched without its dependencies."""
-    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
-    folder = cache / f"{name}-{version}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            download = [
-                "download",
-                "--quiet",
-                "--no-deps",
-                "--only-binary=:all:",
-                "--dest",
-                scratch,
-            ]
-            wanted = ["--ignore-requires-python", f"{name}=={version}"]
-            subprocess.run([sys.executable, "-m", "pip", *download, *wanted], check=True)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wheel.extractall(Path(scratch, "files"))
-            with contextlib.suppress(OSError):  # Another process was quicker.
-                os.rename(Path(scratch, "files"), folder)
-    return folder
+
+    def unpack(files):
+        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:"]
+        wanted = ["--dest", files.parent, "--ignore-requires-python", f"{name}=={version}"]
+        subprocess.run([sys.executable, "-m", "pip", *download, *wanted], check=True)
+        with zipfile.ZipFile(next(files.parent.glob("*.whl"))) as wheel:
+            wheel.extractall(files)
+
+    return _made_once(f"{name}-{version}", unpack)
 
 
 def silero():
@@ -73,16 +75,14 @@ def ocr(stage):
 
 def exported(name):
     """A model that `exporting.py` knows. Without PyTorch, its benchmarks are skipped."""
-    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
-    if not (cache / name).exists():
+
+    def export(files):
         if not importlib.util.find_spec("transformers"):
             pytest.skip(f"exporting {name} needs the extra thunkline[export]")
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            (files := Path(scratch, "files")).mkdir()
-            script = Path(__file__).with_name("exporting.py")
-            subprocess.run([sys.executable, "-P", script, name, files], check=True)
-            os.rename(files, cache / name)
-    return cache / name / "model.onnx"
+        script = Path(__file__).with_name("exporting.py")
+        subprocess.run([sys.executable, "-P", script, name, files], check=True)
+
+    return _made_once(name, export) / "model.onnx"
 
 
 def smollm2_feeds(tokens=8, past=0):

@@ -21,26 +21,20 @@ from thunkline.engine.native.fingerprint import fingerprint
 ENTRY = b"\x7fELF\n code"
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("THUNKLINE_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_an_entry_comes_back_unless_it_is_damaged(folder):
+def test_an_entry_comes_back_unless_it_is_damaged(empty_cache):
     cache.write("key", ENTRY)
     assert cache.read("key") == ENTRY
-    assert folder.stat().st_mode & 0o077 == 0
-    whole = (folder / "key").read_bytes()
-    (folder / "other").write_bytes(whole)
+    assert empty_cache.stat().st_mode & 0o077 == 0
+    whole = (empty_cache / "key").read_bytes()
+    (empty_cache / "other").write_bytes(whole)
     assert cache.read("other") is None
     for damaged in b"", whole[:-1], whole[:-1] + b"?":
-        (folder / "key").write_bytes(damaged)
+        (empty_cache / "key").write_bytes(damaged)
         assert cache.read("key") is None
 
 
-def test_a_cache_that_cannot_be_written_only_warns(folder):
-    folder.write_text("a file is in the way")
+def test_a_cache_that_cannot_be_written_only_warns(empty_cache):
+    empty_cache.write_text("a file is in the way")
     with pytest.warns(RuntimeWarning, match="cannot write the kernel cache"):
         cache.write("key", ENTRY)
 
@@ -170,7 +164,9 @@ WRITER = """
 """
 
 
-def test_writers_that_race_and_are_killed_leave_whole_entries_and_no_litter(folder, monkeypatch):
+def test_writers_that_race_and_are_killed_leave_whole_entries_and_no_litter(
+    empty_cache, monkeypatch
+):
     command = [sys.executable, "-c", textwrap.dedent(WRITER)]
     writers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
     for writer in writers:
@@ -212,7 +208,7 @@ def test_another_cpu_has_other_entries():
     assert run_python(script) == run_python(script) != run_python(features + script)
 
 
-def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(folder):
+def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(empty_cache):
     cache.write("a" * 64, b"code")
     [entry] = cache.entries()
     assert [path.stat().st_mode & 0o777 for path in (entry.parent, entry)] == [0o700, 0o600]
@@ -220,7 +216,7 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(folder):
     assert cache.read("a" * 64) is None
 
 
-def test_the_command_shows_and_clears_the_cache(folder, capsys):
+def test_the_command_shows_and_clears_the_cache(empty_cache, capsys):
     cache.write("a" * 64, b"code")
     (notes := cache.cache_folder() / "notes.txt").touch()
     assert main(["cache"]) == main(["cache", "--clear"]) == 0
