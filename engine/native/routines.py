@@ -56,7 +56,8 @@ class Routine(Code):
         return f"thunk_{digest(self.content)}"
 
     def stored(self) -> bytes | None:
-        return (self.is_portable and prebuilt.read(self.content)) or super().stored()
+        is_built_in = self.is_portable and self.define is not None
+        return (is_built_in and prebuilt.read(self.content)) or super().stored()
 
     def compile(self) -> ObjectCode | Loaded:
         compiling = kernel_module("compiler.compiling")
