@@ -12,7 +12,7 @@ test: lint pytest
 # The repository's root is a package, which pytest would import unless told where to stop.
 pytest: $(VENV)/.dev
 	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal
-	$(BIN)/pytest bench --confcutdir=bench --benchmark-disable -m "not slow"
+	$(BIN)/pytest bench --confcutdir=bench --numprocesses=auto --maxprocesses=4 --benchmark-disable -m "not slow"
 
 # The tests on the oldest release of each dependency that setup.cfg allows.
 test-oldest:

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import InputError
+
+#: Strings, as a call gives them.
+STRINGS = np.dtype(object)
+#: A string inside a graph: its position in a vocabulary. No kernel computes with a record.
+STRING_CODE = np.dtype([("string", np.int64)])
+#: A sequence's table has a row for each tensor: the offset of its elements, its rank, and after
+#: these two its sizes, padded with zeros.
+TABLE_HEAD = 2
+# Where NumPy's name for a type, less its underscores, is not ONNX's.
+_ONNX_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "object": "string",
+    "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +104,65 @@ def at_most(bound: Any) -> AtMost:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A size that may vary is a name or None; an unknown shape is None."""
+    """An input or output. A size that may vary is a name or None; an unknown shape is None.
+
+    In a container, `dtype` and `shape` are those of the tensors. Strings have the dtype `object`.
+    """
 
     name: str
     dtype: np.dtype | None
     shape: tuple[int | str | None, ...] | None
+    #: "optional", "seq" or "map" for each container around the tensors, from the outside in.
+    containers: tuple[str, ...] = field(default=(), repr=False)
+    #: The dtype of a map's keys.
+    key: np.dtype | None = field(default=None, repr=False)
+    #: The model's own strings in the order of their codes, if any can pass through this port.
+    vocabulary: tuple[str, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def type(self) -> str | None:
+        """As ONNX Runtime spells it, such as "seq(tensor(float))". None if it is not declared."""
+        if self.dtype is None:
+            return None
+        text = f"tensor({_onnx_name(self.dtype)})"
+        for container in reversed(self.containers):
+            key = f"{_onnx_name(np.dtype(self.key))}," if container == "map" else ""
+            text = f"{container}({key}{text})"
+        return text
+
+    @property
+    def has_strings(self) -> bool:
+        return STRINGS in (self.dtype, self.key)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is certain to be one tensor of numbers, which needs no encoding."""
+        return not (self.containers or self.vocabulary or self.has_strings)
+
+    @property
+    def element(self) -> Port:
+        """What its outermost container holds."""
+        return replace(self, containers=self.containers[1:])
+
+    def parts(self, is_input: bool) -> list[Port]:
+        """The tensors of numbers and codes that stand for it in a graph."""
+        if self.is_numeric:
+            return [self]
+
+        def part(suffix: str, dtype: np.dtype | None, shape: Any) -> Port:
+            return Port(self.name + suffix, STRING_CODE if dtype == STRINGS else dtype, shape)
+
+        match self.containers:
+            case ["optional", *_]:
+                return [part(".present", np.dtype(bool), ()), *self.element.parts(is_input)]
+            case [*_, "map"]:
+                return [part(".keys", self.key, (None,)), part(".values", self.dtype, (None,))]
+            case ["seq"]:
+                # An input has a bit for each rank that occurs, so that each set has a variant.
+                ranks = [part(".ranks", np.dtype(np.int64), ())] if is_input else []
+                table = part(".table", np.dtype(np.int64), (None, None))
+                return [part(".elements", self.dtype, (None,)), table, *ranks]
+        return [part("", self.dtype, self.shape)]
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
@@ -99,7 +171,18 @@ class Port:
         return len(shape) == len(self.shape) and all(a == b for a, b in pairs if isinstance(a, int))
 
     def __str__(self) -> str:
-        return str(self.dtype) if self.shape is None else describe(self.dtype, self.shape)
+        if self.containers:
+            return str(self.type)
+        name = "string" if self.dtype in (object, STRING_CODE) else str(self.dtype)
+        return name if self.shape is None else describe(name, self.shape)
+
+
+def parts_of(ports: Sequence[Port], is_input: bool) -> list[Port]:
+    return [part for port in ports for part in port.parts(is_input)]
+
+
+def _onnx_name(dtype: np.dtype) -> str:
+    return _ONNX_NAMES.get(dtype.name, dtype.name.replace("_", ""))
 
 
 class Unknown:
@@ -121,10 +204,41 @@ def is_narrow_float(dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
 
 
+# By their names in ml_dtypes, which gives each element a byte.
+_LOW_BITS = {
+    **dict.fromkeys(("int2", "uint2"), 2),
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
+    **{f"float8_{name}": 8 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+
+
+def is_low_bit(dtype: np.dtype) -> bool:
+    """Whether it is a float of at most 8 bits or an integer of fewer, which kernels only move.
+
+    Its `kind` is no guide: that is "f" for one of them and "V" for the rest.
+    """
+    return dtype.type.__name__ in _LOW_BITS
+
+
+def is_low_bit_integer(dtype: np.dtype) -> bool:
+    return is_low_bit(dtype) and "int" in dtype.type.__name__
+
+
+def bits_of(dtype: np.dtype) -> int:
+    """How many of an element's bits count."""
+    return _LOW_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
+
+
+def for_npy(array: np.ndarray) -> np.ndarray:
+    """Low-bit elements as bare bytes. NumPy would save one type by a name that it cannot load."""
+    return array.view("V1") if is_low_bit(array.dtype) else array
+
+
 def is_storable(dtype: np.dtype) -> bool:
-    """Dates and records can be moved and given to kernels, though not computed with."""
+    """Dates, records and low-bit types can be moved, though not computed with."""
     is_record = bool(dtype.names) and not dtype.hasobject
-    return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype)
+    return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype) or is_low_bit(dtype)
 
 
 # A subclass may define these and still compute as a plain array does.
@@ -141,3 +255,21 @@ def acts_as_array(array: np.ndarray) -> bool:
 
 def needs_value(name: str) -> InputError:
     return InputError(f'input "{name}" decides a size or a branch: expected its value')
+
+
+class Selection(NamedTuple):
+    """A cut of a model: the tensors that it gives, and the initializers that it takes as inputs."""
+
+    #: None stands for those that it declares.
+    outputs: tuple[str, ...] | None = None
+    overridden: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(outputs: Any) -> Selection:
+        """From what a user has given as `outputs=`."""
+        if outputs is None:
+            return Selection()
+        is_list = isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)
+        if not (is_list and 0 < len(outputs) == len(set(outputs))):
+            raise InputError(f"outputs=: expected a list of different names, got {outputs!r}")
+        return Selection(tuple(outputs))

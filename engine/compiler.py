@@ -14,7 +14,6 @@ from ..graph.ops.control import Control, Loop
 from ..graph.passes import rewrite_graph
 from ..graph.passes.dot import as_dot
 from ..graph.passes.placement import Machine
-from ..jit_kernels.layouts.host import host
 from .assembly.assemble import assemble
 from .assembly.blueprint import Blueprint
 from .devices import registry
@@ -102,7 +101,6 @@ def _machine(
         gpu or "cuda:0",
         outputs,
         has_kernel=has_kernel,
-        multiplies_pairs=host().multiplies_pairs,
         strict=options.strict,
     )
     return machine, gpu

@@ -29,6 +29,9 @@ class Variant(NamedTuple):
     output_names: Sequence[str]
     #: The Python values that a trace has read.
     watches: Precondition | None = None
+    #: Whether only the graph tells how many outputs there are. `make_graph` then fills
+    #: `output_names`, and the result is a tuple of them all.
+    is_variadic: bool = False
 
 
 @dataclass(frozen=True)

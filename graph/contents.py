@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..abi import MOST_READ_ELEMENTS
-from ..descriptors import needs_value
+from ..descriptors import is_low_bit, needs_value
 from ..device_names import CPU
 from ..errors import InputError, UnsupportedError
 from .ir import Graph, Node, Op, Value
@@ -156,6 +156,8 @@ def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] |
     """The shape of `value`, if the shape program can hold its elements."""
     # A register is an int64 or a float64.
     if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16, np.longdouble):
+        return None
+    if is_low_bit(value.dtype):
         return None
     if is_data_dependent(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
         return None

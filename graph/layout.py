@@ -47,6 +47,8 @@ class Layout:
 
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in another shape, or None if that may take a copy."""
+        if 0 in self.shape:  # NumPy's strides for an empty array may form several runs.
+            return Layout.dense(shape, self.offset)
         runs = self.runs() or [(1, 1)]
         strides: list[Int] = []
         start = 0

@@ -17,6 +17,11 @@ def pytest_configure(config):
         os.environ["THUNKLINE_CACHE_DIR"] = folder.name
 
 
+def pytest_collection_modifyitems(items):
+    """Workers steal from the end, and each that gets one of these tests builds the package."""
+    items.sort(key=lambda item: item.path.name != "test_shipping.py")
+
+
 @pytest.fixture(params=[True, False], ids=["optimized", "plain"])
 def options(request):
     """With and without the rewriter, always with a poisoned arena."""

@@ -186,6 +186,27 @@ def test_slices_are_clamped(placed, end, kept, folded):
     gives(nodes, feeds, {"y": f32(kept)}, placed, ends if folded else None)
 
 
+def test_the_faults_that_exported_models_have_met(placed):
+    """A nearest pixel by a rounded scale, a large odd power, no axes to squeeze, an inverse DFT."""
+    floor = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    nodes = [
+        node("Resize", "ramp _ fifth", "resized", **floor),
+        node("Pow", "base odd", "power"),
+        node("Squeeze", "column none", "squeezed"),
+        node("DFT", "spectrum", "signal", inverse=1),
+    ]
+    spectrum = floats(1, 8, 2)
+    feeds = {"ramp": f32(range(30)), "base": f32([-1]), "column": f32([[[1], [2]]])}
+    expected = {
+        "resized": f32([0, 5, 10, 15, 20, 25]),
+        "power": f32([-1]),
+        "squeezed": f32([1, 2]),
+        "signal": np.fft.ifft(spectrum.view(np.complex64), axis=1).view(np.float32),
+    }
+    constants = {"fifth": f32([0.2]), "odd": i64([16777217]), "none": i64([])}
+    gives(nodes, feeds | {"spectrum": spectrum}, expected, placed, constants)
+
+
 def test_external_data_loads_from_the_models_folder(placed, tmp_path, monkeypatch):
     x, weights = floats(2, 3), floats(3, 4)
     model = make_model([node("MatMul", "x w", "y")], {"x": x}, "y", {"w": weights})

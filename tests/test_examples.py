@@ -6,10 +6,14 @@ import wave
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 import thunkline as tl
-from support import assert_same, floats, models, run_python
+from support import assert_same, decoders, floats, models, run_python
 from support.graphs import peer_session
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -72,6 +76,28 @@ def test_streaming_vad(run, tmp_path):
         window = filtered[None, start : start + 576]
         expected, state = peer.run(None, {"input": window, "state": state, "sr": np.array(16_000)})
         assert listen(audio[start : start + 512]) == pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_generating_text_is_greedy_decoding(run, tmp_path):
+    words = [f"w{number}" for number in range(decoders.WORDS)]
+    tokenizer = Tokenizer(WordLevel({word: n for n, word in enumerate(words)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = Whitespace()
+    files = tmp_path / "model.onnx", tmp_path / "tokenizer.json"
+    onnx.save(decoders.small_decoder(), files[0])
+    tokenizer.save(str(files[1]))
+
+    peer = decoders.Carried(peer_session(files[0]), decoders.PAIRS, decoders.empty_cache(1))
+    tokens, past = [3, 1, 4], 0
+    for _ in range(100):
+        logits = peer.run(decoders.feeds_for([tokens[past:]], past))["logits"]
+        past, tokens = len(tokens), [*tokens, logits[0, -1].argmax()]
+    assert len(set(tokens)) > 10
+    expected = [words[token] for token in tokens]
+    assert run("generate_text", *files, "w3 w1 w4")[1].split() == expected
+
+    tokenizer.add_special_tokens([last := [*dict.fromkeys(expected)][8]])
+    tokenizer.save(str(files[1]))
+    assert run("generate_text", *files, "w3 w1 w4")[1].split() == expected[: expected.index(last)]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -16,7 +16,7 @@ from support.graphs import make_model, node
 from thunkline.engine.native import prebuilding, prebuilt
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = "engine", "graph", "jit_kernels"
+FOLDERS = "engine", "graph", "jit_kernels", "ort"
 
 RUN = """
 import sys
@@ -37,6 +37,12 @@ def call(*command, **options):
     return done.stdout
 
 
+def build(*command, cwd):
+    """With the user's cache, where installing this tree has left the kernels for this CPU."""
+    environment = {name: x for name, x in os.environ.items() if name != "THUNKLINE_CACHE_DIR"}
+    call(sys.executable, "-m", *command, cwd=cwd, env=environment)
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """A folder with a repository of the tree, and in dist/ an sdist and the wheel made of that."""
@@ -47,7 +53,7 @@ def built(tmp_path_factory):
     git = "git", "-C", folder / "tree", "-c", "user.name=test", "-c", "user.email=test@localhost"
     for words in "init", "add .", "commit -m tree":
         call(*git, *words.split())
-    call(sys.executable, "-m", "build", "--outdir", folder / "dist", folder / "tree", cwd=folder)
+    build("build", "--outdir", folder / "dist", folder / "tree", cwd=folder)
     return folder
 
 
@@ -62,9 +68,7 @@ def project(tmp_path):
 
 def install(source, project):
     target = project / "installed"
-    call(
-        sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source, cwd=project
-    )
+    build("pip", "install", "--no-deps", "--target", target, source, cwd=project)
     return target
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from ...descriptors import Selection
 from ...errors import InputError
 from ..variants import Options
-from .executable import Executable
+from .executable import Executable, for_model
 from .models import ModelFrontend
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> A
 def load(
     model: Any,
     *,
+    outputs: Sequence[str] | None = None,
     ops: Mapping[str, Kernel] | None = None,
     external_data: Mapping[str, Any] | None = None,
     name: str | None = None,
@@ -52,6 +54,7 @@ def load(
 ) -> Executable:
     """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
 
+    `outputs` names the tensors to give, intermediate ones too. Only what they need is computed.
     `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
     attributes by name. `external_data` maps the names of the model's data files to their bytes.
     `name` stands for the model in messages and reports.
@@ -60,4 +63,4 @@ def load(
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
     kernels, files = ({} if given is None else given for given in (ops, external_data))
-    return Executable(ModelFrontend(model, kernels, name, files), parsed)
+    return for_model(ModelFrontend(model, kernels, name, files, Selection.of(outputs)), parsed)

@@ -7,16 +7,17 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ... import tree
 from ...abi import MOST_READ_ELEMENTS, Request, Status
-from ...descriptors import Descriptor, Port, needs_value
+from ...descriptors import Descriptor, Port, Selection, needs_value
+from ...device_names import CPU
 from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ...graph.tracing.active import RECORDERS, Restart, SurpriseError, is_tracing
 from ...tree import Changed
@@ -28,23 +29,39 @@ from ..native.cores import available_cores
 from ..plan.loading import LoadedPlan
 from ..plan.signature import FLAT, CallSignature, Residency, Signatures
 from ..runtime import validation
-from ..runtime.async_calls import AsyncCalls, Enter, new_outputs, stand_ins
+from ..runtime.async_calls import AsyncCalls, Enter, stand_ins
 from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
 from ..runtime.instances import Instance
 from ..variants import Options, is_verified
-from .frontends import Arguments, Frontend, as_array
+from .frontends import Arguments, Frontend
 from .plans import Plans
+from .results import as_target, deliver, finish, gives_changes
 
 if TYPE_CHECKING:
     from ..reports.explanation import Explanation
     from ..reports.profile import Profile
+    from .models import ModelFrontend
+    from .stateful import Stateful
 
 _BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
 # A call starts again once for each Python task whose first guess was wrong.
 _MOST_SURPRISES = 32
 
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _takes_inputs(method: _F) -> _F:
+    """For a method that takes a call's inputs, and so may be given initializers or containers."""
+
+    @functools.wraps(method)
+    def redirected(self: Executable, /, *inputs: Any, **named: Any) -> Any:
+        executable = self._overriding(named)
+        args, kwargs = executable._as_tensors(inputs, named)
+        return method(executable, *args, **kwargs)
+
+    return cast(_F, redirected)
 
 
 class Executable:
@@ -62,6 +79,8 @@ class Executable:
         self._frames: list[Frame] = []
         self._closed = False
         self._signatures = Signatures()
+        #: Other cuts of a model, which calls have asked for.
+        self._siblings: dict[Selection, Executable] = {}
         new_frame = functools.partial(Frame, self._threads, options.memory_limit)
         self._async_calls = AsyncCalls(new_frame, self._signatures)
 
@@ -75,12 +94,19 @@ class Executable:
         """Like `inputs`."""
         return self._frontend.outputs
 
+    @property
+    def initializers(self) -> tuple[Port, ...]:
+        """A model's inputs that have a default. A call may give them by name."""
+        return self._frontend.initializers
+
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         """Runs the graph. `out` mirrors the result, receives it and is returned.
 
         A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
         on that of its first device array.
         """
+        if named and (other := self._overriding(named)) is not self:
+            return other(*inputs, out=out, stream=stream, **named)
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
         frames = self._frames
@@ -96,7 +122,7 @@ class Executable:
                 return result
             try:
                 if result:
-                    return _finish(frame, inputs, result[0], out)
+                    return finish(frame, inputs, result[0], out)
                 result = self._async_calls.enter(inputs, out, stream)
                 if type(result) is not list:
                     return result
@@ -117,6 +143,24 @@ class Executable:
             raise InputError(f"run: expected a dict of inputs by name, got {type(feeds).__name__}")
         return self._frontend.run(self, feeds, out, stream)
 
+    def stateful(self, pairs: Mapping[str, str] | None = None) -> Stateful:
+        """An object that keeps the model's state between calls, such as a key-value cache.
+
+        `pairs` maps each input of the state to the output that replaces it. By default, "past*"
+        is paired with "present*". Any number of such objects share the model.
+        """
+        from .models import ModelFrontend
+        from .stateful import Stateful
+
+        if not isinstance(frontend := self._frontend, ModelFrontend):
+            raise UnsupportedError(
+                f"stateful: {frontend.name} is a function, which can update its arguments in place"
+            )
+        self._require_open()
+        structure = frontend.with_state(pairs, on_host=self._options.device in (None, CPU))
+        return Stateful(self, frontend, structure)
+
+    @_takes_inputs
     def compile(self, /, *inputs: Any, **named: Any) -> None:
         """Compiles for these inputs or descriptors, and fills the cache. Nothing runs.
 
@@ -133,6 +177,7 @@ class Executable:
             if frame.status is not Status.CHECK_FAILED:
                 raise
 
+    @_takes_inputs
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
         from ..reports.explanation import explain
@@ -140,10 +185,12 @@ class Executable:
         self._require_blueprints()
         return explain(self._frontend.name, *self._bound_ahead(inputs, named))
 
+    @_takes_inputs
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
         """The bytes that these inputs or descriptors need on each device. Nothing runs."""
         return Footprint(*self._bound_ahead(inputs, named))
 
+    @_takes_inputs
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
         from ..compiler import draw_passes
@@ -163,6 +210,11 @@ class Executable:
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
         """Makes one call, and times each of its tasks."""
+        return self._overriding(named)._profile(inputs, named, out, stream)
+
+    def _profile(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
+    ) -> Profile:
         from ..reports.event_log import EventLog
         from ..reports.profile import Profile
 
@@ -178,11 +230,7 @@ class Executable:
 
         if is_tracing():
             raise UnsupportedError("profile: a traced call cannot be timed")
-        frames = self._frames
-        try:
-            frame = frames.pop()
-        except IndexError:
-            frame = self._new_frame()
+        frames, frame = self._frames, self._take_frame()
         try:
             result = self._call(frame, enter, inputs, named, out, stream)
             instance = used[-1].instance
@@ -200,11 +248,15 @@ class Executable:
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
         self._async_calls.synchronize()
+        for sibling in list(self._siblings.values()):
+            sibling.synchronize()
 
     def trim(self) -> None:
         """Gives the arenas back. The next call allocates what it needs."""
         self._frames = []
         self._async_calls.trim()
+        for sibling in list(self._siblings.values()):
+            sibling.trim()
         return_free_memory()
 
     def close(self) -> None:
@@ -213,6 +265,8 @@ class Executable:
             self._closed = True
             self._plans.clear()
             self._frontend.close()
+            while self._siblings:
+                self._siblings.popitem()[1].close()
         self.trim()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -233,11 +287,40 @@ class Executable:
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"
 
+    def _overriding(self, given: Container[str]) -> Executable:
+        """That which has the initializers among `given` as inputs. Here they are folded."""
+        names = tuple([port.name for port in self._frontend.initializers if port.name in given])
+        return self._sibling(Selection(None, names)) if names else self
+
+    def _as_tensors(
+        self, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """A call's inputs, as the front end takes them."""
+        return args, named
+
+    def _with_outputs(self, names: Sequence[str]) -> Executable:
+        return self._sibling(Selection.of(names))
+
+    def _sibling(self, selection: Selection) -> Executable:
+        if selection not in self._siblings:
+            with loader.COMPILE_LOCK:
+                self._require_open()
+                if selection not in self._siblings:
+                    frontend = cast("ModelFrontend", self._frontend).selected(selection)
+                    self._siblings[selection] = for_model(frontend, self._options)
+        return self._siblings[selection]
+
     def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
         if out is not None:
             raise UnsupportedError("out=: a traced call cannot take it; assign the result")
         self._require_open()
         return self._frontend.inline(args, named)
+
+    def _take_frame(self) -> Frame:
+        try:
+            return self._frames.pop()
+        except IndexError:
+            return self._new_frame()
 
     def _new_frame(self) -> Frame:
         self._require_open()
@@ -318,20 +401,20 @@ class Executable:
                 return self._async_calls.run(enter, frame, structure, leaves, out, stream)
             result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
             if type(result) is list:
-                return _finish(frame, leaves, result[0], out)
+                return finish(frame, leaves, result[0], out)
             return result if out is None else out
 
         def call(given: Arguments) -> Any:
             if out is None:
                 result = run(given, None)
                 return given.finish(result) if given.finish and type(result) is Changed else result
-            views = list(map(_as_target, targets))
+            views = list(map(as_target, targets))
             mirror = tree.unflatten(layout, iter(views))
             # Compiled code tells dtypes apart by kind and width, which is too little for these.
             if any(isinstance(x, np.ndarray) and x.dtype.kind in "mMV" for x in views):
                 validation.flat_out(self._bind(args, named), mirror)
-            if given.finish and _gives_changes(self._bind(args, named).loaded):
-                return _deliver(given, run, mirror, out)
+            if given.finish and gives_changes(self._bind(args, named).loaded):
+                return deliver(given, run, mirror, out)
             result = run(given, mirror)
             return out if result is mirror else result
 
@@ -376,6 +459,19 @@ class Executable:
             else:
                 raise frame.check_failure()
 
+    def _prepare(self, frame: Frame, signature: CallSignature, arrays: tuple[Any, ...]) -> None:
+        """All that a call on the host does before its first task."""
+        self._enter(frame, signature, arrays, arrays, None, _BIND_ONLY)
+        if is_verified(self._options) and (blueprint := frame.instance.loaded.blueprint):
+            blueprint.check(frame, self._frontend.name)
+
+    def _complete(self, frame: Frame, arrays: Sequence[Any], result: Any) -> Any:
+        """The result of a call on the host, from what entering it has returned."""
+        if type(result) is not list:
+            return result
+        with self._blamed_for_memory():
+            return finish(frame, arrays, result[0], None)
+
     def _add_plan(
         self, frame: Frame, signature: CallSignature, leaves: Sequence[Any], arrays: Sequence[Any]
     ) -> bool:
@@ -402,6 +498,14 @@ class Executable:
             self._plans.require_blueprints()
 
 
+def for_model(frontend: ModelFrontend, options: Options) -> Executable:
+    if frontend.is_numeric:
+        return Executable(frontend, options)
+    from .encoded_models import EncodedModel
+
+    return EncodedModel(frontend, options)
+
+
 class _Method:
     _TAKE_INPUTS = "check", "dot", "explain", "memory", "profile"
 
@@ -419,46 +523,6 @@ class _Method:
         return getattr, (self.__self__, self.__name__)
 
 
-def _as_target(item: Any) -> Any:
-    """An array of `out=` that another library has on the host, as NumPy's view of it."""
-    is_foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
-    return as_array(item) if is_foreign and not device_argument(item) else item
-
-
-def _gives_changes(plan: LoadedPlan) -> bool:
-    return isinstance(plan.result, tree.Branch) and plan.result.kind is Changed
-
-
-def _deliver(given: Arguments, run: Callable[..., Any], mirror: Any, out: Any) -> Any:
-    """A plan that also changes objects has more outputs than `out`, so the result is copied."""
-    assert given.finish is not None
-    results: list[Any] = []
-    structure = tree.flatten(given.finish(run(given, None)), results)
-    targets = tree.leaves_like(structure, mirror) or []
-    types = ([(x.dtype, x.shape) for x in arrays] for arrays in (results, targets))
-    if next(types) != next(types):
-        raise InputError("out=: expected arrays with the structure and the types of the result")
-    for target, result in zip(targets, results, strict=True):
-        target[...] = result
-    return out
-
-
-def _finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
-    made: list[Any] = []
-
-    def allocate() -> list[int]:
-        made.extend(new_outputs(frame.instance, inputs, 0))
-        return [array.ctypes.data for array in made]
-
-    frame.finish(allocate)
-    plan = frame.instance.loaded
-    if out is not None:
-        return validation.filled_parts(frame.instance, out) if plan.is_data_dependent else out
-    if made or isinstance(result, tuple):
-        return tree.unflatten(plan.result, iter(made or result))
-    return result
-
-
 def _placeholder(leaf: Any) -> Any:
     """For a descriptor, an array with just the memory that binding might read."""
     if not isinstance(leaf, Descriptor):
@@ -467,4 +531,6 @@ def _placeholder(leaf: Any) -> Any:
         raise InputError(f"explain: expected sizes of at least 0, got the descriptor {leaf}")
     shape = tuple(map(operator.index, leaf.shape))
     strides = [math.prod(shape[axis + 1 :]) * leaf.dtype.itemsize for axis in range(len(shape))]
-    return as_strided(np.zeros(MOST_READ_ELEMENTS, leaf.dtype), shape, strides)
+    # The array interface cannot name all of ml_dtypes' types.
+    memory = np.zeros(MOST_READ_ELEMENTS, (np.void, leaf.dtype.itemsize))
+    return as_strided(memory, shape, strides).view(leaf.dtype)

@@ -29,6 +29,7 @@ class Frontend(Protocol):
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    initializers: tuple[Port, ...]
 
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments: ...
 

@@ -34,6 +34,8 @@ _MOST_STRUCTURES = 1024
 
 
 class FunctionFrontend:
+    initializers: tuple[Port, ...] = ()
+
     def __init__(
         self, function: Callable[..., Any], static: Iterable[str | int], strict: bool
     ) -> None:

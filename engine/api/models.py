@@ -4,35 +4,58 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ... import tree
-from ...descriptors import Guess, Port, describe
+from ...descriptors import Guess, Port, Selection, describe, is_low_bit_integer, parts_of
 from ...errors import InputError, UnsupportedError
+from ...graph.state_table import Usage
 from ...graph.tracing.active import SurpriseError
 from ...members import Holder
 from ...pickles import PublicCall
-from ...tree import Tree
+from ...tree import Static, Tree
+from ..store import objects
 from ..store.models import ModelFiles
 from ..variants import Variant
 from .frontends import Arguments, as_array, in_order, is_masked
+from .state_pairs import find_pairs, first_shape, sizes_from_feeds
 
 if TYPE_CHECKING:
+    from ...graph.ir import Graph
     from .parsed_models import ParsedModel
 
 # For a size that may vary. It is not 1, for which a model may squeeze or branch.
 _GUESSED_SIZE = 64
 
 
+class WithState:
+    """The calls that keep some inputs as a state. All that keep the same ones share their plans."""
+
+    def __init__(self, pairs: dict[str, str], on_host: bool) -> None:
+        self.pairs = pairs
+        #: A GPU gets the state anew for each call, so room in its buffers would only add to that.
+        self.may_append = on_host
+        #: The structure of their signature.
+        self.tree = Static(self)
+        #: That of each tensor, once it is known.
+        self.usage: list[Usage] | None = None
+
+
 class ModelFrontend:
     """It parses its model only if the cache lacks the model's header, or a plan."""
 
     def __init__(
-        self, source: Any, kernels: Any, name: str | None, external_data: Mapping[str, Any]
+        self,
+        source: Any,
+        kernels: Any,
+        name: str | None,
+        external_data: Mapping[str, Any],
+        selection: Selection,
     ) -> None:
-        files = ModelFiles(source, name, external_data)
+        files = ModelFiles(source, name, external_data, selection)
         self._stored = stored = files.look_up() if kernels == {} else None
         if stored is None:
             from .parsed_models import ParsedModel
@@ -43,28 +66,74 @@ class ModelFrontend:
         self._content, self._kernels = files.content, dict(kernels)
         files.close()
         self.name, self.inputs, self.outputs = files.name, header.inputs, header.outputs
+        self.initializers = header.initializers
         self._input_names = [port.name for port in header.inputs]
         self._output_names = [port.name for port in header.outputs]
         self._expected = set(self._input_names)
+        #: What the graph takes. The caller has encoded the inputs that are not numeric.
+        self._input_parts = parts_of(header.inputs, is_input=True)
+        self.is_numeric = all(port.is_numeric for port in (*self.inputs, *self.outputs))
+        self._with_state: dict[object, WithState] = {}
 
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments:
+        if args and type(args[0]) is Arguments:  # A stateful model has prepared them.
+            return args[0]
+        parts = self._input_parts
+        items = args if len(args) == len(parts) and not named else self.by_position(args, named)
+        return Arguments(None, tuple(map(as_model_input, parts, items)))
+
+    def by_position(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = self._input_names
         given = [*names[: len(args)], *named]
         if len(args) > len(names) or sorted(given) != sorted(names):
             came = f"{len(args)} arguments" if len(args) > len(names) else given
             raise InputError(f"{self.name}: expected inputs {names}, got {came}")
-        items = [*args, *(named[name] for name in names[len(args) :])]
-        return Arguments(None, tuple(map(as_model_input, self.inputs, items)))
+        return [*args, *(named[name] for name in names[len(args) :])]
 
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
-        names = self._output_names
+        if isinstance(structure, Static):
+            return self._stateful_variant(structure.value, leaves)
+        names = [port.name for port in parts_of(self.outputs, is_input=False)]
         result = tree.flatten(0 if len(names) == 1 else (0,) * len(names), [])
         content = functools.partial(self._content_for, leaves)
         return Variant(lambda: self._model.graph(leaves), content, result, names)
 
+    def selected(self, selection: Selection) -> ModelFrontend:
+        """Another cut of the same model. Large weights lie in the cache, so the two share them."""
+        if stored := self._stored:
+            source, tensors = stored.skeleton, stored.tensors
+        else:
+            source, tensors = itemgetter("model", "external_data")(self._model.load_arguments())
+        return ModelFrontend(source, self._kernels, self.name, tensors, selection)
+
+    def with_state(self, given: Any, on_host: bool) -> WithState:
+        pairs = find_pairs(given, self.inputs, self.outputs)
+        return self._with_state.setdefault(tuple(pairs.items()), WithState(pairs, on_host))
+
+    def first_shapes(
+        self, structure: WithState, feeds: Sequence[np.ndarray], given: Mapping[str, np.ndarray]
+    ) -> dict[str, tuple[int, ...]]:
+        """Those of the tensors of a state that are not `given`."""
+        ports = [port for port in self.inputs if port.name in structure.pairs]
+        others = (port for port in self.inputs if port.name not in structure.pairs)
+        known = list(zip(others, feeds, strict=True))
+
+        def guess(port: Port) -> Guess:
+            sizes = given[port.name].shape if port.name in given else sizes_from_feeds(port, known)
+            return Guess(tuple(size or 0 for size in sizes), np.dtype(port.dtype))
+
+        guesses = list(map(guess, ports))
+        shapes = {}
+        for row, port in enumerate(ports):
+            if port.name not in given:
+                is_fixed = all(isinstance(size, int) for size in port.shape or ())
+                usage = Usage([]) if is_fixed else self._usage(structure, [*feeds, *guesses])[row]
+                shapes[port.name] = first_shape(port, known, usage)
+        return shapes
+
     def guesses(self) -> tuple[Guess, ...]:
         guesses = []
-        for port in self.inputs:
+        for port in self._input_parts:
             if port.shape is None:
                 raise InputError(f'input "{port.name}" declares no rank: expected an example of it')
             shape = tuple(size if isinstance(size, int) else _GUESSED_SIZE for size in port.shape)
@@ -91,6 +160,8 @@ class ModelFrontend:
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:
+            if (other := call._overriding(feeds)) is not call:
+                return other.run(feeds, out=out, stream=stream)
             raise InputError(f"{self.name}: expected inputs {self._input_names}, got {list(feeds)}")
         inputs, names = map(feeds.__getitem__, self._input_names), self._output_names
         if out is not None:
@@ -104,12 +175,42 @@ class ModelFrontend:
     def _model(self) -> ParsedModel:
         from .parsed_models import ParsedModel
 
-        assert self._stored is not None
-        return ParsedModel(ModelFiles(self._stored.skeleton, self.name, self._stored.tensors), {})
+        stored = self._stored
+        assert stored is not None
+        return ParsedModel(ModelFiles(stored.skeleton, self.name, stored.tensors, Selection()), {})
 
-    def _content_for(self, leaves: Sequence[Any]) -> str | None:
+    def _stateful_variant(self, structure: WithState, leaves: Sequence[Any]) -> Variant:
+        names: list[str] = []
+
+        def make_graph() -> Graph:
+            from ...graph.onnx_import.state import stateful_graph
+
+            pairs, may_append = structure.pairs, structure.may_append
+            graph, names[:] = stateful_graph(self._model, pairs, leaves, may_append)
+            return graph
+
+        content = functools.partial(self._content_for, leaves, structure.pairs)
+        return Variant(make_graph, content, None, names, is_variadic=True)
+
+    def _usage(self, structure: WithState, arguments: Sequence[Any]) -> list[Usage]:
+        """Only the model's graph tells it, so the cache keeps it for a warm start."""
+        if structure.usage is None:
+            content = self._content_for(arguments, structure.pairs)
+            usage = content and objects.read(f"usage {content}")
+            if not usage:
+                from ...graph.onnx_import.state import find_usage
+
+                usage = find_usage(self._model, structure.pairs, arguments)
+                if content:
+                    objects.write(f"usage {content}", usage)
+            structure.usage = list(usage)
+        return structure.usage
+
+    def _content_for(
+        self, leaves: Sequence[Any], pairs: Mapping[str, str] | None = None
+    ) -> str | None:
         """The model has fixed the dtypes."""
-        content = self._content and f"{self._content} {[leaf.ndim for leaf in leaves]}"
+        content = self._content and f"{self._content} {[leaf.ndim for leaf in leaves]} {pairs}"
         if content and self.header.needs_onnx:
             from importlib.metadata import version
 
@@ -140,8 +241,9 @@ def _with_dtype(port: Port, item: Any) -> np.ndarray:
     try:
         with np.errstate(all="ignore"):
             exact, array = np.array(item), np.array(item, port.dtype)
+        values = array.astype(np.int8) if is_low_bit_integer(array.dtype) else array
         if exact.dtype.kind in "biuf" and (
-            array.dtype.kind not in "biu" or np.array_equal(exact, array)
+            values.dtype.kind not in "biu" or np.array_equal(exact, values)
         ):
             return array
     except (OverflowError, TypeError, ValueError):

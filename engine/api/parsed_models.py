@@ -16,16 +16,21 @@ from ..store.models import Header, ModelFiles
 
 class ParsedModel(Model):
     def __init__(self, files: ModelFiles, kernels: Any) -> None:
-        super().__init__(files, custom_operators(kernels, Captures(weights.keep)))
+        if kernels:  # Their stand-ins get NumPy's operators from this.
+            from ...graph import numpy_api  # noqa: F401
+        super().__init__(files, custom_operators(kernels, Captures(weights.keep)), files.selection)
         files.confirm()
-        self.header = Header(self.inputs, self.outputs, self.source.metadata, self.needs_onnx)
+        ports = self.inputs, self.outputs, self.source.initializers
+        self.header = Header(*ports, self.source.metadata, self.needs_onnx, self.makes_containers)
 
     def store(self, files: ModelFiles) -> None:
         # Protobuf reads names that are not UTF-8, and refuses to write them.
         with contextlib.suppress(TypeError, ValueError):
             if files.content:
                 arguments = self.load_arguments()
-                files.store(self.header, arguments["model"], arguments["external_data"])
+                # Elements of less than a byte have been packed again, outside the cache.
+                tensors = {name: files.keep(x) for name, x in arguments["external_data"].items()}
+                files.store(self.header, arguments["model"], tensors)
 
     def load_arguments(self) -> dict[str, Any]:
         return as_load_arguments(self.source)

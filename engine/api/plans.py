@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ... import tree
 from ...device_names import CPU
 from ..native.allocation import drop_llvm_pages, return_free_memory
 from ..plan.loading import LoadedPlan
+from ..plan.plan import Plan
 from ..plan.signature import CallSignature
 from ..store import objects, weights
 from ..variants import Options, Variant, is_verified
@@ -49,17 +51,23 @@ class Plans:
         self, signature: CallSignature, variant: Variant, serves: Callable[[LoadedPlan], bool]
     ) -> None:
         """`serves` says whether a plan's guards admit the call."""
+
+        def load(plan: Plan, blueprint: Any = None) -> LoadedPlan:
+            flat = tree.flatten((0,) * len(plan.outputs), [])
+            result = flat if variant.is_variadic else variant.result
+            return LoadedPlan(plan, signature, result, variant.watches, blueprint)
+
         vacant = None
         for name in self._names(signature, variant):
             vacant = name
             if (stored := objects.read(name)) is None:
                 break
-            if serves(loaded := LoadedPlan(stored, signature, variant.result, variant.watches)):
+            if serves(loaded := load(stored)):
                 self._append(loaded)
                 return
         self._compiler = self._compiler or self._new_compiler()
         plan, blueprint = self._compiler.compile(signature.residency, variant)
-        self._append(LoadedPlan(plan, signature, variant.result, variant.watches, blueprint))
+        self._append(load(plan, blueprint))
         if vacant and not plan.owners:
             objects.write(vacant, plan)
 

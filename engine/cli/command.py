@@ -10,20 +10,23 @@ import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ... import __version__
-from ...descriptors import describe
+from ...descriptors import describe, for_npy
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable
 from ..native import cache
 from ..native.cores import available_cores
 from . import timing as timing
-from .inputs import locate_model, make_feeds
+from .inputs import make_feeds
+from .outputs import as_arrays
+from .sources import is_quantized, locate_model
 
-_Feeds = Mapping[str, np.ndarray]
+_Feeds = Mapping[str, Any]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,10 +78,17 @@ def _show_cache() -> None:
 def _run(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
     outputs = model.run(feeds)
     if arguments.output:
-        _save(arguments.output, outputs)
-    for name, array in outputs.items():
-        print(f"{name}: {describe(array.dtype, array.shape)}")
-        print(np.array2string(array, precision=5, threshold=64, max_line_width=100))
+        _save(arguments.output, as_arrays(outputs))
+    for output, value in outputs.items():
+        if not (arrays := as_arrays({output: value})):
+            print(f"{output}: empty")
+        for name, array in arrays.items():
+            print(_heading(name, array))
+            print(np.array2string(array, precision=5, threshold=64, max_line_width=100))
+
+
+def _heading(name: str, array: np.ndarray) -> str:
+    return f"{name}: {describe('string' if array.dtype.kind == 'U' else array.dtype, array.shape)}"
 
 
 def _save(path: Path, outputs: _Feeds) -> None:
@@ -86,7 +96,7 @@ def _save(path: Path, outputs: _Feeds) -> None:
     with _writing(path), zipfile.ZipFile(path, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array)
+                np.lib.format.write_array(member, for_npy(array))
 
 
 @contextlib.contextmanager
@@ -108,8 +118,8 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
         peer = timing.Peer(
             arguments.model, arguments.threads or available_cores(), arguments.device
         )
-    for name, array in feeds.items():
-        print(f"{name}: {describe(array.dtype, array.shape)}")
+    for name, array in as_arrays(feeds).items():
+        print(_heading(name, array))
     print(f"first call  {timing.duration(*timing.times_of(call, 0))}, with compiling")
     if peer is None:
         print(timing.summary(timing.times_of(call, arguments.seconds)))
@@ -120,8 +130,16 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
     print(f"{timing.summary(ours)}\n\n{peer.name}\n{timing.summary(theirs)}\n")
     print(f"time ratio  {statistics.median(ours) / statistics.median(theirs):.2f}")
     differing = []
-    for (name, actual), expected in zip(call().items(), peer.run(feeds), strict=True):
-        agrees, detail = timing.compare(actual, expected)
+    if rounds := is_quantized(arguments.model):
+        print(timing.QUANTIZED_NOTE)
+    outputs = call()
+    actual = as_arrays(outputs)
+    expected = as_arrays(dict(zip(outputs, peer.run(feeds), strict=True)))
+    for name in actual | expected:
+        if name in actual and name in expected:
+            agrees, detail = timing.compare(actual[name], expected[name], rounds)
+        else:
+            agrees, detail = False, "only one of the two gives it"
         print(f"{name}: {'agrees' if agrees else 'DIFFERS'}, {detail}")
         differing += [] if agrees else [name]
     if differing:
@@ -159,7 +177,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="[NAME=]SOURCE",
-        help="an .npz file of inputs by name, an .npy file, or a value such as 16000 or [1,2]",
+        help="an .npz file of inputs by name, an .npy file, or JSON such as 16000 or [1,2]",
     )
     common.add_argument(
         "-s",

@@ -1,49 +1,37 @@
-"""Turns the command line's words into a model's path and its inputs."""
+"""Turns the command line's words into a model's inputs."""
 
 from __future__ import annotations
 
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...descriptors import Port
-from ...errors import InputError, ModelError, UnsupportedError
+from ...descriptors import STRINGS, Port, is_low_bit
+from ...errors import InputError
+from ..api.encoding import as_strings
 from ..api.models import as_model_input
 
-_HUB = "hf://"
 
-
-def locate_model(name: str) -> str:
-    """A local path. A file on Hugging Face is downloaded once, to that library's own cache."""
-    if not name.startswith(_HUB):
-        return name
-    parts = name.removeprefix(_HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"{name}: expected {_HUB}owner/repo/file")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError(f"{_HUB} needs the onnx extra: thunkline[onnx]") from None
-    try:
-        return hf_hub_download("/".join(parts[:2]), parts[2])
-    except Exception as error:  # Its errors are of many kinds, its HTTP client's among them.
-        raise ModelError(f"{name}: cannot be downloaded: {' '.join(str(error).split())}") from error
+class _Archive(dict[str, np.ndarray]):
+    """The arrays of an .npz file. Any other dict is the value of one input."""
 
 
 def make_feeds(
     ports: Sequence[Port], sources: Sequence[str], shapes: Sequence[str], seed: int
-) -> dict[str, np.ndarray]:
-    """An array for each input: the one that `sources` gives, or else a random one."""
+) -> dict[str, Any]:
+    """A value for each input: the one that `sources` gives, or else a random array."""
     names = [port.name for port in ports]
     given: dict[str, Any] = {}
     for source in sources:
         name, text = _split(source, names)
         found = _read(text)
-        if not isinstance(found, dict):
+        if not isinstance(found, _Archive):
             found = {name or _only_input(names, text): found}
         elif name:
             raise InputError(f"--input {source}: an .npz file names its own inputs")
@@ -55,7 +43,54 @@ def make_feeds(
     chosen = _shapes(random, shapes, names)
     generator = np.random.default_rng(abs(seed))
     given |= {port.name: _random(generator, port, chosen.get(port.name)) for port in random}
-    return {port.name: as_model_input(port, given[port.name]) for port in ports}
+    return {port.name: _typed(port, given[port.name]) for port in ports}
+
+
+def _typed(port: Port, item: Any) -> Any:
+    """In the form that ONNX Runtime takes too."""
+    match port.containers:
+        case []:
+            if port.has_strings:
+                return as_strings(port, item).astype(object)
+            return as_model_input(port, _cast(port, item))
+        case ["optional", *_]:
+            return None if item is None else _typed(port.element, item)
+        case ["seq"] if isinstance(item, list):
+            return [_typed(replace(port.element, shape=None), x) for x in item]
+        case ["map"] if isinstance(item, dict):
+            # JSON's keys are always strings.
+            keys = [key if port.key == STRINGS else _integer(port, key) for key in item]
+            values = _typed(Port(port.name, port.dtype, (None,)), list(item.values()))
+            return dict(zip(keys, values.tolist(), strict=True))
+    raise InputError(f'input "{port.name}": expected {port} in JSON, got {item!r:.60}')
+
+
+def _integer(port: Port, key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise InputError(f'input "{port.name}": expected integers as keys, got {key!r}') from None
+
+
+def _cast(port: Port, item: Any) -> Any:
+    """NumPy saves float64 and its own width of integers unasked. Floats may be rounded."""
+    if not isinstance(item, np.ndarray) or port.dtype is None or item.dtype == port.dtype:
+        return item
+    if item.dtype == "V1" and is_low_bit(port.dtype):
+        return item.view(port.dtype)
+    if item.dtype.kind not in "iuf" or port.dtype.kind in "OU":
+        return item
+    with np.errstate(all="ignore"):
+        array = item.astype(port.dtype)
+    is_float = np.array(0.5).astype(port.dtype) == 0.5
+    lost = np.isfinite(array) != np.isfinite(item) if is_float else array != item
+    if lost.any():
+        raise InputError(f'input "{port.name}": {port.dtype} cannot hold {item[lost][0]}')
+    print(
+        f'thunkline: note: input "{port.name}" is cast from {item.dtype} to {port.dtype}',
+        file=sys.stderr,
+    )
+    return array
 
 
 def _split(word: str, names: Sequence[str]) -> tuple[str, str]:
@@ -82,11 +117,11 @@ def _read(text: str) -> Any:
     try:
         with open(text, "rb") as file:
             loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            return loaded if isinstance(loaded, np.ndarray) else _Archive(loaded)
     except OSError as error:
         raise InputError(f"{text}: cannot be read: {error.strerror or error}") from error
     except (EOFError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{text}: expected an .npy or .npz file of numbers") from error
+        raise InputError(f"{text}: expected an .npy or .npz file of numbers or strings") from error
 
 
 def _shapes(
@@ -111,6 +146,11 @@ def _shapes(
 def _random(
     generator: np.random.Generator, port: Port, shape: tuple[int, ...] | None
 ) -> np.ndarray:
+    if not port.is_numeric:
+        raise InputError(
+            f'input "{port.name}" is {port.type}, which is never random; '
+            f"give --input {port.name}=JSON"
+        )
     if shape is None:
         if port.shape is None:
             raise InputError(

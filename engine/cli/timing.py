@@ -14,6 +14,13 @@ from ...errors import UnsupportedError
 
 # Of an output's largest number. Rewrites reassociate sums, so the last digits differ.
 _TOLERANCE = 1e-4
+# Of an output's norm.
+_QUANTIZED_TOLERANCE = 0.1
+QUANTIZED_NOTE = (
+    "This model is quantised. A number near the middle of two levels may round either way, and\n"
+    f"later layers spread that: expect outputs to differ by up to {_QUANTIZED_TOLERANCE:.0%} of "
+    "their norm."
+)
 # The two take turns, so that a change in the machine's load meets both.
 _ROUNDS = 5
 # ONNX Runtime's threads spin for about 50 ms after a call.
@@ -74,7 +81,7 @@ class Peer:
         providers = [(provider, {"device_id": ordinal} if ordinal else {})]
         self._session = self._attempt(onnxruntime.InferenceSession, path, settings, providers)
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         return self._attempt(self._session.run, None, feeds)
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -84,11 +91,19 @@ class Peer:
             raise UnsupportedError(f"{self.name} failed: {' '.join(str(error).split())}") from error
 
 
-def compare(ours: np.ndarray, theirs: np.ndarray) -> tuple[bool, str]:
+def compare(ours: np.ndarray, theirs: np.ndarray, is_quantized: bool) -> tuple[bool, str]:
     """Whether two outputs agree, and by how much they differ."""
+    if ours.dtype.kind == theirs.dtype.kind == "U":  # Their widths are no part of the type.
+        ours, theirs = ours.astype(object), theirs.astype(object)
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return False, " against ".join(describe(x.dtype, x.shape) for x in (ours, theirs))
     unequal = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+    if is_quantized and (ours.dtype.kind == "f" or ours.dtype in (np.int8, np.uint8)):
+        distance = np.linalg.norm(ours[unequal].astype(float) - theirs[unequal])
+        share = distance and distance / (
+            np.linalg.norm(theirs[np.isfinite(theirs)].astype(float)) or 1
+        )
+        return bool(share <= _QUANTIZED_TOLERANCE), f"the difference is {share:.2%} of its norm"
     if ours.dtype.kind != "f":
         return not unequal.any(), f"{unequal.sum():,} of {ours.size:,} elements differ"
     error = np.abs(ours[unequal].astype(float) - theirs[unequal]).max(initial=0)

@@ -60,7 +60,8 @@ class VectorLoops(LoopWriter):
         self, source: Source, body: Graph, nest: Nest, operands: Sequence[str] = ()
     ) -> None:
         super().__init__(source, body, nest, operands)
-        self._is_costly, self._widths = is_costly(body), _WIDTHS
+        self._is_costly = is_costly(body)
+        self._widths: Sequence[int] = _WIDTHS
         self._reducing_widths: Sequence[int] = _REDUCING_WIDTHS
         #: Of the present innermost loop: its lanes, how many may be used if not all, and where
         #: it finds the operands that may be broadcast at run time.
@@ -89,6 +90,16 @@ class VectorLoops(LoopWriter):
         self._hoist(Level.KERNEL)
         self._region()
         return self._text("block, top, bottom, left, right")
+
+    def epilogue_of_sums(self, position: int) -> str:
+        """The operand at `position` has its rows `stride` apart from `origin`."""
+        source, self._widths = self.source, (host().lanes,)
+        self._hoist(Level.KERNEL)
+        with source.block("for row in range(top, bottom)"):
+            self._enter_row(self._row_indices("row"))
+            self._row[position] = source.let("address(origin + row * stride)", "row")
+            self._columns("left", "right", self._passes)
+        return self._text("block, top, bottom, left, right, origin, stride")
 
     def split_kernel(self, chunk: Int) -> str:
         """Reduces to one element. Each block leaves its totals, and the `last` task joins them.

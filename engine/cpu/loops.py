@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.ir import Op
+from ...graph.ir import Graph, Op
 from ...graph.shapes import TensorType
 from ...jit_kernels.layouts.host import host
 from ..codegen.loop_writer import reduces
@@ -103,3 +103,17 @@ def epilogue_of(
     *rows, columns = axes_of(out.shape, [s.broadcast_to(out.shape).strides for s in (*inputs, out)])
     writer = VectorLoops(Source(), op.body, Nest(merged(rows), columns, [], along=False))
     return generated(op.name, writer.epilogue()), [*inputs, out, *writer.source.numbers.values()]
+
+
+def epilogue_of_sums(
+    body: Graph, others: Sequence[BufferSlice], position: int, out: BufferSlice
+) -> tuple[Routine, list[Word]]:
+    """Like `epilogue_of`, where each call is told where to find operand number `position`."""
+    strides = [operand.broadcast_to(out.shape).strides for operand in (*others, out)]
+    along = body.inputs[position].value.dtype.itemsize
+    strides.insert(position, (*[0] * (len(out.shape) - 1), along))
+    *rows, columns = axes_of(out.shape, strides)
+    writer = VectorLoops(Source(), body, Nest(merged(rows), columns, [], along=False))
+    routine = generated("epilogue", writer.epilogue_of_sums(position))
+    addresses: list[Word] = [*others[:position], 0, *others[position:], out]
+    return routine, [*addresses, *writer.source.numbers.values()]

@@ -1,4 +1,4 @@
-"""Matrix products and attention: packing of weights, and tiling."""
+"""Matrix products: packing of weights, and tiling."""
 
 from __future__ import annotations
 
@@ -179,9 +179,8 @@ def lower_matmul(
     work = (
         matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
     )
-    function = "multiply_add_pairs" if op.in_pairs else "multiply_add"
     shape = "vector" if 1 in (rows, columns) and is_packed == 0 else "any"
-    routine = built_in("cpu.matmul", "matmul", out.dtype.name, function, shape)
+    routine = built_in("cpu.matmul", "matmul", out.dtype.name, shape)
     reads = [a, b, dense_a, panels, *others]
     emitter.emit(
         Task(
@@ -261,61 +260,3 @@ def _pack(matrices: BufferSlice, out: BufferSlice) -> Task:
         blocks=out.shape[0],
         work=out.count,
     )
-
-
-@lowers(ops.Attention, dtypes=[np.float32, np.float64])
-def lower_attention(
-    emitter: Emitter,
-    op: ops.Attention,
-    queries: BufferSlice,
-    keys: BufferSlice,
-    values: BufferSlice,
-    scale: BufferSlice,
-    mask: BufferSlice,
-) -> BufferSlice:
-    out = emitter.result_as_read()
-    *batch, query_count, value_depth = out.shape
-    depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
-    matrices = {
-        "queries": queries.broadcast_to((*batch, query_count, depth)),
-        "keys": keys.broadcast_to((*batch, keys.shape[-2], key_count)),
-        "values": values.broadcast_to((*batch, key_count, value_depth)),
-        "mask": mask.broadcast_to((*batch, query_count, key_count)),
-        "out": out,
-    }
-    axes = merged(axes_of(tuple(batch), [matrix.strides for matrix in matrices.values()]))
-    strides: dict[str, Int] = {}
-    for name, matrix in matrices.items():
-        strides[f"{name}_down"], strides[f"{name}_across"] = matrix.strides[-2:]
-    arguments = record(
-        blocks.ATTENTION,
-        scale=scale,
-        query_count=query_count,
-        key_count=key_count,
-        depth=depth,
-        value_depth=value_depth,
-        batch_rank=len(axes),
-        **matrices,
-        **strides,
-    )
-    for axis in axes:
-        arguments += record(
-            blocks.ATTENTION_AXIS, size=axis.size, **dict(zip(matrices, axis.strides, strict=True))
-        )
-    heads, width = sym.product(batch), blocks.QUERY_VECTORS * host().vector_bytes // size
-    count = heads * sym.ceil_divide(query_count, width)
-    work = count * width * key_count * (depth + value_depth) // multiply_adds_per_cycle(size)
-    routine = built_in("cpu.attention", "attention", out.dtype.name)
-    reads = [queries, keys, values, scale, mask]
-    emitter.emit(
-        Task(
-            name=op.name,
-            routine=routine,
-            arguments=arguments,
-            reads=reads,
-            writes=[out],
-            blocks=count,
-            work=work,
-        )
-    )
-    return out

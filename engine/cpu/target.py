@@ -14,15 +14,18 @@ from ..tasks.buffers import BufferSlice
 from ..tasks.state import StateLayout
 from ..tasks.steps import Step, Task
 from . import (
+    attention,
     convolution,
     host_tasks,
     loops,
     movement,
     products,
+    quantized,
     recurrent,
     selection,
     sequential,
     sliding,
+    trees,
     ufuncs,
     user,
 )
@@ -31,6 +34,7 @@ from . import (
 class CpuTarget(Target):
     kernels = KernelTable(
         *portable.KERNELS,
+        attention.lower_attention,
         convolution.lower_convolution,
         host_tasks.lower_foreign,
         host_tasks.lower_python,
@@ -38,8 +42,9 @@ class CpuTarget(Target):
         movement.lower_gather,
         movement.lower_iota,
         movement.lower_scatter,
-        products.lower_attention,
         products.lower_matmul,
+        quantized.lower_product,
+        quantized.lower_rounding,
         recurrent.lower_recurrence,
         selection.lower_extreme,
         selection.lower_nonzero,
@@ -52,6 +57,7 @@ class CpuTarget(Target):
         sequential.lower_accumulate,
         sequential.lower_draw,
         sliding.lower_pool,
+        trees.lower_trees,
         ufuncs.lower_accumulate,
         ufuncs.lower_ufunc,
         user.lower_call,

@@ -115,13 +115,14 @@ def product_task(
 ) -> Task:
     """Multiplies windows by `matrices`. Each next one's window is further along the last axis."""
     (groups, depth, share), dtype = matrices.shape, source.dtype
-    vectors = _panel_vectors(share, host().vector_bytes // dtype.itemsize)
+    most = min(MOST_FILTER_VECTORS, host().registers // 8 + 1)
+    vectors = panel_vectors(share, host().vector_bytes // dtype.itemsize, most)
     width, tile = vectors * host().vector_bytes // dtype.itemsize, host().window_rows(vectors)
     rows, panels = (
         sym.product(axis.size for axis in positions),
         groups * sym.ceil_divide(share, width),
     )
-    block_rows, block_panels = _block(rows, panels, depth, width, tile, dtype.itemsize)
+    block_rows, block_panels = block_of(rows, panels, depth, width, tile, dtype.itemsize)
     walks = [merged(axes) or [Axis(1, (0,))] for axes in (positions, window)]
     waits, word = alarm or (0, 0)
     words: dict[str, Word] = {
@@ -157,16 +158,18 @@ def product_task(
     )
 
 
-def _panel_vectors(filters: Int, lanes: int) -> int:
+def panel_vectors(filters: Int, lanes: int, most: int) -> int:
     """The width that wastes least on the last panel. Narrow panels load more for each product."""
-    widths = range(min(MOST_FILTER_VECTORS, host().registers // 8 + 1), 0, -1)
+    widths = range(most, 0, -1)
     if not isinstance(filters, int):
         return 2
     penalties = {1: 1.3, 2: 1.05}
     return min(widths, key=lambda n: -(-filters // (n * lanes)) * n * penalties.get(n, 1))
 
 
-def _block(rows: Int, panels: Int, depth: Int, width: int, tile: int, size: int) -> tuple[Int, Int]:
+def block_of(
+    rows: Int, panels: Int, depth: Int, width: int, tile: int, size: int
+) -> tuple[Int, Int]:
     """The rows and panels of a block."""
     row_bytes = sym.maximum(panels, 1) * width * size
     is_resident = sym.at_most(row_bytes * depth, _RESIDENT_BYTES)

@@ -1,7 +1,7 @@
 """3x3 convolutions by Winograd's method: a transform, 36 products, and a transform back.
 
 The direct product stays in the table. It runs at the sizes where the method does not pay, and on
-an image with a NaN or an infinity, which the transforms would smear over a whole square.
+an image with a NaN, an infinity, an outlier or a hole, which the transforms would smear.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ def emit(
     direct = direct_task(emitter, op, source, weights, finish, (pays, alarm))
     direct.work *= 1 - pays
     tasks = {
-        "Winograd in": way_in.inwards(),
+        "Winograd in": way_in.inwards(finish.out.shape),
         "Winograd products": products,
         f"Winograd out: {op.name}": way_out.outwards(finish),
         f"unless Winograd did: {op.name}": direct,
@@ -129,11 +129,12 @@ class _Transform:
             "width": width,
         }
 
-    def inwards(self) -> Task:
+    def inwards(self, out: Shape) -> Task:
         image = self._pixels
+        sizes = {"channels": image.shape[-1], "out_height": out[1], "out_width": out[2]}
         return Task(
             routine=built_in("cpu.winograd", "transform_in"),
-            arguments=record(WINOGRAD_IN, image=image, channels=image.shape[-1], **self._words),
+            arguments=record(WINOGRAD_IN, image=image, **sizes, **self._words),
             reads=[image, self._alarm],
             writes=[self.spectra, self._alarm],
             blocks=self._blocks,

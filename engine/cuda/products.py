@@ -11,8 +11,8 @@ import numpy as np
 from ...abi import GPU_ALIGNMENT, record
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.builders.rewriting import pairs_of
 from ...graph.ir import Graph, Value
-from ...graph.passes.rewriting import pairs_of
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import nvidia

@@ -141,7 +141,7 @@ class _Inlining(Lowering):
         if isinstance(op, LOOP_OPS):
             select_kernel(node, CPU)
             return lower_fusion(self, node, operands, self._emit_loop)
-        if isinstance(op, ops.MatMul) and _is_tiny(op, node):
+        if isinstance(op, ops.MatMul) and _is_tiny(node):
             return [self._product(op, node, *operands)]
         match op:
             case Loop():
@@ -228,7 +228,7 @@ class _Inlining(Lowering):
         return symbol
 
 
-def _is_tiny(op: ops.MatMul, node: Node) -> bool:
+def _is_tiny(node: Node) -> bool:
     """Whether a call of the tuned kernel would take longer than the product."""
     size = node.output.size
-    return not op.in_pairs and isinstance(size, int) and size <= _MOST_INLINED_SUMS
+    return isinstance(size, int) and size <= _MOST_INLINED_SUMS

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ...abi import ALIGNMENT
-from ...descriptors import describe
+from ...descriptors import describe, for_npy
 from ...errors import InputError, KernelError, NotFiniteError
 from ...graph.contents import ReadHost
 from ...graph.ir import Op
@@ -80,9 +80,8 @@ class _Dump:
             self._thread.number = next(self._numbers)
         with self._writing():
             for position, array in enumerate(arrays):
-                np.save(
-                    self._folder / f"{self._thread.number:06}_{stem}.{role}{position}.npy", array
-                )
+                name = f"{self._thread.number:06}_{stem}.{role}{position}.npy"
+                np.save(self._folder / name, for_npy(array))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

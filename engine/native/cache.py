@@ -91,7 +91,7 @@ def opened(key: str) -> Iterator[BinaryIO]:
         yield file
 
 
-def write_file(key: str, contents: bytes | memoryview) -> None:
+def write_file(key: str, contents: bytes | memoryview, piece: int = 1 << 30) -> None:
     """Stores it whole or not at all. Of writers at once the first wins, so all map one file."""
     import tempfile
 
@@ -104,7 +104,7 @@ def write_file(key: str, contents: bytes | memoryview) -> None:
         replaces = path.exists()
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=key, suffix=".draft")
         with open(descriptor, "wb") as file:
-            file.write(contents)
+            file.writelines(contents[at : at + piece] for at in range(0, len(contents), piece))
         if replaces or not path.exists():
             os.replace(draft, path)
     except OSError as error:

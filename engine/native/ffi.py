@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...descriptors import is_low_bit
 from ...errors import InputError
 from . import loader, routines
 
@@ -99,7 +100,7 @@ def array_at(
         "data": (address, read_only),
         "shape": tuple(shape),
         "strides": strides,
-        "typestr": np.dtype(dtype).str,
+        "typestr": "|u1" if is_low_bit(np.dtype(dtype)) else np.dtype(dtype).str,
         "version": 3,
     }
     # The interface has no name for a dtype such as bfloat16.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
 from ...jit_kernels.layouts.host import ObjectCode
+from ...jit_kernels.layouts.quantized import most_vectors
 from . import cache, prebuilt
 from .cores import available_cores
 from .routines import Routine, built_in
@@ -27,6 +28,7 @@ _FUNCTIONS = {
     "cpu.selection": ["nonzero"],
     "cpu.ufuncs": ["run_loop"],
     "cpu.convolution": ["pad"],
+    "cpu.quantized.product": ["multiply", "round_blocks"],
     "cpu.winograd": ["transform_in", "transform_out"],
 }
 _MOST_PROCESSES = 4
@@ -42,11 +44,18 @@ def common_routines() -> Iterator[Routine]:
     for dtype in "float32", "float64":
         yield built_in("cpu.matmul", "pack", dtype)
         for shape in "any", "vector":
-            yield built_in("cpu.matmul", "matmul", dtype, "multiply_add", shape)
-    yield built_in("cpu.attention", "attention", "float32")
+            yield built_in("cpu.matmul", "matmul", dtype, shape)
+    yield built_in("cpu.attention.many_queries", "attention", "float32")
+    yield built_in("cpu.attention.few_queries", "attention", "float32")
     yield built_in("cpu.convolution", "convolve", "float32")
     for vectors in range(1, MOST_FILTER_VECTORS + 1):
         yield built_in("cpu.convolution", "panel_product", "float32", str(vectors))
+    # Narrow weights are packed as words. Products of bytes are left out: they use instructions
+    # that no level promises.
+    yield built_in("cpu.matmul", "pack", "int32")
+    for halves in "float16", "bfloat16":
+        kernel = halves, 16, 0, False, "float32", most_vectors()
+        yield built_in("cpu.quantized.product", "panel_sums", *kernel)
     for pool in "add", "maximum":
         yield built_in("cpu.sliding", "slide", "float32", pool)
     for window, step in "31", "32", "51", "52":

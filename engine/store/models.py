@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import Port
+from ...descriptors import Port, Selection
 from ...errors import InputError, ModelError
+from ..native.allocation import drop_llvm_pages
 from ..native.cache import digest
 from . import objects, weights
+
+# Dropping LLVM's pages early costs linking some 3 ms, which is little beside hashing this much.
+_LARGE_BYTES = 32 << 20
 
 
 class ExternalRange(NamedTuple):
@@ -26,9 +31,12 @@ class Header(NamedTuple):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    initializers: tuple[Port, ...]
     metadata: Mapping[str, Any]
     #: Whether some operator is computed by the body that the onnx package gives for it.
     needs_onnx: bool
+    #: Whether some operator gives a sequence, an optional or maps.
+    makes_containers: bool
 
 
 class StoredModel(NamedTuple):
@@ -43,9 +51,12 @@ class StoredModel(NamedTuple):
 class ModelFiles:
     """The bytes of a model and of its external data, as `tl.load` is given them."""
 
-    keep = staticmethod(weights.keep)
+    keep = staticmethod(functools.partial(weights.keep, may_be_table=True))
 
-    def __init__(self, source: Any, name: str | None, external_data: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Any, name: str | None, external_data: Mapping[str, Any], selection: Selection
+    ) -> None:
+        self.selection = selection
         path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
         self.name = name if name is not None else "the model" if path is None else path
         self._path = None if path is None else Path(path)
@@ -61,6 +72,8 @@ class ModelFiles:
         stored: StoredModel | None = objects.read(f"model {self._digest}") if self._digest else None
         if stored and all(self._holds(*pair) for pair in stored.external.items()):
             self._external = dict(stored.external)
+            if sum(tensor.nbytes for tensor in stored.tensors.values()) >= _LARGE_BYTES:
+                drop_llvm_pages()  # Those that importing it has touched would add to the peak.
             return stored
         return None
 
@@ -92,6 +105,10 @@ class ModelFiles:
         self.contents, self._files, self._digest = None, {}, None
 
     def _digest_now(self) -> str | None:
+        whole = self._digest_of_contents()
+        return whole and digest(whole, repr(self.selection))
+
+    def _digest_of_contents(self) -> str | None:
         contents = self.contents
         if self._path:
             return weights.digest_of(contents.obj)
@@ -118,7 +135,9 @@ class ModelFiles:
             path = self._beside(file, location)
             self._files[file] = _bytes_of(path, f"{location}: {path}")
         if not 0 <= offset <= len(self._files[file]) - size:
-            raise ValueError(f"{file} does not hold that much at offset {offset}")
+            is_pointer = self._files[file][:23].tobytes() == b"version https://git-lfs"
+            cause = "it is a Git LFS pointer" if is_pointer else "it may be cut short"
+            raise ValueError(f"{file} does not hold that much at offset {offset}; {cause}")
         return self._files[file][offset : offset + size]
 
     def _beside(self, file: str, location: str) -> Path:
@@ -128,11 +147,21 @@ class ModelFiles:
                 f"or give {file!r} in external_data="
             )
         path = (model.parent / file).resolve()
-        # In Hugging Face's cache, the model and its data are both links into one other folder.
-        folders = model.parent.resolve(), model.resolve().parent
+        folders = [model.parent.resolve(), *_linked_folders(model, file)]
         if not any(map(path.is_relative_to, folders)) or not path.is_file():
             raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
         return path
+
+
+def _linked_folders(model: Path, file: str) -> list[Path]:
+    """Where the link of a model's `file` may lead, other than into the model's own folder."""
+    for folder in model.absolute().parents:
+        if folder.name == "snapshots" and (repository := folder.parent).name.startswith("models--"):
+            # Hugging Face's cache also has blobs of all its models. Only its links may name those.
+            is_link = {os.pardir, os.sep}.isdisjoint(Path(file).parts)
+            owners = [repository, repository.parent] if is_link else [repository]
+            return [(owner / "blobs").resolve() for owner in owners]
+    return [model.resolve().parent]
 
 
 def _bytes_of(path: Path, name: str) -> np.ndarray:

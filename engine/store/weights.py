@@ -24,7 +24,9 @@ from ..native.ffi import array_at
 
 _LEAST_BYTES = 128 << 10
 # Hashing a file keeps only this much of it in memory.
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 4 << 20
+# Linux holds a file in folios as large as the writes that made it, and a fault maps a whole one.
+_TABLE_PIECE_BYTES = 64 << 10
 
 # Python's own mmap would hold a file descriptor for each weight.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -53,14 +55,17 @@ class Mapping:
 _entries: weakref.WeakValueDictionary[Path, Mapping] = weakref.WeakValueDictionary()
 
 
-def keep(array: np.ndarray) -> np.ndarray:
-    """A read-only copy in the cache. A small array, or one that the cache cannot take, stays."""
+def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
+    """A read-only copy in the cache. A small array, or one that the cache cannot take, stays.
+
+    Of a table, only the surroundings of the rows that are looked up should become resident.
+    """
     if array.nbytes < _LEAST_BYTES or entry_of(array):
         return array
     data = array.reshape(-1).view(np.uint8)
     key = digest_of(data)
     if (kept := reopen(key)) is None:
-        cache.write_file(key, data.data)
+        cache.write_file(key, data.data, _TABLE_PIECE_BYTES if may_be_table else len(data))
         kept = reopen(key)
     return array if kept is None else kept.view(array.dtype).reshape(array.shape)
 

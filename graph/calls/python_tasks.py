@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import desc, describe
+from ...descriptors import desc, describe, is_low_bit_integer
 from ...errors import TraceError
 from ...members import Holder
 from ...tree import Flattener, Static, Tree, unflatten
@@ -86,6 +86,11 @@ def fall_back(
         )
     task = _Task(function, name, args, kwargs)
     task.is_effect = is_effect
+    # An operator has become its ufunc, which widens these where their own operators wrap around.
+    if isinstance(function, np.ufunc):
+        for x in task.operands:
+            if x.is_scalar and is_low_bit_integer(x.dtype):
+                raise refusal(f"{name} cannot take a scalar of {x.dtype}; widen the array first")
     are_numbers = task.operands and all(x.is_scalar for x in task.operands)
     if trace.is_optional and are_numbers and not is_effect:
         raise refusal(f"{name} needs the numbers themselves")
@@ -252,8 +257,9 @@ class _Call:
         for leaf in flattener.leaves:
             is_plain = type(leaf) in (np.ndarray, *NUMBER_DTYPES) or isinstance(leaf, np.generic)
             if not is_plain or (array := np.asarray(leaf)).dtype.kind not in "biufcmM":
+                came = f"an array of {array.dtype}" if is_plain else f"a {type(leaf).__name__}"
                 raise _UnfitError(
-                    f"{self._name} gives a {type(leaf).__name__}, which a graph cannot hold; "
+                    f"{self._name} gives {came}, which a graph cannot hold; "
                     "call it with constants, or inside a tl.host_task that returns arrays"
                 )
             same = next((i for i in before if leaf is items[i]), None)

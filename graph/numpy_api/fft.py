@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.fft import _pocketfft_umath as pocketfft  # type: ignore[attr-defined]
 
 from .. import symbolic as sym
+from ..builders.numpy_loops import fourier
 from ..symbolic import Int
 from ..tracing.operands import as_axes, as_shape, as_size
 from ..tracing.promotion import converted
@@ -15,7 +15,6 @@ from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
 from .creation import arange
 from .dispatch import Array, as_array, new_array, traced
-from .ufuncs import call_loop
 from .views import moveaxis
 
 #: The norm under which the other direction scales as this one would.
@@ -30,24 +29,11 @@ def _transform(name: str, a: Any, n: Any, axis: Any, norm: str | None) -> Array:
     graph().require(int(name != "rfft" or x.dtype.kind != "c"), "expected real numbers")
     whole, size = np.result_type(real, 1j), x.value.shape[-1]
     points: Int = as_size(n, "n") if n is not None else 2 * size - 2 if name == "irfft" else size
-    graph().require(sym.less(0, points), "expected at least one point, got {}", points)
-    graph().require(sym.less(0, size) if name == "irfft" else 1, "expected at least one frequency")
-    points = sym.maximum(points, 1)
-    count, divides = as_array(points).astype(real), _SWAPPED[norm] if name[0] == "i" else norm
+    count = as_array(sym.maximum(points, 1)).astype(real)
+    divides = _SWAPPED[norm] if name[0] == "i" else norm
     scale = {"ortho": 1 / np.sqrt(count), "forward": 1 / count}.get(divides or "", 1)
-    operands = [converted(x, real if name == "rfft" else whole), converted(as_array(scale), real)]
-    if name == "rfft":
-        [result] = call_loop(
-            pocketfft.rfft_n_even,
-            operands,
-            [whole],
-            [(points // 2 + 1,)],
-            alternative=pocketfft.rfft_n_odd,
-            choice=points % 2,
-        )
-    else:
-        dtype = real if name == "irfft" else whole
-        [result] = call_loop(getattr(pocketfft, name), operands, [dtype], [(points,)])
+    signal = converted(x, real if name == "rfft" else whole)
+    result = fourier(graph(), name, signal, points, converted(as_array(scale), real))
     return moveaxis(new_array(result), -1, axis)
 
 

@@ -12,6 +12,7 @@ from numpy.linalg import _umath_linalg as lapack
 
 from ...errors import InputError, also
 from .. import symbolic as sym
+from ..builders.numpy_loops import determinant
 from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import converted
 from ..tracing.recorder import graph, require_native
@@ -73,7 +74,8 @@ def inv(a: Any) -> Array:
 
 @traced(np.linalg.det)
 def det(a: Any) -> Array:
-    return _Problem(a, square=True).solution(lapack.det, "x", small="det")[0]
+    problem = _Problem(a, square=True)
+    return problem.rounded([new_result(determinant(graph(), *problem.operands))])[0]
 
 
 @traced(np.linalg.slogdet)

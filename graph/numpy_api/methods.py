@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...descriptors import is_low_bit_integer
 from ...errors import InputError, also
 from ...members import Holder, has_attributes
 from .. import ops
@@ -291,7 +292,8 @@ for _name in "real", "imag":
 
 def _as_function(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name.startswith("conj") and self.dtype.kind != "c" and not args:
+        is_own_conjugate = self.dtype.kind != "c" and not is_low_bit_integer(self.dtype)
+        if name.startswith("conj") and is_own_conjugate and not args:
             return self
         result = call_numpy(getattr(np, name), self, *args, **kwargs)
         return as_number(result) if self.is_number and name == "conjugate" else result

@@ -239,7 +239,6 @@ def call_loop(
     dtypes: Sequence[np.dtype],
     shapes: Sequence[sym.Shape | None] = (),
     sizes: Mapping[str, Int] = {},
-    alternative: np.ufunc | None = None,
     seeds: Sequence[Value] = (),
     **options: Any,
 ) -> Sequence[Value]:
@@ -248,8 +247,9 @@ def call_loop(
     Core sizes that no operand has come from the `shapes` of results, or by name from `sizes`.
     """
     wanted = (*(value.dtype for value in operands), *dtypes)
-    loops = [InnerLoop.find(u, wanted) for u in (ufunc, alternative) if u is not None]
-    require_native(all(loops), f"for {' and '.join(str(value.dtype) for value in operands)}")
+    loop = InnerLoop.find(ufunc, wanted)
+    require_native(bool(loop), f"for {' and '.join(str(value.dtype) for value in operands)}")
+    assert loop is not None
     require_native("?" not in (ufunc.signature or ""), "with optional core axes")
     groups = re.findall(r"\(([^)]*)\)", ufunc.signature or "()" * len(wanted))
     cores = [re.findall(r"\w+", group) for group in groups]
@@ -269,7 +269,7 @@ def call_loop(
         for dtype, core in zip(dtypes, cores[len(operands) :], strict=True)
     )
     core_sizes = tuple(known[name] for name in names)
-    op = UfuncCall(tuple(filter(None, loops)), types, tuple(map(len, cores)), core_sizes, **options)
+    op = UfuncCall((loop,), types, tuple(map(len, cores)), core_sizes, **options)
     starts = (build.expand(graph(), x, type_.shape) for x, type_ in zip(seeds, types, strict=False))
     return graph().add_node(op, *operands, *starts).outputs
 

@@ -1,6 +1,6 @@
 """The front end for ONNX.
 
-May import: graph, format, operators.
+May import: graph, ops, builders, format, values, operators, images, contrib, fused, ml.
 """
 
 from .model import Model

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import Guess, Port
+from ...descriptors import Guess, Port, Selection, parts_of
 from ...device_names import CPU
 from ..ir import Graph, Value
+from . import contrib, fused, images, ml  # noqa: F401
 from .format.limits import MOST_RANK, require_at_most
 from .format.protobuf import Files
 from .format.reader import read_model
@@ -30,46 +31,69 @@ from .operators import (  # noqa: F401
     sequences,
     signals,
     softmax,
-    spatial,
-    spatial_resize,
+    strings,
     structure,
-    warping,
 )
 from .operators.conversion import OPERATORS, Converter, blaming, convert_graph
 from .operators.functions import require_modern, with_functions
+from .values.ports import input_from_parts, output_parts
+
+_CONTAINER_MAKERS = frozenset(
+    ("Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence", "ai.onnx.ml::ZipMap")
+)
 
 
 class Model:
-    def __init__(self, files: Files, custom: Mapping[str, Converter]) -> None:
+    def __init__(self, files: Files, custom: Mapping[str, Converter], cut: Selection) -> None:
         """`custom` has converters by "domain::OpType", which go before the built-in ones."""
         converters = {**OPERATORS, **custom}
         with blaming("load", "the model's fields"):
-            model = read_model(files, converters)
-            self._operators = with_functions(model.graph, converters, model.name)
+            model = read_model(files, converters, cut)
+            self._operators = with_functions(model.graph, converters, model.name, model.refusals)
             require_modern(model.graph, model.opset, model.name)
         self.source = model
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
+        self._vocabulary = {text: code for code, text in enumerate(model.vocabulary)}
 
     @property
     def needs_onnx(self) -> bool:
         """Whether some operator is computed by the body that the onnx package gives for it."""
         return any(node.definition for node in self.source.graph.all_nodes())
 
+    @property
+    def makes_containers(self) -> bool:
+        """Whether some operator gives a sequence, an optional or maps, from tensors alone."""
+        return any(node.operator in _CONTAINER_MAKERS for node in self.source.graph.all_nodes())
+
     def graph(self, arguments: Sequence[Any]) -> Graph:
-        """`arguments` are arrays or descriptors, whose dtypes and fixed sizes match the inputs."""
-        graph = Graph()
-        graph.shapes.is_guessed = any(isinstance(argument, Guess) for argument in arguments)
-        for port, argument in zip(self.inputs, arguments, strict=True):
-            require_at_most(f'input "{port.name}"', argument.ndim, MOST_RANK, "axes")
-            _add_input(graph, port, argument)
+        """`arguments` are arrays or descriptors, which match the parts of the inputs."""
+        graph = self.empty_graph(parts_of(self.inputs, is_input=True), arguments)
         graph.outputs = self.convert(graph, [source.value for source in graph.inputs])
         return graph
 
+    @staticmethod
+    def empty_graph(ports: Sequence[Port], arguments: Sequence[Any]) -> Graph:
+        """One with an input for each of `ports`, and no nodes yet."""
+        graph = Graph()
+        graph.shapes.is_guessed = any(isinstance(argument, Guess) for argument in arguments)
+        for port, argument in zip(ports, arguments, strict=True):
+            require_at_most(f'input "{port.name}"', argument.ndim, MOST_RANK, "axes")
+            _add_input(graph, port, argument)
+        return graph
+
     def convert(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        """Adds the model's nodes to `graph`, and returns its outputs."""
-        source = self.source
-        scope = ChainMap(dict(zip(source.graph.inputs, inputs, strict=True)))
-        return convert_graph(graph, source.graph, scope, source.opset, self._operators)
+        """Adds the model's nodes to `graph`, from its inputs' parts to its outputs' parts."""
+        source, parts = self.source, iter(inputs)
+        given = (input_from_parts(graph, port, parts) for port in self.inputs)
+        scope = ChainMap(dict(zip(source.graph.inputs, given, strict=True)))
+        results = convert_graph(
+            graph, source.graph, scope, source.opset, self._operators, self._vocabulary
+        )
+        outputs = []
+        for port, item in zip(self.outputs, results, strict=True):
+            with graph.at(f'output "{port.name}"'):
+                outputs += output_parts(graph, port, item)
+        return outputs
 
 
 def _add_input(graph: Graph, port: Port, argument: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...abi import Opcode
+from ...descriptors import is_low_bit
 from .. import symbolic as sym
 from ..contents import object_array
 from ..ir import Node, Op, Value
@@ -67,6 +68,8 @@ FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "iuf", operator.add, _float_add),
     "subtract": Function(2, "iuf", operator.sub, lambda a, b: _float_add(a, _float_negative(b))),
     "multiply": Function(2, "iuf", operator.mul, partial(sym.apply, Opcode.FLOAT_MULTIPLY)),
+    # `a * b + c`, rounded once where the device has an instruction for that.
+    "multiply_add": Function(3, "f"),
     "divide": Function(2, "f", None, partial(sym.apply, Opcode.FLOAT_DIVIDE), cost=4),
     "truncate_divide": Function(2, "iu", _truncate_divide, cost=16),
     "floor_divide": Function(2, "iuf", sym.floor_divide, cost=16),
@@ -75,6 +78,8 @@ FUNCTIONS: dict[str, Function] = {
     "power": Function(2, "iuf", cost=48),
     "maximum": Function(2, "biuf", sym.maximum),
     "minimum": Function(2, "biuf", sym.minimum),
+    # `x` within two limits, for quantising. NaN gives the lower, so each takes one instruction.
+    "saturate": Function(3, "f"),
     "negative": Function(1, "iuf", operator.neg, _float_negative),
     "absolute": Function(1, "biuf", lambda a: sym.maximum(a, -a)),
     "sign": Function(1, "iuf"),
@@ -122,6 +127,8 @@ class Elementwise(Op):
     """One of `FUNCTIONS`. The operands share a dtype, but for the condition of `where`."""
 
     function: str
+    #: Whether it divides by the scale of a quantisation, which may merge with the scales before.
+    quantizes: bool = False
 
     @property
     def name(self) -> str:
@@ -156,6 +163,8 @@ class Cast(Op):
         return "cast"
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
+        for dtype in filter(is_low_bit, (inputs[0].dtype, self.dtype)):
+            require(0, f"no kernel computes with {dtype}; only ONNX's casts convert it")
         return TensorType(self.dtype, inputs[0].shape)
 
     def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray:
@@ -168,6 +177,8 @@ def require_one_dtype(require: Require, values: Sequence[Value]) -> np.dtype:
 
 
 def require_kernel(require: Require, function: str, dtype: np.dtype) -> None:
+    if is_low_bit(dtype):
+        require(0, f"{function} has no kernel for {dtype}; cast it to a wider type first")
     if dtype.kind not in (kinds := FUNCTIONS[function].kinds):
         listed = ", ".join(_KIND_NAMES[kind] for kind in kinds)
         require(0, f"{function} has kernels for {listed}; none for {dtype}")

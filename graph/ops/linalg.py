@@ -18,8 +18,8 @@ from .fused import TakesEpilogue
 class MatMul(TakesEpilogue):
     """The product over the last two axes; the others broadcast."""
 
-    #: Whether each int32 of the operands is two int16, for two positions on the inner axis.
-    in_pairs: bool = False
+    #: If not 0, the rows may be rounded to int8 in blocks of this many elements.
+    rounds_in: int = 0
     #: The 16-bit float that the program has its operands in, if they have been widened.
     stored: np.dtype | None = field(default=None, compare=False)
 
@@ -27,10 +27,6 @@ class MatMul(TakesEpilogue):
     def sum_dtype(operands: np.dtype) -> np.dtype:
         """Only a GPU's kernels take operands of 16 bits."""
         return np.dtype(np.float32) if operands.itemsize == 2 else operands
-
-    @property
-    def own_name(self) -> str:
-        return "MatMul in pairs" if self.in_pairs else "MatMul"
 
     def own_type(self, require: Require, *inputs: Value) -> TensorType:
         a, b = inputs
@@ -52,6 +48,8 @@ class Attention(Op):
     shape: Shape
     #: What the result is rounded to, if not the operands' dtype.
     stored: np.dtype | None = None
+    #: Whether a query whose softmax is NaN, as when all keys are hidden, gives zeros. CPU only.
+    zeroes_nan: bool = False
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         dtype = require_one_dtype(require, inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ...descriptors import is_low_bit
 from .. import symbolic as sym
 from ..ir import Node, Op, Value
 from ..layout import Layout
@@ -37,6 +38,8 @@ class View(Op):
 
     def of_array(self, array: np.ndarray) -> np.ndarray:
         """This static view of `array`: a copy only if its strides allow nothing else."""
+        if is_low_bit(array.dtype):  # The array interface cannot name them all.
+            return self.of_array(array.view(np.uint8)).view(array.dtype)
         strides = tuple(stride // array.itemsize for stride in array.strides)
         layout: Any = self.layout(Layout(array.shape, strides))
         if layout is None:

@@ -1,6 +1,6 @@
 """The rewriter. A pass is a function of a graph that says whether it changed anything.
 
-May import: graph, ops, builders.
+May import: graph, ops, builders, quantized.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from functools import partial
 
 from ...errors import InternalError
 from ..ir import Graph
+from .attention import find_attention, transpose_heads_first
 from .borrowing import borrow_loops
 from .cleanup import merge_common_nodes, remove_dead_nodes
 from .expansion import expand_off_cpu, with_expansions
@@ -17,10 +18,12 @@ from .folding import ConstantEvaluator, fold_constants, fold_shapes
 from .fortran import transpose_inputs, transpose_outputs
 from .fusion import fuse_epilogues, fuse_loops
 from .merging import merge_loops
-from .pairing import pair_small_integers
-from .patterns import find_attention, find_gelu, find_layer_norm, find_softmax
+from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .products import join_products, narrow_products
+from .quantized.layers import make_unsigned, merge_scales, pool_levels, skip_requantizing
+from .quantized.operands import has_narrow_values
+from .quantized.products import find_quantized_products, gather_narrow_rows
 from .regions import absorb_expansions, absorb_rolls, compose_updates, fuse_updates, slice_operands
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
@@ -71,14 +74,20 @@ def rewrite_graph(
     run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_off_cpu)
     if not optimize:
         return
-    run(partial(pair_small_integers, machine=machine))
     fold = partial(fold_constants, evaluate=evaluate)
+    if has_narrow_values(graph):
+        fold_narrow = partial(fold, widens=False)
+        run(fold_narrow, make_unsigned, pool_levels, find_quantized_products, gather_narrow_rows)
+        run(fold_narrow, merge_scales, skip_requantizing)
+    else:
+        run(find_quantized_products)
     simplifications = simplify_views, compose_updates, simplify_arithmetic
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
-    run(find_layer_norm, find_gelu, find_softmax, find_attention, fold_shapes)
+    run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
+    run(fold_shapes)
     if run(join_products, narrow_products):
         run(fold, merge_common_nodes)
     run(slice_operands, borrow_loops, fuse_loops, fuse_epilogues, absorb_expansions)

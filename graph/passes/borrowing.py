@@ -9,10 +9,10 @@ from numpy.lib.introspect import opt_func_info
 
 from ...device_names import CPU
 from .. import ops
+from ..builders.rewriting import node_pass
 from ..ir import Graph, Node, Value
 from ..ops.elementwise import LIBRARY_CALL
 from ..ops.ufuncs import InnerLoop, UfuncCall
-from .rewriting import node_pass
 
 # With AVX-512, NumPy looks these up in tables that lie in registers.
 _FASTER_IF_DISPATCHED = {"power", "log2", "log10", "exp2"}

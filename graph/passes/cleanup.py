@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ...abi import MOST_READ_ELEMENTS
+from ..builders.rewriting import rewrite
 from ..ir import Graph, Node, Value
-from .rewriting import rewrite
 
 
 def remove_dead_nodes(graph: Graph) -> bool:

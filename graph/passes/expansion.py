@@ -8,11 +8,11 @@ from ...device_names import CPU
 from .. import ops
 from ..builders import build, complex_numbers, spatial
 from ..builders.formats import NHWC
+from ..builders.rewriting import node_pass
 from ..ir import Graph, Node, Value
 from ..ops.sliding import Convolution, Pooling
 from ..ops.ufuncs import UfuncCall
 from .placement import Machine
-from .rewriting import node_pass
 
 
 def _is_expandable(node: Node) -> bool:

@@ -9,17 +9,19 @@ import numpy as np
 
 from .. import ops
 from ..builders import build
+from ..builders.rewriting import node_pass, rewrite
 from ..contents import known_contents
 from ..ir import Graph, Node, Value, constant
+from ..ops.control import Control
+from ..ops.sliding import Convolution
 from ..shapes import is_static
 from ..symbolic import Sym
-from .rewriting import node_pass, rewrite
 
 #: Runs one node on its constant operands.
 ConstantEvaluator = Callable[[Graph, Node], np.ndarray]
 
-# A result that outgrows its operands by more elements than this is cheaper to make than to keep.
-_MOST_GROWTH = 1 << 18
+# A result that outgrows its operands by more bytes than this is cheaper to make than to keep.
+_MOST_GROWTH = 1 << 20
 # All results together have at most this many times the elements of the constants that were there,
 # and this many more. Whatever would pass that is left for the run.
 _MOST_COPIES, _SPARE_ELEMENTS = 16, 1 << 26
@@ -40,7 +42,9 @@ def fold_shapes(graph: Graph, node: Node) -> Value | None:
     return build.cast(graph, numbers, node.output.dtype)
 
 
-def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
+def fold_constants(graph: Graph, evaluate: ConstantEvaluator, widens: bool = True) -> bool:
+    """Unless it `widens`, narrow matrices stay so, for the passes that look for them."""
+    packed = _packed_operands(graph)
     if graph.foldable is None:
         given = (value.data.size for value in graph.use_counts() if value.data is not None)
         graph.foldable = _MOST_COPIES * sum(given) + _SPARE_ELEMENTS
@@ -56,7 +60,12 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
         if not is_static(shape) or (isinstance(view, ops.View) and not view.is_static):
             return None
         count = math.prod(map(graph.shapes.example, shape))
-        if count > sum(array.size for array in arrays) + _MOST_GROWTH:
+        size, given = count * node.output.dtype.itemsize, sum(array.nbytes for array in arrays)
+        if isinstance(op, ops.Cast) and size > given:
+            if not widens and len(shape) > 1 and arrays[0].itemsize <= 2 and count > 1:
+                return None
+            given = size if node.output in packed else given
+        if size > given + _MOST_GROWTH:
             return None
         if graph.foldable is None or count > graph.foldable:
             return None
@@ -64,3 +73,14 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator) -> bool:
         return constant(op.of_array(*arrays) if isinstance(op, ops.View) else evaluate(graph, node))
 
     return rewrite(graph, fold)
+
+
+def _packed_operands(graph: Graph) -> set[Value]:
+    """Weights that a kernel would pack in each run unless they are constant, and their sources."""
+    found = set[Value]()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.MatMul | Convolution | ops.Recurrence | Control) or (
+            not found.isdisjoint(node.outputs) and not isinstance(node.op, ops.Gather)
+        ):
+            found.update(node.inputs)
+    return found

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from ...device_names import CPU
 from .. import ops
+from ..builders.rewriting import rewrite
 from ..ir import Graph, Node, Value
 from ..ops.fused import TakesEpilogue
+from ..ops.quantized import QuantizedProduct
 from ..shapes import with_rank
 from ..symbolic import Int, Shape
-from .rewriting import rewrite
 
 # Numba, which compiles a GPU's loops, takes more than linear time. The CPU's are merged later.
 _MOST_NODES = 48
@@ -84,7 +85,6 @@ def fuse_loops(graph: Graph) -> bool:
 
 
 def fuse_epilogues(graph: Graph) -> bool:
-    """On the CPU the sums are written where the result will be, so both have one dtype."""
     uses = graph.use_counts()
 
     def fuse(graph: Graph, node: Node) -> Value | None:
@@ -95,7 +95,9 @@ def fuse_epilogues(graph: Graph) -> bool:
             source = value.op
             if not isinstance(source, TakesEpilogue) or source.epilogue or uses[value] != 1:
                 continue
-            if (value.dtype == result.dtype or node.device != CPU) and _covers(value, result):
+            # Other kernels of the CPU write their sums where the result will be.
+            converts = node.device != CPU or isinstance(source, QuantizedProduct)
+            if (value.dtype == result.dtype or converts) and _covers(value, result):
                 others = (other for other in node.inputs if other is not value)
                 whole = replace(source, epilogue=op, position=position)
                 assert value.node is not None

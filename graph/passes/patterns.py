@@ -6,8 +6,8 @@ import math
 
 from .. import ops
 from ..builders import build
-from ..ir import Graph, Node, Value, constant
-from .rewriting import is_near, node_pass, operands_of, pairs_of, rewrite, scalar_of
+from ..builders.rewriting import is_near, node_pass, operands_of, pairs_of, scalar_of
+from ..ir import Graph, Node, Value
 
 
 @node_pass
@@ -59,41 +59,6 @@ def find_gelu(graph: Graph, node: Node) -> Value | None:
                 if _is_gelu_gate(gate, x) and is_near(half, 0.5) and x.shape == node.output.shape:
                     return build.apply(graph, "gelu", x)
     return None
-
-
-def find_attention(graph: Graph) -> bool:
-    """`softmax(queries @ keys * scale + mask) @ values`; the scale and the mask are optional."""
-    uses = graph.use_counts()
-
-    def scaled_product(scores: Value) -> tuple[Value, Value, bool] | None:
-        """The product behind `scores`, the factor on it, and whether that divides."""
-        readings = [(scores, constant(1, scores.dtype), False)]
-        readings += [(*pair, False) for pair in pairs_of(scores, "multiply")]
-        readings += [(*pair, True) for pair in pairs_of(scores, "divide")]
-        for product, factor, divides in readings:
-            is_private = uses[product] == uses[scores] == 1
-            if isinstance(product.op, ops.MatMul) and factor.size == 1 and is_private:
-                return product, factor, divides
-        return None
-
-    def rule(graph: Graph, node: Node) -> Value | None:
-        if not isinstance(node.op, ops.MatMul):
-            return None
-        weights, values = node.inputs
-        if weights.op != ops.Softmax((weights.rank - 1,)):
-            return None
-        [scores] = weights.operands
-        if uses[weights] != 1 or uses[scores] != 1:
-            return None
-        for unmasked, mask in [(scores, constant(0, scores.dtype)), *pairs_of(scores, "add")]:
-            if found := scaled_product(unmasked):
-                product, factor, divides = found
-                scale = build.apply(graph, "divide", 1, factor) if divides else factor
-                op = ops.Attention(node.output.shape)
-                return graph.add(op, *product.operands, values, scale, mask)
-        return None
-
-    return rewrite(graph, rule)
 
 
 def _quotients(value: Value) -> list[tuple[Value, Value]]:

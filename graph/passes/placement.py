@@ -26,8 +26,6 @@ class Machine:
     gpu: str
     outputs: Sequence[str]
     has_kernel: Callable[[Node, str], bool]
-    #: Whether the CPU has an instruction for `MatMul(in_pairs=True)`.
-    multiplies_pairs: bool = False
     #: Whether to refuse a node that would run on the CPU for lack of a kernel.
     strict: bool = False
 

@@ -10,8 +10,8 @@ import numpy as np
 from ...device_names import CPU
 from .. import ops
 from ..builders import build
+from ..builders.rewriting import behind_views, pairs_of, rewrite
 from ..ir import Graph, Node, Value, constant
-from .rewriting import behind_views, pairs_of, rewrite
 
 
 def join_products(graph: Graph) -> bool:

@@ -9,11 +9,11 @@ from dataclasses import replace
 from ...device_names import CPU
 from .. import ops
 from ..builders import build
+from ..builders.rewriting import dropped_axes, node_pass, rewrite
 from ..ir import Graph, Node, Value
 from ..ops.fused import Roll
 from ..shapes import with_rank
 from .merging import is_elementwise_loop
-from .rewriting import dropped_axes, node_pass, rewrite
 
 # Computing a value again for each of its slices pays up to this many loads and cycles in all.
 _MOST_REPEATED = 16

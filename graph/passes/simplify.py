@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from .. import ops
 from ..builders import build
+from ..builders.rewriting import dropped_axes, joined_axes, node_pass, pairs_of, scalar_of
 from ..ir import Graph, Node, Op, Value
 from ..layout import Layout
+from ..ops.quantized import QuantizedProduct
 from ..shapes import with_rank
-from ..symbolic import Shape, product
-from .rewriting import dropped_axes, node_pass, pairs_of, scalar_of
+
+_Computed = ops.Reduce | ops.MatMul | QuantizedProduct | ops.Elementwise | ops.Cast
 
 
 @node_pass
@@ -18,9 +20,15 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
     result = node.output
     if isinstance(node.op, ops.Reduce) and node.inputs[0].shape == result.shape:
         return node.inputs[0]
-    for x, number in pairs_of(result, "add") if result.dtype.kind in "iu" else ():
-        if x.shape == result.shape and scalar_of(number) == 0:
-            return x
+    if result.dtype.kind in "iu":
+        for x, number in (*pairs_of(result, "add"), *pairs_of(result, "subtract")):
+            if x.shape == result.shape and scalar_of(number) == 0:
+                return x
+        for x, number in pairs_of(result, "subtract"):
+            for first, other in pairs_of(x, "subtract"):
+                if number.data is not None and other.data is not None and other.rank == 0:
+                    both = build.apply(graph, "add", other, number)
+                    return build.apply(graph, "subtract", first, both)
     for function in ("multiply", "divide", "power"):
         for x, number in pairs_of(result, function):
             if x.shape != result.shape:
@@ -109,23 +117,11 @@ def _copy_in_order(graph: Graph, op: ops.Transpose, x: Value) -> Value | None:
     if not isinstance(before := source.op, ops.Transpose):
         return None
     layout = before.layout(Layout.dense(source.operands[0].shape))
-    if layout.reshape(x.shape) is not None or not (groups := _joined_axes(source.shape, x.shape)):
+    if layout.reshape(x.shape) is not None or not (groups := joined_axes(source.shape, x.shape)):
         return None
     order = [before.order[axis] for group in op.order for axis in groups[group]]
     moved = build.transpose(graph, source.operands[0], order)
     return build.reshape(graph, moved, op.permute(x.shape))
-
-
-def _joined_axes(source: Shape, result: Shape) -> list[range]:
-    """The axes of `source` that make each of `result`, if a reshape only joins them."""
-    groups, start = [], 0
-    for size in result:
-        ends = range(start + 1, len(source) + 1)
-        if not (stop := next((end for end in ends if product(source[start:end]) == size), 0)):
-            return []
-        groups.append(range(start, stop))
-        start = stop
-    return groups if start == len(source) else []
 
 
 def _reshape_first(graph: Graph, op: ops.Reshape, before: ops.Transpose, x: Value) -> Value | None:
@@ -185,9 +181,7 @@ def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
         others = [other for other in node.inputs if other is not value]
         if value.shape == result.shape and all(other.rank == 0 for other in others):
             inputs = [source if other is value else other for other in node.inputs]
-        elif isinstance(source.op, ops.Reduce | ops.MatMul | ops.Elementwise | ops.Cast) and (
-            axes := dropped_axes(source.shape, value.shape)
-        ):
+        elif isinstance(source.op, _Computed) and (axes := dropped_axes(source.shape, value.shape)):
             inputs = [
                 build.reshape(
                     graph, v, build.with_axes(graph, with_rank(v.shape, value.rank), axes)

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...device_names import CPU
 from .. import ops
+from ..builders.rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 from ..ir import Graph, Node, Value, constant
 from ..ops.sliding import Convolution, Interleave
-from .rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 
 
 @node_pass

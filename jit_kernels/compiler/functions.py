@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from . import transcendental, trigonometry
-from .intrinsics import I32, call_named
+from .intrinsics import I32
 from .lanes import BOOL, Lanes
 
 # Of most integer exponents.
@@ -109,17 +109,13 @@ def minimum(a: Lanes, b: Lanes) -> Lanes:
     return _is_nan(a).choose(a, (a < b).choose(a, b))
 
 
+def saturate(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    x = (x > low).choose(x, low)
+    return (x < high).choose(x, high)
+
+
 def sign(x: Lanes) -> Lanes:
     return (x > 0).choose(1, (x < 0).choose(-1, abs(x)))
-
-
-def multiply_add_pairs(a: Lanes, b: Lanes, total: Lanes) -> Lanes:
-    """Each int32 of `a` and `b` is two int16. Only for a host that `multiplies_pairs`."""
-    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.count]
-    halves = (
-        a.builder.bitcast(x.value, ir.VectorType(ir.IntType(16), 2 * a.count)) for x in (a, b)
-    )
-    return total + a.with_value(call_named(a.builder, f"llvm.x86.{name}", a.value.type, *halves))
 
 
 def _fits_shift(amount: Lanes) -> Lanes:
@@ -193,7 +189,7 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
         function.__name__: function
         for function in (
             *(truncate_divide, floor_divide, remainder, fmod, power),
-            *(maximum, minimum, sign, left_shift, right_shift),
+            *(maximum, minimum, saturate, sign, left_shift, right_shift),
         )
     },
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
@@ -210,9 +206,8 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
         name: _library(name)
         for name in ("cbrt", "sinh", "cosh", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh")
     },
-    # For the hand-written kernels:
     "multiply_add": Lanes.times_plus,
-    "multiply_add_pairs": multiply_add_pairs,
+    # For the hand-written kernels:
     "at_least": Lanes.at_least,
     "exp_of_nonpositive": transcendental.exp_of_nonpositive,
 }

@@ -110,6 +110,14 @@ class Lanes:
         """For a GPU."""
         return self._each_lane("__nv_fmul_rn" if self.width == 32 else "__nv_dmul_rn", other)
 
+    def joined(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """The reduction of all lanes, in one lane."""
+        x = self
+        while half := x.count // 2:
+            parts = (shuffle(x.builder, x.value, x.value, [*range(n, n + half)]) for n in (0, half))
+            x = combine(*map(x.with_value, parts))
+        return x
+
     def _each_lane(self, name: str, *others: Lanes) -> Lanes:
         builder, result = self.builder, self.value
         for lane in map(I32, range(self.count)):

@@ -275,11 +275,7 @@ def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
 @primitive(lambda function, vector: Vector(vector.element, 1))
 def joined(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
     """The reduction of all lanes by `function`, in one lane."""
-    x = _lanes(builder, vector)
-    while half := x.count // 2:
-        halves = (shuffle(builder, x.value, x.value, [*range(n, n + half)]) for n in (0, half))
-        x = functions.ARITHMETIC[function](*map(x.with_value, halves))
-    return x.value
+    return _lanes(builder, vector).joined(functions.ARITHMETIC[function]).value
 
 
 @primitive(lambda dtype, vector: Vector(dtype, vector.lanes))

@@ -80,7 +80,7 @@ def convolve(dtype: str) -> Kernel:
             else:
                 top, first = index // across * args.block_rows, index % across * args.block_panels
             product.rows = min(args.block_rows, args.rows - top)
-            _count_off(product.starts, block + _WALKS, args.row_rank, top, product.rows)
+            count_off(product.starts, block + _WALKS, args.row_rank, top, product.rows)
             left = right = first // per_group * share + first % per_group * width
             for panel in range(first, min(first + args.block_panels, panels)):
                 product.shift = args.image + panel // per_group * args.group_stride
@@ -97,7 +97,7 @@ def convolve(dtype: str) -> Kernel:
                     start = number * slab
                     product.depth = min(slab, args.depth - start)
                     if start != tabled:
-                        _count_off(product.offsets, window, args.depth_rank, start, product.depth)
+                        count_off(product.offsets, window, args.depth_rank, start, product.depth)
                         tabled = start
                     product.panel = args.filters + (panel * args.depth + start) * width * size
                     product.limits = args.limits + (0 if number == slabs - 1 else 2 * size)
@@ -113,7 +113,7 @@ def convolve(dtype: str) -> Kernel:
 
 
 @njit
-def _count_off(table: int, walks: int, rank: int, first: int, count: int) -> None:
+def count_off(table: int, walks: int, rank: int, first: int, count: int) -> None:
     """Lists the offsets of `count` consecutive positions of a nest of `WALK`s."""
     last, done = row(WALK, walks, rank - 1), 0
     stride, line, column = last.stride, first // last.size, first % last.size

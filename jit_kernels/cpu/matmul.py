@@ -69,15 +69,12 @@ def _finish(block: int, top: int, rows: int, left: int, columns: int) -> None:
         call(args.epilogue, block + args.epilogue_offset, top, top + rows, left, left + columns)
 
 
-def matmul(dtype: str, function: str, shape: str) -> Kernel:
-    """`function` names what adds the product of two elements to a sum.
-
-    If `shape` is "vector", the result is one. Without register tiles, it compiles in half the time.
-    """
+def matmul(dtype: str, shape: str) -> Kernel:
+    """If `shape` is "vector", the result is one. Without tiles, it compiles in half the time."""
     size = np.dtype(dtype).itemsize
-    width, by_dots = _PANEL_BYTES // size, dot_products(dtype, function)
-    by_panels = by_dots if shape == "vector" else _panel_products(dtype, function)
-    by_rows, by_streams = small_product(dtype, function), streamed_product(dtype, function)
+    width, by_dots = _PANEL_BYTES // size, dot_products(dtype)
+    by_panels = by_dots if shape == "vector" else _panel_products(dtype)
+    by_rows, by_streams = small_product(dtype), streamed_product(dtype)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(MATMUL, block, 0)
@@ -129,11 +126,11 @@ def matmul(dtype: str, function: str, shape: str) -> Kernel:
     return kernel
 
 
-def _panel_products(dtype: str, function: str) -> Any:
+def _panel_products(dtype: str) -> Any:
     size = np.dtype(dtype).itemsize
     width, half_rows = _PANEL_BYTES // size, TILE_ROWS // 2
     heights = TILE_ROWS, half_rows, 1
-    whole, half, single = (tile_product(dtype, n, PANEL_VECTORS, function) for n in heights)
+    whole, half, single = (tile_product(dtype, n, PANEL_VECTORS) for n in heights)
     copy = matrix_copy(dtype)
 
     @njit

@@ -21,9 +21,9 @@ _DOT_STRETCH = 1024
 _MOST_LANE_TERMS = 8
 
 
-def small_product(dtype: str, function: str) -> Any:
+def small_product(dtype: str) -> Any:
     """For a result whose rows fit one vector each."""
-    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+    size = np.dtype(dtype).itemsize
 
     @njit
     def product(args: Any, a: int, b: int, out: int) -> None:
@@ -34,7 +34,7 @@ def small_product(dtype: str, function: str) -> Any:
             sums = simd.filled(dtype, 0)
             for k in range(depth):
                 scale = simd.broadcast(dtype, a + i * a_down + k * a_across)
-                sums = multiply_add(
+                sums = simd.multiply_add(
                     scale, simd.load(dtype, b + k * b_down, b_across, columns), sums
                 )
             simd.store(sums, out + i * columns * size, size, columns)
@@ -42,9 +42,9 @@ def small_product(dtype: str, function: str) -> Any:
     return product
 
 
-def streamed_product(dtype: str, function: str) -> Any:
+def streamed_product(dtype: str) -> Any:
     """A vector times a matrix with dense rows, which it reads a few at a time from end to end."""
-    size, multiply_add = np.dtype(dtype).itemsize, getattr(simd, function)
+    size = np.dtype(dtype).itemsize
     lanes = VECTOR_BYTES // size
 
     @njit
@@ -58,7 +58,7 @@ def streamed_product(dtype: str, function: str) -> Any:
                 sums = simd.start(dtype, "add", lanes)
                 for k in range(first, first + _STREAMS):
                     terms = simd.read(dtype, lanes, matrix + k * down + at)
-                    sums = multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
+                    sums = simd.multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
                 simd.write(simd.add(sums, simd.read(dtype, lanes, out + at)), out + at)
         # The last rows, and all of the last columns.
         for left in range(0 if grouped < depth else whole, count, lanes):
@@ -66,15 +66,15 @@ def streamed_product(dtype: str, function: str) -> Any:
             rest = simd.load(dtype, out + at, size, width)
             for k in range(grouped if left < whole else 0, depth):
                 line = simd.load(dtype, matrix + k * down + at, size, width)
-                rest = multiply_add(simd.read(dtype, 1, x + k * step), line, rest)
+                rest = simd.multiply_add(simd.read(dtype, 1, x + k * step), line, rest)
             simd.store(rest, out + at, size, width)
 
     return product
 
 
-def dot_products(dtype: str, function: str) -> Any:
+def dot_products(dtype: str) -> Any:
     size = np.dtype(dtype).itemsize
-    step, multiply_add = LANES * size, getattr(simd, function)
+    step = LANES * size
 
     @njit
     def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
@@ -86,7 +86,7 @@ def dot_products(dtype: str, function: str) -> Any:
                 for k in range(args.depth):
                     terms = simd.gather(dtype, a + i * a_down + k * a_across, a_down, rows - i)
                     scale = simd.read(dtype, 1, y + k * args.b_depth_stride)
-                    totals = multiply_add(terms, scale, totals)
+                    totals = simd.multiply_add(terms, scale, totals)
                 simd.store(totals, out + i * out_down + j * size, out_down, rows - i)
 
     @njit
@@ -94,11 +94,11 @@ def dot_products(dtype: str, function: str) -> Any:
         # Two sums, so that one addition need not wait for the other.
         even = odd = simd.filled(dtype, 0)
         for k in range(0, length, 2 * step):
-            even = multiply_add(
+            even = simd.multiply_add(
                 simd.read(dtype, LANES, x + k), simd.read(dtype, LANES, y + k), even
             )
             u = simd.read(dtype, LANES, x + k + step)
-            odd = multiply_add(u, simd.read(dtype, LANES, y + k + step), odd)
+            odd = simd.multiply_add(u, simd.read(dtype, LANES, y + k + step), odd)
         return simd.add(even, odd)
 
     @njit
@@ -117,7 +117,7 @@ def dot_products(dtype: str, function: str) -> Any:
                 for k in range(paired, depth, LANES):
                     u = simd.gather(dtype, x + k * x_step, x_step, depth - k)
                     v = simd.gather(dtype, y + k * y_step, y_step, depth - k)
-                    sums = simd.blend(depth - k, multiply_add(u, v, sums), sums)
+                    sums = simd.blend(depth - k, simd.multiply_add(u, v, sums), sums)
                 total = simd.joined("add", sums)
                 simd.write(simd.add(total, simd.read(dtype, 1, target)) if first else total, target)
 

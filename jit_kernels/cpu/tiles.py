@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from ..compiler import functions, simd
+from ..compiler import simd
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I64, LINE_BYTES, Word, at, prefetch, primitive
 from ..compiler.lanes import Lanes, element_type, shuffle, splat
@@ -74,7 +74,6 @@ def _store_tile(builder: ir.IRBuilder, tile: Tile, address: Word, down: Word) ->
 def _add_outer(
     builder: ir.IRBuilder,
     tile: Tile,
-    function: str,
     steps: int,
     a: Word,
     a_offset: Word,
@@ -86,7 +85,7 @@ def _add_outer(
 
     Rows of `a` past `last` repeat it.
     """
-    kind, result, combine = tile.type, tile.value, functions.ARITHMETIC[function]
+    kind, result = tile.type, tile.value
     for step in range(steps):
         numbers = range(step * kind.vectors, (step + 1) * kind.vectors)
         factors = [
@@ -101,13 +100,13 @@ def _add_outer(
             scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
             for vector, factor in enumerate(factors):
                 total = builder.extract_value(result, [row, vector])
-                total = combine(scale, scale.with_value(factor), scale.with_value(total)).value
+                total = scale.times_plus(scale.with_value(factor), scale.with_value(total)).value
                 result = builder.insert_value(result, total, [row, vector])
     return result
 
 
 @functools.cache
-def tile_product(dtype: str, height: int, vectors: int, function: str = "multiply_add") -> Any:
+def tile_product(dtype: str, height: int, vectors: int) -> Any:
     """The product of up to `height` rows of `a` and `vectors` registers' worth of columns of `b`.
 
     It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
@@ -138,11 +137,11 @@ def tile_product(dtype: str, height: int, vectors: int, function: str = "multipl
         rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
         for k in range(0, rounded, _ROUND):
             prefetch(ahead + k * pace)
-            tile = _add_outer(tile, function, _ROUND, a, k * size, a_down, last, b + k * row_bytes)
+            tile = _add_outer(tile, _ROUND, a, k * size, a_down, last, b + k * row_bytes)
         for k in range(rounded, depth):
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + (pace >> 1))
-            tile = _add_outer(tile, function, 1, a, k * a_across, a_down, last, b + k * b_down)
+            tile = _add_outer(tile, 1, a, k * a_across, a_down, last, b + k * b_down)
         # Last, since a large total would round the terms of a long sum away.
         if accumulate:
             tile = _add_stored(tile, c, c_down)

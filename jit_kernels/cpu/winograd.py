@@ -6,20 +6,29 @@ Algorithms for Convolutional Neural Networks". Channels come in whole vectors of
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from ..compiler.intrinsics import I64, Word, atomic_store, primitive, row, words
+from ..compiler.compiling import njit
+from ..compiler.intrinsics import I32, I64, Word, atomic_store, primitive, row, words
 from ..compiler.lanes import Lanes
 from ..layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
 from .finishing import Registers, apply_epilogue
-from .tiles import VECTOR_BYTES
+from .tiles import VECTOR_BYTES, register_of
 
 _FLOAT = np.dtype(np.float32)
 _SIZE, _SIDE, _WIDE = _FLOAT.itemsize, WINOGRAD_SIDE, WINOGRAD_SIDE + 2
+# Each result has a rounding error in proportion to its whole square. A window that is weaker than
+# that by this factor is still right to about four digits.
+_MOST_CONTRAST = 128
+# Each window of a square holds one of these pixels.
+_WITNESSES = (1, 1), (1, 3), (3, 1), (3, 3)
 
 _Line = Sequence[Lanes]
 
@@ -38,13 +47,11 @@ def _backward(m: _Line) -> _Line:
 
 
 def _columns_transformed(
-    registers: Registers,
-    transform: Callable[[_Line], _Line],
-    address: Callable[[int, int], Word],
+    transform: Callable[[_Line], _Line], load: Callable[[int, int], Lanes]
 ) -> list[_Line]:
     """The rows of a square whose columns are transformed."""
     lines = range(_WIDE)
-    columns = [transform([registers.load(address(i, j)) for i in lines]) for j in lines]
+    columns = [transform([load(i, j) for i in lines]) for j in lines]
     return list(zip(*columns, strict=True))
 
 
@@ -60,33 +67,84 @@ def _grid(
 def _square_in(
     builder: ir.IRBuilder, spectrum: Word, source: Word, down: Word, step: Word
 ) -> ir.Value:
-    """Returns whether the square is finite."""
+    """Transforms all channels. Returns whether a few pixels show that the square `_is_even`."""
     registers = Registers(builder, _FLOAT)
-    target, corners = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step), []
-    for i, line in enumerate(
-        _columns_transformed(registers, _forward, _grid(builder, source, down, step))
-    ):
-        for j, x in enumerate(_forward(line)):
-            registers.store(x, target(i, j))
-            if {i, j} <= {0, _WIDE - 1}:
-                corners.append(x)
-    # Each pixel is a term of one corner.
-    total = sum(corners[1:], corners[0])
-    faults = builder.bitcast((total - total != 0).value, ir.IntType(total.count))
-    return builder.icmp_unsigned("==", faults, faults.type(0))
+    pixel = _grid(builder, source, down, step)
+    target = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
+    witnesses = {place: _Energy(builder) for place in _WITNESSES}
+    others = [_Energy(builder) for _ in range(3)]  # several, so that the sums overlap
+    with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
+
+        def load(i: int, j: int) -> Lanes:
+            x = registers.load(pixel(i, j), offset)
+            witnesses.get((i, j), others[i % len(others)]).add(x)
+            return x
+
+        for i, line in enumerate(_columns_transformed(_forward, load)):
+            for j, x in enumerate(_forward(line)):
+                registers.store(x, target(i, j), offset)
+    total = _total(*witnesses.values(), *others)
+    is_even = total < math.inf
+    for energy in witnesses.values():
+        is_even &= total <= _total(energy) * _MOST_CONTRAST**2
+    return builder.extract_element(is_even.value, I32(0))
+
+
+class _Energy:
+    """A running sum of squares."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self._builder = builder
+        self._sum = cgutils.alloca_once_value(builder, register_of(_FLOAT)(None))
+
+    def add(self, x: Lanes) -> None:
+        self._builder.store(x.times_plus(x, self.lanes()).value, self._sum)
+
+    def lanes(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._sum), _FLOAT)
+
+
+def _total(*energies: _Energy) -> Lanes:
+    """As one lane."""
+    first, *rest = (energy.lanes() for energy in energies)
+    return sum(rest, first).joined(operator.add)
+
+
+@primitive(types.float32)
+def _energy(builder: ir.IRBuilder, source: Word, down: Word, step: Word, side: int) -> ir.Value:
+    """The sum of squares of `side` by `side` pixels."""
+    registers, pixel = Registers(builder, _FLOAT), _grid(builder, source, down, step)
+    lines = [_Energy(builder) for _ in range(side)]
+    with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
+        for i, j in np.ndindex(side, side):
+            lines[j].add(registers.load(pixel(i, j), offset))
+    return builder.extract_element(_total(*lines).value, I32(0))
+
+
+@njit
+def _is_even(source: int, down: int, step: int, rows: int, columns: int) -> bool:
+    """Whether a square is finite, and none of its first `rows` by `columns` windows is too weak."""
+    total = _energy(source, down, step, _WIDE)
+    for i in range(rows):
+        for j in range(columns):
+            if total > _energy(source + i * down + j * step, down, step, 3) * _MOST_CONTRAST**2:
+                return False
+    return total < math.inf
 
 
 def transform_in(block: int, begin: int, end: int) -> int:
     args = row(WINOGRAD_IN, block, 0)
     step = args.channels * _SIZE
+    down = args.width * step
     for square in range(begin * args.chunk, min(end * args.chunk, args.count)):
         band, left = square // args.across, square % args.across * _SIDE
-        top = band // args.down * args.height + band % args.down * _SIDE
-        source = args.image + (top * args.width + left) * step
+        top = band % args.down * _SIDE
+        rows, columns = min(args.out_height - top, _SIDE), min(args.out_width - left, _SIDE)
+        source = args.image + (band // args.down * args.height + top) * down + left * step
         spectrum = args.spectra + square * _WIDE * _WIDE * step
-        for offset in range(0, step, VECTOR_BYTES):
-            if not _square_in(spectrum + offset, source + offset, args.width * step, step):
-                atomic_store(args.alarm, 1)
+        is_even = _square_in(spectrum, source, down, step)
+        if not (is_even or _is_even(source, down, step, rows, columns)):
+            atomic_store(args.alarm, 1)
     return 0
 
 
@@ -107,7 +165,7 @@ def _square_out(
     """Finishes the first `rows` by `columns` pixels of a square in an image `width` across."""
     registers = Registers(builder, _FLOAT)
     source = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
-    lines = _columns_transformed(registers, _backward, source)
+    lines = _columns_transformed(_backward, lambda i, j: registers.load(source(i, j)))
     bias, limits = registers.load(bias_at), registers.limits(limits_at)
     residuals = _grid(builder, residual, builder.mul(width, residual_step), residual_step)
     outs = _grid(builder, out, builder.mul(width, step), step)

@@ -78,6 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "power": _power,
     "where": lambda condition, a, b: np.asarray(np.where(condition, a, b))[()],
     "multiply_add": lambda a, b, c: a * b + c,
+    "saturate": lambda x, low, high: np.fmin(np.fmax(x, low), high),
     "erf": _in_float64(_erf),
     "sigmoid": _in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "gelu": _in_float64(lambda x: x * (0.5 + 0.5 * _erf(x * math.sqrt(0.5)))),

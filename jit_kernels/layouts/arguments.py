@@ -118,10 +118,10 @@ PAD_AXIS = columns("size", "stride", "before", "padded")
 #: Winograd's method turns squares of `WINOGRAD_SIDE + 2` pixels into squares of `WINOGRAD_SIDE`.
 WINOGRAD_SIDE = 4
 #: Each of `count` squares, `down` by `across` to an image, is dense in `spectra`. A block is
-#: `chunk` squares. The way in sets the word at `alarm` if it meets a number that is not finite,
-#: and the way out then does nothing.
+#: `chunk` squares. The way in sets the word at `alarm` if it meets an outlier, a hole or a number
+#: that is not finite, and the way out then does nothing.
 _SQUARES = ("spectra", "alarm", "count", "down", "across", "chunk", "height", "width")
-WINOGRAD_IN = columns("image", *_SQUARES, "channels")
+WINOGRAD_IN = columns("image", *_SQUARES, "channels", "out_height", "out_width")
 WINOGRAD_OUT = columns(*_SQUARES, *_FINISH)
 
 #: The vectors of queries in a block of attention.
@@ -143,8 +143,12 @@ ATTENTION = columns(
         for matrix in ("queries", "keys", "values", "mask", "out")
         for stride in ("down", "across")
     ),
+    "zeroes_nan",
     "batch_rank",
 )
+#: The kernel for few queries takes the last axis, along which keys and values stay put, as more
+#: queries. A block is up to this many of them.
+MOST_BLOCK_QUERIES = 32
 ATTENTION_AXIS = columns("size", "queries", "keys", "values", "mask", "out")
 
 #: `count` ranges, by three arrays. `scratch` has room for `2 * count` words. Checking fills

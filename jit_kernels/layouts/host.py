@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -19,6 +20,28 @@ define void @probe(ptr %p) {{
   ret void
 }}
 """
+_DOT = """
+define i32 @probe(ptr %p, ptr %q) {{
+  %a = load <16 x i8>, ptr %p
+  %b = load <16 x i8>, ptr %q
+  %x = {extend} <16 x i8> %a to <16 x i32>
+  %y = sext <16 x i8> %b to <16 x i32>
+  %z = mul <16 x i32> %x, %y
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %z)
+  ret i32 %sum
+}}
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+"""
+
+
+class ByteProducts(Enum):
+    """How a CPU sums the products of unsigned and signed bytes."""
+
+    VNNI = "x86's vpdpbusd"
+    PAIRS = "x86's pmaddubsw, which saturates, and pmaddwd"
+    MIXED_DOT = "Arm's usdot"
+    SIGNED_DOT = "Arm's sdot"
+    PLAIN = "32-bit arithmetic"
 
 
 class ObjectCode(NamedTuple):
@@ -53,10 +76,19 @@ class Host:
         return self._widest("fmul", "<16 x float>")
 
     @functools.cached_property
-    def multiplies_pairs(self) -> bool:
-        """Whether one instruction multiplies two whole vectors of int16, and adds neighbours."""
-        is_x86 = self.triple.startswith("x86_64")
-        return is_x86 and self._widest("mul", "<32 x i16>") == self.vector_bytes
+    def byte_products(self) -> ByteProducts:
+        def code(extend: str) -> str:
+            return self.machine().emit_assembly(llvm.parse_assembly(_DOT.format(extend=extend)))
+
+        if "vpdpbusd" in (mixed := code("zext")):
+            return ByteProducts.VNNI
+        if self.triple.startswith("x86_64"):
+            # The first x86-64 cannot extend bytes in one step, and AVX has integers of 128 bits.
+            is_whole = self._widest("mul", "<32 x i16>") == self.vector_bytes
+            return ByteProducts.PAIRS if is_whole and "pmovzx" in mixed else ByteProducts.PLAIN
+        if "usdot" in mixed:
+            return ByteProducts.MIXED_DOT
+        return ByteProducts.SIGNED_DOT if "sdot" in code("sext") else ByteProducts.PLAIN
 
     def _widest(self, multiply: str, vector: str) -> int:
         probe = llvm.parse_assembly(_PROBE.format(multiply=multiply, vector=vector))

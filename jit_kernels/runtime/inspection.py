@@ -26,6 +26,7 @@ from .control import read_number
 
 _IN_C_ORDER, _IN_FORTRAN_ORDER = py.C_CONTIGUOUS | py.ALIGNED, py.F_CONTIGUOUS | py.ALIGNED
 _CONTIGUOUS = py.C_CONTIGUOUS | py.F_CONTIGUOUS
+_VOID = ord("V")
 
 
 @njit
@@ -72,6 +73,12 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
         or descriptor.kind != parameter.kind
         or descriptor.width != parameter.itemsize
         or descriptor.byte_order == py.BIG_ENDIAN
+    ):
+        return False
+    # Most types of ml_dtypes are of this one kind, and a byte wide.
+    if (
+        parameter.kind == _VOID
+        and descriptor.number != row(py.DESCRIPTOR, parameter.dtype, 0).number
     ):
         return False
     direct = _IN_FORTRAN_ORDER if parameter.order == MemoryOrder.FORTRAN else _IN_C_ORDER

@@ -55,7 +55,8 @@ def check(function, *arguments, tolerance=None, executable=None, **options):
 
 def task_names(function, *arguments, **options):
     executable = function if isinstance(function, tl.Executable) else tl.jit(function, **options)
-    return [task.name for task in executable.explain(*arguments).tasks]
+    tasks = executable.explain(*arguments).tasks
+    return [task.name for task in tasks if task.name != "copy (poison)"]
 
 
 def softmax(x, axis=-1):

@@ -41,7 +41,8 @@ than in `tests/node_cases.txt`. With `UPDATE=1` it writes that list, and this pa
 | A wrong answer or any other error | {wrong:,} |
 
 A case of a function's expanded body counts for that function. An operator with no case is tested
-elsewhere in `tests/`.
+elsewhere in `tests/`. Those in `com.microsoft`, and SimplifiedLayerNormalization, are ONNX
+Runtime's own, and are tested beside it.
 
 | Operator | Passed | Of | The rest need |
 |---|---|---|---|
@@ -73,13 +74,13 @@ def run_case(name, **options):
     try:
         model = onnx_backend.prepare(case.model, **options)
         for given, expected in case.data_sets:
-            actual, expected = model.run(list(map(_array, given))), list(map(_array, expected))
+            actual, expected = model.run(as_value(list(given))), as_value(list(expected))
             if _is_random(case, given):
                 assert [(x.dtype, x.shape) for x in actual] == [
                     (x.dtype, x.shape) for x in expected
                 ]
                 return Outcome(RANDOM, "NumPy's random numbers")
-            Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+            _assert_similar(case, list(actual), expected)
     except UnsupportedError as error:
         return Outcome(REFUSED, _lacking(str(error)))
     except Exception:
@@ -87,10 +88,25 @@ def run_case(name, **options):
     return Outcome(PASSED)
 
 
-def _array(item):
-    return (
-        onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
-    )
+def as_value(item):
+    """As a call takes it: an array, a list of them, or None."""
+    if isinstance(item, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(item)
+    if isinstance(item, list):
+        return list(map(as_value, item))
+    return None if item is None else np.asarray(item)
+
+
+def _assert_similar(case, actual, expected):
+    """ONNX's runner compares the tensors. It cannot walk a sequence that holds a scalar."""
+    if isinstance(expected, list):
+        assert isinstance(actual, list)
+        for pair in zip(actual, expected, strict=True):
+            _assert_similar(case, *pair)
+    elif expected is None:
+        assert actual is None
+    else:
+        Runner.assert_similar_outputs([expected], [actual], case.rtol, case.atol)
 
 
 def _is_random(case, given):
@@ -100,8 +116,8 @@ def _is_random(case, given):
 
 
 def _lacking(message):
-    if found := re.search(r"of type (\w+)|got a (sequence|optional|map)", message):
-        return (found[1] or f"{found[2]}s").lower()
+    if found := re.search(r"of type (\w+)", message):
+        return found[1].lower()
     if "these operators" in message:
         return ", ".join(re.findall(r"([\w.:]+) \(\d+x\)", message))
     return message.rpartition('": ')[2].removeprefix("no kernel for ").replace(",", "")

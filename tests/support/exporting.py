@@ -46,6 +46,22 @@ def smollm2(path):
     )
 
 
+def resnet50(path):
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    with_batches(model, torch.zeros(2, 3, 224, 224), path, "pixel_values", "logits")
+
+
+def whisper_encoder(path):
+    model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    with_batches(model, torch.zeros(2, 80, 3000), path, "input_features", "last_hidden_state")
+
+
+def with_batches(model, example, path, source, result):
+    names = {"input_names": [source], "output_names": [result]}
+    torch.onnx.export(model.eval(), (example,), path, dynamic_shapes=({0: "batch"},), **names)
+
+
 if __name__ == "__main__":
     name, folder = sys.argv[1:]
-    {"smollm2": smollm2}[name](Path(folder, "model.onnx"))
+    exporters = {"smollm2": smollm2, "resnet50": resnet50, "whisper-encoder": whisper_encoder}
+    exporters[name](Path(folder, "model.onnx"))

@@ -21,6 +21,10 @@ def minilm():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
+def minilm_int8():
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+
+
 def minilm_tokenizer():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
 
@@ -85,15 +89,29 @@ def exported(name):
     return _made_once(name, export) / "model.onnx"
 
 
+def quantized(name, scheme):
+    """An exported model or MiniLM, by a scheme that `quantizing.py` knows."""
+
+    def quantize(files):
+        source = minilm() if name == "minilm" else exported(name)
+        script = Path(__file__).with_name("quantizing.py")
+        subprocess.run([sys.executable, "-P", script, scheme, source, files], check=True)
+
+    return _made_once(f"{name}-{scheme}", quantize) / "model.onnx"
+
+
+def smollm2_step(tokens, past):
+    """All feeds but the cache."""
+    total = past + tokens.shape[1]
+    mask, positions = np.ones((1, total), np.int64), np.arange(past, total)[None]
+    return {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+
+
 def smollm2_feeds(tokens=8, past=0):
     generator = np.random.default_rng([tokens, past])
     names = (f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value"))
-    return {
-        "input_ids": generator.integers(0, 49152, (1, tokens)),
-        "attention_mask": np.ones((1, past + tokens), np.int64),
-        "position_ids": np.arange(past, past + tokens)[None],
-        **{name: generator.standard_normal((1, 3, past, 64), np.float32) for name in names},
-    }
+    step = smollm2_step(generator.integers(0, 49152, (1, tokens)), past)
+    return step | {name: generator.standard_normal((1, 3, past, 64), np.float32) for name in names}
 
 
 def with_random_weights(name):

@@ -12,33 +12,52 @@ import subprocess
 import sys
 import traceback
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import thunkline as tl
-from support.conformance import cases
+from support import classical, fused_seeds, values
+from support.conformance import as_value, cases
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 SECONDS, BYTES = 60, 6 << 30
 INTEGERS = [0, 1, -1, 2, -2, 3, 7, 65, 1000, -1000, 2**31, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 1e-30, 1e30, 1e6, float("nan"), float("inf")]
 TEXTS = [b"", b"\xff", b'"); import os #', b"{0}", b"../x", b"SAME_UPPER", b"...,...->ab", b"max"]
+TEXTS += [b"LEAF", b"BRANCH_EQ", b"SOFTMAX", b"oak"]
+_RETYPINGS = [
+    helper.make_sequence_type_proto,
+    helper.make_optional_type_proto,
+    lambda inner: helper.make_map_type_proto(onnx.TensorProto.INT64, inner),
+    lambda inner: helper.make_tensor_type_proto(onnx.TensorProto.STRING, None),
+    lambda inner: onnx.TypeProto(),
+]
 
 
 @functools.cache
 def originals():
+    """Groups of pairs of a model and its feeds. Each entry is drawn equally often."""
+    standard = list(_node_cases())
+    others = [(model, calls[0]) for model, calls in values.EXAMPLES.values()]
+    return standard, standard, standard, fused_seeds.seeds(), list(classical.seeds()), others
+
+
+def _node_cases():
     """The first small case of each operator, and some more of those with many."""
-    found, seen = [], {}
+    seen = Counter()
     for name, case in sorted(cases().items()):
-        given, operator = case.data_sets[0][0], case.model.graph.node[-1].op_type
-        is_small = all(isinstance(x, np.ndarray | np.generic) and x.size < 600 for x in given)
+        graph, given = case.model.graph, as_value(list(case.data_sets[0][0]))
+        last = graph.node[-1]
+        operator = f"{last.domain}::{last.op_type}".removeprefix("::")
+        is_small = all(not isinstance(x, np.ndarray) or x.size < 600 for x in given)
         if is_small and operator in OPERATORS and "expanded" not in name:
-            seen[operator] = seen.get(operator, 0) + 1
-            found += [case] * (seen[operator] in (1, 4, 9, 16, 25))
-    return found
+            seen[operator] += 1
+            if seen[operator] in (1, 4, 9, 16, 25):
+                yield case.model, {port.name: x for port, x in zip(graph.input, given, strict=True)}
 
 
 def _graphs(graph):
@@ -49,24 +68,46 @@ def _graphs(graph):
                 yield from _graphs(attribute.g)
 
 
-def _changed(r, array):
+def _changed(r, item):
+    if isinstance(item, np.ndarray):
+        return _changed_array(r, item)
+    if not item or r.random() < 0.2:
+        return r.choice([None, [], {}, [None], np.zeros(2, "f4")])
+    if isinstance(item, dict):
+        return item | {r.choice([*item, *INTEGERS, "", 0.5]): r.choice([*FLOATS, "", None, [1]])}
+    item = list(item)
+    item.insert(r.randint(0, len(item)), _changed(r, item.pop()))
+    return item
+
+
+def _changed_array(r, array):
     array, choice = np.array(array), r.randrange(5)
     if choice == 0 or not array.size:
         return np.resize(array, [r.choice([0, 1, 2, 3, 5]) for _ in range(r.randint(0, 5))])
     if choice == 1:
+        if array.dtype.hasobject or r.random() < 0.1:
+            return np.full(array.shape, r.choice(["oak", 1]), r.choice([object, None]))
         return array.astype(r.choice(["f4", "i8", "?", "u1", "f2"]))
     if choice == 2 and array.ndim:
         return np.delete(array, 0, r.randrange(array.ndim))
     value = np.array(r.choice(FLOATS if array.dtype.kind == "f" else INTEGERS))
-    array.flat[r.randrange(array.size)] = value.astype(array.dtype)
+    value = r.choice([*TEXTS, None, "new"]) if array.dtype.hasobject else value.astype(array.dtype)
+    array.flat[r.randrange(array.size)] = value
     return array
 
 
 def _change_attribute(r, attribute):
-    if attribute.type == attribute.INTS and attribute.ints and r.random() < 0.7:
-        attribute.ints[r.randrange(len(attribute.ints))] = r.choice(INTEGERS)
-    elif attribute.type == attribute.INTS:
-        attribute.ints[:] = r.choices(INTEGERS[:6], k=r.randint(0, 7))
+    lists = {
+        attribute.INTS: (attribute.ints, INTEGERS),
+        attribute.FLOATS: (attribute.floats, FLOATS),
+        attribute.STRINGS: (attribute.strings, TEXTS),
+    }
+    if attribute.type in lists:
+        items, pool = lists[attribute.type]
+        if items and r.random() < 0.7:
+            items[r.randrange(len(items))] = r.choice(pool)
+        else:
+            items[:] = r.choices(pool[:6], k=r.randint(0, 7))
     elif attribute.type == attribute.TENSOR:
         attribute.t.dims.append(r.choice(INTEGERS))
     else:
@@ -77,7 +118,7 @@ def _change_attribute(r, attribute):
 
 def _mutate(r, model, feeds):
     graph = r.choice([graph for graph in _graphs(model.graph) if graph.node])
-    node, choice = r.choice(graph.node), r.randrange(10)
+    node, choice = r.choice(graph.node), r.randrange(12)
     if choice < 3 and feeds:
         name = r.choice(list(feeds))
         feeds[name] = _changed(r, feeds[name])
@@ -85,8 +126,8 @@ def _mutate(r, model, feeds):
         _change_attribute(r, r.choice(node.attribute))
     elif (
         choice < 7
-        and onnx.defs.has(node.op_type)
-        and (known := onnx.defs.get_schema(node.op_type).attributes)
+        and onnx.defs.has(node.op_type, node.domain)
+        and (known := onnx.defs.get_schema(node.op_type, node.domain).attributes)
     ):
         name = r.choice(sorted(known))
         _change_attribute(r, node.attribute.add(name=name, type=int(known[name].type)))
@@ -100,25 +141,40 @@ def _mutate(r, model, feeds):
             *names[position + 1 :],
         ]
     elif choice < 9:
-        node.op_type = r.choice(sorted(OPERATORS))
-    else:
+        node.domain, _, node.op_type = r.choice(sorted(OPERATORS)).rpartition("::")
+    elif choice < 10:
         model.opset_import[0].version = r.choice([1, 7, 9, 11, 13, 18, 99])
+    elif choice < 11 and node.input:
+        # Another value of the graph, which may be of any type.
+        names = [name for other in graph.node for name in (*other.input, *other.output)]
+        node.input[r.randrange(len(node.input))] = r.choice(names)
+    else:
+        port = r.choice([*graph.input, *graph.output])
+        inner = onnx.TypeProto.FromString(port.type.SerializeToString())
+        port.type.CopyFrom(r.choice(_RETYPINGS)(inner))
 
 
 def mutant(seed):
     """The bytes of a model, and its feeds."""
     r = random.Random(seed)
-    case, model = r.choice(originals()), onnx.ModelProto()
-    model.CopyFrom(case.model)
-    feeds = {port.name: x for port, x in zip(model.graph.input, case.data_sets[0][0], strict=True)}
+    (original, feeds), model = r.choice(r.choice(originals())), onnx.ModelProto()
+    model.CopyFrom(original)
+    feeds = dict(feeds)
     for _ in range(r.choice([1, 1, 2, 3])):
         _mutate(r, model, feeds)
     for port in model.graph.input:
-        array = np.asarray(feeds[port.name])
-        if r.random() < 0.4:
+        array = feeds[port.name]
+        if not (isinstance(array, np.ndarray) and port.type.HasField("tensor_type")):
+            continue
+        if array.dtype.kind in "OU":
+            port.type.tensor_type.elem_type = onnx.TensorProto.STRING
+            is_storable = all(isinstance(element, str | bytes) for element in array.flat)
+        else:
+            port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            is_storable = True
+        if is_storable and r.random() < 0.4:
             model.graph.initializer.append(numpy_helper.from_array(array, port.name))
             del feeds[port.name]
-        port.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         port.type.tensor_type.ClearField("shape")
     encoded = bytearray(model.SerializeToString())
     for _ in range(r.choice([0] * 6 + [1, 4])):

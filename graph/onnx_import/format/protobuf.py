@@ -10,11 +10,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ....descriptors import describe, is_narrow_float
+from ....descriptors import bits_of, describe, is_low_bit, is_narrow_float
 from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
+from .mistakes import mistake_in
+from .packing import packed_size, unpack
 
-# By TensorProto.DataType: the dtype, and the field for unpacked data.
+# By TensorProto.DataType: the dtype, and the field for data that is not raw.
 _TYPES = {
     1: ("float32", "float_data"),
     2: ("uint8", "int32_data"),
@@ -31,7 +33,21 @@ _TYPES = {
     14: ("complex64", "float_data"),
     15: ("complex128", "double_data"),
     16: ("bfloat16", "int32_data"),
+    17: ("float8_e4m3fn", "int32_data"),
+    18: ("float8_e4m3fnuz", "int32_data"),
+    19: ("float8_e5m2", "int32_data"),
+    20: ("float8_e5m2fnuz", "int32_data"),
+    21: ("uint4", "int32_data"),
+    22: ("int4", "int32_data"),
+    23: ("float4_e2m1fn", "int32_data"),
+    24: ("float8_e8m0fnu", "int32_data"),
+    25: ("uint2", "int32_data"),
+    26: ("int2", "int32_data"),
+    27: ("float6_e2m3fn", "int32_data"),
+    28: ("float6_e3m2fn", "int32_data"),
 }
+# NumPy lacks this one and those after it.
+_FIRST_OF_ML_DTYPES = 16
 
 
 class Files(Protocol):
@@ -75,10 +91,16 @@ def parse_model(source: Any, name: str) -> Any:
                 f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
             )
     except (DecodeError, ValueError) as error:
-        raise ModelError(f"{name}: expected an ONNX model, but: {error}") from error
+        raise _no_model(source, name, f"it is damaged or something else: {error}") from error
     if not proto.graph.output:
-        raise ModelError(f"{name}: expected an ONNX model, but it has no graph with outputs")
+        raise _no_model(source, name, "it has no graph with outputs")
     return proto
+
+
+def _no_model(source: Any, name: str, otherwise: str) -> ModelError:
+    is_bytes = isinstance(source, bytes | bytearray | memoryview)
+    cause = mistake_in(memoryview(source).cast("B")) if is_bytes else None
+    return ModelError(f"{name}: expected an ONNX model, but {cause or otherwise}")
 
 
 def dtype_of(code: int, location: str) -> np.dtype:
@@ -87,10 +109,11 @@ def dtype_of(code: int, location: str) -> np.dtype:
         raise UnsupportedError(
             f"{location}: tensors of type {names.get(code, code)} are not supported"
         )
-    if (name := _TYPES[code][0]) == "bfloat16":
+    name = _TYPES[code][0]
+    if code >= _FIRST_OF_ML_DTYPES:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 
@@ -108,11 +131,9 @@ def read_tensor(tensor: Any, files: Files) -> np.ndarray:
         if tensor.data_location == tensor.EXTERNAL:
             flat = _read_external(tensor, dtype, files, location)
         elif tensor.HasField("raw_data"):
-            flat = np.frombuffer(tensor.raw_data, dtype)
+            flat = unpack(np.frombuffer(tensor.raw_data, np.uint8), dtype, math.prod(shape))
         else:
-            # A narrow float is stored as its bits, and a complex number as two parts.
-            stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
-            flat = np.array(getattr(tensor, _TYPES[tensor.data_type][1]), stored).view(dtype)
+            flat = _read_field(tensor, dtype)
         return files.keep(np.require(flat, dtype, ["ALIGNED"]).reshape(shape))
     except (OverflowError, ValueError) as error:
         raise ModelError(
@@ -135,8 +156,30 @@ def read_sparse_tensor(sparse: Any, files: Files) -> np.ndarray:
     return dense
 
 
+def _read_field(tensor: Any, dtype: np.dtype) -> np.ndarray:
+    numbers = getattr(tensor, _TYPES[tensor.data_type][1])
+    if not is_low_bit(dtype):
+        # A narrow float is stored as its bits, and a complex number as two parts.
+        stored = np.uint16 if is_narrow_float(dtype) else np.empty(0, dtype).real.dtype
+        return np.array(numbers, stored).view(dtype)
+    # Each number is a byte of the raw data, which some writers take as signed.
+    data = np.array(numbers, np.int32)
+    low, high = (0, 63) if bits_of(dtype) == 6 else (-128, 255)
+    if data.min(initial=0) < low or data.max(initial=0) > high:
+        raise ValueError(f"int32_data has a number outside {low} to {high}")
+    codes = data.astype(np.uint8)
+    # But elements of 6 bits have a number each.
+    return (
+        codes.view(dtype) if bits_of(dtype) == 6 else unpack(codes, dtype, math.prod(tensor.dims))
+    )
+
+
 def _read_external(tensor: Any, dtype: np.dtype, files: Files, location: str) -> np.ndarray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     file, offset = fields.get("location", ""), int(fields.get("offset", 0))
-    size = math.prod(tensor.dims) * dtype.itemsize
-    return files.read_external(file, offset, size, location).view(dtype)
+    count = math.prod(tensor.dims)
+    size = packed_size(count, dtype)
+    if 0 < (length := int(fields.get("length", 0))) < size:
+        raise ValueError(f"its length is {length:,} bytes, and not {size:,}")
+    data = files.read_external(file, offset, size, location)
+    return unpack(data, dtype, count)

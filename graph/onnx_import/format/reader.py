@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+import difflib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ....descriptors import Port
-from ....errors import ModelError, UnsupportedError
-from .limits import MOST_RANK, require_at_most, require_bounded
-from .protobuf import Files, dtype_of, parse_model, read_sparse_tensor, read_tensor
+from ....descriptors import Port, Selection
+from ....errors import InputError, ModelError, UnsupportedError
+from .limits import require_bounded
+from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
+from .types import read_port, read_shape, read_strings
+from .vocabulary import vocabulary_of
+
+# Before this version of the format, every initializer had to be listed as an input.
+_FIRST_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,17 @@ class SourceGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    def cut(self, inputs: Sequence[str], outputs: Sequence[str], spared: Iterable[str]) -> Self:
+        """What `outputs` need, and the constants to be `spared`. `inputs` replace constants."""
+        needed, nodes = {*outputs, *spared}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads())
+                nodes.append(node)
+        needed.difference_update(inputs)
+        constants = {name: data for name, data in self.constants.items() if name in needed}
+        return type(self)(tuple(nodes[::-1]), constants, (*self.inputs, *inputs), tuple(outputs))
+
     def all_nodes(self) -> Iterator[SourceNode]:
         for node in self.nodes:
             yield node
@@ -84,24 +101,74 @@ class SourceModel:
     outputs: tuple[Port, ...]
     #: What it says of itself, by the names that ONNX Runtime has for that.
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    #: Those that are also inputs, and so only defaults.
+    initializers: tuple[Port, ...] = ()
+    #: Its strings, in the order of their codes.
+    vocabulary: tuple[str, ...] = ()
+    #: A message for each type that it needs and the engine lacks. With any, it cannot run.
+    refusals: tuple[str, ...] = ()
 
 
-def read_model(files: Files, converted: Iterable[str]) -> SourceModel:
+def read_model(files: Files, converted: Iterable[str], selection: Selection) -> SourceModel:
     """`converted` holds operators."""
     proto = parse_model(files.contents, name := files.name)
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
     versions = _versions(proto)
-    graph = Reader(files, frozenset(converted), functions, versions).graph(proto.graph)
-    inputs = (info for info in proto.graph.input if info.name not in graph.constants)
+    reader = Reader(files, frozenset(converted), functions, versions)
+    graph = reader.graph(proto.graph)
+    required = (info for info in proto.graph.input if info.name not in graph.constants)
+    inputs = [reader.port(info, is_input=True) for info in required]
+    defaults = _defaults(proto, graph)
+    inputs += map(defaults.pop, selection.overridden)
+    if selection.outputs is None:
+        outputs = [reader.port(info, is_input=False) for info in proto.graph.output]
+    else:
+        outputs = _chosen_outputs(reader, proto.graph, graph, selection.outputs)
+    if any(selection):
+        graph = graph.cut(selection.overridden, [port.name for port in outputs], defaults)
+    vocabulary = vocabulary_of(graph, inputs)
+
+    def with_vocabulary(port: Port) -> Port:
+        may_have = port.dtype is None or port.has_strings
+        return replace(port, vocabulary=vocabulary) if may_have else port
+
     return SourceModel(
         name,
         versions.get("", 0),
         graph,
-        tuple(_read_port(info, is_input=True) for info in inputs),
-        tuple(_read_port(info, is_input=False) for info in proto.graph.output),
+        tuple(map(with_vocabulary, inputs)),
+        tuple(map(with_vocabulary, outputs)),
         _metadata(proto),
+        tuple(defaults.values()),
+        vocabulary,
+        tuple(reader.refusals),
     )
+
+
+def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:
+    listed = proto.graph.input if proto.ir_version >= _FIRST_WITH_DEFAULTS else ()
+    return {
+        info.name: Port(info.name, graph.constants[info.name].dtype, read_shape(info.type))
+        for info in listed
+        if info.name in graph.constants and isinstance(info.name, str)
+    }
+
+
+def _chosen_outputs(
+    reader: Reader, proto: Any, graph: SourceGraph, names: Sequence[str]
+) -> list[Port]:
+    made = (name for node in graph.nodes for name in node.outputs)
+    known = [name for name in (*made, *graph.inputs, *graph.constants) if name]
+    if unknown := set(names).difference(known):
+        near = difflib.get_close_matches(name := min(unknown), list(map(str, known)))
+        hint = f"; the nearest are {near}" if near else ""
+        raise InputError(f"outputs=: the model has no tensor named {name!r}{hint}")
+    declared = {info.name: info for info in (*proto.value_info, *proto.input, *proto.output)}
+    return [
+        reader.port(declared[name], is_input=False) if name in declared else Port(name, None, None)
+        for name in names
+    ]
 
 
 def _metadata(proto: Any) -> dict[str, Any]:
@@ -114,19 +181,6 @@ def _metadata(proto: Any) -> dict[str, Any]:
         "version": proto.model_version,
         "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
     }
-
-
-def _read_port(info: Any, is_input: bool) -> Port:
-    location = f'{"input" if is_input else "output"} "{info.name}"'
-    if not isinstance(info.name, str):
-        raise ModelError(f"{location}: expected a name in UTF-8")
-    if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"{location}: expected a tensor, got a {kind.removesuffix('_type')}")
-    tensor = info.type.tensor_type
-    require_at_most(location, len(tensor.shape.dim) * is_input, MOST_RANK, "axes")
-    dtype = dtype_of(tensor.elem_type, location) if is_input or tensor.elem_type else None
-    sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
-    return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
 
 @dataclass(frozen=True)
@@ -143,9 +197,18 @@ class Reader:
     absent: frozenset[str] = frozenset()
     within: str = ""
     callers: tuple[tuple[str, str], ...] = ()
+    #: Reading goes on past a type that is refused, so that one error can list all that is lacking.
+    refusals: list[str] = field(default_factory=list)
+
+    def port(self, info: Any, is_input: bool) -> Port:
+        try:
+            return read_port(info, is_input)
+        except UnsupportedError as error:
+            self.refusals.append(str(error))
+            return Port(info.name, None, None)
 
     def graph(self, graph: Any) -> SourceGraph:
-        constants = {tensor.name: read_tensor(tensor, self.files) for tensor in graph.initializer}
+        constants = {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse_tensor(sparse, self.files)
         return SourceGraph(
@@ -202,12 +265,20 @@ class Reader:
                 result.attribute[-1].name = item.name
         return result
 
+    def _tensor(self, tensor: Any) -> np.ndarray:
+        try:
+            is_text = tensor.data_type == tensor.STRING
+            return read_strings(tensor) if is_text else read_tensor(tensor, self.files)
+        except UnsupportedError as error:
+            self.refusals.append(str(error))
+            return np.empty(0)
+
     def _attribute(self, attribute: Any) -> Any:
         match attribute.type:
             case attribute.GRAPH:
                 return self.graph(attribute.g)
             case attribute.TENSOR:
-                return read_tensor(attribute.t, self.files)
+                return self._tensor(attribute.t)
             case attribute.SPARSE_TENSOR:
                 return read_sparse_tensor(attribute.sparse_tensor, self.files)
             case attribute.STRING:

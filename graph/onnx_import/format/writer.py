@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import Port
+from .packing import pack
 from .protobuf import code_of, messages
 from .reader import Body, SourceGraph, SourceModel, SourceNode
+from .types import STRING, write_port
 
 # The first in which a function can have overloads.
 _IR_VERSION = 10
@@ -25,7 +26,9 @@ def as_load_arguments(model: SourceModel) -> dict[str, Any]:
     writer.graph(proto.graph, model.graph, versions, "")
     for infos, ports in (proto.graph.input, model.inputs), (proto.graph.output, model.outputs):
         for info, port in zip(infos, ports, strict=True):
-            _write_port(info.type.tensor_type, port)
+            write_port(info.type, port)
+    for port in model.initializers:
+        write_port(proto.graph.input.add(name=port.name).type, port)
     _write_versions(proto, versions)
     return {"model": proto.SerializeToString(), "name": model.name, "external_data": writer.files}
 
@@ -101,22 +104,18 @@ class _Writer:
                 proto.type, proto.ints[:] = proto.INTS, value
 
     def _tensor(self, proto: Any, data: np.ndarray) -> None:
-        proto.data_type, proto.dims[:] = code_of(data.dtype), data.shape
+        proto.dims[:] = data.shape
+        if data.dtype == object:
+            proto.data_type, proto.string_data[:] = STRING, map(str.encode, data.flat)
+            return
+        proto.data_type = code_of(data.dtype)
         if self._inlines or data.nbytes < _LEAST_EXTERNAL_BYTES:
-            proto.raw_data = data.tobytes()
+            proto.raw_data = pack(data).tobytes()
             return
         file = str(len(self.files))
-        self.files[file] = data.reshape(-1).view(np.uint8)
+        self.files[file] = pack(data)
         proto.data_location = proto.EXTERNAL
         proto.external_data.add(key="location", value=file)
-
-
-def _write_port(proto: Any, port: Port) -> None:
-    proto.elem_type = 0 if port.dtype is None else code_of(port.dtype)
-    if port.shape is not None:
-        proto.shape.SetInParent()
-        for size in port.shape:
-            proto.shape.dim.add(**{"dim_value" if isinstance(size, int) else "dim_param": size})
 
 
 def _write_versions(proto: Any, versions: dict[str, int]) -> None:

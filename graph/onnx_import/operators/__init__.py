@@ -1,4 +1,4 @@
 """A converter for each of ONNX's operators, which `@converts` registers.
 
-May import: graph, ops, builders, passes, format.
+May import: graph, ops, builders, format, values.
 """

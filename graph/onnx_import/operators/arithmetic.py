@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ....descriptors import bits_of
 from ... import ops
-from ...builders import build
+from ...builders import build, low_bits
 from ...builders.terms import Term
 from ...ir import Value
 from .conversion import OperatorCall, converts
@@ -16,7 +17,7 @@ from .conversion import OperatorCall, converts
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid")},
     **{name: name.lower() for name in ("Expm1", "Log1p")},
-    **{name: name.lower() for name in ("Floor", "Ceil", "Sign", "IsNaN", "Equal", "Less", "Where")},
+    **{name: name.lower() for name in ("Floor", "Ceil", "Sign", "Equal", "Less", "Where")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "Sub": "subtract",
@@ -64,11 +65,27 @@ def _modulo(call: OperatorCall) -> Value:
 
 
 @converts("Pow")
-def _power(call: OperatorCall) -> Value:
-    base, exponent = call.inputs
-    dtype = np.float64 if base.dtype.kind != "f" and exponent.dtype.kind == "f" else base.dtype
-    result = call.apply("power", *(build.cast(call.graph, x, dtype) for x in call.inputs))
-    return build.cast(call.graph, result, base.dtype)
+def _power(call: OperatorCall) -> Term:
+    """In the base's dtype if that holds the exponent, and otherwise in 64 bits."""
+    base, exponent = call.term(0), call.term(1)
+    if _holds(base.dtype, exponent.value):
+        return base.apply("power", exponent.cast(base.dtype))
+    dtype = np.float64 if "f" in (base.dtype.kind, exponent.dtype.kind) else np.int64
+    result = base.cast(dtype).apply("power", exponent.cast(dtype)).cast(base.dtype)
+    if base.dtype.kind != "f" or exponent.dtype.kind == "f":
+        return result
+    # Even float64 makes the largest odd numbers even.
+    is_odd = exponent.apply("bitwise_and", 1).cast(bool)
+    return is_odd.choose(result.apply("copysign", base), result)
+
+
+def _holds(dtype: np.dtype, exponent: Value) -> bool:
+    if exponent.dtype == dtype:
+        return True
+    if exponent.data is None or (dtype.kind != "f" and exponent.dtype.kind == "f"):
+        return False
+    with np.errstate(all="ignore"):  # Python compares an integer with a float exactly.
+        return exponent.data.astype(dtype).tolist() == exponent.data.tolist()
 
 
 @converts("BitShift")
@@ -76,29 +93,32 @@ def _shift(call: OperatorCall) -> Value:
     return call.apply(f"{call.choice('direction', 'LEFT', 'RIGHT').lower()}_shift", *call.inputs)
 
 
+@converts("IsNaN")
+def _is_nan(call: OperatorCall) -> Term:
+    return low_bits.decoded(call.term(0)).apply("isnan")
+
+
 @converts("IsInf")
 def _is_infinite(call: OperatorCall) -> Value:
     wanted = (bool(call.attribute(f"detect_{sign}", 1)) for sign in ("negative", "positive"))
-    result = call.apply("isinf", call[0])
-    detected = call.apply("where", call.apply("less", call[0], 0), *wanted)
-    return call.apply("logical_and", result, detected)
+    x = low_bits.decoded(call.term(0)).value
+    detected = call.apply("where", call.apply("less", x, 0), *wanted)
+    return call.apply("logical_and", call.apply("isinf", x), detected)
 
 
-@converts("Cast", as_stored=True)
-def _cast(call: OperatorCall) -> Value:
-    return build.cast(call.graph, call[0], call.dtype("to"))
-
-
-@converts("CastLike", as_stored=True)
-def _cast_like(call: OperatorCall) -> Value:
-    return build.cast(call.graph, call[0], call[1].dtype)
+@converts("Cast", "CastLike", as_stored=True)
+def _cast(call: OperatorCall) -> Term:
+    dtype = call.dtype("to") if call.node.operator == "Cast" else call[1].dtype
+    saturate = bool(call.attribute("saturate", 1))
+    round_mode = call.choice("round_mode", *low_bits.ROUND_MODES)
+    return low_bits.converted(call.term(0), dtype, saturate, round_mode)
 
 
 @converts("BitCast", as_stored=True)
-def _bit_cast(call: OperatorCall) -> Value:
-    is_as_wide = call[0].dtype.itemsize == call.dtype("to").itemsize
+def _bit_cast(call: OperatorCall) -> Term:
+    is_as_wide = bits_of(call[0].dtype) == bits_of(call.dtype("to"))
     call.graph.require(int(is_as_wide), f"{call.dtype('to')} has another width")
-    return call.graph.add(ops.Bitcast(call.dtype("to")), call[0])
+    return low_bits.reinterpreted(call.term(0), call.dtype("to"))
 
 
 @converts("Clip")
@@ -148,6 +168,7 @@ _ACTIVATIONS: dict[str, Callable[[OperatorCall], Value]] = {
     "LeakyRelu": lambda c: _leaky(c, c.attribute("alpha", 0.01)),
     "PRelu": lambda c: _leaky(c, c[1]),
     "Elu": lambda c: _elu(c, c[0], c.attribute("alpha", 1.0)),
+    "ThresholdedRelu": lambda c: (c.term(0) > c.attribute("alpha", 1.0)).choose(c[0], 0).value,
     "Selu": _selu,
     "Gelu": _gelu,
     "HardSigmoid": lambda c: _hard_sigmoid(c, c.attribute("alpha", 0.2), c.attribute("beta", 0.5)),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ....descriptors import STRING_CODE
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build, control
@@ -13,37 +15,39 @@ from ...builders.control import TRUE
 from ...contents import host_contents, integers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
+from ..values import control as carrying
+from ..values.containers import Item
 from .conversion import OperatorCall, converts
 
 #: Adds one trip, given its number and the state. It gives whether to go on, the next state, and
 #: then a row of each scan output.
-_Body = Callable[[Value, Sequence[Value]], list[Value]]
+_Body = Callable[[Value, Sequence[Item]], list[Item]]
 
 
-@converts("If")
-def _if(call: OperatorCall) -> Sequence[Value]:
+@converts("If", as_stored=True)
+def _if(call: OperatorCall) -> list[Item]:
     graph = call.graph
     condition = control.as_condition(graph, call[0])
     known = host_contents(graph, condition)
     # A variant for each branch lets their ranks differ, as exporters expect of a test on shapes.
     if known is not None and not sym.is_data_dependent(known.item()):
         return call.subgraph("then_branch" if graph.shapes.guard(known.item()) else "else_branch")
-    bodies = []
-    for name in "then_branch", "else_branch":
-        with graph.region() as body:
-            body.outputs = call.subgraph(name)
-        bodies.append(body)
-    return control.branch(graph, condition, *bodies)
+    arms = (functools.partial(call.subgraph, name) for name in ("then_branch", "else_branch"))
+    return carrying.branch(graph, condition, *arms)
 
 
-@converts("Loop")
-def _loop(call: OperatorCall) -> list[Value]:
+@converts("Loop", as_stored=True)
+def _loop(call: OperatorCall) -> list[Item]:
     graph, most, start = call.graph, call.optional(0), call.optional(1)
-    state = [call[position] for position in range(2, len(call.node.inputs))]
+    state = [call.item(position) for position in range(2, len(call.node.inputs))]
 
-    def body(index: Value, state: Sequence[Value]) -> list[Value]:
+    def body(index: Value, state: Sequence[Item]) -> list[Item]:
         goes_on, *rest = call.subgraph("body", [index, TRUE, *state])
-        return [control.as_condition(graph, goes_on) if start else TRUE, *rest]
+        if not start:
+            return [TRUE, *rest]
+        goes_on = carrying.as_tensor(graph, goes_on, "the condition")
+        graph.require(int(goes_on.dtype != STRING_CODE), "expected a condition, got strings")
+        return [control.as_condition(graph, goes_on), *rest]
 
     if most is not None:
         most = build.cast(graph, build.reshape(graph, most, ()), np.int64)
@@ -78,12 +82,13 @@ def _scan(call: OperatorCall) -> list[Value]:
     # Each trip takes one row, which a strided sequence would have to be copied whole for.
     sequences = [x if x in call.inputs else graph.add(ops.Copy(), x) for x in sequences]
 
-    def body(index: Value, state: Sequence[Value]) -> list[Value]:
+    def body(index: Value, state: Sequence[Item]) -> list[Item]:
         rows = (build.take(graph, x, index, 0) for x in sequences)
         return [TRUE, *call.subgraph("body", [*state, *rows])]
 
     length = build.scalars(graph, [sequences[0].shape[0]])
-    results = _collecting(graph, length, TRUE, call.inputs[:carried], body, True)
+    items = _collecting(graph, length, TRUE, call.inputs[:carried], body, True)
+    results = [carrying.as_tensor(graph, item, "the state") for item in items]
     for number, x in enumerate(results[carried:]):
         axis = axis_of(x, "output", number)
         order = (*range(1, axis + 1), 0, *range(axis + 1, x.rank))
@@ -92,34 +97,42 @@ def _scan(call: OperatorCall) -> list[Value]:
 
 
 def _collecting(
-    graph: Graph, most: Value | None, start: Value, state: Sequence[Value], body: _Body, scans: bool
-) -> list[Value]:
+    graph: Graph, most: Value | None, start: Value, state: Sequence[Item], body: _Body, scans: bool
+) -> list[Item]:
     """The last state, and then the rows of all trips for each scan output."""
+
+    def tensors(*items: Item) -> list[Value]:
+        return [carrying.as_tensor(graph, item, "a scan output") for item in items]
+
     first, carried = constant(0, np.int64), len(state)
     samples: list[Value] = []
     count: Int | None = None
     if scans:
         with graph.region():  # Only the types are kept.
-            loose = [Value(x.dtype, x.shape) for x in state]
+            loose = [carrying.loosened(graph, item) for item in state]
             goes_on, *results = body(Value(first.dtype, ()), loose)
-        samples = results[carried:]
-        is_steady = all(a.shape == b.shape for a, b in zip(state, results, strict=False))
+        [goes_on], samples = tensors(goes_on), tensors(*results[carried:])
+        is_steady = all(
+            isinstance(a, Value) and isinstance(b, Value) and a.shape == b.shape
+            for a, b in zip(state, results, strict=False)
+        )
         if most and is_steady and control.settled(graph, start) and control.settled(graph, goes_on):
             count = sym.maximum(integers(graph, most, "the trip count")[0], 0)
     stacks = [control.new_rows(graph, sample, count) for sample in samples]
 
-    def trip(values: Sequence[Value]) -> tuple[Value, list[Value]]:
-        index, *rest = values
-        goes_on, *results = body(index, rest[:carried])
+    def trip(items: Sequence[Item]) -> tuple[Value, list[Item]]:
+        index, *old_stacks = tensors(items[0], *items[1 + carried :])
+        goes_on, *results = body(index, items[1 : 1 + carried])
+        goes_on, *new_rows = tensors(goes_on, *results[carried:])
         grown = (
             control.with_row(graph, rows, index, row, may_grow=stack.shape[0] != count)
-            for rows, row, stack in zip(rest[carried:], results[carried:], stacks, strict=False)
+            for rows, row, stack in zip(old_stacks, new_rows, stacks, strict=False)
         )
         return goes_on, [build.apply(graph, "add", index, 1), *results[:carried], *grown]
 
-    trips, *results = control.loop(graph, most, start, [first, *state, *stacks], trip)
+    results = carrying.loop(graph, most, start, [first, *state, *stacks], trip)
+    trips, *stacks = tensors(results[0], *results[1 + carried :])
     if stacks and count is None:
         count = sym.clamp(integers(graph, trips, "the trip count")[0], 0, sym.SIZE_LIMIT)
-    return results[:carried] + [
-        build.narrow(graph, x, 0, 0, 0 if count is None else count) for x in results[carried:]
-    ]
+    filled = (build.narrow(graph, x, 0, 0, 0 if count is None else count) for x in stacks)
+    return [*results[1 : 1 + carried], *filled]

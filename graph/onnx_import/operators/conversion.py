@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ....descriptors import is_narrow_float
+from ....descriptors import STRING_CODE, is_narrow_float
 from ....errors import ModelError, OutOfMemoryError, UnsupportedError
 from ...builders import build
 from ...builders.terms import Term
@@ -21,16 +21,10 @@ from ...symbolic import Int
 from ..format.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
 from ..format.protobuf import dtype_of
 from ..format.reader import SourceGraph, SourceNode
+from ..values.containers import Container, Item, Maps, unwrapped
+from ..values.sequences import TensorSequence
 
 _REQUIRED: Any = object()
-
-
-class Tensors(Value):
-    """An ONNX sequence. It has a name in a scope, but never becomes part of a graph."""
-
-    def __init__(self, items: Sequence[Value]) -> None:
-        super().__init__(np.dtype(object), (len(items),))
-        self.items = tuple(items)
 
 
 @dataclass(frozen=True)
@@ -40,8 +34,10 @@ class OperatorCall:
     graph: Graph
     node: SourceNode
     opset: int
-    scope: ChainMap[str, Value]
+    scope: ChainMap[str, Item]
     operators: Mapping[str, Converter]
+    #: The code of each of the model's strings.
+    vocabulary: Mapping[str, int]
     #: The 16-bit float that the model has its inputs in, if they have been widened.
     stored: np.dtype | None = None
 
@@ -55,16 +51,38 @@ class OperatorCall:
         return value
 
     def optional(self, position: int) -> Value | None:
-        names = self.node.inputs
-        value = self.scope[names[position]] if position < len(names) and names[position] else None
-        if isinstance(value, Tensors):
-            raise self.unsupported(f"a sequence as input {position}")
+        """A tensor of numbers. So no converter meets strings or containers unless it asks."""
+        if not self.has(position):
+            return None
+        if (value := self.tensor(position)).dtype == STRING_CODE:
+            raise self.unsupported(f"strings as input {position}")
         return value
 
-    def sequence(self, position: int) -> list[Value]:
-        if not isinstance(value := self.scope[self.node.inputs[position]], Tensors):
-            raise ModelError(f"{self.node.location}: expected a sequence as input {position}")
-        return list(value.items)
+    def has(self, position: int) -> bool:
+        return any(self.node.inputs[position : position + 1])
+
+    def item(self, position: int) -> Item:
+        """An input of any type."""
+        if not self.has(position):
+            raise ModelError(f"{self.node.location}: expected input {position}, but it is absent")
+        return self.scope[self.node.inputs[position]]
+
+    def tensor(self, position: int) -> Value:
+        """A tensor of numbers or strings."""
+        if isinstance(item := unwrapped(self.graph, self.item(position)), Container):
+            raise self.unsupported(f"{item.noun} as input {position}")
+        return item
+
+    def sequence(self, position: int) -> TensorSequence:
+        if isinstance(item := unwrapped(self.graph, self.item(position)), TensorSequence):
+            return item
+        if isinstance(item, Maps):
+            raise self.unsupported(f"{item.noun} as input {position}")
+        raise ModelError(f"{self.node.location}: expected a sequence as input {position}")
+
+    def constant(self, data: np.ndarray) -> Value:
+        """Of numbers, or of some of the model's strings."""
+        return _constant(data, self.vocabulary)
 
     def term(self, position: int) -> Term:
         return Term(self.graph, self[position])
@@ -82,6 +100,8 @@ class OperatorCall:
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if (found := self.node.attributes.get(name, default)) is _REQUIRED:
             raise ModelError(f"{self.node.location}: expected attribute {name}, but it is absent")
+        if isinstance(default, float) and not isinstance(found, int | float):
+            raise ModelError(f"{self.node.location}: expected a number as attribute {name}")
         return found
 
     def dtype(self, name: str, default: Any = _REQUIRED) -> np.dtype:
@@ -120,22 +140,23 @@ class OperatorCall:
     def apply(self, function: str, *operands: Value | float) -> Value:
         return build.apply(self.graph, function, *operands)
 
-    def subgraph(self, name: str, inputs: Sequence[Value] = ()) -> list[Value]:
+    def subgraph(self, name: str, inputs: Sequence[Item] = ()) -> list[Item]:
         """Adds the nodes of the graph in attribute `name`, and returns its outputs."""
         source = self.attribute(name)
         scope = self.scope.new_child(dict(zip(source.inputs, inputs, strict=True)))
-        return convert_graph(self.graph, source, scope, self.opset, self.operators)
+        return convert_graph(self.graph, source, scope, self.opset, self.operators, self.vocabulary)
 
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{self.node.location}: no kernel for {what}")
 
 
 #: An output that the node does not name may be None.
-Results = Value | Term | Sequence[Value | Term | None]
+Results = Item | Term | Sequence[Item | Term | None]
 Converter = Callable[[OperatorCall], Results]
 _C = TypeVar("_C", bound=Converter)
 
 OPERATORS: dict[str, Converter] = {}
+_ON_STRINGS: dict[str, Converter] = {}
 
 
 def converts(*operators: str, as_stored: bool = False) -> Callable[[_C], _C]:
@@ -148,6 +169,16 @@ def converts(*operators: str, as_stored: bool = False) -> Callable[[_C], _C]:
 
     def register(converter: _C) -> _C:
         OPERATORS.update(dict.fromkeys(operators, converter if as_stored else _widening(converter)))
+        return converter
+
+    return register
+
+
+def converts_strings(*operators: str) -> Callable[[_C], _C]:
+    """Registers a converter that stands in for the usual one where some input has strings."""
+
+    def register(converter: _C) -> _C:
+        _ON_STRINGS.update(dict.fromkeys(operators, converter))
         return converter
 
     return register
@@ -168,23 +199,28 @@ def _widening(converter: Converter) -> Converter:
         stored = floats[0] if is_narrow_float(floats[0]) else np.dtype(np.float32)
         wide = replace(wide, stored=stored if is_narrow_float(stored) else None)
         return [
-            Term(graph, value).stored(stored) if value and value.dtype == np.float32 else value
-            for value in _listed(converter(wide))
+            Term(graph, x).stored(stored) if isinstance(x, Value) and x.dtype == np.float32 else x
+            for x in _listed(converter(wide))
         ]
 
     return convert
 
 
-def _listed(results: Results) -> list[Value | None]:
-    items = [results] if isinstance(results, Value | Term) else results
+def _listed(results: Results) -> list[Item | None]:
+    items = [results] if isinstance(results, Value | Container | Term) else results
     return [item.value if isinstance(item, Term) else item for item in items]
 
 
-def only_result(call: OperatorCall, operator: str) -> Term:
+def all_results(call: OperatorCall, operator: str) -> list[Term]:
     """What another operator's converter makes of the node's inputs and attributes."""
-    [result] = _listed(OPERATORS[operator](call))
-    assert result is not None
-    return Term(call.graph, result)
+    call = replace(call, node=replace(call.node, operator=operator))
+    results = _listed(OPERATORS[operator](call))
+    return [Term(call.graph, value) for value in results if isinstance(value, Value)]
+
+
+def only_result(call: OperatorCall, operator: str) -> Term:
+    [result] = all_results(call, operator)
+    return result
 
 
 @contextlib.contextmanager
@@ -201,22 +237,31 @@ def blaming(location: str, parts: str) -> Iterator[None]:
 def convert_graph(
     graph: Graph,
     source: SourceGraph,
-    outer: ChainMap[str, Value],
+    outer: ChainMap[str, Item],
     opset: int,
     operators: Mapping[str, Converter],
-) -> list[Value]:
+    vocabulary: Mapping[str, int],
+) -> list[Item]:
     """Adds the nodes of `source`, which may read the names in `outer`, and returns its outputs."""
-    scope = outer.new_child({name: constant(data) for name, data in source.constants.items()})
+    scope = outer.new_child(
+        {name: _constant(x, vocabulary) for name, x in source.constants.items()}
+    )
     for node in source.nodes:
-        operands = _look_up(scope, [name for name in node.inputs if name], node.location)
+        items = _look_up(scope, [name for name in node.inputs if name], node.location)
+        # Errors describe the inputs by position, which would skip a container.
+        operands = [item for item in items if isinstance(item, Value)]
+        convert = operators[node.operator]
+        if convert is OPERATORS.get(node.operator) and STRING_CODE in (x.dtype for x in operands):
+            convert = _ON_STRINGS.get(node.operator, convert)
         with (
             blaming(node.location, "its inputs or attributes"),
             bounded_expansion(graph, len(node.inputs) + len(node.outputs)),
-            graph.at(node.location, operands),
+            graph.at(node.location, operands if len(operands) == len(items) else ()),
         ):
-            results = operators[node.operator](OperatorCall(graph, node, opset, scope, operators))
-        values = _listed(results)
-        rank = max((value.rank for value in values if value), default=0)
+            values = _listed(
+                convert(OperatorCall(graph, node, opset, scope, operators, vocabulary))
+            )
+        rank = max((value.rank for value in values if isinstance(value, Value)), default=0)
         require_at_most(node.location, rank, MOST_RANK, "axes")
         require_at_most(node.location, graph.added, MOST_CONVERTED, "primitive nodes")
         if any(node.outputs[len(values) :]):
@@ -224,14 +269,17 @@ def convert_graph(
                 f"{node.location}: no kernel for more than {len(values)} outputs"
             )
         scope.update({n: v for n, v in zip(node.outputs, values, strict=False) if n and v})
-    outputs = _look_up(scope, source.outputs, "the graph's outputs")
-    for name, value in zip(source.outputs, outputs, strict=True):
-        if isinstance(value, Tensors):
-            raise UnsupportedError(f'output "{name}": expected a tensor, got a sequence')
-    return outputs
+    return _look_up(scope, source.outputs, "the graph's outputs")
 
 
-def _look_up(scope: ChainMap[str, Value], names: Sequence[str], location: str) -> list[Value]:
+def _constant(data: np.ndarray, vocabulary: Mapping[str, int]) -> Value:
+    if data.dtype != object:
+        return constant(data)
+    codes = np.array([vocabulary[text] for text in data.flat], np.int64)
+    return constant(codes.reshape(data.shape).view(STRING_CODE))
+
+
+def _look_up(scope: ChainMap[str, Item], names: Sequence[str], location: str) -> list[Item]:
     try:
         return [scope[name] for name in names]
     except KeyError as error:

@@ -6,13 +6,13 @@ Only those bodies need the whole onnx package, which takes as long to import as 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ....errors import ModelError, UnsupportedError
-from ...ir import Value
 from ..format.protobuf import code_of
 from ..format.reader import Body, Definition, SourceGraph
+from ..values.containers import Item
 from .conversion import Converter, OperatorCall, convert_graph
 
 # Before this, broadcasting followed other rules, and many attributes had other meanings.
@@ -20,14 +20,27 @@ _OLDEST_OPSET = 7
 
 
 def with_functions(
-    graph: SourceGraph, operators: Mapping[str, Converter], location: str
+    graph: SourceGraph,
+    operators: Mapping[str, Converter],
+    location: str,
+    refusals: Sequence[str] = (),
 ) -> dict[str, Converter]:
-    """`operators`, and the functions that `graph` calls. Lists all that is neither, in an error."""
+    """`operators`, and the functions that `graph` calls.
+
+    One error lists all that is neither, and then the `refusals` of types.
+    """
     nodes = [node for node in graph.all_nodes() if node.operator not in operators]
     missing = Counter(n.operator for n in nodes if n.definition and not _has_body(n.definition))
+    problems = list(dict.fromkeys(refusals))
     if missing:
         listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(missing.items()))
-        raise UnsupportedError(f"{location}: no kernel for these operators: {listed}")
+        advice = (
+            "Export the model without them, or stop short of them with outputs=. Where they take "
+            f'and give numbers, supply your own: tl.load(..., ops={{"{min(missing)}": kernel}})'
+        )
+        problems.insert(0, f"{location}: no kernel for these operators: {listed}\n{advice}")
+    if problems:
+        raise UnsupportedError("\n".join(problems))
     return {**operators, **{node.operator: _call_function for node in nodes}}
 
 
@@ -43,13 +56,14 @@ def require_modern(graph: SourceGraph, opset: int, location: str) -> None:
             )
 
 
-def _call_function(call: OperatorCall) -> list[Value | None]:
+def _call_function(call: OperatorCall) -> list[Item | None]:
     node = call.node
     body = node.body or _standard_body(call)
     operators = with_functions(body.graph, call.operators, node.location)
     given = (call.scope[name] for name in node.inputs if name)
     scope = call.scope.new_child(dict(zip(body.graph.inputs, given, strict=True)))
-    results = iter(convert_graph(call.graph, body.graph, scope, body.opset, operators))
+    outputs = convert_graph(call.graph, body.graph, scope, body.opset, operators, call.vocabulary)
+    results = iter(outputs)
     return [next(results) if name else None for name in node.outputs]
 
 

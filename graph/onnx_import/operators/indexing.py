@@ -56,14 +56,20 @@ def _scatter_tuples(call: OperatorCall) -> Term:
 def _update_cache(call: OperatorCall) -> Term:
     graph, cache, new, axis = call.graph, call.term(0), call.term(1), call.axis(-2)
     graph.require(int(axis > 0), "the sequence cannot lie along the batch's axis")
-    _require_shape(call, new, (*cache.shape[:axis], new.shape[axis], *cache.shape[axis + 1 :]))
-    *grid, positions = (Term.positions(graph, new.shape[a], a, axis + 1) for a in range(axis + 1))
+    outer, (room, *inner), count = cache.shape[:axis], cache.shape[axis:], new.shape[axis]
+    _require_shape(call, new, (*outer, count, *inner))
+    positions = Term.positions(graph, count, axis, axis + 1)
     if starts := call.optional_term(2):
-        positions = positions + starts.reshape(cache.shape[0], *[1] * axis)
+        positions = positions + starts.reshape(outer[0], *[1] * axis)
     if call.choice("mode", "linear", "circular") == "circular":
-        positions = positions % cache.shape[axis]
-    table = cache.reshape(sym.product(cache.shape[: axis + 1]), *cache.shape[axis + 1 :])
-    rows = _flat([*grid, positions], cache.shape[: axis + 1])
+        positions = positions % room
+    else:  # Looking a position up checks it, so that none reaches into the next sequence.
+        positions = Term.positions(graph, room).take(positions, 0)
+    sequences = sym.product(outer)
+    rows = Term.positions(graph, sequences).reshape(*outer, 1) * room + positions
+    table = cache.reshape(sequences * room, *inner)
+    # In the very sizes that the scatter expects, the update is used where it lies.
+    new = new.reshape(*rows.shape, *inner)
     return table.then(ops.Scatter(0), rows, new).reshape(*cache.shape)
 
 

@@ -33,6 +33,16 @@ def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
     return mean, (centred * centred).reduce("mean", axes)
 
 
+def statistics(x: Term, axes: tuple[int, ...], epsilon: float) -> tuple[Term, Term]:
+    """The mean, and the inverse of the standard deviation."""
+    mean, variance = _moments(x, axes)
+    return mean, 1 / (variance + epsilon).apply("sqrt")
+
+
+def inverse_rms(x: Term, axes: tuple[int, ...], epsilon: float) -> Term:
+    return 1 / ((x * x).reduce("mean", axes) + epsilon).apply("sqrt")
+
+
 @converts("LayerNormalization", as_stored=True)
 def _layer_norm(call: OperatorCall) -> list[Term]:
     x, stash = _stashed(call), call.dtype("stash_type", np.float32)
@@ -40,18 +50,17 @@ def _layer_norm(call: OperatorCall) -> list[Term]:
     result = x.then(ops.LayerNorm(axes, _epsilon(call))) * call.term(1).cast(x.dtype)
     if bias := call.optional_term(2):
         result = result + bias.cast(x.dtype)
-    mean, variance = _moments(x, axes)
-    inverse_deviation = 1 / (variance + _epsilon(call)).apply("sqrt")
+    mean, inverse_deviation = statistics(x, axes, _epsilon(call))
     return [result.stored(call[0].dtype), mean.cast(stash), inverse_deviation.cast(stash)]
 
 
-# ONNX Runtime's optimiser writes the second name, in the default domain.
+# The second is ONNX Runtime's, in the default domain. It has the factor as a second output.
 @converts("RMSNormalization", "SimplifiedLayerNormalization", as_stored=True)
-def _rms_norm(call: OperatorCall) -> Term:
+def _rms_norm(call: OperatorCall) -> list[Term]:
     x, scale = _stashed(call), call.term(1)
-    power = (x * x).reduce("mean", range(call.axis(-1), x.rank))
-    normal = x * (1 / (power + _epsilon(call)).apply("sqrt"))
-    return (normal * scale.cast(x.dtype)).stored(scale.dtype)
+    factor = inverse_rms(x, tuple(range(call.axis(-1), x.rank)), _epsilon(call))
+    result = (x * factor * scale.cast(x.dtype)).stored(scale.dtype)
+    return [result, factor.cast(call.dtype("stash_type", np.float32))]
 
 
 @converts("InstanceNormalization")
@@ -86,14 +95,14 @@ def _batch_norm(call: OperatorCall) -> list[Term]:
         _per_channel(call, i, x) if is_spatial else call.term(i).cast(x.dtype).reshape(*x.shape[1:])
         for i in range(1, 5)
     )
-    statistics = []
+    updates = []
     if call.attribute("training_mode", 0) if call.opset >= 14 else any(call.node.outputs[1:]):
         kept, momentum = (mean, variance), call.attribute("momentum", 0.9)
         mean, variance = now = _moments(x, (0, *range(2, x.rank)) if is_spatial else (0,))
         running = (a * momentum + b * (1 - momentum) for a, b in zip(kept, now, strict=True))
-        statistics = [s.cast(call[3].dtype).reshape(*call[3].shape) for s in (*running, *now)]
+        updates = [s.cast(call[3].dtype).reshape(*call[3].shape) for s in (*running, *now)]
     result = (x - mean) * (scale / (variance + _epsilon(call)).apply("sqrt")) + bias
-    return [result.stored(call[0].dtype).reshape(*call[0].shape), *statistics]
+    return [result.stored(call[0].dtype).reshape(*call[0].shape), *updates]
 
 
 @converts("LpNormalization")

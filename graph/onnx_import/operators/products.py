@@ -1,11 +1,13 @@
-"""ONNX's matrix products."""
+"""ONNX's matrix products, and its determinant."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from ... import symbolic as sym
 from ...builders import build
 from ...builders.einsum import einsum
+from ...builders.numpy_loops import determinant
 from ...builders.terms import Term
 from ...ir import Value
 from ...shapes import require_broadcast_to
@@ -39,3 +41,10 @@ def _gemm(call: OperatorCall) -> Term:
 def _einsum(call: OperatorCall) -> Term:
     operands = [Term(call.graph, value) for value in call.inputs]
     return einsum(call.graph, call.attribute("equation"), operands)
+
+
+@converts("Det")
+def _determinant(call: OperatorCall) -> Term:
+    x = call.term(0)
+    call.graph.require(x.rank > 1 and sym.equal(*x.shape[-2:]), "expected square matrices")
+    return x.like(determinant(call.graph, x.cast(np.float64).value)).cast(x.dtype)

@@ -25,7 +25,7 @@ _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 @converts(*_USUAL)
 def _recurrent_layer(call: OperatorCall) -> list[Term]:
-    op, graph = _recurrence(call), call.graph
+    op, graph = recurrence_of(call, call.node.operator), call.graph
     x, weights, recurrent = map(call.term, range(3))
     is_batch_first = call.attribute("layout", 0)
 
@@ -60,8 +60,8 @@ def _recurrent_layer(call: OperatorCall) -> list[Term]:
     return [hidden.transpose(2, 0, 1, 3) if is_batch_first else hidden, *map(time_first, finals)]
 
 
-def _recurrence(call: OperatorCall) -> ops.Recurrence:
-    cell, backward = call.node.operator, _BACKWARD[call.choice("direction", *_BACKWARD)]
+def recurrence_of(call: OperatorCall, cell: str) -> ops.Recurrence:
+    backward = _BACKWARD[call.choice("direction", *_BACKWARD)]
     each, count = len(_USUAL[cell]), len(_USUAL[cell]) * len(backward)
     names = call.attribute("activations", _USUAL[cell] * 2)
     call.graph.require(int(len(names) >= count), f"expected {count} activations, got {len(names)}")

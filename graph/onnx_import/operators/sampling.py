@@ -14,6 +14,7 @@ import numpy as np
 
 from ... import ops
 from ... import symbolic as sym
+from ...builders import low_bits
 from ...builders.terms import Term
 from ...ops.views import require_sizes
 from ...symbolic import Shape
@@ -91,7 +92,7 @@ def _dropout(call: OperatorCall) -> list[Term]:
     graph, x, training = call.graph, call.term(0), call.optional(2)
     if not (training and graph.shapes.guard(call.size(2, "training_mode"))):
         return [x, Term.number(graph, 1, bool if call.opset >= 10 else x.dtype).expand(*x.shape)]
-    wide = x.widened()
-    ratio = (call.optional_term(1) or wide.like(0.5)).cast(wide.dtype).reshape()
+    wide = low_bits.decoded(x).widened()
+    ratio = low_bits.converted(call.optional_term(1) or wide.like(0.5), wide.dtype).reshape()
     kept = _uniform(call, x.shape, wide.dtype) >= ratio
-    return [(wide * kept.cast(wide.dtype) * (1 / (1 - ratio))).cast(x.dtype), kept]
+    return [low_bits.converted(wide * kept.cast(wide.dtype) * (1 / (1 - ratio)), x.dtype), kept]

@@ -1,15 +1,19 @@
-"""ONNX's Fourier transforms, as matrix products. That suits frames, and not long signals."""
+"""ONNX's Fourier transforms, whose complex numbers are pairs along a last axis, and mel filters."""
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
+from ... import ops
 from ... import symbolic as sym
+from ...builders.numpy_loops import fourier
 from ...builders.terms import Term
+from ...ir import constant
 from ...symbolic import Int
 from .conversion import OperatorCall, converts
+
+# The mel scale is linear well below this many hertz, and logarithmic well above.
+_MEL_CORNER = 700
 
 
 @converts("DFT")
@@ -21,9 +25,6 @@ def _transform(call: OperatorCall) -> Term:
     )
     graph.require(int(axis < x.rank - 1), "the last axis holds the real and imaginary parts")
     inverse, one_sided = call.attribute("inverse", 0), call.attribute("onesided", 0)
-    # ONNX's cases of this expect the rounding errors of NumPy's FFT where the exact result is 0.
-    if inverse and not one_sided:
-        raise call.unsupported("a two-sided inverse")
     length = 2 * (x.shape[axis] - 1) if inverse and one_sided else x.shape[axis]
     length = call.size(1, "dft_length") if call.optional(1) else length
     return _fourier(x.move_axis(axis, -2), length, inverse, one_sided).move_axis(-2, axis)
@@ -40,31 +41,56 @@ def _short_time_transform(call: OperatorCall) -> Term:
     graph.require(fits, "cannot take frames of {} by steps of {} from {}", length, step, samples)
     starts = Term.positions(graph, (samples - length) // step + 1, 0, 2) * step
     frames = signal.take(starts + Term.positions(graph, length, 1, 2), 1)
-    frames = frames * window.reshape(length, 1) if window else frames
-    return _fourier(frames, length, inverse=False, one_sided=call.attribute("onesided", 1))
+    # In float32 a weak bin may cancel to exactly 0, whose phase some vocoders make NaN.
+    frames = frames.cast(np.float64)
+    frames = frames * window.reshape(length, 1).cast(np.float64) if window else frames
+    spectra = _fourier(frames, length, inverse=False, one_sided=call.attribute("onesided", 1))
+    return spectra.cast(signal.dtype)
 
 
 def _fourier(x: Term, length: Int, inverse: bool, one_sided: bool) -> Term:
-    """The transform of [..., samples, parts], cut or padded to `length`. Sums are in float64."""
-    graph, (*batch, samples, parts) = x.graph, x.shape
-    graph.require(sym.less(0, length), "expected a positive length, got {}", length)
-    is_valid = sym.either(sym.equal(parts, 1), sym.equal(parts, 2))
-    graph.require(is_valid, "expected a last axis of size 1 or 2, got {}", parts)
-    half, gives_real = length // 2 + 1, inverse and one_sided
-    taken = sym.minimum(samples, half if gives_real else length)
-    bins, given = half if one_sided and not inverse else length, 1 if gives_real else 2
-    sample, part, bin_, share = (
-        Term.positions(graph, size, axis, 4)
-        for axis, size in enumerate((taken, parts, bins, given))
+    """The transform of [..., samples, parts], cut or padded to `length`."""
+    graph, (*shape, parts) = x.graph, x.shape
+    graph.require(int(x.dtype.kind == "f"), f"expected floats, got {x.dtype}")
+    is_real = graph.shapes.guard(sym.equal(parts, 1))
+    graph.require(is_real or sym.equal(parts, 2), "expected 1 or 2 parts, got {}", parts)
+    scale = 1 / x.like(length) if inverse else x.like(1)
+
+    def transform(name: str, signal: Term) -> Term:
+        return x.like(fourier(graph, name, signal.value, length, scale.value))
+
+    if is_real and not inverse:
+        half = transform("rfft", x.reshape(*shape)).then(ops.Bitcast(x.dtype))
+        return half if one_sided else _mirrored(half, length)
+    pairs = x.pad(-1, 0, 1) if is_real else x.reshape(*shape, 2)
+    signal = pairs.then(ops.Bitcast(np.result_type(x.dtype, 1j)))
+    if inverse and one_sided:
+        result = transform("irfft", signal)
+        return result.reshape(*result.shape, 1)
+    result = transform("ifft" if inverse else "fft", signal).then(ops.Bitcast(x.dtype))
+    return result.narrow(-2, 0, length // 2 + 1) if one_sided else result
+
+
+def _mirrored(half: Term, length: Int) -> Term:
+    """A real signal's whole spectrum, whose negative frequencies are conjugates of the others."""
+    count = sym.maximum(length - half.shape[-2], 0)
+    return half.join(-2, half.narrow(-2, count, count, -1) * constant([1, -1], half.dtype))
+
+
+@converts("MelWeightMatrix", as_stored=True)
+def _mel_weights(call: OperatorCall) -> Term:
+    """A triangle for each band, whose corners are whole bins and evenly spaced in mels."""
+    graph, bands, length = call.graph, call.size(0, "num_mel_bins"), call.size(1, "dft_length")
+    rate, lowest, highest = (call.term(at).reshape().cast(np.float64) for at in (2, 3, 4))
+    graph.require(sym.at_most(0, sym.minimum(bands, length)), "expected sizes of at least 0")
+    low, high = ((hertz / _MEL_CORNER).apply("log1p") for hertz in (lowest, highest))
+    mels = Term.positions(graph, bands + 2).cast(np.float64) * ((high - low) / (bands + 2)) + low
+    corners = (mels.apply("expm1") * _MEL_CORNER * (length + 1) / rate).apply("floor")
+    left, centre, right = (corners.narrow(0, first, bands) for first in range(3))
+    bins = Term.positions(graph, length // 2 + 1, 0, 2).cast(np.float64)
+    slopes = (bins < centre).choose(
+        (bins - left) / (centre - left), (right - bins) / (right - centre)
     )
-    # In quarters of `length`, so that an imaginary part on either side is a turn by one.
-    phase = (sample * bin_ * (4 if inverse else -4) + (part - share) * length) % (4 * length)
-    # The cosine as a sine about its nearest zero, so that what must be real has no imaginary part.
-    from_zero = abs(Term.positions(graph, 4 * length) - 2 * length) - length
-    matrix = (from_zero.cast(np.float64) * (math.tau / 4) / length).apply("sin").take(phase, 0)
-    if gives_real:  # All but the ends stand for their mirror images too.
-        matrix = (sample * 2 % length).apply("equal", 0).choose(matrix, matrix * 2)
-    matrix = matrix / length if inverse else matrix
-    rows = x.narrow(-2, 0, taken).cast(np.float64).reshape(*batch, taken * parts)
-    result = rows @ matrix.reshape(taken * parts, bins * given)
-    return result.cast(x.dtype).reshape(*batch, bins, given)
+    weights = ((bins > left) & (bins < right)).choose(slopes, 0)
+    result = bins.apply("equal", centre).choose(1, weights)
+    return result.cast(call.dtype("output_datatype", np.float32))

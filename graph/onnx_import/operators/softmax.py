@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build
+from ...builders.rewriting import operands_of, pairs_of
 from ...builders.terms import Term
-from ...passes.rewriting import operands_of, pairs_of
 from .conversion import OperatorCall, converts
 
 

@@ -14,26 +14,28 @@ from ...builders.terms import Term
 from ...contents import numbers
 from ...ir import Value, constant
 from ...shapes import broadcast_shapes
+from ..values.containers import Item
 from .conversion import OperatorCall, converts
 
+_CONSTANT_DTYPES = {
+    **dict.fromkeys(("value", "sparse_value")),
+    "value_int": np.int64,
+    "value_float": np.float32,
+    "value_string": object,
+}
 
-@converts("Identity", "OptionalGetElement", as_stored=True)
-def _identity(call: OperatorCall) -> Value:
-    return call[0]
 
-
-@converts("OptionalHasElement", as_stored=True)
-def _has_element(call: OperatorCall) -> Value:
-    return constant(call.optional(0) is not None)
+@converts("Identity", as_stored=True)
+def _identity(call: OperatorCall) -> Item:
+    return call.item(0)
 
 
 @converts("Constant")
 def _constant(call: OperatorCall) -> Value:
     [(name, value)] = call.node.attributes.items()
-    dtypes = {"value": None, "sparse_value": None, "value_int": np.int64, "value_float": np.float32}
-    if (kind := name.removesuffix("s")) not in dtypes:
+    if (kind := name.removesuffix("s")) not in _CONSTANT_DTYPES:
         raise call.unsupported(name)
-    return constant(value, dtypes[kind])
+    return call.constant(np.asarray(value, _CONSTANT_DTYPES[kind]))
 
 
 @converts("ConstantOfShape")
@@ -77,7 +79,7 @@ def _flatten(call: OperatorCall) -> Value:
 
 @converts("Squeeze", as_stored=True)
 def _squeeze(call: OperatorCall) -> Value:
-    shape = build.without_axes(call.graph, call[0].shape, call.axes(1))
+    shape = build.without_axes(call.graph, call[0].shape, call.axes(1) or None)
     return build.reshape(call.graph, call[0], shape)
 
 

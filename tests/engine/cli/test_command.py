@@ -2,9 +2,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
-from support import assert_same, floats
+from support import assert_same, floats, values
 from support.graphs import make_model, node
 from thunkline.engine.cli.command import main
 from thunkline.engine.cli.timing import Peer
@@ -20,6 +21,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "text.npy").write_text("not an array")
     np.save(tmp_path / "x.npy", X)
     np.save(tmp_path / "wide.npy", X.astype(float))
+    np.save(tmp_path / "huge.npy", np.full((1, 3), 1e300))
     np.savez(tmp_path / "both.npz", x=X, k=np.float32(2))
     np.savez(tmp_path / "other.npz", z=X)
     monkeypatch.chdir(tmp_path)
@@ -67,6 +69,28 @@ def test_bench_fails_on_outputs_that_differ(spoil, capsys, monkeypatch):
     assert "file: DIFFERS" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (1.05, 0), (1.2, 1)])
+def test_bench_says_what_to_expect_of_a_quantised_model(factor, status, capsys, monkeypatch):
+    nodes = [node("QuantizeLinear", "x step", "q"), node("DequantizeLinear", "q step", "y")]
+    onnx.save(make_model(nodes, {"x": X}, "y", {"step": np.float32(0.1)}), "q.onnx")
+    run = Peer.run
+    monkeypatch.setattr(Peer, "run", lambda *given: [run(*given)[0] * np.float32(factor)])
+    assert main(["bench", "q.onnx", "--seconds", "0", "--compare", "-i", "x.npy"]) == status
+    assert "This model is quantised" in capsys.readouterr().out
+
+
+def test_an_array_of_another_dtype_is_cast_with_a_note(capsys):
+    assert main(["run", "m.onnx", "-i", "x=wide.npy", "-i", "k=2", "-o", "out.npz"]) == 0
+    assert 'input "x" is cast from float64 to float32' in capsys.readouterr().err
+    assert_same(np.load("out.npz")["file"], np.maximum(X * 2, 0))
+    onnx.save(make_model([node("Neg", "x", "y")], {"x": np.arange(3)}, "y"), "whole.onnx")
+    for numbers, status in (np.int32([1, -2]), 0), ([1.0, 2.5], 1):
+        np.save("numbers.npy", numbers)
+        assert main(["run", "whole.onnx", "-i", "numbers.npy", "-o", "out.npz"]) == status
+    assert_same(np.load("out.npz")["y"], np.array([-1, 2]))
+    assert "int64 cannot hold 2.5" in capsys.readouterr().err
+
+
 def test_bench_says_when_there_is_no_onnx_runtime(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert main(["bench", "m.onnx", "--compare"]) == 1
@@ -89,7 +113,7 @@ def test_a_model_is_fetched_from_the_hub(capsys):
         ("m.onnx -i other.npz", "got ['z']"),
         ("m.onnx -i x=absent.npy", "absent.npy: cannot be read"),
         ("m.onnx -i x=text.npy", "expected an .npy or .npz file"),
-        ("m.onnx -i x=wide.npy", "expected float32[n,3], got float64[2,3]"),
+        ("m.onnx -i x=huge.npy", "float32 cannot hold 1e+300"),
         ("m.onnx -s 5x4", "fits no random input"),
         ("m.onnx -s x=5x4", "got float32[5,4]"),
         ("m.onnx -s big", "expected sizes such as"),
@@ -108,3 +132,33 @@ def test_the_command_exits_without_a_traceback():
     done = subprocess.run([sys.executable, "-m", "thunkline", "run", "absent"], capture_output=True)
     assert done.returncode == 1
     assert done.stderr == b"thunkline: absent: cannot be read: No such file or directory\n"
+
+
+def test_run_prints_and_saves_strings_and_maps(capsys):
+    onnx.save(values.CLASSIFIER, "c.onnx")
+    np.save("colours.npy", [["red"], ["blue"]])
+    assert main(["run", "c.onnx", "-i", "colours.npy", "-o", "out.npz"]) == 0
+    assert "label: string[2]\n['warm' 'cold']" in capsys.readouterr().out
+    saved = np.load("out.npz")
+    assert saved["label"].tolist() == ["warm", "cold"]
+    assert saved["chances.keys"].tolist() == ["cold", "warm"]
+    assert saved["chances.values"].argmax(axis=1).tolist() == [1, 0]
+    assert main(["run", "c.onnx"]) == 1
+    assert "is tensor(string), which is never random; give --input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "printed"),
+    [
+        ("classifier", '[["red"]]', "label: agrees"),
+        ("maps", 'words={"a":1} slots={"2":3}', "by_name.values: agrees"),
+        ("editing", "s=[[1],[2,3]] x=[1,2] sizes=[2] at=1", "negated.2: agrees"),
+        ("optionals", "start=null x=[-1]", "had: agrees"),
+    ],
+)
+def test_other_values_are_given_as_json(name, inputs, printed, capsys):
+    onnx.save(values.EXAMPLES[name][0], "v.onnx")
+    given = [f"--input={text}" for text in inputs.split()]
+    assert main(["bench", "v.onnx", "--seconds", "0", "--compare", *given]) == 0
+    assert printed in capsys.readouterr().out
+    assert main(["compile", "v.onnx"]) == 0

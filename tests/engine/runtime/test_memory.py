@@ -136,7 +136,8 @@ def test_the_source_of_a_packed_weight_goes_and_trim_and_close_give_the_rest_bac
         [node("MatMul", "x w", "t"), node("MatMul", "t v", "y")],
         {"x": (np.float32, None)},
         "y",
-        {"w": np.ones((1024, 16384), "f4"), "v": np.ones((16384, 4), "f4")},
+        # No 16-bit float holds these, so they stay as wide.
+        {"w": np.full((1024, 16384), 257 << 8, "f4"), "v": np.ones((16384, 4), "f4")},
     )
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     script = (
@@ -148,7 +149,7 @@ def test_the_source_of_a_packed_weight_goes_and_trim_and_close_give_the_rest_bac
     calls = lambda: model(x[:1]), lambda: model(x[0]), lambda: model(x)
     for step in *calls, model.trim, model.close:
         result = step()
-        assert result is None or (result == 2**24).all()
+        assert result is None or (result == 257 << 32).all()
         print(megabytes() - start)
     """
     )

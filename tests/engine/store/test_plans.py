@@ -263,7 +263,8 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     tops = {".".join(name.split(".")[:3]) for name in modules.split()}
     assert not tops & {"numba", "onnx", "google.protobuf", "numpy.ma"}
     inner = {name.removeprefix("thunkline.") for name in tops}
-    assert {name for name in inner if name.startswith("graph.")} == {"graph.tracing"}
+    of_graph = {name for name in inner if name.startswith("graph.")}
+    assert of_graph == {"graph.state_table", "graph.tracing"}
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import platform
 
 import numpy as np
@@ -285,6 +286,40 @@ def test_a_nan_or_an_infinity_reaches_only_its_own_windows(name):
     assert any("Winograd in" in task for task in task_names(ours, x)) == (name == "winograd")
 
 
+@pytest.mark.parametrize("outlier", [-9999, 1e6])
+def test_an_outlier_costs_other_windows_no_accuracy(outlier, options):
+    model, x = layer("Conv", (1, 32, 32, 32), (32, 32, 3, 3), {"pads": [1] * 4})
+    ours, peer = tl.load(model, **options), peer_session(model)
+    for row, column in itertools.product([0, 13, 14, 15, 16], repeat=2):
+        spoilt, is_far = x.copy(), np.ones((32, 32), bool)
+        spoilt[0, row, row, column] = outlier
+        is_far[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = False
+        [expected] = peer.run(None, {"x": spoilt})
+        assert_same(ours(spoilt)[..., is_far], expected[..., is_far], 1e-4)
+
+
+@pytest.mark.parametrize("background", [0, 1], ids=["outlier on zeros", "hole in a mask"])
+def test_a_window_of_zeros_gives_exactly_zero(background, options):
+    x = np.full((1, 32, 14, 15), background, np.float32)
+    model = model_of([node("Conv", "x w", "y", pads=[1] * 4)], x, w=floats(32, 32, 3, 3))
+    ours, peer = tl.load(model, **options), peer_session(model)
+    for row, column in np.ndindex(14, 15):
+        marked = x.copy()
+        marked[..., max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = 1 - background
+        [expected] = peer.run(None, {"x": marked})
+        assert (expected == 0).any()
+        assert not ours(marked)[expected == 0].any()
+
+
+def test_an_ordinary_image_is_not_done_again_directly():
+    """Only the rounding tells which kernel wrote the result."""
+    model, x = layer("Conv", *CONVOLUTIONS["winograd"])
+    x[..., :2] = x[..., 5, :] = 0
+    ours, spoilt = tl.load(model), x.copy()
+    spoilt[1, 0, 5, 9] = 1e6
+    assert not np.array_equal(ours(x)[0], ours(spoilt)[0])
+
+
 POOLS = [
     ("MaxPool", {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 0, 1, 2], "ceil_mode": 1}),
     ("MaxPool", {"kernel_shape": [2, 13], "dilations": [2, 1]}),
@@ -337,6 +372,7 @@ def test_resizing_follows_its_opset(operator, opset, inputs, attributes, options
         (node("Conv", "x w w", "y"), "expected 2 biases, got 24"),
         (node("Conv", "x w", "y", strides=[0, 1]), "expected strides of at least 1"),
         (node("Conv", "x w", "y", pads=[1, 1]), "expected 4 pads, got 2"),
+        (node("MaxPool", "x", "y", kernel_shape=[1, 1], pads=[0, 0, 2**63 - 1, 0]), "overflows"),
         (
             node("Conv", "x w", "y", dilations=[9, 1]),
             "spanning 10 does not fit in a padded size of 4",

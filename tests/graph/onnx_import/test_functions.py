@@ -44,8 +44,17 @@ def test_a_standard_body_takes_the_attributes_of_the_function_around_it():
 
 
 def test_a_custom_kernel_goes_before_a_function():
-    model = model_of("y = local.F (x)", "F (x) => (y) { y = Det (x) }")
+    model = model_of("y = local.F (x)", "F (x) => (y) { y = ImageDecoder (x) }")
     assert_same(tl.load(model, ops={"local::F": lambda x: -x})(X), -X)
+
+
+def test_a_custom_kernel_has_operators_in_a_process_that_traces_nothing_else(tmp_path):
+    onnx.save(model_of("y = local.F (x)"), tmp_path / "model.onnx")
+    script = """
+        import thunkline as tl
+        print(tl.load("model.onnx", ops={"local::F": lambda x: -x})([[1, 2]]))
+    """
+    assert run_python(script, cwd=tmp_path) == "[[-1. -2.]]"
 
 
 @pytest.mark.parametrize(
@@ -55,7 +64,10 @@ def test_a_custom_kernel_goes_before_a_function():
             "F (x) => (y) { y = local.F (x) }",
             'local::F "y", local::F "y": the function calls itself',
         ),
-        ("F (x) => (y) { y = Det (x) }", r"no kernel for these operators: Det \(1x\)"),
+        (
+            "F (x) => (y) { y = ImageDecoder (x) }",
+            r"no kernel for these operators: ImageDecoder \(1x\)",
+        ),
         ("F (x) => (y) { y = MatMul (x, x) }", 'local::F "y", MatMul "y": inner sizes differ'),
         ("F () => (y) { y = Constant <value_int = 1> () }", "expected at most 0 inputs"),
     ],

@@ -6,7 +6,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, f32, floats, i64, task_names
-from support.graphs import Fixed, assert_like_peer, make_graph, make_model, node, one_node
+from support.graphs import Fixed, assert_like_peer, make_graph, make_model, node, one_node, run_node
 
 X, Y, T, IMAGE = floats(4, 6), floats(4, 6, seed=1), floats(2, 3, 4), floats(2, 4, 7, 6)
 UNIT, INTS, BITS = np.tanh(X), np.int32(X * 9), np.uint32(abs(Y) * 5)
@@ -326,19 +326,20 @@ def test_a_model_loads_from_a_path_bytes_or_a_proto(tmp_path):
 
 
 def test_all_unsupported_operators_are_listed_at_once():
-    inner = make_graph([node("Det", "x", "d")], {}, "d")
+    inner = make_graph([node("ImageDecoder", "x", "d")], {}, "d")
     nodes = [
-        node("Det", "x", "a"),
+        node("ImageDecoder", "x", "a"),
         node("Frob", "a", "b", domain="acme"),
         node(
             "If",
             "b",
             "y",
             then_branch=inner,
-            else_branch=make_graph([node("RoiAlign", "x", "s")], {}, "s"),
+            else_branch=make_graph([node("MaxRoiPool", "x", "s")], {}, "s"),
         ),
     ]
-    with pytest.raises(tl.ThunklineError, match=r"Det \(2x\), RoiAlign \(1x\), acme::Frob \(1x\)"):
+    listed = r"ImageDecoder \(2x\), MaxRoiPool \(1x\), acme::Frob \(1x\)"
+    with pytest.raises(tl.ThunklineError, match=listed):
         tl.load(make_model(nodes, {"x": X}, "y"))
 
 
@@ -431,3 +432,7 @@ def test_a_model_and_its_data_may_both_be_links_into_another_folder(tmp_path):
         (blob := blobs / name.encode().hex()).write_bytes(contents)
         (snapshot / name).symlink_to(blob)
     assert_same(tl.load(snapshot / "m.onnx")(), X)
+
+
+def test_an_empty_constant_is_reshaped_to_sizes_that_the_call_gives():
+    assert run_node("Reshape", Fixed(floats(2, 3, 0)), i64([5, 0]), allowzero=1).shape == (5, 0)

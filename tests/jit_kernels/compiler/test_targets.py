@@ -42,27 +42,54 @@ def test_kernels_are_right_at_each_width(cpu, vector_bytes):
     assert run_python(script, NUMBA_CPU_NAME=cpu) == str(vector_bytes)
 
 
+QUANTIZED = """
+    import sys
+    sys.path.insert(0, {tests!r})
+    from support.narrow_weights import check_blocks, check_bytes, check_halves
+
+    for levels in [-128, 127], [-64, 64]:
+        check_bytes(levels, depth=70, columns=45)
+    check_blocks(bits=4, block=32, rounds=True)
+    check_blocks(bits=8, block=16, rounds=True)
+    check_blocks(bits=4, block=32, rounds=False)
+    check_halves("float16")
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
+@pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
+def test_narrow_weights_are_right_without_vnni(cpu):
+    if cpu == "haswell" and host().vector_bytes < 32:
+        pytest.skip(f"this CPU cannot run code for {cpu}")
+    run_python(QUANTIZED.format(tests=str(Path(__file__).parents[2])), NUMBA_CPU_NAME=cpu)
+
+
 def test_neon_has_four_lanes_and_room_for_the_tall_tile():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     neon = Host("aarch64-unknown-linux-gnu", "neoverse-n1", "")
     assert (neon.lanes, neon.tile_rows) == (4, 8)
-    assert not neon.multiplies_pairs
 
 
 @pytest.mark.parametrize(
-    ("cpu", "vector_bytes", "multiplies_pairs"),
+    ("cpu", "vector_bytes", "byte_products"),
     [
-        ("x86-64", 16, True),
-        ("sandybridge", 32, False),
-        ("haswell", 32, True),
-        ("znver4", 64, True),
-        ("x86-64-v4", 64, True),
-        ("sapphirerapids", 64, True),
+        ("x86-64", 16, "PLAIN"),
+        ("nehalem", 16, "PAIRS"),
+        ("sandybridge", 32, "PLAIN"),
+        ("haswell", 32, "PAIRS"),
+        ("alderlake", 32, "VNNI"),
+        ("znver4", 64, "VNNI"),
+        ("x86-64-v4", 64, "PAIRS"),
+        ("sapphirerapids", 64, "VNNI"),
+        ("cortex-a72", 16, "PLAIN"),
+        ("neoverse-n1", 16, "SIGNED_DOT"),
+        ("neoverse-v1", 16, "MIXED_DOT"),
     ],
 )
-def test_a_name_implies_its_instructions(cpu, vector_bytes, multiplies_pairs):
+def test_a_name_implies_its_instructions(cpu, vector_bytes, byte_products):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    named = Host("x86_64-unknown-linux-gnu", cpu, "")
-    assert (named.vector_bytes, named.multiplies_pairs) == (vector_bytes, multiplies_pairs)
+    family = "aarch64" if cpu.startswith(("cortex", "neoverse")) else "x86_64"
+    named = Host(f"{family}-unknown-linux-gnu", cpu, "")
+    assert (named.vector_bytes, named.byte_products.name) == (vector_bytes, byte_products)

@@ -1,4 +1,4 @@
-"""Matrix products, attention and reductions, at the sizes where tiles and blocks end."""
+"""Matrix products and reductions, at the sizes where tiles and blocks end."""
 
 import itertools
 
@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import assert_same, check, floats, softmax, task_names
-from thunkline.jit_kernels.layouts.host import host
+from support import check, floats, softmax, task_names
 
 ROWS = [0, 1, 2, 3, 4, 5, 8, 9, 23, 270]
 LAYOUTS = {
@@ -46,27 +45,7 @@ def test_packed_weights_with_an_epilogue(depth, columns):
         check(layer, small_integers(2, rows, depth), executable=executable)
 
 
-@pytest.mark.parametrize(
-    ("depth", "columns"), [(0, 3), (2, 1), (6, 2), (7, 30), (34, 48), (1700, 130)]
-)
-@pytest.mark.parametrize("is_constant", [True, False])
-def test_products_of_bytes_are_exact_in_pairs(depth, columns, is_constant):
-    random = np.random.default_rng(0)
-    weights = random.choice(np.int8([-128, -1, 0, 5, 127]), (depth, columns))
-
-    def layer(x, zero, w):
-        w = weights if is_constant else w.reshape(depth, columns)
-        return (x.astype(np.int32) - zero.astype(np.int32)) @ w.astype(np.int32) + 1
-
-    executable = tl.jit(layer, threads=2, debug=True)
-    for rows, zero in zip(ROWS, itertools.cycle(np.uint8([[0], [255], [9]]))):
-        x = random.choice(np.uint8([0, 1, 128, 255]), (rows, depth))
-        check(layer, x, zero, weights, executable=executable)
-    is_paired = "MatMul in pairs" in "".join(task_names(executable, x, zero, weights))
-    assert is_paired == (depth % 2 == 0 and host().multiplies_pairs)
-
-
-def test_integers_that_pass_16_bits_are_not_paired():
+def test_integers_that_pass_a_byte_are_not_taken_for_bytes():
     weights = np.int8([[3, -128], [127, 1]])
     x = np.uint16([[65535, 40000]])
     check(lambda x: x.astype(np.int32) @ weights.astype(np.int32), x)
@@ -105,48 +84,6 @@ def test_weights_are_packed_once_for_all_variants():
     executable(floats(3, 40))
     executable(floats(2, 3, 40))
     assert len(executable._plans._compiler.constants.packed) == 1
-
-
-def attend(q, k, v, mask):
-    return softmax(q @ k.mT * 0.3 + mask) @ v
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_attention(dtype, forbid_compiling):
-    executable = tl.jit(attend, threads=2, debug=True)
-    sizes = [
-        (1, 1, 1, 1),
-        (5, 9, 7, 3),
-        (32, 128, 32, 32),
-        (50, 300, 16, 20),
-        (17, 140, 300, 270),
-        (3, 4, 0, 2),
-    ]
-    for queries, keys, depth, features in sizes:
-        q, k = (
-            floats(2, 3, queries, depth, dtype=dtype),
-            floats(2, 1, keys, depth, dtype=dtype, seed=1),
-        )
-        v = floats(1, 3, keys, features, dtype=dtype)
-        for shape in (2, 1, 1, keys), (1, 3, queries, keys), (1, 1, 1, 1):
-            check(
-                attend, q, k, v, floats(*shape, dtype=dtype), executable=executable, tolerance=2e-5
-            )
-            forbid_compiling()
-    assert "Attention" in task_names(executable, q, k, v, floats(1, 1, 1, 1, dtype=dtype))
-
-
-def test_attention_keeps_the_meaning_of_infinities_and_nan():
-    q, k, v, mask = floats(4, 8), floats(200, 8), floats(200, 3), np.zeros((4, 200), np.float32)
-    mask[0, :150] = mask[1] = -np.inf
-    mask[2, 170] = np.nan
-    result = check(attend, q, k, v, mask, tolerance=1e-5)(q, k, v, mask)
-    assert np.isnan(result).any(axis=1).tolist() == [False, True, True, False]
-
-
-def test_attention_over_no_keys_gives_zeros():
-    executable = tl.jit(lambda q, k: tl.ops.softmax(q @ k.T) @ k, debug=True)
-    assert_same(executable(floats(3, 4), floats(0, 4)), np.zeros((3, 4), np.float32))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (1, 2), None])

@@ -1,0 +1,78 @@
+"""The executable of a model that takes or gives more than tensors of numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...graph.tracing.active import RECORDERS, is_tracing
+from ..variants import Options
+from .encoding import Codec, NewStrings
+from .executable import Executable
+from .models import ModelFrontend
+
+if TYPE_CHECKING:
+    from ..reports.profile import Profile
+
+
+class EncodedModel(Executable):
+    """It encodes the inputs as tensors, makes the native call, and decodes the results."""
+
+    _frontend: ModelFrontend
+
+    def __init__(self, frontend: ModelFrontend, options: Options) -> None:
+        super().__init__(frontend, options)
+        self._codec = Codec(frontend.inputs, frontend.outputs)
+        self._takes_numbers = all(port.is_numeric for port in frontend.inputs)
+
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        if named and (other := self._overriding(named)) is not self:
+            return other(*inputs, out=out, stream=stream, **named)
+        if RECORDERS and is_tracing():
+            self._refuse("be called in a traced function")
+        if out is not None or stream is not None:
+            self._refuse("take out= or stream=")
+        new: NewStrings = {}
+        if named or not self._takes_numbers:
+            inputs = self._encoded(inputs, named, new)
+        return self._decoded(Executable.__call__(self, *inputs), new)
+
+    def _profile(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
+    ) -> Profile:
+        if out is not None or stream is not None:
+            self._refuse("take out= or stream=")
+        new: NewStrings = {}
+        report = super()._profile(self._encoded(inputs, named, new), {}, None, None)
+        report.result = self._decoded(report.result, new)
+        return report
+
+    def stateful(self, pairs: Mapping[str, str] | None = None) -> NoReturn:
+        self._refuse("be stateful")
+
+    def _as_tensors(
+        self, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        return (self._encoded(args, named, {}) if args or named else ()), {}
+
+    def _encoded(
+        self, args: Sequence[Any], named: Mapping[str, Any], new: NewStrings
+    ) -> tuple[Any, ...]:
+        return tuple(self._codec.encode(self._frontend.by_position(args, named), new))
+
+    def _decoded(self, result: Any, new: NewStrings) -> Any:
+        first = result[0] if type(result) is tuple else result
+        if type(first) is not np.ndarray:
+            self._refuse("take arrays on a GPU")
+        return self._codec.decode(result, new)
+
+    def _refuse(self, what: str) -> NoReturn:
+        port = next(port for port in (*self.inputs, *self.outputs) if not port.is_numeric)
+        raise UnsupportedError(
+            f'{self._frontend.name} cannot {what}, since "{port.name}" is '
+            f"{port.type or 'of no declared type'}; expected inputs and outputs that are "
+            "declared as tensors of numbers, which tl.load's outputs= can choose"
+        )

@@ -1,0 +1,187 @@
+"""Strings, lists, dicts and None as the tensors that a model's graph takes and gives.
+
+`Port.parts` names those tensors, and `graph/onnx_import/values/ports.py` is the graph's side.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...descriptors import STRING_CODE, TABLE_HEAD, Descriptor, Port
+from ...errors import InputError
+from .models import as_model_input
+
+# Beyond this, compiling the function that makes dicts takes longer than it saves.
+_MOST_DISPLAYED_KEYS = 256
+# A sequence's ranks travel as the bits of one integer.
+_MOST_RANK = 32
+
+#: The codes of the strings that one call brings and the model lacks.
+NewStrings = dict[str, int]
+_Parts = Iterator[np.ndarray]
+_Decoder = Callable[[_Parts, np.ndarray], Any]
+
+
+class Codec:
+    """For one model. It keeps nothing of a call, so any number of threads may use it."""
+
+    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self._inputs, self._decoders = inputs, [_DECODERS[port.containers] for port in outputs]
+        vocabulary = max((port.vocabulary for port in (*inputs, *outputs)), key=len)
+        self._strings = np.array(vocabulary, object)
+        self._codes = {text: code for code, text in enumerate(vocabulary)}
+
+    def encode(self, items: Sequence[Any], new: NewStrings) -> list[Any]:
+        pairs = zip(self._inputs, items, strict=True)
+        return [part for port, item in pairs for part in self._encoded(port, item, new)]
+
+    def decode(self, result: Any, new: NewStrings) -> Any:
+        """Both have the form of a call's result: a tuple, unless there is just one."""
+        strings = np.array([*self._strings, *new], object) if new else self._strings
+        parts, items = iter(result if type(result) is tuple else (result,)), []
+        for decoder in self._decoders:
+            items.append(decoder(parts, strings))
+        return items[0] if len(items) == 1 else tuple(items)
+
+    def _encoded(self, port: Port, item: Any, new: NewStrings) -> list[Any]:
+        match port.containers:
+            case ["optional", *_]:
+                element = _placeholder(port.element) if item is None else item
+                return [np.array(item is not None), *self._encoded(port.element, element, new)]
+            case ["seq"] if isinstance(item, list | tuple):
+                # As in ONNX Runtime, the declared shape binds none of them.
+                element = replace(port.element, shape=None)
+                tensors = [self._on_host(element, x, new) for x in item]
+                return _packed(port, tensors)
+            case ["map"] if isinstance(item, Mapping):
+                keys = self._on_host(Port(port.name, port.key, (None,)), list(item), new)
+                values = self._on_host(Port(port.name, port.dtype, (None,)), [*item.values()], new)
+                order = np.argsort(keys.view(np.int64))
+                return [keys[order], values[order]]
+            case []:
+                return [self._tensor(port, item, new)]
+        raise InputError(f'input "{port.name}": expected {port}, got {type(item).__name__}')
+
+    def _on_host(self, port: Port, item: Any, new: NewStrings) -> np.ndarray:
+        if not isinstance(array := self._tensor(port, item, new), np.ndarray):
+            raise InputError(f'input "{port.name}": expected arrays in the memory of the host')
+        return array
+
+    def _tensor(self, port: Port, item: Any, new: NewStrings) -> Any:
+        if port.dtype != object:
+            return as_model_input(port, item)
+        if isinstance(item, Descriptor):
+            return type(item)(item.shape, STRING_CODE)
+        strings = as_strings(port, item)
+        known, flat = self._codes, strings.ravel().tolist()
+        if not set(map(type, flat)) <= {str}:
+            flat = [_as_text(port, element) for element in flat]
+        codes = [
+            known[text] if text in known else new.setdefault(text, len(known) + len(new))
+            for text in flat
+        ]
+        return np.array(codes, np.int64).reshape(strings.shape).view(STRING_CODE)
+
+
+def as_strings(port: Port, item: Any) -> np.ndarray:
+    """An array of the port's shape, whose elements are yet to be looked at."""
+    try:
+        array = np.asarray(item, None if hasattr(item, "__array__") else object)
+    except (TypeError, ValueError) as error:
+        raise InputError(f'input "{port.name}": expected {port}, but: {error}') from error
+    if array.dtype.kind not in "OSTU" or (port.shape and not port.fits(array.shape)):
+        came = Port(port.name, array.dtype, array.shape)
+        raise InputError(f'input "{port.name}": expected {port}, got {came}')
+    return array
+
+
+def _as_text(port: Port, element: Any) -> str:
+    # A column of a data frame marks gaps with NaN or None, which ONNX Runtime spells out.
+    if isinstance(element, str | numbers.Number | None):
+        return str(element)
+    try:
+        return str(element, "utf-8")
+    except (TypeError, ValueError):
+        raise InputError(f'input "{port.name}": expected strings, got {element!r:.60}') from None
+
+
+def _placeholder(port: Port) -> Any:
+    """Stands for the element of an empty optional."""
+    if port.containers:
+        return []
+    declared = (None,) if port.shape is None else port.shape
+    shape = [size if isinstance(size, int) else 0 for size in declared]
+    return np.broadcast_to(np.zeros((), str if port.dtype == object else port.dtype), shape)
+
+
+def _packed(port: Port, tensors: Sequence[np.ndarray]) -> list[np.ndarray]:
+    ranks = {x.ndim for x in tensors}
+    if (most := max(ranks, default=0)) > _MOST_RANK:
+        raise InputError(f'input "{port.name}": expected at most {_MOST_RANK} axes, got {most}')
+    table, offset = np.zeros((len(tensors), TABLE_HEAD + most), np.int64), 0
+    for row, x in zip(table, tensors, strict=True):
+        row[: TABLE_HEAD + x.ndim] = offset, x.ndim, *x.shape
+        offset += x.size
+    nothing = np.empty(0, port.parts(is_input=True)[0].dtype)
+    elements = np.concatenate([nothing, *(x.ravel() for x in tensors)])
+    return [elements, table, np.array(sum(1 << rank for rank in ranks), np.int64)]
+
+
+def _tensor(parts: _Parts, strings: np.ndarray) -> np.ndarray:
+    x = next(parts)
+    return np.asarray(strings.take(x["string"]), object) if x.dtype.names else x
+
+
+def _sequence(parts: _Parts, strings: np.ndarray) -> list[np.ndarray]:
+    elements, table = _tensor(parts, strings), next(parts)
+    shapes = ((offset, sizes[:rank]) for offset, rank, *sizes in table.tolist())
+    return [elements[start : start + math.prod(shape)].reshape(shape) for start, shape in shapes]
+
+
+def _map(parts: _Parts, strings: np.ndarray) -> dict[Any, Any]:
+    keys, values = _tensor(parts, strings), _tensor(parts, strings)
+    return dict(zip(keys.tolist(), values.tolist(), strict=True))
+
+
+def _maps(parts: _Parts, strings: np.ndarray) -> list[dict[Any, float]]:
+    keys = _tensor(parts, strings).tolist()
+    return _dict_maker(len(keys))(keys, next(parts).tolist())
+
+
+def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: np.ndarray) -> Any:
+    """An empty one has its element's `count` parts too."""
+    is_present, *element = itertools.islice(parts, 1 + count)
+    return decoder(iter(element), strings) if is_present else None
+
+
+# By a port's containers. Each takes its own parts from those of all outputs.
+_DECODERS: dict[tuple[str, ...], _Decoder] = {
+    (): _tensor,
+    ("seq",): _sequence,
+    ("map",): _map,
+    ("seq", "map"): _maps,
+    ("optional",): functools.partial(_optional, _tensor, 1),
+    ("optional", "seq"): functools.partial(_optional, _sequence, 2),
+}
+
+
+@functools.cache
+def _dict_maker(count: int) -> Callable[[list[Any], list[list[float]]], list[dict[Any, float]]]:
+    """A function from `count` keys and rows to a dict for each row."""
+    if not 0 < count <= _MOST_DISPLAYED_KEYS:
+        return lambda keys, rows: [dict(zip(keys, row, strict=True)) for row in rows]
+    # A display such as {k0: v0, k1: v1} takes a third of the time of dict(zip(...)).
+    keys, values = ("".join(f"{letter}{i}, " for i in range(count)) for letter in "kv")
+    display = ", ".join(f"k{i}: v{i}" for i in range(count))
+    source = f"def make(keys, rows):\n {keys} = keys\n return [{{{display}}} for {values} in rows]"
+    namespace: dict[str, Any] = {}
+    exec(source, namespace)
+    return namespace["make"]

@@ -1,0 +1,84 @@
+"""The memory that holds a model's state between calls."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...descriptors import Descriptor
+from ...errors import OutOfMemoryError
+from ...graph.state_table import WHOLE, Column
+
+# Beyond twice what is needed, so that a short state does not move every few calls.
+_SPARE_POSITIONS = 64
+
+
+class StateBuffers:
+    """The tensors of a state, by their rows in the table of `graph/state_table.py`.
+
+    Each method changes `arguments` in one step, so an interruption leaves them in agreement.
+    """
+
+    def __init__(self, tensors: Sequence[np.ndarray | Descriptor], axes: Sequence[int]) -> None:
+        """It copies each array, with room along its one of `axes`. A descriptor gives zeros."""
+        table = np.zeros((len(tensors), Column.SHAPE + max(x.ndim for x in tensors)), np.int64)
+        buffers = []
+        for row, tensor, axis in zip(table, tensors, axes, strict=True):
+            if isinstance(tensor, Descriptor):
+                buffer, axis = np.zeros(tensor.shape, tensor.dtype), WHOLE
+            else:
+                buffer = tensor.copy() if axis == WHOLE else _with_room(tensor, axis, 0)
+            row[Column.AXIS], row[Column.SHAPE :][: tensor.ndim] = axis, tensor.shape
+            buffers.append(buffer)
+        #: What a call takes after its feeds: the buffers, and then the table.
+        self.arguments: tuple[np.ndarray, ...] = (*buffers, table)
+
+    @property
+    def axes(self) -> list[int]:
+        """Along which each buffer has room."""
+        return self.arguments[-1][:, Column.AXIS].tolist()
+
+    def view(self, row: int) -> np.ndarray:
+        """A tensor where it lies. The next call may change it."""
+        buffer, numbers = self.arguments[row], self.arguments[-1][row].tolist()
+        if (axis := numbers[Column.AXIS]) == WHOLE:
+            return buffer
+        start, length = numbers[Column.START], numbers[Column.SHAPE + axis]
+        return buffer[(*[slice(None)] * axis, slice(start, start + length))]
+
+    def make_room(self, row: int, axis: int, end: int) -> None:
+        """Moves a tensor to a new buffer, unless its own reaches `end` along `axis`."""
+        *buffers, table = self.arguments
+        if end > buffers[row].shape[axis]:
+            tensor, table = self.view(row), table.copy()
+            added = end - table.item(row, Column.START) - tensor.shape[axis]
+            buffers[row] = _with_room(tensor, axis, added)
+            table[row, Column.AXIS], table[row, Column.START] = axis, 0
+            self.arguments = (*buffers, table)
+
+    def advance(self, results: tuple[np.ndarray, ...]) -> None:
+        """Takes the last outputs of a call: the buffers that it replaces, and the table."""
+        arguments = list(self.arguments)
+        arguments[-1] = table = results[-1]
+        if len(results) > 1:
+            [rows] = table[:, Column.IS_REPLACED].nonzero()
+            for row, buffer in zip(rows.tolist(), results, strict=False):
+                arguments[row] = buffer
+        self.arguments = tuple(arguments)
+
+
+def _with_room(tensor: np.ndarray, axis: int, added: int) -> np.ndarray:
+    """A buffer that begins with `tensor`. Its pages take memory only once they are written."""
+    shape = list(tensor.shape)
+    shape[axis] = 2 * (shape[axis] + added) + _SPARE_POSITIONS
+    size = math.prod(shape) * tensor.itemsize
+    try:
+        memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemoryError(f"the state: the system cannot give {size:,} bytes") from error
+    buffer = np.ndarray(shape, tensor.dtype, memory)
+    buffer[tuple(map(slice, tensor.shape))] = tensor
+    return buffer

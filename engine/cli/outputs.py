@@ -1,0 +1,29 @@
+"""A model's results as arrays, which the command can print, save and compare."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def as_arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """An empty sequence or optional has none."""
+    return dict(pair for name, value in values.items() for pair in _named_arrays(name, value))
+
+
+def _named_arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    match value:
+        case dict():
+            yield f"{name}.keys", np.array(list(value))
+            yield f"{name}.values", np.array(list(value.values()))
+        case [dict() as first, *_]:  # ZipMap gives each the same keys.
+            yield f"{name}.keys", np.array(list(first))
+            yield f"{name}.values", np.array([list(row.values()) for row in value], np.float32)
+        case list():
+            for position, item in enumerate(value):
+                yield from _named_arrays(f"{name}.{position}", item)
+        case np.ndarray():
+            # An array of objects could only be saved as a pickle.
+            yield name, value.astype(str) if value.dtype.hasobject else value

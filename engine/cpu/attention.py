@@ -1,0 +1,99 @@
+"""Attention: Bind chooses between the kernels for few queries and for many."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...abi import record
+from ...graph import ops
+from ...graph import symbolic as sym
+from ...graph.symbolic import Int
+from ...jit_kernels.layouts.arguments import (
+    ATTENTION,
+    ATTENTION_AXIS,
+    MOST_BLOCK_QUERIES,
+    QUERY_VECTORS,
+)
+from ...jit_kernels.layouts.host import host
+from ..lowering.emitter import Emitter, lowers
+from ..native.routines import built_in
+from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.buffers import BufferSlice
+from ..tasks.steps import Task
+from .products import multiply_adds_per_cycle
+
+# Reading keys and values from memory takes as long as this many multiply-adds with each.
+_READING = 8
+
+
+@lowers(ops.Attention, dtypes=[np.float32, np.float64])
+def lower_attention(
+    emitter: Emitter,
+    op: ops.Attention,
+    queries: BufferSlice,
+    keys: BufferSlice,
+    values: BufferSlice,
+    scale: BufferSlice,
+    mask: BufferSlice,
+) -> BufferSlice:
+    out = emitter.result_as_read()
+    *batch, query_count, value_depth = out.shape
+    depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
+    matrices = {
+        "queries": queries.broadcast_to((*batch, query_count, depth)),
+        "keys": keys.broadcast_to((*batch, keys.shape[-2], key_count)),
+        "values": values.broadcast_to((*batch, key_count, value_depth)),
+        "mask": mask.broadcast_to((*batch, query_count, key_count)),
+        "out": out,
+    }
+    axes = merged(axes_of(tuple(batch), [matrix.strides for matrix in matrices.values()]))
+    if not axes or axes[-1].strides[1:3] != (0, 0):
+        axes.append(Axis(1, (0,) * len(matrices)))
+    strides: dict[str, Int] = {}
+    for name, matrix in matrices.items():
+        strides[f"{name}_down"], strides[f"{name}_across"] = matrix.strides[-2:]
+    arguments = record(
+        ATTENTION,
+        scale=scale,
+        query_count=query_count,
+        key_count=key_count,
+        depth=depth,
+        value_depth=value_depth,
+        zeroes_nan=int(op.zeroes_nan),
+        batch_rank=len(axes),
+        **matrices,
+        **strides,
+    )
+    for axis in axes:
+        arguments += record(
+            ATTENTION_AXIS, size=axis.size, **dict(zip(matrices, axis.strides, strict=True))
+        )
+
+    width, sharing = QUERY_VECTORS * host().vector_bytes // size, axes[-1].size
+    dense = (strides[name] for name in ("queries_across", "keys_down", "values_across"))
+    are_few = sym.every(
+        sym.at_most(4 * query_count, width),
+        sym.less(0, key_count),
+        *(sym.equal(stride, size) for stride in dense),
+        *(sym.equal(length % host().lanes, 0) for length in (depth, value_depth)),
+    )
+    outer, rows = sym.product(axis.size for axis in axes[:-1]), sharing * query_count
+    tiles = sharing * sym.ceil_divide(query_count, width)
+    for name, is_chosen, count, passes in (
+        ("few_queries", are_few, sym.ceil_divide(rows, MOST_BLOCK_QUERIES), 4 * rows + _READING),
+        ("many_queries", 1 - are_few, tiles, tiles * width),
+    ):
+        if is_chosen == 0:
+            continue
+        products = outer * passes * key_count * (depth + value_depth)
+        task = Task(
+            name=f"{op.name} of few queries" if name == "few_queries" else op.name,
+            routine=built_in(f"cpu.attention.{name}", "attention", out.dtype.name),
+            arguments=arguments,
+            reads=[queries, keys, values, scale, mask],
+            writes=[out],
+            blocks=is_chosen * outer * count,
+            work=products // multiply_adds_per_cycle(size),
+        )
+        emitter.emit(task)
+    return out

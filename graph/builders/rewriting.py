@@ -1,0 +1,97 @@
+"""Turns a rule about one node into a pass, and helps such rules to match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import ops
+from ..ir import Graph, Node, Value
+from ..symbolic import Shape, product
+
+#: Returns a value to stand for the node's result, having added any nodes that it needs, or None.
+Rule = Callable[[Graph, Node], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> bool:
+    """Offers each node that has one result to `rule`, in order."""
+    nodes, graph.nodes = graph.nodes, []
+    replaced: dict[Value, Value] = {}
+    for node in nodes:
+        node.inputs = tuple(replaced.get(value, value) for value in node.inputs)
+        graph.location, graph.device = node.location, node.device
+        result = rule(graph, node) if len(node.outputs) == 1 else None
+        if result is None:
+            graph.nodes.append(node)
+        else:
+            replaced[node.output] = result
+    graph.device = None
+    graph.outputs = [replaced.get(value, value) for value in graph.outputs]
+    graph.updates = {key: replaced.get(value, value) for key, value in graph.updates.items()}
+    return bool(replaced)
+
+
+def node_pass(rule: Rule) -> Callable[[Graph], bool]:
+    @functools.wraps(rule)
+    def run(graph: Graph) -> bool:
+        return rewrite(graph, rule)
+
+    return run
+
+
+def behind_views(value: Value) -> Value:
+    """The value whose elements `value` shows."""
+    while isinstance(value.op, ops.View):
+        [value] = value.operands
+    return value
+
+
+def operands_of(value: Value, function: str) -> tuple[Value, ...]:
+    """The operands of `value` if that elementwise function made it, and otherwise none."""
+    op = value.op
+    return value.operands if isinstance(op, ops.Elementwise) and op.function == function else ()
+
+
+def pairs_of(value: Value, function: str) -> list[tuple[Value, Value]]:
+    """Each way to read `value` as a binary function of two values."""
+    if not (operands := operands_of(value, function)):
+        return []
+    a, b = operands
+    return [(a, b), (b, a)] if function in ("add", "multiply") else [(a, b)]
+
+
+def scalar_of(value: Value) -> float | None:
+    return None if value.data is None or value.data.size != 1 else value.data.item()
+
+
+def is_near(value: Value, number: float) -> bool:
+    """Whether `value` is the float constant `number`, but for rounding."""
+    found = scalar_of(value)
+    return found is not None and bool(abs(found / number - 1) <= np.finfo(value.dtype).eps)
+
+
+def dropped_axes(source: Shape, result: Shape) -> list[int]:
+    """The axes of size 1 whose removal turns `source` into `result`, if that is all it takes."""
+    rest, dropped = list(result), []
+    for axis, size in enumerate(source):
+        if rest and rest[0] == size:
+            rest.pop(0)
+        elif size == 1:
+            dropped.append(axis)
+        else:
+            return []
+    return [] if rest else dropped
+
+
+def joined_axes(source: Shape, result: Shape) -> list[range]:
+    """The axes of `source` that make each of `result`, if a reshape only joins them."""
+    groups, start = [], 0
+    for size in result:
+        ends = range(start + 1, len(source) + 1)
+        if not (stop := next((end for end in ends if product(source[start:end]) == size), 0)):
+            return []
+        groups.append(range(start, stop))
+        start = stop
+    return groups if start == len(source) else []

@@ -1,0 +1,83 @@
+"""The operands of the quantised operators: bytes, each with a scale and a zero point."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ... import ops
+from ... import symbolic as sym
+from ...builders.terms import Term
+from ...contents import known_contents
+from ..operators.conversion import OperatorCall
+from ..operators.quantization import _saturated
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The numbers `(level - zero) * scale`, for each level of the zero point's dtype."""
+
+    scale: Term
+    zero: Term
+
+    def is_same(self, other: Grid) -> bool:
+        """Whether both are constant, and equal."""
+        pairs = (self.scale, other.scale), (self.zero, other.zero)
+        known = [[known_contents(x.graph, x.value) for x in pair] for pair in pairs]
+        return all(a is not None and b is not None and a.item() == b.item() for a, b in known)
+
+    def centred(self, levels: Term) -> Term:
+        return levels.cast(np.int32) - self.zero.cast(np.int32)
+
+    def dequantize(self, levels: Term) -> Term:
+        return self.centred(levels).cast(np.float32) * self.scale
+
+    def quantize(self, x: Term) -> Term:
+        return self.level(x.then(ops.Elementwise("divide", quantizes=True), self.scale))
+
+    def level(self, steps: Term) -> Term:
+        """The level that is nearest to `steps` from the zero point."""
+        return _saturated(steps, self.zero)
+
+    def nearest(self, level: Term) -> Term:
+        """For a fractional level, which has the zero point in it. That decides how a tie rounds."""
+        return _saturated(level, self.zero.like(0))
+
+
+def byte_input(call: OperatorCall, position: int) -> Term:
+    x = call.term(position)
+    message = f"expected int8 or uint8 as input {position}, got {x.dtype}"
+    call.graph.require(int(x.dtype in (np.int8, np.uint8)), message)
+    return x
+
+
+def scalar_input(call: OperatorCall, position: int, dtype: np.dtype | type) -> Term:
+    x = call.term(position)
+    message = f"expected {np.dtype(dtype)} as input {position}, got {x.dtype}"
+    call.graph.require(int(x.dtype == dtype), message)
+    message = f"expected one element as input {position}, got {{}}"
+    call.graph.require(sym.equal(x.value.size, 1), message, x.value.size)
+    return x.reshape()
+
+
+def grid_at(call: OperatorCall, position: int, dtype: np.dtype) -> Grid:
+    """A tensor's one scale, and the zero point after that, which may be absent."""
+    scale = scalar_input(call, position, np.float32)
+    if call.optional(position + 1) is None:
+        return Grid(scale, Term.number(call.graph, 0, dtype))
+    return Grid(scale, scalar_input(call, position + 1, dtype))
+
+
+def quantized_input(call: OperatorCall, position: int) -> tuple[Term, Grid]:
+    levels = byte_input(call, position)
+    return levels, grid_at(call, position + 1, levels.dtype)
+
+
+def channels_first(call: OperatorCall, image: Term) -> Term:
+    call.graph.require(int(image.rank > 2), "expected an image of at least 3 axes")
+    return image.move_axis(-1, 1) if call.attribute("channels_last", 0) else image
+
+
+def channels_restored(call: OperatorCall, image: Term) -> Term:
+    return image.move_axis(1, -1) if call.attribute("channels_last", 0) else image

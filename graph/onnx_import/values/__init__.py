@@ -1,0 +1,4 @@
+"""ONNX's sequences, optionals and maps, in terms of the tensors that a graph holds.
+
+May import: graph, ops, builders, format.
+"""

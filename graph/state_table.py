@@ -1,0 +1,45 @@
+"""What a model's graph and the object that keeps its state tell each other.
+
+Each tensor of the state lies in a buffer, which may have room along one axis. A table of int64 has
+a row for each. A call takes the table as its last input, and gives the next as its last output.
+"""
+
+from __future__ import annotations
+
+import json
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..errors import ThunklineError
+
+#: The axis of a tensor that is all of its buffer.
+WHOLE = -1
+#: Ends the name of an input in which a call may overwrite the state, and not just write behind it.
+OVERWRITTEN = " (overwritten)"
+
+
+class Column(IntEnum):
+    #: Whether the call that made the table has also given a new buffer, as an output.
+    IS_REPLACED = 0
+    #: Along which the buffer has room, and where the tensor begins there.
+    AXIS = 1
+    START = 2
+    #: The first of the tensor's sizes. A row is as long as the highest rank needs.
+    SHAPE = 3
+
+
+class Usage(NamedTuple):
+    """What a model's first call does with a tensor of its state."""
+
+    #: The axes that it lengthens.
+    growing: list[int]
+    is_read: bool = True
+
+
+class NoRoomError(ThunklineError):
+    """A check of Bind has found a buffer too short, so nothing has run. No user sees it."""
+
+    @property
+    def needs(self) -> list[list[int]]:
+        """For each tensor that the call appends to: its row, the axis, and where it will end."""
+        return json.loads(str(self))

@@ -1,0 +1,72 @@
+"""Sums of products of bytes, by the best instruction that the CPU has."""
+
+from __future__ import annotations
+
+import numpy as np
+from llvmlite import ir
+
+from ..layouts.host import ByteProducts, host
+from .intrinsics import I8, call_named
+from .lanes import Lanes
+
+_INT16 = np.dtype(np.int16)
+# By the lanes of int32.
+_PAIRS_OF_BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PAIRS_OF_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> Lanes:
+    """Adds the dot product of the four bytes in each int32 lane of the two others.
+
+    `pairs_fit` promises that the products of two neighbours add up to an int16. Nothing saturates.
+    """
+    match host().byte_products:
+        case ByteProducts.VNNI:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * total.count}"
+            return _call(name, total, total.value, unsigned.value, signed.value)
+        case ByteProducts.MIXED_DOT:
+            return _arm_dot("usdot", total, unsigned, signed)
+        case ByteProducts.SIGNED_DOT:
+            # The second sum is the same for all rows of a tile.
+            lowest = total.like(-0x7F7F7F80)
+            lowered = _arm_dot("sdot", total, unsigned ^ lowest, signed)
+            return lowered - _arm_dot("sdot", total.like(0), lowest, signed)
+        case ByteProducts.PAIRS if pairs_fit:
+            name, model = f"llvm.x86.{_PAIRS_OF_BYTES[total.count]}", _halves(total)
+            pairs = _call(name, model, _bytes(unsigned), _bytes(signed))
+            return total + _add_halves(total, pairs, pairs.like(1))
+        case ByteProducts.PAIRS:
+            a, b = _halves(unsigned), _halves(signed)
+            total += _add_halves(total, a & 0xFF, (b << 8) >> 8)
+            return total + _add_halves(total, (a >> 8) & 0xFF, b >> 8)
+    for shift in range(0, 32, 8):
+        total += ((unsigned >> shift) & 0xFF) * ((signed << 24 - shift) >> 24)
+    return total
+
+
+def short_product(byte: Lanes, short: Lanes) -> Lanes:
+    """Of int32 lanes that hold an unsigned byte and an int16."""
+    if host().byte_products in (ByteProducts.VNNI, ByteProducts.PAIRS):
+        return _add_halves(byte, _halves(byte), _halves(short))
+    return byte * short
+
+
+def _call(name: str, model: Lanes, *operands: ir.Value) -> Lanes:
+    return model.with_value(call_named(model.builder, name, model.value.type, *operands))
+
+
+def _arm_dot(name: str, total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return _call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", total, total.value, _bytes(a), _bytes(b))
+
+
+def _add_halves(model: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return _call(f"llvm.x86.{_PAIRS_OF_HALVES[model.count]}", model, a.value, b.value)
+
+
+def _bytes(x: Lanes) -> ir.Value:
+    return x.builder.bitcast(x.value, ir.VectorType(I8, 4 * x.count))
+
+
+def _halves(x: Lanes) -> Lanes:
+    halves = x.builder.bitcast(x.value, ir.VectorType(ir.IntType(16), 2 * x.count))
+    return Lanes(x.builder, halves, _INT16)

@@ -1,0 +1,48 @@
+"""Finds the keys that an attention mask hides, so that kernels can skip them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ...compiler import simd
+from ...compiler.compiling import njit
+from ...compiler.simd import LANES
+
+# The exponent of two in a bias that hides a key. Beside one that does not, its weight is exactly 0.
+_HIDING_BITS = 100
+
+
+@functools.cache
+def visible_keys(dtype: str) -> Any:
+    """A range outside which the mask hides every key from some queries, each of which sees one."""
+    size = np.dtype(dtype).itemsize
+
+    @njit
+    def hides(mask: int, across: int, count: int) -> bool:
+        root = simd.filled(dtype, 1 << _HIDING_BITS // 2)
+        limit = simd.negative(simd.multiply(root, root))
+        biases = simd.blend(count, simd.load(dtype, mask, across, count), limit)
+        return simd.word(simd.joined("logical_and", simd.less_equal(biases, limit))) != 0
+
+    @njit
+    def visible(mask: int, down: int, across: int, queries: int, keys: int) -> tuple[int, int]:
+        first, last = keys, 0
+        if across != size:
+            return 0, keys
+        for query in range(queries if down else 1):
+            line, start, stop = mask + query * down, 0, keys
+            while start < keys and hides(line + start * size, across, keys - start):
+                start += LANES
+            if start >= keys:
+                return 0, keys
+            while stop > max(last, start + LANES) and hides(
+                line + (stop - LANES) * size, across, LANES
+            ):
+                stop -= LANES
+            first, last = min(first, start), max(last, stop)
+        return first, last
+
+    return visible

@@ -1,0 +1,4 @@
+"""Products whose weights stay narrow.
+
+May import: jit_kernels, layouts, compiler, cpu.
+"""

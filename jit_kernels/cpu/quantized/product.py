@@ -1,0 +1,216 @@
+"""The product with narrow weights: its blocks, its panels, and the rounding of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from ....abi import WORD
+from ...compiler import simd
+from ...compiler.compiling import njit
+from ...compiler.intrinsics import I64, Word, at, call, primitive, row, stack_bytes
+from ...compiler.simd import LANES
+from ...layouts.arguments import MOST_BLOCK_ROWS, MOST_FILTER_VECTORS, WALK
+from ...layouts.quantized import MOST_RUNS, PANEL_SUMS, QUANTIZED_PRODUCT, ROUND_BLOCKS, tile_rows
+from ..convolution import count_off
+from ..finishing import Registers
+from ..tiles import VECTOR_BYTES
+from . import sums
+from .panels import FLOAT32, Panel, Row, moved
+
+_WALKS, _WALK_BYTES, _CALL_BYTES = QUANTIZED_PRODUCT.itemsize, WALK.itemsize, PANEL_SUMS.itemsize
+_START_BYTES, _OFFSET_BYTES = MOST_BLOCK_ROWS * WORD, MOST_RUNS * WORD
+_SUMS_BYTES = MOST_BLOCK_ROWS * MOST_FILTER_VECTORS * VECTOR_BYTES
+# The sums of several panels wait for one call of the epilogue while they fit the first-level cache.
+_WAITING_BYTES = min(24 << 10, _SUMS_BYTES)
+# How far ahead of a single tile its panel is fetched.
+_LEAD_BYTES = 4 << 10
+# More rows of floats than this share a slab of widened weights.
+_MOST_WIDENING_ROWS = 3
+_SLAB_DEPTH = 256
+_SLAB_BYTES = _SLAB_DEPTH * MOST_FILTER_VECTORS * VECTOR_BYTES
+
+
+def multiply(block: int, begin: int, end: int) -> int:
+    args = row(QUANTIZED_PRODUCT, block, 0)
+    call_at, waiting = stack_bytes(_CALL_BYTES), stack_bytes(_SUMS_BYTES)
+    panel = row(PANEL_SUMS, call_at, 0)
+    panel.starts, panel.offsets = stack_bytes(_START_BYTES), stack_bytes(_OFFSET_BYTES)
+    panel.depth, panel.runs, panel.run_bytes = args.depth, args.runs, args.run_bytes
+    count_off(
+        panel.offsets, block + _WALKS + args.row_rank * _WALK_BYTES, args.run_rank, 0, args.runs
+    )
+    width, share = args.width, args.columns // args.groups
+    per_group = (share + width - 1) // width
+    panels, together = per_group * args.groups, _WAITING_BYTES // (args.block_rows * width * 4)
+    together = max(min(together, args.block_panels), 1)
+    panel.sums_stride = stride = together * width * 4
+    down = (args.rows + args.block_rows - 1) // args.block_rows
+    across = (panels + args.block_panels - 1) // args.block_panels
+    for index in range(begin, end):
+        if args.panels_first:
+            top, first = index % down * args.block_rows, index // down * args.block_panels
+        else:
+            top, first = index // across * args.block_rows, index % across * args.block_panels
+        panel.rows = min(args.block_rows, args.rows - top)
+        count_off(panel.starts, block + _WALKS, args.row_rank, top, panel.rows)
+        left = right = first // per_group * share + first % per_group * width
+        last = min(first + args.block_panels, panels)
+        for number in range(first, last):
+            panel.shift = args.image + number // per_group * args.group_stride
+            panel.shift += number * args.panel_stride
+            panel.panel = args.words + number * args.depth * width * 4
+            panel.sums = waiting + (right - left) * 4
+            call(args.multiply, call_at)
+            right += min(width, share - number % per_group * width)
+            if number + 1 == last or (right - left + width) * 4 > stride:
+                origin, finish = waiting - top * stride - left * 4, block + args.epilogue_offset
+                call(args.epilogue, finish, top, top + panel.rows, left, right, origin, stride)
+                left = right
+    return 0
+
+
+def panel_sums(
+    name: str, bits: int, block: int, pairs_fit: bool, activations: str, vectors: int
+) -> Callable[[int], int]:
+    """The `multiply` of `QUANTIZED_PRODUCT`, for a `WeightFormat` and a dtype of rows."""
+    row_bytes, most_rows = vectors * VECTOR_BYTES, tile_rows(vectors, name, activations)
+
+    def panel_at(builder: ir.IRBuilder, height: int, *places: Word) -> Panel:
+        # The fewer the rows, the fewer tiles share the fetching.
+        address, ahead, pace = places
+        return Panel(
+            builder, name, bits, block, vectors, address, ahead, pace, 4 if height < 4 else 2
+        )
+
+    def in_integers(rows: sums.Rows, panel: Panel, offsets: Word, runs: Word, size: Word) -> None:
+        if block:
+            sums.sum_rounded(rows, panel, pairs_fit, rows.builder.udiv(size, I64(block + 8)))
+        elif name == "depthwise":
+            sums.sum_channels(rows, panel, offsets, runs)
+        else:
+            sums.sum_bytes(rows, panel, pairs_fit, offsets, runs, rows.builder.udiv(size, I64(4)))
+
+    if activations == "float32":
+        return _in_floats(panel_at, block or 2, vectors, most_rows)
+    tiles = _tiles(most_rows, panel_at, in_integers)
+
+    def kernel(call_at: int) -> int:
+        args = row(PANEL_SUMS, call_at, 0)
+        ahead, pace = args.panel + args.depth * row_bytes, row_bytes
+        if args.rows <= most_rows:
+            ahead = args.panel + _LEAD_BYTES
+        sizes = args.offsets, args.runs, args.run_bytes
+        tiles(args, args.shift, args.panel, args.depth, ahead, pace, *sizes)
+        return 0
+
+    return kernel
+
+
+def _in_floats(
+    panel_at: Callable[..., Panel], unit: int, vectors: int, most_rows: int
+) -> Callable[[int], int]:
+    """`unit` weights are widened at a time."""
+    row_bytes, few = vectors * VECTOR_BYTES, min(_MOST_WIDENING_ROWS, most_rows)
+    at_once = _tiles(few, panel_at, lambda rows, panel, n, *_: sums.sum_widening(rows, panel, n))
+    by_slab = _tiles(most_rows, panel_at, lambda rows, x, n, on, _: sums.sum_floats(rows, x, n, on))
+
+    @primitive(types.void)
+    def widen(builder: ir.IRBuilder, slab: Word, panel: Word, first: Word, last: Word) -> None:
+        def take(number: Word, more: int, weights: Row) -> None:
+            for vector, x in enumerate(weights, more * vectors):
+                place = moved(builder, slab, number, row_bytes), I64(vector * VECTOR_BYTES)
+                Registers(builder, FLOAT32).store(x, *place)
+
+        ahead = builder.add(panel, I64(_LEAD_BYTES))
+        panel_at(builder, 1, panel, ahead, I64(row_bytes)).widen(first, last, take)
+
+    def kernel(call_at: int) -> int:
+        args, slab = row(PANEL_SUMS, call_at, 0), stack_bytes(_SLAB_BYTES)
+        units = args.run_bytes // (4 * unit)
+        if args.rows <= few:
+            ahead = args.panel + _LEAD_BYTES
+            at_once(args, args.shift, args.panel, 0, ahead, row_bytes, units, 0, 0)
+            return 0
+        slabs = (units * unit + _SLAB_DEPTH - 1) // _SLAB_DEPTH
+        step, words = (units + slabs - 1) // slabs, args.depth * row_bytes // units
+        for first in range(0, units, step):
+            last = min(first + step, units)
+            widen(slab, args.panel, first, last)
+            depth, shift = (last - first) * unit, args.shift + first * unit * 4
+            ahead = args.panel + last * words
+            by_slab(args, shift, slab, depth, ahead, words // unit + 1, depth, first, 0)
+        return 0
+
+    return kernel
+
+
+def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., None]) -> Any:
+    """Sums all rows, in tiles that `emit(rows, panel, a, b, c)` writes for each height."""
+
+    @primitive(types.void)
+    def tile(
+        builder: ir.IRBuilder,
+        height: Word,
+        starts: Word,
+        shift: Word,
+        out: Word,
+        down: Word,
+        panel: Word,
+        ahead: Word,
+        pace: Word,
+        a: Word,
+        b: Word,
+        c: Word,
+    ) -> None:
+        for lines in range(1, most_rows + 1):
+            with builder.if_then(builder.icmp_signed("==", height, I64(lines))):
+                table = (at(builder, starts, I64, I64(line * WORD)) for line in range(lines))
+                firsts = [builder.add(builder.load(entry), shift) for entry in table]
+                rows = sums.Rows(builder, firsts, out, down)
+                emit(rows, panel_at(builder, lines, panel, ahead, pace), a, b, c)
+
+    @njit
+    def tiles(
+        args: Any, shift: int, panel: int, depth: int, ahead: int, pace: int, a: int, b: int, c: int
+    ) -> None:
+        # The tiles share the rows evenly, since a short one waits for its own sums. They also
+        # share the fetching of `pace` bytes from `ahead` for each of `depth` rows of the panel.
+        count = (args.rows + most_rows - 1) // most_rows
+        least, taller, pace = args.rows // count, args.rows % count, (pace + count - 1) // count
+        starts, out, down = args.starts, args.sums, args.sums_stride
+        for number in range(count):
+            height = least + (number < taller)
+            tile(height, starts, shift, out, down, panel, ahead, pace, a, b, c)
+            starts, out, ahead = starts + height * WORD, out + height * down, ahead + depth * pace
+
+    return tiles
+
+
+def round_blocks(block: int, begin: int, end: int) -> int:
+    args = row(ROUND_BLOCKS, block, 0)
+    length, zero, most = args.length, simd.filled("float32", 0), simd.filled("float32", 127)
+    for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
+        source, target = args.source + index * length * 4, args.target + index * (length + 8)
+        # The magnitudes of floats are in the order of their bits, with NaN last.
+        peaks = simd.filled("int32", 0)
+        for k in range(0, length, LANES):
+            bits = simd.read("int32", LANES, source + k * 4)
+            peaks = simd.maximum(peaks, simd.bitwise_and(bits, simd.filled("int32", 0x7FFFFFFF)))
+        simd.write(simd.joined("maximum", peaks), target + length)
+        peak = simd.broadcast("float32", target + length)
+        factor, total = simd.divide(most, peak), simd.filled("int32", 0)
+        for k in range(0, length, LANES):
+            steps = simd.rint(simd.multiply(simd.read("float32", LANES, source + k * 4), factor))
+            # What is not finite leaves its mark in the step, or is too small for one.
+            levels = simd.cast(
+                "int32", simd.where(simd.less_equal(simd.absolute(steps), most), steps, zero)
+            )
+            simd.write(simd.cast("int8", levels), target + k)
+            total = simd.subtract(total, levels)
+        simd.store(simd.divide(peak, most), target + length, 4, 1)
+        simd.write(simd.joined("add", total), target + length + 4)
+    return 0

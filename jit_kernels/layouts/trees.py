@@ -1,0 +1,17 @@
+"""The argument block of `trees.py`, and its nodes."""
+
+import numpy as np
+
+from ...abi import columns
+
+#: A block is `chunk` rows. `x_per_row` is in bytes. Each leaf has `width` weights.
+TREES = columns(
+    *("x", "out", "nodes", "roots", "weights", "first_targets"),
+    *("rows", "x_per_row", "targets", "trees", "branches", "width", "steps", "chunk"),
+)
+
+
+def node_dtype(dtype: str) -> np.dtype:
+    """A leaf is its own successor, so a walk that has ended may take further steps."""
+    fields = [("threshold", dtype), ("feature", np.uint32), ("successors", np.uint32, (4,))]
+    return np.dtype(fields, align=True)

@@ -1,0 +1,171 @@
+"""`IOBinding`: the inputs and outputs of runs, which stay where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..device_names import CPU
+from ..errors import InputError
+from . import memory
+from .errors import also_as, as_runtime_errors
+from .memory import Tensor
+from .values import OrtValue, OrtValueVector, held_by, named_device
+
+if TYPE_CHECKING:
+    from ..engine.api.executable import Executable
+    from .options import RunOptions
+    from .session import InferenceSession
+
+_NO_WAIT = "disable_synchronize_execution_providers"
+
+
+class IOBinding:
+    """An output is bound to memory, or to a device. Its first run binds it to memory there."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        #: In the order in which they were first bound. One that is bound to a device has no value.
+        self._outputs: dict[str, OrtValue] = {}
+        self._devices: dict[str, str] = {}
+
+    @as_runtime_errors
+    def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
+        """Each run reads the array as it is then."""
+        executable = self._session.executable
+        names = [port.name for port in (*executable.inputs, *executable.initializers)]
+        if name not in names:
+            raise InputError(f"expected an input among {names}, got {name!r}")
+        self._inputs[name] = arr_on_cpu
+
+    @as_runtime_errors
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        """To a dense tensor at an address. The caller keeps it alive."""
+        device, dtype = named_device(device_type, device_id), memory.element_dtype(element_type)
+        self.bind_ortvalue_input(
+            name, OrtValue(memory.at_address(buffer_ptr, shape, dtype, device))
+        )
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """To the value's memory."""
+        self.bind_cpu_input(name, held_by(ortvalue, name))
+
+    @as_runtime_errors
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """To a dense tensor at an address, or without one, to a device."""
+        device = named_device(device_type, device_id)
+        if buffer_ptr is None:
+            tensor = None
+        elif element_type is None or shape is None:
+            error = InputError(f'output "{name}": expected an element_type and a shape')
+            raise also_as(error, ValueError)
+        else:
+            dtype = memory.element_dtype(element_type)
+            tensor = memory.at_address(buffer_ptr, shape, dtype, device)
+        self._outputs[name], self._devices[name] = OrtValue(tensor), device
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        """To the value's memory."""
+        self._devices[name] = memory.device_of(held_by(ortvalue, name))
+        self._outputs[name] = ortvalue
+
+    def get_outputs(self) -> OrtValueVector:
+        """Where they are, in the order in which they were bound."""
+        return OrtValueVector(self._outputs.values())
+
+    get_outputs_as_ortvaluevector = get_outputs
+
+    @as_runtime_errors
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        """Arrays of their own, in the same order."""
+        held = (value._data for value in self._outputs.values())
+        return [memory.copied(x, CPU) if isinstance(x, Tensor) else x for x in held]
+
+    def clear_binding_inputs(self) -> None:
+        """Unbinds them all."""
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        """Unbinds them all."""
+        self._outputs.clear()
+        self._devices.clear()
+
+    @as_runtime_errors
+    def synchronize_outputs(self) -> None:
+        """Waits for the session's runs."""
+        self._session.executable.synchronize()
+
+    synchronize_inputs = synchronize_outputs
+
+    # Packages reach for the native object behind ONNX Runtime's.
+    _iobinding = property(lambda self: self)
+
+    def _run(self, options: RunOptions | None) -> None:
+        if not self._outputs:
+            raise InputError("expected an output to be bound, got none")
+        session, feeds = self._session, self._inputs
+        executable = session._selected(self._outputs, options)._overriding(feeds)
+        bound = {name: x._data for name, x in self._outputs.items() if _takes_results(x)}
+        if memory.is_shared_with(executable):
+            targets = self._targets(executable, bound)
+        else:
+            targets, feeds = None, {name: memory.moved(x, CPU) for name, x in feeds.items()}
+        results = session._execute(executable, feeds, targets)
+        # Without targets, the results may have to be copied now.
+        if not (targets and options and options._entries.get(_NO_WAIT) == "1"):
+            executable.synchronize()
+        for name, result in results.items():
+            if name not in bound:
+                placed = memory.moved(memory.adopted(result), self._devices[name])
+                self._outputs[name] = session._value(name, placed)
+            elif result is not bound[name]:
+                memory.require_like(name, result := memory.adopted(result), bound[name])
+                memory.copy(bound[name], result)
+
+    def _targets(
+        self, executable: Executable, bound: dict[str, Tensor]
+    ) -> dict[str, Tensor] | None:
+        """Memory for all outputs, or None if the run is to allocate them."""
+        if len(bound) == len(self._outputs):
+            return bound
+        if not bound and {*self._devices.values()} == {_results_device(self._inputs.values())}:
+            return None
+        instance = executable._bind((), self._inputs)
+        if instance.loaded.is_data_dependent:
+            return None
+        outputs = zip(
+            executable.outputs, instance.plan.outputs, instance.output_shapes, strict=True
+        )
+        return bound | {
+            port.name: memory.empty(shape, output.dtype, self._devices[port.name])
+            for port, output, shape in outputs
+            if port.name not in bound
+        }
+
+
+def _takes_results(value: OrtValue) -> bool:
+    return value.is_tensor() and not value._data.dtype.hasobject
+
+
+def _results_device(inputs: Collection[Any]) -> str:
+    """Where a call allocates its results."""
+    return next((device for device in map(memory.device_of, inputs) if device != CPU), CPU)

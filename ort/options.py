@@ -1,0 +1,160 @@
+"""The options of a session and of a run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import InputError, UnsupportedError
+from .errors import Fail, InvalidArgument, also_as
+
+if TYPE_CHECKING:
+    from .values import OrtValue
+
+
+class GraphOptimizationLevel(IntEnum):
+    """Any level but the first turns on all of Thunkline's rewrites."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    """Has no effect: threads share each task."""
+
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    """Has no effect: the order is always chosen for little memory."""
+
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+def ignore(*args: Any, **kwargs: Any) -> None:
+    """Has no meaning here: Thunkline keeps no log, sends nothing, and plans its own memory."""
+
+
+class _Options:
+    _entries: dict[str, str]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The fields that an older pickle lacks get their defaults."""
+        vars(self).update(vars(type(self)()) | state)
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            error = InputError(f"expected one of the entries {list(self._entries)}, got {key!r}")
+            raise also_as(error, RuntimeError)
+        return self._entries[key]
+
+
+@dataclass(eq=False)
+class SessionOptions(_Options):
+    """Those that take no effect are kept, for code that sets or reads them."""
+
+    intra_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    add_free_dimension_override_by_denotation = ignore
+
+    @classmethod
+    def _copy_of(cls, given: Any) -> SessionOptions:
+        """`given` is None, one of these, or ONNX Runtime's own from before `install`."""
+        options = cls()
+        for name, default in vars(options).items():
+            setattr(options, name, copy.copy(getattr(given, name, default)))
+        options.graph_optimization_level = GraphOptimizationLevel(
+            int(options.graph_optimization_level)
+        )
+        return options
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """Keeps an entry, which has no effect on runs."""
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        """An entry that was added."""
+        return self._entry(key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Inputs and outputs show `size` in place of `name`. It may still vary."""
+        self._sizes[name] = size
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replaces an initializer of the model."""
+        self._initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Gives the initializers whose data the model has in other files."""
+        _require_as_many(names, values)
+        self._initializers.update(zip(names, values, strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the bytes of the model's data files."""
+        _require_as_many(names, buffers, lengths)
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = np.frombuffer(buffer, np.uint8)[:length]
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """Always refuses, since such a library is written against ONNX Runtime's C interface."""
+        advice = "give its operators to `tl.load(ops=)` as kernels"
+        raise also_as(UnsupportedError(f"{path}: a library cannot be registered; {advice}"), Fail)
+
+
+@dataclass(eq=False)
+class RunOptions(_Options):
+    """With `terminate`, no run starts."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+    terminate: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """Keeps an entry."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        """An entry that was added."""
+        return self._entry(key)
+
+
+def _require_as_many(names: Sequence[str], *others: Sequence[Any]) -> None:
+    for other in others:
+        if len(other) != len(names):
+            error = InputError(f"expected an item for each of {list(names)}, got {len(other)}")
+            raise also_as(error, InvalidArgument, RuntimeError)

@@ -1,0 +1,400 @@
+"""`InferenceSession`, and its ways to run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import NoneType
+from typing import TYPE_CHECKING, Any, cast
+
+from ..abi import MOST_THREADS
+from ..device_names import CPU
+from ..engine.api.constructors import load
+from ..engine.api.executable import Executable
+from ..engine.api.models import ModelFrontend
+from ..errors import InputError, ThunklineError
+from . import memory
+from .errors import Fail, InvalidArgument, also_as, as_runtime_errors, in_loading, in_running
+from .metadata import ModelMetadata, NodeArg, described_outputs, lacks_declarations
+from .options import GraphOptimizationLevel, RunOptions, SessionOptions, ignore
+from .providers import CUDA_PROVIDER, Choices, Providers, Settings, paired, usable
+from .values import OrtDevice, OrtValue, OrtValueVector, held_by
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from .binding import IOBinding
+    from .profiling import Profiler
+
+# A feed of None counts as left out.
+_UNUSUAL_FEEDS = frozenset((OrtValue, NoneType))
+
+
+class InferenceSession:
+    """A loaded model. `executable` is Thunkline's own, for `explain` and the like."""
+
+    _profiler: Profiler | None = None
+    _profiling_start_time_ns = 0
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Settings] | None = None,
+        **others: Any,
+    ) -> None:
+        self._source, self._sess_options = path_or_bytes, SessionOptions._copy_of(sess_options)
+        try:
+            choices = paired(providers, provider_options)
+        except InputError as error:
+            # Programs pass a bare name, and ONNX Runtime lets them.
+            warnings.warn(f"{error}. The session runs on the CPU.", stacklevel=2)
+            choices = []
+        self._load(choices, others.get("disabled_optimizers") or ())
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The outputs that are named, or else all. Feeds are arrays, nested lists or OrtValues."""
+        names = output_names or self._output_names
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
+            return self._results(names, input_feed, run_options)
+        if not _UNUSUAL_FEEDS.isdisjoint(map(type, input_feed.values())):
+            feeds = {name: OrtValue(x)._data for name, x in input_feed.items() if x is not None}
+            return [memory.moved(x, CPU) for x in self._awaited(names, feeds, run_options)]
+        is_whole = names == self._output_names and input_feed.keys() == self._input_names.keys()
+        if not is_whole or run_options or self._profiler or self._stream:
+            return self._results(names, input_feed, run_options)
+        # By position, which spares a small model a fifth of its time.
+        try:
+            result = self.executable(*map(input_feed.__getitem__, self._input_names))
+        except ThunklineError as error:
+            also_as(error, *in_running(error))
+            raise
+        return [*result] if len(names) > 1 else [result]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread runs, and calls `callback(results, user_data, error or "")`."""
+        self._require_inputs(feeds := dict(input_feed))
+
+        def run() -> None:
+            try:
+                results, message = self.run(output_names, feeds, run_options), ""
+            except ThunklineError as error:
+                results, message = [], str(error)
+            callback(results, user_data, message)
+
+        # The pool logs what a function that is added so raises: here, the callback's exception.
+        _background(os.getpid()).submit(run).add_done_callback(lambda done: done.result())
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`. Where an input is on a GPU, the results stay there."""
+        feeds = {name: held_by(value, name) for name, value in input_dict_ort_values.items()}
+        names = output_names or self._output_names
+        return list(map(self._value, names, self._awaited(names, feeds, run_options)))
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: OrtValueVector,
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        """Fills `fetches`, each on its device."""
+        if (len(feed_names), len(fetch_names)) != (len(feeds), len(fetch_devices)):
+            error = InputError("expected a value for each feed, and a device for each fetch")
+            raise also_as(error, RuntimeError)
+        binding = self.io_binding()
+        for name, value in zip(feed_names, feeds, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        for name, device in zip(fetch_names, fetch_devices, strict=True):
+            binding.bind_output(name, device._kind, device.device_id())
+        for name, value in zip(fetch_names, fetches, strict=False):
+            if value.has_value():
+                binding.bind_ortvalue_output(name, value)
+        self.run_with_iobinding(binding, run_options)
+        fetches[:] = binding.get_outputs()
+
+    def io_binding(self) -> IOBinding:
+        """A new one, for this session."""
+        from .binding import IOBinding
+
+        return IOBinding(self)
+
+    @as_runtime_errors
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Computes the outputs that are bound, and waits for them."""
+        if iobinding._session is not self:
+            raise also_as(InputError("expected a binding of this session"), ValueError)
+        iobinding._run(run_options)
+
+    def create_ortvalue_from_shape_and_type(self, *args: Any, **kwargs: Any) -> OrtValue:
+        """`OrtValue.ortvalue_from_shape_and_type`. Any session can use it."""
+        return OrtValue.ortvalue_from_shape_and_type(*args, **kwargs)
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Sequence[Settings] | None = None
+    ) -> None:
+        """Loads and compiles the model for the first of `providers` that is available."""
+        self._load(paired(providers, provider_options), ())
+
+    def get_inputs(self) -> list[NodeArg]:
+        """Those that have no initializer."""
+        return self._sized(map(NodeArg.of, self.executable.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        """In the model's order. A type or a shape that it does not declare is inferred."""
+        return self._sized(self._described_outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have an initializer, which a feed may replace."""
+        return self._sized(map(NodeArg.of, self.executable.initializers))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, description and custom entries."""
+        return ModelMetadata(**self._frontend.header.metadata)
+
+    def get_providers(self) -> list[str]:
+        """The one in use comes first."""
+        return list(self._provider_options)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """By provider, as they were given."""
+        return {name: dict(settings) for name, settings in self._provider_options.items()}
+
+    def get_session_options(self) -> SessionOptions:
+        """Those that the session was made with."""
+        return self._sess_options
+
+    def end_profiling(self) -> str:
+        """Writes the profile, and gives its path. That is "" if there is none, or no more."""
+        if not self._profiler:
+            return ""
+        self._profiler = None
+        return self._save_profile() or ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Since the epoch, or 0 without `enable_profiling`."""
+        return self._profiling_start_time_ns
+
+    enable_fallback = disable_fallback = ignore
+
+    # Packages read these of ONNX Runtime's session, though they are not public.
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+    _overridable_initializers = property(get_overridable_initializers)
+    _model_meta, _providers = property(get_modelmeta), property(get_providers)
+
+    @property
+    def _model_path(self) -> str | None:
+        return os.fspath(self._source) if isinstance(self._source, str | os.PathLike) else None
+
+    @property
+    def _model_bytes(self) -> bytes | None:
+        return self._source if isinstance(self._source, bytes) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In the form of the first release. A copy keeps no profile."""
+        state = {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
+        state["_options"] = state.pop("_sess_options")
+        state["_providers"] = state.pop("_provider_options")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._sess_options = SessionOptions._copy_of(state.pop("_options"))
+        self._provider_options = state.pop("_providers")
+        vars(self).update(state)
+        self._adopt(self.executable)
+
+    def _load(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
+        found = usable(choices)
+        first, settings = next(iter(found.items()))
+        options = self._sess_options
+        try:
+            device = f"cuda:{settings['device_id']}" if first == CUDA_PROVIDER else CPU
+            executable = self._loaded(device)
+            if options.optimized_model_filepath:
+                from .sources import save_optimized
+
+                save_optimized(self._source, options, disabled_optimizers)
+        except ThunklineError as error:
+            also_as(error, *in_loading(error, self._source))
+            raise
+        self._provider_options = found
+        self._adopt(executable)
+        if options.enable_profiling and not self._profiler:
+            self._start_profiling(first)
+        timed = self._profiler.span("session_initialization") if self._profiler else None
+        # If ranks are missing or the guesses do not suit the model, the first run compiles it, and
+        # raises what is really wrong.
+        with timed or contextlib.nullcontext(), contextlib.suppress(ThunklineError):
+            executable.compile()
+
+    def _loaded(self, device: str) -> Executable:
+        options, source = self._sess_options, self._source
+        loaded = functools.partial(
+            load,
+            external_data=options._files,
+            name=self._model_path,
+            device=device,
+            threads=min(max(options.intra_op_num_threads, 0), MOST_THREADS) or None,
+            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        )
+        if options._initializers:
+            from .sources import with_initializers
+
+            source = with_initializers(source, options)
+        executable = loaded(source)
+        if lacks_declarations(frontend := cast(ModelFrontend, executable._frontend)):
+            from .sources import with_output_types
+
+            return loaded(with_output_types(source, options, frontend))
+        return executable
+
+    def _adopt(self, executable: Executable) -> None:
+        self.executable = executable
+        self._input_names = dict.fromkeys(port.name for port in executable.inputs)
+        self._output_names = [port.name for port in executable.outputs]
+        optional = (port for port in executable.inputs if port.containers[:1] == ("optional",))
+        #: What stands for the optional inputs that a run leaves out.
+        self._absent = dict.fromkeys(port.name for port in optional)
+        settings = next(iter(self._provider_options.values()))
+        self._stream = int(settings.get("user_compute_stream", 0)) or None
+
+    def _start_profiling(self, provider: str) -> None:
+        from .profiling import Profiler
+
+        self._profiler = Profiler(self._sess_options.profile_file_prefix, provider)
+        self._profiling_start_time_ns = self._profiler.start_ns
+        # A profile that nobody ends is written when its session goes.
+        self._save_profile = weakref.finalize(self, self._profiler.save)
+
+    @property
+    def _frontend(self) -> ModelFrontend:
+        return cast(ModelFrontend, self.executable._frontend)
+
+    @functools.cached_property
+    def _described_outputs(self) -> list[NodeArg]:
+        return described_outputs(self._frontend)
+
+    def _sized(self, ports: Any) -> list[NodeArg]:
+        return [port._with_sizes(self._sess_options._sizes) for port in ports]
+
+    def _value(self, name: str, result: Any) -> OrtValue:
+        return OrtValue(result, self.executable.outputs[self._output_names.index(name)])
+
+    def _results(
+        self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Any]:
+        executable = self._selected(names, options)
+        try:
+            results = self._execute(executable, feeds, None)
+        except ThunklineError as error:
+            if isinstance(feeds, Mapping):
+                self._require_inputs(feeds)
+            also_as(error, *in_running(error))
+            raise
+        return [results[name] for name in names]
+
+    def _awaited(
+        self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Any]:
+        """For feeds that may be on a GPU, where a call does not wait by itself."""
+        if not memory.is_shared_with(self.executable):
+            feeds = {name: memory.moved(x, CPU) for name, x in feeds.items()}
+        results = self._results(names, feeds, options)
+        try:
+            self.executable.synchronize()
+        except ThunklineError as error:
+            also_as(error, *in_running(error))
+            raise
+        return list(map(memory.adopted, results))
+
+    def _selected(self, names: Collection[str], options: RunOptions | None) -> Executable:
+        """That which computes just these outputs, in the model's order."""
+        if options and options.terminate:
+            raise also_as(ThunklineError("the run options say to terminate"), Fail)
+        declared = self._output_names
+        if names is declared or names == declared:
+            return self.executable
+        wanted = set(names)
+        if unknown := wanted.difference(declared):
+            came = next(name for name in names if name in unknown)
+            error = InputError(f"expected outputs among {declared}, got {came!r}")
+            raise also_as(error, InvalidArgument)
+        if len(wanted) == len(declared):
+            return self.executable
+        return self.executable._with_outputs(sorted(wanted, key=declared.index))
+
+    def _execute(
+        self, executable: Executable, feeds: Mapping[str, Any], out: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        if self._absent:
+            feeds = {**self._absent, **feeds}
+        stream = self._stream if self._stream and memory.is_shared_with(executable) else None
+        if out is None and not self._profiler:
+            return executable.run(feeds, stream=stream)
+        executable = executable._overriding(feeds)
+        call = _Call(executable, self._profiler)
+        return executable._frontend.run(call, feeds, out, stream)
+
+    def _require_inputs(self, feeds: Mapping[str, Any]) -> None:
+        required = [port.name for port in self.executable.inputs if port.name not in self._absent]
+        if missing := [name for name in required if name not in feeds]:
+            message = f"expected inputs {required}, got {list(feeds)}: {missing} are missing"
+            raise also_as(InputError(f"{self._frontend.name}: {message}"), ValueError) from None
+
+
+_NOT_PICKLED = "_profiler", "_save_profile", "_profiling_start_time_ns"
+
+
+class _Call:
+    """Stands for an executable. It times the call, and holds `out=` to the result's exact shape."""
+
+    def __init__(self, executable: Executable, profiler: Profiler | None) -> None:
+        self._executable = executable
+        self._call = functools.partial(profiler.call, executable) if profiler else executable
+
+    def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
+        result = self._call(*inputs, out=out, stream=stream)
+        if out is not None and result is not out:
+            parts, wholes = (x if isinstance(x, tuple) else (x,) for x in (result, out))
+            for port, part, whole in zip(self._executable.outputs, parts, wholes, strict=True):
+                memory.require_like(port.name, part, whole)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
+
+
+@functools.cache
+def _background(process: int) -> Executor:
+    """One for each process, since a fork leaves its threads behind."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from ..engine.native.cores import available_cores
+
+    return ThreadPoolExecutor(available_cores(), "thunkline.ort")

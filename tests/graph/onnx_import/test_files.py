@@ -1,0 +1,133 @@
+"""Files that are not the model that they were taken for, and models in Hugging Face's cache."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import thunkline as tl
+from support import assert_same, floats
+from support.graphs import make_model, node
+from thunkline.engine.cli.command import main
+from thunkline.errors import ModelError
+
+X = floats(40, 30)
+MODEL = make_model([node("Add", "x w", "y")], {"x": X}, "y", {"w": X})
+BYTES = MODEL.SerializeToString()
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 4800\n"
+
+
+def archive(kind):
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w") as zipped:
+            zipped.writestr("m.onnx", BYTES)
+    else:
+        with tarfile.open(fileobj=file, mode="w") as tarred:
+            tarred.addfile(tarfile.TarInfo("m.onnx"))
+    return file.getvalue()
+
+
+MISTAKES = {
+    "it is empty": b"",
+    "Git LFS pointer": POINTER,
+    "gzip": gzip.compress(BYTES),
+    "bzip2": bz2.compress(BYTES),
+    "with xz": lzma.compress(BYTES),
+    "zip archive": archive("zip"),
+    "tar archive": archive("tar"),
+    "web page": b"\n<!DOCTYPE html><html>",
+    f"cut short, at 3,000 of at least {len(BYTES) - 6:,} bytes": BYTES[:3000],
+    "damaged or something else": b"\xff" * 99 + b"\0",
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_the_cause_is_named(tmp_path, cause):
+    (path := tmp_path / "m.onnx").write_bytes(MISTAKES[cause])
+    for source in path, MISTAKES[cause]:
+        with pytest.raises(ModelError, match=cause):
+            tl.load(source)
+
+
+@pytest.mark.parametrize("suffix", ["json", "txtpb", "onnxtxt"])
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+def test_onnxs_text_formats(tmp_path, suffix):
+    onnx.save(MODEL, path := tmp_path / f"m.{suffix}")
+    with pytest.raises(ModelError, match=r"it is text.*onnx\.save"):
+        tl.load(path)
+
+
+def test_onnx_runtimes_own_format(tmp_path):
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath, settings.log_severity_level = str(tmp_path / "m.ort"), 3
+    onnxruntime.InferenceSession(BYTES, settings)
+    with pytest.raises(ModelError, match=r"\.ort format"):
+        tl.load(tmp_path / "m.ort")
+
+
+def with_external_data(location, length=None):
+    model = onnx.load_from_string(BYTES)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, 0, length)
+    model.graph.initializer[0].ClearField("raw_data")
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("data", "length", "cause"),
+    [
+        (POINTER, None, "Git LFS pointer"),
+        (X.tobytes()[:-1], None, "cut short"),
+        (X.tobytes(), 100, "its length is 100 bytes, and not 4,800"),
+    ],
+    ids=["pointer", "short", "length"],
+)
+def test_external_data_that_is_not_whole(data, length, cause):
+    with pytest.raises(ModelError, match=cause):
+        tl.load(with_external_data("w.bin", length), external_data={"w.bin": data})
+
+
+class Hub:
+    """Lays files out as `hf_hub_download` does, with blobs that all repositories share."""
+
+    def __init__(self, root, files):
+        self.root, self.files, self.asked = root, files, []
+
+    def download(self, repository, file, revision=None):
+        self.asked.append((file, revision))
+        own, name = self.root / f"models--{repository.replace('/', '--')}", f"{len(self.asked):02}"
+        paths = self.root / "blobs" / name / name, own / "blobs" / name, own / "snapshots/c0" / file
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        paths[0].write_bytes(self.files[file])
+        paths[1].symlink_to(paths[0]), paths[2].symlink_to(paths[1])
+        return str(paths[2])
+
+
+def test_external_data_is_fetched_from_the_same_revision(tmp_path, monkeypatch):
+    files = {"onnx/m.onnx": with_external_data("data/w.bin"), "onnx/data/w.bin": X.tobytes()}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", (hub := Hub(tmp_path, files)).download)
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    assert main(["run", "hf://owner/repo/onnx/m.onnx", "-i", "x.npy", "-o", "out.npz"]) == 0
+    assert hub.asked == [("onnx/m.onnx", None), ("onnx/data/w.bin", "c0")]
+    assert_same(np.load("out.npz")["y"], 2 * X)
+
+
+@pytest.mark.parametrize("location", ["../../../blobs/01/01", "{}/blobs/01/01", "link.bin"])
+def test_external_data_cannot_name_the_rest_of_that_cache(tmp_path, location):
+    files = {"w.bin": X.tobytes(), "m.onnx": with_external_data(location.format(tmp_path))}
+    (hub := Hub(tmp_path, files)).download("another/model", "w.bin")
+    path = hub.download("owner/repo", "m.onnx")
+    (tmp_path / "notes").write_bytes(X.tobytes())
+    (tmp_path / "models--owner--repo/snapshots/c0/link.bin").symlink_to(tmp_path / "notes")
+    with pytest.raises(ModelError, match="expected a file in the model's folder"):
+        tl.load(path)
