@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support import models, run_python
-from support.workloads import SEQUENCES, VISION
+from support.workloads import SEQUENCES, SERVED, VISION
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,8 @@ def start(installed, tmp_path):
 
 
 def scripts(name, folder):
-    path, feeds = (make() for make in MODELS[name])
+    makers = MODELS.get(name) or (SERVED[name].path, SERVED[name].feeds)
+    path, feeds = (make() for make in makers)
     np.savez(folder / "feeds.npz", **feeds)
     return [START.format(module=module, path=str(path)) for module in (OURS, THEIRS)]
 
@@ -96,7 +97,7 @@ def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, 
     assert_results_agree(tmp_path)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *SERVED])
 def test_peak_memory_of_a_warm_start(gate, benchmark, start, tmp_path, name):
     ours, peer = scripts(name, tmp_path)
     start(ours)
