@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -63,4 +64,13 @@ def load(
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
     kernels, files = ({} if given is None else given for given in (ops, external_data))
-    return for_model(ModelFrontend(model, kernels, name, files, Selection.of(outputs)), parsed)
+    frontend = ModelFrontend(model, kernels, name, files, Selection.of(outputs))
+    if frontend.header.has_blocks:
+        warnings.warn(
+            f"{frontend.name}: ONNX Runtime has saved it for one kind of CPU, which the file does "
+            "not name, and on another its results are wrong. Load the model that it was made from, "
+            "which is as fast, or save it at ORT_ENABLE_EXTENDED.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return for_model(frontend, parsed)

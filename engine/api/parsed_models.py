@@ -21,7 +21,8 @@ class ParsedModel(Model):
         super().__init__(files, custom_operators(kernels, Captures(weights.keep)), files.selection)
         files.confirm()
         ports = self.inputs, self.outputs, self.source.initializers
-        self.header = Header(*ports, self.source.metadata, self.needs_onnx, self.makes_containers)
+        traits = self.needs_onnx, self.makes_containers, self.has_blocks
+        self.header = Header(*ports, self.source.metadata, *traits)
 
     def store(self, files: ModelFiles) -> None:
         # Protobuf reads names that are not UTF-8, and refuses to write them.

@@ -15,6 +15,7 @@ from . import contrib, fused, images, ml  # noqa: F401
 from .format.limits import MOST_RANK, require_at_most
 from .format.protobuf import Files
 from .format.reader import read_model
+from .fused.blocked import BLOCKED
 
 # Importing them registers their operators.
 from .operators import (  # noqa: F401
@@ -64,6 +65,11 @@ class Model:
     def makes_containers(self) -> bool:
         """Whether some operator gives a sequence, an optional or maps, from tensors alone."""
         return any(node.operator in _CONTAINER_MAKERS for node in self.source.graph.all_nodes())
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether some operator has channels in blocks, as ONNX Runtime's optimiser saves them."""
+        return any(node.operator.startswith(BLOCKED) for node in self.source.graph.all_nodes())
 
     def graph(self, arguments: Sequence[Any]) -> Graph:
         """`arguments` are arrays or descriptors, which match the parts of the inputs."""

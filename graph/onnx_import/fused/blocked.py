@@ -23,11 +23,11 @@ from .blocked_images import (
 from .convolutions import fused_convolution
 from .standard import standard
 
-_DOMAIN = "com.microsoft.nchwc::"
+BLOCKED = "com.microsoft.nchwc::"
 _POOLS = "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"
 
 
-@converts(f"{_DOMAIN}ReorderInput")
+@converts(f"{BLOCKED}ReorderInput")
 def _reorder_input(call: OperatorCall) -> Term:
     x = ranked_input(call, 0, 4)
     x = x.move_axis(3, 1) if call.attribute("channels_last", 0) else x
@@ -35,7 +35,7 @@ def _reorder_input(call: OperatorCall) -> Term:
     return blocked(x.join(1, _zeros(x, missing)) if missing else x)
 
 
-@converts(f"{_DOMAIN}ReorderOutput")
+@converts(f"{BLOCKED}ReorderOutput")
 def _reorder_output(call: OperatorCall) -> Term:
     x, channels = _image(call, 0), call.attribute("channels")
     require_blocks(call.graph, channels, x.shape[1])
@@ -43,7 +43,7 @@ def _reorder_output(call: OperatorCall) -> Term:
     return x.move_axis(1, 3) if call.attribute("channels_last", 0) else x
 
 
-@converts(f"{_DOMAIN}Conv")
+@converts(f"{BLOCKED}Conv")
 def _convolve(call: OperatorCall) -> Term:
     (weights, bias), groups = _parameters(call), call.attribute("group", 1)
     filters, depth = weights.shape[:2]
@@ -100,16 +100,16 @@ def _parameters(call: OperatorCall) -> tuple[np.ndarray, np.ndarray]:
     return split.transpose(0, 5, 1, 4, 2, 3).reshape(stored.shape), bias
 
 
-@converts(*(_DOMAIN + name for name in _POOLS))
+@converts(*(BLOCKED + name for name in _POOLS))
 def _pool(call: OperatorCall) -> Term:
     def pool(image: Term) -> Term:
-        operator = call.node.operator.removeprefix(_DOMAIN)
+        operator = call.node.operator.removeprefix(BLOCKED)
         return standard(call, operator, image, **call.node.attributes)
 
     return blocked(in_two_parts(pool, _image(call, 0)))
 
 
-@converts(f"{_DOMAIN}Upsample")
+@converts(f"{BLOCKED}Upsample")
 def _upsample(call: OperatorCall) -> Term:
     scales = call.attribute("scales")
     call.graph.require(int(scales[:2] == [1, 1]), "expected to scale only the axes of space")

@@ -1,5 +1,7 @@
 """Whole models that ONNX Runtime has optimised and saved, with their channels in blocks too."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -8,9 +10,12 @@ import thunkline as tl
 from support import f32, floats, models, task_names
 from support.graphs import assert_like_peer, make_model, node, peer_session
 from support.optimizing import operators_in, saved_as_bert, saved_by_session
+from thunkline import ort
 from thunkline.errors import InputError
 
 BLOCKED = "com.microsoft.nchwc"
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*saved it for one kind of CPU")
 
 
 def in_blocks(model, folder, *expected):
@@ -89,6 +94,16 @@ def test_blocks_of_another_size_are_an_error():
     model = make_model(nodes, {"x": (x := floats(1, 20, 2, 2))}, "y")
     with pytest.raises(InputError, match="another kind of CPU"):
         tl.load(model)(x)
+
+
+@pytest.mark.parametrize("load", [tl.load, ort.InferenceSession])
+def test_only_a_model_in_blocks_is_loaded_with_a_warning(tmp_path, load):
+    path = in_blocks(network(32), tmp_path)
+    for _ in "cold", "warm":
+        with pytest.warns(RuntimeWarning, match="one kind of CPU"):
+            load(path)
+    with warnings.catch_warnings(action="error"):
+        load(saved_by_session(network(32), tmp_path / "portable.onnx", "EXTENDED"))
 
 
 def test_the_text_classifier_in_blocks_has_the_tasks_of_its_export(tmp_path):
