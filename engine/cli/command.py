@@ -21,7 +21,7 @@ from ..api.constructors import load
 from ..api.executable import Executable
 from ..native import cache
 from ..native.cores import available_cores
-from . import timing as timing
+from . import comparing, timing
 from .inputs import make_feeds
 from .outputs import as_arrays
 from .sources import is_quantized, locate_model
@@ -113,11 +113,9 @@ def _write(path: Path, text: str) -> None:
 
 
 def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
-    call, peer = functools.partial(model.run, feeds), None
-    if arguments.compare:
-        peer = timing.Peer(
-            arguments.model, arguments.threads or available_cores(), arguments.device
-        )
+    call, threads = functools.partial(model.run, feeds), arguments.threads or available_cores()
+    make_peer = functools.partial(comparing.Peer, arguments.model, threads, arguments.device)
+    peer = make_peer() if arguments.compare else None
     for name, array in as_arrays(feeds).items():
         print(_heading(name, array))
     print(f"first call  {timing.duration(*timing.times_of(call, 0))}, with compiling")
@@ -129,19 +127,12 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
     )
     print(f"{timing.summary(ours)}\n\n{peer.name}\n{timing.summary(theirs)}\n")
     print(f"time ratio  {statistics.median(ours) / statistics.median(theirs):.2f}")
-    differing = []
-    if rounds := is_quantized(arguments.model):
-        print(timing.QUANTIZED_NOTE)
-    outputs = call()
-    actual = as_arrays(outputs)
-    expected = as_arrays(dict(zip(outputs, peer.run(feeds), strict=True)))
-    for name in actual | expected:
-        if name in actual and name in expected:
-            agrees, detail = timing.compare(actual[name], expected[name], rounds)
-        else:
-            agrees, detail = False, "only one of the two gives it"
-        print(f"{name}: {'agrees' if agrees else 'DIFFERS'}, {detail}")
-        differing += [] if agrees else [name]
+    differing = comparing.check(
+        call(),
+        lambda: peer.run(feeds),
+        lambda: make_peer(optimize=False).run(feeds),
+        is_quantized(arguments.model),
+    )
     if differing:
         raise ThunklineError(f"outputs {differing} differ from those of {peer.name}")
 

@@ -1,14 +1,18 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 from support import assert_same, floats, values
 from support.graphs import make_model, node
+from thunkline.engine.cli import comparing
 from thunkline.engine.cli.command import main
-from thunkline.engine.cli.timing import Peer
+from thunkline.engine.cli.comparing import Peer
+from thunkline.errors import UnsupportedError
 
 X = floats(2, 3)
 
@@ -77,6 +81,36 @@ def test_bench_says_what_to_expect_of_a_quantised_model(factor, status, capsys, 
     monkeypatch.setattr(Peer, "run", lambda *given: [run(*given)[0] * np.float32(factor)])
     assert main(["bench", "q.onnx", "--seconds", "0", "--compare", "-i", "x.npy"]) == status
     assert "This model is quantised" in capsys.readouterr().out
+
+
+def test_bench_accepts_what_only_the_peers_optimiser_changes(capsys):
+    """It rounds the activations of this product to bytes."""
+    weights = np.random.default_rng(0).integers(-8, 8, (64, 16)).astype(ml_dtypes.int4)
+    nodes = [
+        node("DequantizeLinear", "levels steps", "w", axis=0, block_size=32),
+        node("MatMul", "x w", "y"),
+    ]
+    constants = {"levels": weights, "steps": floats(2, 16)}
+    onnx.save(make_model(nodes, {"x": floats(3, 64)}, "y", constants, opset=21), "q.onnx")
+    assert main(["bench", "q.onnx", "--seconds", "0", "--compare", "-s", "3x64"]) == 0
+    assert "y: agrees, if ONNX Runtime does not optimise" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("unoptimized", "has_remark"), [(3, True), (2, False), (UnsupportedError("failed"), False)]
+)
+def test_bench_says_if_the_peer_differs_from_itself(unoptimized, has_remark, capsys, monkeypatch):
+    def peer(path, threads, device, optimize=True):
+        if not optimize and isinstance(unoptimized, Exception):
+            raise unoptimized
+        result = np.maximum(X * 2, 0) * (2 if optimize else unoptimized)
+        return SimpleNamespace(name="The peer", run=lambda feeds: [result])
+
+    monkeypatch.setattr(comparing, "Peer", peer)
+    assert main(["bench", "m.onnx", "--seconds", "0", "--compare", "-i", "both.npz"]) == 1
+    printed = capsys.readouterr().out
+    assert "file: DIFFERS" in printed
+    assert ("differs from itself" in printed) == has_remark
 
 
 def test_an_array_of_another_dtype_is_cast_with_a_note(capsys):
