@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -224,6 +224,12 @@ class Graph:
         if len(set(result)) < len(result):
             raise InputError(f"{self.location}: axes {list(axes)} name an axis twice")
         return result
+
+    def substitute(self, values: Mapping[Value, Value]) -> None:
+        """Nodes and outputs read each of `values` in place of its key."""
+        for node in self.nodes:
+            node.inputs = tuple(values.get(value, value) for value in node.inputs)
+        self.outputs = [values.get(value, value) for value in self.outputs]
 
     def use_counts(self) -> Counter[Value]:
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])

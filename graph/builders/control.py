@@ -150,10 +150,7 @@ def _close(bodies: Sequence[Graph]) -> list[Value]:
         own.update(value for node in body.nodes for value in node.outputs)
         captured |= {v: None for v in body.use_counts() if v not in own and v.data is None}
     for body in bodies:
-        inner = {value: body.add_input("", value.dtype, value.shape) for value in captured}
-        for node in body.nodes:
-            node.inputs = tuple(inner.get(value, value) for value in node.inputs)
-        body.outputs = [inner.get(value, value) for value in body.outputs]
+        body.substitute({value: body.add_input("", value.dtype, value.shape) for value in captured})
     return list(captured)
 
 

@@ -35,6 +35,10 @@ class Control(Op):
         raises = any(check.error is not InputError for check in checks)
         return bool(self.sizes) or raises or any(node.op.has_effects for node in nodes)
 
+    def captured(self, node: Node) -> range:
+        """The operands that are neither tests nor state."""
+        return range(1, len(node.inputs))
+
     def host_operands(self, node: Node) -> set[int]:
         return set(self.hosted)
 
@@ -68,6 +72,9 @@ class Loop(Control):
 
     #: In the body, the number of trips before the present one.
     index: DataDependent | None = None
+
+    def captured(self, node: Node) -> range:
+        return range(2 + len(self.types), len(node.inputs))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from .attention import find_attention, transpose_heads_first
 from .borrowing import borrow_loops
 from .cleanup import merge_common_nodes, remove_dead_nodes
 from .expansion import expand_off_cpu, with_expansions
-from .folding import ConstantEvaluator, fold_constants, fold_shapes
+from .folding import ConstantEvaluator, fold_constants, fold_into_bodies, fold_shapes
 from .fortran import transpose_inputs, transpose_outputs
 from .fusion import fuse_epilogues, fuse_loops
 from .merging import merge_loops
@@ -85,6 +85,7 @@ def rewrite_graph(
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
+    run(fold_into_bodies)
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
     run(fold_shapes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -73,6 +74,26 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator, widens: bool = Tru
         return constant(op.of_array(*arrays) if isinstance(op, ops.View) else evaluate(graph, node))
 
     return rewrite(graph, fold)
+
+
+def fold_into_bodies(graph: Graph) -> bool:
+    """A body takes in the operands that have become constants, so that its own passes see them."""
+    changed = False
+    for node in graph.nodes:
+        if not isinstance(op := node.op, Control):
+            continue
+        taken = {n for n in op.captured(node) if node.inputs[n].data is not None}
+        if not taken:
+            continue
+        for body in op.bodies:
+            inputs = dict(enumerate(body.inputs, len(node.inputs) - len(body.inputs)))
+            body.substitute({inputs[n].value: node.inputs[n] for n in taken})
+            body.inputs = [source for n, source in inputs.items() if n not in taken]
+        kept = [n for n in range(len(node.inputs)) if n not in taken]
+        hosted = frozenset(new for new, old in enumerate(kept) if old in op.hosted)
+        node.op, node.inputs = replace(op, hosted=hosted), tuple(node.inputs[n] for n in kept)
+        changed = True
+    return changed
 
 
 def _packed_operands(graph: Graph) -> set[Value]:

@@ -17,7 +17,7 @@ from ...builders.terms import Term
 from ...ir import Value, constant
 from ...ops.sequential import Activation
 from ...symbolic import Int
-from ..operators.checks import shaped_input, within
+from ..operators.checks import ranked_input, shaped_input, within
 from ..operators.conversion import OperatorCall, converts, only_result
 from ..operators.recurrent import recurrence_of
 from .operands import byte_input
@@ -36,7 +36,8 @@ _OPERATORS = {
 @converts("com.microsoft::DynamicQuantizeLSTM")
 def _quantized_lstm(call: OperatorCall) -> list[Term]:
     op = recurrence_of(call, "LSTM")
-    call.graph.require(int(call[0].rank == call[2].rank == 3), "expected 3 axes in inputs 0 and 2")
+    for position in range(3):
+        ranked_input(call, position, 3)
     directions = [_Direction(call, op, number).outputs() for number in range(len(op.backward))]
     return [
         _stacked(parts, axis)
@@ -67,11 +68,11 @@ class _Direction:
         if call.optional(4):  # Steps that no sequence has do not count for the range.
             longest = self._lengths.reduce("maximum", [0])
             x = (Term.positions(graph, steps, 0, 3) < longest).choose(x, 0)
-        projected = dynamic_product(call, self._ordered(x), *self._weights(1, x.shape[2], 8))
+        projected = dynamic_product(call, self._ordered(x), *self._weights(1, 8))
         if call.optional(3):
             biases = self._own(3, 8 * units).reshape(2, 4 * units)
             projected = projected + (biases.entry(0, 0) + biases.entry(0, 1))
-        recurrent, lengths = self._weights(2, units, 10), self._lengths.reshape(batch, 1)
+        recurrent, lengths = self._weights(2, 10), self._lengths.reshape(batch, 1)
 
         def trip(state: Sequence[Value]) -> tuple[Value, list[Value]]:
             step, hidden, cell, rows = map(x.like, state)
@@ -104,10 +105,9 @@ class _Direction:
         whole = shaped_input(self._call, position, len(self._op.backward), *shape)
         return whole.entry(0, self._number)
 
-    def _weights(self, position: int, depth: Int, scale_position: int) -> tuple[Term, Term, Term]:
+    def _weights(self, position: int, scale_position: int) -> tuple[Term, Term, Term]:
         """Bytes, and their scale and zero point, which may be by column."""
-        width = 4 * self._units
-        byte_input(self._call, position)
+        depth, width = byte_input(self._call, position).shape[1], 4 * self._units
         columns = (width,) if self._call[scale_position].rank == 2 else ()
         scale, zero = (self._own(scale_position + offset, *columns) for offset in (0, 1))
         return self._own(position, depth, width), scale, zero

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import thunkline as tl
-from support import f32, floats, i64
+from support import f32, floats, i64, task_names
 from support.contrib import check_contrib, contrib_node, grid, levels, run_contrib, weights
 from support.graphs import Fixed, peer_session
 
@@ -156,6 +156,16 @@ def lstm_operands(directions, *optional, by_column=False):
 
 def test_an_lstm_quantises_its_input_and_each_hidden_state():
     check_contrib("DynamicQuantizeLSTM", *lstm_operands(1), hidden_size=8, outputs=3)
+
+
+def test_an_lstm_multiplies_by_its_bytes_inside_its_loop_and_before_it():
+    operands = lstm_operands(2)
+    model, feeds = contrib_node(
+        "DynamicQuantizeLSTM", *operands, hidden_size=8, direction="bidirectional"
+    )
+    names = task_names(tl.load(model), *feeds.values())
+    products = [name.split(" + ")[0] for name in names if "MatMul" in name]
+    assert products == ["MatMul by int8"] * 4
 
 
 def test_an_lstm_with_all_its_options():

@@ -84,6 +84,33 @@ def test_nested_loops_with_captures_and_a_growing_state(settings):
     agree(model, {"x": X, "n": i64(5)}, {"x": floats(2), "n": i64(2)}, **settings)
 
 
+def test_bodies_read_constants_that_are_computed_outside(settings):
+    """They lie between operands that vary, and one is a branch's result."""
+    branches = {
+        "then_branch": make_graph([node("MatMul", "s w", "a")], {}, "a"),
+        "else_branch": make_graph([node("Identity", "w", "b")], {}, "b"),
+    }
+    nodes = [
+        node("Less", "i two", "is_early"),
+        node("If", "is_early", "product", **branches),
+        node("Mul", "product gain", "scaled"),
+        node("Sub", "scaled two_floats", "shifted"),
+        node("Add", "shifted x", "next"),
+        node("Identity", "go", "more"),
+    ]
+    x = floats(40, 40)
+    outer = [
+        node("Transpose", "stored", "w"),
+        node("Add", "one one", "two"),
+        node("Cast", "two", "two_floats", to=1),
+        node("Loop", "n _ x", "y", body=make_graph(nodes, TRIP | {"s": x}, "more next")),
+    ]
+    constants = {"stored": np.triu(np.ones_like(x)) / 32, "one": i64(1)}
+    feeds = {"x": np.rint(x), "gain": f32(0.5), "n": i64(2)}
+    model = make_model(outer, feeds, "y", constants)
+    agree(model, *(feeds | {"n": i64(trips)} for trips in (0, 2, 3)), **settings)
+
+
 def test_a_scan_output_that_changes_its_shape_is_an_error():
     nodes = [node("Concat", "s x", "next", axis=0), node("Identity", "go", "more")]
     body = make_graph(nodes, TRIP | {"s": X}, "more next next")
