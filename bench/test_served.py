@@ -21,12 +21,18 @@ def test_served(gate, threads, name):
 
 @pytest.mark.slow
 @THREADS
-def test_a_token_through_stateful(gate, threads):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_token_through_stateful(gate, threads, dtype):
     """Our context grows from 2,048 with each call, and the peer's stays."""
-    path, feeds = models.exported("smollm2"), after_a_prompt(1, 2048)
+    is_narrow = dtype == "float16"
+    path = models.quantized("smollm2", dtype) if is_narrow else models.exported("smollm2")
+    feeds = after_a_prompt(1, 2048)
+    feeds = feeds | {name: x.astype(dtype) for name, x in feeds.items() if "past" in name}
     decoder, peer = tl.load(path, threads=threads).stateful(), peer_session(path, threads)
     decoder.reset({name: x for name, x in feeds.items() if "past" in name})
     steps = (models.smollm2_step(feeds["input_ids"], past) for past in range(2048, 4096))
-    models.assert_agrees(decoder.run(next(steps)), peer.run(["logits"], feeds))
+    models.assert_agrees(
+        decoder.run(next(steps)), peer.run(["logits"], feeds), 1e-2 if is_narrow else 1e-4
+    )
     contestants = lambda: decoder.run(next(steps)), lambda: peer.run(None, feeds)
     gate.compare(*contestants, at_most=0.5, calls=3, threaded=threads > 1)

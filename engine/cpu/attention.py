@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
@@ -26,7 +24,7 @@ from .products import multiply_adds_per_cycle
 _READING = 8
 
 
-@lowers(ops.Attention, dtypes=[np.float32, np.float64])
+@lowers(ops.Attention, dtypes=["float16", "bfloat16", "float32", "float64"])
 def lower_attention(
     emitter: Emitter,
     op: ops.Attention,
@@ -70,11 +68,11 @@ def lower_attention(
         )
 
     width, sharing = QUERY_VECTORS * host().vector_bytes // size, axes[-1].size
-    dense = (strides[name] for name in ("queries_across", "keys_down", "values_across"))
+    along_depth = {"queries_across": queries, "keys_down": keys, "values_across": values}
     are_few = sym.every(
         sym.at_most(4 * query_count, width),
         sym.less(0, key_count),
-        *(sym.equal(stride, size) for stride in dense),
+        *(sym.equal(strides[name], x.dtype.itemsize) for name, x in along_depth.items()),
         *(sym.equal(length % host().lanes, 0) for length in (depth, value_depth)),
     )
     outer, rows = sym.product(axis.size for axis in axes[:-1]), sharing * query_count
@@ -88,7 +86,7 @@ def lower_attention(
         products = outer * passes * key_count * (depth + value_depth)
         task = Task(
             name=f"{op.name} of few queries" if name == "few_queries" else op.name,
-            routine=built_in(f"cpu.attention.{name}", "attention", out.dtype.name),
+            routine=built_in(f"cpu.attention.{name}", "attention", out.dtype.name, keys.dtype.name),
             arguments=arguments,
             reads=[queries, keys, values, scale, mask],
             writes=[out],

@@ -45,8 +45,8 @@ def common_routines() -> Iterator[Routine]:
         yield built_in("cpu.matmul", "pack", dtype)
         for shape in "any", "vector":
             yield built_in("cpu.matmul", "matmul", dtype, shape)
-    yield built_in("cpu.attention.many_queries", "attention", "float32")
-    yield built_in("cpu.attention.few_queries", "attention", "float32")
+    for queries in "many", "few":
+        yield built_in(f"cpu.attention.{queries}_queries", "attention", "float32", "float32")
     yield built_in("cpu.convolution", "convolve", "float32")
     for vectors in range(1, MOST_FILTER_VECTORS + 1):
         yield built_in("cpu.convolution", "panel_product", "float32", str(vectors))

@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...descriptors import is_narrow_float
 from .. import ops
 from ..ir import Graph, Node, Value
 from ..symbolic import Shape, product
+from . import build
 
 #: Returns a value to stand for the node's result, having added any nodes that it needs, or None.
 Rule = Callable[[Graph, Node], Value | None]
@@ -46,6 +48,21 @@ def behind_views(value: Value) -> Value:
     while isinstance(value.op, ops.View):
         [value] = value.operands
     return value
+
+
+def is_widened(value: Value) -> bool:
+    """Whether it is 16-bit floats cast to float32, which changes none of them."""
+    is_cast = isinstance(value.op, ops.Cast) and value.dtype == np.float32
+    return is_cast and is_narrow_float(value.operands[0].dtype)
+
+
+def in_dtype(graph: Graph, value: Value, dtype: np.dtype) -> Value:
+    """A cast beneath the views that make `value`, or none if that only undoes one."""
+    if isinstance(value.op, ops.View):
+        return graph.add(value.op, in_dtype(graph, value.operands[0], dtype))
+    if isinstance(value.op, ops.Cast) and value.operands[0].dtype == dtype:
+        return value.operands[0]
+    return build.cast(graph, value, dtype)
 
 
 def operands_of(value: Value, function: str) -> tuple[Value, ...]:

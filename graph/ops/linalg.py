@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...descriptors import is_narrow_float
 from .. import symbolic as sym
 from ..ir import Op, Value
 from ..shapes import Require, TensorType, broadcast_shapes
@@ -42,7 +43,8 @@ class Attention(Op):
     """`softmax(queries @ keys * scale + mask) @ values`, without ever holding all the scores.
 
     The operands are queries, keys (already transposed), values, a scale of one element, and a
-    mask. Only a pass makes this op, from nodes whose sizes are already checked.
+    mask. Only a pass makes this op, from nodes whose sizes are already checked. On the CPU, the
+    keys and values of float32 queries may both be in 16 bits.
     """
 
     shape: Shape
@@ -52,5 +54,7 @@ class Attention(Op):
     zeroes_nan: bool = False
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
-        dtype = require_one_dtype(require, inputs)
+        queries, keys, values, *others = inputs
+        is_narrow = is_narrow_float(require_one_dtype(require, [keys, values]))
+        dtype = require_one_dtype(require, [queries, *others, *(() if is_narrow else [keys])])
         return TensorType(dtype if self.stored is None else self.stored, self.shape)

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ...device_names import CPU
 from .. import ops
 from ..builders import build
-from ..builders.rewriting import joined_axes, node_pass, operands_of, pairs_of, rewrite, scalar_of
+from ..builders.rewriting import (
+    behind_views,
+    in_dtype,
+    is_widened,
+    joined_axes,
+    node_pass,
+    operands_of,
+    pairs_of,
+    rewrite,
+    scalar_of,
+)
 from ..builders.terms import Term
 from ..ir import Graph, Node, Value, constant
 from .heads import Heads, grouped, heads_of
@@ -64,7 +76,7 @@ def _attend(graph: Graph, op: ops.Attention, *operands: Value) -> Value:
         keys, values, repeats = Heads(operands[1]), Heads(operands[2]), 1
     if keys.factor:
         queries *= queries.like(keys.factor).reshape()
-    matrices = [queries.like(heads.matrices) for heads in (keys, values)]
+    matrices = list(map(queries.like, _as_stored(graph, keys.matrices, values.matrices)))
     if repeats == 1:
         return queries.then(op, *matrices, scale, mask).value
     *batch, heads, length, depth = op.shape
@@ -73,6 +85,15 @@ def _attend(graph: Graph, op: ops.Attention, *operands: Value) -> Value:
     matrices = [x.reshape(*x.shape[:-2], 1, *x.shape[-2:]) for x in matrices]
     split = ops.Attention((*batch, shared, repeats, length, depth), zeroes_nan=op.zeroes_nan)
     return queries.then(split, *matrices, scale, mask).reshape(*op.shape).value
+
+
+def _as_stored(graph: Graph, *matrices: Value) -> Sequence[Value]:
+    """The CPU's kernels read keys and values of 16 bits, so a cache of those is not widened."""
+    sources = list(map(behind_views, matrices))
+    if graph.device != CPU or not all(map(is_widened, sources)):
+        return matrices
+    dtype, *others = {source.operands[0].dtype for source in sources}
+    return matrices if others else [in_dtype(graph, x, dtype) for x in matrices]
 
 
 @node_pass

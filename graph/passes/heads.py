@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from .. import ops
 from .. import symbolic as sym
-from ..builders.rewriting import pairs_of
+from ..builders import build
+from ..builders.rewriting import is_widened, pairs_of
 from ..builders.terms import Term
 from ..ir import Graph, Value
 from ..layout import Layout
@@ -41,9 +42,11 @@ def heads_of(graph: Graph, value: Value, takes_factor: bool) -> Heads:
         scaled = [
             (x, f) for x, f in pairs_of(last, "multiply") if f.size == 1 and x.shape == last.shape
         ]
-        if isinstance(last.op, ops.Reshape | ops.Transpose | ops.Expand):
+        # A product in 16 bits is rounded, so its factor must stay.
+        may_take = takes_factor and factor is None and last.dtype == value.dtype
+        if isinstance(last.op, ops.Reshape | ops.Transpose | ops.Expand) or is_widened(last):
             chain += last.operands
-        elif scaled and takes_factor and factor is None and not _fuses(scaled[0][0]):
+        elif scaled and may_take and not _fuses(scaled[0][0]):
             factor, since = scaled[0][1], len(chain)
             chain.append(scaled[0][0])
         else:
@@ -53,14 +56,15 @@ def heads_of(graph: Graph, value: Value, takes_factor: bool) -> Heads:
         own_factor = factor if start >= since else None
         if not (own_factor or _takes_copy(chain[start], views)):
             continue
-        if found := _as_one_view(graph, chain[start], views):
+        if found := _as_one_view(graph, build.cast(graph, chain[start], value.dtype), views):
             return found._replace(factor=own_factor)
     return Heads(value)
 
 
 def _fuses(value: Value) -> bool:
     """Whether a factor on it costs no pass of its own."""
-    return isinstance(value.op, ops.Elementwise | ops.Cast | TakesEpilogue)
+    is_computed = isinstance(value.op, ops.Elementwise | ops.Cast | TakesEpilogue)
+    return is_computed and not is_widened(value)
 
 
 def _takes_copy(source: Value, views: list[ops.View]) -> bool:

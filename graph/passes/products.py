@@ -10,7 +10,7 @@ import numpy as np
 from ...device_names import CPU
 from .. import ops
 from ..builders import build
-from ..builders.rewriting import behind_views, pairs_of, rewrite
+from ..builders.rewriting import behind_views, in_dtype, pairs_of, rewrite
 from ..ir import Graph, Node, Value, constant
 
 
@@ -68,18 +68,11 @@ def narrow_products(graph: Graph) -> bool:
         if isinstance(node.op, ops.MatMul) and node.device != CPU and node.op.stored is not None:
             narrowed |= dict.fromkeys(map(behind_views, node.inputs), node.op.stored)
 
-    def in_16_bits(graph: Graph, value: Value, dtype: np.dtype) -> Value:
-        if isinstance(value.op, ops.View):
-            return graph.add(value.op, in_16_bits(graph, value.operands[0], dtype))
-        if isinstance(value.op, ops.Cast) and value.operands[0].dtype == dtype:
-            return value.operands[0]
-        return build.cast(graph, value, dtype)
-
     def narrow(graph: Graph, node: Node) -> Value | None:
         op, dtype = node.op, narrowed.get(node.output)
         result = None
         if isinstance(op, ops.MatMul) and node.device != CPU and op.stored is not None:
-            result = graph.add(op, *(in_16_bits(graph, x, op.stored) for x in node.inputs))
+            result = graph.add(op, *(in_dtype(graph, x, op.stored) for x in node.inputs))
         is_widened = isinstance(op, ops.Cast) and node.inputs[0].dtype == dtype
         if dtype is None or is_widened or node.device in (CPU, None):
             return result

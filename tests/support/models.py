@@ -166,8 +166,8 @@ def silero_feeds(rate=16000, batch=1):
     return {"input": audio.astype(np.float32), "state": state, "sr": np.array(rate)}
 
 
-def assert_agrees(ours, theirs):
-    """To 1e-4 of the largest value."""
+def assert_agrees(ours, theirs, tolerance=1e-4):
+    """To a share of the largest value."""
     for actual, expected in zip(ours.values(), theirs, strict=True):
-        limit = 1e-4 * np.abs(expected).max()
+        limit = tolerance * np.abs(expected).max()
         np.testing.assert_allclose(actual, expected, rtol=0, atol=limit, strict=True)

@@ -24,6 +24,12 @@ def dynamically(model, path):
     quantization.quantize_dynamic(model, path, extra_options=options)
 
 
+def in_float16(model, path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(model), path)
+
+
 class Images(quantization.CalibrationDataReader):
     def __init__(self, name):
         images = np.random.default_rng(0).uniform(-1, 1, (4, 1, 3, 224, 224))
@@ -41,6 +47,7 @@ def statically(model, path, **settings):
 SCHEMES = {
     "4-bit": in_blocks,
     "4-bit-floats": lambda model, path: in_blocks(model, path, accuracy_level=None),
+    "float16": in_float16,
     "int8": dynamically,
     "qdq": statically,
     "qoperator": lambda model, path: statically(

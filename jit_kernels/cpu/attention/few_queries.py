@@ -30,6 +30,7 @@ from ...compiler.intrinsics import (
     stack_bytes,
 )
 from ...compiler.lanes import Lanes, shuffle
+from ...compiler.narrow import held_as
 from ...compiler.simd import LANES
 from ...layouts.arguments import ATTENTION, MOST_BLOCK_QUERIES
 from .masks import visible_keys
@@ -42,8 +43,9 @@ _QUERY = columns("query", "mask", "out", "first", "last", "peak", "total")
 _QUERIES_BYTES, _WEIGHTS_BYTES = MOST_BLOCK_QUERIES * _QUERY.itemsize, _KEYS * 8
 
 
-def attention(dtype: str) -> Callable[[int, int, int], int]:
-    size, visible, attend = np.dtype(dtype).itemsize, visible_keys(dtype), _attend(dtype)
+def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
+    """Keys and values have the dtype `stored`."""
+    size, visible, attend = np.dtype(dtype).itemsize, visible_keys(dtype), _attend(dtype, stored)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args, table = row(ATTENTION, block, 0), stack_bytes(_QUERIES_BYTES)
@@ -100,8 +102,8 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
     return kernel
 
 
-def _attend(dtype: str) -> Any:
-    size = np.dtype(dtype).itemsize
+def _attend(dtype: str, stored: str) -> Any:
+    size, stored_size = np.dtype(dtype).itemsize, np.dtype(stored).itemsize
     step = LANES * size
 
     @njit
@@ -115,16 +117,15 @@ def _attend(dtype: str) -> Any:
             simd.filled(dtype, 0),
         )
         earlier = peak = simd.broadcast(dtype, field(own, "peak"))
-        key_bytes, value_bytes, down = args.depth * size, args.value_depth * size, args.values_down
+        depth, features, down = args.depth, args.value_depth, args.values_down
         share, fetched = (stop - ahead) * LANES // count + 1, ahead
         for key in range(0, count, LANES):
             for line in range(fetched, min(fetched + share, stop)):
-                _fetch(keys + line * args.keys_across, key_bytes)
+                _fetch(keys + line * args.keys_across, depth * stored_size)
             fetched += share
             at, left = first + key, count - key
-            dots = _dots(
-                dtype, own.query, keys + at * args.keys_across, args.keys_across, left, key_bytes
-            )
+            start = keys + at * args.keys_across
+            dots = _dots(dtype, stored, own.query, start, args.keys_across, left, depth)
             bias = simd.load(dtype, own.mask + at * args.mask_across, args.mask_across, left)
             scores = simd.blend(
                 left, simd.multiply_add(dots, simd.broadcast(dtype, args.scale), bias), lowest
@@ -145,33 +146,14 @@ def _attend(dtype: str) -> Any:
         )
         simd.store(total, field(own, "total"), size, 1)
 
-        values, wide = values + first * down, value_bytes - value_bytes % (4 * step)
-        for at in range(0, wide, 4 * step):
-            _add_values(
-                dtype,
-                4,
-                decay,
-                own.out + at,
-                weights,
-                values + at,
-                down,
-                count,
-                (ahead - first) * down,
-                stop - ahead,
-            )
-        for at in range(wide, value_bytes, step):
-            _add_values(
-                dtype,
-                1,
-                decay,
-                own.out + at,
-                weights,
-                values + at,
-                down,
-                count,
-                (ahead - first) * down,
-                stop - ahead,
-            )
+        values, wide = values + first * down, features - features % (4 * LANES)
+        lead, more = (ahead - first) * down, stop - ahead
+        for at in range(0, wide, 4 * LANES):
+            out, source = own.out + at * size, values + at * stored_size
+            _add_values(dtype, stored, 4, decay, out, weights, source, down, count, lead, more)
+        for at in range(wide, features, LANES):
+            out, source = own.out + at * size, values + at * stored_size
+            _add_values(dtype, stored, 1, decay, out, weights, source, down, count, lead, more)
 
     return attend
 
@@ -182,14 +164,22 @@ def _fetch(address: int, size: int) -> None:
         prefetch(address + offset)
 
 
-def _read(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, offset: Word) -> Lanes:
-    vector = simd.read.direct(builder, dtype, lanes, builder.add(address, offset))
-    return Lanes(builder, simd.widened.direct(builder, vector, LANES).value, np.dtype(dtype))
+def _read(builder: ir.IRBuilder, dtype: str, lanes: int, array: Word, index: Word) -> Lanes:
+    address = builder.add(array, builder.mul(index, I64(np.dtype(dtype).itemsize)))
+    vector = simd.widened.direct(builder, simd.read.direct(builder, dtype, lanes, address), LANES)
+    return Lanes(builder, vector.value, held_as(np.dtype(dtype)))
 
 
 @primitive(lambda dtype, *_: simd.Vector(dtype))
 def _dots(
-    builder: ir.IRBuilder, dtype: str, query: Word, keys: Word, down: Word, count: Word, size: Word
+    builder: ir.IRBuilder,
+    dtype: str,
+    stored: str,
+    query: Word,
+    keys: Word,
+    down: Word,
+    count: Word,
+    depth: Word,
 ) -> ir.Value:
     """The products of a query with a key for each lane. Lanes past `count` repeat the last."""
     zero, starts = Lanes.constant(builder, 0, np.dtype(dtype), LANES), [keys]
@@ -197,13 +187,12 @@ def _dots(
         is_there = builder.icmp_signed(">", count, I64(lane))
         starts.append(builder.add(starts[-1], builder.select(is_there, down, I64(0))))
     slots = [cgutils.alloca_once_value(builder, zero.value) for _ in starts]
-    step = I64(LANES * zero.dtype.itemsize)
-    with cgutils.for_range_slice(builder, I64(0), size, step) as (offset, _):
-        part = _read(builder, dtype, LANES, query, offset)
+    with cgutils.for_range_slice(builder, I64(0), depth, I64(LANES)) as (index, _):
+        part = _read(builder, dtype, LANES, query, index)
         for start, slot in zip(starts, slots, strict=True):
             total = zero.with_value(builder.load(slot))
             builder.store(
-                part.times_plus(_read(builder, dtype, LANES, start, offset), total).value, slot
+                part.times_plus(_read(builder, stored, LANES, start, index), total).value, slot
             )
     # Each round adds neighbouring lanes, and so puts the sums of two vectors in one.
     sums = [builder.load(slot) for slot in slots]
@@ -219,6 +208,7 @@ def _dots(
 def _add_values(
     builder: ir.IRBuilder,
     dtype: str,
+    stored: str,
     vectors: int,
     decay: Typed,
     out: Word,
@@ -231,22 +221,21 @@ def _add_values(
 ) -> None:
     """Adds weighted rows to the decayed sums. The first `fetched` fetch what is `lead` bytes on."""
     zero, size = Lanes.constant(builder, 0, np.dtype(dtype), LANES), np.dtype(dtype).itemsize
-    offsets = [I64(vector * LANES * size) for vector in range(vectors)]
-    slots = [cgutils.alloca_once_value(builder, zero.value) for _ in offsets]
+    indices = range(0, vectors * LANES, LANES)
+    slots = [cgutils.alloca_once_value(builder, zero.value) for _ in indices]
     with cgutils.for_range(builder, count) as loop:
-        weight = _read(builder, dtype, 1, weights, builder.mul(loop.index, I64(size)))
+        weight = _read(builder, dtype, 1, weights, loop.index)
         line = builder.add(values, builder.mul(loop.index, down))
         with builder.if_then(builder.icmp_signed("<", loop.index, fetched)):
-            for offset in range(0, vectors * LANES * size, LINE_BYTES):
+            for offset in range(0, indices.stop * np.dtype(stored).itemsize, LINE_BYTES):
                 prefetch.direct(builder, builder.add(builder.add(line, lead), I64(offset)))
-        for offset, slot in zip(offsets, slots, strict=True):
-            total = zero.with_value(builder.load(slot))
-            builder.store(
-                weight.times_plus(_read(builder, dtype, LANES, line, offset), total).value, slot
-            )
-    for offset, slot in zip(offsets, slots, strict=True):
-        earlier = _read(builder, dtype, LANES, out, offset)
+        for index, slot in zip(indices, slots, strict=True):
+            part = _read(builder, stored, LANES, line, I64(index))
+            builder.store(weight.times_plus(part, zero.with_value(builder.load(slot))).value, slot)
+    for index, slot in zip(indices, slots, strict=True):
+        earlier = _read(builder, dtype, LANES, out, I64(index))
         total = earlier.times_plus(
             zero.with_value(decay.value), zero.with_value(builder.load(slot))
         )
-        simd.write.direct(builder, Typed(decay.type, total.value), builder.add(out, offset))
+        target = builder.add(out, I64(index * size))
+        simd.write.direct(builder, Typed(decay.type, total.value), target)

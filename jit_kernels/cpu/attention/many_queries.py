@@ -27,17 +27,20 @@ _KEYS, _DEPTH = 128, 256
 _SCORES_BYTES, _DEPTH_BYTES = _KEYS * _ROW, _DEPTH * _ROW
 
 
-def attention(dtype: str) -> Callable[[int, int, int], int]:
+def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
+    """Keys and values are in `stored`. If that is narrow, a batch is widened at a time."""
     size = np.dtype(dtype).itemsize
     width, step, copy = _ROW // size, LANES * size, matrix_copy(dtype)
     multiply, visible = _products(dtype), visible_keys(dtype)
     weigh, normalise = _weights(dtype), _normalisation(dtype)
+    readable = _as_they_are if stored == dtype else _widening(dtype, stored)
+    wide_bytes = size if stored == dtype else _KEYS * _DEPTH * size
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(ATTENTION, block, 0)
         scores, masks = stack_bytes(_SCORES_BYTES), stack_bytes(_SCORES_BYTES)
         held, sums = stack_bytes(_DEPTH_BYTES), stack_bytes(_DEPTH_BYTES)
-        peaks, totals = stack_bytes(_ROW), stack_bytes(_ROW)
+        peaks, totals, wide = stack_bytes(_ROW), stack_bytes(_ROW), stack_bytes(wide_bytes)
         per_matrix = (args.query_count + width - 1) // width
         for index in range(begin, end):
             top = index % per_matrix * width
@@ -64,6 +67,7 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
                             )
                         down, across = args.keys_across, args.keys_down
                         source = keys + key * down + start * across
+                        source, down, across = readable(wide, source, down, across, batch, depth)
                         multiply(scores, source, down, across, batch, held, depth, start > 0)
                     # A mask that all queries share is read where it lies.
                     biases, per_key = mask + key * args.mask_across, args.mask_across
@@ -78,6 +82,7 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
                         )
                     down, across = args.values_across, args.values_down
                     source = values + feature * down + key * across
+                    source, across, down = readable(wide, source, across, down, batch, features)
                     multiply(sums, source, down, across, features, scores, batch, is_later)
                 for lane in range(0, count * size if args.key_count else 0, step):
                     normalise(sums + lane, features, totals + lane, args.zeroes_nan)
@@ -87,6 +92,32 @@ def attention(dtype: str) -> Callable[[int, int, int], int]:
         return 0
 
     return kernel
+
+
+@njit
+def _as_they_are(
+    wide: int, matrix: int, down: int, across: int, rows: int, columns: int
+) -> tuple[int, int, int]:
+    return matrix, down, across
+
+
+def _widening(dtype: str, stored: str) -> Any:
+    size = np.dtype(dtype).itemsize
+
+    @njit
+    def widen(
+        wide: int, matrix: int, down: int, across: int, rows: int, columns: int
+    ) -> tuple[int, int, int]:
+        """Copies a matrix to `wide`. Returns that address, and the copy's strides."""
+        pitch = (columns + LANES - 1) // LANES * LANES * size
+        for line in range(rows):
+            for column in range(0, columns, LANES):
+                source = matrix + line * down + column * across
+                part = simd.gather(stored, source, across, columns - column)
+                simd.write(simd.cast(dtype, part), wide + line * pitch + column * size)
+        return wide, pitch, size
+
+    return widen
 
 
 def _products(dtype: str) -> Any:

@@ -1,5 +1,6 @@
 """Attention's two kernels, at the sizes where vectors, batches and blocks end."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -113,7 +114,54 @@ def test_weights_whose_nan_is_replaced_by_zero(queries, name):
     assert task_names(executable, q, k, v, mask) == [name]
 
 
-def as_pytorch_exports(repeats):
+def attend_widened(q, k, v, mask):
+    return attend(q, k.astype(np.float32), v.astype(np.float32), mask)
+
+
+def test_keys_and_values_of_float16_are_read_as_they_are():
+    executable, ran = tl.jit(attend_widened, threads=2, debug=True), set()
+    sizes = [(1, 1, 16, 16), (2, 131, 64, 80), (1, 9, 7, 3), (50, 300, 16, 20), (17, 140, 300, 270)]
+    for queries, keys, depth, features in [*sizes, (3, 4, 0, 2)]:
+        q, mask = floats(2, 3, queries, depth), floats(2, 1, 1, keys)
+        k, v = (floats(2, 1, keys, n, dtype=np.float16, seed=n) for n in (depth, features))
+        check(attend_widened, q, k, v, mask, executable=executable, tolerance=2e-5)
+        ran.update(task_names(executable, q, k, v, mask))
+    assert ran == {"Attention", "Attention of few queries"}
+
+
+def test_keys_and_values_of_float16_at_any_strides():
+    def strided(q, k, v, mask):
+        return attend_widened(q, k.T, v[::-1, ::2], mask)
+
+    k, v = floats(35, 150, dtype=np.float16), floats(150, 70, dtype=np.float16)
+    arguments = floats(20, 35), k, v, floats(20, 150)
+    assert task_names(check(strided, *arguments, tolerance=2e-5), *arguments) == ["Attention"]
+
+
+@KERNELS
+def test_keys_and_values_of_bfloat16(queries, name):
+    nodes = [node("Cast", x, f"wide_{x}", to=1) for x in "kv"]
+    nodes.append(node("Attention", "q wide_k wide_v", "y"))
+    feeds = {x: floats(1, 2, 700, 32, seed=ord(x)).astype(ml_dtypes.bfloat16) for x in "kv"}
+    feeds["q"] = floats(1, 4, queries, 32)
+    model = make_model(nodes, feeds, "y", opset=23)
+    executable = tl.load(model, debug=True)
+    q, k, v = feeds["q"], *(feeds[x].astype(np.float32).repeat(2, 1) for x in "kv")
+    assert_same(executable(**feeds), softmax(q @ k.mT / np.float32(32**0.5)) @ v, 2e-5)
+    assert name in task_names(executable, *feeds.values())
+    assert executable.explain(**feeds).arena_bytes < feeds["k"].nbytes
+
+
+def test_only_the_keys_in_16_bits_or_a_factor_that_is_rounded_to_them():
+    def rounded(q, k, v, mask):
+        return attend_widened(q, k * np.float16(1.37), v, mask)
+
+    q, k, mask = floats(2, 16), floats(90, 16, dtype=np.float16), floats(2, 90)
+    check(attend_widened, q, k, floats(90, 16), mask, tolerance=2e-5)
+    check(rounded, q, k, k, mask, tolerance=2e-5)
+
+
+def as_pytorch_exports(repeats, dtype):
     """Heads are repeated, and keys are transposed as a stack of matrices and then scaled."""
     nodes = []
     for x in "kv":
@@ -146,15 +194,18 @@ def as_pytorch_exports(repeats):
         "depth": [16],
         "rest": [-1],
     }
-    cache = np.float32, ["b", 2, "t", 16]
-    inputs = {"q": (np.float32, ["b", 2 * repeats, "l", 16]), "k": cache, "v": cache}
-    inputs["mask"] = np.float32, ["b", 1, "l", "t"]
-    return make_model(nodes, inputs, "y", {**sizes, "root": np.float32(0.25)})
+    cache = dtype, ["b", 2, "t", 16]
+    inputs = {"q": (dtype, ["b", 2 * repeats, "l", 16]), "k": cache, "v": cache}
+    inputs["mask"] = dtype, ["b", 1, "l", "t"]
+    return make_model(nodes, inputs, "y", {**sizes, "root": dtype(0.25)})
 
 
 @pytest.mark.parametrize("repeats", [1, 3])
-def test_exported_attention_copies_no_keys_and_compiles_once(repeats):
-    model = as_pytorch_exports(repeats)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 5e-3)])
+def test_exported_attention_copies_no_keys_and_compiles_once(repeats, dtype, tolerance):
+    model, allowed = as_pytorch_exports(repeats, dtype), {"poison"}
+    if dtype == np.float16:  # The result is rounded before it is transposed.
+        allowed.add("an output needs memory of its own")
     executable = tl.load(model, debug=True)
     for batch, length, total in (1, 1, 1), (2, 1, 70), (1, 33, 40), (3, 9, 9):
         feeds = {
@@ -162,8 +213,19 @@ def test_exported_attention_copies_no_keys_and_compiles_once(repeats):
             "mask": floats(batch, 1, length, total),
         }
         feeds |= {x: floats(batch, 2, total, 16, seed=ord(x)) for x in "kv"}
-        assert_like_peer(model, feeds, executable)
-        assert {copy.reason for copy in executable.explain(**feeds).copies} <= {"poison"}
+        feeds = {name: x.astype(dtype) for name, x in feeds.items()}
+        assert_like_peer(model, feeds, executable, tolerance=tolerance)
+        assert {copy.reason for copy in executable.explain(**feeds).copies} <= allowed
+    long = feeds | {x: np.zeros((3, 2, 5000, 16), dtype) for x in "kv"}
+    long |= {"q": feeds["q"][:, :, :1].copy(), "mask": np.zeros((3, 1, 1, 5000), dtype)}
+    assert executable.explain(**long).arena_bytes < long["k"].nbytes / 4
     assert len(executable._plans.loaded) == 1
     # One batch of keys may be expanded too, which the first variant does not serve.
-    assert_like_peer(model, feeds | {"k": feeds["k"][:1]}, executable)
+    assert_like_peer(model, feeds | {"k": feeds["k"][:1]}, executable, tolerance=tolerance)
+
+
+def test_exported_attention_in_float16_on_a_gpu():
+    model = as_pytorch_exports(3, np.float16)
+    shapes = {"q": (1, 6, 2, 16), "k": (1, 2, 5, 16), "v": (1, 2, 5, 16), "mask": (1, 1, 2, 5)}
+    feeds = {x: floats(*shape, dtype=np.float16, seed=ord(x[0])) for x, shape in shapes.items()}
+    assert_like_peer(model, feeds, tl.load(model, device="cuda", debug=True), tolerance=5e-3)
