@@ -6,7 +6,7 @@ from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import Graph
-from ...graph.ops.quantized import QuantizedProduct, RoundBlocks
+from ...graph.ops.quantized import LookUp, QuantizedProduct, RoundBlocks
 from ...jit_kernels.layouts import quantized as blocks
 from ...jit_kernels.layouts.arguments import WALK
 from ...jit_kernels.layouts.host import host
@@ -116,6 +116,22 @@ def lower_rounding(emitter: Emitter, op: RoundBlocks, x: BufferSlice) -> BufferS
         writes=[out],
         blocks=sym.ceil_divide(count, chunk),
         work=x.count,
+    )
+    emitter.emit(task)
+    return out
+
+
+@lowers(LookUp, formats=[Format.DENSE])
+def lower_look_up(emitter: Emitter, op: LookUp, x: BufferSlice, table: BufferSlice) -> BufferSlice:
+    out = emitter.result_over([x])
+    task = Task(
+        name=op.name,
+        routine=built_in("cpu.quantized.tables", "look_up"),
+        arguments=record(blocks.LOOK_UP, source=x, table=table, target=out, count=x.count),
+        reads=[x, table],
+        writes=[out],
+        blocks=sym.ceil_divide(x.count, blocks.LOOKED_UP_PER_BLOCK),
+        work=x.count // (8 if host().permutes_bytes else 1),
     )
     emitter.emit(task)
     return out

@@ -45,6 +45,7 @@ class CpuTarget(Target):
         products.lower_matmul,
         quantized.lower_product,
         quantized.lower_rounding,
+        quantized.lower_look_up,
         recurrent.lower_recurrence,
         selection.lower_extreme,
         selection.lower_nonzero,

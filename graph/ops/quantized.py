@@ -1,4 +1,4 @@
-"""Products whose weights stay as narrow as the model has them."""
+"""Products whose weights stay as narrow as the model has them, and functions of bytes."""
 
 from __future__ import annotations
 
@@ -77,3 +77,12 @@ class RoundBlocks(Op):
         [x] = inputs
         length = x.shape[-1] // self.block * (self.block + 8)
         return TensorType(np.dtype(np.int8), (*x.shape[:-1], length))
+
+
+@dataclass(frozen=True)
+class LookUp(Op):
+    """Replaces each byte by its entry in a table of 256 bytes. An int8 counts as its bits."""
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        x, table = inputs
+        return TensorType(table.dtype, x.shape)

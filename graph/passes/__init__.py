@@ -21,9 +21,17 @@ from .merging import merge_loops
 from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .products import join_products, narrow_products
-from .quantized.layers import make_unsigned, merge_scales, pool_levels, skip_requantizing
+from .quantized.layers import (
+    keep_levels_in_floats,
+    make_unsigned,
+    merge_scales,
+    pool_levels,
+    quantize_parts,
+    skip_requantizing,
+)
 from .quantized.operands import has_narrow_values
 from .quantized.products import find_quantized_products, gather_narrow_rows
+from .quantized.tables import tabulate
 from .regions import absorb_expansions, absorb_rolls, compose_updates, fuse_updates, slice_operands
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
@@ -75,7 +83,7 @@ def rewrite_graph(
     if not optimize:
         return
     fold = partial(fold_constants, evaluate=evaluate)
-    if has_narrow_values(graph):
+    if is_narrow := has_narrow_values(graph):
         fold_narrow = partial(fold, widens=False)
         run(fold_narrow, make_unsigned, pool_levels, find_quantized_products, gather_narrow_rows)
         run(fold_narrow, merge_scales, skip_requantizing)
@@ -85,6 +93,8 @@ def rewrite_graph(
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
+    if is_narrow and run(quantize_parts, tabulate, keep_levels_in_floats):
+        run(fold)
     run(fold_into_bodies)
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)

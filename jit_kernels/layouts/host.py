@@ -32,6 +32,12 @@ define i32 @probe(ptr %p, ptr %q) {{
 }}
 declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
 """
+_SHUFFLE = """
+define <64 x i8> @probe(<64 x i8> %v) {{
+  %w = shufflevector <64 x i8> %v, <64 x i8> undef, <64 x i32> <{order}>
+  ret <64 x i8> %w
+}}
+"""
 
 
 class ByteProducts(Enum):
@@ -89,6 +95,13 @@ class Host:
         if "usdot" in mixed:
             return ByteProducts.MIXED_DOT
         return ByteProducts.SIGNED_DOT if "sdot" in code("sext") else ByteProducts.PLAIN
+
+    @functools.cached_property
+    def permutes_bytes(self) -> bool:
+        """Whether one instruction takes any of 128 bytes for each of 64 lanes, as with VBMI."""
+        order = ", ".join(f"i32 {lane * 37 % 64}" for lane in range(64))
+        code = self.machine().emit_assembly(llvm.parse_assembly(_SHUFFLE.format(order=order)))
+        return re.search(r"vpermb.*zmm", code) is not None
 
     def _widest(self, multiply: str, vector: str) -> int:
         probe = llvm.parse_assembly(_PROBE.format(multiply=multiply, vector=vector))

@@ -23,6 +23,10 @@ MOST_RUNS = 1024
 #: Rounds `count` blocks of `length` dense floats. A block of the task is `chunk` of those.
 ROUND_BLOCKS = columns("source", "target", "count", "length", "chunk")
 
+#: Looks up `count` dense bytes in `table`. The target may be the source.
+LOOK_UP = columns("source", "table", "target", "count")
+LOOKED_UP_PER_BLOCK = 16 << 10
+
 
 def most_vectors() -> int:
     """Across a panel."""

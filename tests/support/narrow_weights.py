@@ -8,7 +8,7 @@ import numpy as np
 import thunkline as tl
 from support import assert_same, check, floats, task_names
 from support.contrib import contrib_node
-from support.graphs import Fixed, one_node
+from support.graphs import Fixed, make_model, node, one_node
 
 ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 13, 200]
 
@@ -79,3 +79,17 @@ def check_halves(name):
     for rows in ROWS:
         check(layer, floats(rows, 601) / 20, executable=executable, tolerance=1e-5)
     assert f"MatMul by {name} + add + tanh" in "".join(task_names(executable, floats(2, 601)))
+
+
+def check_table():
+    """A function of each byte, which is looked up."""
+    nodes = [
+        node("DequantizeLinear", "x step middle", "wide"),
+        node("Mul", "wide wide", "square"),
+        node("QuantizeLinear", "square step middle", "y"),
+    ]
+    x, constants = np.arange(301).astype(np.uint8), {"step": np.float32(1 / 128)}
+    model = make_model(nodes, {"x": x}, "y", constants | {"middle": np.uint8(100)})
+    executable = tl.load(model, debug=True)
+    assert_same(executable(x), np.minimum(np.rint((x - 100.0) ** 2 / 128) + 100, 255).astype("u1"))
+    assert task_names(executable, x) == ["LookUp"]

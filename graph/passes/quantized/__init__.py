@@ -1,4 +1,4 @@
-"""Finds quantised weights and activations before constant folding widens them.
+"""Finds quantised weights before constant folding widens them, and keeps activations in bytes.
 
 May import: graph, ops, builders.
 """

@@ -94,6 +94,44 @@ def _in_steps_of(graph: Graph, x: Value, step: np.ndarray, depth: int = 8) -> Te
     return Term(graph, graph.add(x.op, *(part.value for part in parts if part)))
 
 
+def quantize_parts(graph: Graph) -> bool:
+    """A concatenation that is only quantised is made of bytes, so its parts need not be stored."""
+    uses = graph.use_counts()
+
+    def rule(graph: Graph, node: Node) -> Value | None:
+        rounding = rounding_of(node.output) if node.device == CPU else None
+        if not rounding or not (operands := operands_of(rounding.steps, "divide")):
+            return None
+        (whole, step), limits = operands, np.iinfo(node.output.dtype)
+        if not isinstance(whole.op, ops.Concat) or uses[whole] != 1 or step.shape != ():
+            return None
+        steps = (Term(graph, part) / Term(graph, step) for part in whole.operands)
+        levels = ((x.apply("rint") + rounding.zero) for x in steps)
+        parts = (x.apply("saturate", limits.min, limits.max).cast(limits.dtype) for x in levels)
+        return graph.add(whole.op, *(part.value for part in parts))
+
+    return rewrite(graph, rule)
+
+
+def keep_levels_in_floats(graph: Graph) -> bool:
+    """Levels that are dequantised at once, and by nothing else, need not become bytes."""
+    uses = graph.use_counts()
+
+    def rule(graph: Graph, node: Node) -> Value | None:
+        if node.op != ops.Cast(np.dtype(np.float32)) or node.device != CPU:
+            return None
+        found = activations_of(node.output)
+        if not found or found.views or uses[found.levels] != 1 or not rounding_of(found.levels):
+            return None
+        zeros = [zero for zero in map(scalar_of, found.zeros) if zero in range(-256, 256)]
+        if len(zeros) < len(found.zeros) or found.levels.shape != node.output.shape:
+            return None
+        level = Term(graph, *found.levels.operands)
+        return (level - sum(filter(None, zeros)) if any(zeros) else level).value
+
+    return rewrite(graph, rule)
+
+
 @node_pass
 def skip_requantizing(graph: Graph, node: Node) -> Value | None:
     """Bytes that would be rounded to what they were."""

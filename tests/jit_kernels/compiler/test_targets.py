@@ -45,7 +45,7 @@ def test_kernels_are_right_at_each_width(cpu, vector_bytes):
 QUANTIZED = """
     import sys
     sys.path.insert(0, {tests!r})
-    from support.narrow_weights import check_blocks, check_bytes, check_halves
+    from support.narrow_weights import check_blocks, check_bytes, check_halves, check_table
 
     for levels in [-128, 127], [-64, 64]:
         check_bytes(levels, depth=70, columns=45)
@@ -53,6 +53,7 @@ QUANTIZED = """
     check_blocks(bits=8, block=16, rounds=True)
     check_blocks(bits=4, block=32, rounds=False)
     check_halves("float16")
+    check_table()
 """
 
 
@@ -93,3 +94,4 @@ def test_a_name_implies_its_instructions(cpu, vector_bytes, byte_products):
     family = "aarch64" if cpu.startswith(("cortex", "neoverse")) else "x86_64"
     named = Host(f"{family}-unknown-linux-gnu", cpu, "")
     assert (named.vector_bytes, named.byte_products.name) == (vector_bytes, byte_products)
+    assert named.permutes_bytes == (cpu in ("znver4", "sapphirerapids"))
