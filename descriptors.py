@@ -225,6 +225,10 @@ def is_low_bit_integer(dtype: np.dtype) -> bool:
     return is_low_bit(dtype) and "int" in dtype.type.__name__
 
 
+def is_low_bit_float(dtype: np.dtype) -> bool:
+    return is_low_bit(dtype) and not is_low_bit_integer(dtype)
+
+
 def bits_of(dtype: np.dtype) -> int:
     """How many of an element's bits count."""
     return _LOW_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from ...abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
@@ -15,7 +17,8 @@ from ...jit_kernels.layouts.arguments import (
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
-from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.attention import MATRICES, attention_fields
+from ..tasks.axes import Axis
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .products import multiply_adds_per_cycle
@@ -35,36 +38,17 @@ def lower_attention(
     mask: BufferSlice,
 ) -> BufferSlice:
     out = emitter.result_as_read()
-    *batch, query_count, value_depth = out.shape
+    query_count, value_depth = out.shape[-2:]
     depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
-    matrices = {
-        "queries": queries.broadcast_to((*batch, query_count, depth)),
-        "keys": keys.broadcast_to((*batch, keys.shape[-2], key_count)),
-        "values": values.broadcast_to((*batch, key_count, value_depth)),
-        "mask": mask.broadcast_to((*batch, query_count, key_count)),
-        "out": out,
-    }
-    axes = merged(axes_of(tuple(batch), [matrix.strides for matrix in matrices.values()]))
+    fields, axes = attention_fields(queries, keys, values, mask, out)
     if not axes or axes[-1].strides[1:3] != (0, 0):
-        axes.append(Axis(1, (0,) * len(matrices)))
-    strides: dict[str, Int] = {}
-    for name, matrix in matrices.items():
-        strides[f"{name}_down"], strides[f"{name}_across"] = matrix.strides[-2:]
+        axes.append(Axis(1, (0,) * len(MATRICES)))
     arguments = record(
-        ATTENTION,
-        scale=scale,
-        query_count=query_count,
-        key_count=key_count,
-        depth=depth,
-        value_depth=value_depth,
-        zeroes_nan=int(op.zeroes_nan),
-        batch_rank=len(axes),
-        **matrices,
-        **strides,
+        ATTENTION, scale=scale, zeroes_nan=int(op.zeroes_nan), batch_rank=len(axes), **fields
     )
     for axis in axes:
         arguments += record(
-            ATTENTION_AXIS, size=axis.size, **dict(zip(matrices, axis.strides, strict=True))
+            ATTENTION_AXIS, size=axis.size, **dict(zip(MATRICES, axis.strides, strict=True))
         )
 
     width, sharing = QUERY_VECTORS * host().vector_bytes // size, axes[-1].size
@@ -72,7 +56,10 @@ def lower_attention(
     are_few = sym.every(
         sym.at_most(4 * query_count, width),
         sym.less(0, key_count),
-        *(sym.equal(strides[name], x.dtype.itemsize) for name, x in along_depth.items()),
+        *(
+            sym.equal(cast("Int", fields[name]), x.dtype.itemsize)
+            for name, x in along_depth.items()
+        ),
         *(sym.equal(length % host().lanes, 0) for length in (depth, value_depth)),
     )
     outer, rows = sym.product(axis.size for axis in axes[:-1]), sharing * query_count

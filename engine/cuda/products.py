@@ -20,6 +20,7 @@ from ...jit_kernels.layouts.gpu import ATTENTION, MATMUL, MICRO_TILE
 from ..codegen.nests import Nest
 from ..codegen.thread_loops import Epilogue
 from ..lowering.emitter import Emitter, lowers
+from ..tasks.attention import MATRICES, attention_fields
 from ..tasks.axes import Axis, axes_of, lengthened, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
@@ -221,22 +222,10 @@ def _is_matrix(x: BufferSlice) -> Int:
 def lower_attention(emitter: Emitter, op: ops.Attention, *operands: BufferSlice) -> BufferSlice:
     (queries, keys, values, scale, mask), out = operands, emitter.result_as_read()
     *batch, query_count, value_depth = out.shape
-    depth, key_count, dtype = queries.shape[-1], values.shape[-2], queries.dtype
-    matrices = {
-        "queries": queries.broadcast_to((*batch, query_count, depth)),
-        "keys": keys.broadcast_to((*batch, keys.shape[-2], key_count)),
-        "values": values.broadcast_to((*batch, key_count, value_depth)),
-        "mask": mask.broadcast_to((*batch, query_count, key_count)),
-        "out": out,
-    }
-    axes = merged(axes_of(tuple(batch), [matrix.strides for matrix in matrices.values()]))
-    axes = axes or [Axis(1, (0,) * len(matrices))]
-    fields: dict[str, Word] = {"query_count": query_count, "key_count": key_count, "depth": depth}
-    for name, matrix in matrices.items():
-        *_, down, across = matrix.strides
-        fields |= {name: matrix, f"{name}_down": down, f"{name}_across": across}
+    dtype, (fields, axes) = queries.dtype, attention_fields(queries, keys, values, mask, out)
+    axes = axes or [Axis(1, (0,) * len(MATRICES))]
     heads, side = sym.product(batch), math.isqrt(grid_of(emitter.device).threads)
-    arguments = record(ATTENTION, scale=scale, heads=heads, value_depth=value_depth, **fields)
+    arguments = record(ATTENTION, scale=scale, heads=heads, **fields)
     # A tile of float64 must fit the same shared memory.
     rows = MICRO_TILE * 4 // dtype.itemsize
     is_narrow = sym.bounds(value_depth)[1] <= side * MICRO_TILE // 2

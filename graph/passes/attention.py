@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...device_names import CPU
 from .. import ops
 from ..builders import build
+from ..builders.heads import grouped_heads
 from ..builders.rewriting import (
     behind_views,
     in_dtype,
@@ -20,7 +21,7 @@ from ..builders.rewriting import (
 )
 from ..builders.terms import Term
 from ..ir import Graph, Node, Value, constant
-from .heads import Heads, grouped, heads_of
+from .heads import Heads, heads_of
 
 
 def find_attention(graph: Graph) -> bool:
@@ -81,7 +82,7 @@ def _attend(graph: Graph, op: ops.Attention, *operands: Value) -> Value:
         return queries.then(op, *matrices, scale, mask).value
     *batch, heads, length, depth = op.shape
     shared = heads // repeats
-    queries, mask = (grouped(x, rank, shared, repeats) for x in (queries, mask))
+    queries, mask = (grouped_heads(x, rank, heads, shared, repeats) for x in (queries, mask))
     matrices = [x.reshape(*x.shape[:-2], 1, *x.shape[-2:]) for x in matrices]
     split = ops.Attention((*batch, shared, repeats, length, depth), zeroes_nan=op.zeroes_nan)
     return queries.then(split, *matrices, scale, mask).reshape(*op.shape).value

@@ -16,7 +16,6 @@ from ..builders.terms import Term
 from ..ir import Graph, Value
 from ..layout import Layout
 from ..ops.fused import TakesEpilogue
-from ..shapes import with_rank
 from ..symbolic import Int, Shape
 
 
@@ -121,12 +120,3 @@ def _regrouped(graph: Graph, parts: list[_Part], shape: Shape) -> list[list[_Par
             taken.append(parts.pop(0))
         axes.append(taken)
     return [] if parts else axes
-
-
-def grouped(x: Term, rank: int, shared: Int, repeats: int) -> Term:
-    """With an axis for the heads that share their keys, behind that of the keys' own heads."""
-    *batch, heads, rows, columns = with_rank(x.shape, rank)
-    if heads == 1:
-        return x.reshape(*batch, 1, 1, rows, columns)
-    every = x.expand(*batch, shared * repeats, rows, columns)
-    return every.reshape(*batch, shared, repeats, rows, columns)

@@ -75,10 +75,7 @@ def convolve(dtype: str) -> Kernel:
         slab, tabled = (args.depth + slabs - 1) // slabs, -1
         product.out_stride = stride
         for index in range(begin, end):
-            if args.panels_first:
-                top, first = index % down * args.block_rows, index // down * args.block_panels
-            else:
-                top, first = index // across * args.block_rows, index % across * args.block_panels
+            top, first = block_corner(args, index, down, across)
             product.rows = min(args.block_rows, args.rows - top)
             count_off(product.starts, block + _WALKS, args.row_rank, top, product.rows)
             left = right = first // per_group * share + first % per_group * width
@@ -110,6 +107,14 @@ def convolve(dtype: str) -> Kernel:
         return 0
 
     return kernel
+
+
+@njit
+def block_corner(args: Any, index: int, down: int, across: int) -> tuple[int, int]:
+    """The first row and the first panel of one of `down` by `across` blocks."""
+    if args.panels_first:
+        return index % down * args.block_rows, index // down * args.block_panels
+    return index // across * args.block_rows, index % across * args.block_panels
 
 
 @njit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....descriptors import is_low_bit, is_low_bit_integer
+from ....descriptors import is_low_bit, is_low_bit_float
 from ... import symbolic as sym
 from ...builders import build
 from ...builders.low_bits import decoded
@@ -15,6 +15,7 @@ from ...shapes import require_broadcast_to
 from ...symbolic import Int
 from ..operators.checks import shaped_input
 from ..operators.conversion import OperatorCall, converts
+from .operands import require_block_size, unpacked
 
 
 class _Format(NamedTuple):
@@ -41,16 +42,16 @@ def _gather_blocks(call: OperatorCall) -> Term:
     def by_element(table: Term, each: int) -> Term:
         """The entry of each element that is found, from a table with one for each block."""
         rows = indices // block if blocked == gathered else indices
-        if _has_floats(call):  # Its rows may all share one entry.
+        if is_low_bit_float(call[0].dtype):  # Its rows may all share one entry.
             rows = rows.apply("minimum", table.shape[gathered] - 1)
-        found = _unpacked(table.take(rows, gathered), each)
+        found = _numbers(table.take(rows, gathered), each)
         if blocked == gathered:
             return found
         axis = blocked if blocked < gathered else blocked + indices.rank - 1
         return _repeated(found, axis, block, size)
 
     scales = by_element(_scales(call, blocked, count), 1).widened()
-    levels = _unpacked(data.take(indices, gathered), each).cast(scales.dtype)
+    levels = _numbers(data.take(indices, gathered), each).cast(scales.dtype)
     if call.optional(3):
         graph.require(int(call[3].dtype == data.dtype), "expected zero points of the data's dtype")
         shape = _with_size(data.shape, blocked, sym.ceil_divide(count, each))
@@ -61,10 +62,6 @@ def _gather_blocks(call: OperatorCall) -> Term:
     return is_inside.choose(levels * scales, 0).stored(call[2].dtype)
 
 
-def _has_floats(call: OperatorCall) -> bool:
-    return is_low_bit(call[0].dtype) and not is_low_bit_integer(call[0].dtype)
-
-
 def _format(call: OperatorCall, gathered: int) -> _Format:
     graph, data = call.graph, call[0]
     axis = graph.axis(call.attribute("quantize_axis", 1), data.rank)
@@ -73,12 +70,11 @@ def _format(call: OperatorCall, gathered: int) -> _Format:
         call.attribute("block_size", 128),
         call.attribute("bits", 4),
     )
-    if _has_floats(call):
+    if is_low_bit_float(call[0].dtype):
         graph.require(int(not call.optional(3)), f"expected no zero points for {data.dtype}")
         if block == 0:
             return _Format(axis, sym.maximum(size, 1), size)
-    message = "expected a block_size that is a power of 2 and at least 16, got {}"
-    graph.require(int(block >= 16 and block.bit_count() == 1), message, block)
+    require_block_size(call, block)
     if is_low_bit(data.dtype):
         return _Format(axis, block, size)
     graph.require(int(data.dtype == np.uint8), "expected uint8 or a low-bit type as input 0")
@@ -92,7 +88,7 @@ def _format(call: OperatorCall, gathered: int) -> _Format:
 def _scales(call: OperatorCall, axis: int, count: Int) -> Term:
     """Those of floats broadcast along the other axes."""
     shape = _with_size(call[0].shape, axis, count)
-    if _has_floats(call) and call[2].rank == len(shape):
+    if is_low_bit_float(call[0].dtype) and call[2].rank == len(shape):
         require_broadcast_to(call.graph.require, call[2].shape, shape)
         shape = _with_size(call[2].shape, axis, count)
     return shaped_input(call, 2, *shape)
@@ -102,14 +98,9 @@ def _with_size(shape: sym.Shape, axis: int, *sizes: Int) -> sym.Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _unpacked(x: Term, each: int) -> Term:
-    """The numbers in `x`. If a byte has several, they lie along the last axis, lowest first."""
-    if each == 1:
-        return decoded(x)
-    bits = 8 // each
-    shifts = (Term.positions(x.graph, each) * bits).cast(np.uint8)
-    fields = (x.reshape(*x.shape, 1) >> shifts).apply("bitwise_and", (1 << bits) - 1)
-    return fields.reshape(*x.shape[:-1], x.shape[-1] * each)
+def _numbers(x: Term, each: int) -> Term:
+    """Those in `x`, of which a byte holds `each`."""
+    return unpacked(decoded(x), 8 // each)
 
 
 def _repeated(x: Term, axis: int, block: Int, size: Int) -> Term:

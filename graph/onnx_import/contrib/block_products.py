@@ -10,6 +10,8 @@ from ...builders.terms import Term
 from ...ir import constant
 from ...shapes import require_broadcast_to
 from ..operators.conversion import OperatorCall, converts
+from ..operators.quantization import reshaped
+from .operands import require_block_size, unpacked
 
 # The `accuracy_level` that lets activations be rounded to int8.
 _IN_BYTES = 4
@@ -23,12 +25,11 @@ def _product(call: OperatorCall) -> Term:
         raise call.unsupported(f"bits={bits}; expected 2, 4 or 8")
     if call.attribute("weight_prepacked", 0):
         raise call.unsupported("weights that are packed for a GPU")
-    message = "expected a block_size that is a power of 2 and at least 16, got {}"
-    graph.require(int(block >= 16 and block.bit_count() == 1), message, block)
+    require_block_size(call, block)
     graph.require(int(x.rank > 0 and x.dtype == np.float32), "expected floats as input 0")
 
     count = -(-depth // block)
-    levels = _unpacked(_shaped(call, 1, np.uint8, columns, count, block * bits // 8), bits)
+    levels = unpacked(_shaped(call, 1, np.uint8, columns, count, block * bits // 8), bits)
     scales, zeros = _shaped(call, 2, np.float32, columns, count), _zeros(call, columns, count, bits)
     if order := call.optional_term(4):
         levels = levels.reshape(columns, count * block).narrow(1, 0, depth)
@@ -59,8 +60,7 @@ def _shaped(call: OperatorCall, position: int, dtype: type, *shape: int) -> Term
     call.graph.require(
         sym.every(int(x.dtype == dtype), sym.equal(x.value.size, size)), message, size
     )
-    data = x.value.data
-    return x.reshape(*shape) if data is None else x.like(constant(data.reshape(shape)))
+    return reshaped(x, *shape)
 
 
 def _zeros(call: OperatorCall, columns: int, count: int, bits: int) -> Term:
@@ -72,18 +72,4 @@ def _zeros(call: OperatorCall, columns: int, count: int, bits: int) -> Term:
     if given.dtype != np.uint8:
         return _shaped(call, 3, np.float32, columns, count)
     packed = _shaped(call, 3, np.uint8, columns, -(-count * bits // 8))
-    return _unpacked(packed, bits).narrow(1, 0, count)
-
-
-def _unpacked(x: Term, bits: int) -> Term:
-    """A byte for each number along the last axis, where the first is in the lowest bits."""
-    if bits == 8:
-        return x
-    shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1
-    shape = *x.shape[:-1], x.shape[-1] * len(shifts)
-    if (data := x.value.data) is None:
-        return (
-            (x.reshape(*x.shape, 1) >> constant(shifts)).apply("bitwise_and", mask).reshape(*shape)
-        )
-    # Constant folding leaves results that outgrow their operands.
-    return x.like(constant(np.stack([data >> n & mask for n in shifts], -1).reshape(shape)))
+    return unpacked(packed, bits).narrow(1, 0, count)

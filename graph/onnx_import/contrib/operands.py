@@ -10,8 +10,9 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders.terms import Term
 from ...contents import known_contents
+from ...ir import constant
 from ..operators.conversion import OperatorCall
-from ..operators.quantization import _saturated
+from ..operators.quantization import saturated
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Grid:
 
     def level(self, steps: Term) -> Term:
         """The level that is nearest to `steps` from the zero point."""
-        return _saturated(steps, self.zero)
+        return saturated(steps, self.zero)
 
     def nearest(self, level: Term) -> Term:
         """For a fractional level, which has the zero point in it. That decides how a tie rounds."""
-        return _saturated(level, self.zero.like(0))
+        return saturated(level, self.zero.like(0))
 
 
 def byte_input(call: OperatorCall, position: int) -> Term:
@@ -81,3 +82,21 @@ def channels_first(call: OperatorCall, image: Term) -> Term:
 
 def channels_restored(call: OperatorCall, image: Term) -> Term:
     return image.move_axis(1, -1) if call.attribute("channels_last", 0) else image
+
+
+def require_block_size(call: OperatorCall, block: int) -> None:
+    message = "expected a block_size that is a power of 2 and at least 16, got {}"
+    call.graph.require(int(block >= 16 and block.bit_count() == 1), message, block)
+
+
+def unpacked(x: Term, bits: int) -> Term:
+    """A byte for each number along the last axis, where the first is in the lowest bits."""
+    if bits == 8:
+        return x
+    shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1
+    shape = *x.shape[:-1], x.shape[-1] * len(shifts)
+    if (data := x.value.data) is None:
+        fields = x.reshape(*x.shape, 1) >> constant(shifts)
+        return fields.apply("bitwise_and", mask).reshape(*shape)
+    # Constant folding leaves results that outgrow their operands.
+    return x.like(constant(np.stack([data >> n & mask for n in shifts], -1).reshape(shape)))

@@ -11,8 +11,9 @@ import numpy as np
 
 from ... import ops
 from ... import symbolic as sym
+from ...builders.heads import grouped_heads
 from ...builders.terms import Term
-from ...shapes import require_broadcast_to, with_rank
+from ...shapes import require_broadcast_to
 from ...symbolic import Int
 from .conversion import OperatorCall, converts
 
@@ -54,10 +55,7 @@ def attend(
 
     def grouped(x: Term) -> Term:
         """Heads that share their keys get an axis, along which those are broadcast."""
-        outer, count, *matrix = with_rank(x.shape, 4)
-        if count == 1:
-            return x.reshape(outer, 1, 1, *matrix)
-        return x.expand(outer, heads, *matrix).reshape(outer, shared, group, *matrix)
+        return grouped_heads(x, 4, heads, shared, group)
 
     def common(x: Term) -> Term:
         return x.widened().cast(wide).reshape(*x.shape[:2], 1, *x.shape[2:])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import is_low_bit, is_low_bit_integer
+from ....descriptors import is_low_bit, is_low_bit_float
 from ... import ops
 from ... import symbolic as sym
 from ...builders.low_bits import POWERS_OF_TWO, converted, decoded, integer_limits
@@ -34,7 +34,7 @@ def _quantize(call: OperatorCall) -> Term:
 def _dequantize(call: OperatorCall) -> Term:
     dtype, stored = call.dtype("output_dtype", call[1].dtype), call[0].dtype
     call.graph.require(int(not is_low_bit(dtype)), f"expected an output_dtype wider than {dtype}")
-    scale, exact = _spread(call, 1).widened(), np.float32 if _is_low_bit_float(stored) else np.int32
+    scale, exact = _spread(call, 1).widened(), np.float32 if is_low_bit_float(stored) else np.int32
     x = _in_blocks(call, decoded(call.term(0))).cast(exact)
     if zero := call.optional(2):
         is_alike = zero.dtype == stored or not (is_low_bit(stored) or is_low_bit(zero.dtype))
@@ -48,8 +48,8 @@ def _quantize_by_range(call: OperatorCall) -> list[Term]:
     x = call.term(0)
     low, high = (x.reduce(end, None, keep=False).apply(end, 0) for end in ("minimum", "maximum"))
     scale = high.apply("equal", low).choose(1, (high - low) / 255)
-    zero = _saturated(-low / scale, Term.number(call.graph, 0, np.uint8))
-    return [_saturated(x / scale, zero), scale, zero]
+    zero = saturated(-low / scale, Term.number(call.graph, 0, np.uint8))
+    return [saturated(x / scale, zero), scale, zero]
 
 
 @converts("MatMulInteger")
@@ -59,11 +59,11 @@ def _integer_matmul(call: OperatorCall) -> Term:
 
 @converts("QLinearMatMul")
 def _quantized_matmul(call: OperatorCall) -> Term:
-    has_floats = any(_is_low_bit_float(call[position].dtype) for position in (0, 3))
+    has_floats = any(is_low_bit_float(call[position].dtype) for position in (0, 3))
     centred = _centred_floats if has_floats else _centred
     product = centred(call, 0, 2, trailing=1) @ centred(call, 3, 5, trailing=0)
     scale = _aligned(call.term(1), 1) * _aligned(call.term(4), 0) / _aligned(call.term(6), 0)
-    return _saturated(product.cast(scale.dtype) * scale, _aligned(call.term(7), 0))
+    return saturated(product.cast(scale.dtype) * scale, _aligned(call.term(7), 0))
 
 
 @converts("ConvInteger")
@@ -77,14 +77,10 @@ def _quantized_convolution(call: OperatorCall) -> Term:
     x, weights = _centred(call, 0, 2, trailing=0), _centred(call, 3, 5, call[3].rank - 1)
     total = only_result(call.with_inputs(x.value, weights.value, call.optional(8)), "Conv")
     scale = call.term(1).reshape() * _aligned(call.term(4), x.rank - 2) / call.term(6).reshape()
-    return _saturated(total.cast(scale.dtype) * scale, call.term(7).reshape())
+    return saturated(total.cast(scale.dtype) * scale, call.term(7).reshape())
 
 
-def _is_low_bit_float(dtype: np.dtype) -> bool:
-    return is_low_bit(dtype) and not is_low_bit_integer(dtype)
-
-
-def _saturated(steps: Term, zero: Term) -> Term:
+def saturated(steps: Term, zero: Term) -> Term:
     """The nearest number of `steps` from `zero` that its dtype holds."""
     return _quantized(steps, decoded(zero), zero.dtype, saturate=True)
 
@@ -93,7 +89,7 @@ def _quantized(steps: Term, zero: Term | None, dtype: np.dtype, saturate: bool) 
     """`zero` has been decoded. Only an 8-bit float can do without saturating."""
     is_allowed = dtype.kind in "iu" or (is_low_bit(dtype) and dtype.name != POWERS_OF_TWO)
     steps.graph.require(int(is_allowed), f"cannot quantise to {dtype}")
-    if _is_low_bit_float(dtype):
+    if is_low_bit_float(dtype):
         # Unlike adding zero, subtracting it keeps the sign of -0.
         return converted(steps - (0 - zero.cast(steps.dtype)) if zero else steps, dtype, saturate)
     zero = zero or Term.number(steps.graph, 0, np.int8 if is_low_bit(dtype) else dtype)
@@ -101,7 +97,7 @@ def _quantized(steps: Term, zero: Term | None, dtype: np.dtype, saturate: bool) 
     return converted(level.cast(zero.dtype), dtype)
 
 
-def _reshaped(x: Term, *shape: Int) -> Term:
+def reshaped(x: Term, *shape: Int) -> Term:
     """A constant stays one, so that a pass finds weights before any folding."""
     if x.value.data is None or shape == x.shape:
         return x.reshape(*shape)
@@ -111,10 +107,10 @@ def _reshaped(x: Term, *shape: Int) -> Term:
 def _aligned(parameter: Term, trailing: int) -> Term:
     """A scale or zero point whose one axis, if it has just one, has `trailing` others behind it."""
     if parameter.value.size == 1:
-        return _reshaped(parameter)
+        return reshaped(parameter)
     if parameter.rank != 1:
         return parameter
-    return _reshaped(parameter, *parameter.shape, *[1] * trailing)
+    return reshaped(parameter, *parameter.shape, *[1] * trailing)
 
 
 def _centred(call: OperatorCall, position: int, zero_position: int, trailing: int) -> Term:
@@ -139,7 +135,7 @@ def _spread(call: OperatorCall, position: int) -> Term:
         sizes, size = ",".join(["{}"] * x.rank), call.attribute("block_size")
         message = f"expected a {role} of shape [{sizes}], for blocks of {size} along axis {axis}"
         graph.require(fits, message, *wanted)
-        return _reshaped(parameter, *parameter.shape[: axis + 1], 1, *parameter.shape[axis + 1 :])
+        return reshaped(parameter, *parameter.shape[: axis + 1], 1, *parameter.shape[axis + 1 :])
     if parameter.value.size == 1 or x.rank < 2:
         parameter = parameter.reshape() if x.rank == 0 else _aligned(parameter, 0)
     else:
@@ -173,7 +169,7 @@ def _in_blocks(call: OperatorCall, x: Term) -> Term:
     elif missing != 0:
         widths: Any = [(0, missing if other == axis else 0) for other in range(x.rank)]
         x = x.like(constant(np.pad(x.value.data, widths)))
-    return _reshaped(x, *x.shape[:axis], count, length, *x.shape[axis + 1 :])
+    return reshaped(x, *x.shape[:axis], count, length, *x.shape[axis + 1 :])
 
 
 def _from_blocks(call: OperatorCall, y: Term) -> Term:

@@ -7,7 +7,7 @@ import numpy as np
 from ....device_names import CPU
 from ... import ops
 from ... import symbolic as sym
-from ...builders import spatial
+from ...builders import build, spatial
 from ...builders.rewriting import behind_views, node_pass, operands_of, pairs_of, rewrite, scalar_of
 from ...builders.terms import Term
 from ...ir import Graph, Node, Value, constant
@@ -29,8 +29,7 @@ def make_unsigned(graph: Graph) -> bool:
         if source.dtype != np.int8 or not (rounding := rounding_of(source)):
             return None
         if source not in unsigned:
-            level = Term(graph, rounding.steps).apply("rint") + (rounding.zero + 128)
-            unsigned[source] = level.apply("saturate", 0, 255).cast(np.uint8).value
+            unsigned[source] = rounding._replace(zero=rounding.zero + 128).levels(graph, np.uint8)
         levels = Activations(source, views).seen(graph, unsigned[source])
         return (Term(graph, levels).cast(np.int32) - 128).value
 
@@ -102,13 +101,12 @@ def quantize_parts(graph: Graph) -> bool:
         rounding = rounding_of(node.output) if node.device == CPU else None
         if not rounding or not (operands := operands_of(rounding.steps, "divide")):
             return None
-        (whole, step), limits = operands, np.iinfo(node.output.dtype)
+        whole, step = operands
         if not isinstance(whole.op, ops.Concat) or uses[whole] != 1 or step.shape != ():
             return None
-        steps = (Term(graph, part) / Term(graph, step) for part in whole.operands)
-        levels = ((x.apply("rint") + rounding.zero) for x in steps)
-        parts = (x.apply("saturate", limits.min, limits.max).cast(limits.dtype) for x in levels)
-        return graph.add(whole.op, *(part.value for part in parts))
+        steps = (build.apply(graph, "divide", part, step) for part in whole.operands)
+        parts = (rounding._replace(steps=x).levels(graph, node.output.dtype) for x in steps)
+        return graph.add(whole.op, *parts)
 
     return rewrite(graph, rule)
 

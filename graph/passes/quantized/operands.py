@@ -11,6 +11,7 @@ import numpy as np
 
 from ... import ops
 from ...builders.rewriting import operands_of, pairs_of, scalar_of
+from ...builders.terms import Term
 from ...ir import Graph, Value
 from ...shapes import with_rank
 
@@ -161,6 +162,11 @@ class Rounding(NamedTuple):
 
     steps: Value
     zero: float
+
+    def levels(self, graph: Graph, dtype: Any) -> Value:
+        """Adds the nodes that `rounding_of` reads."""
+        limits, level = np.iinfo(dtype), Term(graph, self.steps).apply("rint") + self.zero
+        return level.apply("saturate", limits.min, limits.max).cast(dtype).value
 
 
 def rounding_of(value: Value) -> Rounding | None:

@@ -15,7 +15,7 @@ from ...compiler.intrinsics import I64, Word, at, call, primitive, row, stack_by
 from ...compiler.simd import LANES
 from ...layouts.arguments import MOST_BLOCK_ROWS, MOST_FILTER_VECTORS, WALK
 from ...layouts.quantized import MOST_RUNS, PANEL_SUMS, QUANTIZED_PRODUCT, ROUND_BLOCKS, tile_rows
-from ..convolution import count_off
+from ..convolution import block_corner, count_off
 from ..finishing import Registers
 from ..tiles import VECTOR_BYTES
 from . import sums
@@ -51,10 +51,7 @@ def multiply(block: int, begin: int, end: int) -> int:
     down = (args.rows + args.block_rows - 1) // args.block_rows
     across = (panels + args.block_panels - 1) // args.block_panels
     for index in range(begin, end):
-        if args.panels_first:
-            top, first = index % down * args.block_rows, index // down * args.block_panels
-        else:
-            top, first = index // across * args.block_rows, index % across * args.block_panels
+        top, first = block_corner(args, index, down, across)
         panel.rows = min(args.block_rows, args.rows - top)
         count_off(panel.starts, block + _WALKS, args.row_rank, top, panel.rows)
         left = right = first // per_group * share + first % per_group * width
