@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support import models, run_python
-from support.workloads import SEQUENCES, SERVED, VISION
+from support.workloads import SEQUENCES, SERVED, VISION, after_a_prompt
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,26 @@ def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, 
 
 @pytest.mark.parametrize("name", [*MODELS, *SERVED])
 def test_peak_memory_of_a_warm_start(gate, benchmark, start, tmp_path, name):
-    ours, peer = scripts(name, tmp_path)
+    require_less_memory(gate, benchmark, start, *scripts(name, tmp_path))
+
+
+def test_peak_memory_through_stateful(gate, benchmark, start, tmp_path):
+    path = str(models.exported("smollm2"))
+    np.savez(tmp_path / "feeds.npz", **after_a_prompt(1, 2048))
+    ours = f"""
+        import numpy as np
+        import thunkline as tl
+        feeds, decoder = dict(np.load("feeds.npz")), tl.load({path!r}).stateful()
+        decoder.reset({{name: x for name, x in feeds.items() if "past" in name}})
+        result = decoder.run({{port.name: feeds[port.name] for port in decoder.inputs}})["logits"]
+        print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+        np.save("{OURS}.npy", result)
+    """
+    require_less_memory(gate, benchmark, start, ours, START.format(module=THEIRS, path=path))
+    assert_results_agree(tmp_path)
+
+
+def require_less_memory(gate, benchmark, start, ours, peer):
     start(ours)
     own, theirs = benchmark.pedantic(lambda: [int(start(script)) >> 10 for script in (ours, peer)])
     gate.require(own / theirs, at_most=1, note=f"{own} MiB against {theirs} MiB")
