@@ -150,8 +150,13 @@ class ModelFiles:
             )
         path = (model.parent / file).resolve()
         folders = [model.parent.resolve(), *_linked_folders(model, file)]
-        if not any(map(path.is_relative_to, folders)) or not path.is_file():
+        if not any(map(path.is_relative_to, folders)) or (path.exists() and not path.is_file()):
             raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
+        if not path.exists():
+            raise ModelError(
+                f"{location}: its external data is missing: there is no {model.parent / file}; "
+                "copy or download that file along with the model"
+            )
         return path
 
 

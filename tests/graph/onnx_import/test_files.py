@@ -95,6 +95,14 @@ def test_external_data_that_is_not_whole(data, length, cause):
         tl.load(with_external_data("w.bin", length), external_data={"w.bin": data})
 
 
+@pytest.mark.parametrize("location", ["w.bin", "absent/w.bin", "dangling.bin"])
+def test_external_data_that_is_missing(tmp_path, location):
+    (tmp_path / "dangling.bin").symlink_to("nowhere")
+    (path := tmp_path / "m.onnx").write_bytes(with_external_data(location))
+    with pytest.raises(ModelError, match=f"is missing: there is no {tmp_path / location}"):
+        tl.load(path)
+
+
 class Hub:
     """Lays files out as `hf_hub_download` does, with blobs that all repositories share."""
 
