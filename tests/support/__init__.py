@@ -10,6 +10,7 @@ import textwrap
 import numpy as np
 
 import thunkline as tl
+from thunkline.jit_kernels.layouts.host import host
 
 
 def floats(*shape, dtype=np.float32, seed=0):
@@ -57,6 +58,11 @@ def task_names(function, *arguments, **options):
     executable = function if isinstance(function, tl.Executable) else tl.jit(function, **options)
     tasks = executable.explain(*arguments).tasks
     return [task.name for task in tasks if task.name != "copy (poison)"]
+
+
+def decoding_attention(depth):
+    """The task that attends for a token or two. The kernel for few queries needs whole vectors."""
+    return "Attention" if depth % host().lanes else "Attention of few queries"
 
 
 def softmax(x, axis=-1):

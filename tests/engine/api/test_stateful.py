@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import thunkline as tl
-from support import assert_same, decoders, f32, floats, i64, models, run_python
+from support import assert_same, decoders, decoding_attention, f32, floats, i64, models, run_python
 from support.contrib import DOMAIN, with_domain
 from support.decoders import PAIRS, Carried, small_decoder
 from support.devices import to_device
@@ -64,6 +64,7 @@ def test_a_cache_grows_without_compiling(options, forbid_compiling):
         ours.reset()
 
 
+@pytest.mark.vector_width
 def test_a_token_copies_none_of_the_cache():
     decoder = tl.load(small_decoder())
 
@@ -75,7 +76,8 @@ def test_a_token_copies_none_of_the_cache():
     assert long.copies == short.copies
     written = [task.writes[0] for task in long.tasks if task.writes[0].location in PAIRS]
     assert sorted(map(str, written)) == sorted(f"float32[1,2,1,8] {name}" for name in PAIRS)
-    read = [x.location for task in long.tasks if task.name == "Attention" for x in task.reads[1:3]]
+    attention = decoding_attention(decoders.DEPTH)
+    read = [x.location for task in long.tasks if task.name == attention for x in task.reads[1:3]]
     assert read == list(PAIRS)
 
 

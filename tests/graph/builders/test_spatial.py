@@ -163,6 +163,7 @@ def test_a_block_agrees(channels, options):
     agree(block(channels), floats(2, 2, 17, 15), floats(1, 2, 3, 4), **options)
 
 
+@pytest.mark.vector_width
 def test_a_block_is_folded_and_stays_channels_last():
     names = task_names(tl.load(block(5)), floats(1, 2, 9, 9))
     assert [name for name in names if "Convolution" in name] == [
@@ -311,6 +312,7 @@ def test_a_window_of_zeros_gives_exactly_zero(background, options):
         assert not ours(marked)[expected == 0].any()
 
 
+@pytest.mark.vector_width
 def test_an_ordinary_image_is_not_done_again_directly():
     """Only the rounding tells which kernel wrote the result."""
     model, x = layer("Conv", *CONVOLUTIONS["winograd"])

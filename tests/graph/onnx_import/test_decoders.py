@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import thunkline as tl
-from support import assert_same, f32, floats, i64, softmax, task_names
+from support import assert_same, decoding_attention, f32, floats, i64, softmax, task_names
 from support.graphs import Fixed, assert_like_peer, make_model, node, one_node, run_node
 
 HEADS, SHARED, DEPTH, WORDS, POSITIONS = 4, 2, 8, 50, 200
@@ -79,6 +79,7 @@ SPELLED_OUT = [
 ]
 
 
+@pytest.mark.vector_width
 @pytest.mark.parametrize("attention", [WITH_THE_OPERATOR, SPELLED_OUT], ids=["whole", "in parts"])
 def test_a_growing_cache_compiles_once(attention, forbid_compiling):
     cache = np.float32, ["batch", SHARED, "past", DEPTH]
@@ -95,7 +96,7 @@ def test_a_growing_cache_compiles_once(attention, forbid_compiling):
             assert_like_peer(model, feeds, executable, tolerance=1e-4)
             forbid_compiling()
             _, keys, values = executable(**feeds)
-    assert "Attention" in task_names(executable, *feeds.values())
+    assert decoding_attention(DEPTH) in task_names(executable, *feeds.values())
 
 
 def test_a_query_that_sees_no_key_gives_zeros(options):

@@ -56,6 +56,7 @@ def test_attention_over_no_keys_gives_zeros():
     assert_same(executable(floats(3, 4), floats(0, 4)), np.zeros((3, 4), np.float32))
 
 
+@pytest.mark.vector_width
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_few_queries(dtype):
     executable = tl.jit(attend, threads=2, debug=True)
@@ -69,6 +70,7 @@ def test_few_queries(dtype):
     assert task_names(executable, q, k, v, mask) == ["Attention of few queries"]
 
 
+@pytest.mark.vector_width
 @KERNELS
 @pytest.mark.parametrize("hidden", [-np.inf, LOWEST, -1e4])
 def test_masks_that_hide_ranges_of_keys(queries, name, hidden):
@@ -89,6 +91,7 @@ def test_masks_that_hide_ranges_of_keys(queries, name, hidden):
     assert task_names(executable, q, k, v, mask) == [name]
 
 
+@pytest.mark.vector_width
 @KERNELS
 def test_hidden_keys_are_not_read(queries, name):
     q, k, v = floats(queries, 16), floats(300, 16), floats(300, 32)

@@ -11,6 +11,7 @@ from thunkline.jit_kernels.cpu import convolution
 from thunkline.jit_kernels.layouts.host import host
 
 
+@pytest.mark.vector_width
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 @pytest.mark.skipif(host().vector_bytes < 64, reason="the tiles are those for AVX-512")
 @pytest.mark.parametrize("vectors", [3, 4])

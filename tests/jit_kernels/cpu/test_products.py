@@ -33,6 +33,7 @@ def test_products_of_arguments(layout, dtype, forbid_compiling):
         forbid_compiling()
 
 
+@pytest.mark.vector_width
 @pytest.mark.parametrize(("depth", "columns"), [(0, 5), (1, 3), (33, 1), (33, 48), (1700, 130)])
 def test_packed_weights_with_an_epilogue(depth, columns):
     weights, bias = small_integers(columns, depth), small_integers(columns)

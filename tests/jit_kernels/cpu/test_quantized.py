@@ -11,6 +11,7 @@ from support.narrow_weights import check_blocks, check_bytes, check_halves, in_b
 from thunkline.errors import InputError, UnsupportedError
 
 
+@pytest.mark.vector_width
 @pytest.mark.parametrize(("depth", "columns"), [(1, 500), (7, 64), (36, 190), (1700, 128)])
 def test_products_of_bytes_are_exact(depth, columns):
     check_bytes([-128, -1, 0, 127], depth, columns)

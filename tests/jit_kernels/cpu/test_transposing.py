@@ -6,6 +6,7 @@ import pytest
 import thunkline as tl
 
 
+@pytest.mark.vector_width
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
 @pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0), (2, 0, 1)])
 def test_every_bit_arrives_at_any_size(dtype, order):
