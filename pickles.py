@@ -16,6 +16,9 @@ from .errors import UnsupportedError
 
 FORMAT = 2
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+#: The `block_size` of a pickled `load` that has none. A pickle always opens, so if its model needs
+#: a size and nothing tells it, the calls are refused instead.
+AS_PICKLED: Any = object()
 
 
 class PublicCall(NamedTuple):
@@ -54,7 +57,10 @@ def rebuild(format_: int, python: str, payload: bytes) -> Any:
             "upgrade thunkline"
         )
     require_python(python)
-    return PublicCall(*pickle.loads(payload)).make()
+    call = PublicCall(*pickle.loads(payload))
+    if call.function == "load":
+        call = call._replace(kwargs={"block_size": AS_PICKLED, **call.kwargs})
+    return call.make()
 
 
 def require_python(version: str) -> None:

@@ -27,7 +27,7 @@ def inferred_outputs(frontend: ModelFrontend) -> list[NodeArg]:
 
 def inferred_infos(frontend: ModelFrontend) -> list[onnx.ValueInfoProto]:
     """The outputs, by ONNX's rules alone."""
-    model = onnx.load_from_string(frontend._model.load_arguments()["model"])
+    model = onnx.load_from_string(frontend._parsed.load_arguments()["model"])
     for info, port in zip(model.graph.output, frontend.outputs, strict=True):
         if port.dtype is None and port.shape is None and not port.containers:
             info.ClearField("type")

@@ -12,6 +12,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
 from ..abi import MOST_THREADS
+from ..descriptors import BLOCK_SIZE_KEY
 from ..device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable
@@ -239,7 +240,8 @@ class InferenceSession:
             if options.optimized_model_filepath:
                 from .sources import save_optimized
 
-                save_optimized(self._source, options, disabled_optimizers)
+                block_size = cast(ModelFrontend, executable._frontend).block_size
+                save_optimized(self._source, options, disabled_optimizers, block_size)
         except ThunklineError as error:
             also_as(error, *in_loading(error, self._source))
             raise
@@ -259,6 +261,7 @@ class InferenceSession:
             load,
             external_data=options._files,
             name=self._model_path,
+            block_size=options._entries.get(BLOCK_SIZE_KEY),
             device=device,
             threads=min(max(options.intra_op_num_threads, 0), MOST_THREADS) or None,
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,

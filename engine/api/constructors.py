@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from ...descriptors import Selection
 from ...errors import InputError
+from ...pickles import AS_PICKLED
 from ..variants import Options
 from .executable import Executable, for_model
 from .models import ModelFrontend
@@ -51,6 +51,7 @@ def load(
     ops: Mapping[str, Kernel] | None = None,
     external_data: Mapping[str, Any] | None = None,
     name: str | None = None,
+    block_size: int | None = None,
     **options: Any,
 ) -> Executable:
     """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
@@ -58,19 +59,17 @@ def load(
     `outputs` names the tensors to give, intermediate ones too. Only what they need is computed.
     `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
     attributes by name. `external_data` maps the names of the model's data files to their bytes.
-    `name` stands for the model in messages and reports.
+    `name` stands for the model in messages and reports. `block_size` is for a model that ONNX
+    Runtime has saved with its channels in blocks: 8 if that was on x86 without AVX-512, else 16.
     """
     parsed = Options.parse(options)
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
     kernels, files = ({} if given is None else given for given in (ops, external_data))
-    frontend = ModelFrontend(model, kernels, name, files, Selection.of(outputs))
-    if frontend.header.has_blocks:
-        warnings.warn(
-            f"{frontend.name}: ONNX Runtime has saved it for one kind of CPU, which the file does "
-            "not name, and on another its results are wrong. Load the model that it was made from, "
-            "which is as fast, or save it at ORT_ENABLE_EXTENDED.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    is_pickled = block_size is AS_PICKLED
+    frontend = ModelFrontend(
+        model, kernels, name, files, Selection.of(outputs), None if is_pickled else block_size
+    )
+    if not is_pickled:
+        frontend.require_block_size()
     return for_model(frontend, parsed)

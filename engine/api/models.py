@@ -20,6 +20,7 @@ from ...tree import Static, Tree
 from ..store import objects
 from ..store.models import ModelFiles
 from ..variants import Variant
+from .block_sizes import choose_block_size, unknown_block_size
 from .frontends import Arguments, as_array, in_order, is_masked
 from .state_pairs import find_pairs, first_shape, sizes_from_feeds
 
@@ -54,19 +55,21 @@ class ModelFrontend:
         name: str | None,
         external_data: Mapping[str, Any],
         selection: Selection,
+        block_size: Any,
     ) -> None:
         files = ModelFiles(source, name, external_data, selection)
         self._stored = stored = files.look_up() if kernels == {} else None
         if stored is None:
             from .parsed_models import ParsedModel
 
-            self._model = ParsedModel(files, kernels)
-            self._model.store(files)
-        self.header = header = stored.header if stored else self._model.header
+            self._parsed = ParsedModel(files, kernels)
+            self._parsed.store(files)
+        self.header = header = stored.header if stored else self._parsed.header
         self._content, self._kernels = files.content, dict(kernels)
         files.close()
         self.name, self.inputs, self.outputs = files.name, header.inputs, header.outputs
         self.initializers = header.initializers
+        self.block_size = choose_block_size(self.name, header.block_sizes, block_size)
         self._input_names = [port.name for port in header.inputs]
         self._output_names = [port.name for port in header.outputs]
         self._expected = set(self._input_names)
@@ -74,6 +77,10 @@ class ModelFrontend:
         self._input_parts = parts_of(header.inputs, is_input=True)
         self.is_numeric = all(port.is_numeric for port in (*self.inputs, *self.outputs))
         self._with_state: dict[object, WithState] = {}
+
+    def require_block_size(self) -> None:
+        if self.header.block_sizes and not self.block_size:
+            raise unknown_block_size(self.name)
 
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments:
         if args and type(args[0]) is Arguments:  # A stateful model has prepared them.
@@ -103,8 +110,8 @@ class ModelFrontend:
         if stored := self._stored:
             source, tensors = stored.skeleton, stored.tensors
         else:
-            source, tensors = itemgetter("model", "external_data")(self._model.load_arguments())
-        return ModelFrontend(source, self._kernels, self.name, tensors, selection)
+            source, tensors = itemgetter("model", "external_data")(self._parsed.load_arguments())
+        return ModelFrontend(source, self._kernels, self.name, tensors, selection, self.block_size)
 
     def with_state(self, given: Any, on_host: bool) -> WithState:
         pairs = find_pairs(given, self.inputs, self.outputs)
@@ -152,11 +159,14 @@ class ModelFrontend:
         )
 
     def close(self) -> None:
-        vars(self).pop("_model", None)
+        vars(self).pop("_parsed", None)
         self._stored = None
 
     def public_call(self) -> PublicCall:
-        return PublicCall("load", (), self._model.load_arguments() | {"ops": self._kernels})
+        stated = {"block_size": self.block_size} if self.block_size else {}
+        return PublicCall(
+            "load", (), self._parsed.load_arguments() | {"ops": self._kernels} | stated
+        )
 
     def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
         if feeds.keys() != self._expected:
@@ -171,8 +181,16 @@ class ModelFrontend:
         result = call(*inputs, stream=stream)
         return dict(zip(names, result, strict=False)) if len(names) > 1 else {names[0]: result}
 
-    @functools.cached_property
+    @property
     def _model(self) -> ParsedModel:
+        """The parsed model, ready to make graphs."""
+        self.require_block_size()
+        if self.block_size:
+            self._parsed.use_block_size(self.block_size)
+        return self._parsed
+
+    @functools.cached_property
+    def _parsed(self) -> ParsedModel:
         from .parsed_models import ParsedModel
 
         stored = self._stored
@@ -210,7 +228,8 @@ class ModelFrontend:
         self, leaves: Sequence[Any], pairs: Mapping[str, str] | None = None
     ) -> str | None:
         """The model has fixed the dtypes."""
-        content = self._content and f"{self._content} {[leaf.ndim for leaf in leaves]} {pairs}"
+        ranks = [leaf.ndim for leaf in leaves]
+        content = self._content and f"{self._content} {ranks} {pairs} {self.block_size}"
         if content and self.header.needs_onnx:
             from importlib.metadata import version
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ... import __version__
-from ...descriptors import describe, for_npy
+from ...descriptors import BLOCK_SIZES, describe, for_npy
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable
@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _with_model(arguments: argparse.Namespace) -> None:
     arguments.model = locate_model(arguments.model)
-    options = {name: getattr(arguments, name) for name in ("device", "threads", "optimize")}
+    names = "device", "threads", "optimize", "block_size"
+    options = {name: getattr(arguments, name) for name in names}
     model = load(arguments.model, **options)
     if arguments.action is _compile and not (arguments.input or arguments.shape):
         _compile(model, {}, arguments)
@@ -183,6 +184,12 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--threads", type=int, help="default: the cores available")
     common.add_argument(
         "--no-optimize", dest="optimize", action="store_false", help="skip optional rewrites"
+    )
+    common.add_argument(
+        "--block-size",
+        type=int,
+        choices=BLOCK_SIZES,
+        help="of a model that ONNX Runtime saved in blocks: 8 on x86 without AVX-512, else 16",
     )
 
     parser = argparse.ArgumentParser(

@@ -52,14 +52,6 @@ def _download(repository: str, file: str, revision: str | None) -> str:
 
 
 def _messages_in(path: str, kind: str) -> Iterator[Any]:
-    """Those of one kind, at any depth of a model."""
-    from ...graph.onnx_import.format.protobuf import parse_model
+    from ...graph.onnx_import.format.protobuf import messages_in, parse_model
 
-    stack = [parse_model(ModelFiles(path, None, {}, Selection()).contents, path)]
-    while stack:
-        if type(message := stack.pop()).__name__ == kind:
-            yield message
-        if type(message).__name__ != "TensorProto":
-            for field, value in message.ListFields():
-                if field.message_type:
-                    stack += [value] if hasattr(value, "ListFields") else value
+    return messages_in(parse_model(ModelFiles(path, None, {}, Selection()).contents, path), kind)

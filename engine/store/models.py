@@ -37,8 +37,8 @@ class Header(NamedTuple):
     needs_onnx: bool
     #: Whether some operator gives a sequence, an optional or maps.
     makes_containers: bool
-    #: Whether some operator has channels in blocks, whose size depends on the CPU that saved it.
-    has_blocks: bool
+    #: If it has channels in blocks: the sizes of a block that its file allows.
+    block_sizes: tuple[int, ...]
 
 
 class StoredModel(NamedTuple):

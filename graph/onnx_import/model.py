@@ -12,10 +12,10 @@ from ...descriptors import Guess, Port, Selection, parts_of
 from ...device_names import CPU
 from ..ir import Graph, Value
 from . import contrib, fused, images, ml  # noqa: F401
+from .format.blocks import blocked_nodes
 from .format.limits import MOST_RANK, require_at_most
 from .format.protobuf import Files
 from .format.reader import read_model
-from .fused.blocked import BLOCKED
 
 # Importing them registers their operators.
 from .operators import (  # noqa: F401
@@ -66,10 +66,10 @@ class Model:
         """Whether some operator gives a sequence, an optional or maps, from tensors alone."""
         return any(node.operator in _CONTAINER_MAKERS for node in self.source.graph.all_nodes())
 
-    @property
-    def has_blocks(self) -> bool:
-        """Whether some operator has channels in blocks, as ONNX Runtime's optimiser saves them."""
-        return any(node.operator.startswith(BLOCKED) for node in self.source.graph.all_nodes())
+    def use_block_size(self, size: int) -> None:
+        """Tells the nodes that have channels in blocks how large those are."""
+        for node in blocked_nodes(self.source.graph):
+            node.memory["block size"] = size
 
     def graph(self, arguments: Sequence[Any]) -> Graph:
         """`arguments` are arrays or descriptors, which match the parts of the inputs."""

@@ -6,7 +6,7 @@ from onnx import helper
 from support import f32, floats
 from support.contrib import contrib_node, levels, weights
 from support.graphs import make_model, node
-from thunkline.graph.onnx_import.fused.blocked_images import block_size
+from support.optimizing import native_block_size
 
 BLOCKED = "com.microsoft.nchwc"
 
@@ -72,7 +72,7 @@ def _image_layers():
 
 
 def _blocked_layers():
-    block = block_size()
+    block = native_block_size()
     shapes = {"dense": (block, block, 1, 1), "depthwise": (block, 1, 3, 3), "bias": (block,)}
     constants = {name: floats(*shape) for name, shape in shapes.items()}
     layers = [
@@ -92,4 +92,5 @@ def _blocked_layers():
         feeds = {"x": floats(1, block - 4, 3, 3)}
         model = make_model(nodes, feeds, "y", constants)
         model.opset_import.append(helper.make_opsetid(BLOCKED, 1))
+        helper.set_model_props(model, {"thunkline.block_size": str(block)})
         yield model, feeds

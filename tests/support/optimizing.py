@@ -2,7 +2,13 @@
 
 import onnx
 import onnxruntime
-from onnxruntime.transformers import optimizer
+from llvmlite.binding import get_host_cpu_features
+
+
+def native_block_size():
+    """That of the models that ONNX Runtime saves and runs on this CPU."""
+    features = get_host_cpu_features()
+    return 8 if features.get("sse2") and not features.get("avx512f") else 16
 
 
 def saved_by_session(model, path, level="ALL"):
@@ -18,6 +24,8 @@ def saved_by_session(model, path, level="ALL"):
 
 def saved_as_bert(model, path):
     """By the transformer optimiser's defaults. Its own first step would import PyTorch."""
+    from onnxruntime.transformers import optimizer
+
     basic = saved_by_session(model, path, "BASIC")
     optimizer.optimize_model(str(basic), "bert", opt_level=0).save_model_to_file(str(path))
     return path

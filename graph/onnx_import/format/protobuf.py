@@ -6,6 +6,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import math
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -101,6 +102,18 @@ def _no_model(source: Any, name: str, otherwise: str) -> ModelError:
     is_bytes = isinstance(source, bytes | bytearray | memoryview)
     cause = mistake_in(memoryview(source).cast("B")) if is_bytes else None
     return ModelError(f"{name}: expected an ONNX model, but {cause or otherwise}")
+
+
+def messages_in(model: Any, kind: str) -> Iterator[Any]:
+    """The messages of one kind, such as "NodeProto", at any depth of a model."""
+    stack = [model]
+    while stack:
+        if type(message := stack.pop()).__name__ == kind:
+            yield message
+        if type(message).__name__ != "TensorProto":
+            for field, value in message.ListFields():
+                if field.message_type:
+                    stack += [value] if hasattr(value, "ListFields") else value
 
 
 def dtype_of(code: int, location: str) -> np.dtype:

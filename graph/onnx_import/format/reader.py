@@ -11,6 +11,7 @@ import numpy as np
 
 from ....descriptors import Port, Selection
 from ....errors import InputError, ModelError, UnsupportedError
+from .blocks import blocked_nodes, possible_block_sizes
 from .limits import require_bounded
 from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
 from .types import read_port, read_shape, read_strings
@@ -49,6 +50,11 @@ class SourceNode:
                 names += (name for name in used if name not in own)
         return list(filter(None, names))
 
+    def subgraphs(self) -> list[SourceGraph]:
+        """The graphs among its attributes, and the body of its function."""
+        parts = (*self.attributes.values(), self.body and self.body.graph)
+        return [part for part in parts if isinstance(part, SourceGraph)]
+
 
 @dataclass(frozen=True)
 class SourceGraph:
@@ -71,9 +77,8 @@ class SourceGraph:
     def all_nodes(self) -> Iterator[SourceNode]:
         for node in self.nodes:
             yield node
-            for part in (*node.attributes.values(), node.body and node.body.graph):
-                if isinstance(part, SourceGraph):
-                    yield from part.all_nodes()
+            for part in node.subgraphs():
+                yield from part.all_nodes()
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,8 @@ class SourceModel:
     vocabulary: tuple[str, ...] = ()
     #: A message for each type that it needs and the engine lacks. With any, it cannot run.
     refusals: tuple[str, ...] = ()
+    #: If it has channels in blocks: the sizes of a block that its file allows.
+    block_sizes: tuple[int, ...] = ()
 
 
 def read_model(files: Files, converted: Iterable[str], selection: Selection) -> SourceModel:
@@ -125,9 +132,13 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
         outputs = [reader.port(info, is_input=False) for info in proto.graph.output]
     else:
         outputs = _chosen_outputs(reader, proto.graph, graph, selection.outputs)
+    whole, metadata = graph, _metadata(proto)
     if any(selection):
         graph = graph.cut(selection.overridden, [port.name for port in outputs], defaults)
     vocabulary = vocabulary_of(graph, inputs)
+    block_sizes: tuple[int, ...] = ()
+    if blocked_nodes(graph):
+        block_sizes = possible_block_sizes(whole, inputs, metadata["custom_metadata_map"], name)
 
     def with_vocabulary(port: Port) -> Port:
         may_have = port.dtype is None or port.has_strings
@@ -139,10 +150,11 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
         graph,
         tuple(map(with_vocabulary, inputs)),
         tuple(map(with_vocabulary, outputs)),
-        _metadata(proto),
+        metadata,
         tuple(defaults.values()),
         vocabulary,
         tuple(reader.refusals),
+        block_sizes,
     )
 
 

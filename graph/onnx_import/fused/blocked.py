@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ... import symbolic as sym
 from ...builders.terms import Term
 from ...ir import constant
+from ..format.blocks import BLOCKED
 from ..operators.checks import ranked_input
 from ..operators.conversion import OperatorCall, converts
 from .activations import activated
 from .blocked_images import (
-    block_size,
     blocked,
     first_channels,
     in_two_parts,
@@ -23,22 +25,21 @@ from .blocked_images import (
 from .convolutions import fused_convolution
 from .standard import standard
 
-BLOCKED = "com.microsoft.nchwc::"
 _POOLS = "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"
 
 
 @converts(f"{BLOCKED}ReorderInput")
 def _reorder_input(call: OperatorCall) -> Term:
-    x = ranked_input(call, 0, 4)
+    x, block = ranked_input(call, 0, 4), _block(call)
     x = x.move_axis(3, 1) if call.attribute("channels_last", 0) else x
-    missing = -call.graph.shapes.guard(x.shape[1]) % block_size()
-    return blocked(x.join(1, _zeros(x, missing)) if missing else x)
+    missing = -call.graph.shapes.guard(x.shape[1]) % block
+    return blocked(x.join(1, _zeros(x, missing)) if missing else x, block)
 
 
 @converts(f"{BLOCKED}ReorderOutput")
 def _reorder_output(call: OperatorCall) -> Term:
     x, channels = _image(call, 0), call.attribute("channels")
-    require_blocks(call.graph, channels, x.shape[1])
+    require_blocks(call.graph, _block(call), channels, x.shape[1])
     x = first_channels(x, channels)
     return x.move_axis(1, 3) if call.attribute("channels_last", 0) else x
 
@@ -46,18 +47,18 @@ def _reorder_output(call: OperatorCall) -> Term:
 @converts(f"{BLOCKED}Conv")
 def _convolve(call: OperatorCall) -> Term:
     (weights, bias), groups = _parameters(call), call.attribute("group", 1)
-    filters, depth = weights.shape[:2]
+    (filters, depth), block = weights.shape[:2], _block(call)
     # A picture of less than a block of channels comes as it is.
-    is_picture = groups == 1 and depth < block_size()
+    is_picture = groups == 1 and depth < block
     image = call.term(0) if is_picture else _image(call, 0, depth * groups)
     residual = _image(call, 3, filters) if call.optional(3) else None
     used = filters
     if groups == 1:
-        used, taken = _used_filters(weights, bias), used_channels(image)
+        used, taken = _used_filters(weights, bias, block), used_channels(image, block)
         if taken in range(depth) and not is_picture and not weights[:, taken:].any():
             image, weights = first_channels(image, taken), weights[:, :taken]
     elif (groups, depth) == (filters, 1):
-        used = groups = _used_filters(weights, bias)
+        used = groups = _used_filters(weights, bias, block)
         image = first_channels(image, used)
     kept_weights, kept_bias = (image.like(constant(x[:used].copy())) for x in (weights, bias))
     added = first_channels(residual, used) if residual else None
@@ -69,7 +70,7 @@ def _convolve(call: OperatorCall) -> Term:
     if used < filters:
         rest = other_channels(residual, used) if residual else _zeros(result, filters - used)
         result = result.join(1, activated(call, rest))
-    return blocked(result)
+    return blocked(result, block)
 
 
 def _is_scaling(call: OperatorCall, weights: np.ndarray) -> bool:
@@ -78,15 +79,15 @@ def _is_scaling(call: OperatorCall, weights: np.ndarray) -> bool:
     return weights.shape[1:] == (1, 1, 1) and set(strides) <= {1} and not any(pads)
 
 
-def _used_filters(weights: np.ndarray, bias: np.ndarray) -> int:
+def _used_filters(weights: np.ndarray, bias: np.ndarray, block: int) -> int:
     """How many come before the zeros that fill up the last block."""
-    spare = range(len(bias) - 1, len(bias) - block_size(), -1)
+    spare = range(len(bias) - 1, len(bias) - block, -1)
     return 1 + next((n for n in spare if bias[n] or weights[n].any()), spare.stop)
 
 
 def _parameters(call: OperatorCall) -> tuple[np.ndarray, np.ndarray]:
     """The weights in their ordinary order, and the bias."""
-    stored, block = ranked_input(call, 1, 4).value.data, block_size()
+    stored, block = ranked_input(call, 1, 4).value.data, _block(call)
     bias = call[2].data if call.optional(2) else None
     if stored is None or (call.optional(2) and bias is None):
         raise call.unsupported("blocked weights that are not constant")
@@ -94,8 +95,8 @@ def _parameters(call: OperatorCall) -> tuple[np.ndarray, np.ndarray]:
     bias = np.zeros(filters, stored.dtype) if bias is None else bias
     call.graph.require(int(bias.shape == (filters,)), "expected {} biases", filters)
     inner = 1 if depth < block else block
-    require_blocks(call.graph, filters)
-    require_blocks(call.graph, depth if inner > 1 else 0)
+    require_blocks(call.graph, block, filters)
+    require_blocks(call.graph, block, depth if inner > 1 else 0)
     split = stored.reshape(filters // block, depth // inner, *window, inner, block)
     return split.transpose(0, 5, 1, 4, 2, 3).reshape(stored.shape), bias
 
@@ -106,7 +107,7 @@ def _pool(call: OperatorCall) -> Term:
         operator = call.node.operator.removeprefix(BLOCKED)
         return standard(call, operator, image, **call.node.attributes)
 
-    return blocked(in_two_parts(pool, _image(call, 0)))
+    return _by_channel(call, pool)
 
 
 @converts(f"{BLOCKED}Upsample")
@@ -118,7 +119,15 @@ def _upsample(call: OperatorCall) -> Term:
     def resize(image: Term) -> Term:
         return standard(call, "Resize", image, **attributes | call.node.attributes)
 
-    return blocked(in_two_parts(resize, _image(call, 0)))
+    return _by_channel(call, resize)
+
+
+def _block(call: OperatorCall) -> int:
+    return call.node.memory["block size"]
+
+
+def _by_channel(call: OperatorCall, function: Callable[[Term], Term]) -> Term:
+    return blocked(in_two_parts(function, _block(call), _image(call, 0)), _block(call))
 
 
 def _image(call: OperatorCall, position: int, channels: int | None = None) -> Term:
@@ -126,7 +135,7 @@ def _image(call: OperatorCall, position: int, channels: int | None = None) -> Te
     if channels is not None:
         message = f"expected {channels} channels in input {position}, got {{}}"
         call.graph.require(sym.equal(x.shape[1], channels), message, x.shape[1])
-    return unblocked(x)
+    return unblocked(x, _block(call))
 
 
 def _zeros(image: Term, channels: int) -> Term:

@@ -22,36 +22,27 @@ from ...symbolic import Int, Shape
 _BLOCKING = ops.Transpose((0, 1, 3, 4, 2))
 
 
-@functools.cache
-def block_size() -> int:
-    """B, which no model states. ONNX Runtime goes by the CPU, to save a model and to load it."""
-    from llvmlite.binding import get_host_cpu_features
-
-    features = get_host_cpu_features()
-    return 8 if features.get("sse2") and not features.get("avx512f") else 16
-
-
-def require_blocks(graph: Graph, channels: Int, filled: Int | None = None) -> None:
+def require_blocks(graph: Graph, block: int, channels: Int, filled: Int | None = None) -> None:
     """That `channels`, in whole blocks, are `filled`, or else need no filling up."""
     filled = channels if filled is None else filled
     graph.require(
-        sym.equal(channels + -channels % block_size(), filled),
-        "{} channels in blocks of {} are not {}; was the model optimised on another kind of CPU?",
-        *(channels, block_size(), filled),
+        sym.equal(channels + -channels % block, filled),
+        "{} channels in blocks of {} are not {}; was the model saved with another block size?",
+        *(channels, block, filled),
     )
 
 
-def used_channels(image: Term) -> Int:
+def used_channels(image: Term, block: int) -> Int:
     """How many come before those that fill up the last block."""
     parts = image.value.operands if image.value.op == ops.Concat(1) else ()
-    is_filled = len(parts) == 2 and parts[1].shape[1] in range(1, block_size())
+    is_filled = len(parts) == 2 and parts[1].shape[1] in range(1, block)
     return parts[0].shape[1] if is_filled else image.shape[1]
 
 
 def first_channels(image: Term, count: Int) -> Term:
     if count == image.shape[1]:
         return image
-    is_joined = count == used_channels(image)
+    is_joined = image.value.op == ops.Concat(1) and image.value.operands[0].shape[1] == count
     return image.like(image.value.operands[0]) if is_joined else image.narrow(1, 0, count)
 
 
@@ -59,10 +50,10 @@ def other_channels(image: Term, first: Int) -> Term:
     return image.narrow(1, first, image.shape[1] - first)
 
 
-def in_two_parts(function: Callable[..., Term], *operands: Term) -> Term:
+def in_two_parts(function: Callable[..., Term], block: int, *operands: Term) -> Term:
     """A function that takes each channel by itself, of images and scalars."""
     images = [x for x in operands if x.rank]
-    used = functools.reduce(sym.maximum, map(used_channels, images))
+    used = functools.reduce(sym.maximum, (used_channels(x, block) for x in images))
     if used == images[0].shape[1]:
         return function(*operands)
     first, rest = (
@@ -72,40 +63,41 @@ def in_two_parts(function: Callable[..., Term], *operands: Term) -> Term:
     return first.join(1, rest)
 
 
-def blocked(image: Term) -> Term:
-    batch, blocks, *space, block = _in_blocks(image.shape)
+def blocked(image: Term, block: int) -> Term:
+    batch, blocks, *space, _ = _in_blocks(image.shape, block)
     split = image.then(ops.Reshape((batch, blocks, block, *space)))
     return split.then(_BLOCKING).reshape(*image.shape)
 
 
-def unblocked(x: Term) -> Term:
-    require_blocks(x.graph, x.shape[1])
+def unblocked(x: Term, block: int) -> Term:
+    require_blocks(x.graph, block, x.shape[1])
     images: dict[Value, Term] = {}
     waiting = [x.value]
     while waiting:
-        sources = _blocked_sources(value := waiting[-1])
+        sources = _blocked_sources(value := waiting[-1], block)
         if unknown := [source for source in sources if source not in images]:
             waiting += unknown
         elif waiting.pop() not in images:
             known = {source: images[source] for source in sources}
-            images[value] = _repeated(x.like(value), known) if known else _viewed(x.like(value))
+            image = x.like(value)
+            images[value] = _repeated(image, known, block) if known else _viewed(image, block)
     return images[x.value]
 
 
-def _in_blocks(shape: Shape) -> Shape:
+def _in_blocks(shape: Shape, block: int) -> Shape:
     batch, channels, *space = shape
-    return (batch, channels // block_size(), *space, block_size())
+    return (batch, channels // block, *space, block)
 
 
-def _blocked_sources(value: Value) -> list[Value]:
+def _blocked_sources(value: Value, block: int) -> list[Value]:
     """The blocked operands of the op that made `value`, if it does the same to ordinary images."""
     op, tensors = value.op, [x for x in value.operands if x.size != 1]
     if isinstance(op, ops.Reshape):
         # To broadcast over space, the optimiser gives the operands their true five axes.
         short, long = sorted((value.shape, value.operands[0].shape), key=len)
-        commutes = len(short) == 4 and long == _in_blocks(short)
+        commutes = len(short) == 4 and long == _in_blocks(short, block)
     elif isinstance(op, ops.Concat):
-        are_whole = all(x.shape[1] % block_size() == 0 for x in value.operands)
+        are_whole = all(x.shape[1] % block == 0 for x in value.operands)
         commutes = op.axis == 1 and are_whole
     elif isinstance(op, ops.Elementwise):
         commutes = all(_is_aligned(x.shape, value.shape) for x in tensors)
@@ -120,20 +112,20 @@ def _is_aligned(operand: Shape, result: Shape) -> bool:
     return len(operand) == 5 and (operand[1], operand[4]) == (result[1], result[4])
 
 
-def _repeated(x: Term, images: dict[Value, Term]) -> Term:
+def _repeated(x: Term, images: dict[Value, Term], block: int) -> Term:
     """The op that made `x`, on the ordinary images of its `_blocked_sources`."""
     op = x.value.op
     first, *others = (images.get(value) or x.like(value).reshape() for value in x.value.operands)
     if isinstance(op, ops.Elementwise):
-        return in_two_parts(lambda a, *rest: a.then(op, *rest), first, *others)
+        return in_two_parts(lambda a, *rest: a.then(op, *rest), block, first, *others)
     return first.join(1, *others) if isinstance(op, ops.Concat) else first
 
 
-def _viewed(x: Term) -> Term:
+def _viewed(x: Term, block: int) -> Term:
     """The ordinary image in `x`, which has 4 axes or 5."""
-    batch, blocks, *space, block = split = _in_blocks(x.shape) if x.rank == 4 else x.shape
+    batch, blocks, *space, lanes = split = _in_blocks(x.shape, block) if x.rank == 4 else x.shape
     if x.value.op == _BLOCKING and isinstance(x.value.operands[0].op, ops.Reshape):
         image = x.like(*x.value.operands[0].operands)
     else:
         image = x.reshape(*split).then(_BLOCKING.inverse)
-    return image.reshape(batch, blocks * block, *space)
+    return image.reshape(batch, blocks * lanes, *space)

@@ -1,7 +1,5 @@
 """Whole models that ONNX Runtime has optimised and saved, with their channels in blocks too."""
 
-import warnings
-
 import numpy as np
 import onnx
 import pytest
@@ -9,13 +7,11 @@ import pytest
 import thunkline as tl
 from support import f32, floats, models, task_names
 from support.graphs import assert_like_peer, make_model, node, peer_session
-from support.optimizing import operators_in, saved_as_bert, saved_by_session
+from support.optimizing import native_block_size, operators_in, saved_as_bert, saved_by_session
 from thunkline import ort
-from thunkline.errors import InputError
 
 BLOCKED = "com.microsoft.nchwc"
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*saved it for one kind of CPU")
+NATIVE = native_block_size()
 
 
 def in_blocks(model, folder, *expected):
@@ -73,8 +69,10 @@ def network(channels):
 def test_blocked_layers_take_no_more_tasks_than_the_plain_ones(tmp_path, channels):
     plain, x = network(channels), floats(2, 3, 6, 8)
     path = in_blocks(plain, tmp_path, "MaxPool", "AveragePool", "Upsample", "ReorderOutput")
-    assert_like_peer(plain, {"x": x}, tl.load(path, debug=True), tolerance=1e-4)
-    assert len(task_names(tl.load(path), x)) <= len(task_names(tl.load(plain), x))
+    assert_like_peer(plain, {"x": x}, tl.load(path, block_size=NATIVE, debug=True), tolerance=1e-4)
+    assert len(task_names(tl.load(path, block_size=NATIVE), x)) <= len(
+        task_names(tl.load(plain), x)
+    )
 
 
 def test_any_operator_sees_blocked_elements_in_the_peers_order(tmp_path):
@@ -86,24 +84,23 @@ def test_any_operator_sees_blocked_elements_in_the_peers_order(tmp_path):
     second.input[0] = "sums"
     model.graph.node.insert(position, node("CumSum", f"{first.output[0]} three", "sums"))
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(second.output[0]))
-    assert_like_peer(model, {"x": floats(2, 3, 6, 8) / 4}, tolerance=1e-3)
+    executable = tl.load(model, block_size=NATIVE, debug=True)
+    assert_like_peer(model, {"x": floats(2, 3, 6, 8) / 4}, executable, tolerance=1e-3)
 
 
-def test_blocks_of_another_size_are_an_error():
-    nodes = [node("ReorderOutput", "x", "y", domain=BLOCKED, channels=20)]
-    model = make_model(nodes, {"x": (x := floats(1, 20, 2, 2))}, "y")
-    with pytest.raises(InputError, match="another kind of CPU"):
-        tl.load(model)(x)
+@pytest.mark.parametrize("channels", [32, 20])
+def test_a_model_that_tl_ort_saves_states_its_block_size(tmp_path, channels):
+    in_blocks(plain := network(channels), tmp_path)
+    settings = ort.SessionOptions(optimized_model_filepath=str(path := tmp_path / "saved.onnx"))
+    ort.InferenceSession(plain.SerializeToString(), settings)
+    stated = ort.InferenceSession(path).get_modelmeta().custom_metadata_map
+    assert stated == {"thunkline.block_size": str(NATIVE)}
+    assert_like_peer(path, {"x": floats(2, 3, 6, 8)}, tl.load(path, debug=True), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("load", [tl.load, ort.InferenceSession])
-def test_only_a_model_in_blocks_is_loaded_with_a_warning(tmp_path, load):
-    path = in_blocks(network(32), tmp_path)
-    for _ in "cold", "warm":
-        with pytest.warns(RuntimeWarning, match="one kind of CPU"):
-            load(path)
-    with warnings.catch_warnings(action="error"):
-        load(saved_by_session(network(32), tmp_path / "portable.onnx", "EXTENDED"))
+def test_a_portable_model_needs_no_block_size(tmp_path):
+    path = saved_by_session(plain := network(32), tmp_path / "portable.onnx", "EXTENDED")
+    assert_like_peer(plain, {"x": floats(2, 3, 6, 8)}, tl.load(path, debug=True), tolerance=1e-4)
 
 
 def test_the_text_classifier_in_blocks_has_the_tasks_of_its_export(tmp_path):
