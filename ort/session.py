@@ -261,7 +261,7 @@ class InferenceSession:
             load,
             external_data=options._files,
             name=self._model_path,
-            block_size=options._entries.get(BLOCK_SIZE_KEY),
+            block_size=cast(Any, options._entries.get(BLOCK_SIZE_KEY)),
             device=device,
             threads=min(max(options.intra_op_num_threads, 0), MOST_THREADS) or None,
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
