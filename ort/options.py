@@ -92,6 +92,8 @@ class SessionOptions(_Options):
     use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    #: Those of `_initializers` that the model must have.
+    _external: list[str] = field(default_factory=list, init=False, repr=False)
     _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     add_free_dimension_override_by_denotation = ignore
@@ -127,6 +129,7 @@ class SessionOptions(_Options):
         """Gives the initializers whose data the model has in other files."""
         _require_as_many(names, values)
         self._initializers.update(zip(names, values, strict=True))
+        self._external += names
 
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]

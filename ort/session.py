@@ -12,7 +12,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
 from ..abi import MOST_THREADS
-from ..descriptors import BLOCK_SIZE_KEY
+from ..block_sizes import BLOCK_SIZE_KEY
 from ..device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ... import __version__
-from ...descriptors import BLOCK_SIZES, describe, for_npy
+from ...block_sizes import BLOCK_SIZES
+from ...descriptors import describe, for_npy
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable
