@@ -85,8 +85,8 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """To the value's memory."""
-        self._devices[name] = memory.device_of(held_by(ortvalue, name))
-        self._outputs[name] = ortvalue
+        device = memory.device_of(held_by(ortvalue, name))
+        self._outputs[name], self._devices[name] = ortvalue, device
 
     def get_outputs(self) -> OrtValueVector:
         """Where they are, in the order in which they were bound."""
@@ -106,8 +106,7 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         """Unbinds them all."""
-        self._outputs.clear()
-        self._devices.clear()
+        self._outputs, self._devices = {}, {}
 
     @as_runtime_errors
     def synchronize_outputs(self) -> None:
@@ -133,13 +132,15 @@ class IOBinding:
         # Without targets, the results may have to be copied now.
         if not (targets and options and options._entries.get(_NO_WAIT) == "1"):
             executable.synchronize()
+        made = {}
         for name, result in results.items():
             if name not in bound:
                 placed = memory.moved(memory.adopted(result), self._devices[name])
-                self._outputs[name] = session._value(name, placed)
+                made[name] = session._value(name, placed)
             elif result is not bound[name]:
                 memory.require_like(name, result := memory.adopted(result), bound[name])
                 memory.copy(bound[name], result)
+        self._outputs.update(made)
 
     def _targets(
         self, executable: Executable, bound: dict[str, Tensor]

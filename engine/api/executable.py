@@ -132,6 +132,9 @@ class Executable:
             return self._call(frame, self._enter, inputs, named, out, stream)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
+        except BaseException:
+            frame.abandon()
+            raise
         finally:
             frames.append(frame)
 
@@ -239,6 +242,7 @@ class Executable:
         finally:
             for timed in used:
                 timed.write_to(None)
+            frame.abandon()
             frames.append(frame)
 
     def check(self, /, *inputs: Any, **named: Any) -> None:

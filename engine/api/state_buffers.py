@@ -35,6 +35,8 @@ class StateBuffers:
             buffers.append(buffer)
         #: What a call takes after its feeds: the buffers, and then the table.
         self.arguments: tuple[np.ndarray, ...] = (*buffers, table)
+        #: The `arguments` on which a call's tasks may have started. Advancing outdates it.
+        self.entered: tuple[np.ndarray, ...] | None = None
 
     @property
     def axes(self) -> list[int]:
@@ -68,6 +70,7 @@ class StateBuffers:
             for row, buffer in zip(rows.tolist(), results, strict=False):
                 arguments[row] = buffer
         self.arguments = tuple(arguments)
+        self.entered = None
 
 
 def _with_room(tensor: np.ndarray, axis: int, added: int) -> np.ndarray:

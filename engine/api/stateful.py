@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...descriptors import Port, desc
 from ...errors import InputError, ThunklineError, UnsupportedError
 from ...graph.state_table import OVERWRITTEN, WHOLE, NoRoomError
 from ...graph.tracing.active import RECORDERS, is_tracing
-from ..native import loader
+from ..native import forks, loader
 from ..runtime.frames import Frame
 from .frontends import Arguments
 from .models import ModelFrontend, WithState, as_model_input
@@ -39,12 +39,12 @@ class Stateful:
         self._feeds = {port.name: port for port in model.inputs if port.name not in pairs}
         self._ports = {port.name: port for port in model.inputs if port.name in pairs}
         self._outputs = [port.name for port in model.outputs if port.name not in pairs.values()]
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
         #: None until all tensors have a value. Meanwhile `_given` has those that `reset` got.
         self._buffers: StateBuffers | None = None
         self._given: dict[str, np.ndarray] = {}
-        #: Whether a call has failed while it was overwriting the state.
-        self._is_torn = False
+        #: Whether some plan has been seen to overwrite the state, and not only to append to it.
+        self._overwrites = False
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -72,19 +72,19 @@ class Stateful:
             came = list(state) if isinstance(state, Mapping) else type(state).__name__
             raise InputError(f"reset: expected a dict of some of {list(self._ports)}, got {came}")
         given = {n: _on_host(port, state[n]) for n, port in self._ports.items() if n in state}
-        with self._lock:
+        with self._turn():
             buffers = None
             if len(given) == len(self._ports):
                 buffers, given = StateBuffers([*given.values()], self._axes_for(given)), {}
             given = {name: tensor.copy() for name, tensor in given.items()}
-            self._buffers, self._given, self._is_torn = buffers, given, False
+            self._buffers, self._given = buffers, given
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Runs the model on the state and the other inputs, and gives the other outputs by name."""
         if RECORDERS and is_tracing():
             raise UnsupportedError("run: a traced function cannot call a stateful model")
         arrays, count = self._in_order(feeds), len(self._outputs)
-        with self._lock:
+        with self._turn():
             self._require_whole()
             buffers = self._buffers or self._first_buffers(arrays)
             frame = self._model._take_frame()
@@ -93,14 +93,14 @@ class Stateful:
                 buffers.advance(results[count:])
             finally:
                 self._model._frames.append(frame)
-            self._buffers, self._is_torn = buffers, False
+            self._buffers = buffers
             self._given.clear()
         return dict(zip(self._outputs, results, strict=False))
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """The tasks and copies of `run(feeds)` with the present state. Nothing runs."""
         arrays = self._checked(self._in_order(feeds))
-        with self._lock:
+        with self._turn():
             self._require_whole()
             buffers = self._buffers or self._first_buffers(arrays)
             return _with_room(
@@ -125,28 +125,40 @@ class Stateful:
         """From when tasks may start, the state counts as torn until it is known not to be."""
         model, signature = self._model, self._signature
         try:
-            self._is_torn = True
+            buffers.entered = buffers.arguments
             result = frame.enter(leaves := feeds + buffers.arguments, None, signature)
             if type(result) is list and not result:
-                self._is_torn, feeds = False, self._checked(feeds)
+                buffers.entered, feeds = None, self._checked(feeds)
                 _with_room(
                     buffers, lambda: model._prepare(frame, signature, feeds + buffers.arguments)
                 )
-                self._is_torn, leaves = True, feeds + buffers.arguments
+                buffers.entered, leaves = buffers.arguments, feeds + buffers.arguments
                 result = model._enter(frame, signature, leaves, leaves, None, 0)
             return model._complete(frame, leaves, result)
         except BaseException as error:
-            has_begun = self._is_torn and buffers is self._buffers
-            self._is_torn = has_begun and self._may_overwrite()
+            frame.abandon()
+            self._settle(buffers)
             if isinstance(error, InputError) and buffers is self._buffers:
                 port = next(iter(self._ports.values()))
                 held = Port(port.name, port.dtype, buffers.view(0).shape)
                 error.add_note(f'The state has "{port.name}": {held}. reset() starts another.')
             raise
 
-    def _may_overwrite(self) -> bool:
-        plans = (x.plan for x in self._model._plans.loaded if x.signature is self._signature)
-        return any(x.name.endswith(OVERWRITTEN) for plan in plans for x in plan.inputs)
+    def _turn(self) -> AbstractContextManager[Any]:
+        """Returns the lock for a change of the state."""
+        if forks.is_held(self._lock):
+            raise ThunklineError(
+                f"{self._frontend.name}: a call is in progress on this thread, "
+                "so a signal handler or a task may only read the state"
+            )
+        return self._lock
+
+    def _settle(self, buffers: StateBuffers) -> None:
+        """Counts the state as whole after an unfinished call, if no plan overwrites it."""
+        plans = [x.plan for x in self._model._plans.loaded if x.signature is self._signature]
+        self._overwrites |= any(x.name.endswith(OVERWRITTEN) for p in plans for x in p.inputs)
+        if plans and not self._overwrites:
+            buffers.entered = None
 
     def _in_order(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
@@ -160,10 +172,13 @@ class Stateful:
         return tuple(map(_on_host, self._feeds.values(), feeds))
 
     def _require_whole(self) -> None:
-        if self._is_torn:
+        if (buffers := self._buffers) is None or buffers.entered is not buffers.arguments:
+            return
+        self._settle(buffers)  # The call may be that of a thread which a fork has left behind.
+        if buffers.entered:
             raise ThunklineError(
-                f"{self._frontend.name}: a call failed while it was overwriting the state; "
-                "call reset()"
+                f"{self._frontend.name}: a call failed, or was cut off by a fork, while it was "
+                "overwriting the state; call reset()"
             )
 
     def _first_buffers(self, feeds: tuple[Any, ...]) -> StateBuffers:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ...abi import record
 from ...errors import ThunklineError
 from ...jit_kernels.layouts.submission import BAD_INDEX, LANES
 from ..devices.interface import Lane, Lanes
+from ..native import forks
 from ..tasks.blocks import as_array
 from .driver import Gpu
 from .state import GpuState, lane_functions, take_fault
@@ -18,7 +19,7 @@ from .state import GpuState, lane_functions, take_fault
 
 class GpuLanes(Lanes):
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._lock = gpu, threading.Lock()
+        self._gpu, self._lock = gpu, forks.new_lock()
         row = record(LANES, driver=gpu.driver.table.ctypes.data, context=gpu.context, first=0)
         self.row = as_array(row).view(LANES)
         #: By the address of their records.
@@ -28,21 +29,25 @@ class GpuLanes(Lanes):
 
     @contextlib.contextmanager
     def taken(self, stream: int, new_lane: Callable[[], Lane]) -> Iterator[Lane]:
-        take = lane_functions().take
-        with self._gpu.current():
-            while (outcome := take(self.row.ctypes.data, stream)) <= 0:
-                if outcome == -BAD_INDEX:
-                    self.synchronize()
-                elif outcome:
-                    raise self._gpu.driver.error(f"submitting to {self._gpu.name}", -outcome)
-                else:
-                    self._add(new_lane())
-        lane = self._lanes[outcome]
-        assert isinstance(lane.state, GpuState)
+        take, outcomes = lane_functions().take, [0]
         try:
-            yield lane
+            with self._gpu.current():
+                while True:
+                    # In one step, so that no interrupt can come between taking and noting it.
+                    outcomes.extend(map(take, [self.row.ctypes.data], [stream]))
+                    if (outcome := outcomes[-1]) > 0:
+                        break
+                    if outcome == -BAD_INDEX:
+                        self.synchronize()
+                    elif outcome:
+                        raise self._gpu.driver.error(f"submitting to {self._gpu.name}", -outcome)
+                    else:
+                        self._add(new_lane())
+            yield self._lanes[outcome]
         finally:
-            lane.state.lane["is_taken"] = False
+            if outcomes[-1] > 0:
+                state: Any = self._lanes[outcomes[-1]].state
+                state.lane["is_taken"] = False
 
     def synchronize(self) -> None:
         for state in list(self._states):

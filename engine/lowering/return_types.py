@@ -16,8 +16,9 @@ from ...graph.calls.kernels import OperandTypes
 from ...graph.ops.user import Argument, Returned, rebuilt
 from ...jit_kernels.layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
 from ...tree import Tree
-from ..native import cache, loader, routines
+from ..native import cache, routines
 from ..native.fingerprint import fingerprint
+from ..native.interrupts import uninterrupted
 from ..native.keys import code_key
 
 
@@ -61,7 +62,7 @@ def _answer(
     key = code_key(f"{question} {digest} {text_of(parameters)}")
     if entry := cache.read(key):
         return json.loads(entry)
-    with loader.uninterrupted(), routines.compile_errors(location):
+    with uninterrupted(), routines.compile_errors(location):
         answer = ask(routines.kernel_module("compiler.stub"), digest)
     if shareable:
         cache.write(key, json.dumps(answer).encode())

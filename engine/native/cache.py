@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -91,19 +92,19 @@ def opened(key: str) -> Iterator[BinaryIO]:
         yield file
 
 
-def write_file(key: str, contents: bytes | memoryview, piece: int = 1 << 30) -> None:
+def write_file(
+    key: str, contents: bytes | memoryview, piece: int = 1 << 30, mode: int = 0o600
+) -> None:
     """Stores it whole or not at all. Of writers at once the first wins, so all map one file."""
-    import tempfile
-
     global _written_share
-    path, bound, draft = cache_folder() / key, most_bytes(), ""
+    path, bound = cache_folder() / key, most_bytes()
+    draft = path.with_name(f"{key}{os.urandom(8).hex()}.draft")
     if len(contents) > bound:
         return
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         replaces = path.exists()
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=key, suffix=".draft")
-        with open(descriptor, "wb") as file:
+        with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.writelines(contents[at : at + piece] for at in range(0, len(contents), piece))
         if replaces or not path.exists():
             os.replace(draft, path)

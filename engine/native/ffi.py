@@ -22,7 +22,9 @@ _T = TypeVar("_T")
 def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
     """A routine as a function that releases the GIL. By default it has a kernel's signature."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
-    return prototype(loader.address_of(routine))
+    function: Any = prototype(loader.address_of(routine))
+    function.routine = routine  # Its code stays loaded for as long as it lives.
+    return function
 
 
 def with_gil(routine: routines.Routine, arity: int) -> Callable[..., int]:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import os
-import signal
 import sys
-import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...jit_kernels.layouts.host import ObjectCode
 from . import cache
+from .forks import COMPILE_LOCK
+from .interrupts import uninterrupted
 
-#: Held while a variant is built, and across a fork.
-COMPILE_LOCK = threading.RLock()
+# Of the kernels that no plan uses, this many stay loaded. Each takes about 40 KB.
+_MOST_UNUSED = 64
 
 
 class Loaded(NamedTuple):
@@ -34,6 +32,8 @@ class Code(ABC):
     shareable: bool
     #: Whether it can be pickled, and so be compiled by another process.
     is_portable = False
+    #: Whether its address is needed only while this object lives. Other code stays for good.
+    can_unload = False
 
     @property
     @abstractmethod
@@ -58,30 +58,53 @@ class Code(ABC):
         """Loads what `compile` gave, in this process or another."""
 
 
-# Code is never unloaded.
+# By identity, the oldest first.
 _loaded: dict[Hashable, Loaded] = {}
+_unloadable: dict[Hashable, None] = {}
+_in_use: weakref.WeakKeyDictionary[Code, Loaded] = weakref.WeakKeyDictionary()
 
 
 def load(codes: Iterable[Code]) -> None:
     """Makes sure that each has an address, with a progress bar if some must compile."""
     with COMPILE_LOCK:
-        distinct = {code.identity: code for code in codes}.values()
-        missing = [code for code in distinct if not _load_without_compiling(code)]
-        if not missing:
-            return
-        from .compile_workers import compiling_in_parallel
-
-        with compiling_in_parallel([code for code in missing if code.is_portable]):
-            for code in _with_progress(missing):
-                if not _load_without_compiling(code):  # A worker may have got there first.
-                    with uninterrupted():
-                        _loaded[code.identity] = _compile(code)
+        codes = list(codes)
+        new = {code.identity: code for code in codes if code.identity not in _loaded}
+        if new:
+            _load_new(list(new.values()))
+        for code in codes:
+            _in_use[code] = _loaded[code.identity]
+        if new and len(_unloadable) > _MOST_UNUSED:
+            _unload_unused()
 
 
 def address_of(code: Code) -> int:
-    if code.identity not in _loaded:
+    if code not in _in_use:
         load([code])
-    return _loaded[code.identity].address
+    return _in_use[code].address
+
+
+def _load_new(codes: Sequence[Code]) -> None:
+    _unloadable.update((code.identity, None) for code in codes if code.can_unload)
+    with uninterrupted():
+        missing = [code for code in codes if not _load_without_compiling(code)]
+    if not missing:
+        return
+    from .compile_workers import compiling_in_parallel
+
+    with compiling_in_parallel([code for code in missing if code.is_portable]):
+        for code in _with_progress(missing):
+            with uninterrupted():
+                if not _load_without_compiling(code):  # A worker may have got there first.
+                    _loaded[code.identity] = _compile(code)
+
+
+def _unload_unused() -> None:
+    used = {code.identity for code in _in_use}
+    if unused := [identity for identity in _unloadable if identity not in used][:-_MOST_UNUSED]:
+        with uninterrupted():
+            for identity in unused:
+                _loaded.pop(identity, None)
+                del _unloadable[identity]
 
 
 def _load_without_compiling(code: Code) -> bool:
@@ -110,55 +133,3 @@ def _with_progress(codes: Sequence[Code]) -> Iterator[Code]:
         for code in progress:
             progress.set_postfix_str(code.name[:40])
             yield code
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """For a use of Numba, which an interrupt could leave half-imported or half-way.
-
-    A first Ctrl-C takes effect afterwards, and a second at once. Garbage waits too: Numba makes so
-    many objects that collecting them as it goes costs a tenth of its time.
-    """
-    pending: list[Any] = []
-    handler, collects = signal.getsignal(signal.SIGINT), gc.isenabled()
-    defers = callable(handler) and threading.current_thread() is threading.main_thread()
-
-    def defer(*arguments: Any) -> None:
-        pending.append(arguments)
-        signal.signal(signal.SIGINT, handler)
-
-    try:
-        if defers:
-            signal.signal(signal.SIGINT, defer)
-        gc.disable()
-        yield
-    finally:
-        if collects:
-            gc.enable()
-        if defers:
-            signal.signal(signal.SIGINT, handler)
-        if pending and callable(handler):
-            handler(*pending[0])
-
-
-# Without these a child could inherit a compiler that another thread has left half-way.
-_held_over_fork: list[Any] = []
-
-
-def _lock_compilers() -> None:
-    COMPILE_LOCK.acquire()
-    _held_over_fork.append(COMPILE_LOCK)
-    if lock := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
-        lock.acquire()
-        _held_over_fork.append(lock)
-
-
-def _unlock_compilers() -> None:
-    while _held_over_fork[-1] is not COMPILE_LOCK:
-        _held_over_fork.pop().release()
-    _held_over_fork.pop().release()
-
-
-os.register_at_fork(
-    before=_lock_compilers, after_in_parent=_unlock_compilers, after_in_child=_unlock_compilers
-)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import linecache
 import pickle
 import re
@@ -24,6 +25,10 @@ from . import prebuilt
 from .cache import digest
 from .keys import code_key
 from .loader import Code, Loaded, load
+
+# A linker keeps 9 KB of each routine that has been unloaded, until all of its routines are.
+_LINKS_PER_LINKER = 128
+_links = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +51,11 @@ class Routine(Code):
     @property
     def is_portable(self) -> bool:  # type: ignore[override]
         return self.recipe is not None
+
+    @property
+    def can_unload(self) -> bool:  # type: ignore[override]
+        """Only plans hold the addresses of generated code."""
+        return self.define is None
 
     @functools.cached_property
     def key(self) -> str:
@@ -124,14 +134,19 @@ def run_compile_worker() -> None:
         load([routine])
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+@functools.lru_cache(1)
+def _linker(generation: int) -> llvm.LLJIT:
+    """JITLink maps a routine in one piece.
+
+    The default linker maps each section apart, and aborts the process if two lie 2 GiB apart.
+    """
     llvm.load_library_permanently("")
-    return llvm.create_lljit_compiler(host().machine())
+    return llvm.create_lljit_compiler(host().machine(), use_jit_link=True)
 
 
 def _link(routine: Routine, entry: ObjectCode) -> Loaded:
-    linker, symbol = _linker(), routine.symbol
+    number, symbol = next(_links), routine.symbol
+    linker = _linker(number // _LINKS_PER_LINKER)
     if not all(map(llvm.address_of_symbol, entry.externals)):
         kernel_module("compiler.compiling").register_numba_symbols(entry.externals)
     library = llvm.JITLibraryBuilder().add_object_img(entry.code).add_current_process()
@@ -141,9 +156,10 @@ def _link(routine: Routine, entry: ObjectCode) -> Loaded:
     for name in symbol, *entry.environments:
         library.export_symbol(name)
     try:
-        linked = library.link(linker, symbol)
+        linked = library.link(linker, str(number))
     except RuntimeError as error:
         raise UnsupportedError(f"{routine.name}: this process lacks a symbol: {error}") from error
+    linked.linker = linker  # It must outlive its routines.
     for name in entry.environments:
         blank = kernel_module("compiler.compiling").BLANK_ENVIRONMENT
         ctypes.c_void_p.from_address(linked[name]).value = id(blank)

@@ -105,7 +105,8 @@ class AsyncCalls:
             _follow(frame, made)
             return [array.ctypes.data for array in stand_ins(outputs)]
 
-        with lanes.taken(running, functools.partial(self._new_lane, main)) as (state, frame, *_):
+        taken = lanes.taken(running, functools.partial(self._new_lane, main))
+        with taken as (state, frame, *_), frame.abandoned_if_interrupted():
             enter(frame, signature, leaves, inputs, None, _BIND_ONLY)
             instance, plan = frame.instance, frame.instance.loaded
             _follow(frame, given)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ... import abi
 from ...abi import Allocation, Kind, Status
 from ...device_names import arena_name, ordinal_of
-from ...errors import OutOfMemoryError
+from ...errors import OutOfMemoryError, ThunklineError
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory
 from ..native import loader
@@ -72,7 +73,11 @@ def runtime_row() -> np.ndarray:
 
 
 class Frame:
-    """Arenas, streams, and an instance of each plan so far. One thread uses it at a time."""
+    """Arenas, streams, and an instance of each plan so far. One thread uses it at a time.
+
+    An interrupt may end any method. So compiled code is told of memory only once that is held, and
+    is told to forget it before it is let go.
+    """
 
     def __init__(self, threads: int, memory_limit: int | None) -> None:
         self.array = np.zeros(1, abi.FRAME)
@@ -111,8 +116,9 @@ class Frame:
 
     def state_on(self, device: str) -> DeviceState:
         if device not in self.devices:
-            self.devices[device] = state = registry.accelerator(device).new_state()
+            state = registry.accelerator(device).new_state()
             self._bases[Allocation.GPUS + ordinal_of(device)] = state.address
+            self.devices[device] = state
         return self.devices[device]
 
     def adopt(self, plans: Sequence[LoadedPlan]) -> bool:
@@ -125,13 +131,14 @@ class Frame:
         if held.keys() - set(plans):
             self._wait_for_calls()
         instances = [held.get(plan) or Instance(plan, self._threads) for plan in plans]
-        self._instances, self._row["instances"] = {}, 0
-        for instance in instances:
-            instance.array["next"] = self._row["instances"]
-            self._row["instances"] = address = instance.array.ctypes.data
-            self._instances[address] = instance
         self._row["runtime"] = runtime_row().ctypes.data
         self.enter = built_in_function(ENTER, self.array)
+        self._row["instances"], self._instances = 0, {}
+        by_address, first = {}, 0
+        for instance in instances:
+            instance.array["next"], first = first, instance.array.ctypes.data
+            by_address[first] = instance
+        self._instances, self._row["instances"] = by_address, first
         return any(plan not in held for plan in plans)
 
     def bind_ahead(self) -> list[bool]:
@@ -194,9 +201,26 @@ class Frame:
                 except SystemError as error:  # As Python reports what a C loop has set.
                     raise error.__cause__ or error from None
         except BaseException:
-            for device in self.instance.plan.devices:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """Readies the frame for the next call, after one that an exception has ended anywhere."""
+        self._row["request"] = 0
+        if instance := self._instances.get(self._row["instance"]):
+            for device in instance.plan.devices:
                 self.devices[device].drain()
-            self.instance.release_uncollected()
+            instance.release_uncollected()
+
+    @contextlib.contextmanager
+    def abandoned_if_interrupted(self) -> Iterator[None]:
+        """Guards a lane's call. The engine's own errors must leave its earlier calls running."""
+        try:
+            yield
+        except ThunklineError:
+            raise
+        except BaseException:
+            self.abandon()
             raise
 
     def _retry(self) -> None:
@@ -243,11 +267,11 @@ class Frame:
             self._require_within_limit({arena_name(arena): size for arena, size in needed.items()})
         for arena, size in state.arena_sizes.items():
             if size > (held := self._capacities.item(arena)):
-                self._capacities[arena] = 0
-                self._arenas.pop(arena, None)  # The old memory goes before the new comes.
                 self._row["generation"] += 1
                 for device_state in self.devices.values():
                     device_state.forget_arenas()
+                self._capacities[arena] = 0
+                self._arenas.pop(arena, None)  # The old memory goes before the new comes.
                 self._arenas[arena] = memory = self._allocate(arena, size, held if has_begun else 0)
                 self._bases[arena], self._capacities[arena] = memory.address, memory.size
         instance.grow_persistent(state, self._allocate)

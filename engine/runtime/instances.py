@@ -137,9 +137,9 @@ class Instance:
         """`allocate` takes a memory space, the bytes needed and those held so far."""
         for allocation, needed in state.persistent_sizes.items():
             if needed > (held := self._capacities.item(allocation)):
-                self._capacities[allocation] = 0
-                self._memory.pop(self._bases.item(allocation), None)
-                self._bases[allocation] = 0
+                old = self._bases.item(allocation)
+                self._bases[allocation] = self._capacities[allocation] = 0
+                self._memory.pop(old, None)
                 memory = allocate(self.plan.persistent[allocation], needed, held)
                 self._memory[memory.address] = memory
                 self._bases[allocation], self._capacities[allocation] = memory.address, memory.size

@@ -8,9 +8,10 @@ import os
 import threading
 
 from ...abi import MOST_THREADS, POOL, THREAD
-from ..native import routines
+from ..native import forks, routines
 from ..native.allocation import allocate
 from ..native.ffi import native, python_api
+from ..native.interrupts import uninterrupted
 
 WORK = routines.built_in("runtime.thread_pool", "work")
 STOP = routines.built_in("runtime.thread_pool", "stop")
@@ -25,6 +26,7 @@ class ThreadPool:
         self.address = self._memory.ctypes.data
         self._head = self._memory[: POOL.itemsize].view(POOL)[0]
         self._rows = self._memory[POOL.itemsize :].view(THREAD)
+        self._lock = forks.new_lock()
         self._forget()
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
@@ -33,7 +35,8 @@ class ThreadPool:
         """Starts workers until `threads` can share a task. Returns how many can."""
         work = native(WORK, 2)
         self._wake_to_stop = native(STOP, 1)
-        with self._lock:
+        # A worker that has started but is not counted would get a twin.
+        with self._lock, uninterrupted():
             for number in range(len(self._threads) + 1, threads):
                 self._rows[number]["semaphore"] = semaphore = _new_lock()
                 _take_lock(semaphore, 1)
@@ -51,7 +54,6 @@ class ThreadPool:
     def _forget(self) -> None:
         """A child of a fork has none of its parent's threads, nor the job they were on."""
         self._memory.fill(0)
-        self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def _stop(self) -> None:

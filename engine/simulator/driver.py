@@ -6,6 +6,7 @@ import ctypes
 import inspect
 import math
 import operator
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import numpy as np
 
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.nvidia import BlasFunction, DriverFunction
+from ..native import forks
 from .blas import Blas
 from .graphs import Graphs
 from .objects import DriverFailure, Handles, Memory, put, require
@@ -30,6 +32,7 @@ _ATTRIBUTES = {
     nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: 227 << 10,
 }
 _NAMES = {code: name.encode() for name, code in vars(nvidia).items() if "_ERROR_" in name}
+_NOT_INITIALIZED = 3
 _HARMLESS = {"cuGetErrorName", "cuCtxPushCurrent", "cuCtxPopCurrent"}
 
 _Sizes = tuple[int, ...]
@@ -57,7 +60,7 @@ class SimulatedDriver:
         self._kernels: list[SimulatedKernel] = []
         self._legacy = [Stream(device) for device in range(_DEVICES)]
         self._threads = threading.local()
-        self._lock = threading.RLock()
+        self._lock, self._process = forks.new_lock(), os.getpid()
         self.graphs, self.blas = Graphs(self), Blas(self)
         self._callbacks: list[Any] = []
         self.addresses = [self._address(function.name) for function in DriverFunction]
@@ -132,6 +135,9 @@ class SimulatedDriver:
             with self._lock:
                 self.calls[name] += 1
                 try:
+                    # A thread that is lost may have been half-way through a call.
+                    is_ours = name in _HARMLESS or os.getpid() == self._process
+                    require(is_ours, "CUDA cannot be used across a fork", _NOT_INITIALIZED)
                     injected = self.injected.get(name) or [0]
                     if name not in _HARMLESS and (status := self.sticky or injected.pop(0)):
                         raise DriverFailure(status, self.last_problem if self.sticky else "")

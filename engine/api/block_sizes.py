@@ -1,0 +1,45 @@
+"""Chooses the block size of a model that ONNX Runtime has saved with its channels in blocks."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ...descriptors import BLOCK_SIZE_KEY, BLOCK_SIZES
+from ...errors import InputError, ModelError
+
+_VARIABLE = "THUNKLINE_BLOCK_SIZE"
+
+
+def choose_block_size(name: str, possible: tuple[int, ...], given: Any) -> int | None:
+    """The size that the caller has `given`, or that the file proves, or that of the environment.
+
+    `possible` has the sizes that the file allows, and is empty for a model without blocks.
+    Returns None for such a model, and where nothing tells the size.
+    """
+    if given is not None:
+        size = _parsed("block_size=", given)
+        if possible and size not in possible:
+            raise InputError(f"block_size=: {name} has blocks of {possible[0]}, got {size}")
+        return size if possible else None
+    if len(possible) > 1:
+        return _parsed(_VARIABLE, text) if (text := os.environ.get(_VARIABLE)) else None
+    return possible[0] if possible else None
+
+
+def unknown_block_size(name: str) -> ModelError:
+    return ModelError(
+        f"{name}: ONNX Runtime has saved it with its channels in blocks, whose size the file does "
+        "not tell. Load the model that it was made from, which is as fast, or save it at "
+        "ORT_ENABLE_EXTENDED. Or give the size: 8 if it was saved on x86 without AVX-512, and "
+        "otherwise 16. That is block_size= of tl.load, --block-size of the command, the session "
+        f'entry "{BLOCK_SIZE_KEY}" of tl.ort, or {_VARIABLE} in the environment, which also '
+        "serves for opening a pickle."
+    )
+
+
+def _parsed(role: str, given: Any) -> int:
+    for size in BLOCK_SIZES:
+        if str(given) == str(size):
+            return size
+    raise InputError(f"{role}: expected {' or '.join(map(str, BLOCK_SIZES))}, got {given!r}")

@@ -1,0 +1,46 @@
+"""Puts off signal handlers, whose exceptions, such as Ctrl-C's, can land between any two lines."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Guards a use of Numba, LLVM or `threading`, which an exception could leave half-way.
+
+    A signal's handler runs afterwards, or at once if the signal comes again. Garbage waits too:
+    Numba makes so many objects that collecting them as it goes costs a tenth of its time.
+    """
+    numbers = range(1, signal.NSIG) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: found for number in numbers if callable(found := signal.getsignal(number))}
+    pending: dict[int, FrameType | None] = {}
+    collects, is_over = gc.isenabled(), False
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if is_over or number in pending:
+            handlers[number](number, frame)
+        else:
+            pending[number] = frame
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        if collects:
+            gc.disable()
+        yield
+    finally:
+        is_over = True
+        if collects:
+            gc.enable()
+        with contextlib.ExitStack() as afterwards:
+            for number, frame in pending.items():
+                afterwards.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is defer:
+                    signal.signal(number, handler)
