@@ -12,7 +12,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
 from ..abi import MOST_THREADS
-from ..block_sizes import BLOCK_SIZE_KEY
+from ..descriptors import BLOCK_SIZE_KEY
 from ..device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable
@@ -38,6 +38,13 @@ _UNUSUAL_FEEDS = frozenset((OrtValue, NoneType))
 class InferenceSession:
     """A loaded model. `executable` is Thunkline's own, for `explain` and the like."""
 
+    executable: Executable
+    _provider_options: dict[str, dict[str, str]]
+    _input_names: dict[str, None]
+    _output_names: list[str]
+    #: What stands for the optional inputs that a run leaves out.
+    _absent: dict[str, None]
+    _stream: int | None
     _profiler: Profiler | None = None
     _profiling_start_time_ns = 0
 
@@ -226,9 +233,9 @@ class InferenceSession:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._sess_options = SessionOptions._copy_of(state.pop("_options"))
-        self._provider_options = state.pop("_providers")
+        providers = state.pop("_providers")
         vars(self).update(state)
-        self._adopt(self.executable)
+        self._adopt(self.executable, providers)
 
     def _load(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
         found = usable(choices)
@@ -245,8 +252,7 @@ class InferenceSession:
         except ThunklineError as error:
             also_as(error, *in_loading(error, self._source))
             raise
-        self._provider_options = found
-        self._adopt(executable)
+        self._adopt(executable, found)
         if options.enable_profiling and not self._profiler:
             self._start_profiling(first)
         timed = self._profiler.span("session_initialization") if self._profiler else None
@@ -261,7 +267,7 @@ class InferenceSession:
             load,
             external_data=options._files,
             name=self._model_path,
-            block_size=cast(Any, options._entries.get(BLOCK_SIZE_KEY)),
+            block_size=options._entries.get(BLOCK_SIZE_KEY),
             device=device,
             threads=min(max(options.intra_op_num_threads, 0), MOST_THREADS) or None,
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -271,21 +277,25 @@ class InferenceSession:
 
             source = with_initializers(source, options)
         executable = loaded(source)
-        if lacks_declarations(frontend := cast(ModelFrontend, executable._frontend)):
-            from .sources import with_output_types
+        if lacks_declarations(cast(ModelFrontend, executable._frontend)):
+            from .sources import with_initializers, with_output_types
 
-            return loaded(with_output_types(source, options, frontend))
+            # The types must be those of this very model, and its file may have been replaced.
+            model = with_initializers(source, options)
+            return loaded(with_output_types(model, cast(ModelFrontend, loaded(model)._frontend)))
         return executable
 
-    def _adopt(self, executable: Executable) -> None:
-        self.executable = executable
-        self._input_names = dict.fromkeys(port.name for port in executable.inputs)
-        self._output_names = [port.name for port in executable.outputs]
+    def _adopt(self, executable: Executable, providers: dict[str, dict[str, str]]) -> None:
+        """Changes the session in one step, so that an interrupt leaves the old or the new."""
         optional = (port for port in executable.inputs if port.containers[:1] == ("optional",))
-        #: What stands for the optional inputs that a run leaves out.
-        self._absent = dict.fromkeys(port.name for port in optional)
-        settings = next(iter(self._provider_options.values()))
-        self._stream = int(settings.get("user_compute_stream", 0)) or None
+        vars(self).update(
+            executable=executable,
+            _provider_options=providers,
+            _input_names=dict.fromkeys(port.name for port in executable.inputs),
+            _output_names=[port.name for port in executable.outputs],
+            _absent=dict.fromkeys(port.name for port in optional),
+            _stream=int(next(iter(providers.values())).get("user_compute_stream", 0)) or None,
+        )
 
     def _start_profiling(self, provider: str) -> None:
         from .profiling import Profiler

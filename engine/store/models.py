@@ -15,9 +15,12 @@ from ...errors import InputError, ModelError
 from ..native.allocation import drop_llvm_pages
 from ..native.cache import digest
 from . import objects, weights
+from .user_files import UserFile
 
 # Dropping LLVM's pages early costs linking some 3 ms, which is little beside hashing this much.
 _LARGE_BYTES = 32 << 20
+# Protobuf parses less than this. The first bytes of a larger file tell what else it is.
+_MOST_BYTES, _HEAD_BYTES = 2 << 30, 512
 
 
 class ExternalRange(NamedTuple):
@@ -51,7 +54,10 @@ class StoredModel(NamedTuple):
 
 
 class ModelFiles:
-    """The bytes of a model and of its external data, as `tl.load` is given them."""
+    """The bytes of a model and of its external data, as `tl.load` is given them.
+
+    Its digests are of the very bytes that it has handed out, whatever the files hold by then.
+    """
 
     keep = staticmethod(functools.partial(weights.keep, may_be_table=True))
 
@@ -62,15 +68,25 @@ class ModelFiles:
         path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
         self.name = name if name is not None else "the model" if path is None else path
         self._path = None if path is None else Path(path)
-        self._files = _as_buffers(external_data)
+        self._files: dict[str, np.ndarray | UserFile] = {**_as_buffers(external_data)}
         self._external: dict[ExternalRange, str] = {}
-        #: Bytes, or a `ModelProto`.
-        self.contents: Any = _bytes_of(self._path, self.name).data if self._path else source
+        self._file = None if self._path is None else UserFile(self._path, self.name)
+        self._contents: Any = None if self._file else source
         self._digest: str | None = None
+
+    @property
+    def contents(self) -> Any:
+        """Bytes, or a `ModelProto`. A file is read only now, which a warm start does without."""
+        if self._file and self._contents is None:
+            if self._file.size > _MOST_BYTES:
+                return self._head_of_large(self._file)
+            self._contents, whole = self._file.read_all()
+            self._digest = self._digest and self._selected(whole)
+        return self._contents
 
     def look_up(self) -> StoredModel | None:
         """What the cache has of a model with these very bytes."""
-        self._digest = self._digest_now()
+        self._digest = self._selected(self._digest_of_contents())
         stored: StoredModel | None = objects.read(f"model {self._digest}") if self._digest else None
         if stored and all(self._holds(*pair) for pair in stored.external.items()):
             self._external = dict(stored.external)
@@ -85,9 +101,14 @@ class ModelFiles:
             objects.write(f"model {self._digest}", stored)
 
     def confirm(self) -> None:
-        """After parsing. A file that has changed meanwhile goes by no digest."""
-        if self._path and self._digest and self._digest != self._digest_now():
-            self._digest = None
+        """Raises, after parsing, unless the model and its external data are of one time."""
+        files = {name: file for name, file in self._files.items() if isinstance(file, UserFile)}
+        for where, expected in self._external.items():
+            if where.file in files and not self._holds(where, expected):
+                raise files[where.file].changed()
+        if self._file and files:
+            for file in self._file, *files.values():
+                file.require_unchanged()
 
     @property
     def content(self) -> str | None:
@@ -96,24 +117,35 @@ class ModelFiles:
 
     def read_external(self, file: str, offset: int, size: int, location: str) -> np.ndarray:
         where = ExternalRange(file, offset, size)
-        data = self._range(where, location)
-        data = data if weights.entry_of(data) else data.copy()
-        if self._digest:
-            self._external[where] = weights.digest_of(data)
+        if isinstance(source := self._holder_of(where, location), UserFile):
+            data = source.read(offset, size)
+        elif not weights.entry_of(data := source[offset : offset + size]):
+            data = data.copy()
+        if self._digest or isinstance(source, UserFile):
+            found = weights.digest_of(data)
+            if self._external.setdefault(where, found) != found and isinstance(source, UserFile):
+                raise source.changed()
         return data
 
     def close(self) -> None:
         """Some nodes keep their reader and with it this object, which should keep no bytes."""
-        self.contents, self._files, self._digest = None, {}, None
+        self._file, self._contents, self._files, self._digest = None, None, {}, None
 
-    def _digest_now(self) -> str | None:
-        whole = self._digest_of_contents()
+    def _selected(self, whole: str | None) -> str | None:
         return whole and digest(whole, repr(self.selection))
 
+    def _head_of_large(self, file: UserFile) -> bytes:
+        if (head := file.read(0, _HEAD_BYTES).tobytes()).startswith(b"\x08"):
+            raise ModelError(
+                f"{self.name}: expected at most 2 GiB, which is protobuf's limit, got "
+                f"{file.size:,} bytes; save the model with external data"
+            )
+        return head
+
     def _digest_of_contents(self) -> str | None:
+        if (file := self._file) and file.is_regular:
+            return file.digest(0, file.size) if file.size <= _MOST_BYTES else None
         contents = self.contents
-        if self._path:
-            return weights.digest_of(contents.obj)
         if isinstance(contents, bytes | bytearray | memoryview):
             return digest(bytes(contents))
         if type(contents).__name__ != "ModelProto":
@@ -126,21 +158,28 @@ class ModelFiles:
             return None
 
     def _holds(self, where: ExternalRange, expected: str) -> bool:
+        _, offset, size = where
         try:
-            return weights.digest_of(self._range(where, "")) == expected
+            if isinstance(source := self._holder_of(where, ""), UserFile):
+                return source.digest(offset, size) == expected
         except (ModelError, ValueError):  # Parsing will say which tensor that concerns.
             return False
+        return weights.digest_of(source[offset : offset + size]) == expected
 
-    def _range(self, where: ExternalRange, location: str) -> np.ndarray:
+    def _holder_of(self, where: ExternalRange, location: str) -> np.ndarray | UserFile:
+        """Returns the file or the given bytes that hold a range."""
         file, offset, size = where
         if file not in self._files:
             path = self._beside(file, location)
-            self._files[file] = _bytes_of(path, f"{location}: {path}")
-        if not 0 <= offset <= len(self._files[file]) - size:
-            is_pointer = self._files[file][:23].tobytes() == b"version https://git-lfs"
+            self._files[file] = UserFile(path, f"{location}: {path}" if location else str(path))
+        source = self._files[file]
+        if not 0 <= offset <= source.size - size:
+            count = min(source.size, 23)
+            head = source.read(0, count) if isinstance(source, UserFile) else source[:count]
+            is_pointer = head.tobytes() == b"version https://git-lfs"
             cause = "it is a Git LFS pointer" if is_pointer else "it may be cut short"
             raise ValueError(f"{file} does not hold that much at offset {offset}; {cause}")
-        return self._files[file][offset : offset + size]
+        return source
 
     def _beside(self, file: str, location: str) -> Path:
         if (model := self._path) is None:
@@ -169,19 +208,6 @@ def _linked_folders(model: Path, file: str) -> list[Path]:
             owners = [repository, repository.parent] if is_link else [repository]
             return [(owner / "blobs").resolve() for owner in owners]
     return [model.resolve().parent]
-
-
-def _bytes_of(path: Path, name: str) -> np.ndarray:
-    try:
-        with open(path, "rb") as file:
-            is_mappable = os.fstat(file.fileno()).st_size > 0
-            if is_mappable:
-                return np.asarray(weights.Mapping(file))
-            return np.frombuffer(file.read(), np.uint8)
-    except OSError as error:
-        raise ModelError(f"{name}: cannot be read: {error.strerror}") from error
-    except ValueError as error:
-        raise ModelError(f"{name}: cannot be read: {error}") from error
 
 
 def _as_buffers(given: Mapping[str, Any]) -> dict[str, np.ndarray]:

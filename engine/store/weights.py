@@ -1,19 +1,16 @@
 """Large arrays, each in a file of the cache that is named by its bytes.
 
 They are mapped, so processes share them, and pages that no kernel reads take no memory. A mapping
-outlives its file's name, so removing an entry harms nobody.
+outlives its file's name, so removing an entry harms nobody, and `mappings.py` guards it
+against a writer.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
-import os
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -21,38 +18,26 @@ from numpy.lib.array_utils import byte_bounds
 from ..native import cache
 from ..native.allocation import drop_pages
 from ..native.ffi import array_at
+from .mappings import Mapping
 
 _LEAST_BYTES = 128 << 10
 # Hashing a file keeps only this much of it in memory.
 _CHUNK_BYTES = 4 << 20
 # Linux holds a file in folios as large as the writes that made it, and a fault maps a whole one.
 _TABLE_PIECE_BYTES = 64 << 10
-
-# Python's own mmap would hold a file descriptor for each weight.
-_libc = ctypes.CDLL(None, use_errno=True)
-_address, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_map = ctypes.CFUNCTYPE(ctypes.c_ssize_t, _address, _size, _int, _int, _int, _size)(("mmap", _libc))
-_unmap = ctypes.CFUNCTYPE(_int, _address, _size)(("munmap", _libc))
+# Where there is no lease, this stops all writers but root.
+_READ_ONLY = 0o400
 
 
-class Mapping:
-    """All of a file, read-only. `numpy.asarray` gives its bytes."""
+class Entry(Mapping):
+    """The mapping of a weight in the cache."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.size = size = os.fstat(file.fileno()).st_size
-        self.address = _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if self.address == -1:
-            raise OSError(0, "it cannot be mapped")
-        weakref.finalize(self, _unmap, self.address, size).atexit = False
-        data = self.address, True
-        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
-        #: Set if it is an entry of the cache.
-        self.key: str | None = None
-        #: Whether no kernel reads it where it lies.
-        self.is_idle = True
+    key: str
+    #: Whether no kernel reads it where it lies.
+    is_idle = True
 
 
-_entries: weakref.WeakValueDictionary[Path, Mapping] = weakref.WeakValueDictionary()
+_entries: weakref.WeakValueDictionary[Path, Entry] = weakref.WeakValueDictionary()
 
 
 def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
@@ -65,7 +50,8 @@ def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
     data = array.reshape(-1).view(np.uint8)
     key = digest_of(data)
     if (kept := reopen(key)) is None:
-        cache.write_file(key, data.data, _TABLE_PIECE_BYTES if may_be_table else len(data))
+        piece = _TABLE_PIECE_BYTES if may_be_table else len(data)
+        cache.write_file(key, data.data, piece, _READ_ONLY)
         kept = reopen(key)
     return array if kept is None else kept.view(array.dtype).reshape(array.shape)
 
@@ -75,17 +61,19 @@ def reopen(key: str) -> np.ndarray | None:
     path = cache.cache_folder() / key
     with contextlib.suppress(OSError), cache.opened(key) as file:
         if (mapping := _entries.get(path)) is None:
-            if digest_of(np.asarray(mapping := Mapping(file))) != key:
+            if digest_of(np.asarray(mapping := Entry(file))) != key:
                 return None
             mapping.key, _entries[path] = key, mapping
         return np.asarray(mapping)
     return None
 
 
-def entry_of(array: np.ndarray) -> Mapping | None:
-    """That of the cache in which an array lies, if it does."""
-    mapping = _mapping_of(array)
-    return mapping if mapping and mapping.key else None
+def entry_of(array: np.ndarray) -> Entry | None:
+    """Returns the entry of the cache in which an array lies, if it does."""
+    owner: object = array
+    while owner is not None and not isinstance(owner, Entry):
+        owner = getattr(owner, "base", None)
+    return owner
 
 
 def span_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -117,15 +105,8 @@ def drop_idle_pages() -> None:
 
 
 def _chunks(data: np.ndarray) -> Iterator[memoryview]:
-    is_mapped = _mapping_of(data) is not None
+    is_mapped = entry_of(data) is not None
     for start in range(0, len(data), _CHUNK_BYTES):
         yield (chunk := data[start : start + _CHUNK_BYTES]).data
         if is_mapped:
             drop_pages(chunk.ctypes.data, len(chunk))
-
-
-def _mapping_of(array: np.ndarray) -> Mapping | None:
-    owner: object = array
-    while owner is not None and not isinstance(owner, Mapping):
-        owner = getattr(owner, "base", None)
-    return owner

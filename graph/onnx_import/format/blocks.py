@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ....block_sizes import BLOCK_SIZE_KEY, BLOCK_SIZES
-from ....descriptors import Port
+from ....descriptors import BLOCK_SIZE_KEY, BLOCK_SIZES, Port
 from ....errors import ModelError
 
 if TYPE_CHECKING:

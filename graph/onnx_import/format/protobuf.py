@@ -55,8 +55,10 @@ class Files(Protocol):
     """A model and its external data, and a place for its tensors."""
 
     name: str
-    #: Bytes, or a `ModelProto`.
-    contents: Any
+
+    @property
+    def contents(self) -> Any:
+        """Bytes, or a `ModelProto`."""
 
     def read_external(self, file: str, offset: int, size: int, location: str) -> np.ndarray:
         """Bytes that will not change. Raises `ValueError` if the file is too short."""

@@ -29,6 +29,7 @@ def test_equal_bytes_are_mapped_once_and_outlive_their_entry(empty_cache):
 def test_a_damaged_entry_is_not_used_and_is_written_again(damage):
     key = weights.entry_of(weights.keep(LARGE)).key
     [path] = cache.entries()
+    path.chmod(0o600)
     path.write_bytes(damage)
     assert weights.reopen(key) is None
     assert_same(weights.keep(LARGE), LARGE)
