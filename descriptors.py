@@ -261,12 +261,6 @@ def needs_value(name: str) -> InputError:
     return InputError(f'input "{name}" decides a size or a branch: expected its value')
 
 
-#: The sizes of the blocks of channels in which ONNX Runtime may save a model, by its CPU.
-BLOCK_SIZES = 8, 16
-#: The key that states the size, in a model's metadata or among a session's entries.
-BLOCK_SIZE_KEY = "thunkline.block_size"
-
-
 class Selection(NamedTuple):
     """A cut of a model: the tensors that it gives, and the initializers that it takes as inputs."""
 

@@ -103,6 +103,8 @@ class Shapes:
         )
         #: Why the variant is limited to some values, for those guards that a user should know of.
         self.reasons: dict[Sym, str] = outer.reasons if outer else {}
+        #: What some data-dependent sizes are as a rule. Whoever relies on that must check it.
+        self.usual_sizes: dict[Int, int] = outer.usual_sizes if outer else {}
         self._root: Shapes = outer._root if outer else self
         self._examples: dict[Sym, Any] = outer._examples if outer else {}
         self._all_hold = True

@@ -37,4 +37,12 @@ class OrtMemoryInfo(NamedTuple):
 class OrtArenaCfg:
     """Has no effect: an arena is as large as its plan needs."""
 
+    __slots__ = (
+        "arena_extend_strategy",
+        "initial_chunk_size_bytes",
+        "initial_growth_chunk_size_bytes",
+        "max_dead_bytes_per_chunk",
+        "max_mem",
+        "max_power_of_two_extend_bytes",
+    )
     __init__ = ignore

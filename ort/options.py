@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -46,12 +47,21 @@ def ignore(*args: Any, **kwargs: Any) -> None:
     """Has no meaning here: Thunkline keeps no log, sends nothing, and plans its own memory."""
 
 
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class _Options:
-    _entries: dict[str, str]
+    """Options have slots, so that a misspelt one is an `AttributeError`, as in ONNX Runtime."""
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {item.name: getattr(self, item.name) for item in fields(self)}
+        return own | getattr(self, "__dict__", {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The fields that an older pickle lacks get their defaults."""
-        vars(self).update(vars(type(self)()) | state)
+        """Fields that a pickle lacks get their defaults. Misspelt ones in it had no effect."""
+        for name, value in (type(self)().__getstate__() | state).items():
+            with contextlib.suppress(AttributeError):
+                setattr(self, name, value)
 
     def _entry(self, key: str) -> str:
         if key not in self._entries:
@@ -60,7 +70,7 @@ class _Options:
         return self._entries[key]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SessionOptions(_Options):
     """Those that take no effect are kept, for code that sets or reads them."""
 
@@ -80,9 +90,10 @@ class SessionOptions(_Options):
     profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    #: Those of `_initializers` that the model must have.
+    _external: list[str] = field(default_factory=list, init=False, repr=False)
     _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     add_free_dimension_override_by_denotation = ignore
@@ -91,7 +102,7 @@ class SessionOptions(_Options):
     def _copy_of(cls, given: Any) -> SessionOptions:
         """`given` is None, one of these, or ONNX Runtime's own from before `install`."""
         options = cls()
-        for name, default in vars(options).items():
+        for name, default in options.__getstate__().items():
             setattr(options, name, copy.copy(getattr(given, name, default)))
         options.graph_optimization_level = GraphOptimizationLevel(
             int(options.graph_optimization_level)
@@ -118,6 +129,7 @@ class SessionOptions(_Options):
         """Gives the initializers whose data the model has in other files."""
         _require_as_many(names, values)
         self._initializers.update(zip(names, values, strict=True))
+        self._external += names
 
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
@@ -133,7 +145,7 @@ class SessionOptions(_Options):
         raise also_as(UnsupportedError(f"{path}: a library cannot be registered; {advice}"), Fail)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RunOptions(_Options):
     """With `terminate`, no run starts."""
 
@@ -142,7 +154,6 @@ class RunOptions(_Options):
     logid: str = ""
     only_execute_path_to_fetches: bool = False
     terminate: bool = False
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """Keeps an entry."""

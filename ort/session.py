@@ -12,7 +12,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
 from ..abi import MOST_THREADS
-from ..descriptors import BLOCK_SIZE_KEY
+from ..block_sizes import BLOCK_SIZE_KEY
 from ..device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable
@@ -267,7 +267,7 @@ class InferenceSession:
             load,
             external_data=options._files,
             name=self._model_path,
-            block_size=options._entries.get(BLOCK_SIZE_KEY),
+            block_size=cast(Any, options._entries.get(BLOCK_SIZE_KEY)),
             device=device,
             threads=min(max(options.intra_op_num_threads, 0), MOST_THREADS) or None,
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,

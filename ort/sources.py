@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from ..descriptors import BLOCK_SIZE_KEY, Selection, describe
+from ..block_sizes import BLOCK_SIZE_KEY
+from ..descriptors import Selection, describe
 from ..engine.api.models import ModelFrontend
 from ..engine.store.models import ModelFiles
 from ..errors import InputError, ModelError
@@ -27,10 +28,13 @@ def with_initializers(source: Any, options: SessionOptions) -> Any:
     """A `ModelProto` that holds the options' initializers, and the data of its other ones."""
     files, model = ModelFiles(source, None, options._files, Selection()), onnx.ModelProto()
     model.CopyFrom(parse_model(files.contents, files.name))
-    for tensor in model.graph.initializer:
-        location = f'initializer "{tensor.name}"'
-        if tensor.name in options._initializers:
-            array = options._initializers[tensor.name].numpy()
+    tensors = list(_initializers(model))
+    if unknown := set(options._external).difference(name for name, _ in tensors):
+        raise ModelError(f"{files.name}: it has no initializers named {sorted(unknown)}")
+    for name, tensor in tensors:
+        location = f'initializer "{name}"'
+        if name in options._initializers:
+            array = options._initializers[name].numpy()
             expected = describe(dtype_of(tensor.data_type, location), tensor.dims)
             if (came := describe(array.dtype, array.shape)) != expected:
                 raise InputError(f"{location}: expected {expected}, got {came}")
@@ -41,6 +45,14 @@ def with_initializers(source: Any, options: SessionOptions) -> Any:
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     files.confirm()
     return model
+
+
+def _initializers(model: Any) -> Iterator[tuple[str, Any]]:
+    """Names and tensors, in subgraphs too. ONNX Runtime takes a Constant for an initializer."""
+    for graph in messages_in(model.graph, "GraphProto"):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+        for node in (node for node in graph.node if node.op_type == "Constant" and node.output):
+            yield from ((node.output[0], x.t) for x in node.attribute if x.HasField("t"))
 
 
 def with_output_types(model: Any, frontend: ModelFrontend) -> Any:

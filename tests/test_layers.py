@@ -8,7 +8,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 #: The modules that any folder may import.
-BASE = "errors", "abi", "device_names", "descriptors", "libraries", "members", "tree", "pickles"
+BASE = (
+    *("errors", "abi", "block_sizes", "device_names", "descriptors"),
+    *("libraries", "members", "tree", "pickles"),
+)
 #: Lowest first. Each is a folder, without its subfolders, or a module.
 ORDER = [
     *BASE,

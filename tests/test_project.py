@@ -13,7 +13,7 @@ from thunkline import example
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_no_root_module_has_a_standard_modules_name():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ... import tree
+from ...block_sizes import choose_block_size, unknown_block_size
 from ...descriptors import Guess, Port, Selection, describe, is_low_bit_integer, parts_of
 from ...errors import InputError, UnsupportedError
 from ...graph.state_table import Usage
@@ -20,7 +21,6 @@ from ...tree import Static, Tree
 from ..store import objects
 from ..store.models import ModelFiles
 from ..variants import Variant
-from .block_sizes import choose_block_size, unknown_block_size
 from .frontends import Arguments, as_array, in_order, is_masked
 from .state_pairs import find_pairs, first_shape, sizes_from_feeds
 

@@ -55,15 +55,24 @@ class Blueprint(NamedTuple):
                 instance.variables[number] = 0 if symbol.is_float else min(symbol.high, 2)
 
     def check(self, frame: Frame, name: str) -> None:
-        """Data-dependent sizes are taken to be small. A section that refuses that is skipped."""
+        """Raises if a section is unsafe where the numbers that depend on data are small.
+
+        A section that refuses those numbers is skipped. So are the later ones that use them, since
+        they may rely on its checks.
+        """
         instance = frame.instance
         self.assume_small_sizes(instance)
+        refused: set[Sym] = set()
         for number, tables in enumerate(self.sections):
-            if frame.bind_section(number):
-                evaluate = self.evaluator(instance, number)
-                locate = self.locator(instance, number, evaluate)
-                if fault := find_fault(tables.order.steps, evaluate, locate):
-                    raise InternalError(f"the plan of {name} is unsafe: {fault}")
+            if not refused.isdisjoint(tables.key):
+                continue
+            if not frame.bind_section(number):
+                refused.update(filter(sym.is_data_dependent, tables.key))
+                continue
+            evaluate = self.evaluator(instance, number)
+            locate = self.locator(instance, number, evaluate)
+            if fault := find_fault(tables.order.steps, evaluate, locate):
+                raise InternalError(f"the plan of {name} is unsafe: {fault}")
 
 
 def evaluator(words: Mapping[Sym, int]) -> Evaluator:

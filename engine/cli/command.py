@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ... import __version__
-from ...descriptors import BLOCK_SIZES, describe, for_npy
+from ...block_sizes import BLOCK_SIZES
+from ...descriptors import describe, for_npy
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable
@@ -46,6 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _with_model(arguments: argparse.Namespace) -> None:
     arguments.model = locate_model(arguments.model)
+    for flag in "output", "html", "dot":
+        with contextlib.suppress(OSError):
+            if (path := getattr(arguments, flag, None)) and path.samefile(arguments.model):
+                raise InputError(f"--{flag} {path}: that would overwrite the model")
     names = "device", "threads", "optimize", "block_size"
     options = {name: getattr(arguments, name) for name in names}
     model = load(arguments.model, **options)
@@ -169,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="[NAME=]SOURCE",
-        help="an .npz file of inputs by name, an .npy file, or JSON such as 16000 or [1,2]",
+        help="an .npz, .npy, .pb or .json file, or JSON such as 16000 or [1,2]",
     )
     common.add_argument(
         "-s",

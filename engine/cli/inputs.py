@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
 import sys
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,10 +15,7 @@ from ...descriptors import STRINGS, Port, is_low_bit
 from ...errors import InputError
 from ..api.encoding import as_strings
 from ..api.models import as_model_input
-
-
-class _Archive(dict[str, np.ndarray]):
-    """The arrays of an .npz file. Any other dict is the value of one input."""
+from .files import read_inputs
 
 
 def make_feeds(
@@ -29,12 +25,8 @@ def make_feeds(
     names = [port.name for port in ports]
     given: dict[str, Any] = {}
     for source in sources:
-        name, text = _split(source, names)
-        found = _read(text)
-        if not isinstance(found, _Archive):
-            found = {name or _only_input(names, text): found}
-        elif name:
-            raise InputError(f"--input {source}: an .npz file names its own inputs")
+        name, text = _split_source(source, names)
+        found = read_inputs(text, ports, ports[names.index(name)] if name else None)
         if unknown := [key for key in found if key not in names]:
             raise InputError(f"--input {source}: expected some of {names}, got {unknown}")
         given |= found
@@ -43,7 +35,10 @@ def make_feeds(
     chosen = _shapes(random, shapes, names)
     generator = np.random.default_rng(abs(seed))
     given |= {port.name: _random(generator, port, chosen.get(port.name)) for port in random}
-    return {port.name: _typed(port, given[port.name]) for port in ports}
+    feeds = {port.name: _typed(port, given[port.name]) for port in ports}
+    if sources and (forgotten := [port.name for port in random if port.name not in chosen]):
+        _note(f"inputs {forgotten} are not given, and so are random")
+    return feeds
 
 
 def _typed(port: Port, item: Any) -> Any:
@@ -52,7 +47,10 @@ def _typed(port: Port, item: Any) -> Any:
         case []:
             if port.has_strings:
                 return as_strings(port, item).astype(object)
-            return as_model_input(port, _cast(port, item))
+            array = as_model_input(port, _cast(port, item))
+            if not isinstance(item, np.ndarray):
+                _require_kept(port, np.array(item), array)
+            return array
         case ["optional", *_]:
             return None if item is None else _typed(port.element, item)
         case ["seq"] if isinstance(item, list):
@@ -76,21 +74,38 @@ def _cast(port: Port, item: Any) -> Any:
     """NumPy saves float64 and its own width of integers unasked. Floats may be rounded."""
     if not isinstance(item, np.ndarray) or port.dtype is None or item.dtype == port.dtype:
         return item
-    if item.dtype == "V1" and is_low_bit(port.dtype):
+    # An .npy file holds the types that NumPy lacks as bare bytes.
+    is_foreign = is_low_bit(port.dtype) or port.dtype.name == "bfloat16"
+    if is_foreign and item.dtype == f"V{port.dtype.itemsize}":
         return item.view(port.dtype)
     if item.dtype.kind not in "iuf" or port.dtype.kind in "OU":
         return item
     with np.errstate(all="ignore"):
         array = item.astype(port.dtype)
-    is_float = np.array(0.5).astype(port.dtype) == 0.5
-    lost = np.isfinite(array) != np.isfinite(item) if is_float else array != item
+    _require_kept(port, item, array)
+    _note(f'input "{port.name}" is cast from {item.dtype} to {port.dtype}')
+    return array
+
+
+def _require_kept(port: Port, item: np.ndarray, array: np.ndarray) -> None:
+    """That casting `item` to `array` has lost at most a float's last digits."""
+    if np.array(0.5).astype(array.dtype) != 0.5:
+        lost = array != item
+    else:
+        import ml_dtypes
+
+        # Some narrow floats saturate. What underflows is harmless only beside larger numbers.
+        exact, is_finite = item.astype(float), np.isfinite(item)
+        allowed = float(ml_dtypes.finfo(array.dtype).eps) * abs(exact[is_finite]).max(initial=0)
+        with np.errstate(invalid="ignore"):
+            is_far = abs(array.astype(complex) - exact) > allowed
+        lost = (np.isfinite(array) != is_finite) | is_far
     if lost.any():
         raise InputError(f'input "{port.name}": {port.dtype} cannot hold {item[lost][0]}')
-    print(
-        f'thunkline: note: input "{port.name}" is cast from {item.dtype} to {port.dtype}',
-        file=sys.stderr,
-    )
-    return array
+
+
+def _note(text: str) -> None:
+    print(f"thunkline: note: {text}", file=sys.stderr)
 
 
 def _split(word: str, names: Sequence[str]) -> tuple[str, str]:
@@ -103,25 +118,16 @@ def _split(word: str, names: Sequence[str]) -> tuple[str, str]:
     return "", word
 
 
-def _only_input(names: Sequence[str], text: str) -> str:
-    if len(names) != 1:
-        raise InputError(f"--input {text}: expected NAME={text}, with one of {list(names)}")
-    return names[0]
-
-
-def _read(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        pass
-    try:
-        with open(text, "rb") as file:
-            loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else _Archive(loaded)
-    except OSError as error:
-        raise InputError(f"{text}: cannot be read: {error.strerror or error}") from error
-    except (EOFError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{text}: expected an .npy or .npz file of numbers or strings") from error
+def _split_source(word: str, names: Sequence[str]) -> tuple[str, str]:
+    """Like `_split`, but a file's own name may hold an equals sign, as in batch=2.npy."""
+    if word.startswith(("{", "[", '"')) and not word.startswith(tuple(names)):
+        return "", word
+    if not os.path.isfile(word):
+        return _split(word, names)
+    for name in names:
+        if word.startswith(f"{name}=") and os.path.isfile(rest := word[len(name) + 1 :]):
+            raise InputError(f"--input {word}: both files exist; write ./{word} or {name}=./{rest}")
+    return "", word
 
 
 def _shapes(

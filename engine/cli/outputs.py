@@ -10,7 +10,14 @@ import numpy as np
 
 def as_arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """An empty sequence or optional has none."""
-    return dict(pair for name, value in values.items() for pair in _named_arrays(name, value))
+    arrays: dict[str, np.ndarray] = {}
+    for name, value in values.items():
+        for part, array in _named_arrays(name, value):
+            # A part of the sequence "y" must not take the place of an output "y.0".
+            while part in arrays or (part != name and part in values):
+                part += "_"
+            arrays[part] = array
+    return arrays
 
 
 def _named_arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:

@@ -6,6 +6,8 @@ Each stores its image as NHWC and loads its result from that. Between layers the
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +15,9 @@ from .. import ops
 from .. import symbolic as sym
 from ..ir import Graph, Value, constant
 from ..ops.sliding import Convolution, Interleave, Motion, Pooling
-from ..symbolic import Shape
+from ..symbolic import Int
 from . import build
 from .formats import NHWC
-
-# Filters that a step or a dilation spreads more than this are made by each run, under its limit.
-_MOST_SPREAD = 64
 
 
 def convolve(
@@ -53,60 +52,102 @@ def convolve_transposed(
 
     A result's pixel takes the taps whose position matches its own, modulo the step. So this is a
     convolution with a set of filters for each such phase, whose results are then interleaved.
+    Phases with different taps are convolved apart, since filling up with zeros would spread a NaN.
     """
-    channels, share, *window = weights.shape
+    channels, share, *sizes = weights.shape
     message = "expected {} channels, got {}"
     graph.require(sym.equal(x.shape[1], channels), message, channels, x.shape[1])
     graph.require(sym.equal(channels % groups, 0), "{} groups do not divide the channels", groups)
-    steps, rank, spans = motion.steps, len(window), motion.windows(tuple(window)).spans
-    taps = tuple(map(sym.ceil_divide, spans, steps))
-    widths, starts, space = [], [], []
-    for length, span, count, step, (before, after) in zip(
-        x.shape[2:], spans, taps, steps, motion.widths, strict=True
+    window = list(map(graph.shapes.guard, sizes))
+    graph.require(int(min(window) > 0), "expected a window of at least 1, got {}", min(window))
+    steps, spans = motion.steps, motion.windows(tuple(window)).spans
+    phases = list(map(_phases, window, steps, motion.dilations))
+    ranges, starts, space = [], [], []
+    for length, span, runs, step, (before, after) in zip(
+        x.shape[2:], spans, phases, steps, motion.widths, strict=True
     ):
         size = (length - 1) * step + span - before - after
-        first = sym.minimum(before // step, count - 1)
-        last = sym.maximum(sym.ceil_divide(before + size, step), length)
-        widths.append((count - 1 - first, last - length))
+        # The pixels that each phase gives. No convolution's padding may be negative.
+        first = sym.minimum(before // step, min(run.shifts[-1] for run in runs if run.shifts))
+        reach = max(run.shifts[0] for run in runs if run.shifts)
+        ranges.append((first, sym.maximum(sym.ceil_divide(before + size, step), length + reach)))
         starts.append(before - first * step)
         space.append(size)
 
-    filters = _phase_filters(graph, weights, motion, taps, groups)
+    def joined(*chosen: _Phases) -> Value:
+        if len(chosen) == len(phases):
+            return _convolve_phases(graph, x, weights, bias, groups, chosen, ranges)
+        parts = [joined(*chosen, run) for run in phases[len(chosen)]]
+        axis = len(phases) + 2 + len(chosen)
+        return graph.add(ops.Concat(axis), *parts) if len(parts) > 1 else parts[0]
+
+    boxes = joined()
+    pixels = (*boxes.shape[: len(phases) + 1], groups * math.prod(steps) * share)
+    interleave = Interleave(groups, steps, (*starts,), (*space,))
+    return loaded(graph, graph.add(interleave, build.reshape(graph, boxes, pixels)))
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases on one axis of a transposed convolution, which read the same pixels."""
+
+    number: int
+    #: How many pixels before its own each tap of a phase reads, rising. Some phases have no tap.
+    shifts: tuple[int, ...] = ()
+    #: For each phase, the positions of those taps in the window.
+    taps: tuple[tuple[int, ...], ...] = ()
+
+
+def _phases(size: int, step: int, dilation: int) -> list[_Phases]:
+    """All `step` phases in their order, for a window of `size`."""
+    period = step // math.gcd(step, dilation)
+    runs: list[_Phases] = []
+    done = 0
+    for phase, first in sorted((tap * dilation % step, tap) for tap in range(min(size, period))):
+        taps = tuple(range(first, size, period))
+        shifts = tuple(tap * dilation // step for tap in taps)
+        if phase > done:
+            runs.append(_Phases(phase - done))
+        earlier = runs.pop().taps if runs and runs[-1].shifts == shifts else ()
+        runs.append(_Phases(len(earlier) + 1, shifts, (*earlier, taps)))
+        done = phase + 1
+    return [*runs, _Phases(step - done)] if done < step else runs
+
+
+def _convolve_phases(
+    graph: Graph,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    groups: int,
+    runs: Sequence[_Phases],
+    ranges: Sequence[tuple[Int, Int]],
+) -> Value:
+    """The pixels in `ranges` of some phases, as [N, *pixels, groups, *phases, F / groups]."""
+    (channels, share, *_), rank = weights.shape, len(runs)
+    box = (groups, *(run.number for run in runs), share)
+    shape = (x.shape[0], *(last - first for first, last in ranges), *box)
     if bias is not None:
-        spaced = build.reshape(graph, bias, (groups, 1, share))
-        repeated = build.expand(graph, spaced, (groups, math.prod(steps), share))
-        bias = build.reshape(graph, repeated, filters.shape[:1])
-    dense = Motion((1,) * rank, (1,) * rank, tuple(widths))
-    phases = NHWC.store(graph, convolve(graph, x, filters, bias, dense, groups))
-    return loaded(graph, graph.add(Interleave(groups, steps, (*starts,), (*space,)), phases))
+        bias = build.reshape(graph, bias, (groups, *[1] * rank, share))
+    if not all(run.shifts for run in runs):
+        return build.expand(graph, constant(0, x.dtype) if bias is None else bias, shape)
 
-
-def _phase_filters(graph: Graph, weights: Value, motion: Motion, taps: Shape, groups: int) -> Value:
-    """As [groups * phases * F / groups, C / groups, *taps]."""
-    channels, share, *window = weights.shape
-    rank, pairs = len(window), list(zip(taps, motion.steps, strict=True))
-    shape = (channels, share, *(count * step for count, step in pairs))
-    if shape != weights.shape:
-        weights = _among_zeros(graph, weights, shape, (1, 1, *motion.dilations))
-    split = (groups, channels // groups, share, *(size for pair in pairs for size in pair))
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    backwards = {axis: (split[axis] - 1, -1, split[axis]) for axis in tap_axes}
-    flipped = graph.add(build.region(split, backwards), build.reshape(graph, weights, split))
-    ordered = build.transpose(graph, flipped, (0, *phase_axes, 2, 1, *tap_axes))
-    count = groups * math.prod(motion.steps) * share
-    return build.reshape(graph, ordered, (count, channels // groups, *taps))
-
-
-def _among_zeros(graph: Graph, x: Value, shape: Shape, steps: tuple[int, ...]) -> Value:
-    """Zeros of `shape`, with the elements of `x` at every so many `steps`."""
-    sizes = tuple(map(graph.shapes.example, shape))
-    if x.data is None or math.prod(sizes) > _MOST_SPREAD * x.data.size:
-        zeros = build.expand(graph, constant(0, x.dtype), shape)
-        return graph.add(ops.Update(ops.Slice((0,) * x.rank, steps, x.shape)), zeros, x)
-    # Constant folding leaves results that outgrow their operands, but weights must be packed once.
-    data = np.zeros(sizes, x.dtype)
-    data[*(slice(0, size * step, step) for size, step in zip(x.shape, steps, strict=True))] = x.data
-    return constant(data)
+    filters = build.reshape(graph, weights, (groups, channels // groups, *weights.shape[1:]))
+    for axis in reversed(range(rank)):
+        # A convolution's first tap reads the earliest pixel.
+        backwards = constant([taps[::-1] for taps in runs[axis].taps], np.int64)
+        filters = build.take(graph, filters, backwards, 3 + axis)
+    phase_axes, tap_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    filters = build.transpose(graph, filters, (0, *phase_axes, 2, 1, *tap_axes))
+    filters = build.reshape(graph, filters, (sym.product(box), *filters.shape[rank + 2 :]))
+    if bias is not None:
+        bias = build.reshape(graph, build.expand(graph, bias, box), filters.shape[:1])
+    dilations = tuple(run.shifts[1] - run.shifts[0] if run.shifts[1:] else 1 for run in runs)
+    widths = tuple(
+        (run.shifts[-1] - first, last - length - run.shifts[0])
+        for run, (first, last), length in zip(runs, ranges, x.shape[2:], strict=True)
+    )
+    result = convolve(graph, x, filters, bias, Motion((1,) * rank, dilations, widths), groups)
+    return build.reshape(graph, NHWC.store(graph, result), shape)
 
 
 def pool(graph: Graph, op: Pooling, x: Value) -> Value:

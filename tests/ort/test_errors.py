@@ -137,3 +137,25 @@ def test_an_initializer_of_another_shape_is_refused(engine):
     options.add_external_initializers(["w"], [value])
     with raises(engine, "Fail", errors.InputError):
         engine.InferenceSession(model.SerializeToString(), options)
+
+
+@pytest.mark.parametrize(
+    ("make", "right", "misspelt"),
+    [
+        (lambda engine: engine.SessionOptions(), "intra_op_num_threads", "intra_op_num_thread"),
+        (lambda engine: engine.RunOptions(), "log_severity_level", "log_severity"),
+        (lambda engine: engine.OrtArenaCfg({}), "max_mem", "max_memory"),
+    ],
+)
+@pytest.mark.parametrize("engine", [onnxruntime, ort], ids=["theirs", "ours"])
+def test_a_misspelt_option_is_an_attribute_error(engine, make, right, misspelt):
+    setattr(options := make(engine), right, 1)
+    assert getattr(options, right) == 1
+    with pytest.raises(AttributeError, match=misspelt):
+        setattr(options, misspelt, 1)
+
+
+def test_stored_options_with_a_misspelt_attribute_open():
+    stored = b"cthunkline.ort\nSessionOptions\n)\x81}(Vlogid\nVours\nVintra_op_num_thread\nK\x01ub."
+    for options in (opened := pickle.loads(stored)), pickle.loads(pickle.dumps(opened)):
+        assert (options.logid, options.intra_op_num_threads) == ("ours", 0)

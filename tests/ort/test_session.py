@@ -17,7 +17,7 @@ from onnxruntime.transformers import profile_result_processor
 
 import thunkline as tl
 from support import assert_same, floats, i64, run_python
-from support.graphs import make_model, node
+from support.graphs import make_graph, make_model, node
 from thunkline import ort
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -337,3 +337,22 @@ def test_what_the_first_release_pickled_opens(path):
     assert_same(session.run(["j"], FEEDS, run_options), RESULTS[1:])
     assert session.get_session_options().get_session_config_entry("a") == "b"
     assert (session.get_providers(), session.get_inputs()[0].shape) == ([CPU], ["n", 3])
+
+
+@pytest.mark.parametrize("engine", [onnxruntime, ort], ids=["theirs", "ours"])
+def test_an_initializer_is_replaced_in_a_subgraph_and_as_a_constant(engine):
+    x, zeros = floats(40, 30), np.zeros((40, 30), np.float32)
+    branch = make_graph([node("Sum", "x c w", "b")], {}, "b", {"w": x})
+    nodes = [
+        node("Constant", "", "c", value=onnx.numpy_helper.from_array(x)),
+        node("If", "flag", "y", then_branch=branch, else_branch=branch),
+    ]
+    source = make_model(
+        nodes, feeds := {"flag": np.array(True), "x": zeros}, "y"
+    ).SerializeToString()
+    options, value = engine.SessionOptions(), engine.OrtValue.ortvalue_from_numpy(zeros)
+    options.add_initializer("w", value), options.add_initializer("c", value)
+    assert_same(engine.InferenceSession(source, options).run(None, feeds), [zeros])
+    options.add_external_initializers(["misspelt"], [value])
+    with pytest.raises(engine.capi.onnxruntime_pybind11_state.Fail, match="misspelt"):
+        engine.InferenceSession(source, options)

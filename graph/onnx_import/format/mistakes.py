@@ -26,7 +26,10 @@ _KINDS = {
 _VARINT = rb"[\x80-\xff]{0,9}[\0-\x7f]"
 # The version of the format comes first. Each other field of a model has a length, or is a number.
 _FIELD = re.compile(rb"(%s)(%s)" % (_VARINT, _VARINT))
+_FIELD_START = re.compile(rb"(%s)?[\x80-\xff]{0,9}" % _VARINT)
 _HAS_LENGTH = 2
+# The number of its field.
+_GRAPH = 7
 
 
 def mistake_in(contents: memoryview) -> str | None:
@@ -40,10 +43,12 @@ def mistake_in(contents: memoryview) -> str | None:
 
 
 def _promised_size(contents: memoryview) -> int:
-    position = 0
+    """Where the fields that have begun end. A model that still lacks its graph needs more."""
+    position, has_graph = 0, False
     while field := _FIELD.match(contents, position):
         tag, number = (sum((b & 127) << 7 * n for n, b in enumerate(x)) for x in field.groups())
         position = field.end() + (number if tag & 7 == _HAS_LENGTH else 0)
+        has_graph |= tag >> 3 == _GRAPH
         if position >= len(contents):
-            break
-    return position
+            return position + (position == len(contents) and not has_graph)
+    return len(contents) + 1 if _FIELD_START.fullmatch(contents, position) else position

@@ -19,6 +19,8 @@ from .vocabulary import vocabulary_of
 
 # Before this version of the format, every initializer had to be listed as an input.
 _FIRST_WITH_DEFAULTS = 4
+# From this one, a model must name its opsets.
+_FIRST_WITH_OPSETS = 3
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
     versions = _versions(proto)
+    _require_opsets(proto, versions, name)
     reader = Reader(files, frozenset(converted), functions, versions)
     graph = reader.graph(proto.graph)
     required = (info for info in proto.graph.input if info.name not in graph.constants)
@@ -156,6 +159,18 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
         tuple(reader.refusals),
         block_sizes,
     )
+
+
+def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
+    """The opsets follow the graph, so a file that ends just before one of them still parses."""
+    is_standard = any(not _domain(node.domain) for node in proto.graph.node)
+    if proto.ir_version >= _FIRST_WITH_OPSETS and (
+        not versions or (is_standard and "" not in versions)
+    ):
+        raise ModelError(
+            f"{name}: expected an ONNX model, but it names no opset for its operators. It is "
+            "cut short, or was written without opset_import; fetch or export it again"
+        )
 
 
 def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:

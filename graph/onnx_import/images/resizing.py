@@ -102,9 +102,13 @@ def _axes(call: OperatorCall) -> list[_Axis]:
     graph, shape = call.graph, call[0].shape
     axes = graph.axes(call.attribute("axes", range(len(shape))), len(shape))
     lengths = [shape[axis] for axis in axes]
-    scales = call.optional(1 if _is_early(call) else 2)
-    factors = call.attribute("scales", []) if scales is None else numbers(graph, scales, "scales")
-    sizes = call.sizes("sizes", 3, [])
+    scales = call.optional(position := 1 if _is_early(call) else 2)
+    factors = (
+        call.attribute("scales", [])
+        if scales is None
+        else call.numbers(position, "scales", len(axes))
+    )
+    sizes = call.sizes("sizes", 3, [], len(axes))
     is_clear = sorted([len(factors), len(sizes)]) == [0, len(axes)]
     graph.require(int(is_clear), f"expected either {len(axes)} scales or {len(axes)} sizes")
     rows = _by_sizes(call, lengths, sizes) if sizes else _by_scales(graph, lengths, factors)

@@ -12,6 +12,7 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders import build, control
 from ...builders.control import TRUE
+from ...builders.terms import Term
 from ...contents import host_contents, integers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
@@ -58,7 +59,7 @@ def _loop(call: OperatorCall) -> list[Item]:
 @converts("Scan")
 def _scan(call: OperatorCall) -> list[Value]:
     if call.opset < 9:
-        raise call.unsupported("the batched Scan of opset 8")
+        return _batched_scan(call)
     graph, carried = call.graph, len(call.node.inputs) - call.attribute("num_scan_inputs")
 
     def ordered(x: Value, role: str, number: int) -> Value:
@@ -94,6 +95,46 @@ def _scan(call: OperatorCall) -> list[Value]:
         order = (*range(1, axis + 1), 0, *range(axis + 1, x.rank))
         results[carried + number] = build.transpose(graph, ordered(x, "output", number), order)
     return results
+
+
+def _batched_scan(call: OperatorCall) -> list[Value]:
+    """Opset 8 scans each sequence of a batch by itself. Zeros follow the outputs of a short one."""
+    graph, count = call.graph, call.attribute("num_scan_inputs")
+    operands = list(map(call.term, range(1, len(call.node.inputs))))
+    graph.require(int(0 < count <= len(operands)), f"expected {count} scan inputs")
+    firsts, sequences = operands[:-count], operands[-count:]
+    directions, lengths = call.attribute("directions", [0] * count), call.optional_term(0)
+    batch, longest = sequences[0].shape[:2]
+    for x in [*operands, lengths] if lengths else operands:
+        graph.require(sym.equal(x.shape[0], batch), "batches {} and {} differ", batch, x.shape[0])
+    for size in (x.shape[1] for x in sequences):
+        graph.require(sym.equal(size, longest), "scanned lengths {} and {} differ", longest, size)
+
+    def scan_one(number: Value, _: Sequence[Item]) -> list[Item]:
+        entry, length = Term(graph, number), longest
+        if lengths:
+            [length] = integers(graph, lengths.take(entry, 0).value, "sequence_lens")
+            fits = sym.every(sym.less(0, length), sym.at_most(length, longest))
+            graph.require(fits, "expected sequence_lens from 1 to {}, got {}", longest, length)
+            length = sym.clamp(length, 0, longest)
+        own = [x.take(entry, 0) for x in sequences]
+
+        def body(index: Value, state: Sequence[Item]) -> list[Item]:
+            position = Term(graph, index)
+            rows = (
+                x.take(position.like(length - 1) - position if is_reversed else position, 0).value
+                for x, is_reversed in zip(own, directions, strict=True)
+            )
+            return [TRUE, *call.subgraph("body", [*state, *rows])]
+
+        state = [x.take(entry, 0).value for x in firsts]
+        items = _collecting(graph, build.scalars(graph, [length]), TRUE, state, body, True)
+        results = [Term(graph, carrying.as_tensor(graph, item, "the state")) for item in items]
+        padded = (x.pad(0, 0, longest - x.shape[0]) for x in results[len(state) :])
+        return [TRUE, *(x.value for x in (*results[: len(state)], *padded))]
+
+    items = _collecting(graph, build.scalars(graph, [batch]), TRUE, [], scan_one, True)
+    return [carrying.as_tensor(graph, item, "a scan output") for item in items]
 
 
 def _collecting(

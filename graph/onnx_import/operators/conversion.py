@@ -15,7 +15,7 @@ from ....descriptors import STRING_CODE, is_narrow_float
 from ....errors import ModelError, OutOfMemoryError, UnsupportedError
 from ...builders import build
 from ...builders.terms import Term
-from ...contents import integers
+from ...contents import integers, numbers
 from ...ir import Graph, Value, constant
 from ...symbolic import Int
 from ..format.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
@@ -23,6 +23,7 @@ from ..format.protobuf import dtype_of
 from ..format.reader import SourceGraph, SourceNode
 from ..values.containers import Container, Item, Maps, unwrapped
 from ..values.sequences import TensorSequence
+from .counts import counted
 
 _REQUIRED: Any = object()
 
@@ -115,8 +116,12 @@ class OperatorCall:
 
     def size(self, position: int, role: str) -> Int:
         """An input that is one integer."""
-        [only] = integers(self.graph, self[position], role)
+        [only] = integers(self.graph, counted(self.graph, self[position], role, 1), role)
         return only
+
+    def numbers(self, position: int, role: str, count: int | None = None) -> list[Any]:
+        """The elements of an input that decides a shape. `count` is how many it must have."""
+        return numbers(self.graph, counted(self.graph, self[position], role, count), role)
 
     def choice(self, name: str, *options: str) -> str:
         """A string attribute that must be one of `options`. The first is the default."""
@@ -124,10 +129,16 @@ class OperatorCall:
             raise self.unsupported(f"{name}={found!r}; expected one of {', '.join(options)}")
         return found
 
-    def sizes(self, name: str, position: int, default: Any = _REQUIRED) -> list[Int]:
-        """Integers that older opsets give as attribute `name`, and newer ones as an input."""
-        value = self.optional(position)
-        return self.attribute(name, default) if value is None else integers(self.graph, value, name)
+    def sizes(
+        self, name: str, position: int, default: Any = _REQUIRED, count: int | None = None
+    ) -> list[Int]:
+        """Integers that older opsets give as attribute `name`, and newer ones as an input.
+
+        `count` is how many the operator needs, for an input whose own size depends on data.
+        """
+        if (value := self.optional(position)) is None:
+            return self.attribute(name, default)
+        return integers(self.graph, counted(self.graph, value, name, count), name)
 
     def axes(self, position: int) -> list[int] | None:
         axes = self.sizes("axes", position, None)

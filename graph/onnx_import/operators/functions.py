@@ -38,10 +38,19 @@ def with_functions(
             "Export the model without them, or stop short of them with outputs=. Where they take "
             f'and give numbers, supply your own: tl.load(..., ops={{"{min(missing)}": kernel}})'
         )
+        if any(_may_be_function(name) for name in missing):
+            advice += (
+                "\nIf they are the model's own functions, which come last, its file is cut short."
+            )
         problems.insert(0, f"{location}: no kernel for these operators: {listed}\n{advice}")
     if problems:
         raise UnsupportedError("\n".join(problems))
     return {**operators, **{node.operator: _call_function for node in nodes}}
+
+
+def _may_be_function(operator: str) -> bool:
+    """Whether its domain is neither ONNX's nor ONNX Runtime's."""
+    return "::" in operator and not operator.startswith(("ai.onnx", "com.microsoft"))
 
 
 def require_modern(graph: SourceGraph, opset: int, location: str) -> None:

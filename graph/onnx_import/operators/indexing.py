@@ -10,7 +10,6 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders import build
 from ...builders.terms import Term
-from ...contents import numbers
 from ...ir import Value
 from ...ops.elementwise import convert
 from ...symbolic import Shape
@@ -87,7 +86,7 @@ def _reverse_sequences(call: OperatorCall) -> Term:
 @converts("OneHot", as_stored=True)
 def _one_hot(call: OperatorCall) -> Term:
     graph, indices, values = call.graph, call.term(0).cast(np.int64), call.term(2)
-    [number] = numbers(graph, call[1], "the depth")
+    [number] = call.numbers(1, "the depth", 1)
     depth, rank = convert(number, np.dtype(np.int64)), indices.rank + 1
     assert not isinstance(depth, float)
     graph.require(sym.less(0, depth), "expected a positive depth, got {}", depth)

@@ -6,7 +6,6 @@ import numpy as np
 
 from ... import ops
 from ...builders import build, selection
-from ...contents import integers
 from ...ir import Value, constant
 from .conversion import OperatorCall, converts
 
@@ -43,14 +42,14 @@ def _unique(call: OperatorCall) -> selection.Groups:
 @converts("TopK")
 def _top_k(call: OperatorCall) -> list[Value]:
     graph, x, axis = call.graph, call[0], call.axis(-1)
-    [count] = integers(graph, call[1], "k") if call.opset >= 10 else [call.attribute("k")]
+    count = call.size(1, "k") if call.opset >= 10 else call.attribute("k")
     indices = selection.argsort(graph, x, axis, count, bool(call.attribute("largest", 1)))
     return [build.take_along_axis(graph, x, indices, axis, indices.shape), indices]
 
 
 @converts("NonMaxSuppression")
 def _suppress(call: OperatorCall) -> Value:
-    [most] = integers(call.graph, call.optional(2) or constant(0), "the most boxes")
+    most = call.size(2, "the most boxes") if call.has(2) else 0
     overlap, least = call.optional(3) or constant(0.0), call.optional(4) or constant(-np.inf)
     centred = bool(call.attribute("center_point_box", 0))
     return selection.suppress(call.graph, call[0], call[1], most, overlap, least, centred)

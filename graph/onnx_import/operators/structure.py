@@ -11,11 +11,11 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders import build
 from ...builders.terms import Term
-from ...contents import numbers
 from ...ir import Value, constant
 from ...shapes import broadcast_shapes
 from ..values.containers import Item
 from .conversion import OperatorCall, converts
+from .counts import note_usual_length, usually_single
 
 _CONSTANT_DTYPES = {
     **dict.fromkeys(("value", "sparse_value")),
@@ -57,7 +57,7 @@ def _size(call: OperatorCall) -> Value:
 
 @converts("Range")
 def _range(call: OperatorCall) -> Value:
-    start, stop, step = (numbers(call.graph, value, "a range")[0] for value in call.inputs)
+    start, stop, step = (call.numbers(position, "a range", 1)[0] for position in range(3))
     return build.arange(call.graph, start, stop, step, call[0].dtype)
 
 
@@ -79,7 +79,9 @@ def _flatten(call: OperatorCall) -> Value:
 
 @converts("Squeeze", as_stored=True)
 def _squeeze(call: OperatorCall) -> Value:
-    shape = build.without_axes(call.graph, call[0].shape, call.axes(1) or None)
+    graph, shape, axes = call.graph, call[0].shape, call.axes(1)
+    shape = build.without_axes(graph, shape, axes or usually_single(graph, call[0]))
+    shape = shape if axes else build.without_axes(graph, shape, None)
     return build.reshape(call.graph, call[0], shape)
 
 
@@ -104,7 +106,7 @@ def _expand(call: OperatorCall) -> Value:
 
 @converts("Tile", as_stored=True)
 def _tile(call: OperatorCall) -> Value:
-    return build.tile(call.graph, call[0], call.sizes("repeats", 1))
+    return build.tile(call.graph, call[0], call.sizes("repeats", 1, count=call[0].rank))
 
 
 @converts("Concat", as_stored=True)
@@ -115,7 +117,7 @@ def _concat(call: OperatorCall) -> Value:
 @converts("Split", as_stored=True)
 def _split(call: OperatorCall) -> list[Term]:
     x, axis, count = call.term(0), call.axis(0), len(call.node.outputs)
-    if not (sizes := call.sizes("split", 1, None)):
+    if not (sizes := call.sizes("split", 1, None, count)):
         each = sym.ceil_divide(x.shape[axis], count)
         sizes = [each] * (count - 1) + [x.shape[axis] - each * (count - 1)]
     return split_by_sizes(x, axis, sizes)
@@ -132,15 +134,20 @@ def split_by_sizes(x: Term, axis: int, sizes: Sequence[sym.Int]) -> list[Term]:
 @converts("Slice", as_stored=True)
 def _slice(call: OperatorCall) -> Value:
     graph, x = call.graph, call[0]
-    starts, stops = call.sizes("starts", 1), call.sizes("ends", 2)
+    # The bounds, the axes and the steps are as many, so any of them may tell the count.
+    given = filter(None, map(call.optional, range(1, 5)))
+    count = next((x.size for x in given if isinstance(x.size, int)), None)
+    starts, stops = call.sizes("starts", 1, count=count), call.sizes("ends", 2, count=count)
     axes = graph.axes(call.axes(3) or range(len(starts)), x.rank)
-    steps = call.sizes("steps", 4, [1] * len(starts))
+    steps = call.sizes("steps", 4, [1] * len(starts), len(starts))
     ranges = {}
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         size = x.shape[axis]
         # Unlike Python, ONNX goes backwards from the first element when the start lies before it.
         start = sym.select(sym.less(step, 0), sym.maximum(start, -size), start)
         ranges[axis] = build.slice_range(graph, size, start, stop, step)
+        if len(starts) == 1 and call.has(2):
+            note_usual_length(graph, ranges[axis][2], call[1], call[2], step)
     return graph.add(build.region(x.shape, ranges), x)
 
 
@@ -177,8 +184,9 @@ def _trilu(call: OperatorCall) -> Value:
 
 @converts("Pad", as_stored=True)
 def _pad(call: OperatorCall) -> Value:
-    graph, x, pads = call.graph, call[0], call.sizes("pads", 1)
+    graph, x = call.graph, call[0]
     axes = graph.axes(call.axes(3) or range(x.rank), x.rank)
+    pads = call.sizes("pads", 1, count=2 * len(axes))
     graph.require(
         int(len(pads) == 2 * len(axes)), f"expected {2 * len(axes)} pads, got {len(pads)}"
     )

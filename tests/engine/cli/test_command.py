@@ -1,11 +1,14 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 from support import assert_same, floats, values
 from support.graphs import make_model, node
@@ -29,9 +32,86 @@ def files(tmp_path, monkeypatch):
     np.savez(tmp_path / "both.npz", x=X, k=np.float32(2))
     np.savez(tmp_path / "other.npz", z=X)
     monkeypatch.chdir(tmp_path)
+    np.savez("unnamed.npz", X, np.float32(2)), np.savez("one.npz", X), np.save("batch=2.npy", X)
+    Path("k.json").write_text("2\n"), Path("broken.json").write_text("[1,\n2,]")
+    Path("both.json").write_text(both := json.dumps({"x": X.tolist(), "k": 2}))
+    Path("windows.JSON").write_text(both + "\r\n", encoding="utf-16")
+    Path("named").mkdir(), Path("broken.pb").write_bytes(b"\xff")
+    onnx.save_tensor(numpy_helper.from_array(X), "input_0.pb")
+    onnx.save_tensor(numpy_helper.from_array(np.array(2, np.float32)), "input_1.pb")
+    onnx.save_tensor(numpy_helper.from_array(X, "x"), "named/input_1.pb")
 
 
-@pytest.mark.parametrize("inputs", ["-i both.npz", "-i x=x.npy -i k=2"])
+def save_identity(**inputs):
+    """As "same.onnx", which gives its first input as "y"."""
+    nodes = [node("Identity", next(iter(inputs)), "y")]
+    onnx.save(make_model(nodes, inputs, "y"), "same.onnx")
+
+
+@pytest.mark.parametrize("name", ["x", "batch"])
+@pytest.mark.parametrize("source", ["input_0.pb", "x.json", "one.npz", "batch=2.npy"])
+def test_the_only_input_needs_no_name(name, source):
+    save_identity(**{name: X}), Path("x.json").write_text(json.dumps(X.tolist()))
+    assert main(["run", "same.onnx", "-i", source, "-o", "out.npz"]) == 0
+    assert_same(np.load("out.npz")["y"], X)
+
+
+def test_a_word_that_may_mean_two_files_is_refused(capsys):
+    save_identity(batch=X), np.save("2.npy", -X)
+    assert main(["run", "same.onnx", "-i", "batch=2.npy"]) == 1
+    assert "write ./batch=2.npy or batch=./2.npy" in capsys.readouterr().err
+
+
+def test_a_sequence_in_protobuf_and_an_output_named_like_its_part():
+    source = """<ir_version: 9, opset_import: ["": 20]>
+    graph (seq(float[?,3]) s) => (seq(float[?,3]) y, int64 n)
+    { y = Identity(s) n = SequenceLength(s) }"""
+    model = onnx.parser.parse_model(source)
+    model.graph.output[1].name = model.graph.node[1].output[0] = "y.0"
+    onnx.save(model, "s.onnx")
+    Path("input_0.pb").write_bytes(numpy_helper.from_list([X, -X]).SerializeToString())
+    assert main(["run", "s.onnx", "-i", "input_0.pb", "-o", "out.npz"]) == 0
+    assert_same(dict(np.load("out.npz")), {"y.0_": X, "y.1": -X, "y.0": np.array(2)})
+
+
+def test_a_saved_output_of_bfloat16_can_be_an_input():
+    save_identity(x=(x := X.astype(ml_dtypes.bfloat16)))
+    assert main(["run", "same.onnx", "-i", "x.npy", "-o", "out.npz"]) == 0
+    assert main(["run", "same.onnx", "-i", "x=out.npz", "-o", "again.npz"]) == 0
+    assert_same(np.load("again.npz")["y"].view(x.dtype), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers", "status"),
+    [("f4", [1, 1e-60, -np.inf], 0), ("f4", [1e-60], 1), (ml_dtypes.float4_e2m1fn, [99.0], 1)],
+)
+def test_a_cast_may_lose_only_last_digits(dtype, numbers, status, capsys):
+    save_identity(x=np.zeros(1, dtype)), np.save("numbers.npy", numbers)
+    for source in "numbers.npy", json.dumps(numbers):
+        assert main(["run", "same.onnx", "-i", source]) == status
+        assert ("cannot hold" in capsys.readouterr().err) == bool(status)
+
+
+def test_an_input_that_is_left_out_gets_a_note(capsys):
+    assert main(["run", "m.onnx", "-i", "x=x.npy"]) == 0
+    assert "inputs ['k'] are not given, and so are random" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "-i both.npz",
+        "-i x=x.npy -i k=2",
+        "-i x=both.npz -i k=both.npz",
+        "-i unnamed.npz",
+        "-i x=one.npz -i k=k.json",
+        "-i both.json",
+        "-i windows.JSON",
+        '-i {"k":2} -i x=batch=2.npy',
+        "-i input_1.pb -i input_0.pb",
+        "-i named/input_1.pb -i k=input_1.pb",
+    ],
+)
 def test_run_reads_and_saves_arrays(inputs, capsys):
     assert main(f"run m.onnx {inputs} -o out.npz".split()) == 0
     assert "file: float32[2,3]" in capsys.readouterr().out
@@ -148,6 +228,13 @@ def test_a_model_is_fetched_from_the_hub(capsys):
         ("m.onnx -i x=absent.npy", "absent.npy: cannot be read"),
         ("m.onnx -i x=text.npy", "expected an .npy or .npz file"),
         ("m.onnx -i x=huge.npy", "float32 cannot hold 1e+300"),
+        ("m.onnx -i k=1e300", "float32 cannot hold 1e+300"),
+        ("m.onnx -i one.npz", "expected NAME=one.npz"),
+        ("m.onnx -i x=unnamed.npz", "expected one array, or 'x'"),
+        ("m.onnx -i x=broken.json", "expected JSON, but: "),
+        ("m.onnx -i x=broken.pb", "expected a value in ONNX's format"),
+        ("m.onnx -i x=m.pb", "m.pb: cannot be read"),
+        ("m.onnx -o ./m.onnx", "would overwrite the model"),
         ("m.onnx -s 5x4", "fits no random input"),
         ("m.onnx -s x=5x4", "got float32[5,4]"),
         ("m.onnx -s big", "expected sizes such as"),

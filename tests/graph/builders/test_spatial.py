@@ -287,6 +287,23 @@ def test_a_nan_or_an_infinity_reaches_only_its_own_windows(name):
     assert any("Winograd in" in task for task in task_names(ours, x)) == (name == "winograd")
 
 
+@pytest.mark.parametrize(
+    ("window", "attributes"),
+    [
+        ((3, 3), {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]}),
+        ((1, 5), {"strides": [2, 3], "pads": [0, 4, 0, 3]}),
+        ((3, 2), {"dilations": [2, 3]}),
+        ((3, 4), {"strides": [2, 4], "dilations": [3, 6], "group": 2}),
+    ],
+    ids=str,
+)
+def test_a_transposed_convolution_keeps_a_nan_in_its_window(window, attributes):
+    model, x = layer("ConvTranspose", (2, 4, 6, 7), (4, 3, *window), attributes)
+    spoilt = x.copy()
+    spoilt[0, 1, 2, 3], spoilt[1, 2, 5, 0] = np.nan, np.inf
+    agree(model, spoilt, x)
+
+
 @pytest.mark.parametrize("outlier", [-9999, 1e6])
 def test_an_outlier_costs_other_windows_no_accuracy(outlier, options):
     model, x = layer("Conv", (1, 32, 32, 32), (32, 32, 3, 3), {"pads": [1] * 4})

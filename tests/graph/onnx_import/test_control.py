@@ -137,6 +137,37 @@ def test_scan(attributes, settings):
     agree(make_model([scan], calls[0], "last rows"), *calls, **settings)
 
 
+def batched_scan(lengths, **attributes):
+    nodes = [node("Mul", "a b", "p"), node("Add", "s p", "next"), node("Neg", "next", "row")]
+    body = make_graph(nodes, {"s": X, "a": X, "b": X}, "next row")
+    scan = node(
+        "Scan",
+        f"{'n' if lengths else '_'} first u v",
+        "last rows",
+        body=body,
+        num_scan_inputs=2,
+        **attributes,
+    )
+    feeds = {"first": floats(2, 3), "u": floats(2, 4, 3), "v": floats(2, 4, 3, seed=1)}
+    feeds |= {"n": i64(lengths)} if lengths else {}
+    inputs = {name: (x.dtype, [None] * x.ndim) for name, x in feeds.items()}
+    return make_model([scan], inputs, "last rows", opset=8), feeds
+
+
+@pytest.mark.parametrize("directions", [{}, {"directions": [1, 0]}], ids=str)
+@pytest.mark.parametrize("lengths", [None, [4, 2]], ids=str)
+def test_the_batched_scan_of_opset_8(lengths, directions, options):
+    model, feeds = batched_scan(lengths, **directions)
+    agree(model, feeds, {name: x[-1:] for name, x in feeds.items()}, **options)
+
+
+def test_a_batched_scan_checks_its_lengths():
+    model, feeds = batched_scan([4, 2])
+    for length in 0, 5:
+        with pytest.raises(InputError, match=f"sequence_lens from 1 to 4, got {length}"):
+            tl.load(model).run(feeds | {"n": i64([1, length])})
+
+
 @tl.kernel(outputs=lambda x, bias, taps, gain, mode: tl.like(x), optional="bias")
 def filtered(x, bias, taps, gain=1.0, mode="plain", out=None):
     for i in range(x.size):

@@ -58,6 +58,24 @@ def test_the_cause_is_named(tmp_path, cause):
             tl.load(source)
 
 
+@pytest.mark.parametrize("has_function", [False, True])
+def test_a_file_of_any_shorter_length_is_cut_short(has_function):
+    own = node("Own", "a", "y", domain="own") if has_function else node("Neg", "a", "y")
+    model = make_model([node("Add", "x w", "a"), own], {"x": X[0]}, "y", {"w": X[0]})
+    model.producer_name, model.doc_string = "an exporter", "words " * 30
+    if has_function:
+        model.opset_import.insert(0, onnx.helper.make_opsetid("own", 1))
+        body, opsets = [node("Neg", "in", "out")], model.opset_import[1:]
+        model.functions.append(
+            onnx.helper.make_function("own", "Own", ["in"], ["out"], body, opsets)
+        )
+    whole = model.SerializeToString()
+    assert_same(tl.load(whole)(X[0]), -2 * X[0])
+    for length in range(1, len(whole)):
+        with pytest.raises(tl.ThunklineError, match="cut short"):
+            tl.load(whole[:length])
+
+
 @pytest.mark.parametrize("suffix", ["json", "txtpb", "onnxtxt"])
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
 def test_onnxs_text_formats(tmp_path, suffix):

@@ -405,7 +405,7 @@ def test_tensors_stored_as_lists_of_numbers_are_read(dtype):
     [
         ("../outside.bin", 0, "expected a file in the model's folder"),
         ("link.bin", 0, "expected a file in the model's folder"),
-        ("absent.bin", 0, "expected a file in the model's folder"),
+        ("absent.bin", 0, "is missing"),
         ("w.bin", 1, "does not hold that much at offset 1"),
     ],
 )

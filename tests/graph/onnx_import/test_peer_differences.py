@@ -1,12 +1,23 @@
 """Edge cases beside ONNX Runtime: where we follow it, and those of docs/differences.md."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.quantization import quantize_dynamic
 
 import thunkline as tl
-from support import assert_same, f32, i64
+from support import assert_same, f32, floats, i64
 from support.contrib import levels
-from support.graphs import Fixed, assert_like_peer, one_node, peer_session, run_node
+from support.graphs import (
+    Fixed,
+    assert_like_peer,
+    make_model,
+    node,
+    one_node,
+    peer_session,
+    run_node,
+)
 
 
 @pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
@@ -111,3 +122,20 @@ def test_a_transposed_convolution_with_same_padding_has_the_size_times_the_step(
     operands = f32([[[1, 2]]]), Fixed([[[1]]], np.float32)
     layer = one_node("ConvTranspose", *operands, strides=[2], auto_pad="SAME_UPPER")
     assert_differs(*layer, ours=[[[1, 0, 2, 0]]], peers=[[[1, 0, 2]]])
+
+
+def test_products_of_bytes_do_not_saturate():
+    """With AVX2, ONNX Runtime adds each two products in 16 bits, and gives 32 * 32,767 here."""
+    x, weights = np.full((4, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
+    assert_same(
+        run_node("MatMulInteger", x, Fixed(weights)), np.full((4, 32), 64 * 255 * 127, "i4")
+    )
+
+
+def test_what_the_peers_quantiser_writes_by_default_is_exact(tmp_path):
+    x, paths = 1 + floats(4, 64) / 50, (tmp_path / "float.onnx", tmp_path / "int8.onnx")
+    model = make_model([node("MatMul", "x w", "y")], {"x": x}, "y", {"w": 1 + floats(64, 32) / 50})
+    onnx.save(onnx.shape_inference.infer_shapes(model), paths[0])
+    quantize_dynamic(*paths)
+    [expected] = ReferenceEvaluator(str(paths[1])).run(None, {"x": x})
+    assert_same(tl.load(paths[1])(x), expected, 1e-6)

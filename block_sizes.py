@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ...descriptors import BLOCK_SIZE_KEY, BLOCK_SIZES
-from ...errors import InputError, ModelError
+from .errors import InputError, ModelError
 
+#: The sizes that ONNX Runtime uses, by the CPU.
+BLOCK_SIZES = 8, 16
+#: The key that states the size, in a model's metadata or among a session's entries.
+BLOCK_SIZE_KEY = "thunkline.block_size"
 _VARIABLE = "THUNKLINE_BLOCK_SIZE"
 
 
