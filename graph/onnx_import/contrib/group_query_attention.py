@@ -53,14 +53,19 @@ def _group_query_attention(call: OperatorCall) -> list[Term]:
     rows = _rows(positions, shared, sym.select(grows, total, past))
     keys, values = _written(caches[0], rows, keys), _written(caches[1], rows, values)
     queries = queries.transpose(0, 2, 1, 3)
+    cap, sinks = call.attribute("softcap", 0), _sinks(call, queries)
+    read = [x.narrow(2, 0, total) for x in (keys, values)]
+    if cap > 0 or sinks:
+        # Unlike the attention kernel, products read the unused rows too, which may hold a NaN.
+        is_used = Term.positions(graph, total, 2, 4) < counts.reshape(batch, 1, 1, 1)
+        read = [is_used.choose(x.widened(), 0) for x in read]
     stages = attend(
         queries,
-        keys.narrow(2, 0, total),
-        values.narrow(2, 0, total),
+        *read,
         scale=call.attribute("scale", 0) or None,
         bias=_bias(call, queries, positions, counts, total),
-        cap=call.attribute("softcap", 0),
-        sinks=_sinks(call, queries),
+        cap=cap,
+        sinks=sinks,
     )
     return [stages.joined, keys, values]
 

@@ -42,6 +42,9 @@ def visible_keys(dtype: str) -> Any:
                 line + (stop - LANES) * size, across, LANES
             ):
                 stop -= LANES
+            # The end is exact, since the rows behind it may be unused room that holds anything.
+            while stop > last and hides(line + (stop - 1) * size, across, 1):
+                stop -= 1
             first, last = min(first, start), max(last, stop)
         return first, last
 

@@ -159,6 +159,24 @@ def test_a_buffer_keeps_the_rows_that_are_not_written():
     assert_same(run_contrib(*operands, **attributes)[1], expected)
 
 
+@pytest.mark.vector_width
+@pytest.mark.parametrize(
+    ("new", "attributes"),
+    [(1, {}), (20, {}), (1, {"softcap": 1.5}), (1, {"smooth_softmax": 1})],
+    ids=str,
+)
+def test_the_unused_rows_of_a_buffer_may_hold_anything(new, attributes):
+    lengths = [45, 21, 44] if new == 1 else [45]
+    operands, attributes = grouped(lengths, new, 60, total=45 if new == 1 else 50, **attributes)
+    model, feeds = contrib_node(*operands, **attributes)
+    [expected, *_] = peer_session(model).run(None, feeds)
+    for cache in operands[4:6]:
+        for rows, length in zip(cache, lengths, strict=True):
+            rows[:, length - new :] = np.nan
+    assert_same(peer_session(model).run(None, feeds)[0], expected)
+    assert_same(tl.load(model, debug=True)(**feeds)[0], expected, 1e-4)
+
+
 def test_a_total_that_the_model_computes():
     operands, attributes = grouped([6, 6], 1, 5)
     model, feeds = contrib_node(*operands, **attributes)
