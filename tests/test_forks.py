@@ -90,7 +90,7 @@ def test_a_child_starts_workers_and_is_refused_by_cuda():
     assert "CUDA cannot be used across a fork" in with_cuda
 
 
-def test_a_fork_waits_for_imports_and_compilers_even_if_it_is_interrupted(tmp_path):
+def test_a_fork_waits_for_imports_and_compilers_even_if_it_is_interrupted():
     interrupt = "signal.setitimer(signal.ITIMER_REAL, 0.1)"
     script = f"""
     import llvmlite.binding as llvm
@@ -105,7 +105,7 @@ def test_a_fork_waits_for_imports_and_compilers_even_if_it_is_interrupted(tmp_pa
         llvm.get_process_triple()
         return tl.load(model)(np.ones(2, "f4"))
 
-    os.environ["THUNKLINE_CACHE_DIR"] = {str(tmp_path)!r}
+    model.doc_string = os.urandom(8).hex()  # The cache lacks it, so the parser is imported.
     for place in "ParsedModel", "Plans.add":
         with stopped(negated, place, seconds=0.3):
             {interrupt}

@@ -4,6 +4,7 @@ import gc
 import itertools
 import signal
 import traceback
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +14,14 @@ import pytest
 import thunkline as tl
 from support import assert_same, floats, run_python
 from support.devices import to_device
-from support.interrupts import Interrupt, everywhere, interrupted
+from support.interrupts import Interrupt, everywhere, interrupted, interrupted_at_line
 from support.stateful_models import NEW, appending, overwriting, product
 from thunkline.engine.native import cache
 from thunkline.engine.native.interrupts import uninterrupted
 from thunkline.engine.store import weights
 
 TESTS = Path(__file__).parent
+BOTH = interrupted, interrupted_at_line
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +52,7 @@ def test_a_state_that_grows_is_as_before_or_as_after(calls):
         return partial(stateful.run, {"new": NEW}), stateful
 
     outcomes = set()
-    for [stateful] in everywhere(start):
+    for [stateful] in everywhere(start, ways=BOTH):
         outcomes.add(done := states.index(as_lists(stateful.state)))
         stateful.run({"new": NEW})
         assert as_lists(stateful.state) == states[done + 1]
@@ -66,7 +68,7 @@ def test_a_state_that_is_overwritten_is_whole_or_asks_for_a_reset():
         return partial(stateful.run, {"new": NEW}), stateful
 
     outcomes = set()
-    for [stateful] in everywhere(start):
+    for [stateful] in everywhere(start, ways=BOTH):
         try:
             outcomes.add(states.index(as_lists(stateful.state)))
         except tl.ThunklineError as error:
@@ -82,7 +84,7 @@ def test_a_reset_is_whole_or_nothing():
         stateful = stateful_after(model, 1)
         return partial(stateful.reset, new), stateful
 
-    for [stateful] in everywhere(start):
+    for [stateful] in everywhere(start, ways=BOTH):
         assert as_lists(stateful.state) in (as_lists(old), as_lists(new))
 
 
@@ -119,7 +121,7 @@ def test_a_frame_that_was_adopting_plans_or_growing_serves_the_next_calls(forbid
         executable.trim()
         return (lambda: (executable(small, 1), executable(large, 3)),)
 
-    for _ in everywhere(start, step=2):
+    for _ in everywhere(start, step=3, ways=BOTH):
         for x, trips in (large, 2), (small.astype("f8"), 1), (large, 4):
             assert_same(executable(x, trips), doubled(x, trips))
 
@@ -130,8 +132,8 @@ def test_a_frame_does_not_skip_the_checks_of_the_next_call():
 
     executable, memory = tl.jit(add), np.zeros(8)
     executable(memory[::2], memory[1::2])
-    for _ in everywhere(lambda: [partial(executable, memory[::2], memory[1::2])]):
-        assert not executable._frames or not executable._frames[-1].array["request"]
+    for _ in everywhere(lambda: [partial(executable, memory[::2], memory[1::2])], ways=BOTH):
+        assert not any(frame.array["request"] for frame in executable._frames)
 
 
 def test_arrays_that_a_kernel_has_returned_are_freed():
@@ -141,12 +143,16 @@ def test_arrays_that_a_kernel_has_returned_are_freed():
         from support.interrupts import everywhere
 
         @tl.kernel
-        def positive(x):
-            return x[x > 0]
+        def count_to(n):
+            return np.arange(n[0])
 
-        executable, x = tl.jit(lambda x: positive(x) + 1), np.ones(9)
-        executable(x)
-        for _ in everywhere(lambda: [lambda: executable.trim() or executable(x)]):
+        def start():
+            executable.trim()
+            executable(np.array([1]))
+            return [lambda: executable(np.array([9999]))]  # It asks for memory after the kernel.
+
+        executable = tl.jit(lambda n: (count_to(n) + 1).sum())
+        for _ in everywhere(start):
             counts = rtsys.get_allocation_stats()
             assert counts.alloc == counts.free > 0
         print("freed")
@@ -255,3 +261,21 @@ def test_any_signal_waits_for_the_compiler_unless_it_comes_again():
             reached.append(count)
     assert (reached, signal.signal(signal.SIGUSR1, before)) == ([1], handler)
     assert gc.isenabled()
+
+
+def test_no_finalizer_of_the_compiler_is_left_for_a_time_when_it_could_be_interrupted():
+    class Garbage:
+        pass
+
+    def compile_():
+        garbage = Garbage()
+        garbage.cycle = garbage
+        weakref.finalize(garbage, events.append, "finalized")
+        signal.raise_signal(signal.SIGUSR1)
+
+    events = []
+    before = signal.signal(signal.SIGUSR1, lambda *unused: events.append("handled"))
+    with uninterrupted():
+        compile_()
+    signal.signal(signal.SIGUSR1, before)
+    assert events == ["finalized", "handled"]

@@ -18,6 +18,7 @@ from ...graph.tracing.active import SurpriseError
 from ...members import Holder
 from ...pickles import PublicCall
 from ...tree import Static, Tree
+from ..native.interrupts import uninterrupted
 from ..store import objects
 from ..store.models import ModelFiles
 from ..variants import Variant
@@ -60,7 +61,8 @@ class ModelFrontend:
         files = ModelFiles(source, name, external_data, selection)
         self._stored = stored = files.look_up() if kernels == {} else None
         if stored is None:
-            from .parsed_models import ParsedModel
+            with uninterrupted():
+                from .parsed_models import ParsedModel
 
             self._parsed = ParsedModel(files, kernels)
             self._parsed.store(files)

@@ -12,6 +12,7 @@ import numpy as np
 from ... import tree
 from ...device_names import CPU
 from ..native.allocation import drop_llvm_pages, return_free_memory
+from ..native.interrupts import uninterrupted
 from ..plan.loading import LoadedPlan
 from ..plan.plan import Plan
 from ..plan.signature import CallSignature
@@ -105,6 +106,7 @@ class Plans:
             self._compiler.forget_weights()
 
     def _new_compiler(self) -> Compiler:
-        from ..compiler import Compiler
+        with uninterrupted():
+            from ..compiler import Compiler
 
         return Compiler(self._options)

@@ -61,7 +61,9 @@ def drop_llvm_pages() -> None:
 
 @functools.cache
 def _llvm_code() -> list[tuple[int, int]]:
+    """Returns the ranges of LLVM's code, and of the symbol tables at the start of its file."""
+    pattern = rb"(?m)^(\w+)-(\w+) (?:r-xp|r--p 0+) .*/libllvmlite\.so$"
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        found = re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", maps.read())
+        found = re.findall(pattern, maps.read())
         return [(int(start, 16), int(stop, 16)) for start, stop in found]
     return []

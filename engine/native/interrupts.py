@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -12,21 +13,22 @@ from types import FrameType
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Guards a use of Numba, LLVM or `threading`, which an exception could leave half-way.
+    """Guards Numba, LLVM, `threading` or a long import, which an exception could leave half-way.
 
     A signal's handler runs afterwards, or at once if the signal comes again. Garbage waits too:
     Numba makes so many objects that collecting them as it goes costs a tenth of its time.
     """
     numbers = range(1, signal.NSIG) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: found for number in numbers if callable(found := signal.getsignal(number))}
-    pending: dict[int, FrameType | None] = {}
+    # Without their frames, which would keep LLVM's objects alive past the block.
+    pending: set[int] = set()
     collects, is_over = gc.isenabled(), False
 
     def defer(number: int, frame: FrameType | None) -> None:
         if is_over or number in pending:
             handlers[number](number, frame)
         else:
-            pending[number] = frame
+            pending.add(number)
 
     try:
         for number in handlers:
@@ -34,13 +36,16 @@ def uninterrupted() -> Iterator[None]:
         if collects:
             gc.disable()
         yield
+        if collects:
+            # An exception in the finalizer of one of LLVM's objects could leave its lock held.
+            gc.collect(0)
     finally:
         is_over = True
         if collects:
             gc.enable()
         with contextlib.ExitStack() as afterwards:
-            for number, frame in pending.items():
-                afterwards.callback(handlers[number], number, frame)
+            for number in pending:
+                afterwards.callback(handlers[number], number, sys._getframe())
             for number, handler in handlers.items():
                 if signal.getsignal(number) is defer:
                     signal.signal(number, handler)

@@ -104,7 +104,7 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
     """
     module, pruning = entry_module(function, symbol), llvm.create_new_module_pass_manager()
     pruning.add_global_dead_code_eliminate_pass()
-    pruning.run(module, _passes(host().machine()))
+    _run_once(pruning, module, _passes(host().machine()))
     environments: list[str] = []
     for value in module.global_variables:
         used = environment.lookup_environment(value.name)
@@ -130,9 +130,18 @@ def _passes(machine: llvm.TargetMachine) -> llvm.PassBuilder:
     return llvm.create_pass_builder(machine, tuning)
 
 
+def _run_once(
+    manager: llvm.ModulePassManager, module: llvm.ModuleRef, passes: llvm.PassBuilder
+) -> None:
+    """Runs a pass manager and frees it. llvmlite never does, which loses 100 KB for each kernel."""
+    manager.run(module, passes)
+    llvm.NewPassManager._dispose(manager)
+    manager.detach()
+
+
 def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
     passes = _passes(machine := host().machine())
-    passes.getModulePassManager().run(module, passes)
+    _run_once(passes.getModulePassManager(), module, passes)
     values = (*module.functions, *module.global_variables)
     needed = [v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")]
     return ObjectCode(machine.emit_object(module), needed, environments)

@@ -2,9 +2,12 @@
 
 import _thread
 import itertools
+import linecache
 import signal
 import sys
 import warnings
+
+from thunkline.libraries import is_own
 
 
 class Interrupt(BaseException):
@@ -52,14 +55,39 @@ def interrupted(function, point, action=_raise):
     return chances > point
 
 
-def everywhere(start, step=1, action=_raise):
+def interrupted_at_line(function, point, action=_raise):
+    """Like `interrupted`, at each line of the engine. Another Python may stop there.
+
+    `with` and `try` lines are left out: there no block guards, and Python handles no signal.
+    """
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        if event == "line" and not text.startswith(("with ", "try:")) and next(lines) == point:
+            action()
+        return trace if is_own(frame.f_globals.get("__name__")) else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    except Interrupt:
+        pass
+    finally:
+        sys.settrace(before)
+    return next(lines) > point
+
+
+def everywhere(start, step=1, action=_raise, ways=(interrupted,)):
     """Yields what `start` has made, after an interrupt at each `step`-th point of its function.
 
     `start` returns the function to interrupt, and then anything else.
     """
-    for point in itertools.count(0, step):
-        function, *made = start()
-        if not interrupted(function, point, action):
-            assert point > 3 * step
-            return
-        yield made
+    for way in ways:
+        for point in itertools.count(0, step):
+            function, *made = start()
+            if not way(function, point, action):
+                assert point > 3 * step
+                break
+            yield made

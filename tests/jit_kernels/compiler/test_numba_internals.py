@@ -26,7 +26,7 @@ NAMES = {
     "get_or_insert_function memset raw_memcpy unpack_tuple",
     "core.compiler": "Flags "
     "compile_extra(typingctx,targetctx,func,args,return_type,flags,locals,library)",
-    "core.compiler_lock": "global_compiler_lock.acquire global_compiler_lock.release",
+    "core.compiler_lock": "global_compiler_lock._lock._is_owned",
     "core.environment": "Environment lookup_environment(env_name)",
     "core.errors": "TypingError",
     "core.registry": "cpu_target.typing_context.refresh cpu_target.typing_context.resolve_overload "
