@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import tree
-from ...abi import Request
+from ...abi import MemoryOrder, Request
 from ...device_names import CPU
 from ...errors import UnsupportedError
 from ...tree import Tree
@@ -37,7 +37,9 @@ def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[
         if output.alias is not None:
             outputs.append(leaves[output.alias])
         elif output.device == CPU:
-            outputs.append(np.empty(shape, dtype))
+            outputs.append(
+                np.empty(shape, dtype, "F" if output.order == MemoryOrder.FORTRAN else "C")
+            )
         else:
             device = registry.accelerator(output.device)
             outputs.append(device.new_array(like, shape, dtype, stream))

@@ -60,3 +60,10 @@ def test_a_small_one_compiles_nothing(forbid_compiling):
     executable(LARGE.copy())
     forbid_compiling()
     assert_same(executable(SMALL), SMALL + 1)
+
+
+def test_a_result_that_python_allocates_lies_in_fortran_order_too():
+    def function(x, scale):
+        return x * scale, x[x > 1]
+
+    assert_same(tl.jit(function)(LARGE, scale=2), function(LARGE, 2))
