@@ -8,18 +8,19 @@ if sys.platform == "win32":
     raise ImportError("Thunkline does not support Windows; it runs under WSL")
 
 from .descriptors import Tiling, at_most, desc, like
-from .engine.api.constructors import jit, load
+from .engine.api.constructors import load
 from .engine.api.executable import Executable
 from .engine.devices import registry as _registry
+from .engine.jit.decorators import constant, jit
 from .errors import ThunklineError
 
 if TYPE_CHECKING:
     from . import ops
-    from .engine.api.eager import cond, repeat, while_loop
     from .engine.api.pack_offsets import pack_offsets
-    from .engine.api.user_ops import Kernel, host_task, kernel
     from .engine.cuda.arrays import pinned_empty
     from .engine.devices.ranges import copy_ranges
+    from .engine.jit.eager import cond, repeat, while_loop
+    from .engine.jit.user_ops import Kernel, host_task, kernel
     from .ops import copy, device_copy, on_device
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "Tiling",
     "at_most",
     "cond",
+    "constant",
     "copy",
     "copy_ranges",
     "desc",
@@ -53,9 +55,9 @@ __all__ = [
 
 # The names that are imported on first use, by module. To run a stored plan needs none of them.
 _LAZY = {
-    "engine.api.eager": ("cond", "repeat", "while_loop"),
+    "engine.jit.eager": ("cond", "repeat", "while_loop"),
     "engine.api.pack_offsets": ("pack_offsets",),
-    "engine.api.user_ops": ("Kernel", "host_task", "kernel"),
+    "engine.jit.user_ops": ("Kernel", "host_task", "kernel"),
     "engine.cuda.arrays": ("pinned_empty",),
     "engine.devices.ranges": ("copy_ranges",),
     "jit_kernels.compiler.atomics": ("atomic_add",),
@@ -70,7 +72,7 @@ def _publish(name: str, item: Any) -> None:
     globals()[name] = item
 
 
-for _item in Executable, Tiling, at_most, desc, jit, like, load:
+for _item in Executable, Tiling, at_most, constant, desc, jit, like, load:
     _publish(_item.__name__, _item)
 
 

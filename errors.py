@@ -23,7 +23,7 @@ class UnsupportedError(ThunklineError):
 
 
 class TraceError(ThunklineError):
-    """A function did something that cannot be recorded as a graph."""
+    """Code that must be native, as under `strict=True`, cannot be recorded as a graph."""
 
 
 class KernelError(ThunklineError):
@@ -51,7 +51,7 @@ class DeviceError(ThunklineError):
 
 
 class PythonTaskWarning(UserWarning):
-    """A traced function calls one that has no native form, and so runs in Python."""
+    """Numerical work or a loop of a function under `tl.jit` runs in Python."""
 
 
 def also(error: type[_E], kind: type[BaseException]) -> type[_E]:

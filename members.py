@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -21,8 +20,8 @@ class _Missing:
 
 #: What a member holds that is not there.
 MISSING: Any = _Missing()
-#: Their contents can change, and have no keys.
-UNKEYED = set, deque, bytearray
+#: How the text of a stand-in begins.
+STAND_IN_MARK = "<traced "
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +44,12 @@ class Member:
         try:
             if type(holder) is CellType:
                 return holder.cell_contents
-            return holder[key] if isinstance(holder, list) else getattr(holder, key, MISSING)
-        except (IndexError, ValueError):
+            if isinstance(holder, type):
+                return vars(holder).get(key, MISSING)
+            if isinstance(holder, list | tuple):
+                return holder[key]
+            return object.__getattribute__(holder, key)
+        except (AttributeError, IndexError, ValueError):
             return MISSING
 
     def set(self, value: Any) -> None:
@@ -70,8 +73,8 @@ def has_attributes(item: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _is_plain_class(kind: type) -> bool:
-    if issubclass(kind, enum.Enum | type | ModuleType):
-        return False
+    if issubclass(kind, enum.Enum | type | ModuleType | Holder):
+        return issubclass(kind, Record)
     bases = (base for base in kind.__mro__ if base not in (object, SimpleNamespace))
     is_users = all(
         base.__module__ in ("abc", "typing")
@@ -88,7 +91,7 @@ def contents(holder: Any) -> dict[Any, Any] | None:
         return {None: Member(holder).get()}
     if isinstance(holder, dict):
         return dict(holder)
-    if isinstance(holder, (list, *UNKEYED)):
+    if isinstance(holder, list | set):
         return dict(enumerate(holder))
     if not has_attributes(holder):
         return None
@@ -102,7 +105,7 @@ def restore(holder: Any, before: dict[Any, Any]) -> None:
     if isinstance(holder, dict | set):
         holder.clear()
         holder.update(before if isinstance(holder, dict) else before.values())
-    elif isinstance(holder, list | deque | bytearray):
+    elif isinstance(holder, list):
         holder.clear()
         holder.extend(before.values())
     else:
@@ -117,7 +120,16 @@ def _slots(kind: type) -> list[str]:
 
 
 class Holder:
-    """An object of the tracer's own, through which a program reaches others."""
+    """A stand-in: an object of the tracer's own, through which a program reaches others.
+
+    Python gives every object a truth and a text, which would be wrong for a stand-in.
+    """
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of {self!r} is not known")
+
+    def __repr__(self) -> str:
+        return f"{STAND_IN_MARK}{type(self).__name__}>"
 
     def held(self) -> Iterable[Any]:
         raise NotImplementedError
@@ -125,3 +137,10 @@ class Holder:
     def as_array(self) -> Any:
         """The stand-in that a NumPy function takes it for, if there is one."""
         return None
+
+
+class Record(Holder):
+    """A stand-in whose attributes are those of the object that it stands for."""
+
+    def held(self) -> Iterable[Any]:
+        return ()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .engine.api.eager import callable_anywhere
+from .engine.jit.eager import callable_anywhere
 from .graph.numpy_api.dispatch import OWN_OPS, TRACED
 
 _FUNCTIONS = OWN_OPS | {

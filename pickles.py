@@ -35,11 +35,15 @@ class PublicCall(NamedTuple):
         """What `__reduce__` returns. Functions go by value, so any pickler can send a lambda."""
         import cloudpickle
 
+        from .constants import is_constant
+
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, item: Any) -> Any:
                 # Numba would send the intrinsic's source.
                 if type(item).__module__ == "numba.core.extending" and item is public("atomic_add"):
                     return public, ("atomic_add",)
+                if is_constant(item):
+                    return public("constant"), (item.copy(),)
                 return super().reducer_override(item)
 
         Pickler(payload := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(tuple(self))

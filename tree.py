@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
-from .members import Holder, Member, contents, has_attributes, restore
+from .members import Holder, Member, Record, contents, has_attributes
 
 
 class Static:
@@ -65,14 +65,6 @@ class Branch(NamedTuple):
     children: tuple[Tree, ...]
 
 
-class Wrapped(NamedTuple):
-    """Stands for `function(child, *arguments)`."""
-
-    function: Callable[..., Any]
-    child: Tree = None
-    arguments: tuple[Hashable, ...] = ()
-
-
 class Reference(NamedTuple):
     """Stands for the very object of an earlier node. Nodes are numbered as they are met."""
 
@@ -80,7 +72,7 @@ class Reference(NamedTuple):
 
 
 #: None is a leaf.
-Tree: TypeAlias = "Branch | Static | Wrapped | Reference | None"
+Tree: TypeAlias = "Branch | Static | Reference | None"
 
 
 class Flattener:
@@ -110,7 +102,7 @@ class Flattener:
 
     def members(self, item: Any) -> dict[Any, Any] | None:
         """Those of a mutable structure."""
-        is_structure = isinstance(item, list | dict) or (
+        is_structure = isinstance(item, list | dict | Record) or (
             has_attributes(item) and dataclasses.is_dataclass(item)
         )
         return contents(item) if is_structure else None
@@ -138,7 +130,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -
     number = len(met)
     met.append(None)
     if not isinstance(tree, Branch):
-        made = _single(tree, leaves)
+        made = tree.value if isinstance(tree, Static) else next(leaves)
     elif issubclass(tree.kind, tuple):
         children = [unflatten(child, leaves, met) for child in tree.children]
         made = tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
@@ -151,26 +143,10 @@ def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -
     return made
 
 
-def _single(tree: Tree, leaves: Iterator[Any]) -> Any:
-    if isinstance(tree, Wrapped):
-        return tree.function(_single(tree.child, leaves), *tree.arguments)
-    return tree.value if isinstance(tree, Static) else next(leaves)
-
-
-def nodes(tree: Tree) -> Iterator[Tree]:
-    """In the order in which `unflatten` numbers them."""
-    if type(tree) is not Reference:
-        yield tree
-    for child in tree.children if isinstance(tree, Branch) else ():
-        yield from nodes(child)
-
-
 def paths(tree: Tree, root: str) -> Iterator[str]:
     """A name for each leaf, written as the expression that reaches it."""
     if tree is None:
         yield root
-    elif isinstance(tree, Wrapped):
-        yield from paths(tree.child, root)
     elif isinstance(tree, Branch):
         is_indexed = issubclass(tree.kind, tuple | list | dict)
         for key, child in zip(tree.keys, tree.children, strict=True):
@@ -179,8 +155,6 @@ def paths(tree: Tree, root: str) -> Iterator[str]:
 
 def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
     """The leaves of `item` in the order of `tree`, or None if it has another structure."""
-    if isinstance(tree, Wrapped):
-        return leaves_like(tree.child, item)
     if not isinstance(tree, Branch):
         return [item] if tree is None else []
     if not isinstance(item, tuple | list if issubclass(tree.kind, tuple | list) else tree.kind):
@@ -194,21 +168,3 @@ def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
             return None
         leaves += found
     return leaves
-
-
-class Changed(NamedTuple):
-    """What a plan gives if the caller's own objects are among its results, or must be changed."""
-
-    structure: Tree
-    leaves: tuple[Any, ...]
-
-    def applied(self, met: Sequence[Any]) -> Any:
-        """Makes the changes, given the objects that `Arguments` has met. Returns the result."""
-        result, changes = unflatten(self.structure, iter(self.leaves), list(met))
-        for holder, members in changes:
-            if isinstance(holder, list | dict):
-                restore(holder, members)
-                continue
-            for name, value in members.items():
-                Member(holder, name).set(value)
-        return result

@@ -128,6 +128,9 @@ def _import(original: Callable[..., Any], name: str) -> Any:
 
 def _make_function(original: Callable[..., Any], code: Any, globals_: Any, *rest: Any) -> Any:
     """Ops and control flow were stored as bytecode of the engine's. Today's stand in for them."""
+    if globals_.get("__name__") == f"{_PACKAGE}.engine.api":
+        # The rule of `kernel[grid, block]`, which is now traced as a user's is.
+        globals_["__name__"] = "pickled"
     if globals_.get("__name__") != f"{_PACKAGE}.engine.eager":
         return original(code, globals_, *rest)
 

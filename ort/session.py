@@ -372,7 +372,7 @@ class InferenceSession:
             return executable.run(feeds, stream=stream)
         executable = executable._overriding(feeds)
         call = _Call(executable, self._profiler)
-        return executable._frontend.run(call, feeds, out, stream)
+        return executable._model.run(call, feeds, out, stream)
 
     def _require_inputs(self, feeds: Mapping[str, Any]) -> None:
         required = [port.name for port in self.executable.inputs if port.name not in self._absent]

@@ -15,10 +15,9 @@ def test_a_random_program_agrees_with_numpy(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 120, 30))
-def test_random_source_agrees_with_python_or_is_refused(first):
-    outcomes = list(map(source_fuzzing.outcome, range(first, first + 30)))
-    assert [text for kind, text in outcomes if kind == "wrong"] == []
-    assert sum(kind == "refused" for kind, _ in outcomes) <= 5
+def test_random_source_agrees_with_python(first):
+    outcomes = map(source_fuzzing.outcome, range(first, first + 30))
+    assert [text for kind, text in outcomes if kind != "agrees"] == []
 
 
 def test_a_fault_in_the_tracer_is_noticed(monkeypatch):

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 #: The modules that any folder may import.
 BASE = (
     *("errors", "abi", "block_sizes", "device_names", "descriptors"),
-    *("libraries", "members", "tree", "pickles"),
+    *("libraries", "members", "tree", "constants", "pickles"),
 )
 #: Lowest first. Each is a folder, without its subfolders, or a module.
 ORDER = [
@@ -31,6 +31,7 @@ ORDER = [
     "graph/tracing",
     "graph/calls",
     "graph/numpy_api",
+    "graph/syntax",
     "graph/conversion",
     "jit_kernels",
     "jit_kernels/layouts",
@@ -57,6 +58,7 @@ ORDER = [
     "engine/reports",
     "engine/compiler",
     "engine/api",
+    "engine/jit",
     "engine/pickling",
     "engine/cli",
     "engine/cpu",

@@ -1,10 +1,9 @@
-"""The functions that make executables."""
+"""`tl.load`."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ...descriptors import Selection
 from ...errors import InputError
@@ -13,42 +12,12 @@ from ..variants import Options
 from .executable import Executable, for_model
 from .models import ModelFrontend
 
-if TYPE_CHECKING:
-    from .user_ops import Kernel
-
-Names = str | int | Iterable[str | int]
-_Function = Callable[..., Any]
-
-
-def listed(names: Names) -> list[str | int]:
-    return [names] if isinstance(names, str | int) else list(names)
-
-
-@overload
-def jit(fn: _Function, *, static: Names = (), **options: Any) -> Executable: ...
-@overload
-def jit(*, static: Names = (), **options: Any) -> Callable[[_Function], Executable]: ...
-def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> Any:
-    """Makes an `Executable` that traces `fn` on first use. Also a decorator, bare or with options.
-
-    `static` names the parameters, or gives the positions, that specialise by value. The options
-    are `device`, `threads`, `optimize`, `precision`, `memory_limit`, `strict`, `debug`,
-    `check_finite`, `dump` and `dump_only`.
-    """
-    from .functions import FunctionFrontend
-
-    parsed = Options.parse(options)
-    if fn is None:
-        return functools.partial(jit, static=static, **options)
-    executable = Executable(FunctionFrontend(fn, listed(static), parsed.strict), parsed)
-    return functools.update_wrapper(executable, fn, updated=())
-
 
 def load(
     model: Any,
     *,
     outputs: Sequence[str] | None = None,
-    ops: Mapping[str, Kernel] | None = None,
+    ops: Mapping[str, Callable[..., Any]] | None = None,
     external_data: Mapping[str, Any] | None = None,
     name: str | None = None,
     block_size: int | None = None,

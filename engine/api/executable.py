@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
+from numpy._core.umath import _extobj_contextvar
 from numpy.lib.stride_tricks import as_strided
 
 from ... import tree
@@ -19,8 +19,8 @@ from ...abi import MOST_READ_ELEMENTS, Request, Status
 from ...descriptors import Descriptor, Port, Selection, needs_value
 from ...device_names import CPU
 from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
-from ...graph.tracing.active import RECORDERS, Restart, SurpriseError, is_tracing
-from ...tree import Changed
+from ...graph.tracing.active import RECORDERS, is_tracing
+from ...pickles import PublicCall
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
 from ..native import loader
@@ -34,9 +34,9 @@ from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
 from ..runtime.instances import Instance
 from ..variants import Options, is_verified
-from .frontends import Arguments, Frontend
+from .frontends import Frontend
 from .plans import Plans
-from .results import as_target, deliver, finish, gives_changes
+from .results import as_target, finish
 
 if TYPE_CHECKING:
     from ..reports.explanation import Explanation
@@ -45,10 +45,10 @@ if TYPE_CHECKING:
     from .stateful import Stateful
 
 _BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
-# A call starts again once for each Python task whose first guess was wrong.
-_MOST_SURPRISES = 32
 
-_T = TypeVar("_T")
+#: Gives an object that stands for what `np.errstate` has set.
+error_state = _extobj_contextvar.get
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -78,9 +78,11 @@ class Executable:
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
         self._closed = False
+        #: If it is set, compiled code takes a call unaided only while `np.errstate` is that one.
+        self._error_state: object = None
         self._signatures = Signatures()
-        #: Other cuts of a model, which calls have asked for.
-        self._siblings: dict[Selection, Executable] = {}
+        #: Other cuts of a model, which calls have asked for, or the regions of a function.
+        self._siblings: dict[Hashable, Executable] = {}
         new_frame = functools.partial(Frame, self._threads, options.memory_limit)
         self._async_calls = AsyncCalls(new_frame, self._signatures)
 
@@ -105,30 +107,42 @@ class Executable:
         A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
         on that of its first device array.
         """
-        if named and (other := self._overriding(named)) is not self:
-            return other(*inputs, out=out, stream=stream, **named)
-        if RECORDERS and is_tracing():
-            return self._inline(inputs, named, out)
-        frames = self._frames
+        state = self._error_state
+        if named or RECORDERS or (state and state is not error_state()):
+            return self._call_in_python(inputs, named, out, stream)
+        frames, result = self._frames, None
         try:
             frame = frames.pop()
         except IndexError:
             frame = self._new_frame()
         try:
-            if named:
-                return self._call(frame, self._enter, inputs, named, out, stream)
             result = frame.enter(inputs, out, FLAT) if stream is None else []
             if type(result) is not list:
                 return result
-            try:
-                if result:
-                    return finish(frame, inputs, result[0], out)
-                result = self._async_calls.enter(inputs, out, stream)
-                if type(result) is not list:
-                    return result
-            except SurpriseError as surprise:
-                if not self._frontend.learn(surprise):
-                    raise
+            if result:
+                return finish(frame, inputs, result[0], out)
+            if type(result := self._async_calls.enter(inputs, out, stream)) is not list:
+                return result
+            call: Callable[..., Any] = self._call_in_python
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
+        except BaseException as error:
+            frame.abandon()
+            if not (result and (retry := self._second_try(frame, error, inputs))):
+                raise
+            call = retry
+        finally:
+            frames.append(frame)
+        return call(inputs, named, out, stream)
+
+    def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        """A call that compiled code cannot take unaided."""
+        if named and (other := self._overriding(named)) is not self:
+            return other(*inputs, out=out, stream=stream, **named)
+        if RECORDERS and is_tracing():
+            return self._inline(inputs, named, out)
+        frames, frame = self._frames, self._take_frame()
+        try:
             return self._call(frame, self._enter, inputs, named, out, stream)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
@@ -138,13 +152,22 @@ class Executable:
         finally:
             frames.append(frame)
 
+    def _second_try(
+        self, frame: Frame, error: BaseException, inputs: Any
+    ) -> Callable[[Any, Any, Any, Any], Any] | None:
+        """Another way to make a call whose run has failed, if there is one."""
+        return None
+
     def run(
         self, feeds: Mapping[str, Any], *, out: Any = None, stream: Any = None
     ) -> dict[str, np.ndarray]:
         """Runs the graph on inputs by name, and gives the outputs by name. So is `out` keyed."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InputError(f"run: expected a dict of inputs by name, got {type(feeds).__name__}")
-        return self._frontend.run(self, feeds, out, stream)
+        return self._run_by_name(feeds, out, stream)
+
+    def _run_by_name(self, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
+        return self._model.run(self, feeds, out, stream)
 
     def stateful(self, pairs: Mapping[str, str] | None = None) -> Stateful:
         """An object that keeps the model's state between calls, such as a key-value cache.
@@ -198,13 +221,11 @@ class Executable:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
         from ..compiler import draw_passes
 
-        def draw(given: Arguments) -> dict[str, str]:
-            variant = self._frontend.variant(given.structure, given.leaves)
-            return draw_passes(Residency.of(given.leaves), variant, self._options)
-
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
-            drawings = self._with_arguments(draw, inputs, named)
+            structure, leaves = self._frontend.arguments(inputs, named)
+            variant = self._frontend.variant(structure, leaves)
+            drawings = draw_passes(Residency.of(leaves), variant, self._options)
         if after is not None and after not in drawings:
             raise InputError(f"after=: expected one of {', '.join(drawings)}, got {after!r}")
         return drawings[after or next(reversed(drawings))]
@@ -247,7 +268,10 @@ class Executable:
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
         """Runs the plain function and the executable on copies, and raises where they differ."""
-        self._frontend.check(self, inputs, named)
+        raise UnsupportedError(
+            f"check: {self._frontend.name} is a model; "
+            "`thunkline bench --compare` holds it to ONNX Runtime"
+        )
 
     def synchronize(self) -> None:
         """Waits for the calls that are still running on a GPU, and raises what they report."""
@@ -285,11 +309,20 @@ class Executable:
 
     def __reduce__(self) -> Any:
         self._require_open()
-        call = self._frontend.public_call()
+        call = self._public_call()
         return call._replace(kwargs={**call.kwargs, **self._options.given}).reduction()
 
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"
+
+    @property
+    def _model(self) -> ModelFrontend:
+        """A function's executable overrides each method that uses this."""
+        return cast("ModelFrontend", self._frontend)
+
+    def _public_call(self) -> PublicCall:
+        """The call that makes such an executable, but for its options."""
+        return self._model.public_call()
 
     def _overriding(self, given: Container[str]) -> Executable:
         """That which has the initializers among `given` as inputs. Here they are folded."""
@@ -310,7 +343,7 @@ class Executable:
             with loader.COMPILE_LOCK:
                 self._require_open()
                 if selection not in self._siblings:
-                    frontend = cast("ModelFrontend", self._frontend).selected(selection)
+                    frontend = self._model.selected(selection)
                     self._siblings[selection] = for_model(frontend, self._options)
         return self._siblings[selection]
 
@@ -318,7 +351,7 @@ class Executable:
         if out is not None:
             raise UnsupportedError("out=: a traced call cannot take it; assign the result")
         self._require_open()
-        return self._frontend.inline(args, named)
+        return self._model.inline(args, named)
 
     def _take_frame(self) -> Frame:
         try:
@@ -352,34 +385,15 @@ class Executable:
         return frame.instance, frame.bind_ahead()
 
     def _bound_frame(self, args: Sequence[Any], named: Mapping[str, Any]) -> Frame:
-        frame = self._new_frame()
-
-        def bind(given: Arguments) -> Frame:
-            structure, leaves, _ = given
-            signature = self._signatures.intern(structure, Residency.of(leaves))
-            arrays = stand_ins(list(map(_placeholder, leaves)))
-            self._enter(frame, signature, leaves, arrays, None, _BIND_ONLY)
-            plan = frame.instance.plan
-            for argument in plan.reads["argument"]:
-                if type(leaves[argument]) is Descriptor:
-                    raise needs_value(plan.inputs[argument].name)
-            return frame
-
-        return self._with_arguments(bind, args, named)
-
-    def _with_arguments(
-        self, action: Callable[[Arguments], _T], args: Sequence[Any], named: Mapping[str, Any]
-    ) -> _T:
-        """Starts again whenever a trace or a run has taught the front end something."""
-        for surprises in itertools.count():
-            try:
-                return action(self._frontend.arguments(args, named))
-            except Restart:
-                continue
-            except SurpriseError as surprise:
-                if not self._frontend.learn(surprise) or surprises > _MOST_SURPRISES:
-                    raise
-        raise AssertionError
+        frame, (structure, leaves) = self._new_frame(), self._frontend.arguments(args, named)
+        signature = self._signatures.intern(structure, Residency.of(leaves))
+        arrays = stand_ins(list(map(_placeholder, leaves)))
+        self._enter(frame, signature, leaves, arrays, None, _BIND_ONLY)
+        plan = frame.instance.plan
+        for argument in plan.reads["argument"]:
+            if type(leaves[argument]) is Descriptor:
+                raise needs_value(plan.inputs[argument].name)
+        return frame
 
     def _call(
         self,
@@ -393,36 +407,29 @@ class Executable:
         """A call that Python must prepare: one with structures, keywords or device arrays."""
         targets: list[Any] = []
         layout = None if out is None else tree.flatten(out, targets)
-
-        def run(given: Arguments, out: Any) -> Any:
-            structure, leaves, _ = given
-            kinds = set(map(type, leaves))
-            if Descriptor in kinds:
-                raise InputError(
-                    f"{self._frontend.name}: expected arrays, got the descriptor of one"
-                )
-            if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
-                return self._async_calls.run(enter, frame, structure, leaves, out, stream)
-            result = enter(frame, self._signatures.intern(structure), leaves, leaves, out, 0)
-            if type(result) is list:
-                return finish(frame, leaves, result[0], out)
-            return result if out is None else out
-
-        def call(given: Arguments) -> Any:
-            if out is None:
-                result = run(given, None)
-                return given.finish(result) if given.finish and type(result) is Changed else result
+        structure, leaves = self._frontend.arguments(args, named)
+        kinds, mirror = set(map(type, leaves)), None
+        if Descriptor in kinds:
+            raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
+        if out is not None:
             views = list(map(as_target, targets))
             mirror = tree.unflatten(layout, iter(views))
-            # Compiled code tells dtypes apart by kind and width, which is too little for these.
-            if any(isinstance(x, np.ndarray) and x.dtype.kind in "mMV" for x in views):
-                validation.flat_out(self._bind(args, named), mirror)
-            if given.finish and gives_changes(self._bind(args, named).loaded):
-                return deliver(given, run, mirror, out)
-            result = run(given, mirror)
+        if stream is not None or DeviceArgument in kinds or any(map(device_argument, targets)):
+            result = self._async_calls.run(enter, frame, structure, leaves, mirror, stream)
             return out if result is mirror else result
-
-        return self._with_arguments(call, args, named)
+        signature = self._signatures.intern(structure)
+        # Compiled code tells dtypes apart by kind and width, which is too little for these.
+        if out is not None and any(
+            isinstance(x, np.ndarray) and x.dtype.kind in "mMV" for x in views
+        ):
+            enter(frame, signature, leaves, leaves, None, _BIND_ONLY)
+            validation.flat_out(frame.instance, mirror)
+        result = enter(frame, signature, leaves, leaves, mirror, 0)
+        if type(result) is list:
+            result = finish(frame, leaves, result[0], mirror)
+        elif out is not None:
+            return out
+        return out if result is mirror else result
 
     def _enter(
         self,
@@ -511,7 +518,7 @@ def for_model(frontend: ModelFrontend, options: Options) -> Executable:
 
 
 class _Method:
-    _TAKE_INPUTS = "check", "dot", "explain", "memory", "profile"
+    _TAKE_INPUTS = "check", "compile", "dot", "explain", "memory", "profile"
 
     def __init__(self, executable: Executable, instance: Any) -> None:
         self.__func__, self.__self__ = executable, instance

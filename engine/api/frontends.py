@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ...descriptors import Descriptor, Guess, Port, acts_as_array, is_storable
 from ...errors import InputError
-from ...graph.tracing.active import SurpriseError
 from ...members import Holder
-from ...pickles import PublicCall
 from ...tree import Tree
 from ..devices.registry import device_argument
 from ..variants import Variant
@@ -21,8 +19,6 @@ class Arguments(NamedTuple):
     #: As `CallSignature` has it.
     structure: Tree
     leaves: tuple[Any, ...]
-    #: Makes the call's result of what its plan gives.
-    finish: Callable[[Any], Any] | None = None
 
 
 class Frontend(Protocol):
@@ -34,28 +30,13 @@ class Frontend(Protocol):
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments: ...
 
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
-        """May raise `Restart`, after which `arguments` gives others."""
+        """The graph for a call that no plan takes."""
 
     def guesses(self) -> tuple[Guess, ...]:
         """Inputs to compile for when the caller gives none, if their types are known."""
 
-    def learn(self, surprise: SurpriseError) -> bool:
-        """Says whether the call that has failed so is worth making again."""
-
-    def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        """The call, as part of the trace in progress."""
-
-    def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
-        """Makes a call by position out of one by name, and names its results."""
-
-    def check(self, call: Any, args: Sequence[Any], named: Mapping[str, Any]) -> None:
-        """Raises unless `call` agrees with a reference."""
-
     def close(self) -> None:
         """Lets go of the weights."""
-
-    def public_call(self) -> PublicCall:
-        """That which makes such an executable, but for its options."""
 
 
 _LAZY = "is_neg", "is_conj"

@@ -12,9 +12,8 @@ import numpy as np
 from ... import tree
 from ...block_sizes import choose_block_size, unknown_block_size
 from ...descriptors import Guess, Port, Selection, describe, is_low_bit_integer, parts_of
-from ...errors import InputError, UnsupportedError
+from ...errors import InputError
 from ...graph.state_table import Usage
-from ...graph.tracing.active import SurpriseError
 from ...members import Holder
 from ...pickles import PublicCall
 from ...tree import Static, Tree
@@ -151,14 +150,6 @@ class ModelFrontend:
 
     def inline(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         return self._model.inline(self.arguments(args, named).leaves)
-
-    def learn(self, surprise: SurpriseError) -> bool:
-        return False
-
-    def check(self, call: Any, args: Sequence[Any], named: Mapping[str, Any]) -> None:
-        raise UnsupportedError(
-            f"check: {self.name} is a model; `thunkline bench --compare` holds it to ONNX Runtime"
-        )
 
     def close(self) -> None:
         vars(self).pop("_parsed", None)

@@ -9,7 +9,6 @@ from typing import Any
 from ...graph.calls.models import call_model, custom_operators
 from ...graph.onnx_import import Model
 from ...graph.onnx_import.format.writer import as_load_arguments
-from ...graph.tracing.captures import Captures
 from ..store import weights
 from ..store.models import Header, ModelFiles
 
@@ -18,7 +17,7 @@ class ParsedModel(Model):
     def __init__(self, files: ModelFiles, kernels: Any) -> None:
         if kernels:  # Their stand-ins get NumPy's operators from this.
             from ...graph import numpy_api  # noqa: F401
-        super().__init__(files, custom_operators(kernels, Captures(weights.keep)), files.selection)
+        super().__init__(files, custom_operators(kernels, weights.keep), files.selection)
         files.confirm()
         ports = self.inputs, self.outputs, self.source.initializers
         traits = self.needs_onnx, self.makes_containers, self.source.block_sizes

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ...descriptors import Port, desc
-from ...errors import InputError, ThunklineError, UnsupportedError
+from ...errors import InputError, ThunklineError
 from ...graph.state_table import OVERWRITTEN, WHOLE, NoRoomError
-from ...graph.tracing.active import RECORDERS, is_tracing
 from ..native import forks, loader
 from ..runtime.frames import Frame
 from .frontends import Arguments
@@ -81,8 +80,6 @@ class Stateful:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Runs the model on the state and the other inputs, and gives the other outputs by name."""
-        if RECORDERS and is_tracing():
-            raise UnsupportedError("run: a traced function cannot call a stateful model")
         arrays, count = self._in_order(feeds), len(self._outputs)
         with self._turn():
             self._require_whole()

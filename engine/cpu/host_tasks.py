@@ -14,7 +14,6 @@ from ...descriptors import describe
 from ...errors import KernelError
 from ...graph.calls.generators import generator_at
 from ...graph.ops.user import ForeignCall, PythonCall, Returned, rebuilt
-from ...graph.tracing.active import SurpriseError
 from ..lowering.callbacks import callback
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.user_calls import calling, raised
@@ -54,8 +53,6 @@ def _call_python(op: PythonCall, location: str, count: int, *arrays: np.ndarray)
     first = len(items) - len(op.keywords)
     try:
         result = op.function(*items[:first], **dict(zip(op.keywords, items[first:], strict=True)))
-    except SurpriseError:
-        raise
     except Exception as error:
         raise raised(location, error) from error
     for position in op.updated:

@@ -16,6 +16,7 @@ from ..runtime.instances import Instance
 from ..schedule.scheduler import Schedule
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
+from .listing import Listing
 from .page import as_frame, as_page
 
 
@@ -70,7 +71,10 @@ class Explanation:
     arenas: dict[str, int]
     #: Why other sizes or numbers may compile again, each with the line that makes it so.
     guards: tuple[str, ...]
-    _schedule: Schedule
+    _schedule: Schedule | None
+    #: For a function: why the call is not one region, if it is not, and the source of what it runs.
+    python: str | None = None
+    listings: tuple[Listing, ...] = ()
 
     @property
     def arena_bytes(self) -> int:
@@ -78,7 +82,7 @@ class Explanation:
 
     def execute_graph(self, *, split: bool = True) -> str:
         """The execute graph after `SplitMixedLaunchMemory`, or before it."""
-        orders = self._schedule.orders
+        orders = self._schedule.orders if self._schedule else ()
         return "\n\n".join((order.split if split else order.mixed).dump() for order in orders)
 
     def html(self) -> str:
@@ -89,6 +93,11 @@ class Explanation:
         return as_frame(self)
 
     def __repr__(self) -> str:
+        lines = [] if self.python is None else [f"{self.name} is not one region: {self.python}"]
+        lines += map(repr, self.listings)
+        return "\n".join([*lines, *(self._lines(self._schedule) if self._schedule else ())])
+
+    def _lines(self, schedule: Schedule) -> list[str]:
         fusions = sum(" + " in task.name for task in self.tasks)
         lines = [self.name]
         for role, ports in ("input", self.inputs), ("output", self.outputs):
@@ -103,7 +112,7 @@ class Explanation:
         for task in self.tasks:
             if task.section != section:
                 section = task.section
-                lines.append(f"section {section}: {self._schedule.orders[section].section.title}")
+                lines.append(f"section {section}: {schedule.orders[section].section.title}")
             lines.append(f"{task.number:>4}  {task.name}  [{task.place or task.stream}]")
             if task.reads or task.writes:
                 lines += [
@@ -114,7 +123,7 @@ class Explanation:
         if self.copies:
             lines.append("copies:")
         lines += [f"{c.bytes:>14,} bytes  {c.flow:<9}{c.reason}  [{c.place}]" for c in self.copies]
-        return "\n".join(lines)
+        return lines
 
 
 def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation:

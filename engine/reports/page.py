@@ -66,7 +66,15 @@ def as_page(report: Explanation) -> str:
         for role, given in (("inputs", report.inputs), ("outputs", report.outputs))
     ]
     chart = _Chart(report.tasks)
-    parts = [*ports, *chart.arenas(), *chart.lanes(), *_tasks(report.tasks), *_copies(report)]
+    source = (f"<pre>{escape(repr(listing))}</pre>" for listing in report.listings)
+    parts = [
+        *ports,
+        *source,
+        *chart.arenas(),
+        *chart.lanes(),
+        *_tasks(report.tasks),
+        *_copies(report),
+    ]
     return _PAGE.format(title=escape(report.name), body="\n".join(parts))
 
 

@@ -163,7 +163,7 @@ def take_along_axis(graph: Graph, x: Value, indices: Value, axis: int, extents: 
     return take(graph, reshape(graph, x, [x.size]), flat_indices(graph, grid, x.shape), 0)
 
 
-def arange(graph: Graph, start: Any, stop: Any, step: Any, dtype: np.dtype) -> Value:
+def range_length(graph: Graph, start: Any, stop: Any, step: Any) -> Int:
     """The ends and the step are numbers of the shape program: all integers or all floats."""
     if sym.is_float(step):
         graph.require(1 - sym.apply(Opcode.FLOAT_EQUAL, step, 0.0), "the step cannot be 0")
@@ -173,8 +173,12 @@ def arange(graph: Graph, start: Any, stop: Any, step: Any, dtype: np.dtype) -> V
     else:
         graph.require(1 - sym.equal(step, 0), "the step cannot be 0")
         count = -sym.floor_divide(start - stop, step)
+    return sym.maximum(count, 0)
+
+
+def arange(graph: Graph, start: Any, stop: Any, step: Any, dtype: np.dtype) -> Value:
     first, stride = scalars(graph, [start]), scalars(graph, [step])
-    index = cast(graph, positions(graph, sym.maximum(count, 0)), first.dtype)
+    index = cast(graph, positions(graph, range_length(graph, start, stop, step)), first.dtype)
     return cast(graph, apply(graph, "add", apply(graph, "multiply", index, stride), first), dtype)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...descriptors import AtMost, Descriptor, like
 from ...errors import KernelError, ThunklineError
+from ...members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..builders.formats import StorageFormat
@@ -20,7 +21,7 @@ from ..symbolic import SIZE_LIMIT, Int, Shape
 from ..tracing.operands import as_size, as_target, as_tensor
 from ..tracing.recorder import graph, recorder, refusal
 from ..tracing.tensor import Tensor
-from .generators import TracedGenerator, as_traced, is_generator
+from .generators import TracedGenerator
 
 
 def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any:
@@ -30,9 +31,9 @@ def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any
     if is_rich and isinstance(item, tuple):
         parts = [as_operand(part, is_updated) for part in item]
         return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
-    if is_rich and (isinstance(item, TracedGenerator) or is_generator(item)):
-        return as_traced(item)
-    if is_rich and (callable(item) or isinstance(item, np.dtype)):
+    if is_rich and isinstance(item, TracedGenerator):
+        return item
+    if is_rich and (callable(item) or isinstance(item, np.dtype)) and not isinstance(item, Holder):
         return Fixed(item)
     if isinstance(item, tuple) and len({as_tensor(part).dtype for part in item}) > 1:
         raise refusal("a tuple for a GPU or a C function becomes an array; expected one dtype")
@@ -108,7 +109,7 @@ class Operands:
             return Group(type(item), tuple(parts))
         if isinstance(item, TracedGenerator):
             self.draws = True
-            return Drawn(self.add(item.handle), item.kind, item.owner)
+            return Drawn(self.add(item.handle), item.kind)
         if not isinstance(item, Tensor):
             return item
         if (id(item), storage) not in self._positions:

@@ -315,4 +315,4 @@ def _as_returned(value: Value, item: Returned) -> Tensor:
     """Numba hands a scalar to Python as a plain number."""
     if item.is_allocated:
         return Tensor(Storage(value))
-    return Tensor.of(value, is_number=value.dtype.kind != "c")
+    return Tensor.of(value, is_number=value.dtype.kind in "biuf")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...constants import Keep
 from ...descriptors import Port
 from ...errors import InputError
 from .. import symbolic as sym
@@ -15,7 +16,6 @@ from ..ir import Value
 from ..onnx_import import Model
 from ..onnx_import.operators.conversion import Converter, OperatorCall
 from ..tracing.active import is_tracing
-from ..tracing.captures import Captures
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import Recorder, graph, recorder
 from ..tracing.tensor import Storage, Tensor
@@ -45,22 +45,22 @@ def _model_input(port: Port, tensor: Tensor) -> Value:
     return build.reshape(graph(), value, [a if isinstance(a, int) else b for a, b in pairs])
 
 
-def custom_operators(kernels: Any, captures: Captures) -> dict[str, Converter]:
+def custom_operators(kernels: Any, keep: Keep) -> dict[str, Converter]:
     """Converters for `tl.load`'s `ops`."""
     if not isinstance(kernels, Mapping) or not all(
         isinstance(name, str) and callable(kernel) for name, kernel in kernels.items()
     ):
         raise InputError(f'ops=: expected a dict of "domain::OpType" to kernels, got {kernels!r}')
     return {
-        name.removeprefix("ai.onnx::").removeprefix("::"): _converter(kernel, captures)
+        name.removeprefix("ai.onnx::").removeprefix("::"): _converter(kernel, keep)
         for name, kernel in kernels.items()
     }
 
 
-def _converter(kernel: Callable[..., Any], captures: Captures) -> Converter:
+def _converter(kernel: Callable[..., Any], keep: Keep) -> Converter:
     def convert(call: OperatorCall) -> list[Value]:
         """The node's inputs go by position, an absent one as None, and its attributes by name."""
-        with (recorder() if is_tracing() else Recorder(captures, call.graph)).within_node():
+        with (recorder() if is_tracing() else Recorder(keep, call.graph)).within_node():
             values = map(call.optional, range(len(call.node.inputs)))
             operands: list[Any] = [value and Tensor(Storage(value)) for value in values]
             result = kernel(*operands, **call.node.attributes)

@@ -1,7 +1,8 @@
-"""The front end for Python. It rewrites a function so that each statement decides by value.
+"""The front end for Python: a pure tracer, which runs converted code on stand-ins.
 
-Where the operands are concrete the statement is plain Python, and where they are traced it adds to
-the graph.
+Its world is closed. It runs only what `known.py` lists and functions that it can convert, and never
+touches the user's objects: reads of them become guards, and writes go into a log that each call
+applies. Anything else is a graph break, which leaves the statement to Python.
 
-May import: graph, ops, builders, tracing, calls, numpy_api.
+May import: graph, ops, builders, tracing, calls, numpy_api, syntax.
 """

@@ -2,57 +2,100 @@
 
 from __future__ import annotations
 
-import builtins
-import io
+import enum
+import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import FunctionType, ModuleType, TracebackType
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ...members import MISSING, UNKEYED, Member, contents, has_attributes
+from ...errors import TraceError
+from ...libraries import is_library, is_own, package_of
+from ...members import MISSING, Holder, Member
 from .. import symbolic as sym
-from ..numpy_api import creation, indexing, joining
-from ..numpy_api.methods import set_attribute
+from ..numpy_api import creation, indexing, joining, methods
 from ..numpy_api.operators import as_number
-from ..tracing.active import Restart
-from ..tracing.integers import integer, pinned
-from ..tracing.operands import CAPTURED, as_target, as_tensor, current, holds_traced
-from ..tracing.recorder import graph, refusal
-from ..tracing.snapshot import owner_of
+from ..tracing.mixed import Mixed
+from ..tracing.operands import as_target, as_tensor, current, holds_traced
+from ..tracing.recorder import graph, graph_break, refusal
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from .context import context, is_numeric
+from . import known, objects
+from .containers import OuterDict, OuterList, as_key, is_integer, opened
+from .context import FIXED, context, is_numeric
 from .iterables import Range
-from .variables import read
+from .matrices import Matrix
+from .objects import Instance, Super
+from .variables import Unknown, read, settled
 
-#: Methods of containers that only add to one, and others that change it.
-_ADDING = {"append", "appendleft", "extend", "add"}
-_CHANGING = (
-    _ADDING
-    | {"insert", "pop", "popleft", "popitem", "remove", "discard", "clear"}
-    | {*("update", "setdefault", "sort", "reverse")}
-)
-_PLAIN = {Tensor, *NUMBER_DTYPES, str, type(None), ModuleType}
+_PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
+#: The attributes of an array that mean the same in PyTorch as in NumPy.
+_COMMON = {
+    *("T", "all", "any", "argmax", "argmin", "conj", "cumsum", "imag", "item", "mT", "mean"),
+    *("ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
+}
+_LIKE_NUMPY = {"cupy", "jax", "jaxlib"}
 
 
 def use(value: Any) -> Any:
     """Like `read`, for a value that goes where no hook sees what is done with it."""
     if type(value) in _PLAIN or type(value := read(value)) in _PLAIN:
         return value
-    trace = context()
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        if id(value) in trace.outer:
-            raise refusal("an iterator from outside would be read only once; pass what it gives")
-        if trace.is_older(value) and not trace.is_declared:
-            raise refusal("a branch or loop of the graph cannot take from an older iterator")
-    trace.expose(value)
+    if isinstance(value, Iterator) and context().is_older(value):
+        raise refusal("a branch or loop of the graph cannot take from an older iterator")
     return value
 
 
 def enter(variables: FunctionType) -> None:
-    trace, cells = context(), variables.__closure__ or ()
-    trace.own_cells |= {id(cell): cell for cell in cells}
-    trace.roots.append(cells)
+    context().roots.append(variables.__closure__ or ())
+
+
+def defined(function: FunctionType) -> FunctionType:
+    context().defined[id(function)] = function
+    return function
+
+
+def unrolled(items: Any) -> Iterator[Any]:
+    """What a comprehension iterates over."""
+    return context().unrolled(items)
+
+
+def unsupported(what: str, is_allowed: bool = False) -> NoReturn:
+    raise graph_break(f"{what} is Python's", is_allowed=is_allowed)
+
+
+class Statement:
+    """The context of a region's statement, which gives its number to what is raised in it."""
+
+    def __init__(self, number: int, variables: FunctionType) -> None:
+        self._number, self._cells = number, variables.__closure__ or ()
+
+    def __enter__(self) -> None:
+        trace = context()
+        self._outer, trace.statement = trace.statement, self._number
+        trace.reached.add(self._number)
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: TracebackType | None) -> bool:
+        trace = context()
+        trace.statement = self._outer
+        if not isinstance(error, Exception | None):
+            return False
+        if error and not hasattr(error, "statement"):
+            vars(error)["statement"] = self._number
+        if trace.survey is None:
+            return False
+        trace.survey[self._number] = error or trace.survey.get(self._number)
+        for cell in self._cells if error else ():
+            cell.cell_contents = Unknown()
+        return True
+
+
+def imported(name: str, is_whole: bool) -> Any:
+    """`import name`, of a module that has been imported before. Else its package is the result."""
+    for each in name, package_of(name):
+        if not isinstance(_outer(Member(sys.modules, each), each), ModuleType):
+            unsupported("the first import of a module")
+    return sys.modules[name if is_whole else package_of(name)]
 
 
 def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
@@ -71,201 +114,225 @@ def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
     return list(map(unpack, value, pattern)) if fits else value
 
 
+def _outer(member: Member, label: str) -> Any:
+    return settled(Member(context().cell(member, FIXED, label)).get())
+
+
+def global_variable(namespace: dict[str, Any], name: str) -> Any:
+    builtins = namespace.get("__builtins__", __builtins__)
+    for holder in namespace, builtins if type(builtins) is dict else vars(builtins):
+        if (value := _outer(Member(holder, name), name)) is not MISSING:
+            return value
+    raise NameError(f"name {name!r} is not defined")
+
+
 class _Proxy:
     """Stands for an object in one expression, so that Python's syntax reaches a hook."""
 
-    __slots__ = ("_is_watched", "_target")
+    __slots__ = ("_is_updated", "_target")
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, is_updated: bool = False) -> None:
         object.__setattr__(self, "_target", target)
-        object.__setattr__(self, "_is_watched", True)
+        object.__setattr__(self, "_is_updated", is_updated)
 
 
-def _parts(proxy: _Proxy) -> tuple[Any, bool]:
-    return object.__getattribute__(proxy, "_target"), object.__getattribute__(proxy, "_is_watched")
+def _target(proxy: _Proxy) -> Any:
+    return object.__getattribute__(proxy, "_target")
+
+
+def _result(proxy: _Proxy, value: Any) -> Any:
+    return use(value) if object.__getattribute__(proxy, "_is_updated") else value
 
 
 def updating(proxy: _Proxy) -> _Proxy:
-    """For the target of `+=` and its kin."""
-    twin = type(proxy)(_parts(proxy)[0])
-    object.__setattr__(twin, "_is_watched", False)
-    return twin
+    """For the target of `+=` and its kin, whose value no other hook sees."""
+    return type(proxy)(_target(proxy), is_updated=True)
 
 
-class Outer(_Proxy):
-    """A function's globals and free variables, as attributes."""
+class Globals(_Proxy):
+    """A function's globals, as attributes."""
 
     def __getattribute__(self, name: str) -> Any:
-        function, is_watched = _parts(self)
-        member, trace = _member(function, name), context()
-        if id(member.holder) in trace.own_cells:
-            value = member.get()
-        elif member.key and name not in function.__globals__ and hasattr(builtins, name):
-            return getattr(builtins, name)
-        else:
-            value = trace.read(member, is_watched)
-        if value is MISSING:
-            raise NameError(f"name {name!r} is not defined")
-        return value if is_watched else use(value)
+        return _result(self, global_variable(_target(self), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        member, trace = _member(_parts(self)[0], name), context()
-        member.set(value) if id(member.holder) in trace.own_cells else trace.write(member, value)
+        context().write(Member(_target(self), name), FIXED, name, value)
 
     def __delattr__(self, name: str) -> None:
-        setattr(self, name, MISSING)
-
-
-def _member(function: FunctionType, name: str) -> Member:
-    free = function.__code__.co_freevars
-    if name in free and function.__closure__:
-        return Member(function.__closure__[free.index(name)])
-    return Member(function.__globals__, name)
+        unsupported("deleting a global")
 
 
 class Attributes(_Proxy):
     def __getattribute__(self, name: str) -> Any:
-        value = attribute(_parts(self)[0], name)
-        return value if _parts(self)[1] else use(value)
+        return _result(self, attribute(_target(self), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        assign_attribute(_parts(self)[0], name, value)
+        assign_attribute(_target(self), name, value)
 
     def __delattr__(self, name: str) -> None:
-        target = _parts(self)[0]
-        attribute(target, name)
-        assign_attribute(target, name, MISSING) if context().is_outer(target) else delattr(
-            target, name
-        )
+        if not isinstance(_target(self), Instance):
+            unsupported("deleting this attribute")
+        objects.set_attribute(_target(self), name, MISSING)
 
 
-def _users_method(target: Any, name: str) -> Any:
-    """What the class of `target` has by that name, if that is the user's code."""
-    found = getattr(type(target), name, None)
-    function = found.fget if isinstance(found, property) else found
-    is_users = isinstance(function, FunctionType) and context().is_users(function.__module__)
-    return found if is_users else None
-
-
-def _call(function: Any, *args: Any) -> Any:
-    return context().adapt(function)(*args)
+def require_numpys_method(name: str) -> None:
+    """Another library's array is read as NumPy's, so its methods must not mean something else."""
+    if name not in _COMMON:
+        context().uses_numpys_methods = True
+        for kind in context().foreign_types:
+            if hasattr(kind, name) and package_of(kind.__module__) not in _LIKE_NUMPY:
+                problem = f".{name} of a {kind.__name__} may differ from NumPy's"
+                raise graph_break(problem, is_quiet=False)
 
 
 def attribute(target: Any, name: str) -> Any:
-    trace = context()
-    if isinstance(target, Tensor):
+    target = target.assumed() if type(target) is Mixed else target
+    kind = type(target)
+    if isinstance(target, Instance | Super):
+        return objects.get_attribute(target, name)
+    if kind is ModuleType:
+        return _of_module(target, name)
+    if isinstance(target, type) and not isinstance(target, Holder):
+        return _of_class(target, name)
+    plain = getattr(target, "plain_type", kind) if isinstance(target, Holder) else kind
+    if name == "__class__":
+        return plain
+    if kind in (OuterList, OuterDict) and name in target.methods:
         return getattr(target, name)
-    if isinstance(target, ModuleType | type):
-        is_users = trace.is_users(
-            target.__name__ if type(target) is ModuleType else target.__module__
-        )
-        value = getattr(target, name, MISSING)
-        if is_users and not isinstance(value, MethodType):
-            value = trace.read(Member(target, name))
-        return getattr(target, name) if value is MISSING else trace.mark_outer(value)
-    if name in trace.unread.get(id(target), ()) and name not in (contents(target) or ()):
-        trace.subject.attributes.add(name)
-        raise Restart
-    if name == "__dict__":
-        return vars(use(target))
-    if isinstance(found := _users_method(target, name), property):
-        return _call(found.fget, target)
-    if id(target) in trace.outer:
-        return _outer_attribute(target, name)
-    value = getattr(target, name)
-    if has_attributes(target) and value is getattr(type(target), name, MISSING):
-        return value if name in (contents(target) or ()) else trace.read(Member(type(target), name))
+    if isinstance(target, Tensor | Range | methods.Flat | Matrix):
+        if not hasattr(plain, name):
+            raise AttributeError(f"{plain.__name__!r} object has no attribute {name!r}")
+        require_numpys_method(name)
+    elif isinstance(target, Holder) or not _is_open(target, name):
+        if isinstance(target, tuple | enum.Enum):
+            if (found := objects.class_attribute(kind, name)) is not MISSING:
+                return objects.bound(found, target, kind)
+            if name not in getattr(target, "__dict__", ()):
+                raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+        raise graph_break(f".{name} of a {plain.__name__} has no native form")
+    return getattr(target, name)
+
+
+def _is_open(target: Any, name: str) -> bool:
+    """Whether reading an attribute of a real object runs none of the user's code."""
+    kind = type(target)
+    if isinstance(target, np.ndarray | np.generic):
+        return hasattr(Tensor, name) and not name.startswith("_")
+    if isinstance(target, enum.Enum):
+        return name in ("name", "value")
+    if isinstance(target, tuple):
+        return name in (*getattr(kind, "_fields", ()), "_asdict", "_fields", "_replace", "index")
+    if callable(target) and not is_own(kind.__module__) and kind is not np.ufunc:
+        return name == "__name__"
+    return not name.startswith("_")
+
+
+def _of_module(module: ModuleType, name: str) -> Any:
+    # A library may import a part of itself on first use.
+    if name not in vars(module) and is_library(module.__name__):
+        getattr(module, name, None)
+    if (value := _outer(Member(vars(module), name), f"{module.__name__}.{name}")) is not MISSING:
+        return value
+    if "__getattr__" in vars(module):
+        unsupported(f"the __getattr__ of {module.__name__}")
+    raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+
+def _of_class(kind: type, name: str) -> Any:
+    if name == "__name__" or (isinstance(kind, enum.EnumType) and name in kind.__members__):
+        value = getattr(kind, name)
+    elif kind is object and name == "__setattr__":
+        return objects.store_attribute
+    elif is_library(kind.__module__) and known.is_immutable(value := getattr(kind, name)):
+        return value
+    elif type(kind) in known.METACLASSES and not hasattr(type(kind), name):
+        if (found := objects.class_attribute(kind, name)) is MISSING:
+            raise AttributeError(f"type object {kind.__name__!r} has no attribute {name!r}")
+        return objects.bound(found, None, kind)
+    else:
+        value = MISSING
+    if value is MISSING or not known.is_immutable(value):
+        raise graph_break(f"{kind.__name__}.{name} has no native form")
     return value
 
 
-def _outer_attribute(target: Any, name: str) -> Any:
-    trace = context()
-    if isinstance(target, (list, dict, *UNKEYED)):
-        if name in _CHANGING and trace.is_in_region and not trace.is_declared:
-            raise refusal("a branch or loop of the graph cannot change a container from outside")
-        trace.watches.remember(target)
-        return getattr(target if name in _ADDING else use(target), name)
-    is_stored = has_attributes(target) or name in getattr(target, "__dict__", ())
-    value = getattr(target, name, MISSING)
-    if is_stored and not isinstance(value, MethodType):
-        # What is computed on each access could never be found unchanged.
-        is_stable = getattr(target, name, MISSING) is value
-        value = trace.read(Member(target, name)) if is_stable else getattr(use(target), name)
-    return getattr(target, name) if value is MISSING else trace.mark_outer(value)
-
-
 def assign_attribute(target: Any, name: str, value: Any) -> None:
-    trace, found = context(), _users_method(target, name)
-    if isinstance(found, property) and found.fset:
-        _call(found.fset, target, value)
-    elif isinstance(target, np.ndarray) and not isinstance(target, Tensor):
-        is_traced = holds_traced(value) or trace.is_older(target)
-        set_attribute(as_target(target), name, value) if is_traced else setattr(target, name, value)
-    elif trace.is_outer(target) and type(target).__setattr__ in _PLAIN_SETTERS:
-        trace.write(Member(target, name), value)
+    trace = context()
+    if isinstance(target, Instance):
+        objects.set_attribute(target, name, value)
+    elif isinstance(target, np.ndarray | Tensor) and hasattr(np.ndarray, name):
+        methods.set_attribute(as_target(target), name, opened(value))
+    elif type(target) is ModuleType and not hasattr(ModuleType, name):
+        trace.write(Member(vars(target), name), FIXED, name, value)
+    elif type(target) is type and not is_library(target.__module__) and not hasattr(type, name):
+        trace.write(Member(target, name), FIXED, f"{target.__name__}.{name}", value)
     else:
-        setattr(target, name, value)
-
-
-_PLAIN_SETTERS = [kind.__setattr__ for kind in (object, type, ModuleType, SimpleNamespace)]
+        raise graph_break(f"setting .{name} has no native form")
 
 
 class Items(_Proxy):
     def __getitem__(self, index: Any) -> Any:
-        target, is_watched = _parts(self)
-        value = _item(target, index, is_watched)
-        return value if is_watched else use(value)
+        return _result(self, item_of(_target(self), index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        target, trace = current(_parts(self)[0]), context()
-        if isinstance(target, np.flatiter) and holds_traced((index, value, target.base)):
-            target = as_target(target.base).flat
-        if isinstance(target, np.ndarray):
-            if holds_traced((index, value)):
-                return indexing.setitem(target, index, value)
-            if id(owner_of(target)) in trace.outer:
-                raise refusal(CAPTURED)
-        elif method := _users_method(target, "__setitem__"):
-            return _call(method, target, index, value)
-        elif isinstance(target, list | dict):
-            index = _key(index)
-            if id(target) in trace.outer and not isinstance(index, slice):
-                return trace.write(Member(target, index), value)
-        target[index] = value
-        return None
+        assign_item(_target(self), index, value)
 
     def __delitem__(self, index: Any) -> None:
-        del use(_parts(self)[0])[_key(index)]
+        target = _target(self)
+        del target[index if isinstance(target, Instance) else as_key(index)]
 
 
-def _item(target: Any, index: Any, is_watched: bool) -> Any:
-    trace = context()
-    if isinstance(target, Tensor):
-        return target[index]
-    if method := _users_method(target, "__getitem__"):
-        return _call(method, target, index)
+def _array_index(index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(map(_array_index, index))
+    if type(index) is slice:
+        return slice(*map(_array_index, (index.start, index.stop, index.step)))
+    return index.value if type(index) is Mixed and is_integer(index) else opened(index)
+
+
+def assign_item(target: Any, index: Any, value: Any) -> None:
+    target = current(target)
+    if isinstance(target, list | dict):
+        target[as_key(index)] = value
+        return
+    if isinstance(target, np.ndarray | np.flatiter | Tensor | methods.Flat | Matrix):
+        index, value = _array_index(index), opened(value)
+        # Its value is the same whichever type it has, and so are the errors, if they are integers.
+        if type(value) is Mixed and (is_integer(value) or _dtype_of(target).kind in "bfc"):
+            value = as_number(value.value) if int in value.types else value.value
+    if isinstance(target, np.flatiter) and holds_traced((index, value, target.base)):
+        target = as_target(target.base).flat
+    if isinstance(target, np.ndarray) and holds_traced((index, value)):
+        indexing.setitem(target, index, value)
+    else:
+        target[index] = value
+
+
+def _dtype_of(array: Any) -> np.dtype:
+    return array.base.dtype if isinstance(array, np.flatiter | methods.Flat) else array.dtype
+
+
+def item_of(target: Any, index: Any) -> Any:
+    if isinstance(target, Instance):
+        return target[index]  # type: ignore[index]
+    if isinstance(target, type) and not isinstance(target, enum.EnumType):
+        raise graph_break(f"an item of the class {target.__name__} has no native form")
+    if isinstance(target, list | tuple | dict | OuterList | OuterDict):
+        table = None if isinstance(target, dict | OuterDict) else _table(target, index)
+        return target[as_key(index)] if table is None else table
+    index = _array_index(index)
+    if isinstance(target, np.flatiter) and holds_traced((index, target.base)):
+        return as_tensor(target.base).flat[index]
     if holds_traced(index):
         if isinstance(target, np.ndarray):
             return indexing.getitem(target, index)
-        if isinstance(target, np.flatiter):
-            return as_tensor(target.base).flat[index]
         if isinstance(target, range):
             return Range.of(target)[index]
-        if target is np.mgrid or target is np.ogrid or target is np.r_ or target is np.c_:
+        if any(target is grid for grid in known.GRIDS):
             return _indexed_constructor(target, index)
-        if isinstance(target, list | tuple) and (table := _table(use(target), index)) is not None:
-            return table
-        index = _key(index) if isinstance(target, list | tuple | dict) else index
-    if id(target) not in trace.outer:
-        return target[index]
-    if isinstance(target, list | dict) and not isinstance(index, slice):
-        value = trace.read(Member(target, index), is_watched)
-        return target[index] if value is MISSING else value
-    return (
-        trace.mark_outer(use(target)[index])
-        if not isinstance(target, np.ndarray)
-        else target[index]
-    )
+    if not known.is_closed(value := target[index]) and not is_own(type(target).__module__):
+        raise graph_break(f"this item is a {type(value).__name__}")
+    return value
 
 
 def _indexed_constructor(target: Any, index: Any) -> Any:
@@ -275,9 +342,14 @@ def _indexed_constructor(target: Any, index: Any) -> Any:
         return joining.join_items(index, as_columns=target is np.c_)
 
 
-def _table(items: Any, index: Any) -> Any:
+def _table(target: Any, index: Any) -> Any:
     """A lookup in a list of numbers of one type, which needs no guard."""
+    index = _array_index(index) if type(index) is Mixed else index
     if not isinstance(index, Tensor) or index.ndim or index.dtype.kind not in "iu":
+        return None
+    try:
+        items = list(map(current, target))
+    except TraceError:
         return None
     tensors = [as_tensor(x) for x in items if isinstance(x, Tensor) or is_numeric(x)]
     kinds = {(tensor.plain_type, tensor.dtype) for tensor in tensors}
@@ -285,12 +357,3 @@ def _table(items: Any, index: Any) -> Any:
         return None
     found = indexing.getitem(items if holds_traced(items) else np.array(items), index)
     return as_number(found) if tensors[0].is_number else found
-
-
-def _key(index: Any) -> Any:
-    """For a list or a dict, which Python must index itself."""
-    if isinstance(index, tuple):
-        return tuple(map(_key, index)) if holds_traced(index) else index
-    if isinstance(index, Tensor) and not index.ndim and index.dtype.kind in "biu":
-        return pinned(integer(index), "a lookup in a list or dict", "make the table an array")
-    return index

@@ -6,11 +6,12 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ...errors import InputError, ThunklineError, TraceError, also
+from ...errors import InputError, TraceError, also
+from ...libraries import is_own
 from ...members import MISSING, Member
 from ...tree import unflatten
 from ..builders import build, control
@@ -20,19 +21,24 @@ from ..numpy_api.methods import as_flag
 from ..symbolic import is_data_dependent
 from ..tracing.branches import Pair, Side, join
 from ..tracing.control import until_settled
-from ..tracing.kinds import Kind, Taken, common_kind
+from ..tracing.kinds import Taken, common_kind
+from ..tracing.mixed import Mixed, common_form
 from ..tracing.operands import as_tensor, current, holds_traced, promote_written
 from ..tracing.overlaps import known_truth
 from ..tracing.promotion import require_true
-from ..tracing.recorder import graph, refusal, users_line
+from ..tracing.recorder import RaisedError, graph, graph_break, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.tensor import Tensor
 from .access import use
+from .containers import OuterList
 from .context import context
+from .guards import is_same
 from .iterables import Range
-from .variables import Maybe, Parts, cells_of, read
-from .watches import is_same
+from .objects import Instance, is_one, special
+from .variables import Maybe, Parts, cells_of, is_scalar, read, settled
 
+# Tracing both sides of a branch costs about as much as so many calls.
+_BRANCH_EFFORT = 10
 _Thunk = Callable[[], Any]
 #: Makes a merged value of the branch's results.
 _Recipe = Callable[[Sequence[Tensor]], Any]
@@ -45,11 +51,14 @@ EFFECTS = (
 
 def truth(value: Any) -> Any:
     """A bool, or a stand-in for one."""
-    if type(value) is Maybe and value.otherwise is None and not value.problem:
+    if type(value := settled(value)) is Maybe and value.otherwise is None and not value.problem:
         return choose(value.flag, lambda: truth(value.value), lambda: False)
     value = use(value)
+    if isinstance(value, Instance) and (flag := special(value, "__bool__")) is not NotImplemented:
+        value = flag
     if isinstance(value, Range):
         value = as_tensor(value.count)
+    value = value.value if type(value) is Mixed else value
     if not isinstance(value, Tensor):
         return bool(value)
     known = control.settled(graph(), flag := as_flag(value))
@@ -79,55 +88,55 @@ def choose(
     flag = truth(condition)
     if isinstance(flag, bool):
         return (if_true if flag else if_false)()
+    context().spend(_BRANCH_EFFORT)
     branch = _Branch(flag.value, (if_true, if_false), cells_of(dead), prefers_true)
     try:
         return until_settled(branch.trace)
     except _RaisesError as raising:
         error, reason = raising.__cause__, ""
-        assert error is not None
+        assert isinstance(error, InputError)
         if not branch.is_known:
             _require_not(flag if raising.side == 0 else not_(flag), error)
             return (if_false if raising.side == 0 else if_true)()
-    except ThunklineError as error:
+    except Exception as error:
         if not branch.is_known:
             raise
         reason = f"{users_line()}: a branch is decided ahead, since {error}"
     return (if_true if known_truth(flag.value, reason) else if_false)()
 
 
-def _require_not(flag: Tensor, error: BaseException) -> None:
+def _require_not(flag: Tensor, error: InputError) -> None:
     """A side that raises becomes a check."""
-    trace, is_ours = context(), isinstance(error, InputError)
-    if trace.is_optional and error is not trace.raised:
+    trace, is_raised = context(), isinstance(error, RaisedError)
+    if trace.is_optional and not is_raised:
         raise error
-    message = str(error) if is_ours else f"{type(error).__name__}: {error}".removesuffix(": ")
+    trace.relies_on_python |= is_raised
     with trace.call("raise"):
         passes = build.apply(graph(), "logical_not", flag.value)
-        require_true(passes, message, also(InputError, InputError if is_ours else type(error)))
+        require_true(passes, str(error), type(error))
 
 
-def raised(make: _Thunk, kind: _Thunk) -> Any:
-    """The exception of a `raise`. In a branch, its message cannot have the traced values."""
-    trace = context()
+def raised(kind: _Thunk, text: str) -> NoReturn:
+    """A `raise` statement. Its exception is not made here, since Python will run it again."""
+    if not context().checks_raises:
+        raise graph_break("it raises", is_allowed=True)
     try:
-        with trace.setting(is_quoting=trace.is_in_region):
-            error = make()
+        found = kind()
     except TraceError:
-        error = kind()
-    trace.raised = error = error() if isinstance(error, type) else error
-    return error
+        found = None
+    is_class = isinstance(found, type) and issubclass(found, Exception)
+    raise (also(RaisedError, found) if is_class else RaisedError)(text)
 
 
 @contextlib.contextmanager
 def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
     trace = context()
-    losses, fallbacks = len(trace.losses), dict(trace.fallbacks)
+    losses = len(trace.losses)
     try:
         yield
     except Exception:
         snapshot.restore_members()
         snapshot.restore_arrays()
-        trace.fallbacks = fallbacks
         while len(trace.losses) > losses:
             trace.losses.pop().lost = ""
         raise
@@ -171,16 +180,14 @@ class _Branch:
     def _run(self, number: int) -> tuple[Any, dict[Member, Any]]:
         trace, function = context(), self._functions[number]
         site = function.__code__
-        if site in trace.open_branches and context().is_users(function.__globals__["__name__"]):
+        if site in trace.open_branches and not is_own(function.__globals__.get("__name__")):
             raise refusal("a function calls itself under a traced condition; write it as a loop")
         trace.open_branches.append(site)
         try:
-            with self._sides[number].entered(), trace.setting(is_declared=False):
+            with self._sides[number].entered():
                 result = function()
                 promote_written()
-        except Exception as error:
-            if isinstance(error, ThunklineError) and not isinstance(error, InputError):
-                raise
+        except InputError as error:
             raise _RaisesError(number) from error
         finally:
             trace.open_branches.pop()
@@ -201,7 +208,7 @@ class _Branch:
             return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
 
     def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
-        if is_same(current(a), current(b)):
+        if a is b or is_same(current(settled(a)), current(settled(b))):
             return _constant(a)
         takes_none = is_variable and not self.is_known
         first, second = Maybe.of(a, takes_none), Maybe.of(b, takes_none)
@@ -244,17 +251,34 @@ class _Branch:
     def _leaf(self, a: Any, b: Any) -> _Recipe:
         if is_same(a, b):
             return _constant(a)
+        if (mixed := self._mixed(a, b)) is not None:
+            return mixed
         first, second = self._sides
         if a is MISSING or b is MISSING:
             there = second.take(b) if a is MISSING else first.take(a)
             x, y = (first.blank(there), there) if a is MISSING else (there, second.blank(there))
         else:
             x, y = first.take(a), second.take(b)
-        kind = common_kind(x, y)
-        if kind is None or (self.is_known and Kind.of(x.tensor) != Kind.of(y.tensor)):
+        if (kind := common_kind(x, y)) is None:
             raise _MismatchError(f"{_text(x)}, and the other {_text(y)}")
         self._pairs.append(Pair(x, y, kind))
         return operator.itemgetter(len(self._pairs) - 1)
+
+    def _mixed(self, a: Any, b: Any) -> _Recipe | None:
+        """Scalars of different types. Where Bind decides the branch, a guard is simpler."""
+        given = [item for item in (a, b) if item is not MISSING]
+        has_mixed = any(type(item) is Mixed for item in given)
+        is_possible = all(map(is_scalar, given)) and (has_mixed or not self.is_known)
+        if (form := common_form(given[0], given[-1]) if is_possible else None) is None:
+            if has_mixed:
+                raise _MismatchError(f"{a!r}, and the other {b!r}")
+            return None
+        columns = []
+        for side, item in zip(self._sides, (a, b), strict=True):
+            with side.entered():
+                columns.append([MISSING] * 2 if item is MISSING else form.parts(item))
+        value, tag = map(self._leaf, *columns)
+        return lambda tensors: Mixed(form.types, value(tensors), tag(tensors))
 
 
 def _text(taken: Taken) -> str:
@@ -300,26 +324,32 @@ def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
 
 
 def is_(a: Any, b: Any) -> Any:
+    a, b = settled(a), settled(b)
     for x, y in (a, b), (b, a):
         if type(x) is Maybe and y is None and x.otherwise is None and not x.problem:
             return not_(x.flag)
     a, b = read(a), read(b)
+    if a is not b and a is not None and b is not None:
+        a, b = (x.assumed() if type(x) is Mixed else x for x in (a, b))
     if a is b or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
-        return a is b
+        return is_one(a, b)
     x, y = (a, b) if isinstance(a, Tensor) else (b, a)
     if isinstance(y, bool) or (isinstance(y, Tensor) and y.plain_type is bool):
         return x == y if x.plain_type is bool else False
+    if np.bool is x.plain_type is (y.plain_type if isinstance(y, Tensor) else type(y)):
+        return (x == y).item()
     if not isinstance(y, Tensor) or x.is_scalar or y.is_scalar:
         return False
     if y.storage is not x.storage and y.storage in x.storage.aliases():
         raise refusal("`is` cannot tell which array a branch or loop has chosen; keep a flag")
-    places = [t.storage.argument[0] for t in (x, y) if t.storage.argument and not t.elements.views]
-    if len(places) < 2 or x.storage is y.storage:
+    trace = context()
+    if id(x) not in trace.sources or id(y) not in trace.sources:
         return False
-    first, second = (graph().inputs[position].example for position in places)
-    is_one = first is second and first is not None
-    context().watches.identities[min(places), max(places)] = is_one
-    return is_one
+    first, second = (trace.sources[id(tensor)][1].code for tensor in (x, y))
+    examples = [graph().inputs[t.storage.argument[0]].example for t in (x, y) if t.storage.argument]
+    is_same_array = examples[0] is examples[1] is not None
+    trace.guards.check(f"({first} is {second}) == {is_same_array}")
+    return is_same_array
 
 
 def is_not(a: Any, b: Any) -> Any:
@@ -327,16 +357,19 @@ def is_not(a: Any, b: Any) -> Any:
 
 
 def is_in(item: Any, container: Any) -> Any:
+    if isinstance(container, Instance):
+        return truth(container.__contains__(item))  # type: ignore[operator]
+    container = container.opened() if type(container) is OuterList else container
     if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):
         return np.equal(container, item).any().item()
     if isinstance(container, Range | range) and (holds_traced(item) or holds_traced(container)):
         return Range.of(container).contains(item)
     is_listed = isinstance(container, list | tuple | set | frozenset | dict)
-    if not is_listed or not (isinstance(item, Tensor) or holds_traced(tuple(container))):
+    if not is_listed or not (isinstance(item, Tensor | Mixed) or holds_traced(tuple(container))):
         return item in container
     found: Any = False
     for member in container:
-        found = found | truth(member is item or member == item)
+        found = found | truth(member is item or current(member) == item)
     return found
 
 

@@ -1,85 +1,139 @@
-"""What a trace knows of the Python objects around the function, and what it learns for the next."""
+"""What a trace of Python code holds besides its graph: guards, and the log of outer writes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from types import CellType, CodeType
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
-from ...libraries import is_installed, is_library, is_own, package_of
-from ...members import MISSING, Member, contents, has_attributes
-from ..calls.generators import is_generator
+from ...members import MISSING, Holder, Member
 from ..ir import Graph
-from ..tracing.active import Restart
-from ..tracing.captures import Captures
-from ..tracing.operands import holds_traced
-from ..tracing.recorder import Recorder, recorder, refusal
-from ..tracing.snapshot import owner_of
+from ..tracing.recorder import GraphBreakError, Recorder, recorder, refusal, users_line
+from ..tracing.snapshot import Snapshot
+from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES
-from .watches import Watches
+from .guards import Guards, Origin, Source, is_same
 
-#: These are traced as a whole, or run as Python tasks.
-NUMERICAL = {"numpy", "scipy", "numba"}
-# A captured array up to this size is compared afterwards, to find writes that no hook sees.
-_MOST_COMPARED_BYTES = 1 << 20
-_IMMUTABLE = {*NUMBER_DTYPES, str, bytes, type(None)}
+_T = TypeVar("_T")
+# Unrolling past this many nodes and trips takes longer to compile than Python takes to run.
+_UNROLLING_BUDGET, _STRICT_UNROLLING_BUDGET = 4_000, 200_000
+# So few trips are the program's structure, such as its layers, and may have ten times the budget.
+_FEW_TRIPS = 16
+# What a trace may spend, with arrays and without. A call or a trip costs 1.
+_MOST_EFFORT, _MOST_SCALAR_EFFORT = 60_000, 3_000
+_CHANGES = object()
+#: The source of a holder that is the same object in every call.
+FIXED = Source("", "", Origin.OUTER)
 
 
-@dataclass
-class Lessons:
-    """For the calls of one structure."""
+class TooLongError(GraphBreakError):
+    """Tracing has taken longer than native code is likely to win back.
 
-    #: Outer members that are taken as arguments. True for one that the function sets.
-    variables: dict[Member, bool] = field(default_factory=dict)
-    #: Those that change, but that the function needs as constants.
-    constants: set[Member] = field(default_factory=set)
-    #: Those of the last trace.
-    watches: Watches = field(default_factory=Watches)
-    #: For each trace in a row that saw random generators move, their states before.
-    doubts: list[dict[Any, Any]] = field(default_factory=list)
+    It `is_quiet` if the code has no arrays, and then no part of it is worth another try.
+    """
 
-    def promote_changed(self) -> bool:
-        """Makes variables of the numbers and arrays that were rebound. Says whether any was."""
-        before = self.watches.members
-        changed = [
-            member
-            for member in self.watches.changed()
-            if is_numeric(before[member])
-            and is_numeric(member.get())
-            and member not in self.constants
-        ]
-        self.variables |= dict.fromkeys(changed, False)
-        self.watches = Watches()
-        return bool(changed)
 
-    def demote(self) -> bool:
-        demoted = {member for member, is_set in self.variables.items() if not is_set}
-        self.variables = {m: is_set for m, is_set in self.variables.items() if is_set}
-        self.constants |= demoted
-        return bool(demoted)
+class Engine(Protocol):
+    """What the tracer asks of the layers above it."""
+
+    def keep(self, array: np.ndarray) -> np.ndarray:
+        """The same elements, where they take the least memory."""
+
+    def as_leaf(self, item: Any) -> Any:
+        """An array of any library, as the native call takes it."""
+
+    def as_op(self, function: Any) -> Callable[..., Any]:
+        """A graph op of a Numba function."""
+
+    def draws(self, function: Any) -> bool:
+        """Whether a Numba function may draw random numbers."""
+
+    def is_traceable(self, function: Any) -> bool:
+        """Whether one of the engine's own callables adds to a trace, and does nothing else."""
+
+    def keeps_functions(self, function: Any) -> bool:
+        """Whether a traceable callable may have a run call a function that it is given."""
+
+    def plain_function(self, item: Any) -> Callable[..., Any] | None:
+        """The function behind an executable of `tl.jit`."""
 
 
 @dataclass
 class Subject:
-    """A function to trace, with what all its traces share."""
+    """What all traces of one region share."""
 
-    function: Callable[..., Any]
-    strict: bool
-    #: Makes a graph op of a Numba function.
-    as_op: Callable[[Any], Callable[..., Any]]
-    #: Whether a Numba function may draw random numbers.
-    draws: Callable[[Any], bool]
-    captures: Captures
-    #: What runs have taught: see `SurpriseError`.
-    facts: dict[Hashable, Any] = field(default_factory=dict)
-    #: The attributes that traces read of plain objects among the arguments.
-    attributes: set[str] = field(default_factory=set)
-    #: By identity, the outer generators that traces have met.
-    generators: dict[int, Any] = field(default_factory=dict)
+    engine: Engine
+    #: Whether the alternative to native code is an error, so that no effort is too great.
+    is_strict: bool
+    #: Whether the region is a whole call, whose results no Python statement of it will see.
+    is_whole: bool
+    #: Whether the region is a kernel or an op, which takes any object that holds an array.
+    is_op: bool = False
+    #: The outer numbers that traces have read, by label.
+    numbers: dict[str, Any] = field(default_factory=dict)
+
+    def is_changing(self, source: Source, value: Any) -> bool:
+        """Whether a value is better taken as an input than as a constant."""
+        if source.origin is not Origin.OUTER:
+            return source.origin is Origin.ARGUMENT
+        if not is_same(self.numbers.setdefault(source.label, value), value):
+            self.numbers[source.label] = _CHANGES
+        return self.numbers[source.label] is _CHANGES
+
+
+class Unread(Holder):
+    """The value of an outer member. It gets its stand-in and its guards when it is first used."""
+
+    def __init__(self, member: Member, holder: Source, label: str) -> None:
+        self.real, self._member, self._holder, self.label = member.get(), member, holder, label
+
+    @functools.cached_property
+    def value(self) -> Any:
+        from .importing import stand_in_for
+
+        return stand_in_for(self.real, self._source())
+
+    def _source(self) -> Source:
+        member, holder, constant = self._member, self._holder, context().guards.constant
+        if not holder.code:
+            return Source("", self.label, holder.origin, member)
+        return Source(code_of(member, holder.code, constant), self.label, holder.origin)
+
+    @property
+    def is_read(self) -> bool:
+        return "value" in vars(self)
+
+    def held(self) -> Iterable[Any]:
+        return [self.value] if self.is_read else []
+
+
+def code_of(member: Member, holder: str, constant: Callable[[Any], str]) -> str:
+    """The expression that reads an outer member, given that of its holder."""
+    kind = None if member.get() is MISSING else type(member.holder)
+    if kind is CellType:
+        return f"{holder}.cell_contents"
+    if kind in (dict, list, tuple):
+        return f"{holder}[{constant(member.key)}]"
+    return f"{constant(Member)}({holder}, {constant(member.key)}).get()"
+
+
+class LogEntry(NamedTuple):
+    """An outer variable, item or attribute. The trace reads and writes `cell` in its place."""
+
+    holder: Source
+    cell: CellType
+    start: Unread
+
+    @property
+    def is_written(self) -> bool:
+        now = Member(self.cell).get()
+        return now is not self.start and not (self.start.is_read and now is self.start.value)
 
 
 def is_numeric(item: Any) -> bool:
@@ -89,181 +143,104 @@ def is_numeric(item: Any) -> bool:
 
 
 class PythonRecorder(Recorder):
-    def __init__(self, subject: Subject, lessons: Lessons) -> None:
-        super().__init__(subject.captures, Graph(), subject.strict)
-        self.subject, self.lessons, self.watches = subject, lessons, Watches()
-        #: What the variables hold at this point.
-        self.variables: list[Any] = []
-        self._positions = {member: position for position, member in enumerate(lessons.variables)}
-        #: What the outer members that were set held before, and the small captured arrays.
-        self.overwritten: dict[Member, Any] = {}
-        self.arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        #: By identity: the cells of converted functions, and the attributes that arguments lack.
-        self.own_cells: dict[int, Any] = {}
-        self.unread: dict[int, tuple[str, ...]] = {}
-        #: The branches that are being traced, and what each loop carried the last time.
+    is_converted = True
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject.engine.keep, Graph())
+        self.subject, self.guards = subject, Guards()
+        self._root = Graph(self.graph.shapes, nodes=self.graph.nodes)
+        self.log: dict[Member, LogEntry] = {}
+        #: The members in the order of their first writes, with the statement of their last.
+        self.written: dict[Member, int | None] = {}
+        #: By the identity of a real object, its stand-in; and by that of a stand-in, its source.
+        self.stand_ins: dict[int, Any] = {}
+        self.sources: dict[int, tuple[Any, Source]] = {}
+        #: The arrays among the inputs by position, and the code for those that NumPy can view.
+        self.inputs: dict[int, Storage] = {}
+        self.viewable: dict[Storage, str] = {}
+        #: By identity, the functions that the trace has defined.
+        self.defined: dict[int, Any] = {}
+        #: The types of other libraries' arrays among the inputs, and whether a method was used
+        #: that such a type may have in another sense.
+        self.foreign_types: set[type] = set()
+        self.uses_numpys_methods = False
+        #: The functions and branches that are being traced, and what each loop last carried.
+        self.open_calls: list[CodeType] = []
         self.open_branches: list[CodeType] = []
         self.carried: dict[CodeType, tuple[list[Member], list[Any]]] = {}
-        #: The last exception that a `raise` statement has made.
-        self.raised: object = None
-        self._scanned: dict[int, Any] = {}
-        self._package = package_of(getattr(subject.function, "__module__", None))
+        #: The number of the region's statement that is being traced, and of all that were.
+        self.statement: int | None = None
+        self.reached: set[int] = set()
+        #: In a survey, which goes on after a graph break: the error of each statement reached.
+        self.survey: dict[int, Exception | None] | None = None
+        #: Whether a `raise` under a condition becomes a check, and not a graph break.
+        self.checks_raises = True
+        self._effort = 0
+        self.recursion = self.unrolled(itertools.count())
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         from .calling import call_from_library
 
         return functools.partial(call_from_library, function)
 
-    def fact(self, key: Hashable) -> Any:
-        member = Member(self.subject.facts, key)
-        value = self.watches.members.setdefault(member, member.get())
-        return None if value is MISSING else value
+    def spend(self, effort: int) -> None:
+        """Counts the work of tracing, also that of attempts which are then dropped."""
+        self._effort += effort
+        if self._effort > (_MOST_EFFORT if self._has_arrays else _MOST_SCALAR_EFFORT):
+            self.give_up()
 
-    def is_users(self, module: Any) -> bool:
-        """Whether code of `module` is converted. An installed package's is if it asked for it."""
-        package = package_of(module)
-        is_asking = package == self._package and is_installed(module) and not is_own(module)
-        return (is_asking and package not in NUMERICAL) or not is_library(module)
+    def give_up(self) -> None:
+        if not self.subject.is_strict:
+            self._effort = _MOST_EFFORT
+            error = TooLongError(f"{users_line()}: it would take too long to trace")
+            error.is_quiet = not self._has_arrays
+            raise error
 
-    def is_outer(self, item: Any) -> bool:
-        return id(item) in self.outer or isinstance(item, type | ModuleType)
+    @property
+    def _has_arrays(self) -> bool:
+        return bool(self.inputs or self.promoted or self.writes)
 
-    def mark_outer(self, item: Any) -> Any:
-        if type(item) in _IMMUTABLE or id(item) in self.outer:
-            return item
-        self.outer[id(item)] = item
-        if isinstance(item, np.ndarray):
-            self.outer[id(owner_of(item))] = owner_of(item)
-            if item.nbytes <= _MOST_COMPARED_BYTES and item.flags.writeable:
-                self.arrays[id(item)] = item, item.copy()
-        elif is_generator(item):
-            self.subject.generators[id(item)] = item
-        elif isinstance(item, functools.partial):
-            self.mark_outer((item.func, *item.args, *item.keywords.values()))
-        elif isinstance(item, tuple):
-            for part in item:
-                self.mark_outer(part)
-        elif isinstance(item, MethodType | BuiltinMethodType) or is_generator(_owner(item)):
-            self.mark_outer(item.__self__)
-        return item
+    def unrolled(self, items: Iterable[_T]) -> Iterator[_T]:
+        return self._within_budget(iter(items))
 
-    def read(self, member: Member, is_watched: bool = True) -> Any:
-        """An outer member. What is read only to be updated does not reach the result."""
-        if member in self._positions:
-            return self.variables[self._positions[member]]
-        value = member.get()
-        if is_watched:
-            if is_numeric(self.overwritten.get(member)) and is_numeric(value):
-                self._promote(member)
-            # What each call sets before it reads is the function's own.
-            is_looked_at = (
-                member in self.watches.members or id(member.holder) in self.watches.wholes
-            )
-            if member in self.overwritten and not is_looked_at:
-                return value
-            self.watches.members.setdefault(member, value)
-        return self.mark_outer(value)
+    def _within_budget(self, items: Iterator[_T]) -> Iterator[_T]:
+        budget = _STRICT_UNROLLING_BUDGET if self.subject.is_strict else _UNROLLING_BUDGET
+        start = self.graph.added
+        for trips, item in enumerate(items):
+            if self.graph.added - start + trips > budget * (10 if trips <= _FEW_TRIPS else 1):
+                raise refusal("a loop or a recursion is too long to unroll")
+            self.spend(1)
+            yield item
 
-    def write(self, member: Member, value: Any) -> None:
-        if member in self._positions:
-            if not self.lessons.variables[member]:
-                self._promote(member)
-            self.variables[self._positions[member]] = value
-            return
-        before, is_attribute = member.get(), has_attributes(member.holder)
-        is_state = is_numeric(before) and is_numeric(value) and before is not value
-        if holds_traced(value) or (is_state and (is_attribute or member in self.watches.members)):
-            self._promote(member)
-        if self.is_in_region and self.is_converted and not self.is_declared:
-            raise refusal(
-                "this sets a variable outside the function, in a branch or loop of the graph"
-            )
-        self.overwritten.setdefault(member, before)
-        member.set(value)
+    def cell(self, member: Member, holder: Source, label: str) -> CellType:
+        """The cell that stands for an outer member."""
+        if member not in self.log:
+            start = Unread(member, holder, label)
+            self.log[member] = LogEntry(holder, cell := CellType(start), start)
+            self.outer[id(member.holder)] = member.holder
+            for scope in self.scopes:
+                if scope.snapshot:
+                    scope.snapshot.add([cell])
+        return self.log[member].cell
 
-    def _promote(self, member: Member) -> None:
-        self.lessons.variables[member] = True
-        raise Restart
+    def require_same(self, cell: CellType, holder: Source) -> None:
+        """Guards that a cell which the trace has reached by two paths is one in every call."""
+        if (first := self.log[Member(cell)].holder).code != holder.code:
+            a, b = (source.code or self.guards.constant(cell) for source in (first, holder))
+            self.guards.check(f"{a} is {b}")
 
-    def expose(self, item: Any) -> None:
-        """Code that has no hooks may read anything that `item` reaches."""
-        pending = [item]
-        while pending:
-            item = pending.pop()
-            if type(item) in _IMMUTABLE or id(item) in self._scanned:
-                continue
-            if names := self.unread.get(id(item)):
-                self.subject.attributes.update(names)
-                raise Restart
-            is_outer = id(item) in self.outer
-            if is_outer or type(item) is FunctionType:
-                self._scanned[id(item)] = item
-            if isinstance(item, FunctionType | MethodType | functools.partial):
-                pending += self._free_values(item)
-            elif isinstance(item, tuple):
-                pending += item
-            elif is_outer and (members := contents(item)) is not None:
-                self.watches.add_whole(item)
-                pending += map(self.mark_outer, members.values())
-            if has_attributes(item) and id(type(item)) not in self._scanned:
-                self._scanned[id(type(item))] = type(item)
-                pending += (
-                    f
-                    for name, f in vars(type(item)).items()
-                    if name.startswith("__") and isinstance(f, FunctionType)
-                )
+    def write(self, member: Member, holder: Source, label: str, value: Any) -> None:
+        Member(self.cell(member, holder, label)).set(value)
+        self.written[member] = self.statement
 
-    def _free_values(self, function: Any) -> Iterator[Any]:
-        """Watches what a function that is not converted may read."""
-        if isinstance(function, functools.partial):
-            yield from (function.func, function.args, tuple(function.keywords.values()))
-            return
-        if isinstance(function, MethodType):
-            yield from (function.__func__, function.__self__)
-            return
-        if not self.is_users(function.__globals__.get("__name__")):
-            return
-        names = set(_names_in(function.__code__))
-        cells = (cell for cell in function.__closure__ or () if id(cell) not in self.own_cells)
-        pending = [
-            Member(function.__globals__, name) for name in names & function.__globals__.keys()
-        ]
-        pending += map(Member, cells)
-        seen: set[int] = set()
-        while pending:
-            member = pending.pop()
-            if member in self._positions:
-                self.lessons.variables[member] = False
-                raise refusal("code that is not converted reads a variable that changes")
-            if holds_traced(value := member.get()):
-                continue
-            self.watches.members.setdefault(member, self.mark_outer(value))
-            if (
-                isinstance(value, ModuleType)
-                and self.is_users(value.__name__)
-                and id(value) not in seen
-            ):
-                seen.add(id(value))
-                pending += (Member(value, name) for name in names & vars(value).keys())
-            # A list that it may only add to is no input.
-            elif not (isinstance(value, list) and "append" in names):
-                yield value
+    @contextlib.contextmanager
+    def at_root(self) -> Iterator[None]:
+        """Records ahead of any branch or loop that is open, for what must outlive it."""
+        with self.graph.region(self._root), self.setting(scopes=self.scopes[:1]):
+            yield
 
-
-def _owner(item: Any) -> Any:
-    return getattr(item, "__self__", None) if callable(item) else None
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def names_in(function: Any) -> set[str]:
-    code = getattr(function, "__code__", None)
-    return set(_names_in(code)) if code else set()
+    def snapshot(self, *roots: Any) -> Snapshot:
+        return super().snapshot(*roots, *(entry.cell for entry in self.log.values()))
 
 
 def context() -> PythonRecorder:

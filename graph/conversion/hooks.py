@@ -1,8 +1,19 @@
-"""All that converted code calls. `rewriting.py` says where."""
+"""All that converted code calls. `syntax/rewriting.py` says where."""
 
-from ...errors import ThunklineError
-from .access import Attributes, Items, enter, unpack, updating, use
-from .calling import Text, call
+from .access import (
+    Attributes,
+    Items,
+    Statement,
+    defined,
+    enter,
+    imported,
+    unpack,
+    unrolled,
+    unsupported,
+    updating,
+    use,
+)
+from .calling import call
 from .conditionals import (
     all_of,
     and_,
@@ -19,4 +30,4 @@ from .conditionals import (
     raised,
 )
 from .iteration import for_statement, steps, while_statement
-from .variables import read
+from .variables import bound, read

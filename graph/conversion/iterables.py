@@ -74,7 +74,10 @@ class Range(Holder):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.item, range(len(self)))
+        return recorder().unrolled(map(self.item, range(len(self))))
+
+    def __bool__(self) -> bool:
+        return len(self) > 0
 
     def __reversed__(self) -> Any:
         return reversed(list(self))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+import itertools
+from collections.abc import Callable, Iterator, Sized
 from types import CellType
 from typing import Any
+
+import numpy as np
 
 from ...errors import TraceError
 from ...members import MISSING, Member
@@ -13,28 +16,31 @@ from .. import symbolic as sym
 from ..ir import Value
 from ..symbolic import Int
 from ..tracing.control import until_settled
-from ..tracing.integers import UNROLLS, integer, pinned
+from ..tracing.integers import integer, pinned
 from ..tracing.kinds import Taken
+from ..tracing.mixed import Form, Mixed, common_form, form_of
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.overlaps import known_truth
 from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
-from ..tracing.recorder import graph, refusal, users_line
+from ..tracing.recorder import GraphBreakError, graph, graph_break, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.tensor import Tensor, size_number
 from .access import use
 from .calling import call
 from .conditionals import EFFECTS, all_of, can_guard, choose, not_, truth, undone_on_error
 from .context import context
+from .guards import is_same
 from .iterables import COMBINATORS, Steps, as_iterable, as_steps
-from .variables import Maybe, Parts, cells_of
-from .watches import is_same
+from .variables import Maybe, Parts, cells_of, is_scalar, settled
 
 _Thunk = Callable[[], Any]
 
 # A loop that Python can run is unrolled, so that its trips fuse, unless it passes both of these.
 _SHORT_TRIPS, _SHORT_NODES = 8, 256
-# Unrolling more trips of a count that comes at run time would take minutes for each count.
-_MOST_UNROLLED = 10_000
+# Even a few trips are a loop if they are this large, as those of nested loops are.
+_MOST_SHORT_NODES = 2_048
+# Each count that comes at run time is a variant of its own, so Python does better with long ones.
+_MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
 # Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
 _MOST_PEELS = 3
 
@@ -50,7 +56,7 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
     if (counted := as_steps(iterable)) is not None:
         _Loop(counted, lambda: not_(stops()), body, dead).run()
         return
-    for item in iterable:
+    for item in context().unrolled(iterable):
         choose(stops(), lambda: None, lambda: body(item), dead)  # noqa: B023
         if (flag := truth(stops())) is True:
             return
@@ -87,8 +93,10 @@ class _Loop:
         self._obstacle: Exception | None = None
 
     def run(self) -> None:
-        done, cost = 0, 0
-        while self._count is None or sym.less(done, self._count) != 0:
+        cost = 0
+        for done in context().unrolled(itertools.count()):
+            if self._count is not None and sym.less(done, self._count) == 0:
+                return
             if (flag := self._test()) is False:
                 return
             if self._obstacle is None and self._is_worth_a_loop(done, flag, cost):
@@ -105,7 +113,7 @@ class _Loop:
                 self._trip(done)
             else:
                 choose(flag, lambda: self._trip(done), lambda: None, self._dead)  # noqa: B023
-            done, cost = done + 1, graph().added - before
+            cost = graph().added - before
 
     def _trip(self, index: Int) -> None:
         self._body(self._item(index))
@@ -115,7 +123,9 @@ class _Loop:
             return True
         trips = done if self._count is None else self._count
         assert isinstance(trips, int)
-        return trips > _SHORT_TRIPS and trips * cost > _SHORT_NODES
+        return trips * cost > (_SHORT_NODES if trips > _SHORT_TRIPS else _MOST_SHORT_NODES) or (
+            done > _MOST_SHORT_NODES
+        )
 
     def _is_optional(self, flag: Any) -> bool:
         return isinstance(self._count, int) or (self._count is None and flag is True)
@@ -124,10 +134,6 @@ class _Loop:
         """Says whether the rest of the loop is in the graph."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
-        is_decidable = is_guardable or isinstance(self._count, int)
-        if (reason := trace.fact(UNROLLS)) and is_decidable:
-            self._obstacle = TraceError(reason)
-            return False
         try:
             with trace.setting(is_optional=trace.is_optional or is_optional):
                 self._in_graph(done, flag, is_guardable)
@@ -135,6 +141,8 @@ class _Loop:
             self._peels += 1
             if self._peels > _MOST_PEELS or not is_guardable:
                 self._obstacle = TraceError(str(error))
+        except GraphBreakError:
+            raise
         except Exception as error:
             self._obstacle = error
         else:
@@ -186,9 +194,9 @@ class _Loop:
         return known
 
     def _require_few(self, trips: int) -> None:
-        if trips > _MOST_UNROLLED:
-            problem = f"a loop of over {_MOST_UNROLLED:,} trips would have to be unrolled, since"
-            raise refusal(f"{problem} {self._obstacle}") from self._obstacle
+        if trips > (_MOST_UNROLLED_IF_STRICT if context().subject.is_strict else _MOST_UNROLLED):
+            assert self._obstacle is not None
+            raise self._obstacle
 
 
 class _CarriesMoreError(Exception):
@@ -209,21 +217,27 @@ class _Carrier:
         loop, self._snapshot = self._loop, snapshot
         # A loop in another is traced for each pass over that one, and mostly carries the same.
         members, written = context().carried.setdefault(loop._site, ([], []))
-        known = (m for m in members if m.holder in snapshot and m.get() is not MISSING)
+        known = (m for m in members if m.holder in snapshot and settled(m.get()) is not MISSING)
         self._entries = {member: Maybe.of(member.get()) for member in known}
         self._settled: set[Member] = set()
+        #: The forms of the scalars whose types differ between trips, by member and leaf.
+        self._mixed: dict[Member, dict[int, Form]] = {}
         with undone_on_error(snapshot):
             while True:
                 members[:] = self._entries
                 self._forms = {member: self._form(x) for member, x in self._entries.items()}
-                leaves = [as_target(x) for _, leaves in self._forms.values() for x in leaves]
+                leaves = [
+                    x for member, form in self._forms.items() for x in self._parts(member, form[1])
+                ]
+                self._starts = dict(self._grouped(leaves))
                 graph_loop = PythonLoop(loop._name, leaves, self._trip, snapshot, written)
-                graph_loop.is_peeled = self._done > 0
                 try:
                     results = graph_loop.add(self._remaining, self._start)
                     break
                 except _CarriesMoreError as more:
                     snapshot.restore_members()
+                    for member in more.entries:
+                        self._mixed.pop(member, None)
                     self._entries |= {member: make() for member, make in more.entries.items()}
         snapshot.restore_members()
         self._assign(results)
@@ -241,28 +255,61 @@ class _Carrier:
         tree = parts.tree(entry.value)
         return tree, [entry.flag] * isinstance(entry.flag, Tensor) + parts.leaves
 
-    def _assign(self, tensors: list[Tensor]) -> None:
+    def _parts(self, member: Member, leaves: list[Any]) -> Iterator[Tensor]:
+        """The loop's state for a member's leaves. A mixed scalar has a value and a tag."""
+        forms = self._mixed.setdefault(member, {})
+        for position, leaf in enumerate(leaves):
+            if position not in forms and (own := form_of(leaf)):
+                forms[position] = own
+            yield from forms[position].parts(leaf) if position in forms else [as_target(leaf)]
+
+    def _grouped(self, tensors: list[Tensor]) -> Iterator[tuple[Member, list[Any]]]:
+        """The inverse of `_parts`, for all members."""
         rest = iter(tensors)
-        for member, entry in self._entries.items():
+        for member, (_, leaves) in self._forms.items():
+            forms = (self._mixed[member].get(position) for position in range(len(leaves)))
+            yield (
+                member,
+                [Mixed(x.types, next(rest), next(rest)) if x else next(rest) for x in forms],
+            )
+
+    def _assign(self, tensors: list[Tensor]) -> None:
+        for member, leaves in self._grouped(tensors):
+            entry, rest = self._entries[member], iter(leaves)
             flag = next(rest) if isinstance(entry.flag, Tensor) else entry.flag
             value = unflatten(self._forms[member][0], rest)
             member.set(Maybe(flag, value, entry.otherwise, entry.problem).simplest())
+
+    def _mixes_more(self, member: Member, leaves: list[Any]) -> bool:
+        """Widens the forms of a member's scalars to take those of a trip. Says whether any grew."""
+        forms = self._mixed[member]
+        before = dict(forms)
+        for position, pair in enumerate(zip(self._starts[member], leaves, strict=True)):
+            form = common_form(*pair) if all(map(is_scalar, pair)) else None
+            if form:
+                forms[position] = form._replace(
+                    dtype=np.promote_types(form.dtype, forms.get(position, form).dtype)
+                )
+            elif any(type(item) is Mixed for item in pair):
+                raise FirstTripDiffersError(f"a variable is {pair[0]!r}, and then {pair[1]!r}")
+        return forms != before
 
     def _trip(self, given: list[Tensor], index: Any) -> tuple[Value, list[Tensor]]:
         snapshot = self._snapshot
         snapshot.restore_members()
         self._assign(given)
         before = {member: Maybe.of(member.get()) for member in self._entries}
-        with context().setting(is_declared=False):
-            self._loop._trip(integer(index) + self._done)
-            goes_on = as_tensor(self._loop._test()).value
+        self._loop._trip(integer(index) + self._done)
+        goes_on = as_tensor(flag := self._loop._test()).value
         if (changes := snapshot.changes()) is None:
             raise refusal(f"the body of the loop {EFFECTS}")
         self._forgotten = [member for member in changes if id(member.holder) in self._dead]
         more: dict[Member, _Thunk] = {}
         for member, value in changes.items():
-            is_kept = is_same(current(value), current(snapshot.before(member)))
-            if member not in self._entries and member not in self._forgotten and not is_kept:
+            if member in self._forgotten:
+                continue
+            is_kept = is_same(current(settled(value)), current(settled(snapshot.before(member))))
+            if member not in self._entries and not is_kept:
                 entry = Maybe.of(snapshot.before(member))
                 more[member] = self._widened(member, entry) or _just(entry)
         for member, entry in self._entries.items():
@@ -270,15 +317,18 @@ class _Carrier:
                 more[member] = widened
         if more:
             raise _CarriesMoreError(more)
-        leaves = []
+        lasts: dict[Member, list[Any]] = {}
         for member, entry in self._entries.items():
             new = Maybe.of(member.get(), entry.otherwise is None)
             source = before[member] if new.flag is False else new
-            if isinstance(entry.flag, Tensor):
-                leaves.append(new.flag)
+            lasts[member] = [new.flag] * isinstance(entry.flag, Tensor)
             if entry.flag is not False:
-                leaves += self._form(Maybe(True, source.value), True)[1]
-        return goes_on, list(map(as_target, leaves))
+                lasts[member] += self._form(Maybe(True, source.value), True)[1]
+        if sum(itertools.starmap(self._mixes_more, lasts.items())):
+            raise _CarriesMoreError({})
+        if self._remaining is None and _is_invariant(flag):
+            raise graph_break("nothing in the loop ends it, so it waits for something outside")
+        return goes_on, [x for pair in lasts.items() for x in self._parts(*pair)]
 
     def _widened(self, member: Member, entry: Maybe) -> _Thunk | None:
         """What the member must start as to take its new value too, unless `entry` will do."""
@@ -292,7 +342,7 @@ class _Carrier:
             entry = Maybe(False, None, None)
         is_variable, was_unbound = (
             type(member.holder) is CellType,
-            self._snapshot.before(member) is MISSING,
+            settled(self._snapshot.before(member)) is MISSING,
         )
         tree, leaves = self._form(Maybe(True, new.value), True)
         if entry.flag is not False and new.flag is not False and tree != self._form(entry)[0]:
@@ -313,13 +363,19 @@ class _Carrier:
             problem = entry.problem or new.problem
             blank = lambda: unflatten(tree, (x.blank() for x in taken))  # noqa: E731
             return lambda: Maybe(as_tensor(False), blank(), entry.otherwise, problem)
-        if new.flag is not True and entry.otherwise is None and new.otherwise is not None:
-            return lambda: Maybe(entry.flag, entry.value, MISSING, new.problem)
+        loses_none = new.flag is not True and entry.otherwise is None and new.otherwise is not None
+        if loses_none or (new.problem and not entry.problem):
+            return lambda: Maybe(entry.flag, entry.value, MISSING, entry.problem or new.problem)
         return None
 
     def _without_type(self, member: Member, problem: str) -> _Thunk:
         self._settled.add(member)
         return _just(Maybe(False, problem=problem))
+
+
+def _is_invariant(flag: Any) -> bool:
+    """Whether Bind alone decides that the loop goes on."""
+    return flag is True or (flag is not False and can_guard(flag.value))
 
 
 def _just(entry: Maybe) -> _Thunk:

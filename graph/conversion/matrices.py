@@ -22,9 +22,11 @@ class Matrix(Holder):
 
     plain_type = np.matrix
     __array_ufunc__ = None
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, array: Any) -> None:
-        self.A: Any = np.atleast_2d(as_tensor(array))
+        tensor = as_tensor(array)
+        self.A: Any = tensor if tensor.ndim == 2 else np.atleast_2d(tensor)
 
     def held(self) -> Iterable[Any]:
         return [self.A]

@@ -7,34 +7,41 @@ from __future__ import annotations
 
 import cmath
 import copy
+import dataclasses
+import enum
 import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from ...members import MISSING, Holder
 from .. import symbolic as sym
-from ..calls.python_tasks import fall_back
 from ..numpy_api.dispatch import Array, as_array
 from ..numpy_api.methods import Flat, to_integer
 from ..numpy_api.operators import as_number, require_finite
 from ..tracing.integers import IntegerOverflowError, integer
+from ..tracing.mixed import Mixed
 from ..tracing.operands import as_tensor, holds_traced
-from ..tracing.promotion import complex_of, converted
-from ..tracing.recorder import graph, recorder
+from ..tracing.promotion import complex_of, converted, speculate
+from ..tracing.recorder import graph, recorder, refusal
 from ..tracing.tensor import Tensor, size_number
 from .access import assign_attribute, attribute, use
 from .conditionals import choose, not_, truth
+from .containers import OuterDict, OuterList, is_integer, opened
 from .context import context
 from .iterables import Range
+from .objects import Instance, Super, special
 from .variables import read
 
 #: By the identity of the function.
 OVERLOADS: dict[int, Callable[..., Any]] = {}
 _MOST_FACTORIAL = 20
+#: Their attributes may change between calls, so that each lookup needs a guard.
+_OPEN_ENDED = Instance | ModuleType | type | enum.Enum | FunctionType
 
 
 def _always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -48,7 +55,8 @@ def _always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 def _if_traced(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(overload: Callable[..., Any]) -> Callable[..., Any]:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return overload(*args, **kwargs) if holds_traced(args) else NotImplemented
+            given = args if function is len else opened(args)
+            return overload(*given, **kwargs) if holds_traced(given) else NotImplemented
 
         OVERLOADS[id(function)] = dispatch
         return overload
@@ -57,7 +65,8 @@ def _if_traced(function: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _plain_type(item: Any) -> type:
-    return getattr(item, "plain_type", type(item)) if isinstance(item, Holder) else type(item)
+    item = item.assumed() if type(item) is Mixed else item
+    return item.plain_type if isinstance(item, Holder) else type(item)  # type: ignore[attr-defined]
 
 
 @_always(type)
@@ -66,37 +75,59 @@ def _type(*args: Any) -> Any:
 
 
 @_always(isinstance)
-def _isinstance(item: Any, kinds: Any) -> bool:
-    return (
-        issubclass(_plain_type(item), kinds)
-        if isinstance(item, Holder)
-        else isinstance(item, kinds)
-    )
+def _isinstance(item: Any, kinds: Any) -> Any:
+    if type(item) is Mixed:
+        return truth(item.is_any_of(kind for kind in item.types if issubclass(kind, kinds)))
+    return issubclass(_plain_type(item), kinds)
+
+
+@_always(callable)
+def _callable(item: Any) -> bool:
+    return any("__call__" in vars(base) for base in _plain_type(item).__mro__)
+
+
+@_always(super)
+def _super(after: type, instance: Any) -> Super:
+    return Super(after, instance)
+
+
+@_always(dataclasses.replace)
+def _replace(item: Any, /, **changes: Any) -> Any:
+    kind = _plain_type(item)
+    names = (field.name for field in dataclasses.fields(kind) if field.name not in changes)
+    return context().adapt(kind)(**{name: use(attribute(item, name)) for name in names}, **changes)
 
 
 @_always(hasattr)
 def _hasattr(item: Any, name: str) -> bool:
-    if isinstance(item, Holder):
+    if isinstance(item, Holder) and not isinstance(item, Instance):
         return hasattr(_plain_type(item), name)
+    if not isinstance(item, _OPEN_ENDED):
+        return hasattr(item, name)
     return _getattr(item, name, MISSING) is not MISSING
 
 
 @_always(getattr)
 def _getattr(item: Any, name: str, *default: Any) -> Any:
-    if default and isinstance(item, Holder) and not _hasattr(item, name):
-        return default[0]
+    if default and not isinstance(item, _OPEN_ENDED):
+        return attribute(item, name) if _hasattr(item, name) else default[0]
     try:
         return attribute(item, name)
-    except AttributeError:
-        if not default:
+    except AttributeError as error:
+        # One that the user's code raises may follow writes, or be a fault of the tracer's.
+        if not default or error.name is not None or name not in str(error):
             raise
         return default[0]
 
 
 _always(setattr)(assign_attribute)
-_if_traced(range)(Range.make)
 _if_traced(bool)(truth)
 _if_traced(operator.not_)(not_)
+
+
+@_if_traced(range)
+def _range(*ends: Any) -> Range:
+    return Range.make(*(x.value if type(x) is Mixed and is_integer(x) else x for x in ends))
 
 
 for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
@@ -108,6 +139,8 @@ for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
 def _len(item: Any) -> Any:
     if isinstance(item, Range):
         return size_number(item.count)
+    if isinstance(item, Instance):
+        return special(item, "__len__")
     array = item.as_array() if isinstance(item, Flat) else item
     return array.shape[0] if isinstance(array, Tensor) and array.ndim else NotImplemented
 
@@ -119,10 +152,14 @@ def _int(x: Any) -> Any:
 
 @_if_traced(operator.index)
 def _index(x: Any) -> Any:
-    return _int(x) if x.dtype.kind in "iu" or x.plain_type is bool else NotImplemented
+    x = x.value if type(x) is Mixed and is_integer(x) else as_tensor(x)
+    if x.dtype.kind not in "iu" and x.plain_type is not bool:
+        raise TypeError(f"expected an integer, got {x!r}")
+    return _int(x)
 
 
 def _single(item: Any) -> Array:
+    item = item.value if type(item) is Mixed else item
     if not isinstance(item, Tensor) or item.ndim or item.dtype.kind == "c":
         raise TypeError(f"expected a real number without axes, got {item!r}")
     return item
@@ -130,7 +167,9 @@ def _single(item: Any) -> Array:
 
 def _real(item: Any) -> Array:
     """As a NumPy float, whose functions raise nothing."""
-    return Tensor.of(converted(_single(as_tensor(item)), np.float64))
+    return Tensor.of(
+        converted(_single(item if type(item) is Mixed else as_tensor(item)), np.float64)
+    )
 
 
 @_if_traced(float)
@@ -149,12 +188,14 @@ def _complex(real: Any, imag: Any = 0.0) -> Any:
 def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **options: Any) -> Any:
     """As in Python, the first of equals wins, and NaN only if it comes first."""
     items, key = args[0] if len(args) == 1 else args, options.get("key") or (lambda item: item)
-    if isinstance(items, Range):
+    if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
+        raise TypeError("min() and max() take only key=, and with one iterable default=")
+    if isinstance(items, Range) and not options:
         return reduce(items.as_array()).item()
     if isinstance(items, Tensor) and items.ndim == 1 and not options:
         return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
     best: Any = MISSING
-    for item in map(read, use(items)):
+    for item in map(read, context().unrolled(use(items))):
         rank = key(item)
         if best is MISSING:
             best = rank, item
@@ -169,25 +210,29 @@ _always(min)(functools.partial(_extreme, operator.lt, np.nanmin))
 _always(max)(functools.partial(_extreme, operator.gt, np.nanmax))
 
 
-@_if_traced(sum)
+@_always(sum)
 def _sum(items: Any, start: Any = 0) -> Any:
     if isinstance(items, Range):
         return start + items.as_array().sum().item()
     if not isinstance(items, Tensor) or not items.ndim:
-        return NotImplemented
+        parts = list(map(read, context().unrolled(items)))
+        return sum(parts, start)
     first = as_tensor(start)
     dtype = np.result_type(first.plain_type() if first.is_number else first.dtype, items.dtype)
-    return start + items.sum(0, dtype)
+    return choose(items.shape[0], lambda: start + items.sum(0, dtype), lambda: start)
 
 
 def _quantifier(is_all: bool, items: Iterable[Any]) -> Any:
     if isinstance(items, Tensor) and items.ndim == 1:
         return (items.all() if is_all else items.any()).item()
-    result: Any = is_all
-    for flag in map(truth, use(items)):
+    trace, result, before = context(), is_all, None
+    for flag in map(truth, trace.unrolled(use(items))):
+        result = flag if flag is (not is_all) else result & flag if is_all else result | flag
         if flag is (not is_all):
-            return flag
-        result = result & flag if is_all else result | flag
+            break
+        before = before or (None if flag is is_all else (trace.snapshot(), trace.writes))
+    if before and (before[0].changes() != {} or before[1] != trace.writes):
+        raise refusal("the data decide how many items are evaluated, and those have effects")
     return result
 
 
@@ -200,13 +245,22 @@ def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
     kinds = {_plain_type(item) for item in items} if isinstance(items, list | tuple) else {None}
     if key or len(kinds) != 1 or as_tensor(items).ndim != 1:
         return NotImplemented
-    ordered = np.sort(as_tensor(items))[:: -1 if reverse else 1]
-    return ordered.tolist() if kinds & {int, float} else list(ordered)
+    array: Array = as_tensor(items)
+    speculate((~np.isnan(array).any()).value, "Python sorts NaN in a way of its own")
+    ordered = np.sort(array)[:: -1 if reverse else 1]
+    return ordered.tolist() if kinds & {bool, int, float} else list(ordered)
 
 
-@_always(copy.copy, copy.deepcopy)
-def _copy(item: Any, *memo: Any) -> Any:
+@_always(copy.copy)
+def _copy(item: Any) -> Any:
+    if isinstance(item, OuterList | OuterDict):
+        return item.opened()
     return item.copy("K") if isinstance(item, Tensor) else NotImplemented
+
+
+@_always(copy.deepcopy)
+def _deepcopy(item: Any) -> Any:
+    return copy.deepcopy(opened(item))
 
 
 def _as_python_does(name: str, compute: Callable[..., Array], *items: Any) -> Any:
@@ -235,7 +289,7 @@ def _erfc(x: float) -> float:
 
 
 def _by_numba(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return lambda x: as_array(context().subject.as_op(function)(x))
+    return lambda x: as_array(context().subject.engine.as_op(function)(x))
 
 
 _SAME_NAMES = (
@@ -262,19 +316,22 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
 
 @_if_traced(math.dist)
 def _dist(p: Any, q: Any) -> Any:
-    return as_number(np.linalg.norm(as_array(p).astype(float) - as_array(q)))
+    a, b = as_array(p).astype(float), as_array(q)
+    graph().require(sym.equal(a.value.size, b.value.size), "the points' lengths differ")
+    return as_number(np.linalg.norm(a - b))
 
 
 @_if_traced(math.prod)
 def _prod(items: Any, *, start: Any = 1) -> Any:
     if isinstance(items, Tensor) and items.ndim:
-        return start * items.prod(0, np.result_type(items.dtype, 1))
+        dtype = np.result_type(items.dtype, 1)
+        return choose(items.shape[0], lambda: start * items.prod(0, dtype), lambda: start)
     return functools.reduce(operator.mul, items, start)
 
 
 @_if_traced(math.gcd)
 def _gcd(*numbers: Any) -> Any:
-    return abs(functools.reduce(np.gcd, (as_array(_index(as_tensor(n))) for n in numbers)).item())
+    return abs(functools.reduce(np.gcd, (as_array(_index(n)) for n in numbers)).item())
 
 
 @_if_traced(math.lcm)
@@ -317,14 +374,3 @@ def _on_complex(name: str, compute: Callable[[Array], Array], z: Any) -> Any:
 for _name in ["sqrt", "exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "phase"]:
     _compute = np.angle if _name == "phase" else getattr(np, _name)
     _if_traced(getattr(cmath, _name))(functools.partial(_on_complex, f"cmath.{_name}", _compute))
-
-for _function in (*vars(math).values(), *vars(cmath).values()):
-    # Python asks the stand-ins themselves to round.
-    if (
-        isinstance(_function, type(len))
-        and id(_function) not in OVERLOADS
-        and _function.__name__ not in ("floor", "ceil", "trunc")
-    ):
-        _if_traced(_function)(
-            lambda *args, _f=_function: fall_back(_f, args, {}, "has no native form")
-        )

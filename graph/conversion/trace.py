@@ -1,173 +1,149 @@
-"""Traces a function into a graph."""
+"""Traces a whole call, or a region of a function's statements, into a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...device_names import CPU
-from ...errors import ThunklineError, TraceError, also
-from ...members import MISSING, Member, contents
-from ...tree import Branch, Static, Tree, nodes, unflatten
+from ...members import MISSING, Member
+from ...tree import Tree
 from ..ir import Graph
-from ..ops.control import Control
-from ..ops.user import UserCall
-from ..tracing.active import Restart, recording
-from ..tracing.integers import UNROLLS
-from ..tracing.operands import CAPTURED, as_tensor
-from ..tracing.recorder import UncertainError
-from ..tracing.storage import Storage
-from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from .boundary import UNREAD, flatten_results
-from .calling import call
-from .context import Lessons, PythonRecorder, Subject
+from ..syntax.jumps import RESULT
+from ..syntax.outline import RegionCode
+from ..tracing import hazards
+from ..tracing.active import recording
+from ..tracing.recorder import graph_break, refusal
+from .calling import call, twin_of
+from .context import PythonRecorder, context
+from .guards import Origin, Source, Watches
+from .importing import stand_in_for
+from .results import Results
+
+#: Runs some code on stand-ins, and gives its result.
+Program = Callable[[], Any]
 
 
 class Trace(NamedTuple):
     graph: Graph
-    result: Tree
-    recorder: PythonRecorder
+    #: Takes a call's roots and keywords, and gives the graph's inputs and what `finish` needs.
+    fetch: Callable[[Any, Any], Any]
+    #: Makes the result of the outputs, unless the native call gives it with this `structure`.
+    finish: Callable[[Any, Any], Any] | None
+    structure: Tree
+    watches: Watches
+    #: Equal for traces whose plans can stand in for each other. None if a plan needs nothing but
+    #: the call's arguments, so that compiled code can take the call with no help.
+    key: Hashable
+    is_repeatable: bool
+    #: The inputs to copy before a run, so that Python can take over from the start if it fails.
+    saved: tuple[int, ...]
+    savings: hazards.Savings
+    #: Equal for traces whose `fetch` and `finish` do the same.
+    identity: Hashable
+    #: Whether it also serves calls with `out=`, or without.
+    suits_any_call: bool
+    #: The structure of the result, whose leaves are the first outputs.
+    visible: Tree
+    #: The numbers of the statements that it has traced, if it is a region of a driver.
+    reached: set[int]
 
 
 def trace(
-    subject: Subject, lessons: Lessons, structure: Tree, leaves: Sequence[Any], names: Sequence[str]
+    recorder: PythonRecorder, program: Program, count: int | None = None, by_value: bool = False
 ) -> Trace:
-    """Runs the function on stand-ins for the leaves of its arguments, and of `lessons.variables`.
-
-    Raises `Restart` if the call must be taken apart anew.
-    """
-    try:
-        return _settled(subject, lessons, structure, leaves, names)
-    except UncertainError as error:
-        if UNROLLS in subject.facts:
-            raise
-        subject.facts[UNROLLS] = str(error)
-        try:
-            return _settled(subject, lessons, structure, leaves, names)
-        except ThunklineError:
-            del subject.facts[UNROLLS]
-            raise error from None
-
-
-def _settled(
-    subject: Subject, lessons: Lessons, structure: Tree, leaves: Sequence[Any], names: Sequence[str]
-) -> Trace:
-    # A function that fills a cache changes what it has read, but only the first time.
-    for _ in range(2):
-        recorder = PythonRecorder(subject, lessons)
-        try:
-            with recording(recorder):
-                result = _record(recorder, structure, leaves, names)
-        except Restart:
-            for member, value in recorder.overwritten.items():
-                member.set(value)
-            raise
-        if recorder.watches():
-            lessons.watches, lessons.doubts = recorder.watches, []
-            return Trace(recorder.graph, result, recorder)
-    raise TraceError(
-        f"{_name(subject)} changes a container from outside that it also reads, on every call; "
-        "pass that as an argument"
+    """`count` is that of a whole call's arguments, if all are by position."""
+    graph, guards, subject = recorder.graph, recorder.guards, recorder.subject
+    with recording(recorder), np.errstate(all="ignore"):
+        returned, recorder.has_ended = program(), True
+        is_on_device = any(source.device != CPU for source in graph.inputs)
+        (results := Results(by_value or is_on_device)).write(returned)
+        graph.outputs = results.outputs
+        for position, storage in recorder.inputs.items():
+            if storage.lost:
+                raise refusal(f"an argument's contents would not be known: {storage.lost}")
+            if storage.value is not graph.inputs[position].value:
+                graph.updates[position] = storage.value
+        hazards.keep_failing_nodes(graph)
+        is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
+        if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
+            raise graph_break("it has effects, and then may need Python")
+    is_repeatable &= not (is_on_device or subject.is_op)
+    saved = hazards.inputs_to_save(graph) if is_repeatable else ()
+    is_plain = not (
+        results.finish or saved or (recorder.foreign_types and recorder.uses_numpys_methods)
+    )
+    # The calls without `out=` must not get a plan that gives arrays for numbers and views.
+    is_flat = count is not None and guards.takes_just(count) and is_plain and results.suits_any_call
+    key = guards.key, results.key, results.structure, tuple(results.kept), saved, is_repeatable
+    return Trace(
+        graph,
+        guards.fetcher(list(results.kept)),
+        results.finish,
+        results.structure,
+        guards.watches,
+        None if is_flat else key,
+        is_repeatable,
+        saved,
+        hazards.savings_of(graph),
+        (key, guards.input_key),
+        results.suits_any_call,
+        results.visible,
+        recorder.reached,
     )
 
 
-def _record(
-    recorder: PythonRecorder, structure: Tree, leaves: Sequence[Any], names: Sequence[str]
-) -> Tree:
-    graph, subject, met = recorder.graph, recorder.subject, list[Any]()
-    inputs = [_stand_in(graph, name, leaf) for name, leaf in zip(names, leaves, strict=True)]
-    args, kwargs, recorder.variables = unflatten(structure, iter(inputs), met)
-    before = _prepare(recorder, structure, met)
-    recorder.roots.append((args, kwargs, recorder.variables))
-    try:
-        returned = _run(recorder, args, kwargs)
-    except ThunklineError:
-        raise
-    except Exception as error:
-        raise _failure(subject, error) from error
-    results: list[Any] = []
-    result = flatten_results(returned, met, before, results)
-    graph.outputs = [as_tensor(item).value for item in results]
-    if lost := next((tensor.storage.lost for tensor in inputs if tensor.storage.lost), ""):
-        raise UncertainError(f"an argument's contents would not be known, because of {lost}")
-    graph.updates = {
-        position: tensor.storage.value
-        for position, tensor in enumerate(inputs)
-        if tensor.storage.value is not graph.inputs[position].value
+def whole_call(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    name_of: Callable[[int], str],
+    static: Container[str],
+) -> Any:
+    """The program of a call, whose roots are its arguments."""
+    guards = context().guards
+    guards.check(f"len(roots) == {len(args)}", is_native=True)
+    if kwargs:
+        guards.check(f"tuple(named) == {guards.constant(tuple(kwargs))}")
+    else:
+        guards.check("not named", is_native=True)
+
+    def source(code: str, name: str) -> Source:
+        origin = Origin.STATIC if name in static else Origin.ARGUMENT
+        return Source(guards.bind(code), name, origin, is_direct=True)
+
+    sources = [source(f"roots[{position}]", name_of(position)) for position in range(len(args))]
+    given = list(map(stand_in_for, args, sources))
+    named = {
+        name: stand_in_for(item, source(f"named[{guards.constant(name)}]", name))
+        for name, item in kwargs.items()
     }
-    updated = {id(inputs[position]): position for position in graph.updates}
-    graph.aliases = {i: updated[id(item)] for i, item in enumerate(results) if id(item) in updated}
-    return result
+    is_fixed = inspect.isfunction(function) or context().subject.is_op
+    holder = Member((function,), 0)
+    callee = (
+        function if is_fixed else stand_in_for(function, Source("", "self", Origin.OUTER, holder))
+    )
+    return call(callee, *given, **named)
 
 
-def _prepare(recorder: PythonRecorder, structure: Any, met: list[Any]) -> dict[int, dict[Any, Any]]:
-    """Returns what each container among the arguments holds, by its number in `met`."""
-    before = {}
-    for number, node in enumerate(nodes(structure)):
-        item = met[number]
-        if isinstance(node, Static):
-            recorder.mark_outer(item)
-        elif isinstance(node, Branch) and not isinstance(item, tuple):
-            unread = tuple(
-                k for k, child in zip(node.keys, node.children, strict=True) if child is UNREAD
-            )
-            for name in unread:
-                Member(item, name).set(MISSING)
-            recorder.unread[id(item)] = unread
-            if item is not met[0][1]:
-                before[number] = contents(item) or {}
-    for item in recorder.variables:
-        if isinstance(item, Tensor):
-            item.storage.frozen = CAPTURED
-    return before
-
-
-def _run(recorder: PythonRecorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What code without hooks does to state outside would happen only once, so it is undone."""
-    function = recorder.mark_outer(recorder.subject.function)
-    returned = call(function, *args, **kwargs)
-    for array, elements in recorder.arrays.values():
-        if array.tobytes() != elements.tobytes():
-            array[...] = elements
-            raise TraceError(f"{_name(recorder.subject)}: {CAPTURED}")
-    return returned
-
-
-def _stand_in(graph: Graph, name: str, leaf: Any) -> Tensor:
-    if type(leaf) in NUMBER_DTYPES:
-        return Tensor.of(graph.add_input(name, NUMBER_DTYPES[type(leaf)], (), leaf), is_number=True)
-    shape = tuple(map(graph.shapes.new_size, leaf.shape))
-    example = leaf if isinstance(leaf, np.ndarray) else None
-    dtype = leaf.dtype if leaf.dtype.names else np.dtype(leaf.dtype.name)
-    value = graph.add_input(name, dtype, shape, example, getattr(leaf, "device", CPU))
-    array: Any = getattr(leaf, "stand_in", example)
-    is_direct = array is None or (array.flags.c_contiguous and array.flags.aligned)
-    position = len(graph.inputs) - 1
-    return Tensor(Storage(value, argument=(position, None if is_direct else array.strides)))
-
-
-def _name(subject: Subject) -> str:
-    return getattr(subject.function, "__name__", "the function")
-
-
-def _failure(subject: Subject, error: Exception) -> ThunklineError:
-    # NumPy wraps what `__float__` raises.
-    if isinstance(error.__cause__, ThunklineError):
-        return error.__cause__
-    if type(error).__module__.startswith("numba"):
-        return TraceError(
-            f"{_name(subject)} calls a Numba function that fails, or that gets traced arrays in "
-            f"code that is not converted; wrap it in tl.kernel: {error}"
-        )
-    message = f"tracing {_name(subject)} raised {type(error).__name__}: {error}"
-    return also(TraceError, type(error))(message)
-
-
-def is_repeatable(graph: Graph) -> bool:
-    """Whether a call that has failed half-way has left nothing behind."""
-    ops = [node.op for node in graph.nodes]
-    bodies = (body for op in ops if isinstance(op, Control) for body in op.bodies)
-    has_effects = any(isinstance(op, UserCall) and op.is_needed for op in ops)
-    return not graph.updates and not has_effects and all(map(is_repeatable, bodies))
+def statements(
+    region: RegionCode, namespace: dict[str, Any], cells: Sequence[CellType], names: Sequence[str]
+) -> Any:
+    """The program of a region of a driver, whose roots are the cells of the variables `names`."""
+    recorder, own = context(), {}
+    members = {name: Member(cell) for name, cell in zip(names, cells, strict=True)}
+    for name in sorted({*region.code.co_freevars, *region.released} & members.keys()):
+        holder = Source(f"roots[{names.index(name)}]", name, Origin.ARGUMENT, is_own=True)
+        own[name] = recorder.cell(members[name], holder, name)
+    if RESULT in own:
+        Member(own[RESULT]).set(MISSING)
+    code = twin_of(region.code, namespace, own)()
+    for name, cell in own.items():
+        if name not in region.outputs or (name == RESULT and Member(cell).get() is MISSING):
+            start = recorder.log[members[name]].start
+            cell.cell_contents = None if name in region.released else start
+    return code

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import InputError, also
-from ...members import MISSING, Holder, contents, has_attributes
+import numpy as np
+
+from ...members import MISSING, STAND_IN_MARK, Holder, Record, contents
 from ...tree import Flattener, Static, Tree
+from ..symbolic import INT_MAX, INT_MIN
+from ..tracing.mixed import Mixed
 from ..tracing.operands import current
-from ..tracing.promotion import require_true
-from ..tracing.recorder import recorder, refusal
+from ..tracing.promotion import HugeInteger, speculate
+from ..tracing.recorder import GraphBreakError, graph_break, recorder, refusal
 from ..tracing.tensor import Tensor
-from .context import is_numeric
+from .context import Unread, is_numeric
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Maybe(Holder):
     """`value` if `flag` is true. Otherwise None or nothing, or else what `problem` tells of."""
 
@@ -27,7 +30,7 @@ class Maybe(Holder):
 
     @staticmethod
     def of(value: Any, takes_none: bool = False) -> Maybe:
-        if type(value) is Maybe:
+        if type(value := settled(value)) is Maybe:
             return value
         if value is MISSING or (value is None and takes_none):
             return Maybe(False, None, value)
@@ -41,23 +44,54 @@ class Maybe(Holder):
             return self.value
         return self.otherwise if self.flag is False and not self.problem else self
 
-    def __bool__(self) -> bool:
-        raise refusal("code that is not converted reads a variable that only some paths bind")
+
+class Unknown(Holder):
+    """In a survey, what a statement that only Python can run has bound."""
+
+    def held(self) -> Iterable[Any]:
+        return ()
+
+
+class UnknownError(GraphBreakError):
+    """A survey has come to a statement that needs what only a call can tell."""
+
+
+def settled(value: Any) -> Any:
+    """The contents of a variable, with the stand-in in place of a value from outside."""
+    return value.value if type(value) is Unread else value
 
 
 def read(value: Any) -> Any:
     """What a variable or an item stands for at this point."""
-    if type(value) is not Maybe:
+    kind = type(value := settled(value))
+    if value is MISSING:
+        raise NameError("a variable has no value")
+    if kind is Unknown:
+        raise UnknownError("it needs what Python computes")
+    if kind is str and STAND_IN_MARK in value:
+        raise graph_break("text is made of a value that is known only while the call runs")
+    if kind is not Maybe:
         return current(value)
     if value.flag is False:
         raise refusal(f"this variable has no single type, because of {value.problem}")
-    lack = (
-        "is None, which is not for a graph to hold" if value.otherwise is None else "has no value"
-    )
-    message = f"it has another type, because of {value.problem}" if value.problem else f"it {lack}"
+    lack = "is None" if value.otherwise is None else "has no value"
+    problem = f"it has another type, because of {value.problem}" if value.problem else f"it {lack}"
     with recorder().call("a variable"):
-        require_true(value.flag.value, f"on this path {message}", also(InputError, NameError))
+        speculate(value.flag.value, f"on this path {problem}")
     return value.value
+
+
+def bound(value: Any) -> Any:
+    """Like `read`, but it only requires that there is a value."""
+    value = settled(value)
+    is_missing = type(value) is Maybe and value.otherwise is MISSING and not value.problem
+    return read(value) if is_missing or value is MISSING else value
+
+
+def is_scalar(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.is_scalar
+    return type(item) is Mixed or (is_numeric(item) and type(item) is not np.ndarray)
 
 
 class Parts(Flattener):
@@ -69,16 +103,18 @@ class Parts(Flattener):
         self.containers: list[Any] = []
 
     def members(self, item: Any) -> dict[Any, Any] | None:
-        is_container = type(item) in (list, dict) or has_attributes(item)
-        if not is_container or id(item) in recorder().outer or not self._is_private(item):
+        is_container = type(item) in (list, dict) or isinstance(item, Record)
+        if not is_container or not self._is_private(item):
             return None
         self.recognise_last()
         self.containers.append(item)
         return contents(item)
 
     def leaf(self, item: Any) -> Tree:
-        item = current(item)
-        return super().leaf(item) if isinstance(item, Tensor) or is_numeric(item) else Static(item)
+        item = item.exact if type(item := current(item)) is HugeInteger else item
+        is_huge = type(item) is int and not INT_MIN <= item <= INT_MAX
+        is_leaf = isinstance(item, Tensor | Mixed) or (is_numeric(item) and not is_huge)
+        return super().leaf(item) if is_leaf else Static(item)
 
 
 def cells_of(function: Callable[[], Any] | None) -> set[int]:

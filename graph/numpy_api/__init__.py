@@ -1,6 +1,6 @@
 """NumPy's functions, operators and methods on stand-ins. Importing a module registers its own.
 
-May import: graph, ops, builders, tracing, calls.
+May import: graph, ops, builders, tracing.
 """
 
 from . import (  # noqa: F401
@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     joining,
     linalg,
     methods,
+    mixed_operators,
     networks,
     numerics,
     products,

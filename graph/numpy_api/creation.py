@@ -171,7 +171,13 @@ def arange(
     dtype = wide if dtype is None else np.dtype(dtype)
     require_native(dtype.kind in ("f" if kind == "f" else "iuf"), f"for {wide} into {dtype}")
     first, last, stride = (convert(numbers(graph(), end.value, "a range")[0], wide) for end in ends)
-    return new_array(build.arange(graph(), first, last, stride, dtype))
+    if kind != "f":
+        return new_array(build.arange(graph(), first, last, stride, dtype))
+    # NumPy steps by the difference of its first two elements, once those are rounded.
+    count = build.range_length(graph(), first, last, stride)
+    head, rise = (new_result(converted(end, wide)) for end in (ends[0], ends[2]))
+    delta = (head + rise).astype(dtype) - head.astype(dtype)
+    return arange(count).astype(dtype) * delta + head.astype(dtype)
 
 
 @traced(np.linspace)

@@ -1,4 +1,4 @@
-"""Finds the traced form of a NumPy function by its identity, or else runs it as a Python task."""
+"""Finds the traced form of a NumPy function by its identity."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..calls.python_tasks import fall_back
 from ..ir import Value
+from ..tracing.mixed import with_one_type
 from ..tracing.operands import as_target, as_tensor
 from ..tracing.promotion import cast
-from ..tracing.recorder import NotNativeError, graph, recorder, require_native
+from ..tracing.recorder import NotNativeError, graph, recorder, require_native, users_line
 from ..tracing.storage import Order, Storage, next_serial
 from ..tracing.tensor import Tensor
 from . import vectorized
@@ -107,6 +107,8 @@ def _described(item: Any) -> Value:
 
 def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function of NumPy or SciPy, of whose arguments some are traced."""
+    operands = with_one_type([*args, *kwargs.values()])
+    args, kwargs = (*operands[: len(args)],), dict(zip(kwargs, operands[len(args) :], strict=True))
     if is_vectorized(function) and not isinstance(function, np.ufunc):
         # Numba compiles a loop when it is first called with these dtypes.
         if getattr(function, "is_dynamic", True) and not getattr(function, "_frozen", False):
@@ -128,7 +130,17 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if recorder().depth:
             raise
         reason = str(error).rpartition(": it ")[2]
-    return fall_back(function, args, kwargs, reason)
+    raise NotNativeError(f"{users_line()}: {name_of(function)} {reason}")
+
+
+def name_of(function: Any) -> str:
+    """A function's name as a user would write it."""
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(owner, np.ufunc):
+        return f"{owner.__name__}.{name}"
+    parts = str(getattr(function, "__module__", None) or "builtins").split(".")
+    return ".".join([*(p for p in parts if not p.startswith("_") and p != "builtins"), name])
 
 
 def is_vectorized(function: Any) -> bool:

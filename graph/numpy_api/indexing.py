@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import InputError, also
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build, selection
 from ..contents import number_contents
 from ..ir import Value, constant
+from ..shapes import integer_range
 from ..symbolic import Int
 from ..tracing.integers import integer
 from ..tracing.operands import as_size, as_target, as_tensor
-from ..tracing.promotion import converted
+from ..tracing.promotion import converted, require_true
 from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order, Storage
 from ..tracing.tensor import Tensor
@@ -86,14 +88,33 @@ def setitem(array: Any, index: Any, value: Any) -> None:
     with recorder().call("setitem", [x.value, *([] if source.is_number else [source.value])]):
         x.check_writable()
         if isinstance(index, Tensor) and index.dtype == bool and source.ndim == 0:
+            _require_storable(source, x.dtype, is_basic=False)
             _assign_where(x, index.value, converted(source, x.dtype))
             return
         view, arrays, front = _select(x, index)
+        _require_storable(source, x.dtype, is_basic=not arrays)
         if arrays:
             _scatter(view, arrays, front, converted(source, x.dtype), None)
         # After `x[i] += y`, Python assigns the view that was just updated to itself.
         elif source.elements != view.elements:
             view.write(_with_rank_at_most(converted(source, x.dtype), view.ndim))
+
+
+def _require_storable(source: Array, dtype: np.dtype, is_basic: bool) -> None:
+    """NumPy casts an array to integers as it can, but raises for a scalar that does not fit."""
+    is_checked = source.is_number or (source.is_scalar and is_basic and dtype.kind == "i")
+    if not is_checked or dtype.kind not in "iu" or source.dtype.kind not in "iuf":
+        return
+    if source.plain_type is not int and not np.can_cast(source.dtype, dtype):
+        low: float
+        high: float
+        low, high = integer_range(dtype)
+        value: Array = Tensor.of(source.value)
+        if source.dtype.kind == "f":
+            value, low, high = np.trunc(value.astype(float)), float(low), float(high + 1)
+        fits = (value >= low) & (value < high if source.dtype.kind == "f" else value <= high)
+        problem = f"the number is NaN or out of bounds for {dtype}"
+        require_true(fits.value, problem, also(InputError, ValueError))
 
 
 def scatter(x: Tensor, index: Any, new: Value, function: str) -> None:

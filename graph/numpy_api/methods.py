@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...descriptors import is_low_bit_integer
-from ...errors import InputError, also
-from ...members import Holder, has_attributes
+from ...errors import also
+from ...members import Holder
 from .. import ops
 from ..builders import build, control
 from ..contents import known_contents
@@ -22,7 +22,7 @@ from ..tracing.integers import integer, pinned
 from ..tracing.operands import as_shape, as_tensor
 from ..tracing.overlaps import known_truth
 from ..tracing.promotion import cast, converted, require_true
-from ..tracing.recorder import graph, recorder, refusal, users_line
+from ..tracing.recorder import NeedsPythonError, graph, graph_break, recorder, refusal, users_line
 from ..tracing.storage import Storage
 from ..tracing.tensor import Tensor
 from .dispatch import Array, as_array, call_numpy
@@ -35,21 +35,8 @@ _AS_FUNCTIONS = (
     "dot max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes "
     "take trace var"
 )
-#: What an array has that a stand-in cannot, with the remedy.
-_REFUSED = {
-    **dict.fromkeys(
-        ("base", "ctypes", "data", "flags", "strides"), "memory is the engine's to lay out"
-    ),
-    **dict.fromkeys(
-        ("dump", "dumps", "tobytes", "tofile"), "return the array, or use tl.host_task"
-    ),
-    **dict.fromkeys(("getfield", "setfield", "byteswap"), "use .view or .astype"),
-    "resize": "use np.resize",
-    "setflags": "set them on the result",
-}
 # Up to this, a power of ten is a float exactly.
 _MOST_EXACT_DIGITS = 22
-_UNCONVERTED = "that works only in a function whose source is at hand"
 
 
 def _extends_tensor(members: type) -> None:
@@ -134,7 +121,7 @@ class _Methods:
     def tolist(self: Array) -> Any:
         if not self.ndim:
             return self.item()
-        return [self[index].tolist() for index in range(_length(self, "tolist()"))]
+        return [part.tolist() for part in self]
 
     def view(self: Array, dtype: Any = None, type: Any = None) -> Array:
         if type not in (None, np.ndarray) or dtype is np.matrix:
@@ -162,8 +149,7 @@ class _Methods:
 class _SpecialMethods:
     def __getattr__(self: Array, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(self.plain_type, name):
-            remedy = _REFUSED.get(name, "use tl.host_task for what needs it")
-            raise refusal(f".{name} of a traced value is not supported; {remedy}")
+            raise graph_break(f".{name} has no native form")
         raise AttributeError(f"{self.plain_type.__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self: Array, name: str, value: Any) -> None:
@@ -176,7 +162,7 @@ class _SpecialMethods:
         return _length(self, "len()")
 
     def __iter__(self: Array) -> Iterator[Tensor]:
-        return (self[index] for index in range(_length(self, "iterating in Python")))
+        return recorder().unrolled(map(self.__getitem__, range(_length(self, "iterating"))))
 
     def __reversed__(self: Array) -> Iterator[Tensor]:
         return iter(self[::-1])
@@ -201,7 +187,7 @@ class _SpecialMethods:
 
     def __int__(self: Array) -> int:
         if self.dtype.kind in "biu" and not self.ndim:
-            return pinned(integer(self), "int()", _UNCONVERTED)
+            return pinned(integer(self), "int()")
         return int(_constant(self, "int()"))
 
     def __float__(self: Array) -> float:
@@ -218,27 +204,19 @@ class _SpecialMethods:
         if self.is_number:
             is_usual = type(ndigits) is int and 0 <= ndigits <= _MOST_EXACT_DIGITS
             if not is_usual:
-                return call_numpy(round, self, ndigits)
+                raise refusal("round has no native form for these digits")
             return (
                 as_number(_rounded(as_array(self), ndigits)) if self.plain_type is float else +self
             )
         return np.round(self, ndigits)
 
-    def __str__(self: Array) -> str:
-        return format(self) if self.plain_type in (int, bool) else repr(self)
+    def __str__(self: Array, specification: str = "") -> NoReturn:
+        raise graph_break("text is made of a value that is known only while the call runs")
 
-    def __format__(self: Array, specification: str) -> str:
-        if recorder().is_quoting:
-            return "?"
-        if self.is_scalar and self.dtype.kind in "biu":
-            number = pinned(integer(self), "a string", "print it, or return the number")
-            return format(self.plain_type(number), specification)
-        return repr(self)
+    __format__ = __str__
 
     def __hash__(self: Array) -> NoReturn:
-        raise refusal(
-            "a traced value cannot be a key or in a set; use an array, or list it in static="
-        )
+        raise refusal("a key is known only while the call runs")
 
     def __copy__(self: Array) -> Array:
         return self.copy("K")
@@ -247,14 +225,10 @@ class _SpecialMethods:
         return copy.copy(self)
 
     def __reduce_ex__(self: Array, protocol: Any) -> NoReturn:
-        raise refusal("a traced array has no data yet, and cannot be pickled; use tl.host_task")
+        raise refusal("a traced array has no data yet")
 
     def __array__(self: Array, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(
-            "a traced array has no data yet, so np.asarray cannot take it in code that is not "
-            "converted: a library's, or a function without source. Wrap that in tl.host_task, "
-            "or use tl.ops.asarray and np.stack"
-        )
+        raise refusal("a traced array has no data yet")
 
     def __array_namespace__(self: Array, *, api_version: str | None = None) -> Any:
         return np
@@ -307,6 +281,8 @@ for _name in _AS_FUNCTIONS.split():
 
 class Flat(Holder):
     """`x.flat`. Unlike a reshape, it always reaches the array's own elements."""
+
+    plain_type = np.flatiter
 
     def __init__(self, base: Tensor) -> None:
         self.base = base
@@ -370,7 +346,7 @@ def to_integer(x: Array, rounding: np.ufunc) -> Array:
             return +number
         whole = rounding(number)
         problem = "cannot make an integer of NaN, of infinity or of a float beyond 64 bits"
-        require_true((abs(whole) < 2.0**63).value, problem, also(InputError, ValueError))
+        require_true((abs(whole) < 2.0**63).value, problem, also(NeedsPythonError, ValueError))
         return as_number(Tensor.of(converted(whole, np.int64)))
 
 
@@ -409,8 +385,10 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
 
 
 def _defers(other: Any) -> bool:
-    """Whether NumPy, or Python for a number, would ask the other operand."""
-    return getattr(other, "__array_ufunc__", True) is None or has_attributes(other)
+    """Whether the other operand is a stand-in with operators of its own."""
+    return (
+        isinstance(other, Holder) and not isinstance(other, Tensor) and hasattr(other, "__radd__")
+    )
 
 
 for _name, (_operator, _) in (ASSIGNABLE | OTHERS).items():

@@ -10,14 +10,12 @@ import numpy as np
 
 from ...errors import InputError, also
 from .. import symbolic as sym
-from ..builders import build
-from ..ir import constant
-from ..shapes import integer_range
 from ..tracing import integers
-from ..tracing.kinds import Kind
+from ..tracing.kinds import holds_exactly
+from ..tracing.mixed import require_exact
 from ..tracing.operands import as_tensor
 from ..tracing.promotion import HugeInteger, converted, require_true
-from ..tracing.recorder import graph, recorder, refusal, users_line
+from ..tracing.recorder import NeedsPythonError, graph, recorder, refusal, users_line
 from ..tracing.tensor import Tensor
 from .dispatch import Array, call_numpy
 
@@ -51,20 +49,19 @@ OTHERS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
 }
 _UFUNCS = dict((ASSIGNABLE | OTHERS).values())
 _BITWISE = operator.and_, operator.or_, operator.xor
-_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 
 def operate(function: Callable[..., Any], *items: Any) -> Array:
     ufunc = _UFUNCS[function]
+    items = tuple(x.copy() if getattr(type(x), "is_list", False) else x for x in items)
     if (plain := _with_python_object(function, items)) is not NotImplemented:
         return plain
     tensors = list(map(as_tensor, items))
-    if all(t.is_number or t.ambiguous for t in tensors):
+    if all(tensor.is_number for tensor in tensors):
         with recorder().call(ufunc.__name__):
-            if all(t.is_number and not t.ambiguous for t in tensors):
-                return _on_numbers(function, tensors)
-            if function in integers.INTEGER_OPERATORS and all(map(_is_integer, tensors)):
-                return _on_ambiguous(function, tensors)
+            return _on_numbers(function, tensors)
     base: Array = tensors[0]
     if (
         function is operator.pow
@@ -122,9 +119,13 @@ def _on_numbers(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
         if function not in (operator.truediv, operator.pow):
             return as_number(call_numpy(ufunc, *tensors))
     wide = np.result_type(np.float64, *(tensor.dtype for tensor in tensors))
+    # Python compares an integer with a float without rounding it.
+    for tensor in tensors if function in COMPARISONS else ():
+        if isinstance(tensor, HugeInteger) or not holds_exactly(tensor.value, wide):
+            require_exact(tensor.value)
     operands: list[Array] = [Tensor.of(converted(tensor, wide)) for tensor in tensors]
     result = call_numpy(ufunc, *operands)
-    if function in _DIVISIONS:
+    if function in DIVISIONS:
         error = also(InputError, ZeroDivisionError)
         require_true((operands[1] != 0).value, "division of a Python number by zero", error)
     elif function is operator.pow:
@@ -139,37 +140,18 @@ def require_finite(result: Array, operands: list[Array], problem: str) -> None:
     for operand in operands:
         if operand.value.data is None or not np.isfinite(operand.value.data):
             fine = fine | ~np.isfinite(operand)
-    require_true(fine.value, problem, also(InputError, ValueError))
+    require_true(fine.value, problem, also(NeedsPythonError, ValueError))
 
 
 def _is_negative(exponent: sym.Int) -> bool:
-    """That decides between an integer and a float. A power of 0 is as good as either."""
+    """That decides between an integer and a float."""
     negative = sym.less(exponent, 0)
     if not sym.is_data_dependent(negative):
         return bool(graph().shapes.guard(negative, f"{users_line()}: the sign of an exponent"))
-    if sym.bounds(exponent)[1] <= 0:
+    if sym.bounds(exponent)[1] < 0:
         return True
     if recorder().is_optional:
         return integers.pinned(exponent, "the sign of an exponent") < 0
     message = "an integer has a negative exponent that depends on data; make the base a float"
     graph().require(1 - negative, message, error=integers.IntegerOverflowError)
     return False
-
-
-def _on_ambiguous(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
-    """Python's and NumPy's integers agree for as long as nothing wraps around."""
-    recorder().doubts += 1
-    kind = Kind.of(next(tensor for tensor in tensors if tensor.ambiguous))
-    assert kind.ambiguous is not None
-    number = integers.integer(
-        as_tensor(integers.compute(function, *map(integers.integer, tensors)))
-    )
-    low, high = integer_range(kind.ambiguous)
-    fits = sym.every(sym.at_most(low, number), sym.at_most(number, min(high, sym.INT_MAX)))
-    message = (
-        f"{{}} does not fit {kind.ambiguous}, which a variable is on some paths, and on others a "
-        "Python integer; give it one type from the start"
-    )
-    graph().require(fits, message, number, error=integers.IntegerOverflowError)
-    value = constant(number) if isinstance(number, int) else build.scalars(graph(), [number])
-    return kind.tensor(build.cast(graph(), value, kind.dtype))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import InputError, also
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
@@ -26,6 +27,7 @@ from ..tracing.promotion import (
     from_parts,
     is_arithmetic,
     parts_of,
+    require_true,
     result_dtype,
     weak_type,
 )
@@ -111,6 +113,10 @@ def _power(x: Value, y: Value) -> Value:
             return apply("sqrt", x)
         if y.data == -1:
             return apply("divide", 1, x)
+    if y.dtype.kind == "i" and (y.data is None or (y.data < 0).any()):
+        is_negative = build.reduce(graph(), "maximum", apply("less", y, 0), None, keep=False)
+        problem = "an integer has a negative exponent"
+        require_true(apply("logical_not", is_negative), problem, also(InputError, ValueError))
     return apply("power", x, y)
 
 

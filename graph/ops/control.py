@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...errors import InputError, ThunklineError
 from ..ir import Graph, Node, Op, Value
@@ -24,6 +24,8 @@ class Control(Op):
     sizes: frozenset[DataDependent]
     #: The operands that the host reads, or that kernels are likely to take by value.
     hosted: frozenset[int]
+    #: Whether it runs for the errors of its bodies alone, though nothing reads its results.
+    is_kept: bool = field(default=False, kw_only=True)
 
     deterministic = False
 
@@ -33,7 +35,9 @@ class Control(Op):
         checks = (check for body in self.bodies for check in body.shapes.checks.values())
         # A plain check only protects the nodes that rely on it. The others are the program's own.
         raises = any(check.error is not InputError for check in checks)
-        return bool(self.sizes) or raises or any(node.op.has_effects for node in nodes)
+        return (
+            self.is_kept or bool(self.sizes) or raises or any(node.op.has_effects for node in nodes)
+        )
 
     def captured(self, node: Node) -> range:
         """The operands that are neither tests nor state."""

@@ -125,6 +125,12 @@ class Gather(Op):
     """`numpy.take`: negative indices count from the end, and any other outside is an error."""
 
     axis: int
+    #: Whether it runs for that error alone, though nothing reads its result.
+    is_kept: bool = False
+
+    @property
+    def has_effects(self) -> bool:
+        return self.is_kept
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         return TensorType(inputs[0].dtype, _gathered_shape(require, self.axis, *inputs))
@@ -148,6 +154,9 @@ class Scatter(Op):
 
     axis: int
     function: str | None = None
+    is_kept: bool = False
+
+    has_effects = Gather.has_effects
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         data, indices, new = inputs

@@ -54,6 +54,11 @@ class UfuncCall(Op):
         return not self.sizes and ufunc is getattr(np, ufunc.__name__, None)
 
     @property
+    def has_effects(self) -> bool:
+        """A program may call it only to learn whether it fails."""
+        return bool(self.failure)
+
+    @property
     def name(self) -> str:
         return f"ufunc {self.loops[0].ufunc.__name__}"
 

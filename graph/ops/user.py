@@ -50,7 +50,6 @@ class Drawn:
 
     position: int
     kind: type
-    owner: object
 
 
 #: An integer is the position of an operand. A string or None is passed as it is.

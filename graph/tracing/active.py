@@ -1,29 +1,17 @@
-"""Whether a trace is in progress, and how one asks its caller to begin again.
+"""Whether a trace is in progress.
 
 Every call of an executable needs this much of the tracer.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
-
-from ...errors import InputError
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .recorder import Recorder
-
-
-class Restart(BaseException):
-    """Something was learned that changes how the call's arguments are taken apart."""
-
-
-class SurpriseError(InputError):
-    """A run met what its trace could not know. `facts` would let another trace provide for it."""
-
-    facts: dict[Hashable, Any]
 
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)

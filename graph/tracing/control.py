@@ -15,7 +15,7 @@ from ..ir import Value
 from .branches import Pair, Side, join
 from .kinds import declared_kind
 from .loops import Loop
-from .operands import as_target, as_tensor, promote_written
+from .operands import as_target, as_tensor, current, promote_written
 from .promotion import cast
 from .recorder import TraceAgain, graph, recorder, refusal
 from .snapshot import Snapshot
@@ -39,9 +39,10 @@ def cond(pred: Any, if_true: _Function, if_false: _Function, *operands: Any) -> 
         sides, structures, items = [Side(snapshot), Side(snapshot)], [], []
         for side, function in zip(sides, functions, strict=True):
             items.append(leaves := list[Any]())
-            with side.entered(), recorder().setting(is_declared=True):
+            with side.entered():
                 structures.append(flatten(function(*operands), leaves))
                 promote_written()
+            _require_unchanged("cond", snapshot)
         if structures[0] != structures[1]:
             first, second = map(_outline, structures)
             raise refusal(f"cond: one branch returns {first}, but the other {second}")
@@ -108,7 +109,7 @@ def _loop(
     leaves = list(map(as_target, items))
 
     def trip(given: list[Tensor], index: object) -> tuple[Value, list[Tensor]]:
-        result = adapt(body)(*unflatten(structure, iter(given)))
+        result = current(adapt(body)(*unflatten(structure, iter(given))))
         result = (result,) if is_bare else () if result is None else result
         items: list[Any] = []
         came = flatten(tuple(result) if isinstance(result, list | tuple) else result, items)
@@ -116,14 +117,20 @@ def _loop(
             expected = _outline(structure)
             raise refusal(f"{name}: expected the body to return {expected}, got {_outline(came)}")
         goes_on = as_condition(name, adapt(test)(*result)) if test else TRUE
+        _require_unchanged(name, recorder().scopes[-1].snapshot)
         return goes_on, list(map(as_target, items))
 
     def attempt(snapshot: Snapshot) -> list[Tensor]:
-        with recorder().setting(is_declared=True):
-            return Loop(name, leaves, trip, snapshot, []).add(most, start)
+        return Loop(name, leaves, trip, snapshot, []).add(most, start)
 
     last = unflatten(structure, iter(until_settled(attempt, test, body)))
     return last[0] if is_bare else last
+
+
+def _require_unchanged(name: str, snapshot: Snapshot | None) -> None:
+    if snapshot and snapshot.changes() != {}:
+        snapshot.restore_members()
+        raise refusal(f"{name}: a function changes a variable or a container outside itself")
 
 
 def _adapted(name: str, *functions: Any) -> list[_Function]:

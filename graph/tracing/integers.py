@@ -15,18 +15,14 @@ import numpy as np
 
 from ...abi import Opcode
 from ...errors import InputError, also
-from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..contents import number_contents, read_by_task
 from ..symbolic import INT_MAX, INT_MIN, Int, Number, Sym
-from .active import SurpriseError
 from .promotion import HugeInteger
-from .recorder import graph, recorder, refusal, users_line
+from .recorder import NeedsPythonError, graph, recorder, refusal, users_line
 from .tensor import Tensor, size_number
 
-#: The fact that loops must be unrolled where they can be, and why.
-UNROLLS = "unrolls"
 # Just below 2**126, so that an estimate's rounding cannot let an overflow pass.
 _MOST_SQUARE = 2.0**126 * (1 - 1e-12)
 # Adding this much on each trip overflows in no loop that ends.
@@ -35,10 +31,8 @@ _SMALL_STEP = 2**20
 _MOST_BITS = 1 << 20
 
 
-class IntegerOverflowError(SurpriseError, OverflowError):
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.facts = {UNROLLS: "its integers pass 64 bits"}
+class IntegerOverflowError(NeedsPythonError, OverflowError):
+    """One of Python's integers has passed 64 bits while a call ran."""
 
 
 def integer(tensor: Tensor) -> Int:
@@ -46,10 +40,6 @@ def integer(tensor: Tensor) -> Int:
     if isinstance(tensor, HugeInteger):
         return tensor.exact
     value = tensor.value
-    if value.dtype == np.uint64 and tensor.is_number:
-        bits = value.operands[0] if isinstance(value.op, ops.Bitcast) else None
-        if bits is not None and (contents := number_contents(graph(), bits)) is not None:
-            return pinned(contents.item(), "arithmetic on an integer beyond int64") % 2**64
     if value.dtype == np.uint64:
         value = build.as_indices(graph(), value)
         number = read_by_task(graph(), value, "an integer").item()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,23 +14,18 @@ from .recorder import graph
 from .storage import Storage
 from .tensor import Tensor
 
-_INT64 = np.dtype(np.int64)
-
 
 class Kind(NamedTuple):
     dtype: np.dtype
     is_scalar: bool
     is_number: bool
-    ambiguous: np.dtype | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> Kind:
-        return Kind(tensor.dtype, tensor.is_scalar, tensor.is_number, tensor.ambiguous)
+        return Kind(tensor.dtype, tensor.is_scalar, tensor.is_number)
 
     def tensor(self, value: Value) -> Tensor:
-        made = Tensor(Storage(value), is_scalar=self.is_scalar, is_number=self.is_number)
-        made.ambiguous = self.ambiguous
-        return made
+        return Tensor(Storage(value), is_scalar=self.is_scalar, is_number=self.is_number)
 
 
 class Taken(NamedTuple):
@@ -59,32 +54,19 @@ def declared_kind(a: Tensor, b: Tensor) -> Kind | None:
 
 
 def common_kind(a: Taken, b: Taken) -> Kind | None:
-    """For Python's statements: one that holds the values of both, if there is one."""
+    """For Python's statements: the kind of both, if they have one type, dtype and rank."""
     x, y = a.tensor, b.tensor
     if a.value.rank != b.value.rank or isinstance(x, HugeInteger) or isinstance(y, HugeInteger):
         return None
-    if Kind.of(x) == Kind.of(y):
-        return Kind.of(x)
-    if x.dtype != y.dtype and a.value.rank:
-        return None
-    dtype, marks = result_dtype([x, y]), {x.ambiguous, y.ambiguous} - {None}
-    kind = Kind(dtype, x.is_scalar and y.is_scalar, x.is_number and y.is_number)
-    if dtype.kind not in "iu":
-        return kind
-    marks |= {t.dtype for t in (x, y) if not t.is_number and t.dtype.kind in "iu"}
-    if len(marks) > 1:
-        return None
-    if marks <= {_INT64}:
-        return kind
-    [narrow] = marks
-    fits = all(holds_exactly(t.value, narrow) for t in (a, b) if t.tensor.is_number)
-    if fits or narrow == np.uint64:
-        return Kind(np.dtype(narrow), kind.is_scalar, False, narrow)
-    return Kind(_INT64, True, True, narrow)
+    return Kind.of(x) if Kind.of(x) == Kind.of(y) else None
 
 
-def holds_exactly(value: Value, dtype: Any) -> bool:
+def holds_exactly(value: Value, dtype: np.dtype) -> bool:
     if value.data is None:
-        return bool(np.can_cast(value.dtype, dtype)) or dtype == np.float64
+        is_rounded = value.dtype == np.int64 and dtype.kind in "fc"
+        return bool(np.can_cast(value.dtype, dtype)) and not is_rounded
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        return False
     with np.errstate(all="ignore"):
-        return bool(np.array_equal(value.data.astype(dtype), value.data, equal_nan=True))
+        number, stored = value.data.item(), value.data.astype(dtype).item()
+    return stored == number or number != number

@@ -25,8 +25,8 @@ Trip = Callable[[list[Tensor], object], tuple[Value, list[Tensor]]]
 _MOST_PASSES = 24
 
 
-class _LearnedError(Exception):
-    pass
+class LearnedError(Exception):
+    """The body must be traced again, for a loop that carries other things."""
 
 
 class Loop:
@@ -63,14 +63,25 @@ class Loop:
             with recorder().call(self._name):
                 state = [self._as_state(i, self._leaves[i]) for i in self._carried]
                 state += [storage.value for storage in self._written]
+                state += (extra := self._extra_state())
+                self._extra_count = len(extra)
                 state += [constant(0, np.int64)] if self._counts_trips() else []
                 self._index = graph().shapes.new_index(limit) if self._has_index() else None
                 try:
                     results = control.loop(graph(), most, start, state, self._trip, self._index)
-                except _LearnedError:
+                except LearnedError:
                     continue
                 return self._finish(list(results), most, start)
         raise refusal(f"{self._name}: the body must do the same each time that it is traced")
+
+    def _extra_state(self) -> list[Value]:
+        """The start of what a subclass has the loop carry."""
+        return []
+
+    def _next_extra(
+        self, given: list[Tensor], leaves: list[Tensor], extra: list[Value]
+    ) -> list[Value]:
+        return []
 
     def _has_index(self) -> bool:
         return False
@@ -80,7 +91,7 @@ class Loop:
 
     def _trip(self, values: Sequence[Value]) -> tuple[Value, list[Value]]:
         trace, scope = recorder(), Scope(self._snapshot)
-        revision, self._doubts, guessed = trace.revision, trace.doubts, list(self._written)
+        revision, guessed = trace.revision, list(self._written)
         with trace.scope(scope):
             given, rest = list(self._leaves), iter(values)
             for position in self._carried:
@@ -88,6 +99,7 @@ class Loop:
             for storage in guessed:
                 settle_reshapes(storage)
                 storage.replace(next(rest))
+            extra = [next(rest) for _ in range(self._extra_count)]
             entered = {storage: storage.value for storage in guessed}
             try:
                 index = None if self._index is None else size_number(self._index)
@@ -97,11 +109,12 @@ class Loop:
                 self._written[:] = [s for s in scope.overwritten if s.value is not entered.get(s)]
             has_learned = self._learn(given, values, leaves)
             if has_learned or self._written != guessed or trace.revision != revision:
-                raise _LearnedError
+                raise LearnedError
             self._check(given, leaves)
             self._lasts = [leaf.elements for leaf in leaves]
             results = [self._as_state(i, leaves[i]) for i in self._carried]
             results += [storage.value for storage in self._written]
+            results += self._next_extra(given, leaves, extra)
             return goes_on, results + [build.apply(graph(), "add", trips, 1) for trips in rest]
 
     def _as_state(self, position: int, leaf: Tensor) -> Value:
@@ -152,6 +165,7 @@ class Loop:
             leaves[position].storage.operands += (self._lasts[position],)
         for storage in self._written:
             storage.replace(next(rest))
+        self._last_extra = [next(rest) for _ in range(self._extra_count)]
         for position in self._carried:
             self._update_original(position, leaves, results[-1])
         return leaves

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import acts_as_array, is_storable
+from ...constants import owner_of
+from ...descriptors import is_storable
 from ...members import Holder
 from .. import ops
 from ..builders import build
@@ -16,15 +17,10 @@ from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
 from .promotion import HugeInteger, cast
 from .recorder import TraceAgain, graph, recorder, refusal, users_line
-from .snapshot import owner_of
 from .storage import Pick, Step, Storage
 from .tensor import NUMBER_DTYPES, Tensor, size_number
 
-CAPTURED = "this writes to a captured array, which is a constant; pass it as an argument"
-_UNCONVERTED = (
-    "this writes to a NumPy array in code whose source is not at hand; pass that array as an "
-    "argument, or make it with tl.ops"
-)
+_FROZEN = "this writes to an array that is read-only"
 
 
 def as_tensor(item: Any) -> Tensor:
@@ -38,14 +34,12 @@ def as_tensor(item: Any) -> Tensor:
         return Tensor.of(constant(item, NUMBER_DTYPES[type(item)]), is_number=True)
     if isinstance(item, np.ndarray):
         return _constant(item) if (seen := current(item)) is item else seen
-    if hasattr(item, "__cuda_array_interface__"):
-        raise refusal("a device array cannot be captured; pass it as an argument")
     if isinstance(item, list | tuple) and holds_traced(item):
         return _nested(item)
     if isinstance(item, Holder) and (array := item.as_array()) is not None:
         return array
-    if isinstance(item, Holder) or hasattr(item, "__array_ufunc__"):
-        raise refusal(f"a {type(item).__name__} has rules of its own; use numpy.asarray of it")
+    if isinstance(item, Holder):
+        raise refusal(f"expected an array of numbers or a number, got {item!r}")
     return Tensor.of(_numeric(constant(item), item))
 
 
@@ -73,8 +67,7 @@ def is_local(item: Any) -> bool:
         and item.dtype.kind in "biufc"
         and item.dtype.isnative
         and recorder().is_converted
-        and id(owner := owner_of(item)) not in recorder().outer
-        and owner.flags.owndata
+        and (owner := owner_of(item)).flags.owndata
         and owner.flags.writeable
         and owner.dtype == item.dtype
     )
@@ -146,20 +139,15 @@ def _steps_to(view: np.ndarray, owner: np.ndarray) -> tuple[Step, ...]:
         for step in (view.ctypes.data - owner.ctypes.data, *view.strides)
     )
     picked = np.ndarray(view.shape, np.int64, positions.ravel("K"), offset, strides)
-    return (Pick(constant(picked.copy())),)
+    place = view.ctypes.data - owner.ctypes.data, view.strides
+    return (Pick(constant(picked.copy()), *place),)
 
 
 def _constant(array: np.ndarray) -> Tensor:
-    if not acts_as_array(array):
-        name = type(array).__name__
-        raise refusal(f"a {name} has rules of its own, which a trace lacks; use a plain array")
     _numeric(Value(array.dtype, array.shape), array)
-    trace = recorder()
-    is_outer = id(owner_of(array)) in trace.outer
-    frozen = CAPTURED if is_outer or trace.is_converted else _UNCONVERTED
     source = array if is_local(array) else None
-    value = constant(trace.capture(array))
-    return Tensor(Storage(value, frozen, strides=array.strides, source=source))
+    value = constant(recorder().capture(array))
+    return Tensor(Storage(value, _FROZEN, strides=array.strides, source=source))
 
 
 def _nested(items: Iterable[Any]) -> Tensor:

@@ -17,7 +17,7 @@ from ..contents import number_contents
 from ..ir import Value, constant
 from ..ops.control import Assert
 from ..shapes import integer_range
-from .recorder import graph, refusal, require_native
+from .recorder import NeedsPythonError, graph, recorder, refusal, require_native
 from .storage import Storage
 from .tensor import NUMBER_TYPES, Tensor
 
@@ -49,6 +49,12 @@ def require_true(flag: Value, message: str, error: type[InputError] = InputError
         graph().require(int(known), message.replace("{", "{{").replace("}", "}}"), error=error)
     else:
         graph().add_node(Assert(message, error), flag)
+
+
+def speculate(flag: Value, problem: str) -> None:
+    """Takes a boolean to be true. A run in which it is false is left to Python."""
+    recorder().relies_on_python |= not control.settled(graph(), flag)
+    require_true(flag, problem, NeedsPythonError)
 
 
 def parts_of(value: Value) -> Value:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from typing import Any
+
+import numpy as np
 
 from ...errors import TraceError
 from .. import ops
 from ..builders import build
-from ..ir import Value
-from .kinds import Kind, Taken, common_kind, holds_exactly
-from .loops import Loop, is_turn
-from .promotion import converted
+from ..ir import Value, constant
+from .kinds import Kind, Taken, common_kind
+from .loops import LearnedError, Loop, is_turn
 from .recorder import graph, recorder, users_line
 from .storage import Overlap, Storage
-from .tensor import Tensor
+from .tensor import Tensor, size_number
+
+# Far more than one trip can make.
+_MOST_ARRAYS = 1 << 16
 
 
 class FirstTripDiffersError(TraceError):
@@ -58,8 +64,43 @@ class _Flows:
 
 
 class PythonLoop(Loop):
-    #: Whether a trip has been traced ahead of the loop, so that the first is like the rest.
-    is_peeled = False
+    """If the run decides which array a variable ends as, the loop carries a token for each.
+
+    Equal tokens name the same array. An odd one stands for a view of the even one below it.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._tracked: list[int] = []
+        self._numbers: dict[Storage, int] = {}
+
+    def _older_token(self, storage: Storage) -> int:
+        return -2 * (1 + self._numbers.setdefault(storage, len(self._numbers)))
+
+    def _extra_state(self) -> list[Value]:
+        firsts = (self._leaves[position].elements for position in self._tracked)
+        return [constant(self._older_token(x) + bool(views), np.int64) for x, views in firsts]
+
+    def _next_extra(
+        self, given: list[Tensor], leaves: list[Tensor], extra: list[Value]
+    ) -> list[Value]:
+        scope, apply = recorder().scopes[-1], functools.partial(build.apply, graph())
+        tokens = {given[i].storage: x for i, x in zip(self._tracked, extra, strict=True)}
+
+        def token(storage: Storage, is_view: bool) -> Value:
+            if storage not in tokens and storage.scope is not scope:
+                tokens[storage] = constant(self._older_token(storage), np.int64)
+            elif storage not in tokens:
+                assert self._index is not None
+                found = size_number(2 * (self._index * _MOST_ARRAYS + len(tokens))).value
+                tokens[storage] = found
+                for x in storage.overlaps:
+                    if x.part is storage and x.whole.is_visible:
+                        found = apply("where", x.flag, token(x.whole, x.views != ()), found)
+                tokens[storage] = found
+            return apply("bitwise_or", tokens[storage], 1) if is_view else tokens[storage]
+
+        return [token(leaves[i].storage, bool(leaves[i].elements.views)) for i in self._tracked]
 
     def _has_index(self) -> bool:
         return True
@@ -67,27 +108,15 @@ class PythonLoop(Loop):
     def _counts_trips(self) -> bool:
         return bool(self._updated or self._handed)
 
-    def _as_state(self, position: int, leaf: Tensor) -> Value:
-        return converted(leaf, self._kinds[position].dtype)
-
     def _widened(self, position: int, before: Tensor, after: Tensor) -> Kind:
-        first, kind = Taken.of(self._leaves[position]), self._kinds[position]
-        # A constant shows that a number fits, which the state that it starts does not.
-        held = Taken(before, first.value) if before.is_number else Taken.of(before)
-        if (common := common_kind(held, Taken.of(after))) is None:
+        if (common := common_kind(Taken.of(before), Taken.of(after))) is None:
             raise FirstTripDiffersError(
                 f"a variable is {before!r} before a trip and {after!r} after it; "
                 "start it with the rank and the dtype that it gets"
             )
-        is_exact = first.tensor.is_number and holds_exactly(first.value, common.dtype)
-        if common.dtype != kind.dtype and not is_exact and not self.is_peeled:
-            raise FirstTripDiffersError(f"a variable of {kind.dtype} becomes {after.dtype}")
         return common
 
     def _check(self, given: list[Tensor], leaves: list[Tensor]) -> None:
-        narrows = any(self._kinds[i].ambiguous != self._leaves[i].ambiguous for i in self._carried)
-        if narrows and recorder().doubts != self._doubts and not self.is_peeled:
-            raise FirstTripDiffersError("a Python integer becomes a NumPy one")
         arrays = {i: self._leaves[i] for i in self._carried if not self._kinds[i].is_scalar}
         flows = self._flows = _Flows(arrays, given, leaves)
         for i in arrays:
@@ -98,6 +127,13 @@ class PythonLoop(Loop):
                     "loop writes to one of them; assign a .copy()"
                 )
         super()._check(given, leaves)
+        wandering = [i for i in arrays if not self._path(i)[1]]
+        is_open = any(
+            flows.later(i) or any(i in pair for pair in flows.shared_later) for i in wandering
+        )
+        if self._tracked != (tracked := list(arrays) if is_open else []):
+            self._tracked = tracked
+            raise LearnedError
 
     def _has_another_name(self, position: int) -> bool:
         """Whether a write to an array of the state could be seen other than through the state."""
@@ -130,6 +166,19 @@ class PythonLoop(Loop):
             f"{users_line()}: a loop decides which array a variable is, and one of them is "
             "written afterwards; assign a .copy() in the loop"
         )
+        apply = functools.partial(build.apply, graph())
+        tokens = dict(zip(self._tracked, self._last_extra, strict=True))
+
+        def may_share(part: Storage, token: Value, whole: Storage, other: Value) -> None:
+            bases = (apply("bitwise_or", x, 1) for x in (token, other))
+            shares = apply("logical_and", ran, apply("equal", *bases))
+            are_whole = apply(
+                "equal", apply("bitwise_and", apply("bitwise_or", token, other), 1), 0
+            )
+            Overlap(apply("logical_and", shares, are_whole), part, whole, (), reason)
+            is_view = apply("logical_and", shares, apply("logical_not", are_whole))
+            Overlap(is_view, part, whole, None, reason)
+
         for position in self._flows.first:
             part, first = leaves[position].storage, self._leaves[position]
             path, comes_back = self._path(position)
@@ -140,12 +189,13 @@ class PythonLoop(Loop):
                 continue
             if not first.storage.lost:
                 Overlap(skipped, part, *first.elements, reason)
-            for whole in self._flows.later(position):
-                if not whole.lost:
-                    Overlap(ran, part, whole, None, reason)
-        for a, b in self._flows.shared_later:
-            if a < b and not self._path(a)[1]:
-                Overlap(ran, leaves[b].storage, leaves[a].storage, None, reason)
+            for whole in sorted(self._flows.later(position), key=lambda storage: storage.serial):
+                if not whole.lost and whole in self._numbers:
+                    other = constant(self._older_token(whole), np.int64)
+                    may_share(part, tokens[position], whole, other)
+        for a, b in sorted(self._flows.shared_later):
+            if a < b and a in tokens:
+                may_share(leaves[b].storage, tokens[b], leaves[a].storage, tokens[a])
         return leaves
 
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import TraceError
+from ...constants import Keep, dense_copy, is_constant
+from ...errors import InputError, TraceError
 from ...libraries import is_own, is_standard, package_of
 from ..ir import Graph, Node, Value
 from .active import ACTIVE, recording
-from .captures import Captures
 from .snapshot import Snapshot
+
+_T = TypeVar("_T")
 
 
 class TraceAgain(BaseException):
@@ -28,8 +28,21 @@ class TraceAgain(BaseException):
         self.snapshot = snapshot
 
 
-class UncertainError(TraceError):
-    """Which arrays share memory is not known. It may be, once the loops are unrolled."""
+class GraphBreakError(TraceError):
+    """The code does something that only Python may do, whatever the values are.
+
+    It `is_quiet` unless it is numerical work, and `is_allowed` if `strict=True` accepts it.
+    """
+
+    is_quiet, is_allowed = True, False
+
+
+class NeedsPythonError(InputError):
+    """A run has met a value that its native code does not provide for, though Python may."""
+
+
+class RaisedError(InputError):
+    """A run has reached one of the program's own `raise` statements."""
 
 
 class NotNativeError(TraceError):
@@ -50,51 +63,58 @@ class Scope:
 class Recorder:
     """`conversion` extends it with what needs the function's source."""
 
-    def __init__(self, captures: Captures, graph: Graph, strict: bool = False) -> None:
-        self.graph, self.strict = graph, strict
+    #: Whether hooks see what the code does, so that a real array can become a traced one.
+    is_converted = False
+
+    def __init__(self, keep: Keep, graph: Graph) -> None:
+        self.graph, self._keep = graph, keep
         self.scopes = [Scope(nodes=graph.nodes)]
-        #: By identity: the objects that outlive the call, and the stand-ins for real ones.
+        #: By identity: the real objects that outlive the call, and the stand-ins for real arrays.
         self.outer: dict[int, Any] = {}
         self.promoted: dict[int, tuple[Any, Any]] = {}
-        #: Where a snapshot starts: the arguments, and the variables of the functions that run.
+        #: Where a snapshot starts: the variables of the functions that run, and the write log.
         self.roots: list[Any] = []
-        #: Whether the code that runs is converted, and so lets a real array become a traced one.
-        self.is_converted = False
-        #: Whether a loop is in the graph only by choice, so that Python could still run it.
+        #: Whether a loop is in the graph only by choice, so that it could still be unrolled.
         self.is_optional = False
-        #: Whether the innermost branch or loop is one of `control.py`, whose bodies promise to have
-        #: no effects in Python.
-        self.is_declared = False
         #: The storages whose contents are no longer known, in order.
         self.losses: list[Any] = []
-        #: Whether the code makes the message of an error that only a run may raise.
-        self.is_quoting = False
         #: Counts the changes to how older arrays are held, which a loop must know from its start.
         self.revision = 0
-        #: Counts the operations on integers that may be Python's or may be narrower.
-        self.doubts = 0
-        #: The message for each line that calls a Python task which it did not ask for.
-        self.fallbacks: dict[tuple[str, int], str] = {}
+        #: Whether the graph has a check of `speculate`, or a `raise`.
+        self.relies_on_python = False
+        #: Counts the writes to traced arrays.
+        self.writes = 0
         self.depth = 0
-        self._captures = captures
-        self._seen: Counter[Hashable] = Counter()
+        #: Whether the user's code has run to its end, so that no line of it is being traced.
+        self.has_ended = False
+        self._copies: dict[int, np.ndarray] = {}
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A user's function, as the trace should call it."""
         return function
 
-    def fact(self, key: Hashable) -> Any:
-        """What a `SurpriseError` of an earlier run has taught, or None."""
-        return None
+    def unrolled(self, items: Iterable[_T]) -> Iterator[_T]:
+        """The items of a loop whose every trip adds nodes of its own to the graph."""
+        return iter(items)
 
     def capture(self, array: np.ndarray) -> np.ndarray:
-        return self._captures.copy(array, self._seen)
+        """The present elements of a real array, as the data of a constant."""
+        if is_constant(array) and array.flags.c_contiguous:
+            return array
+        data, earlier = dense_copy(array), self._copies.get(id(array))
+        is_alike = earlier is not None and (earlier.dtype, earlier.shape) == (
+            data.dtype,
+            data.shape,
+        )
+        if not (is_alike and self._copies[id(array)].tobytes() == data.tobytes()):
+            self._copies[id(array)] = self._keep(data)
+        return self._copies[id(array)]
 
     def snapshot(self, *roots: Any) -> Snapshot:
         return Snapshot([*self.roots, *roots], self.outer.keys() | self.promoted.keys())
 
     @property
-    def is_in_region(self) -> bool:
+    def is_in_body(self) -> bool:
         return len(self.scopes) > 1
 
     def home_of(self, item: Any) -> int:
@@ -105,8 +125,7 @@ class Recorder:
 
     def is_older(self, item: Any) -> bool:
         """Whether a Python object was there before the innermost branch or loop began."""
-        is_outer = id(item) in self.outer
-        return self.is_in_region and (is_outer or self.home_of(item) < len(self.scopes) - 1)
+        return self.home_of(item) < len(self.scopes) - 1
 
     @contextmanager
     def setting(self, **values: Any) -> Iterator[None]:
@@ -166,23 +185,26 @@ def graph() -> Graph:
     return recorder().graph
 
 
-def users_frame() -> FrameType:
+def users_line() -> str:
+    if (active := ACTIVE.get()) and active.has_ended:
+        return "the region's end"
     frame = sys._getframe(1)
     while frame.f_back:
         module = frame.f_globals.get("__name__")
         if not (is_own(module) or is_standard(module) or package_of(module) in ("numpy", "numba")):
             break
         frame = frame.f_back
-    return frame
-
-
-def users_line() -> str:
-    frame = users_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def refusal(message: str) -> TraceError:
     return TraceError(f"{users_line()}: {message}")
+
+
+def graph_break(message: str, *, is_quiet: bool = True, is_allowed: bool = False) -> TraceError:
+    error = GraphBreakError(f"{users_line()}: {message}")
+    error.is_quiet, error.is_allowed = is_quiet, is_allowed
+    return error
 
 
 def require_native(condition: object, what: str) -> None:

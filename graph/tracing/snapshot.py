@@ -1,6 +1,7 @@
-"""The Python objects that a branch or a loop can reach, as they are when it begins.
+"""The variables, containers and arrays of a trace, as they are when a branch or a loop begins.
 
 Its body is traced once and runs any number of times, so whatever the body changes must be found.
+The user's own objects are never among them, since a trace has only stand-ins for those.
 """
 
 from __future__ import annotations
@@ -13,16 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ...libraries import is_library
-from ...members import MISSING, UNKEYED, Holder, Member, contents, restore
+from ...constants import owner_of
+from ...members import MISSING, Holder, Member, contents, restore
 
 _ATOMS = {int, float, bool, complex, str, bytes, type(None)}
-
-
-def owner_of(array: np.ndarray) -> np.ndarray:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
 
 
 class Snapshot:
@@ -32,10 +27,15 @@ class Snapshot:
         self.objects: dict[int, Any] = {}
         self._members: dict[int, dict[Any, Any]] = {}
         self._elements: dict[int, np.ndarray] = {}
+        self._skipped = skipped
+        self.add(roots)
+
+    def add(self, roots: Iterable[Any]) -> None:
+        """Takes in more objects, as though they had been there from the start."""
         pending = list(roots)
         while pending:
             item = pending.pop()
-            if type(item) in _ATOMS or id(item) in skipped:
+            if type(item) in _ATOMS or id(item) in self._skipped:
                 continue
             self.references[id(item)] += 1
             if id(item) not in self.objects:
@@ -52,7 +52,7 @@ class Snapshot:
         """What the members that differ now hold, or None if a container has grown or shrunk."""
         changed: dict[Member, Any] = {}
         for holder, before, now in self._differing():
-            if isinstance(holder, UNKEYED) or list(now) != list(before):
+            if isinstance(holder, set) or list(now) != list(before):
                 return None
             changed |= {Member(holder, k): v for k, v in now.items() if v is not before[k]}
         return changed
@@ -82,8 +82,7 @@ class Snapshot:
             self._members[id(item)] = members
             return members.values()
         if type(item) is FunctionType:
-            is_users = not is_library(item.__globals__.get("__name__"))
-            return (*(item.__closure__ or ()), item.__defaults__) if is_users else ()
+            return *(item.__closure__ or ()), item.__defaults__
         if type(item) is functools.partial:
             return item.func, item.args, item.keywords
         if type(item) in (MethodType, BuiltinMethodType):

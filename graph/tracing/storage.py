@@ -62,6 +62,7 @@ class Storage:
         if (current := recorder().scopes[-1]) is not self.scope:
             current.overwritten.setdefault(self, self.value)
         self.value = value
+        recorder().writes += 1
 
     def lose(self, reason: str) -> None:
         if not self.lost:
@@ -105,6 +106,9 @@ class Pick:
     """Any view of a real array: the elements at `positions` in the flattened storage."""
 
     positions: Value
+    #: Those of the view, in bytes.
+    offset: int
+    strides: tuple[int, ...]
 
 
 Step: TypeAlias = "ops.View | ops.Bitcast | MaybeView | Pick"

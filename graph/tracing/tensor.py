@@ -11,14 +11,14 @@ import numpy as np
 
 from ...descriptors import describe
 from ...libraries import is_own
-from ...members import Holder
+from ...members import STAND_IN_MARK, Holder
 from .. import ops
 from ..builders import build
 from ..ir import Value
 from ..symbolic import Int, Shape, Sym
 from .memory_order import settle_reshapes
 from .overlaps import spread
-from .recorder import Scope, UncertainError, escaped, graph, recorder, refusal, users_line
+from .recorder import Scope, escaped, graph, recorder, refusal
 from .storage import (
     Elements,
     MaybeView,
@@ -35,15 +35,10 @@ NUMBER_DTYPES = {
     complex: np.dtype(np.complex128),
 }
 NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
-#: How the text of a stand-in begins.
-STAND_IN_MARK = "<traced "
 
 
 class Tensor(Holder):
     """An array, a NumPy scalar or a Python number whose value comes at run time."""
-
-    #: Set if it is a Python integer on some paths, and on others a NumPy one of this dtype.
-    ambiguous: np.dtype | None = None
 
     def __init__(
         self,
@@ -82,8 +77,7 @@ class Tensor(Holder):
         if self.scope not in scopes:
             raise escaped()
         if storage.lost:
-            problem = f"this array's contents are not known, because of {storage.lost}"
-            raise UncertainError(f"{users_line()}: {problem}")
+            raise refusal(f"this array's contents are not known, because of {storage.lost}")
         if self._versions[0] is not storage.value or self._versions_scope not in scopes:
             self._versions = [storage.value]
         if len(self._versions) <= len(views):

@@ -45,7 +45,7 @@ def assert_same(actual, expected, tolerance=None):
 
 def check(function, *arguments, tolerance=None, executable=None, **options):
     """Traced, `function` must give what it gives in NumPy, and change its arguments alike."""
-    executable = executable or tl.jit(function, **options)
+    executable = executable or tl.jit(function, **{"strict": "device" not in options} | options)
     ours, theirs = ([a.copy() if isinstance(a, np.ndarray) else a for a in arguments] for _ in "ab")
     with np.errstate(all="ignore"):
         expected = function(*theirs)
@@ -86,11 +86,12 @@ def run_python(script, *, cwd=None, stdin=False, timeout=120, **environment):
     return done.stdout.strip()
 
 
-def defined(source, **names):
+def defined(source, namespace=None, **names):
     """Runs `source` as a notebook would, so that its functions have source. Gives its names."""
     source = textwrap.dedent(source)
     filename = f"<cell {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    namespace = {"__name__": "__main__", "np": np, "tl": tl, **names}
+    namespace = {} if namespace is None else namespace
+    namespace.update({"__name__": "__main__", "np": np, "tl": tl, **names})
     exec(compile(source, filename, "exec"), namespace)
     return namespace

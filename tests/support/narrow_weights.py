@@ -70,7 +70,7 @@ def check_blocks(bits, block, rounds, depth=600, columns=70):
 def check_halves(name):
     """float32 weights that the format holds exactly."""
     dtype = ml_dtypes.bfloat16 if name == "bfloat16" else np.float16
-    weights, bias = floats(601, 130).astype(dtype).astype(np.float32), floats(130)
+    weights, bias = tl.constant(floats(601, 130).astype(dtype).astype(np.float32)), floats(130)
 
     def layer(x):
         return np.tanh(x @ weights + bias)

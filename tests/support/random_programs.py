@@ -35,24 +35,25 @@ STEPS = [
 
 def random_body(generator, depth):
     """A function from the vectors in scope, and a tally that it may update, to two of them."""
-    pick, seeds = generator.randrange, [generator.random() for _ in range(generator.randint(1, 3))]
-    kinds = [pick(4) if depth else 0 for _ in seeds]
+    count = generator.randint(1, 3)
+    kinds = [generator.randrange(4) if depth else 0 for _ in range(count)]
     parts = [[random_body(generator, depth - 1) for _ in "ab"] if kind else None for kind in kinds]
-    last = generator.random()
+    draws = [[generator.randrange(1000) for _ in range(4)] for _ in kinds]
+    last = [generator.randrange(1000) for _ in "ab"]
 
     def body(values, tally):
         values = list(values)
-        for seed, kind, inner in zip(seeds, kinds, parts, strict=True):
-            local = random.Random(seed)
-            a, b = local.choices(values, k=2)
+        for (first, second, step, tallied), kind, inner in zip(draws, kinds, parts, strict=True):
+            a, b = values[first % len(values)], values[second % len(values)]
             if kind == 0:
-                values.append(local.choice(STEPS)(a, b))
-                if local.random() < 0.3:
+                values.append(STEPS[step % len(STEPS)](a, b))
+                if tallied < 300:
                     tally[1:] += values[-1].sum()
             else:
                 values += _control(kind, *inner, tuple(values), a, b, tally)
-        return tuple(random.Random(last).choices(values[-4:], k=2))
+        return tuple(values[-1 - back % min(4, len(values))] for back in last)
 
+    return body
     return body
 
 

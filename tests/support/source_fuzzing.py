@@ -2,25 +2,30 @@
 
 A program is grown a statement at a time. Each candidate is run, and kept if Python takes it, so
 the writer knows nothing of what the tracer can do. Numbers stay small and whole, so that no
-comparison depends on rounding. Run it with `python -m support.source_fuzzing`.
+comparison depends on rounding. Each program is called three times, and the world around it changes
+between the calls. Run it with `python -m support.source_fuzzing`.
 """
 
 import argparse
 import collections
 import concurrent.futures
+import contextlib
+import itertools
 import os
 import random
 import re
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 
 import thunkline as tl
 
 from . import defined
+from .fuzzed_world import KINDS, World
 
-PARAMETERS = "A, B, v, n, k, h, z, box"
+PARAMETERS = "A, B, v, n, k, h, z, box, model, things"
 #: In a template, `{a}` is any array, `{m}` a matrix, `{u}` a vector, `{s}` a scalar, `{i}` an integer,
 #: `{j}` an index, `{c}` a condition, `{l}` a list, `{e}` any of these, and `{x}` a variable to bind.
 ARRAYS = """
@@ -58,20 +63,11 @@ HEADERS = """
 if {c}:; if {c}:; if {c}:; for {x} in range({i} % 4):; for {x} in range(min(n, 9)):; for {x} in range(2):; for {x} in {a}:
 for {x}, {x} in enumerate({u}):; for {x}, {x} in zip({u}, {a}):; for {x} in range(12):; while {w} < {i} % 4:
 """
-PRELUDE = """
-import copy, math
-TABLE = np.array([3.0, -1.0, 4.0, 1.0, -5.0, 2.0, 6.0, 0.0])
-
-def helper(x, limit):
-    if x.sum() > limit:
-        return x
-    return x - 1
-
-def bump(x):
-    x += 1
-"""
+ENDINGS = ["return RESULT", "return RESULT", "return", "raise KeyError(k)"]
 # float32 holds whole numbers, and halves of them, exactly up to here.
 MOST = 1e5
+# Programs between two reports. Each batch has new processes.
+BATCH = 1000
 
 
 def _templates(text):
@@ -99,7 +95,7 @@ def arguments(seed, number):
 
 
 def _kinds(value):
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiu":
         return {1: "au", 2: "am"}.get(value.ndim, "")
     if isinstance(value, int | np.integer):
         return "" if isinstance(value, bool) else "i"
@@ -112,44 +108,63 @@ def _leaves(item):
     return [leaf for part in parts for leaf in _leaves(part)] if is_nested else [item]
 
 
+Run = collections.namedtuple("Run", "result error")
+
+
 def run_plainly(function, given):
-    """The result, or None where Python raises or warns, or the numbers grow too large."""
+    """What Python gives or raises. None where it warns, or the numbers grow too large."""
     try:
         with warnings.catch_warnings(action="error"):
-            result = function(*given)
-            is_small = all(np.all(np.abs(leaf) < MOST) for leaf in _leaves([result, given]))
-            return [result] if is_small else None
-    except Exception:
+            run = Run(function(*given), None)
+    except Warning:
         return None
+    except Exception as error:
+        run = Run(None, error)
+    numbers = (x for x in _leaves([run.result, given]) if _kinds(x))
+    return run if all(np.all(np.abs(leaf) < MOST) for leaf in numbers) else None
 
 
 class Program:
-    def __init__(self, seed):
+    """`kinds` are those of `KINDS` that it may draw on. By default it takes up to three."""
+
+    def __init__(self, seed, kinds=None):
         self._seed, self._choose, self._counters = seed, random.Random(seed), 0
-        self._lines, self._names = [], defined(PRELUDE)
+        choose = self._choose
+        self.kinds = choose.sample(sorted(KINDS), choose.randint(0, 3)) if kinds is None else kinds
+        self._lines, self._variables = [], {}
         self._variables = self._run([])
-        self._controls = self._choose.random() < 0.6
-        for _ in range(self._choose.randint(3, 9)):
+        self._controls = choose.random() < 0.6
+        for _ in range(choose.randint(3, 9)):
             for _ in range(8):
-                lines = self._block(0, False) if self._is_due(0) else [self._fill(STATEMENTS)]
+                lines = self._block(0, False) if self._is_due(0) else self._statement()
                 if (variables := self._run(lines)) is not None:
                     self._lines, self._variables = self._lines + lines, variables
                     break
-        names = [name for name in self._variables if name != "box"]
-        self.result = ", ".join(self._choose.sample(names, self._choose.randint(1, 4)))
-        self.source = self._source([], f"return {self.result},").replace(
-            "RESULT", f"{self.result},"
-        )
-        self.function = defined(self.source, **self._names)["program"]
+        names = [name for name in self._variables if name not in ("box", "model", "things")]
+        result = ", ".join(choose.sample(names, choose.randint(1, 4)))
+        self.source = self._source([], "return RESULT").replace("RESULT", f"{result},")
 
     def _source(self, lines, ending):
-        return "\n    ".join([f"def program({PARAMETERS}):", *self._lines, *lines, ending])
+        start = [f"def program({PARAMETERS}):", "global COUNT, LAST, TOTAL"]
+        return "\n    ".join([*start, *self._lines, *lines, ending])
 
     def _run(self, lines):
-        namespace = dict(self._names)
-        exec(self._source(lines, "return locals()").replace("return RESULT", "pass"), namespace)
-        found = run_plainly(namespace["program"], arguments(self._seed, 0))
-        return found and found[0]
+        """The variables at the end, unless Python raises or warns, or the numbers grow too large."""
+        world = World()
+        try:
+            exec(
+                self._source(lines, "return locals()").replace("return RESULT", "pass"), world.names
+            )
+        except SyntaxError:
+            return None
+        given = arguments(self._seed, 0)
+        found = run_plainly(world.names["program"], given + world.arguments)
+        return found.result if found and not found.error else None
+
+    def _statement(self):
+        is_special = self.kinds and self._choose.random() < 0.4
+        templates = KINDS[self._choose.choice(self.kinds)] if is_special else STATEMENTS
+        return self._fill(templates).replace("» ", "\n    ").replace("« ", "\n").split("\n")
 
     def _is_due(self, depth):
         return self._controls and self._choose.random() < 0.4 / (1 + depth)
@@ -165,16 +180,12 @@ class Program:
             self._variables[targets[1].split(",")[0]] = 0
         for _ in range(self._choose.randint(1, 3)):
             is_block = depth < 2 and self._is_due(depth + 1)
-            body += (
-                self._block(depth + 1, is_in_loop or is_loop)
-                if is_block
-                else [self._fill(STATEMENTS)]
-            )
+            body += self._block(depth + 1, is_in_loop or is_loop) if is_block else self._statement()
         if not is_loop and self._choose.random() < (0.4 if is_in_loop else 0.1):
-            body.append(self._choose.choice(["break", "continue"] * is_in_loop + ["return RESULT"]))
+            body.append(self._choose.choice(["break", "continue"] * 2 * is_in_loop + ENDINGS))
         lines = [*start, header, *(f"    {line}" for line in body)]
         if not is_loop and self._choose.random() < 0.4:
-            lines += ["else:", f"    {self._fill(STATEMENTS)}"]
+            lines += ["else:", *(f"    {line}" for line in self._statement())]
         self._variables = outer
         return lines
 
@@ -216,67 +227,100 @@ class Program:
         return text if re.fullmatch(r"\w+", text) else f"({text})"
 
 
-def _same(ours, theirs):
-    """A scalar that a branch or a loop has made may have the wider of the types that it can have."""
+def difference(ours, theirs, where):
+    """Where two values differ in type, structure or elements, or else None."""
+    if type(ours) is not type(theirs):
+        return f"{where} is a {type(ours).__name__}, not a {type(theirs).__name__}"
     if isinstance(theirs, dict):
-        return list(ours) == list(theirs) and _same(list(ours.values()), list(theirs.values()))
-    if isinstance(theirs, list | tuple):
-        return (
-            type(ours) is type(theirs)
-            and len(ours) == len(theirs)
-            and all(map(_same, ours, theirs))
+        return difference(list(ours.items()), list(theirs.items()), where)
+    if isinstance(theirs, list | tuple) and len(ours) == len(theirs):
+        found = (
+            difference(a, b, f"{where}[{i}]")
+            for i, (a, b) in enumerate(zip(ours, theirs, strict=True))
         )
-    has_dtype = not np.ndim(theirs) or np.asarray(ours).dtype == theirs.dtype
-    return has_dtype and np.array_equal(ours, theirs)
+        return next(filter(None, found), None)
+    if isinstance(theirs, np.ndarray):
+        is_same = ours.dtype == theirs.dtype and np.array_equal(ours, theirs, equal_nan=True)
+    else:
+        is_same = not isinstance(theirs, list | tuple) and (
+            ours == theirs or theirs != theirs != ours != ours
+        )
+    return None if is_same else f"{where} is {ours!r}, not {theirs!r}"
 
 
-def outcome(seed):
-    """ "agrees", "refused" or "wrong", and what a reader needs to see why."""
-    program, worst = Program(seed), ("agrees", "")
-    executable = tl.jit(program.function, optimize=seed % 50 == 0, debug=seed % 3 == 0)
+def _observed(run, given, world):
+    """All that a caller can see after a call, with which arrays share memory."""
+    seen = [run.result, given, world.state()]
+    arrays = [leaf for leaf in _leaves(seen) if isinstance(leaf, np.ndarray)]
+    pairs = itertools.combinations(enumerate(arrays), 2)
+    shared = [(i, j) for (i, a), (j, b) in pairs if np.shares_memory(a, b)]
+    return {"result": run.result, "arguments": given, "world": seen[2], "shared": shared}
+
+
+@contextlib.contextmanager
+def _every_region_pays():
+    """The programs are tiny, and would otherwise mostly be left to Python."""
+    regions = sys.modules.get("thunkline.engine.jit.regions")
+    with (
+        mock.patch.multiple(regions, _CROSSING_TIME=0, _OPERAND_TIME=0)
+        if regions
+        else contextlib.nullcontext()
+    ):
+        yield
+
+
+def outcome(seed, kinds=None):
+    """One of "agrees", "refused" and "wrong", and what a reader needs to see why."""
+    program, worlds = Program(seed, kinds), [World(), World()]
+    plain, function = (
+        defined(program.source, namespace=world.names)["program"] for world in worlds
+    )
+    executable = tl.jit(function, optimize=seed % 50 == 0, debug=seed % 3 == 0)
     for number in range(3):
-        ours, theirs = arguments(seed, number), arguments(seed, number)
-        if (expected := run_plainly(program.function, theirs)) is None:
-            continue
+        theirs, ours = arguments(seed, number), arguments(seed, number)
+        if (expected := run_plainly(plain, theirs + worlds[0].arguments)) is None:
+            break
         try:
-            with warnings.catch_warnings(action="ignore"):
-                actual = executable(*ours)
-        except tl.ThunklineError as error:
-            kind = "wrong" if type(error).__name__ == "InternalError" else "refused"
-            worst = kind, f"{program.source}\ncall {number}: {error}"
-            if kind == "wrong":
-                return worst
-            continue
+            with warnings.catch_warnings(action="ignore"), _every_region_pays():
+                actual = Run(executable(*ours, *worlds[1].arguments), None)
         except Exception as error:
-            return "wrong", f"{program.source}\ncall {number}: {error!r}"
-        if not _same([actual, ours], [expected[0], theirs]):
+            actual = Run(None, error)
+        if not isinstance(actual.error, type(expected.error)):
+            is_refusal = type(actual.error).__name__ in ("TraceError", "InputError")
+            problem = f"it raised {actual.error!r}, not {expected.error!r}"
             return (
-                "wrong",
-                f"{program.source}\ncall {number}: {actual, ours}\nnot {expected[0], theirs}",
+                "refused" if is_refusal else "wrong",
+                f"{program.source}\ncall {number}: {problem}",
             )
-    return worst
+        observed = _observed(actual, ours, worlds[1]), _observed(expected, theirs, worlds[0])
+        if problem := difference(*observed, "what is seen"):
+            return "wrong", f"{program.source}\ncall {number}: {problem}"
+        for world in worlds:
+            world.change(number)
+    return "agrees", ""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="seed")
-    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--count", type=int, default=50_000)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    parser.add_argument("--refusals", action="store_true", help="print those too")
+    parser.add_argument("--kind", action="append", choices=KINDS, help="the only ones to draw on")
     options, counts = parser.parse_args(), collections.Counter()
     seeds = range(options.first, options.first + options.count)
-    # Code is never unloaded, so each process takes only so many programs.
-    for start in range(0, len(seeds), 2000):
+    for start in range(0, len(seeds), BATCH):
         with concurrent.futures.ProcessPoolExecutor(options.processes) as pool:
-            batch = seeds[start : start + 2000]
+            batch = seeds[start : start + BATCH]
             for seed, (kind, text) in zip(
-                batch, pool.map(outcome, batch, chunksize=10), strict=True
+                batch,
+                pool.map(outcome, batch, itertools.repeat(options.kind), chunksize=10),
+                strict=True,
             ):
                 counts[kind] += 1
-                if kind == "wrong" or (kind == "refused" and options.refusals):
+                if kind != "agrees":
                     print(f"seed {seed}: {kind}\n{text}\n", flush=True)
         print(dict(counts), flush=True)
-    return int(counts["wrong"] > 0)
+    return int(counts["agrees"] < len(seeds))
 
 
 if __name__ == "__main__":

@@ -279,7 +279,7 @@ def test_an_njit_function_that_returns_arrays_and_scalars_works_unchanged(option
     executable = tl.jit(lambda x: function(x, wrapped), **options)
     for x in X, f32([1, 2]), floats(300):
         assert_same(executable(x), function(x, split_signs))
-    assert_same(tl.kernel(energy)(X), np.float32(energy(X)))
+    assert_same(tl.kernel(energy)(X), energy(X))
 
 
 def test_prange_works_unchanged():

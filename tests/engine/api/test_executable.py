@@ -65,12 +65,8 @@ def test_a_warm_call_enters_compiled_code_once():
         )
         step(x, 0.25)
         sys.setprofile(None)
-        assert [name for event, name in events if event == "c_call"] == [
-            "pop",
-            "enter",
-            "append",
-            "setprofile",
-        ]
+        calls = [name for event, name in events if event == "c_call"]
+        assert calls == ["get", "pop", "enter", "append", "setprofile"]
         assert sum(event == "call" for event, _ in events) == 1
 
 
@@ -209,7 +205,7 @@ def test_an_updated_argument_is_returned_itself():
 
 
 def test_an_updated_argument_must_be_writable_and_apart():
-    executable, x = tl.jit(accumulate), X.copy()
+    executable, x = tl.jit(accumulate, strict=True), X.copy()
     for total in read_only(X.copy()), X.astype(">f4"):
         with raises('input "total" is written: expected a writable array'):
             executable(total, X)
@@ -250,14 +246,14 @@ def test_a_null_address_is_valid_only_for_no_bytes():
             r"add at test_executable.py:\d+: sizes 4 and 6 do not broadcast: input 0 is float32",
         ),
         ((X,), "missing a required argument: 'y'"),
-        ((X, object()), 'input "y": expected an array of numbers or a number, got object'),
-        ((X, np.array(["a"])), "got an array of <U1"),
-        ((X, np.ma.array(X)), "masked"),
+        ((X, object()), "object has no native form"),
+        ((X, np.array(["a"])), "ndarray has no native form"),
+        ((X, np.ma.array(X)), "MaskedArray has no native form"),
         ((X, tl.like(X)), "got the descriptor"),
     ],
 )
 def test_bad_arguments_are_named_and_the_executable_goes_on(arguments, message):
-    add = tl.jit(lambda x, y: x + y)
+    add = tl.jit(lambda x, y: x + y, strict=True)
     for _ in range(2):
         with raises(message):
             add(*arguments)
@@ -348,7 +344,7 @@ def test_an_error_on_a_worker_reaches_the_caller():
 
 
 def test_explain_shows_tasks_fusions_and_the_arena_without_running():
-    weights = floats(6, 100)
+    weights = tl.constant(floats(6, 100))
 
     def layer(x):
         return np.tanh(x @ weights).sum(1)

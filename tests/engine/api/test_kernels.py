@@ -262,8 +262,7 @@ def test_an_undeclared_write_is_an_error(writer):
         (lambda: tl.kernel(total)(i64([1])), "expected arguments"),
         (lambda: shift(X.astype(np.float16)), "Numba has no float16"),
         (lambda: shift(X, size=2), r"shift\(x, amount\): .* keyword argument 'size'"),
-        (lambda: tl.jit(lambda: shift(X))(), "captured array"),
-        (lambda: tl.jit(eval("lambda x: f(x)", {"f": numba.njit(by_index)}))(X), "flags"),
+        (lambda: shift(tl.constant(X)), "read-only"),
     ],
 )
 def test_misuse_is_explained(use, message):

@@ -381,9 +381,9 @@ def test_sizes_that_depend_on_data():
 
 def test_a_traced_function_does_not_bake_in_a_call(decoder):
     ours = decoder.stateful()
-    with pytest.raises(tl.ThunklineError, match="cannot call a stateful model"):
-        tl.jit(lambda x: x + ours.run(step(1, 0))["logits"])(f32(1))
-    assert ours.state == {}
+    theirs, executable = decoder.stateful(), tl.jit(lambda model, feeds: model.run(feeds)["logits"])
+    for position in range(3):
+        assert_same(executable(ours, step(1, position)), theirs.run(step(1, position))["logits"])
 
 
 def test_on_a_gpu():

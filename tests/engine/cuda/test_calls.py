@@ -284,7 +284,8 @@ def test_a_loop_of_calls_that_upload_holds_few_frames():
 
 @pytest.mark.simulator
 def test_a_constant_is_uploaded_once(simulator):
-    executable = tl.jit(lambda x: x + Y, device="cuda")
+    y = tl.constant(Y)
+    executable = tl.jit(lambda x: x + y, device="cuda")
     for x in X, X[0], X:
         assert_same(executable(x), x + Y)
     assert simulator.calls["cuMemcpy"] == 1

@@ -28,6 +28,10 @@ def new_stream():
     return driver().gpu("cuda:0").new_stream()
 
 
+def plus(x, y):
+    return x + y
+
+
 def bump(x, y):
     x += y
     return x
@@ -41,7 +45,7 @@ def nothing(x, y):
 def test_a_warm_call_needs_no_python_whatever_its_form(forbid_python, with_stream):
     stream = new_stream()
     named = {"stream": stream.value} if with_stream else {}
-    add, pair, updated, void = map(tl.jit, (np.add, lambda x, y: (x + y, -x), bump, nothing))
+    add, pair, updated, void = map(tl.jit, (plus, lambda x, y: (x + y, -x), bump, nothing))
     for turn in range(3):
         x, a, b = (to_device(X * turn) for _ in range(3))
         assert_same(add(x, X, **named).copy_to_host(), X * turn + X)
@@ -60,7 +64,7 @@ def test_a_warm_call_needs_no_python_whatever_its_form(forbid_python, with_strea
 
 
 def test_what_is_unusual_after_a_warm_call_is_still_right_or_refused():
-    add, x = tl.jit(np.add), to_device(X)
+    add, x = tl.jit(plus), to_device(X)
     add(x, x)
     add(x, x, out=to_device(X))
     assert_same(add(to_device(X[:0]), to_device(X[0])).copy_to_host(), X[:0])
@@ -69,13 +73,14 @@ def test_what_is_unusual_after_a_warm_call_is_still_right_or_refused():
     masked.__cuda_array_interface__["mask"] = x
     for arguments, named, message in [
         ((x, to_device(X[:2])), {}, "broadcast"),
-        ((x, masked), {}, "masked"),
         ((x, x), {"out": to_device(X[0])}, "out="),
         ((x, x), {"out": View(x, X.shape, read_only=True)}, "read-only"),
         ((x, x), {"stream": "fast"}, "expected a CUDA stream"),
     ]:
         with pytest.raises(tl.ThunklineError, match=message):
             add(*arguments, **named)
+    with pytest.raises(tl.ThunklineError, match="masked"):
+        tl.ops.add(x, masked)
     add.close()
     with pytest.raises(tl.ThunklineError, match="closed"):
         add(x, x)
@@ -149,7 +154,7 @@ def test_a_warm_call_waits_for_producers_and_consumers_wait_for_it(simulator, fo
     )
     _, y, out = arrays = [to_device(np.zeros(4)) for _ in range(3)]
     views = [View(a, (4,), stream=s.value) for a, s in zip(arrays, streams, strict=True)]
-    add = tl.jit(np.add)
+    add = tl.jit(plus)
     add(views[0], views[1], out=views[2])
     forbid_python()
     ones.fill(1)

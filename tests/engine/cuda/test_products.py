@@ -108,8 +108,10 @@ def test_tf32_is_used_only_if_asked_for():
 
 
 def test_layers_with_one_input_become_one_product():
+    w, b = tl.constant(W), tl.constant(B)
+
     def heads(x):
-        return (x @ W + B) * (x @ (2 * W) + B[::-1]), np.tanh(x @ W[:, :1] + B[:1])
+        return (x @ w + b) * (x @ (2 * w) + b[::-1]), np.tanh(x @ w[:, :1] + b[:1])
 
     names = kernels(on_gpu_alone(heads, X), X)
     assert sum("MatMul" in name for name in names) == 1

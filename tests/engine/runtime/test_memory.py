@@ -14,7 +14,7 @@ from support.graphs import make_model, node
 from thunkline.engine.native import cache
 from thunkline.errors import OutOfMemoryError
 
-X, W = floats(64, 8), floats(8, 256)
+X, W = floats(64, 8), tl.constant(floats(8, 256))
 
 
 @tl.kernel(outputs=lambda x, seed: tl.desc(100 * x.size, x.dtype))

@@ -25,8 +25,15 @@ FORMATS = {
 
 
 def traced(function):
-    """A function of values as a function of traced arrays."""
-    return lambda *tensors: Tensor(Storage(function(*(tensor.value for tensor in tensors))))
+    """A function of values as an op, which a trace calls as it is."""
+
+    class Op:
+        __module__ = Tensor.__module__
+
+        def __call__(self, *tensors):
+            return Tensor(Storage(function(*(tensor.value for tensor in tensors))))
+
+    return Op()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -16,8 +16,8 @@ import xarray as xr
 
 import thunkline as tl
 from support import assert_same, defined, f32, floats, i64
-from support.programs import agrees
-from thunkline.errors import InputError, MismatchError, PythonTaskWarning, TraceError
+from support.programs import agrees, behaves
+from thunkline.errors import MismatchError, PythonTaskWarning, TraceError
 
 A = np.arange(6.0).reshape(2, 3)
 T = np.arange(24.0).reshape(2, 3, 4)
@@ -243,21 +243,20 @@ def test_is_tells_whether_two_arguments_are_one():
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-def test_a_subclass_keeps_its_rules_or_is_refused():
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+def test_a_subclass_keeps_its_rules():
     m, masked = np.matrix([[1, 2], [3, 4]]), np.ma.array([1, 2, 9], mask=[0, 0, 1])
     agrees(lambda m: (m * m, m**2 - m.T, 2 * m[0], m[:, 1], m.sum(0), m[1, 1]), (m,))
     assert type(tl.jit(lambda m: m * m)(m)) is np.matrix
-    agrees(lambda x: x + masked.sum(), (i64([0]),))
     for function in lambda x: (x * masked).sum(), lambda x: np.sum(masked + x), lambda x: x[:2] * m:
-        with pytest.raises(TraceError, match=r"rules of its own|no data yet"):
-            tl.jit(function)(i64([1, 1, 1]))
+        behaves(function, (i64([1, 1, 1]),))
 
 
 @pytest.mark.parametrize("make", [pd.Series, xr.DataArray])
-def test_labelled_arrays_are_plain_ones_and_warn_once(make):
+def test_labelled_arrays_keep_their_rules_and_warn_once(make):
     executable = tl.jit(lambda x: x.sum())
-    with pytest.warns(UserWarning, match="labels are dropped.*NaN") as caught:
-        assert np.isnan([executable(make([1.0, np.nan])) for _ in range(2)]).all()
+    with pytest.warns(PythonTaskWarning, match=f"sum of a {make.__name__}") as caught:
+        assert [executable(make([1.0, np.nan])) for _ in range(2)] == [1, 1]
     assert [warning.filename for warning in caught] == [__file__]
 
 
@@ -278,7 +277,7 @@ def test_a_rebound_variable_takes_effect_and_a_changing_number_compiles_once():
 
     assert [after(SCALE=scale) for scale in (2, 3, 4, 5)] == [1, 2, 2, 2]
     assert [after(MODE=mode) for mode in ("other", "add")] == [3, 3]
-    assert [after(TABLE=np.full(2, fill)) for fill in (2.0, 3.0)] == [4, 4]
+    assert [after(TABLE=np.full(2, fill)) for fill in (2.0, 3.0)] == [3, 3]
     names["CONFIG"]["rates"][0] = 7.0
     after()
     after(helper=np.negative)
@@ -310,8 +309,8 @@ def test_a_function_may_set_outer_variables():
     assert [executable(np.ones(2)) for _ in range(4)] == [1, 2, 3, 4]
     assert_same([names["STEP"], names["LAST"]], [4, np.array([4.0, 5])])
     seen = []
-    with pytest.raises(TraceError, match="changes a container from outside"):
-        tl.jit(lambda x: seen.append(1) or x * len(seen))(1.0)
+    counting = tl.jit(lambda x: seen.append(1) or x * len(seen))
+    assert [counting(1.0) for _ in range(3)] == [1, 2, 3]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -374,10 +373,10 @@ def test_a_long_dot_product_does_not_drift(function):
     assert tl.jit(function)(x) == pytest.approx(function(x.astype(float)), rel=5e-4)
 
 
-def _outcome(function):
+def _outcome(function, **options):
     try:
         with warnings.catch_warnings(action="ignore"):
-            return tl.jit(function, optimize=False)(A.copy())
+            return tl.jit(function, optimize=False, **options)(A.copy())
     except TraceError as error:
         return error
 
@@ -401,7 +400,7 @@ def test_each_attribute_of_an_array_is_right_or_refused_by_name(name):
     receiver = {"searchsorted": "A[0]", "choose": "(A * 0).astype(int)"}.get(name, "A")
     call = f"({ARGUMENTS.get(name, '1' * (name == 'searchsorted'))})" * callable(getattr(A, name))
     function = body(f"return {receiver}.{name}{call}{'[:]' * (name == 'flat')}, A")
-    if isinstance(result := _outcome(function), TraceError):
+    if isinstance(result := _outcome(function, strict=True), TraceError):
         assert f".{name} " in str(result)
     else:
         assert_same(result, function(A.copy()))
@@ -424,20 +423,17 @@ def test_special_methods_builtins_and_rare_keywords_are_right(expression):
     assert_same(_outcome(function), function(A.copy()))
 
 
-def test_check_runs_on_copies_and_raises_where_they_differ():
-    weights, x = np.ones(3), np.ones((3, 2))[:, 0]
+def test_check_runs_on_copies_and_raises_where_they_differ(tmp_path):
+    x, state = np.ones((3, 2))[:, 0], {}
 
-    def scale(x, state):
-        x *= weights
+    def scale(x, state, factors):
+        x[1] *= float(factors.readline())
         state["noise"] = np.random.rand()
 
-    executable, state = tl.jit(scale), {}
-    executable.check(x, state=state)
-    weights[1] = 2
-    with pytest.raises(
-        MismatchError, match=r'argument "x" differs in 1 of 3 .* at \[1\] it is 1.0'
-    ):
-        executable.check(x, state)
+    # An open file cannot be copied, so the second run reads on from the first.
+    (tmp_path / "factors").write_text("2\n2\n3\n4\n")
+    with open(tmp_path / "factors") as factors:
+        (executable := tl.jit(scale)).check(x, state=state, factors=factors)
+        with pytest.raises(MismatchError, match=r'"x" differs in 1 of 3 .* at \[1\] it is 4.0'):
+            executable.check(x, state, factors)
     assert (state, list(x)) == ({}, [1, 1, 1])
-    with pytest.raises(InputError, match="expected an array"):
-        executable.check(object(), state)

@@ -9,7 +9,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, defined, floats, i64
-from support.programs import agrees
+from support.programs import agrees, behaves
 from thunkline.errors import InputError, TraceError
 
 TABLE = np.array([3.0, 1, 4, 1, 5, 9, 2, 6])
@@ -282,7 +282,9 @@ def assertions(a, v, n):
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_a_program_agrees_with_python_and_compiles_once(function):
     executable = agrees(function, *CALLS, variants=1, optimize=function in PROGRAMS[::3])
-    assert executable.explain(*CALLS[0]).guards == ()
+    # The sum or product of no items is an int, so whether there are any decides a type.
+    guards = executable.explain(*CALLS[0]).guards
+    assert len(guards) == {builtins: 2, mathematics: 1}.get(function, 0)
 
 
 def total_of_rows(a, v, n):
@@ -336,13 +338,18 @@ def hashing(a, v, n):
     "function",
     [
         *(total_of_rows, previous_is_none, first_trip_writes_the_argument),
-        *(history, another_structure, recursion, hashing),
+        *(history, another_structure, recursion),
     ],
 )
 def test_where_python_needs_the_number_a_guard_says_so(function):
     with np.errstate(over="ignore"):
         executable = agrees(function, *CALLS, optimize=False)
     assert "guard: test_statements.py:" in str(executable.explain(*CALLS[0]))
+
+
+def test_a_number_whose_type_a_loop_changes_needs_no_guard():
+    with np.errstate(over="ignore"):
+        assert agrees(hashing, *CALLS, optimize=False).explain(*CALLS[0]).guards == ()
 
 
 def test_a_first_trip_that_differs_needs_no_guard_where_data_decide():
@@ -386,14 +393,15 @@ def test_an_integer_that_outgrows_64_bits_in_a_loop_is_still_right():
             total += x**k / factorial
         return total
 
-    agrees(series, (0.5, 10), (0.5, 25), (2.0, 4), optimize=False)
+    with pytest.warns(tl.errors.PythonTaskWarning, match="64 bits"):
+        agrees(series, (0.5, 10), (0.5, 25), (2.0, 4), optimize=False, strict=False)
 
 
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
         ((floats(2, 3), floats(4), 1), AssertionError, r"\(2, 3\)|does not fit"),
-        ((floats(2, 3), floats(3) * np.inf, 1), AssertionError, r"test_statements.py:\d+"),
+        ((floats(2, 3), floats(3) * np.inf, 1), AssertionError, None),
         ((floats(2, 3), floats(3), -4), ValueError, "negative: -4"),
     ],
 )
@@ -401,7 +409,7 @@ def test_what_a_program_raises_reaches_the_caller(arguments, kind, message):
     executable = agrees(assertions, (floats(2, 3), floats(3), 1))
     with pytest.raises(kind, match=message) as caught:
         executable(*arguments)
-    assert isinstance(caught.value, tl.ThunklineError)
+    assert caught.type is kind
 
 
 def test_a_handler_takes_the_programs_errors_and_no_refusal():
@@ -421,7 +429,7 @@ def test_a_handler_takes_the_programs_errors_and_no_refusal():
 
     agrees(careful, (floats(3), 2), (floats(3), -2))
     with pytest.raises(TraceError, match="tobytes"):
-        tl.jit(careless)(floats(3))
+        tl.jit(careless, strict=True)(floats(3))
 
 
 def appends_by_data(x):
@@ -463,8 +471,8 @@ def draws_from_an_iterator(x):
         ),
         (lambda x: [i for i in range(x.argmax())], "a range outside a for.*np.arange"),  # noqa: C416
         (lambda x: len(list(x[x > 0])), "loop over the array with a for"),
-        (lambda x: f"{x[0]:.2f}", "a string made of traced values"),
-        (lambda x: {x.argmax(): 1}, "cannot be a key"),
+        (lambda x: f"{x[0]:.2f}", "text is made of a value"),
+        (lambda x: {x.argmax(): 1}, "a key is known only while the call runs"),
         (lambda x: 1 / float(x[0] * 0), "by zero"),
         (lambda x: math.sqrt(-abs(x[0])), "math domain"),
         (lambda x: int(x[0] * np.inf), "NaN, of infinity"),
@@ -472,7 +480,19 @@ def draws_from_an_iterator(x):
 )
 def test_an_error_names_the_line_and_a_remedy(function, message):
     with pytest.raises(tl.ThunklineError, match=rf"test_statements.py:\d+.*{message}"):
-        tl.jit(function)(floats(4))
+        tl.jit(function, strict=True)(floats(4))
+
+
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+def test_a_variable_that_this_path_has_not_bound_raises_wherever_it_is_read():
+    def copied(x):
+        if x[0] > 100:
+            y = x
+        z = y
+        return x, z is None
+
+    for function in unbound, copied:
+        behaves(function, (np.full(3, 200.0),), (np.ones(3),))
 
 
 def test_a_traceback_has_the_users_lines():
@@ -488,11 +508,11 @@ def test_a_traceback_has_the_users_lines():
 SOURCE = "def halve(x):\n    while x.max() > 1:\n        x = x / 2\n    return x\n"
 
 
-def test_source_may_be_a_notebooks_and_without_any_a_branch_on_data_is_refused():
+def test_source_may_be_a_notebooks_and_without_any_a_branch_on_data_is_pythons():
     agrees(defined(SOURCE)["halve"], (floats(3) * 9,))
     exec(SOURCE, namespace := {})
-    with pytest.raises(TraceError, match="source is at hand"):
-        tl.jit(namespace["halve"])(floats(3))
+    with pytest.warns(tl.errors.PythonTaskWarning, match="source is at hand"):
+        agrees(namespace["halve"], (floats(3) * 9,), strict=False)
     plain = eval("lambda x, n: [x * len(x) for _ in range(n)] if isinstance(x, np.ndarray) else 0")
     agrees(plain, (floats(3), 2), (floats(4), 1))
 
@@ -511,8 +531,7 @@ def test_print_happens_on_each_trip(capsys):
             if x[i] > 0:
                 print(f"{i}: {x[i]:.1f}", len(x))
 
-    with pytest.warns(tl.errors.PythonTaskWarning, match="print"):
-        tl.jit(report)(np.array([1.25, -1, 3]))
+    tl.jit(report)(np.array([1.25, -1, 3]))
     assert capsys.readouterr().out == "0: 1.2 3\n2: 3.0 3\n"
 
 

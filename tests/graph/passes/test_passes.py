@@ -94,8 +94,10 @@ def test_gelu_is_found_only_with_its_own_constants(root, is_gelu):
 
 
 def test_constants_are_folded_by_the_kernels_that_a_run_would_use():
+    left, right = tl.constant(X), tl.constant(WEIGHTS)
+
     def function(x):
-        return x + tl.ops.softmax(tl.ops.matmul(X, WEIGHTS).T[::2]).sum()
+        return x + tl.ops.softmax(tl.ops.matmul(left, right).T[::2]).sum()
 
     folded, plain = tl.jit(function), tl.jit(function, optimize=False)
     assert task_names(folded, X) == ["add"]

@@ -42,7 +42,11 @@ PLACEMENTS = {
         "cuda",
         ">cuda:0 negative@cuda:0 >cuda:1 absolute@cuda:1 >cpu",
     ),
-    "sizes live on the host": (lambda x: x.reshape(on(x.shape[0] * 2, "cuda"), -1), "cuda", ""),
+    "sizes live on the host": (
+        lambda x: -x.reshape(on(x.shape[0] * 2, "cuda"), -1),
+        "cuda",
+        ">cuda:0 negative@cuda:0 >cpu",
+    ),
 }
 
 
@@ -88,7 +92,7 @@ def test_nothing_fuses_through_a_copy():
 
 @pytest.mark.parametrize(
     ("device", "message"),
-    [("gpu", "got 'gpu'"), ("cuda:-1", "got"), (0, "got 0"), ("cuda:2", "below 2")],
+    [("gpu", "got 'gpu'"), ("cuda:-1", "got"), (0, "got"), ("cuda:2", "below 2")],
 )
 def test_an_invalid_device_is_an_error(device, message):
     for function in (

@@ -233,14 +233,14 @@ def dropping(x):
         (lambda x: tl.repeat(2, lambda s: s > 0, x), UnsupportedError, r"bool\[\?\] after a trip"),
         (lambda x: tl.repeat(2, lambda a, b: a, x, x), TraceError, "expected the body to return"),
         (lambda x: tl.repeat(x[0], np.sin, x), InputError, "expected an integer"),
-        (lambda x: tl.while_loop(True, np.sin, x), InputError, "expected a function, got bool"),
-        (escaping, TraceError, "outside its trace, branch or loop"),
+        (lambda x: tl.while_loop(True, np.sin, x), TypeError, "not callable"),
+        (escaping, TraceError, "changes a variable or a container"),
         (dropping, TraceError, "updates an array of its state and then drops it"),
     ],
 )
 def test_misuse_is_named(function, error, message):
     with pytest.raises(error, match=message):
-        tl.jit(function)(X.copy())
+        tl.jit(function, strict=True)(X.copy())
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -151,9 +151,9 @@ def test_a_device_result_has_its_real_size_after_one_wait(simulator):
 
 
 def test_a_rank_cannot_depend_on_data():
-    squeezed = tl.jit(lambda x: np.squeeze(np.argwhere(x)))
+    squeezed = tl.jit(lambda x: np.squeeze(np.argwhere(x)), strict=True)
     assert_same(squeezed(f32([1, 0, 1])), i64([0, 2]))
     with pytest.raises(UnsupportedError, match="name the axes to squeeze"):
         squeezed(f32([0, 1]))
     with pytest.raises(UnsupportedError, match="an axis depends on computed data"):
-        tl.jit(lambda x: x.sum(axis=x.argmin() % 2))(GRID)
+        tl.jit(lambda x: x.sum(axis=x.argmin() % 2), strict=True)(GRID)

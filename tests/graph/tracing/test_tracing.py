@@ -247,11 +247,8 @@ def test_arguments_may_be_nested_and_named():
 
 
 def test_strings_none_and_static_parameters_specialise():
-    traces = []
-
     @tl.jit(static="count")
     def repeat(x, count, mode, bias):
-        traces.append((count, mode))
         for _ in range(int(count)):
             x = x + x if mode == "double" else x * count
         return x if bias is None else x + bias
@@ -261,16 +258,17 @@ def test_strings_none_and_static_parameters_specialise():
         assert_same(repeat(ints, 2, "double", None), ints * 4)
         assert_same(repeat(ints, 2, "scale", 1), ints * 4 + 1)
         assert_same(repeat(ints, 2.0, "scale", 1), ints * 4.0 + 1)
-    assert len(traces) == 3
+    assert len(repeat._plans.loaded) == 3
 
 
-def test_captured_arrays_are_copied_at_the_first_trace():
+def test_captured_arrays_are_read_in_each_call_and_a_constant_is_a_copy():
     weights = np.ones(3)
-    scale = tl.jit(lambda x: x * weights[::-1])
+    fixed = tl.constant(weights)
+    scale = tl.jit(lambda x: x * weights[::-1] + fixed, strict=True)
     scale(np.ones(3))
     weights[:] = 5
-    assert_same(scale(np.ones(3)), np.ones(3))
-    assert_same(scale(np.ones((2, 3))), np.ones((2, 3)))
+    assert_same(scale(np.ones(3)), np.full(3, 6.0))
+    assert_same(scale(np.ones((2, 3))), np.full((2, 3), 6.0))
 
 
 def test_a_local_array_may_change_between_uses():
@@ -298,7 +296,7 @@ def test_ops_run_outside_a_trace():
     assert all(getattr(tl.ops, name).__doc__ for name in dir(tl.ops))
 
 
-CAPTURED = np.zeros(7, np.float32)
+CAPTURED = tl.constant(np.zeros(7, np.float32))
 
 
 def add_to_captured(x):
@@ -331,22 +329,20 @@ def narrowing_update(x):
         (lambda x: tl.ops.zeros((x.size * 2**40, 2**40)), "too large"),
         (lambda x: x + {}, "expected an array of numbers"),
         (lambda x: x.nothing, "AttributeError"),
-        (add_to_captured, "captured array.*pass it"),
-        (assign_to_captured, "captured array.*pass it"),
+        (add_to_captured, "read-only"),
+        (assign_to_captured, "read-only"),
         (narrowing_update, "cannot write float64 into int32"),
     ],
 )
 def test_what_cannot_be_traced_is_refused(function, message):
     with pytest.raises(tl.ThunklineError, match=message):
-        tl.jit(function)(V)
+        tl.jit(function, strict=True)(V)
 
 
-def test_a_traced_array_cannot_leave_its_trace():
+def test_what_a_function_keeps_is_the_array_itself():
     kept = []
-    tl.jit(lambda x: kept.append(x))(V)
-    for use in lambda: kept[0] + 1, lambda: tl.jit(lambda x: x + kept[0])(V):
-        with pytest.raises(tl.ThunklineError, match="outside its trace"):
-            use()
+    tl.jit(lambda x: kept.append(x), strict=True)(V)
+    assert len(kept) == 1 and kept[0] is V
 
 
 @pytest.mark.parametrize(

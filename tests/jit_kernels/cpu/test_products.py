@@ -80,7 +80,7 @@ def test_batch_axes_broadcast():
 
 
 def test_weights_are_packed_once_for_all_variants():
-    weights = floats(40, 100)
+    weights = tl.constant(floats(40, 100))
     executable = tl.jit(lambda x: x @ weights)
     executable(floats(3, 40))
     executable(floats(2, 3, 40))

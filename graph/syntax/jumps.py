@@ -13,6 +13,12 @@ RESULT, _RETURNED = "_tl_result", "_tl_returned"
 _JUMPS = ast.Break, ast.Continue, ast.Return
 
 
+class Leave(ast.Return):
+    """Ends a region, and gives no result."""
+
+    value = None
+
+
 class _Flags(NamedTuple):
     """Of one loop: whether it ends, and whether the rest of this trip is left out."""
 
@@ -21,23 +27,22 @@ class _Flags(NamedTuple):
 
 
 def without_jumps(body: list[ast.stmt]) -> tuple[list[ast.stmt], dict[ast.AST, str]]:
-    """A body that ends in its only `return`, and the flag that stops each loop that has one.
+    """A body that leaves its result in `RESULT`, and the flag that stops each loop that has one.
 
     Each `for` binds its target in the first statement of its body, and no loop has an `else`.
     """
     if not _never_ends(body):
         body = [*body, ast.copy_location(ast.Return(None), body[-1])]
+    start = [_assign([_RETURNED], ast.Constant(False), body[0])]
+    returns = (node for node in walk(body) if type(node) is ast.Return)
+    if any(map(_gives_none, returns)):
+        start.append(_assign([RESULT], ast.Constant(None), body[0]))
     remover = _Remover()
-    block = remover.block(body, [])
-    ending = ast.Return(ast.Name(RESULT, ast.Load()))
-    start = _assign([_RETURNED], ast.Constant(False), body[0])
-    return [start, *block, ast.copy_location(ending, body[-1])], remover.stops
+    return start + remover.block(body, []), remover.stops
 
 
-def can_remove_jumps(body: Sequence[ast.stmt]) -> bool:
-    """A jump in `finally` also swallows an exception, which a flag cannot."""
-    endings = (node.finalbody for node in walk(body) if isinstance(node, ast.Try | ast.TryStar))
-    return not any(isinstance(node, _JUMPS) for ending in endings for node in walk(ending))
+def _gives_none(node: ast.Return) -> bool:
+    return node.value is None or (isinstance(node.value, ast.Constant) and node.value.value is None)
 
 
 def _leaving(nodes: Sequence[ast.AST]) -> set[type]:
@@ -45,13 +50,11 @@ def _leaving(nodes: Sequence[ast.AST]) -> set[type]:
     found: set[type] = set()
     for node in nodes:
         if isinstance(node, _JUMPS):
-            found.add(type(node))
+            found.add(ast.Return if type(node) is Leave else type(node))
         elif isinstance(node, ast.For | ast.While):
             found |= _leaving(node.body) & {ast.Return} | _leaving(node.orelse)
-        elif isinstance(node, ast.If | ast.With | ast.Try | ast.TryStar | ast.Match):
-            found |= _leaving(list(ast.iter_child_nodes(node)))
-        elif isinstance(node, ast.ExceptHandler | ast.match_case):
-            found |= _leaving(node.body)
+        elif isinstance(node, ast.If):
+            found |= _leaving([*node.body, *node.orelse])
     return found
 
 
@@ -66,10 +69,6 @@ def _never_ends(body: Sequence[ast.stmt]) -> bool:
             return ast.Break not in _leaving(trip)
         case ast.For(body=trip, orelse=ending) | ast.While(body=trip, orelse=ending):
             return ast.Break not in _leaving(trip) and _never_ends(ending)
-        case ast.With(body=inner):
-            return _never_ends(inner)
-        case ast.Try(body=inner, orelse=rest, handlers=handlers):
-            return _never_ends(inner + rest) and all(_never_ends(h.body) for h in handlers)
     return False
 
 
@@ -101,8 +100,7 @@ def _late_returns(loop: ast.For | ast.While) -> list[ast.Return]:
     nodes = list(walk(loop.body))
     updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     stores = (node for node in walk([loop]) if isinstance(node, ast.Name) and node not in updated)
-    guarded = set(walk(n for n in nodes if isinstance(n, ast.With | ast.Try | ast.TryStar)))
-    returns = (node for node in nodes if isinstance(node, ast.Return) and node not in guarded)
+    returns = (node for node in nodes if isinstance(node, ast.Return))
     rebound = bound_by(stores)
     return [node for node in returns if _may_share(node.value, rebound)]
 
@@ -137,10 +135,8 @@ class _Remover:
                 flags = [_RETURNED, *itertools.chain(*loops)]
                 if node in self._late:
                     return [_assign([self._late[node], *flags], true, node)]
-                return [
-                    _assign([RESULT], value or ast.Constant(None), node),
-                    _assign(flags, true, node),
-                ]
+                gives = [] if _gives_none(node) else [_assign([RESULT], value, node)]  # type: ignore[arg-type]
+                return [*gives, _assign(flags, true, node)]
             case ast.Break():
                 return [_assign(loops[-1], true, node)]
             case ast.Continue():
@@ -151,21 +147,6 @@ class _Remover:
                 node.body, node.orelse = (
                     self.block(side, loops) for side in (node.body, node.orelse)
                 )
-            case ast.With():
-                node.body = self.block(node.body, loops)
-            case ast.Match():
-                for case in node.cases:
-                    case.body = self.block(case.body, loops)
-            case ast.Try() | ast.TryStar():
-                jumps, ending = _leaving(node.body), self.block(node.orelse, loops)
-                node.orelse = (
-                    _unless(loops[-1].skips if loops else _RETURNED, ending) if jumps else ending
-                )
-                node.body, node.finalbody = (
-                    self.block(b, loops) for b in (node.body, node.finalbody)
-                )
-                for handler in node.handlers:
-                    handler.body = self.block(handler.body, loops)
         return [node]
 
     def _outermost_loop(self, node: ast.For | ast.While) -> list[ast.stmt]:

@@ -20,10 +20,10 @@ from ...graph.numpy_api.dispatch import call_numpy, is_vectorized
 from ...graph.tracing.active import is_tracing
 from ...graph.tracing.operands import as_tensor
 from ...pickles import PublicCall
+from ..api.executable import Executable
 from ..lowering.return_types import returns_of
 from ..native.ffi import ForeignFunction
-from .constructors import Names, jit, listed
-from .executable import Executable
+from .decorators import Names, jit, listed
 from .numba_ops import as_op, is_stencil
 
 _Function = Callable[..., Any]

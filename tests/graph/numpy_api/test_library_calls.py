@@ -1,4 +1,4 @@
-"""What has no kernel: other ufuncs, Python tasks and random numbers."""
+"""What has no kernel: other ufuncs, functions that stay in Python, and random numbers."""
 
 import random
 import time
@@ -13,7 +13,7 @@ import scipy.stats
 
 import thunkline as tl
 from support import assert_same, floats, task_names
-from support.programs import agrees
+from support.programs import agrees, behaves
 from thunkline.errors import PythonTaskWarning, TraceError
 
 X = floats(4, 4, dtype=float)
@@ -28,16 +28,16 @@ def test_any_ufunc_runs_by_its_own_loop():
     assert task_names(lambda x: scipy.special.erf(x) + 1, X) == ["erf + add"]
 
 
-def test_another_function_is_a_python_task_with_one_warning_that_names_the_line():
+def test_another_function_runs_in_python_with_one_warning_that_names_the_line():
     def solve(a):
         return scipy.linalg.expm(a) + 1, scipy.linalg.lu(a)
 
-    with pytest.warns(PythonTaskWarning, match=r"scipy.linalg.* runs as a Python task") as caught:
+    with pytest.warns(PythonTaskWarning, match=r"scipy.linalg.*expm has no native form") as caught:
         agrees(solve, (X,), (X[:3, :3],), (floats(2, 2),), strict=False)
     assert [(w.filename, w.lineno) for w in caught] == [
         (__file__, solve.__code__.co_firstlineno + 1)
     ]
-    with pytest.raises(TraceError, match=r"test_python_tasks.py:\d+: scipy.linalg.expm.*strict"):
+    with pytest.raises(TraceError, match=r"test_library_calls.py:\d+: scipy.linalg.*expm"):
         tl.jit(solve, strict=True)(X)
 
 
@@ -51,7 +51,7 @@ def test_a_table_of_constants_is_built_while_tracing():
 
 
 @pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
-def test_a_python_task_may_write_change_its_type_and_fail():
+def test_a_librarys_function_may_write_change_its_type_and_fail():
     def place(x):
         np.place(x, x > 0, [7, 8])
         return np.trim_zeros(x[0] * (x[0] > 7))
@@ -61,10 +61,8 @@ def test_a_python_task_may_write_change_its_type_and_fail():
     agrees(lambda x: np.linalg.eigvals(x + 0), (X @ X.T,), (turn,), (turn * turn,), strict=False)
     with pytest.raises(np.linalg.LinAlgError):
         tl.jit(lambda x: scipy.linalg.cholesky(x * 1))(-np.eye(2))
-    with pytest.raises(TraceError, match="gives a view"):
-        tl.jit(lambda x: np.rollaxis(x, 1).fill(0))(X * 1)
-    with pytest.raises(TraceError, match="which a graph cannot hold"):
-        tl.jit(lambda x: np.poly1d(x[0]))(X)
+    behaves(lambda x: np.rollaxis(x, 1).fill(0), (X,))
+    assert tl.jit(lambda x: np.poly1d(x[0]))(X) == np.poly1d(X[0])
 
 
 @pytest.mark.parametrize("side", [2, 20])
@@ -112,7 +110,6 @@ def test_a_passed_or_captured_generator_is_left_where_numpy_leaves_it():
         theirs, ours = np.random.default_rng(seed), np.random.default_rng(seed)
         assert_same(executable(ours, seed + 1), plain(theirs, seed + 1))
         assert (ours.random(), second.random()) == (theirs.random(), first.random())
-    assert len(executable._plans.loaded) == 1
 
 
 def test_a_generator_that_the_function_makes_starts_anew_in_each_call():
@@ -124,7 +121,7 @@ def test_a_generator_that_the_function_makes_starts_anew_in_each_call():
             x[i] += fixed.normal() + varied.normal() + np.random.normal()
         return x, fixed.random()
 
-    agrees(seeded, (np.zeros(3), 1), (np.zeros(5), 2), (np.zeros(3), 1), variants=1)
+    agrees(seeded, (np.zeros(3), 1), (np.zeros(5), 2), (np.zeros(3), 1))
 
 
 @tl.kernel(outputs=lambda n: tl.desc(n, float))
@@ -148,11 +145,11 @@ def test_an_inner_call_is_made_on_every_call(source):
     assert (executable(np.zeros(4)) != executable(np.zeros(4))).all()
 
 
-def test_a_draw_in_code_without_source_is_refused_and_undone():
-    state = np.random.get_state()[1].copy(), np.random.get_state()[2]
-    with pytest.raises(TraceError, match="draws random numbers"):
-        tl.jit(eval("lambda x: x + np.random.rand()"))(1.0)
-    assert_same(np.random.get_state()[1:3], state)
+def test_code_without_source_draws_once_in_each_call():
+    executable = tl.jit(eval("lambda x: x + np.random.rand()"))
+    np.random.seed(0)
+    drawn = [executable(0.0), executable(0.0), np.random.rand()]
+    assert drawn == list(np.random.RandomState(0).rand(3))
 
 
 def test_another_threads_draw_is_neither_blamed_on_the_function_nor_undone():

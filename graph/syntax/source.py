@@ -19,6 +19,18 @@ _NAMING = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascom
 _OPERATORS = {"BINARY_OP", "CONTAINS_OP", "IS_OP", "LOAD_SMALL_INT", "UNARY_NEGATIVE"}
 
 
+def body_of(node: Definition) -> list[ast.stmt]:
+    """The statements of a function or a lambda."""
+    is_lambda = not isinstance(node.body, list)
+    return [ast.copy_location(ast.Return(node.body), node.body)] if is_lambda else node.body  # type: ignore[arg-type, return-value]
+
+
+def function_node(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+    node: Any = ast.parse(f"def {name}(): pass").body[0]
+    node.args, node.body = arguments, body
+    return node
+
+
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A copy of the tree of `code`. None if its file is gone, or has changed."""
     for text in _texts(code.co_filename, namespace):
@@ -81,7 +93,7 @@ def _outline(code: CodeType, skipped: Container[int]) -> Iterator[tuple[Any, ...
 
 def compiled(node: Definition, like: CodeType, more_free: Sequence[str] = ()) -> CodeType:
     """The code of `node`, with the free variables of `like` and in a class of the same name."""
-    node, names = copy.copy(node), ", ".join((*like.co_freevars, *more_free))
+    node, names = copy.copy(node), ", ".join({*like.co_freevars, *more_free})
     # These are evaluated outside the function, and would bring code objects of their own.
     node.args = arguments = copy.copy(node.args)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
-from ...graph.numpy_api.dispatch import TRACED, call_numpy
+from ...errors import PythonTaskWarning
+from ...graph.numpy_api.dispatch import OWN_OPS, TRACED, call_numpy
 from ...graph.tracing import control
 from ...graph.tracing.active import is_tracing
+from ...graph.tracing.recorder import NotNativeError
 from ...tree import Static
-from .constructors import jit
+from .decorators import jit
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -27,7 +28,13 @@ def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., 
     def op(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if is_tracing():
             return traced(*args, **kwargs, **({} if out is None else {"out": out}))
-        return alone(*map(_marked, args), out=out, **{k: _marked(v) for k, v in kwargs.items()})
+        try:
+            return alone(*map(_marked, args), out=out, **{k: _marked(v) for k, v in kwargs.items()})
+        except NotNativeError as error:
+            if name in OWN_OPS:
+                raise
+            warnings.warn(f"this runs in NumPy, since {error}", PythonTaskWarning, stacklevel=2)
+        return function(*args, **kwargs, **({} if out is None else {"out": out}))
 
     native = TRACED.get(function)
     op.__name__ = traced.__name__ = name
@@ -39,8 +46,8 @@ def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., 
 
 
 def _marked(item: Any) -> Any:
-    """Dtypes and flags choose what is traced, so they specialise by value."""
-    return Static(item) if isinstance(item, bool | np.dtype) or inspect.isclass(item) else item
+    """Flags choose what is traced, so they specialise by value."""
+    return Static(item) if isinstance(item, bool) else item
 
 
 def _control_anywhere(traced: _F, plain: Callable[..., Any]) -> _F:

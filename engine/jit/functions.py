@@ -1,0 +1,387 @@
+"""The executable of a Python function: one region if it can be, and otherwise a driver."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ... import tree
+from ...descriptors import Port
+from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
+from ...graph.conversion.context import PythonRecorder, Subject
+from ...graph.conversion.trace import Trace, trace, whole_call
+from ...graph.tracing.active import RECORDERS, is_tracing
+from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
+from ...libraries import is_library, package_of
+from ...pickles import PublicCall
+from ...tree import Static
+from ..api.executable import Executable, error_state
+from ..api.frontends import Arguments, in_order
+from ..native import loader
+from ..native.forks import new_lock
+from ..runtime.frames import Frame
+from ..runtime.instances import Instance
+from ..variants import Options
+from . import checking, services
+from .regions import (
+    CHURN,
+    TOO_LITTLE,
+    Declined,
+    Entry,
+    Region,
+    Traced,
+    deliver,
+    describe,
+    output_names,
+    raises_float_errors,
+    refused,
+)
+from .sites import Program
+
+if TYPE_CHECKING:
+    from ..reports.explanation import Explanation
+    from ..reports.profile import Profile
+    from ..runtime.footprint import Footprint
+
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_CALL_OPTIONS = "out", "stream"
+# No call is under this one. Until a plan needs no guards, each call must come to Python.
+_NO_STATE = object()
+# A call in Python counts so much more towards the recursion limit. Few such calls do not matter.
+_OWN_FRAMES, _SHALLOW = 4, 4
+_LIMIT_LOCK = new_lock()
+_FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
+
+
+def new_function(function: Any, static: Iterable[str | int], options: Options) -> Function:
+    if not callable(function):
+        raise InputError(f"jit: expected a function, got {type(function).__name__}")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        signature = _ANY_ARGUMENTS
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    owned = {name for name in _CALL_OPTIONS if takes_any or name in signature.parameters}
+    if not owned or services.is_op(function):
+        return Function(function, signature, static, options)
+    made = _FunctionWithOut(function, signature, static, options)
+    made._owned = owned
+    return made
+
+
+class Function(Region):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: inspect.Signature,
+        static: Iterable[str | int],
+        options: Options,
+    ) -> None:
+        name, is_op = (
+            getattr(function, "__name__", type(function).__name__),
+            services.is_op(function),
+        )
+        super().__init__(name, options, Subject(services, options.strict or is_op, True, is_op))
+        self._plain_function, self._signature = function, signature
+        self._error_state = _NO_STATE
+        #: How many of its calls are running in Python.
+        self._depth = 0
+        parameters = signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._by_position = set(self._positional)
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        known: dict[Any, str] = dict(enumerate(self._positional)) | {name: name for name in names}
+        if unknown := [item for item in static if item not in known]:
+            raise InputError(
+                f"{self._frontend.name}: static= expected some of {names}, got {unknown}"
+            )
+        self._static = {known[item] for item in static}
+        self._frontend.inputs = tuple(Port(n, None, None) for n in names if n not in self._static)
+        parts, serials = self._siblings, itertools.count()
+        self._program = Program(function, options, lambda part: parts.update({next(serials): part}))
+
+    def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        if RECORDERS and is_tracing():
+            return self._inline(inputs, named, out)
+        if raises_float_errors() and not self._subject.is_op:
+            result: Any = _FLOAT_ERRORS
+        elif type(result := self.attempt(inputs, named, out, stream)) is not Declined:
+            if self._has_flat:
+                self._error_state = error_state()
+            return result
+        return self._interpret(result, inputs, named, out, stream)
+
+    def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
+        if not self._can_redo(frame, error, inputs, self._flat_is_repeatable):
+            return None
+        declined = self._after_failure(error, len(frame.instance.sections) > 1, None)
+        return functools.partial(self._interpret, declined)
+
+    def _interpret(self, declined: Declined, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        function = self._plain_function
+        if self._closed or stream is not None:
+            self._require_open()
+            raise UnsupportedError(f"stream=: the call is not one region, since {declined.reason}")
+        if declined.may_split:
+            self._program.has_raised |= declined.is_failure
+            function = self._program.split(function)
+        self._depth += 1
+        try:
+            if self._depth > _SHALLOW:
+                with _more_frames():
+                    result = function(*inputs, **named)
+            elif declined.error is None and not declined.is_loud:
+                result = function(*inputs, **named)
+            else:
+                result = self._watched(function, declined, inputs, named)
+        finally:
+            self._depth -= 1
+            if refusal := self._program.refusal:
+                self._program.refusal = None
+                raise refusal
+        return result if out is None else deliver(result, out)
+
+    def _watched(self, function: Any, declined: Declined, inputs: Any, named: Any) -> Any:
+        """Makes Python's error the engine's too, if the engine has foreseen it."""
+        try:
+            result = function(*inputs, **named)
+        except Exception as error:
+            if not _is_foreseen(error, declined):
+                raise
+            kind = InputError if isinstance(declined.error, InputError) else TraceError
+            made = also(kind, type(error))(f"{error} ({declined.reason})")
+            vars(made).update(vars(error))
+            raise made from error
+        has_no_site = function is self._plain_function or declined.reason == CHURN
+        if has_no_site and (code := getattr(self._plain_function, "__code__", None)):
+            self._program.warn(declined, code.co_filename, code.co_firstlineno)
+        return result
+
+    def _trace(
+        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+    ) -> Traced:
+        recorders.append(active := PythonRecorder(self._subject))
+        if self._subject.is_strict:
+            self._bound(roots, named)
+
+        def program() -> Any:
+            return whole_call(self._plain_function, roots, named, self._name, self._static)
+
+        given = dict(zip(self._positional, roots, strict=False)) | named
+        static = Static(tuple(given[name] for name in sorted(self._static & given.keys())))
+        return Traced(trace(active, program, None if named else len(roots), by_value), None, static)
+
+    def _pays(self, entry: Entry, trace: Trace) -> bool:
+        """A whole call on arrays costs little more than one of NumPy's."""
+        graph = trace.graph
+        values = (*(source.value for source in graph.inputs), *graph.outputs)
+        return any(value.rank for value in values) or super()._pays(entry, trace)
+
+    def _name(self, position: int) -> str:
+        names = self._positional
+        return names[position] if position < len(names) else f"argument {position}"
+
+    def _bound(self, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self._signature.bind(*args, **named)
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            raise also(InputError, TypeError)(f"{self._frontend.name}({names}): {error}") from None
+
+    def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        if out is not None:
+            raise UnsupportedError("out=: a traced call cannot take it; assign the result")
+        self._require_open()
+        return recorder().adapt(self._plain_function)(*args, **named)
+
+    def _public_call(self) -> PublicCall:
+        return PublicCall("jit", (self._plain_function,), {"static": sorted(self._static)})
+
+    def _run_by_name(self, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
+        if feeds.keys() == self._by_position:
+            args, named = [feeds[name] for name in self._positional], {}
+        else:
+            bound = self._bound((), feeds)
+            args, named = list(bound.args), bound.kwargs
+        if out is not None:
+            structure = self._traced(args, named, by_value=True).trace.visible
+            out = tree.unflatten(structure, iter(in_order(out, output_names(structure))))
+        if named:
+            result = self._call_in_python(tuple(args), named, out, stream)
+        else:
+            result = Executable.__call__(self, *args, out=out, stream=stream)
+        if type(result) is np.ndarray:
+            return {"output": result}
+        leaves: list[Any] = []
+        return dict(zip(output_names(tree.flatten(result, leaves)), leaves, strict=True))
+
+    def _traced(
+        self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
+    ) -> Traced:
+        """The trace of a call that must be one region."""
+        self._bound(args, named)
+        with loader.COMPILE_LOCK, self._blamed_for_memory():
+            self._require_open()
+            try:
+                return self._trace([], tuple(args), dict(named), by_value)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise refused(error) from error.__cause__
+
+    @contextlib.contextmanager
+    def _prepared(
+        self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
+    ) -> Iterator[tuple[Arguments, Entry, Any]]:
+        """A call that must be one region, as the reports of `Executable` take it."""
+        traced = self._traced(args, named, by_value)
+        entry = self._entry_for(traced)
+        leaves, kept = entry.fetch(tuple(args), dict(named))
+        if self._subject.is_strict or self._is_worthwhile(entry, traced.trace):
+            self._admit(traced, entry, by_value)
+        else:
+            entry.last_failure = TOO_LITTLE
+        with self._compiling(traced.trace, leaves), self._compile_errors():
+            yield Arguments(entry.structure, leaves), entry, kept
+
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
+        if args and type(args[0]) is Arguments:
+            return super()._bind(args, named)
+        with self._prepared(args, named) as (given, *_):
+            return super()._bind((given,), {})
+
+    def compile(self, /, *inputs: Any, **named: Any) -> None:
+        """Compiles for these arguments or descriptors, and fills the cache. Nothing runs.
+
+        A function that is not one region compiles each of its regions when a call reaches it.
+        """
+        try:
+            with self._tidied():
+                self._bind(inputs, named)
+        except TraceError as error:
+            if self._subject.is_strict and not getattr(error, "is_allowed", False):
+                raise
+
+    def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
+        """Each line as native or Python, and why, and the tasks of a call. Nothing runs."""
+        from .explaining import with_source
+
+        try:
+            with self._prepared(inputs, named) as (given, entry, _):
+                report = super().explain(given)
+                reason = self._why_not(entry)
+        except (TraceError, RaisedError, UnsupportedError) as error:
+            if self._subject.is_strict and not getattr(error, "is_allowed", False):
+                raise
+            report, reason = None, describe(error)
+        call = self._bound(inputs, named)
+        return with_source(
+            report, self._frontend.name, self._plain_function, call, self._program, reason
+        )
+
+    def _why_not(self, entry: Entry) -> str | None:
+        """Why a call that can be traced as a whole runs in Python all the same, if it does."""
+        if raises_float_errors():
+            return _FLOAT_ERRORS.reason
+        if self._last_word and self._last_word.reason == CHURN:
+            return CHURN
+        return entry.last_failure
+
+    def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
+        """The bytes that these arguments or descriptors need on each device. Nothing runs."""
+        with self._prepared(inputs, named) as (given, *_):
+            return super().memory(given)
+
+    def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
+        """The graph for these arguments in Graphviz's DOT language, after one pass or all."""
+        with self._prepared(inputs, named) as (given, *_):
+            return super().dot(given, after=after)
+
+    def profile(
+        self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
+    ) -> Profile:
+        """Makes one call, and times each of its tasks."""
+        if is_tracing():
+            raise UnsupportedError("profile: a traced call cannot be timed")
+        with self._prepared(inputs, named, out is not None) as (given, entry, kept):
+            report = self._profile((given,), {}, None if entry.finish else out, stream)
+        if entry.finish:
+            result = entry.finish(report.result, kept)
+            report.result = result if out is None else deliver(result, out)
+        return report
+
+    def check(self, /, *inputs: Any, **named: Any) -> None:
+        """Runs the plain function and a compiled one on copies, and raises where they differ."""
+        given = {self._name(position): item for position, item in enumerate(inputs)} | named
+
+        def compiled(function: Any) -> Executable:
+            return new_function(function, self._static, self._options)
+
+        checking.check(self._frontend.name, self._plain_function, compiled, given, len(inputs))
+
+
+class _FunctionWithOut(Function):
+    """A function that has a parameter `out` or `stream` of its own, which comes first."""
+
+    _owned: set[str]
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if self._owned.isdisjoint(named):
+            return super().__call__(*inputs, **named)
+        out, stream = (
+            None if name in self._owned else named.pop(name, None) for name in _CALL_OPTIONS
+        )
+        return self._call_in_python(inputs, named, out, stream)
+
+
+@contextlib.contextmanager
+def _more_frames() -> Iterator[None]:
+    """Lets a function that calls itself by its decorated name go as deep as without it."""
+    with _LIMIT_LOCK:
+        sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
+    try:
+        yield
+    finally:
+        with _LIMIT_LOCK:
+            sys.setrecursionlimit(sys.getrecursionlimit() - _OWN_FRAMES)
+
+
+def _is_foreseen(error: Exception, declined: Declined) -> bool:
+    """Whether Python's error is one that NumPy or an operator has raised where the engine did."""
+    if isinstance(declined.error, GraphBreakError | RaisedError | None):
+        return False
+    if isinstance(error, ThunklineError) or package_of(type(error).__module__) not in (
+        "builtins",
+        "numpy",
+    ):
+        return False
+    steps = [
+        (frame.f_code, line, last)
+        for (frame, line), last in zip(
+            traceback.walk_tb(error.__traceback__), _offsets(error), strict=True
+        )
+        if not is_library(frame.f_globals.get("__name__"))
+    ]
+    if not steps:
+        return isinstance(declined.error, InputError)
+    code, line, last = steps[-1]
+    if dis.opname[code.co_code[last]] in ("RAISE_VARARGS", "RERAISE"):
+        return False
+    return declined.is_failure or f"{os.path.basename(code.co_filename)}:{line}:" in declined.reason
+
+
+def _offsets(error: BaseException) -> Iterator[int]:
+    step = error.__traceback__
+    while step:
+        yield step.tb_lasti
+        step = step.tb_next

@@ -1,0 +1,53 @@
+"""What the tracer asks of the engine. This module is its `Engine`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from ...libraries import is_own
+from ..api.executable import Executable
+from ..api.frontends import as_array as as_leaf
+from ..store.weights import keep
+from .numba_ops import as_op, draws
+
+__all__ = ["as_leaf", "as_op", "draws", "is_traceable", "keep", "keeps_functions", "plain_function"]
+
+#: The engine's modules whose functions and classes only add to a trace.
+_TRACEABLE = "descriptors", "graph.", "engine.jit.eager", "engine.jit.user_ops", "engine.pickling"
+
+
+def _module_of(function: Any) -> str:
+    """Inside the package. Public functions give the package itself as theirs."""
+    if type(function) is FunctionType:
+        module = function.__globals__.get("__name__", "")
+    else:
+        module = (function if isinstance(function, type) else type(function)).__module__
+    return (module.partition(".")[2] or "public") if is_own(module) else ""
+
+
+def is_op(function: Any) -> bool:
+    """Whether it is a kernel, a host task or one of `tl.ops`, which have no Python behind them."""
+    module = _module_of(function)
+    is_kernel = module == "public" and not isinstance(function, Executable | type)
+    return is_kernel or module.startswith(_TRACEABLE)
+
+
+def is_traceable(function: Any) -> bool:
+    module, name = _module_of(function), getattr(function, "__name__", "")
+    is_maker = (module, name) in (("engine.jit.decorators", "jit"), ("public", "Tiling"))
+    return (
+        is_op(function)
+        or is_maker
+        or isinstance(function, Executable)
+        or function is Executable.run
+    )
+
+
+def keeps_functions(function: Any) -> bool:
+    return _module_of(function) in ("engine.jit.user_ops", "public")
+
+
+def plain_function(item: Any) -> Callable[..., Any] | None:
+    return getattr(item, "_plain_function", None) if issubclass(type(item), Executable) else None

@@ -1,0 +1,388 @@
+"""The functions that run as drivers, in Python, and the sites at which they enter their regions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from ...errors import PythonTaskWarning, TraceError, UnsupportedError
+from ...graph.conversion import known
+from ...graph.conversion.context import PythonRecorder, Subject
+from ...graph.conversion.trace import statements, trace
+from ...graph.syntax.driver import IS_ON, SITES, Point, Role, driver_code, points_of
+from ...graph.syntax.names import bound_by
+from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
+from ...graph.syntax.source import definition_of
+from ...graph.tracing.recorder import RaisedError
+from ...libraries import is_library, package_of
+from ...members import Member
+from ..native import loader
+from ..variants import Options
+from . import services
+from .regions import Declined, Entry, Region, Traced, raises_float_errors
+
+# A site that has had nothing native for so many visits is left out. So are all of a function's.
+_PATIENCE = 32
+# Copying a byte, in nanoseconds.
+_COPY_TIME = 0.1
+
+
+class Program:
+    """The functions that one executable has split into regions, and what they share."""
+
+    def __init__(self, function: Any, options: Options, adopt: Callable[[Region], None]) -> None:
+        self.options, self.adopt = options, adopt
+        self._package = package_of(getattr(function, "__module__", None))
+        self.drivers: dict[tuple[int, int], Driver] = {}
+        #: Whether a `raise` has ended a native loop, which must therefore stop short of one.
+        self.has_raised = False
+        #: What a site has refused. It reaches the caller though a handler of the user's catches it.
+        self.refusal: Exception | None = None
+        self._has_warned = False
+
+    def split(self, callee: Any) -> Any:
+        """A callable that does the same by its regions, or `callee` if it has none."""
+        kind = type(callee)
+        if kind is FunctionType:
+            return self.driver_for(callee).bound_to(callee)
+        if kind is MethodType:
+            function = self.split(callee.__func__)
+            return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+        if kind is functools.partial:
+            return functools.partial(self.split(callee.func), *callee.args, **callee.keywords)
+        method = inspect.getattr_static(kind, "__call__", None) if kind.__dictoffset__ else None
+        if type(method) is FunctionType and (function := self.split(method)) is not method:
+            return MethodType(function, callee)
+        return callee
+
+    def driver_for(self, function: FunctionType) -> Driver:
+        if driver := self.drivers.get(key := (id(function.__code__), id(function.__globals__))):
+            return driver
+        module = function.__globals__.get("__name__")
+        is_users = not is_library(module) or package_of(module) == self._package
+        with loader.COMPILE_LOCK:
+            driver = Driver(self, function, is_users and known.is_convertible(function))
+            return self.drivers.setdefault(key, driver)
+
+    def warn(self, declined: Declined, filename: str, line: int) -> None:
+        if declined.is_loud and not self._has_warned:
+            self._has_warned = True
+            message = f"this runs in Python, since {declined.reason}. explain() shows each line."
+            warnings.warn_explicit(message, PythonTaskWarning, filename, line)
+
+
+class Driver:
+    """One function's code with sites in it. Those that never have a region are dropped in time."""
+
+    def __init__(self, program: Program, function: FunctionType, is_users: bool) -> None:
+        self.program, self.code, self.namespace = program, function.__code__, function.__globals__
+        node = definition_of(self.code, self.namespace) if is_users else None
+        self.outline = Outline(node, self.code) if node else None
+        #: By the number of a statement: why it is Python's, or None if it is native.
+        self.marks: dict[int, str | None] = {}
+        #: By the number of a statement of Python's: the expressions in it that are native.
+        self.formulas: dict[int, dict[str, None]] = {}
+        #: Whether a region of it, or of a function that it calls, has run.
+        self.is_useful = False
+        self._calls = 0
+        is_split = self.outline is not None and self.outline.can_split
+        points = points_of(self.outline, self.namespace) if self.outline and is_split else []
+        self._is_on = [True] * len(points)
+        sites = [_SITES[point.role](self, position, point) for position, point in enumerate(points)]
+        self._cells = {SITES: CellType(sites), IS_ON: CellType(self._is_on)}
+        #: Makes the driver for a function of this code. None while it is out of date.
+        self._bind: Callable[[FunctionType], FunctionType] | None = None
+
+    def turn_off(self, position: int) -> None:
+        self._is_on[position], self._bind = False, None
+
+    def bound_to(self, function: FunctionType) -> FunctionType:
+        if self._calls <= _PATIENCE:
+            self._calls += 1
+            if self._calls == _PATIENCE and not (self.is_useful or self.program.options.strict):
+                for position in range(len(self._is_on)):
+                    self.turn_off(position)
+        return (self._bind or self._compile())(function)
+
+    def _compile(self) -> Callable[[FunctionType], FunctionType]:
+        if not (self.outline and any(self._is_on)):
+            self._bind = _itself
+            return _itself
+        code, free = driver_code(self.outline, self._is_on), self.code.co_freevars
+        own = [self._cells.get(name) for name in code.co_freevars]
+        places = [free.index(name) if name in free else -1 for name in code.co_freevars]
+
+        def bind(function: FunctionType) -> FunctionType:
+            cells: Any = own
+            if closure := function.__closure__:
+                cells = [cell or closure[place] for cell, place in zip(own, places, strict=True)]
+            made = FunctionType(
+                code, function.__globals__, None, function.__defaults__, tuple(cells)
+            )
+            made.__kwdefaults__, made.__qualname__ = function.__kwdefaults__, function.__qualname__
+            return made
+
+        self._bind = bind
+        return bind
+
+
+def _itself(function: FunctionType) -> FunctionType:
+    return function
+
+
+class _Callee:
+    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+        self._driver, self._position, self._misses = driver, position, 0
+
+    def __call__(self, callee: Any) -> Any:
+        driver = self._driver
+        if (split := driver.program.split(callee)) is callee:
+            self._misses += 1
+            if self._misses == _PATIENCE:
+                driver.turn_off(self._position)
+            return callee
+        self._misses = 0
+        if not driver.is_useful:
+            function = getattr(split, "__func__", None) or getattr(split, "func", split)
+            others = driver.program.drivers.values()
+            name = getattr(function, "__qualname__", "")
+            driver.is_useful = any(x.is_useful and x.code.co_qualname == name for x in others)
+        return split
+
+
+class _Site:
+    """A place in a driver that has a region. The region is made when the site is first reached."""
+
+    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+        assert driver.outline is not None
+        self.driver, self.outline, self.number = driver, driver.outline, point.number
+        self._position, self._point, self._misses = position, point, 0
+        self._skipped = self.outline.variables.index(SKIPPED)
+
+    @functools.cached_property
+    def _region(self) -> _SiteRegion:
+        self.driver.program.adopt(region := _SiteRegion(self))
+        return region
+
+    def _attempt(self, cells: Sequence[CellType]) -> Any:
+        """Where Python goes on, or None if it must run the code itself.
+
+        After a region that has failed or does not pay, the sites among its statements do not try.
+        """
+        if skipped := cells[self._skipped].cell_contents:
+            owner, last = skipped
+            if owner < self._position and self.number <= last:
+                return self._missed()
+            if self._position <= owner:
+                cells[self._skipped].cell_contents = None
+        if raises_float_errors():
+            return None
+        program = self.driver.program
+        try:
+            outcome = self._region.attempt(cells, None)
+        except (TraceError, UnsupportedError) as error:
+            program.refusal = error
+            raise
+        if type(outcome) is not Declined:
+            return outcome
+        if (
+            isinstance(outcome.error, RaisedError)
+            and outcome.may_split
+            and self._region.checks_raises
+        ):
+            program.has_raised = True
+            del self._region
+            return self._attempt(cells)
+        if not outcome.may_split:
+            cells[self._skipped].cell_contents = self._position, outcome.last or self.number
+            if outcome.error:
+                self.report(outcome)
+        return self._missed()
+
+    def _missed(self) -> None:
+        self._misses += 1
+        is_native = "_region" in vars(self) and self._region.is_native
+        if self._misses == _PATIENCE and not (is_native or self.driver.program.options.strict):
+            self.driver.turn_off(self._position)
+
+    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+        """Finds the most that can be native. `attempt` traces a candidate."""
+        raise NotImplementedError
+
+    def report(self, outcome: Traced | Declined) -> None:
+        """Marks the statements for `explain`."""
+        driver, first = self.driver, self.number
+        if isinstance(outcome, Traced):
+            driver.marks |= dict.fromkeys(outcome.trace.reached)
+            return
+        driver.marks |= dict.fromkeys(range(first, (outcome.last or first) + 1), outcome.reason)
+        line = self.outline.statements[first].lineno
+        # A loop or branch that holds the cause is named by it, once Python has come that far.
+        if outcome.last or self.outline.last[first] == first or outcome.error_at in (None, first):
+            driver.program.warn(outcome, driver.code.co_filename, line)
+
+
+class _Statements(_Site):
+    def __call__(self, cells: Sequence[CellType]) -> int:
+        return self._attempt(cells) or self.number
+
+    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+        outline = self.outline
+        numbers = outline.rest_of_block(self.number)
+        while True:
+            try:
+                return Traced(attempt(outline.run_of(numbers)), outline.last[numbers[-1]])
+            except MemoryError:
+                raise
+            except Exception as error:
+                culprit = self._culprit(error, numbers)
+                if not (
+                    numbers := [number for number in numbers if outline.last[number] < culprit]
+                ):
+                    raise
+
+    def _culprit(self, error: Exception, numbers: list[int]) -> int:
+        """The statement at which tracing has failed, or whose value cannot leave a region."""
+        if number := getattr(error, "statement", None):
+            return number
+        nodes = self.outline.statements
+        binders = [n for n in numbers if getattr(error, "variable", None) in bound_by([nodes[n]])]
+        return (binders or numbers)[-1]
+
+
+class _Expression(_Site):
+    __call__ = _Site._attempt
+
+    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+        return Traced(attempt(self.outline.expression(self._point.node)), self.number)
+
+    def report(self, outcome: Traced | Declined) -> None:
+        if isinstance(outcome, Traced):
+            self.driver.formulas.setdefault(self.number, {})[ast.unparse(self._point.node)] = None
+
+
+class _Loop(_Site):
+    """A loop that is native but for statements under an `if`, where Python finishes the trip."""
+
+    _exits: frozenset[int] = frozenset()
+
+    def __call__(self, cells: Sequence[CellType], items: Any) -> Iterator[tuple[int, Any]]:
+        is_while = isinstance(self._point.node, ast.While)
+        if self.driver._is_on[self._position] and (is_while or _can_resume(items)):
+            return self._trips(cells, items, is_while)
+        return _in_python(items, is_while)
+
+    def _trips(self, cells: Sequence[CellType], items: Any, is_while: bool) -> Iterator[Any]:
+        rest, count = (cells[self.outline.variables.index(name)] for name in (ITEMS, TRIPS))
+        following, balance = self.outline.last[self.number] + 1, 0.0
+        for handovers in itertools.count():
+            rest.cell_contents = items
+            if (code := self._attempt(cells)) is None:
+                break
+            if code == following:
+                return
+            trips, entry = count.cell_contents, self._region.last_entry
+            items = None if is_while else items[trips:]
+            yield code, None
+            # Where most trips end in Python, crossing over costs more than the rest of them save.
+            balance += trips * entry.gain - entry.cost - self._region.saved_bytes * _COPY_TIME
+            if handovers >= _PATIENCE and balance < 0 and not self.driver.program.options.strict:
+                self.report(Declined("most of its trips need Python"))
+                break
+        yield from _in_python(items, is_while)
+
+    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+        outline, exits = self.outline, set[int]()
+        while True:
+            try:
+                traced = attempt(outline.loop_of(self.number, exits))
+            except MemoryError:
+                raise
+            except Exception as error:
+                culprit = getattr(error, "statement", None) or self.number
+                if (found := outline.side_exit(self.number, culprit)) is None or found in exits:
+                    raise
+                if self.driver.program.options.strict and not getattr(error, "is_allowed", False):
+                    raise
+                exits.add(found)
+            else:
+                self._exits = frozenset(exits)
+                return Traced(traced, outline.last[self.number])
+
+    def report(self, outcome: Traced | Declined) -> None:
+        marks = self.driver.marks
+        if isinstance(outcome, Declined):
+            if outcome.error is None or not outcome.may_split:
+                marks[self.number] = outcome.reason
+            return
+        left = {n for first in self._exits for n in self.outline.within(first, first)}
+        marks |= dict.fromkeys(outcome.trace.reached - left)
+
+
+def _can_resume(items: Any) -> bool:
+    return type(items) is range or (type(items) is np.ndarray and items.ndim > 0)
+
+
+def _in_python(items: Any, is_while: bool) -> Iterator[tuple[int, Any]]:
+    return zip(itertools.repeat(0), itertools.repeat(None) if is_while else items)
+
+
+class _SiteRegion(Region):
+    def __init__(self, site: _Site) -> None:
+        options = site.driver.program.options
+        is_strict = options.strict and not isinstance(site, _Expression)
+        name = f"{site.driver.code.co_name}, line {site.outline.statements[site.number].lineno}"
+        super().__init__(name, options, Subject(services, is_strict, is_whole=False))
+        self._site, self.checks_raises = site, not site.driver.program.has_raised
+        self.saved_bytes = 0
+
+    @property
+    def last_entry(self) -> Entry:
+        return self._entries[0][0]
+
+    def _trace(
+        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+    ) -> Traced:
+        site = self._site
+
+        def attempt(code: RegionCode) -> Any:
+            recorders.append(recorder := PythonRecorder(self._subject))
+            recorder.checks_raises, names = self.checks_raises, site.outline.variables
+            try:
+                return trace(
+                    recorder, lambda: statements(code, site.driver.namespace, roots, names)
+                )
+            except Exception as error:
+                if member := getattr(error, "member", None):
+                    owned = (
+                        n for n, cell in zip(names, roots, strict=True) if Member(cell) == member
+                    )
+                    vars(error).update(
+                        variable=next(owned, None), statement=recorder.written.get(member)
+                    )
+                raise
+
+        traced = site.trace(attempt)
+        examples = (traced.trace.graph.inputs[i].example for i in traced.trace.saved)
+        self.saved_bytes = sum(example.nbytes for example in examples)
+        return traced
+
+    def _report(self, outcome: Traced | Declined) -> None:
+        self._site.driver.is_useful |= isinstance(outcome, Traced)
+        self._site.report(outcome)
+
+
+_SITES: dict[Role, Callable[[Driver, int, Point], Any]] = {
+    Role.STATEMENTS: _Statements,
+    Role.LOOP: _Loop,
+    Role.EXPRESSION: _Expression,
+    Role.CALLEE: _Callee,
+}

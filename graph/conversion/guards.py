@@ -1,0 +1,228 @@
+"""What a trace has assumed of the values outside it, as code that each call checks."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...members import MISSING, Member
+from ...tree import Static
+
+_BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, range, np.generic, np.dtype
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether no program could tell two values apart, except by `is`."""
+    if a is b or type(a) is not type(b) or not issubclass(type(a), _BY_VALUE):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return Static(a) == Static(b)
+
+
+class Origin(Enum):
+    """Where the path to a value starts, which decides whether a number there is a constant."""
+
+    #: Numbers are inputs of the graph.
+    ARGUMENT = auto()
+    #: A global, a class or a closure. Numbers are constants until they are seen to change.
+    OUTER = auto()
+    #: Numbers are constants.
+    STATIC = auto()
+
+
+class Source(NamedTuple):
+    """How each call finds a value. `code` is an expression, and `label` the user's name for it."""
+
+    code: str
+    label: str
+    origin: Origin
+    #: Set if the value lies in a holder that is the same object in every call.
+    member: Member | None = None
+    #: Whether it is one of the call's own arguments.
+    is_direct: bool = False
+    #: Whether it is a variable of a driver, and so no other one.
+    is_own: bool = False
+
+    def part(self, code: str, label: str) -> Source:
+        """The source of an item or attribute. Both arguments are suffixes."""
+        return Source(self.code + code, self.label + label, self.origin)
+
+
+class Script:
+    """The lines of a generated function. Objects, and users' text, reach it only by name."""
+
+    def __init__(self, prefix: str) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {}
+        self._prefix, self._serials = prefix, itertools.count()
+        self._names: dict[int, str] = {}
+
+    def constant(self, item: Any) -> str:
+        name = self._names.setdefault(id(item), f"{self._prefix}_{len(self._names)}")
+        self.constants[name] = item
+        return name
+
+    def variable(self) -> str:
+        return f"{self._prefix}{next(self._serials)}"
+
+    def bind(self, code: str) -> str:
+        self.lines.append(f"{(name := self.variable())} = {code}")
+        return name
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two scripts that do the same."""
+        return tuple(self.lines), Static(tuple(self.constants.values()))
+
+
+def define(parameters: str, lines: Sequence[str], *scripts: Script) -> Callable[..., Any]:
+    namespace = {name: x for script in scripts for name, x in script.constants.items()}
+    source = "\n    ".join([f"def generated({parameters}):", *lines])
+    exec(compile(source, "<guards>", "exec"), namespace)
+    return namespace.pop("generated")
+
+
+def as_tuple(codes: Sequence[str]) -> str:
+    return f"({''.join(f'{code}, ' for code in codes)})"
+
+
+class Row(NamedTuple):
+    """A row of `abi.WATCH`."""
+
+    holder: int
+    key: int
+    expected: int
+
+
+class Watches(dict[Member, Any]):
+    """The guards on globals, cells, classes and functions, which compiled code checks."""
+
+    def __call__(self, inputs: Sequence[Any] = ()) -> bool:
+        """Decides by value, once compiled code has found another object in some place."""
+        return all(is_same(member.get(), value) for member, value in self.items())
+
+    def rows(self) -> list[Row]:
+        return [_row(member, value) for member, value in self.items()]
+
+
+def _row(member: Member, value: Any) -> Row:
+    holder, expected = member.holder, 0 if value is MISSING else id(value)
+    if type(holder) is CellType:
+        return Row(id(holder), 0, expected)
+    if type(holder) is FunctionType:  # Its field is read as though it were that of a cell.
+        return Row(id(holder) + _field_distance(member.key), 0, 0 if value is None else expected)
+    if isinstance(holder, type):
+        [holder] = gc.get_referents(vars(holder))
+    return Row(id(holder), id(member.key), expected)
+
+
+@functools.cache
+def _field_distance(name: str) -> int:
+    """The offset of a field in a function, less that of the contents in a cell."""
+
+    def sample(a: int = 0, *, b: int = 0) -> None: ...
+
+    def offset(holder: object, field: object) -> int:
+        words = (ctypes.c_size_t * (type(holder).__basicsize__ // _WORD)).from_address(id(holder))
+        return list(words).index(id(field)) * _WORD
+
+    return offset(sample, getattr(sample, name)) - offset(CellType(sample), sample)
+
+
+class Guards(Script):
+    """The function that checks a call's values, and fetches the graph's inputs from them.
+
+    It takes the call's `roots` and `named`, and gives the inputs and the objects that the results
+    need, or else None.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("v")
+        self.watches = Watches()
+        #: The lines that only choose and convert inputs, and so do not tell plans apart.
+        self.inputs = Script("i")
+        #: The code, dtype and rank of each array among the inputs.
+        self.array_types: list[tuple[str, np.dtype, int]] = []
+        self._all_lines: list[str] = []
+        self._sources: list[Source] = []
+        self._leaves: list[str] = []
+
+    def bind(self, code: str) -> str:
+        name = super().bind(code)
+        self._all_lines.append(self.lines[-1])
+        return name
+
+    def bound(self, source: Source) -> Source:
+        """The same source, as a variable."""
+        return (
+            source if source.code.isidentifier() else source._replace(code=self.bind(source.code))
+        )
+
+    def check(self, condition: str, *, is_native: bool = False) -> None:
+        """A condition `is_native` if the native call would also refuse an input that fails it."""
+        if (line := f"if not ({condition}): return None") not in self._all_lines:
+            self._all_lines.append(line)
+            self.lines += [] if is_native else [line]
+
+    def check_type(self, source: Source, kind: type, *, is_native: bool = False) -> None:
+        name = (self.inputs if is_native else self).constant(kind)
+        self.check(f"type({source.code}) is {name}", is_native=is_native)
+
+    def pin(self, source: Source, value: Any) -> None:
+        """Limits the variant to calls in which `source` has `value`."""
+        if source.member:
+            if type(source.member.holder) is not tuple:
+                self.watches[source.member] = value
+        elif type(value) is not bool and issubclass(type(value), _BY_VALUE):
+            self.check(f"{self.constant(is_same)}({source.code}, {self.constant(value)})")
+        else:
+            self.check(f"{source.code} is {self.constant(value)}")
+
+    def add_input(self, source: Source, convert: Callable[[Any], Any] | None) -> None:
+        self._sources.append(source)
+        self._leaves.append(
+            f"{self.inputs.constant(convert)}({source.code})" if convert else source.code
+        )
+
+    def takes_just(self, count: int) -> bool:
+        """Whether the inputs are the call's `count` arguments, and nothing else needs checking."""
+        arguments = [f"v{position} = roots[{position}]" for position in range(count)]
+        codes = [source.code for source in self._sources]
+        return self.lines == arguments and codes == [f"v{position}" for position in range(count)]
+
+    @property
+    def key(self) -> Hashable:
+        return super().key, tuple(source.code for source in self._sources)
+
+    @property
+    def input_key(self) -> Hashable:
+        return tuple(self._all_lines), tuple(self._leaves), self.inputs.key
+
+    def fetcher(self, kept: Sequence[str]) -> Callable[[Any, Any], Any]:
+        return self._function(f"{as_tuple(self._leaves)}, {as_tuple(kept)}")
+
+    def recogniser(self) -> Callable[[Any, Any], Any]:
+        """For a trace that has ended in a graph break, and so has no plan to check the watches."""
+        for member, value in self.watches.items():
+            holder, key = self.constant(member.holder), self.constant(member.key)
+            is_item = type(member.holder) is dict and value is not MISSING
+            code = f"{holder}[{key}]" if is_item else f"{self.constant(member)}.get()"
+            self.pin(Source(code, "", Origin.OUTER), value)
+        for code, dtype, rank in self.array_types:
+            self.check(f"{code}.dtype == {self.constant(dtype)} and {code}.ndim == {rank}")
+        return self._function("True")
+
+    def _function(self, result: str) -> Callable[[Any, Any], Any]:
+        body = (f"    {line}" for line in (*self._all_lines, f"return {result}"))
+        lines = ["try:", *body, "except Exception:", "    return None"]
+        return define("roots, named", lines, self, self.inputs)

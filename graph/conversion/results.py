@@ -1,0 +1,269 @@
+"""Writes the function that ends a native call: it builds the result, and applies the write log."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from types import CellType, MethodType
+from typing import Any
+
+import numpy as np
+
+from ...constants import is_constant
+from ...errors import TraceError
+from ...members import MISSING, Holder, Member, Record
+from ...tree import Flattener, Static, Tree
+from ..ir import Value
+from ..tracing.mixed import Mixed, retyped
+from ..tracing.operands import as_target, as_tensor, current
+from ..tracing.promotion import HugeInteger, speculate
+from ..tracing.recorder import graph, graph_break, refusal
+from ..tracing.tensor import Tensor
+from . import known
+from .containers import OuterDict, OuterList
+from .context import LogEntry, context, is_numeric
+from .guards import Script, as_tuple, define
+from .iterables import Range
+from .matrices import Matrix
+from .variables import Maybe, read, settled
+from .views import Views
+
+
+class Results(Script):
+    """The function takes the graph's outputs, and the objects that the guards have kept for it.
+
+    `by_value` is for `out=` and for device arrays: the result's numbers and views are outputs too.
+    """
+
+    def __init__(self, by_value: bool) -> None:
+        super().__init__("r")
+        self._by_value = by_value
+        self.outputs: list[Value] = []
+        #: The guards' variables that it needs.
+        self.kept: dict[str, str] = {}
+        self._codes: dict[int, tuple[Any, str]] = {}
+        self._arrays: dict[str, Tensor] = {}
+        #: The structure of the outputs, if the native call can give the result by itself.
+        self.structure: Tree = None
+        #: That of the result, if its leaves are the first outputs.
+        self.visible: Tree = Static(None)
+        #: Whether the outputs are the same with `by_value` as without.
+        self.suits_any_call = False
+        self.finish: Callable[[Any, Any], Any] | None = None
+
+    def write(self, returned: Any) -> None:
+        trace = context()
+        writes = [
+            (m, trace.log[m]) for m in (*trace.written, *trace.log) if trace.log[m].is_written
+        ]
+        lists = [x for x in trace.stand_ins.values() if type(x) is OuterList and x.appended]
+        if trace.subject.is_whole and not (writes or lists) and self._is_direct(returned):
+            return
+        with contextlib.suppress(_IndirectError, TraceError):
+            if trace.subject.is_whole and type(settled(returned)) is not Maybe:
+                self.visible = _Direct(by_value=True).tree(read(returned))
+        result, stores = self._code(returned, self._by_value), []
+        for member, entry in dict(writes).items():
+            try:
+                stores.append(self._store(member, entry))
+            except TraceError as error:
+                vars(error).setdefault("member", member)
+                raise
+        for each in lists:
+            items = as_tuple(list(map(self._code, each.appended)))
+            stores.append(f"{self._keep(each.source.code)}.extend({items})")
+        _require_apart([member for member, _ in writes], lists)
+        building, self.lines = self.lines, []
+        views = Views(self, list(self._arrays.values()), self._output, self._keep)
+        for name, tensor in self._arrays.items():
+            self.lines.append(f"{name} = {views.code_for(tensor)}")
+        self.lines += [*building, *stores, f"return {result}"]
+        self.structure = Flattener().tree((0,) * len(self.outputs))
+        self.finish = define("outputs, kept", self.lines, self)
+
+    def _is_direct(self, returned: Any) -> bool:
+        """Takes a result that is just new arrays, in tuples, lists and dicts."""
+        if type(returned := settled(returned)) is Maybe:
+            return False
+        flattener = _Direct(self._by_value)
+        try:
+            structure = flattener.tree(read(returned))
+        except _IndirectError:
+            return False
+        tensors, inputs = [as_target(current(x)) for x in flattener.leaves], context().inputs
+        updated = {
+            id(x): x.storage.argument[0]
+            for x in tensors
+            if id(x) in context().sources and x.storage.argument and not x.is_scalar
+            if inputs[x.storage.argument[0]].value
+            is not graph().inputs[x.storage.argument[0]].value
+        }
+        others = [tensor for tensor in tensors if id(tensor) not in updated]
+        self.suits_any_call = flattener.has_only_arrays and Views(
+            self, tensors, str, str
+        ).are_apart(others)
+        if not (self.suits_any_call or self._by_value):
+            return False
+        self.structure = self.visible = structure
+        self.outputs = [tensor.value for tensor in tensors]
+        graph().aliases = {i: updated[id(x)] for i, x in enumerate(tensors) if id(x) in updated}
+        return True
+
+    def _output(self, value: Value) -> str:
+        self.outputs.append(value)
+        return f"outputs[{len(self.outputs) - 1}]"
+
+    def _keep(self, code: str) -> str:
+        return self.kept.setdefault(code, f"kept[{len(self.kept)}]")
+
+    def _store(self, member: Member, entry: LogEntry) -> str:
+        value = settled(Member(entry.cell).get())
+        holder = (
+            self._keep(entry.holder.code) if entry.holder.code else self.constant(member.holder)
+        )
+        code, key = self._code(value), self.constant(member.key)
+        if value is not MISSING and type(value) is not Maybe:
+            if type(member.holder) is CellType:
+                return f"{holder}.cell_contents = {code}"
+            if type(member.holder) in (dict, list):
+                return f"{holder}[{key}] = {code}"
+        return f"{self.constant(Member)}({holder}, {key}).set({code})"
+
+    def _code(self, item: Any, by_value: bool = False) -> str:
+        """An expression for the real object that a value of the trace stands for."""
+        item = settled(item)
+        item = item if item is MISSING or type(item) is Maybe else read(item)
+        if type(item) is np.ndarray and is_numeric(item) and not is_constant(item):
+            item = as_target(item)
+        context().spend(1)
+        if id(item) not in self._codes:
+            self._codes[id(item)] = item, self._new_code(item, by_value)
+        return self._codes[id(item)][1]
+
+    def _new_code(self, item: Any, by_value: bool) -> str:
+        trace, kind, part = context(), type(item), functools.partial(self._code, by_value=by_value)
+        if id(item) in trace.sources:
+            return self._keep(trace.sources[id(item)][1].code)
+        if item is MISSING or known.is_immutable(item) or is_constant(item):
+            return self.constant(item)
+        if kind is HugeInteger:
+            return self.constant(item.exact)
+        if isinstance(item, Tensor) or (kind is np.ndarray and item.dtype.kind in "mMV"):
+            return self._tensor(as_tensor(item), by_value)
+        if kind is Mixed:
+            parts = (self._output(x.value) for x in (item.value, item.tag))
+            return f"{self.constant(retyped)}({', '.join(parts)})"
+        if kind is Maybe:
+            return self._maybe(item, part)
+        if kind is dict:
+            pairs = (f"{part(key)}: {part(value)}" for key, value in item.items())
+            return self.bind(f"{{{', '.join(pairs)}}}")
+        if kind is list or known.is_plain_tuple(kind):
+            maker = "list(" if kind is list else f"tuple.__new__({self.constant(kind)}, "
+            return self.bind(f"{maker}{as_tuple(list(map(part, item)))})")
+        if isinstance(item, Record):
+            return self._object(item, part)
+        if kind in (slice, Range):
+            ends = as_tuple(list(map(part, (item.start, item.stop, item.step))))
+            return f"{'slice' if kind is slice else 'range'}{ends}"
+        if kind is Matrix:
+            return self.bind(f"{self.constant(np.asmatrix)}({part(item.A)})")
+        if kind is MethodType and known.is_convertible(item.__func__):
+            return f"{self.constant(kind)}({part(item.__func__)}, {part(item.__self__)})"
+        if trace.outer.get(id(item)) is item and callable(item):
+            return self.constant(item)
+        name = (
+            getattr(item, "plain_type", kind).__name__
+            if isinstance(item, Holder)
+            else kind.__name__
+        )
+        raise graph_break(f"it makes a {name}, which only Python can hold")
+
+    def _tensor(self, tensor: Tensor, by_value: bool) -> str:
+        if tensor.is_scalar and not by_value:
+            return self.bind(
+                self._output(tensor.value) + (".item()" if tensor.is_number else "[()]")
+            )
+        if self._by_value:
+            return self._output(tensor.value)
+        self._arrays[name := self.variable()] = tensor
+        return name
+
+    def _maybe(self, item: Maybe, part: Callable[[Any], str]) -> str:
+        if item.flag is False:
+            raise refusal(f"a variable has no single type, because of {item.problem}")
+        if item.problem:
+            with context().call("a variable"):
+                speculate(item.flag.value, f"it has another type, because of {item.problem}")
+            return part(item.value)
+        flag = self._output(item.flag.value)
+        return f"({part(item.value)} if {flag} else {self.constant(item.otherwise)})"
+
+    def _object(self, item: Any, part: Callable[[Any], str]) -> str:
+        kind = self.constant(item.plain_type)
+        name = self.bind(f"{kind}.__new__({kind})")
+        self._codes[id(item)] = item, name
+        for key, value in vars(item).items():
+            self.lines.append(f"object.__setattr__({name}, {self.constant(key)}, {part(value)})")
+        return name
+
+
+class _IndirectError(Exception):
+    """A result needs more than the native call gives."""
+
+
+class _Direct(Flattener):
+    def __init__(self, by_value: bool) -> None:
+        super().__init__()
+        self._by_value, self._seen = by_value, set[int]()
+        self.has_only_arrays = True
+
+    def tree(self, item: Any) -> Tree:
+        context().spend(1)
+        item = item if isinstance(item, Holder) else read(item)
+        is_shared = id(item) in self._seen or id(item) in context().sources
+        if type(item) in (list, dict) or isinstance(item, tuple):
+            self.has_only_arrays &= not is_shared
+            self._seen.add(id(item))
+        return super().tree(item)
+
+    def members(self, item: Any) -> dict[Any, Any] | None:
+        return super().members(item) if type(item) in (list, dict) else None
+
+    def leaf(self, item: Any) -> Tree:
+        is_array = isinstance(item, Tensor) and not item.is_scalar
+        is_array |= type(item) is np.ndarray and is_numeric(item) and not is_constant(item)
+        is_number = isinstance(item, Tensor | Mixed) or is_numeric(item)
+        if is_array or (is_number and self._by_value):
+            self.has_only_arrays &= is_array
+            return super().leaf(item)
+        if not is_number and known.is_immutable(item):
+            return Static(item)
+        raise _IndirectError
+
+
+def _require_apart(written: list[Member], lists: list[OuterList]) -> None:
+    """Guards that what the trace took for two objects is not one, where it has changed either."""
+    trace = context()
+    holders = {id(m.holder): (m.holder, entry.holder) for m, entry in trace.log.items()}
+    wholes = [x for x in trace.stand_ins.values() if isinstance(x, OuterList | OuterDict)]
+    holders = {id(x.real): (x.real, x.source) for x in wholes} | holders
+    listed = {id(x.real) for x in wholes if x.is_listed or type(x) is OuterList}
+    used: dict[int, set[Any]] = {key: set() for key in holders}
+    for member, entry in trace.log.items():
+        if entry.start.is_read or entry.is_written:
+            used[id(member.holder)].add(member.key)
+    changed = {id(member.holder) for member in written} | {id(x.real) for x in lists}
+    for a, b in _pairs(holders, changed):
+        (first, one), (second, other) = holders[a], holders[b]
+        is_settled = not (one.code or other.code) or (one.is_own and other.is_own)
+        may_meet = used[a] & used[b] or a in listed or b in listed
+        if type(first) is type(second) and may_meet and not is_settled:
+            x, y = (s.code or trace.guards.constant(h) for h, s in (holders[a], holders[b]))
+            trace.guards.check(f"{x} is not {y}")
+
+
+def _pairs(holders: dict[int, Any], changed: set[int]) -> Iterator[tuple[int, int]]:
+    return ((a, b) for a, b in itertools.combinations(holders, 2) if a in changed or b in changed)

@@ -1,0 +1,199 @@
+"""A function's statements, numbered, and the code of each run of them that may become a region."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import re
+from collections.abc import Container, Iterator, Sequence
+from enum import IntEnum
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .jumps import RESULT, Leave
+from .names import SCOPES, Liveness, blocks_of, bound_by, walk
+from .rewriting import EXIT, region_code
+from .source import Definition, body_of
+
+#: Variables that a driver has besides its function's. A loop's region takes the items that are
+#: left, and gives the number of trips that it has begun.
+ITEMS, TRIPS, SKIPPED = "_tl_items", "_tl_trips", "_tl_skipped"
+#: Each shows a frame's variables, among which a driver's own would be.
+_INTROSPECTIVE = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
+
+
+class Jump(IntEnum):
+    """How a region has ended, if not at the statement whose number it gives."""
+
+    RETURN = -1
+    BREAK = -2
+    CONTINUE = -3
+
+
+class RegionCode(NamedTuple):
+    """Converted code whose free variables are the driver's. It returns where Python goes on."""
+
+    code: CodeType
+    #: The variables that Python may read afterwards, and those that it has finished with.
+    outputs: set[str]
+    released: set[str]
+
+
+class Outline:
+    """Statements are numbered from 1, in the order of the source."""
+
+    def __init__(self, node: Definition, code: CodeType) -> None:
+        self.node, self.code, self.body = node, code, body_of(node)
+        self.statements: dict[int, ast.stmt] = {}
+        #: By number: the last statement inside it, the block that it is in, and that block's owner.
+        self.last: dict[int, int] = {}
+        self.block: dict[int, Sequence[ast.stmt]] = {}
+        self.parent: dict[int, int] = {}
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._number(self.body, 0)
+        nodes = list(walk(self.body))
+        parameters = {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
+        outer = {name for part in nodes if isinstance(part, ast.Global) for name in part.names}
+        self._names = (parameters | bound_by(self.body) | set(code.co_freevars)) - outer
+        self.variables = sorted(self._names | {RESULT, ITEMS, TRIPS, SKIPPED})
+        # A library such as pandas may look up in its caller's frame what a string names.
+        texts = (x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is str)
+        documentation = (
+            ast.get_docstring(node, False) if isinstance(node, ast.FunctionDef) else None
+        )
+        named = {w for text in texts if text != documentation for w in re.findall(r"\w+", text)}
+        self._shared = set(code.co_freevars) | named
+        self._liveness = Liveness(self.body, always=self._shared)
+
+    def _number(self, block: Sequence[ast.stmt], parent: int) -> None:
+        for node in block:
+            number = self._numbers[node.lineno, node.col_offset] = len(self.statements) + 1
+            self.statements[number], self.block[number], self.parent[number] = node, block, parent
+            for inner in blocks_of(node):
+                self._number(inner, number)
+            self.last[number] = len(self.statements)
+
+    def number_of(self, node: ast.stmt) -> int:
+        """The number of a statement, of its copy, or of one that stands in its place; or else 0."""
+        return self._numbers.get((node.lineno, node.col_offset), 0)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a driver would be the same to all that the function does."""
+        code, calls = self.code, (x for x in walk(self.body) if isinstance(x, ast.Call))
+        named = ((call.func.id, call.args) for call in calls if isinstance(call.func, ast.Name))
+        looks = any(
+            name in _INTROSPECTIVE and not (given and name in ("vars", "dir"))
+            for name, given in named
+        )
+        # A private name has another spelling in the code than in the source.
+        return not looks and self._names <= {
+            *code.co_varnames,
+            *code.co_cellvars,
+            *code.co_freevars,
+        }
+
+    def rest_of_block(self, number: int) -> list[int]:
+        return [n for n in map(self.number_of, self.block[number]) if n >= number]
+
+    def within(self, first: int, last: int) -> range:
+        """The numbers of the statements from `first` to `last`, with all that they hold."""
+        return range(first, self.last[last] + 1)
+
+    def side_exit(self, loop: int, culprit: int) -> int | None:
+        """The statement at which a native loop can hand a trip to Python, to spare it `culprit`.
+
+        It must lie under an `if`, and under nothing else in the loop.
+        """
+        path = [culprit]
+        while path[0] > loop:
+            path.insert(0, self.parent[path[0]])
+        kinds = [type(self.statements[number]) for number in path[1:]]
+        if kinds[:1] == [ast.Assert]:
+            return path[1]
+        if len(kinds) < 2 or kinds[0] is not ast.If:
+            return None
+        inner = (n for n, kind in zip(path[1:], kinds, strict=True) if kind is not ast.If)
+        return next(inner, culprit)
+
+    def run_of(self, numbers: Sequence[int], is_survey: bool = False) -> RegionCode:
+        """The region of some statements that follow each other."""
+        nodes = [self.statements[number] for number in numbers]
+        return self._region(nodes, copy.deepcopy(nodes), (), is_survey)
+
+    def loop_of(self, number: int, exits: Container[int]) -> RegionCode:
+        """The region of a loop's remaining trips, as far as the first of the `exits` reached."""
+        node: Any = copy.deepcopy(self.statements[number])
+        if isinstance(node, ast.For):
+            node.iter = ast.copy_location(ast.Name(ITEMS, ast.Load()), node.iter)
+        node.body.insert(0, _located(ast.parse(f"{TRIPS} += 1").body[0], node))
+        start = _located(ast.parse(f"{TRIPS} = 0").body[0], node)
+        return self._region([self.statements[number]], [start, node], exits)
+
+    def expression(self, node: ast.expr) -> RegionCode:
+        body = [ast.Assign([ast.Name(RESULT, ast.Store())], copy.deepcopy(node)), *_leaving(1)]
+        body = [ast.fix_missing_locations(ast.copy_location(part, node)) for part in body]
+        code = region_code(body, self.node, self.code, self.variables, {RESULT}, lambda part: 0)
+        return RegionCode(code, {RESULT}, set())
+
+    def _region(
+        self,
+        nodes: Sequence[ast.stmt],
+        copies: list[ast.stmt],
+        exits: Container[int],
+        is_survey: bool = False,
+    ) -> RegionCode:
+        liveness, rewriter = self._liveness, _Exits(self, exits)
+        body = rewriter.block(copies, is_in_loop=False)
+        following = self.last[self.number_of(nodes[-1])] + 1
+        body += [_located(part, nodes[-1]) for part in _leaving(following)]
+        live = liveness.after[nodes[-1]].union(*map(liveness.before.get, rewriter.reached))  # type: ignore[arg-type]
+        outputs = bound_by(body) & (live | {TRIPS}) | {RESULT}
+        certain = (node for node in nodes if isinstance(node, ast.Assign | ast.Delete))
+        released = bound_by(certain) & self._names - outputs
+        live_out = outputs | liveness.always
+        code = region_code(
+            body, self.node, self.code, self.variables, live_out, self.number_of, is_survey
+        )
+        return RegionCode(code, live_out, released)
+
+
+def _located(node: ast.stmt, like: ast.AST) -> ast.stmt:
+    for part in ast.walk(node):
+        ast.copy_location(part, like)
+    return node
+
+
+def _leaving(code: int) -> list[ast.stmt]:
+    return [ast.Assign([ast.Name(EXIT, ast.Store())], ast.Constant(int(code))), Leave()]
+
+
+class _Exits:
+    """Makes each way out of a region set the code that says where Python goes on."""
+
+    def __init__(self, outline: Outline, exits: Container[int]) -> None:
+        self._outline, self._exits = outline, exits
+        #: The statements at which the region may end, other than its last.
+        self.reached: list[ast.stmt] = []
+
+    def block(self, body: Sequence[ast.stmt], is_in_loop: bool) -> list[ast.stmt]:
+        return [part for node in body for part in self._statement(node, is_in_loop)]
+
+    def _statement(self, node: ast.stmt, is_in_loop: bool) -> Iterator[ast.stmt]:
+        number = self._outline.number_of(node)
+        is_jump = isinstance(node, ast.Break | ast.Continue) and not is_in_loop
+        if number in self._exits or is_jump:
+            self.reached.append(self._outline.statements[number])
+            code = Jump[type(node).__name__.upper()] if is_jump else number
+            ending = [_located(part, node) for part in _leaving(code)]
+            if isinstance(node, ast.Assert):
+                ending = [ast.copy_location(ast.If(node.test, [ast.Pass()], ending), node)]
+            yield from map(ast.fix_missing_locations, ending)
+            return
+        if isinstance(node, ast.Return):
+            yield _located(_leaving(Jump.RETURN)[0], node)
+        elif not isinstance(node, SCOPES):
+            for inner in blocks_of(node):
+                is_trip = isinstance(node, ast.For | ast.While) and inner is node.body
+                inner[:] = self.block(inner, is_in_loop or is_trip)
+        yield node

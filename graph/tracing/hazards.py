@@ -1,0 +1,132 @@
+"""What may go wrong once a traced graph runs, and how much of Python's time it saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .. import ops
+from ..ir import Graph, Node, Value
+from ..ops.control import Assert, Control, Loop
+from ..ops.ufuncs import UfuncCall
+from ..ops.user import Drawn, Group, NumbaCall, UserCall
+from ..symbolic import is_data_dependent
+
+# What NumPy takes, in nanoseconds: for an operation on scalars, for one on arrays besides its loop,
+# and for each element that it passes through memory and a fused loop would not.
+_SCALAR_TIME, _ARRAY_TIME, _ELEMENT_TIME = 50, 700, 0.4
+
+
+class Savings(NamedTuple):
+    #: The nanoseconds that Python would spend on the operations, each taken once.
+    time: float
+    #: Whether the graph has a loop, a kernel or a device, so that it pays whatever its `time`.
+    is_certain: bool
+    has_loop: bool
+
+
+def nodes_in(graph: Graph) -> Iterator[Node]:
+    """The nodes of a graph, and of the bodies of its branches and loops."""
+    for node in graph.nodes:
+        yield node
+        for body in node.op.bodies if isinstance(node.op, Control) else ():
+            yield from nodes_in(body)
+
+
+def _may_fail(node: Node) -> bool:
+    if isinstance(op := node.op, Control):
+        return any(body.shapes.checks or any(map(_may_fail, body.nodes)) for body in op.bodies)
+    return isinstance(op, Assert | ops.Gather | ops.Scatter) or (
+        isinstance(op, UfuncCall) and bool(op.failure)
+    )
+
+
+def keep_failing_nodes(graph: Graph) -> None:
+    """Marks the nodes that nothing reads, but whose errors Python would raise."""
+    needed = set(graph.results)
+    for node in reversed(graph.nodes):
+        for body in node.op.bodies if isinstance(node.op, Control) else ():
+            keep_failing_nodes(body)
+        if not node.op.has_effects and needed.isdisjoint(node.outputs):
+            if not _may_fail(node):
+                continue
+            node.op = replace(node.op, is_kept=True)  # type: ignore[type-var]
+        needed.update(node.inputs)
+
+
+def is_repeatable(graph: Graph, draws: Callable[[Any], bool]) -> bool:
+    """Whether a run has no effect but on its arrays, so that Python can take over if it fails."""
+
+    def has_generator(arguments: Any) -> bool:
+        return any(
+            type(item) is Drawn or (type(item) is Group and has_generator(item.items))
+            for item in arguments
+        )
+
+    return all(
+        isinstance(op, NumbaCall)
+        and not has_generator(op.arguments)
+        and not any(draws(body.function) for body in op.cpu)
+        for op in (node.op for node in nodes_in(graph))
+        if isinstance(op, UserCall)
+    )
+
+
+def inputs_to_save(graph: Graph) -> tuple[int, ...]:
+    """The inputs that a run may have changed by the time that one of its checks fails."""
+    failing = set(filter(_may_fail, graph.nodes))
+    has_late_checks = any(map(is_data_dependent, graph.shapes.checks))
+    if not (failing or has_late_checks):
+        return ()
+    if len(graph.updates) == 1 and not has_late_checks:
+        # A scatter checks all its indices before it writes, and its operands come before it.
+        [(position, final)] = graph.updates.items()
+        node = _without_views(final).node
+        is_scatter = node is not None and isinstance(node.op, ops.Scatter)
+        if node and is_scatter and _without_views(node.inputs[0]) is graph.inputs[position].value:
+            return () if failing <= _ancestors(node) else (position,)
+    return tuple(graph.updates)
+
+
+def _without_views(value: Value) -> Value:
+    while True:
+        if isinstance(value.op, ops.Update) and value.op.region.shape == value.shape:
+            value = value.operands[1]
+        elif isinstance(value.op, ops.View) and value.size == value.operands[0].size:
+            value = value.operands[0]
+        else:
+            return value
+
+
+def _ancestors(last: Node) -> set[Node]:
+    found, pending = {last}, [last]
+    while pending:
+        sources = {value.node for value in pending.pop().inputs if value.node} - found
+        found |= sources
+        pending += sources
+    return found
+
+
+def savings_of(graph: Graph) -> Savings:
+    nodes = list(nodes_in(graph))
+    computing = [
+        x for x in nodes if not isinstance(x.op, ops.View | ops.Scalars | Control | Assert)
+    ]
+    sizes = sorted(
+        max(
+            graph.shapes.example(value.size)
+            for value in (*node.inputs, *node.outputs)
+            if value.rank
+        )
+        for node in computing
+        if any(value.rank for value in node.inputs)
+    )
+    time = (
+        (len(computing) - len(sizes)) * _SCALAR_TIME
+        + len(sizes) * _ARRAY_TIME
+        + sum(sizes[:-1]) * _ELEMENT_TIME
+    )
+    has_loop = any(isinstance(node.op, Loop) for node in nodes)
+    placing = UserCall | ops.OnDevice | ops.DeviceCopy
+    return Savings(time, has_loop or any(isinstance(node.op, placing) for node in nodes), has_loop)
