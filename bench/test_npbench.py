@@ -71,7 +71,7 @@ def test_npbench_agrees(gate, reports):
     gate.require(len(wrong), at_most=0, note=f"are wrong {' '.join(wrong)}")
     gate.require(
         len(others),
-        at_most=len(reports) - 50,
+        at_most=0,
         note=f"of {len(reports)} do not agree {' '.join(others)}",
     )
 
