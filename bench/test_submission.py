@@ -43,7 +43,7 @@ def test_100_launches_with_a_new(gate, benchmark, simulator, changing, users):
 
 
 def test_64_bytes_of_host_input(gate, benchmark, simulator):
-    executable, out = tl.jit(np.tanh, device="cuda"), to_device(floats(16))
+    executable, out = tl.jit(lambda x: np.tanh(x), device="cuda"), to_device(floats(16))
     executable(floats(16, seed=1), out=out)
     executable.synchronize()
     simulator.calls.clear()

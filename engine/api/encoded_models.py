@@ -32,7 +32,7 @@ class EncodedModel(Executable):
         if named and (other := self._overriding(named)) is not self:
             return other(*inputs, out=out, stream=stream, **named)
         if RECORDERS and is_tracing():
-            self._refuse("be called in a traced function")
+            self._refuse("be called in a region")
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
         new: NewStrings = {}

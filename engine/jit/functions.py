@@ -96,6 +96,8 @@ class Function(Region):
         self._error_state = _NO_STATE
         #: How many of its calls are running in Python.
         self._depth = 0
+        #: Recognises calls in which no part of the function has proved to be native.
+        self._is_plain: Callable[[Any, Any], Any] | None = None
         parameters = signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._by_position = set(self._positional)
@@ -113,6 +115,18 @@ class Function(Region):
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
+        is_plain = self._is_plain
+        if (
+            is_plain
+            and out is stream is None
+            and self._depth < _SHALLOW
+            and is_plain(inputs, named)
+        ):
+            self._depth += 1
+            try:
+                return self._plain_function(*inputs, **named)
+            finally:
+                self._depth -= 1
         if raises_float_errors() and not self._subject.is_op:
             result: Any = _FLOAT_ERRORS
         elif type(result := self.attempt(inputs, named, out, stream)) is not Declined:
@@ -120,6 +134,10 @@ class Function(Region):
                 self._error_state = error_state()
             return result
         return self._interpret(result, inputs, named, out, stream)
+
+    def close(self) -> None:
+        self._is_plain = None
+        super().close()
 
     def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
         if not self._can_redo(frame, error, inputs, self._flat_is_repeatable):
@@ -149,6 +167,8 @@ class Function(Region):
             if refusal := self._program.refusal:
                 self._program.refusal = None
                 raise refusal
+        if function is self._plain_function and isinstance(declined.error, GraphBreakError | None):
+            self._is_plain = self._recogniser_of(declined)
         return result if out is None else deliver(result, out)
 
     def _watched(self, function: Any, declined: Declined, inputs: Any, named: Any) -> Any:
@@ -182,10 +202,9 @@ class Function(Region):
         return Traced(trace(active, program, None if named else len(roots), by_value), None, static)
 
     def _pays(self, entry: Entry, trace: Trace) -> bool:
-        """A whole call on arrays costs little more than one of NumPy's."""
-        graph = trace.graph
-        values = (*(source.value for source in graph.inputs), *graph.outputs)
-        return any(value.rank for value in values) or super()._pays(entry, trace)
+        """A whole call costs little more than one of NumPy's, and less if it needs no guards."""
+        is_flat = trace.key is None and bool(trace.graph.inputs)
+        return is_flat or trace.savings.is_on_arrays or super()._pays(entry, trace)
 
     def _name(self, position: int) -> str:
         names = self._positional

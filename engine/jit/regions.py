@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -179,6 +180,12 @@ class Region(Executable):
         with self._tidied():
             return self._first_run(roots, named, out, stream)
 
+    def _recogniser_of(self, declined: Declined) -> Callable[[Any, Any], Any] | None:
+        """A test for the calls that the region will decline so, if it has remembered them."""
+        if declined is self._last_word and not self._by_identity:
+            return operator.is_not  # A call's roots are never its keywords, so all pass.
+        return next((test for test, known in self._breaks if known is declined), None)
+
     @contextlib.contextmanager
     def _tidied(self) -> Iterator[None]:
         """A trace outlives the compiling of its graph, so its garbage is collected after it."""
@@ -333,7 +340,7 @@ class Region(Executable):
         is_loud = isinstance(error, TraceError | UnsupportedError) and has_arrays
         # The frames of a trace hold the user's objects.
         kept = type(error)(str(error)) if isinstance(error, InputError | TraceError) else None
-        if isinstance(error, TypeError | TraceError) and not has_arrays:
+        if isinstance(error, TraceError) and not has_arrays:
             kept = None  # It is all Python's, and passes through as it is.
         is_loud = not getattr(error, "is_quiet", not is_loud)
         error_at = getattr(error, "statement", None)

@@ -29,12 +29,12 @@ from .objects import Instance, Super
 from .variables import Unknown, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
-#: The attributes of an array that mean the same in PyTorch as in NumPy.
+#: The attributes of an array that play the same part in PyTorch as in NumPy.
 _COMMON = {
     *("T", "all", "any", "argmax", "argmin", "conj", "cumsum", "imag", "item", "mT", "mean"),
-    *("ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
+    *("dtype", "ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
 }
-_LIKE_NUMPY = {"cupy", "jax", "jaxlib"}
+_LIKE_NUMPY = {"cupy", "jax", "jaxlib", "numba", package_of(__name__)}
 
 
 def use(value: Any) -> Any:
@@ -256,11 +256,15 @@ def _of_class(kind: type, name: str) -> Any:
     return value
 
 
+def _is_array(item: Any) -> bool:
+    return not item.is_scalar if isinstance(item, Tensor) else isinstance(item, np.ndarray)
+
+
 def assign_attribute(target: Any, name: str, value: Any) -> None:
     trace = context()
     if isinstance(target, Instance):
         objects.set_attribute(target, name, value)
-    elif isinstance(target, np.ndarray | Tensor) and hasattr(np.ndarray, name):
+    elif _is_array(target) and hasattr(np.ndarray, name):
         methods.set_attribute(as_target(target), name, opened(value))
     elif type(target) is ModuleType and not hasattr(ModuleType, name):
         trace.write(Member(vars(target), name), FIXED, name, value)

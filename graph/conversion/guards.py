@@ -183,6 +183,9 @@ class Guards(Script):
         if source.member:
             if type(source.member.holder) is not tuple:
                 self.watches[source.member] = value
+        elif type(value) is str:
+            name = self.constant(value)
+            self.check(f"type({source.code}) is str and {source.code} == {name}")
         elif type(value) is not bool and issubclass(type(value), _BY_VALUE):
             self.check(f"{self.constant(is_same)}({source.code}, {self.constant(value)})")
         else:
@@ -212,12 +215,15 @@ class Guards(Script):
         return self._function(f"{as_tuple(self._leaves)}, {as_tuple(kept)}")
 
     def recogniser(self) -> Callable[[Any, Any], Any]:
-        """For a trace that has ended in a graph break, and so has no plan to check the watches."""
+        """Tells the calls whose traces are likely to end in the same graph break as this one.
+
+        Python is always right, so it checks only the watches that are cheap and may well change.
+        """
         for member, value in self.watches.items():
             holder, key = self.constant(member.holder), self.constant(member.key)
-            is_item = type(member.holder) is dict and value is not MISSING
-            code = f"{holder}[{key}]" if is_item else f"{self.constant(member)}.get()"
-            self.pin(Source(code, "", Origin.OUTER), value)
+            codes = {dict: f"{holder}[{key}]", CellType: f"{holder}.cell_contents"}
+            if value is not MISSING and (code := codes.get(type(member.holder))):
+                self.pin(Source(code, "", Origin.OUTER), value)
         for code, dtype, rank in self.array_types:
             self.check(f"{code}.dtype == {self.constant(dtype)} and {code}.ndim == {rank}")
         return self._function("True")

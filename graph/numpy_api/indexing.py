@@ -92,6 +92,8 @@ def setitem(array: Any, index: Any, value: Any) -> None:
             _assign_where(x, index.value, converted(source, x.dtype))
             return
         view, arrays, front = _select(x, index)
+        is_element = not (arrays or view.ndim or _has_ellipsis(index))
+        require_native(not (is_element and source.ndim), "for an array as an element")
         _require_storable(source, x.dtype, is_basic=not arrays)
         if arrays:
             _scatter(view, arrays, front, converted(source, x.dtype), None)

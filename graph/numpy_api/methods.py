@@ -299,7 +299,8 @@ class Flat(Holder):
     def __setitem__(self, index: Any, value: Any) -> None:
         """The values are repeated as needed."""
         values, vector = as_tensor(value), self.as_array()
-        vector[index] = np.resize(values, vector[index].shape) if values.ndim else values
+        shape = vector[index].shape if values.ndim else ()
+        vector[index] = np.resize(values, shape) if shape else values
 
     def __len__(self) -> int:
         return len(self.as_array())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Savings(NamedTuple):
     #: Whether the graph has a loop, a kernel or a device, so that it pays whatever its `time`.
     is_certain: bool
     has_loop: bool
+    #: Whether some operation is on arrays, and not just on their elements.
+    is_on_arrays: bool
 
 
 def nodes_in(graph: Graph) -> Iterator[Node]:
@@ -108,19 +110,20 @@ def _ancestors(last: Node) -> set[Node]:
     return found
 
 
+def _touched(node: Node) -> Sequence[Value]:
+    """An assignment costs as much as what it assigns, whatever the size of the array."""
+    return node.inputs[1:] if isinstance(node.op, ops.Update) else (*node.inputs, *node.outputs)
+
+
 def savings_of(graph: Graph) -> Savings:
     nodes = list(nodes_in(graph))
     computing = [
         x for x in nodes if not isinstance(x.op, ops.View | ops.Scalars | Control | Assert)
     ]
     sizes = sorted(
-        max(
-            graph.shapes.example(value.size)
-            for value in (*node.inputs, *node.outputs)
-            if value.rank
-        )
-        for node in computing
-        if any(value.rank for value in node.inputs)
+        max(graph.shapes.example(value.size) for value in values)
+        for values in map(_touched, computing)
+        if any(value.size != 1 for value in values)
     )
     time = (
         (len(computing) - len(sizes)) * _SCALAR_TIME
@@ -129,4 +132,5 @@ def savings_of(graph: Graph) -> Savings:
     )
     has_loop = any(isinstance(node.op, Loop) for node in nodes)
     placing = UserCall | ops.OnDevice | ops.DeviceCopy
-    return Savings(time, has_loop or any(isinstance(node.op, placing) for node in nodes), has_loop)
+    is_certain = has_loop or any(isinstance(node.op, placing) for node in nodes)
+    return Savings(time, is_certain, has_loop, bool(sizes))

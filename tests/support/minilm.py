@@ -53,7 +53,12 @@ def in_numpy(weights):
     def take(table, ids):
         return tl.ops.take(table, ids, 0)
 
-    return network(weights, take, lambda x, w, b: x @ w + b, tl.ops.layer_norm, attend, tl.ops.gelu)
+    def fixed(item):
+        return tuple(map(fixed, item)) if type(item) is tuple else tl.constant(item)
+
+    return network(
+        fixed(weights), take, lambda x, w, b: x @ w + b, tl.ops.layer_norm, attend, tl.ops.gelu
+    )
 
 
 def in_pytorch(weights, device):

@@ -339,3 +339,10 @@ def test_a_type_error_among_pythons_own_objects_passes_through_unchanged():
     with pytest.raises(TypeError) as caught:
         tl.jit(lambda a, b: a - b)([1], 2.0)
     assert caught.type is TypeError
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("line", ["x[0] = v", "x.flat[0] = v", "x[0, ...] = v", "x[0].flat = 1"])
+def test_an_assignment_that_numpy_refuses_raises(line):
+    function = defined(f"def assign(x, v):\n    x *= 2\n    {line}")["assign"]
+    behaves(function, (np.ones(3), np.full(1, 5.0)))

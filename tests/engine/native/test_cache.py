@@ -202,7 +202,8 @@ def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
     assert run_python(script, cwd=tmp_path, THUNKLINE_CACHE_DIR=tmp_path) == "7 True []"
 
 
-def test_another_cpu_has_other_entries():
+def test_another_cpu_has_other_entries(monkeypatch):
+    monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
     script = "from thunkline.engine.native import keys; print(keys.code_key(''))"
     features = "import llvmlite.binding as b; b.get_host_cpu_features = lambda: b.FeatureMap();"
     assert run_python(script) == run_python(script) != run_python(features + script)

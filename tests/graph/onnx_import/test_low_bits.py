@@ -281,15 +281,12 @@ def test_a_function_moves_them_and_passes_them_to_a_model():
     assert_same(tl.jit(lambda y: widen(y) + widen(x))(x), 2 * f32(x))
 
 
-@pytest.mark.filterwarnings("ignore:.*runs as a Python task")
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
 def test_numpy_computes_with_them_as_it_does_untraced():
     x = np.array([7, 6, -8], INT4)
-    for function in (lambda x: x * 2.5), (lambda x: x.conj()), (lambda x: x.astype(np.float32)):
+    functions = (lambda x: x * 2.5), (lambda x: x.conj()), (lambda x: x.astype(np.float32))
+    for function in *functions, (lambda x: x + x), (lambda x: np.asarray(x[0] + x[1])):
         assert_identical(tl.jit(function)(x), function(x))
-    with pytest.raises(ThunklineError, match="add gives an array of int4"):
-        tl.jit(lambda x: x + x)(x)
-    with pytest.raises(ThunklineError, match="cannot take a scalar of int4"):
-        tl.jit(lambda x: x[0] + x[1])(x)
 
 
 def test_a_dump_holds_their_bytes(tmp_path):

@@ -25,6 +25,7 @@ def made_contiguous(a, b, n):
     return np.ascontiguousarray(a).ravel("K")
 
 
+@pytest.mark.filterwarnings("ignore:.*it is a view that")
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("function", [swapped, made_contiguous, reshaped_in_a_loop])
 def test_beside_python(function, order):
