@@ -12,7 +12,7 @@ from ...errors import InternalError
 from ..ir import Graph
 from .attention import find_attention, transpose_heads_first
 from .borrowing import borrow_loops
-from .cleanup import merge_common_nodes, remove_dead_nodes
+from .cleanup import merge_common_nodes, remove_dead_nodes, remove_dead_state
 from .expansion import expand_off_cpu, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_into_bodies, fold_shapes
 from .fortran import transpose_inputs, transpose_outputs
@@ -95,7 +95,7 @@ def rewrite_graph(
             break
     if is_narrow and run(quantize_parts, tabulate, keep_levels_in_floats):
         run(fold)
-    run(fold_into_bodies)
+    run(fold_into_bodies, remove_dead_state)
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
     run(fold_shapes)

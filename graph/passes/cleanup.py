@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 from ...abi import MOST_READ_ELEMENTS
 from ..builders.rewriting import rewrite
 from ..ir import Graph, Node, Value
+from ..ops.control import Loop
+
+_T = TypeVar("_T")
 
 
 def remove_dead_nodes(graph: Graph) -> bool:
@@ -19,6 +24,32 @@ def remove_dead_nodes(graph: Graph) -> bool:
     changed = len(kept) < len(graph.nodes)
     graph.nodes = kept[::-1]
     return changed
+
+
+def remove_dead_state(graph: Graph) -> bool:
+    """Drops the state of a loop that neither a later trip nor a later node reads."""
+    changed, used = False, {*graph.results, *(x for node in graph.nodes for x in node.inputs)}
+    for node in graph.nodes:
+        if not isinstance(op := node.op, Loop) or op.sizes:
+            continue
+        [body] = op.bodies
+        remove_dead_nodes(body)
+        read = {*body.results, *(x for inner in body.nodes for x in inner.inputs)}
+        pairs = enumerate(zip(node.outputs, body.inputs, strict=False))
+        if not (dead := {n for n, (last, x) in pairs if last not in used and x.value not in read}):
+            continue
+        body.inputs, body.outputs = _without(body.inputs, dead), _without(body.outputs, dead, 1)
+        kept = _without(range(len(node.inputs)), dead, 2)
+        hosted = frozenset(new for new, old in enumerate(kept) if old in op.hosted)
+        node.op = replace(op, types=tuple(_without(op.types, dead)), hosted=hosted)
+        node.inputs = tuple(node.inputs[n] for n in kept)
+        node.outputs, changed = tuple(_without(node.outputs, dead)), True
+    return changed
+
+
+def _without(items: Iterable[_T], positions: Container[int], first: int = 0) -> list[_T]:
+    """`positions` count from the item at `first`."""
+    return [item for position, item in enumerate(items, -first) if position not in positions]
 
 
 def merge_common_nodes(graph: Graph) -> bool:

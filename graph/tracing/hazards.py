@@ -17,6 +17,17 @@ from ..symbolic import is_data_dependent
 # and for each element that it passes through memory and a fused loop would not.
 _SCALAR_TIME, _ARRAY_TIME, _ELEMENT_TIME = 50, 700, 0.4
 
+_READERS = (
+    ops.Cast,
+    ops.Elementwise,
+    ops.Gather,
+    ops.Iota,
+    ops.MatMul,
+    ops.Reduce,
+    ops.Scalars,
+    ops.View,
+)
+
 
 class Savings(NamedTuple):
     #: The nanoseconds that Python would spend on the operations, each taken once.
@@ -82,13 +93,24 @@ def inputs_to_save(graph: Graph) -> tuple[int, ...]:
     if not (failing or has_late_checks):
         return ()
     if len(graph.updates) == 1 and not has_late_checks:
-        # A scatter checks all its indices before it writes, and its operands come before it.
         [(position, final)] = graph.updates.items()
-        node = _without_views(final).node
-        is_scatter = node is not None and isinstance(node.op, ops.Scatter)
-        if node and is_scatter and _without_views(node.inputs[0]) is graph.inputs[position].value:
-            return () if failing <= _ancestors(node) else (position,)
+        if final.node and failing <= _ancestors(final.node):
+            # A scatter checks all its indices before it writes.
+            last = _without_views(final)
+            target = _without_views(last.operands[0]) if isinstance(last.op, ops.Scatter) else None
+            is_only_writer = all(node is final.node or _only_reads(node) for node in graph.nodes)
+            if target is graph.inputs[position].value or (
+                is_only_writer and not _may_fail(final.node)
+            ):
+                return ()
     return tuple(graph.updates)
+
+
+def _only_reads(node: Node) -> bool:
+    """Whether it leaves an updated input as it is, unless it gives that input's last version."""
+    if isinstance(op := node.op, UfuncCall):
+        return not op.overwrites and len(node.inputs) == op.loops[0].ufunc.nin
+    return isinstance(op, _READERS)
 
 
 def _without_views(value: Value) -> Value:

@@ -346,3 +346,33 @@ def test_a_type_error_among_pythons_own_objects_passes_through_unchanged():
 def test_an_assignment_that_numpy_refuses_raises(line):
     function = defined(f"def assign(x, v):\n    x *= 2\n    {line}")["assign"]
     behaves(function, (np.ones(3), np.full(1, 5.0)))
+
+
+def test_a_type_that_nothing_asks_for_is_not_carried_through_a_loop():
+    def product(x, start):
+        total = 1.0 if start is None else start
+        for item in x:
+            total *= item
+        return x / total
+
+    mixed, plain = (task_names(product, X[0], start) for start in (None, np.float64(1)))
+    assert len(mixed) <= len(plain)
+    behaves(product, (X[0], None), (X[0, :0], None), strict=True, debug=True)
+
+
+def test_a_region_copies_what_it_updates_only_if_it_may_fail_after_a_write():
+    def after(a):
+        a[:] = np.linalg.cholesky(a) + np.triu(a, 1)
+
+    def before(a):
+        a[0] *= 2
+        a[:] = np.linalg.cholesky(a) + 1
+
+    def in_scratch(a):
+        a *= 2
+        a[:] = np.linalg.cholesky(a) + 1
+
+    for function, saved in (after, ()), (before, (0,)), (in_scratch, ()):
+        behaves(function, (-np.eye(30),), optimize=False)
+        executable = behaves(function, (np.eye(30),), (-np.eye(30),), debug=True)
+        assert [entry.saved for entry in executable._entries[0]] == [saved]
