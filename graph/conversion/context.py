@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CellType, CodeType
@@ -75,16 +76,8 @@ class Subject:
     is_whole: bool
     #: Whether the region is a kernel or an op, which takes any object that holds an array.
     is_op: bool = False
-    #: The outer numbers that traces have read, by label.
-    numbers: dict[str, Any] = field(default_factory=dict)
-
-    def is_changing(self, source: Source, value: Any) -> bool:
-        """Whether a value is better taken as an input than as a constant."""
-        if source.origin is not Origin.OUTER:
-            return source.origin is Origin.ARGUMENT
-        if not is_same(self.numbers.setdefault(source.label, value), value):
-            self.numbers[source.label] = _CHANGES
-        return self.numbers[source.label] is _CHANGES
+    #: The outer numbers that traces have read, by label and by how many of that label came before.
+    numbers: dict[tuple[str, int], Any] = field(default_factory=dict)
 
 
 class Unread(Holder):
@@ -175,13 +168,23 @@ class PythonRecorder(Recorder):
         self.survey: dict[int, Exception | None] | None = None
         #: Whether a `raise` under a condition becomes a check, and not a graph break.
         self.checks_raises = True
-        self._effort = 0
+        self._effort, self._labels = 0, Counter[str]()
         self.recursion = self.unrolled(itertools.count())
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         from .calling import call_from_library
 
         return functools.partial(call_from_library, function)
+
+    def is_changing(self, source: Source, value: Any) -> bool:
+        """Whether a value is better taken as an input than as a constant."""
+        if source.origin is not Origin.OUTER:
+            return source.origin is Origin.ARGUMENT
+        numbers, key = self.subject.numbers, (source.label, self._labels[source.label])
+        self._labels[source.label] += 1
+        if not is_same(numbers.setdefault(key, value), value):
+            numbers[key] = _CHANGES
+        return numbers[key] is _CHANGES
 
     def spend(self, effort: int) -> None:
         """Counts the work of tracing, also that of attempts which are then dropped."""

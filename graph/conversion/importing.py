@@ -66,9 +66,9 @@ def _stays_as_it_is(value: Any, source: Source) -> bool:
     if kind is int and not INT_MIN <= value < 2**64:
         return True
     if kind in NUMBER_DTYPES or (known.is_numpy_scalar(value) and value.dtype.kind not in "SU"):
-        return not subject.is_changing(source, value)
+        return not context().is_changing(source, value)
     if kind is range or (issubclass(kind, tuple) and known.is_immutable(value)):
-        return not subject.is_changing(source, value)
+        return not context().is_changing(source, value)
     if kind is Descriptor:  # Among a call's arguments, it stands for an array.
         return not (subject.is_whole and source.origin is Origin.ARGUMENT)
     if kind is np.ndarray:

@@ -15,6 +15,7 @@ from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import HugeInteger, complex_of, converted
 from ..tracing.recorder import graph, require_native, users_line
 from ..tracing.storage import Order
+from ..tracing.tensor import Tensor
 from .dispatch import Array, as_array, new_array, new_result, traced
 from .joining import pad
 from .ufuncs import apply, as_floats, promoted, select
@@ -37,6 +38,7 @@ def select_first(condlist: Sequence[Any], choicelist: Sequence[Any], default: An
     graph().require(int(0 < len(condlist) == len(choicelist)), "expected a choice per condition")
     result, *choices = map(new_array, promoted(default, *choicelist))
     for condition, choice in zip(list(condlist)[::-1], choices[::-1], strict=True):
+        require_native(as_tensor(condition).dtype == bool, "for conditions that are not boolean")
         result = where(condition, choice, result)
     return result
 
@@ -158,6 +160,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
 @traced(np.diff)
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Array:
     (x, axis), count = along(a, axis), as_axis(n)
+    require_native(count or isinstance(a, Tensor), "of order 0, which gives its very argument")
     graph().require(int(count >= 0), "expected an order of at least 0")
     if count and (prepend is not None or append is not None):
         edge = [1 if other == axis else size for other, size in enumerate(x.value.shape)]
@@ -174,7 +177,8 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
     y, order = new_result(as_floats(f)), as_axis(edge_order)
     axes = graph().axes(as_axes(range(y.ndim) if axis is None else axis) or (), y.ndim)
     spacings = varargs if len(varargs) == len(axes) else list(varargs or [1.0]) * len(axes)
-    is_valid = len(spacings) == len(axes) and order in (1, 2)
+    is_shared = len(varargs) != 1 or len(axes) == 1 or not as_tensor(varargs[0]).ndim
+    is_valid = is_shared and len(spacings) == len(axes) and order in (1, 2)
     graph().require(int(is_valid), "expected a spacing for each axis, and edge_order 1 or 2")
     slopes = [
         moveaxis(_slope(moveaxis(y, a, -1), as_tensor(spacing), order), -1, a).astype(y.dtype)

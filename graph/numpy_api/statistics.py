@@ -246,6 +246,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
     )
     bins = bins.astype(np.int64)
     require_true((bins >= 0).all().value, "expected no negative element", _VALUE_ERROR)
+    require_true(as_tensor(minlength >= 0).value, "expected a minlength from 0", _VALUE_ERROR)
     count = np.maximum(bins.max(initial=-1) + 1, minlength)
     return _tally(bins, weights, count, np.int64 if weights is None else np.float64)
 

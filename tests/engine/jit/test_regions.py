@@ -329,7 +329,7 @@ def test_python_that_would_take_long_to_trace_is_given_up():
         return by_bits(low, bit - 1) + by_bits(high, bit - 1)
 
     def table(n):
-        return [list(range(i, i + 500)) for i in range(500)]
+        return [list(range(i, i + 70)) for i in range(70)]
 
     behaves(by_bits, ([45, 2, 32, 17, 9, 60], 5))
     assert "too long to trace" in str(behaves(table, (1,)).explain(1))
@@ -376,3 +376,26 @@ def test_a_region_copies_what_it_updates_only_if_it_may_fail_after_a_write():
         behaves(function, (-np.eye(30),), optimize=False)
         executable = behaves(function, (np.eye(30),), (-np.eye(30),), debug=True)
         assert [entry.saved for entry in executable._entries[0]] == [saved]
+
+
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: np.select([x.astype(int)], [x]),
+        lambda x, n: np.gradient(x, x[0]),
+        lambda x, n: np.bincount(x[0].astype(int), minlength=n),
+        lambda x, n: np.diff([n, 2], 0),
+    ],
+)
+def test_arguments_that_numpy_treats_apart_are_left_to_it(function):
+    behaves(function, (np.ones((3, 3)), -1))
+
+
+def test_closures_of_one_function_each_keep_their_numbers_as_constants():
+    def layer(kind):
+        return lambda x: np.sin(x) if kind == 0 else np.cos(x)
+
+    layers = [layer(0), layer(1), layer(0)]
+    names = task_names(lambda x: layers[2](layers[1](layers[0](x))), floats(9))
+    assert not any(name.startswith("control") for name in names)

@@ -145,7 +145,7 @@ def plain(result):
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_control_flow_means_what_it_means_in_python(function, options, forbid_compiling):
-    executable = tl.jit(function, **options)
+    executable = tl.jit(function, strict=True, **options)
     reference = (lambda *a: plain(function(*a))) if function is sizes_differ else function
     for count in 3, 0, 1, 4:
         check(reference, X, Y, count, executable=executable)
