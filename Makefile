@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A CPU with narrower vectors than this one, if this one has AVX-512.
 NARROW_CPU ?= $(shell grep -qsw avx512f /proc/cpuinfo && echo x86-64-v3)
 
-.PHONY: run test pytest test-narrow test-oldest lint bench conformance gpu fuzz format
+.PHONY: run test pytest test-slow test-narrow test-oldest lint bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -13,8 +13,12 @@ test: lint pytest $(if $(NARROW_CPU),test-narrow)
 
 # The repository's root is a package, which pytest would import unless told where to stop.
 pytest: $(VENV)/.dev
-	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow"
 	$(BIN)/pytest bench --confcutdir=bench --numprocesses=auto --maxprocesses=4 --benchmark-disable -m "not slow"
+
+# The few long tests that `make test` leaves out.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal -m slow
 
 # The tests that depend on the width of a vector, compiled for AVX2.
 test-narrow: $(VENV)/.dev

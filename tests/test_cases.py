@@ -106,6 +106,7 @@ def test_an_empty_inner_axis_gives_zeros(placed):
         assert_same(product, np.full((2, 2), depth, np.float32))
 
 
+@pytest.mark.slow
 def test_offsets_pass_two_to_the_31(placed):
     # Pages that are never touched cost nothing.
     table = np.frombuffer(mmap.mmap(-1, 32769 * 65536), np.uint8).reshape(32769, 65536)

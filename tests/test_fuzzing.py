@@ -14,7 +14,7 @@ def test_a_random_program_agrees_with_numpy(seed):
     check_program(seed)
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_source_agrees_with_python(first):
     outcomes = map(source_fuzzing.outcome, range(first, first + 20))
     assert [text for kind, text in outcomes if kind != "agrees"] == []

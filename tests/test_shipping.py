@@ -103,6 +103,7 @@ def test_numba_compiles_no_common_kernel_unless_the_wheel_does_not_fit(built, pr
     assert "replay" in run_python(script, **settings)
 
 
+@pytest.mark.slow
 def test_a_wheel_an_sdist_and_a_git_url_each_run_a_model(built, project):
     for source in (*built.glob("dist/*"), f"git+{(built / 'tree').as_uri()}"):
         target = install(source, project)

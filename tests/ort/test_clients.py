@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from support import clients, models, run_python
@@ -59,6 +60,7 @@ def test_fastembed_gives_the_same_embeddings(tmp_path):
     np.testing.assert_allclose(ours, real, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_piper_speaks_the_same(tmp_path):
     client = f"""
     from piper import PiperVoice, SynthesisConfig

@@ -42,6 +42,7 @@ def test_the_built_in_kernels():
     assert "ld" in kernels["reduce_add"]["wide"]
 
 
+@pytest.mark.slow
 def test_every_elementwise_function():
     assert any("gelu" in name for name in compiled("functions"))
 

@@ -106,6 +106,7 @@ def test_constants_that_double_are_folded_only_so_far():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", large.KINDS, ids=lambda kind: kind.__name__)
+@pytest.mark.slow
 def test_a_deep_chain_meets_no_recursion_limit(kind, device, monkeypatch):
     monkeypatch.delenv("THUNKLINE_VERIFY")  # The plan checker is quadratic.
     report = tl.load(kind(1200), device=device).explain(large.X)

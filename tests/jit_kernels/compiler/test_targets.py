@@ -36,8 +36,8 @@ SCRIPT = """
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
 @pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("nehalem", 16)])
 def test_kernels_are_right_at_each_width(cpu, vector_bytes):
-    if vector_bytes > host().vector_bytes:
-        pytest.skip(f"this CPU cannot run code for {cpu}")
+    if vector_bytes >= host().vector_bytes:
+        pytest.skip(f"{cpu} has no narrower vectors than this CPU, on which the other tests run")
     script = SCRIPT.format(tests=str(Path(__file__).parents[2]))
     assert run_python(script, NUMBA_CPU_NAME=cpu) == str(vector_bytes)
 
@@ -59,6 +59,7 @@ QUANTIZED = """
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
 @pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
+@pytest.mark.slow
 def test_narrow_weights_are_right_without_vnni(cpu):
     if cpu == "haswell" and host().vector_bytes < 32:
         pytest.skip(f"this CPU cannot run code for {cpu}")
