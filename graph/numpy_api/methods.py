@@ -379,10 +379,14 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
     def forward(*operands: Any) -> Any:
         return NotImplemented if _defers(operands[-1]) else operate(function, *operands)
 
+    def in_place(self: Tensor, other: Any) -> Any:
+        is_deferred = self.is_scalar and _defers(other)
+        return NotImplemented if is_deferred else operate_in_place(function, self, other)
+
     setattr(Tensor, f"__{name}__", forward)
     if name in ASSIGNABLE:
         setattr(Tensor, f"__r{name}__", lambda self, other: operate(function, other, self))
-        setattr(Tensor, f"__i{name}__", lambda self, other: operate_in_place(function, self, other))
+        setattr(Tensor, f"__i{name}__", in_place)
 
 
 def _defers(other: Any) -> bool:

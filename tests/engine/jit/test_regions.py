@@ -399,3 +399,11 @@ def test_closures_of_one_function_each_keep_their_numbers_as_constants():
     layers = [layer(0), layer(1), layer(0)]
     names = task_names(lambda x: layers[2](layers[1](layers[0](x))), floats(9))
     assert not any(name.startswith("control") for name in names)
+
+
+def test_an_update_of_a_number_takes_the_type_that_its_operand_has_in_this_call():
+    def grow(x, h):
+        h += min(x[0], h)
+        return h
+
+    behaves(grow, (np.zeros(2), 1.0), (np.full(2, 2.0), 1.0), strict=True)
