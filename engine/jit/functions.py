@@ -9,6 +9,7 @@ import inspect
 import itertools
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,7 @@ _CALL_OPTIONS = "out", "stream"
 # No call is under this one. Until a plan needs no guards, each call must come to Python.
 _NO_STATE = object()
 # A call in Python counts so much more towards the recursion limit. Few such calls do not matter.
-_OWN_FRAMES, _SHALLOW = 4, 4
+_OWN_FRAMES, _SHALLOW = 5, 4
 _LIMIT_LOCK = new_lock()
 _FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
 
@@ -94,7 +95,7 @@ class Function(Region):
         super().__init__(name, options, Subject(services, options.strict or is_op, True, is_op))
         self._plain_function, self._signature = function, signature
         self._error_state = _NO_STATE
-        #: How many of its calls are running in Python.
+        #: How many of its calls are running in Python, on any thread.
         self._depth = 0
         #: Recognises calls in which no part of the function has proved to be native.
         self._is_plain: Callable[[Any, Any], Any] | None = None
@@ -155,18 +156,15 @@ class Function(Region):
             function = self._program.split(function)
         self._depth += 1
         try:
-            if self._depth > _SHALLOW:
-                with _more_frames():
-                    result = function(*inputs, **named)
-            elif declined.error is None and not declined.is_loud:
+            if declined.error is None and not declined.is_loud and self._depth <= _SHALLOW:
                 result = function(*inputs, **named)
             else:
-                result = self._watched(function, declined, inputs, named)
+                with _more_frames():
+                    result = self._watched(function, declined, inputs, named)
         finally:
             self._depth -= 1
-            if refusal := self._program.refusal:
-                self._program.refusal = None
-                raise refusal
+            if (refusals := self._program.refusals) and threading.get_ident() in refusals:
+                raise refusals.pop(threading.get_ident())
         if function is self._plain_function and isinstance(declined.error, GraphBreakError | None):
             self._is_plain = self._recogniser_of(declined)
         return result if out is None else deliver(result, out)
@@ -233,7 +231,10 @@ class Function(Region):
             bound = self._bound((), feeds)
             args, named = list(bound.args), bound.kwargs
         if out is not None:
-            structure = self._traced(args, named, by_value=True).trace.visible
+            known = (x.visible for x in self._entries[True] if x.fetch(tuple(args), named))
+            [structure] = [*itertools.islice(known, 1)] or [
+                self._traced(args, named, by_value=True).trace.visible
+            ]
             out = tree.unflatten(structure, iter(in_order(out, output_names(structure))))
         if named:
             result = self._call_in_python(tuple(args), named, out, stream)

@@ -88,6 +88,8 @@ class Entry:
     finish: Callable[[Any, Any], Any] | None
     structure: Tree
     signature: CallSignature
+    #: The structure of the result.
+    visible: Tree
     saved: tuple[int, ...]
     is_repeatable: bool
     has_loop: bool
@@ -246,6 +248,7 @@ class Region(Executable):
             trace.finish,
             structure,
             self._signatures.intern(structure),
+            trace.visible,
             trace.saved,
             trace.is_repeatable,
             trace.savings.has_loop,

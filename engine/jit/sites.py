@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import itertools
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
@@ -44,8 +45,8 @@ class Program:
         self.drivers: dict[tuple[int, int], Driver] = {}
         #: Whether a `raise` has ended a native loop, which must therefore stop short of one.
         self.has_raised = False
-        #: What a site has refused. It reaches the caller though a handler of the user's catches it.
-        self.refusal: Exception | None = None
+        #: By thread, what a site has refused. The caller gets it though the program catches it.
+        self.refusals: dict[int, Exception] = {}
         self._has_warned = False
 
     def split(self, callee: Any) -> Any:
@@ -189,7 +190,7 @@ class _Site:
         try:
             outcome = self._region.attempt(cells, None)
         except (TraceError, UnsupportedError) as error:
-            program.refusal = error
+            program.refusals[threading.get_ident()] = error
             raise
         if type(outcome) is not Declined:
             return outcome

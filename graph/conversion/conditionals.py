@@ -360,6 +360,8 @@ def is_in(item: Any, container: Any) -> Any:
     if isinstance(container, Instance):
         return truth(container.__contains__(item))  # type: ignore[operator]
     container = container.opened() if type(container) is OuterList else container
+    if is_scalar(container):
+        raise TypeError("a number is no container")
     if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):
         return np.equal(container, item).any().item()
     if isinstance(container, Range | range) and (holds_traced(item) or holds_traced(container)):

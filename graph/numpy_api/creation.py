@@ -166,6 +166,7 @@ def arange(
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     ends = [as_tensor(end) for end in (start, stop, 1 if step is None else step)]
     kind = result_dtype(ends).kind
+    require_native(not any(end.ndim for end in ends), "for ends that are arrays")
     require_native(all(end.dtype.kind != "c" and end.dtype != np.uint64 for end in ends), "here")
     wide = np.dtype(np.float64 if kind == "f" else np.int64)
     dtype = wide if dtype is None else np.dtype(dtype)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import copy
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from types import CodeType
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from .jumps import RESULT
 from .names import SCOPES, blocks_of, walk
 from .outline import ITEMS, SKIPPED, TRIPS, Jump, Outline
-from .source import compiled, function_node
+from .source import compiled, copied, function_node
 
 #: The driver's free variables: a list of the sites, and one that says which are still asked.
 SITES, IS_ON = "_tl_sites", "_tl_is_on"
@@ -118,7 +117,7 @@ def _may_be_users(function: ast.expr, outline: Outline, namespace: dict[str, Any
 
 def driver_code(outline: Outline, is_on: Sequence[bool]) -> CodeType:
     """The code of a driver that has the sites which are on."""
-    body = _Driver(outline, is_on).block(copy.deepcopy(outline.body), False, False)
+    body = _Driver(outline, is_on).block(copied(outline.body), False, False)
     start = _parsed(
         f"{_NEXT} = 0; {RESULT} = {ITEMS} = {TRIPS} = {SKIPPED} = None\n"
         f"{_CELLS} = (lambda: ({', '.join(outline.variables)},)).__closure__",
@@ -224,7 +223,7 @@ class _Driver(ast.NodeTransformer):
         self.generic_visit(node)
         if callee is not None:
             source = f"{SITES}[{callee}](FIRST) if {IS_ON}[{callee}] else SECOND"
-            parts = {"FIRST": copy.deepcopy(node.func), "SECOND": node.func}
+            parts = {"FIRST": copied(node.func), "SECOND": node.func}
             node.func = _parsed(source, node, **parts)[0].value
         if formula is None:
             return node

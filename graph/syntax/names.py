@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+_BINDERS = ast.Name, ast.comprehension, ast.alias, ast.pattern, ast.ExceptHandler, *SCOPES
 _EAGER = {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
 
 
@@ -15,7 +16,11 @@ def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while pending:
         yield (node := pending.pop())
         if not isinstance(node, SCOPES):
-            pending += ast.iter_child_nodes(node)
+            for name in node._fields:
+                if type(part := getattr(node, name, None)) is list:
+                    pending += [item for item in part if isinstance(item, ast.AST)]
+                elif name != "ctx" and isinstance(part, ast.AST):
+                    pending.append(part)
 
 
 def blocks_of(node: ast.stmt) -> list[list[ast.stmt]]:
@@ -31,11 +36,14 @@ def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
     names: set[str] = set()
     private: set[ast.AST] = set()
     for node in walk(nodes):
+        if not isinstance(node, _BINDERS):
+            continue
         match node:
+            case ast.Name(id=name, ctx=context):
+                if type(context) is not ast.Load and node not in private:
+                    names.add(name)
             case ast.comprehension(target=target):
                 private.update(ast.walk(target))
-            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) if node not in private:
-                names.add(name)
             case ast.alias(name=name, asname=alias):
                 names.add(alias or name.partition(".")[0])
             case ast.MatchMapping(rest=str(name)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import re
 from collections.abc import Container, Iterator, Sequence
 from enum import IntEnum
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from .jumps import RESULT, Leave
 from .names import SCOPES, Liveness, blocks_of, bound_by, walk
 from .rewriting import EXIT, region_code
-from .source import Definition, body_of
+from .source import Definition, body_of, copied
 
 #: Variables that a driver has besides its function's. A loop's region takes the items that are
 #: left, and gives the number of trips that it has begun.
@@ -119,11 +118,11 @@ class Outline:
     def run_of(self, numbers: Sequence[int], is_survey: bool = False) -> RegionCode:
         """The region of some statements that follow each other."""
         nodes = [self.statements[number] for number in numbers]
-        return self._region(nodes, copy.deepcopy(nodes), (), is_survey)
+        return self._region(nodes, copied(nodes), (), is_survey)
 
     def loop_of(self, number: int, exits: Container[int]) -> RegionCode:
         """The region of a loop's remaining trips, as far as the first of the `exits` reached."""
-        node: Any = copy.deepcopy(self.statements[number])
+        node: Any = copied(self.statements[number])
         if isinstance(node, ast.For):
             node.iter = ast.copy_location(ast.Name(ITEMS, ast.Load()), node.iter)
         node.body.insert(0, _located(ast.parse(f"{TRIPS} += 1").body[0], node))
@@ -131,7 +130,7 @@ class Outline:
         return self._region([self.statements[number]], [start, node], exits)
 
     def expression(self, node: ast.expr) -> RegionCode:
-        body = [ast.Assign([ast.Name(RESULT, ast.Store())], copy.deepcopy(node)), *_leaving(1)]
+        body = [ast.Assign([ast.Name(RESULT, ast.Store())], copied(node)), *_leaving(1)]
         body = [ast.fix_missing_locations(ast.copy_location(part, node)) for part in body]
         code = region_code(body, self.node, self.code, self.variables, {RESULT}, lambda part: 0)
         return RegionCode(code, {RESULT}, set())

@@ -7,12 +7,14 @@ import copy
 import dis
 import functools
 import linecache
+import pickle
 import sys
 from collections.abc import Container, Iterator, Sequence
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
+_T = TypeVar("_T")
 
 _FACTORY = "_tl_factory"
 _NAMING = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascompare}
@@ -23,6 +25,11 @@ def body_of(node: Definition) -> list[ast.stmt]:
     """The statements of a function or a lambda."""
     is_lambda = not isinstance(node.body, list)
     return [ast.copy_location(ast.Return(node.body), node.body)] if is_lambda else node.body  # type: ignore[arg-type, return-value]
+
+
+def copied(tree: _T) -> _T:
+    """A deep copy, at a third of the cost of `copy.deepcopy`."""
+    return pickle.loads(pickle.dumps(tree))
 
 
 def function_node(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
@@ -36,7 +43,7 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
     for text in _texts(code.co_filename, namespace):
         for node in _definitions(text).get(code.co_firstlineno, ()):
             if getattr(node, "name", "<lambda>") == code.co_name and _is_source(node, code):
-                return copy.deepcopy(node)
+                return copied(node)
     return None
 
 
