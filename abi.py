@@ -157,6 +157,7 @@ class Form(IntEnum):
     TUPLE = 1
     NONE = 2
     NESTED = 3  # as a tuple, which Python then arranges
+    LIST = 4  # as a tuple, which only has to become a list
 
 
 class MemoryOrder(IntEnum):
@@ -174,7 +175,7 @@ INSTRUCTION = columns("opcode", "a", "b", "c")
 #: An input or an output of a plan. Its variables, from `key` on, are whether it is staged, its
 #: byte strides if so, and its sizes. Those of an output are -1 without `out=`.
 PARAMETER = columns(
-    "number_type",  # the Python type, if it takes a number and not an array
+    "number_type",  # the type of a Python number or a NumPy scalar, if it is one and not an array
     "dtype",  # the NumPy object
     "kind",
     "itemsize",
@@ -273,7 +274,7 @@ SECTION = columns(
 BIND = columns("valid")
 
 #: What a call knows of one of its arrays. `low` and `high` bound the bytes that it touches.
-ARGUMENT = columns("array", "low", "high", "number")
+ARGUMENT = columns("array", "low", "high", "number", "imaginary")
 
 #: The mutable state that one frame keeps for one section.
 SECTION_STATE = columns(
@@ -344,8 +345,11 @@ RUNTIME = columns(
     "replay",
     "pool",
     "new_array",
+    "new_scalar",
     "array_type",
     "tuple_type",
+    "bool_type",
+    "int_type",
     "float_type",
     "none",
 )

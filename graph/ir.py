@@ -136,6 +136,8 @@ class Graph:
     updates: dict[int, Value] = field(default_factory=dict)
     #: The updated input that an output is, by their positions.
     aliases: dict[int, int] = field(default_factory=dict)
+    #: The type of each output that the caller gets as a `float` or a NumPy scalar, by position.
+    scalar_outputs: dict[int, type] = field(default_factory=dict)
     #: The positions of the outputs whose transposes the caller gets.
     fortran_outputs: set[int] = field(default_factory=set)
     #: Memo of `contents.py`.

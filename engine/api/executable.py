@@ -120,7 +120,8 @@ class Executable:
             if type(result) is not list:
                 return result
             if result:
-                return finish(frame, inputs, result[0], out)
+                is_list = len(result) == 2
+                return list(result[0]) if is_list else finish(frame, inputs, result[0], out)
             if type(result := self._async_calls.enter(inputs, out, stream)) is not list:
                 return result
             call: Callable[..., Any] = self._call_in_python

@@ -10,7 +10,7 @@ import numpy as np
 from ... import tree
 from ..devices.registry import device_argument
 from ..runtime import validation
-from ..runtime.async_calls import new_outputs
+from ..runtime.async_calls import as_results, new_outputs
 from ..runtime.frames import Frame
 from .frontends import as_array
 
@@ -33,5 +33,5 @@ def finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
     if out is not None:
         return validation.filled_parts(frame.instance, out) if plan.is_data_dependent else out
     if made or isinstance(result, tuple):
-        return tree.unflatten(plan.result, iter(made or result))
+        return tree.unflatten(plan.result, iter(as_results(plan.plan, made) if made else result))
     return result

@@ -1,19 +1,36 @@
-"""Running totals, the positions of random streams, and assertions."""
+"""The ops that must run in order: running totals, random draws, heaps and assertions."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
 from ...abi import record
+from ...errors import InputError, also
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.control import Assert
+from ...graph.ops.heaps import CloseHeap, HeapAccess, Load, OpenHeap, Store
+from ...graph.ops.sequential import Sample
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
-from ...jit_kernels.layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
+from ...jit_kernels.layouts.sequential import (
+    ACCUMULATE,
+    ACCUMULATE_PARTS,
+    DRAW,
+    HEAP_ACCESS,
+    NO_MEMORY,
+    SAMPLE,
+)
 from ..lowering.emitter import Emitter, lowers
-from ..native.routines import built_in
+from ..native.numpy_functions import random_function
+from ..native.routines import Routine, built_in
 from ..plan.failures import Fault
 from ..targets.kernels import REAL, Format
+from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -105,17 +122,89 @@ def lower_draw(emitter: Emitter, op: ops.Draw) -> BufferSlice:
     return out
 
 
-@lowers(Assert)
-def lower_assert(emitter: Emitter, op: Assert, condition: BufferSlice) -> list[BufferSlice]:
-    task = Task(
-        name=op.name,
-        routine=built_in("runtime.control", "fail_unless"),
-        arguments=[condition],
-        reads=[condition],
-        writes=[],
+@lowers(Sample, formats=[Format.DENSE])
+def lower_sample(emitter: Emitter, op: Sample, *operands: BufferSlice) -> BufferSlice:
+    (generator, *given), out = operands, emitter.new_result()
+    scratch = [BufferSlice.new(TensorType(generator.dtype, (op.scratch,)))] * (op.scratch != 0)
+    parameters: dict[str, Word] = {}
+    for name, x in zip("abc", [*given, generator, generator, generator], strict=False):
+        parameters |= {name: x, f"{name}_step": int(bool(x.shape))}
+    arguments = record(
+        SAMPLE,
+        generator=generator,
+        bits=op.offsets[0],
+        spare=op.offsets[1],
+        function=Address(partial(random_function, op.function)) if op.function else 0,
+        out=out,
+        count=out.count,
+        scratch=scratch[0] if scratch else 0,
+        **parameters,
+    )
+    routine = built_in("cpu.sampling", *op.kernel)
+    emitter.emit(_serial(op.name, routine, arguments, operands, [out, *scratch]))
+    return out
+
+
+@lowers(OpenHeap)
+def lower_open(emitter: Emitter, op: OpenHeap) -> BufferSlice:
+    summary, handle = emitter.new_summary(1), emitter.new_result()
+    routine, release = (built_in("runtime.heaps", name) for name in ("open_heap", "release"))
+    emitter.emit(_serial("new list", routine, [summary, release, handle], [], [summary, handle]))
+    return handle
+
+
+@lowers(CloseHeap)
+def lower_close(emitter: Emitter, op: CloseHeap, handle: BufferSlice) -> list[BufferSlice]:
+    emitter.emit(_serial("free list", built_in("runtime.heaps", "close_heap"), [handle], [handle]))
+    return []
+
+
+@lowers(Load, Store, formats=[Format.DENSE])
+def lower_access(emitter: Emitter, op: HeapAccess, *operands: BufferSlice) -> list[BufferSlice]:
+    results, name = emitter.new_results(), op.name.lower()
+    data = [*operands, *results][-1]
+    arguments = record(
+        HEAP_ACCESS,
+        handle=operands[0],
+        position=operands[1],
+        count=operands[2] if op.is_checked else 0,
+        data=data,
+        unit=op.unit,
+        size=data.count * data.dtype.itemsize,
+    )
+    task = _serial(f"{name} items", built_in("runtime.heaps", name), arguments, operands, results)
+    task.failure = _list_failure
+    emitter.emit(task)
+    return results
+
+
+def _list_failure(location: str, status: int, block: np.ndarray) -> Exception:
+    if status == NO_MEMORY:
+        return MemoryError(f"{location}: a list cannot grow")
+    return also(InputError, IndexError)(f"{location}: list index out of range")
+
+
+def _serial(
+    name: str,
+    routine: Routine,
+    arguments: list[Word],
+    reads: Sequence[BufferSlice],
+    writes: Sequence[BufferSlice] = (),
+) -> Task:
+    return Task(
+        name=name,
+        routine=routine,
+        arguments=arguments,
+        reads=reads,
+        writes=writes,
         blocks=1,
         work=1,
-        failure=Fault(op.error, "{}", (op.message,)),
     )
+
+
+@lowers(Assert)
+def lower_assert(emitter: Emitter, op: Assert, condition: BufferSlice) -> list[BufferSlice]:
+    task = _serial(op.name, built_in("runtime.control", "fail_unless"), [condition], [condition])
+    task.failure = Fault(op.error, "{}", (op.message,))
     emitter.emit(task)
     return []

@@ -58,7 +58,7 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
         function = sym.select(is_chosen, other, function)
         data = sym.select(is_chosen, others_data, data)
     if op.small:
-        own = Address(built_in("cpu.small_matrices", op.small))
+        own = Address(built_in("cpu.linalg.small_matrices", op.small))
         function = sym.select(sym.at_most(op.sizes[0], SMALL_SIDE), own, function)
     axes = lengthened(merged(axes_of(shape, strides)))
     task = _task([*operands, *results], axes, function, data, op.sizes, core_strides, op.failure)

@@ -34,6 +34,7 @@ from ..runtime.frames import Frame
 from ..runtime.instances import Instance
 from ..variants import Options
 from . import checking, services
+from .drawing import drawing
 from .regions import (
     CHURN,
     TOO_LITTLE,
@@ -202,7 +203,11 @@ class Function(Region):
     def _pays(self, entry: Entry, trace: Trace) -> bool:
         """A whole call costs little more than one of NumPy's, and less if it needs no guards."""
         is_flat = trace.key is None and bool(trace.graph.inputs)
-        return is_flat or trace.savings.is_on_arrays or super()._pays(entry, trace)
+        return (
+            is_flat
+            or (trace.savings.is_on_arrays and not entry.generators)
+            or super()._pays(entry, trace)
+        )
 
     def _name(self, position: int) -> str:
         names = self._positional
@@ -334,7 +339,10 @@ class Function(Region):
         if is_tracing():
             raise UnsupportedError("profile: a traced call cannot be timed")
         with self._prepared(inputs, named, out is not None) as (given, entry, kept):
-            report = self._profile((given,), {}, None if entry.finish else out, stream)
+            run = functools.partial(
+                self._profile, (given,), {}, None if entry.finish else out, stream
+            )
+            report = drawing([kept[i] for i in entry.generators], run, lambda report: False)
         if entry.finish:
             result = entry.finish(report.result, kept)
             report.result = result if out is None else deliver(result, out)

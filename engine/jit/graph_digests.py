@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...graph.ir import Graph, Input
 from ...graph.shapes import Shapes
 from ...graph.symbolic import Sym
@@ -31,7 +33,8 @@ class _Pickler(objects.Pickler):
         if isinstance(item, Shapes):
             return _with(item, _examples=None, _all_hold=None)
         if isinstance(item, Input):
-            return _with(item, example=isinstance(item.example, int | float) and type(item.example))
+            is_number = isinstance(item.example, int | float | complex | np.generic)
+            return _with(item, example=is_number and type(item.example))
         return super().reducer_override(item)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ from ..plan.signature import CallSignature
 from ..runtime import validation
 from ..runtime.frames import Frame
 from ..variants import Options, Variant
+from .drawing import drawing
 from .graph_digests import content_of
 
 # A region stops tracing after so many graph breaks, or variants for arguments of known types.
@@ -92,6 +94,7 @@ class Entry:
     visible: Tree
     saved: tuple[int, ...]
     is_repeatable: bool
+    generators: tuple[int, ...]
     has_loop: bool
     is_on_device: bool
     #: The last statement that it runs.
@@ -251,11 +254,13 @@ class Region(Executable):
             trace.visible,
             trace.saved,
             trace.is_repeatable,
+            trace.generators,
             trace.savings.has_loop,
             any(source.device != CPU for source in graph.inputs),
             traced.last,
             trace.savings.time,
-            _CROSSING_TIME + _OPERAND_TIME * (len(graph.inputs) + len(graph.outputs)),
+            _CROSSING_TIME * (1 + 2 * len(trace.generators))
+            + _OPERAND_TIME * (len(graph.inputs) + len(graph.outputs)),
         )
 
     def _is_worthwhile(self, entry: Entry, trace: Trace) -> bool:
@@ -364,8 +369,11 @@ class Region(Executable):
         self._report(declined)
         return declined
 
-    def _run(self, entry: Entry, found: Any, out: Any, stream: Any) -> Any:
+    def _run(self, entry: Entry, found: Any, out: Any, stream: Any, is_lent: bool = False) -> Any:
         leaves, kept = found
+        if entry.generators and not is_lent:
+            run = functools.partial(self._run, entry, found, out, stream, True)
+            return drawing([kept[i] for i in entry.generators], run, _is_undone)
         is_plain = out is None and stream is None and not entry.is_on_device
         saved = [(leaves[i], leaves[i].copy("K")) for i in entry.saved] if entry.saved else ()
         frames = self._frames
@@ -434,6 +442,10 @@ class Region(Executable):
         may_split = has_loop and isinstance(error, RaisedError)
         is_loud = isinstance(error, NeedsPythonError) or "overlaps" in str(error)
         return Declined(describe(error), error, may_split, last, is_loud, is_failure=True)
+
+
+def _is_undone(result: Any) -> bool:
+    return result is _MISS or type(result) is Declined
 
 
 def describe(error: Exception) -> str:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from ...libraries import is_own
 from ..api.executable import Executable
 from ..api.frontends import as_array as as_leaf
+from ..native.ffi import built_in_function
+from ..native.routines import built_in
 from ..store.weights import keep
 from .numba_ops import as_op, draws
 
-__all__ = ["as_leaf", "as_op", "draws", "is_traceable", "keep", "keeps_functions", "plain_function"]
+__all__ = ["as_leaf", "as_op", "draws", "keep"]
 
 #: The engine's modules whose functions and classes only add to a trace.
 _TRACEABLE = "descriptors", "graph.", "engine.jit.eager", "engine.jit.user_ops", "engine.pickling"
@@ -51,3 +56,16 @@ def keeps_functions(function: Any) -> bool:
 
 def plain_function(item: Any) -> Callable[..., Any] | None:
     return getattr(item, "_plain_function", None) if issubclass(type(item), Executable) else None
+
+
+def unboxed(kind: type, items: list[Any]) -> np.ndarray:
+    is_integer = kind in (bool, int)
+    array = np.empty(len(items), np.int64 if is_integer else kind)
+    if not _unbox()(items, kind, array, is_integer):
+        raise TypeError(f"expected a list of {kind.__name__}")
+    return array
+
+
+@functools.cache
+def _unbox() -> Callable[..., bool]:
+    return built_in_function(built_in("runtime.unboxing", "unbox"), np.zeros(1))

@@ -24,6 +24,8 @@ _CACHING = functools.cached_property.__get__.__code__
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _forking = threading.local()
+#: The locks of other libraries that native calls hold, each with its thread.
+BORROWED_LOCKS: dict[Any, int] = {}
 
 
 def new_lock() -> threading.RLock:
@@ -94,6 +96,10 @@ def _free_locks() -> None:
     for lock in _locks:
         if not is_held(lock):
             lock._at_fork_reinit()
+    for lock, thread in list(BORROWED_LOCKS.items()):
+        if thread != threading.get_ident():
+            lock._at_fork_reinit()
+            del BORROWED_LOCKS[lock]
 
 
 # Python drops an exception in a hook, such as Ctrl-C's, and goes on. The second run then finishes.

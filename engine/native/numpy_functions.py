@@ -1,14 +1,15 @@
-"""Addresses of NumPy's C functions. Those that it has for each dtype need no GIL."""
+"""Addresses of NumPy's and SciPy's C functions. Those that compute need no GIL."""
 
 from __future__ import annotations
 
 import ctypes
+import importlib
 
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
 
 from ...abi import WORD
-from .ffi import capsule_pointer
+from .ffi import capsule_pointer, python_api
 
 # Of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.
 _GET_FUNCTIONS = 365
@@ -59,3 +60,16 @@ def loop_data(ufunc: np.ufunc, number: int) -> int:
     """What that function takes as its last argument."""
     data = _UfuncObject.from_address(id(ufunc)).data
     return data[number] if data else 0
+
+
+def random_function(name: str) -> int:
+    """One of the distributions that NumPy exports for extensions."""
+    library = ctypes.CDLL(importlib.import_module("numpy.random._generator").__file__)
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def lapack_routine(name: str) -> int:
+    """Only a plan of code that has imported SciPy asks for one."""
+    capsule = importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name]
+    name_of = python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+    return capsule_pointer(capsule, name_of(capsule))

@@ -150,6 +150,6 @@ def _form(result: Tree) -> Form:
         return Form.ARRAY
     if result == Static(None):
         return Form.NONE
-    if isinstance(result, Branch) and result.kind is tuple and not any(result.children):
-        return Form.TUPLE
+    if isinstance(result, Branch) and result.kind in (tuple, list) and not any(result.children):
+        return Form.TUPLE if result.kind is tuple else Form.LIST
     return Form.NESTED

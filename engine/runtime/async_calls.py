@@ -15,6 +15,7 @@ from ...errors import UnsupportedError
 from ...tree import Tree
 from ..devices import registry
 from ..devices.interface import DeviceArgument, DeviceState, Entry, Lane, Lanes
+from ..plan.plan import Plan
 from ..plan.signature import CallSignature, Residency, Signatures
 from . import validation
 from .frames import Frame, runtime_row
@@ -44,6 +45,14 @@ def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[
             device = registry.accelerator(output.device)
             outputs.append(device.new_array(like, shape, dtype, stream))
     return outputs
+
+
+def as_results(plan: Plan, outputs: Sequence[Any]) -> list[Any]:
+    """What the caller gets of `new_outputs`: numbers where it is to get them."""
+    return [
+        port.number_type(output) if port.number_type else getattr(output, "source", output)
+        for port, output in zip(plan.outputs, outputs, strict=True)
+    ]
 
 
 _BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
@@ -125,7 +134,7 @@ class AsyncCalls:
             state.order((item.stream for item in waiting), inwards=False)
             state.hold(given)
             if out is None:
-                result = tree.unflatten(plan.result, (getattr(o, "source", o) for o in outputs))
+                result = tree.unflatten(plan.result, iter(as_results(plan.plan, outputs)))
             else:
                 result = validation.filled_parts(instance, out) if plan.is_data_dependent else out
         if any(item.is_synchronous for item in given):

@@ -24,7 +24,7 @@ from . import thread_pool
 from .footprint import Footprint
 from .instances import Instance, SectionState
 
-_NEW_FROM_DESCR = 94  # Its index in NumPy's table of C functions.
+_NEW_FROM_DESCR, _NEW_SCALAR = 94, 60  # Their indices in NumPy's table of C functions.
 
 
 class Log(Protocol):
@@ -53,8 +53,11 @@ class _Runtime:
             replay=loader.address_of(REPLAY),
             pool=self.pool.address,
             new_array=numpy_function(_NEW_FROM_DESCR),
+            new_scalar=numpy_function(_NEW_SCALAR),
             array_type=id(np.ndarray),
             tuple_type=id(tuple),
+            bool_type=id(bool),
+            int_type=id(int),
             float_type=id(float),
             none=id(None),
         )

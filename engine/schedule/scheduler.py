@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...abi import Allocation, MemoryOrder
 from ...device_names import CPU, arena_of
 from ...graph import symbolic as sym
@@ -57,7 +59,8 @@ class Parameter:
 
     @property
     def allocation(self) -> Int:
-        return self._own if self.number_type else sym.select(self.staged, self.stage, self._own)
+        is_number = self.number_type and not self.written
+        return self._own if is_number else sym.select(self.staged, self.stage, self._own)
 
     @property
     def variables(self) -> tuple[Sym, ...]:
@@ -134,6 +137,7 @@ def schedule(
     for index, (value, (name, device)) in enumerate(zip(graph.outputs, outputs, strict=True)):
         order = MemoryOrder.FORTRAN if index in graph.fortran_outputs else MemoryOrder.ANY
         results.append(Parameter(len(inputs) + index, "output", name, value, device, order))
+        results[-1].number_type = graph.scalar_outputs.get(index)
     for index, position in graph.aliases.items():
         results[index].alias = position
     for symbol in (symbol for parameter in (*inputs, *results) for symbol in parameter.variables):
@@ -185,7 +189,7 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
             parameter.staged, parameter.strides = source.strides[0], source.strides[1:]
         inputs.append(parameter)
         slices.append(slice_ := BufferSlice.new(source.value.type, parameter.device))
-        if type(source.example) in (bool, int, float):
+        if isinstance(source.example, int | float | complex | np.generic):
             parameter.number_type = type(source.example)
         elif has_sections:
             parameter.stage = program.new_persistent(parameter.stage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType, TracebackType
@@ -14,6 +15,11 @@ from ...errors import TraceError
 from ...libraries import is_library, is_own, package_of
 from ...members import MISSING, Holder, Member
 from .. import symbolic as sym
+from ..libraries.matrices import Matrix
+from ..libraries.sparse import Sparse
+from ..libraries.streams import is_generator
+from ..lists.items import of_one_type
+from ..lists.traced_list import TracedList
 from ..numpy_api import creation, indexing, joining, methods
 from ..numpy_api.operators import as_number
 from ..tracing.mixed import Mixed
@@ -21,11 +27,10 @@ from ..tracing.operands import as_target, as_tensor, current, holds_traced
 from ..tracing.recorder import graph, graph_break, refusal
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known, objects
-from .containers import OuterDict, OuterList, as_key, is_integer, opened
-from .context import FIXED, context, is_numeric
+from .containers import OuterDict, OuterList, as_key, is_computed, opened, traced_list
+from .context import FIXED, Hook, context, is_numeric
 from .iterables import Range
-from .matrices import Matrix
-from .objects import Instance, Super
+from .objects import Instance, OuterObject, Super
 from .variables import Unknown, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
@@ -34,6 +39,7 @@ _COMMON = {
     *("T", "all", "any", "argmax", "argmin", "conj", "cumsum", "imag", "item", "mT", "mean"),
     *("dtype", "ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
 }
+_LIST_METHODS = {name for name in vars(list) if not name.startswith("_")}
 _LIKE_NUMPY = {"cupy", "jax", "jaxlib", "numba", package_of(__name__)}
 
 
@@ -105,9 +111,10 @@ def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
     """
     if pattern is None:
         return value
-    if isinstance(value := use(value), Tensor) and value.ndim:
-        with context().call("unpacking", [value.value]):
-            size, count = value.value.shape[0], len(pattern)
+    if type(value := use(value)) is TracedList or (isinstance(value, Tensor) and value.ndim):
+        is_list, count = type(value) is TracedList, len(pattern)
+        with context().call("unpacking", [] if is_list else [value.value]):
+            size = value.length if is_list else value.value.shape[0]
             graph().require(sym.equal(size, count), "expected {} values, got {}", count, size)
         value = [value[index] for index in range(count)]
     fits = isinstance(value, tuple | list) and len(value) == len(pattern)
@@ -141,7 +148,13 @@ def _target(proxy: _Proxy) -> Any:
 
 
 def _result(proxy: _Proxy, value: Any) -> Any:
-    return use(value) if object.__getattribute__(proxy, "_is_updated") else value
+    return updated(value) if object.__getattribute__(proxy, "_is_updated") else value
+
+
+def updated(value: Any) -> Any:
+    """The left side of `+=` and its kin, which change a list in place."""
+    is_changed = type(value := use(value)) is list and context().is_older(value)
+    return traced_list(value) if is_changed else value
 
 
 def updating(proxy: _Proxy) -> _Proxy:
@@ -188,6 +201,14 @@ def require_numpys_method(name: str) -> None:
 def attribute(target: Any, name: str) -> Any:
     target = target.assumed() if type(target) is Mixed else target
     kind = type(target)
+    if (
+        kind is OuterObject
+        and is_generator(target.real)
+        and callable(getattr(target.plain_type, name, None))
+    ):
+        from .importing import draw
+
+        return Hook(functools.partial(draw, target, name))
     if isinstance(target, Instance | Super):
         return objects.get_attribute(target, name)
     if kind is ModuleType:
@@ -197,7 +218,13 @@ def attribute(target: Any, name: str) -> Any:
     plain = getattr(target, "plain_type", kind) if isinstance(target, Holder) else kind
     if name == "__class__":
         return plain
-    if kind in (OuterList, OuterDict) and name in target.methods:
+    if plain is list and name in _LIST_METHODS:
+        from .comprehensions import call_method
+
+        return Hook(functools.partial(call_method, target, name))
+    if (kind is OuterDict and name in target.methods) or (
+        kind is Sparse and name in target.attributes
+    ):
         return getattr(target, name)
     if isinstance(target, Tensor | Range | methods.Flat | Matrix):
         if not hasattr(plain, name):
@@ -291,18 +318,21 @@ def _array_index(index: Any) -> Any:
         return tuple(map(_array_index, index))
     if type(index) is slice:
         return slice(*map(_array_index, (index.start, index.stop, index.step)))
-    return index.value if type(index) is Mixed and is_integer(index) else opened(index)
+    index = index.value if type(index) is Mixed and index.is_integer else opened(index)
+    return index.as_array() if type(index) is TracedList else index
 
 
 def assign_item(target: Any, index: Any, value: Any) -> None:
     target = current(target)
+    if type(target) in (list, OuterList) and is_computed(index):
+        target = traced_list(target, value)
     if isinstance(target, list | dict):
         target[as_key(index)] = value
         return
     if isinstance(target, np.ndarray | np.flatiter | Tensor | methods.Flat | Matrix):
         index, value = _array_index(index), opened(value)
         # Its value is the same whichever type it has, and so are the errors, if they are integers.
-        if type(value) is Mixed and (is_integer(value) or _dtype_of(target).kind in "bfc"):
+        if type(value) is Mixed and (value.is_integer or _dtype_of(target).kind in "bfc"):
             value = as_number(value.value) if int in value.types else value.value
     if isinstance(target, np.flatiter) and holds_traced((index, value, target.base)):
         target = as_target(target.base).flat
@@ -322,8 +352,14 @@ def item_of(target: Any, index: Any) -> Any:
     if isinstance(target, type) and not isinstance(target, enum.EnumType):
         raise graph_break(f"an item of the class {target.__name__} has no native form")
     if isinstance(target, list | tuple | dict | OuterList | OuterDict):
-        table = None if isinstance(target, dict | OuterDict) else _table(target, index)
-        return target[as_key(index)] if table is None else table
+        is_list = type(target) in (list, OuterList) and is_computed(index)
+        is_whole = is_list and type(target) is OuterList and target.is_array
+        is_table = not (is_whole or isinstance(target, dict | OuterDict))
+        if is_table and (found := _table(target, index)) is not None:
+            return found
+        return traced_list(target)[index] if is_list else target[as_key(index)]
+    if type(target) is TracedList:
+        return target[index]
     index = _array_index(index)
     if isinstance(target, np.flatiter) and holds_traced((index, target.base)):
         return as_tensor(target.base).flat[index]
@@ -355,9 +391,12 @@ def _table(target: Any, index: Any) -> Any:
         items = list(map(current, target))
     except TraceError:
         return None
+    if (array := of_one_type(items)) is not None:
+        found = indexing.getitem(array, index)
+        return as_number(found) if type(items[0]) in NUMBER_DTYPES else found
     tensors = [as_tensor(x) for x in items if isinstance(x, Tensor) or is_numeric(x)]
     kinds = {(tensor.plain_type, tensor.dtype) for tensor in tensors}
     if len(tensors) < len(items) or len(kinds) != 1 or not tensors[0].is_scalar:
         return None
-    found = indexing.getitem(items if holds_traced(items) else np.array(items), index)
+    found = indexing.getitem(items, index)
     return as_number(found) if tensors[0].is_number else found

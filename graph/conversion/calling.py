@@ -13,6 +13,8 @@ import numpy as np
 from ...libraries import is_own, package_of
 from ...members import Holder, Member
 from ..calls.generators import TracedGenerator, handle_of
+from ..libraries import scipy_functions
+from ..lists.traced_list import TracedList
 from ..numpy_api.creation import array
 from ..numpy_api.dispatch import call_numpy, is_vectorized
 from ..syntax.rewriting import GLOBALS, HOOKS, converted
@@ -22,10 +24,11 @@ from ..tracing.recorder import graph_break
 from ..tracing.tensor import Tensor
 from . import known, objects, sourceless
 from .access import Globals, use
-from .containers import Outer, OuterDict, OuterList, opened
-from .context import FIXED, Unread, context
+from .containers import Outer, OuterDict, opened
+from .context import FIXED, Hook, Unread, context
 from .guards import Source
 from .importing import new_input
+from .iterables import as_iterable
 from .objects import Instance, OuterObject
 from .overloads import OVERLOADS
 
@@ -44,6 +47,8 @@ def call_from_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     trace, kind = context(), type(function)
+    if kind is Hook:
+        return function(*map(use, args), **{name: use(item) for name, item in kwargs.items()})
     if kind is functools.partial:
         given = map(use, (*function.args, *args))
         return call(function.func, *given, **function.keywords | kwargs)
@@ -63,10 +68,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if overload and (result := overload(*args, **kwargs)) is not NotImplemented:
         return result
     if known.is_generic(function):
+        args = tuple(map(as_iterable, args))
         if isinstance(owner := getattr(function, "__self__", None), np.flatiter):
             return getattr(as_tensor(owner.base).flat, function.__name__)(*args, **kwargs)
-        if trace.survey is not None and type(owner) is list and trace.is_older(owner):
-            raise graph_break("a branch or loop changes a list")
         return function(*args, **kwargs)
     if function is objects.store_attribute and isinstance(args[0], Instance):
         return function(*args, **kwargs)
@@ -86,7 +90,7 @@ def _adapted(item: Any) -> Any:
 def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     function, owner = method.__func__, method.__self__
     is_ours = type(function) is FunctionType and is_own(function.__module__)
-    if is_ours and isinstance(owner, OuterList | OuterDict | Instance | objects.Super):
+    if is_ours and isinstance(owner, OuterDict | Instance | objects.Super):
         return method(*map(use, args), **kwargs)
     if is_ours and isinstance(owner, Holder):
         return method(*opened(args), **opened(kwargs))
@@ -168,6 +172,7 @@ def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Memb
 
 def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     engine = context().subject.engine
+    scipy_functions.register()
     if engine.is_traceable(function):
         args, kwargs = _for_engine(tuple(args)), {k: _for_engine(x) for k, x in kwargs.items()}
         if engine.keeps_functions(function):
@@ -228,6 +233,8 @@ def _for_engine(item: Any) -> Any:
     trace = context()
     if type(item) is tuple:
         return tuple(map(_for_engine, item))
+    if type(item) is TracedList:
+        return list(item)
     if not isinstance(item, OuterObject):
         return item
     numpys: Any = sys.modules.get("numpy.random")

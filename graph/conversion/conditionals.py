@@ -17,6 +17,7 @@ from ...tree import unflatten
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
+from ..lists.traced_list import TracedList
 from ..numpy_api.methods import as_flag
 from ..symbolic import is_data_dependent
 from ..tracing.branches import Pair, Side, join
@@ -56,6 +57,10 @@ def truth(value: Any) -> Any:
     value = use(value)
     if isinstance(value, Instance) and (flag := special(value, "__bool__")) is not NotImplemented:
         value = flag
+    if type(value) is OuterList:
+        value = value.length()
+    if type(value) is TracedList:
+        value = value.size.cell_contents
     if isinstance(value, Range):
         value = as_tensor(value.count)
     value = value.value if type(value) is Mixed else value
@@ -91,7 +96,8 @@ def choose(
     context().spend(_BRANCH_EFFORT)
     branch = _Branch(flag.value, (if_true, if_false), cells_of(dead), prefers_true)
     try:
-        return until_settled(branch.trace)
+        with context().tentatively():
+            return until_settled(branch.trace)
     except _RaisesError as raising:
         error, reason = raising.__cause__, ""
         assert isinstance(error, InputError)
@@ -159,6 +165,7 @@ class _Branch:
         self._prefers_true, self.is_known = prefers_true, can_guard(flag)
 
     def trace(self, snapshot: Snapshot) -> Any:
+        snapshot.is_avoidable = self.is_known and not context().is_in_while
         self._snapshot, self._sides = snapshot, [Side(snapshot), Side(snapshot)]
         self._pairs: list[Pair] = []
         self._recipes: dict[tuple[int, int], tuple[_Recipe, Any, Any]] = {}
@@ -233,7 +240,9 @@ class _Branch:
         parts = [Parts(lambda item: item not in self._snapshot) for _ in (a, b)]
         trees = [part.tree(x) for part, x in zip(parts, (a, b), strict=True) if x is not MISSING]
         containers = {id(item) for part in parts for item in part.containers}
-        if trees[0] != trees[-1] or containers & self._containers:
+        met = (item for part in parts for item in map(current, part.met))
+        is_inner = any(type(item) is TracedList and not item.is_visible for item in met)
+        if trees[0] != trees[-1] or containers & self._containers or is_inner:
             raise _MismatchError(f"{a!r:.60}, and the other {b!r:.60}")
         count = max(len(part.leaves) for part in parts)
         columns = (part.leaves or [MISSING] * count for part in parts)
@@ -360,6 +369,8 @@ def is_in(item: Any, container: Any) -> Any:
     if isinstance(container, Instance):
         return truth(container.__contains__(item))  # type: ignore[operator]
     container = container.opened() if type(container) is OuterList else container
+    if type(container) is TracedList:
+        return container.matches(item).any().item()
     if is_scalar(container):
         raise TypeError("a number is no container")
     if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):

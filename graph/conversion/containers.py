@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ...members import MISSING, Holder, Member
+from ..contents import number_contents
+from ..lists.items import UNLIKE
+from ..lists.traced_list import TracedList, promoted, promoted_with
+from ..symbolic import INT_MAX, INT_MIN, Sym, is_data_dependent
 from ..tracing.integers import integer, pinned
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
 from ..tracing.tensor import Tensor
 from . import known
-from .context import context
-from .guards import Source
+from .context import context, is_numeric
+from .guards import Origin, Source
 from .variables import Maybe, read, settled
 
 # Each item costs each call a guard, and Python is as quick about a long container.
 _MOST_ITEMS = 256
+# So few items are the program's structure, such as its layers, unless their number changes.
+_MOST_STRUCTURAL = 8
+# Arrays of more elements are not worth copying into one.
+_MOST_ELEMENTS = 1024
+# Copying so many items takes as long as Python takes for a trip. A `while` makes so many trips.
+_ITEMS_PER_READ, _LIKELY_TRIPS = 32, 32
+_CHANGING = "append", "clear", "extend", "pop", "reverse"
 
 
 class Outer(Holder):
@@ -86,28 +99,127 @@ class _Container(Outer):
 
 
 class OuterList(_Container):
+    """Its items are read one by one, until it has to become a traced list as a whole."""
+
     methods = "append", "copy", "extend"
     is_list = True
 
     def __init__(self, real: Any, source: Source) -> None:
         super().__init__(real, source)
-        self.appended: list[Any] = []
+        self._appended: list[Any] = []
 
-    def opened(self) -> list[Any]:
-        return list(self)
+    @property
+    def appended(self) -> Any:
+        return current(self._appended)
+
+    def opened(self) -> Any:
+        return self.traced() if self.is_array else list(self)
+
+    def copy(self) -> Any:
+        return self.traced().copy() if self.is_array else list(self)
 
     def as_array(self) -> Any:
         return as_tensor(opened(self))
 
-    def append(self, item: Any) -> None:
-        if (trace := context()).is_in_body:
-            problem = f"a branch or loop adds to {self.source.label}"
-            raise refusal(problem) if trace.subject.is_strict else graph_break(problem)
-        self.appended.append(item)
+    @functools.cached_property
+    def _varies(self) -> bool:
+        """Whether its length is data, and not part of the program's structure."""
+        count, source = len(self.real), self.source
+        has_changed = context().has_changed(f"len({source.label})", count)
+        return source.origin is not Origin.STATIC and (count > _MOST_STRUCTURAL or has_changed)
 
-    def extend(self, items: Iterable[Any]) -> None:
-        for item in list(items):
+    @functools.cached_property
+    def _kind(self) -> type | None:
+        """The type of all its items, if they can be the rows of an array or are all None."""
+        kinds = set(map(type, self.real))
+        if len(kinds) != 1:
+            return None
+        [kind], first = kinds, self.real[0]
+        if kind is np.ndarray:
+            is_alike = len({(x.dtype, x.shape) for x in self.real}) == 1 and first.dtype.isnative
+            return kind if is_alike and is_numeric(first) and first.size <= _MOST_ELEMENTS else None
+        fits = kind is not int or (min(self.real) >= INT_MIN and max(self.real) <= INT_MAX)
+        return kind if first is None or (is_numeric(first) and fits) else None
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it is better taken as a whole."""
+        return self._varies and self._can_trace
+
+    @property
+    def _can_trace(self) -> bool:
+        is_written = any(member.holder is self.real for member in context().written)
+        return self._kind is not None and not self._appended and not is_written
+
+    def traced(self) -> TracedList:
+        """Each call then copies all its items into an array."""
+        if type(found := current(self)) is TracedList:
+            return found
+        if not self._can_trace:
+            raise refusal(f"{UNLIKE}, and {self.source.label} does not")
+        return promoted_with(self, context().scopes[0], self._as_input)
+
+    def _as_input(self) -> TracedList:
+        from .importing import new_input
+
+        trace, kind = context(), self._kind
+        assert kind is not None
+        self.is_listed = True
+        if kind is type(None):
+            trace.guards.check(f"{trace.guards.constant(_are_none)}({self.source.code})")
+            made = TracedList(integer(self._length()), None)
+        else:
+            convert = _converter(trace.subject.engine.unboxed, kind)
+            array = Tensor(new_input(self.source, convert(self.real), convert))
+            made = TracedList.of_array(array, kind)
+        trace.has_copied_arrays |= kind is np.ndarray
+        made.shares, made.outer = kind is np.ndarray, (self, made.size.cell_contents)
+        return made
+
+    def indexed(self) -> TracedList:
+        """For an index that a run computes. Python is quicker at a few reads of a long list."""
+        trace = context()
+        trips = [scope.snapshot.trips for scope in trace.scopes if scope.snapshot]
+        if not (trace.subject.is_strict or any(isinstance(count, Sym) for count in trips)):
+            reads = math.prod(_LIKELY_TRIPS if count is None else count for count in trips)
+            most = _MOST_ITEMS + _ITEMS_PER_READ * reads
+            trace.guards.check(f"(len({self.source.code}) <= {most}) == {len(self.real) <= most}")
+            if len(self.real) > most:
+                raise graph_break(f"{self.source.label} is too long to copy for a few of its items")
+        return self.traced()
+
+    def _length(self) -> Any:
+        from .importing import stand_in_for
+
+        source = Source(f"len({self.source.code})", f"len({self.source.label})", Origin.ARGUMENT)
+        return stand_in_for(len(self.real), source)
+
+    def length(self) -> Any:
+        """`len`, which need not fix the length."""
+        if not self._varies and type(self.appended) is list:
+            return len(self)
+        self.is_listed, more = True, self.appended
+        return self._length() + (len(more) if type(more) is list else more.size.cell_contents)
+
+    def append(self, item: Any) -> None:
+        self._grown(item).append(item)
+
+    def extend(self, items: Any) -> None:
+        if type(items) is TracedList and type(self.appended) is list:
+            promoted(self._appended, context().scopes[0])
+        if type(items) is TracedList:
+            self.appended.extend(items)
+        for item in () if type(items) is TracedList else list(items):
             self.append(item)
+
+    def __iadd__(self, items: Any) -> OuterList:
+        self.extend(items)
+        return self
+
+    def _grown(self, item: Any) -> Any:
+        if not context().is_in_body or type(self.appended) is TracedList:
+            return self.appended
+        return promoted(self._appended, context().scopes[0], item)
 
     def __len__(self) -> int:
         self._list_members(f"len({self.source.code})", len(self.real))
@@ -119,8 +231,10 @@ class OuterList(_Container):
         )
 
     def __getitem__(self, index: Any) -> Any:
+        if self.is_array and (isinstance(index, slice) or (type(index) is int and index < 0)):
+            return self.indexed()[index]
         if isinstance(index, slice):
-            return self.opened()[index]
+            return list(self)[index]
         if (position := self._position(index)) < len(self.real):
             return read(self._get(position))
         return read(self.appended[position - len(self.real)])
@@ -230,11 +344,56 @@ class _View(Holder):
         raise graph_break("views of a dict are compared")
 
 
+def _are_none(items: list[Any]) -> bool:
+    return set(map(type, items)) <= {type(None)}
+
+
+def _stacked(arrays: list[Any]) -> np.ndarray:
+    if set(map(type, arrays)) != {np.ndarray} or len({x.dtype for x in arrays}) != 1:
+        raise TypeError("expected arrays of one dtype")
+    return np.array(arrays)
+
+
+@functools.cache
+def _converter(unboxed: Callable[..., Any], kind: type) -> Callable[[Any], np.ndarray]:
+    return _stacked if kind is np.ndarray else functools.partial(unboxed, kind)
+
+
+def is_computed(index: Any) -> bool:
+    """Whether it is an index that only a run can tell."""
+    index = index.value if type(index) is Mixed and index.is_integer else index
+    if not isinstance(index, Tensor) or index.ndim or index.dtype.kind not in "biu":
+        return False
+    known = number_contents(context().graph, index.value)
+    return known is None or is_data_dependent(known.item())
+
+
+def traced_list(items: Any, *coming: Any) -> TracedList:
+    """The stand-in for a list from now on, which is to get the items `coming`."""
+    if type(items) is OuterList:
+        return items.indexed()
+    return promoted(items, context().scopes[context().home_of(items)], *coming)
+
+
+def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A list that a branch or loop changes, or that meets a traced one, is promoted first."""
+    if type(owner) is list:
+        is_changed = name in _CHANGING and context().is_older(owner)
+        is_searched = name in ("count", "index") and holds_traced([owner, args])
+        if is_changed or is_searched or (name == "extend" and type(args[0]) is TracedList):
+            owner = traced_list(owner, *args[: name == "append"])
+    elif type(owner) is OuterList and name not in owner.methods:
+        owner = owner.indexed()
+    if type(owner) is TracedList and name not in owner.methods:
+        raise refusal(f".{name} of a list that a run fills has no native form")
+    return getattr(owner, name)(*args, **kwargs)
+
+
 def as_key(index: Any) -> Any:
     """An index of a list or a dict, which Python must have as a number."""
     if type(index) is tuple:
         return tuple(map(as_key, index)) if holds_traced(index) else index
-    index = index.assumed() if type(index) is Mixed and not is_integer(index) else index
+    index = index.assumed() if type(index) is Mixed and not index.is_integer else index
     index = index.value if type(index) is Mixed else index
     if isinstance(index, Tensor) and index.is_scalar and index.dtype.kind in "biu":
         number = pinned(integer(index), "a lookup in a list or dict", "make the table an array")
@@ -242,14 +401,15 @@ def as_key(index: Any) -> Any:
     return index
 
 
-def is_integer(scalar: Mixed) -> bool:
-    return all(np.dtype(kind).kind in "iu" for kind in scalar.types)
-
-
 def _hashable(key: Any) -> Any:
     if not known.is_immutable(key := as_key(key)):
         raise graph_break("a key is an object")
     return key
+
+
+def compared(item: Any) -> Any:
+    """An operand of a comparison, in which Python must not meet a list that has been promoted."""
+    return opened(item) if type(item) in (list, tuple, dict) and context().lists else item
 
 
 def opened(item: Any) -> Any:
@@ -264,5 +424,5 @@ def opened(item: Any) -> Any:
         is_same = all(a is b for a, b in zip(made, parts, strict=True))
         made = tuple.__new__(type(parts), made) if isinstance(parts, tuple) else made
     else:
-        return item
+        return parts
     return parts if is_same else made

@@ -6,19 +6,23 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CellType, CodeType
+from types import BuiltinFunctionType, CellType, CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
 from ...members import MISSING, Holder, Member
-from ..ir import Graph
-from ..tracing.recorder import GraphBreakError, Recorder, recorder, refusal, users_line
+from .. import symbolic as sym
+from ..ir import Graph, Value
+from ..lists.traced_list import TracedList
+from ..ops.heaps import OpenHeap
+from ..symbolic import Int
+from ..tracing.recorder import GraphBreakError, Recorder, graph_break, recorder, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.storage import Storage
-from ..tracing.tensor import NUMBER_DTYPES
+from ..tracing.tensor import NUMBER_DTYPES, NUMBER_TYPES
 from .guards import Guards, Origin, Source, is_same
 
 _T = TypeVar("_T")
@@ -49,6 +53,9 @@ class Engine(Protocol):
     def as_leaf(self, item: Any) -> Any:
         """An array of any library, as the native call takes it."""
 
+    def unboxed(self, kind: type, items: list[Any]) -> np.ndarray:
+        """The numbers of a list as an array. It raises unless all are of one type."""
+
     def as_op(self, function: Any) -> Callable[..., Any]:
         """A graph op of a Numba function."""
 
@@ -78,6 +85,20 @@ class Subject:
     is_op: bool = False
     #: The outer numbers that traces have read, by label and by how many of that label came before.
     numbers: dict[tuple[str, int], Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Hook(Holder):
+    """A function of the tracer's own, which converted code calls as it is."""
+
+    function: Callable[..., Any]
+    plain_type = BuiltinFunctionType
+
+    def held(self) -> Iterable[Any]:
+        return [self.function]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 class Unread(Holder):
@@ -151,6 +172,15 @@ class PythonRecorder(Recorder):
         #: The arrays among the inputs by position, and the code for those that NumPy can view.
         self.inputs: dict[int, Storage] = {}
         self.viewable: dict[Storage, str] = {}
+        #: By identity, the random generators that it draws from: each one's source and address.
+        self.generators: dict[int, tuple[Source, Value]] = {}
+        #: Whether a `while` is open, whose trips no guards should be spent on.
+        self.is_in_while = False
+        self.heaps: list[Value] = []
+        #: Whether an input is a copy of the arrays in a list, which no update would reach.
+        self.has_copied_arrays = False
+        #: For each open `for`: the traced lists that it has read, with their lengths then.
+        self.iterated: list[list[tuple[TracedList, Any]]] = []
         #: By identity, the functions that the trace has defined.
         self.defined: dict[int, Any] = {}
         #: The types of other libraries' arrays among the inputs, and whether a method was used
@@ -175,6 +205,27 @@ class PythonRecorder(Recorder):
         from .calling import call_from_library
 
         return functools.partial(call_from_library, function)
+
+    def new_heap(self) -> Value:
+        with self.at_root():
+            self.heaps.append(self.graph.add(OpenHeap()))
+        return self.heaps[-1]
+
+    def prefer_python(self, condition: Int) -> None:
+        can_choose = not (self.subject.is_strict or sym.is_data_dependent(condition))
+        if can_choose and self.graph.shapes.guard(condition):
+            raise graph_break("the library's own code is faster at this size")
+
+    def repeated(self, items: Sequence[Any], count: Int) -> Any:
+        if type(items) is not list or len(items) != 1 or isinstance(count, int):
+            return None
+        return TracedList(sym.clamp(count, 0, sym.SIZE_LIMIT), items[0])
+
+    def listed(self, vector: Any) -> Any:
+        is_plain = vector.dtype.kind in "bifc" and vector.dtype.char not in "gG"
+        if vector.ndim != 1 or isinstance(vector.value.size, int) or not is_plain:
+            return None
+        return TracedList.of_array(vector, NUMBER_TYPES[vector.dtype.kind])
 
     def is_changing(self, source: Source, value: Any) -> bool:
         """Whether a value is better taken as an input than as a constant."""
@@ -235,6 +286,10 @@ class PythonRecorder(Recorder):
     def write(self, member: Member, holder: Source, label: str, value: Any) -> None:
         Member(self.cell(member, holder, label)).set(value)
         self.written[member] = self.statement
+
+    def has_changed(self, label: str, value: Any) -> bool:
+        """Whether an earlier trace of the region has found another value under this label."""
+        return self.is_changing(Source("", label, Origin.OUTER), value)
 
     @contextlib.contextmanager
     def at_root(self) -> Iterator[None]:

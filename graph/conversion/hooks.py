@@ -10,10 +10,12 @@ from .access import (
     unpack,
     unrolled,
     unsupported,
+    updated,
     updating,
     use,
 )
 from .calling import call
+from .comprehensions import Producer, listed
 from .conditionals import (
     all_of,
     and_,
@@ -29,5 +31,6 @@ from .conditionals import (
     or_,
     raised,
 )
-from .iteration import for_statement, steps, while_statement
+from .containers import compared
+from .iteration import consumed, for_statement, steps, while_statement
 from .variables import bound, read

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,26 @@ from ...device_names import CPU
 from ...errors import InputError
 from ...members import MISSING
 from ...tree import Static
+from ..libraries.draws import GeneratorStream, LegacyStream, PythonStream
+from ..libraries.matrices import Matrix
+from ..libraries.sparse import INDICES, Sparse, is_sparse
+from ..libraries.streams import address_of, is_generator
 from ..symbolic import INT_MAX, INT_MIN
+from ..tracing.recorder import NotNativeError, graph_break, require_native
 from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known
 from .containers import OuterDict, OuterList
-from .context import code_of, context
+from .context import Hook, code_of, context
 from .guards import Origin, Source
 from .iterables import Range
-from .matrices import Matrix
 from .objects import OuterObject
 
 _EXPORTS = "__dlpack__", "__cuda_array_interface__", "__cuda_ndarray__"
 _MOST_ITEMS = 256
+_STREAMS = {"Generator": GeneratorStream, "RandomState": LegacyStream, "Random": PythonStream}
+#: The scalars that the entry point reads by itself.
+_BY_VALUE = "?bhilqBHILQefdFD"
 
 
 def stand_in_for(value: Any, source: Source) -> Any:
@@ -97,10 +105,9 @@ def new_input(source: Source, leaf: Any, convert: Callable[[Any], Any] | None) -
     trace = context()
     graph, root = trace.graph, trace.scopes[0]
     trace.guards.add_input(source, convert)
-    if type(leaf) in NUMBER_DTYPES:
-        return Storage(
-            graph.add_input(source.label, NUMBER_DTYPES[type(leaf)], (), leaf), scope=root
-        )
+    if type(leaf) in NUMBER_DTYPES or isinstance(leaf, np.generic):
+        dtype = np.dtype(np.asarray(leaf).dtype.name)
+        return Storage(graph.add_input(source.label, dtype, (), leaf), scope=root)
     shape = tuple(map(graph.shapes.new_size, leaf.shape))
     example = leaf if isinstance(leaf, np.ndarray) else None
     dtype = leaf.dtype if leaf.dtype.names else np.dtype(leaf.dtype.name)
@@ -115,7 +122,7 @@ def new_input(source: Source, leaf: Any, convert: Callable[[Any], Any] | None) -
 
 def _scalar(value: Any, source: Source) -> Any:
     trace, kind = context(), type(value)
-    is_word = kind in (bool, float) or (kind is int and value <= INT_MAX)
+    is_word = value <= INT_MAX if kind is int else np.asarray(value).dtype.char in _BY_VALUE
     trace.guards.check_type(source, kind, is_native=is_word)
     leaf = value if is_word else np.asarray(value)
     if not is_word:
@@ -172,6 +179,40 @@ def _own_names(item: Any) -> Any:
         return ()
 
 
+def _is_draw(method: Any) -> bool:
+    owner = method.__self__
+    return is_generator(owner) and getattr(owner, method.__name__, None) == method
+
+
+def draw(generator: OuterObject, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A call of a random generator's method."""
+    from . import comprehensions
+
+    trace, source, kind = context(), generator.source, generator.plain_type
+    if id(generator) not in trace.generators:
+        trace.guards.check(f"{trace.guards.constant(is_generator)}({source.code})")
+        address = new_input(source, address_of(generator.real), address_of).value
+        trace.generators[id(generator)] = source, address
+    stream = _STREAMS[kind.__name__](trace.generators[id(generator)][1], kind, comprehensions)
+    try:
+        with trace.call(name):
+            method = None if name.startswith("_") else getattr(stream, name, None)
+            require_native(method is not None and _takes(method, args, kwargs), "for this call")
+            return method(*args, **kwargs)  # type: ignore[misc]
+    except NotNativeError as error:
+        raise graph_break(
+            str(error).partition(": ")[2].replace("it", name, 1), is_allowed=True
+        ) from None
+
+
+def _takes(function: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def _structure(value: Any, source: Source) -> Any:
     trace, kind = context(), type(value)
     guards = trace.guards
@@ -195,6 +236,12 @@ def _structure(value: Any, source: Source) -> Any:
             return Range.make(*ends, value.step)
     if kind is slice:
         return slice(part("start"), part("stop"), part("step"))
+    if kind in (MethodType, BuiltinMethodType) and _is_draw(value):
+        guards.pin(source.part(".__name__", ""), value.__name__)
+        return Hook(functools.partial(draw, part("__self__"), value.__name__))
+    if is_sparse(value):
+        shape = items(value.shape, Source(f"{source.code}.shape", source.label, Origin.ARGUMENT))
+        return Sparse(kind, *map(part, ("data", *INDICES[value.format])), (shape[0], shape[1]))
     if kind is MethodType and type(value.__func__) is FunctionType:
         return MethodType(part("__func__"), part("__self__"))
     if kind is functools.partial:

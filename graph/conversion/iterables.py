@@ -14,6 +14,8 @@ from ...members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..layout import Layout
+from ..lists.items import of_one_type
+from ..lists.traced_list import TracedList
 from ..numpy_api.creation import arange
 from ..numpy_api.indexing import getitem
 from ..numpy_api.methods import Flat
@@ -22,8 +24,11 @@ from ..tracing.integers import integer, pinned
 from ..tracing.operands import as_tensor, current
 from ..tracing.recorder import graph, recorder
 from ..tracing.tensor import Tensor, size_number
+from .containers import OuterList
+from .context import context
 
 _VALUE_ERROR = also(InputError, ValueError)
+_MOST_UNROLLED = 32
 
 
 class Range(Holder):
@@ -103,12 +108,32 @@ class Steps(NamedTuple):
     count: Int | None  # type: ignore[assignment]
     item: Callable[[Int], Any]
 
+    @staticmethod
+    def of_list(items: Any) -> Steps:
+        from .access import item_of
+
+        def item(index: Int) -> Any:
+            if type(now := current(items)) is TracedList:
+                for lists in context().iterated[-1:]:
+                    lists.append((now, now.size.cell_contents))
+            return item_of(now, size_number(index))
+
+        return Steps(items.length if type(items) is TracedList else len(items), item)
+
+    def mapped(self, function: Callable[[Any], Any]) -> Steps:
+        return Steps(self.count, lambda index: function(self.item(index)))
+
 
 def as_steps(iterable: Any) -> Steps | None:
     if type(iterable) is Steps:
         return iterable
     if isinstance(iterable, range | Range):
         return Steps((counted := Range.of(iterable)).count, counted.item)
+    if type(iterable := current(iterable)) is OuterList and iterable.is_array:
+        iterable = iterable.traced()
+    is_long = type(iterable) is list and len(iterable) > _MOST_UNROLLED
+    if type(iterable) is TracedList or (is_long and of_one_type(iterable) is not None):
+        return Steps.of_list(iterable)
     if isinstance(iterable, Flat):
         iterable = iterable.as_array()
     if isinstance(iterable, Tensor) and iterable.ndim:
@@ -127,9 +152,9 @@ def _row(array: Any, index: Int) -> Any:
 
 def _or_listed(iterable: Any) -> Steps | None:
     """Beside an array, a list is counted through too. A traced index then unrolls the loop."""
-    if isinstance(iterable, list | tuple) and type(iterable) is not Steps:
-        return Steps(len(iterable), lambda index: iterable[size_number(index)])
-    return as_steps(iterable)
+    if (steps := as_steps(iterable)) is not None:
+        return steps
+    return Steps.of_list(iterable) if isinstance(iterable, list | tuple | OuterList) else None
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Steps | None:
@@ -147,6 +172,11 @@ def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
             graph().require(sym.equal(a, b), "lengths {} and {} differ", a, b, error=_VALUE_ERROR)
     count = functools.reduce(sym.minimum, counts) if counts else None
     return Steps(count, lambda index: tuple(part.item(index) for part in parts))
+
+
+def _map(function: Any, *iterables: Any) -> Steps | None:
+    steps = _zip(*iterables)
+    return steps and steps.mapped(lambda items: context().adapt(function)(*items))
 
 
 def _reversed(iterable: Any) -> Steps | None:
@@ -181,6 +211,7 @@ def _ndindex(*shape: Any) -> Steps | None:
 COMBINATORS: dict[int, Callable[..., Steps | None]] = {
     id(enumerate): _enumerate,
     id(zip): _zip,
+    id(map): _map,
     id(reversed): _reversed,
     id(itertools.count): _count,
     id(itertools.product): _product,

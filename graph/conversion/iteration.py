@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sized
 from types import CellType
@@ -13,6 +14,7 @@ from ...errors import TraceError
 from ...members import MISSING, Member
 from ...tree import unflatten
 from .. import symbolic as sym
+from ..builders import build
 from ..ir import Value
 from ..symbolic import Int
 from ..tracing.control import until_settled
@@ -28,9 +30,10 @@ from ..tracing.tensor import Tensor, size_number
 from .access import use
 from .calling import call
 from .conditionals import EFFECTS, all_of, can_guard, choose, not_, truth, undone_on_error
-from .context import context
+from .context import Hook, context
 from .guards import is_same
 from .iterables import COMBINATORS, Steps, as_iterable, as_steps
+from .overloads import OVERLOADS
 from .variables import Maybe, Parts, cells_of, is_scalar, settled
 
 _Thunk = Callable[[], Any]
@@ -50,6 +53,12 @@ def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     combine = COMBINATORS.get(id(function))
     combined = combine and combine(*args, **kwargs)
     return combined or use(call(function, *map(as_iterable, args), **kwargs))
+
+
+def consumed(function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call that may use up its first argument at once. Only then can that be `Steps`."""
+    is_eager = type(function) is Hook or id(function) in OVERLOADS
+    return call(function, items if is_eager else as_iterable(items), *args, **kwargs)
 
 
 def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dead: _Thunk) -> None:
@@ -73,7 +82,8 @@ def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> 
     def goes_on() -> Any:
         return all_of(lambda: not_(stops()), test)
 
-    _Loop(Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body).run()
+    with context().setting(is_in_while=True):
+        _Loop(Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body).run()
 
 
 class _Loop:
@@ -116,7 +126,14 @@ class _Loop:
             cost = graph().added - before
 
     def _trip(self, index: Int) -> None:
-        self._body(self._item(index))
+        iterated = context().iterated
+        iterated.append(lists := [])
+        try:
+            self._body(self._item(index))
+        finally:
+            iterated.pop()
+        if any(each.size.cell_contents is not size for each, size in lists):
+            raise refusal("a loop changes the length of the list that it goes through")
 
     def _is_worth_a_loop(self, done: int, flag: Any, cost: int) -> bool:
         if self._peels or not self._is_optional(flag):
@@ -135,7 +152,7 @@ class _Loop:
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
         try:
-            with trace.setting(is_optional=trace.is_optional or is_optional):
+            with trace.tentatively(), trace.setting(is_optional=trace.is_optional or is_optional):
                 self._in_graph(done, flag, is_guardable)
         except FirstTripDiffersError as error:
             self._peels += 1
@@ -215,6 +232,9 @@ class _Carrier:
 
     def add(self, snapshot: Snapshot) -> None:
         loop, self._snapshot = self._loop, snapshot
+        count = self._remaining
+        snapshot.is_avoidable = isinstance(count, int) and count <= _MOST_UNROLLED
+        snapshot.trips = count
         # A loop in another is traced for each pass over that one, and mostly carries the same.
         members, written = context().carried.setdefault(loop._site, ([], []))
         known = (m for m in members if m.holder in snapshot and settled(m.get()) is not MISSING)
@@ -241,8 +261,19 @@ class _Carrier:
                     self._entries |= {member: make() for member, make in more.entries.items()}
         snapshot.restore_members()
         self._assign(results)
+        self._find_entries(results)
         for member in self._forgotten:
             member.set(MISSING)
+
+    def _find_entries(self, results: list[Tensor]) -> None:
+        """An array that each trip appends last to a list ends as the last item of that."""
+        for each, position in self._appended_last:
+            apply, ran = functools.partial(build.apply, graph()), self._start
+            if self._remaining is not None:
+                is_long = build.scalars(graph(), [sym.less(0, self._remaining)])
+                ran = apply("logical_and", ran, build.cast(graph(), is_long, bool))
+            last = apply("subtract", as_tensor(each.size.cell_contents).value, 1)
+            results[position].storage.entry = each, apply("where", ran, last, -1)
 
     def _form(self, entry: Maybe, is_new: bool = False) -> tuple[Any, list[Any]]:
         """Its structure and leaves. A flag that is traced is the first leaf."""
@@ -328,7 +359,15 @@ class _Carrier:
             raise _CarriesMoreError({})
         if self._remaining is None and _is_invariant(flag):
             raise graph_break("nothing in the loop ends it, so it waits for something outside")
-        return goes_on, [x for pair in lasts.items() for x in self._parts(*pair)]
+        leaves = [x for pair in lasts.items() for x in self._parts(*pair)]
+        self._appended_last = [
+            (each, position)
+            for position, leaf in enumerate(leaves)
+            for each in leaf.storage.lists[:1]
+            if each.last[0] is leaf.storage and each.last[1] is each.size.cell_contents
+            if not leaf.elements.views and leaf is not given[position]
+        ]
+        return goes_on, leaves
 
     def _widened(self, member: Member, entry: Maybe) -> _Thunk | None:
         """What the member must start as to take its new value too, unless `entry` will do."""

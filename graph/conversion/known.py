@@ -137,7 +137,8 @@ def is_immutable(item: Any) -> bool:
     if issubclass(kind, enum.Enum):
         return has_no_special_methods(kind) and is_immutable(item.value)
     is_ours = is_own(kind.__module__) and callable(item) and not isinstance(item, Holder)
-    return is_ours or issubclass(kind, np.dtype) or is_numbas(item)
+    is_multimethod = (kind.__module__, kind.__name__) == ("uarray", "_Function")  # Of `scipy.fft`.
+    return is_ours or is_multimethod or issubclass(kind, np.dtype) or is_numbas(item)
 
 
 def is_closed(item: Any) -> bool:

@@ -94,7 +94,7 @@ def unknown(real: Any, what: str = "") -> TraceError:
     module = getattr(real, "__module__", None) if is_function else type(real).__module__
     is_array = hasattr(type(owner), "__array__")
     if known.draws(real):
-        return graph_break("random numbers are drawn in Python", is_allowed=True)
+        return graph_break("this use of a random generator is Python's", is_allowed=True)
     subject = name_of(real) if is_function else f"{what or 'a use'} of a {type(real).__name__}"
     is_numerical = is_array or package_of(module) == "scipy"
     return graph_break(f"{subject} has no native form", is_quiet=not is_numerical)

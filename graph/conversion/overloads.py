@@ -12,7 +12,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,22 +20,22 @@ import numpy as np
 
 from ...members import MISSING, Holder
 from .. import symbolic as sym
+from ..lists.traced_list import TracedList
 from ..numpy_api.dispatch import Array, as_array
 from ..numpy_api.methods import Flat, to_integer
 from ..numpy_api.operators import as_number, require_finite
 from ..tracing.integers import IntegerOverflowError, integer
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_tensor, holds_traced
-from ..tracing.promotion import complex_of, converted, speculate
-from ..tracing.recorder import graph, recorder, refusal
+from ..tracing.promotion import complex_of, converted
+from ..tracing.recorder import graph, recorder
 from ..tracing.tensor import Tensor, size_number
 from .access import assign_attribute, attribute, use
-from .conditionals import choose, not_, truth
-from .containers import OuterDict, OuterList, is_integer, opened
+from .conditionals import not_, truth
+from .containers import OuterList, opened
 from .context import context
 from .iterables import Range
 from .objects import Instance, Super, special
-from .variables import read
 
 #: By the identity of the function.
 OVERLOADS: dict[int, Callable[..., Any]] = {}
@@ -44,7 +44,7 @@ _MOST_FACTORIAL = 20
 _OPEN_ENDED = Instance | ModuleType | type | enum.Enum | FunctionType
 
 
-def _always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(overload: Callable[..., Any]) -> Callable[..., Any]:
         OVERLOADS.update(dict.fromkeys(map(id, functions), overload))
         return overload
@@ -69,36 +69,36 @@ def _plain_type(item: Any) -> type:
     return item.plain_type if isinstance(item, Holder) else type(item)  # type: ignore[attr-defined]
 
 
-@_always(type)
+@always(type)
 def _type(*args: Any) -> Any:
     return _plain_type(args[0]) if len(args) == 1 else NotImplemented
 
 
-@_always(isinstance)
+@always(isinstance)
 def _isinstance(item: Any, kinds: Any) -> Any:
     if type(item) is Mixed:
         return truth(item.is_any_of(kind for kind in item.types if issubclass(kind, kinds)))
     return issubclass(_plain_type(item), kinds)
 
 
-@_always(callable)
+@always(callable)
 def _callable(item: Any) -> bool:
     return any("__call__" in vars(base) for base in _plain_type(item).__mro__)
 
 
-@_always(super)
+@always(super)
 def _super(after: type, instance: Any) -> Super:
     return Super(after, instance)
 
 
-@_always(dataclasses.replace)
+@always(dataclasses.replace)
 def _replace(item: Any, /, **changes: Any) -> Any:
     kind = _plain_type(item)
     names = (field.name for field in dataclasses.fields(kind) if field.name not in changes)
     return context().adapt(kind)(**{name: use(attribute(item, name)) for name in names}, **changes)
 
 
-@_always(hasattr)
+@always(hasattr)
 def _hasattr(item: Any, name: str) -> bool:
     if isinstance(item, Holder) and not isinstance(item, Instance):
         return hasattr(_plain_type(item), name)
@@ -107,7 +107,7 @@ def _hasattr(item: Any, name: str) -> bool:
     return _getattr(item, name, MISSING) is not MISSING
 
 
-@_always(getattr)
+@always(getattr)
 def _getattr(item: Any, name: str, *default: Any) -> Any:
     if default and not isinstance(item, _OPEN_ENDED):
         return attribute(item, name) if _hasattr(item, name) else default[0]
@@ -120,19 +120,19 @@ def _getattr(item: Any, name: str, *default: Any) -> Any:
         return default[0]
 
 
-_always(setattr)(assign_attribute)
+always(setattr)(assign_attribute)
 _if_traced(bool)(truth)
 _if_traced(operator.not_)(not_)
 
 
 @_if_traced(range)
 def _range(*ends: Any) -> Range:
-    return Range.make(*(x.value if type(x) is Mixed and is_integer(x) else x for x in ends))
+    return Range.make(*(x.value if type(x) is Mixed and x.is_integer else x for x in ends))
 
 
 for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
     # What happens to be in memory would make a large constant, and zeros make none.
-    _always(_empty)(lambda *args, _f=_zeros, **options: context().adapt(_f)(*args, **options))
+    always(_empty)(lambda *args, _f=_zeros, **options: context().adapt(_f)(*args, **options))
 
 
 @_if_traced(len)
@@ -141,6 +141,10 @@ def _len(item: Any) -> Any:
         return size_number(item.count)
     if isinstance(item, Instance):
         return special(item, "__len__")
+    if type(item) is OuterList:
+        return item.length()
+    if type(item) is TracedList:
+        return size_number(item.length)
     array = item.as_array() if isinstance(item, Flat) else item
     return array.shape[0] if isinstance(array, Tensor) and array.ndim else NotImplemented
 
@@ -152,7 +156,7 @@ def _int(x: Any) -> Any:
 
 @_if_traced(operator.index)
 def _index(x: Any) -> Any:
-    x = x.value if type(x) is Mixed and is_integer(x) else as_tensor(x)
+    x = x.value if type(x) is Mixed and x.is_integer else as_tensor(x)
     if x.dtype.kind not in "iu" and x.plain_type is not bool:
         raise TypeError(f"expected an integer, got {x!r}")
     return _int(x)
@@ -185,80 +189,7 @@ def _complex(real: Any, imag: Any = 0.0) -> Any:
     return Tensor.of(complex_of(_real(a).value, _real(b).value), is_number=True)
 
 
-def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **options: Any) -> Any:
-    """As in Python, the first of equals wins, and NaN only if it comes first."""
-    items, key = args[0] if len(args) == 1 else args, options.get("key") or (lambda item: item)
-    if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
-        raise TypeError("min() and max() take only key=, and with one iterable default=")
-    if isinstance(items, Range) and not options:
-        return reduce(items.as_array()).item()
-    if isinstance(items, Tensor) and items.ndim == 1 and not options:
-        return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
-    best: Any = MISSING
-    for item in map(read, context().unrolled(use(items))):
-        rank = key(item)
-        if best is MISSING:
-            best = rank, item
-        else:
-            best = choose(beats(rank, best[0]), lambda: (rank, item), lambda: best)  # noqa: B023
-    if best is MISSING and "default" not in options:
-        raise ValueError("min() and max() need at least one item")
-    return options["default"] if best is MISSING else best[1]
-
-
-_always(min)(functools.partial(_extreme, operator.lt, np.nanmin))
-_always(max)(functools.partial(_extreme, operator.gt, np.nanmax))
-
-
-@_always(sum)
-def _sum(items: Any, start: Any = 0) -> Any:
-    if isinstance(items, Range):
-        return start + items.as_array().sum().item()
-    if not isinstance(items, Tensor) or not items.ndim:
-        parts = list(map(read, context().unrolled(items)))
-        return sum(parts, start)
-    first = as_tensor(start)
-    dtype = np.result_type(first.plain_type() if first.is_number else first.dtype, items.dtype)
-    return choose(items.shape[0], lambda: start + items.sum(0, dtype), lambda: start)
-
-
-def _quantifier(is_all: bool, items: Iterable[Any]) -> Any:
-    if isinstance(items, Tensor) and items.ndim == 1:
-        return (items.all() if is_all else items.any()).item()
-    trace, result, before = context(), is_all, None
-    for flag in map(truth, trace.unrolled(use(items))):
-        result = flag if flag is (not is_all) else result & flag if is_all else result | flag
-        if flag is (not is_all):
-            break
-        before = before or (None if flag is is_all else (trace.snapshot(), trace.writes))
-    if before and (before[0].changes() != {} or before[1] != trace.writes):
-        raise refusal("the data decide how many items are evaluated, and those have effects")
-    return result
-
-
-_always(all)(functools.partial(_quantifier, True))
-_always(any)(functools.partial(_quantifier, False))
-
-
-@_if_traced(sorted)
-def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
-    kinds = {_plain_type(item) for item in items} if isinstance(items, list | tuple) else {None}
-    if key or len(kinds) != 1 or as_tensor(items).ndim != 1:
-        return NotImplemented
-    array: Array = as_tensor(items)
-    speculate((~np.isnan(array).any()).value, "Python sorts NaN in a way of its own")
-    ordered = np.sort(array)[:: -1 if reverse else 1]
-    return ordered.tolist() if kinds & {bool, int, float} else list(ordered)
-
-
-@_always(copy.copy)
-def _copy(item: Any) -> Any:
-    if isinstance(item, OuterList | OuterDict):
-        return item.opened()
-    return item.copy("K") if isinstance(item, Tensor) else NotImplemented
-
-
-@_always(copy.deepcopy)
+@always(copy.deepcopy)
 def _deepcopy(item: Any) -> Any:
     return copy.deepcopy(opened(item))
 
@@ -319,14 +250,6 @@ def _dist(p: Any, q: Any) -> Any:
     a, b = as_array(p).astype(float), as_array(q)
     graph().require(sym.equal(a.value.size, b.value.size), "the points' lengths differ")
     return as_number(np.linalg.norm(a - b))
-
-
-@_if_traced(math.prod)
-def _prod(items: Any, *, start: Any = 1) -> Any:
-    if isinstance(items, Tensor) and items.ndim:
-        dtype = np.result_type(items.dtype, 1)
-        return choose(items.shape[0], lambda: start * items.prod(0, dtype), lambda: start)
-    return functools.reduce(operator.mul, items, start)
 
 
 @_if_traced(math.gcd)

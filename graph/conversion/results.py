@@ -16,17 +16,20 @@ from ...errors import TraceError
 from ...members import MISSING, Holder, Member, Record
 from ...tree import Flattener, Static, Tree
 from ..ir import Value
+from ..libraries.matrices import Matrix
+from ..lists.columns import real_items
+from ..lists.items import assembled
+from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.promotion import HugeInteger, speculate
 from ..tracing.recorder import graph, graph_break, refusal
-from ..tracing.tensor import Tensor
+from ..tracing.tensor import Tensor, size_number
 from . import known
 from .containers import OuterDict, OuterList
 from .context import LogEntry, context, is_numeric
 from .guards import Script, as_tuple, define
 from .iterables import Range
-from .matrices import Matrix
 from .variables import Maybe, read, settled
 from .views import Views
 
@@ -37,14 +40,17 @@ class Results(Script):
     `by_value` is for `out=` and for device arrays: the result's numbers and views are outputs too.
     """
 
-    def __init__(self, by_value: bool) -> None:
+    def __init__(self, by_value: bool, is_on_device: bool) -> None:
         super().__init__("r")
-        self._by_value = by_value
+        self._by_value, self._is_on_device = by_value or is_on_device, is_on_device
         self.outputs: list[Value] = []
         #: The guards' variables that it needs.
-        self.kept: dict[str, str] = {}
+        self.kept: dict[str, int] = {}
         self._codes: dict[int, tuple[Any, str]] = {}
         self._arrays: dict[str, Tensor] = {}
+        #: By the identity of a traced list, the variables of its columns; and what binds them.
+        self._columns: dict[int, list[str]] = {}
+        self._column_lines: list[str] = []
         #: The structure of the outputs, if the native call can give the result by itself.
         self.structure: Tree = None
         #: That of the result, if its leaves are the first outputs.
@@ -58,7 +64,7 @@ class Results(Script):
         writes = [
             (m, trace.log[m]) for m in (*trace.written, *trace.log) if trace.log[m].is_written
         ]
-        lists = [x for x in trace.stand_ins.values() if type(x) is OuterList and x.appended]
+        lists = [x for x in trace.stand_ins.values() if type(x) is OuterList and _is_changed(x)]
         if trace.subject.is_whole and not (writes or lists) and self._is_direct(returned):
             return
         with contextlib.suppress(_IndirectError, TraceError):
@@ -71,20 +77,19 @@ class Results(Script):
             except TraceError as error:
                 vars(error).setdefault("member", member)
                 raise
-        for each in lists:
-            items = as_tuple(list(map(self._code, each.appended)))
-            stores.append(f"{self._keep(each.source.code)}.extend({items})")
+        stores += map(self._list_store, lists)
         _require_apart([member for member, _ in writes], lists)
         building, self.lines = self.lines, []
         views = Views(self, list(self._arrays.values()), self._output, self._keep)
+        self.lines += self._column_lines
         for name, tensor in self._arrays.items():
-            self.lines.append(f"{name} = {views.code_for(tensor)}")
+            self.lines.append(f"{name} = {self._as_listed(tensor, views.code_for(tensor))}")
         self.lines += [*building, *stores, f"return {result}"]
         self.structure = Flattener().tree((0,) * len(self.outputs))
         self.finish = define("outputs, kept", self.lines, self)
 
     def _is_direct(self, returned: Any) -> bool:
-        """Takes a result that is just new arrays, in tuples, lists and dicts."""
+        """Takes a result that is just new arrays and floats, in tuples, lists and dicts."""
         if type(returned := settled(returned)) is Maybe:
             return False
         flattener = _Direct(self._by_value)
@@ -100,14 +105,18 @@ class Results(Script):
             if inputs[x.storage.argument[0]].value
             is not graph().inputs[x.storage.argument[0]].value
         }
-        others = [tensor for tensor in tensors if id(tensor) not in updated]
-        self.suits_any_call = flattener.has_only_arrays and Views(
-            self, tensors, str, str
-        ).are_apart(others)
+        if context().lists and any(y.lists for x in tensors for y in x.storage.candidates()):
+            return False
+        others = [x for x in tensors if id(x) not in updated and not x.is_scalar]
+        self.suits_any_call = flattener.is_native and Views(self, tensors, str, str).are_apart(
+            others
+        )
         if not (self.suits_any_call or self._by_value):
             return False
         self.structure = self.visible = structure
         self.outputs = [tensor.value for tensor in tensors]
+        if self.suits_any_call and not self._is_on_device:
+            graph().scalar_outputs = {i: x.plain_type for i, x in enumerate(tensors) if x.is_scalar}
         graph().aliases = {i: updated[id(x)] for i, x in enumerate(tensors) if id(x) in updated}
         return True
 
@@ -116,7 +125,10 @@ class Results(Script):
         return f"outputs[{len(self.outputs) - 1}]"
 
     def _keep(self, code: str) -> str:
-        return self.kept.setdefault(code, f"kept[{len(self.kept)}]")
+        return f"kept[{self.keep(code)}]"
+
+    def keep(self, code: str) -> int:
+        return self.kept.setdefault(code, len(self.kept))
 
     def _store(self, member: Member, entry: LogEntry) -> str:
         value = settled(Member(entry.cell).get())
@@ -130,6 +142,43 @@ class Results(Script):
             if type(member.holder) in (dict, list):
                 return f"{holder}[{key}] = {code}"
         return f"{self.constant(Member)}({holder}, {key}).set({code})"
+
+    def _list_store(self, outer: OuterList) -> str:
+        holder, whole = self._keep(outer.source.code), current(outer)
+        if whole is outer:
+            return f"{holder}.extend({self._code(outer.appended)})"
+        if whole.is_rearranged:
+            return f"{holder}[:] = {self._list(whole)}"
+        return f"{holder}.extend({self._list(whole[whole.outer[1] :])})"
+
+    def _list(self, items: TracedList) -> str:
+        if items.fill is not MISSING:
+            count = self._code(size_number(items.length))
+            return self.bind(f"[{self._code(items.fill)}] * {count}")
+        if items.form is None:
+            return self.bind("[]")
+        if items.shares:
+            raise refusal("a list's arrays are also elsewhere; put a .copy() of each in it")
+        names = self._columns[id(items)] = [self.variable() for _ in items.form.fields]
+        for name, field, contents in zip(names, items.form.fields, items.contents(), strict=True):
+            parts = ", ".join("None" if x is None else self._output(x.value) for x in contents)
+            making = f"{self.constant(real_items)}({self.constant(field.types)}, {parts})"
+            self._column_lines.append(f"{name} = {making}")
+        tree, firsts = self.constant(items.form.tree), as_tuple(list(map(self._code, items.firsts)))
+        return self.bind(f"{self.constant(assembled)}({tree}, {firsts}, {', '.join(names)})")
+
+    def _as_listed(self, tensor: Tensor, code: str) -> str:
+        """An array that is an item of a list among the results is that very object."""
+        storage = tensor.storage
+        holders = {id(x): x for other in storage.candidates() for x in other.lists}
+        if not any(key in self._columns or x.shares for key, x in holders.items()):
+            return code
+        items, position = storage.entry or (None, None)
+        is_known = holders.keys() == {id(items)} and not (items.is_rearranged or items.shares)
+        if not is_known or tensor.elements.views:
+            raise refusal("an array is a result, and may be in a list too; put a .copy() there")
+        index = f"{self._output(position)}.item()"
+        return f"{self._columns[id(items)][0]}[{index}] if {index} >= 0 else {code}"
 
     def _code(self, item: Any, by_value: bool = False) -> str:
         """An expression for the real object that a value of the trace stands for."""
@@ -155,6 +204,8 @@ class Results(Script):
         if kind is Mixed:
             parts = (self._output(x.value) for x in (item.value, item.tag))
             return f"{self.constant(retyped)}({', '.join(parts)})"
+        if kind is TracedList:
+            return self._keep(item.outer[0].source.code) if item.outer else self._list(item)
         if kind is Maybe:
             return self._maybe(item, part)
         if kind is dict:
@@ -182,6 +233,9 @@ class Results(Script):
         raise graph_break(f"it makes a {name}, which only Python can hold")
 
     def _tensor(self, tensor: Tensor, by_value: bool) -> str:
+        if _is_boxed(tensor) and not self._by_value:
+            graph().scalar_outputs[len(self.outputs)] = tensor.plain_type
+            return self._output(tensor.value)
         if tensor.is_scalar and not by_value:
             return self.bind(
                 self._output(tensor.value) + (".item()" if tensor.is_number else "[()]")
@@ -210,6 +264,19 @@ class Results(Script):
         return name
 
 
+def _is_changed(outer: OuterList) -> bool:
+    if (whole := current(outer)) is outer:
+        return type(outer.appended) is TracedList or bool(outer.appended)
+    is_grown = whole.outer and whole.size.cell_contents is not whole.outer[1]
+    return whole.is_rearranged or bool(is_grown)
+
+
+def _is_boxed(item: Any) -> bool:
+    """Whether it is a scalar that the entry point can make. Python shares its integers."""
+    is_scalar = type(item) is Tensor and item.is_scalar
+    return is_scalar and item.dtype.char in ("d" if item.is_number else "bhilBHILefdFD")
+
+
 class _IndirectError(Exception):
     """A result needs more than the native call gives."""
 
@@ -218,14 +285,15 @@ class _Direct(Flattener):
     def __init__(self, by_value: bool) -> None:
         super().__init__()
         self._by_value, self._seen = by_value, set[int]()
-        self.has_only_arrays = True
+        #: Whether the entry point makes the result as Python would have it.
+        self.is_native = True
 
     def tree(self, item: Any) -> Tree:
         context().spend(1)
         item = item if isinstance(item, Holder) else read(item)
         is_shared = id(item) in self._seen or id(item) in context().sources
         if type(item) in (list, dict) or isinstance(item, tuple):
-            self.has_only_arrays &= not is_shared
+            self.is_native &= not is_shared
             self._seen.add(id(item))
         return super().tree(item)
 
@@ -236,8 +304,8 @@ class _Direct(Flattener):
         is_array = isinstance(item, Tensor) and not item.is_scalar
         is_array |= type(item) is np.ndarray and is_numeric(item) and not is_constant(item)
         is_number = isinstance(item, Tensor | Mixed) or is_numeric(item)
-        if is_array or (is_number and self._by_value):
-            self.has_only_arrays &= is_array
+        if is_array or _is_boxed(item) or (is_number and self._by_value):
+            self.is_native &= is_array or _is_boxed(item)
             return super().leaf(item)
         if not is_number and known.is_immutable(item):
             return Static(item)

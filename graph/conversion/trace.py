@@ -13,6 +13,7 @@ from ...device_names import CPU
 from ...members import MISSING, Member
 from ...tree import Tree
 from ..ir import Graph
+from ..ops.heaps import CloseHeap
 from ..syntax.jumps import RESULT
 from ..syntax.outline import RegionCode
 from ..tracing import hazards
@@ -40,6 +41,8 @@ class Trace(NamedTuple):
     #: the call's arguments, so that compiled code can take the call with no help.
     key: Hashable
     is_repeatable: bool
+    #: The positions of the random generators that it draws from, among what `fetch` keeps.
+    generators: tuple[int, ...]
     #: The inputs to copy before a run, so that Python can take over from the start if it fails.
     saved: tuple[int, ...]
     savings: hazards.Savings
@@ -61,17 +64,24 @@ def trace(
     with recording(recorder), np.errstate(all="ignore"):
         returned, recorder.has_ended = program(), True
         is_on_device = any(source.device != CPU for source in graph.inputs)
-        (results := Results(by_value or is_on_device)).write(returned)
+        (results := Results(by_value, is_on_device)).write(returned)
         graph.outputs = results.outputs
+        for heap in recorder.heaps:
+            graph.add_node(CloseHeap(), heap)
         for position, storage in recorder.inputs.items():
             if storage.lost:
                 raise refusal(f"an argument's contents would not be known: {storage.lost}")
             if storage.value is not graph.inputs[position].value:
                 graph.updates[position] = storage.value
+        if graph.updates and recorder.has_copied_arrays:
+            raise refusal("it writes to an array that a list of arrays may hold")
         hazards.keep_failing_nodes(graph)
         is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
         if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
             raise graph_break("it has effects, and then may need Python")
+        if recorder.generators and hazards.calls_python(graph):
+            raise graph_break("it draws random numbers, and has a host task", is_allowed=True)
+    generators = tuple(results.keep(source.code) for source, _ in recorder.generators.values())
     is_repeatable &= not (is_on_device or subject.is_op)
     saved = hazards.inputs_to_save(graph) if is_repeatable else ()
     is_plain = not (
@@ -88,6 +98,7 @@ def trace(
         guards.watches,
         None if is_flat else key,
         is_repeatable,
+        generators,
         saved,
         hazards.savings_of(graph),
         (key, guards.input_key),

@@ -104,7 +104,7 @@ class Parts(Flattener):
 
     def members(self, item: Any) -> dict[Any, Any] | None:
         is_container = type(item) in (list, dict) or isinstance(item, Record)
-        if not is_container or not self._is_private(item):
+        if not is_container or current(item) is not item or not self._is_private(item):
             return None
         self.recognise_last()
         self.containers.append(item)

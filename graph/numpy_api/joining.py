@@ -11,7 +11,7 @@ from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..shapes import broadcast_shapes, with_rank
-from ..tracing.operands import as_axes, as_shape, as_size, as_target, as_tensor
+from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_target, as_tensor
 from ..tracing.promotion import converted, require_true, result_dtype
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
@@ -30,10 +30,35 @@ from .views import (
 )
 
 
+def _is_stacked(arrays: Any) -> bool:
+    """Whether it is an array or a traced list, whose number of items need not be fixed."""
+    return isinstance(arrays, Tensor) or hasattr(arrays, "joined")
+
+
+def _joined(arrays: Any, axis: Any) -> Array | None:
+    if not _is_stacked(arrays):
+        return None
+    if axis == 0 and not isinstance(arrays, Tensor) and (whole := arrays.joined()) is not None:
+        return whole
+    x = as_array(arrays)
+    graph().require(sym.less(0, x.value.shape[0]), "expected at least one array")
+    if axis is None:
+        return x
+    count, *shape = x.value.shape
+    shape[axis := graph().axis(as_axis(axis), len(shape))] *= count
+    return new_array(build.reshape(graph(), moveaxis(x, 0, axis).value, shape))
+
+
+def _item_rank(arrays: Any) -> int:
+    return arrays.ndim - 1 if isinstance(arrays, Tensor) else arrays.item_rank()
+
+
 @traced(np.concatenate)
 def concatenate(
     arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
+    if (whole := _joined(arrays, axis)) is not None:
+        arrays = [whole]
     parts = [along(array, axis) for array in arrays]
     graph().require(int(bool(parts)), "expected at least one array")
     dtypes = {part.dtype for part, _ in parts}
@@ -45,18 +70,27 @@ def concatenate(
 
 @traced(np.stack)
 def stack(arrays: Sequence[Any], axis: Any = 0, **options: Any) -> Array:
-    if isinstance(arrays, Tensor) and not options:
-        return new_array(moveaxis(arrays, 0, axis).value)
+    if _is_stacked(arrays) and not options:
+        x = as_array(arrays)
+        graph().require(sym.less(0, x.value.shape[0]), "expected at least one array")
+        return new_array(moveaxis(x, 0, axis).value)
     return concatenate([expand_dims(array, axis) for array in arrays], axis, **options)
 
 
 @traced(np.vstack)
 def vstack(tup: Sequence[Any], **options: Any) -> Array:
+    if _is_stacked(tup):
+        if (rank := _item_rank(tup)) < 2:
+            tup = expand_dims(tup, tuple(range(1, 3 - rank)))
+        return concatenate(tup, **options)
     return concatenate([at_least(array, 2) for array in tup], **options)
 
 
 @traced(np.hstack)
 def hstack(tup: Sequence[Any], **options: Any) -> Array:
+    if _is_stacked(tup):
+        rank = _item_rank(tup)
+        return concatenate(tup if rank else expand_dims(tup, 1), int(rank > 1), **options)
     parts = [at_least(array, 1) for array in tup]
     return concatenate(parts, int(any(part.ndim > 1 for part in parts)), **options)
 
@@ -68,6 +102,8 @@ def dstack(tup: Sequence[Any]) -> Array:
 
 @traced(np.column_stack)
 def column_stack(tup: Sequence[Any]) -> Array:
+    if _is_stacked(tup) and (rank := _item_rank(tup)):
+        return concatenate(tup if rank > 1 else expand_dims(tup, 2), 1)
     parts = list(map(as_array, tup))
     return concatenate([x if x.ndim > 1 else at_least(x, 2).T for x in parts], 1)
 
@@ -75,6 +111,7 @@ def column_stack(tup: Sequence[Any]) -> Array:
 @traced(np.block)
 def block(arrays: Any) -> Array:
     def depth_of(item: Any) -> int:
+        require_native(not hasattr(item, "joined"), "for a list that a run fills")
         return 1 + max(map(depth_of, item)) if isinstance(item, list) else 0
 
     def rank_of(item: Any) -> int:

@@ -246,4 +246,16 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return expand_dims(found, axes) if keepdims else found
 
 
+@traced(np.linalg.cond)
+def cond(x: Any, p: Any = None) -> Array:
+    array = as_array(x)
+    graph().require(sym.less(0, array.value.size), "expected a matrix with elements", error=_ERROR)
+    if p in (None, 2, -2):
+        s = svdvals(array)
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    else:
+        ratio = norm(array, p, (-2, -1)) * norm(inv(array), p, (-2, -1))
+    return np.where(np.isnan(ratio) & ~np.isnan(array).any((-2, -1)), np.inf, ratio)[()]
+
+
 OWN_OPS["norm"] = np.linalg.norm

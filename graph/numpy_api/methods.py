@@ -121,6 +121,8 @@ class _Methods:
     def tolist(self: Array) -> Any:
         if not self.ndim:
             return self.item()
+        if (listed := recorder().listed(self)) is not None:
+            return listed
         return [part.tolist() for part in self]
 
     def view(self: Array, dtype: Any = None, type: Any = None) -> Array:
@@ -392,7 +394,9 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
 def _defers(other: Any) -> bool:
     """Whether the other operand is a stand-in with operators of its own."""
     return (
-        isinstance(other, Holder) and not isinstance(other, Tensor) and hasattr(other, "__radd__")
+        isinstance(other, Holder)
+        and not isinstance(other, Tensor)
+        and hasattr(other, "__rmatmul__")
     )
 
 

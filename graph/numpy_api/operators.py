@@ -55,7 +55,10 @@ COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, o
 
 def operate(function: Callable[..., Any], *items: Any) -> Array:
     ufunc = _UFUNCS[function]
-    items = tuple(x.copy() if getattr(type(x), "is_list", False) else x for x in items)
+    # A list is no array to Python's numbers, nor to an integer that repeats it.
+    scalars = (x for x in items if isinstance(x, Tensor) and x.is_scalar)
+    if any(x.is_number or (function is operator.mul and _is_integer(x)) for x in scalars):
+        items = tuple(list(x) if hasattr(type(x), "is_list") else x for x in items)
     if (plain := _with_python_object(function, items)) is not NotImplemented:
         return plain
     tensors = list(map(as_tensor, items))
@@ -93,7 +96,10 @@ def _with_python_object(function: Callable[..., Any], items: tuple[Any, ...]) ->
             return function is operator.ne
     repeats = function is operator.mul and tensor.is_scalar and _is_integer(tensor)
     if repeats and isinstance(other, list | tuple | str):
-        return other * integers.pinned(integers.integer(tensor), "repeating a sequence")
+        count = integers.integer(tensor)
+        if (made := recorder().repeated(other, count)) is not None:
+            return made
+        return other * integers.pinned(count, "repeating a sequence")
     if tensor.is_number and isinstance(other, list | tuple):
         raise refusal(f"Python has no {function.__name__} of a number and a {type(other).__name__}")
     return NotImplemented

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and factorisations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...descriptors import is_narrow_float
 from .. import symbolic as sym
 from ..ir import Op, Value
 from ..shapes import Require, TensorType, broadcast_shapes
-from ..symbolic import Shape
+from ..symbolic import Int, Shape
 from .elementwise import require_one_dtype
 from .fused import TakesEpilogue
 
@@ -58,3 +58,47 @@ class Attention(Op):
         is_narrow = is_narrow_float(require_one_dtype(require, [keys, values]))
         dtype = require_one_dtype(require, [queries, *others, *(() if is_narrow else [keys])])
         return TensorType(dtype if self.stored is None else self.stored, self.shape)
+
+
+@dataclass(frozen=True)
+class SparseProduct(Op):
+    """A sparse matrix times a dense one.
+
+    The operands are the stored elements; the row pointers of "csr", the column pointers of "csc" or
+    the rows of "coo"; the other indices; and the dense matrix.
+    """
+
+    layout: str
+    rows: Int
+
+    # It checks its indices, and so is never run early.
+    deterministic = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.layout} product"
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        data, major, minor, x = inputs
+        lines = {"csr": self.rows + 1, "csc": x.shape[0] + 1, "coo": data.size}[self.layout]
+        fits = sym.every(sym.equal(major.size, lines), sym.equal(minor.size, data.size))
+        require(fits, "the arrays of the sparse matrix do not fit its shape")
+        require_one_dtype(require, (major, minor))
+        return TensorType(require_one_dtype(require, (data, x)), (self.rows, x.shape[1]))
+
+
+@dataclass(frozen=True)
+class LapackCall(Op):
+    """Calls a routine of SciPy's LAPACK. The results are the next versions of those `written`."""
+
+    routine: str
+    written: tuple[int, ...]
+
+    deterministic = False
+
+    @property
+    def name(self) -> str:
+        return f"LAPACK {self.routine}"
+
+    def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
+        return [inputs[position].type for position in self.written]

@@ -50,6 +50,37 @@ class Draw(Op):
         return TensorType(self.position.dtype, ())
 
 
+@dataclass(frozen=True)
+class Sample(Op):
+    """Draws from one of the program's own random generators, whose address is the first operand.
+
+    The others are the distribution's parameters, each a scalar or of the result's shape.
+    """
+
+    #: A function of `jit_kernels/cpu/sampling.py`, and what it takes to make a kernel.
+    kernel: tuple[str, ...]
+    #: The C function of NumPy's that it calls, if any.
+    function: str
+    #: Where the generator has its `bitgen_t`, and its spare normal deviate.
+    offsets: tuple[int, int]
+    type: TensorType
+    #: How many words the kernel needs to work in.
+    scratch: Int = 0
+
+    deterministic = False
+
+    @property
+    def name(self) -> str:
+        return f"draw {self.function.removeprefix('random_') or self.kernel[-1]}"
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, require: Require, *inputs: Value) -> TensorType:
+        return self.type
+
+
 class Activation(NamedTuple):
     """One of the functions in `jit_kernels/cpu/cells.py`, with its parameters."""
 

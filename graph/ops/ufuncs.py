@@ -40,7 +40,7 @@ class UfuncCall(Op):
     #: The core sizes, in the order in which the ufunc's signature first names them.
     sizes: Shape = ()
     choice: Int = 0
-    #: A function of `jit_kernels/cpu/small_matrices.py`, which takes over for small core sizes.
+    #: A function of `jit_kernels/cpu/linalg/small_matrices.py`, for small core sizes.
     small: str = ""
     #: If set, the loop reports this `LinAlgError` by the floating-point flag for invalid values.
     failure: str = ""

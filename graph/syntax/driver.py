@@ -55,7 +55,9 @@ def points_of(outline: Outline, namespace: dict[str, Any]) -> list[Point]:
     points = []
     for number, node in outline.statements.items():
         rest = walk(outline.statements[n] for n in outline.rest_of_block(number))
-        has_work = any(isinstance(x, (*_OPERATIONS, ast.AugAssign, ast.For)) for x in rest)
+        has_work = any(
+            isinstance(x, (*_OPERATIONS, ast.AugAssign, ast.For, ast.ListComp)) for x in rest
+        )
         is_comment = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if has_work and not is_comment and not isinstance(node, _NO_WORK):
             points.append(Point(Role.STATEMENTS, number, node))

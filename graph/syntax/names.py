@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _BINDERS = ast.Name, ast.comprehension, ast.alias, ast.pattern, ast.ExceptHandler, *SCOPES
-_EAGER = {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
+_USING_UP = {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
+#: The names of functions that are done with an iterable when they return.
+EAGER = _USING_UP | {"extend", "fromiter", "next", "prod"}
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -83,7 +85,7 @@ class Liveness:
         # A closure may run at any time. A generator that is summed or listed runs at once.
         nodes = list(walk(body))
         calls = (
-            n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") in _EAGER
+            n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") in _USING_UP
         )
         consumed = {item for call in calls for item in call.args}
         lazy = (n for n in nodes if isinstance(n, ast.GeneratorExp) and n not in consumed)

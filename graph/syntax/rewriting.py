@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from .jumps import RESULT, without_jumps
-from .names import SCOPES, Liveness, blocks_of, bound_by, walk
+from .names import EAGER, SCOPES, Liveness, blocks_of, bound_by, walk
 from .source import Definition, body_of, compiled, definition_of, function_node
 
 HOOKS, GLOBALS, EXIT = "_tl", "_tl_globals", "_tl_exit"
@@ -108,6 +108,10 @@ def _pattern(target: ast.expr) -> Any:
     return None if is_starred else tuple(map(_pattern, target.elts))
 
 
+def _name_of(node: ast.Call) -> str:
+    return getattr(node.func, "id", None) or getattr(node.func, "attr", "")
+
+
 def _binds(node: ast.AST) -> bool:
     """In a lambda, `:=` would bind a variable of that."""
     return any(isinstance(part, ast.NamedExpr) for part in walk([node]))
@@ -133,6 +137,9 @@ class _Rewriter(ast.NodeTransformer):
         declared = {name for node in declarations for name in node.names}
         self._body, self._stops = without_jumps(_Simplifier(is_survey).block(body))
         self._own = (bound_by(self._body) | {*parameters, *free, RESULT}) - declared
+        self._function, self._declared = function, declared
+        #: The functions that the comprehensions of the present statement have become.
+        self._hoisted: list[ast.stmt] = []
         self._private, self._serials = {"_tl_item"}, itertools.count()
         ending = ast.Return(ast.Tuple(list(map(_load, {RESULT, EXIT, *outputs})), ast.Load()))
         self._dead = Liveness([*self._body, ending], self._stops, shared).dead
@@ -152,7 +159,9 @@ class _Rewriter(ast.NodeTransformer):
         result: list[ast.stmt] = []
         for node in body:
             number, bound = self._number_of(node), bound_by([node]) & self._own
+            outer, self._hoisted = self._hoisted, []
             made = made if isinstance(made := self.visit(node), list) else [made]
+            made, self._hoisted = [*self._hoisted, *made], outer
             if number:
                 shown = [] if blocks_of(node) else [x for x in bound if not x.startswith("_tl")]
                 context = _hook("Statement", node, ast.Constant(number), _cells(shown))
@@ -199,7 +208,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _steps(self, node: ast.expr) -> ast.expr:
         """In a loop's header, nothing else can reach the iterator that `zip` or its kin make."""
-        if not isinstance(node, ast.Call) or self._is_super(node):
+        if not isinstance(node, ast.Call) or _name_of(node) in EAGER or self._is_super(node):
             return self.visit(node)
         return _hook(
             "steps",
@@ -224,7 +233,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, start = node.target, []
         if isinstance(target, ast.Name) and target.id in self._own:
-            value = self.visit(ast.copy_location(_load(target.id), target))
+            value = _hook("updated", target, _load(target.id))
             start.append(ast.copy_location(ast.Assign([target], value), node))
         else:
             place = node.target = self.visit(target)
@@ -341,6 +350,14 @@ class _Rewriter(ast.NodeTransformer):
         given = (
             [_load("__class__"), _load(self._first or "")] if self._is_super(node) else node.args
         )
+        name = _name_of(node)
+        if name in EAGER and given and isinstance(given[0], ast.GeneratorExp | ast.Call):
+            function, first = self._held(node.func), given[0]
+            stops = name in ("all", "any", "next")
+            items = isinstance(first, ast.GeneratorExp) and self._producer(first, stops)
+            items = items or (self._held(first) if name == "next" else self._steps(first))
+            rest = map(self._held, given[1:])
+            return _hook("consumed", node, function, items, *rest, keywords=self._keywords(node))
         args = map(self._held, given)
         return _hook("call", node, self._held(node.func), *args, keywords=self._keywords(node))
 
@@ -374,7 +391,11 @@ class _Rewriter(ast.NodeTransformer):
             visit = self._raw if kinds[0] in (ast.Is, ast.IsNot) else self.visit
             return _hook(_TESTS[kinds[0]], node, visit(node.left), visit(node.comparators[0]))
         if len(kinds) == 1 or _binds(node):
-            return self.generic_visit(node)
+            self.generic_visit(node)
+            if not any(isinstance(part, ast.Constant) for part in (node.left, *node.comparators)):
+                node.left = _hook("compared", node, node.left)
+                node.comparators = [_hook("compared", node, part) for part in node.comparators]
+            return node
         names = (ast.Constant((_ORDERINGS | _TESTS)[kind]) for kind in kinds)
         operands = (_later(self.visit(operand)) for operand in node.comparators)
         links = itertools.chain(*zip(names, operands, strict=True))
@@ -391,7 +412,33 @@ class _Rewriter(ast.NodeTransformer):
             clause.iter = _hook("unrolled", clause.iter, clause.iter)
         return node
 
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _comprehension  # noqa: N815
+    def _producer(self, node: ast.ListComp | ast.GeneratorExp, may_stop: bool) -> ast.expr | None:
+        """A comprehension as a function of `for` statements, which hands each item to another."""
+        targets = bound_by(clause.target for clause in node.generators)
+        is_inner = self._private != {"_tl_item"} or targets & self._declared
+        if is_inner or _binds(node) or any(clause.is_async for clause in node.generators):
+            return None
+        taking = ast.copy_location(ast.Call(_load("_tl_take"), [node.elt], []), node.elt)
+        body: ast.stmt = ast.If(taking, [ast.Return(None)], []) if may_stop else ast.Expr(taking)
+        for clause in reversed(node.generators):
+            for test in reversed(clause.ifs):
+                body = ast.If(test, [body], [])
+            items = _load("_tl_first") if clause is node.generators[0] else clause.iter
+            body = ast.For(clause.target, items, [body], [], None)
+        body = ast.fix_missing_locations(ast.copy_location(body, node))
+        parameters = "_tl_first", "_tl_take"
+        free = sorted(name for name in self._own - targets if not name.startswith("_tl"))
+        inner = _Rewriter(self._function, [body], parameters, free, ())
+        name, statements = f"_tl_loop_{next(self._serials)}", inner.body(RESULT, lambda part: 0)
+        made = function_node(name, _parameters(*parameters), statements)
+        self._hoisted.append(ast.copy_location(made, node))
+        return _hook("Producer", node, _load(name), self._steps(node.generators[0].iter))
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        items = self._producer(node, may_stop=False)
+        return _hook("listed", node, items) if items else self._comprehension(node)
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = _comprehension  # noqa: N815
 
 
 def _binding(names: Iterable[str], value: ast.expr, like: ast.stmt) -> ast.stmt:

@@ -94,6 +94,7 @@ def until_settled(attempt: Callable[[Snapshot], _T], *roots: Any) -> _T:
             if again.snapshot is not snapshot:
                 raise
             snapshot.restore_members()
+            again.action()
 
 
 def _loop(

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from .. import ops
 from ..ir import Graph, Node, Value
 from ..ops.control import Assert, Control, Loop
+from ..ops.heaps import HeapAccess
+from ..ops.linalg import SparseProduct
 from ..ops.ufuncs import UfuncCall
-from ..ops.user import Drawn, Group, NumbaCall, UserCall
+from ..ops.user import Drawn, Group, NumbaCall, PythonCall, UserCall
 from ..symbolic import is_data_dependent
 
 # What NumPy takes, in nanoseconds: for an operation on scalars, for one on arrays besides its loop,
@@ -50,7 +52,9 @@ def nodes_in(graph: Graph) -> Iterator[Node]:
 def _may_fail(node: Node) -> bool:
     if isinstance(op := node.op, Control):
         return any(body.shapes.checks or any(map(_may_fail, body.nodes)) for body in op.bodies)
-    return isinstance(op, Assert | ops.Gather | ops.Scatter) or (
+    if isinstance(op, HeapAccess):
+        return op.is_checked
+    return isinstance(op, Assert | ops.Gather | ops.Scatter | SparseProduct) or (
         isinstance(op, UfuncCall) and bool(op.failure)
     )
 
@@ -63,6 +67,8 @@ def keep_failing_nodes(graph: Graph) -> None:
             keep_failing_nodes(body)
         if not node.op.has_effects and needed.isdisjoint(node.outputs):
             if not _may_fail(node):
+                continue
+            if isinstance(node.op, SparseProduct):  # Only a damaged matrix fails.
                 continue
             node.op = replace(node.op, is_kept=True)  # type: ignore[type-var]
         needed.update(node.inputs)
@@ -84,6 +90,10 @@ def is_repeatable(graph: Graph, draws: Callable[[Any], bool]) -> bool:
         for op in (node.op for node in nodes_in(graph))
         if isinstance(op, UserCall)
     )
+
+
+def calls_python(graph: Graph) -> bool:
+    return any(isinstance(node.op, PythonCall) for node in nodes_in(graph))
 
 
 def inputs_to_save(graph: Graph) -> tuple[int, ...]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .. import ops
 from ..builders import build, control
+from ..contents import number_contents
 from ..ir import Value, constant
-from ..symbolic import INT_MAX, Int, bounds
+from ..symbolic import INT_MAX, Int, bounds, is_data_dependent
 from .kinds import Kind, declared_kind
 from .memory_order import UnknownOrderError, is_contiguous, settle_reshapes
 from .operands import promote_written
@@ -16,7 +20,7 @@ from .promotion import converted
 from .recorder import Scope, graph, recorder, refusal, users_line
 from .snapshot import Snapshot
 from .storage import Order, Storage
-from .tensor import Tensor, size_number
+from .tensor import LISTED, Tensor, size_number
 
 #: From the state and the trip's number, gives whether to go on and the next state.
 Trip = Callable[[list[Tensor], object], tuple[Value, list[Tensor]]]
@@ -113,6 +117,8 @@ class Loop:
             self._check(given, leaves)
             self._lasts = [leaf.elements for leaf in leaves]
             results = [self._as_state(i, leaves[i]) for i in self._carried]
+            steps = map(_step, values, results) if control.settled(graph(), goes_on) else ()
+            self._steps = dict(zip(self._carried, steps, strict=False))
             results += [storage.value for storage in self._written]
             results += self._next_extra(given, leaves, extra)
             return goes_on, results + [build.apply(graph(), "add", trips, 1) for trips in rest]
@@ -149,6 +155,8 @@ class Loop:
 
     def _check(self, given: list[Tensor], leaves: list[Tensor]) -> None:
         """Once the last pass has been traced."""
+        if recorder().lists:
+            self._check_listed(given, leaves)
         for position in self._carried:
             if self._leaves[position].storage in self._written:
                 raise refusal(f"{self._name}: the body writes to an array that is also its state")
@@ -158,10 +166,37 @@ class Loop:
                     "order changes from trip to trip; reshape a .copy()"
                 )
 
+    def _check_listed(self, given: list[Tensor], leaves: list[Tensor]) -> None:
+        """An array that one trip puts in a list may come round to the next."""
+        pairs = [(given[i].storage, leaves[i].storage, self._leaves[i]) for i in self._carried]
+        for entering, leaving, first in pairs:
+            is_fresh = not any(x.is_listed or x.order is Order.CHOSEN for x in leaving.aliases())
+            is_private = (
+                first.storage.is_new() and self._snapshot.references[id(first.storage)] == 1
+            )
+            is_private &= self._snapshot.references[id(first)] <= 1
+            for each in entering.lists:
+                each.shares |= not (is_fresh and leaving.is_new() and is_private)
+            if entering.is_listed:
+                first.storage.enlist(*entering.lists)
+        for _, (entering, leaving, _) in itertools.product(pairs, pairs):
+            for listed in [x for x in leaving.candidates() if x.is_listed]:
+                entering.enlist(
+                    *(x for x in listed.lists if not any(x is y for y in entering.lists))
+                )
+        written = [*self._written, *(given[i].storage for i in self._updated)]
+        if any(other.is_listed for storage in written for other in storage.candidates()):
+            raise refusal(LISTED)
+
     def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
         leaves, rest = list(self._leaves), iter(results)
         for position in self._carried:
-            leaves[position] = self._successor(position, next(rest))
+            last, step = next(rest), self._steps.get(position)
+            if step is not None and most is not None and control.settled(graph(), start):
+                apply = functools.partial(build.apply, graph())
+                gain = apply("multiply", apply("maximum", most, 0), build.scalars(graph(), [step]))
+                last = apply("add", self._as_state(position, leaves[position]), gain)
+            leaves[position] = self._successor(position, last)
             leaves[position].storage.operands += (self._lasts[position],)
         for storage in self._written:
             storage.replace(next(rest))
@@ -197,6 +232,17 @@ class Loop:
                 elsewhere.outputs = [contents]
             [contents] = control.branch(graph(), is_turn(trips, steps, path), there, elsewhere)
         original.write(contents)
+
+
+def _step(before: Value, after: Value) -> Int | None:
+    """What each trip adds to an integer, such as a list's length, if Bind can tell."""
+    total: Int = 0
+    while after is not before and after.op == ops.Elementwise("add") and not after.rank:
+        after, more = after.operands
+        if (known := number_contents(graph(), more)) is None or is_data_dependent(known.item()):
+            return None
+        total += known.item()
+    return total if after is before and before.type == (np.int64, ()) else None
 
 
 def is_turn(trips: Value, steps: int, path: list[int]) -> Value:

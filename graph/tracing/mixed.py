@@ -54,6 +54,10 @@ class Mixed(Holder):
     def held(self) -> Iterable[Any]:
         return self.value, self.tag
 
+    @property
+    def is_integer(self) -> bool:
+        return all(np.dtype(kind).kind in "iu" for kind in self.types)
+
     def is_any_of(self, types: Iterable[type]) -> Any:
         """A traced boolean: whether the scalar has one of `types` in this run."""
         flag = as_tensor(np.False_)

@@ -15,6 +15,7 @@ from ..builders import build
 from ..contents import integers
 from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
+from .active import ACTIVE
 from .promotion import HugeInteger, cast
 from .recorder import TraceAgain, graph, recorder, refusal, users_line
 from .storage import Pick, Step, Storage
@@ -34,7 +35,7 @@ def as_tensor(item: Any) -> Tensor:
         return Tensor.of(constant(item, NUMBER_DTYPES[type(item)]), is_number=True)
     if isinstance(item, np.ndarray):
         return _constant(item) if (seen := current(item)) is item else seen
-    if isinstance(item, list | tuple) and holds_traced(item):
+    if isinstance(item := current(item), list | tuple) and holds_traced(item):
         return _nested(item)
     if isinstance(item, Holder) and (array := item.as_array()) is not None:
         return array
@@ -44,9 +45,11 @@ def as_tensor(item: Any) -> Tensor:
 
 
 def current(item: Any) -> Any:
-    """The stand-in for a real array that a traced value has reached, or else `item`."""
-    if type(item) is np.ndarray and id(owner_of(item)) in recorder().promoted:
-        return _stand_in(item)
+    """The stand-in for a real array or list that a traced value has reached, or else `item`."""
+    if (kind := type(item)) is np.ndarray:
+        return _stand_in(item) if id(owner_of(item)) in recorder().promoted else item
+    if (kind is list or hasattr(kind, "is_list")) and (trace := ACTIVE.get()):
+        return current(found[1]) if (found := trace.promoted.get(id(item))) else item
     return item
 
 

@@ -15,6 +15,7 @@ from ...constants import Keep, dense_copy, is_constant
 from ...errors import InputError, TraceError
 from ...libraries import is_own, is_standard, package_of
 from ..ir import Graph, Node, Value
+from ..symbolic import Int
 from .active import ACTIVE, recording
 from .snapshot import Snapshot
 
@@ -22,10 +23,13 @@ _T = TypeVar("_T")
 
 
 class TraceAgain(BaseException):
-    """Something was learned that the branch or loop which took `snapshot` should have known."""
+    """Something was learned that the branch or loop which took `snapshot` should have known.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    `action` is to be done ahead of it.
+    """
+
+    def __init__(self, snapshot: Snapshot, action: Callable[[], None] = lambda: None) -> None:
+        self.snapshot, self.action = snapshot, action
 
 
 class GraphBreakError(TraceError):
@@ -69,9 +73,12 @@ class Recorder:
     def __init__(self, keep: Keep, graph: Graph) -> None:
         self.graph, self._keep = graph, keep
         self.scopes = [Scope(nodes=graph.nodes)]
-        #: By identity: the real objects that outlive the call, and the stand-ins for real arrays.
+        #: By identity: the real objects that outlive the call, and the stand-ins for its own.
         self.outer: dict[int, Any] = {}
         self.promoted: dict[int, tuple[Any, Any]] = {}
+        #: The traced lists, and what reverses each step that has made way for one.
+        self.lists: list[Any] = []
+        self.undoing: list[Callable[[], Any]] = []
         #: Where a snapshot starts: the variables of the functions that run, and the write log.
         self.roots: list[Any] = []
         #: Whether a loop is in the graph only by choice, so that it could still be unrolled.
@@ -97,6 +104,32 @@ class Recorder:
         """The items of a loop whose every trip adds nodes of its own to the graph."""
         return iter(items)
 
+    def new_heap(self) -> Value:
+        """The handle of memory that can grow, and lasts until the run ends."""
+        raise NotImplementedError
+
+    def prefer_python(self, condition: Int) -> None:
+        """Leaves a library's call to Python if a condition on sizes says that this is faster."""
+
+    def repeated(self, items: Sequence[Any], count: Int) -> Any:
+        """`items * count` as a traced list, or None if it cannot be one."""
+        return None
+
+    def listed(self, vector: Any) -> Any:
+        """`vector.tolist()` as a traced list, or None if it cannot be one."""
+        return None
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """If tracing fails, the lists that it has promoted are real ones again."""
+        steps = len(self.undoing)
+        try:
+            yield
+        except Exception:
+            while len(self.undoing) > steps:
+                self.undoing.pop()()
+            raise
+
     def capture(self, array: np.ndarray) -> np.ndarray:
         """The present elements of a real array, as the data of a constant."""
         if is_constant(array) and array.flags.c_contiguous:
@@ -111,7 +144,8 @@ class Recorder:
         return self._copies[id(array)]
 
     def snapshot(self, *roots: Any) -> Snapshot:
-        return Snapshot([*self.roots, *roots], self.outer.keys() | self.promoted.keys())
+        sizes = (each.size for each in self.lists if each.is_visible)
+        return Snapshot([*self.roots, *sizes, *roots], self.outer.keys() | self.promoted.keys())
 
     @property
     def is_in_body(self) -> bool:

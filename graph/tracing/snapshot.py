@@ -16,6 +16,7 @@ import numpy as np
 
 from ...constants import owner_of
 from ...members import MISSING, Holder, Member, contents, restore
+from ..symbolic import Int
 
 _ATOMS = {int, float, bool, complex, str, bytes, type(None)}
 
@@ -28,6 +29,10 @@ class Snapshot:
         self._members: dict[int, dict[Any, Any]] = {}
         self._elements: dict[int, np.ndarray] = {}
         self._skipped = skipped
+        #: Whether Python could as well decide the branch, or unroll the loop.
+        self.is_avoidable = False
+        #: How often the body runs in the call being traced, as far as that is known.
+        self.trips: Int | None = 1
         self.add(roots)
 
     def add(self, roots: Iterable[Any]) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Storage:
     source: np.ndarray | None = None
     reshapes: list[weakref.ref[MaybeView]] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
+    #: Whether a list holds a copy of it, and the lists in which Python would find it again.
+    is_listed: bool = False
+    lists: list[Any] = field(default_factory=list)
+    #: If it is an item of one: that list, and its position there or -1.
+    entry: tuple[Any, Value] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
@@ -69,6 +75,33 @@ class Storage:
             self.lost = reason
             recorder().losses.append(self)
             recorder().revision += self.scope is not recorder().scopes[-1]
+
+    def candidates(self) -> set[Storage]:
+        """Its aliases, and the arrays from which a branch or a loop has chosen any of them."""
+        found, pending = {self}, [self]
+        while pending:
+            storage = pending.pop()
+            others = {x for overlap in storage.overlaps for x in (overlap.part, overlap.whole)}
+            if storage.order is Order.CHOSEN:
+                others |= {elements.storage for elements in storage.operands}
+            pending += others - found
+            found |= others
+        return found
+
+    def is_new(self) -> bool:
+        """Whether no list holds it, and each trip of the innermost loop has another one."""
+        scopes = recorder().scopes
+        loops = (i for i, x in enumerate(scopes) if x.snapshot and x.snapshot.trips != 1)
+        older = scopes[: max(loops, default=0)]
+        return not any(
+            x.is_listed or x.argument or x.frozen or x.scope in older for x in self.aliases()
+        )
+
+    def enlist(self, *lists: Any) -> None:
+        for storage in self.aliases():
+            before = {"is_listed": storage.is_listed, "lists": storage.lists}
+            recorder().undoing.append(functools.partial(vars(storage).update, before))
+            storage.is_listed, storage.lists = True, [*storage.lists, *lists]
 
     def aliases(self) -> set[Storage]:
         """It, and all that may share memory with it."""

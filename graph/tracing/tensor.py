@@ -35,6 +35,7 @@ NUMBER_DTYPES = {
     complex: np.dtype(np.complex128),
 }
 NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+LISTED = "an array is written while a list holds it; put a .copy() in the list"
 
 
 class Tensor(Holder):
@@ -111,6 +112,8 @@ class Tensor(Holder):
         storage, views = self.elements
         if storage.frozen:
             raise refusal(storage.frozen)
+        if recorder().lists and any(other.is_listed for other in storage.candidates()):
+            raise refusal(LISTED)
         if self.is_scalar or any(isinstance(view, ops.Expand) for view in views):
             raise refusal("expected an array to write to, got a scalar or a read-only view")
 

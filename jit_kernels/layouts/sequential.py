@@ -24,3 +24,16 @@ WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback")
 #: A block is `chunk` elements, which are whole vectors. The first run leaves the total of each
 #: block but the last in `totals`.
 ACCUMULATE_PARTS = columns("x", "out", "totals", "length", "chunk", "has_totals")
+
+#: Moves `size` bytes between `data` and a heap, at `position` times `unit`. The first three are
+#: the addresses of numbers. With a `count`, the position is checked, and may count from the end.
+HEAP_ACCESS = columns("handle", "position", "count", "data", "unit", "size")
+OUT_OF_RANGE, NO_MEMORY = 1, 2
+
+#: Draws `count` numbers. `generator` points to the address of an object, in which NumPy's
+#: `bitgen_t` and a spare normal deviate lie at the offsets `bits` and `spare`. `function` is one of
+#: NumPy's. Each parameter is an array, with a step of 1 or 0 elements.
+SAMPLE = columns(
+    *("generator", "bits", "spare", "function", "out", "count", "scratch"),
+    *("a", "a_step", "b", "b_step", "c", "c_step"),
+)

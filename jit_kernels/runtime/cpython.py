@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
-from ..compiler.intrinsics import c_function
+from ..compiler.intrinsics import I64, c_function, call_named, primitive
 
 # The size of an object's header depends on how Python was built. The type is its last word.
 _HEAD = [(f"header{i}", "i8") for i in range(object.__basicsize__ // 8 - 1)] + [("type", "i8")]
 
 OBJECT = np.dtype(_HEAD, align=True)
+#: Where the value lies in a `float`, a `complex` or a NumPy scalar.
+VALUE_OFFSET = OBJECT.itemsize
 CELL = np.dtype([*_HEAD, ("held", "i8")], align=True)
+LIST = np.dtype([*_HEAD, ("length", "i8"), ("objects", "i8")], align=True)
 ARRAY = np.dtype(
     [
         *_HEAD,
@@ -51,6 +55,7 @@ list_new = c_function("PyList_New", 1)
 list_give = c_function("PyList_SetItem", 3, types.int32)
 list_append = c_function("PyList_Append", 2, types.int32)
 list_size = c_function("PyList_Size", 1)
+new_bool = c_function("PyBool_FromLong", 1)
 new_int = c_function("PyLong_FromLongLong", 1)
 as_int = c_function("PyLong_AsLongLong", 1)
 item = c_function("PyObject_GetItem", 2)
@@ -60,7 +65,6 @@ capsule_pointer = c_function("PyCapsule_GetPointer", 2)
 capsule_context = c_function("PyCapsule_GetContext", 1)
 capsule_set_context = c_function("PyCapsule_SetContext", 2, types.int32)
 error_matches = c_function("PyErr_ExceptionMatches", 1, types.int32)
-float_value = c_function("PyFloat_AsDouble", 1, types.float64)
 int_value = c_function("PyLong_AsLongLongAndOverflow", 2)
 dict_item = c_function("PyDict_GetItem", 2)
 call_with = c_function("PyObject_CallOneArg", 2)
@@ -74,3 +78,8 @@ restore_error = c_function("PyErr_Restore", 3)
 check_signals = c_function("PyErr_CheckSignals", 0, types.int32)
 take_gil = c_function("PyGILState_Ensure", 0, types.int32)
 return_gil = c_function("PyGILState_Release", 1)
+
+
+@primitive(types.int64)
+def new_float(builder: ir.IRBuilder) -> ir.Value:
+    return call_named(builder, "PyFloat_FromDouble", I64, ir.DoubleType()(0))

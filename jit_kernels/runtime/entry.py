@@ -33,7 +33,8 @@ def enter(self: int, argv: int, argc: int) -> int:
     """`enter(inputs, out, signature)`, bound to the array that holds its frame.
 
     Returns the result. If there is more to do it returns a list instead, which holds the result
-    if tasks have started, and the frame's status says what.
+    if tasks have started, and the frame's status says what. A second item, None, says that the run
+    is done, and that the result is the list of the first.
     """
     frame_at = row(py.ARRAY, self, 0).address
     frame = row(FRAME, frame_at, 0)
@@ -95,12 +96,16 @@ def enter(self: int, argv: int, argc: int) -> int:
             break
         is_sized = True
 
-    is_final = plan.form != Form.NESTED and (out == runtime.none or not plan.is_data_dependent)
-    if frame.status == Status.DONE and is_final:
+    is_done = frame.status == Status.DONE and (out == runtime.none or not plan.is_data_dependent)
+    if is_done and plan.form < Form.NESTED.value:
         return result
-    pending = py.list_new(1)
+    is_list = is_done and plan.form == Form.LIST and out == runtime.none
+    pending = py.list_new(1 + is_list)
     if pending:
         py.list_give(pending, 0, result)
+    if pending and is_list:
+        py.incref(runtime.none)
+        py.list_give(pending, 1, runtime.none)
     return pending
 
 
@@ -196,6 +201,15 @@ def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
         if parameter.alias >= 0:
             array = py.tuple_item(inputs, parameter.alias)
             py.incref(array)
+        elif parameter.number_type:  # The run fills in its value, before Python can see it.
+            if parameter.number_type == runtime.float_type:
+                array = py.new_float()
+            else:
+                array = call(runtime.new_scalar, shape, parameter.dtype, 0)
+            if not array:
+                py.decref(result)
+                return 0
+            words(instance.bases)[Allocation.ARGUMENTS.value + index] = array + py.VALUE_OFFSET
         else:
             sizes = words(parameter.final_sizes if plan.is_data_dependent else parameter.sizes)
             for axis in range(parameter.rank):

@@ -53,13 +53,13 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
     key, bases = words(instance.variables + parameter.key * WORD), words(instance.bases)
     kind = row(py.OBJECT, item, 0).type
     argument.array, argument.low, argument.high = 0, 0, 0
-    if parameter.number_type:
+    if parameter.number_type and not parameter.written:
         if kind != parameter.number_type:
             return False
         address, overflow = field(argument, "number"), stack_bytes(4)
         bases[Allocation.ARGUMENTS.value + index] = address
-        if kind == runtime.float_type:
-            pointer("float64", address)[0] = py.float_value(item)
+        if kind != runtime.int_type and kind != runtime.bool_type:
+            move_bytes(address, item + py.VALUE_OFFSET, parameter.itemsize)
             return True
         argument.number = py.int_value(item, overflow)
         return pointer("int32", overflow)[0] == 0

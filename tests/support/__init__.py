@@ -34,6 +34,9 @@ def assert_same(actual, expected, tolerance=None):
         assert type(actual) is type(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, tolerance)
+    elif hasattr(expected, "toarray"):
+        assert type(actual) is type(expected)
+        assert_same(actual.toarray(), expected.toarray(), tolerance)
     elif expected is None or isinstance(expected, str):
         assert actual == expected
     elif (expected := np.asarray(expected)).dtype.kind in "fc":

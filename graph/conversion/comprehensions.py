@@ -1,0 +1,316 @@
+"""Comprehensions, and the built-in functions that take all of an iterable: each is a loop."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, also
+from ...members import Holder
+from ..libraries.draws import permute_array
+from ..lists.columns import sorted_order
+from ..lists.traced_list import TracedList
+from ..tracing.operands import as_tensor, current, holds_traced
+from ..tracing.recorder import graph_break, refusal
+from ..tracing.tensor import Tensor
+from .access import item_of, use
+from .conditionals import choose, is_, not_, truth
+from .containers import OuterList, call_list_method, traced_list
+from .context import Hook, context
+from .iterables import Range, Steps, as_steps
+from .iteration import for_statement
+from .overloads import always
+from .variables import read
+
+_Take = Callable[[Any], Any]
+
+
+class Producer(Holder):
+    """A generator expression that a call uses up at once. Its `function` is the loop."""
+
+    def __init__(self, function: Callable[[Any, Hook], None], first: Any) -> None:
+        self.function, self.first = function, first
+
+    def held(self) -> Iterable[Any]:
+        return ()
+
+    def __iter__(self) -> Any:
+        raise graph_break("a generator expression goes to a function that may keep it")
+
+
+def fold(items: Any, take: _Take) -> None:
+    """Loops over the items until `take` gives true. Its variables are carried as the user's are."""
+    trace, stops = context(), False
+
+    def body(item: Any) -> None:
+        nonlocal stops
+        stops = truth(take(read(item)))
+
+    depth = len(trace.roots)
+    trace.roots.append(body)
+    try:
+        if type(items) is Producer:
+            items.function(items.first, Hook(take))
+        else:
+            for_statement(items, lambda: stops, body, lambda: None)
+    finally:
+        del trace.roots[depth:]
+
+
+def listed(items: Any) -> Any:
+    """A list comprehension, or `list(items)`."""
+    made: list[Any] = []
+    _extend(made, items)
+    return current(made)
+
+
+def _extend(target: Any, items: Any) -> None:
+    fold(items, lambda item: call_list_method(current(target), "append", item))
+
+
+def _is_loop(items: Any) -> bool:
+    """Whether Python could go through the items only by fixing their number."""
+    return isinstance(items, Producer | Steps | TracedList | Range) or (
+        type(items) is OuterList and items.is_array
+    )
+
+
+def _whole(items: Any) -> Any:
+    """An iterable as a traced list, unless its items are few, or views."""
+    if isinstance(items, Range):
+        return TracedList.of_array(items.as_array(), int)
+    if isinstance(items, Tensor) and items.ndim == 1 and not isinstance(items.value.size, int):
+        return TracedList.of_array(items, items.dtype.type)
+    if type(items) is OuterList and items.is_array:
+        return items.traced()
+    return listed(items) if isinstance(items, Producer | Steps) else items
+
+
+@always(list)
+def _list(*args: Any) -> Any:
+    if len(args) != 1:
+        return NotImplemented
+    items = _whole(args[0])
+    if type(items) is not TracedList:
+        return list(items)
+    return items.copy() if items is current(args[0]) else items
+
+
+def _taking_a_list(function: Callable[..., Any]) -> None:
+    def overload(items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(items, Producer | Steps):
+            return NotImplemented
+        return context().adapt(function)(listed(items), *args, **kwargs)
+
+    always(function)(overload)
+
+
+for _function in tuple, set, frozenset, dict:
+    _taking_a_list(_function)
+
+
+@always(np.fromiter)
+def _fromiter(iter: Any, dtype: Any, count: Any = -1) -> Any:
+    if not _is_loop(iter) or np.dtype(dtype).shape:
+        return NotImplemented
+    items = _whole(iter)
+    array = items.scalars() if type(items) is TracedList else as_tensor(items)
+    # NumPy checks each number that might not fit, and with a count takes no more than that.
+    is_rounded = array.dtype.kind == np.dtype(dtype).kind == "f"
+    if not (is_rounded or np.can_cast(array.dtype, dtype)):
+        raise refusal(f"np.fromiter has no native form from {array.dtype} to {np.dtype(dtype)}")
+    return array.astype(dtype).reshape(count)
+
+
+@always(itertools.chain.from_iterable)
+def _from_iterable(parts: Any) -> Any:
+    return itertools.chain.from_iterable(map(use, parts))
+
+
+@always(sum)
+def _sum(items: Any, start: Any = 0) -> Any:
+    if isinstance(items, Range):
+        return start + items.as_array().sum().item()
+    if isinstance(items, Tensor) and items.ndim:
+        first = as_tensor(start)
+        dtype = np.result_type(first.plain_type() if first.is_number else first.dtype, items.dtype)
+        return choose(items.shape[0], lambda: start + items.sum(0, dtype), lambda: start)
+    if not _is_loop(items):
+        return sum(list(map(read, context().unrolled(items))), start)
+    return _reduced(operator.add, items, sum([], start))
+
+
+@always(math.prod)
+def _prod(items: Any, *, start: Any = 1) -> Any:
+    if isinstance(items, Tensor) and items.ndim:
+        dtype = np.result_type(items.dtype, 1)
+        return choose(items.shape[0], lambda: start * items.prod(0, dtype), lambda: start)
+    return _reduced(operator.mul, items, start)
+
+
+def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
+    def take(item: Any) -> None:
+        nonlocal total
+        total = combine(read(total), item)
+
+    fold(items, take)
+    return read(total)
+
+
+def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **options: Any) -> Any:
+    """As in Python, the first of equals wins, and NaN only if it comes first."""
+    items, key = args[0] if len(args) == 1 else args, options.get("key")
+    if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
+        raise TypeError("min() and max() take only key=, and with one iterable default=")
+    if isinstance(items, Range) and not options:
+        return reduce(items.as_array()).item()
+    if isinstance(items, Tensor) and items.ndim == 1 and not options:
+        return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
+    best: Any = None
+
+    def take(item: Any) -> None:
+        new = (item,) if key is None else (key(item), item)
+
+        def keep() -> None:
+            nonlocal best
+            best = new
+
+        def compete() -> None:
+            choose(_beats(beats, new[0], read(best)[0]), keep, lambda: None)
+
+        choose(is_(best, None), keep, compete)
+
+    def without_items() -> Any:
+        if "default" not in options:
+            raise also(InputError, ValueError)("min() and max() need at least one item")
+        return options["default"]
+
+    fold(use(items), take)
+    return choose(is_(best, None), without_items, lambda: read(best)[-1])
+
+
+def _beats(beats: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Tuples are compared at the first place where they differ."""
+    if not (type(a) is type(b) is tuple and a and b and holds_traced((a, b))):
+        return beats(a, b)
+    return choose(a[0] == b[0], lambda: _beats(beats, a[1:], b[1:]), lambda: beats(a[0], b[0]))
+
+
+always(min)(lambda *args, **options: _extreme(operator.lt, np.nanmin, *args, **options))
+always(max)(lambda *args, **options: _extreme(operator.gt, np.nanmax, *args, **options))
+
+
+def _quantifier(is_all: bool, items: Any) -> Any:
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return (items.all() if is_all else items.any()).item()
+    is_decided = False
+
+    def take(item: Any) -> Any:
+        nonlocal is_decided
+        return (is_decided := not_(item) if is_all else truth(item))
+
+    fold(use(items), take)
+    return not_(is_decided) if is_all else is_decided
+
+
+always(all)(lambda items: _quantifier(True, items))
+always(any)(lambda items: _quantifier(False, items))
+
+
+@always(next)
+def _next(items: Any, *default: Any) -> Any:
+    if type(items) is not Producer:
+        return NotImplemented
+    found: Any = None
+
+    def take(item: Any) -> bool:
+        nonlocal found
+        found = (item,)
+        return True
+
+    def without_items() -> Any:
+        if not default:
+            raise also(InputError, StopIteration)("the generator has no item")
+        return default[0]
+
+    fold(items, take)
+    return choose(is_(found, None), without_items, lambda: read(found)[0])
+
+
+@always(sorted)
+def _sorted(items: Any, /, **options: Any) -> Any:
+    made = _list(items)
+    sort(made, **options)
+    return current(made)
+
+
+def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
+    """`list.sort`."""
+    items = items.traced() if type(items) is OuterList else items
+    keys = items if key is None else listed(Steps.of_list(items).mapped(context().adapt(key)))
+    if not holds_traced(keys) or (type(keys) is list and len(keys) < 2):
+        order = sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+        items[:] = [items[position] for position in order]
+        return
+    keys = TracedList.of_items(keys) if type(keys) is list else keys
+    if (form := keys.item_form()) is None:
+        return
+    is_plain = not (form.has_arrays or form.has_containers)
+    if not is_plain or any(field.dtype.kind == "c" for field in form.fields):
+        raise refusal("the keys of a sort are neither real numbers nor tuples of them")
+    order = sorted_order([contents.values for contents in keys.contents()], bool(reverse))
+    _as_traced(items).rearrange(order)
+
+
+@always(copy.copy)
+def _copy(item: Any) -> Any:
+    if isinstance(item, Holder) and getattr(item, "plain_type", None) in (list, dict):
+        return item.copy()  # type: ignore[attr-defined]
+    return item.copy("K") if isinstance(item, Tensor) else NotImplemented
+
+
+def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A method of a list, whether that is real, traced or from outside."""
+    if name == "sort":
+        return sort(owner, *args, **kwargs)
+    if name == "extend" and len(args) == 1:
+        args = (_whole(args[0]),)
+    return call_list_method(current(owner), name, *args, **kwargs)
+
+
+# The rest is what `libraries.draws` asks of Python's sequences.
+
+
+def item_at(items: Any, position: Any) -> Any:
+    return item_of(items, position)
+
+
+def length(items: Any) -> Any:
+    return context().adapt(len)(items)
+
+
+def gathered(items: Any, positions: Any) -> Any:
+    steps = as_steps(positions)
+    assert steps is not None
+    return listed(steps.mapped(lambda position: item_of(current(items), position.item())))
+
+
+def permute(items: Any, positions: Any) -> None:
+    if isinstance(items, Tensor | np.ndarray):
+        permute_array(items, positions)
+    elif type(items) in (list, OuterList, TracedList):
+        _as_traced(items).rearrange(positions)
+    else:
+        raise refusal("only a list or an array can be shuffled natively")
+
+
+def _as_traced(items: Any) -> TracedList:
+    if type(items) is OuterList:
+        return items.traced()
+    return items if type(items) is TracedList else traced_list(items)
