@@ -43,7 +43,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name \
 		--timeout=1800 $(if $(INSTANCES),--instances=$(INSTANCES)) \
-		$(if $(NPBENCH),--npbench=$(NPBENCH)) $(PYTEST_FLAGS)
+		$(if $(NPBENCH),--npbench=$(NPBENCH)) $(if $(PROGRAMS),--programs=$(PROGRAMS)) $(PYTEST_FLAGS)
 
 # Holds all of ONNX's node cases to tests/node_cases.txt. UPDATE=1 rewrites that and docs/operators.md.
 conformance: $(VENV)/.dev

@@ -106,3 +106,4 @@ def pytest_addoption(parser):
         "--instances", help="a folder of packing instances as CSV: id,lower,upper,size"
     )
     parser.addoption("--npbench", help="a checkout of github.com/spcl/npbench")
+    parser.addoption("--programs", help="a folder with the checkouts of support.public_programs")

@@ -11,16 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from support import npbench, run_python
+from support import WARM_UP, npbench, run_python
 
 pytestmark = pytest.mark.slow
-
-# It makes the engine compile its own routines, and no kernel of any of the programs.
-WARM_UP = """
-    import numpy as np, thunkline as tl
-    tl.jit(lambda x, n: tl.repeat(n, lambda y: y[::-1].copy(), x), threads=2)(np.ones(10**6), 2)
-"""
-
 
 # Those whose time goes into large products or transcendental functions.
 COMPUTE_BOUND = "arc_distance", "doitgen", "gemm", "k2mm", "k3mm", "softmax"

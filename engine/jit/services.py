@@ -17,7 +17,16 @@ from ..native.routines import built_in
 from ..store.weights import keep
 from .numba_ops import as_op, draws
 
-__all__ = ["as_leaf", "as_op", "draws", "keep"]
+__all__ = [
+    "as_leaf",
+    "as_op",
+    "draws",
+    "is_traceable",
+    "keep",
+    "keeps_functions",
+    "plain_function",
+    "unboxed",
+]
 
 #: The engine's modules whose functions and classes only add to a trace.
 _TRACEABLE = "descriptors", "graph.", "engine.jit.eager", "engine.jit.user_ops", "engine.pickling"
@@ -60,7 +69,7 @@ def plain_function(item: Any) -> Callable[..., Any] | None:
 
 def unboxed(kind: type, items: list[Any]) -> np.ndarray:
     is_integer = kind in (bool, int)
-    array = np.empty(len(items), np.int64 if is_integer else kind)
+    array: np.ndarray = np.empty(len(items), np.int64 if is_integer else kind)
     if not _unbox()(items, kind, array, is_integer):
         raise TypeError(f"expected a list of {kind.__name__}")
     return array

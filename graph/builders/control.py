@@ -71,10 +71,12 @@ def loop(
     state: Sequence[Value],
     trip: Trip,
     index: DataDependent | None = None,
+    may_guard: bool = False,
 ) -> Sequence[Value]:
     """Adds a loop of at most `most` trips, which `index` counts, and returns the last state.
 
-    Sizes are first taken to stay as they are. `trip` is called again for each that does not.
+    Sizes are first taken to stay as they are. `trip` is called again for each that does not. If it
+    `may_guard`, sizes that Bind knows, and that are equal in this call, are so in the variant.
     """
     types = [value.type for value in state]
     sizes: set[DataDependent] = set()
@@ -89,6 +91,8 @@ def loop(
         with graph.region() as body:
             inputs = [body.add_input("", type_.dtype, type_.shape) for type_ in types]
             goes_on, results = trip(inputs)
+            if may_guard:
+                results = [_shaped_like(graph, *pair) for pair in zip(results, inputs, strict=True)]
         count = len(sizes)
         for position, (before, after) in enumerate(zip(inputs, results, strict=True)):
             _require_alike(graph, before, after, f"state {position} is {{}}, but {{}} after a trip")
@@ -103,6 +107,19 @@ def loop(
     op = Loop((body,), tuple(types), frozenset(sizes), hosted, index)
     trips = constant(sym.INT_MAX, np.int64) if most is None else most
     return graph.add_node(op, trips, start, *state, *captured).outputs
+
+
+def _shaped_like(graph: Graph, after: Value, before: Value) -> Value:
+    if after.rank != before.rank:
+        return after
+    shape = list(after.shape)
+    for axis, (old, new) in enumerate(zip(before.shape, after.shape, strict=True)):
+        if not sym.is_data_dependent(old, new) and graph.shapes.example(
+            is_same := sym.equal(old, new)
+        ):
+            graph.shapes.guard(is_same)
+            shape[axis] = old
+    return build.reshape(graph, after, shape)
 
 
 def new_rows(graph: Graph, row: Value, count: Int | None) -> Value:

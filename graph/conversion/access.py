@@ -70,6 +70,11 @@ def unsupported(what: str, is_allowed: bool = False) -> NoReturn:
     raise graph_break(f"{what} is Python's", is_allowed=is_allowed)
 
 
+def trying() -> None:
+    """The start of a `try`, whose handlers a run reaches by leaving the region to Python."""
+    context().has_try = True
+
+
 class Statement:
     """The context of a region's statement, which gives its number to what is raised in it."""
 
@@ -112,9 +117,9 @@ def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
     if pattern is None:
         return value
     if type(value := use(value)) is TracedList or (isinstance(value, Tensor) and value.ndim):
-        is_list, count = type(value) is TracedList, len(pattern)
-        with context().call("unpacking", [] if is_list else [value.value]):
-            size = value.length if is_list else value.value.shape[0]
+        arrays, count = [value.value] if isinstance(value, Tensor) else [], len(pattern)
+        with context().call("unpacking", arrays):
+            size = value.value.shape[0] if isinstance(value, Tensor) else value.length
             graph().require(sym.equal(size, count), "expected {} values, got {}", count, size)
         value = [value[index] for index in range(count)]
     fits = isinstance(value, tuple | list) and len(value) == len(pattern)
@@ -211,6 +216,8 @@ def attribute(target: Any, name: str) -> Any:
         return Hook(functools.partial(draw, target, name))
     if isinstance(target, Instance | Super):
         return objects.get_attribute(target, name)
+    if kind is FunctionType and not hasattr(FunctionType, name) and known.is_convertible(target):
+        return _of_function(target, name)
     if kind is ModuleType:
         return _of_module(target, name)
     if isinstance(target, type) and not isinstance(target, Holder):
@@ -263,6 +270,15 @@ def _of_module(module: ModuleType, name: str) -> Any:
     if "__getattr__" in vars(module):
         unsupported(f"the __getattr__ of {module.__name__}")
     raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+
+def _of_function(function: FunctionType, name: str) -> Any:
+    _, source = context().sources.get(id(function), (None, FIXED))
+    holder = source.part(".__dict__", "") if source.code else FIXED
+    cell = context().cell(Member(vars(function), name), holder, f"{function.__name__}.{name}")
+    if (value := settled(Member(cell).get())) is MISSING:
+        raise AttributeError(f"'function' object has no attribute {name!r}")
+    return value
 
 
 def _of_class(kind: type, name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
@@ -69,6 +70,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return result
     if known.is_generic(function):
         args = tuple(map(as_iterable, args))
+        if function == itertools.chain.from_iterable:  # A list among the parts may be promoted.
+            args = tuple(map(use, parts) for parts in args)
         if isinstance(owner := getattr(function, "__self__", None), np.flatiter):
             return getattr(as_tensor(owner.base).flat, function.__name__)(*args, **kwargs)
         return function(*args, **kwargs)

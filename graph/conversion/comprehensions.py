@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -20,7 +19,7 @@ from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
 from ..tracing.tensor import Tensor
 from .access import item_of, use
-from .conditionals import choose, is_, not_, truth
+from .conditionals import choose, compare, is_, not_, truth
 from .containers import OuterList, call_list_method, traced_list
 from .context import Hook, context
 from .iterables import Range, Steps, as_steps
@@ -128,11 +127,6 @@ def _fromiter(iter: Any, dtype: Any, count: Any = -1) -> Any:
     return array.astype(dtype).reshape(count)
 
 
-@always(itertools.chain.from_iterable)
-def _from_iterable(parts: Any) -> Any:
-    return itertools.chain.from_iterable(map(use, parts))
-
-
 @always(sum)
 def _sum(items: Any, start: Any = 0) -> Any:
     if isinstance(items, Range):
@@ -163,7 +157,7 @@ def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
     return read(total)
 
 
-def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **options: Any) -> Any:
+def _extreme(beats: str, reduce: Any, *args: Any, **options: Any) -> Any:
     """As in Python, the first of equals wins, and NaN only if it comes first."""
     items, key = args[0] if len(args) == 1 else args, options.get("key")
     if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
@@ -182,7 +176,7 @@ def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **option
             best = new
 
         def compete() -> None:
-            choose(_beats(beats, new[0], read(best)[0]), keep, lambda: None)
+            choose(compare(beats, new[0], read(best)[0]), keep, lambda: None)
 
         choose(is_(best, None), keep, compete)
 
@@ -195,15 +189,8 @@ def _extreme(beats: Callable[[Any, Any], Any], reduce: Any, *args: Any, **option
     return choose(is_(best, None), without_items, lambda: read(best)[-1])
 
 
-def _beats(beats: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """Tuples are compared at the first place where they differ."""
-    if not (type(a) is type(b) is tuple and a and b and holds_traced((a, b))):
-        return beats(a, b)
-    return choose(a[0] == b[0], lambda: _beats(beats, a[1:], b[1:]), lambda: beats(a[0], b[0]))
-
-
-always(min)(lambda *args, **options: _extreme(operator.lt, np.nanmin, *args, **options))
-always(max)(lambda *args, **options: _extreme(operator.gt, np.nanmax, *args, **options))
+always(min)(lambda *args, **options: _extreme("lt", np.nanmin, *args, **options))
+always(max)(lambda *args, **options: _extreme("gt", np.nanmax, *args, **options))
 
 
 def _quantifier(is_all: bool, items: Any) -> Any:

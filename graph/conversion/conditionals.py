@@ -31,7 +31,7 @@ from ..tracing.recorder import RaisedError, graph, graph_break, refusal, users_l
 from ..tracing.snapshot import Snapshot
 from ..tracing.tensor import Tensor
 from .access import use
-from .containers import OuterList
+from .containers import OuterList, opened
 from .context import context
 from .guards import is_same
 from .iterables import Range
@@ -40,6 +40,7 @@ from .variables import Maybe, Parts, cells_of, is_scalar, read, settled
 
 # Tracing both sides of a branch costs about as much as so many calls.
 _BRANCH_EFFORT = 10
+_TESTS = "is_", "is_not", "is_in", "not_in"
 _Thunk = Callable[[], Any]
 #: Makes a merged value of the branch's results.
 _Recipe = Callable[[Sequence[Tensor]], Any]
@@ -270,6 +271,9 @@ class _Branch:
             x, y = first.take(a), second.take(b)
         if (kind := common_kind(x, y)) is None:
             raise _MismatchError(f"{_text(x)}, and the other {_text(y)}")
+        # The sizes of the result would be known only once the branch has run.
+        if self.is_known and x.value.shape != y.value.shape:
+            raise _MismatchError("one shape, and the other another")
         self._pairs.append(Pair(x, y, kind))
         return operator.itemgetter(len(self._pairs) - 1)
 
@@ -325,10 +329,28 @@ def any_of(first: _Thunk, *rest: _Thunk) -> Any:
     return choose(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
 
 
+def compare(name: str, a: Any, b: Any) -> Any:
+    """`a < b` and its kin. Tuples and lists are compared where they first differ."""
+    function = getattr(operator, name)
+    if type(a) not in (tuple, list, dict) and type(b) not in (tuple, list, dict):
+        return function(a, b)
+    a, b = opened(a), opened(b)  # Python must not meet a list that has been promoted.
+    if not (type(a) is type(b) is not dict and a and b and holds_traced((a, b))):
+        return function(a, b)
+    if name in ("eq", "ne") and type(a) is list and len(a) != len(b):
+        return name == "ne"
+
+    def at_first() -> Any:
+        return name == "ne" if name in ("eq", "ne") else compare(name, a[0], b[0])
+
+    is_equal = a[0] is b[0] or compare("eq", a[0], b[0])
+    return choose(is_equal, lambda: compare(name, a[1:], b[1:]), at_first)
+
+
 def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
     """`a < b <= c`, as the first operand and then the name and the operand of each comparison."""
     right = operand()
-    result = (globals().get(name) or getattr(operator, name))(left, right)
+    result = globals()[name](left, right) if name in _TESTS else compare(name, left, right)
     return and_(lambda: result, lambda: chain(right, *rest)) if rest else result
 
 
@@ -368,7 +390,8 @@ def is_not(a: Any, b: Any) -> Any:
 def is_in(item: Any, container: Any) -> Any:
     if isinstance(container, Instance):
         return truth(container.__contains__(item))  # type: ignore[operator]
-    container = container.opened() if type(container) is OuterList else container
+    if type(container) is OuterList:
+        container = container.indexed() if container.is_array else list(container)
     if type(container) is TracedList:
         return container.matches(item).any().item()
     if is_scalar(container):

@@ -108,6 +108,9 @@ class OuterList(_Container):
         super().__init__(real, source)
         self._appended: list[Any] = []
 
+    def held(self) -> Iterable[Any]:
+        return [self._appended]
+
     @property
     def appended(self) -> Any:
         return current(self._appended)
@@ -122,11 +125,14 @@ class OuterList(_Container):
         return as_tensor(opened(self))
 
     @functools.cached_property
+    def _has_changed(self) -> bool:
+        return context().has_changed(f"len({self.source.label})", len(self.real))
+
+    @property
     def _varies(self) -> bool:
         """Whether its length is data, and not part of the program's structure."""
-        count, source = len(self.real), self.source
-        has_changed = context().has_changed(f"len({source.label})", count)
-        return source.origin is not Origin.STATIC and (count > _MOST_STRUCTURAL or has_changed)
+        is_data = self._has_changed or len(self.real) > _MOST_STRUCTURAL
+        return is_data and self.source.origin is not Origin.STATIC
 
     @functools.cached_property
     def _kind(self) -> type | None:
@@ -148,8 +154,11 @@ class OuterList(_Container):
 
     @property
     def _can_trace(self) -> bool:
-        is_written = any(member.holder is self.real for member in context().written)
-        return self._kind is not None and not self._appended and not is_written
+        return self._kind is not None and not self._appended and not self._is_written
+
+    @property
+    def _is_written(self) -> bool:
+        return any(member.holder is self.real for member in context().written)
 
     def traced(self) -> TracedList:
         """Each call then copies all its items into an array."""
@@ -173,15 +182,16 @@ class OuterList(_Container):
             array = Tensor(new_input(self.source, convert(self.real), convert))
             made = TracedList.of_array(array, kind)
         trace.has_copied_arrays |= kind is np.ndarray
-        made.shares, made.outer = kind is np.ndarray, (self, made.size.cell_contents)
+        made.arrays.shares, made.outer = kind is np.ndarray, (self, made.size.cell_contents)
         return made
 
     def indexed(self) -> TracedList:
         """For an index that a run computes. Python is quicker at a few reads of a long list."""
         trace = context()
         trips = [scope.snapshot.trips for scope in trace.scopes if scope.snapshot]
-        if not (trace.subject.is_strict or any(isinstance(count, Sym) for count in trips)):
-            reads = math.prod(_LIKELY_TRIPS if count is None else count for count in trips)
+        counts = [_LIKELY_TRIPS if x is None else x for x in trips if not isinstance(x, Sym)]
+        if len(counts) == len(trips) and not trace.subject.is_strict:
+            reads = math.prod(counts)
             most = _MOST_ITEMS + _ITEMS_PER_READ * reads
             trace.guards.check(f"(len({self.source.code}) <= {most}) == {len(self.real) <= most}")
             if len(self.real) > most:
@@ -212,7 +222,7 @@ class OuterList(_Container):
         for item in () if type(items) is TracedList else list(items):
             self.append(item)
 
-    def __iadd__(self, items: Any) -> OuterList:
+    def __iadd__(self, items: Any) -> OuterList:  # type: ignore[override]
         self.extend(items)
         return self
 
@@ -222,6 +232,8 @@ class OuterList(_Container):
         return promoted(self._appended, context().scopes[0], item)
 
     def __len__(self) -> int:
+        if self._has_changed and _is_in_driver():
+            raise graph_break(f"the length of {self.source.label} keeps changing")
         self._list_members(f"len({self.source.code})", len(self.real))
         return len(self.real) + len(self.appended)
 
@@ -231,7 +243,17 @@ class OuterList(_Container):
         )
 
     def __getitem__(self, index: Any) -> Any:
-        if self.is_array and (isinstance(index, slice) or (type(index) is int and index < 0)):
+        if type(self.appended) is TracedList and not self.real:
+            context().guards.check(f"not {self.source.code}")
+            return self.appended[index]
+        is_from_end = type(index) is int and index < 0 and self._varies
+        if is_from_end and type(self.appended) is list and not self._is_written:
+            if -index <= len(self.appended):
+                return read(self.appended[index])
+            context().guards.check(f"len({self.source.code}) >= {-index - len(self.appended)}")
+            if not context().is_in_body:
+                return read(self._get(index + len(self.appended)))
+        if self.is_array and (is_from_end or isinstance(index, slice)):
             return self.indexed()[index]
         if isinstance(index, slice):
             return list(self)[index]
@@ -389,6 +411,12 @@ def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
 
 
+def _is_in_driver() -> bool:
+    """There, Python can take a statement that would otherwise need variant after variant."""
+    subject = context().subject
+    return not (subject.is_whole or subject.is_strict)
+
+
 def as_key(index: Any) -> Any:
     """An index of a list or a dict, which Python must have as a number."""
     if type(index) is tuple:
@@ -396,6 +424,12 @@ def as_key(index: Any) -> Any:
     index = index.assumed() if type(index) is Mixed and not index.is_integer else index
     index = index.value if type(index) is Mixed else index
     if isinstance(index, Tensor) and index.is_scalar and index.dtype.kind in "biu":
+        if (
+            isinstance(known := integer(index), Sym)
+            and not is_data_dependent(known)
+            and _is_in_driver()
+        ):
+            raise graph_break("a key or an index may differ each time")
         number = pinned(integer(index), "a lookup in a list or dict", "make the table an array")
         return index.plain_type(number)
     return index
@@ -405,11 +439,6 @@ def _hashable(key: Any) -> Any:
     if not known.is_immutable(key := as_key(key)):
         raise graph_break("a key is an object")
     return key
-
-
-def compared(item: Any) -> Any:
-    """An operand of a comparison, in which Python must not meet a list that has been promoted."""
-    return opened(item) if type(item) in (list, tuple, dict) and context().lists else item
 
 
 def opened(item: Any) -> Any:

@@ -176,6 +176,7 @@ class PythonRecorder(Recorder):
         self.generators: dict[int, tuple[Source, Value]] = {}
         #: Whether a `while` is open, whose trips no guards should be spent on.
         self.is_in_while = False
+        self.has_try = False
         self.heaps: list[Value] = []
         #: Whether an input is a copy of the arrays in a list, which no update would reach.
         self.has_copied_arrays = False
@@ -284,7 +285,10 @@ class PythonRecorder(Recorder):
             self.guards.check(f"{a} is {b}")
 
     def write(self, member: Member, holder: Source, label: str, value: Any) -> None:
-        Member(self.cell(member, holder, label)).set(value)
+        cell = self.cell(member, holder, label)
+        if not self.log[member].is_written:  # An attempt that was dropped may have written it.
+            self.written.pop(member, None)
+        Member(cell).set(value)
         self.written[member] = self.statement
 
     def has_changed(self, label: str, value: Any) -> bool:
@@ -298,7 +302,8 @@ class PythonRecorder(Recorder):
             yield
 
     def snapshot(self, *roots: Any) -> Snapshot:
-        return super().snapshot(*roots, *(entry.cell for entry in self.log.values()))
+        lists = (x for x in self.stand_ins.values() if hasattr(type(x), "is_list"))
+        return super().snapshot(*roots, *lists, *(entry.cell for entry in self.log.values()))
 
 
 def context() -> PythonRecorder:

@@ -7,6 +7,7 @@ from .access import (
     defined,
     enter,
     imported,
+    trying,
     unpack,
     unrolled,
     unsupported,
@@ -22,6 +23,7 @@ from .conditionals import (
     any_of,
     chain,
     choose,
+    compare,
     if_statement,
     is_,
     is_in,
@@ -31,6 +33,5 @@ from .conditionals import (
     or_,
     raised,
 )
-from .containers import compared
 from .iteration import consumed, for_statement, steps, while_statement
 from .variables import bound, read

@@ -241,7 +241,8 @@ def _structure(value: Any, source: Source) -> Any:
         return Hook(functools.partial(draw, part("__self__"), value.__name__))
     if is_sparse(value):
         shape = items(value.shape, Source(f"{source.code}.shape", source.label, Origin.ARGUMENT))
-        return Sparse(kind, *map(part, ("data", *INDICES[value.format])), (shape[0], shape[1]))
+        data, major, minor = map(part, ("data", *INDICES[value.format]))
+        return Sparse(kind, data, major, minor, (shape[0], shape[1]))
     if kind is MethodType and type(value.__func__) is FunctionType:
         return MethodType(part("__func__"), part("__self__"))
     if kind is functools.partial:

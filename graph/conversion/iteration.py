@@ -44,6 +44,7 @@ _SHORT_TRIPS, _SHORT_NODES = 8, 256
 _MOST_SHORT_NODES = 2_048
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
 _MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
+_MOST_UNROLLED_NODES = 2_048
 # Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
 _MOST_PEELS = 3
 
@@ -124,14 +125,15 @@ class _Loop:
             else:
                 choose(flag, lambda: self._trip(done), lambda: None, self._dead)  # noqa: B023
             cost = graph().added - before
+            self._require_small(done, cost)
 
     def _trip(self, index: Int) -> None:
         iterated = context().iterated
-        iterated.append(lists := [])
+        iterated.append([])
         try:
             self._body(self._item(index))
         finally:
-            iterated.pop()
+            lists = iterated.pop()
         if any(each.size.cell_contents is not size for each, size in lists):
             raise refusal("a loop changes the length of the list that it goes through")
 
@@ -210,6 +212,13 @@ class _Loop:
         self._require_few(done)
         return known
 
+    def _require_small(self, done: int, cost: int) -> None:
+        """Python loses little by making large trips itself, with a region that is traced once."""
+        trips = self._count if isinstance(self._count, int) else done + 1
+        is_large = trips > done + 1 and trips * cost > _MOST_UNROLLED_NODES
+        if self._obstacle and is_large and not context().subject.is_strict:
+            raise self._obstacle
+
     def _require_few(self, trips: int) -> None:
         if trips > (_MOST_UNROLLED_IF_STRICT if context().subject.is_strict else _MOST_UNROLLED):
             assert self._obstacle is not None
@@ -252,7 +261,8 @@ class _Carrier:
                 self._starts = dict(self._grouped(leaves))
                 graph_loop = PythonLoop(loop._name, leaves, self._trip, snapshot, written)
                 try:
-                    results = graph_loop.add(self._remaining, self._start)
+                    with context().tentatively():
+                        results = graph_loop.add(self._remaining, self._start)
                     break
                 except _CarriesMoreError as more:
                     snapshot.restore_members()
@@ -273,7 +283,7 @@ class _Carrier:
                 is_long = build.scalars(graph(), [sym.less(0, self._remaining)])
                 ran = apply("logical_and", ran, build.cast(graph(), is_long, bool))
             last = apply("subtract", as_tensor(each.size.cell_contents).value, 1)
-            results[position].storage.entry = each, apply("where", ran, last, -1)
+            results[position].storage.entry = each.arrays, apply("where", ran, last, -1)
 
     def _form(self, entry: Maybe, is_new: bool = False) -> tuple[Any, list[Any]]:
         """Its structure and leaves. A flag that is traced is the first leaf."""
@@ -363,7 +373,7 @@ class _Carrier:
         self._appended_last = [
             (each, position)
             for position, leaf in enumerate(leaves)
-            for each in leaf.storage.lists[:1]
+            for each in context().lists
             if each.last[0] is leaf.storage and each.last[1] is each.size.cell_contents
             if not leaf.elements.views and leaf is not given[position]
         ]

@@ -24,6 +24,7 @@ from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.promotion import HugeInteger, speculate
 from ..tracing.recorder import graph, graph_break, refusal
+from ..tracing.storage import Copier
 from ..tracing.tensor import Tensor, size_number
 from . import known
 from .containers import OuterDict, OuterList
@@ -48,8 +49,8 @@ class Results(Script):
         self.kept: dict[str, int] = {}
         self._codes: dict[int, tuple[Any, str]] = {}
         self._arrays: dict[str, Tensor] = {}
-        #: By the identity of a traced list, the variables of its columns; and what binds them.
-        self._columns: dict[int, list[str]] = {}
+        #: By traced list, the variables of its columns; and what binds them.
+        self._columns: dict[Copier, list[str]] = {}
         self._column_lines: list[str] = []
         #: The structure of the outputs, if the native call can give the result by itself.
         self.structure: Tree = None
@@ -105,7 +106,7 @@ class Results(Script):
             if inputs[x.storage.argument[0]].value
             is not graph().inputs[x.storage.argument[0]].value
         }
-        if context().lists and any(y.lists for x in tensors for y in x.storage.candidates()):
+        if context().lists and any(x.storage.holders() for x in tensors):
             return False
         others = [x for x in tensors if id(x) not in updated and not x.is_scalar]
         self.suits_any_call = flattener.is_native and Views(self, tensors, str, str).are_apart(
@@ -157,9 +158,9 @@ class Results(Script):
             return self.bind(f"[{self._code(items.fill)}] * {count}")
         if items.form is None:
             return self.bind("[]")
-        if items.shares:
+        if items.arrays.shares:
             raise refusal("a list's arrays are also elsewhere; put a .copy() of each in it")
-        names = self._columns[id(items)] = [self.variable() for _ in items.form.fields]
+        names = self._columns[items.arrays] = [self.variable() for _ in items.form.fields]
         for name, field, contents in zip(names, items.form.fields, items.contents(), strict=True):
             parts = ", ".join("None" if x is None else self._output(x.value) for x in contents)
             making = f"{self.constant(real_items)}({self.constant(field.types)}, {parts})"
@@ -170,15 +171,19 @@ class Results(Script):
     def _as_listed(self, tensor: Tensor, code: str) -> str:
         """An array that is an item of a list among the results is that very object."""
         storage = tensor.storage
-        holders = {id(x): x for other in storage.candidates() for x in other.lists}
-        if not any(key in self._columns or x.shares for key, x in holders.items()):
+        holders = [x for x, is_copied in storage.holders().items() if is_copied]
+        if not any(x in self._columns or (x.shares and x.has_given) for x in holders):
             return code
-        items, position = storage.entry or (None, None)
-        is_known = holders.keys() == {id(items)} and not (items.is_rearranged or items.shares)
-        if not is_known or tensor.elements.views:
+        copier, position = storage.entry or (None, None)
+        if (
+            not (copier and position)
+            or holders != [copier]
+            or copier.shares
+            or tensor.elements.views
+        ):
             raise refusal("an array is a result, and may be in a list too; put a .copy() there")
         index = f"{self._output(position)}.item()"
-        return f"{self._columns[id(items)][0]}[{index}] if {index} >= 0 else {code}"
+        return f"{self._columns[copier][0]}[{index}] if {index} >= 0 else {code}"
 
     def _code(self, item: Any, by_value: bool = False) -> str:
         """An expression for the real object that a value of the trace stands for."""

@@ -79,6 +79,8 @@ def trace(
         is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
         if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
             raise graph_break("it has effects, and then may need Python")
+        if recorder.has_try and (is_on_device or not is_repeatable):
+            raise graph_break("a try statement is Python's", is_allowed=True)
         if recorder.generators and hazards.calls_python(graph):
             raise graph_break("it draws random numbers, and has a host task", is_allowed=True)
     generators = tuple(results.keep(source.code) for source, _ in recorder.generators.values())

@@ -262,7 +262,7 @@ class GeneratorStream(_NumpyStream):
         return self._integers(low, high, size, dtype, bool(endpoint))
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
-        _require(Tensor.of(trials := _integer(n)) >= 0)
+        _require(as_array(Tensor.of(trials := _integer(n))) >= 0)
         chance = _checked(p, "probability")
         return self._draw("counts exported", "random_binomial", _INT, size, chance, trials)
 

@@ -53,7 +53,7 @@ def state_of(generator: Any) -> list[tuple[int, int]]:
     """The address and the size of each part of the state of one of NumPy's generators."""
     bits, start = generator._bit_generator, np.random.BitGenerator.__basicsize__
     places = [(id(bits) + start, type(bits).__basicsize__ - start)]
-    if spare := offsets_in(type(generator))[1]:
+    if spare := offsets_in(generator.__class__)[1]:
         places.append((id(generator) + spare, 2 * WORD))
     return places
 
@@ -87,7 +87,7 @@ class Twin:
         if self._is_lent:
             self._swap(original)
 
-    def _swap(self, original: random.Random) -> None:
+    def _swap(self, original: Any) -> None:
         """It makes no call, so neither a thread nor a signal can come between its steps."""
         self._is_lent = not self._is_lent
         theirs, ours, between, spare = self._theirs, self._ours, self._between, original.gauss_next

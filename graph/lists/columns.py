@@ -183,8 +183,8 @@ def stacked(field: Field, contents: Contents, trailing: int = 0) -> Array:
 
 def repeated(leaf: Any, count: Int) -> Contents:
     """A column whose items all are `leaf`."""
-    parts = [leaf.value, leaf.tag] if type(leaf) is Mixed else [as_array(leaf)]
-    return Contents(*(np.broadcast_to(x, (as_tensor(count), *x.shape)) for x in parts))
+    parts: list[Array] = [leaf.value, leaf.tag] if type(leaf) is Mixed else [as_array(leaf)]
+    return Contents(*(np.broadcast_to(x, (as_array(count), *x.shape)) for x in parts))
 
 
 def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:

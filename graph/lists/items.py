@@ -88,7 +88,7 @@ def form_of(items: Iterable[Any]) -> ItemForm | None:
 def of_one_type(items: Sequence[Any]) -> np.ndarray | None:
     """Constant scalars of one type as an array, which a long list is quicker to trace as."""
     kinds = set(map(type, items))
-    if len(kinds) != 1 or issubclass(*kinds, Holder | np.ndarray):
+    if len(kinds) != 1 or isinstance(items[0], Holder | np.ndarray):
         return None
     [kind] = kinds
     if kind not in NUMBER_DTYPES and not issubclass(kind, np.number | np.bool):

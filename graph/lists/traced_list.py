@@ -27,6 +27,7 @@ from ..tracing.mixed import TYPES, Mixed
 from ..tracing.operands import as_size, as_tensor, current
 from ..tracing.promotion import converted, require_true, speculate
 from ..tracing.recorder import NeedsPythonError, Scope, TraceAgain, graph, recorder, refusal
+from ..tracing.storage import LISTED, Copier
 from ..tracing.tensor import Tensor, size_number
 from .columns import Column, Contents, Field, repeated, stacked
 from .items import Item, ItemForm, form_of, of_one_type
@@ -62,8 +63,7 @@ class TracedList(Holder):
         self.firsts: list[Any] = []
         #: Whether an item may have been replaced or removed.
         self.is_rearranged = False
-        #: Whether Python would share one of its arrays with something else.
-        self.shares = False
+        self.arrays = Copier(self.scope)
         #: The array that is the whole of its last item, and the length that it then had.
         self.last: tuple[Any, Any] = None, None
         #: If it is a list from outside: its stand-in there, and the length that it came with.
@@ -116,6 +116,8 @@ class TracedList(Holder):
     def _size(self) -> Any:
         if not self.is_visible:
             raise refusal("a branch or loop decides which list this is")
+        if self.arrays.is_stale:
+            raise refusal(LISTED)
         return self.size.cell_contents
 
     @property
@@ -158,7 +160,9 @@ class TracedList(Holder):
             at_home(self.scope, functools.partial(self._reform, wanted))
 
     def _rearrange(self) -> None:
-        self.shares |= bool(self.firsts and self.form and self.form.has_arrays)
+        self.arrays.shares |= bool(
+            self.form and self.form.has_arrays and (self.firsts or self.last[0])
+        )
         self.is_rearranged, self.firsts = True, []
 
     def _put(self, position: Value, item: Item, *count: Value, is_first: bool = False) -> None:
@@ -167,8 +171,8 @@ class TracedList(Holder):
             raise refusal("a list gets a list or dict that may change later; append a copy")
         for column, leaf in zip(self._columns, item.leaves, strict=True):
             if column.field.is_array:
-                self.shares |= not (is_first or leaf.storage.is_new())
-                leaf.storage.enlist(*[] if is_first else [self])
+                self.arrays.mark("shares", not (is_first or leaf.storage.is_new()))
+                leaf.storage.enlist({self.arrays: not is_first})
             column.store(position, leaf, *count)
 
     def append(self, item: Any) -> None:
@@ -193,14 +197,19 @@ class TracedList(Holder):
                 for column, field, part in zip(self._columns, form.fields, contents, strict=True):
                     column.fill(part.converted(field, column.field), self._count)
                 self._grow(more)
-            if form.has_arrays or form.has_containers:
-                self.shares = True
-                items._enlist_fill()
+            self._share_with(items)
+
+    def _share_with(self, source: TracedList) -> None:
+        """After it has taken items from another list, which keeps them too."""
+        form = source.item_form()
+        if form and (form.has_arrays or form.has_containers):
+            self.arrays.shares = source.arrays.has_given = True
+            source._enlist_fill()
 
     def _enlist_fill(self) -> None:
         for leaf in Item(self.fill).leaves if self.fill is not MISSING else ():
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
-                leaf.storage.enlist()
+                leaf.storage.enlist({self.arrays: False})
 
     def _position(self, index: Any) -> Value:
         index = as_tensor(index.value if type(index) is Mixed and index.is_integer else index)
@@ -223,7 +232,8 @@ class TracedList(Holder):
             leaves = [column.load(position, self._count) for column in self._columns]
         for leaf in leaves:
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
-                leaf.storage.enlist(self)
+                self.arrays.mark("has_given")
+                leaf.storage.enlist({self.arrays: True})
         return unflatten(self.form.tree, iter(leaves))
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -269,8 +279,7 @@ class TracedList(Holder):
             return TracedList()
         contents = self._taken(index)
         made = TracedList.of_contents(form, contents, contents[0].values.value.shape[0])
-        made.shares = form.has_arrays or form.has_containers
-        self._enlist_fill()
+        made._share_with(self)
         return made
 
     def rearrange(self, index: Any) -> None:

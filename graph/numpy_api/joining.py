@@ -11,6 +11,7 @@ from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..shapes import broadcast_shapes, with_rank
+from ..symbolic import Int
 from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_target, as_tensor
 from ..tracing.promotion import converted, require_true, result_dtype
 from ..tracing.recorder import graph, require_native
@@ -130,6 +131,34 @@ def block(arrays: Any) -> Array:
 @traced(np.append)
 def append(arr: Any, values: Any, axis: Any = None) -> Array:
     return concatenate([arr, values], axis)
+
+
+def _split_at(arr: Any, obj: Any, axis: Any, more: int) -> tuple[Array, Int]:
+    """An array with an axis first, and a position on it, of which there are `more` than items."""
+    x, axis = along(arr, axis)
+    require_native(not isinstance(obj, slice) and as_tensor(obj).ndim == 0, "but for one position")
+    require_native(as_tensor(obj).dtype.kind in "iu", "but for an integer")
+    size, index = x.value.shape[axis], as_size(obj, "a position")
+    fits = sym.every(sym.at_most(-size, index), sym.less(index, size + more))
+    graph().require(fits, "index {} is out of bounds for size {}", index, size)
+    return moveaxis(x, axis, 0), sym.select(sym.less(index, 0), index + size, index)
+
+
+@traced(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
+    x, index = _split_at(arr, obj, axis, 1)
+    given, axis = as_tensor(values), 0 if axis is None else axis
+    require_native(given.ndim < max(x.ndim, 2), "for several slices")
+    require_native(np.can_cast(result_dtype([x, given]), x.dtype), "for values of a wider dtype")
+    new = at_least(new_result(converted(given, x.dtype)), x.ndim)
+    new = broadcast_to(new, (new.shape[0], *x.shape[1:]))
+    return concatenate([moveaxis(part, 0, axis) for part in (x[:index], new, x[index:])], axis)
+
+
+@traced(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
+    (x, index), axis = _split_at(arr, obj, axis, 0), 0 if axis is None else axis
+    return concatenate([moveaxis(part, 0, axis) for part in (x[:index], x[index + 1 :])], axis)
 
 
 def join_items(index: Any, as_columns: bool) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _BINDERS = ast.Name, ast.comprehension, ast.alias, ast.pattern, ast.ExceptHandler, *SCOPES
+_INTERRUPTS = "BaseException", "KeyboardInterrupt", "MemoryError", "TimeoutError"
 _USING_UP = {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
 #: The names of functions that are done with an iterable when they return.
 EAGER = _USING_UP | {"extend", "fromiter", "next", "prod"}
@@ -32,6 +33,17 @@ def blocks_of(node: ast.stmt) -> list[list[ast.stmt]]:
     clauses = getattr(node, "handlers", None) or getattr(node, "cases", [])
     first, *rest = (getattr(node, name, []) for name in ("body", "orelse", "finalbody"))
     return [block for block in (first, *(clause.body for clause in clauses), *rest) if block]
+
+
+def is_transparent(node: ast.AST) -> bool:
+    """Whether it is a `try` that a region can hold, since only an error leads to its handlers.
+
+    Such a run is left to Python anyway. An interrupt is no such error.
+    """
+    if type(node) is not ast.Try or node.finalbody:
+        return False
+    caught = read_by(clause.type for clause in node.handlers)
+    return caught.isdisjoint(_INTERRUPTS)
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from .jumps import RESULT, without_jumps
-from .names import EAGER, SCOPES, Liveness, blocks_of, bound_by, walk
+from .names import EAGER, SCOPES, Liveness, blocks_of, bound_by, is_transparent, walk
 from .source import Definition, body_of, compiled, definition_of, function_node
 
 HOOKS, GLOBALS, EXIT = "_tl", "_tl_globals", "_tl_exit"
@@ -135,8 +135,9 @@ class _Rewriter(ast.NodeTransformer):
         self._first, self._free = given[0].arg if given else None, free
         declarations = (n for n in walk(body_of(function)) if isinstance(n, ast.Global))
         declared = {name for node in declarations for name in node.names}
+        bound = bound_by(body)
         self._body, self._stops = without_jumps(_Simplifier(is_survey).block(body))
-        self._own = (bound_by(self._body) | {*parameters, *free, RESULT}) - declared
+        self._own = (bound | bound_by(self._body) | {*parameters, *free, RESULT}) - declared
         self._function, self._declared = function, declared
         #: The functions that the comprehensions of the present statement have become.
         self._hoisted: list[ast.stmt] = []
@@ -390,15 +391,14 @@ class _Rewriter(ast.NodeTransformer):
         if len(kinds) == 1 and kinds[0] in _TESTS:
             visit = self._raw if kinds[0] in (ast.Is, ast.IsNot) else self.visit
             return _hook(_TESTS[kinds[0]], node, visit(node.left), visit(node.comparators[0]))
-        if len(kinds) == 1 or _binds(node):
-            self.generic_visit(node)
-            if not any(isinstance(part, ast.Constant) for part in (node.left, *node.comparators)):
-                node.left = _hook("compared", node, node.left)
-                node.comparators = [_hook("compared", node, part) for part in node.comparators]
-            return node
+        if len(kinds) == 1:
+            operands = map(self.visit, (node.left, *node.comparators))
+            return _hook("compare", node, ast.Constant(_ORDERINGS[kinds[0]]), *operands)
+        if _binds(node):
+            return self.generic_visit(node)
         names = (ast.Constant((_ORDERINGS | _TESTS)[kind]) for kind in kinds)
-        operands = (_later(self.visit(operand)) for operand in node.comparators)
-        links = itertools.chain(*zip(names, operands, strict=True))
+        others = (_later(self.visit(operand)) for operand in node.comparators)
+        links = itertools.chain(*zip(names, others, strict=True))
         return _hook("chain", node, self.visit(node.left), *links)
 
     def _comprehension(self, node: Any) -> ast.AST:
@@ -474,6 +474,9 @@ class _Simplifier(ast.NodeTransformer):
         return [node for item in visited for node in (item if isinstance(item, list) else [item])]
 
     def visit(self, node: Any) -> Any:
+        if is_transparent(node):
+            start = _binding((), _Hook(("trying",)), node)
+            return [start, *self.block([*node.body, *node.orelse])]
         if word := (_CLAUSES | _DEFINITIONS).get(type(node)):
             return self._left_to_python(node, word)
         return node if isinstance(node, SCOPES) else super().visit(node)

@@ -14,13 +14,13 @@ from ..contents import number_contents
 from ..ir import Value, constant
 from ..symbolic import INT_MAX, Int, bounds, is_data_dependent
 from .kinds import Kind, declared_kind
-from .memory_order import UnknownOrderError, is_contiguous, settle_reshapes
+from .memory_order import UnknownOrderError, axis_order, is_contiguous, settle_reshapes
 from .operands import promote_written
 from .promotion import converted
 from .recorder import Scope, graph, recorder, refusal, users_line
 from .snapshot import Snapshot
-from .storage import Order, Storage
-from .tensor import LISTED, Tensor, size_number
+from .storage import Copier, Order, Storage
+from .tensor import Tensor, size_number
 
 #: From the state and the trip's number, gives whether to go on and the next state.
 Trip = Callable[[list[Tensor], object], tuple[Value, list[Tensor]]]
@@ -57,6 +57,9 @@ class Loop:
         #: Of the carried arrays: which are updated in place, and to where each is handed on.
         self._updated: set[int] = set()
         self._handed: dict[int, int] = {}
+        #: The lists that each array of the state goes into, and those whose arrays are written.
+        self._listed: dict[int, dict[Copier, bool]] = {}
+        self._stale: set[Copier] = set()
 
     def add(self, count: Int | Value | None, start: Value) -> list[Tensor]:
         """Adds a loop of at most `count` trips, and returns its last state."""
@@ -72,7 +75,9 @@ class Loop:
                 state += [constant(0, np.int64)] if self._counts_trips() else []
                 self._index = graph().shapes.new_index(limit) if self._has_index() else None
                 try:
-                    results = control.loop(graph(), most, start, state, self._trip, self._index)
+                    results = control.loop(
+                        graph(), most, start, state, self._trip, self._index, True
+                    )
                 except LearnedError:
                     continue
                 return self._finish(list(results), most, start)
@@ -160,7 +165,7 @@ class Loop:
         for position in self._carried:
             if self._leaves[position].storage in self._written:
                 raise refusal(f"{self._name}: the body writes to an array that is also its state")
-            if given[position].storage.strides and not _is_dense(leaves[position]):
+            if given[position].storage.strides and not _lies_as(leaves[position], given[position]):
                 raise refusal(
                     f"{self._name}: the body writes through a reshape of an array whose memory "
                     "order changes from trip to trip; reshape a .copy()"
@@ -168,28 +173,33 @@ class Loop:
 
     def _check_listed(self, given: list[Tensor], leaves: list[Tensor]) -> None:
         """An array that one trip puts in a list may come round to the next."""
-        pairs = [(given[i].storage, leaves[i].storage, self._leaves[i]) for i in self._carried]
-        for entering, leaving, first in pairs:
-            is_fresh = not any(x.is_listed or x.order is Order.CHOSEN for x in leaving.aliases())
-            is_private = (
-                first.storage.is_new() and self._snapshot.references[id(first.storage)] == 1
-            )
-            is_private &= self._snapshot.references[id(first)] <= 1
-            for each in entering.lists:
-                each.shares |= not (is_fresh and leaving.is_new() and is_private)
-            if entering.is_listed:
-                first.storage.enlist(*entering.lists)
-        for _, (entering, leaving, _) in itertools.product(pairs, pairs):
-            for listed in [x for x in leaving.candidates() if x.is_listed]:
-                entering.enlist(
-                    *(x for x in listed.lists if not any(x is y for y in entering.lists))
+        references = self._snapshot.references
+        for i in self._carried:
+            entering, leaving, first = given[i].storage, leaves[i].storage, self._leaves[i]
+            if entering.lists:
+                is_fresh = leaving.is_new() and all(
+                    x.order is not Order.CHOSEN for x in leaving.aliases()
                 )
-        written = [*self._written, *(given[i].storage for i in self._updated)]
-        if any(other.is_listed for storage in written for other in storage.candidates()):
-            raise refusal(LISTED)
+                is_private = max(references[id(first)], references[id(first.storage)]) <= 1
+                for copier in entering.lists:
+                    copier.shares |= not (
+                        is_fresh and is_private and first.storage.is_new(self._snapshot)
+                    )
+        self._listed = {i: dict(given[i].storage.lists) for i in self._carried}
+        for _, i in itertools.product(self._carried, repeat=2):
+            given[i].storage.enlist(leaves[i].storage.holders())
+        for storage in (*self._written, *(given[i].storage for i in self._updated)):
+            for copier in storage.holders():
+                copier.note_write()
+                # The body may use that list ahead of the write, and must be traced knowing of it.
+                if copier.scope in recorder().scopes[:-1] and copier not in self._stale:
+                    self._stale.add(copier)
+                    raise LearnedError
 
     def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
         leaves, rest = list(self._leaves), iter(results)
+        for position, lists in self._listed.items():
+            self._leaves[position].storage.enlist(lists)
         for position in self._carried:
             last, step = next(rest), self._steps.get(position)
             if step is not None and most is not None and control.settled(graph(), start):
@@ -250,8 +260,8 @@ def is_turn(trips: Value, steps: int, path: list[int]) -> Value:
     return build.apply(graph(), "equal", build.apply(graph(), "remainder", trips, len(path)), steps)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _lies_as(tensor: Tensor, dense: Tensor) -> bool:
     try:
-        return is_contiguous(tensor.elements)
+        return is_contiguous(tensor.elements, axis_order((dense.elements,), dense.ndim))
     except UnknownOrderError:
         return False

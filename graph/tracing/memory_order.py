@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -51,8 +52,12 @@ def is_view(base: Elements, shape: Shape, needs_contiguous: bool) -> bool:
     return is_contiguous(base) if needs_contiguous else bool(_reshaped(layout_of(base), shape))
 
 
-def is_contiguous(elements: Elements) -> bool:
-    strides = [stride for _, stride in _runs(layout_of(elements))]
+def is_contiguous(elements: Elements, order: Sequence[int] = ()) -> bool:
+    """In C order, or with its axes in `order`."""
+    layout = (
+        ops.Transpose(tuple(order)).layout(layout_of(elements)) if order else layout_of(elements)
+    )
+    strides = [stride for _, stride in _runs(layout)]
     width = elements.storage.value.dtype.itemsize
     return not strides or (len(strides) == 1 and _holds(sym.equal(strides[0], width)))
 
@@ -116,8 +121,10 @@ def _strides(storage: Storage) -> Shape | None:
     elif storage.order is Order.PLAIN:
         if not all(_descends(layout_of(x)) for x in storage.operands):
             return None
-    elif not all(map(is_contiguous, storage.operands)):
-        return None
+    elif storage.order is Order.CHOSEN:
+        order = axis_order(storage.operands[:1], len(shape))
+        if not all(is_contiguous(x, order) for x in storage.operands):
+            return None
     dense = Layout.dense(tuple(shape[axis] for axis in order)).strides
     return tuple(dense[order.index(axis)] * width for axis in range(len(shape)))
 

@@ -121,11 +121,11 @@ class Recorder:
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
-        """If tracing fails, the lists that it has promoted are real ones again."""
+        """If tracing fails, what it has done to lists is undone."""
         steps = len(self.undoing)
         try:
             yield
-        except Exception:
+        except BaseException:
             while len(self.undoing) > steps:
                 self.undoing.pop()()
             raise

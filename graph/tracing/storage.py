@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from .. import ops
 from ..builders import build
 from ..ir import Value
 from ..symbolic import Shape
-from .recorder import Scope, graph, recorder
+from .recorder import Scope, graph, recorder, refusal
+from .snapshot import Snapshot
 
 _serials = itertools.count()
+LISTED = "an array is written while a list holds it; put a .copy() in the list"
 
 
 class Order(Enum):
@@ -28,9 +31,32 @@ class Order(Enum):
     LIKE = auto()
     #: In C order if theirs is, and otherwise unknown.
     PLAIN = auto()
-    #: It is one of them: known only if all are contiguous.
+    #: It is one of them: known only if all are contiguous, with their axes in one order.
     CHOSEN = auto()
     UNKNOWN = auto()
+
+
+@dataclass(eq=False)
+class Copier:
+    """What is known of the arrays of a traced list, whose heaps hold only copies of them."""
+
+    scope: Scope
+    #: Whether Python would share one of them with something else.
+    shares: bool = False
+    #: Whether the program has taken one out, and whether it has written to one since it went in.
+    has_given: bool = False
+    is_stale: bool = False
+
+    def note_write(self) -> None:
+        if self.has_given:
+            raise refusal(LISTED)
+        self.mark("is_stale")
+
+    def mark(self, flag: str, condition: bool = True) -> None:
+        """Sets a flag, until the attempt at a branch or loop that does so is dropped."""
+        if condition and not getattr(self, flag):
+            recorder().undoing.append(functools.partial(setattr, self, flag, False))
+            setattr(self, flag, True)
 
 
 @dataclass(eq=False)
@@ -53,11 +79,10 @@ class Storage:
     source: np.ndarray | None = None
     reshapes: list[weakref.ref[MaybeView]] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
-    #: Whether a list holds a copy of it, and the lists in which Python would find it again.
-    is_listed: bool = False
-    lists: list[Any] = field(default_factory=list)
+    #: The traced lists that hold a copy of it, each with whether its result would be a copy too.
+    lists: dict[Copier, bool] = field(default_factory=dict)
     #: If it is an item of one: that list, and its position there or -1.
-    entry: tuple[Any, Value] | None = None
+    entry: tuple[Copier, Value] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
@@ -88,20 +113,27 @@ class Storage:
             found |= others
         return found
 
-    def is_new(self) -> bool:
-        """Whether no list holds it, and each trip of the innermost loop has another one."""
-        scopes = recorder().scopes
+    def is_new(self, outside: Snapshot | None = None) -> bool:
+        """Whether no list holds it, and each trip of the innermost loop has another one.
+
+        The loop whose snapshot is `outside` does not count.
+        """
+        scopes = [x for x in recorder().scopes if outside is None or x.snapshot is not outside]
         loops = (i for i, x in enumerate(scopes) if x.snapshot and x.snapshot.trips != 1)
         older = scopes[: max(loops, default=0)]
         return not any(
-            x.is_listed or x.argument or x.frozen or x.scope in older for x in self.aliases()
+            x.lists or x.argument or x.frozen or x.scope in older for x in self.aliases()
         )
 
-    def enlist(self, *lists: Any) -> None:
+    def enlist(self, lists: Mapping[Copier, bool]) -> None:
         for storage in self.aliases():
-            before = {"is_listed": storage.is_listed, "lists": storage.lists}
-            recorder().undoing.append(functools.partial(vars(storage).update, before))
-            storage.is_listed, storage.lists = True, [*storage.lists, *lists]
+            recorder().undoing.append(functools.partial(setattr, storage, "lists", storage.lists))
+            storage.lists = storage.lists | {x: storage.lists.get(x) or lists[x] for x in lists}
+
+    def holders(self) -> dict[Copier, bool]:
+        """The `lists` of all its candidates."""
+        pairs = (pair for storage in self.candidates() for pair in storage.lists.items())
+        return dict(sorted(pairs, key=lambda pair: pair[1]))
 
     def aliases(self) -> set[Storage]:
         """It, and all that may share memory with it."""

@@ -35,7 +35,6 @@ NUMBER_DTYPES = {
     complex: np.dtype(np.complex128),
 }
 NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
-LISTED = "an array is written while a list holds it; put a .copy() in the list"
 
 
 class Tensor(Holder):
@@ -112,8 +111,8 @@ class Tensor(Holder):
         storage, views = self.elements
         if storage.frozen:
             raise refusal(storage.frozen)
-        if recorder().lists and any(other.is_listed for other in storage.candidates()):
-            raise refusal(LISTED)
+        for copier in storage.holders() if recorder().lists else ():
+            copier.note_write()
         if self.is_scalar or any(isinstance(view, ops.Expand) for view in views):
             raise refusal("expected an array to write to, got a scalar or a read-only view")
 

@@ -12,6 +12,12 @@ import numpy as np
 import thunkline as tl
 from thunkline.jit_kernels.layouts.host import host
 
+# It makes the engine compile its own routines, and no kernel of a program that is then timed.
+WARM_UP = """
+    import numpy as np, thunkline as tl
+    tl.jit(lambda x, n: tl.repeat(n, lambda y: y[::-1].copy(), x), threads=2)(np.ones(10**6), 2)
+"""
+
 
 def floats(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)

@@ -6,13 +6,14 @@ import re
 from . import defined
 
 SOURCE = """
-import argparse, collections, copy, dataclasses, fractions, io, itertools, math, queue, threading
+import argparse, collections, copy, dataclasses, fractions, io, itertools, math, queue, random, threading
 
 LOG, HISTORY, COUNT, LAST, TOTAL, SCALE = [], [], 0, None, 0.0, 2.0
 TABLE = np.array([3.0, -1.0, 4.0, 1.0, -5.0, 2.0, 6.0, 0.0])
 W, STATE = np.array([1.0, -2.0, 0.0]), np.zeros(4)
 CONFIG = {"gain": 2.0, "mode": "add", "rates": [1.0, 0.5]}
 SCHEDULE, RNG = itertools.count(1), np.random.default_rng(0)
+SERIES, DICE = [float(y % 5) for y in range(12)], random.Random(0)
 FILE, LOCK, ALARMS = io.StringIO("1 2 3"), threading.Lock(), queue.SimpleQueue()
 
 class Output:
@@ -174,6 +175,20 @@ KINDS = {
         match {i}:» case 0: {x} = {a} * 2» case 1 | 2 if {c}: {A} += 1» case _: {x} = {s}
         {x} = (lambda y, z={s}: y * z + k)({a})
     """,
+    "lists": """
+        {x} = []« for y in {u}:» {L}.append(y * {s}); {x} = [y + {s} for y in {u} if y > {s}]; {x} = [{a} * y for y in range(n)]
+        {x} = [{s}]« for y in range(n + 9):» if {c}: {L}.append({e}); {x} = [{s}] * n; {x} = [{a}] * n; {x} = {u}.tolist()
+        for y in range(n):» {A} = {A} + 1» {L}.append({A}); for y in {u}: {L}[{j}] = {s}; {x} = {l}[{j}]; {x} = {l}[{i}:]
+        {x} = np.array({l}); {x} = np.concatenate({l}); {x} = sum({l}); {x} = len({l}); {x} = {s} in {l}; {x} = {l} + {l}
+        for y in {l}: {S} += np.sum(y); for y in {u}:» if {L} and {c}: {x} = {L}.pop(); {L} += [{s}]; {l}.reverse(); {l}.clear(); {x} = list({l})
+        {x} = sorted({l}, key=lambda y: -np.sum(y)); {l}.sort(); {x} = max({l}, key=np.sum); {x} = {l} == {l}; {x} = SERIES
+        {x} = [y[{j}:] for y in {m}]; {x} = [(y, {i}) for y in {u}]; for y in {l}: y *= 2; {x} = SERIES[{i}]; SERIES[{i}] += 1
+    """,
+    "draws": """
+        {x} = RNG.integers(n + 1, size={i} % 3) * 1.0; {x} = RNG.choice({u}); {x} = RNG.random() < 0.5; {x} = RNG.permutation({a})
+        {x} = DICE.randint(-2, {i}); {x} = DICE.choice({l}); DICE.shuffle({l}); {x} = round(DICE.gauss(0, 2)); {x} = DICE.sample({l}, 1)
+        for y in range(n + 9):» {U}[RNG.integers({i} + 2)] += 1; while DICE.random() < 0.6: {S} += 1
+    """,
     "scalars": """
         {x} = {s} if {c} else {i}; {x} = np.inf« for y in {u}: {S} = min({S}, y); {x} = type({s}).__name__ == "float"
         {x} = np.float64({a})« {A}[0] = 9; {x} = np.uint8(200) if {c} else 100; {x} = np.searchsorted(np.arange(1, 3, abs(h) / 5 + 0.1), 2, "right")
@@ -200,6 +215,7 @@ class World:
         names = self.names
         names["W"] *= -1
         names["model"].w += 1
+        names["SERIES"].append(1.0)
         names["CONFIG"]["rates"][0] += 1
         names["FILE"] = type(names["FILE"])(f"{call} 5")
         if call:
@@ -214,6 +230,7 @@ class World:
         return {
             "log": log,
             **{name: names[name] for name in ("HISTORY", "COUNT", "LAST", "TOTAL", "W", "STATE")},
+            "series": [names["SERIES"], names["DICE"].random()],
             "config": names["CONFIG"],
             "model": vars(names["model"]),
             "things": [list(things.recent), dict(things.groups), dict(things.ordered)],

@@ -26,9 +26,17 @@ REPOSITORIES = (
     *("rlabbe/filterpy", "eriklindernoren/ML-From-Scratch", "jaymody/picoGPT"),
 )
 #: They plot, show progress, or serve only programs that are not measured.
-BLANKED = (
-    ["cvxopt", "gym", "matplotlib", "mpl_toolkits", "pandas", "progressbar", "sklearn", "terminaltables", "tqdm"]
-)
+BLANKED = [
+    "cvxopt",
+    "gym",
+    "matplotlib",
+    "mpl_toolkits",
+    "pandas",
+    "progressbar",
+    "sklearn",
+    "terminaltables",
+    "tqdm",
+]
 ROUNDS, LEAST_SECONDS = 7, 0.01
 #: By name, what makes a function and its arguments.
 PROGRAMS = {}
@@ -49,6 +57,9 @@ class Blank(types.ModuleType):
 
     def __getitem__(self, index):
         return self
+
+    def __setitem__(self, index, value):
+        pass
 
     def __deepcopy__(self, memo):
         return self
@@ -137,9 +148,9 @@ def kalman_filter():
     )
 )
 def _kalman(name):
-    own, rows = kalman_filter(), normal(2000, 2)
+    own, rows = kalman_filter(), normal(10_000, 2, 1)
     if name.endswith("rts_smoother"):
-        return own, *own.batch_filter(rows)[:2]
+        return own, *own.batch_filter(rows[:2000])[:2]
     return own, *{"predict": (), "update": (rows[0],), "batch_filter": (rows,)}[name.split(".")[1]]
 
 
@@ -157,6 +168,7 @@ def _unscented(name):
     )
     kind = found("filterpy.kalman:UnscentedKalmanFilter")
     own = kind(4, 2, 1.0, hx=lambda x: x[:2], fx=lambda x, dt: step @ x, points=points)
+    own.x = normal(4)
     return (own,) if name.endswith("predict") else (own, normal(300, 2))
 
 
@@ -173,7 +185,7 @@ def _particles(name):
 def samples(rows=300, columns=8):
     """Three clusters, and the number of each row's."""
     labels = np.arange(rows) % 3
-    return normal(rows, columns) + 2 * normal(3, columns)[labels], labels
+    return normal(rows, columns) + normal(3, columns)[labels], labels
 
 
 _SUPERVISED = "mlfromscratch.supervised_learning"
@@ -299,7 +311,10 @@ def measure(function, arguments):
     ratio, seconds = (
         statistics.median(x) for x in zip(*((a / b, b) for a, b in rounds), strict=True)
     )
-    return {"problem": problem, "first": first, "ratio": ratio, "python": seconds}
+    if function.__name__ == "batch_filter" and type(arguments[-1]) is np.ndarray:
+        timed(ours, (*arguments[:-1], arguments[-1][:-1]))
+    found = {"problem": problem, "first": first, "ratio": ratio, "python": seconds}
+    return found | {"variants": len(ours._plans.loaded)}
 
 
 if __name__ == "__main__":

@@ -71,11 +71,10 @@ NATIVE = [
 def test_one_variant_takes_every_length(body):
     function = program(body)
     executable = agrees(function, *calls(12), tolerance=1e-12, optimize=False)
-    agrees_again = behaves_as(executable, function, *calls(31, 300))
-    assert agrees_again == 1
+    assert variants_after(executable, function, *calls(31, 300)) == 1
 
 
-def behaves_as(executable, function, *given):
+def variants_after(executable, function, *given):
     for x, n, values in given:
         ours, theirs = ([x.copy(), n, list(values)] for _ in range(2))
         assert_same_types([executable(*ours), ours], [function(*theirs), theirs], 1e-12)
