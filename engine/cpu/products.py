@@ -1,4 +1,4 @@
-"""Matrix products: packing of weights, and tiling."""
+"""Matrix products: packing of weights and tiling, and the split of a sparse one among threads."""
 
 from __future__ import annotations
 
@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...abi import PARALLEL_WORK, WORD, record
+from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.layout import Layout
+from ...graph.ops.linalg import SparseProduct
 from ...graph.shapes import TensorType, is_static
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import arguments as blocks
 from ...jit_kernels.layouts.host import host
+from ...jit_kernels.layouts.linalg import SPARSE
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.immediate import run_now
 from ..native.allocation import allocate
 from ..native.routines import built_in
+from ..plan.failures import Fault
 from ..store import weights
+from ..targets.kernels import Format
 from ..tasks.axes import axes_of, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
@@ -32,6 +37,9 @@ from .loops import epilogue_of
 _MOST_BLOCK_TILES = 32
 _MOST_BLOCK_BYTES = 1 << 19
 _LEAST_BLOCK_TILES = 6
+_ENTRY_CYCLES = 3
+# The rows of a sparse matrix differ in length, so threads take many small blocks of them.
+_SPARSE_BLOCKS = 16
 # Multiply-adds that make a block long beside the cost of claiming it.
 _BLOCK_WORK = 1 << 18
 # Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
@@ -260,3 +268,53 @@ def _pack(matrices: BufferSlice, out: BufferSlice) -> Task:
         blocks=out.shape[0],
         work=out.count,
     )
+
+
+@lowers(SparseProduct, formats=[Format.DENSE])
+def lower_sparse(emitter: Emitter, op: SparseProduct, *operands: BufferSlice) -> BufferSlice:
+    (data, major, minor, x), out = operands, emitter.new_result()
+    (columns, width), entries, threads = x.shape, data.count, emitter.context.threads
+    work, is_scattered = (entries + op.rows) * width * _ENTRY_CYCLES, op.layout != "csr"
+    parts = _SPARSE_BLOCKS * threads
+    if is_scattered:  # Each part clears a result of its own, which must not be most of its work.
+        parts = sym.clamp(entries // sym.maximum(2 * op.rows, 1), 1, threads)
+    parts = sym.select(sym.less(work, PARALLEL_WORK), 1, parts)
+    partials = BufferSlice.new(TensorType(out.dtype, (is_scattered * (parts - 1), *out.shape)))
+    arguments = record(
+        SPARSE,
+        data=data,
+        major=major,
+        minor=minor,
+        x=x,
+        out=out,
+        partials=partials,
+        rows=op.rows,
+        columns=columns,
+        entries=entries,
+        width=width,
+        parts=parts,
+    )
+    dtype, module = out.dtype.name, "cpu.linalg.sparse"
+    task = Task(
+        name=op.name,
+        routine=built_in(module, "multiply", op.layout, dtype, minor.dtype.name),
+        arguments=arguments,
+        reads=list(operands),
+        writes=[out, partials],
+        blocks=parts,
+        work=work,
+        failure=Fault(InputError, "an index of the sparse matrix is out of range"),
+    )
+    emitter.emit(task)
+    if is_scattered:
+        total = Task(
+            name="add partial products",
+            routine=built_in(module, "add_partials", dtype),
+            arguments=arguments,
+            reads=[out, partials],
+            writes=[out],
+            blocks=sym.less(1, parts) * parts,
+            work=partials.count,
+        )
+        emitter.emit(total)
+    return out

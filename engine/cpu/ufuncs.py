@@ -1,4 +1,4 @@
-"""Lowers the calls of ufuncs' inner loops."""
+"""Lowers the calls of libraries' compiled routines: ufuncs' inner loops, and SciPy's LAPACK."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from ...errors import InputError, also
 from ...graph import symbolic as sym
 from ...graph.builders import build
 from ...graph.layout import Layout
+from ...graph.ops.linalg import LapackCall
 from ...graph.ops.ufuncs import InnerLoop, UfuncAccumulate, UfuncCall
 from ...graph.symbolic import SIZE_LIMIT, Int, Shape
+from ...jit_kernels.layouts.linalg import MOST_LAPACK_ARGUMENTS
 from ...jit_kernels.layouts.ufuncs import SMALL_SIDE, UFUNC
 from ..lowering.emitter import Emitter, lowers
-from ..native.numpy_functions import loop_data, loop_function
+from ..native.numpy_functions import lapack_routine, loop_data, loop_function
 from ..native.routines import built_in
 from ..plan.failures import Fault
+from ..targets.kernels import Format
 from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
 from ..tasks.blocks import Address
 from ..tasks.buffers import BufferSlice
@@ -133,3 +136,20 @@ def _task(
         work=0,
         failure=Fault(also(InputError, np.linalg.LinAlgError), "{}", (failure,)),
     )
+
+
+@lowers(LapackCall, formats=[Format.DENSE])
+def lower_lapack(emitter: Emitter, op: LapackCall, *given: BufferSlice) -> list[BufferSlice]:
+    operands = emitter.writable(given, op.written)
+    results, spare = [operands[i] for i in op.written], MOST_LAPACK_ARGUMENTS - len(operands)
+    task = Task(
+        name=op.name,
+        routine=built_in("cpu.linalg.lapack", "call_routine"),
+        arguments=[Address(partial(lapack_routine, op.routine)), *operands, *[0] * spare],
+        reads=operands,
+        writes=results,
+        blocks=1,
+        work=0,  # It has threads of its own.
+    )
+    emitter.emit(task)
+    return results

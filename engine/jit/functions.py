@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import perf_counter_ns as clock
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,7 @@ from . import checking, services
 from .drawing import drawing
 from .regions import (
     CHURN,
+    SLOWER,
     TOO_LITTLE,
     Declined,
     Entry,
@@ -60,7 +62,8 @@ _CALL_OPTIONS = "out", "stream"
 # No call is under this one. Until a plan needs no guards, each call must come to Python.
 _NO_STATE = object()
 # A call in Python counts so much more towards the recursion limit. Few such calls do not matter.
-_OWN_FRAMES, _SHALLOW = 5, 4
+_OWN_FRAMES, _SHALLOW = 6, 4
+_MUCH_LONGER, _LONG_CALL = 16, 10_000_000
 _LIMIT_LOCK = new_lock()
 _FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
 
@@ -98,6 +101,8 @@ class Function(Region):
         self._error_state = _NO_STATE
         #: How many of its calls are running in Python, on any thread.
         self._depth = 0
+        #: The nanoseconds of a call after a region had lost a race.
+        self._usual_time = 0
         #: Recognises calls in which no part of the function has proved to be native.
         self._is_plain: Callable[[Any, Any], Any] | None = None
         parameters = signature.parameters.values()
@@ -126,6 +131,8 @@ class Function(Region):
         ):
             self._depth += 1
             try:
+                if self._program.has_loser:
+                    return self._timed(self._plain_function, inputs, named)
                 return self._plain_function(*inputs, **named)
             finally:
                 self._depth -= 1
@@ -158,7 +165,7 @@ class Function(Region):
         self._depth += 1
         try:
             if declined.error is None and not declined.is_loud and self._depth <= _SHALLOW:
-                result = function(*inputs, **named)
+                result = self._timed(function, inputs, named)
             else:
                 with _more_frames():
                     result = self._watched(function, declined, inputs, named)
@@ -170,10 +177,30 @@ class Function(Region):
             self._is_plain = self._recogniser_of(declined)
         return result if out is None else deliver(result, out)
 
+    def _timed(self, function: Any, inputs: Any, named: Any) -> Any:
+        """Regions that have lost on little work get another chance once a call is much longer."""
+        if not self._program.has_loser:
+            return function(*inputs, **named)
+        start, result = clock(), function(*inputs, **named)
+        time, usual = clock() - start, self._usual_time
+        if usual and time > max(_MUCH_LONGER * usual, _LONG_CALL):
+            self._last_word = self._is_plain = None
+            self._types_seen.clear()
+            self._program.drivers, self._program.has_loser, usual = {}, False, 0
+        self._usual_time = usual or time
+        return result
+
+    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+        is_taken = any(entry.fetch(roots, named) for entry in self._entries[False])
+        return functools.partial(self._plain_function, *roots, **named) if is_taken else None
+
+    def _report(self, outcome: Traced | Declined) -> None:
+        self._program.has_loser |= isinstance(outcome, Declined) and outcome.reason == SLOWER
+
     def _watched(self, function: Any, declined: Declined, inputs: Any, named: Any) -> Any:
         """Makes Python's error the engine's too, if the engine has foreseen it."""
         try:
-            result = function(*inputs, **named)
+            result = self._timed(function, inputs, named)
         except Exception as error:
             if not _is_foreseen(error, declined):
                 raise
@@ -272,7 +299,9 @@ class Function(Region):
         traced = self._traced(args, named, by_value)
         entry = self._entry_for(traced)
         leaves, kept = entry.fetch(tuple(args), dict(named))
-        if self._subject.is_strict or self._is_worthwhile(entry, traced.trace):
+        if self._last_word and not (self._last_word.may_split or by_value):
+            entry.last_failure = self._last_word.reason
+        elif self._subject.is_strict or self._is_worthwhile(entry, traced.trace):
             self._admit(traced, entry, by_value)
         else:
             entry.last_failure = TOO_LITTLE

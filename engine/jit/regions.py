@@ -8,6 +8,7 @@ import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter_ns as clock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,18 +41,20 @@ from ..runtime.frames import Frame
 from ..variants import Options, Variant
 from .drawing import drawing
 from .graph_digests import content_of
+from .races import Race
 
 # A region stops tracing after so many graph breaks, or variants for arguments of known types.
 _MOST_BREAKS, _MOST_REPEATS = 4, 8
 # The first errors may be those of bad arguments, and say nothing of later calls.
 _FORGIVEN_ERRORS = 8
+# A run that needs Python after all is time lost. So many more may fail than succeed.
+_FORGIVEN_FAILURES = 2
 # In nanoseconds: entering a region and leaving it, and each of its inputs and outputs.
 _CROSSING_TIME, _OPERAND_TIME = 1_500, 120
 _MISS: Any = object()
-TOO_LITTLE, CHURN = (
-    "it is too little work to pay for a native call",
-    "it keeps needing new variants",
-)
+TOO_LITTLE = "it is too little work to pay for a native call"
+CHURN = "it keeps needing new variants"
+SLOWER = "it was timed, and its arguments and results cost more than native code saves"
 
 #: The last of NumPy's error states that was found to ignore floating-point errors, or to warn.
 _LENIENT_STATE: list[object] = [None]
@@ -104,6 +107,8 @@ class Entry:
     cost: float
     #: Why Python last had to take over from it.
     last_failure: str | None = None
+    #: Its runs that have ended natively, less those that have met values which need Python.
+    credit: int = 0
 
 
 class Traced(NamedTuple):
@@ -151,6 +156,8 @@ class Region(Executable):
     """Subclasses say what is traced. A call passes `roots` and `named`, from which guards start."""
 
     _frontend: RegionFrontend
+    #: The nanoseconds that its caller spends on having a region at all.
+    _handicap = 0.0
 
     def __init__(self, name: str, options: Options, subject: Subject) -> None:
         super().__init__(RegionFrontend(name), options)
@@ -163,16 +170,47 @@ class Region(Executable):
         self._last_word: Declined | None = None
         self._types_seen: set[Hashable] = set()
         self._repeats = self._errors = 0
+        self._race: Race | None = None
         #: Whether the entry point can check all of some plan's guards, and all such can be redone.
         self._has_flat, self._flat_is_repeatable = False, True
 
     @property
     def is_native(self) -> bool:
-        """Whether it has run natively for some call."""
+        """Whether it has a way in for some call."""
         return bool(self._by_identity)
 
     def attempt(self, roots: Any, named: Any, out: Any = None, stream: Any = None) -> Any:
-        """The result of the native call, or a `Declined`."""
+        """The result of the code, or a `Declined`."""
+        if (race := self._race) and out is stream is None:
+            return self._raced(race, roots, named)
+        return self._natively(roots, named, out, stream)
+
+    def _raced(self, race: Race, roots: Any, named: Any) -> Any:
+        entries, plans = self._entries[False], self._plans.loaded
+        plain = self._in_python(roots, named) if race.to_beat else None
+        start = clock()
+        result = plain() if plain else self._natively(roots, named, None, None)
+        time = clock() - start
+        has_traced = self._plans.loaded is not plans or self._entries[False] is not entries
+        if type(result) is Declined or has_traced:
+            return result
+        if (has_won := (race.after_python if plain else race.after_region)(time)) is not None:
+            self._race = None
+            if not has_won and entries:
+                self._retire(Declined(SLOWER, may_split=False, last=entries[0].last))
+        return result
+
+    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+        """What runs the region's code as it is written, if the region would take this call."""
+        raise NotImplementedError
+
+    def _retire(self, declined: Declined) -> None:
+        """Leaves all calls to Python, but for those with `out=`."""
+        self._last_word, self._race, self._breaks = declined, None, []
+        self._entries, self._by_identity = ([], self._entries[True]), {}
+        self._report(declined)
+
+    def _natively(self, roots: Any, named: Any, out: Any, stream: Any) -> Any:
         for entry in self._entries[out is not None]:
             found = entry.fetch(roots, named)
             if found and (result := self._run(entry, found, out, stream)) is not _MISS:
@@ -180,7 +218,7 @@ class Region(Executable):
         for recognises, declined in self._breaks:
             if recognises(roots, named):
                 return declined
-        if self._last_word:
+        if self._last_word and (out is stream is None or self._last_word.may_split):
             return self._last_word
         with self._tidied():
             return self._first_run(roots, named, out, stream)
@@ -259,18 +297,31 @@ class Region(Executable):
             any(source.device != CPU for source in graph.inputs),
             traced.last,
             trace.savings.time,
-            _CROSSING_TIME * (1 + 2 * len(trace.generators))
+            _CROSSING_TIME * (1 + 2 * trace.converts)
             + _OPERAND_TIME * (len(graph.inputs) + len(graph.outputs)),
         )
 
+    def _is_placed(self, entry: Entry, trace: Trace) -> bool:
+        """Whether the user has asked for a device or a kernel, which Python is no match for."""
+        is_asked = self._options.device not in (None, CPU)
+        return is_asked or entry.is_on_device or trace.savings.has_kernel
+
     def _is_worthwhile(self, entry: Entry, trace: Trace) -> bool:
-        is_placed = entry.is_on_device or self._options.device not in (None, CPU)
-        return is_placed or trace.savings.is_certain or self._pays(entry, trace)
+        return self._is_placed(entry, trace) or entry.has_loop or self._pays(entry, trace)
+
+    def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
+        """Whether only a clock can tell that it pays."""
+        if self._subject.is_strict or self._is_placed(entry, trace) or trace.key is None:
+            return False
+        is_formula = trace.savings.is_on_arrays and not (entry.has_loop or trace.converts)
+        return not (is_formula and (self._subject.is_whole or entry.gain > 2 * entry.cost))
 
     def _objection(self, traced: Traced, entry: Entry, is_wanted: bool) -> Declined | None:
         """Why a trace should not be compiled, if Python would do better."""
         trace = traced.trace
         if self._subject.is_strict:
+            return None
+        if is_wanted and self._last_word and not self._last_word.may_split:
             return None
         if not (is_wanted or self._is_worthwhile(entry, trace)):
             return Declined(TOO_LITTLE, None, False, entry.last)
@@ -299,6 +350,10 @@ class Region(Executable):
             if trace.key is None:
                 self._flat_is_repeatable &= entry.is_repeatable or entry.is_on_device
                 self._has_flat = True
+            if self._is_doubtful(entry, trace) and not by_value:
+                self._race = self._race or Race(entry.gain, self._handicap)
+            elif entry.is_on_device:
+                self._race = None
         self._report(traced)
 
     @contextlib.contextmanager
@@ -381,6 +436,7 @@ class Region(Executable):
             frame = frames.pop()
         except IndexError:
             frame = self._new_frame()
+        start = clock() if (race := self._race) else 0
         try:
             result = frame.enter(leaves, None, entry.signature) if is_plain else []
             if type(result) is list:
@@ -404,10 +460,16 @@ class Region(Executable):
                 if array.flags.writeable:
                     array[...] = elements
             if isinstance(error, NeedsPythonError) or frame.status is Status.NEED_VALIDATION:
-                entry.last_failure = f"for some values, {error}"
-            return self._after_failure(error, entry.has_loop, entry.last)
+                entry.last_failure, entry.credit = f"for some values, {error}", entry.credit - 1
+            declined = self._after_failure(error, entry.has_loop, entry.last)
+            if entry.credit < -_FORGIVEN_FAILURES and len(self._by_identity) == 1:
+                self._retire(declined._replace(error=None, reason=str(entry.last_failure)))
+            return declined
         finally:
             frames.append(frame)
+        entry.credit += 1
+        if race:
+            race.inside = clock() - start
         if entry.finish is None:
             return result
         return (

@@ -9,7 +9,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import PythonTaskWarning, TraceError, UnsupportedError
 from ...graph.conversion import known
 from ...graph.conversion.context import PythonRecorder, Subject
-from ...graph.conversion.trace import statements, trace
+from ...graph.conversion.trace import Trace, statements, trace
 from ...graph.syntax.driver import IS_ON, SITES, Point, Role, driver_code, points_of
 from ...graph.syntax.names import bound_by
 from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
@@ -28,12 +28,12 @@ from ...members import Member
 from ..native import loader
 from ..variants import Options
 from . import services
-from .regions import Declined, Entry, Region, Traced, raises_float_errors
+from .regions import SLOWER, Declined, Entry, Region, Traced, raises_float_errors
 
 # A site that has had nothing native for so many visits is left out. So are all of a function's.
 _PATIENCE = 32
-# Copying a byte, in nanoseconds.
-_COPY_TIME = 0.1
+# In nanoseconds: copying a byte, and a site's share of what a driver costs.
+_COPY_TIME, _DRIVER_TIME = 0.1, 2_000
 
 
 class Program:
@@ -47,20 +47,25 @@ class Program:
         self.has_raised = False
         #: By thread, what a site has refused. The caller gets it though the program catches it.
         self.refusals: dict[int, Exception] = {}
+        #: Whether a region has lost a race, which it might win on more work.
+        self.has_loser = False
         self._has_warned = False
 
-    def split(self, callee: Any) -> Any:
+    def split(self, callee: Any, site: _Callee | None = None) -> Any:
         """A callable that does the same by its regions, or `callee` if it has none."""
         kind = type(callee)
         if kind is FunctionType:
-            return self.driver_for(callee).bound_to(callee)
+            driver = self.driver_for(callee)
+            if site and driver is not site.driver:
+                site.driver.note_use(site.position, bool(driver.useful))
+            return driver.bound_to(callee)
         if kind is MethodType:
-            function = self.split(callee.__func__)
+            function = self.split(callee.__func__, site)
             return callee if function is callee.__func__ else MethodType(function, callee.__self__)
-        if kind is functools.partial:
-            return functools.partial(self.split(callee.func), *callee.args, **callee.keywords)
+        if kind is functools.partial and (made := self.split(callee.func, site)) is not callee.func:
+            return functools.partial(made, *callee.args, **callee.keywords)
         method = inspect.getattr_static(kind, "__call__", None) if kind.__dictoffset__ else None
-        if type(method) is FunctionType and (function := self.split(method)) is not method:
+        if type(method) is FunctionType and (function := self.split(method, site)) is not method:
             return MethodType(function, callee)
         return callee
 
@@ -91,33 +96,39 @@ class Driver:
         self.marks: dict[int, str | None] = {}
         #: By the number of a statement of Python's: the expressions in it that are native.
         self.formulas: dict[int, dict[str, None]] = {}
-        #: Whether a region of it, or of a function that it calls, has run.
-        self.is_useful = False
+        #: The positions of the sites that have a region, or call a function that has one.
+        self.useful: set[int] = set()
+        #: Those that have been reached, and left their code to Python.
+        self.missed: set[int] = set()
         self._calls = 0
         is_split = self.outline is not None and self.outline.can_split
-        points = points_of(self.outline, self.namespace) if self.outline and is_split else []
-        self._is_on = [True] * len(points)
-        sites = [_SITES[point.role](self, position, point) for position, point in enumerate(points)]
-        self._cells = {SITES: CellType(sites), IS_ON: CellType(self._is_on)}
+        self._points = points_of(self.outline, self.namespace) if self.outline and is_split else []
+        self.is_on = [True] * len(self._points)
+        sites = [_SITES[x.role](self, position, x) for position, x in enumerate(self._points)]
+        self._cells = {SITES: CellType(sites), IS_ON: CellType(self.is_on)}
         #: Makes the driver for a function of this code. None while it is out of date.
         self._bind: Callable[[FunctionType], FunctionType] | None = None
 
-    def turn_off(self, position: int) -> None:
-        self._is_on[position], self._bind = False, None
+    def note_use(self, position: int, is_useful: bool) -> None:
+        (self.useful.add if is_useful else self.useful.discard)(position)
+
+    def turn_off(self, *positions: int) -> None:
+        for position in positions:
+            if self.is_on[position]:
+                self.is_on[position], self._bind = False, None
 
     def bound_to(self, function: FunctionType) -> FunctionType:
-        if self._calls <= _PATIENCE:
+        if self._bind is not _itself and not self.useful:
             self._calls += 1
-            if self._calls == _PATIENCE and not (self.is_useful or self.program.options.strict):
-                for position in range(len(self._is_on)):
-                    self.turn_off(position)
+            if self._calls >= _PATIENCE and not self.program.options.strict:
+                self.turn_off(*range(len(self.is_on)))
         return (self._bind or self._compile())(function)
 
     def _compile(self) -> Callable[[FunctionType], FunctionType]:
-        if not (self.outline and any(self._is_on)):
+        if not (self.outline and any(self.is_on)):
             self._bind = _itself
             return _itself
-        code, free = driver_code(self.outline, self._is_on), self.code.co_freevars
+        code, free = driver_code(self.outline, self._points, self.is_on), self.code.co_freevars
         own = [self._cells.get(name) for name in code.co_freevars]
         places = [free.index(name) if name in free else -1 for name in code.co_freevars]
 
@@ -141,21 +152,14 @@ def _itself(function: FunctionType) -> FunctionType:
 
 class _Callee:
     def __init__(self, driver: Driver, position: int, point: Point) -> None:
-        self._driver, self._position, self._misses = driver, position, 0
+        self.driver, self.position, self._misses = driver, position, 0
 
     def __call__(self, callee: Any) -> Any:
-        driver = self._driver
-        if (split := driver.program.split(callee)) is callee:
-            self._misses += 1
-            if self._misses == _PATIENCE:
-                driver.turn_off(self._position)
-            return callee
-        self._misses = 0
-        if not driver.is_useful:
-            function = getattr(split, "__func__", None) or getattr(split, "func", split)
-            others = driver.program.drivers.values()
-            name = getattr(function, "__qualname__", "")
-            driver.is_useful = any(x.is_useful and x.code.co_qualname == name for x in others)
+        split = self.driver.program.split(callee, self)
+        self._misses = self._misses + 1 if split is callee else 0
+        (self.driver.missed.add if self._misses else self.driver.missed.discard)(self.position)
+        if self._misses == _PATIENCE:
+            self.driver.turn_off(self.position)
         return split
 
 
@@ -165,7 +169,7 @@ class _Site:
     def __init__(self, driver: Driver, position: int, point: Point) -> None:
         assert driver.outline is not None
         self.driver, self.outline, self.number = driver, driver.outline, point.number
-        self._position, self._point, self._misses = position, point, 0
+        self._position, self._point, self._misses = position, point, 0.0
         self._skipped = self.outline.variables.index(SKIPPED)
 
     @functools.cached_property
@@ -193,6 +197,7 @@ class _Site:
             program.refusals[threading.get_ident()] = error
             raise
         if type(outcome) is not Declined:
+            self._misses -= self._region.worth
             return outcome
         if (
             isinstance(outcome.error, RaisedError)
@@ -209,10 +214,16 @@ class _Site:
         return self._missed()
 
     def _missed(self) -> None:
-        self._misses += 1
-        is_native = "_region" in vars(self) and self._region.is_native
-        if self._misses == _PATIENCE and not (is_native or self.driver.program.options.strict):
-            self.driver.turn_off(self._position)
+        """A site that runs out of patience shows the function to be hot, and ends others too."""
+        driver, self._misses = self.driver, self._misses + 1
+        driver.missed.add(self._position)
+        if self._misses >= _PATIENCE and not driver.program.options.strict:
+            driver.note_use(self._position, False)
+            driver.turn_off(*driver.missed - driver.useful)
+
+    def plain_code(self, last: int) -> CodeType | None:
+        """That of the region which ends at this statement, as Python would run it."""
+        return None
 
     def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
         """Finds the most that can be native. `attempt` traces a candidate."""
@@ -234,6 +245,9 @@ class _Site:
 class _Statements(_Site):
     def __call__(self, cells: Sequence[CellType]) -> int:
         return self._attempt(cells) or self.number
+
+    def plain_code(self, last: int) -> CodeType | None:
+        return self.outline.plain([n for n in self.outline.rest_of_block(self.number) if n <= last])
 
     def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
         outline = self.outline
@@ -262,6 +276,9 @@ class _Statements(_Site):
 class _Expression(_Site):
     __call__ = _Site._attempt
 
+    def plain_code(self, last: int) -> CodeType | None:
+        return self.outline.plain(self._point.node)
+
     def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
         return Traced(attempt(self.outline.expression(self._point.node)), self.number)
 
@@ -273,32 +290,39 @@ class _Expression(_Site):
 class _Loop(_Site):
     """A loop that is native but for statements under an `if`, where Python finishes the trip."""
 
-    _exits: frozenset[int] = frozenset()
+    #: How often it has handed a trip to Python, and the nanoseconds that it has saved in all.
+    _handovers, _balance = 0, 0.0
 
     def __call__(self, cells: Sequence[CellType], items: Any) -> Iterator[tuple[int, Any]]:
         is_while = isinstance(self._point.node, ast.While)
-        if self.driver._is_on[self._position] and (is_while or _can_resume(items)):
+        if self.driver.is_on[self._position] and (is_while or _can_resume(items)):
             return self._trips(cells, items, is_while)
+        self._missed()
         return _in_python(items, is_while)
 
     def _trips(self, cells: Sequence[CellType], items: Any, is_while: bool) -> Iterator[Any]:
         rest, count = (cells[self.outline.variables.index(name)] for name in (ITEMS, TRIPS))
-        following, balance = self.outline.last[self.number] + 1, 0.0
-        for handovers in itertools.count():
+        following = self.outline.last[self.number] + 1
+        while self.driver.is_on[self._position]:
             rest.cell_contents = items
             if (code := self._attempt(cells)) is None:
                 break
             if code == following:
                 return
-            trips, entry = count.cell_contents, self._region.last_entry
+            trips = count.cell_contents
             items = None if is_while else items[trips:]
+            self._weigh(trips)
             yield code, None
-            # Where most trips end in Python, crossing over costs more than the rest of them save.
-            balance += trips * entry.gain - entry.cost - self._region.saved_bytes * _COPY_TIME
-            if handovers >= _PATIENCE and balance < 0 and not self.driver.program.options.strict:
-                self.report(Declined("most of its trips need Python"))
-                break
         yield from _in_python(items, is_while)
+
+    def _weigh(self, trips: int) -> None:
+        """Where most trips end in Python, crossing over costs more than the rest of them save."""
+        self._handovers += 1
+        self._balance += trips * self._region.trip_gain - self._region.handover_cost
+        if self._handovers >= _PATIENCE and self._balance < 0 and not self._region.is_strict:
+            self.report(Declined("most of its trips need Python"))
+            self.driver.note_use(self._position, False)
+            self.driver.turn_off(self._position)
 
     def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
         outline, exits = self.outline, set[int]()
@@ -315,7 +339,7 @@ class _Loop(_Site):
                     raise
                 exits.add(found)
             else:
-                self._exits = frozenset(exits)
+                self._exits = exits
                 return Traced(traced, outline.last[self.number])
 
     def report(self, outcome: Traced | Declined) -> None:
@@ -337,17 +361,29 @@ def _in_python(items: Any, is_while: bool) -> Iterator[tuple[int, Any]]:
 
 
 class _SiteRegion(Region):
+    _handicap = _DRIVER_TIME
+
     def __init__(self, site: _Site) -> None:
         options = site.driver.program.options
         is_strict = options.strict and not isinstance(site, _Expression)
         name = f"{site.driver.code.co_name}, line {site.outline.statements[site.number].lineno}"
         super().__init__(name, options, Subject(services, is_strict, is_whole=False))
         self._site, self.checks_raises = site, not site.driver.program.has_raised
-        self.saved_bytes = 0
+        self.is_strict, self.trip_gain, self.handover_cost = is_strict, 0.0, 0.0
+        #: How many visits in vain one native run makes up for.
+        self.worth = 0.0
+        self._plain_code = functools.cache(site.plain_code)
 
-    @property
-    def last_entry(self) -> Entry:
-        return self._entries[0][0]
+    def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
+        return super()._is_doubtful(entry, trace) and bool(self._plain_code(entry.last))
+
+    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+        lasts = (entry.last for entry in self._entries[False] if entry.fetch(roots, named))
+        if (last := next(lasts, None)) is None or (code := self._plain_code(last)) is None:
+            return None
+        cells = dict(zip(self._site.outline.variables, roots, strict=True))
+        closure = tuple(map(cells.__getitem__, code.co_freevars))
+        return FunctionType(code, self._site.driver.namespace, None, None, closure)
 
     def _trace(
         self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
@@ -372,12 +408,16 @@ class _SiteRegion(Region):
                 raise
 
         traced = site.trace(attempt)
-        examples = (traced.trace.graph.inputs[i].example for i in traced.trace.saved)
-        self.saved_bytes = sum(example.nbytes for example in examples)
+        entry, inputs = self._entry_for(traced), traced.trace.graph.inputs
+        copying = _COPY_TIME * sum(inputs[i].example.nbytes for i in entry.saved)
+        self.trip_gain, self.handover_cost = entry.gain, entry.cost + copying
+        self.worth = entry.gain * (_PATIENCE if entry.has_loop else 1) / _DRIVER_TIME
         return traced
 
     def _report(self, outcome: Traced | Declined) -> None:
-        self._site.driver.is_useful |= isinstance(outcome, Traced)
+        driver = self._site.driver
+        driver.note_use(self._site._position, self.is_native)
+        driver.program.has_loser |= isinstance(outcome, Declined) and outcome.reason == SLOWER
         self._site.report(outcome)
 
 

@@ -206,7 +206,8 @@ class OuterList(_Container):
 
     def length(self) -> Any:
         """`len`, which need not fix the length."""
-        if not self._varies and type(self.appended) is list:
+        is_data = self._varies and (self._has_changed or self._kind is not None)
+        if not is_data and type(self.appended) is list:
             return len(self)
         self.is_listed, more = True, self.appended
         return self._length() + (len(more) if type(more) is list else more.size.cell_contents)

@@ -17,6 +17,7 @@ from ...members import MISSING, Member
 from ...tree import Static
 
 _BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, range, np.generic, np.dtype
+_RECOGNISING_LINES = 40
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -151,15 +152,15 @@ class Guards(Script):
         self.watches = Watches()
         #: The lines that only choose and convert inputs, and so do not tell plans apart.
         self.inputs = Script("i")
-        #: The code, dtype and rank of each array among the inputs.
-        self.array_types: list[tuple[str, np.dtype, int]] = []
-        self._all_lines: list[str] = []
+        #: The code, dtype and rank of each array among the first inputs.
+        self._array_types: list[tuple[str, np.dtype, int]] = []
+        self._all_lines: dict[str, None] = {}
         self._sources: list[Source] = []
         self._leaves: list[str] = []
 
     def bind(self, code: str) -> str:
         name = super().bind(code)
-        self._all_lines.append(self.lines[-1])
+        self._all_lines[self.lines[-1]] = None
         return name
 
     def bound(self, source: Source) -> Source:
@@ -171,7 +172,7 @@ class Guards(Script):
     def check(self, condition: str, *, is_native: bool = False) -> None:
         """A condition `is_native` if the native call would also refuse an input that fails it."""
         if (line := f"if not ({condition}): return None") not in self._all_lines:
-            self._all_lines.append(line)
+            self._all_lines[line] = None
             self.lines += [] if is_native else [line]
 
     def check_type(self, source: Source, kind: type, *, is_native: bool = False) -> None:
@@ -187,7 +188,8 @@ class Guards(Script):
             name = self.constant(value)
             self.check(f"type({source.code}) is str and {source.code} == {name}")
         elif type(value) is not bool and issubclass(type(value), _BY_VALUE):
-            self.check(f"{self.constant(is_same)}({source.code}, {self.constant(value)})")
+            name, same = self.constant(value), self.constant(is_same)
+            self.check(f"{source.code} is {name} or {same}({source.code}, {name})")
         else:
             self.check(f"{source.code} is {self.constant(value)}")
 
@@ -196,6 +198,11 @@ class Guards(Script):
         self._leaves.append(
             f"{self.inputs.constant(convert)}({source.code})" if convert else source.code
         )
+
+    def note_array(self, code: str, dtype: np.dtype, rank: int) -> None:
+        """The native call checks these, but a recogniser makes none."""
+        if len(self._all_lines) < _RECOGNISING_LINES:
+            self._array_types.append((code, dtype, rank))
 
     def takes_just(self, count: int) -> bool:
         """Whether the inputs are the call's `count` arguments, and nothing else needs checking."""
@@ -217,14 +224,16 @@ class Guards(Script):
     def recogniser(self) -> Callable[[Any, Any], Any]:
         """Tells the calls whose traces are likely to end in the same graph break as this one.
 
-        Python is always right, so it checks only the watches that are cheap and may well change.
+        Python is always right, so it checks only the first guards, and the watches that are cheap
+        and may well change.
         """
-        for member, value in self.watches.items():
+        self._all_lines = dict.fromkeys(itertools.islice(self._all_lines, _RECOGNISING_LINES))
+        for member, value in itertools.islice(self.watches.items(), _RECOGNISING_LINES):
             holder, key = self.constant(member.holder), self.constant(member.key)
             codes = {dict: f"{holder}[{key}]", CellType: f"{holder}.cell_contents"}
             if value is not MISSING and (code := codes.get(type(member.holder))):
                 self.pin(Source(code, "", Origin.OUTER), value)
-        for code, dtype, rank in self.array_types:
+        for code, dtype, rank in self._array_types:
             self.check(f"{code}.dtype == {self.constant(dtype)} and {code}.ndim == {rank}")
         return self._function("True")
 

@@ -163,7 +163,7 @@ def _array(value: Any, source: Source) -> Any:
     is_converted = leaf is not value
     code = f"{guards.inputs.constant(convert)}({source.code})" if is_converted else source.code
     _check_dtype(code, leaf.dtype)
-    guards.array_types.append((code, leaf.dtype, leaf.ndim))
+    guards.note_array(code, leaf.dtype, leaf.ndim)
     storage = new_input(source, leaf, convert if is_converted else None)
     tensor = Tensor(storage, scope=storage.scope)
     if is_numpys and leaf.dtype == value.dtype:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sized
 from types import CellType
 from typing import Any
 
 import numpy as np
 
+from ...device_names import CPU
 from ...errors import TraceError
 from ...members import MISSING, Member
 from ...tree import unflatten
@@ -45,6 +47,8 @@ _MOST_SHORT_NODES = 2_048
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
 _MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
 _MOST_UNROLLED_NODES = 2_048
+# So few objects are a program's structure, such as its layers, and are unrolled at any size.
+_STRUCTURAL_TRIPS = 16
 # Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
 _MOST_PEELS = 3
 
@@ -66,13 +70,23 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
     if (counted := as_steps(iterable)) is not None:
         _Loop(counted, lambda: not_(stops()), body, dead).run()
         return
-    for item in context().unrolled(iterable):
+    trips = operator.length_hint(iterable)
+    for done, item in enumerate(context().unrolled(iterable), 1):
+        before = graph().added
         choose(stops(), lambda: None, lambda: body(item), dead)  # noqa: B023
+        if trips > _STRUCTURAL_TRIPS and _is_too_large(trips - done, graph().added - before):
+            raise graph_break("a loop over many objects is too long to unroll")
         if (flag := truth(stops())) is True:
             return
         # Going on would take from an iterator what Python leaves in it, and it may have no end.
         if flag is not False and not _is_finite(iterable) and bool(flag):
             return
+
+
+def _is_too_large(trips: int, cost: int) -> bool:
+    """Python loses little by making large trips itself, with a region that is traced once."""
+    is_optional = not context().subject.is_strict and all(x.device == CPU for x in context().graph.inputs)
+    return trips * cost > _MOST_UNROLLED_NODES and is_optional
 
 
 def _is_finite(iterable: Any) -> bool:
@@ -213,10 +227,8 @@ class _Loop:
         return known
 
     def _require_small(self, done: int, cost: int) -> None:
-        """Python loses little by making large trips itself, with a region that is traced once."""
         trips = self._count if isinstance(self._count, int) else done + 1
-        is_large = trips > done + 1 and trips * cost > _MOST_UNROLLED_NODES
-        if self._obstacle and is_large and not context().subject.is_strict:
+        if self._obstacle and trips > done + 1 and _is_too_large(trips, cost):
             raise self._obstacle
 
     def _require_few(self, trips: int) -> None:

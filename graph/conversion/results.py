@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, MethodType
 from typing import Any
 
@@ -59,6 +59,11 @@ class Results(Script):
         #: Whether the outputs are the same with `by_value` as without.
         self.suits_any_call = False
         self.finish: Callable[[Any, Any], Any] | None = None
+
+    @property
+    def lists(self) -> int:
+        """How many traced lists it makes real."""
+        return len(self._columns)
 
     def write(self, returned: Any) -> None:
         trace = context()
@@ -329,14 +334,16 @@ def _require_apart(written: list[Member], lists: list[OuterList]) -> None:
         if entry.start.is_read or entry.is_written:
             used[id(member.holder)].add(member.key)
     changed = {id(member.holder) for member in written} | {id(x.real) for x in lists}
-    for a, b in _pairs(holders, changed):
+    pairs = []
+    for a, b in itertools.combinations(holders, 2):
         (first, one), (second, other) = holders[a], holders[b]
         is_settled = not (one.code or other.code) or (one.is_own and other.is_own)
-        may_meet = used[a] & used[b] or a in listed or b in listed
+        may_meet = (a in changed or b in changed) and (used[a] & used[b] or listed & {a, b})
         if type(first) is type(second) and may_meet and not is_settled:
-            x, y = (s.code or trace.guards.constant(h) for h, s in (holders[a], holders[b]))
-            trace.guards.check(f"{x} is not {y}")
-
-
-def _pairs(holders: dict[int, Any], changed: set[int]) -> Iterator[tuple[int, int]]:
-    return ((a, b) for a, b in itertools.combinations(holders, 2) if a in changed or b in changed)
+            pairs.append([s.code or trace.guards.constant(h) for h, s in (holders[a], holders[b])])
+    codes = list(dict.fromkeys(itertools.chain(*pairs)))
+    if len(pairs) > 4 * len(codes):
+        trace.guards.check(f"len(set(map(id, {as_tuple(codes)}))) == {len(codes)}")
+        return
+    for x, y in pairs:
+        trace.guards.check(f"{x} is not {y}")

@@ -43,6 +43,8 @@ class Trace(NamedTuple):
     is_repeatable: bool
     #: The positions of the random generators that it draws from, among what `fetch` keeps.
     generators: tuple[int, ...]
+    #: The number of lists and generators, each of which takes time to hand over.
+    converts: int
     #: The inputs to copy before a run, so that Python can take over from the start if it fails.
     saved: tuple[int, ...]
     savings: hazards.Savings
@@ -101,6 +103,7 @@ def trace(
         None if is_flat else key,
         is_repeatable,
         generators,
+        len(generators) + results.lists + sum(bool(x.outer) for x in recorder.lists),
         saved,
         hazards.savings_of(graph),
         (key, guards.input_key),

@@ -1,21 +1,22 @@
 """Rewrites a function as a driver: its own statements, with a site ahead of each for a region.
 
 A site may run the statements from there on natively, and then says at which one Python goes on. If
-it does not, Python runs the statement as it is written, in the function's own frame. Every variable
-is a cell, through which the sites read and set it.
+it does not, Python runs the statement as it is written, in the function's own frame. The variables
+are cells, through which the sites read and set them.
 """
 
 from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from types import CodeType
 from typing import Any, NamedTuple
 
 from .jumps import RESULT
-from .names import SCOPES, blocks_of, walk
+from .names import SCOPES, blocks_of, bound_by, walk
 from .outline import ITEMS, SKIPPED, TRIPS, Jump, Outline
 from .source import compiled, copied, function_node
 
@@ -117,16 +118,38 @@ def _may_be_users(function: ast.expr, outline: Outline, namespace: dict[str, Any
     return is_super or isinstance(function, ast.Name)
 
 
-def driver_code(outline: Outline, is_on: Sequence[bool]) -> CodeType:
-    """The code of a driver that has the sites which are on."""
+def driver_code(outline: Outline, points: Sequence[Point], is_on: Sequence[bool]) -> CodeType:
+    """The code of a driver that has the sites which are on.
+
+    A cell is slower than a plain variable, so an unused one stands in for each that no site needs.
+    """
     body = _Driver(outline, is_on).block(copied(outline.body), False, False)
+    needed = {RESULT, ITEMS, TRIPS, SKIPPED}.union(
+        *(_names_at(outline, point) for point in itertools.compress(points, is_on))
+    )
+    # A closure is in the order of its names, which the space keeps.
+    names = [name if name in needed else f"{name} " for name in outline.variables]
     start = _parsed(
         f"{_NEXT} = 0; {RESULT} = {ITEMS} = {TRIPS} = {SKIPPED} = None\n"
-        f"{_CELLS} = (lambda: ({', '.join(outline.variables)},)).__closure__",
+        f"{_CELLS} = (lambda: ALL).__closure__\n"
+        "if 0: UNUSED = 0",
         outline.body[0],
+        ALL=ast.Tuple([ast.Name(name, ast.Load()) for name in names], ast.Load()),
+        UNUSED=ast.Tuple([ast.Name(x, ast.Store()) for x in names if " " in x], ast.Store()),
     )
     node = ast.copy_location(function_node("_", outline.node.args, start + body), outline.node)
     return compiled(node, outline.code, (SITES, IS_ON))
+
+
+def _names_at(outline: Outline, point: Point) -> set[str]:
+    """All that the region of a site may read or bind."""
+    if point.role is Role.CALLEE:
+        return set()
+    numbers = outline.rest_of_block(point.number) if point.role is Role.STATEMENTS else []
+    nodes = [outline.statements[number] for number in numbers] or [point.node]
+    parts = (part for node in nodes for part in ast.walk(node))
+    names = {part.id for part in parts if isinstance(part, ast.Name)} | bound_by(nodes)
+    return set(outline.variables) if "super" in names else names | set(outline.code.co_cellvars)
 
 
 def _parsed(source: str, like: ast.AST, **parts: Any) -> list[Any]:

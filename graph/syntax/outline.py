@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 from .jumps import RESULT, Leave
 from .names import SCOPES, Liveness, blocks_of, bound_by, walk
-from .rewriting import EXIT, region_code
-from .source import Definition, body_of, copied
+from .rewriting import EXIT, parameters_of, region_code
+from .source import Definition, body_of, compiled, copied, function_node
 
 #: Variables that a driver has besides its function's. A loop's region takes the items that are
 #: left, and gives the number of trips that it has begun.
 ITEMS, TRIPS, SKIPPED = "_tl_items", "_tl_trips", "_tl_skipped"
 #: Each shows a frame's variables, among which a driver's own would be.
 _INTROSPECTIVE = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
+_FRAME_BOUND = ast.Yield, ast.YieldFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 class Jump(IntEnum):
@@ -52,8 +53,8 @@ class Outline:
         self._number(self.body, 0)
         nodes = list(walk(self.body))
         parameters = {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
-        outer = {name for part in nodes if isinstance(part, ast.Global) for name in part.names}
-        self._names = (parameters | bound_by(self.body) | set(code.co_freevars)) - outer
+        self._globals = {name for x in nodes if isinstance(x, ast.Global) for name in x.names}
+        self._names = (parameters | bound_by(self.body) | set(code.co_freevars)) - self._globals
         self.variables = sorted(self._names | {RESULT, ITEMS, TRIPS, SKIPPED})
         # A library such as pandas may look up in its caller's frame what a string names.
         texts = (x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is str)
@@ -135,6 +136,23 @@ class Outline:
         code = region_code(body, self.node, self.code, self.variables, {RESULT}, lambda part: 0)
         return RegionCode(code, {RESULT}, set())
 
+    def plain(self, source: Sequence[int] | ast.expr) -> CodeType | None:
+        """The code of `run_of` or `expression` without hooks, if it can do without its frame."""
+        if isinstance(source, ast.expr):
+            like: ast.AST = source
+            body = [ast.Assign([ast.Name(RESULT, ast.Store())], copied(source)), *_leaving(1)]
+        else:
+            nodes = [self.statements[number] for number in source]
+            like, body = nodes[0], _Exits(self, ()).block(copied(nodes), is_in_loop=False)
+            body += _leaving(self.last[source[-1]] + 1)
+        parts = (part for node in body for part in ast.walk(node))
+        if any(isinstance(x, _FRAME_BOUND) or getattr(x, "id", "") == "super" for x in parts):
+            return None
+        shared = [ast.Nonlocal(self.variables), *(ast.Global([name]) for name in self._globals)]
+        function = function_node("_", parameters_of(), [*shared, *body])
+        function = ast.copy_location(_Plain().visit(function), like)
+        return compiled(function, self.code, self.variables)
+
     def _region(
         self,
         nodes: Sequence[ast.stmt],
@@ -165,6 +183,21 @@ def _located(node: ast.stmt, like: ast.AST) -> ast.stmt:
 
 def _leaving(code: int) -> list[ast.stmt]:
     return [ast.Assign([ast.Name(EXIT, ast.Store())], ast.Constant(int(code))), Leave()]
+
+
+class _Plain(ast.NodeTransformer):
+    """Makes a region's body return its exit, and leave its result in the driver's variable."""
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        result = ast.Assign([ast.Name(RESULT, ast.Store())], node.value or ast.Constant(None))
+        return [ast.copy_location(result, node), self.visit_Leave(node)]
+
+    def visit_Leave(self, node: ast.Return) -> Any:
+        return ast.copy_location(ast.Return(ast.Name(EXIT, ast.Load())), node)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        made = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return ast.copy_location(made, node)
 
 
 class _Exits:

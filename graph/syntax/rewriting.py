@@ -75,11 +75,11 @@ def region_code(
 ) -> CodeType:
     """Converts some statements of the function `node`, whose `variables` are free ones here."""
     rewriter = _Rewriter(node, body, (), variables, (), outputs, is_survey)
-    function = function_node("_", _parameters(), rewriter.body(EXIT, number_of))
+    function = function_node("_", parameters_of(), rewriter.body(EXIT, number_of))
     return compiled(ast.copy_location(function, node), code, (*variables, HOOKS, GLOBALS))
 
 
-def _parameters(*names: str) -> ast.arguments:
+def parameters_of(*names: str) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
@@ -93,7 +93,7 @@ def _hook(name: str, like: ast.AST, *args: ast.expr, keywords: Sequence[Any] = (
 
 
 def _later(value: ast.expr) -> ast.expr:
-    return ast.Lambda(_parameters(), value)
+    return ast.Lambda(parameters_of(), value)
 
 
 def _cells(names: Iterable[str]) -> ast.expr:
@@ -177,7 +177,7 @@ class _Rewriter(ast.NodeTransformer):
         shared = sorted(bound_by(body) & self._own)
         start: list[ast.stmt] = [ast.Nonlocal(shared)] if shared else []
         name = f"_tl_{role}_{next(self._serials)}"
-        node = function_node(name, _parameters(*parameters), start + (body or [ast.Pass()]))
+        node = function_node(name, parameters_of(*parameters), start + (body or [ast.Pass()]))
         return ast.copy_location(node, like)
 
     def _statement(
@@ -265,7 +265,7 @@ class _Rewriter(ast.NodeTransformer):
         for decorator in reversed(node.decorator_list):
             value = _hook("call", decorator, self._held(decorator), value)
         # The first decorator gives the code its first line, by which its source is found.
-        keeping = ast.Lambda(_parameters("function"), _load("function"))
+        keeping = ast.Lambda(parameters_of("function"), _load("function"))
         node.decorator_list = [ast.copy_location(keeping, x) for x in node.decorator_list[:1]]
         self._signature(node)
         binding = ast.Assign([ast.Name(node.name, ast.Store())], value)
@@ -430,7 +430,7 @@ class _Rewriter(ast.NodeTransformer):
         free = sorted(name for name in self._own - targets if not name.startswith("_tl"))
         inner = _Rewriter(self._function, [body], parameters, free, ())
         name, statements = f"_tl_loop_{next(self._serials)}", inner.body(RESULT, lambda part: 0)
-        made = function_node(name, _parameters(*parameters), statements)
+        made = function_node(name, parameters_of(*parameters), statements)
         self._hoisted.append(ast.copy_location(made, node))
         return _hook("Producer", node, _load(name), self._steps(node.generators[0].iter))
 

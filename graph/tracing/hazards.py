@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import ops
+from ..builders.control import settled
+from ..contents import number_contents
 from ..ir import Graph, Node, Value
 from ..ops.control import Assert, Control, Loop
 from ..ops.heaps import HeapAccess
@@ -15,8 +18,8 @@ from ..ops.ufuncs import UfuncCall
 from ..ops.user import Drawn, Group, NumbaCall, PythonCall, UserCall
 from ..symbolic import is_data_dependent
 
-# What NumPy takes, in nanoseconds: for an operation on scalars, for one on arrays besides its loop,
-# and for each element that it passes through memory and a fused loop would not.
+# What Python takes, in nanoseconds: for an operation on scalars, for one on arrays besides its
+# loop, and for each element that it passes through memory and a fused loop would not.
 _SCALAR_TIME, _ARRAY_TIME, _ELEMENT_TIME = 50, 700, 0.4
 
 _READERS = (
@@ -32,10 +35,10 @@ _READERS = (
 
 
 class Savings(NamedTuple):
-    #: The nanoseconds that Python would spend on the operations, each taken once.
+    #: The nanoseconds that Python would spend. A loop that may end early counts as one trip.
     time: float
-    #: Whether the graph has a loop, a kernel or a device, so that it pays whatever its `time`.
-    is_certain: bool
+    #: Whether the graph has a user's kernel or names a device.
+    has_kernel: bool
     has_loop: bool
     #: Whether some operation is on arrays, and not just on their elements.
     is_on_arrays: bool
@@ -148,21 +151,36 @@ def _touched(node: Node) -> Sequence[Value]:
 
 
 def savings_of(graph: Graph) -> Savings:
-    nodes = list(nodes_in(graph))
-    computing = [
-        x for x in nodes if not isinstance(x.op, ops.View | ops.Scalars | Control | Assert)
-    ]
-    sizes = sorted(
-        max(graph.shapes.example(value.size) for value in values)
-        for values in map(_touched, computing)
-        if any(value.size != 1 for value in values)
+    nodes, placing = list(nodes_in(graph)), UserCall | ops.OnDevice | ops.DeviceCopy
+    return Savings(
+        _time_in_python(graph),
+        any(isinstance(node.op, placing) for node in nodes),
+        any(isinstance(node.op, Loop) for node in nodes),
+        any(_elements(graph, node) is not None for node in nodes),
     )
-    time = (
-        (len(computing) - len(sizes)) * _SCALAR_TIME
-        + len(sizes) * _ARRAY_TIME
-        + sum(sizes[:-1]) * _ELEMENT_TIME
-    )
-    has_loop = any(isinstance(node.op, Loop) for node in nodes)
-    placing = UserCall | ops.OnDevice | ops.DeviceCopy
-    is_certain = has_loop or any(isinstance(node.op, placing) for node in nodes)
-    return Savings(time, is_certain, has_loop, bool(sizes))
+
+
+def _elements(graph: Graph, node: Node) -> int | None:
+    """How many a node passes through memory, if it computes on arrays."""
+    if isinstance(node.op, ops.View | ops.Scalars | Control | Assert):
+        return None
+    sizes = [value.size for value in _touched(node) if value.size != 1]
+    return max(map(graph.shapes.example, sizes), default=None)
+
+
+def _time_in_python(graph: Graph) -> float:
+    """The nodes of one of Python's operations have the very same location."""
+    sizes = sorted(n for node in graph.nodes if (n := _elements(graph, node)) is not None)
+    operations = len({id(node.location) for node in graph.nodes})
+    time = operations * _SCALAR_TIME + len(sizes) * _ARRAY_TIME + sum(sizes[:-1]) * _ELEMENT_TIME
+    for node in graph.nodes:
+        if isinstance(op := node.op, Control):
+            time += statistics.mean(map(_time_in_python, op.bodies)) * _trips(graph, node)
+    return time
+
+
+def _trips(graph: Graph, node: Node) -> int:
+    if not (isinstance(node.op, Loop) and settled(body := node.op.bodies[0], body.outputs[0])):
+        return 1
+    count = number_contents(graph, node.inputs[0])
+    return 1 if count is None else max(graph.shapes.example(count.item()), 1)

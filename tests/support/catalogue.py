@@ -41,6 +41,7 @@ np.lib.stride_tricks.sliding_window_view(m, (2, 2)); np.lib.stride_tricks.slidin
 np.concat([m, k], axis=1); np.concatenate([m, v], None); np.concatenate(m); np.stack([v, w], -1)
 np.vstack([m, v]); np.hstack([v, 1]); np.dstack([m, k]); np.column_stack([v, m.T]); np.append(v, m)
 np.block([[m, k], [v, w]]); np.r_[v, 1, w]; np.c_[v, w]; np.tile(v, (2, 2)); np.resize(v, (3, 4))
+np.insert(v, 2, w[0]); np.insert(m, -1, v, 0); np.insert(m, n, v[1], 1); np.delete(v, 1); np.delete(t, -2, 1)
 np.repeat(m, 2, 0); np.repeat(v[:4], i % 3); np.roll(t, (1, -2), (0, 2)); np.roll(m, n + 1)
 np.pad(m, ((1, 0), (2, 3))); np.pad(v, 2, "edge"); np.take(m, i, 1); np.take(v, i * 5, mode="wrap")
 v.take(i + 3, mode="clip"); np.take_along_axis(m, i[None], 1); m[np.ix_([0, 2], i)]; m.flat[i]
@@ -101,7 +102,7 @@ np.linalg.cholesky(p); np.linalg.cholesky(p, upper=True); np.linalg.eigh(p); np.
 np.linalg.svd(m); np.linalg.svd(t, False); np.linalg.svdvals(m); np.linalg.qr(m); np.linalg.qr(m.T, "complete")
 np.linalg.qr(t, "r"); np.linalg.qr(m, "complete"); np.linalg.pinv(t); np.linalg.matrix_rank(t); np.linalg.lstsq(m.T, v)
 np.linalg.lstsq(m, k); np.linalg.matrix_power(s, -2); np.linalg.norm(m, 2); np.linalg.matrix_norm(s, ord="nuc")
-np.linalg.multi_dot([m, p, k.T]); np.log(p); m ** 0.5; (m + 1j) * (2 - 1j); np.power(v, 1.5 + 1j)
+np.linalg.cond(s); np.linalg.cond(p, 1); np.linalg.multi_dot([m, p, k.T]); np.log(p); m ** 0.5; (m + 1j) * (2 - 1j); np.power(v, 1.5 + 1j)
 """
 #: For which the dtype does not count.
 COUNTING = """

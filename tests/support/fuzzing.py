@@ -113,6 +113,30 @@ UPDATES = [
 ]
 
 
+class Choices:
+    """Like `random.Random`, but in Python, so that a trace takes each choice as a constant."""
+
+    def __init__(self, seed):
+        self._state = int(seed * 2**31)
+
+    def random(self):
+        self._state = (self._state * 48271 + 1) % (2**31 - 1)
+        return self._state / 2**31
+
+    def randrange(self, count):
+        return int(self.random() * count)
+
+    def randint(self, low, high):
+        return low + self.randrange(high + 1 - low)
+
+    def choice(self, items):
+        return items[self.randrange(len(items))]
+
+    def sample(self, items, count):
+        rest = list(items)
+        return [rest.pop(self.randrange(len(rest))) for _ in range(count)]
+
+
 class Program:
     def __init__(self, seed):
         r = random.Random(seed)
@@ -137,7 +161,7 @@ class Program:
             step = r.choice(UPDATES if self._updates and r.random() < 0.3 else STEPS)
             arity = len(inspect.signature(step).parameters) - 1
             operands = [max(r.randrange(count), r.randrange(count)) for _ in range(arity)]
-            self._steps.append((step, operands, r.random()))
+            self._steps.append((step, operands, r.random(), "reshape" in step.__code__.co_names))
             if (made := self._trial()) is None:
                 self._steps.pop()
             count = made or count
@@ -151,12 +175,11 @@ class Program:
 
     def _values(self, inputs):
         values = list(inputs)
-        for step, operands, seed in self._steps:
-            made = step(random.Random(seed), *(values[position] for position in operands))
+        for step, operands, seed, reshapes in self._steps:
+            made = step(Choices(seed), *(values[position] for position in operands))
             if made is not None:
                 # Whether NumPy's reshape is a view depends on an order in memory that no one chose.
-                is_unsure = self._updates and "reshape" in step.__code__.co_names
-                values.append(made.copy() if is_unsure else made)
+                values.append(made.copy() if self._updates and reshapes else made)
         return values
 
     def _trial(self):
@@ -177,7 +200,7 @@ class Program:
 def check_program(seed):
     program = Program(seed)
     for optimize in True, False:
-        executable = tl.jit(program, optimize=optimize, debug=seed % 2 == 0)
+        executable = tl.jit(program, strict=True, optimize=optimize, debug=seed % 2 == 0)
         for inputs in program.calls:
             check(program, *inputs, executable=executable)
 

@@ -51,7 +51,7 @@ def simulate(u, steps, path):
 
 def test_a_loop_stays_native_around_a_print_and_a_checkpoint(native_calls, tmp_path, capsys):
     executable, path = tl.jit(simulate), tmp_path / "u.npy"
-    assert places(executable, X, 250, path) == {"simulate": "nnnnPPPnn"}
+    assert places(executable, X, 250, path) == {"simulate": "nnnnPnPnn"}
     assert (capsys.readouterr().out, path.exists()) == ("", False)
     ours, theirs = X.copy(), X.copy()
     result, saved = executable(ours, 250, path), np.load(path)

@@ -311,14 +311,6 @@ def first_trip_writes_the_argument(a, v, n):
     return v
 
 
-def history(a, v, n):
-    rows = []
-    for _ in range(n + 1):
-        v = v * 0.5
-        rows.append(v)
-    return np.stack(rows), [i * v[0] for i in range(n)]
-
-
 def another_structure(a, v, n):
     return None if n == 0 else v if n < 5 else (a, "many")
 
@@ -338,7 +330,7 @@ def hashing(a, v, n):
     "function",
     [
         *(total_of_rows, previous_is_none, first_trip_writes_the_argument),
-        *(history, another_structure, recursion),
+        *(another_structure, recursion),
     ],
 )
 def test_where_python_needs_the_number_a_guard_says_so(function):

@@ -1,0 +1,58 @@
+"""Times a region beside its own code in Python, where an estimate cannot tell which is faster."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+
+# Times are in nanoseconds. Less than this in all is not worth a thought.
+_NOTICEABLE = 1_000_000
+# What even an empty run may take inside the native call.
+_ENTERING_TIME = 5_000
+# An estimate of Python's time decides the race if it is so many times that of the region.
+_CLEAR_LEAD = 4
+_LEAST_CALLS, _LEAST_PAIRS, _MOST_PAIRS = 3, 3, 15
+
+
+@dataclass
+class Race:
+    """The region runs alone until it has taken noticeable time. Then the two take turns.
+
+    Python gets no turn if the time goes into the native call itself, since it may then be slower by
+    any factor. What can cost more than it saves is fetching inputs and making results.
+    """
+
+    #: Python's time as the trace suggests it, and what else the region costs its caller.
+    estimate: float
+    handicap: float
+    #: For each of the region's calls, its time and the part of that inside the native call.
+    calls: list[tuple[float, float]] = field(default_factory=list)
+    total: float = 0
+    inside: float = 0
+    #: That of the region's last call, if Python is to make the next.
+    to_beat: float | None = None
+    ratios: list[float] = field(default_factory=list)
+
+    def after_region(self, time: float) -> bool | None:
+        """Says whether the region has won, once that is known."""
+        time += self.handicap
+        self.calls.append((time, self.inside))
+        self.total += time
+        if self.total < _NOTICEABLE or len(self.calls) < _LEAST_CALLS:
+            return None
+        usual = sorted(self.calls)[:-1]  # The longest may have loaded code, or been interrupted.
+        total, inside = (statistics.fmean(column) for column in zip(*usual, strict=True))
+        if inside > 2 * (total - inside + _ENTERING_TIME) or self.estimate > _CLEAR_LEAD * total:
+            return True
+        self.to_beat = time
+        return None
+
+    def after_python(self, time: float) -> bool | None:
+        """Like `after_region`. The fewer pairs there are, the wider the gap must be."""
+        self.ratios.append((self.to_beat or time) / max(time, 1))
+        self.to_beat, pairs, ratio = None, len(self.ratios), statistics.median(self.ratios)
+        if pairs >= _MOST_PAIRS:
+            return ratio < 1
+        if ratio < 1 / (1 + 4 / pairs):
+            return True
+        return False if pairs >= _LEAST_PAIRS and ratio > 1 + 1 / pairs else None
