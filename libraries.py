@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import sysconfig
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
@@ -36,6 +37,13 @@ def is_installed(module: object) -> bool:
 
 def is_library(module: object) -> bool:
     return is_own(module) or is_standard(module) or is_installed(module)
+
+
+@functools.cache
+def is_pure_python(package: str) -> bool:
+    """Whether none of the package's modules that have been imported is compiled."""
+    names = [name for name in list(sys.modules) if package_of(name) == package]
+    return not any(_file_of(name).endswith(tuple(EXTENSION_SUFFIXES)) for name in names)
 
 
 def _file_of(module: str) -> str:

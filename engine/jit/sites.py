@@ -9,7 +9,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from ...graph.syntax.names import bound_by
 from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
 from ...graph.syntax.source import definition_of
 from ...graph.tracing.recorder import RaisedError
-from ...libraries import is_library, package_of
+from ...libraries import is_library, is_pure_python, package_of
 from ...members import Member
 from ..native import loader
 from ..variants import Options
@@ -74,8 +74,9 @@ class Program:
             return driver
         module = function.__globals__.get("__name__")
         is_users = not is_library(module) or package_of(module) == self._package
+        is_split = known.is_convertible(function) and (is_users or _is_numerical(function))
         with loader.COMPILE_LOCK:
-            driver = Driver(self, function, is_users and known.is_convertible(function))
+            driver = Driver(self, function, is_split)
             return self.drivers.setdefault(key, driver)
 
     def warn(self, declined: Declined, filename: str, line: int) -> None:
@@ -88,9 +89,9 @@ class Program:
 class Driver:
     """One function's code with sites in it. Those that never have a region are dropped in time."""
 
-    def __init__(self, program: Program, function: FunctionType, is_users: bool) -> None:
+    def __init__(self, program: Program, function: FunctionType, is_split: bool) -> None:
         self.program, self.code, self.namespace = program, function.__code__, function.__globals__
-        node = definition_of(self.code, self.namespace) if is_users else None
+        node = definition_of(self.code, self.namespace) if is_split else None
         self.outline = Outline(node, self.code) if node else None
         #: By the number of a statement: why it is Python's, or None if it is native.
         self.marks: dict[int, str | None] = {}
@@ -101,8 +102,7 @@ class Driver:
         #: Those that have been reached, and left their code to Python.
         self.missed: set[int] = set()
         self._calls = 0
-        is_split = self.outline is not None and self.outline.can_split
-        self._points = points_of(self.outline, self.namespace) if self.outline and is_split else []
+        self._points = points_of(self.outline, self.namespace) if self.outline else []
         self.is_on = [True] * len(self._points)
         sites = [_SITES[x.role](self, position, x) for position, x in enumerate(self._points)]
         self._cells = {SITES: CellType(sites), IS_ON: CellType(self.is_on)}
@@ -144,6 +144,14 @@ class Driver:
 
         self._bind = bind
         return bind
+
+
+def _is_numerical(function: FunctionType) -> bool:
+    """Whether a library's function is of a package of pure Python, in a module that uses NumPy."""
+    names = function.__globals__
+    imported = (x for x in list(names.values()) if type(x) in (ModuleType, type(np.sum), np.ufunc))
+    has_numpy = any(type(x) is not ModuleType or x is np for x in imported)
+    return has_numpy and is_pure_python(package_of(names.get("__name__")))
 
 
 def _itself(function: FunctionType) -> FunctionType:

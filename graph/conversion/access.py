@@ -19,6 +19,7 @@ from ..libraries.matrices import Matrix
 from ..libraries.sparse import Sparse
 from ..libraries.streams import is_generator
 from ..lists.items import of_one_type
+from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
 from ..numpy_api import creation, indexing, joining, methods
 from ..numpy_api.operators import as_number
@@ -369,12 +370,12 @@ def item_of(target: Any, index: Any) -> Any:
         raise graph_break(f"an item of the class {target.__name__} has no native form")
     if isinstance(target, list | tuple | dict | OuterList | OuterDict):
         is_list = type(target) in (list, OuterList) and is_computed(index)
-        is_whole = is_list and type(target) is OuterList and target.is_array
+        is_whole = is_list and type(target) is OuterList and (target.is_array or target.is_table)
         is_table = not (is_whole or isinstance(target, dict | OuterDict))
         if is_table and (found := _table(target, index)) is not None:
             return found
         return traced_list(target)[index] if is_list else target[as_key(index)]
-    if type(target) is TracedList:
+    if type(target) in (TracedList, Table, Row):
         return target[index]
     index = _array_index(index)
     if isinstance(target, np.flatiter) and holds_traced((index, target.base)):

@@ -17,6 +17,7 @@ from ...tree import unflatten
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
+from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
 from ..numpy_api.methods import as_flag
 from ..symbolic import is_data_dependent
@@ -45,10 +46,7 @@ _Thunk = Callable[[], Any]
 #: Makes a merged value of the branch's results.
 _Recipe = Callable[[Sequence[Tensor]], Any]
 
-EFFECTS = (
-    "adds to or removes from a list, dict or object that was there before it; fill an array that "
-    "is made beforehand, or use np.append"
-)
+EFFECTS = "adds to or removes from a dict, set or object that was there before it"
 
 
 def truth(value: Any) -> Any:
@@ -60,6 +58,8 @@ def truth(value: Any) -> Any:
         value = flag
     if type(value) is OuterList:
         value = value.length()
+    if type(value) in (Table, Row):
+        value = as_tensor(value.length)
     if type(value) is TracedList:
         value = value.size.cell_contents
     if isinstance(value, Range):
@@ -173,6 +173,7 @@ class _Branch:
         self._containers: set[int] = set()
         with undone_on_error(snapshot):
             (first, changes), (second, others) = self._run(0), self._run(1)
+            self._dropped = _dropped(snapshot, (first, second), changes, others)
             result, recipes = self._merged(first, second, True), {}
             for member in changes | others:
                 if id(member.holder) in self._dead:
@@ -234,15 +235,19 @@ class _Branch:
         value = self._structure(*values)
         return lambda tensors: Maybe(flag(tensors), value(tensors), otherwise, problem).simplest()
 
+    def _is_private(self, item: Any) -> bool:
+        return item not in self._snapshot or id(item) in self._dropped
+
     def _structure(self, a: Any, b: Any) -> _Recipe:
         """One of them may be `MISSING`."""
         if (id(a), id(b)) in self._recipes:
             return self._recipes[id(a), id(b)][0]
-        parts = [Parts(lambda item: item not in self._snapshot) for _ in (a, b)]
+        parts = [Parts(self._is_private) for _ in (a, b)]
         trees = [part.tree(x) for part, x in zip(parts, (a, b), strict=True) if x is not MISSING]
         containers = {id(item) for part in parts for item in part.containers}
         met = (item for part in parts for item in map(current, part.met))
-        is_inner = any(type(item) is TracedList and not item.is_visible for item in met)
+        lists = (item.cells if type(item) is Table else item for item in met)
+        is_inner = any(type(item) is TracedList and not item.is_visible for item in lists)
         if trees[0] != trees[-1] or containers & self._containers or is_inner:
             raise _MismatchError(f"{a!r:.60}, and the other {b!r:.60}")
         count = max(len(part.leaves) for part in parts)
@@ -292,6 +297,15 @@ class _Branch:
                 columns.append([MISSING] * 2 if item is MISSING else form.parts(item))
         value, tag = map(self._leaf, *columns)
         return lambda tensors: Mixed(form.types, value(tensors), tag(tensors))
+
+
+def _dropped(snapshot: Snapshot, results: Any, *sides: dict[Member, Any]) -> set[int]:
+    """The containers that a side replaces in the one place that holds them, and does not touch."""
+    after = Snapshot([results, *(value for side in sides for value in side.values())], ())
+    touched = {id(member.holder) for side in sides for member in side}
+    olds = (snapshot.before(member) for side in sides for member in side)
+    lone = (old for old in olds if snapshot.references[id(old)] == 1 and old not in after)
+    return set(map(id, lone)) - touched
 
 
 def _text(taken: Taken) -> str:
@@ -361,6 +375,8 @@ def is_(a: Any, b: Any) -> Any:
             return not_(x.flag)
     a, b = read(a), read(b)
     if a is not b and a is not None and b is not None:
+        if Row in (type(a), type(b)):
+            raise refusal("`is` cannot tell the rows of a list of lists apart")
         a, b = (x.assumed() if type(x) is Mixed else x for x in (a, b))
     if a is b or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
         return is_one(a, b)
@@ -392,6 +408,7 @@ def is_in(item: Any, container: Any) -> Any:
         return truth(container.__contains__(item))  # type: ignore[operator]
     if type(container) is OuterList:
         container = container.indexed() if container.is_array else list(container)
+    container = container.copy() if type(container) is Row else container
     if type(container) is TracedList:
         return container.matches(item).any().item()
     if is_scalar(container):

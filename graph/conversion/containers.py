@@ -12,11 +12,13 @@ import numpy as np
 
 from ...members import MISSING, Holder, Member
 from ..contents import number_contents
-from ..lists.items import UNLIKE
-from ..lists.traced_list import TracedList, promoted, promoted_with
-from ..symbolic import INT_MAX, INT_MIN, Sym, is_data_dependent
+from ..lists.columns import Contents, Field
+from ..lists.items import UNLIKE, ItemForm
+from ..lists.tables import Row, Table, is_table, promoted_table
+from ..lists.traced_list import TracedList, promoted, promoted_with, replace
+from ..symbolic import INT_MAX, SIZE_LIMIT, Sym, clamp, is_data_dependent
 from ..tracing.integers import integer, pinned
-from ..tracing.mixed import Mixed
+from ..tracing.mixed import MOST_EXACT, TYPES, Mixed
 from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
 from ..tracing.tensor import Tensor
@@ -135,57 +137,75 @@ class OuterList(_Container):
         return is_data and self.source.origin is not Origin.STATIC
 
     @functools.cached_property
-    def _kind(self) -> type | None:
-        """The type of all its items, if they can be the rows of an array or are all None."""
-        kinds = set(map(type, self.real))
-        if len(kinds) != 1:
-            return None
-        [kind], first = kinds, self.real[0]
-        if kind is np.ndarray:
-            is_alike = len({(x.dtype, x.shape) for x in self.real}) == 1 and first.dtype.isnative
-            return kind if is_alike and is_numeric(first) and first.size <= _MOST_ELEMENTS else None
-        fits = kind is not int or (min(self.real) >= INT_MIN and max(self.real) <= INT_MAX)
-        return kind if first is None or (is_numeric(first) and fits) else None
+    def _kinds(self) -> frozenset[type]:
+        """The types of its items, if they can be the rows of an array or are all None."""
+        kinds = frozenset(map(type, self.real))
+        if kinds == {np.ndarray}:
+            first, forms = self.real[0], {(x.dtype, x.shape) for x in self.real}
+            is_small = is_numeric(first) and first.size <= _MOST_ELEMENTS
+            return kinds if len(forms) == 1 and first.dtype.isnative and is_small else frozenset()
+        if kinds == {list}:
+            is_even = len(set(map(len, self.real))) == 1
+            return kinds if is_even and _kinds_of_numbers(_cells(self.real)) else frozenset()
+        return kinds if kinds == {type(None)} else _kinds_of_numbers(self.real)
 
     @property
     def is_array(self) -> bool:
         """Whether it is better taken as a whole."""
-        return self._varies and self._can_trace
+        return self._varies and self._can_trace and list not in self._kinds
+
+    @property
+    def is_table(self) -> bool:
+        return self._varies and self._can_trace and list in self._kinds
 
     @property
     def _can_trace(self) -> bool:
-        return self._kind is not None and not self._appended and not self._is_written
+        return bool(self._kinds) and not self._appended and not self._is_written
 
     @property
     def _is_written(self) -> bool:
         return any(member.holder is self.real for member in context().written)
 
-    def traced(self) -> TracedList:
-        """Each call then copies all its items into an array."""
-        if type(found := current(self)) is TracedList:
+    def traced(self) -> Any:
+        """A traced list or a table. Each call then copies all its items into an array."""
+        if (found := current(self)) is not self:
             return found
         if not self._can_trace:
             raise refusal(f"{UNLIKE}, and {self.source.label} does not")
         return promoted_with(self, context().scopes[0], self._as_input)
 
-    def _as_input(self) -> TracedList:
-        from .importing import new_input
-
-        trace, kind = context(), self._kind
-        assert kind is not None
-        self.is_listed = True
-        if kind is type(None):
+    def _as_input(self) -> Any:
+        trace, kinds, self.is_listed = context(), self._kinds, True
+        if list in kinds:
+            return self._as_table()
+        if type(None) in kinds:
             trace.guards.check(f"{trace.guards.constant(_are_none)}({self.source.code})")
             made = TracedList(integer(self._length()), None)
         else:
-            convert = _converter(trace.subject.engine.unboxed, kind)
-            array = Tensor(new_input(self.source, convert(self.real), convert))
-            made = TracedList.of_array(array, kind)
-        trace.has_copied_arrays |= kind is np.ndarray
-        made.arrays.shares, made.outer = kind is np.ndarray, (self, made.size.cell_contents)
+            made = _input_list(self.source, self.real, kinds)
+        trace.has_copied_arrays |= np.ndarray in kinds
+        made.arrays.shares, made.outer = np.ndarray in kinds, (self, made.size.cell_contents)
         return made
 
-    def indexed(self) -> TracedList:
+    def _as_table(self) -> Table:
+        from .importing import stand_in_for
+
+        trace, code, cells = context(), self.source.code, _cells(self.real)
+        source = self.source._replace(code=f"{trace.guards.constant(_cells)}({code})")
+        first = Source(f"len({code}[0])", f"len({self.source.label}[0])", Origin.ARGUMENT)
+        items = _input_list(trace.guards.bound(source), cells, _kinds_of_numbers(cells))
+        sizes = self._length(), stand_in_for(len(self.real[0]), first)
+        made = Table(items, *(clamp(integer(size), 0, SIZE_LIMIT) for size in sizes))
+        made.outer = self
+        for position, row in enumerate(self.real):
+            if (seen := trace.stand_ins.get(id(row))) is not None:
+                if current(seen) is not seen or seen._appended or seen._is_written:
+                    raise refusal(f"{seen.source.label} is changed ahead of its list of lists")
+                trace.guards.check(f"{seen.source.code} is {code}[{position}]")
+                replace(seen, Row(made, position))
+        return made
+
+    def indexed(self) -> Any:
         """For an index that a run computes. Python is quicker at a few reads of a long list."""
         trace = context()
         trips = [scope.snapshot.trips for scope in trace.scopes if scope.snapshot]
@@ -193,6 +213,7 @@ class OuterList(_Container):
         if len(counts) == len(trips) and not trace.subject.is_strict:
             reads = math.prod(counts)
             most = _MOST_ITEMS + _ITEMS_PER_READ * reads
+            most //= max(len(self.real[0]), 1) if list in self._kinds else 1
             trace.guards.check(f"(len({self.source.code}) <= {most}) == {len(self.real) <= most}")
             if len(self.real) > most:
                 raise graph_break(f"{self.source.label} is too long to copy for a few of its items")
@@ -206,7 +227,7 @@ class OuterList(_Container):
 
     def length(self) -> Any:
         """`len`, which need not fix the length."""
-        is_data = self._varies and (self._has_changed or self._kind is not None)
+        is_data = self._varies and (self._has_changed or bool(self._kinds))
         if not is_data and type(self.appended) is list:
             return len(self)
         self.is_listed, more = True, self.appended
@@ -377,9 +398,50 @@ def _stacked(arrays: list[Any]) -> np.ndarray:
     return np.array(arrays)
 
 
+def _cells(rows: list[Any]) -> list[Any]:
+    if set(map(type, rows)) != {list} or len(set(map(len, rows))) != 1:
+        raise TypeError("expected lists of one length")
+    return list(itertools.chain.from_iterable(rows))
+
+
+def _kinds_of_numbers(items: list[Any]) -> frozenset[type]:
+    """The types of some numbers, if an array can hold them all exactly."""
+    kinds = frozenset(map(type, items))
+    if not (items and is_numeric(items[0])) or np.ndarray in kinds:
+        return frozenset()
+    if len(kinds) > 1 and not kinds <= {int, float, np.float64}:
+        return frozenset()
+    most = INT_MAX if len(kinds) == 1 else MOST_EXACT - 1
+    fits = int not in kinds or all(abs(x) <= most for x in items if type(x) is int)
+    return kinds if fits else frozenset()
+
+
+def _tagged(tags: dict[type, int], items: list[Any]) -> np.ndarray:
+    """Real numbers of several types as two rows: their values, and their tags."""
+    values = np.array([items, list(map(tags.__getitem__, map(type, items)))], float)
+    if (abs(values[0][values[1] == TYPES.index(int)]) >= MOST_EXACT).any():
+        raise OverflowError("a float would round an integer")
+    return values
+
+
 @functools.cache
-def _converter(unboxed: Callable[..., Any], kind: type) -> Callable[[Any], np.ndarray]:
-    return _stacked if kind is np.ndarray else functools.partial(unboxed, kind)
+def _converter(unboxed: Callable[..., Any], kinds: frozenset[type]) -> Callable[[Any], np.ndarray]:
+    if len(kinds) > 1:
+        return functools.partial(_tagged, {kind: TYPES.index(kind) for kind in kinds})
+    return _stacked if np.ndarray in kinds else functools.partial(unboxed, *kinds)
+
+
+def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> TracedList:
+    from .importing import new_input
+
+    context().copied_lists += 1
+    convert = _converter(context().subject.engine.unboxed, kinds)
+    array: Any = Tensor(new_input(source, convert(items), convert))
+    if len(kinds) == 1:
+        return TracedList.of_array(array, next(iter(kinds)))
+    form = ItemForm(None, (Field(kinds, array.dtype, 0, ()),))
+    contents = Contents(array[0], array[1].astype(np.int64))
+    return TracedList.of_contents(form, [contents], array.value.shape[1])
 
 
 def is_computed(index: Any) -> bool:
@@ -391,11 +453,14 @@ def is_computed(index: Any) -> bool:
     return known is None or is_data_dependent(known.item())
 
 
-def traced_list(items: Any, *coming: Any) -> TracedList:
-    """The stand-in for a list from now on, which is to get the items `coming`."""
+def traced_list(items: Any, *coming: Any) -> Any:
+    """The traced list or table for a list from now on, which is to get the items `coming`."""
     if type(items) is OuterList:
         return items.indexed()
-    return promoted(items, context().scopes[context().home_of(items)], *coming)
+    if type(items) is not list:
+        raise refusal("this use of a list of lists has no native form")
+    home = context().scopes[context().home_of(items)]
+    return (promoted_table if is_table(items, coming) else promoted)(items, home, *coming)
 
 
 def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -407,7 +472,7 @@ def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             owner = traced_list(owner, *args[: name == "append"])
     elif type(owner) is OuterList and name not in owner.methods:
         owner = owner.indexed()
-    if type(owner) is TracedList and name not in owner.methods:
+    if type(owner) in (TracedList, Table, Row) and name not in owner.methods:
         raise refusal(f".{name} of a list that a run fills has no native form")
     return getattr(owner, name)(*args, **kwargs)
 
@@ -446,6 +511,7 @@ def opened(item: Any) -> Any:
     """A value for code that has no hooks, with real containers in place of their stand-ins."""
     item = current(item)
     parts = item.opened() if isinstance(item, _Container) else item
+    parts = parts.copy() if type(parts) is Row else parts
     if type(parts) is dict:
         made: Any = {key: opened(part) for key, part in parts.items()}
         is_same = all(made[key] is part for key, part in parts.items())

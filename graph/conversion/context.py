@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 _UNROLLING_BUDGET, _STRICT_UNROLLING_BUDGET = 4_000, 200_000
 # So few trips are the program's structure, such as its layers, and may have ten times the budget.
 _FEW_TRIPS = 16
-# What a trace may spend, with arrays and without. A call or a trip costs 1.
+# What a trace may spend, with arrays and without. A call, a trip or a node costs 1.
 _MOST_EFFORT, _MOST_SCALAR_EFFORT = 60_000, 3_000
 _CHANGES = object()
 #: The source of a holder that is the same object in every call.
@@ -180,6 +180,8 @@ class PythonRecorder(Recorder):
         self.heaps: list[Value] = []
         #: Whether an input is a copy of the arrays in a list, which no update would reach.
         self.has_copied_arrays = False
+        #: How many lists each call copies into arrays.
+        self.copied_lists = 0
         #: For each open `for`: the traced lists that it has read, with their lengths then.
         self.iterated: list[list[tuple[TracedList, Any]]] = []
         #: By identity, the functions that the trace has defined.
@@ -241,7 +243,8 @@ class PythonRecorder(Recorder):
     def spend(self, effort: int) -> None:
         """Counts the work of tracing, also that of attempts which are then dropped."""
         self._effort += effort
-        if self._effort > (_MOST_EFFORT if self._has_arrays else _MOST_SCALAR_EFFORT):
+        most = _MOST_EFFORT - self.graph.added if self._has_arrays else _MOST_SCALAR_EFFORT
+        if self._effort > most:
             self.give_up()
 
     def give_up(self) -> None:

@@ -15,6 +15,7 @@ from .. import symbolic as sym
 from ..builders import build
 from ..layout import Layout
 from ..lists.items import of_one_type
+from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
 from ..numpy_api.creation import arange
 from ..numpy_api.indexing import getitem
@@ -29,6 +30,7 @@ from .context import context
 
 _VALUE_ERROR = also(InputError, ValueError)
 _MOST_UNROLLED = 32
+_COUNTED = TracedList, Table, Row
 
 
 class Range(Holder):
@@ -113,12 +115,13 @@ class Steps(NamedTuple):
         from .access import item_of
 
         def item(index: Int) -> Any:
-            if type(now := current(items)) is TracedList:
+            now = current(items)
+            if type(counter := now.rows if type(now) is Table else now) is TracedList:
                 for lists in context().iterated[-1:]:
-                    lists.append((now, now.size.cell_contents))
+                    lists.append((counter, counter.size.cell_contents))
             return item_of(now, size_number(index))
 
-        return Steps(items.length if type(items) is TracedList else len(items), item)
+        return Steps(items.length if type(items) in _COUNTED else len(items), item)
 
     def mapped(self, function: Callable[[Any], Any]) -> Steps:
         return Steps(self.count, lambda index: function(self.item(index)))
@@ -129,10 +132,12 @@ def as_steps(iterable: Any) -> Steps | None:
         return iterable
     if isinstance(iterable, range | Range):
         return Steps((counted := Range.of(iterable)).count, counted.item)
-    if type(iterable := current(iterable)) is OuterList and iterable.is_array:
+    if type(iterable := current(iterable)) is OuterList and (
+        iterable.is_array or iterable.is_table
+    ):
         iterable = iterable.traced()
     is_long = type(iterable) is list and len(iterable) > _MOST_UNROLLED
-    if type(iterable) is TracedList or (is_long and of_one_type(iterable) is not None):
+    if type(iterable) in _COUNTED or (is_long and of_one_type(iterable) is not None):
         return Steps.of_list(iterable)
     if isinstance(iterable, Flat):
         iterable = iterable.as_array()

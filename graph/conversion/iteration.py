@@ -18,6 +18,7 @@ from ...tree import unflatten
 from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value
+from ..ops.control import Control
 from ..symbolic import Int
 from ..tracing.control import until_settled
 from ..tracing.integers import integer, pinned
@@ -85,8 +86,8 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
 
 def _is_too_large(trips: int, cost: int) -> bool:
     """Python loses little by making large trips itself, with a region that is traced once."""
-    is_optional = not context().subject.is_strict and all(x.device == CPU for x in context().graph.inputs)
-    return trips * cost > _MOST_UNROLLED_NODES and is_optional
+    is_on_host = all(source.device == CPU for source in graph().inputs)
+    return trips * cost > _MOST_UNROLLED_NODES and is_on_host and not context().subject.is_strict
 
 
 def _is_finite(iterable: Any) -> bool:
@@ -167,6 +168,7 @@ class _Loop:
         """Says whether the rest of the loop is in the graph."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
+        count = len(graph().nodes)
         try:
             with trace.tentatively(), trace.setting(is_optional=trace.is_optional or is_optional):
                 self._in_graph(done, flag, is_guardable)
@@ -180,6 +182,9 @@ class _Loop:
             self._obstacle = error
         else:
             return True
+        # It has failed once its node was in the graph, and unrolling would repeat the effects.
+        if any(isinstance(x.op, Control) and x.op.has_effects for x in graph().nodes[count:]):
+            raise self._obstacle or refusal("a loop with effects cannot be traced again")
         return False
 
     def _starts(self, done: int, flag: Any) -> Any:
@@ -228,7 +233,11 @@ class _Loop:
 
     def _require_small(self, done: int, cost: int) -> None:
         trips = self._count if isinstance(self._count, int) else done + 1
-        if self._obstacle and trips > done + 1 and _is_too_large(trips, cost):
+        if (
+            self._obstacle
+            and (self._count is None or trips > done + 1)
+            and _is_too_large(trips, cost)
+        ):
             raise self._obstacle
 
     def _require_few(self, trips: int) -> None:

@@ -20,6 +20,7 @@ import numpy as np
 
 from ...members import MISSING, Holder
 from .. import symbolic as sym
+from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
 from ..numpy_api.dispatch import Array, as_array
 from ..numpy_api.methods import Flat, to_integer
@@ -143,6 +144,8 @@ def _len(item: Any) -> Any:
         return special(item, "__len__")
     if type(item) is OuterList:
         return item.length()
+    if type(item) in (Table, Row):
+        return size_number(item.length)
     if type(item) is TracedList:
         return size_number(item.length)
     array = item.as_array() if isinstance(item, Flat) else item

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CellType, MethodType
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..ir import Value
 from ..libraries.matrices import Matrix
 from ..lists.columns import real_items
 from ..lists.items import assembled
+from ..lists.tables import Row, Table, real_rows, refill
 from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
@@ -85,6 +86,8 @@ class Results(Script):
                 raise
         stores += map(self._list_store, lists)
         _require_apart([member for member, _ in writes], lists)
+        if lists or any(type(member.holder) is list for member, _ in writes):
+            _require_own_rows()
         building, self.lines = self.lines, []
         views = Views(self, list(self._arrays.values()), self._output, self._keep)
         self.lines += self._column_lines
@@ -153,6 +156,8 @@ class Results(Script):
         holder, whole = self._keep(outer.source.code), current(outer)
         if whole is outer:
             return f"{holder}.extend({self._code(outer.appended)})"
+        if type(whole) is Table:
+            return f"{self.constant(refill)}({holder}, {self._list(whole.cells)})"
         if whole.is_rearranged:
             return f"{holder}[:] = {self._list(whole)}"
         return f"{holder}.extend({self._list(whole[whole.outer[1] :])})"
@@ -216,6 +221,12 @@ class Results(Script):
             return f"{self.constant(retyped)}({', '.join(parts)})"
         if kind is TracedList:
             return self._keep(item.outer[0].source.code) if item.outer else self._list(item)
+        if kind is Table and item.outer:
+            return self._keep(item.outer.source.code)
+        if kind is Table:
+            count, width = (part(size_number(size)) for size in (item.length, item.width))
+            cells = self._list(item.cells)
+            return self.bind(f"{self.constant(real_rows)}({cells}, {count}, {width})")
         if kind is Maybe:
             return self._maybe(item, part)
         if kind is dict:
@@ -277,6 +288,8 @@ class Results(Script):
 def _is_changed(outer: OuterList) -> bool:
     if (whole := current(outer)) is outer:
         return type(outer.appended) is TracedList or bool(outer.appended)
+    if type(whole) in (Table, Row):
+        return type(whole) is Table and whole.cells.is_rearranged
     is_grown = whole.outer and whole.size.cell_contents is not whole.outer[1]
     return whole.is_rearranged or bool(is_grown)
 
@@ -320,6 +333,24 @@ class _Direct(Flattener):
         if not is_number and known.is_immutable(item):
             return Static(item)
         raise _IndirectError
+
+
+def _are_distinct(tables: Sequence[Any], lists: Sequence[Any]) -> bool:
+    every = [*itertools.chain(*tables), *lists]
+    return len(set(map(id, every))) == len(every)
+
+
+def _require_own_rows() -> None:
+    """Guards that no row of a table from outside is another row too, or another list."""
+    trace = context()
+    outers = [x for x in trace.stand_ins.values() if type(x) is OuterList]
+    tables = [x for x in outers if type(current(x)) is Table]
+    groups = tables, [x for x in outers if type(current(x)) is not Row]
+    if tables:
+        if not _are_distinct(*([x.real for x in group] for group in groups)):
+            raise refusal("a row of a list of lists is elsewhere too")
+        codes = (as_tuple([x.source.code for x in group]) for group in groups)
+        trace.guards.check(f"{trace.guards.constant(_are_distinct)}({', '.join(codes)})")
 
 
 def _require_apart(written: list[Member], lists: list[OuterList]) -> None:

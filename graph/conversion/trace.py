@@ -103,7 +103,7 @@ def trace(
         None if is_flat else key,
         is_repeatable,
         generators,
-        len(generators) + results.lists + sum(bool(x.outer) for x in recorder.lists),
+        len(generators) + results.lists + recorder.copied_lists,
         saved,
         hazards.savings_of(graph),
         (key, guards.input_key),

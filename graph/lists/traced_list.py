@@ -27,7 +27,7 @@ from ..tracing.mixed import TYPES, Mixed
 from ..tracing.operands import as_size, as_tensor, current
 from ..tracing.promotion import converted, require_true, speculate
 from ..tracing.recorder import NeedsPythonError, Scope, TraceAgain, graph, recorder, refusal
-from ..tracing.storage import LISTED, Copier
+from ..tracing.storage import LISTED, NOWHERE, Copier, Storage
 from ..tracing.tensor import Tensor, size_number
 from .columns import Column, Contents, Field, repeated, stacked
 from .items import Item, ItemForm, form_of, of_one_type
@@ -95,7 +95,7 @@ class TracedList(Holder):
         made._reform(form.joined(wanted) if form else wanted)
         for item in recorder().unrolled(items):
             made._put(made._count, Item(item), is_first=True)
-            made._grow(1)
+            made.grow(1)
         made.firsts = list(items)
         return made
 
@@ -124,7 +124,7 @@ class TracedList(Holder):
     def _count(self) -> Value:
         return as_tensor(self._size).value
 
-    def _grow(self, more: Any) -> None:
+    def grow(self, more: Any) -> None:
         if type(self._size) is type(more) is int:
             self.size.cell_contents += more
         else:
@@ -171,15 +171,22 @@ class TracedList(Holder):
             raise refusal("a list gets a list or dict that may change later; append a copy")
         for column, leaf in zip(self._columns, item.leaves, strict=True):
             if column.field.is_array:
-                self.arrays.mark("shares", not (is_first or leaf.storage.is_new()))
-                leaf.storage.enlist({self.arrays: not is_first})
+                self._take(leaf.storage, is_first)
             column.store(position, leaf, *count)
+
+    def _take(self, storage: Storage, is_first: bool) -> None:
+        trace, entry = recorder(), storage.entry
+        is_next = entry == (self.arrays, NOWHERE) and storage.scope is trace.scopes[-1]
+        self.arrays.mark("shares", not (is_first or is_next or storage.is_new()))
+        trace.undoing.append(functools.partial(setattr, storage, "entry", entry))
+        storage.entry = None
+        storage.enlist({self.arrays: not is_first})
 
     def append(self, item: Any) -> None:
         with recorder().call("append"):
             self._make_room((parts := Item(item)).form)
             self._put(self._count, parts)
-            self._grow(1)
+            self.grow(1)
         is_whole = parts.form.tree is None and parts.form.has_arrays
         is_whole = is_whole and not parts.leaves[0].elements.views
         self.last = (parts.leaves[0].storage, self._size) if is_whole else (None, None)
@@ -196,7 +203,7 @@ class TracedList(Holder):
                 more, contents = items._size, items.contents()
                 for column, field, part in zip(self._columns, form.fields, contents, strict=True):
                     column.fill(part.converted(field, column.field), self._count)
-                self._grow(more)
+                self.grow(more)
             self._share_with(items)
 
     def _share_with(self, source: TracedList) -> None:
@@ -211,17 +218,11 @@ class TracedList(Holder):
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
                 leaf.storage.enlist({self.arrays: False})
 
-    def _position(self, index: Any) -> Value:
-        index = as_tensor(index.value if type(index) is Mixed and index.is_integer else index)
-        if index.ndim or not issubclass(index.plain_type, int | np.integer):
-            raise TypeError("list indices must be integers or slices")
-        return converted(index, np.int64)
-
     def __getitem__(self, index: Any) -> Any:
         with recorder().call("an item of a list"):
             if isinstance(index, slice):
                 return self.taken(index)
-            position = self._position(index)
+            position = as_position(index)
             if self.fill is not MISSING:
                 build.checked_index(graph(), as_size(Tensor.of(position), "an index"), self.length)
                 return self.fill
@@ -242,7 +243,7 @@ class TracedList(Holder):
             current(self)[index] = value
             return
         with recorder().call("setting an item of a list"):
-            position, item = self._position(index), Item(value)
+            position, item = as_position(index), Item(value)
             self._make_room(item.form)
             if self.form and self.form.is_ragged:
                 raise refusal("an item is replaced in a list of arrays of several shapes")
@@ -250,23 +251,23 @@ class TracedList(Holder):
             self._put(position, item, self._count)
 
     def _become_real(self) -> None:
-        _replace(self, list(self))
+        replace(self, list(self))
 
     def pop(self, index: Any = -1) -> Any:
         item = self[index]
         self._make_room(None)
         self._rearrange()
         if not (type(index) is int and index == -1):
-            start = as_number(Tensor.of(self._position(index))) % size_number(self.length)
+            start = as_number(Tensor.of(as_position(index))) % size_number(self.length)
             rest = self._taken(slice(start + 1, None))
             for column, items in zip(self._columns, rest, strict=True):
                 column.fill(items, start.value)
-        self._grow(-1)
+        self.grow(-1)
         return item
 
     def clear(self) -> None:
         self._rearrange()
-        self._grow(-self._size)
+        self.grow(-self._size)
 
     def _taken(self, index: Any) -> list[Contents]:
         if (form := self.item_form()) and form.is_ragged:
@@ -361,7 +362,7 @@ class TracedList(Holder):
         contents = self.contents()
         dtype = _common_dtype(form, contents)
         if form.tree is not None or form.has_arrays or dtype != np.float64:
-            self._require_items()
+            self.require_items()
         arrays = [x.astype(dtype) for x in map(stacked, form.fields, contents)]
         whole = as_array(unflatten(form.tree, iter(arrays)))
         return np.moveaxis(whole, whole.ndim - arrays[0].ndim, 0).copy()
@@ -375,10 +376,10 @@ class TracedList(Holder):
         form = self.item_form()
         if not (form and form.is_ragged and form.tree is None):
             return None
-        self._require_items()
+        self.require_items()
         return stacked(form.fields[0], self.contents()[0], trailing=1)
 
-    def _require_items(self) -> None:
+    def require_items(self) -> None:
         problem = "the list is empty, and so NumPy gives it another dtype or shape"
         graph().require(sym.less(0, self.length), problem, error=NeedsPythonError)
         recorder().relies_on_python = True
@@ -387,6 +388,13 @@ class TracedList(Holder):
         return getattr(ufunc, method)(
             *(x.as_array() if x is self else x for x in inputs), **options
         )
+
+
+def as_position(index: Any) -> Value:
+    index = as_tensor(index.value if type(index) is Mixed and index.is_integer else index)
+    if index.ndim or not issubclass(index.plain_type, int | np.integer):
+        raise TypeError("list indices must be integers or slices")
+    return converted(index, np.int64)
 
 
 def _is_list(item: Any) -> bool:
@@ -420,10 +428,18 @@ def at_home(home: Scope, action: Callable[[], None]) -> None:
     action()
 
 
-def _replace(item: Any, stand_in: Any) -> None:
+def replace(item: Any, stand_in: Any) -> None:
+    """Has the hooks hand out `stand_in` for a list from now on."""
     trace = recorder()
     trace.promoted[id(item)] = item, stand_in
     trace.undoing.append(functools.partial(trace.promoted.pop, id(item)))
+
+
+def promote(items: list[Any], stand_in: Any) -> None:
+    """Like `replace`, for a real list."""
+    replace(items, stand_in)
+    recorder().undoing.append(functools.partial(items.__setitem__, slice(None), list(items)))
+    items[:] = [_Moved()]
 
 
 def promoted(items: list[Any], home: Scope, *coming: Any) -> TracedList:
@@ -434,17 +450,11 @@ def promoted(items: list[Any], home: Scope, *coming: Any) -> TracedList:
         raise refusal("a list changes in a branch or loop that Python can run")
     if of_one_type(items) is None and (form := form_of(items)):
         form.joined(wanted)
-
-    def promote() -> None:
-        _replace(items, TracedList.of_items(before := list(items), wanted))
-        items[:] = [_Moved()]
-        trace.undoing.append(functools.partial(items.__setitem__, slice(None), before))
-
-    at_home(home, promote)
+    at_home(home, lambda: promote(items, TracedList.of_items(list(items), wanted)))
     return current(items)
 
 
-def promoted_with(item: Any, home: Scope, make: Callable[[], TracedList]) -> TracedList:
+def promoted_with(item: Any, home: Scope, make: Callable[[], Any]) -> Any:
     """Like `promoted`, for the stand-in of a list from outside."""
-    at_home(home, lambda: _replace(item, make()))
+    at_home(home, lambda: replace(item, make()))
     return current(item)

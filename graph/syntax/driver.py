@@ -54,7 +54,7 @@ class Point(NamedTuple):
 def points_of(outline: Outline, namespace: dict[str, Any]) -> list[Point]:
     """Each node also gets its points' positions, by role, in an attribute that copies keep."""
     points = []
-    for number, node in outline.statements.items():
+    for number, node in outline.statements.items() if outline.can_split else ():
         rest = walk(outline.statements[n] for n in outline.rest_of_block(number))
         has_work = any(
             isinstance(x, (*_OPERATIONS, ast.AugAssign, ast.For, ast.ListComp)) for x in rest

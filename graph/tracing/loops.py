@@ -19,7 +19,7 @@ from .operands import promote_written
 from .promotion import converted
 from .recorder import Scope, graph, recorder, refusal, users_line
 from .snapshot import Snapshot
-from .storage import Copier, Order, Storage
+from .storage import NOWHERE, Copier, Order, Storage
 from .tensor import Tensor, size_number
 
 #: From the state and the trip's number, gives whether to go on and the next state.
@@ -198,6 +198,7 @@ class Loop:
 
     def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
         leaves, rest = list(self._leaves), iter(results)
+        firsts = {i for i in self._listed if not self._leaves[i].storage.holders()}
         for position, lists in self._listed.items():
             self._leaves[position].storage.enlist(lists)
         for position in self._carried:
@@ -208,6 +209,9 @@ class Loop:
                 last = apply("add", self._as_state(position, leaves[position]), gain)
             leaves[position] = self._successor(position, last)
             leaves[position].storage.operands += (self._lasts[position],)
+            holders = list(self._listed.get(position, ()))
+            if position in firsts and len(holders) == 1 and not self._lasts[position][0].holders():
+                leaves[position].storage.entry = holders[0], NOWHERE
         for storage in self._written:
             storage.replace(next(rest))
         self._last_extra = [next(rest) for _ in range(self._extra_count)]
@@ -252,7 +256,7 @@ def _step(before: Value, after: Value) -> Int | None:
         if (known := number_contents(graph(), more)) is None or is_data_dependent(known.item()):
             return None
         total += known.item()
-    return total if after is before and before.type == (np.int64, ()) else None
+    return total if after is before and before.dtype == np.int64 and not before.rank else None
 
 
 def is_turn(trips: Value, steps: int, path: list[int]) -> Value:

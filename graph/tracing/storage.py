@@ -14,13 +14,15 @@ import numpy as np
 
 from .. import ops
 from ..builders import build
-from ..ir import Value
+from ..ir import Value, constant
 from ..symbolic import Shape
 from .recorder import Scope, graph, recorder, refusal
 from .snapshot import Snapshot
 
 _serials = itertools.count()
 LISTED = "an array is written while a list holds it; put a .copy() in the list"
+#: The position of an array that a list does not hold, though it holds those of earlier trips.
+NOWHERE = constant(-1, np.int64)
 
 
 class Order(Enum):

@@ -14,6 +14,7 @@ W, STATE = np.array([1.0, -2.0, 0.0]), np.zeros(4)
 CONFIG = {"gain": 2.0, "mode": "add", "rates": [1.0, 0.5]}
 SCHEDULE, RNG = itertools.count(1), np.random.default_rng(0)
 SERIES, DICE = [float(y % 5) for y in range(12)], random.Random(0)
+GRID = [[float(y), 1.0, -y] for y in range(10)]
 FILE, LOCK, ALARMS = io.StringIO("1 2 3"), threading.Lock(), queue.SimpleQueue()
 
 class Output:
@@ -184,6 +185,14 @@ KINDS = {
         {x} = sorted({l}, key=lambda y: -np.sum(y)); {l}.sort(); {x} = max({l}, key=np.sum); {x} = {l} == {l}; {x} = SERIES
         {x} = [y[{j}:] for y in {m}]; {x} = [(y, {i}) for y in {u}]; for y in {l}: y *= 2; {x} = SERIES[{i}]; SERIES[{i}] += 1
     """,
+    "tables": """
+        grid = [[0] * (n + 1) for _ in range(n + 2)]; grid = [[y * w for w in {u}] for y in {u}]; grid = [[1, 2.0], [{s}, {i}]]; grid = GRID
+        grid = [[{s}] * 9 for _ in range(2)]; grid = [[0.5] * (n + 1)] * 2; grid = []« for y in {u}: grid.append([y] * n); grid = {m}.tolist()
+        for y in {u}: grid[int(y) % 2][{j}] += y; for y in range(n):» grid[y % 2][-1] = {s}; {x} = grid[{j}]; {x} = grid; {x} = grid[{j}][{j}]
+        for y in grid: {S} += sum(y); {x} = np.array(grid); {x} = grid[{j}][1:] + grid[0]; {x} = len(grid[{j}]); grid[{j}] = {l}; grid.append({l})
+        for y in range(n): GRID[y][y % 2] += GRID[y - 1][0]; {x} = GRID[0]; {x} = [max(y) for y in GRID]; {l}[{j}] = {s}; {x} = grid[0] is {l}
+        {x} = [0, 0.5]« for y in {u}:» if y > {s}: {L} = [y, {i}]; {x} = {s} in grid[{j}]; grid[{j}].sort(); {x} = grid == grid; GRID[0].append(1.0)
+    """,
     "draws": """
         {x} = RNG.integers(n + 1, size={i} % 3) * 1.0; {x} = RNG.choice({u}); {x} = RNG.random() < 0.5; {x} = RNG.permutation({a})
         {x} = DICE.randint(-2, {i}); {x} = DICE.choice({l}); DICE.shuffle({l}); {x} = round(DICE.gauss(0, 2)); {x} = DICE.sample({l}, 1)
@@ -230,7 +239,7 @@ class World:
         return {
             "log": log,
             **{name: names[name] for name in ("HISTORY", "COUNT", "LAST", "TOTAL", "W", "STATE")},
-            "series": [names["SERIES"], names["DICE"].random()],
+            "series": [names["SERIES"], names["GRID"], names["DICE"].random()],
             "config": names["CONFIG"],
             "model": vars(names["model"]),
             "things": [list(things.recent), dict(things.groups), dict(things.ordered)],

@@ -10,6 +10,7 @@ import argparse
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -21,6 +22,7 @@ from unittest import mock
 import numpy as np
 
 import thunkline as tl
+from thunkline.engine.jit import regions
 
 from . import defined
 from .fuzzed_world import KINDS, World
@@ -258,14 +260,13 @@ def _observed(run, given, world):
 
 
 @contextlib.contextmanager
-def _every_region_pays():
-    """The programs are tiny, and would otherwise mostly be left to Python."""
-    regions = sys.modules.get("thunkline.engine.jit.regions")
-    with (
-        mock.patch.multiple(regions, _CROSSING_TIME=0, _OPERAND_TIME=0)
-        if regions
-        else contextlib.nullcontext()
-    ):
+def _every_region_pays(is_raced):
+    """The programs are tiny, and would otherwise mostly be left to Python.
+
+    If it `is_raced`, Python has the turn after a region's first run.
+    """
+    race = functools.partial(regions.Race, to_beat=int(is_raced))
+    with mock.patch.multiple(regions, _CROSSING_TIME=0, _OPERAND_TIME=0, Race=race):
         yield
 
 
@@ -281,7 +282,7 @@ def outcome(seed, kinds=None):
         if (expected := run_plainly(plain, theirs + worlds[0].arguments)) is None:
             break
         try:
-            with warnings.catch_warnings(action="ignore"), _every_region_pays():
+            with warnings.catch_warnings(action="ignore"), _every_region_pays(seed % 4 == 1):
                 actual = Run(executable(*ours, *worlds[1].arguments), None)
         except Exception as error:
             actual = Run(None, error)

@@ -96,20 +96,22 @@ def normalised(u):
 
 def fit(a, b):
     gram = a.T @ a + np.eye(len(a)) * 10
-    x = scipy.linalg.solve(gram * 2 + gram.T, b)
+    x = scipy.linalg.solve_sylvester(gram * 2 + gram.T, gram, gram)[0] + b
     with np.errstate(all="ignore"):
         y = np.exp(x) / (x - 1) + x.sum()
     return normalised(a), y
 
 
 def test_arithmetic_around_a_solver_and_in_a_callee_is_native_and_one_warning_names_the_line():
-    with pytest.warns(PythonTaskWarning, match="scipy.linalg.solve has no native form") as caught:
+    with pytest.warns(
+        PythonTaskWarning, match="scipy.linalg.solve_sylvester has no native form"
+    ) as caught:
         executable = behaves(fit, (X, X[0]), (X[:9, :9], X[0, :9]), tolerance=1e-9)
     line = fit.__code__.co_firstlineno + 2
     assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]
     assert places(executable, X, X[0]) == {"fit": "nPPnP", "normalised": "Pn"}
     text = str(executable.explain(X, X[0]))
-    assert "scipy.linalg.solve has no native form; native: gram * 2 + gram.T" in text
+    assert "scipy.linalg.solve_sylvester has no native form; native: gram * 2 + gram.T" in text
     assert "print has no native form" in executable.explain(X, X[0]).html()
     with pytest.raises(TraceError, match=rf"test_regions.py:{line}: scipy.linalg.solve"):
         tl.jit(fit, strict=True)(X, X[0])
@@ -156,8 +158,8 @@ def test_a_function_that_is_all_python_ends_as_itself(native_calls):
 
 def test_a_region_that_does_not_pay_stays_in_python(native_calls):
     executable = tl.jit(lambda a, b: a * b + 1)
-    assert (executable(2.0, 3), native_calls) == (7, [])
-    assert "too little work" in str(executable.explain(2.0, 3))
+    assert (executable(2, 3), native_calls) == (7, [])
+    assert "too little work" in str(executable.explain(2, 3))
 
 
 def test_a_region_that_keeps_compiling_stays_in_python():

@@ -429,6 +429,7 @@ def appends_by_data(x):
     for item in x:
         if item > 0:
             kept.append(item)
+            kept.append(x)
     return kept
 
 
@@ -453,16 +454,16 @@ def draws_from_an_iterator(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (appends_by_data, "adds to or removes from a list.*np.append"),
+        (appends_by_data, "must hold like numbers or arrays"),
         (types_by_data, "give both one type and rank"),
         (unbound, "has no value"),
         (draws_from_an_iterator, "older iterator"),
         (
-            lambda x: [np.ones(1), np.ones(2)][x.argmax()],
+            lambda x: {0: x, 1: -x}[x.argmax()],
             "a lookup in a list.*make the table an array",
         ),
-        (lambda x: [i for i in range(x.argmax())], "a range outside a for.*np.arange"),  # noqa: C416
-        (lambda x: len(list(x[x > 0])), "loop over the array with a for"),
+        (lambda x: [*range(x.argmax())], "a range outside a for.*np.arange"),
+        (lambda x: len([*x[x > 0]]), "loop over the array with a for"),
         (lambda x: f"{x[0]:.2f}", "text is made of a value"),
         (lambda x: {x.argmax(): 1}, "a key is known only while the call runs"),
         (lambda x: 1 / float(x[0] * 0), "by zero"),

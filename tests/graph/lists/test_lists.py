@@ -1,7 +1,9 @@
 """Lists whose length or index a run decides, and comprehensions, against plain Python."""
 
+import copy
 import itertools
 import math
+import operator
 import tracemalloc
 
 import numpy as np
@@ -63,6 +65,11 @@ NATIVE = [
     "out = [v for v in values]; out.extend(v * 2 for v in values); out.reverse(); return out",
     "total = 0.0; for a, b in zip([x] * n, [None] * n):» total += a.sum() if b is None else 0« return total",
     "a, b = [v * 2 for v in x[:2]]; return np.zeros([i + 1 for i in range(2)]) + a - b",
+    "t = [[0] * (n + 1) for _ in range(n)]; for i in range(1, n):» for j in range(1, n + 1):»"
+    "t[i][j] = max(t[i - 1][j], t[i][j - 1]) + (x[i] > x[j - 1])«« return t[-1][n], t",
+    "t = [[v * w for w in x] for v in values]; return np.array(t), [sum(row) for row in t], t[1][2:]",
+    "t = []; for i in range(n):» row = []; for v in x:» row.append(v + i)« t.append(row); row[0] = 0« return t",
+    "t = [[0, 1, 2], [3, 4, 5]]; for v in x:» t[int(v > 0)][int(abs(v) * 9) % 3] += v« return t, len(t[0])",
     "return x[[i for i in range(n) if x[i] > 0]] * np.array(values).sum()",
 ]
 
@@ -101,6 +108,13 @@ SUBTLE = [
     "makers = [lambda: i for i in range(n)]; return [make() for make in makers]",
     "a = []; b = [a]; for v in x:» a.append(v)« return b == [[]], len(list(itertools.chain.from_iterable(b)))",
     "last = []; for v in x:» new = [w + v for w in last] + [v]; last = new« return last",
+    "t = [[0] * n] * n; for i in range(n):» t[i][i] = i« return t",
+    "row = [0] * n; t = [row for i in range(n)]; for i in range(n):» t[i][i] = i« return t, row",
+    "t = [[0] * i for i in range(n)]; for i in range(1, n):» t[i][i - 1] = i« return t",
+    "t = [[i] * n for i in range(n)]; for i in range(1, n):» t[i], t[0] = t[0], t[i]« return t",
+    "t = [[i] * n for i in range(n)]; row = t[1]; row.append(2); return t, row is t[1]",
+    "t = [[i] * n for i in range(n)]; for i in range(n):» t[i][i + 1] = 1« return t",
+    "best = [0.0, 0]; for i in range(n):» if x[i] > best[0]: old, best = best, [x[i], i]; old[1] = -1« return best",
     "values[1] = 2; return [v * 2 for v in values]",
 ]
 
@@ -127,6 +141,18 @@ def identities(result):
             False,
         ),
         ("out = []; for v in values:» x = x + 1; if v > 0: out.append(x)« return x, out", False),
+        (
+            "out = []; x = x * 2; for v in values:» out.append(x); x = x + v« out.append(x); return 0, out",
+            True,
+        ),
+        (
+            "out = []; x = x * 2; for v in values:» out.append(x); x = x + v« out += [x, x]; return x, out",
+            False,
+        ),
+        (
+            "out = []; x = x * 2; for v in values:» out.append(x); x = x + v« out.append(x); return x, out",
+            False,
+        ),
         ("out = [x for i in range(n)]; return x, out", False),
         ("out = [x + i for i in range(n + 1)]; return out[0], out", False),
     ],
@@ -156,6 +182,48 @@ def test_a_list_of_arrays_from_outside_is_read_in_each_call():
         return x
 
     agrees(total, *((list(floats(n, 3, seed=n)), floats(3)) for n in (20, 50)), variants=1)
+
+
+def cheapest_path(costs, first):
+    for i in range(1, len(costs)):
+        for j in range(1, len(costs[0])):
+            costs[i][j] += min(costs[i - 1][j], costs[i][j - 1])
+    return costs[-1][-1], first[-1]
+
+
+def test_a_list_of_lists_from_outside_is_changed_in_place():
+    tables = [floats(n, n + 1, seed=n).tolist() for n in (20, 30)]
+    executable = agrees(cheapest_path, *((table, [1.0]) for table in tables), variants=1)
+    rows = list(table := tables[0])
+    executable(table, [1.0])
+    assert all(map(operator.is_, table, rows))
+
+
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+def test_rows_that_are_shared_or_uneven_are_still_right():
+    def given():
+        table = floats(20, 20).tolist()
+        yield copy.deepcopy(table), [1.0]
+        yield (own := copy.deepcopy(table)), own[-1]
+        yield [table[0].copy()] * 20, [1.0]
+        yield [*copy.deepcopy(table), [0.0] * 21], [1.0]
+        yield [*copy.deepcopy(table), [2**60] * 20], [1.0]
+
+    executable = tl.jit(cheapest_path)
+    for ours, theirs in zip(given(), given(), strict=True):
+        assert_same_types((executable(*ours), ours), (cheapest_path(*theirs), theirs))
+
+
+def test_a_list_from_outside_may_mix_integers_and_floats():
+    def doubled(values):
+        return [2 * v for v in values], min(values)
+
+    agrees(doubled, ([1, 2.5] * 10,), ([0.5, 3, -7] * 30,), variants=1)
+
+
+def test_a_branch_may_replace_a_short_list():
+    body = "best = [0.0, 0]; for i in range(n):» if x[i] > best[0]: best = [x[i], i]« return best"
+    agrees(program(body), *calls(12, 40), variants=1)
 
 
 def test_a_few_reads_do_not_copy_a_long_list():
