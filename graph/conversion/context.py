@@ -194,6 +194,8 @@ class PythonRecorder(Recorder):
         self.open_calls: list[CodeType] = []
         self.open_branches: list[CodeType] = []
         self.carried: dict[CodeType, tuple[list[Member], list[Any]]] = {}
+        #: The trips that have been traced, and each loop and count that was too long to unroll.
+        self.trips, self.long_loops = 0, set[tuple[CodeType, Any]]()
         #: The number of the region's statement that is being traced, and of all that were.
         self.statement: int | None = None
         self.reached: set[int] = set()

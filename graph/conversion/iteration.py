@@ -43,8 +43,10 @@ _Thunk = Callable[[], Any]
 
 # A loop that Python can run is unrolled, so that its trips fuse, unless it passes both of these.
 _SHORT_TRIPS, _SHORT_NODES = 8, 256
-# Even a few trips are a loop if they are this large, as those of nested loops are.
+# Even a few trips are a loop if they are this large.
 _MOST_SHORT_NODES = 2_048
+# A nest of loops has as many trips as its innermost, and may have so many.
+_SHORT_NEST = 32
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
 _MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
 _MOST_UNROLLED_NODES = 2_048
@@ -114,7 +116,8 @@ class _Loop:
         self._count, self._item = counted
         self._test, self._body, self._dead = test, body, dead
         self._name, self._site = "while" if site else "for", (site or body).__code__
-        self._peels = 0
+        #: The first trips that have differed, and the trips of all loops within its last one.
+        self._peels = self._nested = 0
         #: Why it cannot be a graph loop, once that is known.
         self._obstacle: Exception | None = None
 
@@ -134,16 +137,17 @@ class _Loop:
                 flag = continue_at
             elif self._count is None and flag is not True and not self._decided(flag, done):
                 return
-            before = graph().added
+            before, trips = graph().added, context().trips
             if self._count is None:
                 self._trip(done)
             else:
                 choose(flag, lambda: self._trip(done), lambda: None, self._dead)  # noqa: B023
-            cost = graph().added - before
+            cost, self._nested = graph().added - before, context().trips - trips
             self._require_small(done, cost)
 
     def _trip(self, index: Int) -> None:
         iterated = context().iterated
+        context().trips += 1
         iterated.append([])
         try:
             self._body(self._item(index))
@@ -157,9 +161,11 @@ class _Loop:
             return True
         trips = done if self._count is None else self._count
         assert isinstance(trips, int)
-        return trips * cost > (_SHORT_NODES if trips > _SHORT_TRIPS else _MOST_SHORT_NODES) or (
-            done > _MOST_SHORT_NODES
-        )
+        is_long = trips > _SHORT_TRIPS or trips * self._nested > _SHORT_NEST
+        most = _SHORT_NODES if is_long else _MOST_SHORT_NODES
+        if trips * cost > most or done > _MOST_SHORT_NODES:
+            context().long_loops.add((self._site, self._count))
+        return (self._site, self._count) in context().long_loops
 
     def _is_optional(self, flag: Any) -> bool:
         return isinstance(self._count, int) or (self._count is None and flag is True)

@@ -107,7 +107,8 @@ def _work_out(root: Storage) -> None:
         if storage.strides is None and storage.order is not Order.UNKNOWN:
             with contextlib.suppress(UnknownOrderError):
                 storage.strides = _strides(storage)
-            if storage.strides is None:
+            # The operands of one that is chosen also say which lists may hold it.
+            if storage.strides is None and storage.order is not Order.CHOSEN:
                 storage.order, storage.operands = Order.UNKNOWN, ()
 
 

@@ -189,7 +189,7 @@ KINDS = {
         grid = [[0] * (n + 1) for _ in range(n + 2)]; grid = [[y * w for w in {u}] for y in {u}]; grid = [[1, 2.0], [{s}, {i}]]; grid = GRID
         grid = [[{s}] * 9 for _ in range(2)]; grid = [[0.5] * (n + 1)] * 2; grid = []« for y in {u}: grid.append([y] * n); grid = {m}.tolist()
         for y in {u}: grid[int(y) % 2][{j}] += y; for y in range(n):» grid[y % 2][-1] = {s}; {x} = grid[{j}]; {x} = grid; {x} = grid[{j}][{j}]
-        for y in grid: {S} += sum(y); {x} = np.array(grid); {x} = grid[{j}][1:] + grid[0]; {x} = len(grid[{j}]); grid[{j}] = {l}; grid.append({l})
+        for y in grid: {S} += sum(y); {x} = np.array(grid); {x} = grid[{j}][1:] + grid[0]; {x} = len(grid[{j}]); grid[{j}] = [1.0] * n; {x} = [{s}] * (n + 1)« grid.append({L}[:])
         for y in range(n): GRID[y][y % 2] += GRID[y - 1][0]; {x} = GRID[0]; {x} = [max(y) for y in GRID]; {l}[{j}] = {s}; {x} = grid[0] is {l}
         {x} = [0, 0.5]« for y in {u}:» if y > {s}: {L} = [y, {i}]; {x} = {s} in grid[{j}]; grid[{j}].sort(); {x} = grid == grid; GRID[0].append(1.0)
     """,

@@ -9,10 +9,14 @@ import numpy as np
 from numba import uint64
 
 from ...compiler.compiling import njit
-from ...compiler.intrinsics import clear_bytes, pointer, row
+from ...compiler.intrinsics import clear_bytes, pointer, prefetch, row
 from ...layouts.linalg import SPARSE
 
 _Kernel = Callable[[int, int, int], int]
+# A loop over no more entries costs as much as they do.
+_SHORT_ROW = 7
+# A larger matrix comes from memory, which the hardware does not fetch far enough ahead.
+_CACHED_ENTRIES, _AHEAD = 1 << 19, 256
 
 
 @njit
@@ -30,32 +34,84 @@ def multiply(layout: str, dtype: str, index: str) -> _Kernel:
     return _by_rows(dtype, index) if layout == "csr" else _scattered(dtype, index, layout == "coo")
 
 
+def _terms(count: int) -> Any:
+    """Compiled code that adds so many entries' products to a total, with no loop."""
+    earlier = _terms(count - 1) if count > 1 else njit(lambda total, d, m, x, f, c: (total, True))
+
+    @njit
+    def add(total: float, data: Any, minor: Any, x: Any, first: int, columns: int) -> Any:
+        total, fits = earlier(total, data, minor, x, first, columns)
+        if not fits or _is_outside(minor[first + count - 1], columns):
+            return total, False
+        return total + data[first + count - 1] * x[minor[first + count - 1]], True
+
+    return add
+
+
+def _rows_of(length: int, dtype: str, index: str) -> Any:
+    """Compiled code that takes rows of at most `length` entries, times a vector, from row `i` on.
+
+    It goes on while they are of one length, as neighbours mostly are. It gives the next row, or -1.
+    """
+    zero, add = np.dtype(dtype).type(0), _terms(length)
+    shorter = _rows_of(length - 1, dtype, index) if length > 1 else njit(lambda b, i, s, c: -1)
+    itemsize, index_size = np.dtype(dtype).itemsize, np.dtype(index).itemsize
+
+    @njit
+    def take(block: int, i: int, stop: int, count: int) -> int:
+        if count < length:
+            return shorter(block, i, stop, count)
+        args = row(SPARSE, block, 0)
+        values, indices, columns, entries = args.data, args.minor, args.columns, args.entries
+        data, x, out = pointer(dtype, values), pointer(dtype, args.x), pointer(dtype, args.out)
+        starts, minor = pointer(index, args.major), pointer(index, indices)
+        first = np.int64(starts[i])
+        stop = min(stop, i + (entries - first) // length)
+        while True:
+            if entries > _CACHED_ENTRIES:
+                prefetch(values + (first + _AHEAD) * itemsize)
+                prefetch(indices + (first + _AHEAD) * index_size)
+            out[i], fits = add(zero, data, minor, x, first, columns)
+            i, first = i + 1, first + length
+            if not fits:
+                return -1
+            if i == stop or starts[i + 1] != first + length:
+                return i
+
+    return take
+
+
 def _by_rows(dtype: str, index: str) -> _Kernel:
-    zero = np.dtype(dtype).type(0)
+    zero, short_rows = np.dtype(dtype).type(0), _rows_of(_SHORT_ROW, dtype, index)
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(SPARSE, block, 0)
         data, x, out = pointer(dtype, args.data), pointer(dtype, args.x), pointer(dtype, args.out)
         starts, minor = pointer(index, args.major), pointer(index, args.minor)
         width, columns, entries = args.width, args.columns, args.entries
-        for i in range(args.rows * begin // args.parts, args.rows * end // args.parts):
-            first, last = starts[i], starts[i + 1]
+        i, stop = args.rows * begin // args.parts, args.rows * end // args.parts
+        while i < stop:
+            first, last = np.int64(starts[i]), np.int64(starts[i + 1])
             if first < 0 or last > entries:
                 return 1
-            if width == 1:
-                total = zero
-                for entry in range(first, last):
-                    if _is_outside(minor[entry], columns):
-                        return 1
-                    total += data[entry] * x[minor[entry]]
-                out[i] = total
+            if width == 1 and 0 < last - first <= _SHORT_ROW:
+                i = short_rows(block, i, stop, last - first)
+                if i < 0:
+                    return 1
                 continue
+            total = zero
             for k in range(width):
                 out[i * width + k] = zero
             for entry in range(first, last):
                 if _is_outside(minor[entry], columns):
                     return 1
-                _add_row(out, i * width, data[entry], x, minor[entry] * width, width)
+                if width == 1:
+                    total += data[entry] * x[minor[entry]]
+                else:
+                    _add_row(out, i * width, data[entry], x, minor[entry] * width, width)
+            if width == 1:
+                out[i] = total
+            i += 1
         return 0
 
     return kernel

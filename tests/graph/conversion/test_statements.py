@@ -433,6 +433,20 @@ def appends_by_data(x):
     return kept
 
 
+def test_a_nest_of_short_loops_is_not_unrolled():
+    def nest(x):
+        total = 0.0
+        for i in range(8):
+            for j in range(8):
+                for k in range(8):
+                    for m in range(8):
+                        total += x[i + j] * x[k + m]
+        return total
+
+    executable = agrees(nest, (np.arange(16.0),))
+    assert executable.dot(np.arange(16.0), after="import").count("multiply") <= 64
+
+
 def types_by_data(x):
     y = x if x[0] > 0 else x[0]
     return y

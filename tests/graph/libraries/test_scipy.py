@@ -124,6 +124,12 @@ def test_a_captured_matrix_is_read_in_each_call_by_all_threads(kind):
         a.data *= 2
 
 
+@pytest.mark.parametrize("length", [1, 2, 5, 7, 8])
+def test_runs_of_rows_of_one_length(length):
+    band = scipy.sparse.diags_array(list(matrix(length)), offsets=range(length), shape=(40, 37))
+    agrees(function_of("a, x", "a @ x"), (band.tocsr(), matrix(37)), tolerance=1e-12)
+
+
 def test_a_damaged_sparse_matrix_is_refused():
     a = sparse("csr_array", 5, 5)
     a.indices[0] = 1 << 30

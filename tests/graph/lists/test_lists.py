@@ -166,6 +166,17 @@ def test_an_item_is_the_very_array_that_it_is_in_python(body, is_native):
         assert identities(ours) == identities(theirs)
 
 
+def test_an_array_whose_order_is_unknown_is_still_the_last_item():
+    def grow(x, n, out):
+        for _ in range(n):
+            x = x + 1
+            out.append(x)
+        return x
+
+    for x in floats(3, 4), floats(4, 3).T:
+        assert tl.jit(grow)(x, 2, out := []) is out[-1]
+
+
 def test_a_write_to_a_listed_array_names_the_remedy():
     with pytest.raises(TraceError, match=r"put a \.copy\(\) in the list"):
         tl.jit(program(SUBTLE[0]), strict=True)(*calls(20_000)[0])
