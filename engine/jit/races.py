@@ -31,10 +31,14 @@ class Race:
     inside: float = 0
     #: That of the region's last call, if Python is to make the next.
     to_beat: float | None = None
+    lost_turns: int = 0
     ratios: list[float] = field(default_factory=list)
 
     def after_region(self, time: float) -> bool | None:
         """Says whether the region has won, once that is known."""
+        if self.to_beat:  # Python could not take its turn.
+            self.lost_turns += 1
+            return True if self.lost_turns > _MOST_PAIRS else None
         time += self.handicap
         self.calls.append((time, self.inside))
         self.total += time

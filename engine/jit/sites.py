@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -391,7 +392,8 @@ class _SiteRegion(Region):
             return None
         cells = dict(zip(self._site.outline.variables, roots, strict=True))
         closure = tuple(map(cells.__getitem__, code.co_freevars))
-        return FunctionType(code, self._site.driver.namespace, None, None, closure)
+        function = FunctionType(code, self._site.driver.namespace, None, None, closure)
+        return functools.partial(_as_own, function, self._site.driver.code.co_freevars)
 
     def _trace(
         self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
@@ -427,6 +429,19 @@ class _SiteRegion(Region):
         driver.note_use(self._site._position, self.is_native)
         driver.program.has_loser |= isinstance(outcome, Declined) and outcome.reason == SLOWER
         self._site.report(outcome)
+
+
+def _as_own(statements: FunctionType, free: Sequence[str]) -> Any:
+    """Runs statements whose variables are all free, though their function has only those `free`."""
+    try:
+        return statements()
+    except NameError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        code = statements.__code__
+        if frame.f_code is code and error.name in {*code.co_freevars} - {*free}:
+            message = str(error).replace("free", "local").removesuffix(" in enclosing scope")
+            raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
+        raise
 
 
 _SITES: dict[Role, Callable[[Driver, int, Point], Any]] = {

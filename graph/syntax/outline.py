@@ -20,6 +20,7 @@ ITEMS, TRIPS, SKIPPED = "_tl_items", "_tl_trips", "_tl_skipped"
 #: Each shows a frame's variables, among which a driver's own would be.
 _INTROSPECTIVE = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 _FRAME_BOUND = ast.Yield, ast.YieldFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_FRAME_NAMES = "super", "UnboundLocalError"
 
 
 class Jump(IntEnum):
@@ -146,7 +147,7 @@ class Outline:
             like, body = nodes[0], _Exits(self, ()).block(copied(nodes), is_in_loop=False)
             body += _leaving(self.last[source[-1]] + 1)
         parts = (part for node in body for part in ast.walk(node))
-        if any(isinstance(x, _FRAME_BOUND) or getattr(x, "id", "") == "super" for x in parts):
+        if any(isinstance(x, _FRAME_BOUND) or getattr(x, "id", "") in _FRAME_NAMES for x in parts):
             return None
         shared = [ast.Nonlocal(self.variables), *(ast.Global([name]) for name in self._globals)]
         function = function_node("_", parameters_of(), [*shared, *body])
