@@ -179,17 +179,29 @@ class Region(Executable):
         """Whether it has a way in for some call."""
         return bool(self._by_identity)
 
-    def attempt(self, roots: Any, named: Any, out: Any = None, stream: Any = None) -> Any:
+    def attempt(
+        self, roots: Any, named: Any, out: Any = None, stream: Any = None, is_timed: bool = False
+    ) -> Any:
         """The result of the code, or a `Declined`."""
-        if (race := self._race) and out is stream is None:
+        if (race := self._race) and not is_timed and out is stream is None:
             return self._raced(race, roots, named)
-        return self._natively(roots, named, out, stream)
+        for entry in self._entries[out is not None]:
+            found = entry.fetch(roots, named)
+            if found and (result := self._run(entry, found, out, stream)) is not _MISS:
+                return result
+        for recognises, declined in self._breaks:
+            if recognises(roots, named):
+                return declined
+        if self._last_word and (out is stream is None or self._last_word.may_split):
+            return self._last_word
+        with self._tidied():
+            return self._first_run(roots, named, out, stream)
 
     def _raced(self, race: Race, roots: Any, named: Any) -> Any:
         entries, plans = self._entries[False], self._plans.loaded
         plain = self._in_python(roots, named) if race.to_beat else None
         start = clock()
-        result = plain() if plain else self._natively(roots, named, None, None)
+        result = plain() if plain else self.attempt(roots, named, is_timed=True)
         time = clock() - start
         has_traced = self._plans.loaded is not plans or self._entries[False] is not entries
         if type(result) is Declined or has_traced:
@@ -209,19 +221,6 @@ class Region(Executable):
         self._last_word, self._race, self._breaks = declined, None, []
         self._entries, self._by_identity = ([], self._entries[True]), {}
         self._report(declined)
-
-    def _natively(self, roots: Any, named: Any, out: Any, stream: Any) -> Any:
-        for entry in self._entries[out is not None]:
-            found = entry.fetch(roots, named)
-            if found and (result := self._run(entry, found, out, stream)) is not _MISS:
-                return result
-        for recognises, declined in self._breaks:
-            if recognises(roots, named):
-                return declined
-        if self._last_word and (out is stream is None or self._last_word.may_split):
-            return self._last_word
-        with self._tidied():
-            return self._first_run(roots, named, out, stream)
 
     def _recogniser_of(self, declined: Declined) -> Callable[[Any, Any], Any] | None:
         """A test for the calls that the region will decline so, if it has remembered them."""
