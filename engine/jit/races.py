@@ -28,7 +28,9 @@ class Race:
     #: For each of the region's calls, its time and the part of that inside the native call.
     calls: list[tuple[float, float]] = field(default_factory=list)
     total: float = 0
+    #: That part of the call in progress, and its median.
     inside: float = 0
+    usual_inside: float = 0
     #: That of the region's last call, if Python is to make the next.
     to_beat: float | None = None
     lost_turns: int = 0
@@ -44,10 +46,14 @@ class Race:
         self.total += time
         if self.total < _NOTICEABLE or len(self.calls) < _LEAST_CALLS:
             return None
-        usual = sorted(self.calls)[:-1]  # The longest may have loaded code, or been interrupted.
-        total, inside = (statistics.fmean(column) for column in zip(*usual, strict=True))
-        if inside > 2 * (total - inside + _ENTERING_TIME) or self.estimate > _CLEAR_LEAD * total:
+        totals, insides = map(sorted, zip(*self.calls, strict=True))
+        self.usual_inside = inside = statistics.median_low(insides)
+        if insides[-2] > _NOTICEABLE:  # The longest may have loaded code, or been interrupted.
             return True
+        total = statistics.median_low(totals)
+        is_native = inside > 2 * (total - inside + _ENTERING_TIME)
+        if not self.ratios and (is_native or self.estimate > _CLEAR_LEAD * total):
+            return True if len(self.calls) > _MOST_PAIRS else None
         self.to_beat = time
         return None
 

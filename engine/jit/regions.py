@@ -171,6 +171,8 @@ class Region(Executable):
         self._types_seen: set[Hashable] = set()
         self._repeats = self._errors = 0
         self._race: Race | None = None
+        #: The nanoseconds of a native call, if a race has measured them.
+        self._native_time = 0.0
         #: Whether the entry point can check all of some plan's guards, and all such can be redone.
         self._has_flat, self._flat_is_repeatable = False, True
 
@@ -207,7 +209,7 @@ class Region(Executable):
         if type(result) is Declined or has_traced:
             return result
         if (has_won := (race.after_python if plain else race.after_region)(time)) is not None:
-            self._race = None
+            self._race, self._native_time = None, race.usual_inside
             if not has_won and entries:
                 self._retire(Declined(SLOWER, may_split=False, last=entries[0].last))
         return result
@@ -297,7 +299,8 @@ class Region(Executable):
             traced.last,
             trace.savings.time,
             _CROSSING_TIME * (1 + 2 * trace.converts)
-            + _OPERAND_TIME * (len(graph.inputs) + len(graph.outputs)),
+            + _OPERAND_TIME * (len(graph.inputs) + len(graph.outputs))
+            + trace.saving_time,
         )
 
     def _is_placed(self, entry: Entry, trace: Trace) -> bool:
@@ -313,6 +316,7 @@ class Region(Executable):
         if self._subject.is_strict or self._is_placed(entry, trace) or trace.key is None:
             return False
         is_formula = trace.savings.is_on_arrays and not (entry.has_loop or trace.converts)
+        is_formula &= not entry.saved
         return not (is_formula and (self._subject.is_whole or entry.gain > 2 * entry.cost))
 
     def _objection(self, traced: Traced, entry: Entry, is_wanted: bool) -> Declined | None:

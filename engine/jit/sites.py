@@ -33,8 +33,9 @@ from .regions import SLOWER, Declined, Entry, Region, Traced, raises_float_error
 
 # A site that has had nothing native for so many visits is left out. So are all of a function's.
 _PATIENCE = 32
-# In nanoseconds: copying a byte, and a site's share of what a driver costs.
-_COPY_TIME, _DRIVER_TIME = 0.1, 2_000
+# In nanoseconds: a site's share of what a driver costs, and what a native loop saves a trip at
+# most, since its statements could be regions of their own.
+_DRIVER_TIME, _MOST_TRIP_GAIN = 2_000, 10_000
 
 
 class Program:
@@ -379,9 +380,12 @@ class _SiteRegion(Region):
         super().__init__(name, options, Subject(services, is_strict, is_whole=False))
         self._site, self.checks_raises = site, not site.driver.program.has_raised
         self.is_strict, self.trip_gain, self.handover_cost = is_strict, 0.0, 0.0
-        #: How many visits in vain one native run makes up for.
-        self.worth = 0.0
-        self._plain_code = functools.cache(site.plain_code)
+        self._plain_code, self._gain = functools.cache(site.plain_code), 0.0
+
+    @property
+    def worth(self) -> float:
+        """How many visits in vain one native run makes up for."""
+        return max(self._gain, 4 * self._native_time) / _DRIVER_TIME
 
     def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
         return super()._is_doubtful(entry, trace) and bool(self._plain_code(entry.last))
@@ -418,10 +422,9 @@ class _SiteRegion(Region):
                 raise
 
         traced = site.trace(attempt)
-        entry, inputs = self._entry_for(traced), traced.trace.graph.inputs
-        copying = _COPY_TIME * sum(inputs[i].example.nbytes for i in entry.saved)
-        self.trip_gain, self.handover_cost = entry.gain, entry.cost + copying
-        self.worth = entry.gain * (_PATIENCE if entry.has_loop else 1) / _DRIVER_TIME
+        entry = self._entry_for(traced)
+        self._gain, self.handover_cost = entry.gain, entry.cost
+        self.trip_gain = min(entry.gain, _MOST_TRIP_GAIN)
         return traced
 
     def _report(self, outcome: Traced | Declined) -> None:

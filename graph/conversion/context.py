@@ -196,8 +196,7 @@ class PythonRecorder(Recorder):
         self.carried: dict[CodeType, tuple[list[Member], list[Any]]] = {}
         #: The trips that have been traced, and each loop and count that was too long to unroll.
         self.trips, self.long_loops = 0, set[tuple[CodeType, Any]]()
-        #: The number of the region's statement that is being traced, and of all that were.
-        self.statement: int | None = None
+        #: The numbers of the region's statements that have been traced.
         self.reached: set[int] = set()
         #: In a survey, which goes on after a graph break: the error of each statement reached.
         self.survey: dict[int, Exception | None] | None = None

@@ -199,6 +199,9 @@ class _Loop:
     def _in_graph(self, done: int, flag: Any, is_guardable: bool, peels: int = 0) -> None:
         """If only a run can tell whether it starts, a first trip that differs goes in a branch."""
         remaining = None if self._count is None else self._count - done
+        for cell in self._dead.__closure__ or ():  # A second name would keep it from being carried.
+            if type(Member(cell).get()) in (list, dict):
+                Member(cell).set(MISSING)
         try:
             until_settled(_Carrier(self, done, remaining, as_tensor(flag).value).add)
         except FirstTripDiffersError:

@@ -27,6 +27,8 @@ from .results import Results
 
 #: Runs some code on stand-ins, and gives its result.
 Program = Callable[[], Any]
+# In nanoseconds: copying a byte, and a copy that matters.
+_COPY_TIME, _LEAST_COPY_TIME = 0.1, 10_000
 
 
 class Trace(NamedTuple):
@@ -47,6 +49,8 @@ class Trace(NamedTuple):
     converts: int
     #: The inputs to copy before a run, so that Python can take over from the start if it fails.
     saved: tuple[int, ...]
+    #: The nanoseconds that this takes.
+    saving_time: float
     savings: hazards.Savings
     #: Equal for traces whose `fetch` and `finish` do the same.
     identity: Hashable
@@ -88,6 +92,8 @@ def trace(
     generators = tuple(results.keep(source.code) for source, _ in recorder.generators.values())
     is_repeatable &= not (is_on_device or subject.is_op)
     saved = hazards.inputs_to_save(graph) if is_repeatable else ()
+    savings = hazards.savings_of(graph)
+    saving_time = _saving_time(recorder, saved, savings)
     is_plain = not (
         results.finish or saved or (recorder.foreign_types and recorder.uses_numpys_methods)
     )
@@ -105,12 +111,28 @@ def trace(
         generators,
         len(generators) + results.lists + recorder.copied_lists,
         saved,
-        hazards.savings_of(graph),
+        saving_time,
+        savings,
         (key, guards.input_key),
         results.suits_any_call,
         results.visible,
         recorder.reached,
     )
+
+
+def _saving_time(recorder: PythonRecorder, saved: Sequence[int], savings: hazards.Savings) -> float:
+    """Python is better at a small write to a large array, which the region would have to copy."""
+    graph = recorder.graph
+    values = {position: graph.inputs[position].value for position in saved}
+    sizes = {i: graph.shapes.example(x.size) * x.dtype.itemsize for i, x in values.items()}
+    time = _COPY_TIME * sum(sizes.values())
+    is_optional = not (recorder.subject.is_strict or savings.has_loop or savings.has_kernel)
+    if is_optional and time > max(savings.time / 2, _LEAST_COPY_TIME):
+        largest = max(sizes, key=sizes.__getitem__)
+        error = graph_break(f"it would have to copy {graph.inputs[largest].name}, in case it fails")
+        vars(error)["statement"] = recorder.inputs[largest].first_write
+        raise error
+    return time
 
 
 def whole_call(

@@ -92,6 +92,8 @@ class Recorder:
         #: Counts the writes to traced arrays.
         self.writes = 0
         self.depth = 0
+        #: The number of the region's statement that is being traced.
+        self.statement: int | None = None
         #: Whether the user's code has run to its end, so that no line of it is being traced.
         self.has_ended = False
         self._copies: dict[int, np.ndarray] = {}

@@ -85,6 +85,8 @@ class Storage:
     lists: dict[Copier, bool] = field(default_factory=dict)
     #: If it is an item of one: that list, and its position there or -1.
     entry: tuple[Copier, Value] | None = None
+    #: The number of the region's statement that has first written to it.
+    first_write: int | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
@@ -94,7 +96,7 @@ class Storage:
     def replace(self, value: Value) -> None:
         if (current := recorder().scopes[-1]) is not self.scope:
             current.overwritten.setdefault(self, self.value)
-        self.value = value
+        self.value, self.first_write = value, self.first_write or recorder().statement
         recorder().writes += 1
 
     def lose(self, reason: str) -> None:

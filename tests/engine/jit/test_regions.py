@@ -156,6 +156,18 @@ def test_a_function_that_is_all_python_ends_as_itself(native_calls):
     assert (native_calls, executable._program.split(words)) == ([], words)
 
 
+def test_a_small_write_to_a_large_array_is_pythons_if_the_region_may_fail_after_it(native_calls):
+    def record(history, step, x, order):
+        x = np.tanh(x * 2 + 1) - x.mean()
+        history[step] = x
+        return np.exp(x[order]) * 2 + x.sum()
+
+    given = np.zeros((4000, 50)), 3, X[0, :1].repeat(50), np.arange(50)
+    executable = behaves(record, given)
+    assert places(executable, *given) == {record.__qualname__: "nPn"}
+    assert "it would have to copy history" in str(executable.explain(*given))
+
+
 def test_a_region_that_does_not_pay_stays_in_python(native_calls):
     executable = tl.jit(lambda a, b: a * b + 1)
     assert (executable(2, 3), native_calls) == (7, [])
