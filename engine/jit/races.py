@@ -60,9 +60,9 @@ class Race:
     def after_python(self, time: float) -> bool | None:
         """Like `after_region`. The fewer pairs there are, the wider the gap must be."""
         self.ratios.append((self.to_beat or time) / max(time, 1))
-        self.to_beat, pairs, ratio = None, len(self.ratios), statistics.median(self.ratios)
+        self.to_beat, pairs, ratio = None, len(self.ratios), statistics.median_high(self.ratios)
         if pairs >= _MOST_PAIRS:
             return ratio < 1
-        if ratio < 1 / (1 + 4 / pairs):
+        if ratio < 1 / (1 + 4 / pairs) and (pairs > 1 or time > _NOTICEABLE):  # Its first is cold.
             return True
         return False if pairs >= _LEAST_PAIRS and ratio > 1 + 1 / pairs else None

@@ -17,7 +17,7 @@ from ...members import MISSING, Member
 from ...tree import Static
 
 _BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, range, np.generic, np.dtype
-_RECOGNISING_LINES = 40
+_RECOGNISING_LINES = 24
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 

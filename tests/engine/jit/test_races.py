@@ -26,7 +26,8 @@ def verdict(region, inside, python, estimate=0):
 
 
 def test_a_wide_gap_ends_a_race_early():
-    assert verdict(10_000, 1_000, python=100_000) == ("region", 1)
+    assert verdict(10_000, 1_000, python=100_000) == ("region", 2)
+    assert verdict(10_000, 1_000, python=2 * MILLISECOND) == ("region", 1)
     assert verdict(10_000, 1_000, python=2_000) == ("Python", 3)
     assert verdict(10_000, 1_000, python=10_500) == ("region", 15)
     assert verdict(10_000, 1_000, python=9_500) == ("Python", 15)
