@@ -4,12 +4,13 @@ BIN := $(VENV)/bin
 # A CPU with narrower vectors than this one, if this one has AVX-512.
 NARROW_CPU ?= $(shell grep -qsw avx512f /proc/cpuinfo && echo x86-64-v3)
 
-.PHONY: run test pytest test-slow test-narrow test-oldest lint bench conformance gpu fuzz format
+.PHONY: run test pytest test-slow test-narrow test-ptx test-oldest lint bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
 
-test: lint pytest $(if $(NARROW_CPU),test-narrow)
+test: PTX_TESTS = compiled and not slow
+test: lint pytest $(if $(shell command -v cc),test-ptx) $(if $(NARROW_CPU),test-narrow)
 
 # The repository's root is a package, which pytest would import unless told where to stop.
 pytest: $(VENV)/.dev
@@ -24,6 +25,11 @@ test-slow: $(VENV)/.dev
 test-narrow: $(VENV)/.dev
 	NUMBA_CPU_NAME=$(or $(NARROW_CPU),x86-64-v3) $(BIN)/pytest tests --confcutdir=tests -m vector_width \
 		--numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+# The CUDA tests on the PTX that a GPU would get, translated to C. It needs a C compiler.
+test-ptx: $(VENV)/.dev
+	THUNKLINE_TEST_PTX=1 $(BIN)/pytest tests/engine/cuda --confcutdir=tests --numprocesses=auto \
+		--maxprocesses=4 --dist=worksteal -m "$(PTX_TESTS)"
 
 # The tests on the oldest release of each dependency that setup.cfg allows.
 test-oldest:
@@ -49,16 +55,12 @@ bench: $(VENV)/.dev
 conformance: $(VENV)/.dev
 	$(BIN)/python tests/support/conformance.py $(if $(UPDATE),--update)
 
-# For a machine with a GPU, numba-cuda, CuPy, PyTorch and pytest-benchmark. It installs nothing,
-# and runs the gates even if a test has failed.
-gpu: export NUMBA_ENABLE_CUDASIM = 0
-gpu: export PYTHONPATH := $(CURDIR)/.link$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu: export THUNKLINE_CACHE_DIR ?= $(CURDIR)/.link/cache
+# For a machine with a GPU. It first names all that is missing, and writes one report.
+# STAGES may also have `sanitizer`. WHEELS=FOLDER installs wheels beside the project.
+STAGES ?= tests gates
+REPORT ?= gpu-report.txt
 gpu:
-	mkdir -p .link && ln -sfn "$(CURDIR)" .link/thunkline
-	$(PYTHON) -m pytest tests/engine/cuda --confcutdir=tests $(PYTEST_FLAGS); tests=$$?; \
-		$(PYTHON) -m pytest bench/test_gpu.py --confcutdir=bench --benchmark-columns=median \
-		&& exit $$tests
+	$(PYTHON) tests/support/gpu.py $(STAGES) --report=$(REPORT) $(if $(WHEELS),--wheels=$(WHEELS)) $(PYTEST_FLAGS)
 
 fuzz: $(VENV)/.dev
 	cd tests && $(abspath $(BIN))/python -m support.source_fuzzing $(FUZZ_FLAGS)

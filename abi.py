@@ -195,7 +195,8 @@ MOST_READ_ELEMENTS = 128
 #: An element of an input that the shape program needs.
 HOST_READ = columns("argument", "index", "key")
 #: `allocation` and `size` are registers. The buffer lives from task `start` to before `end`.
-BUFFER = columns("allocation", "size", "start", "end")
+#: While it has no bytes, it lies where buffer `within` does, unless that is negative.
+BUFFER = columns("allocation", "size", "start", "end", "within")
 #: A job for the planner: `count` buffers in the order of their starts, which end by `horizon`.
 PLANNER_JOB = columns("buffers", "count", "horizon", "sizes", "offsets", "scratch")
 #: A word of the argument table that holds an address inside `buffer`.

@@ -127,11 +127,12 @@ def _rewrite(
         evaluate,
         optimize=options.optimize,
         verified=verified,
+        log=context.passes,
         follows_fortran=follows_fortran,
         after=after,
     )
     if options.optimize:
-        order_for_memory(graph)
+        context.passes.run("order_for_memory", functools.partial(order_for_memory, graph))
     for node in graph.nodes:
         if isinstance(op := node.op, Control):
             device = node.device or CPU

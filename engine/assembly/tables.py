@@ -69,6 +69,7 @@ class SectionTables:
                 size=register(buffer.size),
                 start=lifetimes.get(buffer, range(0)).start,
                 end=lifetimes.get(buffer, range(0)).stop,
+                within=self.buffers[buffer.within] if buffer.within else -1,
             )
             for buffer in self.buffers
         ]

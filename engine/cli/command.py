@@ -154,6 +154,10 @@ def _profile(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) ->
 def _explain(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> None:
     report = model.explain(**feeds)
     print(f"{report}\n\n{model.memory(**feeds)}")
+    if arguments.passes:
+        print(f"\n{'ms':>9}{'runs':>6}{'changes':>9}  pass")
+        for each in report.passes:
+            print(f"{each.seconds * 1e3:9.2f}{each.runs:6}{each.changes:9}  {each.name}")
     if arguments.html:
         _write(arguments.html, report.html())
     if arguments.dot:
@@ -228,6 +232,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--execute-graph", action="store_true", help="show it before and after the split"
     )
+    explain.add_argument("--passes", action="store_true", help="show each one's time and effect")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write it as a web page")
     explain.add_argument("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
     explain.add_argument("--after", metavar="PASS", help="with --dot (default: the last pass)")

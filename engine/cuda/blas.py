@@ -39,7 +39,7 @@ _PROBE_SIDE = 16
 class LibraryProduct(Launch):
     """The launch stands in for the library where that has no algorithm."""
 
-    #: All columns of `PRODUCT` but the choice.
+    #: All columns of `PRODUCT` but those of the choices.
     product: dict[str, Word]
 
     @property
@@ -51,8 +51,9 @@ class LibraryProduct(Launch):
     def title(self, evaluate: Evaluator) -> str:
         return f"{self.name} (cuBLASLt)" if evaluate(self.uses_library) == 1 else self.name
 
-    def record(self, choice: BufferSlice) -> list[Word]:
-        return record(PRODUCT, **self.product | {"is_usable": self.uses_library}, choice=choice)
+    def record(self, choices: BufferSlice) -> list[Word]:
+        columns = self.product | {"is_usable": self.uses_library}
+        return record(PRODUCT, **columns, choices=choices, choice=0, serial=0)
 
 
 class Blas:

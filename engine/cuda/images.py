@@ -23,7 +23,7 @@ from ...jit_kernels.layouts.nvidia import DriverFunction
 from ..native import routines
 from ..native.allocation import allocate
 from ..native.keys import code_key
-from ..native.loader import Code, Loaded
+from ..native.loader import Code, Loaded, address_of
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import ByValue, Launch
@@ -207,12 +207,25 @@ class Function(Code):
             module = driver.get(DriverFunction.cuModuleLoadData, code_at)
             function = driver.get(DriverFunction.cuModuleGetFunction, module, name_at)
             if isinstance(self.image, UserImage):
-                static = nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
-                declared = driver.get(DriverFunction.cuFuncGetAttribute, static, function)
                 dynamic = nvidia.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                most = self.gpu.most_shared_bytes - declared
+                most = self._limits(function)[1]
                 driver.call(DriverFunction.cuFuncSetAttribute, function, dynamic, most)
         return Loaded(function)
+
+    def limits(self) -> tuple[int, int]:
+        """The most threads that its registers allow, and the shared bytes that it leaves free."""
+        return self._limits(address_of(self))
+
+    def _limits(self, function: int) -> tuple[int, int]:
+        with self.gpu.current():
+            threads, declared = (
+                self.gpu.driver.get(DriverFunction.cuFuncGetAttribute, attribute, function)
+                for attribute in (
+                    nvidia.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                    nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                )
+            )
+        return threads, self.gpu.most_shared_bytes - declared
 
 
 def arguments_of(launch: Launch) -> tuple[Code, list[Word | ByValue]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,18 +10,22 @@ import numpy as np
 from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.ops.user import Collect
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import IOTA
-from ...jit_kernels.layouts.gpu import CLEAN, COPY, GATHER, SCATTER, VECTOR_BYTES
+from ...jit_kernels.layouts.arguments import IOTA, TILE_BYTES
+from ...jit_kernels.layouts.gpu import CLEAN, COPY, GATHER, RANGES, SCATTER, VECTOR_BYTES
 from ..lowering.emitter import Emitter, lowers
+from ..lowering.transfers import pinned
+from ..native.routines import built_in
 from ..targets.kernels import Format
 from ..tasks.axes import Axis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch
+from ..tasks.steps import Launch, Task
 from . import images
 from .launches import emit, grid_of, launch_of, scratch, words_of
+from .ranges import RANGES_IMAGE
 from .state import fault_words
 
 _IN_ANY_ORDER = "add", "multiply", "maximum", "minimum"
@@ -40,6 +45,38 @@ def clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
     image = images.built_in("memcpy", "clean", CLEAN, len(ranges))
     blocks = grid_of(device).blocks_for(sym.ceil_divide(size, VECTOR_BYTES))
     return launch_of(image, device, [len(ranges) // 2, *ranges], blocks)
+
+
+@lowers(Collect)
+def lower_collect(emitter: Emitter, op: Collect, summary: BufferSlice) -> list[BufferSlice]:
+    """The host packs the arrays behind a table of ranges, and releases them. One transfer brings
+    all that to the GPU, where one launch moves each range to its result."""
+    results = emitter.new_results()
+    sizes = [result.size for result in results]
+    rooms = (sym.ceil_divide(size, VECTOR_BYTES) * VECTOR_BYTES for size in sizes)
+    *offsets, total = itertools.accumulate(rooms, initial=4 * len(results) * WORD)
+    *firsts, tiles = itertools.accumulate(
+        (sym.ceil_divide(x, TILE_BYTES) for x in sizes), initial=0
+    )
+    packed = pinned(TensorType(np.dtype(np.int64), (total // WORD,)))
+    parts = [
+        BufferSlice.of_bytes(packed.buffer, *pair) for pair in zip(sizes, offsets, strict=True)
+    ]
+    task = Task(
+        name="collect",
+        category="copy",
+        routine=built_in("runtime.control", "collect_with_table"),
+        arguments=[packed, summary, len(parts), *parts, *results, *offsets, *sizes, *firsts],
+        reads=[summary],
+        writes=[packed],
+        blocks=1,
+        work=0,
+    )
+    emitter.emit(task)
+    arrived = emitter.upload(packed)
+    words = record(RANGES, target=0, source=arrived, table=arrived, count=len(parts), tiles=tiles)
+    emit(emitter, "batched copy", RANGES_IMAGE, [*words, 0], tiles, [arrived], results)
+    return results
 
 
 @lowers(ops.Iota, dtypes=[np.int64])

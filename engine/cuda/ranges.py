@@ -19,7 +19,7 @@ from . import arrays, images
 from .driver import Gpu, Handle, driver
 from .state import GpuState
 
-_IMAGE = images.built_in("memcpy", "ranges", RANGES)
+RANGES_IMAGE = images.built_in("memcpy", "ranges", RANGES)
 # Of staging memory on each GPU.
 _MOST_IDLE_BYTES = 64 << 20
 # Tiles are short, so a larger grid than usual evens out its last wave.
@@ -89,7 +89,7 @@ class RangeCopier:
         streams = [end.stream for end in ends]
         stream = chosen or streams[0] or CU_STREAM_LEGACY
         lanes = self._lanes.get(gpu.name) or self._lanes.setdefault(gpu.name, device.new_lanes())
-        function = address_of(images.Function(_IMAGE, gpu))
+        function = address_of(images.Function(RANGES_IMAGE, gpu))
         grid, block = (min(tiles, _BLOCKS_PER_SLOT * gpu.most_blocks), 1, 1), (gpu.threads, 1, 1)
         with lanes.taken(stream, lambda: Lane(device.new_state(), _Tables())) as (
             state,

@@ -9,9 +9,10 @@ import numpy as np
 
 from ...abi import WORD, Allocation, Kind, record
 from ...device_names import CPU
+from ...errors import UnsupportedError
 from ...graph import symbolic as sym
 from ...jit_kernels.layouts import submission as rows
-from ...jit_kernels.layouts.nvidia import DriverFunction
+from ...jit_kernels.layouts.nvidia import MOST_PARAMETER_BYTES, DriverFunction
 from ...jit_kernels.layouts.submission import BAD_INDEX, GRAPH_CAPACITY, Command
 from ..native.ffi import array_at, native
 from ..native.routines import built_in
@@ -101,11 +102,15 @@ class Encoder:
             sizes = *step.grid, *step.block, step.shared_bytes
             named = dict(zip((rows.LAUNCH.names or ())[1:], sizes, strict=True))
             function, arguments = arguments_of(step)
+            if len(arguments) > (most := MOST_PARAMETER_BYTES // WORD):
+                problem = f"{step.name} needs {len(arguments)} words of arguments, and has {most}"
+                raise UnsupportedError(f"{step.location}: on a GPU, {problem}; use fewer axes")
             launch = [*record(rows.LAUNCH, function=function, **named), *arguments]
             if not isinstance(step, LibraryProduct):
                 return Command.LAUNCH, launch
-            choice = self._state.reserve(rows.CHOICE.itemsize // WORD, lambda words: None)
-            return Command.PRODUCT, [*step.record(choice), *launch]
+            size = GRAPH_CAPACITY * rows.CHOICE.itemsize // WORD
+            choices = self._state.reserve(size, lambda words: None)
+            return Command.PRODUCT, [*step.record(choices), *launch]
         if isinstance(step, Transfer):
             buffers = (end.buffer.outermost for end in (step.target, step.source))
             is_foreign = sym.either(

@@ -23,6 +23,7 @@ class CudaTarget(Target):
         *portable.KERNELS,
         loops.lower_accumulate,
         loops.lower_loop,
+        movement.lower_collect,
         movement.lower_gather,
         movement.lower_iota,
         movement.lower_scatter,

@@ -16,6 +16,8 @@ from ..tasks.steps import ByValue, Launch
 from . import images
 from .driver import driver
 
+_LIMITED = "threads in a block, for this kernel's registers and bounds", "bytes of shared memory"
+
 
 @lowers(CudaKernelCall, PortableKernelCall, dtypes=[*REAL, *COMPLEX], formats=[Format.DENSE])
 def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
@@ -31,9 +33,6 @@ def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[
         for axis, size, most in zip("xyz", sizes, limits, strict=True):
             problem = f"expected a {what} of at most {most} along {axis}, got {{}}"
             emitter.require(sym.at_most(size, most), problem, size)
-    most = driver().gpu(emitter.device).most_shared_bytes
-    problem = f"expected at most {most} bytes of shared memory, got {{}}"
-    emitter.require(sym.at_most(shared, most), problem, shared)
     # A scalar is read when its segment is submitted, so a download of it must be in an earlier one.
     ready = [
         emitter.copy(x, "a scalar argument") if x.buffer.allocation == Allocation.PINNED else x
@@ -42,23 +41,23 @@ def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[
     with calling(emitter, op, ready) as call:
         for body, body_call in body_calls(emitter, op, call, op.cuda):
             content, types = f"{body_call.digest} {body_call.types}", body_call.types
+            arguments, location = _parameters(body_call, emitter.location), emitter.location
+            image = images.UserImage(
+                op.name, content, body_call.shareable, body.function, types, location
+            )
+            function = images.Function(image, driver().gpu(emitter.device))
+            for asked, most, what in zip(
+                (threads, shared), function.limits(), _LIMITED, strict=True
+            ):
+                fits = sym.at_most(body_call.is_chosen * asked, most)
+                emitter.require(fits, f"expected at most {most} {what}, got {{}}", asked)
             launch = Launch(
                 name=op.name,
                 device=emitter.device,
                 reads=call.inputs,
                 writes=call.results,
-                function=images.Function(
-                    images.UserImage(
-                        op.name,
-                        content,
-                        body_call.shareable,
-                        body.function,
-                        types,
-                        emitter.location,
-                    ),
-                    driver().gpu(emitter.device),
-                ),
-                arguments=_parameters(body_call, emitter.location),
+                function=function,
+                arguments=arguments,
                 grid=(body_call.is_chosen * grid[0], *grid[1:]),
                 block=block,
                 shared_bytes=shared,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...graph.passes.log import PassLog
 from ...graph.symbolic import Int
 from ..devices import registry
 from ..devices.interface import Memory
@@ -52,5 +53,6 @@ class LoweringContext:
     allows_tf32: bool = False
     #: Makes one task of a loop, where it can.
     whole_loop: Callable[..., Task | None] | None = None
+    passes: PassLog = field(default_factory=PassLog)
     #: Of users' kernels, which often stand many times in one graph.
     fingerprints: dict[tuple[object, object], tuple[str, bool]] = field(default_factory=dict)

@@ -53,6 +53,10 @@ class Emitter:
         """Emits a copy thunk, by default to a new buffer. `explain` shows the reason."""
         return self._lowering.writer.copy(source, reason, target)
 
+    def upload(self, staging: BufferSlice) -> BufferSlice:
+        """The copy on its GPU of a new buffer of pinned memory."""
+        return self._lowering.transfers.upload(staging, self.device)
+
     def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
         """Zeroes dense slices, on every run."""
         self._lowering.writer.clean(slices, only_if)

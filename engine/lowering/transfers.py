@@ -6,11 +6,18 @@ from dataclasses import replace
 
 from ...abi import Allocation, Stream
 from ...device_names import CPU
+from ...graph.shapes import TensorType
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Step, Transfer, Upload
+from ..tasks.steps import Transfer, Upload
 from .context import Constants
 from .liveness import Liveness
 from .writer import StepWriter
+
+
+def pinned(type_: TensorType) -> BufferSlice:
+    made = BufferSlice.new(type_)
+    made.buffer.allocation = Allocation.PINNED.value
+    return made
 
 
 class Transfers:
@@ -39,23 +46,25 @@ class Transfers:
 
     def transfer(self, source: BufferSlice, device: str, always: bool) -> BufferSlice:
         """The host's end of a transfer is pinned memory, so that the GPU can reach it later."""
-        target, reason = BufferSlice.new(source.type, device), f"{source.device} to {device}"
         if source.device == CPU:
-            staging = BufferSlice.new(source.type)
-            staging.buffer.allocation = Allocation.PINNED.value
-            self._writer.copy(source, "into pinned memory", staging)
-            step: Step = Upload(
-                source=staging, target=target, always=always, device=device, reads=[staging]
-            )
-            target.buffer.is_upload = True
-        else:
-            source = self._writer.dense(source, "a transfer takes a dense array")
-            step = Transfer(name="peer copy", source=source, target=target, reads=[source])
-            step.device, step.stream = device, Stream.UPLOAD
-            if device == CPU:
-                target.buffer.allocation = Allocation.PINNED.value
-                step.name, step.device, step.stream = "download", source.device, Stream.DOWNLOAD
-        step.writes, step.reason = [target], reason
+            staging = self._writer.copy(source, "into pinned memory", pinned(source.type))
+            return self.upload(staging, device, always)
+        source = self._writer.dense(source, "a transfer takes a dense array")
+        target = pinned(source.type) if device == CPU else BufferSlice.new(source.type, device)
+        step = Transfer(name="peer copy", source=source, target=target, reads=[source])
+        step.device, step.stream = device, Stream.UPLOAD
+        if device == CPU:
+            step.name, step.device, step.stream = "download", source.device, Stream.DOWNLOAD
+        step.writes, step.reason = [target], f"{source.device} to {device}"
+        self._writer.emit(step)
+        return target
+
+    def upload(self, staging: BufferSlice, device: str, always: bool = True) -> BufferSlice:
+        """`staging` is a whole buffer of pinned memory, which nothing else reads."""
+        target = BufferSlice.new(staging.type, device)
+        target.buffer.is_upload = True
+        step = Upload(source=staging, target=target, always=always, device=device, reads=[staging])
+        step.writes, step.reason = [target], f"{CPU} to {device}"
         self._writer.emit(step)
         return target
 

@@ -9,6 +9,7 @@ from ...abi import Allocation, Flow
 from ...descriptors import Unknown
 from ...device_names import CPU, arena_name
 from ...graph import symbolic as sym
+from ...graph.passes.log import PassReport
 from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint
 from ..runtime.footprint import Footprint
@@ -79,6 +80,11 @@ class Explanation:
     @property
     def arena_bytes(self) -> int:
         return sum(self.arenas.values())
+
+    @property
+    def passes(self) -> tuple[PassReport, ...]:
+        """Each pass that has rewritten the graph or the execute graph, or has tried to."""
+        return tuple(self._schedule.passes.values()) if self._schedule else ()
 
     def execute_graph(self, *, split: bool = True) -> str:
         """The execute graph after `SplitMixedLaunchMemory`, or before it."""

@@ -74,6 +74,7 @@ def as_page(report: Explanation) -> str:
         *chart.lanes(),
         *_tasks(report.tasks),
         *_copies(report),
+        *_passes(report),
     ]
     return _PAGE.format(title=escape(report.name), body="\n".join(parts))
 
@@ -177,6 +178,21 @@ def _tasks(tasks: Sequence[TaskReport]) -> Iterator[str]:
         cells += _cell(task.stream, f"blocks: {task.blocks}")
         yield f'<tr id="task{task.number}">{cells}</tr>'
     yield "</table>"
+
+
+def _passes(report: Explanation) -> Iterator[str]:
+    if report.passes:
+        total = sum(each.seconds for each in report.passes)
+        yield f"<h2>Passes <small>{total * 1e3:,.1f} ms</small></h2>"
+        yield _head("Milliseconds", "Pass", "Changed the graph")
+        for each in report.passes:
+            texts = (
+                f"{each.seconds * 1e3:,.2f}",
+                each.name,
+                f"in {each.changes} of {each.runs} runs",
+            )
+            yield f"<tr>{''.join(map(_cell, texts))}</tr>"
+        yield "</table>"
 
 
 def _copies(report: Explanation) -> Iterator[str]:

@@ -31,6 +31,12 @@ class Share(NamedTuple):
     end: float
 
 
+class Served(NamedTuple):
+    task: int
+    op: str
+    name: str
+
+
 @dataclass(frozen=True)
 class TaskRecord:
     """One run of a task. `name` says where its op came from, and `task` its number in `explain`."""
@@ -44,6 +50,8 @@ class TaskRecord:
     blocks: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    #: For a transfer: the tasks that it serves, which read what it uploads or write its download.
+    serves: tuple[Served, ...]
     shares: list[Share]
 
     @property
@@ -84,7 +92,10 @@ class Profile:
                 tuple(x.type.describe(evaluate) for x in xs) for xs in (step.reads, step.writes)
             )
             where = numbers.get(step, -1), stream_of(step), blocks_of(step, evaluate)
-            return self.name, step.location, step.title(evaluate), kind_of(step), *where, *types
+            served = {x: None for x, size in getattr(step, "serves", ()) if evaluate(size)}
+            serves = tuple(Served(numbers[x], x.title(evaluate), x.location) for x in served)
+            title = step.title(evaluate)
+            return self.name, step.location, title, kind_of(step), *where, *types, serves
 
         records: list[TaskRecord] = []
         origin = previous = None
@@ -118,6 +129,8 @@ class Profile:
         ]
         for record in self.records:
             details = {key: getattr(record, key) for key in ("name", "task", "inputs", "outputs")}
+            if record.serves:
+                details["serves"] = [f"{x.task}: {x.op} [{x.name}]" for x in record.serves]
             events += (
                 {
                     "ph": "X",

@@ -7,7 +7,6 @@ graph can record it and a copy stream can overlap it with compute.
 from __future__ import annotations
 
 import itertools
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -42,10 +41,7 @@ Rewrite = Callable[[list[ExecuteNode]], list[ExecuteNode] | None]
 
 def run_pass(graph: ExecuteGraph, name: str) -> bool:
     """Returns whether the pass changed anything."""
-    start = time.perf_counter()
-    nodes = PASSES[name](graph.nodes)
-    graph.timings[name] = time.perf_counter() - start
-    if nodes is not None:
+    if (nodes := PASSES[name](graph.nodes)) is not None:
         graph.nodes = nodes
     return nodes is not None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ...device_names import CPU
@@ -33,8 +33,6 @@ _Node = TypeVar("_Node", bound=ExecuteNode)
 @dataclass
 class ExecuteGraph:
     nodes: list[ExecuteNode]
-    #: How long each pass took, in seconds.
-    timings: dict[str, float] = field(default_factory=dict)
 
     def of_type(self, kind: type[_Node]) -> list[_Node]:
         return [node for node in self.nodes if isinstance(node, kind)]
@@ -78,7 +76,7 @@ def build(steps: Sequence[Step], inputs: Collection[Buffer]) -> ExecuteGraph:
     for index, step in enumerate(steps):
         builder.add(index, step)
     for buffer, node in builder.uploaded.items():
-        builder.nodes.append(free := FreeMemory(node.index, [node]))
+        builder.nodes.append(free := FreeMemory(node.index, [node], buffer=buffer))
         free.wait_for(builder.users[buffer])
     return ExecuteGraph(builder.nodes)
 

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import ClassVar, TypeVar
 
 from ...errors import InternalError
+from ..tasks.buffers import Buffer
 from ..tasks.flows import CopyFlow
 from ..tasks.steps import Launch, Step, Upload
 
@@ -76,10 +77,12 @@ class BuildRefTensor(ExecuteNode):
     """A view of an upload."""
 
 
+@dataclass(eq=False, kw_only=True)
 class FreeMemory(ExecuteNode):
     """Ends the lifetime of an upload's memory, once all that it waits for is done."""
 
     touch = Touch.MEMORY
+    buffer: Buffer
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
 from ...graph.ir import Graph, Value
 from ...graph.ops.control import Control
+from ...graph.passes.log import PassLog
 from ...graph.shapes import Check, Message, TensorType
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
 from ..lowering.context import LoweringContext
@@ -121,6 +123,7 @@ class Schedule:
     outputs: Sequence[Parameter]
     program: Program
     orders: Sequence[SectionSchedule]
+    passes: PassLog
 
     def listed_steps(self) -> Iterator[Step]:
         """The steps of all sections. Reports number them in this order."""
@@ -174,7 +177,8 @@ def schedule(
 
     has_results_there = any(p.written and p.device == context.stream_device for p, _ in pairs)
     running_on = context.stream_device if has_results_there else None
-    return Schedule(inputs, results, program, _orders(sections, given, running_on))
+    orders = _orders(sections, given, running_on, context.passes)
+    return Schedule(inputs, results, program, orders, context.passes)
 
 
 def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[BufferSlice]]:
@@ -199,7 +203,7 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
 
 
 def _orders(
-    sections: Sequence[Section], given: list[Buffer], running_on: str | None
+    sections: Sequence[Section], given: list[Buffer], running_on: str | None, log: PassLog
 ) -> list[SectionSchedule]:
     """The call returns without waiting for the GPU `running_on`."""
     gpus = {step.device for section in sections for step in section.steps} - {CPU}
@@ -207,9 +211,9 @@ def _orders(
     left_running: set[str] = set()
     for section in sections:
         split = execute_graph.build(section.steps, given)
-        run_pass(split, "FuseCopyFlows")
+        log.run(name := "FuseCopyFlows", partial(run_pass, split, name))
         mixed = ExecuteGraph(split.nodes)
-        run_pass(split, "SplitMixedLaunchMemory")
+        log.run(name := "SplitMixedLaunchMemory", partial(run_pass, split, name))
         devices = {step.device for step in section.steps} - {CPU}
         if section is sections[-1]:
             timeline = Timeline(split, running_on)

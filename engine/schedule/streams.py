@@ -8,15 +8,15 @@ done before it, which gives both the waits and the buffers' lifetimes.
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...abi import Stream
 from ...device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer
-from ..tasks.flows import CopyFlow
 from ..tasks.steps import (
     Launch,
     RecordEvent,
@@ -27,11 +27,12 @@ from ..tasks.steps import (
     WaitEvent,
 )
 from .execute_graph import ExecuteGraph
-from .nodes import ExecuteNode, FreeMemory, LaunchCopy, LaunchStep, Publish
+from .nodes import ExecuteNode, FreeMemory, LaunchCopy, LaunchStep
 from .uploads import Uploads
 
 StreamId = tuple[str, Stream]
 HOST: StreamId = CPU, Stream.COMPUTE
+_READERS_AHEAD = 2
 
 
 def stream_id(step: Step) -> StreamId:
@@ -48,7 +49,8 @@ class Timeline:
         self._known: dict[Step, dict[StreamId, int]] = {}
         self._made: dict[ExecuteNode, list[Step]] = {}
         self._ends: dict[str, Step] = {}
-        self._batches: dict[CopyFlow, Buffer] = {}
+        #: The transfer that first writes each batch on a GPU, and each room.
+        self._arrivals: dict[Buffer, Step] = {}
         self._frees = graph.of_type(FreeMemory)
         self._needs: dict[ExecuteNode, list[ExecuteNode]] = {}
 
@@ -71,25 +73,27 @@ class Timeline:
     def lifetimes(self) -> dict[Buffer, range]:
         """From each buffer's first use until nothing can race with its last.
 
-        A batch on a GPU lasts from its first transfer through all that its frees wait for.
+        The memory of an upload lasts from its transfer through all that its free waits for.
         """
-        batches = set(self._batches.values())
-        users: defaultdict[Buffer, list[Step]] = defaultdict(list)
+        users = defaultdict(list, {buffer: [step] for buffer, step in self._arrivals.items()})
         writers: defaultdict[str, defaultdict[StreamId, list[Step]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for step in self._order:
             for slice_ in (*step.reads, *step.writes):
                 buffer = slice_.buffer.outermost
-                if buffer.data is None and not (buffer in batches and buffer in users):
+                if buffer.data is None and buffer not in self._arrivals:
                     users[buffer].append(step)
             for window in step.inlined if isinstance(step, Launch) else ():
                 users[window.source.buffer].append(step)
             for slice_ in step.writes:
                 writers[slice_.device][stream_id(step)].append(step)
         for free in self._frees:
-            batch = self._batches[free.source(Publish).flow]
-            users[batch] += (step for node in free.launches_before() for step in self._made[node])
+            last = [step for node in free.launches_before() for step in self._made[node]]
+            room = free.buffer.outermost
+            assert room.within is not None
+            users[room] += last
+            users[room.within] += last
 
         def settled(step: Step, device: str) -> int:
             last = self._positions[step]
@@ -152,7 +156,8 @@ class Timeline:
             return
         uploads = Uploads(device, [node for node in nodes if isinstance(node, LaunchCopy)])
         self._made.update(uploads.made.items())
-        self._batches |= dict.fromkeys(uploads.batch.flows, uploads.batch.arrived)
+        transfers = [uploads.shared, *uploads.alone] if uploads.alone else []
+        self._arrivals |= {step.target.buffer: step for step in transfers}
         main = device, Stream.COMPUTE
         self._learn(main, self._clocks[HOST])
         self._synchronize(
@@ -162,10 +167,9 @@ class Timeline:
         start = Step(device=device)
         self._append(start)
         waits: dict[Step, list[Step]] = {start: []}
-        # Uploads need only the host, so they go first and run beside the kernels.
-        work: list[tuple[Step, list[Step]]] = [(step, []) for step in uploads.transfers]
-        work += [(n.step, self._earlier(n)) for n in nodes if isinstance(n, LaunchStep)]
-        for step, earlier in work:
+        work = {n.step: self._earlier(n) for n in nodes if isinstance(n, LaunchStep)}
+        _note_served(work, transfers)
+        for step, earlier in _with_uploads(work, transfers):
             waits[step] = self._follow(step, [start, *(s for s in earlier if s in waits)])
         end = self._ends[device] = Step(device=device)
         waits[end] = self._follow(end, list(waits))
@@ -199,3 +203,42 @@ class Timeline:
                 awaited.append(other)
         self._append(step)
         return awaited
+
+
+def _note_served(work: Iterable[Step], uploads: Sequence[Transfer]) -> None:
+    """A copy to a GPU serves its first reader, and a download the last writer of its source."""
+    readers: dict[Buffer, Step] = {}
+    writers: dict[Buffer, Step] = {}
+    arriving = list(uploads)
+    for step in work:
+        if isinstance(step, Transfer) and step.target.device != CPU:
+            arriving.append(step)
+        elif isinstance(step, Transfer) and (writer := writers.get(step.source.buffer.root)):
+            step.serves = [(writer, step.target.size)]
+        for slice_ in step.reads:
+            readers.setdefault(slice_.buffer.root, step)
+        writers |= {slice_.buffer.root: step for slice_ in step.writes}
+    for step in arriving:
+        step.serves = [(readers[x.buffer], x.size) for x in step.writes if x.buffer in readers]
+
+
+def _with_uploads(
+    work: dict[Step, list[Step]], transfers: Sequence[Step]
+) -> Iterator[tuple[Step, list[Step]]]:
+    """A segment's steps, each with those that it follows. The first of `transfers` is the shared.
+
+    Uploads run beside the kernels, but only a few readers ahead, so that few need memory at a time.
+    """
+    pending, needs = dict.fromkeys(transfers[1:]), dict[Step, list[Step]]()
+    for step, earlier in work.items():
+        if first_read := [other for other in earlier if other in pending]:
+            needs[step] = list(dict.fromkeys(first_read))
+            for other in needs[step]:
+                del pending[other]
+    groups = list(needs.values())
+    following = dict(zip(needs, groups[_READERS_AHEAD:], strict=False))
+    for transfer in itertools.chain(transfers[:1], *groups[:_READERS_AHEAD], pending):
+        yield transfer, []
+    for step, earlier in work.items():
+        yield step, earlier
+        yield from ((transfer, [step]) for transfer in following.get(step, ()))

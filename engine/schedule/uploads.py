@@ -6,19 +6,23 @@ from collections.abc import Sequence
 
 from ...abi import Flow, Stream
 from ...graph.symbolic import Int
-from ..tasks.buffers import BufferSlice
+from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.flows import UploadBatch
 from ..tasks.steps import Inlined, Step, Transfer, Upload
 from .nodes import Alloc, LaunchCopy, Publish
 
 
 class Uploads:
-    """One transfer for all that Bind finds small, and one for each tensor that it finds large."""
+    """One transfer for all that Bind finds small, and one for each tensor that it finds large.
+
+    A large one arrives in a room of its own, which lasts from that transfer to its `FreeMemory`.
+    """
 
     def __init__(self, device: str, launches: Sequence[LaunchCopy]) -> None:
         self.batch = UploadBatch(device)
-        self._shared = self._transfer(self.batch.shared_bytes, 0, "upload (shared)")
-        self._alone: list[Step] = []
+        self.shared = self._transfer("upload (shared)", *self._ends(self.batch.shared_bytes, 0))
+        #: The transfers of large tensors.
+        self.alone: list[Transfer] = []
         #: The transfers that may carry each launch's bytes.
         self.made: dict[LaunchCopy, list[Step]] = {}
         for launch in launches:
@@ -27,17 +31,17 @@ class Uploads:
             self._publish(publish)
             self.made[launch] = self._launch(launch)
 
-    @property
-    def transfers(self) -> list[Step]:
-        return [self._shared, *self._alone] if self._alone else []
-
     def _publish(self, node: Publish) -> None:
         flow, batch = node.flow, self.batch
         for tensor in flow.moving:
             source, target = tensor.upload.source.buffer, tensor.upload.target.buffer
-            source.batch, target.batch = batch.pinned, batch.arrived
-            source.offset = target.offset = tensor.offset
+            is_alone = tensor.travels(Flow.SPILLED_ALONE)
+            size, arrived = is_alone * tensor.upload.target.size, batch.arrived
+            source.batch, source.offset = batch.pinned, tensor.offset
+            target.batch = Buffer(size, arrived.allocation, arrived.device, within=arrived)
+            target.offset = (1 - is_alone) * tensor.offset
             target.is_inlined = flow.by_value * tensor.travels(Flow.INLINED)
+            arrived.size -= size
         moved = {tensor.upload.target.buffer for tensor in flow.moving}
         for launch in node.carriers:
             if any(slice_.buffer in moved for slice_ in launch.reads):
@@ -48,13 +52,14 @@ class Uploads:
         made: list[Step] = []
         for tensor in node.flow.moving:
             upload, size = tensor.upload, tensor.upload.target.size
-            alone = tensor.travels(Flow.SPILLED_ALONE) * size
-            own = self._transfer(alone, tensor.offset, "upload")
+            room = upload.target.buffer.outermost
+            source, _ = self._ends(room.size, tensor.offset)
+            own = self._transfer("upload", source, BufferSlice.of_bytes(room, room.size))
             own.location = upload.location
-            _carry(own, upload, alone)
-            _carry(self._shared, upload, size - alone - upload.target.buffer.is_inlined * size)
-            self._alone.append(own)
-            made += [self._shared, own]
+            _carry(own, upload, room.size)
+            _carry(self.shared, upload, size - room.size - upload.target.buffer.is_inlined * size)
+            self.alone.append(own)
+            made += [self.shared, own]
         return made
 
     def _ends(self, size: Int, offset: Int) -> tuple[BufferSlice, BufferSlice]:
@@ -63,8 +68,8 @@ class Uploads:
             BufferSlice.of_bytes(self.batch.arrived, size, offset),
         )
 
-    def _transfer(self, size: Int, offset: Int, name: str) -> Transfer:
-        source, target = self._ends(size, offset)
+    @staticmethod
+    def _transfer(name: str, source: BufferSlice, target: BufferSlice) -> Transfer:
         return Transfer(
             name=name, device=target.device, stream=Stream.UPLOAD, source=source, target=target
         )

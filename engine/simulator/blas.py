@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -239,7 +240,8 @@ class Blas:
 
         if chosen.workspace_size:
             self._driver.streams.add(queue, Work("kernel", scribble))
-        self._driver.streams.add(queue, Work("kernel", lambda: self._run(problem, a, b, bias, d)))
+        run = functools.partial(self._run, problem, a, b, bias, d)
+        self._driver.streams.add(queue, Work("kernel", run, fixed=problem.d.shape))
 
     def _problem(self, library: int, handle: int, *layouts: int) -> _Problem:
         operation = self._handles.get(handle, Operation)

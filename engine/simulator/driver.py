@@ -44,7 +44,11 @@ SimulatedKernel = Callable[[int, _Sizes, _Sizes, int], Callable[[], None]]
 class Function:
     device: int
     kernel: SimulatedKernel
-    most_shared_bytes: int = nvidia.MOST_SHARED_BYTES
+    #: What its code declares, and what its registers allow. Numba's simulator knows of neither.
+    static_shared_bytes: int = 0
+    most_threads: int = nvidia.MOST_THREADS
+    #: Of dynamic shared memory, once it has been set.
+    most_shared_bytes: int | None = None
 
 
 class SimulatedDriver:
@@ -110,7 +114,10 @@ class SimulatedDriver:
         require(function.device == self.device, "the function is of another context")
         fits = all(map(operator.le, grid + block, limits)) and min(*grid, *block) > 0
         require(fits and math.prod(block) <= nvidia.MOST_THREADS, f"a grid {grid} of {block}")
-        require(0 <= shared <= function.most_shared_bytes, f"{shared} bytes of shared memory")
+        status = nvidia.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+        require(math.prod(block) <= function.most_threads, f"a block of {block} threads", status)
+        most = function.most_shared_bytes or nvidia.MOST_SHARED_BYTES - function.static_shared_bytes
+        require(0 <= shared <= most, f"{shared} bytes of shared memory")
         return Work("kernel", function.kernel(pointers, grid, block, shared))
 
     def copy(self, target: int, source: int, size: int) -> Work:
@@ -123,7 +130,7 @@ class SimulatedDriver:
             self.calls["2".join("H" if block.device is None else "D" for block in blocks)] += 1
             ctypes.memmove(target, source, size)
 
-        return Work("copy", run)
+        return Work("copy", run, fixed=[block.device for block in blocks])
 
     def _address(self, name: str) -> int:
         method = self.function_named(name)
@@ -232,15 +239,21 @@ class SimulatedDriver:
         put(result, module)
 
     def cuFuncGetAttribute(self, result: int, attribute: int, function: int) -> None:
-        """Numba's simulator does not say how much shared memory a kernel declares."""
-        require(attribute == nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, "an unknown attribute")
-        put(result, 0, ctypes.c_int)
+        found = self.handles.get(function, Function)
+        values = {
+            nvidia.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: found.most_threads,
+            nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: found.static_shared_bytes,
+        }
+        require(attribute in values, "an unknown attribute")
+        put(result, values[attribute], ctypes.c_int)
 
     def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+        found = self.handles.get(function, Function)
         limit = _ATTRIBUTES[nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN]
         is_known = attribute == nvidia.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        require(is_known and value <= limit, f"attribute {attribute} cannot be {value}")
-        self.handles.get(function, Function).most_shared_bytes = value
+        fits = value + found.static_shared_bytes <= limit
+        require(is_known and fits, f"attribute {attribute} cannot be {value}")
+        found.most_shared_bytes = value
 
     def cuLaunchKernel(
         self,

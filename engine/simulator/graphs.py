@@ -125,7 +125,7 @@ class Graphs:
         require(node in graph.work and node.kind == kind, f"the graph has no such {kind} node")
         if _kinds(work) != _kinds(node.work):
             raise DriverFailure(nvidia.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE, "its topology changes")
-        graph.work[node] = work
+        graph.work[node] = list(map(_updated, node.work, work))
 
     def _kernel(self, parameters: int) -> list[Work]:
         [node] = read(parameters, nvidia.CUDA_KERNEL_NODE_PARAMS).tolist()
@@ -143,6 +143,16 @@ class Graphs:
 
     def _child(self, graph: int) -> list[Work]:
         return [w for node in self._handles.get(graph, Graph).nodes.values() for w in node.work]
+
+
+def _updated(old: Work, new: Work) -> Work:
+    """The driver refuses to move a copy's end to other memory, but silently keeps old clusters."""
+
+    def fail() -> None:
+        raise DriverFailure(nvidia.CUDA_ERROR_LAUNCH_FAILED, "a kernel has another's clusters")
+
+    require(old.fixed == new.fixed or new.kind != "copy", "an end of a copy is on another device")
+    return new if old.fixed == new.fixed else Work(new.kind, fail)
 
 
 def _kinds(work: Iterable[Work]) -> list[str]:

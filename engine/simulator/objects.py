@@ -101,6 +101,10 @@ class Memory:
         inside = position and address + size <= self._blocks[position - 1].end
         return self._blocks[position - 1] if inside else None
 
+    def ranges_for(self, device: int) -> list[tuple[int, int]]:
+        """The start and the end of each block that a kernel on this GPU may touch."""
+        return [(x.start, x.end) for x in self._blocks if x.device in (None, device)]
+
     def block(
         self, address: int, size: int, status: int = nvidia.CUDA_ERROR_INVALID_VALUE
     ) -> Block:

@@ -35,6 +35,8 @@ class Work:
     run: Callable[[], None] | None = None
     passes: Mark | None = None
     awaits: Mark | None = None
+    #: What an update of a graph cannot change: where a copy's ends lie, or a kernel's clusters.
+    fixed: object = None
 
 
 @dataclass(eq=False)

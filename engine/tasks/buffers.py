@@ -26,9 +26,11 @@ class Buffer:
     data: np.ndarray | None = None
     address: int = 0
     is_upload: bool = False
-    #: An uploaded tensor lies at `offset` in its segment's batch, once that is laid out.
+    #: An uploaded tensor lies at `offset` in its segment's batch or in its room, once laid out.
     batch: Buffer | None = None
     offset: Int = 0
+    #: Of such a room: the batch. A room has bytes only for a large tensor, and else lies there.
+    within: Buffer | None = None
     #: Whether it travels in its readers' arguments, so that nothing arrives there.
     is_inlined: Int = 0
     #: A part of a concatenation lies at `offset` in the result.

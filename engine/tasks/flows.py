@@ -62,7 +62,7 @@ class CopyFlow:
 
 
 class UploadBatch:
-    """A segment's uploads, laid out alike in pinned memory and on the GPU."""
+    """A segment's uploads in pinned memory. Those that share a transfer lie alike on the GPU."""
 
     def __init__(self, device: str) -> None:
         self.flows: list[CopyFlow] = []

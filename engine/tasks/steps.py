@@ -113,6 +113,8 @@ class Transfer(Step):
 
     source: BufferSlice
     target: BufferSlice
+    #: The steps that it is made for, each with the bytes that it moves for that one.
+    serves: Sequence[tuple[Step, Int]] = ()
 
     @property
     def active(self) -> Int:

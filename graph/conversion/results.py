@@ -182,7 +182,8 @@ class Results(Script):
         """An array that is an item of a list among the results is that very object."""
         storage = tensor.storage
         holders = [x for x, is_copied in storage.holders().items() if is_copied]
-        if not any(x in self._columns or (x.shares and x.has_given) for x in holders):
+        is_given = (x.has_given and (x.shares or x.has_firsts) for x in holders)
+        if self._columns.keys().isdisjoint(holders) and not any(is_given):
             return code
         copier, position = storage.entry or (None, None)
         if (

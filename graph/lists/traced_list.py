@@ -177,6 +177,7 @@ class TracedList(Holder):
     def _take(self, storage: Storage, is_first: bool) -> None:
         trace, entry = recorder(), storage.entry
         is_next = entry == (self.arrays, NOWHERE) and storage.scope is trace.scopes[-1]
+        self.arrays.mark("has_firsts", is_first)
         self.arrays.mark("shares", not (is_first or is_next or storage.is_new()))
         trace.undoing.append(functools.partial(setattr, storage, "entry", entry))
         storage.entry = None

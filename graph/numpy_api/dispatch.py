@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ir import Value
 from ..tracing.mixed import with_one_type
-from ..tracing.operands import as_target, as_tensor
+from ..tracing.operands import as_target, as_tensor, as_written
 from ..tracing.promotion import cast
 from ..tracing.recorder import NotNativeError, graph, recorder, require_native, users_line
 from ..tracing.storage import Order, Storage, next_serial
@@ -161,7 +161,7 @@ def _with_out(native: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result, out = native(*args, **options), kwargs.get("out")
     if (out := out[0] if isinstance(out, tuple) else out) is None:
         return result
-    target = as_target(out)
+    target = as_written(out)
     with recorder().call(getattr(native, "__name__", "out="), [result.value, target.value]):
         # With another dtype, NumPy computes some functions in that of `out`.
         is_product = native is TRACED[np.matmul]

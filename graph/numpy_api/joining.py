@@ -12,7 +12,7 @@ from .. import symbolic as sym
 from ..builders import build
 from ..shapes import broadcast_shapes, with_rank
 from ..symbolic import Int
-from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_target, as_tensor
+from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_tensor, as_written
 from ..tracing.promotion import converted, require_true, result_dtype
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
@@ -194,7 +194,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
 @traced(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     require_native(axis is not None, "with axis=None")
-    x, axis = along(as_target(arr), axis)
+    x, axis = along(as_written(arr), axis)
     lines = np.ix_(*map(arange, x.value.shape))
     x[(*lines[:axis], indices, *lines[axis + 1 :])] = values
 
@@ -265,7 +265,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
 
 @traced(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    x, source = as_target(dst), as_tensor(src)
+    x, source = as_written(dst), as_tensor(src)
     given = result_dtype([x, source]) if source.is_number else source.dtype
     graph().require(
         int(np.can_cast(given, x.dtype, casting)), f"cannot write {given} into {x.dtype}"
@@ -276,18 +276,18 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 @traced(np.put)
 def put(a: Any, ind: Any, v: Any) -> None:
-    as_target(a).flat[flattened(ind)] = v
+    as_written(a).flat[flattened(ind)] = v
 
 
 @traced(np.putmask)
 def putmask(a: Any, /, mask: Any, values: Any) -> None:
-    x = as_target(a)
+    x = as_written(a)
     chosen = as_array(mask).reshape(x.value.shape)
     x[...] = np.where(chosen, resize(values, x.value.shape).astype(x.dtype), x)
 
 
 @traced(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any) -> None:
-    x = as_target(a)
+    x = as_written(a)
     require_native(x.ndim == 2, "for more than two axes")
     diagonal_of(x).flat[:] = val

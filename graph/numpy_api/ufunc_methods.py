@@ -12,7 +12,7 @@ from ..builders import build
 from ..ir import Value, constant
 from ..ops.ufuncs import InnerLoop, UfuncAccumulate
 from ..shapes import integer_range
-from ..tracing.operands import as_axes, as_axis, as_target, as_tensor
+from ..tracing.operands import as_axes, as_axis, as_tensor, as_written
 from ..tracing.promotion import converted, from_parts, is_arithmetic, parts_of
 from ..tracing.recorder import graph, refusal, require_native
 from ..tracing.tensor import Tensor
@@ -141,7 +141,7 @@ def outer(ufunc: np.ufunc, A: Any, B: Any, /, *, dtype: Any = None) -> Array:  #
 
 @traced(np.ufunc.at)
 def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
-    x, name = as_target(a), ufunc.__name__
+    x, name = as_written(a), ufunc.__name__
     require_native(b is not None and ufunc is getattr(np, name, None), "for this ufunc")
     new, name = as_tensor(b), ON_BOOLEANS.get(name, name) if x.dtype == bool else name
     is_own = name in ops.FUNCTIONS and x.dtype.kind in ops.FUNCTIONS[name].kinds

@@ -19,7 +19,7 @@ from ..ops import FUNCTIONS
 from ..ops.ufuncs import InnerLoop, UfuncCall
 from ..shapes import TensorType, broadcast_shapes
 from ..symbolic import Int
-from ..tracing.operands import as_target, as_tensor
+from ..tracing.operands import as_tensor, as_written
 from ..tracing.promotion import (
     HugeInteger,
     cast,
@@ -200,7 +200,7 @@ def call_ufunc(
 ) -> Array:
     operands, outs = list(map(as_tensor, args[: ufunc.nin])), args[ufunc.nin :] or out
     outs = outs if isinstance(outs, tuple) else (outs,)
-    targets = [None if x is None or x is ... else as_target(x) for x in outs]
+    targets = [None if x is None or x is ... else as_written(x) for x in outs]
     targets += [None] * (ufunc.nout - len(targets))
     arrays = [tensor for tensor in operands if not tensor.is_number]
 

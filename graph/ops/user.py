@@ -182,5 +182,8 @@ class Collect(Op):
     def has_effects(self) -> bool:
         return True
 
+    def host_operands(self, node: Node) -> set[int]:
+        return {0}
+
     def infer(self, require: Require, *inputs: Value) -> tuple[TensorType, ...]:
         return self.types

@@ -17,6 +17,7 @@ from .expansion import expand_off_cpu, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_into_bodies, fold_shapes
 from .fortran import transpose_inputs, transpose_outputs
 from .fusion import fuse_epilogues, fuse_loops
+from .log import PassLog
 from .merging import merge_loops
 from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
@@ -55,6 +56,7 @@ def rewrite_graph(
     *,
     optimize: bool,
     verified: bool,
+    log: PassLog,
     follows_fortran: bool = False,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:
@@ -67,10 +69,9 @@ def rewrite_graph(
     def run(*passes: Pass) -> bool:
         changed = False
         for step in passes:
-            if step(graph):
+            if log.run(name := getattr(step, "func", step).__name__, partial(step, graph)):
                 changed = True
                 remove_dead_nodes(graph)
-            name = getattr(step, "func", step).__name__
             if verified and (fault := verify(graph)):
                 raise InternalError(f"after pass {name}: {fault}")
             after(name)

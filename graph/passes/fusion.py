@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...device_names import CPU
@@ -16,6 +17,8 @@ from ..symbolic import Int, Shape
 
 # Numba, which compiles a GPU's loops, takes more than linear time. The CPU's are merged later.
 _MOST_NODES = 48
+# A GPU's launch has room for 512 words, of which inlined tensors and a product may take a third.
+_MOST_WORDS = 320
 
 #: The size of each reduced axis. Axes count from the back, as broadcasting aligns them.
 _Extents = dict[int, Int]
@@ -32,6 +35,8 @@ class _Group:
     def admits(self, node: Node, per_row: _Extents) -> bool:
         """`per_row` is the reduction, if any, that `node` follows without growing back."""
         if len(self.nodes) >= _MOST_NODES or node.device != self.nodes[0].device:
+            return False
+        if not fits_a_launch([*self.nodes, node]):
             return False
         extents = _extents(node) or per_row
         if extents and not self._can_reduce(extents):
@@ -52,6 +57,15 @@ class _Group:
         # With a single row there would be one block, and so one thread for the elementwise part.
         kept = (self.shape[axis] for axis in range(-len(self.shape), 0) if axis not in extents)
         return written == extents and any(size != 1 for size in kept)
+
+
+def fits_a_launch(nodes: Sequence[Node], results: int = 1) -> bool:
+    """Whether a GPU can be given the address and the strides of each array of one loop."""
+    if nodes[0].device == CPU:
+        return True
+    operands = {x for node in nodes for x in node.inputs} - {node.output for node in nodes}
+    rank = max(value.rank for node in nodes for value in (*node.inputs, node.output))
+    return (len(operands) + results + 2) * (rank + 1) <= _MOST_WORDS
 
 
 def fuse_loops(graph: Graph) -> bool:

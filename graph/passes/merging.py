@@ -10,6 +10,7 @@ from ...device_names import CPU
 from .. import ops
 from .. import symbolic as sym
 from ..ir import Graph, Node, Value
+from .fusion import fits_a_launch
 
 # Beyond this, the values that are alive at once no longer fit the first-level cache.
 _MOST_NODES = 512
@@ -52,11 +53,10 @@ def merge_loops(graph: Graph) -> bool:
         for other in [g for g in waiting if not g.values.isdisjoint(whole)]:
             most = _MOST_NODES if node.device == CPU else _MOST_NODES_ON_GPU
             fits = group.size + other.size <= most and other.nodes[0].device == node.device
+            fits = fits and fits_a_launch(both := other.nodes + group.nodes, len(both))
             if fits and _is_alike(graph, other.nodes[0].output, node.output):
                 waiting.remove(other)
-                group = _Group(
-                    other.nodes + group.nodes, other.values | group.values, other.size + group.size
-                )
+                group = _Group(both, other.values | group.values, other.size + group.size)
         release(producers(node))
         waiting.append(group)
     release(waiting.copy())

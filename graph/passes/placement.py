@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,15 +72,18 @@ def _assign(graph: Graph, machine: Machine) -> None:
                 copied[node] = chosen[node] = device
 
     readers: defaultdict[Node | None, set[str]] = defaultdict(set)
+    wanted = dict(zip(graph.outputs, machine.outputs, strict=False))
     for value in graph.results:
-        readers[_producer(value)].add(machine.default)
+        # What only moves its arrays goes straight to where they are wanted.
+        is_moved = isinstance(value.op, Collect) and value in wanted
+        readers[_producer(value)].add(wanted[value] if is_moved else machine.default)
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.View | ops.OnDevice | ops.Scalars):
             continue
         shared = next(iter(readers[node])) if len(readers[node]) == 1 else machine.default
         device = chosen.get(node, shared) if _computes(node) else machine.default
         for value in node.inputs:
-            readers[_producer(value)].add(device)
+            readers[_producer(value)].add(CPU if isinstance(node.op, Collect) else device)
         if _computes(node):
             node.device = _with_kernel(node, device, machine)
 
@@ -90,7 +93,7 @@ def _with_kernel(node: Node, device: str, machine: Machine) -> str:
     if machine.has_kernel(node, device) or not machine.has_kernel(node, other):
         return device
     # Users' own code for the host was never meant for a GPU, and a number is not worth a launch.
-    is_meant = isinstance(node.op, UserCall | Collect | ReadHost | Assert)
+    is_meant = isinstance(node.op, UserCall | ReadHost | Assert)
     if other == CPU and machine.strict and not is_meant:
         problem = f"{node.op.name} has no kernel on {device}, and strict=True refuses the CPU"
         raise UnsupportedError(f"{node.location}: {problem}; ask for it with tl.on_device")
@@ -111,10 +114,15 @@ class _Router:
         #: None for constants and sizes, which lowering puts wherever they are read.
         self._devices: dict[Value, str | None] = {s.value: s.device for s in graph.inputs}
         self._copies: dict[tuple[Value, str], Value] = {}
+        #: How many elements the slices of each value have together, in the call being compiled.
+        self._sliced = Counter[Value]()
 
     def route(self, output_devices: Sequence[str]) -> None:
         graph = self._graph
         nodes, graph.nodes = graph.nodes, []
+        for node in nodes:
+            if isinstance(node.op, ops.Slice):
+                self._sliced[node.inputs[0]] += graph.shapes.example(node.output.size)
         for node in nodes:
             self._route(node)
         graph.location = "the outputs"
@@ -147,10 +155,12 @@ class _Router:
 
     def _bring(self, value: Value, device: str) -> Value:
         value, views = self._originals.get(value, value), []
-        # A view is taken on arrival, so that all views share one copy. But a slice alone is less
-        # to move, unless the whole is there already.
+        # A view is taken on arrival, so that all views share one copy. But slices may be less to
+        # move, unless the whole is there already.
         while self._is_elsewhere(value, device) and isinstance(value.op, ops.View):
-            if isinstance(value.op, ops.Slice) and (*value.operands, device) not in self._copies:
+            [whole] = value.operands
+            is_less = self._sliced[whole] < self._graph.shapes.example(whole.size)
+            if isinstance(value.op, ops.Slice) and is_less and (whole, device) not in self._copies:
                 break
             views.append(value)
             value = self._originals.get(value.operands[0], value.operands[0])

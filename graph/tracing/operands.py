@@ -76,6 +76,13 @@ def is_local(item: Any) -> bool:
     )
 
 
+def as_written(item: Any) -> Tensor:
+    """`as_target`, for an argument that one of NumPy's functions writes to."""
+    if not issubclass(getattr(item, "plain_type", type(item)), np.ndarray):
+        raise TypeError("only an array can be written to")
+    return as_target(item)
+
+
 def as_target(item: Any) -> Tensor:
     """Like `as_tensor`, for an array that is written or aliased. A local one is promoted."""
     if not is_local(item):

@@ -45,6 +45,8 @@ class Copier:
     scope: Scope
     #: Whether Python would share one of them with something else.
     shares: bool = False
+    #: Whether it began with arrays, which variables may hold too.
+    has_firsts: bool = False
     #: Whether the program has taken one out, and whether it has written to one since it went in.
     has_given: bool = False
     is_stale: bool = False

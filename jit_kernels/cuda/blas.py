@@ -20,9 +20,10 @@ from ..compiler.intrinsics import (
 from ..layouts import nvidia
 from ..layouts.nvidia import BlasFunction as Blas
 from ..layouts.nvidia import cublasLtMatmulHeuristicResult_t as HEURISTIC
-from ..layouts.submission import BLAS_ERRORS, CHOICE, PROBLEM, PRODUCT
+from ..layouts.submission import BLAS_ERRORS, CHOICE, GRAPH_CAPACITY, PROBLEM, PRODUCT
 
 _PROBLEM, _HEURISTIC, _ALGORITHM = PROBLEM.itemsize, HEURISTIC.itemsize, HEURISTIC["algo"].itemsize
+_CHOICE = CHOICE.itemsize
 # The library's descriptors, which last for one call.
 _OPERATION, _A, _B, _D, _PREFERENCE = range(5)
 _DESCRIPTORS = 5 * WORD
@@ -30,16 +31,28 @@ _INT = 4
 
 
 @njit
-def is_chosen(product_at: int) -> bool:
-    """Whether the product's last choice of an algorithm was made for these sizes and addresses."""
-    product = row(PRODUCT, product_at, 0)
-    choice = row(CHOICE, product.choice, 0)
-    aligned = choice.a_alignment, choice.b_alignment, choice.d_alignment
-    return _alignments(product) == aligned and same_bytes(product_at, product.choice, _PROBLEM)
+def select(product_at: int) -> tuple[int, bool]:
+    """Points the product at the choice for its sizes and addresses, or in place of the oldest at a
+    new one. Gives a status, and whether that has a new algorithm."""
+    product, status, is_new = row(PRODUCT, product_at, 0), 0, True
+    oldest, latest = product.choices, 0
+    for number in range(GRAPH_CAPACITY):
+        at, choice = product.choices + number * _CHOICE, row(CHOICE, product.choices, number)
+        aligned = choice.a_alignment, choice.b_alignment, choice.d_alignment
+        if _alignments(product) == aligned and same_bytes(product_at, at, _PROBLEM):
+            product.choice, is_new = at, False
+        oldest = at if choice.serial < row(CHOICE, oldest, 0).serial else oldest
+        latest = max(latest, choice.serial)
+    if is_new:
+        product.choice, row(CHOICE, oldest, 0).serial = oldest, latest + 1
+        status = _choose(product_at)
+    chosen = row(CHOICE, product.choice, 0)
+    product.serial = chosen.serial if chosen.is_found else 0
+    return status, is_new and product.serial != 0
 
 
 @njit
-def choose(product_at: int) -> int:
+def _choose(product_at: int) -> int:
     product = row(PRODUCT, product_at, 0)
     choice, made = row(CHOICE, product.choice, 0), stack_bytes(_DESCRIPTORS)
     result, count_at = stack_bytes(_HEURISTIC), stack_bytes(WORD)
@@ -66,7 +79,7 @@ def choose(product_at: int) -> int:
 
 @njit
 def multiply(product: Any, stream: int) -> int:
-    """With the algorithm that `choose` has found."""
+    """With the algorithm that `select` has found."""
     made, one, zero = stack_bytes(_DESCRIPTORS), stack_bytes(WORD), stack_bytes(WORD)
     words(zero)[0] = 0
     if product.scale_type == nvidia.CUDA_R_64F:
@@ -86,7 +99,7 @@ def multiply(product: Any, stream: int) -> int:
 
 def probe(product_at: int, stream: int) -> int:
     """A product outside any segment. It does nothing if there is no algorithm."""
-    product, status = row(PRODUCT, product_at, 0), choose(product_at)
+    product, status = row(PRODUCT, product_at, 0), _choose(product_at)
     return multiply(product, stream) if row(CHOICE, product.choice, 0).is_found else status
 
 

@@ -29,6 +29,7 @@ from ..layouts.submission import (
     GRAPH_CACHE,
     GRAPH_CAPACITY,
     LAUNCH,
+    PRODUCT,
     TRANSFER,
     Command,
 )
@@ -42,7 +43,7 @@ _CLOCK, _CLOCKS = _STREAMS * WORD, _STREAMS * _STREAMS * WORD
 
 @njit
 def entry_for(gpu: Any, cache: int, commands: int, size: int) -> int:
-    """That whose graph has a node for just the active commands, or else one that is emptied."""
+    """That whose graph has the active commands and their algorithms, or else an emptied one."""
     for number in range(GRAPH_CAPACITY):
         entry = cache + _CACHE + number * (_GRAPH + size)
         graph = row(GRAPH, entry, 0)
@@ -52,15 +53,14 @@ def entry_for(gpu: Any, cache: int, commands: int, size: int) -> int:
             return entry
     head = row(GRAPH_CACHE, cache, 0)
     entry = cache + _CACHE + head.victim * (_GRAPH + size)
-    head.victim = (head.victim + 1) % GRAPH_CAPACITY
+    head.victim, head.has_built = (head.victim + 1) % GRAPH_CAPACITY, True
     _drop(gpu.driver, row(GRAPH, entry, 0))
     return entry
 
 
 @njit
 def update(gpu: Any, entry: int, commands: int, size: int) -> int:
-    """Makes the entry's graph run the commands. The driver may refuse a patch, as for a product
-    whose algorithm now has more kernels; the graph is then built again."""
+    """Makes the entry's graph run the commands. If the driver refuses a patch, it builds anew."""
     graph = row(GRAPH, entry, 0)
     if graph.executable and not _patch(gpu, graph, entry + _GRAPH, commands, size):
         return 0
@@ -74,9 +74,14 @@ def update(gpu: Any, entry: int, commands: int, size: int) -> int:
 
 @njit
 def _has_topology(kept: int, commands: int, size: int) -> bool:
+    """Another algorithm may launch clusters of another size, which a patch would not carry."""
     at = commands
     while at < commands + size:
-        if row(COMMAND, at, 0).active != row(COMMAND, at - commands + kept, 0).active:
+        command, copy = row(COMMAND, at, 0), at - commands + kept
+        if command.active != row(COMMAND, copy, 0).active:
+            return False
+        is_product = is_work(command) and command.kind == Command.PRODUCT
+        if is_product and row(PRODUCT, at + HEAD, 0).serial != row(PRODUCT, copy + HEAD, 0).serial:
             return False
         at = following(at)
     return True

@@ -6,7 +6,9 @@ import ctypes
 import functools
 import gc
 import math
+import operator
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -20,6 +22,8 @@ from ..compiler.functions import neutral
 from ..compiler.narrow import held_as
 from . import cooperative
 
+_WARP, _PATIENCE_SECONDS = 32, 20
+
 
 def launch(
     kernel: Callable[..., None], grid: Any, block: Any, shared: int, arguments: Sequence[Any]
@@ -31,12 +35,41 @@ def launch(
     collects = gc.isenabled()
     gc.disable()
     try:
-        with mock.patch.object(kernelapi, "FakeCUDAShared", _SharedMemory):
+        with (
+            mock.patch.object(kernelapi, "FakeCUDAShared", _SharedMemory),
+            mock.patch.multiple(kernelapi.FakeCUDAModule, create=True, **_Warps(block).shuffles()),
+        ):
             FakeCUDAKernel(kernel, device=False)[grid, block, 0, shared](*arguments)
     finally:
         if collects:
             gc.enable()
         sys.setswitchinterval(interval)
+
+
+class _Warps:
+    """Shuffles, which Numba's simulator lacks. It runs one block at a time."""
+
+    def __init__(self, block: tuple[int, ...]) -> None:
+        self._block, self._values = block, dict[int, Any]()
+        self._barriers: dict[tuple[int, int], threading.Barrier] = {}
+
+    def shuffles(self) -> dict[str, Any]:
+        sources = {"": lambda own, lane: lane % _WARP, "_xor": operator.xor}
+        sources |= {"_up": operator.sub, "_down": operator.add}
+        return {f"shfl{x}_sync": functools.partial(self._shuffle, f) for x, f in sources.items()}
+
+    def _shuffle(self, source_of: Callable[..., int], mask: int, value: Any, lane: int) -> Any:
+        thread: Any = threading.current_thread()
+        number = int(np.ravel_multi_index(tuple(thread.threadIdx), self._block, order="F"))
+        first, own = number - number % _WARP, number % _WARP
+        mask = int(mask) & (1 << min(_WARP, math.prod(self._block) - first)) - 1
+        barrier = threading.Barrier(mask.bit_count(), timeout=_PATIENCE_SECONDS)
+        barrier, source = self._barriers.setdefault((first, mask), barrier), source_of(own, lane)
+        self._values[number] = value
+        barrier.wait()
+        value = self._values[first + source] if source >= 0 and mask >> source & 1 else value
+        barrier.wait()
+        return value
 
 
 class _SharedMemory:
@@ -88,8 +121,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 class Primitives:
     """`check(address, size, is_read)` raises unless a kernel may make that one aligned access."""
 
-    #: The simulator has no shuffles.
-    WARP = 1
+    #: Its blocks have four threads, and so take both ways of an exchange.
+    WARP = 2
 
     def __init__(self, check: Callable[[int, int, bool], None]) -> None:
         self._check = check

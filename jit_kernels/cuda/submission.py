@@ -21,7 +21,7 @@ from ..layouts.submission import (
     Command,
 )
 from . import graphs
-from .blas import choose, is_chosen
+from .blas import select
 from .commands import HEAD, following, is_work, issue
 
 _SEGMENT, _FETCH = SEGMENT.itemsize, FETCH.itemsize
@@ -69,10 +69,10 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
             cache.stopped = at - commands
             return status
         at = following(at)
-    if count > MOST_DIRECT:
+    # Other sizes get their graph when they come again, since they may never do.
+    if count > MOST_DIRECT and not cache.has_built:
         entry = graphs.entry_for(gpu, cache_at, commands, size)
-        if not row(GRAPH, entry, 0).executable:
-            graphs.update(gpu, entry, commands, size)  # If it fails, the next call reports that.
+        graphs.update(gpu, entry, commands, size)  # If it fails, the next call reports that.
     return 0
 
 
@@ -89,8 +89,9 @@ def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
             count += 1
             if command.kind == Command.TRANSFER:
                 gpu.uses_host = True
-            elif command.kind == Command.PRODUCT and not is_chosen(at + HEAD):
-                status, is_cold = choose(at + HEAD), True
+            elif command.kind == Command.PRODUCT:
+                status, is_new = select(at + HEAD)
+                is_cold |= is_new
         at = following(at)
     return status, count, is_cold
 

@@ -56,20 +56,22 @@ PROBLEM = columns(
     *("batches", "a_stride", "b_stride", "d_stride", "workspace_size", "is_usable"),
 )
 #: A `LAUNCH` follows, which stands in where the library has no algorithm. `library` is its table
-#: of functions.
+#: of functions. `choices` has room for `GRAPH_CAPACITY` rows of `CHOICE`. Each submission sets
+#: `choice` to one of them, and `serial` to that row's if it has an algorithm.
 PRODUCT = columns(
-    *(PROBLEM.names or ()), "a", "b", "bias", "d", "workspace", "library", "handle", "choice"
+    *(PROBLEM.names or ()),
+    *("a", "b", "bias", "d", "workspace", "library", "handle", "choices", "choice", "serial"),
 )
-#: The algorithm that a product last asked for.
+#: An algorithm that a product has asked for. `serial` counts those, from 1.
 CHOICE = columns(
     *(PROBLEM.names or ()),
-    *("a_alignment", "b_alignment", "d_alignment", "is_found"),
+    *("a_alignment", "b_alignment", "d_alignment", "is_found", "serial"),
     *(f"algorithm{word}" for word in range(8)),
 )
 
 #: A segment's cache. `stopped` is the offset of the command at which it last failed. A `GRAPH` and
 #: a copy of the commands follow for each entry.
-GRAPH_CACHE = columns("victim", "stopped")
+GRAPH_CACHE = columns("victim", "stopped", "has_built")
 GRAPH = columns("executable", "source", "epoch")
 GRAPH_CAPACITY = 4
 #: Up to this many commands cost less to issue than a graph does to launch.

@@ -85,6 +85,10 @@ def _make(section: Any, state: Any, variables: int) -> int:
             is_here = registers[buffer.allocation] == allocation and buffer.start < buffer.end
             sizes[index] = (registers[buffer.size] + alignment - 1) & -alignment if is_here else 0
         words(job.offsets)[count + arena] = pack_offsets(job)
+    for index in range(count if section.flow_count else 0):
+        buffer = row(BUFFER, section.buffers, index)
+        if buffer.within >= 0 and not registers[buffer.size]:
+            words(job.offsets)[index] = words(job.offsets)[buffer.within]
     head.valid = True
     state.victim = (state.victim + 1) % state.bind_capacity
     return ALL_PASSED

@@ -77,6 +77,16 @@ def collect(block: int, begin: int, end: int) -> int:
     return 0
 
 
+_collect = njit(collect)
+
+
+def collect_with_table(block: int, begin: int, end: int) -> int:
+    """The block is a table's address, the block of `collect`, and the table's four rows."""
+    count = words(block)[2]
+    move_bytes(words(block)[0], block + (3 + count) * WORD, 4 * count * WORD)
+    return _collect(block + WORD, begin, end)
+
+
 def call_foreign(block: int, begin: int, end: int) -> int:
     """The block is a C function, its counts of inputs and outputs, and a structure for each."""
     args, inputs = words(block), block + 3 * WORD

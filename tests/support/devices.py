@@ -1,28 +1,41 @@
-"""A pytest plugin: CUDA tests run on the simulated driver unless NUMBA_ENABLE_CUDASIM=0."""
+"""A pytest plugin: CUDA tests run on the simulated driver unless NUMBA_ENABLE_CUDASIM=0.
+
+With THUNKLINE_TEST_PTX=1, that driver runs the kernels' PTX in place of their Python.
+"""
 
 import os
 
 import numpy as np
 import pytest
 
-os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
+os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "0" if os.environ.get("THUNKLINE_TEST_PTX") else "1")
 
 from support import check
 from thunkline.engine.cuda.device_array import DeviceArray
 from thunkline.engine.cuda.driver import driver, is_simulated
 
+if RUNS_PTX := bool(os.environ.get("THUNKLINE_TEST_PTX")):
+    from support.ptx import driver as ptx
+
+    ptx.install()
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and is_simulated():
-        pytest.skip("needs a GPU; see `make gpu`")
-    if item.get_closest_marker("simulator") and not is_simulated():
-        pytest.skip("needs the simulated driver")
+    has_gpu = not (RUNS_PTX or is_simulated())
+    for marker, needs, is_there in (
+        ("gpu", "a GPU; see `make gpu`", has_gpu),
+        ("simulator", "the simulated driver", not has_gpu),
+        ("compiled", "compiled kernels; see `make test-ptx`", not is_simulated()),
+        ("numba_device", "Numba's own device arrays", not RUNS_PTX),
+    ):
+        if item.get_closest_marker(marker) and not is_there:
+            pytest.skip(f"needs {needs}")
 
 
 @pytest.fixture
 def simulator():
     """The simulated driver with its counts cleared. Any failure that a test causes is undone."""
-    found = driver().simulator
+    found = ptx.SIMULATOR if RUNS_PTX else driver().simulator
     found.calls.clear()
     yield found
     found.injected.clear()

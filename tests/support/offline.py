@@ -12,6 +12,7 @@ import thunkline as tl
 from support import softmax
 from support.devices import to_device
 from support.graphs import make_model, node
+from support.ptx.driver import resources
 from thunkline.engine.cuda import driver, images, products, ranges
 from thunkline.engine.native.loader import Loaded
 from thunkline.engine.simulator.driver import SimulatedDriver
@@ -102,21 +103,6 @@ def reports_of(group):
         yield tl.load(model, device="cuda").explain(brain)
 
 
-def facts_of(program):
-    """What the linker says of it on each architecture."""
-    for capability in CAPABILITIES:
-        linker = program.linker(capability, verbose=True)
-        linker.link("cubin")
-        log = linker.get_info_log()
-        yield {
-            name: max(map(int, re.findall(pattern, log)), default=0)
-            for name, pattern in {
-                "registers": r"[Uu]sed (\d+) registers",
-                "shared": r"(\d+) bytes smem",
-            }.items()
-        }
-
-
 def describe(image, table, threads):
     program = image.program(CAPABILITIES[0])
     ptx = "".join(program.parts)
@@ -126,7 +112,7 @@ def describe(image, table, threads):
         "parameter_bytes": [int(n) // 8 for n in re.findall(r"\.param \.[a-z](\d+)", entry)],
         "table_bytes": table,
         "threads": threads,
-        "uses": list(facts_of(program)),
+        "uses": [resources(program, capability) for capability in CAPABILITIES],
         "wide": [m for m in ("ld", "st") if re.search(rf"{m}(\.global)?\.v(4\..32|2\..64)", ptx)],
     }
 
@@ -136,11 +122,12 @@ def compile_all(group):
     simulator = SimulatedDriver()
     offline = driver.Driver(simulator.addresses)
     driver._driver, products.blas_on = lambda: offline, lambda gpu: None
+    images.Function.limits = lambda function: (1024, 48 << 10)
     images.Function.compile = images.Function.link = lambda *_: Loaded(0)
     # NVRTC, which compiles what float16 arithmetic calls, asks only whether to warn.
     _program.driver_version = lambda: (13, 0, 0)
     steps = [step for report in reports_of(group) for step in report._schedule.listed_steps()]
-    kernels = {"ranges": (ranges._IMAGE, [8] * 6, 256)} if group == "built_in" else {}
+    kernels = {"ranges": (ranges.RANGES_IMAGE, [8] * 6, 256)} if group == "built_in" else {}
     for step in steps:
         if isinstance(step, Launch):
             function, words = images.arguments_of(step)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -127,6 +128,8 @@ def test_run_makes_random_inputs(shapes, rows, capsys):
 def test_explain_and_bench_report(capsys):
     assert main(["explain", "m.onnx"]) == 0
     assert "multiply + maximum" in capsys.readouterr().out
+    assert main(["explain", "m.onnx", "--passes"]) == 0
+    assert re.search(r"\d\.\d\d +1 +1  fuse_loops\n", capsys.readouterr().out)
     assert main(["explain", "m.onnx", "--no-optimize"]) == 0
     assert "tasks: 2" in capsys.readouterr().out
     assert main(["explain", "m.onnx", "--device", "cuda", "--execute-graph"]) == 0

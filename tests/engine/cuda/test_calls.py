@@ -185,6 +185,7 @@ def test_an_updated_device_array_is_returned_itself():
     assert_same(total.copy_to_host(), X + Y + Y + Y)
 
 
+@pytest.mark.numba_device
 def test_the_simulators_or_numbas_own_arrays_go_in_and_out():
     x = cuda.to_device(X)
     result = tl.jit(lambda x: x * 2)(x)

@@ -151,7 +151,7 @@ def test_a_failed_allocation_is_not_sticky(gpu):
 
 
 @pytest.mark.simulator
-def test_the_simulator_defers_work_and_poisons_memory(gpu):
+def test_the_simulator_defers_work_and_poisons_memory(gpu, simulator):
     first, second, memory, source, target = (
         gpu.new_stream(),
         gpu.new_stream(),
@@ -161,7 +161,7 @@ def test_the_simulator_defers_work_and_poisons_memory(gpu):
     )
     outcomes = set()
     for seed in range(12):
-        gpu.driver.simulator.streams.random.seed(seed)
+        simulator.streams.random.seed(seed)
         memory = gpu.allocate(SIZE)
         copy(gpu, memory, source, first)
         copy(gpu, target, memory, second)  # The wait is missing.
@@ -171,6 +171,7 @@ def test_the_simulator_defers_work_and_poisons_memory(gpu):
     assert outcomes == {7, 0xFF}
 
 
+@pytest.mark.numba_device
 def test_a_sticky_error_is_reported_now_and_on_every_later_call():
     script = """
         import numpy as np, thunkline as tl

@@ -8,7 +8,10 @@ import pytest
 import thunkline as tl
 from support import assert_same, check, f32, floats
 from support.devices import to_device
+from thunkline.engine.simulator import graphs
 from thunkline.engine.simulator.graphs import Executable, Graph
+from thunkline.engine.simulator.objects import DriverFailure
+from thunkline.engine.simulator.streams import Work
 from thunkline.jit_kernels.layouts.submission import GRAPH_CAPACITY, MOST_DIRECT
 
 pytestmark = pytest.mark.simulator
@@ -48,8 +51,8 @@ def test_calls_that_have_not_run_keep_their_own_scalars(simulator):
     assert_same([result.copy_to_host() for result in results], expected, 1e-6)
 
 
-@pytest.mark.parametrize(("count", "graphs"), [(MOST_DIRECT, 0), (MOST_DIRECT + 1, 1)])
-def test_a_very_short_segment_is_launched_directly(simulator, count, graphs):
+@pytest.mark.parametrize(("count", "launches"), [(MOST_DIRECT, 0), (MOST_DIRECT + 1, 1)])
+def test_a_very_short_segment_is_launched_directly(simulator, count, launches):
     def negated(x):
         for _ in range(count):
             x = -x
@@ -57,7 +60,7 @@ def test_a_very_short_segment_is_launched_directly(simulator, count, graphs):
 
     result = tl.jit(negated, optimize=False)(to_device(f32([1])))
     assert_same(result.copy_to_host(), negated(f32([1])))
-    assert simulator.calls["cuGraphLaunch"] == graphs
+    assert simulator.calls["cuGraphLaunch"] == launches
 
 
 def test_each_set_of_active_commands_has_a_graph_and_the_cache_is_bounded(simulator):
@@ -93,3 +96,40 @@ def test_a_patch_that_the_driver_refuses_builds_the_graph_again(simulator):
     simulator.injected["cuGraphExecKernelNodeSetParams"] = [0, 1]
     assert_same(executable(x, 2.0).copy_to_host(), chain(floats(3), 2.0), 1e-6)
     assert simulator.calls["cuGraphInstantiateWithFlags"] == 2
+
+
+def layers(x, w):
+    return np.tanh(np.tanh(x @ w) @ w)
+
+
+def test_calls_that_alternate_between_sizes_get_a_graph_each(simulator):
+    executable, w = tl.jit(layers), floats(3, 3)
+    calls = [(floats(rows, 3), w) for rows in (2, 5, 3)]
+    given = [(*map(to_device, call), to_device(call[0])) for call in calls]
+    for _ in range(3):
+        graph_calls(simulator)
+        for call, (*arrays, out) in zip(calls, given, strict=True):
+            assert_same(executable(*arrays, out=out).copy_to_host(), layers(*call), 1e-5)
+    assert graph_calls(simulator) == {"cuGraphLaunch": 3}
+
+
+def test_a_graph_is_not_patched_to_another_algorithm(simulator):
+    """The simulated library has other clusters for each shape, which a patch would not carry."""
+    executable, w = tl.jit(layers, device="cuda"), floats(3, 3)
+    for rows in np.repeat(range(1, GRAPH_CAPACITY + 3), 2):
+        check(layers, floats(rows, 3), w, executable=executable, tolerance=1e-5)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == GRAPH_CAPACITY + 2
+
+
+def test_sizes_that_never_come_again_build_no_graphs(simulator):
+    executable, w = tl.jit(layers, device="cuda"), floats(3, 3)
+    for rows in range(1, 8):
+        executable(floats(rows, 3), w)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == 1
+
+
+def test_the_simulator_keeps_what_an_update_cannot_change():
+    with pytest.raises(DriverFailure, match="another device"):
+        graphs._updated(Work("copy", fixed=[None, 0]), Work("copy", fixed=[0, 0]))
+    with pytest.raises(DriverFailure, match="clusters"):
+        graphs._updated(Work("kernel", fixed=1), Work("kernel", fixed=2)).run()

@@ -188,6 +188,7 @@ class SlowSize:
 
 
 @pytest.mark.simulator
+@pytest.mark.numba_device
 def test_simulated_threads_that_ask_at_once_get_one_shared_array():
     @tl.kernel(outputs=lambda x: tl.like(x), launch=lambda x: (1, 4))
     @cuda.jit

@@ -52,7 +52,8 @@ def test_the_page_draws_each_buffer_at_its_offset_and_for_its_life():
         (1, 2),
     ]
     assert sorted((y, h) for _, y, _, h in boxes) == [(0, back[3] / 2), (back[3] / 2, back[3] / 2)]
-    assert {link["href"][1:] for link in page.all("a")} == {row["id"] for row in page.all("tr")[1:]}
+    tasks = {row["id"] for row in page.all("tr") if "id" in row}
+    assert {link["href"][1:] for link in page.all("a")} == tasks
 
 
 def test_the_page_has_a_lane_for_each_stream_and_lists_the_copies():

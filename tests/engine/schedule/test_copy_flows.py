@@ -140,7 +140,8 @@ def test_the_pass_reports_a_change_is_timed_and_leaves_no_half_rewrite(report, m
         copy_flows.run_pass(graph, "SplitMixedLaunchMemory")
     assert graph.dump() == before
     assert [copy_flows.run_pass(graph, "SplitMixedLaunchMemory") for _ in range(2)] == [True, False]
-    assert list(graph.timings) == ["SplitMixedLaunchMemory"]
+    [split] = (x for x in report.passes if x.name == "SplitMixedLaunchMemory")
+    assert (split.runs, split.changes, split.seconds > 0) == (1, 1, True)
 
 
 def flows(executable, *arguments):

@@ -103,6 +103,8 @@ SUBTLE = [
     "out = []; for i in range(n):» out.append('a' if x[i] > 0 else i)« return out",
     "return np.array([i for i in range(n) if x[i] > 9]), np.array([0 if v < 9 else v for v in x])",
     "return [v for v in x][n]",
+    "both = [x, x * 2]; np.add.at(both, [0, 0], 1); return both",
+    "np.negative(x[:2], out=values[:2]); return values",
     "return max(v for v in x if v > 9)",
     "return sorted([v if v < 0 else np.nan for v in x])",
     "makers = [lambda: i for i in range(n)]; return [make() for make in makers]",
@@ -154,6 +156,7 @@ def identities(result):
             False,
         ),
         ("out = [x for i in range(n)]; return x, out", False),
+        ("return x, [[x, x][int(values[0] > 0)]]", False),
         ("out = [x + i for i in range(n + 1)]; return out[0], out", False),
     ],
 )

@@ -56,7 +56,7 @@ def placements(monkeypatch):
     seen = []
 
     def rewrite(graph, machine, evaluate, **options):
-        original(graph, machine, evaluate, optimize=False, verified=True)
+        original(graph, machine, evaluate, optimize=False, verified=True, log=options["log"])
         steps = (
             f">{node.device}"
             if isinstance(node.op, ops.DeviceCopy)

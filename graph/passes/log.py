@@ -1,0 +1,30 @@
+"""How long each pass takes, and whether it changes anything."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass
+class PassReport:
+    """A pass may run in several rounds, and on each body of a branch or a loop."""
+
+    name: str
+    runs: int = 0
+    #: The runs that have changed the graph.
+    changes: int = 0
+    seconds: float = 0.0
+
+
+class PassLog(dict[str, PassReport]):
+    """In the order of their first runs."""
+
+    def run(self, name: str, rewrite: Callable[[], bool]) -> bool:
+        report, start = self.setdefault(name, PassReport(name)), time.perf_counter()
+        has_changed = bool(rewrite())
+        report.seconds += time.perf_counter() - start
+        report.runs += 1
+        report.changes += has_changed
+        return has_changed

@@ -1,0 +1,1 @@
+"""Runs the PTX that would be shipped, on the CPU. See `driver.py`."""
