@@ -104,10 +104,14 @@ def _kinds(value):
     return "s" if isinstance(value, float | np.floating) else "l" if isinstance(value, list) else ""
 
 
-def _leaves(item):
-    parts = item.values() if isinstance(item, dict) else item
-    is_nested = isinstance(item, dict | list | tuple)
-    return [leaf for part in parts for leaf in _leaves(part)] if is_nested else [item]
+def _leaves(item, seen):
+    """A list may hold itself, so each container is visited once."""
+    if not isinstance(item, dict | list | tuple):
+        yield item
+    elif id(item) not in seen:
+        seen.add(id(item))
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _leaves(part, seen)
 
 
 Run = collections.namedtuple("Run", "result error")
@@ -122,7 +126,7 @@ def run_plainly(function, given):
         return None
     except Exception as error:
         run = Run(None, error)
-    numbers = (x for x in _leaves([run.result, given]) if _kinds(x))
+    numbers = (x for x in _leaves([run.result, given], set()) if _kinds(x))
     return run if all(np.all(np.abs(leaf) < MOST) for leaf in numbers) else None
 
 
@@ -253,7 +257,7 @@ def difference(ours, theirs, where):
 def _observed(run, given, world):
     """All that a caller can see after a call, with which arrays share memory."""
     seen = [run.result, given, world.state()]
-    arrays = [leaf for leaf in _leaves(seen) if isinstance(leaf, np.ndarray)]
+    arrays = [leaf for leaf in _leaves(seen, set()) if isinstance(leaf, np.ndarray)]
     pairs = itertools.combinations(enumerate(arrays), 2)
     shared = [(i, j) for (i, a), (j, b) in pairs if np.shares_memory(a, b)]
     return {"result": run.result, "arguments": given, "world": seen[2], "shared": shared}
