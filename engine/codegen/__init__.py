@@ -1,4 +1,4 @@
-"""Writes the source of kernels: fused loops, and whole loops with their branches.
+"""Writes kernels in the loop IR: fused loops, and whole loops with their branches.
 
-May import: graph, jit_kernels, native, plan, tasks.
+May import: graph, jit_kernels, loop_ir, native, plan, tasks.
 """

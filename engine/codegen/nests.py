@@ -1,108 +1,206 @@
-"""The loop nest of elementwise ops and reductions, on any device."""
+"""Orders and merges the loops of a formula, by the strides of the arrays that it is given."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
-from ...graph import ops
+from ...graph import formulas, ops
 from ...graph import symbolic as sym
-from ...graph.ir import Graph
-from ...graph.shapes import with_rank
-from ...graph.symbolic import Int
+from ...graph.formulas import Affine, Axes, Element, Formula, Position
+from ...graph.shapes import Evaluator
+from ...graph.symbolic import Int, Shape
 from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
 from ..tasks.buffers import BufferSlice
 
-LOOP_OPS = ops.Fused, ops.Assign, ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm
+LOOP_OPS = (
+    *(ops.Fused, ops.Assign, ops.Iota),
+    *(ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm),
+)
+#: Lanes that lie this many elements apart are still worth a vector's load and a shuffle.
+NEAR_STEPS = 1, 2, 3, 4, -1
+
+#: What moves by a stride on each trip of a loop: an element's address, or an index.
+Form: TypeAlias = Element | Affine
+
+
+class Access(NamedTuple):
+    """Where an element lies, in bytes from the first of its array. For an index, its value."""
+
+    offset: Int
+    strides: Mapping[formulas.Axis, Int]
+    #: The stride of the index that data give, if there is one.
+    lookup: Int = 0
+
+
+def access_of(element: Element, array: BufferSlice) -> Access:
+    total = formulas.ZERO
+    lookup: Int = 0
+    for index, stride in zip(element.index, array.strides, strict=True):
+        if isinstance(index, Affine):
+            total = total.plus(index.scaled(stride))
+        else:
+            lookup = stride
+    return Access(total.offset, dict(total.steps), lookup)
 
 
 @dataclass(frozen=True)
 class Nest:
-    """Loops over `rows`, then `columns`, then `reduced` once for each reduction.
+    """Loops over `rows`, then `columns`, and inside them a *pass* for each set of other axes.
 
-    Vectors lie along the last reduced axis if `along`, and otherwise along the columns. Strides
-    are those of the inputs and then the outputs.
+    Vectors lie along the last loop of each innermost pass if `along`, and otherwise along the
+    columns. Each loop has a stride for each of `accesses`.
     """
 
+    accesses: Mapping[Form, Access]
     rows: Sequence[Axis]
     columns: Axis
-    reduced: Sequence[Axis]
+    passes: Mapping[Axes, Sequence[Axis]]
     along: bool
+    #: For the elements that are not dense: the stride that they are likely to have between lanes.
+    likely_strides: Mapping[Form, int]
 
     @property
     def row_count(self) -> Int:
         return sym.product(axis.size for axis in self.rows)
 
-    @property
-    def depth(self) -> Int:
-        return sym.product(axis.size for axis in self.reduced)
+    def trips(self, over: Axes) -> Int:
+        return sym.product(axis.size for axis in self.passes[over])
 
 
-def nests_of(body: Graph, operands: Sequence[BufferSlice], lanes: int) -> list[tuple[Nest, Int]]:
-    """Each with the condition under which Bind chooses it.
+def depth_of(formula: Formula) -> Int:
+    """The trips of the longest passes in one column, nested ones included."""
+    inner = {x.axes.union(x.over).difference(formula.parallel) for x in formula.reductions}
+    depth: Int = 1
+    for axes in inner:
+        depth = sym.maximum(depth, sym.product(axis.size for axis in axes))
+    return depth
+
+
+def nests_of(
+    formula: Formula, arrays: Sequence[BufferSlice], example: Evaluator, lanes: int
+) -> list[tuple[Nest, Int]]:
+    """Returns the candidate nests, each with the condition under which Bind picks it.
 
     Sliding windows are dense both along and across, and the vectors should take the longer way.
     """
-    along = nest_of(body, operands)
-    across = nest_of(body, operands, ties_reduced=False) if along.along else along
-    if not along.along or across.along or not _are_windows(across, operands):
+    planner = _Planner(formula, arrays, example)
+    along = planner.nest()
+    across = planner.nest(ties_go_along=False) if along.along else along
+    if not along.along or across.along or not _has_windows(across):
         return [(along, 1)]
-    is_short = sym.every(
-        sym.less(along.depth, 4 * lanes), sym.less(along.depth, across.columns.size)
-    )
+    depth = depth_of(formula)
+    is_short = sym.every(sym.less(depth, 4 * lanes), sym.less(depth, across.columns.size))
     return [(nest, x) for nest, x in ((along, 1 - is_short), (across, is_short)) if x != 0]
 
 
-def _are_windows(nest: Nest, operands: Sequence[BufferSlice]) -> bool:
-    strides = zip(operands, nest.columns.strides, nest.reduced[-1].strides, strict=True)
-    return any(across == along == x.dtype.itemsize for x, across, along in strides)
-
-
 def nest_of(
-    body: Graph, operands: Sequence[BufferSlice], joins_late: bool = True, ties_reduced: bool = True
+    formula: Formula,
+    arrays: Sequence[BufferSlice],
+    example: Evaluator,
+    joins_late: bool = True,
+    keeps_first: bool = False,
 ) -> Nest:
-    """If it `joins_late`, Bind joins the axes that are one at its sizes."""
-    shape = list(operands[-1].shape)
-    reduced: dict[int, Int] = {}
-    for node in body.nodes:
-        if isinstance(node.op, ops.Reduce):
-            sizes = with_rank(node.inputs[0].shape, len(shape))
-            added = len(shape) - node.inputs[0].rank
-            reduced = {axis + added: sizes[axis + added] for axis in node.op.axes}
-    domain = tuple(reduced.get(axis, size) for axis, size in enumerate(shape))
-    axes = axes_of(domain, [operand.broadcast_to(domain).strides for operand in operands])
-    widths = [operand.dtype.itemsize for operand in operands]
-    order = _memory_order(axes, widths, () if ties_reduced else reduced)
-    kept = merged(axes[number] for number in order if number not in reduced)
-    inner = merged(axes[number] for number in order if number in reduced)
-    single = Axis(1, (0,) * len(operands))
-    longer = [number for number in order if domain[number] != 1]
-    if longer and longer[-1] in reduced:
-        return Nest(kept, single, inner, along=True)
-    *rows, columns = (lengthened(kept) if joins_late else kept) or [single]
-    return Nest(rows, columns, inner, along=False)
+    """Plans the loops for `arrays`, which are the operands and then the results.
+
+    If it `joins_late`, Bind joins the loops that are one at its sizes. If it `keeps_first`, the
+    formula's first axis is the outermost loop, and joins no other.
+    """
+    return _Planner(formula, arrays, example).nest(joins_late, keeps_first=keeps_first)
 
 
-def _memory_order(axes: Sequence[Axis], widths: Sequence[int], losing: Container[int]) -> list[int]:
-    """The axis along which most operands may be dense goes last. Those in `losing` lose ties."""
-
-    def votes(number: int) -> tuple[int, bool, int]:
-        pairs = zip(axes[number].strides, widths, strict=True)
-        return (
-            sum(sym.bounds(stride)[1] == width for stride, width in pairs),
-            number not in losing,
-            number,
-        )
-
-    last = max((n for n, axis in enumerate(axes) if axis.size != 1), key=votes, default=None)
-    return sorted(range(len(axes)), key=lambda number: number == last)
+def pointwise_nest(formula: Formula, shape: Shape, strides: Sequence[Shape]) -> Nest:
+    """A row for each index of `shape` but the last. Each operand and the result have `strides`."""
+    [store] = formula.stores
+    arrays = {x: strides[x.array] for x in formula.elements} | {store.target: strides[-1]}
+    *rows, columns = axes_of(shape, list(arrays.values()))
+    return Nest(dict.fromkeys(arrays, Access(0, {})), merged(rows), columns, {}, False, {})
 
 
-def with_longer_columns(nest: Nest, least: int) -> Nest:
+def with_longer_columns(formula: Formula, nest: Nest, least: int) -> Nest:
     """Where there are fewer than `least` columns, Bind trades them for the last axis of rows."""
-    if nest.reduced or not nest.rows:
+    if nest.passes or not nest.rows or formula.choices or formula.scatters:
         return nest
     (*outer, down), across = nest.rows, nest.columns
     trades = sym.every(sym.less(across.size, least), sym.less(2 * across.size, down.size))
     down, across = traded(down, across, trades)
-    return Nest([*outer, down], across, [], along=False)
+    return replace(nest, rows=[*outer, down], columns=across)
+
+
+def _has_windows(nest: Nest) -> bool:
+    return any(
+        isinstance(form, Element) and across == along == form.dtype.itemsize
+        for loops in filter(None, nest.passes.values())
+        for form, across, along in zip(
+            nest.accesses, nest.columns.strides, loops[-1].strides, strict=True
+        )
+    )
+
+
+class _Planner:
+    def __init__(self, formula: Formula, arrays: Sequence[BufferSlice], example: Evaluator) -> None:
+        self._formula, self._example = formula, example
+        results = arrays[-1 - max(store.target.array for store in formula.stores) :]
+        indices = [x.index for x in formula.terms if isinstance(x, Position)]
+        indices += [choice.test for choice in formula.choices]
+        self._accesses: dict[Form, Access] = {
+            **{x: access_of(x, arrays[x.array]) for x in formula.elements},
+            **{x: access_of(x, results[x.array]) for x, *_ in formula.stores},
+            **{x: Access(x.offset, dict(x.steps)) for x in indices},
+        }
+
+    def nest(
+        self, joins_late: bool = True, ties_go_along: bool = True, keeps_first: bool = False
+    ) -> Nest:
+        formula, parallel = self._formula, self._formula.parallel
+        groups = [x.over for x in formula.reductions]
+        groups += filter(None, [tuple(axis for axis in formula.axes if axis not in parallel)])
+        first, parallel = self._loops(parallel[:keeps_first]), parallel[keeps_first:]
+        inner = [axis for axes in groups for axis in axes]
+        densest = self._in_order([*parallel, *inner] if ties_go_along else [*inner, *parallel])[-1:]
+        along = any(axis in inner for axis in densest)
+        passes = {frozenset(axes): self._loops(self._in_order(axes)) for axes in groups[::-1]}
+        # The order of a scatter's writes is part of its result.
+        kept = self._loops(parallel if formula.scatters or along else self._in_order(parallel))
+        single = Axis(1, (0,) * len(self._accesses))
+        if along:
+            rows, columns, lanes = first + kept, single, [x[-1] for x in passes.values() if x]
+        else:
+            is_late = joins_late and not (formula.choices or formula.unrolled)
+            *rows, columns = first + (lengthened(kept) if is_late else kept) or [single]
+            lanes = [columns]
+        likely = {
+            form: found
+            for axis in lanes
+            for form, stride in zip(self._accesses, axis.strides, strict=True)
+            if (found := self._near_stride(form, stride))
+        }
+        return Nest(self._accesses, rows, columns, passes, along, likely)
+
+    def _loops(self, axes: Sequence[formulas.Axis]) -> list[Axis]:
+        accesses = self._accesses.values()
+        return merged(Axis(a.size, tuple(x.strides.get(a, 0) for x in accesses)) for a in axes)
+
+    def _in_order(self, axes: Sequence[formulas.Axis]) -> list[formulas.Axis]:
+        """The axis along which most elements are near each other goes last. Later ones win ties."""
+
+        def votes(axis: formulas.Axis) -> float:
+            found = ((x, access.strides.get(axis, 0)) for x, access in self._accesses.items())
+            near = ((x, self._near_stride(x, stride)) for x, stride in found)
+            return sum(x.dtype.itemsize / abs(n) for x, n in near if n and isinstance(x, Element))
+
+        last = max(axes[::-1], key=votes, default=None)
+        return sorted(axes, key=lambda axis: axis == last)
+
+    def _near_stride(self, form: Form, stride: Int) -> int:
+        """The value that `stride` is likely to have, if it is one of `NEAR_STEPS`, or else 0."""
+        if not isinstance(form, Element):
+            return 0
+        width = form.dtype.itemsize
+        if isinstance(stride, sym.Sym) and sym.bounds(stride)[1] == width:
+            return width
+        if isinstance(stride, sym.Sym) and not self._formula.unrolled:
+            return 0
+        likely = self._example(stride)
+        return likely if likely / width in NEAR_STEPS else 0

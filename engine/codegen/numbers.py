@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import functools
+import operator
 import struct
 from collections.abc import Callable
 
 from ...abi import Opcode
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Number, Sym
+from ..loop_ir import expressions as ir
+from ..loop_ir.expressions import Call, Expression, Operand
 from ..tasks.blocks import Word
-from .source import Source
+from .kernels import Kernel
+
+_FLOAT64 = ir.Type("float64")
 
 
-def _on(kind: str, function: str) -> Callable[..., str]:
-    vector = "simd.from_bits({})" if kind == "float" else 'simd.number("int64", {})'
-    return lambda *words: f"simd.word(simd.{function}({', '.join(map(vector.format, words))}))"
+def _as_float(word: Operand) -> Expression:
+    return Call("simd.from_bits", (word,), _FLOAT64)
 
 
-#: Each instruction of the shape program in generated source, where a float is a word of its bits.
-_INSTRUCTIONS: dict[Opcode, Callable[..., str]] = {
-    Opcode.ADD: "{} + {}".format,
-    Opcode.MULTIPLY: "{} * {}".format,
+def _on(kind: str, function: str) -> Callable[..., Operand]:
+    lane = _as_float if kind == "float" else ir.number
+    return lambda *words: ir.word(ir.apply(function, *map(lane, words)))
+
+
+def _converted(name: str) -> Callable[..., Operand]:
+    return lambda word: ir.word(ir.cast(_as_float(word), ir.Type(name)))
+
+
+#: Each instruction of the shape program in the loop IR, where a float is a word of its bits.
+_INSTRUCTIONS: dict[Opcode, Callable[..., Operand]] = {
+    Opcode.ADD: operator.add,
+    Opcode.MULTIPLY: operator.mul,
     Opcode.FLOOR_DIVIDE: _on("int", "floor_divide"),
     Opcode.REMAINDER: _on("int", "remainder"),
-    Opcode.MINIMUM: "min({}, {})".format,
-    Opcode.MAXIMUM: "max({}, {})".format,
-    Opcode.EQUAL: "{} == {}".format,
-    Opcode.LESS: "{} < {}".format,
-    Opcode.SELECT: "{1} if {0} else {2}".format,
-    Opcode.TO_FLOAT: 'simd.word(simd.number("float64", {}))'.format,
-    Opcode.TO_INT: 'simd.word(simd.cast("int64", simd.from_bits({})))'.format,
+    Opcode.MINIMUM: ir.minimum,
+    Opcode.MAXIMUM: ir.maximum,
+    Opcode.EQUAL: ir.equal,
+    Opcode.LESS: functools.partial(ir.infix, "<"),
+    Opcode.SELECT: ir.select,
+    Opcode.TO_FLOAT: lambda word: ir.word(ir.number(word, _FLOAT64)),
+    Opcode.TO_INT: _converted("int64"),
     Opcode.FLOAT_ADD: _on("float", "add"),
     Opcode.FLOAT_MULTIPLY: _on("float", "multiply"),
     Opcode.FLOAT_DIVIDE: _on("float", "divide"),
@@ -38,10 +51,10 @@ _INSTRUCTIONS: dict[Opcode, Callable[..., str]] = {
     Opcode.FLOAT_LESS: _on("float", "less"),
     Opcode.FLOAT_FLOOR: _on("float", "floor"),
     Opcode.FLOAT_SQRT: _on("float", "sqrt"),
-    Opcode.FLOAT_NARROW: 'simd.word(simd.cast("float32", simd.from_bits({})))'.format,
+    Opcode.FLOAT_NARROW: _converted("float32"),
     Opcode.FLOAT_POWER: _on("float", "power"),
-    Opcode.POWER: lambda a, b: _on("int", "power")(a, f"max({b}, 0)"),
-    Opcode.BITWISE_AND: "{} & {}".format,
+    Opcode.POWER: lambda a, b: _on("int", "power")(a, ir.maximum(b, 0)),
+    Opcode.BITWISE_AND: functools.partial(ir.infix, "&"),
 }
 
 
@@ -70,63 +83,53 @@ class Scope:
         return terms
 
 
-class LoopSource(Source):
-    """Takes outer numbers from its block, which begins with `arguments`, and computes the rest."""
+class LoopKernel(Kernel):
+    """Takes outer numbers from its block, and computes the rest. Plain ones are literals."""
 
     def __init__(self, arguments: list[Word]) -> None:
-        super().__init__()
-        self.arguments, self.scope = arguments, Scope()
-        #: Lines that come before all others, and the variables that those set.
-        self.prologue: list[str] = []
-        self._early: dict[object, str] = {}
+        super().__init__(arguments)
+        self.scope, self._once = Scope(), dict[object, Operand]()
 
-    def early(self, key: object, code: Callable[[], str]) -> str:
-        """A variable that is set once, at the start."""
-        if key not in self._early:
-            self._early[key] = self.new_name("a")
-            self.prologue.append(f"    {self._early[key]} = {code()}")
-        return self._early[key]
+    def once(self, key: object, make: Callable[[], Operand]) -> Operand:
+        """For a variable of the prologue."""
+        if key not in self._once:
+            self._once[key] = make()
+        return self._once[key]
 
-    def append(self, word: Word) -> str:
-        """Adds a word to the block."""
-        self.arguments.append(word)
-        return f"block[{len(self.arguments) - 1}]"
-
-    def define(self, symbol: Sym, name: str) -> None:
+    def define(self, symbol: Sym, value: Operand) -> None:
         self.scope.declare(symbol)
-        self.names[symbol] = name
+        self.names[symbol] = value
 
-    def number(self, name: str, number: Number) -> str:
-        return self.word(number)
-
-    def word(self, number: Number) -> str:
+    def number(self, number: Number, stem: str = "n") -> Operand:
         if isinstance(number, float):
             [number] = struct.unpack("q", struct.pack("d", number))
         if not isinstance(number, Sym):
-            return str(sym.wrap(int(number)))
+            return sym.wrap(int(number))
         if not self.scope.is_inner(number):
-            return self.early(number, functools.partial(self.append, number))
+            return self.once(number, functools.partial(super().number, number, stem))
         for part in sym.in_dependency_order(number, _Known(self)):
             self.names[part] = self.let(self._instruction(part), "n")
         return self.names[number]
 
-    def _instruction(self, part: Sym) -> str:
+    def _instruction(self, part: Sym) -> Operand:
         if isinstance(part, sym.Application):
-            return _INSTRUCTIONS[part.opcode](*map(self.word, part.arguments))
+            return _INSTRUCTIONS[part.opcode](*map(self.number, part.arguments))
         if isinstance(part, sym.Broadcast):
-            *sizes, last = map(self.word, part.sizes)
-            return "".join(f"{size} if {size} != 1 else " for size in sizes) + last
+            *sizes, chosen = map(self.number, part.sizes)
+            for size in reversed(sizes):
+                chosen = ir.select(ir.equal(size, 1), chosen, size)
+            return chosen
         assert isinstance(part, sym.Polynomial)
-        terms = self.scope.terms(part).items()
-        return " + ".join(" * ".join(map(self.word, (scale, *inner))) for inner, scale in terms)
+        terms = (map(self.number, (scale, *x)) for x, scale in self.scope.terms(part).items())
+        return functools.reduce(operator.add, (functools.reduce(operator.mul, x) for x in terms))
 
 
 class _Known:
-    """The numbers that need no instruction at this point of a source."""
+    """The numbers that need no instruction at this point of a kernel."""
 
-    def __init__(self, source: LoopSource) -> None:
-        self._source = source
+    def __init__(self, kernel: LoopKernel) -> None:
+        self._kernel = kernel
 
     def __contains__(self, number: object) -> bool:
         assert isinstance(number, Sym)
-        return number in self._source.names or not self._source.scope.is_inner(number)
+        return number in self._kernel.names or not self._kernel.scope.is_inner(number)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...graph.ir import Graph
+from ...graph.formulas import Formula
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Sym
 from ..tasks.steps import Step
@@ -13,9 +13,9 @@ from ..tasks.steps import Step
 
 @dataclass(eq=False, kw_only=True)
 class Compute(Step):
-    """The body of a fusion, from its reads to its writes."""
+    """A formula, from its reads to its writes."""
 
-    body: Graph
+    formula: Formula
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,3 +44,5 @@ class Repeat(Step):
     index: Sym
     steps: Sequence[Step]
     goes_on: Int
+    #: Whether no trip depends on another.
+    is_independent: Int = 0

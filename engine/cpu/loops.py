@@ -1,4 +1,4 @@
-"""Elementwise ops and reductions: the loop nest over their operands, and its tiling."""
+"""Fused loops: their tiling, and their forms as epilogues."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import numpy as np
 
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.ir import Graph, Op
+from ...graph.ir import Op
 from ...graph.shapes import TensorType
+from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
-from ..codegen.loop_writer import reduces
-from ..codegen.nests import LOOP_OPS, Nest, nests_of, with_longer_columns
-from ..codegen.source import Source
-from ..codegen.vector_loops import TILE_COLUMNS, VectorLoops, can_split, is_costly, work_of
+from ..codegen.cpu_loops import TILE_COLUMNS, CpuLoops, is_costly, streams_rows, work_of
+from ..codegen.formulas import can_split, outer_reductions
+from ..codegen.kernels import Kernel
+from ..codegen.nests import LOOP_OPS, Nest, depth_of, nests_of, pointwise_nest, with_longer_columns
 from ..lowering.emitter import Emitter, lowers
-from ..native.routines import Routine, generated
+from ..native.routines import Routine
 from ..targets.kernels import REAL
-from ..tasks.axes import axes_of, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -34,41 +34,50 @@ _PART_ELEMENTS = 32768
 
 @lowers(*LOOP_OPS, dtypes=[*REAL, "bfloat16"])
 def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> list[BufferSlice]:
-    return emitter.fuse(operands, functools.partial(_emit_loop, emitter))
+    return emitter.fuse(operands, functools.partial(emit_loop, emitter))
 
 
-def _emit_loop(
+def emit_loop(
     emitter: Emitter, op: ops.Fused, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
 ) -> None:
-    for found, is_chosen in nests_of(op.body, [*reads, *writes], host().lanes):
-        nest = with_longer_columns(found, host().lanes) if is_costly(op.body) else found
-        is_whole = nest.along and not nest.rows and can_split(op.body, nest)
+    formula, lanes = op.formula, host().lanes
+    for found, is_chosen in nests_of(formula, [*reads, *writes], emitter.example, lanes):
+        nest = with_longer_columns(formula, found, lanes) if is_costly(formula) else found
+        is_whole = nest.along and not nest.rows and can_split(formula)
         tasks = (_in_parts if is_whole else _in_tiles)(op, nest, reads, writes)
-        tasks[0].work = work_of(op.body, nest)
+        tasks[0].work = work_of(formula, nest)
         for task in tasks:
             task.blocks *= is_chosen
             emitter.emit(task)
 
 
-def _in_tiles(
-    op: ops.Fused, nest: Nest, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
-) -> list[Task]:
-    depth, columns = sym.maximum(nest.depth, 1), nest.columns.size
+def _tile_of(op: ops.Fused, nest: Nest) -> tuple[Int, Int]:
+    """The rows and columns of a block."""
+    depth, columns = depth_of(op.formula), nest.columns.size
+    if op.formula.scatters:  # It is one block, so that the last of several writes wins.
+        return sym.maximum(nest.row_count, 1), sym.maximum(columns, 1)
     across = sym.maximum(_BLOCK_ELEMENTS // depth // _LEAST_BLOCK_COLUMNS, 1) * _LEAST_BLOCK_COLUMNS
-    if not nest.along and can_split(op.body, nest):
+    if streams_rows(op.formula, nest):
         # Long rows stream best, but a single tile would leave the other threads nothing.
         halves = sym.ceil_divide(columns, 2 * _LEAST_BLOCK_COLUMNS) * _LEAST_BLOCK_COLUMNS
         across = sym.clamp(halves, 4 * _LEAST_BLOCK_COLUMNS, TILE_COLUMNS)
-    down = sym.maximum(_BLOCK_ELEMENTS // (depth * sym.clamp(columns, 1, across)), 1)
-    writer = VectorLoops(Source(), op.body, nest)
+    return sym.maximum(_BLOCK_ELEMENTS // (depth * sym.clamp(columns, 1, across)), 1), across
+
+
+def _in_tiles(
+    op: ops.Fused, nest: Nest, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
+) -> list[Task]:
+    kernel, (down, across) = Kernel(), _tile_of(op, nest)
+    loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
     task = Task(
         name=op.name,
-        routine=generated(op.name, writer.kernel(down, across)),
-        arguments=[*reads, *writes, *writer.source.numbers.values()],
+        routine=loops.in_tiles(op.name, down, across),
+        arguments=kernel.arguments,
         reads=reads,
         writes=writes,
-        blocks=sym.ceil_divide(nest.row_count, down) * sym.ceil_divide(columns, across),
+        blocks=sym.ceil_divide(nest.row_count, down) * sym.ceil_divide(nest.columns.size, across),
         work=0,
+        failure=kernel.failure,
     )
     return [task]
 
@@ -76,20 +85,26 @@ def _in_tiles(
 def _in_parts(
     op: ops.Fused, nest: Nest, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
 ) -> list[Task]:
-    outer, *inner = nest.reduced
-    chunk = sym.maximum(_PART_ELEMENTS // sym.maximum(sym.product(x.size for x in inner), 1), 1)
-    parts, writer = sym.ceil_divide(outer.size, chunk), VectorLoops(Source(), op.body, nest)
-    shape = parts, sum(map(reduces, op.body.nodes))
-    totals = BufferSlice.new(TensorType(np.dtype(np.int64), shape))
-    routine = generated(op.name, writer.split_kernel(chunk))
+    reductions = outer_reductions(op.formula)
+    length = nest.passes[frozenset(reductions[0].over)][0].size
+    chunk = sym.maximum(_PART_ELEMENTS * length // depth_of(op.formula), 1)
+    if len(nest.passes) == 1:
+        [[_, *inner]] = nest.passes.values()
+        chunk = sym.maximum(_PART_ELEMENTS // sym.maximum(sym.product(x.size for x in inner), 1), 1)
+    parts, kernel = sym.ceil_divide(length, chunk), Kernel()
+    totals = BufferSlice.new(TensorType(np.dtype(np.int64), (parts, len(reductions))))
+    is_last, place = kernel.number(0, "is_last"), kernel.address(totals)
+    loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
+    routine = loops.in_parts(op.name, place, is_last, chunk)
     first, last = (
         Task(
             routine=routine,
-            arguments=[*reads, *writes, totals, is_last, *writer.source.numbers.values()],
-            blocks=1 if is_last else parts,
+            arguments=[stage, *kernel.arguments[1:]],
+            blocks=1 if stage else parts,
             work=parts,
+            failure=kernel.failure,
         )
-        for is_last in (0, 1)
+        for stage in (0, 1)
     )
     first.name, first.reads, first.writes = op.name, reads, [totals]
     last.name, last.reads, last.writes = "join parts", [*reads, totals], writes
@@ -100,20 +115,23 @@ def epilogue_of(
     op: ops.Fused, inputs: Sequence[BufferSlice], out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
     """A function that applies `op` to some rows and columns of a product, and its block."""
-    *rows, columns = axes_of(out.shape, [s.broadcast_to(out.shape).strides for s in (*inputs, out)])
-    writer = VectorLoops(Source(), op.body, Nest(merged(rows), columns, [], along=False))
-    return generated(op.name, writer.epilogue()), [*inputs, out, *writer.source.numbers.values()]
+    kernel, arrays = Kernel(), [*inputs, out]
+    nest = pointwise_nest(
+        op.formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays]
+    )
+    loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, arrays)))
+    return loops.as_epilogue(op.name), kernel.arguments
 
 
 def epilogue_of_sums(
-    body: Graph, others: Sequence[BufferSlice], position: int, out: BufferSlice
+    op: ops.Fused, others: Sequence[BufferSlice], position: int, out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
     """Like `epilogue_of`, where each call is told where to find operand number `position`."""
+    kernel, formula = Kernel(), op.formula
     strides = [operand.broadcast_to(out.shape).strides for operand in (*others, out)]
-    along = body.inputs[position].value.dtype.itemsize
-    strides.insert(position, (*[0] * (len(out.shape) - 1), along))
-    *rows, columns = axes_of(out.shape, strides)
-    writer = VectorLoops(Source(), body, Nest(merged(rows), columns, [], along=False))
-    routine = generated("epilogue", writer.epilogue_of_sums(position))
-    addresses: list[Word] = [*others[:position], 0, *others[position:], out]
-    return routine, [*addresses, *writer.source.numbers.values()]
+    [sums] = (x for x in formula.elements if x.array == position)
+    strides.insert(position, (*[0] * (len(out.shape) - 1), sums.dtype.itemsize))
+    words: list[Word] = [*others[:position], 0, *others[position:], out]
+    nest = pointwise_nest(formula, out.shape, strides)
+    loops = CpuLoops(kernel, formula, nest, list(map(kernel.address, words)), host().lanes)
+    return loops.as_epilogue_of_sums(position), kernel.arguments

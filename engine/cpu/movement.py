@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-
-import numpy as np
 
 from ...abi import record
 from ...errors import InputError
@@ -12,7 +11,7 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, SCATTER
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
@@ -22,6 +21,7 @@ from ..tasks.axes import Axis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
+from .loops import emit_loop
 
 _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10
@@ -71,25 +71,6 @@ def clean(ranges: Sequence[Word], size: Int) -> Task:
     return Task(routine=routine, arguments=arguments, blocks=blocks, work=size // 32)
 
 
-@lowers(ops.Iota, dtypes=[np.int64])
-def lower_iota(emitter: Emitter, op: ops.Iota) -> BufferSlice:
-    out = emitter.new_result()
-    arguments = record(IOTA, out=out, count=out.count)
-    blocks = sym.minimum(out.count, 1)
-    emitter.emit(
-        Task(
-            name="Iota",
-            routine=built_in("cpu.memcpy", "iota"),
-            arguments=arguments,
-            reads=[],
-            writes=[out],
-            blocks=blocks,
-            work=out.count,
-        )
-    )
-    return out
-
-
 @lowers(ops.Gather, formats=[Format.DENSE])
 def lower_gather(
     emitter: Emitter, op: ops.Gather, table: BufferSlice, indices: BufferSlice
@@ -101,6 +82,8 @@ def lower_gather(
 
 @lowers(ops.Scatter, formats=[Format.STRIDED, Format.DENSE, Format.STRIDED])
 def lower_scatter(emitter: Emitter, op: ops.Scatter, *operands: BufferSlice) -> BufferSlice:
+    if op.function:
+        return emitter.fuse(operands, functools.partial(emit_loop, emitter))[0]
     table, indices, rows = emitter.writable(operands, [0])
     shape = (*table.shape[: op.axis], *indices.shape, *table.shape[op.axis + 1 :])
     if rows.shape != shape or not rows.layout.is_dense:
@@ -136,10 +119,7 @@ def _indexed(
 
     shown = Field.of(columns, "culprit"), Field.of(columns, "limit")
     failure = Fault(InputError, "index {} is out of range for an axis of size {}", shown)
-    if isinstance(op, ops.Scatter) and op.function:
-        routine = built_in("cpu.sequential", "scatter", table.dtype.name, op.function)
-    else:
-        routine = built_in("cpu.memcpy", op.name.lower(), str(table.dtype.itemsize))
+    routine = built_in("cpu.memcpy", op.name.lower(), str(table.dtype.itemsize))
     return Task(
         name=op.name,
         routine=routine,

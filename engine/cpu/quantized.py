@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.ir import Graph
+from ...graph.builders.fusions import identity
 from ...graph.ops.quantized import LookUp, QuantizedProduct, RoundBlocks
 from ...jit_kernels.layouts import quantized as blocks
 from ...jit_kernels.layouts.arguments import WALK
@@ -57,7 +57,7 @@ def lower_product(
     tail: list[Word] = []
     for size, [stride] in (axis for nest in walks for axis in nest):
         tail += record(WALK, size=size, stride=stride)
-    finish = op.epilogue.body if op.epilogue else _identity(out)
+    finish = op.epilogue or identity(out.type)
     epilogue, its_block = epilogue_of_sums(finish, others, op.position, out)
     kernel = *op.format, x.dtype.name, vectors
     arguments = record(
@@ -95,12 +95,6 @@ def lower_product(
     )
     emitter.emit(task)
     return out
-
-
-def _identity(out: BufferSlice) -> Graph:
-    body = Graph()
-    body.outputs = [body.add_input("", out.dtype, out.shape)]
-    return body
 
 
 @lowers(RoundBlocks, formats=[Format.DENSE])

@@ -40,7 +40,6 @@ class CpuTarget(Target):
         host_tasks.lower_python,
         loops.lower_loop,
         movement.lower_gather,
-        movement.lower_iota,
         movement.lower_scatter,
         products.lower_matmul,
         products.lower_sparse,

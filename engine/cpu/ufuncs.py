@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,16 +16,24 @@ from ...graph.builders import build
 from ...graph.layout import Layout
 from ...graph.ops.linalg import LapackCall
 from ...graph.ops.ufuncs import InnerLoop, UfuncAccumulate, UfuncCall
+from ...graph.shapes import TensorType
 from ...graph.symbolic import SIZE_LIMIT, Int, Shape
 from ...jit_kernels.layouts.linalg import MOST_LAPACK_ARGUMENTS
-from ...jit_kernels.layouts.ufuncs import SMALL_SIDE, UFUNC
+from ...jit_kernels.layouts.ufuncs import (
+    FOURIER,
+    FOURIER_LANES,
+    MOST_POINTS,
+    ODD_RADICES,
+    SMALL_SIDE,
+    UFUNC,
+)
 from ..lowering.emitter import Emitter, lowers
 from ..native.numpy_functions import lapack_routine, loop_data, loop_function
 from ..native.routines import built_in
 from ..plan.failures import Fault
 from ..targets.kernels import Format
 from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
-from ..tasks.blocks import Address
+from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -33,6 +42,10 @@ _BLOCK_ELEMENTS = 4096
 # Nothing is known of a loop, but those without a kernel of the engine's own are not the cheap ones.
 _ELEMENT_CYCLES = 10
 _LEAST_ROW = 16
+# The counts of points that the engine's own transform takes divide this.
+_SMOOTH = MOST_POINTS * math.prod(
+    radix ** int(math.log(MOST_POINTS / 4, radix)) for radix in ODD_RADICES
+)
 
 
 def _addresses(loop: InnerLoop) -> tuple[Int, Int]:
@@ -72,8 +85,53 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
         task.work = results[0].count * _ELEMENT_CYCLES
     # As in NumPy, a loop is not called for results that have no elements.
     task.blocks *= sym.either(*(sym.less(0, x.count) for x in task.writes))
+    if op.transform:
+        task.blocks *= 1 - _in_lanes(emitter, op, axes, *operands, *results)
     emitter.emit(task)
     return list(task.writes)
+
+
+def _in_lanes(
+    emitter: Emitter,
+    op: UfuncCall,
+    axes: Sequence[Axis],
+    x: BufferSlice,
+    scale: BufferSlice,
+    out: BufferSlice,
+) -> Int:
+    """Emits the engine's own Fourier transform, and returns whether Bind chooses that."""
+    assert op.transform is not None
+    (name, points), single = op.transform, Axis(1, (0, 0, 0))
+    *others, outer, across = single, single, *axes
+    is_short = sym.every(sym.less(1, points), sym.at_most(points, MOST_POINTS))
+    is_flat = sym.equal(sym.product(axis.size for axis in others), 1)
+    is_smooth = sym.equal(sym.remainder(_SMOOTH, sym.maximum(points, 1)), 0)
+    is_chosen = sym.every(
+        is_short, is_flat, is_smooth, sym.at_most(FOURIER_LANES // 2, across.size)
+    )
+    if is_chosen == 0:
+        return 0
+    roots = BufferSlice.new(TensorType(scale.dtype, (is_chosen * points, 2)))
+    places = BufferSlice.new(TensorType(build.INT64, (is_chosen * points,)))
+    words: dict[str, Word] = {"x": x, "out": out, "scale": scale, "roots": roots, "places": places}
+    words |= {"count": across.size, "given": x.shape[-1], "points": points, "wanted": out.shape[-1]}
+    for stem, array, position in ("x", x, 0), ("out", out, 2):
+        strides = outer.strides[position], across.strides[position], array.strides[-1]
+        words |= zip(
+            (f"{stem}_{way}" for way in ("outer", "across", "along")), strides, strict=True
+        )
+    words |= {"is_inverse": int(name[0] == "i"), "takes_reals": int(name == "rfft")}
+    arguments = record(FOURIER, **words, gives_reals=int(name == "irfft"))
+    groups = outer.size * sym.ceil_divide(across.size, FOURIER_LANES)
+    for kernel, blocks, work, reads, writes in (
+        ("tables", 1, 0, [], [roots, places]),
+        ("transform", groups, out.count * _ELEMENT_CYCLES, [x, scale, roots, places], [out]),
+    ):
+        routine = built_in("cpu.fourier", kernel, scale.dtype.name)
+        task = Task(routine=routine, arguments=arguments, blocks=is_chosen * blocks, work=work)
+        task.name, task.reads, task.writes = f"{name} {kernel}", reads, writes
+        emitter.emit(task)
+    return is_chosen
 
 
 @lowers(UfuncAccumulate)

@@ -66,6 +66,7 @@ class BuiltIn(Image):
     names: tuple[str, ...]
     rest: int
     windows: tuple[Window, ...] = ()
+    source: str = ""
 
     def program(self, capability: tuple[int, int]) -> Any:
         toolchain = routines.kernel_module("cuda.toolchain")
@@ -114,12 +115,12 @@ def built_in(module: str, name: str, columns: np.dtype, rest: int = 1, *paramete
     )
 
 
-def generated(name: str, source: str, names: Sequence[str], rest: int) -> BuiltIn:
-    """The body that the function `kernel` in `source` makes."""
-    content = f"{source} {rest}"
-    return BuiltIn(
-        name, content, True, lambda *given: routines.define_from(source)(*given), tuple(names), rest
-    )
+def generated(name: str, source: str, names: Sequence[str], count: int, rest: int) -> BuiltIn:
+    """The body that `kernel` in `source` makes. The first of its `count` words have `names`."""
+    words = (*names, *(f"word{number}" for number in range(len(names), count)))
+    content = f"{source} {count} {rest}"
+    make_body = lambda *given: routines.define_from(source)(*given)  # noqa: E731
+    return BuiltIn(name, content, True, make_body, words, rest, source=source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +190,10 @@ class Function(Code):
     @property
     def identity(self) -> Hashable:
         return self.image.content, self.gpu
+
+    @property
+    def source(self) -> str:
+        return getattr(self.image, "source", "")
 
     def compile(self) -> ObjectCode | Loaded:
         if simulator := self.gpu.driver.simulator:

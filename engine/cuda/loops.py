@@ -10,9 +10,9 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import Op
 from ...jit_kernels.layouts.gpu import SCAN, SCAN_RUN
+from ..codegen.gpu_loops import GpuLoops
 from ..codegen.nests import LOOP_OPS, nest_of
 from ..codegen.teams import Teams, teams_for
-from ..codegen.thread_loops import ThreadLoops
 from ..lowering.emitter import Emitter, lowers
 from ..targets.kernels import REAL, Format
 from ..tasks.blocks import Word
@@ -29,12 +29,13 @@ def lower_loop(emitter: Emitter, op: Op, *operands: BufferSlice) -> list[BufferS
 def emit_loop(
     emitter: Emitter, op: ops.Fused, inputs: Sequence[BufferSlice], results: Sequence[BufferSlice]
 ) -> None:
-    writer = ThreadLoops(op.body, nest_of(op.body, [*inputs, *results]), grid_of(emitter.device))
-    source, numbers = writer.kernel(), writer.source.numbers
-    *earlier, last = writer.stages
-    image = images.generated(op.name, source, [*writer.operands, *numbers], 1 + len(last.words))
+    arrays = [*inputs, *results]
+    nest = nest_of(op.formula, arrays, emitter.example)
+    writer = GpuLoops(op.formula, nest, arrays, grid_of(emitter.device))
+    source, (*earlier, last) = writer.source(), writer.stages
+    image = images.generated(op.name, source, (), len(writer.arguments), 1 + len(last.words))
     totals = [scratch(emitter.device, writer.totals_bytes)] if earlier else []
-    head: list[Word] = [*inputs, *results, *numbers.values(), totals[0] if totals else 0]
+    head: list[Word] = [*writer.arguments, totals[0] if totals else 0]
     for number, (blocks, words) in enumerate(earlier):
         reads = [*inputs, *totals] if number else inputs
         emit(emitter, "total parts", image, [*head, *words], blocks, reads, totals)

@@ -13,7 +13,7 @@ from ...graph import symbolic as sym
 from ...graph.ops.user import Collect
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import IOTA, TILE_BYTES
+from ...jit_kernels.layouts.arguments import TILE_BYTES
 from ...jit_kernels.layouts.gpu import CLEAN, COPY, GATHER, RANGES, SCATTER, VECTOR_BYTES
 from ..lowering.emitter import Emitter, lowers
 from ..lowering.transfers import pinned
@@ -77,16 +77,6 @@ def lower_collect(emitter: Emitter, op: Collect, summary: BufferSlice) -> list[B
     words = record(RANGES, target=0, source=arrived, table=arrived, count=len(parts), tiles=tiles)
     emit(emitter, "batched copy", RANGES_IMAGE, [*words, 0], tiles, [arrived], results)
     return results
-
-
-@lowers(ops.Iota, dtypes=[np.int64])
-def lower_iota(emitter: Emitter, op: ops.Iota) -> BufferSlice:
-    out, image = emitter.new_result(), images.built_in("memcpy", "iota", IOTA)
-    arguments = [*record(IOTA, out=out, count=out.count), 0]
-    emit(
-        emitter, op.name, image, arguments, grid_of(emitter.device).blocks_for(out.count), [], [out]
-    )
-    return out
 
 
 @lowers(ops.Gather, formats=[Format.DENSE])

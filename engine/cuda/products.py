@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,15 @@ import numpy as np
 from ...abi import GPU_ALIGNMENT, record
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.builders.rewriting import pairs_of
-from ...graph.ir import Graph, Value
+from ...graph.builders.fusions import identity
+from ...graph.formulas import Apply, Element, Term
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.gpu import ATTENTION, MATMUL, MICRO_TILE
-from ..codegen.nests import Nest
-from ..codegen.thread_loops import Epilogue
+from ..codegen.gpu_loops import product_source
+from ..codegen.kernels import Kernel
+from ..codegen.nests import pointwise_nest
 from ..lowering.emitter import Emitter, lowers
 from ..tasks.attention import MATRICES, attention_fields
 from ..tasks.axes import Axis, axes_of, lengthened, merged
@@ -58,54 +59,55 @@ def lower_matmul(
     if blas:
         a, b = (x if _is_matrix(x) != 0 else emitter.copy(x, "for dense rows") for x in (a, b))
     operands = [*others[: op.position], out, *others[op.position :]]
-    finish = _Finish(op.epilogue or _identity(sums_type), operands, op.position)
+    finish = _Finish(op.epilogue or identity(sums_type), operands, op.position)
     epilogue = _library_epilogue(blas, finish, a.dtype, out) if blas else None
     if epilogue or not blas:
         _emit_product(emitter, op.name, a, b, finish, out, blas, epilogue)
         return out
     # The library with a loop behind it is faster than the engine's own kernel.
     sums = out if out.dtype == sums_type.dtype else BufferSlice.new(sums_type, emitter.device)
-    plain = _Finish(_identity(sums_type), [sums], 0)
+    plain = _Finish(identity(sums_type), [sums], 0)
     _emit_product(emitter, op.own_name, a, b, plain, sums, blas, _LibraryEpilogue())
     operands[op.position] = sums
     emit_loop(emitter, finish.op, operands, [out])
     return out
 
 
-def _identity(type_: TensorType) -> ops.Fused:
-    body = Graph()
-    body.outputs = [body.add_input("", type_.dtype, type_.shape)]
-    return ops.Fused(body, (), (type_,))
-
-
 def _library_epilogue(
     blas: Blas, finish: _Finish, operands: np.dtype, out: BufferSlice
 ) -> _LibraryEpilogue | None:
     """The library adds a bias, applies ReLU and rounds to the operands' dtype, in this order."""
-    body = finish.op.body
-    slices = dict(zip((given.value for given in body.inputs), finish.operands, strict=True))
-    sums, dtypes = body.inputs[finish.position].value, (operands, ops.MatMul.sum_dtype(operands))
-    if any(node.output.dtype not in dtypes for node in body.nodes):
+    formula, dtypes = finish.op.formula, (operands, ops.MatMul.sum_dtype(operands))
+    if any(term.dtype not in dtypes for term in formula.terms if isinstance(term, Apply)):
         return None
 
-    def uncast(value: Value) -> Value:
-        return uncast(value.operands[0]) if isinstance(value.op, ops.Cast) else value
+    def uncast(term: Term) -> Term:
+        return uncast(term.operands[0]) if getattr(term, "function", "") == "cast" else term
 
-    def operand(value: Value) -> BufferSlice | None:
-        return None if uncast(value) is sums else slices.get(uncast(value))
+    def is_sums(term: Term) -> bool:
+        return isinstance(term, Element) and term.array == finish.position
 
-    value, epilogue = uncast(body.outputs[0]), _LibraryEpilogue()
-    for x, floor in pairs_of(value, "maximum"):
-        if _is_zero(operand(floor)) and blas.relu_keeps_nan(operands):
-            value, epilogue = uncast(x), _LibraryEpilogue(has_relu=True)
-    for x, term in pairs_of(value, "add"):
-        if (bias := operand(term)) and bias.dtype == out.dtype and math.prod(bias.shape[:-1]) == 1:
-            value, epilogue = uncast(x), epilogue._replace(bias=bias)
-    return epilogue if value is sums else None
+    def pairs(term: Term, function: str) -> Iterator[tuple[Term, BufferSlice]]:
+        """Each way to read `term` as that function of a term and one of the other operands."""
+        sides = (
+            list(map(uncast, term.operands)) if getattr(term, "function", "") == function else []
+        )
+        for x, other in zip(sides, sides[::-1], strict=True):
+            if isinstance(other, Element) and not is_sums(other):
+                yield x, finish.operands[other.array]
+
+    value, epilogue = uncast(formula.stores[0].term), _LibraryEpilogue()
+    for x, floor in pairs(value, "maximum"):
+        if _is_zero(floor) and blas.relu_keeps_nan(operands):
+            value, epilogue = x, _LibraryEpilogue(has_relu=True)
+    for x, bias in pairs(value, "add"):
+        if bias.dtype == out.dtype and math.prod(bias.shape[:-1]) == 1:
+            value, epilogue = x, epilogue._replace(bias=bias)
+    return epilogue if is_sums(value) else None
 
 
-def _is_zero(x: BufferSlice | None) -> bool:
-    return x is not None and x.buffer.data is not None and not x.buffer.data.any()
+def _is_zero(x: BufferSlice) -> bool:
+    return x.buffer.data is not None and not x.buffer.data.any()
 
 
 def _emit_product(
@@ -129,16 +131,15 @@ def _emit_product(
     axes = lengthened(axes) or [Axis(1, (0, 0))]
     matrices, tile = sym.product(axis.size for axis in axes), side * MICRO_TILE
 
-    strides = [x.broadcast_to(out.shape).strides for x in (*finish.operands, out)]
-    *outer, across = axes_of(out.shape, strides)
-    writer = Epilogue(finish.op.body, Nest(merged(outer), across, [], along=False), finish.position)
-    source, numbers = writer.kernel(a.dtype.name, side), writer.source.numbers
-    names = [*(MATMUL.names or ()), *writer.operands, *numbers]
-    image = images.generated(name, source, names, 3 * len(axes))
     sizes = {"matrices": matrices, "rows": rows, "columns": columns, "depth": depth}
     steps = {"a_down": a_down, "a_across": a_across, "b_down": b_down, "b_across": b_across}
-    arguments = record(MATMUL, a=a, b=b, **sizes, **steps)
-    arguments += [*finish.operands, out, *numbers.values(), *words_of(axes)]
+    kernel = Kernel(record(MATMUL, a=a, b=b, **sizes, **steps), "args")
+    formula, arrays = finish.op.formula, [*finish.operands, out]
+    nest = pointwise_nest(formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays])
+    body = f'"{a.dtype.name}", {side}'
+    source = product_source(formula, nest, kernel, arrays, finish.position, body)
+    image = images.generated(name, source, MATMUL.names or (), len(kernel.arguments), 3 * len(axes))
+    arguments = [*kernel.arguments, *words_of(axes)]
     blocks = matrices * sym.ceil_divide(rows, tile) * sym.ceil_divide(columns, tile)
     reads = [a, b, *(x for x in finish.operands if x is not out)]
     if not (blas and epilogue):

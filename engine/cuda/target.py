@@ -25,7 +25,6 @@ class CudaTarget(Target):
         loops.lower_loop,
         movement.lower_collect,
         movement.lower_gather,
-        movement.lower_iota,
         movement.lower_scatter,
         products.lower_attention,
         products.lower_matmul,

@@ -58,10 +58,11 @@ class Aliasing:
         value: Value,
         device: str,
         spared: Collection[Buffer] = (),
+        only_scratch: bool = False,
     ) -> BufferSlice:
         """For an elementwise result: where it must end up, a dying operand, or a new buffer."""
         fresh = BufferSlice.new(value.type, device)
-        final = [self._targets[value]] if value in self._targets else []
+        final = [self._targets[value]] if value in self._targets and not only_scratch else []
         for place in (*final, *(x for x in operands if x.buffer.is_scratch)):
             buffer = place.buffer
             if (

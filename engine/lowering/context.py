@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from ...graph.passes.log import PassLog
 from ...graph.symbolic import Int
 from ..devices import registry
 from ..devices.interface import Memory
+from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-
-if TYPE_CHECKING:
-    from .probes import Probe
 
 
 class Constants:
@@ -36,13 +34,22 @@ class Constants:
         return self._uploaded[device, low, high][1].address + data.ctypes.data - low
 
 
+class WholeLoop(NamedTuple):
+    """Tasks for all trips of a loop, whether Bind finds that they serve, and how they run."""
+
+    tasks: Sequence[Task]
+    is_chosen: Int
+    manner: str
+
+
 @dataclass(frozen=True)
 class LoweringContext:
     debug: bool
     constants: Constants
     #: The GPU that the caller's stream belongs to.
     stream_device: str | None = None
-    probes: Sequence[Probe] = ()
+    #: See `probes.Probe`.
+    probes: Sequence[Callable[..., Callable[[Sequence[BufferSlice]], None]]] = ()
     #: Whether results are searched for NaN, which stale bytes must then not hold.
     checks_finite: bool = False
     #: Whether parts of a concatenation may be written straight into its result.
@@ -52,7 +59,7 @@ class LoweringContext:
     #: Whether a GPU may round the float32 operands of products to 10 bits of mantissa.
     allows_tf32: bool = False
     #: Makes one task of a loop, where it can.
-    whole_loop: Callable[..., Task | None] | None = None
+    whole_loop: Callable[..., WholeLoop | None] | None = None
     passes: PassLog = field(default_factory=PassLog)
     #: Of users' kernels, which often stand many times in one graph.
     fingerprints: dict[tuple[object, object], tuple[str, bool]] = field(default_factory=dict)

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...abi import Move
 from ...device_names import CPU, arena_of
-from ...graph.contents import ReadHost
+from ...graph.contents import ReadHost, known_contents
 from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
+from .scope import Scope
 
 
-def lower_read(lowering: Lowering, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
-    for symbol, element in zip(op.symbols, elements_of(lowering.graph, x), strict=True):
-        lowering.program.move(Move.READ, symbol, element)
-    lowering.sections.open(Section(f"after {node.location}"), op.symbols)
+def lower_read(scope: Scope, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
+    for symbol, element in zip(op.symbols, elements_of(scope.graph, x), strict=True):
+        scope.program.move(Move.READ, symbol, element)
+    scope.sections.open(Section(f"after {node.location}"), op.symbols)
     return []
 
 
@@ -36,68 +33,71 @@ def elements_of(graph: Graph, x: BufferSlice) -> Iterator[BufferSlice]:
 
 
 def lower_cond(
-    lowering: Lowering, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
+    scope: Scope, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
 ) -> list[BufferSlice]:
-    program = lowering.program
-    inputs, kept = _in_arguments(lowering, node, operands, op.origins)
+    program = scope.program
+    inputs, kept = _in_arguments(scope, node, operands, op.origins)
     results = _new_results(program, node, kept)
-    inputs = list(map(lowering.sections.persist, inputs))
+    inputs = list(map(scope.sections.persist, inputs))
     # Only one branch runs, so it may have what dies here.
-    borrowed = {x.buffer for x in inputs if not lowering.aliasing.may_overwrite(x.buffer)}
+    borrowed = {x.buffer for x in inputs if not scope.aliasing.may_overwrite(x.buffer)}
     borrowed -= {x.buffer for x in kept.values()}
     branches = [Section(f"{node.location}, if {word}") for word in ("true", "false")]
     after = Section(f"after {node.location}")
     _jump_unless(program, condition, branches[1])
-    lowering.sections.open(branches[0])
+    scope.sections.open(branches[0])
     for body, following in zip(op.bodies, (branches[1], after), strict=True):
         updates = [(target, body.outputs[index]) for index, target in kept.items()]
-        inner = lowering.nested(body, inputs, borrowed, updates)
+        inner = scope.nested(body, inputs, borrowed, updates)
         made = list(map(inner.liveness.slice_of, body.outputs))
         _hand_over(inner, made, results, op.sizes, borrowed)
         inner.aliasing.write_back()
         program.move(Move.JUMP, source=after)
         inner.finish()
         program.sections.append(following)
-    lowering.sections.define(op.sizes)
+    scope.sections.define(op.sizes)
     return results
 
 
 def lower_loop(
-    lowering: Lowering,
+    scope: Scope,
     node: Node,
     op: Loop,
     most: BufferSlice,
     start: BufferSlice,
     *operands: BufferSlice,
 ) -> list[BufferSlice]:
-    program, [body], count = lowering.program, op.bodies, len(op.types)
-    inputs, kept = _in_arguments(lowering, node, operands, {n: n for n in range(count)})
+    program, [body], count = scope.program, op.bodies, len(op.types)
+    inputs, kept = _in_arguments(scope, node, operands, {n: n for n in range(count)})
     initial, state = inputs[:count], _new_results(program, node, kept)
-    captured = list(map(lowering.sections.persist, inputs[count:]))
+    captured = list(map(scope.sections.persist, inputs[count:]))
     borrowed = {x.buffer for x in captured}
-    needed = {x.buffer for x in initial if not lowering.aliasing.may_overwrite(x.buffer)}
+    needed = {x.buffer for x in initial if not scope.aliasing.may_overwrite(x.buffer)}
     first, after = Section(f"{node.location}, each trip"), Section(f"after {node.location}")
-    remaining = Symbol(INT_MIN, INT_MAX)
-    _hand_over(lowering, initial, state, op.sizes, borrowed | needed)
+    trips, shapes = known_contents(scope.graph, node.inputs[0]), scope.graph.shapes
+    example = 1 if trips is None else shapes.example(trips.item())
+    remaining = shapes.new_variable(example, INT_MIN, INT_MAX)
+    _hand_over(scope, initial, state, op.sizes, borrowed | needed)
     program.move(Move.READ, remaining, most)
     if op.index is not None:
         program.move(Move.SET, op.index, 0)
     program.move(Move.JUMP_UNLESS, remaining, after)
     _jump_unless(program, start, after)
 
-    whole_loop = lowering.context.whole_loop
-    if task := whole_loop and whole_loop(lowering, node, remaining, state, captured):
-        lowering.sections.open(Section(f"{node.location}, all trips"))
-        lowering.writer.emit(task)
-        if task.blocks == 1:
-            lowering.sections.open(after)
+    whole_loop = scope.context.whole_loop
+    if whole := whole_loop and whole_loop(scope, node, remaining, state, captured):
+        scope.sections.open(Section(f"{node.location}, all trips, {whole.manner}"))
+        for task in whole.tasks:
+            scope.writer.emit(task)
+        if whole.is_chosen == 1:
+            scope.sections.open(after)
             return state
-        program.move(Move.SET, is_large := Symbol(0, 1), 1 - task.blocks)
+        program.move(Move.SET, is_large := Symbol(0, 1), 1 - whole.is_chosen)
         program.move(Move.JUMP_UNLESS, is_large, after)
-    lowering.sections.open(first)
+    scope.sections.open(first)
 
     updates = [(target, body.outputs[1 + index]) for index, target in kept.items()]
-    inner = lowering.nested(body, [*state, *captured], borrowed, updates)
+    inner = scope.nested(body, [*state, *captured], borrowed, updates)
     goes_on, *results = map(inner.liveness.slice_of, body.outputs)
     if inner.aliasing.is_updated(goes_on.buffer):
         goes_on = inner.writer.copy(goes_on, "it overlaps an updated input")
@@ -111,18 +111,18 @@ def lower_loop(
     _jump_unless(program, inner.transfers.on_device(goes_on, CPU), after)
     inner.finish()
     program.sections.append(after)
-    lowering.sections.define(op.sizes)
+    scope.sections.define(op.sizes)
     return state
 
 
 def _in_arguments(
-    lowering: Lowering, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
+    scope: Scope, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
 ) -> tuple[list[BufferSlice], dict[int, BufferSlice]]:
     """The operands, and the results that stay in an updated argument, by their positions.
 
     `origins` gives the operand that each result is a later version of.
     """
-    aliasing, inputs, kept = lowering.aliasing, list(operands), {}
+    aliasing, inputs, kept = scope.aliasing, list(operands), {}
     for index, position in origins.items():
         x = inputs[position]
         is_same = x.type == node.outputs[index].type and x.device == node.device
@@ -154,14 +154,14 @@ def _jump_unless(program: Program, condition: BufferSlice, section: Section) -> 
 
 
 def _hand_over(
-    lowering: Lowering,
+    scope: Scope,
     sources: Sequence[BufferSlice],
     targets: Sequence[BufferSlice],
     sizes: Collection[Sym],
     spared: Collection[Buffer],
 ) -> None:
     """Makes `targets` hold `sources` after this section. Only what is not free to go is copied."""
-    program = lowering.program
+    program = scope.program
     # From the allocation that each source is in, to the one that it must come to.
     goals: dict[int, int] = {}
     for source, target in zip(sources, targets, strict=True):
@@ -170,10 +170,10 @@ def _hand_over(
         for size, now in zip(target.shape, source.shape, strict=True):
             if size in sizes and size != now:
                 program.move(Move.SET, size, now)
-        own = lowering.transfers.on_device(source, target.device)
+        own = scope.transfers.on_device(source, target.device)
         if own.buffer in spared or own.buffer.allocation in goals or not own.is_movable:
-            own = lowering.writer.copy(own, "a state or result needs memory of its own")
-        began, wanted = lowering.sections.persist(own).buffer.allocation, target.buffer.allocation
+            own = scope.writer.copy(own, "a state or result needs memory of its own")
+        began, wanted = scope.sections.persist(own).buffer.allocation, target.buffer.allocation
         assert isinstance(began, int) and isinstance(wanted, int)
         goals[began] = wanted
     # A swap displaces another source, so this follows where each is now.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from ..targets.kernels import Format, KernelEntry, dtype_name
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
 from .fusions import EmitLoop, lower_fusion
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
+from .scope import Scope
 
 _Op = TypeVar("_Op", bound=Op)
 _Operands = ParamSpec("_Operands")
@@ -36,38 +34,38 @@ def lowers(
 class Emitter:
     """Lets the kernel of one node choose memory for its results, and emit its steps."""
 
-    def __init__(self, lowering: Lowering, node: Node) -> None:
-        self._lowering, self._node = lowering, node
-        self.context = lowering.context
+    def __init__(self, scope: Scope, node: Node) -> None:
+        self._scope, self._node = scope, node
+        self.context, self.example = scope.context, scope.graph.shapes.example
         self.device, self.location = node.device or CPU, node.location
         #: Of the results.
         self.types = [value.type for value in node.outputs]
 
     def emit(self, step: Step) -> None:
         step.node = self._node
-        self._lowering.writer.emit(step)
+        self._scope.writer.emit(step)
 
     def copy(
         self, source: BufferSlice, reason: str, target: BufferSlice | None = None
     ) -> BufferSlice:
         """Emits a copy thunk, by default to a new buffer. `explain` shows the reason."""
-        return self._lowering.writer.copy(source, reason, target)
+        return self._scope.writer.copy(source, reason, target)
 
     def upload(self, staging: BufferSlice) -> BufferSlice:
         """The copy on its GPU of a new buffer of pinned memory."""
-        return self._lowering.transfers.upload(staging, self.device)
+        return self._scope.transfers.upload(staging, self.device)
 
     def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
         """Zeroes dense slices, on every run."""
-        self._lowering.writer.clean(slices, only_if)
+        self._scope.writer.clean(slices, only_if)
 
     def require(self, condition: Int, message: str, *numbers: Number) -> None:
         """Has Bind check a condition."""
-        self._lowering.graph.require(condition, message, *numbers)
+        self._scope.graph.require(condition, message, *numbers)
 
     def fixed_threads(self) -> int:
         """For a kernel whose steps depend on the number. The plan then serves only that."""
-        return self._lowering.graph.shapes.guard(self.context.threads)
+        return self._scope.graph.shapes.guard(self.context.threads)
 
     def new_result(self, index: int = 0) -> BufferSlice:
         return BufferSlice.new(self.types[index], self.device)
@@ -77,25 +75,25 @@ class Emitter:
 
     def result_over(self, operands: Sequence[BufferSlice]) -> BufferSlice:
         """For a kernel that reads each element before it writes it: a dying operand, if any."""
-        return self._lowering.aliasing.reusing(operands, self._node.output, self.device)
+        return self._scope.aliasing.reusing(operands, self._node.output, self.device)
 
     def result_as_read(self) -> BufferSlice:
         """For a kernel that writes dense rows in any order: as its reader would transpose it."""
-        return self._lowering.aliasing.as_read(self._node.outputs[0], self.device)
+        return self._scope.aliasing.as_read(self._node.outputs[0], self.device)
 
     def writable(
         self, operands: Sequence[BufferSlice], positions: Sequence[int]
     ) -> list[BufferSlice]:
         """`operands`, where those at `positions` are dense and may be overwritten."""
-        return self._lowering.aliasing.writable(operands, positions)
+        return self._scope.aliasing.writable(operands, positions)
 
     def new_summary(self, count: int) -> BufferSlice:
-        return self._lowering.program.new_summary(count)
+        return self._scope.program.new_summary(count)
 
     def is_read(self, index: int) -> bool:
         """Whether anything reads a result."""
-        return self._lowering.liveness.is_read(self._node.outputs[index])
+        return self._scope.liveness.is_read(self._node.outputs[index])
 
     def fuse(self, operands: Sequence[BufferSlice], emit: EmitLoop) -> list[BufferSlice]:
-        """For a fused loop: chooses its results, and has `emit` compute each piece of them."""
-        return lower_fusion(self._lowering, self._node, operands, emit)
+        """For a fused loop: chooses its results, and has `emit` compute them."""
+        return lower_fusion(self._scope, self._node, operands, emit)

@@ -1,141 +1,98 @@
-"""Chooses where a fused loop writes, and cuts it into pieces where it reads rolled operands."""
+"""Chooses where a fused loop writes."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from ...device_names import CPU
 from ...graph import ops
-from ...graph import symbolic as sym
-from ...graph.builders import build
+from ...graph.builders.fusions import fused
+from ...graph.formulas import Element, Formula
 from ...graph.ir import Node
-from ...graph.layout import Layout
 from ...graph.symbolic import Int
-from ..codegen.loop_writer import uses_output_as_scratch
-from ..tasks.buffers import BufferSlice
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
+from ..codegen.formulas import stash_of
+from ..codegen.nests import access_of
+from ..tasks.buffers import Buffer, BufferSlice
+from .scope import Scope
 
 #: Emits the steps that compute a fusion of some slices into others.
 EmitLoop = Callable[[ops.Fused, Sequence[BufferSlice], Sequence[BufferSlice]], None]
 
 
 def lower_fusion(
-    lowering: Lowering, node: Node, operands: Sequence[BufferSlice], emit: EmitLoop
+    scope: Scope, node: Node, operands: Sequence[BufferSlice], emit: EmitLoop
 ) -> list[BufferSlice]:
-    if isinstance(node.op, ops.Assign):
-        return [_assign(lowering, node.op, operands, emit)]
-    op, inputs = _as_fusion(lowering, node, operands)
-    device, results = node.device or CPU, list[BufferSlice]()
-    spared = {inputs[roll.position].buffer for roll in op.rolls}
-    if uses_output_as_scratch(op.body):
-        spared = {x.buffer for x in inputs}
-    for value in node.outputs:
-        part = lowering.concatenations.region_for(value, device)
-        results.append(part or lowering.aliasing.reusing(inputs, value, device, spared))
-        spared.add(results[-1].buffer)
-    for reads, writes in _pieces(op, inputs, results):
-        emit(op, reads, writes)
+    op, inputs = _as_fusion(scope, node, operands)
+    if isinstance(op, ops.Assign):
+        return [_assign(scope, op, inputs, emit)]
+    formula, device, results = op.formula, node.device or CPU, list[BufferSlice]()
+    for number, value in enumerate(node.outputs):
+        spared = _read_out_of_step(formula, inputs, number) | {x.buffer for x in results}
+        part = scope.concatenations.region_for(value, device)
+        # A loop that may fail halfway must not have changed an argument by then.
+        results.append(
+            part or scope.aliasing.reusing(inputs, value, device, spared, formula.can_fail)
+        )
+    emit(op, inputs, results)
     return results
 
 
 def _as_fusion(
-    lowering: Lowering, node: Node, operands: Sequence[BufferSlice]
-) -> tuple[ops.Fused, list[BufferSlice]]:
+    scope: Scope, node: Node, operands: Sequence[BufferSlice]
+) -> tuple[ops.Fused | ops.Assign, list[BufferSlice]]:
     """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
-    if isinstance(node.op, ops.Fused):
+    if isinstance(node.op, ops.Fused | ops.Assign):
         return node.op, list(operands)
-    op, values = ops.Fused.of(lowering.graph, [node])
+    op, values = fused(scope.graph, [node])
     known = dict(zip(node.inputs, operands, strict=True))
     for value in values:
         if value not in known:  # A constant that the op's expansion has brought.
-            constant = lowering.liveness.slice_of(value)
-            known[value] = lowering.transfers.on_device(constant, node.device or CPU)
+            constant = scope.liveness.slice_of(value)
+            known[value] = scope.transfers.on_device(constant, node.device or CPU)
     return op, [known[value] for value in values]
 
 
+def _read_out_of_step(formula: Formula, inputs: Sequence[BufferSlice], result: int) -> set[Buffer]:
+    """The buffers that a result cannot take over, even if they have its shape."""
+    if stash_of(formula):
+        return {x.buffer for x in inputs}
+    written = {x.index for x, *_ in formula.stores if x.array == result}
+    return {inputs[x.array].buffer for x in formula.elements if x.index not in written}
+
+
 def _assign(
-    lowering: Lowering, op: ops.Assign, operands: Sequence[BufferSlice], emit: EmitLoop
+    scope: Scope, op: ops.Assign, operands: Sequence[BufferSlice], emit: EmitLoop
 ) -> BufferSlice:
-    [whole], inputs, fusion = (
-        lowering.aliasing.writable(operands[:1], [0]),
-        list(operands[1:]),
-        op.fusion,
-    )
-    region = whole.with_layout(op.region.layout(whole.layout))
-    target, rolled = _before_views(op, region), {roll.position for roll in fusion.rolls}
+    [whole], inputs = scope.aliasing.writable(operands[:1], [0]), list(operands[1:])
+    formula, change = op.fusion.formula, op.change
+    result = target = whole
+    if isinstance(change, ops.Update):
+        result = target = whole.with_layout(change.region.layout(whole.layout))
     for position, x in enumerate(inputs):
-        if target is None or x.buffer is not whole.buffer:
+        if x.buffer is not whole.buffer or _is_read_first(formula, position, x, target):
             continue
-        is_read_first = fusion.is_elementwise and position not in rolled and _coincide(x, target)
-        if is_read_first or (target.count == 1 and not uses_output_as_scratch(fusion.body)):
-            continue
-        if x.count == 1:
-            inputs[position] = lowering.writer.copy(x, "it overlaps an updated array")
-        else:
-            target = None
-    result = target or BufferSlice.new(fusion.types[0], whole.device)
-    for reads, writes in _pieces(fusion, inputs, [result]):
-        emit(fusion, reads, writes)
-    if target is None:
-        for view in op.views:
-            result = lowering.view(view, result)
-        lowering.writer.copy(result, "the new elements depend on the old", region)
+        if x.count == 1 or formula.scatters:
+            inputs[position] = scope.writer.copy(x, "it overlaps an updated array")
+        elif result is target:
+            result = BufferSlice.new(target.type, whole.device)
+    emit(op.fusion, inputs, [result])
+    if result is not target:
+        scope.writer.copy(result, "the new elements depend on the old", target)
     return whole
 
 
-def _before_views(op: ops.Assign, region: BufferSlice) -> BufferSlice | None:
-    """`region` in the shape of the fusion's result, if strides can express that."""
-    shapes = [op.fusion.types[0].shape]
-    for view in op.views:
-        shapes.append(view.permute(shapes[-1]) if isinstance(view, ops.Transpose) else view.shape)
-    layout: Layout | None = region.layout.reshape(shapes.pop())
-    for view, shape in zip(op.views[::-1], shapes[::-1], strict=True):
-        inverse = view.inverse if isinstance(view, ops.Transpose) else ops.Reshape(shape)
-        layout = layout and inverse.layout(layout)
-    return region.with_layout(layout) if layout else None
+def _is_read_first(formula: Formula, position: int, x: BufferSlice, target: BufferSlice) -> bool:
+    """Whether an operand's elements are read only for those of `target` that lie there."""
+    if formula.scatters or stash_of(formula):
+        return False
+    if not formula.axes:
+        return True
 
+    def place(element: Element, array: BufferSlice) -> tuple[Int, ...]:
+        offset, strides, lookup = access_of(element, array)
+        steps = (strides.get(axis, 0) for axis in formula.axes)
+        return array.dtype.itemsize, array.offset + offset, lookup, *steps
 
-def _coincide(x: BufferSlice, target: BufferSlice) -> bool:
-    """Whether each element of `x` is read for just the element of `target` that lies there."""
-    steps = zip(target.shape, x.broadcast_to(target.shape).strides, target.strides, strict=True)
-    is_aligned = (x.offset, x.dtype.itemsize) == (target.offset, target.dtype.itemsize)
-    return is_aligned and all(size == 1 or a == b for size, a, b in steps)
-
-
-def _pieces(
-    op: ops.Fused, inputs: Sequence[BufferSlice], results: Sequence[BufferSlice]
-) -> Iterator[tuple[Sequence[BufferSlice], Sequence[BufferSlice]]]:
-    """Boxes in which no rolled operand wraps around."""
-    if not op.rolls:
-        yield inputs, results
-        return
-    shape, ends = results[-1].shape, dict[int, list[Int]]()
-    for axis, shift in dict.fromkeys(roll[1:] for roll in op.rolls):
-        known, cut = ends.setdefault(axis, []), sym.minimum(shift, shape[axis])
-        for number, other in enumerate(known):
-            known[number], cut = sym.minimum(other, cut), sym.maximum(other, cut)
-        known.append(cut)
-    spans = (itertools.pairwise([0, *cuts, shape[axis]]) for axis, cuts in ends.items())
-    for box in itertools.product(*spans):
-        starts = [
-            {axis: span[0] for axis, span in zip(ends, box, strict=True)}
-            for _ in (*inputs, *results)
-        ]
-        counts = {
-            axis: sym.maximum(stop - start, 0)
-            for axis, (start, stop) in zip(ends, box, strict=True)
-        }
-        for position, axis, shift in op.rolls:
-            start = starts[position][axis]
-            starts[position][axis] = start - shift + sym.less(start, shift) * shape[axis]
-        parts = []
-        for x, first in zip((*inputs, *results), starts, strict=True):
-            ranges = {axis % len(shape): (first[axis], 1, counts[axis]) for axis in ends}
-            parts.append(
-                x.with_layout(build.region(shape, ranges).layout(x.layout.broadcast_to(shape)))
-            )
-        yield parts[: len(inputs)], parts[len(inputs) :]
+    written = {place(element, target) for element, *_ in formula.stores}
+    read = (place(element, x) for element in formula.elements if element.array == position)
+    return not formula.reductions and written.issuperset(read)

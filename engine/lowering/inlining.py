@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self, cast
 
@@ -13,39 +12,46 @@ import numpy as np
 from ...device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
+from ...graph.builders.fusions import fused, identity
 from ...graph.contents import ReadHost
 from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Assert, Cond, Control, Loop
 from ...graph.ops.user import Collect, UserCall
+from ...graph.passes.dependences import Independence, independence_of
+from ...graph.passes.fusion.costs import is_real
 from ...graph.shapes import Check, Message, Shapes
 from ...graph.symbolic import INT_MAX, INT_MIN, Int, Shape, Sym, Symbol
+from ..codegen import numbers
 from ..codegen.nests import LOOP_OPS
 from ..codegen.statements import Branch, Compute, Read, Repeat, Require
+from ..codegen.sweeps import sweep_tasks
 from ..codegen.whole_loops import STACK_BYTES, loop_task
 from ..targets.interface import select_kernel
-from ..tasks.buffers import BufferSlice
+from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program
 from ..tasks.steps import Step, Task
+from .context import WholeLoop
 from .control import elements_of
 from .fusions import lower_fusion
 from .lowering import Lowering
-from .thunks import copy_thunk
-from .writer import StepWriter
+from .scope import Scope
+from .writer import StepWriter, copy_thunk
 
 # A body of more nodes takes long to compile, and its tasks' overhead is seldom what matters.
 _MOST_NODES = 2000
 _MOST_INLINED_SUMS = 16
+_COPIED = "each trip copies an array that it changes"
 
 
 def whole_loop(
-    outer: Lowering,
+    outer: Scope,
     node: Node,
     most: Int,
     state: Sequence[BufferSlice],
     captured: Sequence[BufferSlice],
-) -> Task | None:
-    """One task for all trips of a loop that does start. None if it cannot be a kernel."""
+) -> WholeLoop | None:
+    """The tasks that make all trips of a loop that does start. None if it cannot be a kernel."""
     assert isinstance(node.op, Loop)
     given, nodes = [*state, *captured], _all_nodes(node)
     if len(nodes) > _MOST_NODES or not all(map(_can_inline, nodes)):
@@ -54,13 +60,58 @@ def whole_loop(
         return None
     graph = Graph(Shapes(outer.graph.shapes), location=node.location)
     lowering = _Inlining(graph, replace(outer.context, embeds=False), Program())
-    own = [lowering.writer.copy(x, "") if _fits_stack(x) else x for x in given]
-    lowering.repeat(node.op, most, own[: len(state)], own[len(state) :])
+    found = independence_of(node, most)
+    shared = [x for n, x in enumerate(state) if found.holds != 0 and n not in found.private]
+    own = [lowering.writer.copy(x, "") if _fits_stack(x) and x not in shared else x for x in given]
+    loop = lowering.repeat(node.op, most, own[: len(state)], own[len(state) :], found)
     for copy, target in zip(own, state, strict=False):
         if copy is not target:
             lowering.writer.copy(copy, "", target)
-    task = loop_task(lowering.statements(), given, state)
-    return task if task.blocks != 0 else None
+    steps, threads, example = lowering.statements(), outer.context.threads, graph.shapes.example
+    task = loop_task(steps, given, state, threads, example)
+    title = (
+        f"in order, since {found.reason or _COPIED}" if loop.is_independent == 0 else "on threads"
+    )
+    copies = {copy.buffer: x.buffer for copy, x in zip(own, given, strict=True) if copy is not x}
+    if sweeps := _in_tiles(outer, loop, copies, state):
+        task.blocks *= 1 - sweeps[-1].active
+        return WholeLoop(
+            [task, *sweeps], sym.either(task.active, sweeps[-1].active), "in time tiles"
+        )
+    return WholeLoop([task], task.active, title) if task.blocks != 0 else None
+
+
+def _in_tiles(
+    outer: Scope, loop: Repeat, copies: Mapping[Buffer, Buffer], state: Sequence[BufferSlice]
+) -> list[Task]:
+    """Time tiles, whose steps read the buffers themselves in place of their `copies`."""
+    if copies.keys() & _written(loop.steps):
+        return []
+    steps = [
+        replace(x, reads=[replace(y, buffer=copies.get(y.buffer, y.buffer)) for y in x.reads])
+        for x in loop.steps
+    ]
+    threads, example = outer.context.threads, outer.graph.shapes.example
+    return sweep_tasks(replace(loop, steps=steps), state, threads, example)
+
+
+def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        inner = step.sides if isinstance(step, Branch) else [getattr(step, "steps", ())]
+        yield from (x for side in inner for x in _all_steps(side))
+
+
+def _written(steps: Sequence[Step]) -> set[Buffer]:
+    return {x.buffer for step in _all_steps(steps) for x in step.writes}
+
+
+def _stays_in_place(steps: Sequence[Step], state: Collection[Buffer], index: Sym) -> bool:
+    """Whether each step uses only a part of the state that its trip selects, and copies no more."""
+    scope, changed = numbers.Scope(), _written(steps).intersection(state)
+    scope.declare(index)
+    used = (x for step in _all_steps(steps) for x in (*step.reads, *step.writes))
+    return all(scope.is_inner(x.offset) for x in used if x.buffer in changed)
 
 
 def _all_nodes(node: Node) -> list[Node]:
@@ -79,13 +130,6 @@ def _fits_stack(x: BufferSlice) -> bool:
     return isinstance(x.size, int) and x.size <= STACK_BYTES and not is_known
 
 
-@functools.cache
-def _identity(dtype: np.dtype) -> Graph:
-    body = Graph()
-    body.outputs = [body.add_input("", dtype, ())]
-    return body
-
-
 class _InlineWriter(StepWriter):
     """It adds no checks of its own: the kernel's bounds take their place."""
 
@@ -100,7 +144,7 @@ class _InlineWriter(StepWriter):
         is_plain = target.dtype in (np.float32, np.float64)
         dtype = target.dtype if is_plain else np.dtype(f"u{min(width, 8)}")
         read, write = (x.as_parts(dtype) for x in (source.broadcast_to(target.shape), target))
-        self.emit(Compute(body=_identity(dtype), reads=[read], writes=[write]))
+        self.emit(Compute(formula=identity(write.type).formula, reads=[read], writes=[write]))
         return target
 
     def check_size(self, shape: Shape) -> None:
@@ -123,22 +167,32 @@ class _Inlining(Lowering):
         return result
 
     def repeat(
-        self, op: Loop, most: Int, state: Sequence[BufferSlice], captured: Sequence[BufferSlice]
-    ) -> None:
+        self,
+        op: Loop,
+        most: Int,
+        state: Sequence[BufferSlice],
+        captured: Sequence[BufferSlice],
+        found: Independence,
+    ) -> Repeat:
         [body] = op.bodies
         updates = zip(state, body.outputs[1:], strict=True)
         inner = self.nested(body, [*state, *captured], {x.buffer for x in captured}, updates)
         goes_on = inner._number(inner.liveness.slice_of(body.outputs[0]))
         inner.aliasing.write_back()
         index = Symbol(0, INT_MAX) if op.index is None else op.index
-        self.writer.emit(Repeat(most=most, index=index, steps=inner.statements(), goes_on=goes_on))
+        loop = Repeat(most=most, index=index, steps=inner.statements(), goes_on=goes_on)
+        shared = {x.buffer for n, x in enumerate(state) if n not in found.private}
+        if found.holds != 0 and _stays_in_place(loop.steps, shared, index):
+            loop.is_independent = found.holds
+        self.writer.emit(loop)
+        return loop
 
     def _for_body(self, body: Graph) -> Self:
         return type(self)(body, self.context, Program())
 
     def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
         op = node.op
-        if isinstance(op, LOOP_OPS):
+        if isinstance(op, LOOP_OPS) or _is_look_up(node):
             select_kernel(node, CPU)
             return lower_fusion(self, node, operands, self._emit_loop)
         if isinstance(op, ops.MatMul) and _is_tiny(node):
@@ -151,7 +205,8 @@ class _Inlining(Lowering):
                     len(op.types),
                 )
                 inputs = self.aliasing.writable(operands[2:], range(count))
-                self.repeat(op, sym.select(start, most, 0), inputs[:count], inputs[count:])
+                most = sym.select(start, most, 0)
+                self.repeat(op, most, inputs[:count], inputs[count:], independence_of(node, most))
                 return inputs[:count]
             case Cond():
                 return self._branch(node, op, *operands)
@@ -169,7 +224,7 @@ class _Inlining(Lowering):
     def _emit_loop(
         self, op: ops.Fused, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
     ) -> None:
-        self.writer.emit(Compute(body=op.body, reads=reads, writes=writes))
+        self.writer.emit(Compute(formula=op.formula, reads=reads, writes=writes))
 
     def _branch(
         self, node: Node, op: Cond, flag: BufferSlice, *operands: BufferSlice
@@ -204,12 +259,13 @@ class _Inlining(Lowering):
             b.with_layout(Layout(shape, (*b_batch, 0, b_across, b_down), b.layout.offset)),
         ]
         body = Graph(self.graph.shapes)
-        terms = body.add(
-            ops.Elementwise("multiply"), *(body.add_input("", x.dtype, shape) for x in reads)
-        )
-        body.outputs = [body.add(ops.Reduce("add", (len(shape) - 1,)), terms)]
+        factors = [body.add_input("", x.dtype, shape) for x in reads]
+        terms = body.add(ops.Elementwise("multiply"), *factors)
+        body.add(ops.Reduce("add", (len(shape) - 1,)), terms)
+        fusion, _ = fused(body, body.nodes)
+        assert isinstance(fusion, ops.Fused)
         sums = out.with_layout(Layout.dense((*out.shape, 1)))
-        self.writer.emit(Compute(body=body, reads=reads, writes=[sums]))
+        self._emit_loop(fusion, reads, [sums])
         if op.epilogue:
             self._emit_loop(
                 op.epilogue, [*others[: op.position], out, *others[op.position :]], [out]
@@ -226,6 +282,12 @@ class _Inlining(Lowering):
         symbol = Symbol(0, 1) if x.dtype == bool else Symbol(INT_MIN, INT_MAX)
         self.writer.emit(Read(symbol=symbol, reads=[x]))
         return symbol
+
+
+def _is_look_up(node: Node) -> bool:
+    """Whether it gathers or scatters one number, which takes less time than a call would."""
+    is_indexed = isinstance(node.op, ops.Gather | ops.Scatter) and is_real(node.output)
+    return is_indexed and node.inputs[0].rank == 1 and node.inputs[1].size == 1
 
 
 def _is_tiny(node: Node) -> bool:

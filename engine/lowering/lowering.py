@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 from ...abi import Allocation
 from ...device_names import CPU
 from ...graph import ops
 from ...graph.contents import ReadHost
-from ...graph.ir import Graph, Node, Value
+from ...graph.ir import Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Control, Loop
 from ...graph.symbolic import Int
 from ..targets.interface import find_kernel, select_kernel
 from ..targets.kernels import Format
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program
 from . import control
-from .aliasing import Aliasing
-from .concatenations import Concatenations
-from .context import LoweringContext
 from .emitter import Emitter
-from .liveness import Liveness
-from .sections import Sections
-from .transfers import Transfers
-from .writer import StepWriter
+from .scope import Scope
 
 # These need no kernel: they are made of copy thunks and control tasks.
 _Structural = ops.Concat | Control | ReadHost
@@ -37,19 +29,7 @@ def has_kernel(node: Node, device: str) -> bool:
     return find_kernel(node, device) is not None
 
 
-class Lowering:
-    """Of one graph: a variant's own, a branch or a loop's body."""
-
-    _WRITER = StepWriter
-
-    def __init__(self, graph: Graph, context: LoweringContext, program: Program) -> None:
-        self.graph, self.context, self.program = graph, context, program
-        self.writer, self.liveness = self._WRITER(graph, program), Liveness(graph)
-        self.transfers = Transfers(self.writer, self.liveness, context.constants)
-        self.aliasing = Aliasing(self.writer, self.liveness, self.transfers)
-        self.sections = Sections(program, self.liveness, self.transfers)
-        self.concatenations = Concatenations(self.writer, self.liveness, context.embeds)
-
+class Lowering(Scope):
     def run(
         self, inputs: Sequence[BufferSlice], targets: Sequence[tuple[str, Int]]
     ) -> list[BufferSlice]:
@@ -69,27 +49,6 @@ class Lowering:
             for index, position in graph.aliases.items():
                 outputs[index] = aliasing.deliver(inputs[position], *targets[index])
         return [outputs[index] for index in range(len(outputs))]
-
-    def nested(
-        self,
-        body: Graph,
-        inputs: Sequence[BufferSlice],
-        borrowed: Iterable[Buffer],
-        updates: Iterable[tuple[BufferSlice, Value]],
-    ) -> Self:
-        """Lowers a branch or a loop's body, which must leave the `borrowed` buffers as they are."""
-        inner = self._for_body(body)
-        inner.liveness.pin(borrowed)
-        inner.aliasing.expect(updates)
-        inner.lower_nodes(inputs)
-        body.location = self.graph.location
-        return inner
-
-    def _for_body(self, body: Graph) -> Self:
-        return type(self)(body, self.context, self.program)
-
-    def finish(self) -> None:
-        self.sections.distribute(self.graph.shapes.checks.values())
 
     def lower(self, node: Node) -> Sequence[BufferSlice]:
         for value in node.outputs:

@@ -45,6 +45,11 @@ class Code(ABC):
         """Equal for two that load to the same address."""
         return self.key
 
+    @property
+    def source(self) -> str:
+        """Its loop IR, if it is generated."""
+        return ""
+
     def stored(self) -> bytes | None:
         """What an earlier `compile` gave."""
         return cache.read(self.key)

@@ -23,10 +23,11 @@ _FUNCTIONS = {
     "runtime.control": ["clean", "collect", "control", "fail_unless"],
     "runtime.heaps": ["close_heap", "load", "open_heap", "release", "store"],
     "runtime.shape_program": ["evaluate"],
-    "runtime.signals": ["poll"],
+    "runtime.sweeps": ["sweep"],
     "runtime.thread_pool": ["stop", "work"],
+    "runtime.trips": ["poll", "share"],
     "runtime.unboxing": ["unbox"],
-    "cpu.memcpy": ["copy", "iota"],
+    "cpu.memcpy": ["copy"],
     "cpu.selection": ["nonzero"],
     "cpu.ufuncs": ["run_loop"],
     "cpu.convolution": ["pad"],
@@ -45,6 +46,7 @@ def common_routines() -> Iterator[Routine]:
         yield from (built_in("cpu.memcpy", name, width) for name in ("gather", "scatter"))
     for dtype in "float32", "float64":
         yield built_in("cpu.matmul", "pack", dtype)
+        yield from (built_in("cpu.fourier", name, dtype) for name in ("tables", "transform"))
         for shape in "any", "vector":
             yield built_in("cpu.matmul", "matmul", dtype, shape)
     for queries in "many", "few":

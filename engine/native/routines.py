@@ -65,6 +65,10 @@ class Routine(Code):
     def symbol(self) -> str:
         return f"thunk_{digest(self.content)}"
 
+    @property
+    def source(self) -> str:
+        return "" if self.define else self.content
+
     def stored(self) -> bytes | None:
         is_built_in = self.is_portable and self.define is not None
         return (is_built_in and prebuilt.read(self.content)) or super().stored()
@@ -115,7 +119,7 @@ def built_in(module: str, name: str, *parameters: Hashable) -> Routine:
 
 
 def generated(name: str, source: str) -> Routine:
-    """`source` is in the language of `jit_kernels/compiler/direct.py`."""
+    """`source` is printed loop IR, which `jit_kernels/compiler/direct.py` compiles."""
     return Routine(name, source, None, recipe=(generated, (name, source)))
 
 

@@ -102,12 +102,14 @@ class FailedCall:
 
 @dataclass(frozen=True)
 class LoopFailure:
-    """The `Failure` of a whole loop, whose statuses number the `causes` from 1."""
+    """The `Failure` of a generated kernel, whose statuses number the `causes` from 1."""
 
     causes: list[Callable[[np.ndarray], BaseException]]
+    #: The word of the task's block at which the kernel's own begins.
+    first: int = 0
 
     def __call__(self, location: str, status: int, block: np.ndarray) -> BaseException:
-        return self.causes[status - 1](block)
+        return self.causes[status - 1](block[self.first :])
 
 
 def interruption(block: np.ndarray) -> BaseException:

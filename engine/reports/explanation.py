@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from ...abi import Allocation, Flow
 from ...descriptors import Unknown
 from ...device_names import CPU, arena_name
+from ...errors import InputError
 from ...graph import symbolic as sym
 from ...graph.passes.log import PassReport
 from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint
+from ..native.loader import Code
 from ..runtime.footprint import Footprint
 from ..runtime.instances import Instance
 from ..schedule.scheduler import Schedule
@@ -85,6 +87,16 @@ class Explanation:
     def passes(self) -> tuple[PassReport, ...]:
         """Each pass that has rewritten the graph or the execute graph, or has tried to."""
         return tuple(self._schedule.passes.values()) if self._schedule else ()
+
+    def kernel(self, number: int) -> str:
+        """The loop IR of the generated kernels that the task with that number runs, or else ""."""
+        steps = list(self._schedule.listed_steps()) if self._schedule else []
+        if not 0 <= number < len(steps):
+            raise InputError(f"expected the number of one of {len(steps)} tasks, got {number}")
+        step = steps[number]
+        words = getattr(step, "routine", None), getattr(step, "function", None)
+        codes = (x for x in (*words, *getattr(step, "arguments", ())) if isinstance(x, Code))
+        return "\n\n".join(dict.fromkeys(filter(None, (code.source for code in codes))))
 
     def execute_graph(self, *, split: bool = True) -> str:
         """The execute graph after `SplitMixedLaunchMemory`, or before it."""

@@ -20,7 +20,7 @@ from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
 from ..lowering.context import LoweringContext
 from ..lowering.lowering import Lowering
 from ..lowering.probes import POISON
-from ..lowering.thunks import copy_thunk
+from ..lowering.writer import copy_thunk
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
 from ..tasks.steps import Segment, Step, Synchronize, Transfer, Upload

@@ -14,6 +14,7 @@ from .. import symbolic as sym
 from ..contents import known_contents
 from ..ir import Graph, Value, constant
 from ..layout import Layout
+from ..shapes import integer_range
 from ..symbolic import SIZE_LIMIT, Int, Number, Shape, Sym
 
 INT64 = np.dtype(np.int64)
@@ -192,6 +193,12 @@ def reduce(
     op = ops.Reduce("add", axes, mean=True) if function == "mean" else ops.Reduce(function, axes)
     result = graph.add(op, x)
     return result if keep else reshape(graph, result, without_axes(graph, result.shape, axes))
+
+
+def neutral(function: str, dtype: np.dtype) -> Value:
+    """The term that changes no total of `function`."""
+    low, high = integer_range(dtype) if dtype.kind in "biu" else (-np.inf, np.inf)
+    return constant({"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function], dtype)
 
 
 def find_extreme(

@@ -40,8 +40,9 @@ class Complex(NamedTuple):
 
 
 def _multiply(x: Complex, y: Complex) -> Complex:
+    """It rounds as NumPy does where the CPU has a fused multiply-add."""
     (a, b), (c, d) = x, y
-    return Complex(a * c - b * d, a * d + b * c)
+    return Complex(a.apply("multiply_add", c, -(b * d)), a.apply("multiply_add", d, b * c))
 
 
 def _divide(x: Complex, y: Complex) -> Complex:

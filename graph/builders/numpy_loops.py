@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.fft import _pocketfft_umath as pocketfft  # type: ignore[attr-defined]
 from numpy.linalg import _umath_linalg as lapack
@@ -31,7 +33,8 @@ def fourier(graph: Graph, name: str, x: Value, points: Int, scale: Value) -> Val
         ufuncs, count, choice = [name], points, 0
     loops = (_loop(graph, getattr(pocketfft, u), x.dtype, scale.dtype, dtype) for u in ufuncs)
     result = TensorType(dtype, (*batch, count))
-    return graph.add(UfuncCall(tuple(loops), (result,), (1, 0, 1), (size, count), choice), x, scale)
+    op = UfuncCall(tuple(loops), (result,), (1, 0, 1), (size, count), choice)
+    return graph.add(replace(op, transform=(name, points)), x, scale)
 
 
 def determinant(graph: Graph, x: Value) -> Value:

@@ -35,6 +35,18 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     return bool(replaced)
 
 
+def remove_dead_nodes(graph: Graph) -> bool:
+    needed = set(graph.results)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.op.has_effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    changed = len(kept) < len(graph.nodes)
+    graph.nodes = kept[::-1]
+    return changed
+
+
 def node_pass(rule: Rule) -> Callable[[Graph], bool]:
     @functools.wraps(rule)
     def run(graph: Graph) -> bool:

@@ -47,7 +47,7 @@ def call_from_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    trace, kind = context(), type(function)
+    trace, kind = context(), type(function := known.canonical(function))
     if kind is Hook:
         return function(*map(use, args), **{name: use(item) for name, item in kwargs.items()})
     if kind is functools.partial:

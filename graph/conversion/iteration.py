@@ -36,6 +36,7 @@ from .conditionals import EFFECTS, all_of, can_guard, choose, not_, truth, undon
 from .context import Hook, context
 from .guards import is_same
 from .iterables import COMBINATORS, Steps, as_iterable, as_steps
+from .known import canonical
 from .overloads import OVERLOADS
 from .variables import Maybe, Parts, cells_of, is_scalar, settled
 
@@ -58,7 +59,7 @@ _MOST_PEELS = 3
 
 def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call in the header of a `for`."""
-    combine = COMBINATORS.get(id(function))
+    combine = COMBINATORS.get(id(canonical(function)))
     combined = combine and combine(*args, **kwargs)
     return combined or use(call(function, *map(as_iterable, args), **kwargs))
 

@@ -205,3 +205,8 @@ def draws(function: Any) -> bool:
     if callable(function) and package_of(type(function).__module__).startswith(("builtins", "_cy")):
         modules.append(getattr(function, "__module__", None) or "")
     return any(module in ("random", "_random") or "numpy.random" in module for module in modules)
+
+
+def canonical(function: Any) -> Any:
+    """Outside Numba, its `prange` is `range`. Trips that are independent use the threads anyway."""
+    return range if function is getattr(sys.modules.get("numba"), "prange", range) else function

@@ -245,9 +245,18 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
         int(bins.ndim == 1 and bins.dtype.kind in "biu"), "expected a vector of integers"
     )
     bins = bins.astype(np.int64)
-    require_true((bins >= 0).all().value, "expected no negative element", _VALUE_ERROR)
+    least, most = bins.min(initial=0), bins.max(initial=-1)
+    require_true((least >= 0).value, "expected no negative element", _VALUE_ERROR)
     require_true(as_tensor(minlength >= 0).value, "expected a minlength from 0", _VALUE_ERROR)
-    count = np.maximum(bins.max(initial=-1) + 1, minlength)
+    count = np.maximum(most + 1, minlength)
+    # With no elements, NumPy gives integers even for weights.
+    is_empty = sym.equal(bins.value.size, 0)
+    if (
+        weights is not None
+        and not sym.is_data_dependent(is_empty)
+        and graph().shapes.guard(is_empty)
+    ):
+        return _tally(bins, weights, count, np.int64)
     return _tally(bins, weights, count, np.int64 if weights is None else np.float64)
 
 
@@ -278,6 +287,16 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     )
 
 
+def _even_bins(x: Array, edges: Array, count: Array) -> Array:
+    """Each element's bin, from 1, or else 0. Rounding may put the estimate one off, as in NumPy."""
+    low, high, last = edges[0], edges[-1], count - 1
+    is_inside = (x >= low) & (x <= high)
+    estimate = np.where(is_inside, (x - low) / (high - low) * count.astype(x.dtype), 0)
+    place = np.minimum(estimate.astype(np.int64), last)
+    is_above = (x >= edges[place + 1]) & (place != last)
+    return np.where(is_inside, place + 1 - (x < edges[place]) + is_above, 0)
+
+
 @traced(np.histogram)
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
@@ -285,7 +304,10 @@ def histogram(
     x, edges = flattened(a), histogram_bin_edges(a, bins, range)
     count = sym.maximum(edges.value.size - 1, 0)
     # The last bin is closed. Elements below the first and above the last get a bin of their own.
-    places = np.searchsorted(edges, x, "right") - (x == edges[-1])
+    if as_tensor(bins).ndim:
+        places = np.searchsorted(edges, x, "right") - (x == edges[-1])
+    else:
+        places = _even_bins(x.astype(edges.dtype), edges, as_array(count))
     weights = None if weights is None else flattened(weights)
     dtype = np.dtype(np.int64) if weights is None else weights.dtype
     require_native(dtype.kind in "iuf", f"for weights of {dtype}")

@@ -9,9 +9,8 @@ import numpy as np
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
-from ..ir import Value, constant
+from ..ir import Value
 from ..ops.ufuncs import InnerLoop, UfuncAccumulate
-from ..shapes import integer_range
 from ..tracing.operands import as_axes, as_axis, as_tensor, as_written
 from ..tracing.promotion import converted, from_parts, is_arithmetic, parts_of
 from ..tracing.recorder import graph, refusal, require_native
@@ -75,7 +74,7 @@ def reduce(
     is_complex_sum = ufunc is np.add and dtype.kind == "c"
     if where is not True:
         require_native(function or is_complex_sum, "with where=")
-        blank = _neutral(function or "add", dtype)
+        blank = build.neutral(function or "add", dtype)
         value = select(converted(as_tensor(where), bool), value, blank)
     if function:
         value = build.reduce(graph(), function, value, axes)
@@ -93,11 +92,6 @@ def reduce(
         value = call_ufunc(ufunc, start, new_result(value)).value
     shape = value.shape if keepdims else build.without_axes(graph(), value.shape, axes)
     return new_result(build.reshape(graph(), value, shape))
-
-
-def _neutral(function: str, dtype: np.dtype) -> Value:
-    low, high = integer_range(dtype) if dtype.kind in "biu" else (-np.inf, np.inf)
-    return constant({"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function], dtype)
 
 
 def _reduce_by_loop(

@@ -51,6 +51,9 @@ class HeapAccess(Op):
 class Store(HeapAccess):
     """Writes the last operand at the position."""
 
+    #: Whether the heap is known to have the room, so that it stays where it is.
+    is_reserved: bool = False
+
     @property
     def has_effects(self) -> bool:
         return True

@@ -156,7 +156,9 @@ class Scatter(Op):
     function: str | None = None
     is_kept: bool = False
 
-    has_effects = Gather.has_effects
+    @property
+    def has_effects(self) -> bool:
+        return self.is_kept
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         data, indices, new = inputs

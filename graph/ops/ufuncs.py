@@ -46,6 +46,8 @@ class UfuncCall(Op):
     failure: str = ""
     #: Whether the loop overwrites its first operand, which then is also the last result.
     overwrites: bool = False
+    #: For a Fourier transform, its name and its points. Short ones have a kernel of ours.
+    transform: tuple[str, Int] | None = None
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]

@@ -1,6 +1,6 @@
 """The rewriter. A pass is a function of a graph that says whether it changed anything.
 
-May import: graph, ops, builders, quantized.
+May import: graph, ops, builders, fusion, quantized.
 """
 
 from __future__ import annotations
@@ -9,16 +9,19 @@ from collections.abc import Callable
 from functools import partial
 
 from ...errors import InternalError
+from ..builders.rewriting import remove_dead_nodes
 from ..ir import Graph
 from .attention import find_attention, transpose_heads_first
 from .borrowing import borrow_loops
-from .cleanup import merge_common_nodes, remove_dead_nodes, remove_dead_state
-from .expansion import expand_off_cpu, with_expansions
+from .cleanup import merge_common_nodes, remove_dead_state
+from .dependences import count_trips
+from .expansion import expand_off_cpu, split_complex, with_expansions
 from .folding import ConstantEvaluator, fold_constants, fold_into_bodies, fold_shapes
 from .fortran import transpose_inputs, transpose_outputs
-from .fusion import fuse_epilogues, fuse_loops
+from .fusion.epilogues import fuse_epilogues
+from .fusion.loops import fuse_loops
+from .fusion.masks import predicate_masks
 from .log import PassLog
-from .merging import merge_loops
 from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .products import join_products, narrow_products
@@ -33,7 +36,6 @@ from .quantized.layers import (
 from .quantized.operands import has_narrow_values
 from .quantized.products import find_quantized_products, gather_narrow_rows
 from .quantized.tables import tabulate
-from .regions import absorb_expansions, absorb_rolls, compose_updates, fuse_updates, slice_operands
 from .simplify import simplify_arithmetic, simplify_views
 from .sliding import (
     allow_winograd,
@@ -41,6 +43,7 @@ from .sliding import (
     fold_padding,
     sink_interleaves,
 )
+from .updates import compose_updates
 from .verifier import verify
 
 Pass = Callable[[Graph], bool]
@@ -90,6 +93,7 @@ def rewrite_graph(
         run(fold_narrow, merge_scales, skip_requantizing)
     else:
         run(find_quantized_products)
+    run(split_complex, predicate_masks, count_trips)
     simplifications = simplify_views, compose_updates, simplify_arithmetic
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
@@ -102,5 +106,4 @@ def rewrite_graph(
     run(fold_shapes)
     if run(join_products, narrow_products):
         run(fold, merge_common_nodes)
-    run(slice_operands, borrow_loops, fuse_loops, fuse_epilogues, absorb_expansions)
-    run(merge_loops, absorb_rolls, fuse_updates)
+    run(borrow_loops, fuse_loops, fuse_epilogues)

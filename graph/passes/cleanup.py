@@ -1,4 +1,4 @@
-"""Removes nodes that nothing needs, and nodes that repeat others."""
+"""Removes state that nothing needs, and nodes that repeat others."""
 
 from __future__ import annotations
 
@@ -7,23 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ...abi import MOST_READ_ELEMENTS
-from ..builders.rewriting import rewrite
+from ..builders.rewriting import remove_dead_nodes, rewrite
 from ..ir import Graph, Node, Value
 from ..ops.control import Loop
 
 _T = TypeVar("_T")
-
-
-def remove_dead_nodes(graph: Graph) -> bool:
-    needed = set(graph.results)
-    kept = []
-    for node in reversed(graph.nodes):
-        if node.op.has_effects or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    changed = len(kept) < len(graph.nodes)
-    graph.nodes = kept[::-1]
-    return changed
 
 
 def remove_dead_state(graph: Graph) -> bool:

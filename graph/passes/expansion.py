@@ -1,14 +1,16 @@
-"""Writes the ops that only the CPU has kernels for in terms of those that every device has."""
+"""Writes ops in terms of simpler ones: for a device that lacks their kernels, or to fuse."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from ...device_names import CPU
 from .. import ops
 from ..builders import build, complex_numbers, spatial
 from ..builders.formats import NHWC
-from ..builders.rewriting import node_pass
+from ..builders.rewriting import node_pass, rewrite
 from ..ir import Graph, Node, Value
 from ..ops.sliding import Convolution, Pooling
 from ..ops.ufuncs import UfuncCall
@@ -28,6 +30,27 @@ def with_expansions(machine: Machine) -> Machine:
         return _is_expandable(node) or machine.has_kernel(node, device)
 
     return replace(machine, has_kernel=has_kernel)
+
+
+def split_complex(graph: Graph) -> bool:
+    """Computes complex arithmetic in real parts on the CPU too, where those can fuse."""
+    calls = {x for x in graph.nodes if isinstance(x.op, UfuncCall) and _is_expandable(x)}
+    read = {x.node for node in calls for x in node.inputs}
+
+    def split(graph: Graph, node: Node) -> Value | None:
+        if node not in calls:
+            return None
+        assert isinstance(node.op, UfuncCall)
+        ufunc, is_chained = node.op.loops[0].ufunc, any(map(_is_in_parts, node.inputs))
+        if not (is_chained or node in read or node.output.size == 1 or ufunc is np.exp):
+            return None
+        return complex_numbers.in_parts(graph, ufunc, node.inputs)
+
+    return rewrite(graph, split)
+
+
+def _is_in_parts(value: Value) -> bool:
+    return isinstance(value.op, ops.Bitcast) and isinstance(value.operands[0].op, ops.Concat)
 
 
 @node_pass

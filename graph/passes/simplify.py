@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
+
+import numpy as np
 
 from .. import ops
 from ..builders import build
@@ -13,6 +16,7 @@ from ..ops.quantized import QuantizedProduct
 from ..shapes import with_rank
 
 _Computed = ops.Reduce | ops.MatMul | QuantizedProduct | ops.Elementwise | ops.Cast
+_MOST_EXPONENT = 8
 
 
 @node_pass
@@ -35,12 +39,28 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
                 continue
             if scalar_of(number) == 1:
                 return x
-            if function == "power" and scalar_of(number) in (2, 3):
-                square = build.apply(graph, "multiply", x, x)
-                return (
-                    square if scalar_of(number) == 2 else build.apply(graph, "multiply", square, x)
-                )
+            if function == "power" and (power := _small_power(graph, x, scalar_of(number))):
+                return power
     return None
+
+
+def _small_power(graph: Graph, x: Value, exponent: float | None) -> Value | None:
+    """A whole or half exponent as products and a root, which are within a few roundings."""
+    if exponent is None or not (exponent in (2, 3) or x.dtype in (np.float32, np.float64)):
+        return None
+    if not 0 < abs(exponent) <= _MOST_EXPONENT or exponent * 2 % 1:
+        return None
+    apply, factors = functools.partial(build.apply, graph), []
+    if exponent % 1:
+        # Unlike its root, such a power of -0.0 or of minus infinity is that of its size.
+        x = apply("where", apply("equal", x, -np.inf), np.inf, apply("add", x, 0))
+        factors.append(apply("sqrt", x))
+    square = x
+    for bit in range((whole := int(abs(exponent))).bit_length()):
+        square = apply("multiply", square, square) if bit else x
+        factors += [square] * (whole >> bit & 1)
+    product = functools.reduce(functools.partial(apply, "multiply"), factors[::-1])
+    return apply("divide", 1, product) if exponent < 0 else product
 
 
 @node_pass

@@ -1,4 +1,4 @@
-"""Translates generated source straight to LLVM, many times faster than Numba would type it.
+"""Translates the printed loop IR straight to LLVM, many times faster than Numba would type it.
 
 The source is one Python function of int64 parameters. It may use `for` over a `range`, `while`,
 `if`, `break`, `return`, integer arithmetic and comparisons, `block[word]`, the functions of `simd`,
@@ -70,8 +70,8 @@ class _Translator(ast.NodeVisitor):
     def visit_Break(self, node: ast.Break) -> None:
         self._builder.branch(self._exits[-1])
 
-    def visit_Assign(self, node: ast.Assign) -> None:
-        [target] = node.targets
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
+        [target] = node.targets if isinstance(node, ast.Assign) else [node.target]
         if isinstance(target, ast.Subscript):
             self._builder.store(self._word(node.value), self._element(target))
             return
@@ -79,6 +79,8 @@ class _Translator(ast.NodeVisitor):
         value = self.variables[target.id] = self._computed(node.value)
         if self._stores[target.id] > 1:
             self._builder.store(_plain(value), self._slot(target.id))
+
+    visit_AnnAssign = visit_Assign  # noqa: N815
 
     def visit_If(self, node: ast.If) -> None:
         builder, test = self._builder, self._truth(node.test)

@@ -177,6 +177,83 @@ def write(builder: ir.IRBuilder, vector: Vector, address: Word) -> None:
     builder.store(value, at(builder, address, value.type), align=1)
 
 
+def _spaced(lanes: int, step: int) -> tuple[list[int], int]:
+    """Where each lane lies among the elements that they span, and how many precede the first."""
+    before = max(-step, 0) * (lanes - 1)
+    return [before + lane * step for lane in range(lanes)], before
+
+
+@primitive(lambda dtype, lanes, *_: Vector(dtype, lanes))
+def read_every(
+    builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, stride: int
+) -> ir.Value:
+    """Elements that lie a few apart, or backwards. It reads those between them, but none beyond."""
+    stored = np.dtype(dtype)
+    places, before = _spaced(lanes, stride // stored.itemsize)
+    type_ = ir.VectorType(element_type(stored), lanes)
+    # The last piece overlaps the one before, so that it ends at the last element.
+    starts = [*range(0, max(places) + 1 - lanes, lanes), max(places) + 1 - lanes]
+    found = type_(ir.Undefined)
+    for start in starts:
+        memory = at(builder, address, type_, I64((start - before) * stored.itemsize))
+        order = [lanes + x - start if 0 <= x - start < lanes else n for n, x in enumerate(places)]
+        found = shuffle(builder, found, builder.load(memory, align=1), order)
+    return _from_memory(builder, found, stored)
+
+
+@primitive(types.void)
+def write_every(builder: ir.IRBuilder, vector: Vector, address: Word, stride: int) -> None:
+    value = _for_memory(builder, vector)
+    lanes, width = value.type.count, vector.type.element.itemsize
+    if stride == -width:
+        order, before = _spaced(lanes, -1)
+        memory = at(builder, address, value.type, I64(-before * width))
+        builder.store(shuffle(builder, value, value, order), memory, align=1)
+        return
+    for lane in range(lanes):
+        memory = at(builder, address, value.type.element, I64(lane * stride))
+        builder.store(builder.extract_element(value, I32(lane)), memory, align=1)
+
+
+@primitive(lambda dtype, _, offsets: Vector(dtype, offsets.lanes))
+def read_at(builder: ir.IRBuilder, dtype: str, address: Word, offsets: Vector) -> ir.Value:
+    """The elements at `offsets` bytes. On many CPUs, a load for each beats a gather."""
+    stored, lanes = np.dtype(dtype), offsets.type.lanes
+    found = ir.VectorType(element_type(stored), lanes)(ir.Undefined)
+    for lane in map(I32, range(lanes)):
+        offset = builder.extract_element(offsets.value, lane)
+        element = builder.load(at(builder, address, element_type(stored), offset), align=1)
+        found = builder.insert_element(found, element, lane)
+    return _from_memory(builder, found, stored)
+
+
+@primitive(types.void)
+def write_at(
+    builder: ir.IRBuilder, function: str, vector: Vector, address: Word, offsets: Vector
+) -> None:
+    """Writes the lanes in order, each combined by `function`, if any, with what is there."""
+    dtype, value = vector.type.element, vector.value
+    for lane in range(offsets.type.lanes):
+        place = at(builder, address, I8, builder.extract_element(offsets.value, I32(lane)))
+        new = Typed(Vector(dtype, 1), shuffle(builder, value, value, [lane]))
+        if function:
+            new = _elementwise(function).direct(builder, read.direct(builder, dtype, 1, place), new)
+        write.direct(builder, new, place)
+
+
+@primitive(lambda lanes: Vector(np.int64, lanes))
+def ramp(builder: ir.IRBuilder, lanes: int) -> ir.Value:
+    """0, 1, 2 and so on."""
+    return ir.VectorType(I64, lanes)(list(range(lanes)))
+
+
+@primitive(types.int64)
+def every(builder: ir.IRBuilder, flags: Vector) -> ir.Value:
+    """Whether all lanes are true."""
+    bits = builder.bitcast(flags.value, ir.IntType(flags.type.lanes))
+    return builder.zext(builder.icmp_signed("==", bits, bits.type(-1)), I64)
+
+
 @primitive(lambda dtype, _, positions: Vector(dtype, positions.lanes))
 def look_up(builder: ir.IRBuilder, dtype: str, address: Word, positions: Vector) -> ir.Value:
     """The elements at `positions`, which are int64, of the array at `address`."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import move_bytes, prefetch, row, words
-from ..layouts.arguments import COPY, COPY_AXIS, GATHER, IOTA, SCATTER
+from ..layouts.arguments import COPY, COPY_AXIS, GATHER, SCATTER
 from .tiles import VECTOR_BYTES, transpose_square
 
 _AXES = COPY.itemsize
@@ -200,11 +200,3 @@ def gather(itemsize: str) -> object:
 
 def scatter(itemsize: str) -> object:
     return indexed(SCATTER, _store_row, int(itemsize))
-
-
-def iota(block: int, begin: int, end: int) -> int:
-    args = row(IOTA, block, 0)
-    out, count = words(args.out), args.count
-    for index in range(count):
-        out[index] = index
-    return 0

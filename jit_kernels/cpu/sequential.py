@@ -10,9 +10,7 @@ from ..compiler import simd
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import atomic_add, row, words
 from ..compiler.simd import LANES
-from ..layouts.arguments import SCATTER
 from ..layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
-from .memcpy import indexed
 
 
 def accumulate(dtype: str, function: str) -> Any:
@@ -71,23 +69,6 @@ def accumulate_parts(dtype: str, function: str) -> Any:
         return 0
 
     return kernel
-
-
-def scatter(dtype: str, function: str) -> Any:
-    size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
-
-    @njit
-    def merge(entry: int, new: int, width: int) -> None:
-        if width == size:
-            simd.write(combine(simd.read(dtype, 1, entry), simd.read(dtype, 1, new)), entry)
-            return
-        for offset in range(0, width, LANES * size):
-            count = (width - offset) // size
-            old = simd.load(dtype, entry + offset, size, count)
-            merged = combine(old, simd.load(dtype, new + offset, size, count))
-            simd.store(merged, entry + offset, size, count)
-
-    return indexed(SCATTER, merge, size)
 
 
 def draw(block: int, begin: int, end: int) -> int:

@@ -111,14 +111,6 @@ def ranges(simd: Any, device: Any) -> Body:
     return body
 
 
-def iota(simd: Any, device: Any) -> Body:
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
-        for index in range(block * lanes + lane, args.count, blocks * lanes):
-            simd.store("int64", index, args.out + index * WORD)
-
-    return body
-
-
 def clean(simd: Any, device: Any) -> Body:
     """Zeroes ranges. Only one in the caller's `out=` can be misaligned."""
 

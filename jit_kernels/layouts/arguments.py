@@ -48,7 +48,6 @@ _INDEXED = ("outer", "count", "limit", "width", "chunk", "culprit")
 GATHER = columns("table", "indices", "rows", *_INDEXED)
 SCATTER = columns("indices", "rows", "table", *_INDEXED)
 
-IOTA = columns("out", "count")
 
 #: The vectors across a register tile, and so across a panel of a packed matrix.
 PANEL_VECTORS = 3

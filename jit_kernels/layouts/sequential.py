@@ -18,9 +18,24 @@ RECURRENCE = columns(
     *("lengths_per_row", "out_per_step", "out_per_direction", "out_per_row", "culprit"),
 )
 
+#: In a thread's copy of a whole loop's block: its number, the address of the `SHARED_TRIPS`, the
+#: first trip of its chunk, and the status of that.
+_SHARING = "thread", "job", "first", "cause"
 #: How the block of a whole loop begins. `polled` is a time. After a failure, `status` is that of
-#: a task which it called, and the last three are the exception of a signal's handler.
-WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback")
+#: a task which it called, and the next three are the exception of a signal's handler.
+WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback", *_SHARING)
+#: Stands ahead of a whole loop whose trips the threads share. Each gets `size` bytes of its block,
+#: `pitch` apart in `copies`. `failed` is the first trip of a chunk. Counters are 0 between runs.
+SHARED_TRIPS = columns(
+    *("kernel", "trips", "chunk", "blocks", "copies", "size", "pitch"),
+    *("claimed", "running", "finished", "has_failed", "failed"),
+)
+#: Follows a `WHOLE_LOOP`, and is followed by `count` steps. A band is `together` trips. Each step
+#: takes `chunk` rows at a time, and `lag` fewer than the one before. `progress` has a cache line
+#: for each of `slots` bands.
+SWEEPS = columns("trips", "together", "rows", "chunk", "lag", "count", "progress", "slots")
+#: `block` is an offset in the task's. The first of the step's `rows` stands at `base`.
+SWEEP_STEP = columns("kernel", "block", "base", "rows")
 #: A block is `chunk` elements, which are whole vectors. The first run leaves the total of each
 #: block but the last in `totals`.
 ACCUMULATE_PARTS = columns("x", "out", "totals", "length", "chunk", "has_totals")

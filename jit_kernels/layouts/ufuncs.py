@@ -1,4 +1,4 @@
-"""The argument block of the kernel that calls a ufunc's inner loop."""
+"""The argument blocks of the kernel that calls a ufunc's inner loop, and of Fourier transforms."""
 
 from ...abi import columns
 
@@ -14,3 +14,13 @@ MOST_OPERANDS = 64
 SMALL_SIDE = 8
 #: `FE_INVALID` of C's `fenv.h`, on x86-64 and Arm.
 INVALID_FLAG = 1
+
+#: Transforms `count` signals, `across` bytes apart, for each step of `outer`. A signal has `given`
+#: elements, `along` bytes apart, and is taken to have `points`, of which `wanted` are written.
+FOURIER = columns(
+    *("x", "out", "scale", "roots", "places", "count", "given", "points", "wanted"),
+    *("x_outer", "x_across", "x_along", "out_outer", "out_across", "out_along"),
+    *("is_inverse", "takes_reals", "gives_reals"),
+)
+#: The points may have these prime factors besides 2. So many of them fit a thread's stack.
+FOURIER_LANES, ODD_RADICES, MOST_POINTS = 8, (3, 5, 7, 11, 13), 2048

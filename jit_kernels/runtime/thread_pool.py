@@ -34,7 +34,7 @@ _SPIN_NANOSECONDS = 100_000
 _SPINS_PER_YIELD = 64
 
 _THREADS, _EVENT = POOL.itemsize, EVENT.itemsize
-_sched_yield = c_function("sched_yield", 0, types.int32)
+sched_yield = c_function("sched_yield", 0, types.int32)
 # Python's own locks are portable semaphores that need no GIL.
 _acquire_lock = c_function("PyThread_acquire_lock", 2, types.int32)
 _release_lock = c_function("PyThread_release_lock", 1, types.int32)
@@ -112,7 +112,7 @@ def run_in_parallel(pool_at: int, task: Any, threads: int, frame: Any) -> int:
         pause()
         spins += 1
         if spins % _SPINS_PER_YIELD == 0:
-            _sched_yield()
+            sched_yield()
     # A worker that is late for a wider job may have helped with this one.
     for index in range(pool.workers + 1 if frame.log else 0):
         thread = row(THREAD, pool_at + _THREADS, index)
@@ -142,7 +142,7 @@ def work(pool_at: int, own: int) -> int:
         if spins % _SPINS_PER_YIELD:
             continue
         if nanoseconds() < deadline:
-            _sched_yield()
+            sched_yield()
             continue
         # Whoever clears the flag decides: a caller posts the semaphore, and this one stays awake.
         atomic_exchange(field(thread, "asleep"), 1)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ....device_names import CPU
 from ... import ops
+from ...builders.fusions import fused
 from ...builders.rewriting import rewrite
 from ...ir import Graph, Node, Value, constant
 from ...ops.quantized import LookUp
@@ -91,5 +92,5 @@ def _table(graph: Graph, x: Value, chain: list[Node]) -> Value:
         )
         nodes.append(graph.add_node(node.op, *inputs))
         copies[node.output] = nodes[-1].output
-    op, operands = ops.Fused.of(graph, nodes)
+    op, operands = fused(graph, nodes)
     return graph.add(op, *operands)

@@ -309,7 +309,7 @@ CHANGES = {
         False,
     ),
     "prepended": ([JOIN, node("Concat", "x past", "present", axis=1)], False),
-    "computed": ([JOIN, node("Neg", "all", "present")], False),
+    "computed": ([JOIN, node("CumSum", "all one", "present")], False),
 }
 
 

@@ -36,7 +36,7 @@ def compiled(group):
 
 def test_the_built_in_kernels():
     kernels = compiled("built_in")
-    assert {"gather", "iota", "scan", "claim", "scatter_atomically", "attention"} <= kernels.keys()
+    assert {"gather", "Iota", "scan", "claim", "scatter_atomically", "attention"} <= kernels.keys()
     for name in "copy", "ranges", "multiply + add", "LayerNorm", "Softmax":
         assert kernels[name]["wide"] == ["ld", "st"], name
     assert "ld" in kernels["reduce_add"]["wide"]

@@ -12,7 +12,7 @@ from thunkline.engine.cuda import images
 from thunkline.engine.cuda.driver import driver
 from thunkline.engine.native.loader import address_of
 from thunkline.jit_kernels.layouts import nvidia
-from thunkline.jit_kernels.layouts.arguments import IOTA
+from thunkline.jit_kernels.layouts.gpu import CLEAN
 from thunkline.jit_kernels.layouts.nvidia import DriverFunction
 
 SIZE = 4096
@@ -134,7 +134,7 @@ def test_only_its_id_tells_a_stream_from_all_others(gpu):
 def test_a_launch_beyond_the_limits_is_refused(gpu, grid, block, shared):
     words = np.zeros(3, np.int64)
     pointers = address(words) + 8 * np.arange(3)
-    function = address_of(images.Function(images.built_in("memcpy", "iota", IOTA), gpu))
+    function = address_of(images.Function(images.built_in("memcpy", "clean", CLEAN, 2), gpu))
 
     def launch(*sizes):
         return gpu.driver.attempt(

@@ -32,15 +32,15 @@ def test_a_record_says_what_ran_where_and_on_what():
         ("less", "kernel"),
         ("NonZero", "kernel"),
         ("control (read)", "control"),
-        ("Gather", "kernel"),
-        ("exp", "kernel"),
+        ("Gather + exp", "kernel"),
     ]
     last, listed = profile.records[-1], executable.explain(X[0]).tasks[-1]
     assert (last.model, last.name, last.task) == ("<lambda>", listed.place, listed.number)
     assert (last.stream, last.blocks, last.inputs, last.outputs) == (
         "cpu",
         1,
-        *[("float32[2]",)] * 2,
+        ("int64[2]", "float32[3]"),
+        ("float32[2]",),
     )
     ends = [time for record in profile.records for time in (record.start, record.end)]
     assert ends == sorted(ends)

@@ -172,7 +172,7 @@ def test_a_block_is_folded_and_stays_channels_last():
         "Convolution + residual + clamp",
         "Convolution + clamp",
     ]
-    assert {name for name in names if "copy" in name} == {"copy (Interleave)", "copy (Concat)"}
+    assert {name for name in names if "copy" in name} == {"copy (Interleave)"}
 
 
 @pytest.mark.parametrize(

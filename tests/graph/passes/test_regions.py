@@ -30,7 +30,7 @@ def onto_its_own_operand(x, y):
 
 
 def scattered(x, y):
-    x[[0, 2]] = y[[1, 4]]  # A gather, a copy of the two rows, and the scatter.
+    x[[0, 2]] = y[[1, 4]]
 
 
 def results_of_two_sizes(x, y):
@@ -45,7 +45,7 @@ PROGRAMS = {
     shifted_producer: 1,
     shifted_costly_producer: 2,
     onto_its_own_operand: 2,
-    scattered: 3,
+    scattered: 1,
     results_of_two_sizes: 2,
 }
 

@@ -1,0 +1,199 @@
+"""The rewrite that gives the lanes of a vector one trip of a loop each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..loop_ir import expressions as ir
+from ..loop_ir.expressions import Call, Expression, Linear, Load, Operand, Variable
+from ..loop_ir.rewriter import Rewriter
+from ..loop_ir.statements import (
+    Accumulate,
+    Body,
+    Builder,
+    For,
+    Let,
+    Set,
+    Statement,
+    Store,
+    statements_in,
+)
+from .nests import NEAR_STEPS
+
+#: A loop of at most this many trips is written out, so that its elements can stay in registers.
+UNROLLED = 4
+
+
+class Widener(Rewriter):
+    """Rewrites one trip of a loop as the `lanes` trips from `counter` on, or the first `count`.
+
+    Without a count, each stride between lanes must be its address's likely one. What is the same in
+    all lanes keeps one. `starts` replaces the part of an address that the loop does not change.
+    """
+
+    def __init__(
+        self,
+        counter: Variable,
+        lanes: int,
+        count: Operand | None = None,
+        totals: Mapping[Variable, Variable] | None = None,
+        starts: Mapping[Linear, Expression] | None = None,
+    ) -> None:
+        super().__init__(totals or {})
+        self.counter, self.lanes, self.count, self._starts = counter, lanes, count, starts or {}
+
+    def let(self, variable: Variable, value: Operand) -> Statement:
+        if variable.is_mutable and variable.type.is_element:
+            assert isinstance(value, Expression)
+            value = ir.widened(value, self.lanes)
+        return super().let(variable, value)
+
+    def call(self, x: Call) -> Operand:
+        first = super().call(x)
+        if x.function != "simd.number" or not isinstance(index := x.arguments[1], Linear):
+            return first
+        assert isinstance(first, Expression)
+        step = index.stride_of(self.counter)
+        return first if step == 0 else ir.apply("add", first, self._ramp(step))
+
+    def load(self, x: Load) -> Expression:
+        address, stride, offsets = self._place(x.address)
+        type_ = ir.Type(x.type.name, self.lanes)
+        if offsets is not None:
+            return Call("simd.read_at", (type_.name, address, offsets), type_)
+        return Load(address, x.type) if stride == 0 else Load(address, type_, stride, self.count)
+
+    def store(self, s: Store) -> Statement:
+        (address, stride, offsets), value = self._place(s.address), self.expression(s.value)
+        if stride == 0 and offsets is None and _lookups(s.address):
+            offsets = self._ramp(0)
+        if stride == 0 and offsets is None:
+            return Store(address, value, function=s.function)
+        return Store(
+            address, ir.widened(value, self.lanes), stride, self.count, s.function, offsets
+        )
+
+    def _ramp(self, step: Operand) -> Expression:
+        ramp = Call("simd.ramp", (self.lanes,), ir.Type("int64", self.lanes))
+        return ramp if step == 1 else ir.apply("multiply", ramp, ir.number(self.expression(step)))
+
+    def _place(self, given: Operand) -> tuple[Operand, Operand, Expression | None]:
+        """The first lane's address, the stride between lanes, and the lanes' offsets from data."""
+        assert isinstance(given, Linear)
+        address: Linear = self.expression(given)
+        stride = address.stride_of(self.counter)
+        if given in self._starts:
+            address = Linear(self._starts[given], ((self.counter, stride),), ir.ADDRESS)
+        for index, step in address.steps:
+            if isinstance(index, Expression) and index.type.lanes > 1:
+                offsets = ir.apply("multiply", index, ir.number(step))
+                offsets = offsets if stride == 0 else ir.apply("add", offsets, self._ramp(stride))
+                return address.without(index), 0, offsets
+        is_known = isinstance(stride, int) or self.count is not None
+        return address, stride if is_known else given.likely_stride, None
+
+
+class _MaskedWidener(Widener):
+    """The lanes past the count leave the totals of the loop as they are."""
+
+    def accumulate(self, s: Accumulate) -> Statement:
+        wide = super().accumulate(s)
+        assert isinstance(wide, Accumulate) and self.count is not None
+        blended = Call("simd.blend", (self.count, wide.combined, wide.total), wide.total.type)
+        return Set(wide.total, blended)
+
+
+@dataclass(frozen=True)
+class Vectorizer:
+    """Emits a loop in vectors of each of `widths` where its elements are near, and then the rest.
+
+    If it `is_masked`, vectors of the one width take elements at any stride, and also the rest.
+    """
+
+    builder: Builder
+    widths: Sequence[int]
+    is_masked: bool = False
+
+    def sweep(self, loop: For, totals: Mapping[int, Mapping[Variable, Variable]] = {}) -> None:
+        """For each width, `totals` has the stand-ins for the totals from outside the loop."""
+        builder, counter, stop = self.builder, loop.counter, loop.stop
+        if is_short(loop):
+            builder.emit(*unrolled(loop))
+            return
+        if self.is_masked:
+            [lanes] = self.widths
+            kind = _MaskedWidener if totals else Widener
+            body = kind(counter, lanes, stop - counter, totals.get(lanes)).body(loop.body)
+            builder.emit(replace(loop, body=body, step=lanes))
+            return
+        if (found := _tests_of_density(loop)) is not None:
+            start, (tests, spread) = builder.let(loop.start, "start", is_mutable=True), found
+            with builder.when(ir.every(stop - start >= self.widths[-1], *tests)):
+                starts = {x: self._spread(x, type_, counter) for x, type_ in spread.items()}
+                for lanes in self.widths:
+                    end = builder.let(stop - (stop - start) % lanes, "end")
+                    body = Widener(counter, lanes, None, totals.get(lanes), starts).body(loop.body)
+                    builder.emit(For(counter, start, end, body, lanes), Set(start, end))
+            loop = replace(loop, start=start)
+        builder.emit(loop)
+
+    def partial_totals(self, totals: Mapping[Variable, str]) -> dict[int, dict[Variable, Variable]]:
+        def start(total: Variable, lanes: int) -> Variable:
+            value = ir.neutral(totals[total], ir.Type(total.type.name, lanes))
+            return self.builder.let(value, "total", is_mutable=True)
+
+        return {n: {total: start(total, n) for total in totals} for n in self.widths if totals}
+
+    def _spread(self, address: Linear, type_: ir.Type, counter: Variable) -> Variable:
+        """An operand that turns out to be broadcast is read from a copy in every lane."""
+        arguments = type_.name, self.widths[0], address.without(counter), address.stride_of(counter)
+        return self.builder.let(Call("simd.spread", arguments, ir.ADDRESS), "row")
+
+
+def is_short(loop: For) -> bool:
+    return loop.start == 0 and isinstance(loop.stop, int) and loop.stop <= UNROLLED
+
+
+def unrolled(loop: For) -> Body:
+    """The loop itself, or each of its trips if it is short."""
+    if not is_short(loop):
+        return [loop]
+    assert isinstance(loop.stop, int)
+    return [x for trip in range(loop.stop) for x in Rewriter({loop.counter: trip}).body(loop.body)]
+
+
+def _lookups(address: Operand) -> bool:
+    return isinstance(address, Linear) and any(ir.type_of(i).is_element for i, _ in address.steps)
+
+
+def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.Type, bool]]:
+    """Each address with its type, and whether it may be read ahead of the loop."""
+    for statement in body:
+        if isinstance(statement, Store) and isinstance(statement.address, Linear):
+            yield statement.address, statement.value.type, False
+        elif isinstance(statement, Let) and isinstance(load := statement.value, Load):
+            assert isinstance(load.address, Linear)
+            yield load.address, load.type, not (is_nested or _lookups(load.address))
+        for inner in statement.bodies:
+            yield from _accesses(inner, True)
+
+
+def _tests_of_density(loop: For) -> tuple[list[Operand], dict[Linear, ir.Type]] | None:
+    """What must hold for vector loads and stores, and those to spread. None if it is unlikely."""
+    tests, spread, inside = [], {}, list(statements_in(loop.body))
+    changing = {x.counter for x in (loop, *inside) if isinstance(x, For)}
+    changing |= {x.variable for x in inside if isinstance(x, Let)}
+    for address, type_, is_early in _accesses(loop.body):
+        stride, width = address.stride_of(loop.counter), type_.itemsize
+        if isinstance(stride, int):
+            if stride and stride / width not in NEAR_STEPS:
+                return None
+        elif not changing.isdisjoint(ir.walk(stride)):
+            return None
+        elif is_early and address.likely_stride == width:
+            spread[address] = type_
+            tests.append(ir.equal(stride & ~width, 0))
+        else:
+            tests.append(ir.equal(stride, address.likely_stride))
+    return tests, spread

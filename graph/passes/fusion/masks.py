@@ -1,0 +1,157 @@
+"""Turns a mask into a predicate, where what it selects is only reduced or assigned back through it.
+
+Then nothing is searched or gathered, and no size depends on the data.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ... import ops
+from ... import symbolic as sym
+from ...builders import build
+from ...builders.rewriting import remove_dead_nodes, rewrite
+from ...contents import ReadHost
+from ...ir import Graph, Node, Value
+from ...ops.selection import NonZero
+from ...symbolic import Sym
+from .costs import is_computed, is_real
+
+# A predicate computes every element, which pays for up to this many cycles per vector.
+_MOST_CYCLES = 64
+
+
+def predicate_masks(graph: Graph) -> bool:
+    readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
+    for value in graph.results:
+        readers[value].append(None)
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
+    searches = [node for node in graph.nodes if isinstance(node.op, NonZero)]
+    masks = {x: search for search in searches for x in _selecting_nodes(graph, search, readers)}
+    if not masks:
+        return False
+    whole: dict[Value, Value] = {}
+    rewrite(graph, lambda _, x: _predicated(graph, x, masks[x], whole) if x in masks else None)
+    remove_dead_nodes(graph)
+    _count_without_searching(graph, set(masks.values()))
+    return True
+
+
+def _selecting_nodes(
+    graph: Graph, search: Node, readers: Mapping[Value, list[Node | None]]
+) -> set[Node]:
+    """All nodes that depend on the positions, up to reductions and scatters, or else none."""
+    [narrowing, *others] = readers[search.outputs[0]] or [None]
+    if others or narrowing is None or not isinstance(narrowing.op, ops.Slice):
+        return set()
+    positions, size = narrowing.output, search.inputs[0].size
+    found, selected, pending, cycles = set[Node](), set[Value](), [positions], 0
+    while pending:
+        for node in readers[pending.pop()]:
+            if node is None or len(node.outputs) != 1 or node.op.has_effects:
+                return set()
+            if node not in found and not isinstance(node.op, ops.Reduce | ops.Scatter):
+                selected.add(node.output)
+                pending.append(node.output)
+            found.add(node)
+    sizes = []
+    for node in found:
+        op, operands = node.op, node.inputs
+        if isinstance(op, ops.Gather | ops.Scatter):
+            if operands[0].rank != 1 or operands[1] is not positions or operands[0] in selected:
+                return set()
+            sizes.append(operands[0].size)
+            operands = operands[2:]
+        elif not (is_computed(node) and isinstance(op, ops.Elementwise | ops.Cast | ops.Reduce)):
+            return set()
+        is_plain = all(x in selected or x.shape in ((), (1,)) for x in operands)
+        if not (is_plain and is_real(node.output)) or _is_narrow_mean(node):
+            return set()
+        cycles += ops.FUNCTIONS[op.function].cost if isinstance(op, ops.Elementwise) else 0
+    fits = sym.every(*(sym.equal(size, other) for other in sizes))
+    is_known = not sym.is_data_dependent(fits) and graph.shapes.example(fits)
+    return found if cycles <= _MOST_CYCLES and is_known and graph.shapes.guard(fits) else set()
+
+
+def _is_narrow_mean(node: Node) -> bool:
+    return isinstance(node.op, ops.Reduce) and node.op.mean and node.output.dtype.itemsize < 4
+
+
+def _unflattened(search: Node) -> Value:
+    [mask] = search.inputs
+    return mask.operands[0] if isinstance(mask.op, ops.Reshape) else mask
+
+
+def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value]) -> Value | None:
+    """`whole` has, for each selection, the same for all elements of the mask."""
+    op, mask = node.op, _unflattened(search)
+    operands = [whole.get(x) or build.reshape(graph, x, ()) for x in _elementwise_operands(node)]
+    if isinstance(op, ops.Reduce):
+        blank = build.neutral(op.function, node.output.dtype)
+        total = build.reduce(
+            graph, op.function, build.apply(graph, "where", mask, *operands, blank), None
+        )
+        if op.mean:
+            total = build.apply(
+                graph, "divide", total, build.cast(graph, _count(graph, mask), total.dtype)
+            )
+        return build.reshape(graph, total, node.output.shape)
+    if not isinstance(op, ops.Gather | ops.Scatter):
+        whole[node.output] = graph.add(op, *operands)
+        return None
+    data = build.reshape(graph, node.inputs[0], mask.shape)
+    if isinstance(op, ops.Gather):
+        whole[node.output] = data
+        return None
+    new = build.apply(graph, op.function, data, *operands) if op.function else operands[0]
+    return build.reshape(graph, build.apply(graph, "where", mask, new, data), node.output.shape)
+
+
+def _elementwise_operands(node: Node) -> tuple[Value, ...]:
+    return node.inputs[2:] if isinstance(node.op, ops.Gather | ops.Scatter) else node.inputs
+
+
+def _count(graph: Graph, mask: Value) -> Value:
+    return build.reduce(graph, "add", build.cast(graph, mask, np.int64), None)
+
+
+def _count_without_searching(graph: Graph, searches: set[Node]) -> None:
+    """A count is read only if something still needs it, such as the check of a maximum."""
+    reads = [x for x in graph.nodes if isinstance(x.op, ReadHost) and x.inputs[0].node in searches]
+    used = set[Sym]()
+    for number in _numbers_in([graph], reads):
+        for part in sym.in_dependency_order(number, used):
+            used.add(part)
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if node in reads:
+            search = node.inputs[0].node
+            assert isinstance(node.op, ReadHost) and search
+            if used.isdisjoint(node.op.symbols):
+                continue
+            graph.location, graph.device = node.location, search.device
+            node.inputs = (build.reshape(graph, _count(graph, _unflattened(search)), (1,)),)
+        graph.nodes.append(node)
+    graph.device = None
+
+
+def _numbers_in(pending: list[object], skipped: list[Node]) -> Iterator[Sym]:
+    """Each symbolic number in the ops, shapes and conditions of some graphs."""
+    while pending:
+        match item := pending.pop():
+            case Sym():
+                yield item
+            case Graph():
+                pending += [*item.shapes.checks, *(x for x in item.nodes if x not in skipped)]
+            case Node():
+                pending += [item.op, *(value.shape for value in item.outputs)]
+            case tuple() | list() | frozenset():
+                pending += item
+            case _ if dataclasses.is_dataclass(item) and not isinstance(item, Value | type):
+                pending += (getattr(item, field.name) for field in dataclasses.fields(item))

@@ -1,0 +1,193 @@
+"""Merges loops that share a value into loops with several results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ....device_names import CPU
+from ... import ops
+from ... import symbolic as sym
+from ...builders.elements import Rules
+from ...builders.fusions import Root
+from ...builders.rewriting import behind_views
+from ...ir import Graph, Node, Value
+from ...ops.control import Assert
+from ...ops.fused import TakesEpilogue
+from ...symbolic import Int, Shape
+from .groups import Group
+
+
+@dataclass(eq=False)
+class Loop:
+    """One or more groups that have stopped growing."""
+
+    groups: list[Group]
+    nodes: dict[Node, None]
+    roots: list[Root]
+    inputs: list[Value]
+    rules: Rules
+    #: The views and assertions of its results, which wait for it.
+    followers: list[Node] = field(default_factory=list)
+
+    @staticmethod
+    def of(group: Group) -> Loop | None:
+        """None if the group only moves elements, which its root does as well alone."""
+        root, nodes, made = group.root, dict[Node, None](), set[Value]()
+        for node in reversed(group.nodes):
+            # A view of a stored array is only other strides, so it stays outside.
+            if node is root.node or not isinstance(node.op, ops.View) or node.inputs[0] in made:
+                nodes[node] = None
+                made.add(node.output)
+        op, inputs = root.node.op, root.node.inputs
+        if len(nodes) == 1 and isinstance(op, ops.Expand | ops.Update | ops.Gather | ops.Scatter):
+            is_dense = isinstance(op, ops.Scatter) and inputs[-1].shape == root.shape
+            if not isinstance(op, ops.Scatter) or (is_dense and not op.function):
+                return None
+        read = dict.fromkeys(x for node in nodes for x in _operands(node) if x not in made)
+        return Loop([group], nodes, [root], list(read), group.rules)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [root.node.output for root in self.roots]
+
+    @property
+    def viewed(self) -> list[Value]:
+        return [value for node in self.followers for value in node.outputs]
+
+    @property
+    def sizes(self) -> Shape:
+        """The sizes of its results, and then of its reductions."""
+        first = self.groups[0]
+        return (*first.root.shape, *(axis.size for over in first.passes for axis in over))
+
+
+def _operands(node: Node) -> Sequence[Value]:
+    is_of_positions = isinstance(node.op, ops.Gather) and isinstance(node.inputs[0].op, ops.Iota)
+    return node.inputs[is_of_positions:]
+
+
+def merge_siblings(graph: Graph, steps: Sequence[Node | Loop]) -> list[Node | Loop]:
+    """A loop waits for its siblings until something else must run."""
+    uses = Counter([*graph.results, *(x for step in steps for x in set(step.inputs))])
+    merger = _Merger(graph, uses)
+    for step in steps:
+        merger.add(step)
+    merger.release(merger.waiting.copy())
+    return merger.ordered
+
+
+class _Merger:
+    def __init__(self, graph: Graph, uses: Counter[Value]) -> None:
+        self._shapes, self._uses = graph.shapes, uses
+        self.ordered: list[Node | Loop] = []
+        self.waiting: list[Loop] = []
+        #: The waiting loop that each value comes from, itself or through views.
+        self._makers: dict[Value, Loop] = {}
+        #: How many of the readers of each value are in the loop that makes it.
+        self._inner_uses: Counter[Value] = Counter()
+
+    def add(self, step: Node | Loop) -> None:
+        makers = list(dict.fromkeys(self._makers[x] for x in step.inputs if x in self._makers))
+        if isinstance(step, Loop) and self._may_merge(step):
+            self._merge(step, makers)
+        elif isinstance(step, Loop) or not self._can_wait(step):
+            # To wait for longer would keep operands alive, or from being updated in place.
+            self.release(self.waiting.copy())
+            self.ordered.append(step)
+        elif makers:
+            makers[0].followers.append(step)
+            self._makers |= dict.fromkeys(step.outputs, makers[0])
+        else:
+            self.ordered.append(step)
+
+    def release(self, loops: Sequence[Loop]) -> None:
+        for loop in loops:
+            self.waiting.remove(loop)
+            for value in (*loop.outputs, *loop.viewed):
+                del self._makers[value]
+            loop.roots = [
+                root
+                for root, value in zip(loop.roots, loop.outputs, strict=True)
+                if self._uses[value] > self._inner_uses[value]
+            ]
+            self.ordered += [loop, *loop.followers]
+
+    def _merge(self, new: Loop, makers: Sequence[Loop]) -> None:
+        whole = {behind_views(x) for x in new.inputs if self._is_whole(x, new)}
+        loop, given = new, list(new.inputs)
+        for other in self.waiting.copy():
+            shared = whole.intersection(map(behind_views, (*other.inputs, *other.outputs)))
+            if not (shared and self._fits(other, loop)):
+                continue
+            if other not in makers or self._reads_in_step(new, given, other):
+                self.waiting.remove(other)
+                self._inner_uses.update(set(given).intersection(other.outputs))
+                loop = self._joined(other, loop)
+        self.release([other for other in makers if other in self.waiting])
+        self.waiting.append(loop)
+        self._makers |= dict.fromkeys((*loop.outputs, *loop.viewed), loop)
+
+    def _can_wait(self, node: Node) -> bool:
+        """Errors keep their order as long as only one loop is waiting."""
+        if isinstance(node.op, Assert):
+            return self.waiting == [self._makers.get(node.inputs[0])]
+        return isinstance(node.op, ops.View | ops.Scalars | ops.Bitcast)
+
+    def _may_merge(self, loop: Loop) -> bool:
+        [group] = loop.groups
+        if group.root.is_in_place or group.is_nested or len(group.passes) > 1:
+            return False
+        if group.passes:
+            return group.device == CPU and group.parallel == group.axes
+        # Alone, it can be a product's epilogue.
+        return not any(isinstance(x.op, TakesEpilogue) and self._uses[x] == 1 for x in loop.inputs)
+
+    def _is_whole(self, value: Value, loop: Loop) -> bool:
+        """Whether the loop reads as many elements of `value` as it has trips, or as results."""
+        sizes = loop.sizes, loop.groups[0].root.shape
+        counts = (self._shapes.example(sym.product(shape)) for shape in sizes)
+        count = self._shapes.example(value.size)
+        return count == next(counts) or (value in self._makers and count == next(counts))
+
+    def _fits(self, a: Loop, b: Loop) -> bool:
+        first, second = a.groups[0], b.groups[0]
+        kinds = [
+            (x.device, x.is_along, x.root.unrolled, len(x.root.shape)) for x in (first, second)
+        ]
+        if kinds[0] != kinds[1] or len(a.sizes) != len(b.sizes):
+            return False
+        others = [*a.groups[1:], *b.groups]
+        reads = sum(len(demands) for x in others for demands in x.demands.values())
+        fits = first.fits(sum(x.terms for x in others), reads, len(others) + 1)
+        return fits and all(map(self._are_alike, a.sizes, b.sizes))
+
+    def _are_alike(self, m: Int, n: Int) -> bool:
+        """Whether two sizes are equal, at least in this call and not just by being 1 or made up."""
+        example = self._shapes.example
+        return m == n or (not sym.is_data_dependent(m, n) and example(m) == example(n) > 1)
+
+    def _reads_in_step(self, reader: Loop, inputs: Sequence[Value], maker: Loop) -> bool:
+        """Whether each trip of `reader` needs only what the same trip of `maker` computes."""
+        [group] = reader.groups
+        if any(view in inputs for view in maker.viewed):
+            return False
+        indices = group.root.indices(group.rules)
+        return all(
+            demand in (group.rules.broadcast(value, index) for index in indices)
+            for value in maker.outputs
+            for demand in group.demands.get(value, ())
+        ) and not (group.passes and not group.axes)
+
+    def _joined(self, a: Loop, b: Loop) -> Loop:
+        same = dict(a.rules.same_sizes) | dict(b.rules.same_sizes)
+        for m, n in zip(a.sizes, b.sizes, strict=True):
+            self._shapes.guard(sym.equal(m, n))
+            m, n = same.get(m, m), same.get(n, n)
+            old, new = (m, n) if isinstance(n, int) else (n, m)
+            same = {size: new if x == old else x for size, x in same.items()} | {old: new}
+        inputs = list(dict.fromkeys(x for x in (*a.inputs, *b.inputs) if x not in a.outputs))
+        rules = Rules(same, a.rules.short_sums | b.rules.short_sums)
+        nodes, roots = a.nodes | b.nodes, a.roots + b.roots
+        return Loop(a.groups + b.groups, nodes, roots, inputs, rules, a.followers + b.followers)
