@@ -6,6 +6,7 @@ from functools import partial
 import numba
 import numpy as np
 import pytest
+from numba.core import cgutils
 
 import thunkline as tl
 from support import assert_same, floats
@@ -129,6 +130,22 @@ def test_sizing_4096_copy_flow_entries(gate):
     assert set(registers[tensors["result"]]) == set(Flow)
 
 
+@numba.extending.intrinsic
+def memcpy(typing_context, target, source, size):
+    def generate(context, builder, signature, values):
+        ends = (builder.inttoptr(x, cgutils.voidptr_t) for x in values[:2])
+        cgutils.raw_memcpy(builder, *ends, values[2], 1)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+@numba.njit
+def bare_moves(target, source, targets, starts, sizes):
+    to, start = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
+    for k in range(len(sizes)):
+        memcpy(to + targets[k], start + starts[k], sizes[k])
+
+
 def test_copy_ranges_on_the_host(gate):
     count, size, generator = 4096, 256, np.random.default_rng(0)
     source = generator.integers(0, 256, count * size, np.uint8)
@@ -138,11 +155,6 @@ def test_copy_ranges_on_the_host(gate):
         generator.permutation(count) * size,
         np.full(count, size),
     )
-    rows = np.transpose(ranges).tolist()
-
-    def slices():
-        for to, start, length in rows:
-            expected[to : to + length] = source[start : start + length]
-
-    gate.compare(partial(tl.copy_ranges, target, source, *ranges), slices, at_most=1 / 20, calls=50)
+    ours = partial(tl.copy_ranges, target, source, *ranges)
+    gate.compare(ours, partial(bare_moves, expected, source, *ranges), at_most=1.5, calls=50)
     assert_same(target, expected)

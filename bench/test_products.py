@@ -11,6 +11,7 @@ PRODUCTS = {
     "transposed": (lambda a, b: a.T @ b.T, (1000, 1000), (1000, 1000)),
     "symmetric": (lambda a: a.T @ a, (1000, 1000)),
     "8_rows": (lambda a, b: a @ b, (8, 2000), (2000, 2000)),
+    "8_long_rows": (lambda a, b: a @ b, (8, 30_000), (30_000, 2000)),
     "vector_matrix": (lambda a, b: a @ b, (2000,), (2000, 2000)),
     "matrix_vector": (lambda a, b: a @ b, (2000, 2000), (2000,)),
     "tiny_matrices": (lambda a, b: a @ b, (100_000, 3, 3), (100_000, 3, 3)),

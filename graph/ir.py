@@ -228,10 +228,11 @@ class Graph:
         return result
 
     def substitute(self, values: Mapping[Value, Value]) -> None:
-        """Nodes and outputs read each of `values` in place of its key."""
+        """Nodes and results read each of `values` in place of its key."""
         for node in self.nodes:
             node.inputs = tuple(values.get(value, value) for value in node.inputs)
         self.outputs = [values.get(value, value) for value in self.outputs]
+        self.updates = {key: values.get(value, value) for key, value in self.updates.items()}
 
     def use_counts(self) -> Counter[Value]:
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])

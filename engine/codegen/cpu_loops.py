@@ -36,6 +36,16 @@ def is_costly(formula: Formula) -> bool:
     return (is_long or max(costs, default=0) >= _COSTLY_OP) and not formula.can_fail
 
 
+def _width_for(formula: Formula) -> int:
+    """Narrow elements fill a register, unless a total would then need several."""
+    widest = max(term.dtype.itemsize for term in formula.terms)
+    return (
+        _WIDTH
+        if formula.reductions
+        else min(max(host().vector_bytes // widest, _WIDTH), 2 * _WIDTH)
+    )
+
+
 def work_of(formula: Formula, nest: Nest) -> Int:
     """An estimate in cycles."""
     elements = nest.row_count * nest.columns.size * depth_of(formula)
@@ -67,8 +77,15 @@ class CpuLoops:
         self._kernel, self._formula, self._nest = kernel, formula, nest
         self._writer = FormulaWriter(kernel, formula, nest, addresses, self._pass)
         is_masked = is_costly(formula)
-        widths = (host().lanes if is_masked else width or _WIDTH,)
-        self._vectors, self._has_long_totals = Vectorizer(kernel, widths, is_masked), not width
+        widths = (host().lanes if is_masked else width or _width_for(formula),)
+        may_repeat = nest.is_apart and not (width or formula.scatters or formula.reductions)
+        self._vectors = Vectorizer(kernel, widths, is_masked, may_repeat)
+        self._has_long_totals = not width
+        # Lanes are scattered one by one, so only a long formula gains from vectors.
+        is_cheap = sum(map(cost_of, formula.terms)) < _COSTLY_OP
+        self._is_scalar = (
+            is_cheap and formula.scatters and nest.columns.strides[len(formula.elements)] == 0
+        )
         #: The ranges of the loops that a block takes only a part of.
         self._parts: dict[Variable, tuple[Operand, Operand]] = {}
 
@@ -183,6 +200,8 @@ class CpuLoops:
     def _sweep_columns(self, columns: For) -> None:
         if self._nest.along:
             self._kernel.emit(*columns.body)
+        elif self._is_scalar:
+            self._kernel.emit(columns)
         else:
             self._vectors.sweep(columns)
 
@@ -225,7 +244,8 @@ class CpuLoops:
             kernel.emit(*self._nested(loops, body))
             return
         vectors, last = self._vectors, self._loop(loops[-1], body)
-        lanes = _TOTAL_LANES >> max(len(totals) - 1, 0).bit_length()
+        room = _TOTAL_LANES * (4 if host().vector_bytes == 64 else 1)
+        lanes = min(room >> max(len(totals) - 1, 0).bit_length(), _TOTAL_LANES)
         if totals and self._has_long_totals and not vectors.is_masked and lanes > _WIDTH:
             vectors = replace(vectors, widths=(lanes, _WIDTH))
         is_written_out = is_short(last) and not self._formula.choices

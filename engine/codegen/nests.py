@@ -60,6 +60,8 @@ class Nest:
     along: bool
     #: For the elements that are not dense: the stride that they are likely to have between lanes.
     likely_strides: Mapping[Form, int]
+    #: Whether no result lies in the buffer of an operand.
+    is_apart: bool = False
 
     @property
     def row_count(self) -> Int:
@@ -142,6 +144,8 @@ class _Planner:
     def __init__(self, formula: Formula, arrays: Sequence[BufferSlice], example: Evaluator) -> None:
         self._formula, self._example = formula, example
         results = arrays[-1 - max(store.target.array for store in formula.stores) :]
+        operands = {x.buffer.root for x in arrays[: -len(results)]}
+        self._is_apart = operands.isdisjoint(x.buffer.root for x in results)
         indices = [x.index for x in formula.terms if isinstance(x, Position)]
         indices += [choice.test for choice in formula.choices]
         self._accesses: dict[Form, Access] = {
@@ -176,7 +180,7 @@ class _Planner:
             for form, stride in zip(self._accesses, axis.strides, strict=True)
             if (found := self._near_stride(form, stride))
         }
-        return Nest(self._accesses, rows, columns, passes, along, likely)
+        return Nest(self._accesses, rows, columns, passes, along, likely, self._is_apart)
 
     def _loops(self, axes: Sequence[formulas.Axis]) -> list[Axis]:
         accesses = self._accesses.values()

@@ -31,7 +31,7 @@ from .whole_loops import loop_head, share_trips
 # Smaller arrays stay in the last level of the cache from sweep to sweep.
 _LEAST_BYTES = 8 << 20
 # The rows that a wavefront spans should fit the second level, and must fit the third.
-_NEAR_BYTES, _FAR_BYTES = 768 << 10, 8 << 20
+_NEAR_BYTES, _FAR_BYTES = 3 << 20, 16 << 20
 _LEAST_TRIPS_TOGETHER = 4
 # A step takes so much at a time, which is long beside the cost of a call.
 _CHUNK_BYTES = 32 << 10
@@ -68,8 +68,8 @@ def sweep_tasks(
         return []
     written = {x.buffer for step in swept for x in step.writes}
     plan = _Wavefront([[x for x in _reaches(s) if x.buffer in written] for s in swept], swept)
-    is_chosen = sym.every(*checks, plan.pays, sym.less(1, loop.most))
-    if not example(is_chosen):
+    is_chosen = sym.every(*checks, plan.pays)
+    if not example(is_chosen) or example(loop.most) < 2:
         return []
     for buffer in {x.buffer for step in steps for x in step.writes} - {x.buffer for x in state}:
         buffer.size *= is_chosen

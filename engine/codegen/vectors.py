@@ -17,12 +17,15 @@ from ..loop_ir.statements import (
     Set,
     Statement,
     Store,
+    While,
     statements_in,
 )
 from .nests import NEAR_STEPS
 
 #: A loop of at most this many trips is written out, so that its elements can stay in registers.
 UNROLLED = 4
+# The vectors from which aligned stores are worth one more.
+_LEAST_ALIGNED = 8
 
 
 class Widener(Rewriter):
@@ -114,6 +117,8 @@ class Vectorizer:
     builder: Builder
     widths: Sequence[int]
     is_masked: bool = False
+    #: Whether a trip may be made twice, since it reads nothing that any trip writes.
+    may_repeat: bool = False
 
     def sweep(self, loop: For, totals: Mapping[int, Mapping[Variable, Variable]] = {}) -> None:
         """For each width, `totals` has the stand-ins for the totals from outside the loop."""
@@ -127,16 +132,42 @@ class Vectorizer:
             body = kind(counter, lanes, stop - counter, totals.get(lanes)).body(loop.body)
             builder.emit(replace(loop, body=body, step=lanes))
             return
-        if (found := _tests_of_density(loop)) is not None:
-            start, (tests, spread) = builder.let(loop.start, "start", is_mutable=True), found
-            with builder.when(ir.every(stop - start >= self.widths[-1], *tests)):
-                starts = {x: self._spread(x, type_, counter) for x, type_ in spread.items()}
-                for lanes in self.widths:
+        if (found := _tests_of_density(loop)) is None:
+            builder.emit(loop)
+            return
+        start, (tests, spread) = builder.let(loop.start, "start", is_mutable=True), found
+        with builder.when(ir.every(stop - start >= self.widths[-1], *tests)):
+            starts = {x: self._spread(x, type_, counter) for x, type_ in spread.items()}
+            for lanes in self.widths:
+                body = Widener(counter, lanes, None, totals.get(lanes), starts).body(loop.body)
+                if self.may_repeat and not totals:
+                    self._overlapping(loop, body, lanes)
+                    builder.set(start, stop)
+                else:
                     end = builder.let(stop - (stop - start) % lanes, "end")
-                    body = Widener(counter, lanes, None, totals.get(lanes), starts).body(loop.body)
                     builder.emit(For(counter, start, end, body, lanes), Set(start, end))
-            loop = replace(loop, start=start)
-        builder.emit(loop)
+        builder.emit(replace(loop, start=start))
+
+    def _overlapping(self, loop: For, body: Body, lanes: int) -> None:
+        """The first and last vectors overlap their neighbours, whose first store is aligned."""
+        builder, start = self.builder, loop.start
+        early: Operand = 0
+        store = next((x for x in loop.body if isinstance(x, Store)), None)
+        if store and isinstance(address := store.address, Linear):
+            width = store.value.type.itemsize
+            first = address.without(loop.counter) + start * width
+            if address.likely_stride == width:
+                is_long = loop.stop - start >= _LEAST_ALIGNED * lanes
+                early = (first & lanes * width - 1) // width * is_long
+        last = builder.let(loop.stop - lanes, "last")
+        at = builder.let(start - early, "at", is_mutable=True)
+        with builder.aside() as stretch:
+            first = builder.let(ir.minimum(ir.maximum(at, start), last), "first")
+            length = builder.let(ir.select(ir.equal(first, at), last - at & -lanes, 0) + lanes, "n")
+            builder.emit(
+                For(loop.counter, first, first + length, body, lanes), Set(at, at + length)
+            )
+        builder.emit(While(at < loop.stop, stretch))
 
     def partial_totals(self, totals: Mapping[Variable, str]) -> dict[int, dict[Variable, Variable]]:
         def start(total: Variable, lanes: int) -> Variable:

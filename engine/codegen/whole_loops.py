@@ -34,7 +34,7 @@ STACK_BYTES = 128
 _MOST_SCRATCH_BYTES = 64 << 20
 # Where sizes change, a loop of tasks binds on each trip, so its threads pay only later.
 _REBINDING_WORK = 4 * PARALLEL_WORK
-_TRIPS_PER_POLL = 4096
+_TRIPS_PER_POLL, _LONG_COLUMNS = 4096, 16
 # The cycles from which a loop's trips are worth sharing.
 _SHARED_WORK = PARALLEL_WORK
 # The chunks that each thread claims. More of them even out trips of different lengths.
@@ -167,10 +167,14 @@ class _Writer:
         nest = nest_of(step.formula, arrays, self._example, joins_late=False)
         addresses = list(map(self._address, arrays))
         self._takes(work_of(step.formula, nest))
-        # Such loops are short, so vectors are narrow.
+        # Most such loops are short, and leave less to their scalar rest with narrow vectors.
         width = min(32 // max(term.dtype.itemsize for term in step.formula.terms), 8)
+        size = nest.columns.size
+        is_long = not self.kernel.scope.is_inner(size) and self._example(size) >= _LONG_COLUMNS
         with self.kernel.aside(self.kernel.body):
-            CpuLoops(self.kernel, step.formula, nest, addresses, width).inline()
+            CpuLoops(
+                self.kernel, step.formula, nest, addresses, None if is_long else width
+            ).inline()
 
     def _repeat(self, step: Repeat) -> None:
         kernel, outer_works, self._works = self.kernel, self._works, []

@@ -80,7 +80,7 @@ def _tiling(
     def run_of(size: Int) -> Int:
         return sym.clamp(sym.ceil_divide(size, threads * width), *_DIRECT_PANELS)
 
-    is_direct = sym.every(sym.at_most(rows, tile), 1 - is_packed)
+    is_direct = sym.every(sym.at_most(rows, blocks.DIRECT_ROWS), 1 - is_packed)
     block_panels = sym.select(is_direct, sym.maximum(block_panels, run_of(columns)), block_panels)
     is_turned = sym.every(sym.equal(columns, 1), sym.equal(a.layout.strides[-2], 1))
     block_rows = sym.select(is_turned, run_of(rows) * width, block_rows)

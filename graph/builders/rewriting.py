@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
 from ...descriptors import is_narrow_float
 from .. import ops
 from ..ir import Graph, Node, Value
-from ..symbolic import Shape, product
+from ..symbolic import Shape, Sym, in_dependency_order, product
 from . import build
 
 #: Returns a value to stand for the node's result, having added any nodes that it needs, or None.
@@ -53,6 +54,25 @@ def node_pass(rule: Rule) -> Callable[[Graph], bool]:
         return rewrite(graph, rule)
 
     return run
+
+
+def numbers_in(graph: Graph, skipped: Container[Node] = ()) -> set[Sym]:
+    """Every symbolic number in the ops, shapes and conditions of a graph, with all its parts."""
+    found: set[Sym] = set()
+    pending: list[object] = [graph]
+    while pending:
+        match item := pending.pop():
+            case Sym():
+                found.update(in_dependency_order(item, found))
+            case Graph():
+                pending += [*item.shapes.checks, *(x for x in item.nodes if x not in skipped)]
+            case Node():
+                pending += [item.op, *(value.shape for value in item.outputs)]
+            case tuple() | list() | frozenset():
+                pending += item
+            case _ if dataclasses.is_dataclass(item) and not isinstance(item, Value | type):
+                pending += (getattr(item, field.name) for field in dataclasses.fields(item))
+    return found
 
 
 def behind_views(value: Value) -> Value:

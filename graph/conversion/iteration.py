@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from types import CellType
 from typing import Any
 
@@ -17,7 +17,8 @@ from ...members import MISSING, Member
 from ...tree import unflatten
 from .. import symbolic as sym
 from ..builders import build
-from ..ir import Value
+from ..ir import Node, Value
+from ..ops import Update
 from ..ops.control import Control
 from ..symbolic import Int
 from ..tracing.control import until_settled
@@ -46,6 +47,8 @@ _Thunk = Callable[[], Any]
 _SHORT_TRIPS, _SHORT_NODES = 8, 256
 # Even a few trips are a loop if they are this large.
 _MOST_SHORT_NODES = 2_048
+# So are more than this many that assign to so many elements, since a loop can be tiled in time.
+_LEAST_SWEEPS, _LEAST_SWEPT = 3, 1 << 19
 # A nest of loops has as many trips as its innermost, and may have so many.
 _SHORT_NEST = 32
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
@@ -93,6 +96,11 @@ def _is_too_large(trips: int, cost: int) -> bool:
     return trips * cost > _MOST_UNROLLED_NODES and is_on_host and not context().subject.is_strict
 
 
+def _updates_much(nodes: Sequence[Node]) -> bool:
+    sizes = (sym.product(x.op.region.shape) for x in nodes if isinstance(x.op, Update))
+    return any(graph().shapes.example(size) > _LEAST_SWEPT for size in sizes)
+
+
 def _is_finite(iterable: Any) -> bool:
     return isinstance(iterable, Sized | enumerate | zip | reversed | type(reversed([])))
 
@@ -119,6 +127,8 @@ class _Loop:
         self._name, self._site = "while" if site else "for", (site or body).__code__
         #: The first trips that have differed, and the trips of all loops within its last one.
         self._peels = self._nested = 0
+        #: Whether its first trip has just assigned to an array that passes the caches.
+        self._sweeps = False
         #: Why it cannot be a graph loop, once that is known.
         self._obstacle: Exception | None = None
 
@@ -138,12 +148,13 @@ class _Loop:
                 flag = continue_at
             elif self._count is None and flag is not True and not self._decided(flag, done):
                 return
-            before, trips = graph().added, context().trips
+            before, trips, first = graph().added, context().trips, len(graph().nodes)
             if self._count is None:
                 self._trip(done)
             else:
                 choose(flag, lambda: self._trip(done), lambda: None, self._dead)  # noqa: B023
             cost, self._nested = graph().added - before, context().trips - trips
+            self._sweeps = not done and _updates_much(graph().nodes[first:])
             self._require_small(done, cost)
 
     def _trip(self, index: Int) -> None:
@@ -164,7 +175,8 @@ class _Loop:
         assert isinstance(trips, int)
         is_long = trips > _SHORT_TRIPS or trips * self._nested > _SHORT_NEST
         most = _SHORT_NODES if is_long else _MOST_SHORT_NODES
-        if trips * cost > most or done > _MOST_SHORT_NODES:
+        is_tiled = self._sweeps and trips > _LEAST_SWEEPS
+        if trips * cost > most or done > _MOST_SHORT_NODES or is_tiled:
             context().long_loops.add((self._site, self._count))
         return (self._site, self._count) in context().long_loops
 

@@ -61,7 +61,7 @@ class Cond(Control):
         for body in self.bodies:
             inputs = {given.value: position for position, given in enumerate(body.inputs)}
             for index, value in enumerate(body.outputs):
-                position = inputs.get(_first_version(value))
+                position = inputs.get(first_version(value))
                 if position is not None and position not in found.values():
                     found.setdefault(index, position)
         return found
@@ -98,7 +98,7 @@ class Assert(Op):
         return []
 
 
-def _first_version(value: Value) -> Value:
+def first_version(value: Value) -> Value:
     while node := value.node:
         index = node.outputs.index(value)
         if isinstance(node.op, Update | Assign | Scatter | Reshape | Transpose | Bitcast):

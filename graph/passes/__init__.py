@@ -21,6 +21,7 @@ from .fortran import transpose_inputs, transpose_outputs
 from .fusion.epilogues import fuse_epilogues
 from .fusion.loops import fuse_loops
 from .fusion.masks import predicate_masks
+from .fusion.products import sum_products
 from .log import PassLog
 from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
@@ -43,6 +44,7 @@ from .sliding import (
     fold_padding,
     sink_interleaves,
 )
+from .swaps import inline_settled_branches, pair_swapping_trips
 from .updates import compose_updates
 from .verifier import verify
 
@@ -83,7 +85,10 @@ def rewrite_graph(
     machine = with_expansions(machine)
     if optimize and follows_fortran:
         run(transpose_inputs)
-    run(remove_dead_nodes, fold_shapes, partial(place, machine=machine), expand_off_cpu)
+    run(remove_dead_nodes)
+    if optimize:
+        run(count_trips, remove_dead_state, pair_swapping_trips, inline_settled_branches)
+    run(fold_shapes, partial(place, machine=machine), expand_off_cpu)
     if not optimize:
         return
     fold = partial(fold_constants, evaluate=evaluate)
@@ -93,7 +98,7 @@ def rewrite_graph(
         run(fold_narrow, merge_scales, skip_requantizing)
     else:
         run(find_quantized_products)
-    run(split_complex, predicate_masks, count_trips)
+    run(predicate_masks, split_complex)
     simplifications = simplify_views, compose_updates, simplify_arithmetic
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
@@ -106,4 +111,6 @@ def rewrite_graph(
     run(fold_shapes)
     if run(join_products, narrow_products):
         run(fold, merge_common_nodes)
+    if run(sum_products):
+        run(simplify_views, merge_common_nodes)
     run(borrow_loops, fuse_loops, fuse_epilogues)

@@ -12,7 +12,6 @@ from ...abi import Opcode
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
-from ..builders.control import settled
 from ..builders.rewriting import pairs_of, scalar_of
 from ..contents import ReadHost, known_contents
 from ..ir import Graph, Node, Value, constant
@@ -39,13 +38,11 @@ def count_trips(graph: Graph) -> bool:
     nodes, graph.nodes, counted = graph.nodes, [], dict[Value, Value]()
     for node in nodes:
         node.inputs = tuple(counted.get(value, value) for value in node.inputs)
-        graph.location, graph.device = node.location, node.device
-        if isinstance(node.op, Loop) and node.op.index is not None and _makes_all_trips(node):
+        graph.location = node.location
+        if isinstance(node.op, Loop) and node.op.index is not None and makes_all_trips(node):
             counted |= _count_trips(graph, node, node.op, node.op.index)
         graph.nodes.append(node)
-    graph.device = None
-    graph.outputs = [counted.get(value, value) for value in graph.outputs]
-    graph.updates = {key: counted.get(value, value) for key, value in graph.updates.items()}
+    graph.substitute(counted)
     return bool(counted)
 
 
@@ -78,7 +75,7 @@ def independence_of(node: Node, most: Int) -> Independence:
     op = node.op
     assert isinstance(op, Loop)
     [body], private, holds = op.bodies, [], list[Int]()
-    if not _makes_all_trips(node, may_start=True) or op.index is None:
+    if not makes_all_trips(node, may_start=True) or op.index is None:
         return Independence(0, "it may end early")
     if culprit := _first_effect(node, body, op.index):
         return Independence(0, f"{culprit.op.name} at {culprit.location} must keep its order")
@@ -100,11 +97,12 @@ def independence_of(node: Node, most: Int) -> Independence:
     return Independence(sym.every(*holds), "", tuple(private))
 
 
-def _makes_all_trips(node: Node, may_start: bool = False) -> bool:
+def makes_all_trips(node: Node, may_start: bool = False) -> bool:
     assert isinstance(node.op, Loop)
     [body], start = node.op.bodies, node.inputs[1]
     starts = may_start or (start.data is not None and bool(start.data))
-    return starts and bool(settled(body, body.outputs[0])) and not node.op.sizes
+    goes_on = body.outputs[0].data
+    return starts and goes_on is not None and bool(goes_on) and not node.op.sizes
 
 
 def _nodes_in(body: Graph) -> Iterator[Node]:

@@ -42,7 +42,9 @@ def split_complex(graph: Graph) -> bool:
             return None
         assert isinstance(node.op, UfuncCall)
         ufunc, is_chained = node.op.loops[0].ufunc, any(map(_is_in_parts, node.inputs))
-        if not (is_chained or node in read or node.output.size == 1 or ufunc is np.exp):
+        if not (
+            is_chained or node in read or node.output.size == 1 or ufunc in (np.exp, np.absolute)
+        ):
             return None
         return complex_numbers.in_parts(graph, ufunc, node.inputs)
 

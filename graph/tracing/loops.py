@@ -53,6 +53,8 @@ class Loop:
         self._name, self._run_trip, self._snapshot = name, trip, snapshot
         self._leaves, self._kinds = leaves, list(map(Kind.of, leaves))
         self._carried = list(range(len(leaves)))
+        #: The positions that stay carried, since they were found to change once they were not.
+        self._kept: set[int] = set()
         self._written = written
         #: Of the carried arrays: which are updated in place, and to where each is handed on.
         self._updated: set[int] = set()
@@ -142,9 +144,10 @@ class Loop:
         starts = dict(zip(self._carried, values, strict=False))
         if any(leaves[i] is not given[i] for i in range(len(given)) if i not in starts):
             # It was handed on as it came while it was traced, but is not as the constant it is.
-            self._carried = [i for i, x in enumerate(leaves) if i in starts or x is not given[i]]
+            self._kept |= {i for i, x in enumerate(leaves) if i not in starts and x is not given[i]}
+            self._carried = sorted({*starts, *self._kept})
             return True
-        self._carried = [i for i in self._carried if leaves[i] is not given[i]]
+        self._carried = [i for i in self._carried if i in self._kept or leaves[i] is not given[i]]
         self._updated = {i for i in self._carried if given[i].storage.value is not starts[i]}
         positions = {id(leaves[i]): i for i in self._carried}
         self._handed = {

@@ -131,6 +131,7 @@ class _Translator(ast.NodeVisitor):
         left, right = self._computed(node.left), self._word(node.right)
         if left.type == POINTER and isinstance(node.op, ast.Add):
             return self._builder.gep(left, [right])
+        left = self._builder.ptrtoint(left, I64) if left.type == POINTER else left
         return getattr(self._builder, _ARITHMETIC[type(node.op)])(left, right)
 
     def visit_Compare(self, node: ast.Compare) -> ir.Value:

@@ -215,15 +215,27 @@ def write_every(builder: ir.IRBuilder, vector: Vector, address: Word, stride: in
         builder.store(builder.extract_element(value, I32(lane)), memory, align=1)
 
 
+def _one_by_one(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    """The lanes, by way of the stack. To extract each from a wide register takes longer."""
+    if vector.type.element == ir.IntType(1):
+        return [builder.extract_element(vector, I32(n)) for n in range(vector.type.count)]
+    lanes = builder.bitcast(
+        cgutils.alloca_once_value(builder, vector), vector.type.element.as_pointer()
+    )
+    width = vector.type.element.get_abi_size(host().machine().target_data)
+    # Atomic, which costs nothing here, keeps LLVM from turning the loads into extractions.
+    places = (builder.gep(lanes, [I64(n)]) for n in range(vector.type.count))
+    return [builder.load_atomic(place, "monotonic", width) for place in places]
+
+
 @primitive(lambda dtype, _, offsets: Vector(dtype, offsets.lanes))
 def read_at(builder: ir.IRBuilder, dtype: str, address: Word, offsets: Vector) -> ir.Value:
     """The elements at `offsets` bytes. On many CPUs, a load for each beats a gather."""
     stored, lanes = np.dtype(dtype), offsets.type.lanes
     found = ir.VectorType(element_type(stored), lanes)(ir.Undefined)
-    for lane in map(I32, range(lanes)):
-        offset = builder.extract_element(offsets.value, lane)
+    for lane, offset in enumerate(_one_by_one(builder, offsets.value)):
         element = builder.load(at(builder, address, element_type(stored), offset), align=1)
-        found = builder.insert_element(found, element, lane)
+        found = builder.insert_element(found, element, I32(lane))
     return _from_memory(builder, found, stored)
 
 
@@ -232,10 +244,12 @@ def write_at(
     builder: ir.IRBuilder, function: str, vector: Vector, address: Word, offsets: Vector
 ) -> None:
     """Writes the lanes in order, each combined by `function`, if any, with what is there."""
-    dtype, value = vector.type.element, vector.value
-    for lane in range(offsets.type.lanes):
-        place = at(builder, address, I8, builder.extract_element(offsets.value, I32(lane)))
-        new = Typed(Vector(dtype, 1), shuffle(builder, value, value, [lane]))
+    dtype, pairs = vector.type.element, (_one_by_one(builder, x.value) for x in (vector, offsets))
+    for lane, offset in zip(*pairs, strict=True):
+        place, new = (
+            at(builder, address, I8, offset),
+            Typed(Vector(dtype, 1), splat(builder, lane, 1)),
+        )
         if function:
             new = _elementwise(function).direct(builder, read.direct(builder, dtype, 1, place), new)
         write.direct(builder, new, place)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, prefetch, row, stack_bytes
-from ..layouts.arguments import DOT_LIMIT, MATMUL, MATMUL_AXIS, PACK, PANEL_VECTORS
+from ..layouts.arguments import DIRECT_ROWS, DOT_LIMIT, MATMUL, MATMUL_AXIS, PACK, PANEL_VECTORS
 from .narrow_products import dot_products, small_product, streamed_product
 from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
 
@@ -138,8 +138,8 @@ def _panel_products(dtype: str) -> Any:
         a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.columns * size
         b_down, b_across, is_packed = args.b_depth_stride, args.b_column_stride, args.packed != 0
         copied, edge = stack_bytes(_COPIED_BYTES), stack_bytes(_TILE_BYTES)
-        # With one tile of rows, a copy of the panel would be read only once.
-        direct = not is_packed and rows <= TILE_ROWS and b_across == size
+        # With few rows, a copy of the panel would be read too seldom.
+        direct = not is_packed and rows <= DIRECT_ROWS and b_across == size
         direct &= columns >= width  # A narrower one is copied in any case.
         most = _PACKED_DEPTH if is_packed else _DIRECT_DEPTH if direct else _COPIED_DEPTH
         slabs = max((args.depth + most - 1) // most, 1)

@@ -102,23 +102,40 @@ def dot_products(dtype: str) -> Any:
         return simd.add(even, odd)
 
     @njit
+    def stretches(x: int, down: int, y: int, length: int) -> Any:
+        """Four rows side by side, which the hardware prefetches better than one."""
+        a = b = c = d = simd.filled(dtype, 0)
+        for k in range(0, length, step):
+            factors = simd.read(dtype, LANES, y + k)
+            a = simd.multiply_add(simd.read(dtype, LANES, x + k), factors, a)
+            b = simd.multiply_add(simd.read(dtype, LANES, x + down + k), factors, b)
+            c = simd.multiply_add(simd.read(dtype, LANES, x + 2 * down + k), factors, c)
+            d = simd.multiply_add(simd.read(dtype, LANES, x + 3 * down + k), factors, d)
+        return a, b, c, d
+
+    @njit
     def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
         if args.depth <= _MOST_LANE_TERMS:
             short(args, a, b, out, rows, columns)
             return
-        x_step, y_step = args.a_depth_stride, args.b_depth_stride
+        down, x_step, y_step = args.a_row_stride, args.a_depth_stride, args.b_depth_stride
         for first in range(0, args.depth, _DOT_STRETCH * LANES):
             depth = min(args.depth - first, _DOT_STRETCH * LANES)
             paired = depth - depth % (2 * LANES) if x_step == y_step == size else 0
-            for i, j in np.ndindex(rows, columns):
-                x = a + i * args.a_row_stride + first * x_step
-                y = b + j * args.b_column_stride + first * y_step
-                sums, target = stretch(x, y, paired * size), out + (i * args.columns + j) * size
-                for k in range(paired, depth, LANES):
-                    u = simd.gather(dtype, x + k * x_step, x_step, depth - k)
-                    v = simd.gather(dtype, y + k * y_step, y_step, depth - k)
-                    sums = simd.blend(depth - k, simd.multiply_add(u, v, sums), sums)
-                total = simd.joined("add", sums)
-                simd.write(simd.add(total, simd.read(dtype, 1, target)) if first else total, target)
+            for top, j in np.ndindex((rows + 3) // 4, columns):
+                x = a + 4 * top * down + first * x_step
+                y, count = b + j * args.b_column_stride + first * y_step, min(rows - 4 * top, 4)
+                group = stretches(x, down, y, paired * size if count == 4 else 0)
+                for i in range(count):
+                    sums = group[i] if count == 4 else stretch(x + i * down, y, paired * size)
+                    for k in range(paired, depth, LANES):
+                        u = simd.gather(dtype, x + i * down + k * x_step, x_step, depth - k)
+                        v = simd.gather(dtype, y + k * y_step, y_step, depth - k)
+                        sums = simd.blend(depth - k, simd.multiply_add(u, v, sums), sums)
+                    total, at = (
+                        simd.joined("add", sums),
+                        out + ((4 * top + i) * args.columns + j) * size,
+                    )
+                    simd.write(simd.add(total, simd.read(dtype, 1, at)) if first else total, at)
 
     return products

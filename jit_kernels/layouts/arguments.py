@@ -58,6 +58,8 @@ PACK = columns(
 
 #: With at most this many rows or columns, a product is a few dot products per row or column.
 DOT_LIMIT = 2
+#: Up to so many rows, a matrix that is not packed is read where it lies.
+DIRECT_ROWS = 24
 #: A block is `block_matrices` of the dense result, or if that is 0, `block_rows` by `block_panels`
 #: of one. If `packed`, `panels` stands in for `b`, whose strides lead to their first columns. If
 #: `copied`, `dense_a` stands in for `a`. If `symmetric`, blocks are square, and each one above the

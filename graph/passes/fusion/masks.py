@@ -5,24 +5,24 @@ Then nothing is searched or gathered, and no size depends on the data.
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from ... import ops
 from ... import symbolic as sym
-from ...builders import build
-from ...builders.rewriting import remove_dead_nodes, rewrite
+from ...builders import build, complex_numbers
+from ...builders.rewriting import numbers_in, remove_dead_nodes, rewrite
+from ...builders.terms import Term
 from ...contents import ReadHost
 from ...ir import Graph, Node, Value
 from ...ops.selection import NonZero
-from ...symbolic import Sym
+from ...ops.ufuncs import UfuncCall
 from .costs import is_computed, is_real
 
 # A predicate computes every element, which pays for up to this many cycles per vector.
-_MOST_CYCLES = 64
+_MOST_CYCLES, _COMPLEX_CYCLES = 64, 16
 
 
 def predicate_masks(graph: Graph) -> bool:
@@ -68,15 +68,27 @@ def _selecting_nodes(
                 return set()
             sizes.append(operands[0].size)
             operands = operands[2:]
-        elif not (is_computed(node) and isinstance(op, ops.Elementwise | ops.Cast | ops.Reduce)):
+        elif (cost := _cycles(node)) is None:
             return set()
+        else:
+            cycles += cost
         is_plain = all(x in selected or x.shape in ((), (1,)) for x in operands)
-        if not (is_plain and is_real(node.output)) or _is_narrow_mean(node):
+        is_number = is_real(node.output) or node.output.dtype.name in ("complex64", "complex128")
+        if not (is_plain and is_number) or _is_narrow_mean(node):
             return set()
-        cycles += ops.FUNCTIONS[op.function].cost if isinstance(op, ops.Elementwise) else 0
     fits = sym.every(*(sym.equal(size, other) for other in sizes))
     is_known = not sym.is_data_dependent(fits) and graph.shapes.example(fits)
     return found if cycles <= _MOST_CYCLES and is_known and graph.shapes.guard(fits) else set()
+
+
+def _cycles(node: Node) -> int | None:
+    """Per vector, if it is an op that can be computed for the elements outside the mask too."""
+    if isinstance(op := node.op, UfuncCall):
+        ufunc = op.loops[0].ufunc
+        return _COMPLEX_CYCLES if complex_numbers.has_rule(ufunc, node.inputs) else None
+    if not (is_computed(node) and isinstance(op, ops.Elementwise | ops.Cast | ops.Reduce)):
+        return None
+    return ops.FUNCTIONS[op.function].cost if isinstance(op, ops.Elementwise) else 0
 
 
 def _is_narrow_mean(node: Node) -> bool:
@@ -102,6 +114,9 @@ def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value
                 graph, "divide", total, build.cast(graph, _count(graph, mask), total.dtype)
             )
         return build.reshape(graph, total, node.output.shape)
+    if isinstance(op, UfuncCall):
+        whole[node.output] = complex_numbers.in_parts(graph, op.loops[0].ufunc, operands)
+        return None
     if not isinstance(op, ops.Gather | ops.Scatter):
         whole[node.output] = graph.add(op, *operands)
         return None
@@ -110,7 +125,15 @@ def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value
         whole[node.output] = data
         return None
     new = build.apply(graph, op.function, data, *operands) if op.function else operands[0]
-    return build.reshape(graph, build.apply(graph, "where", mask, new, data), node.output.shape)
+    return build.reshape(graph, _chosen(graph, mask, new, data), node.output.shape)
+
+
+def _chosen(graph: Graph, mask: Value, new: Value, old: Value) -> Value:
+    if old.dtype.kind != "c":
+        return build.apply(graph, "where", mask, new, old)
+    flags = Term(graph, mask).reshape(*mask.shape, 1)
+    sides = (complex_numbers.Complex.of(graph, x) for x in (new, old))
+    return complex_numbers.Complex(*map(flags.choose, *sides)).joined().value
 
 
 def _elementwise_operands(node: Node) -> tuple[Value, ...]:
@@ -124,10 +147,7 @@ def _count(graph: Graph, mask: Value) -> Value:
 def _count_without_searching(graph: Graph, searches: set[Node]) -> None:
     """A count is read only if something still needs it, such as the check of a maximum."""
     reads = [x for x in graph.nodes if isinstance(x.op, ReadHost) and x.inputs[0].node in searches]
-    used = set[Sym]()
-    for number in _numbers_in([graph], reads):
-        for part in sym.in_dependency_order(number, used):
-            used.add(part)
+    used = numbers_in(graph, reads)
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if node in reads:
@@ -139,19 +159,3 @@ def _count_without_searching(graph: Graph, searches: set[Node]) -> None:
             node.inputs = (build.reshape(graph, _count(graph, _unflattened(search)), (1,)),)
         graph.nodes.append(node)
     graph.device = None
-
-
-def _numbers_in(pending: list[object], skipped: list[Node]) -> Iterator[Sym]:
-    """Each symbolic number in the ops, shapes and conditions of some graphs."""
-    while pending:
-        match item := pending.pop():
-            case Sym():
-                yield item
-            case Graph():
-                pending += [*item.shapes.checks, *(x for x in item.nodes if x not in skipped)]
-            case Node():
-                pending += [item.op, *(value.shape for value in item.outputs)]
-            case tuple() | list() | frozenset():
-                pending += item
-            case _ if dataclasses.is_dataclass(item) and not isinstance(item, Value | type):
-                pending += (getattr(item, field.name) for field in dataclasses.fields(item))
