@@ -64,6 +64,7 @@ gpu:
 
 fuzz: $(VENV)/.dev
 	cd tests && $(abspath $(BIN))/python -m support.source_fuzzing $(FUZZ_FLAGS)
+	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.loop_fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.mutations $(FUZZ_FLAGS)
 

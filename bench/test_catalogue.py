@@ -96,4 +96,4 @@ def test_catalogue_worst(gate, rows):
 
 
 def test_catalogue_mean(gate, rows):
-    gate.require(statistics.geometric_mean(row[0] for row in rows), at_most=0.7, note="of NumPy")
+    gate.require(statistics.geometric_mean(row[0] for row in rows), at_most=0.55, note="of NumPy")

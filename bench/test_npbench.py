@@ -96,7 +96,7 @@ def speeds(folder):
     return found
 
 
-@pytest.mark.parametrize(("peer", "limit"), [("numpy", 0.25), ("numba", 0.6)])
+@pytest.mark.parametrize(("peer", "limit"), [("numpy", 0.11), ("numba", 0.6)])
 def test_npbench_speed(gate, speeds, peer, limit):
     ratios = [times["ours_1"] / times[peer] for times in speeds.values() if peer in times]
     note = f"geometric mean of {len(ratios)}"
@@ -105,7 +105,28 @@ def test_npbench_speed(gate, speeds, peer, limit):
 
 def test_npbench_slowest(gate, speeds):
     ratio, name = max((times["ours_1"] / times["numpy"], name) for name, times in speeds.items())
-    gate.require(ratio, at_most=1.25, note=name)
+    gate.require(ratio, at_most=1.1, note=name)
+
+
+@pytest.fixture(scope="module")
+def beside_the_best(folder, speeds):
+    """For each program, our time over the least of NumPy's and its Numba and JAX versions'."""
+    found, cache = {}, os.environ["THUNKLINE_CACHE_DIR"]
+    for name, times in speeds.items():
+        ratios = [times["ours_1"] / times[peer] for peer in times.keys() - {"ours_1"}]
+        found[name] = max(*ratios, of_jax := _report(cache, folder, name, "jax") or 0)
+        print(f"{name:<26}{found[name]:.2f} of the best, {of_jax:.2f} of JAX")
+    return found
+
+
+def test_npbench_beside_the_best(gate, beside_the_best):
+    ratios = beside_the_best.values()
+    gate.require(statistics.geometric_mean(ratios), at_most=0.65, note="geometric mean")
+
+
+def test_npbench_slowest_beside_the_best(gate, beside_the_best):
+    slow = sorted((name for name, x in beside_the_best.items() if x > 1.3), key=beside_the_best.get)
+    gate.require(max(beside_the_best.values()), at_most=1.3, note=" ".join(slow[::-1]))
 
 
 @pytest.mark.parametrize("name", COMPUTE_BOUND)

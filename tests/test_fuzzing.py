@@ -2,8 +2,9 @@
 
 import pytest
 
-from support import mutations, source_fuzzing
+from support import loop_fuzzing, mutations, source_fuzzing
 from support.fuzzing import check_program
+from thunkline.engine.lowering import fusions
 from thunkline.engine.schedule import streams
 from thunkline.graph.passes import simplify
 from thunkline.graph.tracing import memory_order
@@ -18,6 +19,20 @@ def test_a_random_program_agrees_with_numpy(seed):
 def test_random_source_agrees_with_python(first):
     outcomes = map(source_fuzzing.outcome, range(first, first + 20))
     assert [text for kind, text in outcomes if kind != "agrees"] == []
+
+
+def test_a_long_chain_of_chosen_arrays_does_not_hang():
+    assert source_fuzzing.outcome(11954) == ("agrees", "")
+
+
+def test_random_idioms_agree_with_numpy():
+    outcomes = map(loop_fuzzing.outcome, range(60))
+    assert [text for kind, text in outcomes if kind == "wrong"] == []
+
+
+def test_a_missed_overlap_is_noticed(monkeypatch):
+    monkeypatch.setattr(fusions, "_is_read_first", lambda *operands: True)
+    assert any(loop_fuzzing.outcome(seed)[0] == "wrong" for seed in range(200))
 
 
 def test_a_fault_in_the_tracer_is_noticed(monkeypatch):

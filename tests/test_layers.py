@@ -1,6 +1,7 @@
 """The folders import one another in one direction, and each says what it may import."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -123,6 +124,18 @@ def test_a_folder_says_what_it_may_import_and_stays_small(folder):
     assert allowed
     assert {name_for(other, folder) for other in imports_of(folder)} <= {*allowed, *BASE}
     assert len(list((ROOT / folder).glob("*.py"))) <= MOST_FILES
+
+
+@pytest.mark.parametrize("folder", ["engine/lowering", "engine/codegen", "graph/passes/fusion"])
+def test_the_modules_of_a_folder_import_one_another_in_one_direction(folder):
+    def siblings(path):
+        imports = (
+            x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom)
+        )
+        return {x.module or alias.name for x in imports if x.level == 1 for alias in x.names}
+
+    graph = {path.stem: siblings(path) for path in (ROOT / folder).glob("*.py")}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
 
 
 def test_devices_are_plug_ins_and_kernels_know_no_graph():

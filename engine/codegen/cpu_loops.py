@@ -26,7 +26,7 @@ TILE_COLUMNS = 1024
 # With such an op or this many, it pays to fill the lanes even from strided elements.
 _COSTLY_OP, _COSTLY_COUNT = 12, 48
 # The elements that one trip takes. A reduction needs totals that do not wait for each other.
-_WIDTH, _TOTAL_LANES = 8, 32
+_WIDTH, _MOST_TOTAL_LANES = 8, 64
 
 
 def is_costly(formula: Formula) -> bool:
@@ -244,8 +244,12 @@ class CpuLoops:
             kernel.emit(*self._nested(loops, body))
             return
         vectors, last = self._vectors, self._loop(loops[-1], body)
-        room = _TOTAL_LANES * (4 if host().vector_bytes == 64 else 1)
-        lanes = min(room >> max(len(totals) - 1, 0).bit_length(), _TOTAL_LANES)
+        # Four registers for each total, as long as all of them take at most half of the registers.
+        widest = max((total.type.itemsize for total in totals), default=WORD)
+        registers = min(
+            (16 if host().vector_bytes == 64 else 8) >> (len(totals) - 1).bit_length(), 4
+        )
+        lanes = min(registers * host().vector_bytes // widest, _MOST_TOTAL_LANES)
         if totals and self._has_long_totals and not vectors.is_masked and lanes > _WIDTH:
             vectors = replace(vectors, widths=(lanes, _WIDTH))
         is_written_out = is_short(last) and not self._formula.choices

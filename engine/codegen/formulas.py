@@ -223,13 +223,14 @@ class FormulaWriter:
             for loop in self._open
             if (stride := loop.axis.strides[position]) != 0
         )
-        return Linear(0 if offset == 0 else self._number(form, offset, "offset"), steps)
+        return Linear(self._stride(form, None, offset, "offset"), steps)
 
-    def _stride(self, form: Form, index: object, stride: sym.Int) -> Operand:
+    def _stride(self, form: Form, index: object, stride: sym.Int, stem: str = "stride") -> Operand:
+        """A literal only if it is what kernels are specialised on."""
         unit = form.dtype.itemsize if isinstance(form, Element) else 1
         if isinstance(stride, int) and stride in (0, unit, self._nest.likely_strides.get(form)):
             return stride
-        return self._number((form, index), stride, "stride")
+        return self._number((form, index), stride, stem)
 
     def _compute_in_pass(self, roots: Sequence[Term]) -> None:
         kernel, stash, target = self._kernel, self._stash, self._formula.stores[0].target

@@ -7,7 +7,7 @@ wavefront, in which every step lags behind the one before by as many rows as any
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from ...abi import ALIGNMENT, PARALLEL_WORK, WORD, record
@@ -44,6 +44,7 @@ class _Reach(NamedTuple):
     low: Int
     high: Int
     stride: Int | None
+    is_read: bool
 
 
 def sweep_tasks(
@@ -61,7 +62,7 @@ def sweep_tasks(
     scope.declare(loop.index)
     if any(map(scope.is_inner, (*checks, *_numbers_of(steps)))):
         return []
-    changing = _changing_buffers(steps, {x.buffer for x in state})
+    changing = _changing_buffers(steps, set(kept := {x.buffer for x in state}))
     once = [step for step in steps if step.writes[0].buffer not in changing]
     swept = [step for step in steps if step not in once]
     if not (swept and _can_hoist(steps, once) and all(map(_goes_by_rows, swept))):
@@ -71,10 +72,10 @@ def sweep_tasks(
     is_chosen = sym.every(*checks, plan.pays)
     if not example(is_chosen) or example(loop.most) < 2:
         return []
-    for buffer in {x.buffer for step in steps for x in step.writes} - {x.buffer for x in state}:
+    for buffer in {x.buffer for step in steps for x in step.writes} - kept:
         buffer.size *= is_chosen
     ahead = [_task_of(step, example, is_chosen) for step in once]
-    return [*ahead, *_wavefront_tasks(swept, plan, loop.most, threads, example, is_chosen)]
+    return [*ahead, *_wavefront_tasks(swept, kept, plan, loop.most, threads, example, is_chosen)]
 
 
 class _Wavefront:
@@ -82,17 +83,34 @@ class _Wavefront:
 
     def __init__(self, reaches: Sequence[Sequence[_Reach]], steps: Sequence[Compute]) -> None:
         pitches = {x.buffer: x.stride for own in reaches for x in own if x.stride is not None}
-        conditions: list[Int] = [int(all(x.buffer in pitches for own in reaches for x in own))]
+        conditions = [
+            sym.equal(x.stride, sym.maximum(pitches[x.buffer], 1))
+            for own in reaches
+            for x in own
+            if x.stride is not None
+        ]
+        # A buffer that only steps of one row use stands where the first of them does.
+        places: dict[Buffer, Int] = {}
+
+        def rows_of(x: _Reach) -> tuple[Int, Int]:
+            if x.buffer not in pitches:
+                return places[x.buffer], places[x.buffer]
+            return x.low // sym.maximum(pitches[x.buffer], 1), (x.high - 1) // sym.maximum(
+                pitches[x.buffer], 1
+            )
+
         self.bases: list[Int] = []
+        # The farthest that any write, and any read, lies from its step's position.
         lag: list[Int] = [0, 0]
-        for step, own in zip(steps, reaches, strict=True):
-            for number, x in enumerate(own):
-                pitch = sym.maximum(pitches.get(x.buffer, 1), 1)
-                conditions += [] if x.stride is None else [sym.equal(x.stride, pitch)]
-                self.bases += [] if number else [x.low // pitch]
-                ends = self.bases[-1] - x.low // pitch, (x.high - 1) // pitch - self.bases[-1]
-                is_read = number >= len(step.formula.stores)
-                lag[is_read] = functools.reduce(sym.maximum, ends, lag[is_read])
+        for own in reaches:
+            placed = (rows_of(x)[0] for x in own if x.buffer in pitches or x.buffer in places)
+            self.bases.append(base := next(placed, 0))
+            for x in own:
+                places.setdefault(x.buffer, base)
+                low, high = rows_of(x)
+                lag[x.is_read] = functools.reduce(
+                    sym.maximum, (base - low, high - base), lag[x.is_read]
+                )
         self.lag = sum(lag)
         ends_ = (base + _rows_of(step) for base, step in zip(self.bases, steps, strict=True))
         self.rows = functools.reduce(sym.maximum, ends_)
@@ -109,6 +127,7 @@ class _Wavefront:
 
 def _wavefront_tasks(
     steps: Sequence[Compute],
+    kept: Set[Buffer],
     plan: _Wavefront,
     trips: Int,
     threads: Int,
@@ -130,11 +149,12 @@ def _wavefront_tasks(
         place = start + len(own) * WORD
         words += record(SWEEP_STEP, kernel=routine, block=place, base=base, rows=_rows_of(step))
         own += arguments
+    made = {x.buffer for step in steps for x in step.writes} - kept
     task = Task(
         name="sweeps in time tiles",
         routine=built_in("runtime.sweeps", "sweep"),
         arguments=[*loop_head(), *words, *own],
-        reads=[x for step in steps for x in step.reads],
+        reads=[x for step in steps for x in step.reads if x.buffer not in made],
         writes=[*(x for step in steps for x in step.writes), progress],
         blocks=is_chosen * blocks,
         work=PARALLEL_WORK,
@@ -211,13 +231,15 @@ def _goes_by_rows(step: Compute) -> bool:
 
 
 def _reaches(step: Compute) -> Iterator[_Reach]:
-    """Those of the results come first."""
+    """What a step uses of each array, results first."""
     formula, first = step.formula, step.formula.axes[0] if _has_rows(step) else None
-    written = ((x, step.writes[x.array]) for x, *_ in formula.stores)
-    for element, array in (*written, *((x, step.reads[x.array]) for x in formula.elements)):
+    written = [(x, step.writes[x.array], False) for x, *_ in formula.stores]
+    for element, array, is_read in written + [
+        (x, step.reads[x.array], True) for x in formula.elements
+    ]:
         offset, strides, _ = access_of(element, array)
         spans = [stride * (axis.size - 1) for axis, stride in strides.items() if axis != first]
         low = array.offset + offset + sum(sym.minimum(span, 0) for span in spans)
         high = array.offset + offset + sum(sym.maximum(span, 0) for span in spans)
         stride = None if first is None else strides.get(first, 0)
-        yield _Reach(array.buffer, low, high + array.dtype.itemsize, stride)
+        yield _Reach(array.buffer, low, high + array.dtype.itemsize, stride, is_read)

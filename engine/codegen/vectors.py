@@ -46,6 +46,13 @@ class Widener(Rewriter):
         super().__init__(totals or {})
         self.counter, self.lanes, self.count, self._starts = counter, lanes, count, starts or {}
 
+    def body(self, statements: Body) -> Body:
+        wide: Body = []
+        for statement in super().body(statements):
+            pair = _interleaved(wide[-1], statement) if wide else None
+            wide[len(wide) - bool(pair) :] = [pair or statement]
+        return wide
+
     def let(self, variable: Variable, value: Operand) -> Statement:
         if variable.is_mutable and variable.type.is_element:
             assert isinstance(value, Expression)
@@ -192,6 +199,27 @@ def unrolled(loop: For) -> Body:
         return [loop]
     assert isinstance(loop.stop, int)
     return [x for trip in range(loop.stop) for x in Rewriter({loop.counter: trip}).body(loop.body)]
+
+
+def _interleaved(a: Statement, b: Statement) -> Store | None:
+    """One dense store for two that take turns in memory, as the parts of complex numbers do."""
+    if not (isinstance(a, Store) and isinstance(b, Store) and a.value.type == b.value.type):
+        return None
+    (dtype, lanes), width = a.value.type, a.value.type.itemsize
+    if not (a.stride == b.stride == 2 * width and a.count is None and not a.function):
+        return None
+    assert isinstance(a.address, Linear) and isinstance(b.address, Linear)
+    base = b.address.base
+    is_next = isinstance(base, Call) and (base.function, *base.arguments) == (
+        "+",
+        a.address.base,
+        width,
+    )
+    if not (is_next and a.address.steps == b.address.steps):
+        return None
+    return Store(
+        a.address, Call("simd.zipped", (a.value, b.value), ir.Type(dtype, 2 * lanes)), width
+    )
 
 
 def _lookups(address: Operand) -> bool:

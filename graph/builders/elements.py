@@ -19,6 +19,8 @@ from .rewriting import joined_axes
 
 Index: TypeAlias = tuple[Affine, ...]
 
+_MOST_STACKED = 4
+
 
 class Demand(NamedTuple):
     """An element of `value` that a loop needs."""
@@ -146,6 +148,10 @@ class Rules:
     def _concatenation(self, node: Node, op: ops.Concat, demand: Demand) -> Recipe:
         index, axis, needs, tests = demand.index, op.axis, [], []
         rest = self.exact(demand)[axis]
+        if is_stack(node) and not rest.steps and isinstance(rest.offset, int):
+            # The side of a choice that is not taken may lie outside.
+            part = node.inputs[min(max(rest.offset, 0), len(node.inputs) - 1)]
+            return Recipe([self.broadcast(part, index, demand.by_address)])
         for part in node.inputs:
             own = replace(rest, extent=self.shape(part)[axis])
             needs.append(Demand(part, (*index[:axis], own, *index[axis + 1 :]), True))
@@ -177,6 +183,16 @@ class Rules:
         return Recipe(needs, combine)
 
 
+def is_stack(node: Node) -> bool:
+    """Whether it joins a few arrays along a new last axis, as the parts of complex numbers are."""
+    is_last = isinstance(node.op, ops.Concat) and node.op.axis == node.output.rank - 1
+    return (
+        is_last
+        and 1 < len(node.inputs) <= _MOST_STACKED
+        and all(x.shape[-1] == 1 for x in node.inputs)
+    )
+
+
 def counters(axes: Sequence[Axis | None]) -> Index:
     return tuple(Affine.along(axis) if axis else ZERO for axis in axes)
 
@@ -190,7 +206,7 @@ def split_axes(source: Shape, op: ops.View) -> list[range]:
     """The axes that a reshape makes of each of `source`, if it joins none. It skips sizes of 1."""
     assert isinstance(op, ops.Reshape)
     before, after = (tuple(size for size in shape if size != 1) for shape in (source, op.shape))
-    return joined_axes(after, before)
+    return [range(1)] if len(before) == len(after) == 1 else joined_axes(after, before)
 
 
 def is_affine(node: Node) -> bool:

@@ -100,13 +100,14 @@ def _work_out(root: Storage) -> None:
     """Sets the strides of `root` and of what it came from, oldest first, with no deep recursion."""
     found, pending = {root}, [root]
     while pending:
-        if (storage := pending.pop()).strides is None:
+        if not (storage := pending.pop()).is_worked_out:
             pending += (sources := {x.current().storage for x in storage.operands} - found)
             found |= sources
     for storage in sorted(found, key=lambda storage: storage.serial):
-        if storage.strides is None and storage.order is not Order.UNKNOWN:
+        if not storage.is_worked_out and storage.order is not Order.UNKNOWN:
             with contextlib.suppress(UnknownOrderError):
                 storage.strides = _strides(storage)
+            storage.has_no_strides = storage.strides is None
             # The operands of one that is chosen also say which lists may hold it.
             if storage.strides is None and storage.order is not Order.CHOSEN:
                 storage.order, storage.operands = Order.UNKNOWN, ()

@@ -131,7 +131,7 @@ class PythonLoop(Loop):
         is_open = any(
             flows.later(i) or any(i in pair for pair in flows.shared_later) for i in wandering
         )
-        if self._tracked != (tracked := list(arrays) if is_open else []):
+        if self._tracked != (tracked := list(arrays) if is_open or self._tracked else []):
             self._tracked = tracked
             raise LearnedError
 

@@ -77,6 +77,8 @@ class Storage:
     operands: tuple[Elements, ...] = ()
     #: Those that NumPy's array would have, in bytes, once they are known.
     strides: Shape | None = None
+    #: Whether they have been sought in vain.
+    has_no_strides: bool = False
     #: Of an argument: its position, and its strides in this call unless it is used where it is.
     argument: tuple[int, tuple[int, ...] | None] | None = None
     #: Of a constant: the real array that the function made, and may still write to.
@@ -94,6 +96,10 @@ class Storage:
     @property
     def is_visible(self) -> bool:
         return self.scope in recorder().scopes
+
+    @property
+    def is_worked_out(self) -> bool:
+        return self.strides is not None or self.has_no_strides
 
     def replace(self, value: Value) -> None:
         if (current := recorder().scopes[-1]) is not self.scope:

@@ -255,6 +255,13 @@ def write_at(
         write.direct(builder, new, place)
 
 
+@primitive(lambda a, _: Vector(a.element, 2 * a.lanes))
+def zipped(builder: ir.IRBuilder, a: Vector, b: Vector) -> ir.Value:
+    """The lanes of the two in turns."""
+    lanes = a.type.lanes
+    return shuffle(builder, a.value, b.value, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
+
+
 @primitive(lambda lanes: Vector(np.int64, lanes))
 def ramp(builder: ir.IRBuilder, lanes: int) -> ir.Value:
     """0, 1, 2 and so on."""

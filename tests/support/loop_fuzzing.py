@@ -9,6 +9,7 @@ import argparse
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import random
 import re
 import sys
@@ -19,6 +20,7 @@ import numpy as np
 
 import thunkline as tl
 from thunkline.engine.codegen import sweeps, whole_loops
+from thunkline.errors import TraceError
 
 from . import defined
 from .source_fuzzing import difference
@@ -151,12 +153,14 @@ def outcome(seed, device="cpu"):
     """One of "agrees", "refused" and "wrong", and what a reader needs to see why."""
     source = Program(seed).source
     function = defined(source, namespace={"np": np})["program"]
-    executable = tl.jit(function, strict=True, threads=2, debug=seed % 3 == 0, device=device)
+    executable = tl.jit(
+        function, strict=device == "cpu", threads=2, debug=seed % 3 == 0, device=device
+    )
     for call in range(3):
         expected, changed = run(function, arguments(seed, call))
         with everything_pays() if seed % 2 else contextlib.nullcontext():
             actual, ours = run(executable, arguments(seed, call))
-        if type(actual).__name__ == "TraceError" and not isinstance(expected, Exception):
+        if isinstance(actual, TraceError) and not isinstance(expected, Exception):
             return "refused", f"{source}\ncall {call}: {actual}"
         if isinstance(expected, Exception) or isinstance(actual, Exception):
             is_same = isinstance(expected, Exception) and isinstance(actual, tl.ThunklineError)
@@ -173,10 +177,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=5_000)
+    parser.add_argument("--device", default="cpu")
     options, counts = parser.parse_args(), collections.Counter()
     seeds = range(options.first, options.first + options.count)
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        for seed, (kind, text) in zip(seeds, pool.map(outcome, seeds, chunksize=5), strict=True):
+        found = pool.map(functools.partial(outcome, device=options.device), seeds, chunksize=5)
+        for seed, (kind, text) in zip(seeds, found, strict=True):
             counts[kind] += 1
             if kind == "wrong":
                 print(f"seed {seed}: {kind}\n{text}\n", flush=True)

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import os
 import sys
 import time
 import warnings
@@ -30,6 +31,11 @@ class Program:
         """NPBench's own version for Numba's nopython mode, if it has one."""
         if (self._folder / f"{self._info['module_name']}_numba_n.py").exists():
             return getattr(self._module("_numba_n"), self._info["func_name"])
+        return None
+
+    def under_jax(self):
+        if (self._folder / f"{self._info['module_name']}_jax.py").exists():
+            return getattr(self._module("_jax"), self._info["func_name"])
         return None
 
     def _module(self, suffix):
@@ -90,6 +96,31 @@ def speeds(folder, name, threads):
     return {side: min(times[side] for times in rounds) for side in rounds[0]}
 
 
+def beside_jax(folder, name):
+    """Our least time over that of NPBench's version for JAX, on one core. None if that fails."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX sizes its threads by this.
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    program = Program(folder, name)
+    ours, arguments = tl.jit(program.function, threads=1), program.arguments("S")
+    resident = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arguments]
+
+    def theirs():
+        start = time.perf_counter()
+        jax.block_until_ready(peer(*resident))
+        return time.perf_counter() - start
+
+    try:
+        peer = program.under_jax()
+        theirs()
+    except Exception:  # It has no such version, or one for another release of JAX.
+        return None
+    with threadpool_limits(1):
+        rounds = [(timed(ours, arguments)[1], theirs()) for _ in range(ROUNDS)]
+    return min(x for x, _ in rounds) / min(x for _, x in rounds)
+
+
 def measure(folder, name, is_thorough):
     program = Program(folder, name)
     ours, arguments = tl.jit(program.function, strict=True), program.arguments("S")
@@ -112,4 +143,6 @@ def measure(folder, name, is_thorough):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(json.dumps(measure(*sys.argv[1:3], is_thorough=len(sys.argv) == 3)))
+    folder, name, *mode = sys.argv[1:]
+    found = beside_jax(folder, name) if mode == ["jax"] else measure(folder, name, not mode)
+    print(json.dumps(found))

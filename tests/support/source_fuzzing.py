@@ -15,7 +15,9 @@ import itertools
 import os
 import random
 import re
+import signal
 import sys
+import traceback
 import warnings
 from unittest import mock
 
@@ -70,6 +72,8 @@ ENDINGS = ["return RESULT", "return RESULT", "return", "raise KeyError(k)"]
 MOST = 1e5
 # Programs between two reports. Each batch has new processes.
 BATCH = 1000
+# Of a core's time, after which a program counts as hanging.
+MOST_SECONDS = 30
 
 
 def _templates(text):
@@ -305,6 +309,20 @@ def outcome(seed, kinds=None):
     return "agrees", ""
 
 
+def _patient_outcome(seed, kinds):
+    def give_up(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+    try:
+        return outcome(seed, kinds)
+    except KeyboardInterrupt:
+        return "hangs", traceback.format_exc(-8)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="seed")
@@ -318,7 +336,7 @@ def main():
             batch = seeds[start : start + BATCH]
             for seed, (kind, text) in zip(
                 batch,
-                pool.map(outcome, batch, itertools.repeat(options.kind), chunksize=10),
+                pool.map(_patient_outcome, batch, itertools.repeat(options.kind), chunksize=10),
                 strict=True,
             ):
                 counts[kind] += 1

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from ....device_names import CPU
 from ... import ops
 from ... import symbolic as sym
-from ...builders.elements import Demand, Rules
+from ...builders.elements import Demand, Rules, is_stack
 from ...builders.fusions import Root, is_fresh, primitives_of
 from ...formulas import ZERO, Affine, Axes, Axis
 from ...ir import Graph, Node, Value
@@ -74,6 +74,8 @@ class Group:
             return False
         if not self.fits(len(demands), len(demands) * len(node.inputs)):
             return False
+        if is_stack(node) and not any(demand.index[-1].steps for demand in demands):
+            return is_real(node.output)
         if is_join(node):
             return self._admits_join(node, demands)
         if any(demand.by_address for demand in demands):

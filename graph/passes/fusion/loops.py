@@ -6,8 +6,9 @@ from collections import defaultdict
 
 from ....device_names import CPU
 from ... import ops
-from ...builders.elements import is_affine
+from ...builders.elements import is_affine, is_stack
 from ...builders.fusions import Root, fused
+from ...builders.rewriting import behind_views
 from ...ir import Graph, Node, Value
 from .costs import Costs, is_computed, is_real
 from .groups import Group, is_join
@@ -36,6 +37,13 @@ def _as_node(graph: Graph, loop: Loop, positions: dict[Node, int]) -> Node:
     for value in outputs:
         value.node = node
     return node
+
+
+def _joins_joins(node: Node) -> bool:
+    """Whether its parts are views of a join, as in a roll along two axes."""
+    sources = (behind_views(x).node for x in node.inputs if isinstance(x.op, ops.View))
+    is_nested = sum(x is not None and is_join(x) for x in sources) == len(node.inputs)
+    return is_nested and is_join(node) and node.device == CPU and is_real(node.output)
 
 
 class _Grower:
@@ -102,6 +110,10 @@ class _Grower:
         elif isinstance(op, ops.Gather | ops.Scatter):
             if node.device != CPU or op.has_effects or not is_real(node.output):
                 return None
+        elif is_stack(node) and node.device == CPU and is_real(node.output):
+            return Root(node, len(node.inputs))
+        elif isinstance(op, ops.Concat):
+            return Root(node) if _joins_joins(node) else None
         elif not (is_computed(node) or isinstance(op, ops.Update)):
             return None
         stored, root = node.inputs[-1] if isinstance(op, ops.Update) else node.output, Root(node)

@@ -95,14 +95,13 @@ def _is_narrow_mean(node: Node) -> bool:
     return isinstance(node.op, ops.Reduce) and node.op.mean and node.output.dtype.itemsize < 4
 
 
-def _unflattened(search: Node) -> Value:
-    [mask] = search.inputs
-    return mask.operands[0] if isinstance(mask.op, ops.Reshape) else mask
+def _unflattened(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, ops.Reshape) else x
 
 
 def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value]) -> Value | None:
     """`whole` has, for each selection, the same for all elements of the mask."""
-    op, mask = node.op, _unflattened(search)
+    op, mask = node.op, _unflattened(*search.inputs)
     operands = [whole.get(x) or build.reshape(graph, x, ()) for x in _elementwise_operands(node)]
     if isinstance(op, ops.Reduce):
         blank = build.neutral(op.function, node.output.dtype)
@@ -120,12 +119,22 @@ def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value
     if not isinstance(op, ops.Gather | ops.Scatter):
         whole[node.output] = graph.add(op, *operands)
         return None
-    data = build.reshape(graph, node.inputs[0], mask.shape)
+    data = _shaped_like(graph, node.inputs[0], mask)
     if isinstance(op, ops.Gather):
         whole[node.output] = data
         return None
     new = build.apply(graph, op.function, data, *operands) if op.function else operands[0]
+    mask, new = (build.expand(graph, x, data.shape) if x.rank else x for x in (mask, new))
     return build.reshape(graph, _chosen(graph, mask, new, data), node.output.shape)
+
+
+def _shaped_like(graph: Graph, flat: Value, mask: Value) -> Value:
+    """The array as it was before it was flattened, if that has the mask's sizes."""
+    source = _unflattened(flat)
+    fits = source.rank == mask.rank and sym.every(*map(sym.equal, source.shape, mask.shape))
+    if not sym.is_data_dependent(fits) and graph.shapes.guard(fits):
+        return source
+    return build.reshape(graph, flat, mask.shape)
 
 
 def _chosen(graph: Graph, mask: Value, new: Value, old: Value) -> Value:
@@ -156,6 +165,6 @@ def _count_without_searching(graph: Graph, searches: set[Node]) -> None:
             if used.isdisjoint(node.op.symbols):
                 continue
             graph.location, graph.device = node.location, search.device
-            node.inputs = (build.reshape(graph, _count(graph, _unflattened(search)), (1,)),)
+            node.inputs = (build.reshape(graph, _count(graph, _unflattened(*search.inputs)), (1,)),)
         graph.nodes.append(node)
     graph.device = None
