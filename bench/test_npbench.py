@@ -109,9 +109,9 @@ def test_npbench_slowest(gate, speeds):
 
 
 @pytest.fixture(scope="module")
-def beside_the_best(folder, speeds):
+def beside_the_best(folder, speeds, tmp_path_factory):
     """For each program, our time over the least of NumPy's and its Numba and JAX versions'."""
-    found, cache = {}, os.environ["THUNKLINE_CACHE_DIR"]
+    found, cache = {}, tmp_path_factory.mktemp("jax")
     for name, times in speeds.items():
         ratios = [times["ours_1"] / times[peer] for peer in times.keys() - {"ours_1"}]
         found[name] = max(*ratios, of_jax := _report(cache, folder, name, "jax") or 0)

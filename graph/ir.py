@@ -143,7 +143,7 @@ class Graph:
     #: Memo of `contents.py`.
     contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     #: Memo of `builders/selection.py`, while the graph is built.
-    nonzeros: dict[Value, Value] = field(default_factory=dict)
+    nonzeros: dict[Any, Value] = field(default_factory=dict)
     location: str = "graph"
     device: str | None = None
     #: How many nodes have been added, also to regions that were then dropped, and how many may be.

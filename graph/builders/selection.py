@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from .. import ops
 from .. import symbolic as sym
 from ..contents import reported_sizes
 from ..ir import Graph, Op, Value
@@ -14,6 +15,8 @@ from ..layout import Layout
 from ..ops.selection import NonZero, Rank, Runs, Search, Sort, Suppress
 from ..symbolic import Int
 from . import build
+
+_MOST_DEPTH = 4
 
 
 def _counted(graph: Graph, op: Op, *inputs: Value) -> tuple[Sequence[Value], Int]:
@@ -23,11 +26,20 @@ def _counted(graph: Graph, op: Op, *inputs: Value) -> tuple[Sequence[Value], Int
 
 def flat_nonzero(graph: Graph, x: Value) -> Value:
     """One mask gives one count, so that what it selects is known to have one size."""
-    if x not in graph.nonzeros:
+    if (key := _recipe_of(x, _MOST_DEPTH)) not in graph.nonzeros:
         mask = build.reshape(graph, build.cast(graph, x, bool), [x.size])
         [positions], count = _counted(graph, NonZero(), mask)
-        graph.nonzeros[x] = build.narrow(graph, positions, 0, 0, count)
-    return graph.nonzeros[x]
+        graph.nonzeros[key] = build.narrow(graph, positions, 0, 0, count)
+    return graph.nonzeros[key]
+
+
+def _recipe_of(x: Value, depth: int) -> Hashable:
+    """Equal for masks that are computed alike, as in `a[b > 0] = c[b > 0]`."""
+    if x.data is not None and x.size == 1:
+        return x.dtype, x.shape, x.data.tobytes()
+    if depth and isinstance(x.op, ops.Elementwise | ops.Cast | ops.View):
+        return x.op, *(_recipe_of(operand, depth - 1) for operand in x.operands)
+    return x
 
 
 def nonzero(graph: Graph, x: Value) -> list[Value]:

@@ -264,6 +264,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
     require_native(not isinstance(bins, str), f"with {bins=}")
     x = flattened(a)
+    require_native(x.dtype.kind != "c", "for complex numbers")
     if as_tensor(bins).ndim:
         edges = as_array(bins)
         require_true((edges[:-1] <= edges[1:]).all().value, "the bins must rise", _VALUE_ERROR)
