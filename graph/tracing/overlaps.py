@@ -7,8 +7,11 @@ from ..contents import number_contents
 from ..ir import Value
 from ..symbolic import is_data_dependent
 from .memory_order import UnknownOrderError, is_view, settle_reshapes
-from .recorder import graph, refusal
+from .recorder import graph, recorder, refusal
 from .storage import MaybeView, Overlap, Storage, read_through, write_through
+
+# To visit so many takes about as long as to add a node.
+_OVERLAPS_PER_NODE = 8
 
 
 def known_truth(flag: Value, reason: str) -> bool | None:
@@ -27,6 +30,7 @@ def spread(written: Storage) -> None:
     if not written.overlaps:
         return
     family = sorted(written.aliases(), key=lambda storage: storage.serial)
+    recorder().spend(sum(len(storage.overlaps) for storage in family) // _OVERLAPS_PER_NODE)
     #: Whether the write has reached a storage.
     reached = {written: control.TRUE}
     for storage in reversed(family):

@@ -106,6 +106,9 @@ class Recorder:
         """The items of a loop whose every trip adds nodes of its own to the graph."""
         return iter(items)
 
+    def spend(self, effort: int) -> None:
+        """Counts work that adds no node, for a trace that may give up."""
+
     def new_heap(self) -> Value:
         """The handle of memory that can grow, and lasts until the run ends."""
         raise NotImplementedError

@@ -255,7 +255,17 @@ def difference(ours, theirs, where):
         is_same = not isinstance(theirs, list | tuple) and (
             ours == theirs or theirs != theirs != ours != ours
         )
+    if not is_same and getattr(theirs, "dtype", type(theirs)) in (float, np.float64):
+        is_same = _is_only_rounded(np.asarray(ours), np.asarray(theirs))
     return None if is_same else f"{where} is {ours!r}, not {theirs!r}"
+
+
+def _is_only_rounded(ours, theirs):
+    """A few programs leave the whole numbers, as by a float for an exponent."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    is_near = np.isclose(ours, theirs, rtol=1e-15, atol=0) & (theirs * 1024 % 1 != 0)
+    return bool(np.all((ours == theirs) | is_near))
 
 
 def _observed(run, given, world):

@@ -55,13 +55,18 @@ class Group:
     def root(self) -> Root:
         return self.roots[0]
 
+    @property
+    def reads(self) -> int:
+        """The elements and the tests of choices, each of which has strides of its own."""
+        return sum(map(len, self.demands.values())) + self._choices
+
     def fits(self, terms: int, reads: int, results: int = 1) -> bool:
-        """Whether the loop stays small enough with that many more terms and reads."""
+        """Whether a loop like this one is small enough with so many terms and reads."""
         if self.device == CPU:
-            return self.terms + terms <= _MOST_TERMS
-        forms = sum(map(len, self.demands.values())) + self._choices + reads + results + 2
+            return terms <= _MOST_TERMS
+        forms = reads + results + 2
         words = forms * (max(map(len, self._levels)) + 2)
-        return self.terms + terms <= _MOST_TERMS_ON_GPU and words <= _MOST_WORDS
+        return terms <= _MOST_TERMS_ON_GPU and words <= _MOST_WORDS
 
     def admits(self, node: Node) -> bool:
         """Whether it can compute the elements that it needs of the node's result, each once."""
@@ -72,7 +77,7 @@ class Group:
             return self._admits_view(node)
         if node.device != self.device or not self._costs.can_wait(node, self.position):
             return False
-        if not self.fits(len(demands), len(demands) * len(node.inputs)):
+        if not self.fits(self.terms + len(demands), self.reads + len(demands) * len(node.inputs)):
             return False
         if is_stack(node) and not any(demand.index[-1].steps for demand in demands):
             return is_real(node.output)

@@ -28,6 +28,10 @@ class Loop:
     roots: list[Root]
     inputs: list[Value]
     rules: Rules
+    #: The arrays behind its operands and results, and how many terms and reads its groups have.
+    arrays: set[Value]
+    terms: int
+    reads: int
     #: The views and assertions of its results, which wait for it.
     followers: list[Node] = field(default_factory=list)
 
@@ -46,7 +50,10 @@ class Loop:
             if not isinstance(op, ops.Scatter) or (is_dense and not op.function):
                 return None
         read = dict.fromkeys(x for node in nodes for x in _operands(node) if x not in made)
-        return Loop([group], nodes, [root], list(read), group.rules)
+        arrays = {*map(behind_views, read), root.node.output}
+        return Loop(
+            [group], nodes, [root], list(read), group.rules, arrays, group.terms, group.reads
+        )
 
     @property
     def outputs(self) -> list[Value]:
@@ -118,8 +125,7 @@ class _Merger:
         whole = {behind_views(x) for x in new.inputs if self._is_whole(x, new)}
         loop, given = new, list(new.inputs)
         for other in self.waiting.copy():
-            shared = whole.intersection(map(behind_views, (*other.inputs, *other.outputs)))
-            if not (shared and self._fits(other, loop)):
+            if whole.isdisjoint(other.arrays) or not self._fits(other, loop):
                 continue
             if other not in makers or self._reads_in_step(new, given, other):
                 self.waiting.remove(other)
@@ -158,9 +164,7 @@ class _Merger:
         ]
         if kinds[0] != kinds[1] or len(a.sizes) != len(b.sizes):
             return False
-        others = [*a.groups[1:], *b.groups]
-        reads = sum(len(demands) for x in others for demands in x.demands.values())
-        fits = first.fits(sum(x.terms for x in others), reads, len(others) + 1)
+        fits = first.fits(a.terms + b.terms, a.reads + b.reads, len(a.roots) + len(b.roots))
         return fits and all(map(self._are_alike, a.sizes, b.sizes))
 
     def _are_alike(self, m: Int, n: Int) -> bool:
@@ -187,7 +191,10 @@ class _Merger:
             m, n = same.get(m, m), same.get(n, n)
             old, new = (m, n) if isinstance(n, int) else (n, m)
             same = {size: new if x == old else x for size, x in same.items()} | {old: new}
-        inputs = list(dict.fromkeys(x for x in (*a.inputs, *b.inputs) if x not in a.outputs))
+        made, groups = set(a.outputs), a.groups + b.groups
+        inputs = list(dict.fromkeys([*a.inputs, *(x for x in b.inputs if x not in made)]))
         rules = Rules(same, a.rules.short_sums | b.rules.short_sums)
-        nodes, roots = a.nodes | b.nodes, a.roots + b.roots
-        return Loop(a.groups + b.groups, nodes, roots, inputs, rules, a.followers + b.followers)
+        totals = a.arrays | b.arrays, a.terms + b.terms, a.reads + b.reads
+        joined = Loop(groups, a.nodes | b.nodes, a.roots + b.roots, inputs, rules, *totals)
+        joined.followers = a.followers + b.followers
+        return joined
