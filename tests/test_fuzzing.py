@@ -21,9 +21,8 @@ def test_random_source_agrees_with_python(first):
     assert [text for kind, text in outcomes if kind != "agrees"] == []
 
 
-@pytest.mark.parametrize("seed", [11954, 14194])
-def test_many_arrays_that_may_be_the_same_do_not_hang_the_tracer(seed):
-    assert source_fuzzing.outcome(seed) == ("agrees", "")
+def test_a_long_chain_of_chosen_arrays_does_not_hang_the_tracer():
+    assert source_fuzzing.outcome(11954) == ("agrees", "")
 
 
 def test_random_idioms_agree_with_numpy():

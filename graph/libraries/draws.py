@@ -190,6 +190,11 @@ class _NumpyStream(_Stream):
 
     def shuffle(self, x: Any) -> None:
         count = as_size(self._lists.length(x), "a length")
+        if getattr(x, "ndim", 1) > 1:  # NumPy draws nothing for rows without elements.
+            has_rows = build.scalars(
+                graph(), [sym.less(0, sym.product(as_array(x).value.shape[1:]))]
+            )
+            speculate(build.cast(graph(), has_rows, bool), "the rows to shuffle are empty")
         self._lists.permute(x, self._permutation(count, _BY_MASK))
 
     def choice(self, a: Any, size: Any = None, replace: Any = True, p: Any = None) -> Any:

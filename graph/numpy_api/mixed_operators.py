@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..tracing.mixed import MOST_EXACT, TYPES, Mixed, tag_for, types_of, with_one_type
+from ..tracing.mixed import (
+    MOST_EXACT,
+    TYPES,
+    Mixed,
+    require_exact,
+    tag_for,
+    types_of,
+    with_one_type,
+)
 from ..tracing.operands import as_tensor
 from ..tracing.promotion import HugeInteger, converted, speculate
 from ..tracing.recorder import recorder
@@ -19,6 +27,7 @@ from .dispatch import Array, call_numpy
 from .operators import ASSIGNABLE, COMPARISONS, DIVISIONS, OTHERS, as_number, operate
 
 _Operator = Callable[..., Any]
+_EXACT_PAIRS = (int, float), (float, int), (int, complex), (complex, int)
 
 
 def _operate(function: _Operator, *items: Any) -> Any:
@@ -35,6 +44,11 @@ def _operate(function: _Operator, *items: Any) -> Any:
         if not outcomes or not types <= set(TYPES) or is_logical:
             return function(*(x.assumed() if type(x) is Mixed else x for x in items))
         if function in COMPARISONS:
+            # Python compares its own integer with its own float without rounding it.
+            if not outcomes.keys().isdisjoint(_EXACT_PAIRS):
+                for value in (as_tensor(_plain(x, is_number=False)).value for x in items):
+                    if value.dtype.kind == "i":
+                        require_exact(value)
             compared = operate(function, *(_plain(x, is_number=False) for x in items))
             value = Tensor.of(compared.value, is_number=types == {bool})
             return value if len(types) == 1 else Mixed(types, value, _tag(items, outcomes))

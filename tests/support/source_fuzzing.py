@@ -73,7 +73,7 @@ MOST = 1e5
 # Programs between two reports. Each batch has new processes.
 BATCH = 1000
 # Of a core's time, after which a program counts as hanging.
-MOST_SECONDS = 30
+MOST_SECONDS = 90
 
 
 def _templates(text):

@@ -313,6 +313,31 @@ def test_an_integer_is_not_rounded():
     behaves(lambda n, t, x: (n == t, x + 1), (3, 3.0, stamps), (2**53 + 1, 2.0**53, stamps))
 
 
+def test_an_integer_of_either_kind_is_compared_with_a_float_as_that_kind_is():
+    def function(x, n):
+        k = x.argmax()
+        for k in range(n):  # noqa: B007
+            x *= 2
+        return 2**53 + k == 2.0**53
+
+    behaves(function, *((np.arange(2.0), n) for n in (2, 0, 3)))
+
+
+def test_empty_rows_are_shuffled_without_a_draw():
+    def function(x, generator):
+        generator.shuffle(x)
+        for _ in range(20):
+            x += 1
+        return generator.random()
+
+    for columns in 2, 0:
+        ours, theirs = (
+            call(np.zeros((5, columns)), np.random.default_rng(0))
+            for call in (tl.jit(function), function)
+        )
+        assert ours == theirs
+
+
 def test_a_range_of_floats_has_numpys_elements():
     def position(h):
         return np.searchsorted(np.arange(1, 3, h), 2, side="right")
