@@ -27,7 +27,7 @@ from .nests import Form, Nest
 
 # A value that costs this many cycles waits in the output between passes over a row.
 _WORTH_STORING = 8
-_UINT64 = ir.Type("uint64")
+_UINT64, _FLOAT64 = ir.Type("uint64"), ir.Type("float64")
 
 
 class Loop(NamedTuple):
@@ -251,7 +251,14 @@ class FormulaWriter:
     def _define(self, term: Term) -> None:
         kernel, type_ = self._kernel, ir.element(term.dtype)
         value: Expression
-        if isinstance(term, formulas.Apply):
+        if (
+            getattr(term, "function", "") == "cast"
+            and term.dtype.kind == "f"
+            and isinstance(first := term.operands[0], Position)
+        ):
+            # Counting in float64 is exact, and few CPUs convert a vector of int64.
+            value = ir.cast(ir.number(self._linear(first.index), _FLOAT64), type_)
+        elif isinstance(term, formulas.Apply):
             value = ir.apply(term.function, *(kernel.names[x] for x in term.operands), to=type_)
         elif isinstance(term, Position):
             value = ir.number(self._linear(term.index))

@@ -65,7 +65,7 @@ class Widener(Rewriter):
             return first
         assert isinstance(first, Expression)
         step = index.stride_of(self.counter)
-        return first if step == 0 else ir.apply("add", first, self._ramp(step))
+        return first if step == 0 else ir.apply("add", first, ir.cast(self._ramp(step), x.type))
 
     def load(self, x: Load) -> Expression:
         address, stride, offsets = self._place(x.address)

@@ -141,7 +141,8 @@ def _panel_products(dtype: str) -> Any:
         # With few rows, a copy of the panel would be read too seldom.
         direct = not is_packed and rows <= DIRECT_ROWS and b_across == size
         direct &= columns >= width  # A narrower one is copied in any case.
-        most = _PACKED_DEPTH if is_packed else _DIRECT_DEPTH if direct else _COPIED_DEPTH
+        streams = _DIRECT_DEPTH if rows <= TILE_ROWS else 2 * _DIRECT_DEPTH
+        most = _PACKED_DEPTH if is_packed else streams if direct else _COPIED_DEPTH
         slabs = max((args.depth + most - 1) // most, 1)
         slab = (args.depth + slabs - 1) // slabs
         panels, tiles = (columns + width - 1) // width, (rows + TILE_ROWS - 1) // TILE_ROWS

@@ -48,6 +48,17 @@ def streamed_product(dtype: str) -> Any:
     lanes = VECTOR_BYTES // size
 
     @njit
+    def four_rows(x: int, step: int, at: int, down: int) -> Any:
+        """They are written out, since no pass unrolls a loop."""
+        sums = simd.multiply(simd.read(dtype, 1, x), simd.read(dtype, lanes, at))
+        terms = simd.read(dtype, lanes, at + down)
+        sums = simd.multiply_add(simd.read(dtype, 1, x + step), terms, sums)
+        terms = simd.read(dtype, lanes, at + 2 * down)
+        sums = simd.multiply_add(simd.read(dtype, 1, x + 2 * step), terms, sums)
+        terms = simd.read(dtype, lanes, at + 3 * down)
+        return simd.multiply_add(simd.read(dtype, 1, x + 3 * step), terms, sums)
+
+    @njit
     def product(
         out: int, x: int, step: int, matrix: int, down: int, depth: int, count: int
     ) -> None:
@@ -55,10 +66,11 @@ def streamed_product(dtype: str) -> Any:
         whole, grouped = count - count % lanes, depth - depth % _STREAMS
         for first in range(0, grouped, _STREAMS):
             for at in range(0, whole * size, VECTOR_BYTES):
-                sums = simd.start(dtype, "add", lanes)
-                for k in range(first, first + _STREAMS):
-                    terms = simd.read(dtype, lanes, matrix + k * down + at)
-                    sums = simd.multiply_add(simd.read(dtype, 1, x + k * step), terms, sums)
+                scales, rows = x + first * step, matrix + first * down + at
+                sums = simd.add(
+                    four_rows(scales, step, rows, down),
+                    four_rows(scales + 4 * step, step, rows + 4 * down, down),
+                )
                 simd.write(simd.add(sums, simd.read(dtype, lanes, out + at)), out + at)
         # The last rows, and all of the last columns.
         for left in range(0 if grouped < depth else whole, count, lanes):
