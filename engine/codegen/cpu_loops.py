@@ -39,11 +39,8 @@ def is_costly(formula: Formula) -> bool:
 def _width_for(formula: Formula) -> int:
     """Narrow elements fill a register, unless a total would then need several."""
     widest = max(term.dtype.itemsize for term in formula.terms)
-    return (
-        _WIDTH
-        if formula.reductions
-        else min(max(host().vector_bytes // widest, _WIDTH), 2 * _WIDTH)
-    )
+    filling = min(max(host().vector_bytes // widest, _WIDTH), 2 * _WIDTH)
+    return _WIDTH if formula.reductions else filling
 
 
 def work_of(formula: Formula, nest: Nest) -> Int:
@@ -64,7 +61,7 @@ def streams_rows(formula: Formula, nest: Nest) -> bool:
 
 
 class CpuLoops:
-    """`addresses` are those of the operands and then the results. Vectors have `width` lanes."""
+    """`addresses` are those of the operands and then the results. A `width` narrows the vectors."""
 
     def __init__(
         self,
@@ -83,9 +80,8 @@ class CpuLoops:
         self._has_long_totals = not width
         # Lanes are scattered one by one, so only a long formula gains from vectors.
         is_cheap = sum(map(cost_of, formula.terms)) < _COSTLY_OP
-        self._is_scalar = (
-            is_cheap and formula.scatters and nest.columns.strides[len(formula.elements)] == 0
-        )
+        target = list(nest.accesses).index(formula.stores[0].target)
+        self._is_scalar = is_cheap and formula.scatters and nest.columns.strides[target] == 0
         #: The ranges of the loops that a block takes only a part of.
         self._parts: dict[Variable, tuple[Operand, Operand]] = {}
 
@@ -246,9 +242,8 @@ class CpuLoops:
         vectors, last = self._vectors, self._loop(loops[-1], body)
         # Four registers for each total, as long as all of them take at most half of the registers.
         widest = max((total.type.itemsize for total in totals), default=WORD)
-        registers = min(
-            (16 if host().vector_bytes == 64 else 8) >> (len(totals) - 1).bit_length(), 4
-        )
+        spare = 16 if host().vector_bytes == 64 else 8
+        registers = min(spare >> (len(totals) - 1).bit_length(), 4)
         lanes = min(registers * host().vector_bytes // widest, _MOST_TOTAL_LANES)
         if totals and self._has_long_totals and not vectors.is_masked and lanes > _WIDTH:
             vectors = replace(vectors, widths=(lanes, _WIDTH))

@@ -251,11 +251,8 @@ class FormulaWriter:
     def _define(self, term: Term) -> None:
         kernel, type_ = self._kernel, ir.element(term.dtype)
         value: Expression
-        if (
-            getattr(term, "function", "") == "cast"
-            and term.dtype.kind == "f"
-            and isinstance(first := term.operands[0], Position)
-        ):
+        is_cast = isinstance(term, formulas.Apply) and term.function == "cast"
+        if is_cast and term.dtype.kind == "f" and isinstance(first := term.operands[0], Position):
             # Counting in float64 is exact, and few CPUs convert a vector of int64.
             value = ir.cast(ir.number(self._linear(first.index), _FLOAT64), type_)
         elif isinstance(term, formulas.Apply):

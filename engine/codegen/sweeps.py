@@ -30,7 +30,7 @@ from .whole_loops import loop_head, share_trips
 
 # Smaller arrays stay in the last level of the cache from sweep to sweep.
 _LEAST_BYTES = 8 << 20
-# The rows that a wavefront spans should fit the second level, and must fit the third.
+# The bytes that a wavefront spans: as a rule, and at most, for the sake of some trips together.
 _NEAR_BYTES, _FAR_BYTES = 3 << 20, 16 << 20
 _LEAST_TRIPS_TOGETHER = 4
 # A step takes so much at a time, which is long beside the cost of a call.
@@ -82,38 +82,30 @@ class _Wavefront:
     """A step's row `r` stands at the position `base + r`, that of the row which it writes."""
 
     def __init__(self, reaches: Sequence[Sequence[_Reach]], steps: Sequence[Compute]) -> None:
-        pitches = {x.buffer: x.stride for own in reaches for x in own if x.stride is not None}
-        conditions = [
-            sym.equal(x.stride, sym.maximum(pitches[x.buffer], 1))
-            for own in reaches
-            for x in own
-            if x.stride is not None
-        ]
+        moving = [(x.buffer, x.stride) for own in reaches for x in own if x.stride is not None]
+        pitches = {buffer: sym.maximum(stride, 1) for buffer, stride in moving}
+        conditions = [sym.equal(stride, pitches[buffer]) for buffer, stride in moving]
         # A buffer that only steps of one row use stands where the first of them does.
         places: dict[Buffer, Int] = {}
 
         def rows_of(x: _Reach) -> tuple[Int, Int]:
             if x.buffer not in pitches:
                 return places[x.buffer], places[x.buffer]
-            return x.low // sym.maximum(pitches[x.buffer], 1), (x.high - 1) // sym.maximum(
-                pitches[x.buffer], 1
-            )
+            return x.low // pitches[x.buffer], (x.high - 1) // pitches[x.buffer]
 
         self.bases: list[Int] = []
         # The farthest that any write, and any read, lies from its step's position.
         lag: list[Int] = [0, 0]
         for own in reaches:
             placed = (rows_of(x)[0] for x in own if x.buffer in pitches or x.buffer in places)
-            self.bases.append(base := next(placed, 0))
+            self.bases.append(base := sym.maximum(next(placed, 0), 0))
             for x in own:
                 places.setdefault(x.buffer, base)
                 low, high = rows_of(x)
-                lag[x.is_read] = functools.reduce(
-                    sym.maximum, (base - low, high - base), lag[x.is_read]
-                )
-        self.lag = sum(lag)
-        ends_ = (base + _rows_of(step) for base, step in zip(self.bases, steps, strict=True))
-        self.rows = functools.reduce(sym.maximum, ends_)
+                lag[x.is_read] = sym.maximum(lag[x.is_read], sym.maximum(base - low, high - base))
+        self.lag = lag[0] + sym.maximum(*lag)
+        ends = (base + _rows_of(step) for base, step in zip(self.bases, steps, strict=True))
+        self.rows = functools.reduce(sym.maximum, ends)
         arrays = {x.buffer for step in steps for x in step.reads} | set(pitches)
         size = sum(buffer.size for buffer in arrays)
         row_bytes = sym.maximum(size // sym.maximum(self.rows, 1), 1)
@@ -140,10 +132,8 @@ def _wavefront_tasks(
     progress = BufferSlice.of_bytes(Buffer(blocks * ALIGNMENT), blocks * ALIGNMENT)
     sizes = {"rows": plan.rows, "chunk": plan.chunk, "lag": plan.lag, "count": len(steps)}
     words = record(SWEEPS, trips=trips, together=together, progress=progress, slots=blocks, **sizes)
-    start, own = (
-        WHOLE_LOOP.itemsize + SWEEPS.itemsize + len(steps) * SWEEP_STEP.itemsize,
-        list[Word](),
-    )
+    start = WHOLE_LOOP.itemsize + SWEEPS.itemsize + len(steps) * SWEEP_STEP.itemsize
+    own: list[Word] = []
     for step, base in zip(steps, plan.bases, strict=True):
         routine, arguments = _kernel_of(step, example, by_rows=_has_rows(step))
         place = start + len(own) * WORD
@@ -161,17 +151,14 @@ def _wavefront_tasks(
     )
     share_trips(task, [interruption], bands, 1, blocks)
     clean = built_in("runtime.control", "clean")
-    start_ = Task(routine=clean, arguments=[1, progress, progress.size], blocks=is_chosen, work=0)
-    start_.name, start_.category, start_.writes = "AtomicAddrClean", "clean", [progress]
-    return [start_, task]
+    reset = Task(routine=clean, arguments=[1, progress, progress.size], blocks=is_chosen, work=0)
+    reset.name, reset.category, reset.writes = "AtomicAddrClean", "clean", [progress]
+    return [reset, task]
 
 
 def _kernel_of(step: Compute, example: Evaluator, by_rows: bool) -> tuple[Routine, list[Word]]:
-    kernel, arrays, span = (
-        Kernel(),
-        [*step.reads, *step.writes],
-        (Variable("begin"), Variable("end")),
-    )
+    kernel, arrays = Kernel(), [*step.reads, *step.writes]
+    span = Variable("begin"), Variable("end")
     nest = nest_of(step.formula, arrays, example, keeps_first=by_rows)
     loops = CpuLoops(kernel, step.formula, nest, list(map(kernel.address, arrays)))
     loops.inline(span if by_rows else None)
@@ -234,9 +221,8 @@ def _reaches(step: Compute) -> Iterator[_Reach]:
     """What a step uses of each array, results first."""
     formula, first = step.formula, step.formula.axes[0] if _has_rows(step) else None
     written = [(x, step.writes[x.array], False) for x, *_ in formula.stores]
-    for element, array, is_read in written + [
-        (x, step.reads[x.array], True) for x in formula.elements
-    ]:
+    read = [(x, step.reads[x.array], True) for x in formula.elements]
+    for element, array, is_read in written + read:
         offset, strides, _ = access_of(element, array)
         spans = [stride * (axis.size - 1) for axis, stride in strides.items() if axis != first]
         low = array.offset + offset + sum(sym.minimum(span, 0) for span in spans)

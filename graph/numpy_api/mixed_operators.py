@@ -46,9 +46,9 @@ def _operate(function: _Operator, *items: Any) -> Any:
         if function in COMPARISONS:
             # Python compares its own integer with its own float without rounding it.
             if not outcomes.keys().isdisjoint(_EXACT_PAIRS):
-                for value in (as_tensor(_plain(x, is_number=False)).value for x in items):
-                    if value.dtype.kind == "i":
-                        require_exact(value)
+                for operand in (as_tensor(_plain(x, is_number=False)) for x in items):
+                    if operand.dtype.kind == "i":
+                        require_exact(operand.value)
             compared = operate(function, *(_plain(x, is_number=False) for x in items))
             value = Tensor.of(compared.value, is_number=types == {bool})
             return value if len(types) == 1 else Mixed(types, value, _tag(items, outcomes))

@@ -122,6 +122,7 @@ SWEEPS = {
     "in place": f"x[1:-1, 1:-1] = {MEAN.format('x')}",
     "swapped": f"y[1:-1, 1:-1] = {MEAN.format('x')}» x, y = y, x",
     "edges": f"x[1:-1, 1:-1] = {MEAN.format('x')}» x[0] = x[1]» x[:, -1] = x[:, -2]» x[-1] = 1",
+    "a rolled edge": "x[0] = np.roll(x[0], 1)» x[1:] = x[:-1] / 2 + y[1:]",
     "with a factor": "x[3:] += np.sqrt(n * 1e-4) * np.roll(x[:-3] - y[3:], 1, 1)",
 }
 
