@@ -15,6 +15,7 @@ import itertools
 import os
 import random
 import re
+import resource
 import signal
 import sys
 import traceback
@@ -74,6 +75,8 @@ MOST = 1e5
 BATCH = 1000
 # Of a core's time, after which a program counts as hanging.
 MOST_SECONDS = 90
+# Some programs double a list until no memory is left, also in plain Python.
+MOST_BYTES = 2 << 30
 
 
 def _templates(text):
@@ -122,11 +125,11 @@ Run = collections.namedtuple("Run", "result error")
 
 
 def run_plainly(function, given):
-    """What Python gives or raises. None where it warns, or the numbers grow too large."""
+    """What Python gives or raises. None where it warns, or its numbers or lists grow too large."""
     try:
         with warnings.catch_warnings(action="error"):
             run = Run(function(*given), None)
-    except Warning:
+    except (Warning, MemoryError):
         return None
     except Exception as error:
         run = Run(None, error)
@@ -323,6 +326,7 @@ def _patient_outcome(seed, kinds):
     def give_up(*_):
         raise KeyboardInterrupt
 
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
     try:
