@@ -20,7 +20,7 @@ from ..tracing.promotion import converted, require_true
 from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order, Storage
 from ..tracing.tensor import Tensor
-from .dispatch import Array, finished
+from .dispatch import Array, finished, new_array
 from .ufuncs import select
 
 
@@ -61,6 +61,8 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
         return Tensor.of(build.take(graph(), x.value, index.value, 0))
     if isinstance(index, Tensor) and index.dtype == bool and not index.ndim:
         x, index = x[None], Tensor.of(index.value)[None]
+    if x.is_scalar and _has_ellipsis(index):
+        x = new_array(x.value)
     view, arrays, front = _select(x, index)
     if not arrays:
         return view if view.ndim or _has_ellipsis(index) else Tensor.of(view.value)

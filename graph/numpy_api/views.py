@@ -111,6 +111,7 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Array:
 @traced(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Array:
     x = as_array(a)
+    x = new_array(x.value) if x.is_scalar else x
     return x.derive(ops.Reshape(build.with_axes(graph(), x.value.shape, as_axes(axis) or ())))
 
 

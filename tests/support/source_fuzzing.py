@@ -134,7 +134,10 @@ def run_plainly(function, given):
     except Exception as error:
         run = Run(None, error)
     numbers = (x for x in _leaves([run.result, given], set()) if _kinds(x))
-    return run if all(np.all(np.abs(leaf) < MOST) for leaf in numbers) else None
+    with contextlib.suppress(MemoryError):
+        if all(np.all(np.abs(leaf) < MOST) for leaf in numbers):
+            return run
+    return None
 
 
 class Program:
