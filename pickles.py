@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .errors import UnsupportedError
@@ -48,6 +48,19 @@ class PublicCall(NamedTuple):
 
         Pickler(payload := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(tuple(self))
         return rebuild, (FORMAT, PYTHON, payload.getvalue())
+
+
+class TorchCall(NamedTuple):
+    """How a model from PyTorch is called. Pickles name it, so it never moves.
+
+    In both structures, `torch.Tensor` or a number's type stands for what the graph takes or gives.
+    """
+
+    #: A tuple and a dict.
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    result: Any
+    #: Takes the leaves of the arguments, and asserts that the export allows their sizes.
+    guards: Callable[..., None] | None
 
 
 def public(name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Variant(NamedTuple):
     #: Whether only the graph tells how many outputs there are. `make_graph` then fills
     #: `output_names`, and the result is a tuple of them all.
     is_variadic: bool = False
+    #: The state of a model's random operators, which its stored plans name by key.
+    streams: Mapping[Any, object] | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from .errors import DelegationWarning
 from .metadata import ModelMetadata, NodeArg
 from .options import (
     ExecutionMode,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "1.32.0"
 
 __all__ = [
+    "DelegationWarning",
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",

@@ -35,8 +35,9 @@ class IOBinding:
     @as_runtime_errors
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
         """Each run reads the array as it is then."""
-        executable = self._session.executable
-        names = [port.name for port in (*executable.inputs, *executable.initializers)]
+        names = [*self._session._input_names]
+        if name not in names:
+            names += (x.name for x in self._session.get_overridable_initializers())
         if name not in names:
             raise InputError(f"expected an input among {names}, got {name!r}")
         self._inputs[name] = arr_on_cpu
@@ -111,7 +112,8 @@ class IOBinding:
     @as_runtime_errors
     def synchronize_outputs(self) -> None:
         """Waits for the session's runs."""
-        self._session.executable.synchronize()
+        if not self._session._delegate:
+            self._session.executable.synchronize()
 
     synchronize_inputs = synchronize_outputs
 
@@ -121,18 +123,13 @@ class IOBinding:
     def _run(self, options: RunOptions | None) -> None:
         if not self._outputs:
             raise InputError("expected an output to be bound, got none")
-        session, feeds = self._session, self._inputs
-        executable = session._selected(self._outputs, options)._overriding(feeds)
+        session, made = self._session, {}
         bound = {name: x._data for name, x in self._outputs.items() if _takes_results(x)}
-        if memory.is_shared_with(executable):
-            targets = self._targets(executable, bound)
+        if session._delegate:
+            names = [*self._outputs]
+            results = dict(zip(names, session._results(names, self._inputs, options), strict=True))
         else:
-            targets, feeds = None, {name: memory.moved(x, CPU) for name, x in feeds.items()}
-        results = session._execute(executable, feeds, targets)
-        # Without targets, the results may have to be copied now.
-        if not (targets and options and options._entries.get(_NO_WAIT) == "1"):
-            executable.synchronize()
-        made = {}
+            results = self._results(bound, options)
         for name, result in results.items():
             if name not in bound:
                 placed = memory.moved(memory.adopted(result), self._devices[name])
@@ -141,6 +138,19 @@ class IOBinding:
                 memory.require_like(name, result := memory.adopted(result), bound[name])
                 memory.copy(bound[name], result)
         self._outputs.update(made)
+
+    def _results(self, bound: dict[str, Tensor], options: RunOptions | None) -> dict[str, Any]:
+        session, feeds = self._session, self._inputs
+        executable = session._selected(self._outputs, options)._overriding(feeds)
+        if memory.is_shared_with(executable):
+            targets = self._targets(executable, bound)
+        else:
+            targets, feeds = None, {name: memory.moved(x, CPU) for name, x in feeds.items()}
+        results = session._execute(executable, feeds, targets)
+        # Without targets, the results may have to be copied now.
+        if not (targets and options and options._entries.get(_NO_WAIT) == "1"):
+            executable.synchronize()
+        return results
 
     def _targets(
         self, executable: Executable, bound: dict[str, Tensor]

@@ -25,6 +25,10 @@ EXTENSION = "onnxruntime.capi.onnxruntime_pybind11_state"
 replaced: dict[str, ModuleType] = {}
 
 
+class DelegationWarning(UserWarning):
+    """Thunkline refuses a model, so the real ONNX Runtime runs it."""
+
+
 class Fail(Exception): ...
 
 

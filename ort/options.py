@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from .errors import Fail, InvalidArgument, also_as
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class SessionOptions(_Options):
     #: Those of `_initializers` that the model must have.
     _external: list[str] = field(default_factory=list, init=False, repr=False)
     _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _libraries: list[str] = field(default_factory=list, init=False, repr=False)
 
     add_free_dimension_override_by_denotation = ignore
 
@@ -140,9 +142,17 @@ class SessionOptions(_Options):
             self._files[name] = np.frombuffer(buffer, np.uint8)[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
-        """Always refuses, since such a library is written against ONNX Runtime's C interface."""
-        advice = "give its operators to `tl.load(ops=)` as kernels"
-        raise also_as(UnsupportedError(f"{path}: a library cannot be registered; {advice}"), Fail)
+        """Such a library calls ONNX Runtime's C interface, so its sessions go to ONNX Runtime."""
+        from .delegation import library_refusal
+        from .installation import real_extension
+
+        if not (real := real_extension()):
+            raise also_as(library_refusal(path), Fail)
+        try:
+            real.SessionOptions().register_custom_ops_library(os.fspath(path))
+        except real.Fail as error:
+            raise also_as(InputError(str(error)), Fail) from None
+        self._libraries.append(os.fspath(path))
 
 
 @dataclass(eq=False, slots=True)

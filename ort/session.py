@@ -17,9 +17,17 @@ from ..device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable
 from ..engine.api.models import ModelFrontend
-from ..errors import InputError, ThunklineError
+from ..errors import InputError, ModelError, ThunklineError, UnsupportedError
 from . import memory
-from .errors import Fail, InvalidArgument, also_as, as_runtime_errors, in_loading, in_running
+from .errors import (
+    DelegationWarning,
+    Fail,
+    InvalidArgument,
+    also_as,
+    as_runtime_errors,
+    in_loading,
+    in_running,
+)
 from .metadata import ModelMetadata, NodeArg, described_outputs, lacks_declarations
 from .options import GraphOptimizationLevel, RunOptions, SessionOptions, ignore
 from .providers import CUDA_PROVIDER, Choices, Providers, Settings, paired, usable
@@ -29,6 +37,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from .binding import IOBinding
+    from .delegation import Delegate
     from .profiling import Profiler
 
 # A feed of None counts as left out.
@@ -36,7 +45,11 @@ _UNUSUAL_FEEDS = frozenset((OrtValue, NoneType))
 
 
 class InferenceSession:
-    """A loaded model. `executable` is Thunkline's own, for `explain` and the like."""
+    """A loaded model. `executable` is Thunkline's own, for `explain` and the like.
+
+    A model that Thunkline refuses runs in the real ONNX Runtime, if that is installed, after one
+    warning. `executable` is then absent, or unused.
+    """
 
     executable: Executable
     _provider_options: dict[str, dict[str, str]]
@@ -45,6 +58,8 @@ class InferenceSession:
     #: What stands for the optional inputs that a run leaves out.
     _absent: dict[str, None]
     _stream: int | None
+    _choices: Choices = ()
+    _delegate: Delegate | None = None
     _profiler: Profiler | None = None
     _profiling_start_time_ns = 0
 
@@ -79,11 +94,13 @@ class InferenceSession:
             feeds = {name: OrtValue(x)._data for name, x in input_feed.items() if x is not None}
             return [memory.moved(x, CPU) for x in self._awaited(names, feeds, run_options)]
         is_whole = names == self._output_names and input_feed.keys() == self._input_names.keys()
-        if not is_whole or run_options or self._profiler or self._stream:
+        if not is_whole or run_options or self._profiler or self._stream or self._delegate:
             return self._results(names, input_feed, run_options)
         # By position, which spares a small model a fifth of its time.
         try:
             result = self.executable(*map(input_feed.__getitem__, self._input_names))
+        except UnsupportedError:
+            return self._results(names, input_feed, run_options)
         except ThunklineError as error:
             also_as(error, *in_running(error))
             raise
@@ -158,7 +175,12 @@ class InferenceSession:
         """Computes the outputs that are bound, and waits for them."""
         if iobinding._session is not self:
             raise also_as(InputError("expected a binding of this session"), ValueError)
-        iobinding._run(run_options)
+        try:
+            iobinding._run(run_options)
+        except ThunklineError as error:
+            if self._delegate or not self._hands_over_after(error):
+                raise
+            iobinding._run(run_options)
 
     def create_ortvalue_from_shape_and_type(self, *args: Any, **kwargs: Any) -> OrtValue:
         """`OrtValue.ortvalue_from_shape_and_type`. Any session can use it."""
@@ -172,18 +194,26 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """Those that have no initializer."""
-        return self._sized(map(NodeArg.of, self.executable.inputs))
+        return (
+            self._delegate.inputs[:]
+            if self._delegate
+            else self._sized(map(NodeArg.of, self.executable.inputs))
+        )
 
     def get_outputs(self) -> list[NodeArg]:
         """In the model's order. A type or a shape that it does not declare is inferred."""
-        return self._sized(self._described_outputs)
+        return self._delegate.outputs[:] if self._delegate else self._sized(self._described_outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have an initializer, which a feed may replace."""
+        if self._delegate:
+            return self._delegate.initializers[:]
         return self._sized(map(NodeArg.of, self.executable.initializers))
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's producer, description and custom entries."""
+        if self._delegate:
+            return self._delegate.metadata
         return ModelMetadata(**self._frontend.header.metadata)
 
     def get_providers(self) -> list[str]:
@@ -200,6 +230,8 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Writes the profile, and gives its path. That is "" if there is none, or no more."""
+        if self._delegate:
+            return self._delegate.session.end_profiling()
         if not self._profiler:
             return ""
         self._profiler = None
@@ -227,6 +259,8 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         """In the form of the first release. A copy keeps no profile."""
         state = {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
+        if self._delegate:
+            state.pop("executable", None)
         state["_options"] = state.pop("_sess_options")
         state["_providers"] = state.pop("_provider_options")
         return state
@@ -235,9 +269,59 @@ class InferenceSession:
         self._sess_options = SessionOptions._copy_of(state.pop("_options"))
         providers = state.pop("_providers")
         vars(self).update(state)
-        self._adopt(self.executable, providers)
+        if "executable" in state:
+            self._adopt(self.executable, providers)
+        else:
+            self._load([*providers.items()], ())
 
     def _load(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
+        self._choices = choices
+        try:
+            self._load_executable(choices, disabled_optimizers)
+        except (ModelError, UnsupportedError) as error:
+            if not self._hand_over(error):
+                also_as(error, *in_loading(error, self._source))
+                raise
+
+    def _hand_over(self, refusal: ThunklineError) -> bool:
+        """Gives the model to the real ONNX Runtime, if that is installed and loads it."""
+        from .delegation import Delegate
+        from .installation import real_extension
+
+        try:
+            if not (real := real_extension()):
+                return False
+            delegate = Delegate(real, self._source, self._sess_options, self._choices)
+        except Exception:  # Its classes have no other base. Thunkline's error names the cause.
+            return False
+        if not self._delegate:
+            reason = str(refusal).partition("\n")[0]
+            warnings.warn(
+                f"ONNX Runtime runs this model. {reason}", DelegationWarning, stacklevel=4
+            )
+        vars(self).update(
+            _delegate=delegate,
+            _provider_options=delegate.providers,
+            _input_names=dict.fromkeys(x.name for x in delegate.inputs),
+            _output_names=[x.name for x in delegate.outputs],
+            _absent=dict.fromkeys(x.name for x in delegate.inputs if x.type.startswith("optional")),
+            _stream=None,
+        )
+        return True
+
+    def _is_source_unchanged(self) -> bool:
+        """Whether its file still has the model that was loaded."""
+        with contextlib.suppress(ThunklineError):
+            return (
+                cast(ModelFrontend, self._loaded(CPU)._frontend)._content == self._frontend._content
+            )
+        return False
+
+    def _load_executable(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
+        if libraries := self._sess_options._libraries:
+            from .delegation import library_refusal
+
+            raise library_refusal(libraries[0])
         found = usable(choices)
         first, settings = next(iter(found.items()))
         options = self._sess_options
@@ -249,6 +333,8 @@ class InferenceSession:
 
                 block_size = cast(ModelFrontend, executable._frontend).block_size
                 save_optimized(self._source, options, disabled_optimizers, block_size)
+        except (ModelError, UnsupportedError):
+            raise
         except ThunklineError as error:
             also_as(error, *in_loading(error, self._source))
             raise
@@ -290,6 +376,7 @@ class InferenceSession:
         optional = (port for port in executable.inputs if port.containers[:1] == ("optional",))
         vars(self).update(
             executable=executable,
+            _delegate=None,
             _provider_options=providers,
             _input_names=dict.fromkeys(port.name for port in executable.inputs),
             _output_names=[port.name for port in executable.outputs],
@@ -317,25 +404,39 @@ class InferenceSession:
         return [port._with_sizes(self._sess_options._sizes) for port in ports]
 
     def _value(self, name: str, result: Any) -> OrtValue:
+        if self._delegate:
+            return OrtValue(result)
         return OrtValue(result, self.executable.outputs[self._output_names.index(name)])
 
     def _results(
         self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
     ) -> list[Any]:
+        if self._delegate:
+            self._require_inputs(feeds)
+            return self._delegate.run(names, feeds, options)
         executable = self._selected(names, options)
         try:
             results = self._execute(executable, feeds, None)
         except ThunklineError as error:
+            if self._hands_over_after(error):
+                return self._results(names, feeds, options)
             if isinstance(feeds, Mapping):
                 self._require_inputs(feeds)
             also_as(error, *in_running(error))
             raise
         return [results[name] for name in names]
 
+    def _hands_over_after(self, error: ThunklineError) -> bool:
+        """For the error of a run. Some refusals come only with the feeds that need a variant."""
+        is_refusal = isinstance(error, UnsupportedError) and self._is_source_unchanged()
+        return is_refusal and self._hand_over(error)
+
     def _awaited(
         self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
     ) -> list[Any]:
         """For feeds that may be on a GPU, where a call does not wait by itself."""
+        if self._delegate:
+            return self._results(names, feeds, options)
         if not memory.is_shared_with(self.executable):
             feeds = {name: memory.moved(x, CPU) for name, x in feeds.items()}
         results = self._results(names, feeds, options)
@@ -375,13 +476,15 @@ class InferenceSession:
         return executable._model.run(call, feeds, out, stream)
 
     def _require_inputs(self, feeds: Mapping[str, Any]) -> None:
-        required = [port.name for port in self.executable.inputs if port.name not in self._absent]
+        required = [name for name in self._input_names if name not in self._absent]
         if missing := [name for name in required if name not in feeds]:
             message = f"expected inputs {required}, got {list(feeds)}: {missing} are missing"
-            raise also_as(InputError(f"{self._frontend.name}: {message}"), ValueError) from None
+            raise also_as(
+                InputError(f"{self._model_path or 'the model'}: {message}"), ValueError
+            ) from None
 
 
-_NOT_PICKLED = "_profiler", "_save_profile", "_profiling_start_time_ns"
+_NOT_PICKLED = "_profiler", "_save_profile", "_profiling_start_time_ns", "_delegate"
 
 
 class _Call:

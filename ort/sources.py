@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..engine.store.models import ModelFiles
 from ..errors import InputError, ModelError
 from ..graph.onnx_import.format.blocks import BLOCKED
 from ..graph.onnx_import.format.protobuf import dtype_of, messages_in, parse_model, read_tensor
+from .delegation import real_session
 from .inference import inferred_infos
 from .installation import real_extension
 from .options import SessionOptions
@@ -63,7 +64,7 @@ def with_output_types(model: Any, frontend: ModelFrontend) -> Any:
 
 
 def save_optimized(
-    source: Any, options: SessionOptions, disabled: Iterable[str], block_size: int | None
+    source: Any, options: SessionOptions, disabled: Collection[str], block_size: int | None
 ) -> None:
     """Saves by ONNX Runtime's optimiser, on which its tools rely, or else the model as it is.
 
@@ -74,27 +75,14 @@ def save_optimized(
         if real := real_extension():
             if block_size not in (None, own := _block_size_of(real)):
                 raise ValueError(f"it has blocks of {block_size}, and this CPU's are of {own}")
-            _optimize(real, source, options, disabled)
+            (unprofiled := SessionOptions._copy_of(options)).enable_profiling = False
+            real_session(real, source, unprofiled, disabled=disabled)
             block_size = own
         else:
             onnx.save(with_initializers(source, options), path, "protobuf")
         _state_block_size(path, block_size)
     except Exception as error:  # ONNX Runtime's classes have no other base.
         raise ModelError(f"{path}: the optimised model cannot be saved: {error}") from error
-
-
-def _optimize(real: Any, source: Any, options: SessionOptions, disabled: Iterable[str]) -> None:
-    settings = real.SessionOptions()
-    settings.optimized_model_filepath = os.fspath(options.optimized_model_filepath)
-    level = int(options.graph_optimization_level)
-    settings.graph_optimization_level = real.GraphOptimizationLevel(level)
-    for key, value in options._entries.items():
-        settings.add_session_config_entry(key, value)
-    is_whole = not (options._files or options._initializers)
-    is_path = is_whole and isinstance(source, str | os.PathLike)
-    model = os.fspath(source) if is_path else with_initializers(source, options).SerializeToString()
-    session = real.InferenceSession(settings, model, is_path, False)
-    session.initialize_session([CPU_PROVIDER], [{}], set(disabled))
 
 
 def _block_size_of(real: Any) -> int | None:

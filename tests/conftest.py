@@ -11,9 +11,10 @@ pytest.register_assert_rewrite("support")
 def pytest_configure(config):
     """Every pass is verified, and the run starts from an empty cache that its workers share.
 
-    A test of native code must not pass because Python has run it instead.
+    A test of native code must not pass because Python or ONNX Runtime has run it instead.
     """
     config.addinivalue_line("filterwarnings", "error::thunkline.errors.PythonTaskWarning")
+    config.addinivalue_line("filterwarnings", "error::thunkline.ort.DelegationWarning")
     os.environ["THUNKLINE_VERIFY"] = "1"
     if "THUNKLINE_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="thunkline-tests-")

@@ -29,6 +29,7 @@ ORDER = [
     "graph/onnx_import/contrib",
     "graph/onnx_import/fused",
     "graph/onnx_import/ml",
+    "graph/onnx_import/text",
     "graph/onnx_import",
     "graph/tracing",
     "graph/calls",

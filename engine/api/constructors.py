@@ -7,15 +7,17 @@ from typing import Any
 
 from ...descriptors import Selection
 from ...errors import InputError
-from ...pickles import AS_PICKLED
+from ...pickles import AS_PICKLED, TorchCall
 from ..variants import Options
 from .executable import Executable, for_model
 from .models import ModelFrontend
+from .sources import is_pytorchs, resolved
 
 
 def load(
     model: Any,
     *,
+    example: Any = None,
     outputs: Sequence[str] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     external_data: Mapping[str, Any] | None = None,
@@ -23,22 +25,65 @@ def load(
     block_size: int | None = None,
     **options: Any,
 ) -> Executable:
-    """Makes an `Executable` from an ONNX path, bytes or `ModelProto`. The options are `jit`'s.
+    """Makes an `Executable` from an ONNX model or a PyTorch module.
 
-    `outputs` names the tensors to give, intermediate ones too. Only what they need is computed.
-    `ops` maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
-    attributes by name. `external_data` maps the names of the model's data files to their bytes.
-    `name` stands for the model in messages and reports. `block_size` is for a model that ONNX
-    Runtime has saved with its channels in blocks: 8 if that was on x86 without AVX-512, else 16.
+    Parameters
+    ----------
+    model : str, path, bytes, file or object
+        An ONNX model as a path, `hf://owner/repo[@revision]/file`, an open file, bytes or a
+        `ModelProto`. Or PyTorch's `Module`, `ExportedProgram` or `ONNXProgram`.
+    example : tuple or dict, optional
+        For a module: the arguments of one call, by position or by name.
+    outputs : list of str, optional
+        The tensors to give, intermediate ones too. Only what they need is computed.
+    ops : dict, optional
+        Maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
+        attributes by name.
+    external_data : dict, optional
+        Maps the names of the model's data files to their bytes.
+    name : str, optional
+        Stands for the model in messages and reports.
+    block_size : int, optional
+        For a model that ONNX Runtime has saved with its channels in blocks: 8 if that was on x86
+        without AVX-512, and otherwise 16.
+    **options
+        Those of `jit`.
+
+    Raises
+    ------
+    ModelError
+        If the model cannot be read, or breaks the rules of ONNX.
+    UnsupportedError
+        If it has operators without kernels, or PyTorch cannot export it.
+
+    Examples
+    --------
+    >>> encoder = tl.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", threads=1)
+    >>> [port.name for port in encoder.inputs]
+    ['input_ids', 'attention_mask', 'token_type_ids']
     """
     parsed = Options.parse(options)
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
+    if is_pytorchs(model):
+        from .torch_export import converted
+
+        if outputs is not None:
+            raise InputError("outputs=: expected an ONNX model; a module gives what it returns")
+        name = name or type(model).__name__
+        model, example = converted(model, example)
+    elif not isinstance(example, TorchCall | None):
+        raise InputError(f"example=: expected a PyTorch module, got {type(model).__name__}")
     kernels, files = ({} if given is None else given for given in (ops, external_data))
     is_pickled = block_size is AS_PICKLED
+    selection = Selection.of(outputs)
     frontend = ModelFrontend(
-        model, kernels, name, files, Selection.of(outputs), None if is_pickled else block_size
+        resolved(model), kernels, name, files, selection, None if is_pickled else block_size
     )
     if not is_pickled:
         frontend.require_block_size()
-    return for_model(frontend, parsed)
+    if example is None:
+        return for_model(frontend, parsed)
+    from .torch_models import TorchModel
+
+    return TorchModel(frontend, parsed, example)

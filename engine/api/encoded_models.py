@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ...errors import UnsupportedError
+from ...graph.string_codes import CallStrings
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ..variants import Options
-from .encoding import Codec, NewStrings
+from .encoding import Codec
 from .executable import Executable
 from .models import ModelFrontend
 
@@ -35,19 +36,19 @@ class EncodedModel(Executable):
             self._refuse("be called in a region")
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
-        new: NewStrings = {}
-        if named or not self._takes_numbers:
-            inputs = self._encoded(inputs, named, new)
-        return self._decoded(Executable.__call__(self, *inputs), new)
+        with CallStrings():
+            if named or not self._takes_numbers:
+                inputs = self._encoded(inputs, named)
+            return self._decoded(Executable.__call__(self, *inputs))
 
     def _profile(
         self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
     ) -> Profile:
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
-        new: NewStrings = {}
-        report = super()._profile(self._encoded(inputs, named, new), {}, None, None)
-        report.result = self._decoded(report.result, new)
+        with CallStrings():
+            report = super()._profile(self._encoded(inputs, named), {}, None, None)
+            report.result = self._decoded(report.result)
         return report
 
     def stateful(self, pairs: Mapping[str, str] | None = None) -> NoReturn:
@@ -56,21 +57,22 @@ class EncodedModel(Executable):
     def _as_tensors(
         self, args: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        return (self._encoded(args, named, {}) if args or named else ()), {}
+        with CallStrings():
+            return (self._encoded(args, named) if args or named else ()), {}
 
-    def _encoded(
-        self, args: Sequence[Any], named: Mapping[str, Any], new: NewStrings
-    ) -> tuple[Any, ...]:
-        return tuple(self._codec.encode(self._frontend.by_position(args, named), new))
+    def _encoded(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        return tuple(self._codec.encode(self._frontend.by_position(args, named)))
 
-    def _decoded(self, result: Any, new: NewStrings) -> Any:
+    def _decoded(self, result: Any) -> Any:
         first = result[0] if type(result) is tuple else result
         if type(first) is not np.ndarray:
             self._refuse("take arrays on a GPU")
-        return self._codec.decode(result, new)
+        return self._codec.decode(result)
 
     def _refuse(self, what: str) -> NoReturn:
-        port = next(port for port in (*self.inputs, *self.outputs) if not port.is_numeric)
+        port = next((x for x in (*self.inputs, *self.outputs) if not x.is_numeric), None)
+        if port is None:
+            raise UnsupportedError(f"{self._frontend.name} cannot {what}, since it makes strings")
         raise UnsupportedError(
             f'{self._frontend.name} cannot {what}, since "{port.name}" is '
             f"{port.type or 'of no declared type'}; expected inputs and outputs that are "

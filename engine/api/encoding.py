@@ -17,6 +17,7 @@ import numpy as np
 
 from ...descriptors import STRING_CODE, TABLE_HEAD, Descriptor, Port
 from ...errors import InputError
+from ...graph.string_codes import StringCodes
 from .models import as_model_input
 
 # Beyond this, compiling the function that makes dicts takes longer than it saves.
@@ -24,10 +25,8 @@ _MOST_DISPLAYED_KEYS = 256
 # A sequence's ranks travel as the bits of one integer.
 _MOST_RANK = 32
 
-#: The codes of the strings that one call brings and the model lacks.
-NewStrings = dict[str, int]
 _Parts = Iterator[np.ndarray]
-_Decoder = Callable[[_Parts, np.ndarray], Any]
+_Decoder = Callable[[_Parts, StringCodes], Any]
 
 
 class Codec:
@@ -36,59 +35,53 @@ class Codec:
     def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self._inputs, self._decoders = inputs, [_DECODERS[port.containers] for port in outputs]
         vocabulary = max((port.vocabulary for port in (*inputs, *outputs)), key=len)
-        self._strings = np.array(vocabulary, object)
-        self._codes = {text: code for code, text in enumerate(vocabulary)}
+        self._strings = StringCodes(vocabulary)
 
-    def encode(self, items: Sequence[Any], new: NewStrings) -> list[Any]:
+    def encode(self, items: Sequence[Any]) -> list[Any]:
         pairs = zip(self._inputs, items, strict=True)
-        return [part for port, item in pairs for part in self._encoded(port, item, new)]
+        return [part for port, item in pairs for part in self._encoded(port, item)]
 
-    def decode(self, result: Any, new: NewStrings) -> Any:
+    def decode(self, result: Any) -> Any:
         """Both have the form of a call's result: a tuple, unless there is just one."""
-        strings = np.array([*self._strings, *new], object) if new else self._strings
         parts, items = iter(result if type(result) is tuple else (result,)), []
         for decoder in self._decoders:
-            items.append(decoder(parts, strings))
+            items.append(decoder(parts, self._strings))
         return items[0] if len(items) == 1 else tuple(items)
 
-    def _encoded(self, port: Port, item: Any, new: NewStrings) -> list[Any]:
+    def _encoded(self, port: Port, item: Any) -> list[Any]:
         match port.containers:
             case ["optional", *_]:
                 element = _placeholder(port.element) if item is None else item
-                return [np.array(item is not None), *self._encoded(port.element, element, new)]
+                return [np.array(item is not None), *self._encoded(port.element, element)]
             case ["seq"] if isinstance(item, list | tuple):
                 # As in ONNX Runtime, the declared shape binds none of them.
                 element = replace(port.element, shape=None)
-                tensors = [self._on_host(element, x, new) for x in item]
+                tensors = [self._on_host(element, x) for x in item]
                 return _packed(port, tensors)
             case ["map"] if isinstance(item, Mapping):
-                keys = self._on_host(Port(port.name, port.key, (None,)), list(item), new)
-                values = self._on_host(Port(port.name, port.dtype, (None,)), [*item.values()], new)
+                keys = self._on_host(Port(port.name, port.key, (None,)), list(item))
+                values = self._on_host(Port(port.name, port.dtype, (None,)), [*item.values()])
                 order = np.argsort(keys.view(np.int64))
                 return [keys[order], values[order]]
             case []:
-                return [self._tensor(port, item, new)]
+                return [self._tensor(port, item)]
         raise InputError(f'input "{port.name}": expected {port}, got {type(item).__name__}')
 
-    def _on_host(self, port: Port, item: Any, new: NewStrings) -> np.ndarray:
-        if not isinstance(array := self._tensor(port, item, new), np.ndarray):
+    def _on_host(self, port: Port, item: Any) -> np.ndarray:
+        if not isinstance(array := self._tensor(port, item), np.ndarray):
             raise InputError(f'input "{port.name}": expected arrays in the memory of the host')
         return array
 
-    def _tensor(self, port: Port, item: Any, new: NewStrings) -> Any:
+    def _tensor(self, port: Port, item: Any) -> Any:
         if port.dtype != object:
             return as_model_input(port, item)
         if isinstance(item, Descriptor):
             return type(item)(item.shape, STRING_CODE)
         strings = as_strings(port, item)
-        known, flat = self._codes, strings.ravel().tolist()
+        flat = strings.ravel().tolist()
         if not set(map(type, flat)) <= {str}:
             flat = [_as_text(port, element) for element in flat]
-        codes = [
-            known[text] if text in known else new.setdefault(text, len(known) + len(new))
-            for text in flat
-        ]
-        return np.array(codes, np.int64).reshape(strings.shape).view(STRING_CODE)
+        return self._strings.encode(flat).reshape(strings.shape).view(STRING_CODE)
 
 
 def as_strings(port: Port, item: Any) -> np.ndarray:
@@ -135,28 +128,28 @@ def _packed(port: Port, tensors: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [elements, table, np.array(sum(1 << rank for rank in ranks), np.int64)]
 
 
-def _tensor(parts: _Parts, strings: np.ndarray) -> np.ndarray:
+def _tensor(parts: _Parts, strings: StringCodes) -> np.ndarray:
     x = next(parts)
-    return np.asarray(strings.take(x["string"]), object) if x.dtype.names else x
+    return strings.decode(x["string"]) if x.dtype.names else x
 
 
-def _sequence(parts: _Parts, strings: np.ndarray) -> list[np.ndarray]:
+def _sequence(parts: _Parts, strings: StringCodes) -> list[np.ndarray]:
     elements, table = _tensor(parts, strings), next(parts)
     shapes = ((offset, sizes[:rank]) for offset, rank, *sizes in table.tolist())
     return [elements[start : start + math.prod(shape)].reshape(shape) for start, shape in shapes]
 
 
-def _map(parts: _Parts, strings: np.ndarray) -> dict[Any, Any]:
+def _map(parts: _Parts, strings: StringCodes) -> dict[Any, Any]:
     keys, values = _tensor(parts, strings), _tensor(parts, strings)
     return dict(zip(keys.tolist(), values.tolist(), strict=True))
 
 
-def _maps(parts: _Parts, strings: np.ndarray) -> list[dict[Any, float]]:
+def _maps(parts: _Parts, strings: StringCodes) -> list[dict[Any, float]]:
     keys = _tensor(parts, strings).tolist()
     return _dict_maker(len(keys))(keys, next(parts).tolist())
 
 
-def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: np.ndarray) -> Any:
+def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: StringCodes) -> Any:
     """An empty one has its element's `count` parts too."""
     is_present, *element = itertools.islice(parts, 1 + count)
     return decoder(iter(element), strings) if is_present else None

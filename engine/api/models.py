@@ -13,6 +13,7 @@ from ... import tree
 from ...block_sizes import choose_block_size, unknown_block_size
 from ...descriptors import Guess, Port, Selection, describe, is_low_bit_integer, parts_of
 from ...errors import InputError
+from ...graph.random_streams import RandomStreams
 from ...graph.state_table import Usage
 from ...members import Holder
 from ...pickles import PublicCall
@@ -76,7 +77,9 @@ class ModelFrontend:
         self._expected = set(self._input_names)
         #: What the graph takes. The caller has encoded the inputs that are not numeric.
         self._input_parts = parts_of(header.inputs, is_input=True)
-        self.is_numeric = all(port.is_numeric for port in (*self.inputs, *self.outputs))
+        ports = *self.inputs, *self.outputs
+        self.is_numeric = all(port.is_numeric for port in ports) and not header.makes_strings
+        self._streams = RandomStreams()
         self._with_state: dict[object, WithState] = {}
 
     def require_block_size(self) -> None:
@@ -104,7 +107,9 @@ class ModelFrontend:
         names = [port.name for port in parts_of(self.outputs, is_input=False)]
         result = tree.flatten(0 if len(names) == 1 else (0,) * len(names), [])
         content = functools.partial(self._content_for, leaves)
-        return Variant(lambda: self._model.graph(leaves), content, result, names)
+        return Variant(
+            lambda: self._model.graph(leaves), content, result, names, streams=self._streams
+        )
 
     def selected(self, selection: Selection) -> ModelFrontend:
         """Another cut of the same model. Large weights lie in the cache, so the two share them."""
@@ -178,6 +183,7 @@ class ModelFrontend:
     def _model(self) -> ParsedModel:
         """The parsed model, ready to make graphs."""
         self.require_block_size()
+        self._parsed.use_streams(self._streams)
         if self.block_size:
             self._parsed.use_block_size(self.block_size)
         return self._parsed
@@ -201,7 +207,7 @@ class ModelFrontend:
             return graph
 
         content = functools.partial(self._content_for, leaves, structure.pairs)
-        return Variant(make_graph, content, None, names, is_variadic=True)
+        return Variant(make_graph, content, None, names, is_variadic=True, streams=self._streams)
 
     def _usage(self, structure: WithState, arguments: Sequence[Any]) -> list[Usage]:
         """Only the model's graph tells it, so the cache keeps it for a warm start."""

@@ -20,7 +20,7 @@ class ParsedModel(Model):
         super().__init__(files, custom_operators(kernels, weights.keep), files.selection)
         files.confirm()
         ports = self.inputs, self.outputs, self.source.initializers
-        traits = self.needs_onnx, self.makes_containers, self.source.block_sizes
+        traits = self.needs_onnx, self.makes_containers, self.makes_strings, self.source.block_sizes
         self.header = Header(*ports, self.source.metadata, *traits)
 
     def store(self, files: ModelFiles) -> None:

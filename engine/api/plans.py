@@ -61,7 +61,7 @@ class Plans:
         vacant = None
         for name in self._names(signature, variant):
             vacant = name
-            if (stored := objects.read(name)) is None:
+            if (stored := objects.read(name, variant.streams)) is None:
                 break
             if serves(loaded := load(stored)):
                 self._append(loaded)
@@ -70,7 +70,7 @@ class Plans:
         plan, blueprint = self._compiler.compile(signature.residency, variant)
         self._append(load(plan, blueprint))
         if vacant and not plan.owners:
-            objects.write(vacant, plan)
+            objects.write(vacant, plan, variant.streams)
 
     def tidy(self) -> None:
         """Gives the system back the garbage of the last plan. Its graph has cycles."""

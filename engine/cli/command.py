@@ -20,12 +20,12 @@ from ...descriptors import describe, for_npy
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable
+from ..api.sources import locate_model
 from ..native import cache
 from ..native.cores import available_cores
 from . import comparing, timing
 from .inputs import make_feeds
 from .outputs import as_arrays
-from .sources import is_quantized, locate_model
 
 _Feeds = Mapping[str, Any]
 
@@ -137,7 +137,7 @@ def _bench(model: Executable, feeds: _Feeds, arguments: argparse.Namespace) -> N
         call(),
         lambda: peer.run(feeds),
         lambda: make_peer(optimize=False).run(feeds),
-        is_quantized(arguments.model),
+        comparing.rounds_activations(arguments.model),
     )
     if differing:
         raise ThunklineError(f"outputs {differing} differ from those of {peer.name}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ...descriptors import describe
 from ...errors import UnsupportedError
+from ..api.sources import messages_of
 from .outputs import as_arrays
 
 # Of an output's largest number. Rewrites reassociate sums, so the last digits differ.
@@ -21,6 +23,11 @@ _QUANTIZED_NOTE = (
     f"later layers spread that: outputs may differ by {_QUANTIZED_TOLERANCE:.0%} of their norm. "
     "A model that quantising\nhas harmed spreads it further, and so do inputs unlike its own."
 )
+_ROUNDING = re.compile(r"QuantizeLinear|DynamicQuantize|^Q[A-Z]|MatMulNBits")
+
+
+def rounds_activations(path: str) -> bool:
+    return any(_ROUNDING.search(node.op_type) for node in messages_of(path, "NodeProto"))
 
 
 class Peer:

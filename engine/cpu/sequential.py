@@ -106,17 +106,16 @@ def _in_parts(
 
 @lowers(ops.Draw)
 def lower_draw(emitter: Emitter, op: ops.Draw) -> BufferSlice:
-    # The position changes atomically, so it need not count as written.
-    position, out = BufferSlice.of_array(op.position), emitter.new_result()
+    # The position changes atomically, so it need not count as read or written.
+    out = emitter.new_result()
     task = Task(
         name=op.name,
         routine=built_in("cpu.sequential", "draw"),
-        arguments=record(DRAW, position=position, out=out, count=op.count),
-        reads=[position],
+        arguments=record(DRAW, position=Address(op.stream), out=out, count=op.count),
+        reads=[],
         writes=[out],
         blocks=1,
         work=1,
-        owner=op.position,
     )
     emitter.emit(task)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -32,16 +33,12 @@ def callback(
             *x.shape,
             *x.strides,
         ]
-
-    def run(block: list[int]) -> None:
-        rest = iter(block)
-        function(*[_array(x, rest) for x in slices])
-
+    types = [(x.dtype, len(x.shape), x.device) for x in slices]
     return Task(
         name=name,
         category="host",
         kind=Kind.PYTHON,
-        routine=run,
+        routine=functools.partial(_run, function, types),
         arguments=words,
         reads=reads,
         writes=writes,
@@ -50,14 +47,21 @@ def callback(
     )
 
 
-def _array(slice_: BufferSlice, words: Iterator[int]) -> np.ndarray:
-    address, state, rank = next(words), next(words), len(slice_.shape)
+def _run(
+    function: Callable[..., None], types: Sequence[tuple[np.dtype, int, str]], block: list[int]
+) -> None:
+    words = iter(block)
+    function(*[_array(*type_, words) for type_ in types])
+
+
+def _array(dtype: np.dtype, rank: int, device: str, words: Iterator[int]) -> np.ndarray:
+    address, state = next(words), next(words)
     shape, strides = (tuple(itertools.islice(words, rank)) for _ in range(2))
     # NumPy's interface has no name for a dtype such as bfloat16.
-    bits = np.dtype((np.void, slice_.dtype.itemsize))
+    bits = np.dtype((np.void, dtype.itemsize))
     array = array_at(address, shape, bits, strides or None)
     if state and array.size:
         low, high = np.lib.array_utils.byte_bounds(array)
-        copy = registry.accelerator(slice_.device).download(low, high - low, state)
+        copy = registry.accelerator(device).download(low, high - low, state)
         array = np.ndarray(shape, bits, copy, address - low, strides)
-    return array.view(slice_.dtype)
+    return array.view(dtype)

@@ -40,6 +40,8 @@ class Header(NamedTuple):
     needs_onnx: bool
     #: Whether some operator gives a sequence, an optional or maps.
     makes_containers: bool
+    #: Whether some operator gives strings that neither the model nor the call has.
+    makes_strings: bool
     #: If it has channels in blocks: the sizes of a block that its file allows.
     block_sizes: tuple[int, ...]
 

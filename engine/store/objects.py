@@ -10,7 +10,7 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -50,15 +50,27 @@ def dumps(item: object, pickler: Callable[..., Pickler] = Pickler) -> bytes | No
     return file.getvalue()
 
 
-def write(content: str, item: object) -> None:
-    if body := dumps(item):
+def write(content: str, item: object, named: Mapping[Any, object] | None = None) -> None:
+    """Of the objects in `named`, only the keys are stored. `read` looks those up in its own."""
+    keys = {id(value): key for key, value in (named or {}).items()}
+
+    class Naming(Pickler):
+        def persistent_id(self, item: object) -> Any:
+            return keys.get(id(item))
+
+    if body := dumps(item, Naming if keys else Pickler):
         cache.write(engine_key(content), body)
 
 
-def read(content: str) -> Any:
+def read(content: str, named: Any = None) -> Any:
     """None unless it is there with all of its weights."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> object:
+            return named[key]
+
     try:
-        return (body := cache.read(engine_key(content))) and pickle.loads(body)
+        return (body := cache.read(engine_key(content))) and Unpickler(io.BytesIO(body)).load()
     except FileNotFoundError:
         return None
 

@@ -11,11 +11,13 @@ import numpy as np
 from ...descriptors import Guess, Port, Selection, parts_of
 from ...device_names import CPU
 from ..ir import Graph, Value
-from . import contrib, fused, images, ml  # noqa: F401
+from ..random_streams import RandomStreams
+from . import contrib, fused, images, ml, text  # noqa: F401
 from .format.blocks import blocked_nodes
 from .format.limits import MOST_RANK, require_at_most
 from .format.protobuf import Files
 from .format.reader import read_model
+from .format.vocabulary import makes_strings
 
 # Importing them registers their operators.
 from .operators import (  # noqa: F401
@@ -54,7 +56,7 @@ class Model:
             require_modern(model.graph, model.opset, model.name)
         self.source = model
         self.name, self.inputs, self.outputs = model.name, model.inputs, model.outputs
-        self._vocabulary = {text: code for code, text in enumerate(model.vocabulary)}
+        self._vocabulary = {string: code for code, string in enumerate(model.vocabulary)}
 
     @property
     def needs_onnx(self) -> bool:
@@ -65,6 +67,15 @@ class Model:
     def makes_containers(self) -> bool:
         """Whether some operator gives a sequence, an optional or maps, from tensors alone."""
         return any(node.operator in _CONTAINER_MAKERS for node in self.source.graph.all_nodes())
+
+    @property
+    def makes_strings(self) -> bool:
+        return any(map(makes_strings, self.source.graph.all_nodes()))
+
+    def use_streams(self, streams: RandomStreams) -> None:
+        """Tells the random operators where their state is."""
+        for node in self.source.graph.all_nodes():
+            node.memory["streams"] = streams
 
     def use_block_size(self, size: int) -> None:
         """Tells the nodes that have channels in blocks how large those are."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import symbolic as sym
 from ..ir import Op, Value
+from ..random_streams import RandomStream
 from ..shapes import Require, TensorType
 from ..symbolic import Int
 from .elementwise import require_kernel, require_one_dtype
@@ -38,16 +39,16 @@ class Accumulate(Op):
 class Draw(Op):
     """Moves a random stream on by `count`, and gives the position where it stood.
 
-    `position` is one uint64 that outlives the run. Concurrent runs get ranges that do not overlap.
+    Concurrent runs get ranges that do not overlap.
     """
 
     deterministic = False
 
-    position: np.ndarray
+    stream: RandomStream
     count: Int
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
-        return TensorType(self.position.dtype, ())
+        return TensorType(np.dtype(np.uint64), ())
 
 
 @dataclass(frozen=True)

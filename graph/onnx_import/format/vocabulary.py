@@ -8,18 +8,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....descriptors import Port
+from .types import STRING
 
 if TYPE_CHECKING:
-    from .reader import SourceGraph
+    from .reader import SourceGraph, SourceNode
 
 #: What ai.onnx.ml's encoders give for a key that they lack, unless they have a default.
 UNUSED = "_Unused"
+
+_MAKERS = "StringConcat", "StringNormalizer", "StringSplit", "com.microsoft::Tokenizer"
+
+
+def makes_strings(node: SourceNode) -> bool:
+    """Whether the node may give strings that neither the model nor the call has."""
+    is_spelling = node.operator == "Cast" and np.array_equal(node.attributes.get("to", 0), STRING)
+    return is_spelling or node.operator in _MAKERS
 
 
 def vocabulary_of(graph: SourceGraph, inputs: Sequence[Port]) -> tuple[str, ...]:
     """It is empty only if no tensor of the model can hold strings."""
     strings = [text for item in _candidates(graph) for text in _strings_in(item)]
     has_any = strings or any(port.has_strings for port in inputs)
+    has_any = has_any or any(map(makes_strings, graph.all_nodes()))
     return tuple(sorted({*strings, UNUSED})) if has_any else ()
 
 

@@ -21,6 +21,7 @@ from ...symbolic import Int
 from ..format.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
 from ..format.protobuf import dtype_of
 from ..format.reader import SourceGraph, SourceNode
+from ..format.vocabulary import makes_strings
 from ..values.containers import Container, Item, Maps, unwrapped
 from ..values.sequences import TensorSequence
 from .counts import counted
@@ -186,7 +187,7 @@ def converts(*operators: str, as_stored: bool = False) -> Callable[[_C], _C]:
 
 
 def converts_strings(*operators: str) -> Callable[[_C], _C]:
-    """Registers a converter that stands in for the usual one where some input has strings."""
+    """Registers a converter that stands in for the usual one where the node has strings."""
 
     def register(converter: _C) -> _C:
         _ON_STRINGS.update(dict.fromkeys(operators, converter))
@@ -262,7 +263,8 @@ def convert_graph(
         # Errors describe the inputs by position, which would skip a container.
         operands = [item for item in items if isinstance(item, Value)]
         convert = operators[node.operator]
-        if convert is OPERATORS.get(node.operator) and STRING_CODE in (x.dtype for x in operands):
+        has_strings = STRING_CODE in (x.dtype for x in operands) or makes_strings(node)
+        if has_strings and convert is OPERATORS.get(node.operator):
             convert = _ON_STRINGS.get(node.operator, convert)
         with (
             blaming(node.location, "its inputs or attributes"),

@@ -7,7 +7,6 @@ SplitMix64 generator, a hash of the position, so they are elementwise work like 
 from __future__ import annotations
 
 import math
-import secrets
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,18 @@ from ... import symbolic as sym
 from ...builders import low_bits
 from ...builders.terms import Term
 from ...ops.views import require_sizes
+from ...random_streams import RandomStreams
 from ...symbolic import Shape
 from .conversion import OperatorCall, converts
 
 
 def _bits(call: OperatorCall, shape: Shape) -> Term:
-    if not (memory := call.node.memory):
-        seed = call.attribute("seed", None)
-        entropy = secrets.randbits(64) if seed is None else int(np.float64(seed).view(np.uint64))
-        memory["position"] = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+    node, seed = call.node, call.attribute("seed", None)
+    streams = node.memory.setdefault("streams", RandomStreams())
+    stream = streams[f"{node.location} {node.outputs}", seed if seed is None else float(seed)]
     require_sizes(call.graph.require, shape)
     count = sym.product(shape)
-    start = call.graph.add(ops.Draw(memory["position"], count))
+    start = call.graph.add(ops.Draw(stream, count))
     x = Term.positions(call.graph, count).reshape(*shape).cast(np.uint64) + start
     x = x * 0x9E3779B97F4A7C15
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9

@@ -1,4 +1,4 @@
-"""Tensors of strings, which a graph holds as codes. They can be moved and compared, and no more."""
+"""Tensors of strings, which a graph holds as codes. Here they are moved and compared."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from ....descriptors import STRING_CODE
 from ... import ops
 from ...builders.terms import Term
 from ...ir import Value
-from ..format.types import STRING
 from .conversion import OperatorCall, all_results, converts_strings
 
 _MOVING = (
@@ -55,14 +54,3 @@ def _on_codes(call: OperatorCall) -> list[Term]:
 @converts_strings(*_MOVING, "Concat", "Where")
 def _move(call: OperatorCall) -> list[Term]:
     return list(map(from_codes, _on_codes(call)))
-
-
-@converts_strings("Cast", "CastLike")
-def _cast(call: OperatorCall) -> Value:
-    if call.node.operator == "Cast":
-        to_string = call.attribute("to") == STRING
-    else:
-        to_string = call.tensor(1).dtype == STRING_CODE
-    if not (to_string and call.tensor(0).dtype == STRING_CODE):
-        raise call.unsupported("a cast between strings and numbers")
-    return call.tensor(0)

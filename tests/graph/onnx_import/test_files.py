@@ -148,6 +148,27 @@ def test_external_data_is_fetched_from_the_same_revision(tmp_path, monkeypatch):
     assert_same(np.load("out.npz")["y"], 2 * X)
 
 
+@pytest.mark.parametrize("revision", ["v2", "refs/pr/7", "refs%2Fpr%2F7"])
+def test_load_takes_a_model_of_the_hub_at_a_revision(tmp_path, monkeypatch, revision):
+    files = {"onnx/m.onnx": with_external_data("w.bin"), "onnx/w.bin": X.tobytes()}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", (hub := Hub(tmp_path, files)).download)
+    assert_same(tl.load(f"hf://owner/repo@{revision}/onnx/m.onnx")(X), 2 * X)
+    assert hub.asked == [("onnx/m.onnx", revision.replace("%2F", "/")), ("onnx/w.bin", "c0")]
+
+
+def test_load_takes_an_open_file(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(with_external_data("w.bin"))
+    (tmp_path / "w.bin").write_bytes(X.tobytes())
+    with path.open("rb") as file:
+        assert_same(tl.load(file)(X), 2 * X)
+    with gzip.open(io.BytesIO(gzip.compress(path.read_bytes()))) as packed:
+        assert_same(tl.load(packed, external_data={"w.bin": X.tobytes()})(X), 2 * X)
+    with pytest.raises(ModelError, match="closed file"):
+        tl.load(file)
+    with path.open() as text, pytest.raises(tl.errors.InputError, match='as with "rb"'):
+        tl.load(text)
+
+
 @pytest.mark.parametrize("location", ["../../../blobs/01/01", "{}/blobs/01/01", "link.bin"])
 def test_external_data_cannot_name_the_rest_of_that_cache(tmp_path, location):
     files = {"w.bin": X.tobytes(), "m.onnx": with_external_data(location.format(tmp_path))}

@@ -87,3 +87,16 @@ def test_each_trip_of_a_loop_draws_anew():
 def test_without_a_seed_no_two_nodes_or_loads_agree():
     model = make_model([node("RandomUniform", "", name, shape=[8]) for name in "ab"], {}, "a b")
     assert len({x.tobytes() for _ in range(2) for x in tl.load(model)()}) == 4
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 7.0}], ids=["unseeded", "seeded"])
+def test_a_stored_plan_draws_from_the_stream_of_its_own_load(monkeypatch, seed):
+    monkeypatch.delenv("THUNKLINE_VERIFY")
+    model, _ = one_node("RandomUniformLike", f32([]), **seed)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    first = tl.load(model)(np.empty(16, np.float32))
+    with monkeypatch.context() as patch:
+        patch.delattr("thunkline.engine.compiler.Compiler.compile")
+        head = (second := tl.load(model))(np.empty(8, np.float32))
+    tail = second(np.empty((2, 4), np.float32))  # Another rank, so it is compiled.
+    assert np.array_equal(np.concatenate([head, tail.ravel()]), first) == bool(seed)

@@ -119,7 +119,6 @@ def test_a_bad_input_is_named(name, changes, message):
     [
         ("(optional(float) x) => (y) { y = OptionalGetElement(x) }", None, "it is empty"),
         ("(string x) => (y) { y = Add(x, x) }", "a", "no kernel for strings as input 0"),
-        ("(string x) => (y) { y = Cast <to = 1> (x) }", "1", "a cast between strings and numbers"),
         (
             "(int64[1] x) => (y) { y = ai.onnx.ml.OneHotEncoder <cats_int64s=[1], zeros=0> (x) }",
             [2],
@@ -151,11 +150,11 @@ def test_what_needs_tensors_of_numbers_says_so():
 
 def test_one_refusal_lists_operators_and_types_and_says_what_to_do():
     model = parsed("""(seq(seq(float)) x, string s) => (y, z) {
-        y = StringConcat(s, s)
-        z = RegexFullMatch <pattern = "a"> (s) }""")
+        y = Unheard(s, s)
+        z = ImageDecoder(s) }""")
     with pytest.raises(tl.errors.UnsupportedError) as caught:
         tl.load(model)
     operators, advice, types = str(caught.value).splitlines()
-    assert operators.endswith("RegexFullMatch (1x), StringConcat (1x)")
-    assert 'ops={"RegexFullMatch": kernel}' in advice
+    assert operators.endswith("ImageDecoder (1x), Unheard (1x)")
+    assert 'ops={"ImageDecoder": kernel}' in advice
     assert types.startswith('input "x": values of type seq(seq(tensor(float))) are not')
