@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 
 import pytest
 
@@ -75,17 +76,44 @@ class Gate:
         times = (duration(statistics.median(side) / calls / per) for side in (own, theirs))
         self.require(ratio, at_most=at_most, note=" against ".join(times))
 
+    @staticmethod
+    def ratio(ours, peer, threaded, rounds=7):
+        """The median over rounds of at least 20 ms each, for a gate over many workloads."""
+        ours()
+        calls = max(round(0.02 / seconds(ours)), 1)
+
+        def timed(function):
+            time.sleep(QUIET_SECONDS * threaded)
+            function()
+            return timeit.timeit(function, number=calls)
+
+        return statistics.median(timed(ours) / timed(peer) for _ in range(rounds))
+
+    def list(self, ratios, *, at_most):
+        """Prints the parts of a gate, worst first."""
+        for name in sorted(ratios, key=ratios.get, reverse=True):
+            self._figures.append(
+                f"  {name:<42}{ratios[name]:8.3f}{'  over' * (ratios[name] > at_most)}"
+            )
+
+    def require_all(self, figures, note=""):
+        """Each figure is a pair of its value and its limit. All are printed before any fails."""
+        for name, (figure, at_most) in figures.items():
+            self._record(f"{self._name} {name}", figure, at_most, note)
+        assert all(figure <= at_most for figure, at_most in figures.values())
+
     def limit(self, function, *, microseconds, rounds):
         self._benchmark.pedantic(function, rounds=rounds)
         if not self._benchmark.disabled:
             self.require(self._benchmark.stats.stats.median * 1e6, at_most=microseconds, note="us")
 
     def require(self, figure, *, at_most, note):
-        verdict = "ok" if figure <= at_most else "MISSED"
-        self._figures.append(
-            f"{self._name:<44}{figure:8.3f}  at most {at_most:<6g}{verdict:<8}{note}"
-        )
+        self._record(self._name, figure, at_most, note)
         assert figure <= at_most
+
+    def _record(self, name, figure, at_most, note):
+        verdict = "ok" if figure <= at_most else "MISSED"
+        self._figures.append(f"{name:<44}{figure:8.3f}  at most {at_most:<6g}{verdict:<8}{note}")
 
 
 @pytest.fixture

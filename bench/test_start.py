@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import models, run_python
+from support import clients, models, run_python
 from support.workloads import SEQUENCES, SERVED, VISION, after_a_prompt
 
 pytestmark = pytest.mark.slow
@@ -21,6 +21,7 @@ MODELS = {
     "minilm": (models.minilm, SEQUENCES["minilm-1x16"].feeds),
     "recogniser": (VISION["recogniser"].path, VISION["recogniser"].feeds),
     "resnet50": (VISION["resnet50"].path, VISION["resnet50"].feeds),
+    "piper": (clients.piper_voice, clients.piper_feeds),
     "smollm2": (lambda: models.exported("smollm2"), models.smollm2_feeds),
 }
 START = """

@@ -113,6 +113,7 @@ def _rewrite(
     options: Options,
     after: Callable[[str], None] = lambda name: None,
     follows_fortran: bool = False,
+    is_body: bool = False,
 ) -> None:
     """Rewrites `graph`, and then each of its bodies for the devices that their operands are on."""
     for node in graph.nodes:
@@ -129,6 +130,7 @@ def _rewrite(
         verified=verified,
         log=context.passes,
         follows_fortran=follows_fortran,
+        tiling_threads=None if is_body or context.probes else context.threads,
         after=after,
     )
     if options.optimize:
@@ -142,5 +144,11 @@ def _rewrite(
             for body in op.bodies:
                 for position, source in enumerate(body.inputs, len(node.inputs) - len(body.inputs)):
                     source.device = CPU if position in op.hosted else device
-                _rewrite(body, replace(machine, default=device, outputs=outputs), context, options)
+                _rewrite(
+                    body,
+                    replace(machine, default=device, outputs=outputs),
+                    context,
+                    options,
+                    is_body=True,
+                )
     after("order_for_memory" if options.optimize else "place")

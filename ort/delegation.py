@@ -67,7 +67,7 @@ class Delegate:
         )
         fields = ModelMetadata.__dataclass_fields__
         self.metadata = ModelMetadata(*(getattr(self.session.model_meta, x) for x in fields))
-        self.providers = {name: {} for name in self.session.get_providers()}
+        self.providers: dict[str, Any] = {name: {} for name in self.session.get_providers()}
         self.providers |= self.session.get_provider_options()
 
     def run(

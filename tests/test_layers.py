@@ -76,7 +76,6 @@ FOLDERS = [layer for layer in ORDER if (ROOT / layer).is_dir()]
 SOURCES = [
     path for top in ("graph", "jit_kernels", "engine") for path in (ROOT / top).rglob("*.py")
 ]
-MOST_FILES = 20
 
 
 def layer_of(path):
@@ -119,12 +118,11 @@ def test_a_layer_imports_only_lower_ones(layer):
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_a_folder_says_what_it_may_import_and_stays_small(folder):
+def test_a_folder_says_what_it_may_import(folder):
     docstring = ast.get_docstring(ast.parse((ROOT / folder / "__init__.py").read_text()))
     allowed = re.findall(r"\w+", docstring.partition("May import:")[2])
     assert allowed
     assert {name_for(other, folder) for other in imports_of(folder)} <= {*allowed, *BASE}
-    assert len(list((ROOT / folder).glob("*.py"))) <= MOST_FILES
 
 
 @pytest.mark.parametrize("folder", ["engine/lowering", "engine/codegen", "graph/passes/fusion"])

@@ -19,9 +19,9 @@ class ParsedModel(Model):
             from ...graph import numpy_api  # noqa: F401
         super().__init__(files, custom_operators(kernels, weights.keep), files.selection)
         files.confirm()
-        ports = self.inputs, self.outputs, self.source.initializers
-        traits = self.needs_onnx, self.makes_containers, self.makes_strings, self.source.block_sizes
-        self.header = Header(*ports, self.source.metadata, *traits)
+        source, traits = self.source, (self.needs_onnx, self.makes_containers, self.makes_strings)
+        ports = self.inputs, self.outputs, source.initializers
+        self.header = Header(*ports, source.metadata, *traits, source.block_sizes)
 
     def store(self, files: ModelFiles) -> None:
         # Protobuf reads names that are not UTF-8, and refuses to write them.

@@ -41,7 +41,8 @@ def _attention(
     return result, weights.mean(1) if average_attn_weights else weights
 
 
-def _encoder_layer(x: Any, *arguments: Any) -> Any:
+def _encoder_layer(x: Any, *given: Any) -> Any:
+    arguments: Any = given
     attention, (is_gelu, norms_first, epsilon) = arguments[:6], arguments[6:9]
     norm1, norm2, up, down = (arguments[i : i + 2] for i in range(9, 17, 2))
     mask, mask_type = (*arguments[17:], None, None)[:2]

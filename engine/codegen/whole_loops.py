@@ -50,10 +50,15 @@ def loop_task(
     state: Sequence[BufferSlice],
     threads: Int,
     example: Evaluator,
+    is_forced: bool = False,
 ) -> Task:
-    """`steps` have one `Repeat`. The task has no blocks if a step is large enough for threads."""
+    """`steps` have one `Repeat`.
+
+    Unless it `is_forced`, the task has no blocks if a step is large enough for threads.
+    """
     [loop] = (step for step in steps if isinstance(step, Repeat))
     writer = _Writer({x.buffer for x in given}, loop, threads, example)
+    writer.most_scratch = sym.SIZE_LIMIT if is_forced else _MOST_SCRATCH_BYTES
     kernel, after = writer.kernel, steps.index(loop) + 1
     writer.steps(steps[:after])
     # What the loop leaves is that of its last trip.
@@ -61,7 +66,7 @@ def loop_task(
         ir.equal(writer.span[1], kernel.number(loop.most)) if loop.is_independent != 0 else 1
     ):
         writer.steps(steps[after:])
-    is_small = sym.every(*writer.conditions)
+    is_small = 1 if is_forced else sym.every(*writer.conditions)
     blocks = sym.select(writer.is_shared, sym.clamp(loop.most, 1, threads), 1)
     for buffer, size in writer.scratch.items():
         buffer.size = sym.select(is_small, size * blocks, 0)
@@ -126,6 +131,7 @@ class _Writer:
         #: What must hold for the kernel to be used, and the arena's buffers with their sizes then.
         self.conditions: dict[Int, None] = {}
         self.scratch: dict[Buffer, Int] = {}
+        self.most_scratch = _MOST_SCRATCH_BYTES
         #: Whether the threads share the trips.
         self.is_shared: Int = 0
         self._rooms: dict[Buffer, Operand] = {}
@@ -315,7 +321,7 @@ class _Writer:
             return self._rooms[buffer]
         most, room = sym.apply(Opcode.TO_INT, self._worst.high(buffer.size)), Buffer(0)
         self.conditions[self._worst.is_below(buffer.size, _MOST_SCRATCH_BYTES)] = None
-        self.scratch[room] = size = sym.clamp(most, 0, _MOST_SCRATCH_BYTES)
+        self.scratch[room] = size = sym.clamp(most, 0, self.most_scratch)
         if kernel.scope.is_inner(buffer.size):
             # The bounds assume that no number has wrapped around.
             fits = ir.infix("<=", kernel.number(buffer.size), kernel.number(size))

@@ -21,7 +21,7 @@ from ..tasks.attention import MATRICES, attention_fields
 from ..tasks.axes import Axis
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .products import multiply_adds_per_cycle
+from .panel_products import multiply_adds_per_cycle
 
 # Reading keys and values from memory takes as long as this many multiply-adds with each.
 _READING = 8
@@ -44,7 +44,12 @@ def lower_attention(
     if not axes or axes[-1].strides[1:3] != (0, 0):
         axes.append(Axis(1, (0,) * len(MATRICES)))
     arguments = record(
-        ATTENTION, scale=scale, zeroes_nan=int(op.zeroes_nan), batch_rank=len(axes), **fields
+        ATTENTION,
+        scale=scale,
+        zeroes_nan=int(op.zeroes_nan),
+        mask_replaces=int(op.mask_replaces),
+        batch_rank=len(axes),
+        **fields,
     )
     for axis in axes:
         arguments += record(

@@ -1,8 +1,9 @@
-"""Convolution: chooses among the depthwise kernel, Winograd's method and the direct product."""
+"""Convolution: chooses among the sliding kernel, Winograd's method and the direct product."""
 
 from __future__ import annotations
 
 from ...graph.ops.sliding import Convolution, Pooling
+from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..targets.kernels import REAL, Format
 from ..tasks.buffers import BufferSlice
@@ -10,6 +11,9 @@ from . import winograd
 from .finishing import Finish
 from .sliding import emit_slide
 from .window_products import direct_task, filter_matrices, padded
+
+# With so few channels, a group would fill a panel's lanes badly, or load too much for each product.
+_NARROW_GROUPS = 1, 2, 4, 8
 
 
 @lowers(Convolution, dtypes=REAL, formats=[Format.STRIDED, Format.DENSE])
@@ -30,9 +34,17 @@ def lower_convolution(
     finish = Finish(out, bias, residual, op.limits, op, others)
 
     filters, *window, depth = weights.shape
-    if depth == 1 and filters == op.groups > 1 and len(window) <= Pooling.MOST_AXES:
+    lanes = host().vector_bytes // out.dtype.itemsize
+    is_narrow = isinstance(depth, int) and depth in _NARROW_GROUPS and depth <= lanes
+    if (
+        is_narrow
+        and op.groups > 1
+        and filters == op.groups * depth
+        and len(window) <= Pooling.MOST_AXES
+    ):
+        assert isinstance(depth, int)
         matrix = filter_matrices(weights, 1)
-        emit_slide(emitter, "multiply_add", image, tuple(window), op.motion, finish, matrix)
+        emit_slide(emitter, "multiply_add", image, tuple(window), op.motion, finish, matrix, depth)
     elif winograd.suits(op, image, weights, out):
         winograd.emit(emitter, op, image, weights, finish)
     else:

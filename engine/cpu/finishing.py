@@ -1,4 +1,4 @@
-"""What every sliding kernel is told about its result: bias, residual, limits and epilogue."""
+"""What a product or a sliding kernel is told of its result: bias, residual, limits and epilogue."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...abi import WORD, record
+from ...graph.builders.fusions import identity
 from ...graph.ops.fused import TakesEpilogue
 from ...graph.shapes import integer_range
 from ...graph.symbolic import Int
@@ -20,7 +21,7 @@ from ..native.routines import Routine
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .loops import epilogue_of
+from .loops import epilogue_of, epilogue_of_sums
 
 UNLIMITED = -math.inf, math.inf
 
@@ -28,7 +29,7 @@ UNLIMITED = -math.inf, math.inf
 @functools.cache
 def _filled(dtype: np.dtype, number: float) -> np.ndarray:
     array = allocate(MOST_FILTER_VECTORS * host().vector_bytes).view(dtype)
-    array[:] = number
+    array[:] = number if dtype.kind == "f" else 0
     return array
 
 
@@ -42,11 +43,13 @@ class Finish:
     """`out` is dense and channels last, as is `residual`. `others` are the epilogue's operands."""
 
     out: BufferSlice
-    bias: BufferSlice
+    bias: BufferSlice | None = None
     residual: BufferSlice | None = None
     limits: tuple[float, float] = UNLIMITED
     op: TakesEpilogue | None = None
     others: Sequence[BufferSlice] = ()
+    #: Whether the sums lie apart from `out`, which only the epilogue writes.
+    sums_wait: bool = False
 
     def task(
         self,
@@ -62,13 +65,16 @@ class Finish:
         out, channels = self.out, self.out.shape[-1]
         epilogue: Word = 0
         its_block: list[Word] = []
-        if self.op and self.op.epilogue:
+        if self.op and self.sums_wait:
+            formula = self.op.epilogue or identity(out.type)
+            epilogue, its_block = epilogue_of_sums(formula, self.others, self.op.position, out)
+        elif self.op and self.op.epilogue:
             operands = [*self.others[: self.op.position], out, *self.others[self.op.position :]]
             epilogue, its_block = epilogue_of(self.op.epilogue, operands, out)
-        own = {
-            "bias": self.bias,
-            "residual": self.residual or filled(out.dtype),
-            "limits": self._limits(),
+        own: dict[str, Word] = {
+            "bias": self.bias or 0,
+            "residual": self.residual or (0 if self.sums_wait else filled(out.dtype)),
+            "limits": 0 if self.sums_wait else self._limits(),
             "out": out,
             "channels": channels,
             "residual_stride": channels * out.dtype.itemsize if self.residual else 0,
@@ -76,12 +82,13 @@ class Finish:
             "epilogue_offset": columns.itemsize + len(tail) * WORD,
             "flat": int(self._is_flat()),
         }
+        own = {name: word for name, word in own.items() if name in (columns.names or ())}
         operands = [word for word in words.values() if isinstance(word, BufferSlice)]
         return Task(
             name=self.op.name if self.op else "",
             routine=routine,
             arguments=[*record(columns, **words, **own), *tail, *its_block],
-            reads=[*operands, self.bias, *filter(None, [self.residual]), *self.others],
+            reads=[*operands, *filter(None, [self.bias, self.residual]), *self.others],
             writes=[out],
             blocks=blocks,
             work=work,

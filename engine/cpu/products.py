@@ -1,52 +1,51 @@
-"""Matrix products: packing of weights and tiling, and the split of a sparse one among threads."""
+"""Matrix products: the choice of a method, and the split of a sparse one among threads."""
 
 from __future__ import annotations
 
-import math
-import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ...abi import PARALLEL_WORK, WORD, record
+from ...abi import PARALLEL_WORK, record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.layout import Layout
 from ...graph.ops.linalg import SparseProduct
-from ...graph.shapes import TensorType, is_static
+from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts import arguments as blocks
+from ...jit_kernels.layouts.arguments import MATMUL, PANEL_VECTORS, Method
 from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.linalg import SPARSE
 from ..lowering.emitter import Emitter, lowers
-from ..lowering.immediate import run_now
-from ..native.allocation import allocate
 from ..native.routines import built_in
 from ..plan.failures import Fault
-from ..store import weights
 from ..targets.kernels import Format
-from ..tasks.axes import axes_of, merged
+from ..tasks.axes import Axis, axes_of, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .loops import epilogue_of
+from .finishing import Finish
+from .packing import is_fixed, packed
+from .panel_products import (
+    BLOCK_WORK,
+    LEAST_ROWS,
+    Product,
+    batch_words,
+    multiply_adds_per_cycle,
+    plain_panels,
+)
 
-# The rows of this many tiles stay in the second-level cache, from panel to panel and to epilogue,
-# unless they are longer than this in all.
-_MOST_BLOCK_TILES = 32
-_MOST_BLOCK_BYTES = 1 << 19
-_LEAST_BLOCK_TILES = 6
 _ENTRY_CYCLES = 3
 # The rows of a sparse matrix differ in length, so threads take many small blocks of them.
 _SPARSE_BLOCKS = 16
-# Multiply-adds that make a block long beside the cost of claiming it.
-_BLOCK_WORK = 1 << 18
-# Reading a row of `b` from memory takes as long as multiplying it into this many rows of `a`.
-_LEAST_ROWS = 4
-# A matrix that is read where it lies needs long runs for the hardware to prefetch. They are as long
-# as the threads leave them, within these numbers of panels.
+# With at most this many rows or columns, a product is a few dot products per row or column.
+_DOT_LIMIT = 2
+# Up to so many rows, a matrix that is not packed is read where it lies.
+_FEW_ROWS = 24
+# Such a matrix needs long runs for the hardware to prefetch. They are as long as the threads leave
+# them, within these numbers of panels.
 _DIRECT_PANELS = 4, 128
+# The rows of a block of dot products stay in the second-level cache if they have so many bytes.
+_DOT_BYTES, _DOT_ROWS = 1 << 19, (48, 256)
 # An operand is worth rearranging first if each of its elements is used this often.
 _LEAST_USES = 96
 # Rows times depth, up to which a product has too little work for register tiles.
@@ -54,45 +53,18 @@ _MOST_SMALL = 64
 _BLOCK_MATRICES = 256
 
 
-class _Tiling(NamedTuple):
-    """The fields of `blocks.MATMUL` that divide the work."""
+class _Operands(NamedTuple):
+    """A product of `rows` rows, `a_down` bytes apart, for each position of the `batch`."""
 
-    block_matrices: Int
-    block_rows: Int
-    block_panels: Int
+    a: BufferSlice
+    b: BufferSlice
+    batch: list[Axis]
+    rows: Int
+    a_down: Int
 
-
-def _panel_width(x: BufferSlice) -> int:
-    return blocks.PANEL_VECTORS * host().vector_bytes // x.dtype.itemsize
-
-
-def _tiling(
-    a: BufferSlice, rows: Int, columns: Int, is_packed: Int, is_symmetric: Int, threads: Int
-) -> _Tiling:
-    depth, width, tile = sym.maximum(a.shape[-1], 1), _panel_width(a), host().tile_rows
-    fitting = _MOST_BLOCK_BYTES // (tile * a.dtype.itemsize * depth)
-    most = sym.clamp(fitting, _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES) * tile
-    parts = sym.maximum(sym.ceil_divide(rows, most), 1)
-    block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
-    panel_work = sym.clamp(rows, _LEAST_ROWS, block_rows) * depth * width
-    block_panels = sym.maximum(_BLOCK_WORK // panel_work, 1)
-
-    def run_of(size: Int) -> Int:
-        return sym.clamp(sym.ceil_divide(size, threads * width), *_DIRECT_PANELS)
-
-    is_direct = sym.every(sym.at_most(rows, blocks.DIRECT_ROWS), 1 - is_packed)
-    block_panels = sym.select(is_direct, sym.maximum(block_panels, run_of(columns)), block_panels)
-    is_turned = sym.every(sym.equal(columns, 1), sym.equal(a.layout.strides[-2], 1))
-    block_rows = sym.select(is_turned, run_of(rows) * width, block_rows)
-    side = math.lcm(_LEAST_BLOCK_TILES * tile, width)
-    is_small = sym.every(
-        sym.at_most(columns, host().lanes), sym.at_most(rows * depth, _MOST_SMALL), 1 - is_packed
-    )
-    return _Tiling(
-        is_small * _BLOCK_MATRICES,
-        sym.select(is_symmetric, side, block_rows),
-        sym.select(is_symmetric, side // width, block_panels),
-    )
+    @property
+    def matrices(self) -> Int:
+        return sym.product(axis.size for axis in self.batch)
 
 
 def _first_matrix(x: BufferSlice, rows: Int, columns: Int) -> BufferSlice:
@@ -111,162 +83,151 @@ def lower_matmul(
 ) -> BufferSlice:
     out = emitter.new_result()
     *batch, rows, columns = out.shape
-    depth, size, width = a.shape[-1], out.dtype.itemsize, _panel_width(out)
+    depth = a.shape[-1]
     a, b = a.broadcast_to((*batch, rows, depth)), b.broadcast_to((*batch, b.shape[-2], columns))
-    *a_batch, a_down, a_across = a.strides
-    *b_batch, b_down, b_across = b.strides
+    (*a_batch, a_down, _), b_batch = a.strides, b.strides[:-2]
 
     # Batch axes that share `b` and continue the rows of `a` are just more rows.
     axes = merged(axes_of((*batch, rows), [(*a_batch, a_down), (*b_batch, 0)]))
     if axes and axes[-1].strides[1] == 0:
         rows, (a_down, _) = axes.pop()
-    matrices = sym.product(axis.size for axis in axes)
+    operands, finish = _Operands(a, b, axes, rows, a_down), Finish(out, op=op, others=others)
 
-    is_square = _is_transpose(a, b) and rows == columns
-    is_symmetric = sym.less(_LEAST_USES, rows) if is_square else 0
-
-    # Where Bind finds that rearranging an operand does not pay, the copy has no elements.
-    panels, dense_a = b, a
     is_packed: Int = 0
-    is_copied: Int = 0
     if all(axis.strides[1] == 0 for axis in axes):
-        is_packed = sym.less(blocks.DOT_LIMIT, columns)
+        is_packed = sym.less(_DOT_LIMIT, columns)
         if not is_fixed(_first_matrix(b, *b.shape[-2:])):
-            is_packed = sym.every(is_packed, sym.at_most(_LEAST_USES, matrices * rows))
-    if is_packed != 0:
-        panels = packed(emitter, _first_matrix(b, b.shape[-2], is_packed * columns), width)
-        b_down = sym.select(is_packed, width * size, b_down)
-        b_across = sym.select(is_packed, b.shape[-2] * size, b_across)
-    if not axes and rows == a.shape[-2] and a_across != size:
-        is_copied = sym.every(sym.at_most(_LEAST_USES, columns), sym.less(blocks.DOT_LIMIT, rows))
-    if is_copied != 0:
-        dense_a = emitter.copy(_first_matrix(a, is_copied * rows, depth), "for dense rows")
-        a_down = sym.select(is_copied, depth * size, a_down)
-        a_across = sym.select(is_copied, size, a_across)
-
-    # So that the plan does not keep weights beside their panels.
-    b = panels if is_packed == 1 else b
-    tiling = _tiling(a, rows, columns, is_packed, is_symmetric, emitter.context.threads)
-    pieces = sym.ceil_divide(rows, tiling.block_rows) * sym.ceil_divide(
-        columns, tiling.block_panels * width
-    )
-    groups = sym.ceil_divide(matrices, sym.maximum(tiling.block_matrices, 1))
-
-    tail: list[Word] = []
-    for axis in axes:
-        tail += record(blocks.MATMUL_AXIS, size=axis.size, a=axis.strides[0], b=axis.strides[1])
-    epilogue: Word = 0
-    epilogue_offset = blocks.MATMUL.itemsize + len(tail) * WORD
-    if op.epilogue:
-        operands = [*others[: op.position], out, *others[op.position :]]
-        epilogue, its_block = epilogue_of(op.epilogue, operands, out)
-        tail += its_block
-    arguments = record(
-        blocks.MATMUL,
-        a=a,
-        b=b,
-        dense_a=dense_a,
-        panels=panels,
-        out=out,
-        matrices=matrices,
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        a_row_stride=a_down,
-        a_depth_stride=a_across,
-        b_depth_stride=b_down,
-        b_column_stride=b_across,
-        copied=is_copied,
-        packed=is_packed,
-        symmetric=is_symmetric,
-        **tiling._asdict(),
-        epilogue=epilogue,
-        epilogue_offset=epilogue_offset,
-        batch_rank=len(axes),
-    )
-    work = (
-        matrices * sym.maximum(rows, _LEAST_ROWS) * columns * depth // multiply_adds_per_cycle(size)
-    )
-    shape = "vector" if 1 in (rows, columns) and is_packed == 0 else "any"
-    routine = built_in("cpu.matmul", "matmul", out.dtype.name, shape)
-    reads = [a, b, dense_a, panels, *others]
-    emitter.emit(
-        Task(
-            name=op.name,
-            routine=routine,
-            arguments=arguments + tail,
-            reads=reads,
-            writes=[out],
-            blocks=sym.select(sym.less(0, tiling.block_matrices), groups, matrices * pieces),
-            work=work,
-        )
-    )
+            is_packed = sym.every(is_packed, sym.at_most(_LEAST_USES, operands.matrices * rows))
+    is_vector = 1 in (rows, columns) and is_packed == 0
+    method = _method(operands, is_packed, is_vector)
+    by_panels = 0 if is_vector else sym.either(is_packed, sym.equal(method, Method.PANELS.value))
+    if by_panels != 0:
+        emitter.emit(_panel_task(emitter, operands, finish, is_packed, by_panels))
+    if by_panels != 1:
+        task = _narrow_task(operands, finish, method, is_vector, emitter.context.threads)
+        task.blocks *= 1 - by_panels
+        emitter.emit(task)
     return out
 
 
-def multiply_adds_per_cycle(itemsize: int) -> int:
-    return 2 * host().vector_bytes // itemsize
+def _direct_width(x: BufferSlice) -> int:
+    """The columns of a tile that reads its matrix in place."""
+    return PANEL_VECTORS * host().vector_bytes // x.dtype.itemsize
 
 
-def packed(emitter: Emitter, matrices: BufferSlice, width: int) -> BufferSlice:
-    """[count, depth, columns] as zero-padded panels [count * panels, depth, width].
-
-    Constants are packed once, for all variants. Anything else is packed by a task.
-    """
-    count, depth, columns = matrices.shape
-    shape = count * sym.ceil_divide(columns, width), depth, width
-    if not is_fixed(matrices):
-        out = BufferSlice.new(TensorType(matrices.dtype, shape))
-        emitter.emit(_pack(matrices, out))
-        return out
-    constants, source = emitter.context.constants, matrices.buffer
-    key = source.address + matrices.offset, matrices.dtype, matrices.shape, matrices.strides, width
-    entries = constants.packed
-    if key not in entries or entries[key][0]() is None:
-        sizes: Any = shape
-        size = math.prod(sizes) * matrices.dtype.itemsize
-        panels = allocate(size)[:size].view(matrices.dtype).reshape(sizes)
-        run_now([_pack(matrices, BufferSlice.of_array(panels))])
-        # Weakly, so that weights which a pass made go once they are packed.
-        entries[key] = weakref.ref(_owner(source.data)), weights.keep(panels)
-    return BufferSlice.of_array(entries[key][1])
-
-
-def _owner(view: Any) -> np.ndarray:
-    """The array that lives as long as any view of this memory."""
-    owner = view
-    while (view := getattr(view, "base", None)) is not None:
-        owner = view if isinstance(view, np.ndarray) else owner
-    return owner
-
-
-def is_fixed(operand: BufferSlice) -> bool:
-    """Whether its elements are known at compile time."""
-    numbers = operand.offset, *operand.shape, *operand.strides
-    return operand.buffer.data is not None and is_static(numbers)
-
-
-def _pack(matrices: BufferSlice, out: BufferSlice) -> Task:
-    matrix_stride, down, across = matrices.strides
-    arguments = record(
-        blocks.PACK,
-        matrix=matrices,
-        out=out,
-        depth=matrices.shape[1],
-        columns=matrices.shape[2],
-        width=out.shape[2],
-        matrix_stride=matrix_stride,
-        depth_stride=down,
-        column_stride=across,
+def _method(operands: _Operands, is_packed: Int, is_vector: bool) -> Int:
+    """The first `Method` that suits the sizes and strides."""
+    (a, b, _, rows, a_down), every, at_most = operands, sym.every, sym.at_most
+    (depth, columns), width = b.shape[-2:], _direct_width(a)
+    a_along, a_across, b_along, b_across = (
+        sym.equal(x, a.dtype.itemsize) for x in (a_down, a.strides[-1], *b.strides[-2:])
     )
-    return Task(
-        name="Pack",
-        routine=built_in("cpu.matmul", "pack", out.dtype.name),
-        arguments=arguments,
-        reads=[matrices],
-        writes=[out],
-        blocks=out.shape[0],
-        work=out.count,
+    # A panel with so few columns would leave most lanes idle.
+    is_narrow = sym.either(
+        at_most(sym.minimum(rows, columns), _DOT_LIMIT),
+        every(at_most(4 * columns, width), at_most(width, depth)),
+    )
+    conditions = {
+        Method.PANELS: is_packed,
+        Method.SMALL: every(at_most(columns, host().lanes), at_most(rows * depth, _MOST_SMALL)),
+        Method.DOTS: every(is_narrow, a_across, b_along),
+        Method.COLUMN: every(sym.equal(columns, 1), a_along, sym.less(1, rows)),
+        Method.ROW: every(sym.equal(rows, 1), b_across, sym.less(1, columns)),
+        Method.FEW_ROWS: every(at_most(rows, _FEW_ROWS), b_across, at_most(width, columns)),
+    }
+    method: Int = (Method.DOTS if is_vector else Method.PANELS).value
+    for candidate, condition in reversed(conditions.items()):
+        method = sym.select(condition, candidate.value, method)
+    return method
+
+
+def _panel_task(
+    emitter: Emitter, operands: _Operands, finish: Finish, is_packed: Int, is_chosen: Int
+) -> Task:
+    """Where Bind finds that rearranging an operand does not pay, its copy has no elements."""
+    a, b, batch, rows, a_down = operands
+    (depth, columns), (b_down, b_across), a_across = b.shape[-2:], b.strides[-2:], a.strides[-1]
+    panels, dense_a, weights = plain_panels(b, columns), a, b
+    _, width, _, size = panels
+    if is_packed != 0:
+        weights = packed(emitter, _first_matrix(b, depth, is_packed * columns), width)
+    is_copied: Int = 0
+    if not batch and rows == a.shape[-2] and a_across != size:
+        is_copied = sym.every(
+            is_chosen, sym.at_most(_LEAST_USES, columns), sym.less(_DOT_LIMIT, rows)
+        )
+    if is_copied != 0:
+        dense_a = emitter.copy(_first_matrix(a, is_copied * rows, depth), "for dense rows")
+    is_square = _is_transpose(a, b) and rows == columns
+    product = Product(
+        a,
+        [Axis(rows, (sym.select(is_copied, depth * size, a_down),))],
+        [Axis(depth, (sym.select(is_copied, size, a_across),))],
+        weights,
+        depth,
+        panels,
+        finish,
+        row_bytes=depth * size,
+        batch=batch,
+        is_symmetric=sym.less(_LEAST_USES, rows) if is_square else 0,
+        is_packed=is_packed,
+        words={
+            "dense_image": dense_a,
+            "copied": is_copied,
+            # So that the plan does not keep constants beside their panels.
+            "weights": 0 if is_packed == 1 else b,
+            "panel_pitch": sym.select(is_packed, depth * size, b_across) * width,
+            "weight_down": sym.select(is_packed, width * size, b_down),
+            "weight_across": b_across,
+        },
+    )
+    task = product.task()
+    task.blocks *= is_chosen
+    return task
+
+
+def _narrow_task(
+    operands: _Operands, finish: Finish, method: Int, is_vector: bool, threads: Int
+) -> Task:
+    (a, b, batch, rows, a_down), matrices = operands, operands.matrices
+    (depth, columns), width, size = b.shape[-2:], _direct_width(a), a.dtype.itemsize
+
+    def run_of(count: Int) -> Int:
+        return sym.clamp(sym.ceil_divide(count, threads * width), *_DIRECT_PANELS) * width
+
+    most_rows = sym.clamp(_DOT_BYTES // (sym.maximum(depth, 1) * size) // 4 * 4, *_DOT_ROWS)
+    block_rows = sym.select(sym.equal(method, Method.COLUMN.value), run_of(rows), most_rows)
+    panel_work = sym.clamp(rows, LEAST_ROWS, block_rows) * sym.maximum(depth, 1) * width
+    block_columns = sym.maximum(BLOCK_WORK // panel_work * width, run_of(columns))
+    pieces = sym.ceil_divide(rows, block_rows) * sym.ceil_divide(columns, block_columns)
+    words: dict[str, Word] = {
+        "a": a,
+        "b": b,
+        "method": method,
+        "matrices": matrices,
+        "rows": rows,
+        "depth": depth,
+        "a_row_stride": a_down,
+        "a_depth_stride": a.strides[-1],
+        "b_depth_stride": b.strides[-2],
+        "b_column_stride": b.strides[-1],
+        "block_matrices": _BLOCK_MATRICES,
+        "block_rows": block_rows,
+        "block_columns": block_columns,
+        "batch_rank": len(batch),
+    }
+    groups = sym.ceil_divide(matrices, _BLOCK_MATRICES)
+    return finish.task(
+        built_in("cpu.matmul", "matmul", a.dtype.name, "vector" if is_vector else "any"),
+        MATMUL,
+        words,
+        batch_words(batch),
+        blocks=sym.select(sym.equal(method, Method.SMALL.value), groups, matrices * pieces),
+        work=matrices
+        * sym.maximum(rows, LEAST_ROWS)
+        * columns
+        * depth
+        // multiply_adds_per_cycle(size),
     )
 
 

@@ -1,26 +1,23 @@
-"""Products with narrow weights: the width of panels, tiling, and the epilogue that ends them."""
+"""Products with narrow weights: their runs and panels, and the rounding of their rows."""
 
 from __future__ import annotations
 
-from ...abi import WORD, record
+from ...abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
-from ...graph.builders.fusions import identity
 from ...graph.ops.quantized import LookUp, QuantizedProduct, RoundBlocks
 from ...jit_kernels.layouts import quantized as blocks
-from ...jit_kernels.layouts.arguments import WALK
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..targets.kernels import Format
 from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .loops import epilogue_of_sums
-from .products import multiply_adds_per_cycle, packed
+from .finishing import Finish
+from .packing import packed
+from .panel_products import Panels, Product, multiply_adds_per_cycle, panel_vectors
 from .sliding import with_dense_channels
-from .window_products import block_of, panel_vectors
 
 # Reading a word from memory takes as long as multiplying it into this many rows.
 _LEAST_ROWS = 8
@@ -43,57 +40,27 @@ def lower_product(
     else:
         *runs, run = merged([*axes[rank:], Axis(run_bytes, (1,))])
         vectors = panel_vectors(columns // op.groups, lanes, most)
-    run_count = sym.product(axis.size for axis in runs)
-    walks = [nest or [Axis(1, (0,))] for nest in (merged(axes[:rank]), runs)]
-
-    width, rows = vectors * lanes, sym.product(out.shape[:-1])
-    panels = op.groups * sym.ceil_divide(columns // op.groups, width)
-    tile = blocks.tile_rows(vectors, op.format.name, x.dtype.name)
-    block_rows, block_panels = block_of(rows, panels, depth, width, tile, 4)
+    width, kernel = vectors * lanes, (*op.format, x.dtype.name, vectors)
+    multiply = built_in("cpu.quantized.product", "panel_sums", *kernel)
     matrices = words.layout.reshape((op.groups, columns // op.groups, depth))
     assert matrices is not None
     filters = packed(emitter, words.with_layout(ops.Transpose((0, 2, 1)).layout(matrices)), width)
-
-    tail: list[Word] = []
-    for size, [stride] in (axis for nest in walks for axis in nest):
-        tail += record(WALK, size=size, stride=stride)
-    finish = op.epilogue or identity(out.type)
-    epilogue, its_block = epilogue_of_sums(finish, others, op.position, out)
-    kernel = *op.format, x.dtype.name, vectors
-    arguments = record(
-        blocks.QUANTIZED_PRODUCT,
-        image=x,
-        words=filters,
-        multiply=built_in("cpu.quantized.product", "panel_sums", *kernel),
-        width=width,
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        runs=run_count,
-        run_bytes=run.size,
-        groups=op.groups,
+    product = Product(
+        x,
+        axes[:rank],
+        runs,
+        filters,
+        depth,
+        Panels(multiply, width, blocks.tile_rows(vectors, op.format.name, x.dtype.name), 4),
+        Finish(out, op=op, others=others, sums_wait=True),
+        op.groups,
         group_stride=run_bytes,
-        panel_stride=width if is_depthwise else 0,
-        row_rank=len(walks[0]),
-        run_rank=len(walks[1]),
-        block_rows=block_rows,
-        block_panels=block_panels,
-        # Of the weights and the rows, the larger is read only once.
-        panels_first=sym.less(rows * run_bytes * op.groups, 4 * depth * columns),
-        epilogue=epilogue,
-        epilogue_offset=blocks.QUANTIZED_PRODUCT.itemsize + len(tail) * WORD,
+        row_bytes=run_bytes * op.groups,
+        words={"run_bytes": run.size, "panel_stride": width if is_depthwise else 0},
     )
-    steps = sym.maximum(rows * run_count * run.size // 4, _LEAST_ROWS * depth)
-    task = Task(
-        name=op.name,
-        routine=built_in("cpu.quantized.product", "multiply"),
-        arguments=[*arguments, *tail, *its_block],
-        reads=[x, filters, *others],
-        writes=[out],
-        blocks=sym.ceil_divide(rows, block_rows) * sym.ceil_divide(panels, block_panels),
-        work=steps * panels * width // multiply_adds_per_cycle(4) + out.count // 4,
-    )
-    emitter.emit(task)
+    read = sym.product(out.shape[:-1]) * sym.product(axis.size for axis in (*runs, run)) // 4
+    steps = sym.maximum(read, _LEAST_ROWS * depth) * filters.shape[0] * width
+    emitter.emit(product.task(steps // multiply_adds_per_cycle(4)))
     return out
 
 

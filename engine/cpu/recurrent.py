@@ -18,7 +18,7 @@ from ..plan.failures import Fault, Field
 from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .products import packed
+from .packing import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
 # What the activations of one vector of one gate take.

@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution, which share a kernel."""
+"""Pooling, and convolution that is depthwise or of narrow groups, which share a kernel."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from ..targets.kernels import REAL
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from .finishing import Finish, filled
-from .products import packed
+from .packing import packed
 
 # A wider window's row is a loop. Unrolled, it would outgrow the decoder's cache.
-_MOST_UNROLLED = 11
+_MOST_UNROLLED = 24
 # Each row of a block after the first finds most of its window in the first-level cache.
 _MOST_BLOCK_ROWS = 8
 # A block's result is about this large, and still near for its epilogue.
@@ -51,8 +51,9 @@ def emit_slide(
     motion: Motion,
     finish: Finish,
     matrix: BufferSlice | None = None,
+    group: int = 1,
 ) -> None:
-    """`matrix` has the weights of each channel in a column."""
+    """`matrix` has the weights of each channel in a column, for its `group` of channels."""
     image, out, dtype = with_dense_channels(emitter, image), finish.out, image.dtype
     single = record(
         SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, positions=1
@@ -85,15 +86,15 @@ def emit_slide(
         "block_columns": block_columns,
     }
     # A pool's time goes to its arithmetic, so it is not worth a kernel for each window.
-    is_unrolled = matrix and isinstance(window[-1], int) and window[-1] <= _MOST_UNROLLED
+    is_unrolled = matrix and isinstance(window[-1], int) and window[-1] * group <= _MOST_UNROLLED
     unrolling = (window[-1], motion.steps[-1], motion.dilations[-1]) if is_unrolled else ()
     blocks = sym.ceil_divide(rows, block_rows) * sym.ceil_divide(across, block_columns)
     task = finish.task(
-        built_in("cpu.sliding", "slide", dtype.name, function, *map(str, unrolling)),
+        built_in("cpu.sliding", "slide", dtype.name, function, group, *unrolling),
         SLIDE,
         words,
         tail,
         blocks=out.shape[0] * planes * blocks,
-        work=out.count * (sym.product(window) + 4) // lanes,
+        work=out.count * (sym.product(window) * group + 4) // lanes,
     )
     emitter.emit(task)

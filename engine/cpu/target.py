@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...graph.symbolic import Int
-from ..lowering import portable
+from ..lowering import inlining, portable
 from ..targets.interface import Target
 from ..targets.kernels import KernelTable
 from ..tasks.axes import Axis
@@ -41,6 +41,7 @@ class CpuTarget(Target):
         loops.lower_loop,
         movement.lower_gather,
         movement.lower_scatter,
+        inlining.lower_tiles,
         products.lower_matmul,
         products.lower_sparse,
         quantized.lower_product,

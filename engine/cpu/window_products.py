@@ -1,4 +1,4 @@
-"""The direct convolution: padding, the width of panels, and tiling."""
+"""The direct convolution: its padding, and the windows of its product."""
 
 from __future__ import annotations
 
@@ -11,37 +11,16 @@ from ...graph.layout import Layout
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ...jit_kernels.layouts.arguments import (
-    CONVOLUTION,
-    MOST_BLOCK_ROWS,
-    MOST_FILTER_VECTORS,
-    PAD,
-    PAD_AXIS,
-    WALK,
-)
-from ...jit_kernels.layouts.host import host
+from ...jit_kernels.layouts.arguments import PAD, PAD_AXIS
 from ..lowering.emitter import Emitter
 from ..native.routines import built_in
-from ..tasks.axes import Axis, axes_of, merged
-from ..tasks.blocks import Word
+from ..tasks.axes import Axis, axes_of
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
-from .finishing import Finish, filled
-from .products import multiply_adds_per_cycle, packed
+from .finishing import Finish
+from .packing import packed
+from .panel_products import Product, plain_panels
 
-# Filters of at most this many bytes stay in the second-level cache, so a block takes them all.
-_RESIDENT_BYTES = 256 << 10
-# A block's result is then about this large, and still in the first level for its epilogue.
-_BLOCK_BYTES = 24 << 10
-_LEAST_TILES = 4
-# Larger filters come from memory a panel at a time, which the work on this many rows hides.
-_STREAMED_ROWS = 96
-# Fewer rows are taken where that gives the threads this many blocks to share.
-_LEAST_BLOCKS = 8
-# Multiply-adds that make a block long beside the cost of claiming it.
-_BLOCK_WORK = 1 << 18
-# Loading a row of a panel takes as long as multiplying it into this many windows.
-_LEAST_ROWS = 4
 _PAD_BLOCK_BYTES = 32 << 10
 _PAD_BYTES_PER_CYCLE = 16
 
@@ -68,7 +47,7 @@ def padded(emitter: Emitter, image: BufferSlice, widths: Sequence[tuple[Int, Int
         arguments += record(PAD_AXIS, size=length, stride=stride, before=before, padded=shape[axis])
     task = Task(
         name="Pad",
-        routine=built_in("cpu.convolution", "pad"),
+        routine=built_in("cpu.padding", "pad"),
         arguments=arguments,
         reads=[image],
         writes=[target],
@@ -114,71 +93,20 @@ def product_task(
     alarm: tuple[Int, BufferSlice] | None = None,
 ) -> Task:
     """Multiplies windows by `matrices`. Each next one's window is further along the last axis."""
-    (groups, depth, share), dtype = matrices.shape, source.dtype
-    most = min(MOST_FILTER_VECTORS, host().registers // 8 + 1)
-    vectors = panel_vectors(share, host().vector_bytes // dtype.itemsize, most)
-    width, tile = vectors * host().vector_bytes // dtype.itemsize, host().window_rows(vectors)
-    rows, panels = (
-        sym.product(axis.size for axis in positions),
-        groups * sym.ceil_divide(share, width),
+    (groups, depth, share), (waits, word) = matrices.shape, alarm or (0, 0)
+    assert isinstance(groups, int)
+    panels, channels = plain_panels(matrices, share), window[-1]
+    product = Product(
+        source,
+        positions,
+        window,
+        packed(emitter, matrices, panels.width),
+        depth,
+        panels,
+        finish,
+        groups,
+        group_stride=channels.size * channels.strides[0],
+        row_bytes=groups * channels.size * panels.size,
+        words={"alarm": word, "waits": waits},
     )
-    block_rows, block_panels = block_of(rows, panels, depth, width, tile, dtype.itemsize)
-    walks = [merged(axes) or [Axis(1, (0,))] for axes in (positions, window)]
-    waits, word = alarm or (0, 0)
-    words: dict[str, Word] = {
-        "image": source,
-        "filters": packed(emitter, matrices, width),
-        "blank": filled(dtype),
-        "alarm": word,
-        "waits": waits,
-        "multiply": built_in("cpu.convolution", "panel_product", dtype.name, str(vectors)),
-        "width": width,
-        "rows": rows,
-        "depth": depth,
-        "groups": groups,
-        "group_stride": window[-1].size * window[-1].strides[0],
-        "row_rank": len(walks[0]),
-        "depth_rank": len(walks[1]),
-        "block_rows": block_rows,
-        "block_panels": block_panels,
-        # Of the filters and the image, the larger is read only once.
-        "panels_first": sym.less(rows * window[-1].size, depth * share),
-    }
-    tail: list[Word] = []
-    for size, [stride] in (axis for axes in walks for axis in axes):
-        tail += record(WALK, size=size, stride=stride)
-    products = sym.maximum(rows, _LEAST_ROWS) * panels * width * depth
-    return finish.task(
-        built_in("cpu.convolution", "convolve", dtype.name),
-        CONVOLUTION,
-        words,
-        tail,
-        blocks=sym.ceil_divide(rows, block_rows) * sym.ceil_divide(panels, block_panels),
-        work=products // multiply_adds_per_cycle(dtype.itemsize) + finish.out.count // 4,
-    )
-
-
-def panel_vectors(filters: Int, lanes: int, most: int) -> int:
-    """The width that wastes least on the last panel. Narrow panels load more for each product."""
-    widths = range(most, 0, -1)
-    if not isinstance(filters, int):
-        return 2
-    penalties = {1: 1.3, 2: 1.05}
-    return min(widths, key=lambda n: -(-filters // (n * lanes)) * n * penalties.get(n, 1))
-
-
-def block_of(
-    rows: Int, panels: Int, depth: Int, width: int, tile: int, size: int
-) -> tuple[Int, Int]:
-    """The rows and panels of a block."""
-    row_bytes = sym.maximum(panels, 1) * width * size
-    is_resident = sym.at_most(row_bytes * depth, _RESIDENT_BYTES)
-    fitting = sym.clamp(_BLOCK_BYTES // row_bytes // tile, _LEAST_TILES, MOST_BLOCK_ROWS // tile)
-    streamed = sym.clamp(
-        rows * panels // (_LEAST_BLOCKS * tile), _LEAST_TILES, _STREAMED_ROWS // tile
-    )
-    most_rows = sym.select(is_resident, fitting, streamed) * tile
-    parts = sym.maximum(sym.ceil_divide(rows, most_rows), 1)
-    block_rows = sym.maximum(sym.ceil_divide(rows, parts * tile), 1) * tile
-    panel_work = sym.clamp(rows, _LEAST_ROWS, most_rows) * sym.maximum(depth, 1) * width
-    return block_rows, sym.maximum(sym.select(is_resident, panels, _BLOCK_WORK // panel_work), 1)
+    return product.task()

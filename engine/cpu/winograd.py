@@ -24,15 +24,13 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .finishing import Finish
-from .products import is_fixed
+from .packing import is_fixed
 from .sliding import with_dense_channels
 from .window_products import direct_task, padded, product_task
 
 # Evaluates a filter of three taps at the points of `jit_kernels/cpu/winograd.py`.
 _TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _POINTS = len(_TAPS) ** 2
-# With fewer channels or filters, the transforms cost what the products save.
-_LEAST_CHANNELS = 32
 # With fewer squares, reading four times the weights costs it.
 _LEAST_SQUARES = 12
 # The spectra are over twice the image and the result. Past this they leave the last cache.
@@ -51,7 +49,7 @@ def suits(op: Convolution, image: BufferSlice, weights: BufferSlice, out: Buffer
     if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == _FLOAT):
         return False
     filters, *window, channels = _elements(weights).shape
-    is_wide = all(n >= _LEAST_CHANNELS and n % host().lanes == 0 for n in (filters, channels))
+    is_wide = all(n >= op.LEAST_TRANSFORMED and n % host().lanes == 0 for n in (filters, channels))
     if window != [3, 3] or not is_wide:
         return False
     pays, size = _pays(out.shape, channels), _POINTS * filters * channels * _FLOAT.itemsize
@@ -75,7 +73,7 @@ def _pays(shape: Shape, channels: Int) -> Int:
 def emit(
     emitter: Emitter, op: Convolution, image: BufferSlice, weights: BufferSlice, finish: Finish
 ) -> None:
-    filters, *_, channels = _elements(weights).shape
+    channels = _elements(weights).shape[-1]
     (batch, down, across), pays = _squares(finish.out.shape), _pays(finish.out.shape, channels)
     sides = zip(op.motion.widths, (down, across), image.shape[1:3], strict=True)
     widths = [(before, n * WINOGRAD_SIDE + 2 - before - size) for (before, _), n, size in sides]
@@ -85,10 +83,10 @@ def emit(
     count = pays * batch * down * across
     way_in, way_out = (_Transform(x, count, down, across, alarm) for x in (source, finish.out))
 
-    spectra, unbiased = way_in.spectra, BufferSlice.of_array(np.zeros(_POINTS * filters, _FLOAT))
+    spectra = way_in.spectra
     rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
     products = product_task(
-        emitter, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra, unbiased)
+        emitter, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra)
     )
     direct = direct_task(emitter, op, source, weights, finish, (pays, alarm))
     direct.work *= 1 - pays

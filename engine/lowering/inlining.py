@@ -16,7 +16,7 @@ from ...graph.builders.fusions import fused, identity
 from ...graph.contents import ReadHost
 from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
-from ...graph.ops.control import Assert, Cond, Control, Loop
+from ...graph.ops.control import Assert, Cond, Control, Loop, Tiles
 from ...graph.ops.user import Collect, UserCall
 from ...graph.passes.dependences import Independence, independence_of
 from ...graph.passes.fusion.costs import is_real
@@ -33,6 +33,7 @@ from ..tasks.program import Program
 from ..tasks.steps import Step, Task
 from .context import WholeLoop
 from .control import elements_of
+from .emitter import Emitter, lowers
 from .fusions import lower_fusion
 from .lowering import Lowering
 from .scope import Scope
@@ -79,6 +80,31 @@ def whole_loop(
             [task, *sweeps], sym.either(task.active, sweeps[-1].active), "in time tiles"
         )
     return WholeLoop([task], task.active, title) if task.blocks != 0 else None
+
+
+@lowers(Tiles)
+def lower_tiles(emitter: Emitter, op: Tiles, *operands: BufferSlice) -> BufferSlice:
+    """One kernel, whose threads each take whole tiles through all the body's tasks."""
+    [body], out, context = op.bodies, emitter.new_result(), emitter.context
+    lowering = _Inlining(body, replace(context, embeds=False), Program())
+    lowering.liveness.pin(x.buffer for x in operands)
+    lowering.lower_nodes(operands)
+    tile = lowering.liveness.slice_of(*body.outputs)
+    lowering.writer.copy(tile, "", out.with_layout(op.region.layout(out.layout)))
+    loop = Repeat(
+        most=op.count, index=op.index, steps=lowering.statements(), goes_on=1, is_independent=1
+    )
+    task = loop_task(
+        [loop], [*operands, out], [out], context.threads, emitter.example, is_forced=True
+    )
+    task.name, task.reads = op.name, [*operands, *_constants_of(loop)]
+    task.blocks *= sym.less(0, out.count)
+    emitter.emit(task)
+    return out
+
+
+def _constants_of(loop: Repeat) -> list[BufferSlice]:
+    return [x for step in loop.steps for x in step.reads if x.buffer.data is not None]
 
 
 def _in_tiles(

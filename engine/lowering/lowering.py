@@ -10,7 +10,7 @@ from ...graph import ops
 from ...graph.contents import ReadHost
 from ...graph.ir import Node
 from ...graph.layout import Layout
-from ...graph.ops.control import Cond, Control, Loop
+from ...graph.ops.control import Cond, Loop
 from ...graph.symbolic import Int
 from ..targets.interface import find_kernel, select_kernel
 from ..targets.kernels import Format
@@ -20,7 +20,7 @@ from .emitter import Emitter
 from .scope import Scope
 
 # These need no kernel: they are made of copy thunks and control tasks.
-_Structural = ops.Concat | Control | ReadHost
+_Structural = ops.Concat | Cond | Loop | ReadHost
 
 
 def has_kernel(node: Node, device: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS
+from ...jit_kernels.layouts.arguments import MOST_FILTER_VECTORS, PANEL_VECTORS
 from ...jit_kernels.layouts.host import ObjectCode
 from ...jit_kernels.layouts.quantized import most_vectors
 from . import cache, prebuilt
@@ -30,8 +30,9 @@ _FUNCTIONS = {
     "cpu.memcpy": ["copy"],
     "cpu.selection": ["nonzero"],
     "cpu.ufuncs": ["run_loop"],
-    "cpu.convolution": ["pad"],
-    "cpu.quantized.product": ["multiply", "round_blocks"],
+    "cpu.padding": ["pad"],
+    "cpu.product": ["multiply"],
+    "cpu.quantized.product": ["round_blocks"],
     "cpu.winograd": ["transform_in", "transform_out"],
 }
 _MOST_PROCESSES = 4
@@ -51,9 +52,9 @@ def common_routines() -> Iterator[Routine]:
             yield built_in("cpu.matmul", "matmul", dtype, shape)
     for queries in "many", "few":
         yield built_in(f"cpu.attention.{queries}_queries", "attention", "float32", "float32")
-    yield built_in("cpu.convolution", "convolve", "float32")
+    yield built_in("cpu.panel_sums", "panel_sums", "float64", PANEL_VECTORS)
     for vectors in range(1, MOST_FILTER_VECTORS + 1):
-        yield built_in("cpu.convolution", "panel_product", "float32", str(vectors))
+        yield built_in("cpu.panel_sums", "panel_sums", "float32", vectors)
     # Narrow weights are packed as words. Products of bytes are left out: they use instructions
     # that no level promises.
     yield built_in("cpu.matmul", "pack", "int32")
@@ -61,9 +62,9 @@ def common_routines() -> Iterator[Routine]:
         kernel = halves, 16, 0, False, "float32", most_vectors()
         yield built_in("cpu.quantized.product", "panel_sums", *kernel)
     for pool in "add", "maximum":
-        yield built_in("cpu.sliding", "slide", "float32", pool)
-    for window, step in "31", "32", "51", "52":
-        yield built_in("cpu.sliding", "slide", "float32", "multiply_add", window, step, "1")
+        yield built_in("cpu.sliding", "slide", "float32", pool, 1)
+    for window, step in (3, 1), (3, 2), (5, 1), (5, 2), (7, 1):
+        yield built_in("cpu.sliding", "slide", "float32", "multiply_add", 1, window, step, 1)
 
 
 def build(package: Path, only_host: bool) -> None:

@@ -13,7 +13,7 @@ from ...device_names import CPU, arena_of
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
 from ...graph.ir import Graph, Value
-from ...graph.ops.control import Control
+from ...graph.ops.control import Cond, Loop
 from ...graph.passes.log import PassLog
 from ...graph.shapes import Check, Message, TensorType
 from ...graph.symbolic import INT_MAX, INT_MIN, SIZE_LIMIT, Int, Sym, Symbol
@@ -182,7 +182,7 @@ def schedule(
 
 
 def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[BufferSlice]]:
-    has_sections = any(isinstance(node.op, Control | ReadHost) for node in graph.nodes)
+    has_sections = any(isinstance(node.op, Cond | Loop | ReadHost) for node in graph.nodes)
     inputs, slices = [], []
     for index, source in enumerate(graph.inputs):
         parameter = Parameter(

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from ...errors import InputError, ThunklineError
 from ..ir import Graph, Node, Op, Value
 from ..shapes import Require, TensorType
-from ..symbolic import DataDependent
+from ..symbolic import DataDependent, Int
 from .fused import Assign
 from .movement import Bitcast, Scatter, Update
-from .views import Reshape, Transpose
+from .views import Reshape, Slice, Transpose, View
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,24 @@ class Loop(Control):
 
     def captured(self, node: Node) -> range:
         return range(2 + len(self.types), len(node.inputs))
+
+
+@dataclass(frozen=True)
+class Tiles(Control):
+    """Computes its result in `count` independent tiles. The body gives the `region` of each."""
+
+    #: In the body and the region, the number of the tile.
+    index: DataDependent
+    count: Int
+    region: Slice
+
+    @property
+    def name(self) -> str:
+        parts = (node.op.name for node in self.bodies[0].nodes if not isinstance(node.op, View))
+        return f"in tiles: {', '.join(parts)}"
+
+    def captured(self, node: Node) -> range:
+        return range(len(node.inputs))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Attention(Op):
     stored: np.dtype | None = None
     #: Whether a query whose softmax is NaN, as when all keys are hidden, gives zeros. CPU only.
     zeroes_nan: bool = False
+    #: Whether a mask below `HIDING` stands in for the score, even for one that is NaN. CPU only.
+    mask_replaces: bool = False
+
+    #: A bias so low that no score changes it, and that gives its key a weight of exactly 0.
+    HIDING: ClassVar[float] = -(2.0**100)
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         queries, keys, values, *others = inputs

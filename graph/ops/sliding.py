@@ -48,6 +48,9 @@ class Convolution(TakesEpilogue):
     within `limits`. Both happen in registers, before any epilogue.
     """
 
+    #: With fewer channels or filters, Winograd's transforms cost what its products save.
+    LEAST_TRANSFORMED: ClassVar[int] = 32
+
     motion: Motion
     groups: int
     has_residual: bool = False

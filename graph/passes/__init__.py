@@ -11,6 +11,7 @@ from functools import partial
 from ...errors import InternalError
 from ..builders.rewriting import remove_dead_nodes
 from ..ir import Graph
+from ..symbolic import Int
 from .attention import find_attention, transpose_heads_first
 from .borrowing import borrow_loops
 from .cleanup import merge_common_nodes, remove_dead_state
@@ -22,7 +23,9 @@ from .fusion.epilogues import fuse_epilogues
 from .fusion.loops import fuse_loops
 from .fusion.masks import predicate_masks
 from .fusion.products import sum_products
+from .joins import sink_joins
 from .log import PassLog
+from .norms import split_long_norms
 from .patterns import find_gelu, find_layer_norm, find_softmax
 from .placement import Machine, place
 from .products import join_products, narrow_products
@@ -45,6 +48,7 @@ from .sliding import (
     sink_interleaves,
 )
 from .swaps import inline_settled_branches, pair_swapping_trips
+from .tiling import tile_chains
 from .updates import compose_updates
 from .verifier import verify
 
@@ -63,12 +67,13 @@ def rewrite_graph(
     verified: bool,
     log: PassLog,
     follows_fortran: bool = False,
+    tiling_threads: Int | None = None,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:
     """Readies `graph` for lowering. With `verified`, the verifier runs after each pass.
 
     So does `after`, with the name of the pass. If it `follows_fortran`, the graph's inputs and
-    outputs are NumPy's arrays.
+    outputs are NumPy's arrays. With `tiling_threads`, chains of layers are tiled for so many.
     """
 
     def run(*passes: Pass) -> bool:
@@ -99,7 +104,7 @@ def rewrite_graph(
     else:
         run(find_quantized_products)
     run(predicate_masks, split_complex)
-    simplifications = simplify_views, compose_updates, simplify_arithmetic
+    simplifications = sink_joins, simplify_views, compose_updates, simplify_arithmetic
     for _ in range(_MOST_ROUNDS):
         if not run(*simplifications, fold_shapes, fold, merge_common_nodes):
             break
@@ -108,9 +113,11 @@ def rewrite_graph(
     run(fold_into_bodies, remove_dead_state)
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
-    run(fold_shapes)
+    run(fold_shapes, split_long_norms)
     if run(join_products, narrow_products):
         run(fold, merge_common_nodes)
     if run(sum_products):
         run(simplify_views, merge_common_nodes)
+    if tiling_threads is not None:
+        run(partial(tile_chains, threads=tiling_threads))
     run(borrow_loops, fuse_loops, fuse_epilogues)

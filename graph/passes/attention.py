@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from ...device_names import CPU
 from .. import ops
+from .. import symbolic as sym
 from ..builders import build
 from ..builders.heads import grouped_heads
 from ..builders.rewriting import (
@@ -21,43 +26,111 @@ from ..builders.rewriting import (
 )
 from ..builders.terms import Term
 from ..ir import Graph, Node, Value, constant
+from ..symbolic import Int
 from .heads import Heads, heads_of
+
+#: An elementwise function of the scores so far and another operand.
+_Step = tuple[str, Value]
+_MOST_TERMS = 6
 
 
 def find_attention(graph: Graph) -> bool:
-    """`softmax(queries @ keys * scale + mask) @ values`; the scale and the mask are optional."""
+    """`softmax(queries @ keys * scale + mask) @ values`.
+
+    The scale is optional, and the mask is any number of terms, or a `where` that hides keys.
+    """
     uses = graph.use_counts()
 
-    def scaled_product(scores: Value) -> tuple[Value, Value, bool] | None:
-        """The product behind `scores`, the factor on it, and whether that divides."""
-        readings = [(scores, constant(1, scores.dtype), False)]
-        readings += [(*pair, False) for pair in pairs_of(scores, "multiply")]
-        readings += [(*pair, True) for pair in pairs_of(scores, "divide")]
-        for product, factor, divides in readings:
-            is_private = uses[product] == uses[scores] == 1
-            if isinstance(product.op, ops.MatMul) and factor.size == 1 and is_private:
-                return product, factor, divides
+    def plain(value: Value) -> Value:
+        """Behind any reshapes that change no size in this call, and then none in the variant."""
+        while isinstance(value.op, ops.Reshape) and uses[value] == 1:
+            [source] = value.operands
+            is_same = source.rank == value.rank and sym.every(
+                *map(sym.equal, source.shape, value.shape)
+            )
+            if sym.is_data_dependent(is_same) or not graph.shapes.example(is_same):
+                break
+            conditions.append(is_same)
+            value = source
+        return value
+
+    def product_of(scores: Value, depth: int = _MOST_TERMS) -> tuple[Value, list[_Step]] | None:
+        """The product behind `scores`, and the steps that lead from it to them."""
+        scores = plain(scores)
+        if uses[scores] != 1 or not depth:
+            return None
+        if isinstance(scores.op, ops.MatMul):
+            return scores, []
+        readings = [(x, "add", y) for x, y in pairs_of(scores, "add")]
+        readings += [
+            (x, f, y) for f in ("multiply", "divide") for x, y in pairs_of(scores, f) if y.size == 1
+        ]
+        for x, function, operand in readings:
+            if found := product_of(x, depth - 1):
+                return found[0], [*found[1], (function, operand)]
         return None
 
     def rule(graph: Graph, node: Node) -> Value | None:
         if not isinstance(node.op, ops.MatMul) or uses[node.inputs[0]] != 1:
             return None
-        weights, values = node.inputs
+        conditions.clear()
+        weights, values = plain(node.inputs[0]), node.inputs[1]
+        if uses[weights] != 1:
+            return None
         unguarded = _without_nan_guard(weights) if node.device == CPU else None
         if unguarded and uses[unguarded] == 2 and uses[weights.operands[0]] == 1:
             weights = unguarded
         if weights.op != ops.Softmax((weights.rank - 1,)) or uses[weights.operands[0]] != 1:
             return None
-        [scores] = weights.operands
-        for unmasked, mask in [(scores, constant(0, scores.dtype)), *pairs_of(scores, "add")]:
-            if found := scaled_product(unmasked):
-                product, factor, divides = found
-                scale = build.apply(graph, "divide", 1, factor) if divides else factor
-                op = ops.Attention(node.output.shape, zeroes_nan=weights is unguarded)
-                return _attend(graph, op, *product.operands, values, scale, mask)
-        return None
+        scores, hidden = plain(weights.operands[0]), None
+        if node.device == CPU and uses[scores] == 1 and (hidden := _hidden_by(scores)):
+            scores = hidden.scores
+        if not (found := product_of(scores)):
+            return None
+        graph.shapes.guard(sym.every(*conditions))
+        product, steps = found
+        scale, mask = _scale_and_mask(graph, steps, scores.dtype)
+        op = ops.Attention(node.output.shape, None, weights is unguarded, hidden is not None)
+        mask = hidden.applied(graph, mask) if hidden else mask
+        return _attend(graph, op, *product.operands, values, scale, mask)
 
+    conditions: list[Int] = []
     return rewrite(graph, rule)
+
+
+def _scale_and_mask(graph: Graph, steps: Sequence[_Step], dtype: np.dtype) -> tuple[Value, Value]:
+    scale = mask = None
+    for function, operand in steps:
+        if function != "add":
+            scale = (
+                operand
+                if scale is None and function == "multiply"
+                else build.apply(graph, function, scale or 1, operand)
+            )
+        if mask or function == "add":
+            mask = build.apply(graph, function, mask, operand) if mask else operand
+    return scale or constant(1, dtype), mask or constant(0, dtype)
+
+
+class _Hidden(NamedTuple):
+    """A `where` that has `scores` at `position` among its operands, and else a hiding constant."""
+
+    scores: Value
+    operands: tuple[Value, ...]
+    position: int
+
+    def applied(self, graph: Graph, mask: Value) -> Value:
+        operands = (mask if n == self.position else x for n, x in enumerate(self.operands))
+        return build.apply(graph, "where", *operands)
+
+
+def _hidden_by(value: Value) -> _Hidden | None:
+    operands = operands_of(value, "where")
+    for position in (1, 2) if operands else ():
+        fill = scalar_of(operands[3 - position])
+        if fill is not None and fill < ops.Attention.HIDING:
+            return _Hidden(operands[position], operands, position)
+    return None
 
 
 def _without_nan_guard(weights: Value) -> Value | None:
@@ -84,7 +157,7 @@ def _attend(graph: Graph, op: ops.Attention, *operands: Value) -> Value:
     shared = heads // repeats
     queries, mask = (grouped_heads(x, rank, heads, shared, repeats) for x in (queries, mask))
     matrices = [x.reshape(*x.shape[:-2], 1, *x.shape[-2:]) for x in matrices]
-    split = ops.Attention((*batch, shared, repeats, length, depth), zeroes_nan=op.zeroes_nan)
+    split = replace(op, shape=(*batch, shared, repeats, length, depth))
     return queries.then(split, *matrices, scale, mask).reshape(*op.shape).value
 
 

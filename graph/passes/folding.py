@@ -23,6 +23,8 @@ ConstantEvaluator = Callable[[Graph, Node], np.ndarray]
 
 # A result that outgrows its operands by more bytes than this is cheaper to make than to keep.
 _MOST_GROWTH = 1 << 20
+# So short an `Iota` becomes a constant, so that the indices that are made from it fold too.
+_MOST_POSITIONS = 4096
 # All results together have at most this many times the elements of the constants that were there,
 # and this many more. Whatever would pass that is left for the run.
 _MOST_COPIES, _SPARE_ELEMENTS = 16, 1 << 26
@@ -53,6 +55,8 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator, widens: bool = Tru
     def fold(graph: Graph, node: Node) -> Value | None:
         op, shape = node.op, node.output.shape
         arrays = [value.data for value in node.inputs if value.data is not None]
+        if isinstance(op, ops.Iota) and isinstance(op.count, int) and op.count <= _MOST_POSITIONS:
+            return constant(np.arange(op.count, dtype=np.int64))
         if not arrays or len(arrays) < len(node.inputs) or not op.deterministic:
             return None
         if isinstance(op, ops.DeviceCopy):

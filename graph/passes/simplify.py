@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from .. import ops
+from .. import symbolic as sym
 from ..builders import build
 from ..builders.rewriting import dropped_axes, joined_axes, node_pass, pairs_of, scalar_of
 from ..ir import Graph, Node, Op, Value
@@ -82,9 +83,26 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
     ):
         moved = replace(op, axes=tuple(sorted(view.order[axis] for axis in op.axes)))
         return _below_view(graph, moved, [*node.inputs[0].operands], view)
+    if (
+        op == ops.Gather(0)
+        and node.inputs[0].rank == 1
+        and isinstance(node.inputs[1].op, ops.Expand)
+    ):
+        return _gather_once(graph, *node.inputs)
     if isinstance(op, ops.Concat | ops.Gather | ops.Update):
         return _sink_past_movement(graph, op, node.inputs)
     return None
+
+
+def _gather_once(graph: Graph, table: Value, indices: Value) -> Value | None:
+    """Looks indices up before they are repeated, unless they may be repeated no times."""
+    is_used = sym.less(0, indices.size)
+    if sym.is_data_dependent(is_used) or not graph.shapes.example(is_used):
+        return None
+    if not isinstance(table.op, ops.Iota) and table.data is None:
+        return None
+    graph.shapes.guard(is_used)
+    return build.expand(graph, graph.add(ops.Gather(0), table, *indices.operands), indices.shape)
 
 
 def _sink_past_movement(
@@ -198,9 +216,10 @@ def _sink_reshapes(graph: Graph, node: Node) -> Value | None:
             return graph.add(node.op, *(source if v is value else v for v in node.inputs))
         if value.rank != result.rank:
             continue
-        others = [other for other in node.inputs if other is not value]
-        if value.shape == result.shape and all(other.rank == 0 for other in others):
-            inputs = [source if other is value else other for other in node.inputs]
+        alike = (x for x in node.inputs if x.op == value.op and x.operands[0].shape == source.shape)
+        sources = {x: x.operands[0] for x in alike}
+        if value.shape == result.shape and all(x.rank == 0 or x in sources for x in node.inputs):
+            inputs = [sources.get(x, x) for x in node.inputs]
         elif isinstance(source.op, _Computed) and (axes := dropped_axes(source.shape, value.shape)):
             inputs = [
                 build.reshape(

@@ -1,16 +1,14 @@
-"""How the sums of a convolution or a pool leave the registers, and then the cache."""
+"""How the sums of a convolution or a pool leave the registers."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ..compiler.compiling import njit
-from ..compiler.intrinsics import I32, I64, Word, at, call, call_named, primitive
+from ..compiler.intrinsics import I32, I64, Word, at, call_named, primitive
 from ..compiler.lanes import Lanes, overload_name, splat
 from .tiles import VECTOR_BYTES, Tile, register_of
 
@@ -99,12 +97,3 @@ def finish_tile(
                 total = registers.hold(builder.extract_value(tile.value, [line, vector]))
                 registers.finish(total, limits, residual, out, I64(vector * VECTOR_BYTES))
             residual, out = builder.add(residual, residual_down), builder.add(out, down)
-
-
-@njit
-def apply_epilogue(args: Any, block: int, top: int, bottom: int, left: int, right: int) -> None:
-    """To some channels of consecutive pixels, if the op has one."""
-    if args.flat and right - left == args.channels:
-        bottom, right = top + 1, (bottom - top) * args.channels
-    if args.epilogue:
-        call(args.epilogue, block + args.epilogue_offset, top, bottom, left, right)

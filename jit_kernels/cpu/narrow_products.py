@@ -8,9 +8,10 @@ import numpy as np
 
 from ..compiler import simd
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import clear_bytes
+from ..compiler.intrinsics import clear_bytes, prefetch, stack_bytes
 from ..compiler.simd import LANES
-from .tiles import VECTOR_BYTES
+from ..layouts.arguments import PANEL_VECTORS
+from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
 
 # The rows that are read side by side, for the hardware to prefetch.
 _STREAMS = 8
@@ -19,6 +20,8 @@ _STREAMS = 8
 _DOT_STRETCH = 1024
 # With so few terms, each lane takes a row of its own.
 _MOST_LANE_TERMS = 8
+_PANEL_BYTES = PANEL_VECTORS * VECTOR_BYTES
+_EDGE_BYTES, _TILE_BYTES = 2 * _STREAMS * _PANEL_BYTES, TILE_ROWS * _PANEL_BYTES
 
 
 def small_product(dtype: str) -> Any:
@@ -27,7 +30,7 @@ def small_product(dtype: str) -> Any:
 
     @njit
     def product(args: Any, a: int, b: int, out: int) -> None:
-        columns, depth = args.columns, args.depth
+        columns, depth = args.channels, args.depth
         a_down, a_across = args.a_row_stride, args.a_depth_stride
         b_down, b_across = args.b_depth_stride, args.b_column_stride
         for i in range(args.rows):
@@ -84,13 +87,53 @@ def streamed_product(dtype: str) -> Any:
     return product
 
 
+def few_rows_product(dtype: str) -> Any:
+    """A few rows times a matrix with dense rows, which it reads a few at a time from end to end."""
+    size, half_rows, copy = np.dtype(dtype).itemsize, TILE_ROWS // 2, matrix_copy(dtype)
+    whole, half = (tile_product(dtype, n, PANEL_VECTORS) for n in (TILE_ROWS, half_rows))
+    width = _PANEL_BYTES // size
+
+    @njit
+    def product(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+        a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.channels * size
+        copied, edge = stack_bytes(_EDGE_BYTES), stack_bytes(_TILE_BYTES)
+        slab = _STREAMS if rows <= TILE_ROWS else 2 * _STREAMS
+        for start in range(0, max(args.depth, 1), slab):
+            depth = min(slab, args.depth - start)
+            for left in range(0, columns, width):
+                count, down = min(width, columns - left), args.b_depth_stride
+                panel = b + left * size + start * down
+                if count < width:
+                    copy(copied, _PANEL_BYTES, width, panel, down, size, depth, count)
+                    panel, down = copied, _PANEL_BYTES
+                for top in range(0, rows, TILE_ROWS):
+                    height, target = min(TILE_ROWS, rows - top), out + top * out_down + left * size
+                    is_edge = count < width or (height != TILE_ROWS and height != half_rows)
+                    c, c_down = (edge, _PANEL_BYTES) if is_edge else (target, out_down)
+                    if is_edge and start:
+                        copy(edge, c_down, width, target, out_down, size, height, count)
+                    for line in range(height):  # They arrive while the tile is summed.
+                        prefetch(target + line * out_down)
+                        prefetch(target + line * out_down + _PANEL_BYTES - 1)
+                    source = a + top * a_down + start * a_across
+                    operands = c, c_down, source, a_down, a_across, height, panel, down, depth
+                    if height > half_rows:
+                        whole(*operands, start > 0, panel + depth * down, 0)
+                    else:
+                        half(*operands, start > 0, panel + depth * down, 0)
+                    if is_edge:
+                        copy(target, out_down, count, edge, c_down, size, height, count)
+
+    return product
+
+
 def dot_products(dtype: str) -> Any:
     size = np.dtype(dtype).itemsize
     step = LANES * size
 
     @njit
     def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
-        a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.columns * size
+        a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.channels * size
         for j in range(columns):
             y = b + j * args.b_column_stride
             for i in range(0, rows, LANES):
@@ -146,7 +189,7 @@ def dot_products(dtype: str) -> Any:
                         sums = simd.blend(depth - k, simd.multiply_add(u, v, sums), sums)
                     total, at = (
                         simd.joined("add", sums),
-                        out + ((4 * top + i) * args.columns + j) * size,
+                        out + ((4 * top + i) * args.channels + j) * size,
                     )
                     simd.write(simd.add(total, simd.read(dtype, 1, at)) if first else total, at)
 

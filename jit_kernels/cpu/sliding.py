@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling: a vector of channels for a strip of neighbouring pixels.
+"""Pools and convolutions of narrow groups: a vector of channels for a strip of pixels.
 
 The strip's windows overlap, so a row of them is unrolled, and each pixel is loaded once for all.
 """
@@ -14,24 +14,26 @@ from llvmlite import ir
 from ..compiler import functions, simd
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I64, Word, primitive, row, stack_bytes
-from ..compiler.lanes import Lanes
+from ..compiler.lanes import Lanes, shuffle
 from ..layouts.arguments import SLIDE, SLIDE_AXIS
-from .finishing import Registers, apply_epilogue, finish_tile, repeat_row
+from .finishing import Registers, finish_tile, repeat_row
 from .matmul import Kernel
+from .product import apply_epilogue
 from .tiles import TILE_ROWS, VECTOR_BYTES, Tile, zero_tile
 
 _AXES = SLIDE.itemsize
 
 
-def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
+def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
     """`function` is "multiply_add", "add" or "maximum".
 
+    Each channel reads the `group` of channels that it is in, by shuffles within a vector.
     `unrolling` fixes the window, the step and the dilation along a row. Without it, one kernel
     takes any, a tap at a time.
     """
     size = np.dtype(dtype).itemsize
     width = VECTOR_BYTES // size
-    variant = functools.partial(_strips, dtype, function, tuple(map(int, unrolling)))
+    variant = functools.partial(_strips, dtype, function, group, unrolling)
     inner, edge, partial = variant(0, 0), variant(1, 0), variant(1, 1)
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -70,11 +72,11 @@ def slide(dtype: str, function: str, *unrolling: str) -> Kernel:
 
 
 def _strips(
-    dtype: str, function: str, unrolling: tuple[int, ...], at_edge: int, is_partial: int
+    dtype: str, function: str, group: int, unrolling: tuple[int, ...], at_edge: int, is_partial: int
 ) -> Any:
     """Goes down the image, so that the rows which strips share stay in the first-level cache."""
     size, is_unrolled = np.dtype(dtype).itemsize, bool(unrolling)
-    taps, step, dilation = unrolling or (1, 1, 1)
+    (taps, step, dilation), tap_bytes = unrolling or (1, 1, 1), group * VECTOR_BYTES
 
     @njit
     def strips(
@@ -86,7 +88,7 @@ def _strips(
         front = plane % planes.positions * planes.step - planes.before
         first = column * columns.step - columns.before
         window, pitch = (taps, 1) if is_unrolled else (columns.window, columns.step)
-        filters = args.filters + channel * size * planes.window * rows.window * window
+        filters = args.filters + channel * size * planes.window * rows.window * window * group
         height, count = columns.positions - column, min(args.channels - channel, VECTOR_BYTES)
         down, residual_down = args.channels * size, args.residual_stride
         residual = args.residual + (channel * size if residual_down else 0)
@@ -101,10 +103,10 @@ def _strips(
                         continue
                     source = image + z * planes.stride + y * rows.stride
                     for k in range(0, window, taps):
-                        factors = filters + ((i * rows.window + j) * window + k) * VECTOR_BYTES
+                        factors = filters + ((i * rows.window + j) * window + k) * tap_bytes
                         left = first + k * columns.dilation
                         tile = _add_taps(
-                            tile, function, taps, step, dilation, at_edge, is_partial,
+                            tile, function, group, taps, step, dilation, at_edge, is_partial,
                             count, factors, source, stride, left, pitch, length, padding,
                         )  # fmt: skip
             pixel = (plane * rows.positions + line) * columns.positions + column
@@ -122,6 +124,7 @@ def _add_taps(
     builder: ir.IRBuilder,
     tile: Tile,
     function: str,
+    group: int,
     taps: int,
     step: int,
     dilation: int,
@@ -148,13 +151,19 @@ def _add_taps(
             address = builder.select(builder.icmp_unsigned("<", column, length), address, padding)
         return some.load(address)
 
+    @functools.cache
+    def member(distance: int, k: int) -> Lanes:
+        """A pixel with channel `k` of each group in all lanes of that group."""
+        x = pixel(distance)
+        order = [lane - lane % group + k for lane in range(x.count)]
+        return x.with_value(shuffle(builder, x.value, x.value, order))
+
     combine, result = functions.ARITHMETIC[function], tile.value
-    for tap in range(taps):
-        factor = (
-            [whole.load(factors, I64(tap * VECTOR_BYTES))] if function == "multiply_add" else []
-        )
+    for k, tap in np.ndindex(group, taps):
+        place = I64((tap * group + k) * VECTOR_BYTES)
+        factor = [whole.load(factors, place)] if function == "multiply_add" else []
         for line in range(tile.type.rows):
             total = whole.hold(builder.extract_value(result, [line, 0]))
-            total = combine(pixel(line * step + tap * dilation), *factor, total)
+            total = combine(member(line * step + tap * dilation, k), *factor, total)
             result = builder.insert_value(result, total.value, [line, 0])
     return result

@@ -19,7 +19,8 @@ from ..compiler.compiling import njit
 from ..compiler.intrinsics import I32, I64, Word, atomic_store, primitive, row, words
 from ..compiler.lanes import Lanes
 from ..layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
-from .finishing import Registers, apply_epilogue
+from .finishing import Registers
+from .product import apply_epilogue
 from .tiles import VECTOR_BYTES, register_of
 
 _FLOAT = np.dtype(np.float32)

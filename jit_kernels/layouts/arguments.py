@@ -56,28 +56,38 @@ PACK = columns(
     "matrix", "out", "depth", "columns", "width", "matrix_stride", "depth_stride", "column_stride"
 )
 
-#: With at most this many rows or columns, a product is a few dot products per row or column.
-DOT_LIMIT = 2
-#: Up to so many rows, a matrix that is not packed is read where it lies.
-DIRECT_ROWS = 24
-#: A block is `block_matrices` of the dense result, or if that is 0, `block_rows` by `block_panels`
-#: of one. If `packed`, `panels` stands in for `b`, whose strides lead to their first columns. If
-#: `copied`, `dense_a` stands in for `a`. If `symmetric`, blocks are square, and each one above the
-#: diagonal fills its mirror image too.
+
+class Method(IntEnum):
+    """How a matrix product is computed. All but the first would leave a register tile idle."""
+
+    PANELS = 0
+    #: A row of the result fits a vector.
+    SMALL = 1
+    DOTS = 2
+    #: A matrix with dense columns times a vector, or a vector times one with dense rows.
+    COLUMN = 3
+    ROW = 4
+    #: A few rows times a matrix with dense rows, which is read where it lies.
+    FEW_ROWS = 5
+
+
+#: A product by a `Method` without panels. A block is `block_matrices` of the dense result if it is
+#: `SMALL`, and otherwise `block_rows` by `block_columns` of one.
 #: `epilogue` is a function, or 0, whose own block is `epilogue_offset` bytes on.
 #: One `MATMUL_AXIS` per batch axis follows.
 MATMUL = columns(
-    *("a", "b", "dense_a", "panels", "out", "matrices", "rows", "columns", "depth"),
+    *("a", "b", "out", "method", "matrices", "rows", "channels", "depth"),
     *("a_row_stride", "a_depth_stride", "b_depth_stride", "b_column_stride"),
-    *("copied", "packed", "symmetric", "block_matrices", "block_rows", "block_panels"),
-    *("epilogue", "epilogue_offset", "batch_rank"),
+    *("block_matrices", "block_rows", "block_columns"),
+    *("epilogue", "epilogue_offset", "flat", "batch_rank"),
 )
 MATMUL_AXIS = columns("size", "a", "b")
 
-#: What a sliding op does with its sums. The result is dense, `channels` numbers to a pixel, and
-#: `residual` has pixels `residual_stride` apart. `limits` points to the lowest and highest value,
-#: and then to those of the dtype. Without a residual, it is a panel's width of zeros at stride 0.
-#: `epilogue` is as for `MATMUL`; if `flat`, it takes neighbouring pixels as one long row.
+#: What a product or a sliding op does with its sums. The result is dense, `channels` numbers to a
+#: pixel, and `residual` has pixels `residual_stride` apart. Without one, that is a panel's width of
+#: zeros at stride 0. `limits` points to the lowest and highest value, and then to the dtype's.
+#: `bias` may be 0. `epilogue` is as for `MATMUL`.
+#: If `flat`, it takes neighbouring rows as one.
 _FINISH = (
     *("bias", "residual", "limits", "out", "channels", "residual_stride"),
     *("epilogue", "epilogue_offset", "flat"),
@@ -85,23 +95,45 @@ _FINISH = (
 #: An axis along which addresses are counted off.
 WALK = columns("size", "stride")
 
-#: A product of `rows` windows of `depth` elements with each group's packed filters, a panel at a
-#: time by the function `multiply`. `row_rank` `WALK`s lead to each window, and `depth_rank` more
-#: to its elements. A block is `block_rows` by `block_panels`; if `panels_first`, consecutive
-#: blocks share their panels. `blank` points to zeros. Nothing is done if `waits` and the word at
-#: `alarm` is 0.
-CONVOLUTION = columns(
-    *("image", "filters", "blank", "alarm", *_FINISH, "waits", "multiply", "width"),
-    *("rows", "depth", "groups", "group_stride", "row_rank", "depth_rank"),
-    *("block_rows", "block_panels", "panels_first"),
+#: A product of `rows` windows of an image with each group's weights, a panel at a time by the
+#: function `multiply`. A panel has `depth` rows of `width` elements of `size` bytes.
+#:
+#: Windows: each is `runs` runs, which are elements that lie `run_bytes` apart along their last axis
+#: if the weights are plain, and otherwise `run_bytes` long. `row_rank` `WALK`s lead to each window,
+#: and `run_rank` more to its runs. Each next group reads `group_stride` further on, and each next
+#: panel `panel_stride`. If it `has_rounds`, every `ROUND` elements are dense. If `copied`,
+#: `dense_image` stands in for `image`.
+#:
+#: Weights: `panels` if they are `packed`, and otherwise `weights`. Panels are `panel_pitch` apart.
+#: `batch_rank` `MATMUL_AXIS` follow the walks.
+#:
+#: Work: a block is `block_rows` by `block_panels`; if `panels_first`, consecutive blocks share
+#: their panels. If `symmetric`, blocks are square, and each one above the diagonal fills its mirror
+#: image too. If `sums_wait`, they stay on the stack, where the epilogue finds them. Nothing is done
+#: if `waits` and the word at `alarm` is 0.
+PRODUCT = columns(
+    *("image", "dense_image", "weights", "panels", "alarm", *_FINISH, "multiply"),
+    *("rows", "depth", "width", "size", "groups"),
+    *("runs", "run_bytes", "row_rank", "run_rank", "group_stride", "panel_stride"),
+    *("has_rounds", "copied", "packed", "panel_pitch", "weight_down", "weight_across"),
+    *(
+        "batch_rank",
+        "block_rows",
+        "block_panels",
+        "panels_first",
+        "symmetric",
+        "sums_wait",
+        "waits",
+    ),
 )
-MOST_BLOCK_ROWS = 192
-#: The most vectors across a panel of filters.
+MOST_BLOCK_ROWS, MOST_RUNS, ROUND = 256, 1024, 4
+#: The most vectors across a panel of a product.
 MOST_FILTER_VECTORS = 4
-#: What `multiply` gets. Element `k` of window `i` is at `shift + starts[i] + offsets[k]`.
-PANEL_PRODUCT = columns(
-    *("starts", "offsets", "shift", "panel", "bias", "residual", "limits", "out"),
-    *("rows", "depth", "columns", "residual_stride", "out_stride"),
+#: What `multiply` gets: `rows` from `top` of a matrix, which is `line` of the result, by `columns`
+#: from `left`. Run `tabled + k` of window `i` is at `shift + starts[i] + offsets[k]`.
+PANEL_CALL = columns(
+    *("product", "starts", "offsets", "shift", "panel", "sums", "sums_stride"),
+    *("top", "line", "rows", "left", "columns", "tabled", "mirrors"),
 )
 
 #: Depthwise convolution and pooling, over three `SLIDE_AXIS` that follow. `padding` points to a
@@ -145,6 +177,7 @@ ATTENTION = columns(
         for stride in ("down", "across")
     ),
     "zeroes_nan",
+    "mask_replaces",
     "batch_rank",
 )
 #: The kernel for few queries takes the last axis, along which keys and values stay put, as more

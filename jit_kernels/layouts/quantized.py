@@ -3,23 +3,6 @@
 from ...abi import columns
 from .host import ByteProducts, host
 
-#: A product of `rows` windows with each group's packed words, `depth` for each column, a panel at a
-#: time by the function `multiply`. A window is `runs` dense runs of `run_bytes`. `row_rank` `WALK`s
-#: lead to each window, and `run_rank` more to its runs. Blocks are as for `CONVOLUTION`.
-#: Each next group reads `group_stride` further on, and each next panel `panel_stride`.
-#: The sums stay on the stack, where the `epilogue` finds them.
-QUANTIZED_PRODUCT = columns(
-    *("image", "words", "multiply", "width", "rows", "columns", "depth", "runs", "run_bytes"),
-    *("groups", "group_stride", "panel_stride", "row_rank", "run_rank"),
-    *("block_rows", "block_panels", "panels_first", "epilogue", "epilogue_offset"),
-)
-#: What `multiply` gets. Run `k` of window `i` is at `shift + starts[i] + offsets[k]`.
-PANEL_SUMS = columns(
-    *("starts", "offsets", "shift", "panel", "sums"),
-    *("rows", "depth", "runs", "run_bytes", "sums_stride"),
-)
-MOST_RUNS = 1024
-
 #: Rounds `count` blocks of `length` dense floats. A block of the task is `chunk` of those.
 ROUND_BLOCKS = columns("source", "target", "count", "length", "chunk")
 

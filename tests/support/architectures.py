@@ -48,6 +48,11 @@ _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "
 _R18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
 _REGNET = {"depths": [1, 3, 6, 6], "hidden_sizes": [48, 104, 208, 440], "groups_width": 8}
 _REGNETX = {"depths": [2, 4, 10, 2], "hidden_sizes": [72, 168, 408, 912], "groups_width": 24}
+# Groups of four channels, as in ResNeXt.
+_NARROW = {"depths": [2, 2, 2, 2], "hidden_sizes": [128, 256, 512, 1024], "groups_width": 4}
+_BACKBONE = {"model_type": "resnet", "out_indices": [2, 3, 4], "embedding_size": 16}
+_BACKBONE |= {"depths": [1] * 4, "hidden_sizes": [32, 64, 128, 256]}
+_DEFORMABLE = {"backbone_config": _BACKBONE, "encoder_layers": 2, "decoder_layers": 2}
 
 ARCHITECTURES = {
     "albert": _text("AlbertModel", **_widths(768, 12)),
@@ -76,7 +81,9 @@ ARCHITECTURES = {
     "poolformer": _image("PoolFormerModel", depths=[2, 2, 2, 2]),
     "regnet-x": _image("RegNetModel", layer_type="x", **_REGNETX),
     "regnet-y": _image("RegNetModel", **_REGNET),
+    "regnet-narrow": _image("RegNetModel", layer_type="x", **_NARROW),
     "resnet": _image("ResNetModel", **_R18),
+    "deformable-detr": _patches("DeformableDetrModel", side=256, **_DEFORMABLE),
     "wav2vec2": Architecture(
         "Wav2Vec2Model", {"num_hidden_layers": 2}, {"input_values": (1, 48_000)}
     ),
@@ -100,7 +107,7 @@ def feeds_of(name):
 
 
 def module_of(name):
-    """Returns a module that takes the feeds by position, and gives the model's first output."""
+    """Returns a module that takes the feeds by position, and gives its main output."""
     import operator
 
     import torch
@@ -109,16 +116,17 @@ def module_of(name):
     architecture, examples = ARCHITECTURES[name], feeds_of(name)
     kind = operator.attrgetter(architecture.model)(transformers)
 
-    class FirstOutput(torch.nn.Module):
+    class MainOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.model = kind(kind.config_class(**architecture.settings))
 
         def forward(self, *inputs):
-            return self.model(**dict(zip(examples, inputs, strict=True)))[0]
+            results = self.model(**dict(zip(examples, inputs, strict=True)))
+            return results.get("last_hidden_state", results[0])
 
     torch.manual_seed(0)
-    module = FirstOutput().eval()
+    module = MainOutput().eval()
     with torch.no_grad():
         # No bias is 0 and no scale is 1, as after training, so no exporter can leave one out.
         for parameter in module.parameters():

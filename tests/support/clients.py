@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
 from support import models
@@ -42,6 +43,12 @@ def link_minilm(folder):
     for name in "config", "special_tokens_map", "tokenizer", "tokenizer_config":
         source = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"{name}.json")
         (folder / f"{name}.json").symlink_to(source)
+
+
+def piper_feeds():
+    """A short sentence, without noise."""
+    phonemes = np.random.default_rng(0).integers(3, 100, (1, 40))
+    return {"input": phonemes, "input_lengths": np.array([40]), "scales": np.float32([0, 1, 0])}
 
 
 def piper_voice():

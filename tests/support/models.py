@@ -89,15 +89,36 @@ def exported(name):
     return _made_once(name, export) / "model.onnx"
 
 
-def quantized(name, scheme):
-    """An exported model or MiniLM, by a scheme that `quantizing.py` knows."""
+def architecture(name, exporter):
+    """A model that `architectures.py` knows. Without PyTorch, its benchmarks are skipped."""
+
+    def export(files):
+        if not importlib.util.find_spec("transformers"):
+            pytest.skip(f"exporting {name} needs the extra thunkline[export]")
+        script = Path(__file__).with_name("architectures.py")
+        subprocess.run([sys.executable, "-P", script, files, name], check=True)
+
+    return _made_once(f"architecture-{name}", export) / f"{name}.{exporter}.onnx"
+
+
+def quantized_file(name, source, scheme):
+    """The file that `source()` gives, by a scheme that `quantizing.py` knows."""
 
     def quantize(files):
-        source = minilm() if name == "minilm" else exported(name)
         script = Path(__file__).with_name("quantizing.py")
-        subprocess.run([sys.executable, "-P", script, scheme, source, files], check=True)
+        subprocess.run([sys.executable, "-P", script, scheme, source(), files], check=True)
 
     return _made_once(f"{name}-{scheme}", quantize) / "model.onnx"
+
+
+def saved(name, make):
+    """The file of the model that `make()` gives."""
+    return _made_once(name, lambda files: onnx.save(make(), files / "model.onnx")) / "model.onnx"
+
+
+def quantized(name, scheme):
+    """An exported model or MiniLM."""
+    return quantized_file(name, minilm if name == "minilm" else lambda: exported(name), scheme)
 
 
 def smollm2_step(tokens, past):

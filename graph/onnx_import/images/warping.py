@@ -20,6 +20,8 @@ from .sliding import motion_of, window_and_groups
 
 # The slope of the cubic kernel at a distance of 1.
 _CUBIC_SLOPE = -0.75
+# From so many channels, an image is sampled channels last, so that one index serves a vector.
+_LEAST_CHANNELS_LAST = 8
 
 
 def _nearest(x: Term) -> list[tuple[Term, Term]]:
@@ -58,11 +60,16 @@ def _grid_sample(call: OperatorCall) -> Term:
     grid = grid.reshape(batch, sym.product(positions), len(space))
     # A coordinate is given for the last axis first.
     axes = [_axis_taps(call, grid.entry(2, -1 - a), size) for a, size in enumerate(space)]
-    pixels = x.reshape(batch, channels, sym.product(space)).transpose(1, 0, 2)
+    pixels = x.reshape(batch, channels, sym.product(space))
     pixels = pixels.cast(x.dtype if x.dtype.kind == "f" else np.float64)
-    pixels = pixels.reshape(channels, batch * sym.product(space))
-    result = _sampled(pixels, 1, Term.positions(graph, batch, 0, 2), tuple(space), axes)
-    return result.cast(x.dtype).transpose(1, 0, 2).reshape(batch, channels, *positions)
+    images, count = Term.positions(graph, batch, 0, 2), batch * sym.product(space)
+    if graph.shapes.example(channels) < _LEAST_CHANNELS_LAST:
+        planes = pixels.transpose(1, 0, 2).reshape(channels, count)
+        result = _sampled(planes, 1, images, tuple(space), axes).transpose(1, 0, 2)
+        return result.cast(x.dtype).reshape(batch, channels, *positions)
+    rows = pixels.transpose(0, 2, 1).reshape(count, channels)
+    result = _sampled(rows, 0, images, tuple(space), axes).cast(x.dtype)
+    return result.reshape(batch, *positions, channels).move_axis(-1, 1)
 
 
 def _sampled(

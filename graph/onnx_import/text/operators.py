@@ -126,8 +126,8 @@ def _tokenize(call: OperatorCall) -> Term:
     splitter: tasks.Splitter = list
     if patterns != ([""] if separators else ["."]):
         list(map(tasks.compiled, patterns))
-        arguments = (tasks.between, patterns) if separators else (tasks.matches, patterns[0])
-        splitter = partial(*arguments, least)
+        between, matches = partial(tasks.between, patterns), partial(tasks.matches, patterns[0])
+        splitter = partial(between if separators else matches, least)
     if not call.attribute("mark"):
         return _split(call, splitter, call.attribute("pad_value"))[0]
     tokens, _ = _split(call, partial(tasks.marked, splitter), call.attribute("pad_value"))

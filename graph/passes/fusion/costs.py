@@ -23,6 +23,8 @@ from ...symbolic import Int
 _MOST_REPEATED = 16
 # Another loop finds nothing in the cache, so it may repeat only one stream and a few cycles.
 _MOST_SHARED_CYCLES = 4
+#: From so many rows, a reduction down columns is a loop of its own, which reads them in order.
+LONG_COLUMN = 256
 _SHORT_SIZES = range(2, 5)
 # Below this, writing out a short axis gains less than a variant for each of its sizes costs.
 _LEAST_UNROLLED_ELEMENTS = 1024

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -12,7 +13,7 @@ from ...builders.elements import Demand, Rules, is_stack
 from ...builders.fusions import Root, is_fresh, primitives_of
 from ...formulas import ZERO, Affine, Axes, Axis
 from ...ir import Graph, Node, Value
-from .costs import Costs, is_computed, is_real
+from .costs import LONG_COLUMN, Costs, is_computed, is_real
 
 # Beyond this, the values that are alive at once no longer fit the first-level cache.
 _MOST_TERMS = 512
@@ -184,7 +185,9 @@ class Group:
             is_alike = sorted(example(a.size) for a in rest) == sorted(
                 example(a.size) for a in over
             )
-            return bool(axes) and not self.passes and (rest == set(over) or (is_along and is_alike))
+            is_short = math.prod(example(a.size) for a in over) < LONG_COLUMN
+            is_same = rest == set(over) and (is_along or is_short or self.device != CPU)
+            return bool(axes) and not self.passes and (is_same or (is_along and is_alike))
         # Nesting saves an array if there are two loops around, and its rows must be dense.
         is_innermost = all(level <= axes for level in self._levels) and axes in self._levels
         return is_along and is_innermost and len(axes) > 1 and self.parallel == self.axes

@@ -33,7 +33,7 @@ from ...compiler.lanes import Lanes, shuffle
 from ...compiler.narrow import held_as
 from ...compiler.simd import LANES
 from ...layouts.arguments import ATTENTION, MOST_BLOCK_QUERIES
-from .masks import visible_keys
+from .masks import biased_scores, visible_keys
 from .operands import matrices_of, sharing_heads
 
 # These keys and values stay in the first-level cache.
@@ -104,6 +104,7 @@ def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
 
 def _attend(dtype: str, stored: str) -> Any:
     size, stored_size = np.dtype(dtype).itemsize, np.dtype(stored).itemsize
+    biased = biased_scores(dtype)
     step = LANES * size
 
     @njit
@@ -128,7 +129,7 @@ def _attend(dtype: str, stored: str) -> Any:
             dots = _dots(dtype, stored, own.query, start, args.keys_across, left, depth)
             bias = simd.load(dtype, own.mask + at * args.mask_across, args.mask_across, left)
             scores = simd.blend(
-                left, simd.multiply_add(dots, simd.broadcast(dtype, args.scale), bias), lowest
+                left, biased(args, dots, simd.broadcast(dtype, args.scale), bias), lowest
             )
             simd.write(scores, weights + key * size)
             peak = simd.at_least(peak, scores)

@@ -17,7 +17,7 @@ from ...compiler.intrinsics import row, stack_bytes
 from ...compiler.simd import LANES
 from ...layouts.arguments import ATTENTION, QUERY_VECTORS
 from ..tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
-from .masks import visible_keys
+from .masks import biased_scores, visible_keys
 from .operands import matrices_of
 
 # Every scratch matrix has rows of this many bytes, one element per query.
@@ -148,7 +148,7 @@ def _normalisation(dtype: str) -> Any:
 
 
 def _weights(dtype: str) -> Any:
-    size = np.dtype(dtype).itemsize
+    size, biased = np.dtype(dtype).itemsize, biased_scores(dtype)
 
     @njit
     def weigh(
@@ -171,7 +171,7 @@ def _weights(dtype: str) -> Any:
         for key in range(keys):
             address = scores + key * _ROW
             bias = simd.load(dtype, masks + key * per_key, per_query, LANES)
-            score = simd.multiply_add(simd.read(dtype, LANES, address), scale, bias)
+            score = biased(args, simd.read(dtype, LANES, address), scale, bias)
             simd.write(score, address)
             peak = simd.at_least(peak, score)
         simd.write(peak, peaks)

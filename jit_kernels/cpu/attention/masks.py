@@ -1,4 +1,4 @@
-"""Finds the keys that an attention mask hides, so that kernels can skip them."""
+"""Finds the keys that an attention mask hides, so that kernels can skip them, and applies it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,23 @@ from ...compiler.simd import LANES
 
 # The exponent of two in a bias that hides a key. Beside one that does not, its weight is exactly 0.
 _HIDING_BITS = 100
+
+
+@functools.cache
+def biased_scores(dtype: str) -> Any:
+    @njit
+    def scores(args: Any, products: Any, scale: Any, bias: Any) -> Any:
+        total, root = (
+            simd.multiply_add(products, scale, bias),
+            simd.filled(dtype, 1 << _HIDING_BITS // 2),
+        )
+        if args.mask_replaces:
+            return simd.where(
+                simd.less(bias, simd.negative(simd.multiply(root, root))), bias, total
+            )
+        return total
+
+    return scores
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The product with narrow weights: its blocks, its panels, and the rounding of its rows."""
+"""Sums a panel of narrow weights for the driver of products, and rounds the rows for it."""
 
 from __future__ import annotations
 
@@ -11,21 +11,16 @@ from numba import types
 from ....abi import WORD
 from ...compiler import simd
 from ...compiler.compiling import njit
-from ...compiler.intrinsics import I64, Word, at, call, primitive, row, stack_bytes
+from ...compiler.intrinsics import I64, Word, at, primitive, row, stack_bytes
 from ...compiler.simd import LANES
-from ...layouts.arguments import MOST_BLOCK_ROWS, MOST_FILTER_VECTORS, WALK
-from ...layouts.quantized import MOST_RUNS, PANEL_SUMS, QUANTIZED_PRODUCT, ROUND_BLOCKS, tile_rows
-from ..convolution import block_corner, count_off
+from ...layouts.arguments import MOST_FILTER_VECTORS, PANEL_CALL, PRODUCT
+from ...layouts.quantized import ROUND_BLOCKS, tile_rows
 from ..finishing import Registers
+from ..product import list_runs
 from ..tiles import VECTOR_BYTES
 from . import sums
 from .panels import FLOAT32, Panel, Row, moved
 
-_WALKS, _WALK_BYTES, _CALL_BYTES = QUANTIZED_PRODUCT.itemsize, WALK.itemsize, PANEL_SUMS.itemsize
-_START_BYTES, _OFFSET_BYTES = MOST_BLOCK_ROWS * WORD, MOST_RUNS * WORD
-_SUMS_BYTES = MOST_BLOCK_ROWS * MOST_FILTER_VECTORS * VECTOR_BYTES
-# The sums of several panels wait for one call of the epilogue while they fit the first-level cache.
-_WAITING_BYTES = min(24 << 10, _SUMS_BYTES)
 # How far ahead of a single tile its panel is fetched.
 _LEAD_BYTES = 4 << 10
 # More rows of floats than this share a slab of widened weights.
@@ -34,46 +29,10 @@ _SLAB_DEPTH = 256
 _SLAB_BYTES = _SLAB_DEPTH * MOST_FILTER_VECTORS * VECTOR_BYTES
 
 
-def multiply(block: int, begin: int, end: int) -> int:
-    args = row(QUANTIZED_PRODUCT, block, 0)
-    call_at, waiting = stack_bytes(_CALL_BYTES), stack_bytes(_SUMS_BYTES)
-    panel = row(PANEL_SUMS, call_at, 0)
-    panel.starts, panel.offsets = stack_bytes(_START_BYTES), stack_bytes(_OFFSET_BYTES)
-    panel.depth, panel.runs, panel.run_bytes = args.depth, args.runs, args.run_bytes
-    count_off(
-        panel.offsets, block + _WALKS + args.row_rank * _WALK_BYTES, args.run_rank, 0, args.runs
-    )
-    width, share = args.width, args.columns // args.groups
-    per_group = (share + width - 1) // width
-    panels, together = per_group * args.groups, _WAITING_BYTES // (args.block_rows * width * 4)
-    together = max(min(together, args.block_panels), 1)
-    panel.sums_stride = stride = together * width * 4
-    down = (args.rows + args.block_rows - 1) // args.block_rows
-    across = (panels + args.block_panels - 1) // args.block_panels
-    for index in range(begin, end):
-        top, first = block_corner(args, index, down, across)
-        panel.rows = min(args.block_rows, args.rows - top)
-        count_off(panel.starts, block + _WALKS, args.row_rank, top, panel.rows)
-        left = right = first // per_group * share + first % per_group * width
-        last = min(first + args.block_panels, panels)
-        for number in range(first, last):
-            panel.shift = args.image + number // per_group * args.group_stride
-            panel.shift += number * args.panel_stride
-            panel.panel = args.words + number * args.depth * width * 4
-            panel.sums = waiting + (right - left) * 4
-            call(args.multiply, call_at)
-            right += min(width, share - number % per_group * width)
-            if number + 1 == last or (right - left + width) * 4 > stride:
-                origin, finish = waiting - top * stride - left * 4, block + args.epilogue_offset
-                call(args.epilogue, finish, top, top + panel.rows, left, right, origin, stride)
-                left = right
-    return 0
-
-
 def panel_sums(
     name: str, bits: int, block: int, pairs_fit: bool, activations: str, vectors: int
 ) -> Callable[[int], int]:
-    """The `multiply` of `QUANTIZED_PRODUCT`, for a `WeightFormat` and a dtype of rows."""
+    """The `multiply` of `PRODUCT`, for a `WeightFormat` and a dtype of rows."""
     row_bytes, most_rows = vectors * VECTOR_BYTES, tile_rows(vectors, name, activations)
 
     def panel_at(builder: ir.IRBuilder, height: int, *places: Word) -> Panel:
@@ -96,12 +55,12 @@ def panel_sums(
     tiles = _tiles(most_rows, panel_at, in_integers)
 
     def kernel(call_at: int) -> int:
-        args = row(PANEL_SUMS, call_at, 0)
-        ahead, pace = args.panel + args.depth * row_bytes, row_bytes
-        if args.rows <= most_rows:
-            ahead = args.panel + _LEAD_BYTES
-        sizes = args.offsets, args.runs, args.run_bytes
-        tiles(args, args.shift, args.panel, args.depth, ahead, pace, *sizes)
+        panel = row(PANEL_CALL, call_at, 0)
+        args = row(PRODUCT, panel.product, 0)
+        list_runs(panel, 0, args.runs)
+        ahead = panel.panel + (_LEAD_BYTES if panel.rows <= most_rows else args.depth * row_bytes)
+        sizes = panel.offsets, args.runs, args.run_bytes
+        tiles(panel, panel.shift, panel.panel, args.depth, ahead, row_bytes, *sizes)
         return 0
 
     return kernel
@@ -126,14 +85,15 @@ def _in_floats(
         panel_at(builder, 1, panel, ahead, I64(row_bytes)).widen(first, last, take)
 
     def kernel(call_at: int) -> int:
-        args, slab = row(PANEL_SUMS, call_at, 0), stack_bytes(_SLAB_BYTES)
-        units = args.run_bytes // (4 * unit)
+        args, slab = row(PANEL_CALL, call_at, 0), stack_bytes(_SLAB_BYTES)
+        product = row(PRODUCT, args.product, 0)
+        units = product.run_bytes // (4 * unit)
         if args.rows <= few:
             ahead = args.panel + _LEAD_BYTES
             at_once(args, args.shift, args.panel, 0, ahead, row_bytes, units, 0, 0)
             return 0
         slabs = (units * unit + _SLAB_DEPTH - 1) // _SLAB_DEPTH
-        step, words = (units + slabs - 1) // slabs, args.depth * row_bytes // units
+        step, words = (units + slabs - 1) // slabs, product.depth * row_bytes // units
         for first in range(0, units, step):
             last = min(first + step, units)
             widen(slab, args.panel, first, last)

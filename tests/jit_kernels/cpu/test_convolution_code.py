@@ -7,7 +7,8 @@ import llvmlite.binding as llvm
 import pytest
 
 from thunkline.jit_kernels.compiler import compiling
-from thunkline.jit_kernels.cpu import convolution
+from thunkline.jit_kernels.cpu import panel_sums
+from thunkline.jit_kernels.layouts.arguments import ROUND
 from thunkline.jit_kernels.layouts.host import host
 
 
@@ -18,6 +19,7 @@ from thunkline.jit_kernels.layouts.host import host
 def test_the_sums_of_the_largest_tile_stay_in_their_registers(vectors, monkeypatch):
     """One more live address makes LLVM spill them, which halves the speed."""
     monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
-    assembly = compiling.object_code(convolution.panel_product("float32", str(vectors)), "f").code
-    [loop] = [block for block in re.split(r"\n\.LBB", assembly) if block.count("vfmadd") == 24]
-    assert not re.search(r"%rsp|vmovaps\s+%zmm\d+, %zmm", loop)
+    assembly = compiling.object_code(panel_sums.panel_sums("float32", vectors), "f").code
+    loops = [x for x in re.split(r"\n\.LBB", assembly) if x.count("vfmadd") in (24, 24 * ROUND)]
+    assert len(loops) == 2
+    assert not any(re.search(r"%zmm\d+.*%rsp|%rsp.*%zmm|vmovaps\s+%zmm\d+, %zmm", x) for x in loops)
