@@ -41,7 +41,7 @@ def usable(choices: Choices) -> dict[str, dict[str, str]]:
             found.setdefault(name, {key: str(value) for key, value in settings.items()})
         else:
             others = [other for other in get_available_providers() if other != name]
-            warnings.warn(f"{name} is not available; there are {others}", stacklevel=5)
+            warnings.warn(f"{name} is not available; there are {others}", stacklevel=4)
     if CUDA_PROVIDER in found:
         found[CUDA_PROVIDER].setdefault("device_id", "0")
     return found | {CPU_PROVIDER: found.get(CPU_PROVIDER, {})}

@@ -275,13 +275,34 @@ class InferenceSession:
             self._load([*providers.items()], ())
 
     def _load(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
-        self._choices = choices
+        options, self._choices = self._sess_options, choices
+        found = usable(choices)
+        first, settings = next(iter(found.items()))
         try:
-            self._load_executable(choices, disabled_optimizers)
-        except (ModelError, UnsupportedError) as error:
-            if not self._hand_over(error):
-                also_as(error, *in_loading(error, self._source))
+            try:
+                executable = self._loaded(
+                    f"cuda:{settings['device_id']}" if first == CUDA_PROVIDER else CPU
+                )
+            except (ModelError, UnsupportedError) as refusal:
+                if self._hand_over(refusal):
+                    return
                 raise
+            if options.optimized_model_filepath:
+                from .sources import save_optimized
+
+                block_size = cast(ModelFrontend, executable._frontend).block_size
+                save_optimized(self._source, options, disabled_optimizers, block_size)
+        except ThunklineError as error:
+            also_as(error, *in_loading(error, self._source))
+            raise
+        self._adopt(executable, found)
+        if options.enable_profiling and not self._profiler:
+            self._start_profiling(first)
+        timed = self._profiler.span("session_initialization") if self._profiler else None
+        # If ranks are missing or the guesses do not suit the model, the first run compiles it, and
+        # raises what is really wrong.
+        with timed or contextlib.nullcontext(), contextlib.suppress(ThunklineError):
+            executable.compile()
 
     def _hand_over(self, refusal: ThunklineError) -> bool:
         """Gives the model to the real ONNX Runtime, if that is installed and loads it."""
@@ -317,38 +338,12 @@ class InferenceSession:
             )
         return False
 
-    def _load_executable(self, choices: Choices, disabled_optimizers: Collection[str]) -> None:
-        if libraries := self._sess_options._libraries:
-            from .delegation import library_refusal
-
-            raise library_refusal(libraries[0])
-        found = usable(choices)
-        first, settings = next(iter(found.items()))
-        options = self._sess_options
-        try:
-            device = f"cuda:{settings['device_id']}" if first == CUDA_PROVIDER else CPU
-            executable = self._loaded(device)
-            if options.optimized_model_filepath:
-                from .sources import save_optimized
-
-                block_size = cast(ModelFrontend, executable._frontend).block_size
-                save_optimized(self._source, options, disabled_optimizers, block_size)
-        except (ModelError, UnsupportedError):
-            raise
-        except ThunklineError as error:
-            also_as(error, *in_loading(error, self._source))
-            raise
-        self._adopt(executable, found)
-        if options.enable_profiling and not self._profiler:
-            self._start_profiling(first)
-        timed = self._profiler.span("session_initialization") if self._profiler else None
-        # If ranks are missing or the guesses do not suit the model, the first run compiles it, and
-        # raises what is really wrong.
-        with timed or contextlib.nullcontext(), contextlib.suppress(ThunklineError):
-            executable.compile()
-
     def _loaded(self, device: str) -> Executable:
         options, source = self._sess_options, self._source
+        if options._libraries:
+            from .delegation import library_refusal
+
+            raise library_refusal(options._libraries[0])
         loaded = functools.partial(
             load,
             external_data=options._files,

@@ -97,10 +97,7 @@ def panel_sums(dtype: str, vectors: int) -> Callable[[int], int]:
 
 def _slab_sums(dtype: str, vectors: int) -> Any:
     most_rows, row_bytes = host().window_rows(vectors), vectors * VECTOR_BYTES
-    width, sum_windows = (
-        row_bytes // np.dtype(dtype).itemsize,
-        _window_sums(dtype, vectors, most_rows),
-    )
+    sum_tile = _tile_sums(dtype, vectors, most_rows)
 
     @njit
     def sum_slab(
@@ -124,13 +121,8 @@ def _slab_sums(dtype: str, vectors: int) -> Any:
             height = least + (number < taller)
             for line in range(height):  # They arrive while the tile is summed.
                 _prefetch_run(row_bytes, residual + line * down if down else out + line * out_down)
-            tile = repeat_row(zero_tile(dtype, most_rows, vectors), bias)
             operands = starts, shift, panel.offsets, weights, rounded, depth, ahead, pace
-            tile = sum_windows(tile, height, operands)
-            if panel.columns == width:
-                finish_tile(tile, 0, height, width, limits, residual, down, out, out_down)
-            else:
-                finish_tile(tile, 1, height, panel.columns, limits, residual, down, out, out_down)
+            sum_tile(height, panel.columns, bias, operands, (limits, residual, down, out, out_down))
             starts += height * WORD
             residual += height * down
             out += height * out_down
@@ -145,19 +137,25 @@ def _prefetch_run(size: int, address: int) -> None:
         prefetch(address + offset)
 
 
-def _window_sums(dtype: str, vectors: int, height: int) -> Any:
-    """Adds the product of up to `height` windows and a slab to a tile, by a loop of that height."""
+def _tile_sums(dtype: str, vectors: int, height: int) -> Any:
+    """Stores the product of up to `height` windows and a slab, by a loop of their height."""
     if not height:
-        return njit(lambda tile, rows, operands: tile)
-    shorter, row_bytes = _window_sums(dtype, vectors, height - 1), vectors * VECTOR_BYTES
+        return njit(lambda rows, columns, bias, operands, finish: None)
+    shorter, row_bytes = _tile_sums(dtype, vectors, height - 1), vectors * VECTOR_BYTES
+    width = row_bytes // np.dtype(dtype).itemsize
     # A round needs a fifth fewer instructions than its steps. Only many tiles have so little to
     # fetch, and those are tall. LLVM regroups a round's integers, and then runs out of registers.
     has_rounds = height >= host().window_rows(vectors) - 1 and np.dtype(dtype).kind == "f"
 
     @njit
-    def add(tile: Any, rows: int, operands: Any) -> Any:
+    def add(rows: int, columns: int, bias: int, operands: Any, finish: Any) -> None:
         if rows < height:
-            return shorter(tile, rows, operands)
+            shorter(rows, columns, bias, operands, finish)
+            return
+        tile, (limits, residual, down, out, out_down) = (
+            repeat_row(zero_tile(dtype, height, vectors), bias),
+            finish,
+        )
         starts, shift, offsets, panel, rounded, depth, ahead, pace = operands
         windows, rounded = _addresses(height, starts, shift), rounded if has_rounds else 0
         for k in range(0, rounded, ROUND):
@@ -168,7 +166,10 @@ def _window_sums(dtype: str, vectors: int, height: int) -> Any:
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + 2 * LINE_BYTES)
             tile = _add_outer(tile, 1, windows, words(offsets)[k], panel + k * row_bytes)
-        return tile
+        if columns == width:
+            finish_tile(tile, 0, height, width, limits, residual, down, out, out_down)
+        else:
+            finish_tile(tile, 1, height, columns, limits, residual, down, out, out_down)
 
     return add
 

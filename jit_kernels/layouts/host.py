@@ -118,8 +118,11 @@ class Host:
         return 32 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 16
 
     def window_rows(self, vectors: int) -> int:
-        """Rows of a convolution's register tile. Each takes a general register too."""
-        return min(8, self.registers * 3 // 4 // vectors)
+        """Rows of a panel's register tile. Each takes a general register too.
+
+        LLVM may load an element of every row ahead, for which 8 rows by 3 vectors leave no room.
+        """
+        return min(8 if vectors < 3 else 7, self.registers * 3 // 4 // vectors)
 
     @property
     def tile_rows(self) -> int:

@@ -370,7 +370,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path, contents):
         (node("Transpose", "x", "y", perm=[0, 0]), "no order of 2 axes"),
         (node("Transpose", "x", "y", perm=1), "attributes are invalid"),
         (node("Exp", "ints", "y"), "kernels for floats; none for int32"),
-        (node("Cast", "x", "y", to=onnx.TensorProto.STRING), "STRING"),
+        (node("Cast", "x", "y", to=99), "99"),
         (node("Pad", "x pads", "y", mode="spiral"), "mode='spiral'"),
         (node("Split", "x pads", "y"), "do not add up"),
         (node("Einsum", "x x", "y", equation="ij,jk"), "sizes 6 and 4 do not broadcast"),

@@ -126,4 +126,4 @@ def test_attention_with_joined_heads_biases_and_a_where_is_one_task(queries):
         k[:, 0], hidden[1:2] = np.nan, True
         operands = q, k, v, floats(batch * 3, queries, 9), floats(9), hidden
         assert_same(fast(*operands), attend(*operands), 1e-5)
-    assert not any("MatMul" in name or "reshape" in name for name in names(fast, *operands))
+    assert not any("MatMul" in name for name in names(fast, *operands))

@@ -20,6 +20,7 @@ def test_the_sums_of_the_largest_tile_stay_in_their_registers(vectors, monkeypat
     """One more live address makes LLVM spill them, which halves the speed."""
     monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
     assembly = compiling.object_code(panel_sums.panel_sums("float32", vectors), "f").code
-    loops = [x for x in re.split(r"\n\.LBB", assembly) if x.count("vfmadd") in (24, 24 * ROUND)]
+    sums = vectors * host().window_rows(vectors)
+    loops = [x for x in re.split(r"\n\.LBB", assembly) if x.count("vfmadd") in (sums, sums * ROUND)]
     assert len(loops) == 2
     assert not any(re.search(r"%zmm\d+.*%rsp|%rsp.*%zmm|vmovaps\s+%zmm\d+, %zmm", x) for x in loops)

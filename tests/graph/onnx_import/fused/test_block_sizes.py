@@ -62,12 +62,13 @@ def test_an_image_with_its_five_axes_proves_the_size(block):
     assert_same(tl.load(model)(x), expected, 1e-5)
 
 
-@pytest.mark.parametrize("load", [tl.load, ort.InferenceSession])
 @pytest.mark.parametrize("sizes", [(8, 32, 32), (16, 32, 32), (16, 12, 28), (16, 20, 32, False)])
-def test_an_unknown_size_is_refused(load, sizes):
+def test_an_unknown_size_is_refused(sizes):
     for _ in "cold", "warm":
         with pytest.raises(ModelError, match=REMEDY):
-            load(layer(*sizes)[0].SerializeToString())
+            tl.load(model := layer(*sizes)[0].SerializeToString())
+    with pytest.warns(ort.DelegationWarning, match=REMEDY):
+        ort.InferenceSession(model)
 
 
 def test_a_cut_without_blocks_needs_no_size():
