@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
 
+from ... import system
 from ...descriptors import Descriptor
 from ...errors import OutOfMemoryError
 from ...graph.state_table import WHOLE, Column
@@ -79,7 +79,7 @@ def _with_room(tensor: np.ndarray, axis: int, added: int) -> np.ndarray:
     shape[axis] = 2 * (shape[axis] + added) + _SPARE_POSITIONS
     size = math.prod(shape) * tensor.itemsize
     try:
-        memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = system.map_zeros(max(size, 1))
     except (OSError, OverflowError) as error:
         raise OutOfMemoryError(f"the state: the system cannot give {size:,} bytes") from error
     buffer = np.ndarray(shape, tensor.dtype, memory)

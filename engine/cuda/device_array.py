@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ... import system
 from ...abi import record
 from ...descriptors import describe
 from ...errors import OutOfMemoryError
@@ -92,7 +92,7 @@ def _allocator(device: str) -> Callable[[int], tuple[int, object]]:
     gpu = driver().gpu(device)
     table = gpu.driver.table.ctypes.data
     row = as_array(record(ALLOCATOR, driver=table, context=gpu.context, free=_FREE, is_inherited=0))
-    os.register_at_fork(after_in_child=lambda: row.view(ALLOCATOR)["is_inherited"].fill(True))
+    system.at_fork(after_in_child=lambda: row.view(ALLOCATOR)["is_inherited"].fill(True))
     # An array may be freed at exit, after this module.
     return immortal(built_in_function(_ALLOCATE, row, gpu))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import system
 from ...abi import MOST_GPUS
 from ...device_names import ordinal_of
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
@@ -247,7 +248,7 @@ def _library() -> ctypes.CDLL:
     if importlib.util.find_spec("numba_cuda") is None:
         raise DeviceError(f"CUDA needs the cuda extra: install thunkline[cuda], or {_ADVICE}")
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(system.CUDA_DRIVER)
     except OSError as error:
         raise _unusable(error) from error
 

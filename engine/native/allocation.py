@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import mmap
 import re
 
 import numpy as np
 
+from ... import system
 from ...abi import ALIGNMENT
 from ...errors import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -28,10 +26,7 @@ def allocate(size: int) -> np.ndarray:
     size = round_up(size, alignment)
     try:
         if is_large:
-            mapping = mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            block = np.frombuffer(mapping, np.uint8)
+            block = np.frombuffer(system.map_zeros(size + alignment, huge_pages=True), np.uint8)
         else:
             block = np.empty(size + alignment, np.uint8)
     except (OSError, MemoryError) as error:
@@ -40,23 +35,10 @@ def allocate(size: int) -> np.ndarray:
     return block[start : start + size]
 
 
-def return_free_memory() -> None:
-    """glibc keeps what is freed, such as all that compiling needed, unless it is asked."""
-    if trim := getattr(_libc, "malloc_trim", None):
-        trim(0)
-
-
-def drop_pages(address: int, size: int) -> None:
-    """Of a file's mapping that has not been written. They come back when they are read."""
-    before = address % mmap.PAGESIZE
-    start, length = ctypes.c_void_p(address - before), ctypes.c_size_t(before + size)
-    _libc.madvise(start, length, mmap.MADV_DONTNEED)
-
-
 def drop_llvm_pages() -> None:
     """Linking brings in some 30 MB of LLVM's code and compiling 60, of which a run needs none."""
     for start, stop in _llvm_code():
-        drop_pages(start, stop - start)
+        system.drop_pages(start, stop - start)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import re
-import stat
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
+from ... import system
 from ...errors import InputError
 
 #: Past either bound, the entries that were read least lately go.
@@ -86,8 +86,7 @@ def unsealed(key: str, entry: bytes) -> bytes | None:
 def opened(key: str) -> Iterator[BinaryIO]:
     """An entry may be code that will run. Root's will do, as in an image that was built as root."""
     with open(cache_folder() / key, "rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if not system.is_trusted(file):
             raise PermissionError(f"another user may have written {file.name}")
         yield file
 
@@ -107,7 +106,8 @@ def write_file(
         with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.writelines(contents[at : at + piece] for at in range(0, len(contents), piece))
         if replaces or not path.exists():
-            os.replace(draft, path)
+            with _unless_in_use(path):
+                os.replace(draft, path)
     except OSError as error:
         problem = f"cannot write the kernel cache in {path.parent}: {error.strerror}"
         warnings.warn(f"{problem}; each start will compile again", RuntimeWarning, stacklevel=1)
@@ -129,13 +129,25 @@ def entries() -> dict[Path, os.stat_result]:
 def prune(bound: int) -> None:
     for path, status in _files(_DRAFT).items():
         if status.st_mtime < time.time() - _DRAFT_SECONDS:
-            path.unlink(missing_ok=True)
+            with _unless_in_use(path):
+                path.unlink(missing_ok=True)
     total = 0
     by_age = sorted(entries().items(), key=lambda e: -max(e[1].st_atime, e[1].st_mtime))
     for position, (path, status) in enumerate(by_age):
         total += max(status.st_size, 1)
         if total > bound or position >= MOST_ENTRIES:
-            path.unlink(missing_ok=True)
+            with _unless_in_use(path):
+                path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _unless_in_use(path: Path) -> Iterator[None]:
+    """Windows neither removes nor replaces a file that a process has open. It then stays."""
+    try:
+        yield
+    except PermissionError as error:
+        if not (system.may_be_in_use(error) and path.exists()):
+            raise
 
 
 def _files(names: re.Pattern[str]) -> dict[Path, os.stat_result]:

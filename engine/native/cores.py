@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ... import system
 from ...abi import MOST_THREADS
 
 
@@ -15,9 +15,7 @@ def available_cores(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
     """The cores in the affinity mask, or fewer if the cgroup's CPU quota pays for fewer."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = system.allowed_cores()
     for files in _quota_files(cgroups, membership):
         # A file is absent, or says "max" or -1, where there is no quota.
         with contextlib.suppress(OSError, ValueError):

@@ -34,7 +34,7 @@ def with_gil(routine: routines.Routine, arity: int) -> Callable[..., int]:
 
 def now() -> int:
     """In nanoseconds, by the clock that compiled code reads."""
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+    return time.perf_counter_ns()
 
 
 def python_api(name: str, result: Any, *parameters: Any) -> Any:

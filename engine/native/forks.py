@@ -7,7 +7,6 @@ imports. It waits for no call. Every other lock comes from `new_lock`, and is fr
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ import weakref
 from types import FrameType
 from typing import Any
 
+from ... import system
 from ...libraries import package_of
 
 # An import may itself be waiting for the thread that forks.
@@ -104,6 +104,4 @@ def _free_locks() -> None:
 
 # Python drops an exception in a hook, such as Ctrl-C's, and goes on. The second run then finishes.
 for _ in range(2):
-    os.register_at_fork(
-        before=_take_locks, after_in_parent=_release_locks, after_in_child=_free_locks
-    )
+    system.at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_free_locks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import llvmlite
@@ -27,9 +27,9 @@ def engine_key(content: str) -> str:
 
 @functools.cache
 def kernel_sources() -> str:
-    """With the release of Python, whose objects some kernels read."""
-    python = f"{sys.implementation.cache_tag}{sys.abiflags}"
-    return digest(python, (PACKAGE / "abi.py").read_bytes(), _sources("jit_kernels"))
+    """With the ABI of Python, whose objects some kernels read."""
+    shared = ((PACKAGE / name).read_bytes() for name in ("abi.py", "system.py"))
+    return digest(EXTENSION_SUFFIXES[0], *shared, _sources("jit_kernels"))
 
 
 @functools.cache

@@ -27,14 +27,15 @@ LEVELS: dict[str, dict[str, tuple[set[str], set[str]]]] = {
 
 
 def levels() -> dict[str, tuple[set[str], set[str]]]:
-    return LEVELS.get(host().triple.partition("-")[0], {})
+    return LEVELS.get(host().architecture, {})
 
 
 @functools.cache
 def host_level() -> str | None:
     if "NUMBA_CPU_NAME" in os.environ or "NUMBA_CPU_FEATURES" in os.environ:
         return host().cpu if host().cpu in levels() and not host().features else None
-    features = {item[1:] for item in host().features.split(",") if item.startswith("+")}
+    items = host().features.split(",")
+    features = {item[1:] for item in items if item[:1] == "+" and f"-{item[1:]}" not in items}
     for name, (needed, excluded) in levels().items():
         if needed <= features and not excluded & features:
             return name

@@ -18,7 +18,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ... import jit_kernels
+from ... import jit_kernels, system
 from ...errors import KernelError, UnsupportedError
 from ...jit_kernels.layouts.host import ObjectCode, host
 from . import prebuilt
@@ -143,19 +143,20 @@ def _linker(generation: int) -> llvm.LLJIT:
     """JITLink maps a routine in one piece.
 
     The default linker maps each section apart, and aborts the process if two lie 2 GiB apart.
+    Where it is the only one, `Host.machine` has code use addresses of 64 bits.
     """
-    llvm.load_library_permanently("")
-    return llvm.create_lljit_compiler(host().machine(), use_jit_link=True)
+    return llvm.create_lljit_compiler(host().machine(), use_jit_link=system.HAS_JITLINK)
 
 
 def _link(routine: Routine, entry: ObjectCode) -> Loaded:
     number, symbol = next(_links), routine.symbol
     linker = _linker(number // _LINKS_PER_LINKER)
-    if not all(map(llvm.address_of_symbol, entry.externals)):
-        kernel_module("compiler.compiling").register_numba_symbols(entry.externals)
+    addresses = {name: system.symbol_address(name) for name in entry.externals}
+    if missing := [name for name, address in addresses.items() if not address]:
+        kernel_module("compiler.compiling").register_numba_symbols(missing)
     library = llvm.JITLibraryBuilder().add_object_img(entry.code).add_current_process()
     for name in entry.externals:
-        if address := llvm.address_of_symbol(name):
+        if address := addresses[name] or llvm.address_of_symbol(name):
             library.import_symbol(name, address)
     for name in symbol, *entry.environments:
         library.export_symbol(name)

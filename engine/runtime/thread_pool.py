@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import os
 import threading
 
+from ... import system
 from ...abi import MOST_THREADS, POOL, THREAD
 from ..native import forks, routines
 from ..native.allocation import allocate
@@ -29,7 +29,7 @@ class ThreadPool:
         self._lock = forks.new_lock()
         self._forget()
         atexit.register(self._stop)
-        os.register_at_fork(after_in_child=self._forget)
+        system.at_fork(after_in_child=self._forget)
 
     def grow(self, threads: int) -> int:
         """Starts workers until `threads` can share a task. Returns how many can."""

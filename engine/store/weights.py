@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ...system import MAPPED_MODE, drop_pages
 from ..native import cache
-from ..native.allocation import drop_pages
 from ..native.ffi import array_at
 from .mappings import Mapping
 
@@ -25,8 +25,6 @@ _LEAST_BYTES = 128 << 10
 _CHUNK_BYTES = 4 << 20
 # Linux holds a file in folios as large as the writes that made it, and a fault maps a whole one.
 _TABLE_PIECE_BYTES = 64 << 10
-# Where there is no lease, this stops all writers but root.
-_READ_ONLY = 0o400
 
 
 class Entry(Mapping):
@@ -51,7 +49,7 @@ def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
     key = digest_of(data)
     if (kept := reopen(key)) is None:
         piece = _TABLE_PIECE_BYTES if may_be_table else len(data)
-        cache.write_file(key, data.data, piece, _READ_ONLY)
+        cache.write_file(key, data.data, piece, MAPPED_MODE)
         kept = reopen(key)
     return array if kept is None else kept.view(array.dtype).reshape(array.shape)
 

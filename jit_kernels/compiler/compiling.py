@@ -119,7 +119,6 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
 def generated_code(source: str, symbol: str) -> ObjectCode:
     """Code that exports the function of generated `source` as `symbol`."""
     module = llvm.parse_assembly(str(direct.translate(source, symbol, host().triple)))
-    module.data_layout = str(host().machine().target_data)
     return _assembled(module, [])
 
 
@@ -141,6 +140,7 @@ def _run_once(
 
 def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
     passes = _passes(machine := host().machine())
+    module.triple, module.data_layout = host().triple, str(machine.target_data)
     _run_once(passes.getModulePassManager(), module, passes)
     values = (*module.functions, *module.global_variables)
     needed = [v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")]

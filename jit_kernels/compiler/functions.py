@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from ..layouts.host import host
 from . import transcendental, trigonometry
 from .intrinsics import I32
 from .lanes import BOOL, Lanes
@@ -137,7 +138,10 @@ def cast(x: Lanes, dtype: np.dtype) -> Lanes:
         if not x.is_float:
             return x.converted("sitofp" if x.is_signed else "uitofp", dtype)
         return x.converted("fpext" if dtype.itemsize > x.dtype.itemsize else "fptrunc", dtype)
-    if x.is_float:
+    if x.is_float and host().architecture == "aarch64" and not x.is_on_gpu:
+        # Out of range, NumPy gives what the CPU does. Arm saturates at 32 or 64 bits.
+        x = x.saturated(dtype if dtype.itemsize >= 4 else np.dtype(np.int32))
+    elif x.is_float:
         if dtype == np.uint64:
             high = x >= 2.0**63
             low = cast(cast(high.choose(x - 2.0**63, x), np.dtype(np.int64)), dtype)

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...abi import ALIGNMENT
+from ..layouts.host import host
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
@@ -199,10 +200,11 @@ def atomic_exchange(builder: ir.IRBuilder, address: Word, value: Word) -> ir.Val
 @primitive(types.void)
 def pause(builder: ir.IRBuilder) -> None:
     """Tells the CPU that this is a spin loop."""
-    if builder.module.triple.startswith("x86"):
+    if host().architecture == "x86_64":
         call_named(builder, "llvm.x86.sse2.pause", ir.VoidType())
-    elif builder.module.triple.startswith(("aarch64", "arm64")):
-        call_named(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))
+    elif host().architecture == "aarch64":
+        # On most cores `yield` takes no time, so a spin would be all system calls.
+        call_named(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @intrinsic

@@ -87,6 +87,13 @@ class Lanes:
         type_ = ir.VectorType(element_type(dtype), self.count)
         return Lanes(self.builder, getattr(self.builder, instruction)(self.value, type_), dtype)
 
+    def saturated(self, dtype: np.dtype) -> Lanes:
+        """These floats as integers, truncated and held to the range of `dtype`. NaN gives 0."""
+        type_ = ir.VectorType(element_type(dtype), self.count)
+        types = f"{overload_name(type_)}.{overload_name(self.value.type)}"
+        name = f"llvm.fpto{'u' if dtype.kind == 'u' else 's'}i.sat.{types}"
+        return Lanes(self.builder, call_named(self.builder, name, type_, self.value), dtype)
+
     def bits(self) -> Lanes:
         return self.converted("bitcast", f"i{self.dtype.itemsize}")
 

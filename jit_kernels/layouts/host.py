@@ -10,6 +10,9 @@ from enum import Enum
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
+
+from ... import system
 
 # Which registers hold a wide product tells what a CPU name implies, without a table of names.
 _PROBE = """
@@ -72,9 +75,16 @@ class Host:
     cpu: str
     features: str
 
+    @property
+    def architecture(self) -> str:
+        """Such as "x86_64" or "aarch64", which macOS calls arm64."""
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
     def machine(self) -> llvm.TargetMachine:
+        # Without JITLink a routine's sections may lie too far apart for offsets of 32 bits.
+        reloc, model = ("pic", "small") if system.HAS_JITLINK else ("static", "large")
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=3, reloc="pic", codemodel="small"
+            self.cpu, self.features, opt=3, reloc=reloc, codemodel=model
         )
 
     @functools.cached_property
@@ -88,7 +98,7 @@ class Host:
 
         if "vpdpbusd" in (mixed := code("zext")):
             return ByteProducts.VNNI
-        if self.triple.startswith("x86_64"):
+        if self.architecture == "x86_64":
             # The first x86-64 cannot extend bytes in one step, and AVX has integers of 128 bits.
             is_whole = self._widest("mul", "<32 x i16>") == self.vector_bytes
             return ByteProducts.PAIRS if is_whole and "pmovzx" in mixed else ByteProducts.PLAIN
@@ -115,7 +125,7 @@ class Host:
 
     @property
     def registers(self) -> int:
-        return 32 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 16
+        return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
 
     def window_rows(self, vectors: int) -> int:
         """Rows of a convolution's register tile. Each takes a general register too."""
@@ -132,6 +142,19 @@ def host() -> Host:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    triple = system.target_triple(llvm.get_process_triple())
     if features is None:
-        features = "" if cpu else llvm.get_host_cpu_features().flatten()
-    return Host(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features)
+        features = "" if cpu else _own_features()
+        if os.environ.get("NUMBA_ENABLE_AVX") == "0" and triple.startswith("x86_64"):
+            features = f"{features},-avx".lstrip(",")  # Last, it turns off all that needs AVX too.
+    return Host(triple, cpu or llvm.get_host_cpu_name(), features)
+
+
+def _own_features() -> str:
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # On macOS, LLVM knows an Arm CPU by its name alone.
+        return ""
+    if __cpu_features__.get("ASIMDDP"):  # LLVM infers it only from the names that it knows.
+        features["dotprod"] = True
+    return features.flatten()

@@ -13,6 +13,7 @@ from typing import Any
 from numba import types
 
 from ...abi import EVENT, POOL, THREAD
+from ...system import YIELD
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
@@ -34,7 +35,7 @@ _SPIN_NANOSECONDS = 100_000
 _SPINS_PER_YIELD = 64
 
 _THREADS, _EVENT = POOL.itemsize, EVENT.itemsize
-sched_yield = c_function("sched_yield", 0, types.int32)
+sched_yield = c_function(YIELD, 0, types.int32)
 # Python's own locks are portable semaphores that need no GIL.
 _acquire_lock = c_function("PyThread_acquire_lock", 2, types.int32)
 _release_lock = c_function("PyThread_release_lock", 1, types.int32)
