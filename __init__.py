@@ -1,11 +1,7 @@
 """Runs a graph of tensor kernels as one native call."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-if sys.platform == "win32":
-    raise ImportError("Thunkline does not support Windows; it runs under WSL")
 
 from .descriptors import Tiling, at_most, desc, like
 from .engine.api.constructors import load

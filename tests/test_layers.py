@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 #: The modules that any folder may import.
 BASE = (
     *("errors", "abi", "block_sizes", "device_names", "descriptors"),
-    *("libraries", "members", "tree", "constants", "pickles"),
+    *("libraries", "members", "tree", "constants", "pickles", "system"),
 )
 #: Lowest first. Each is a folder, without its subfolders, or a module.
 ORDER = [
