@@ -21,10 +21,10 @@ from ...device_names import CPU
 from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...pickles import PublicCall
+from ...system import return_free_memory
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
 from ..native import loader
-from ..native.allocation import return_free_memory
 from ..native.cores import available_cores
 from ..plan.loading import LoadedPlan
 from ..plan.signature import FLAT, CallSignature, Residency, Signatures

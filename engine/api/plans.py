@@ -11,7 +11,8 @@ import numpy as np
 
 from ... import tree
 from ...device_names import CPU
-from ..native.allocation import drop_llvm_pages, return_free_memory
+from ...system import return_free_memory
+from ..native.allocation import drop_llvm_pages
 from ..native.interrupts import uninterrupted
 from ..plan.loading import LoadedPlan
 from ..plan.plan import Plan

@@ -5,8 +5,9 @@ from __future__ import annotations
 from numba import types
 
 from ...abi import WORD
+from ...system import INVALID_FLAG
 from ..compiler.intrinsics import c_function, call, move_bytes, row, stack_bytes, words
-from ..layouts.ufuncs import INVALID_FLAG, MOST_OPERANDS, UFUNC
+from ..layouts.ufuncs import MOST_OPERANDS, UFUNC
 
 _HEAD, _LIST_BYTES = UFUNC.itemsize, MOST_OPERANDS * WORD
 _clear_flags = c_function("feclearexcept", 1, types.int32)

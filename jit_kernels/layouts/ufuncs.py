@@ -12,8 +12,6 @@ UFUNC = columns(
 MOST_OPERANDS = 64
 #: Up to this side, setting up a call of LAPACK costs more than the arithmetic.
 SMALL_SIDE = 8
-#: `FE_INVALID` of C's `fenv.h`, on x86-64 and Arm.
-INVALID_FLAG = 1
 
 #: Transforms `count` signals, `across` bytes apart, for each step of `outer`. A signal has `given`
 #: elements, `along` bytes apart, and is taken to have `points`, of which `wanted` are written.

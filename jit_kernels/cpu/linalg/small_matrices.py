@@ -12,9 +12,10 @@ from typing import Any
 from numba import types
 
 from ....abi import WORD
+from ....system import INVALID_FLAG
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import c_function, pointer, stack_bytes, words
-from ...layouts.ufuncs import INVALID_FLAG, SMALL_SIDE
+from ...layouts.ufuncs import SMALL_SIDE
 
 _MATRIX_BYTES, _VECTOR_BYTES = SMALL_SIDE * SMALL_SIDE * WORD, SMALL_SIDE * WORD
 _clear_flags = c_function("feclearexcept", 1, types.int32)
