@@ -9,6 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from ..layouts.host import host
 from .intrinsics import I32, call_named
 
 BOOL = np.dtype(bool)
@@ -93,6 +94,16 @@ class Lanes:
         types = f"{overload_name(type_)}.{overload_name(self.value.type)}"
         name = f"llvm.fpto{'u' if dtype.kind == 'u' else 's'}i.sat.{types}"
         return Lanes(self.builder, call_named(self.builder, name, type_, self.value), dtype)
+
+    def pinned(self) -> Lanes:
+        """One register's lanes, computed before any load or pinned value that is written later.
+
+        For Arm, LLVM would start an unrolled loop's steps all at once, and run out of registers.
+        """
+        if host().architecture != "aarch64":
+            return self
+        type_ = ir.FunctionType(self.value.type, [self.value.type])
+        return self.with_value(self.builder.asm(type_, "", "=w,0", [self.value], side_effect=True))
 
     def bits(self) -> Lanes:
         return self.converted("bitcast", f"i{self.dtype.itemsize}")

@@ -100,8 +100,8 @@ def _add_outer(
             scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
             for vector, factor in enumerate(factors):
                 total = builder.extract_value(result, [row, vector])
-                total = scale.times_plus(scale.with_value(factor), scale.with_value(total)).value
-                result = builder.insert_value(result, total, [row, vector])
+                total = scale.times_plus(scale.with_value(factor), scale.with_value(total))
+                result = builder.insert_value(result, total.pinned().value, [row, vector])
     return result
 
 
