@@ -10,7 +10,8 @@ from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
 _OWN = {"", "descriptors", "engine", "graph", "members", "ops", "tree"}
-_STANDARD = Path(sysconfig.get_path("stdlib"))
+# Windows keeps the compiled modules apart.
+_STANDARD = Path(sysconfig.get_path("stdlib")), Path(sys.base_exec_prefix, "DLLs")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -28,7 +29,8 @@ def is_standard(module: object) -> bool:
     """A user's `wave.py` has the name of a standard module, and is none."""
     name = package_of(module)
     file = _file_of(name)
-    return name in sys.stdlib_module_names and (not file or _is_under(file, _STANDARD))
+    is_there = (_is_under(file, folder) for folder in _STANDARD)
+    return name in sys.stdlib_module_names and (not file or any(is_there))
 
 
 def is_installed(module: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import io
 import statistics
 import sys
 import zipfile
@@ -32,6 +33,9 @@ _Feeds = Mapping[str, Any]
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe has a code page, which may lack the letters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments.start(arguments)
     except ThunklineError as error:

@@ -82,7 +82,8 @@ class Sparse(Holder):
         with recorder().call("a sparse product", [x.value]):
             require_native(x.ndim in (1, 2), "but for a vector or a matrix")
             dtype = np.result_type(self.dtype, x.dtype)
-            require_native(dtype.char in "fdFDl" and x.dtype != np.float16, f"for {dtype}")
+            is_native = dtype.char in "fdFD" or dtype == np.int64
+            require_native(is_native and x.dtype != np.float16, f"for {dtype}")
             columns = as_size(self.shape[1], "a size")
             problem = "expected {} rows, got {}"
             graph().require(
