@@ -13,11 +13,19 @@ _INT16 = np.dtype(np.int16)
 # By the lanes of int32.
 _PAIRS_OF_BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIRS_OF_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+#: What `add_dots` wants taken off its unsigned bytes, so that they are signed for Arm's sdot.
+BIAS = 128 if host().byte_products is ByteProducts.SIGNED_DOT else 0
+
+
+def unbiased(unsigned: Lanes) -> Lanes:
+    """Four unsigned bytes in each int32 lane, less `BIAS` each."""
+    return unsigned ^ -0x7F7F7F80 if BIAS else unsigned
 
 
 def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> Lanes:
     """Adds the dot product of the four bytes in each int32 lane of the two others.
 
+    `unsigned` is `unbiased`, or has no byte above 127. The caller makes up for a bias.
     `pairs_fit` promises that the products of two neighbours add up to an int16. Nothing saturates.
     """
     match host().byte_products:
@@ -27,10 +35,7 @@ def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> L
         case ByteProducts.MIXED_DOT:
             return _arm_dot("usdot", total, unsigned, signed)
         case ByteProducts.SIGNED_DOT:
-            # The second sum is the same for all rows of a tile.
-            lowest = total.like(-0x7F7F7F80)
-            lowered = _arm_dot("sdot", total, unsigned ^ lowest, signed)
-            return lowered - _arm_dot("sdot", total.like(0), lowest, signed)
+            return _arm_dot("sdot", total, unsigned, signed)
         case ByteProducts.PAIRS if pairs_fit:
             name, model = f"llvm.x86.{_PAIRS_OF_BYTES[total.count]}", _halves(total)
             pairs = _call(name, model, _bytes(unsigned), _bytes(signed))

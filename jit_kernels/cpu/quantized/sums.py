@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
 from ....abi import WORD
-from ...compiler.dots import add_dots, short_product
+from ...compiler.dots import BIAS, add_dots, short_product, unbiased
 from ...compiler.intrinsics import I8, I64, Word, at
 from ...compiler.lanes import Lanes
 from ..finishing import Registers
@@ -64,7 +64,7 @@ class _Totals:
         for line in range(len(self._rows.starts)):
             element = column(line)
             for vector, weights in enumerate(row):
-                self[line, vector] = add(self[line, vector], element, weights)
+                self[line, vector] = add(self[line, vector], element, weights).pinned()
 
     def store(self, adding: Word | None = None) -> None:
         builder = self._rows.builder
@@ -81,14 +81,21 @@ def sum_bytes(
 ) -> None:
     """Windows of uint8 by int8. Each has `runs` of `length` words, at `offsets`."""
     builder, totals = rows.builder, _Totals(rows, panel.vectors, INT32)
+    # Of a row of zeros, whose sums are what the bias adds to every row.
+    excess = _Totals(replace(rows, starts=rows.starts[: bool(BIAS)]), panel.vectors, INT32)
+
+    def add(total: Lanes, a: Lanes, weights: Lanes) -> Lanes:
+        return add_dots(total, a, weights, pairs_fit)
+
     with counting(builder, I64(0), runs) as run:
         offset = _entry(builder, offsets, run)
         with counting(builder, I64(0), length) as word:
-            totals.add_outer(
-                rows.elements(INT32, moved(builder, offset, word, 4)),
-                panel.words(builder.add(builder.mul(run, length), word)),
-                lambda total, a, weights: add_dots(total, a, weights, pairs_fit),
-            )
+            column = rows.elements(INT32, moved(builder, offset, word, 4))
+            row = panel.words(builder.add(builder.mul(run, length), word))
+            totals.add_outer(lambda line: unbiased(column(line)), row, add)
+            excess.add_outer(lambda _: unbiased(row[0].like(0)), row, add)
+    for line, vector in totals.indices if BIAS else ():
+        totals[line, vector] -= excess[0, vector]
     totals.store()
 
 
@@ -110,19 +117,20 @@ def sum_rounded(rows: Rows, panel: Panel, pairs_fit: bool, blocks: Word) -> None
     builder, size, floats = rows.builder, panel.block, Registers(rows.builder, FLOAT32)
     _Totals(rows, panel.vectors, FLOAT32).store()
     unrolled = min(size, _UNROLLED)
-    words = unrolled * panel.bits // 32
+    words, is_biased = unrolled * panel.bits // 32, BIAS and panel.bits == 8
     with counting(builder, I64(0), blocks) as block:
         start, top = builder.mul(block, I64(size + 8)), panel.first_row(block)
         totals = _Totals(rows, panel.vectors, INT32)
         negated_sums = rows.elements(INT32, start, size + 4)
-        totals.add_outer(negated_sums, panel.zeros(block), lambda _, a, z: short_product(z, a))
+        zeros = [zero - BIAS if is_biased else zero for zero in panel.zeros(block)]
+        totals.add_outer(negated_sums, zeros, lambda _, a, z: short_product(z, a))
         with counting(builder, I64(0), I64(size // unrolled)) as part:
             offset, first = moved(builder, start, part, unrolled), moved(builder, top, part, words)
             fours = (x for n in range(words) for x in panel.fours(panel.words(first, 1 + n)))
             for number, levels in enumerate(fours):
                 totals.add_outer(
                     rows.elements(INT32, offset, 4 * number),
-                    levels,
+                    list(map(unbiased, levels)) if is_biased else levels,
                     lambda total, a, weights: add_dots(total, weights, a, pairs_fit),
                 )
         scales, steps = panel.scales(block), rows.elements(FLOAT32, start, size)
