@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 # A CPU with narrower vectors than this one, if this one has AVX-512.
 NARROW_CPU ?= $(shell grep -qsw avx512f /proc/cpuinfo && echo x86-64-v3)
 
-.PHONY: run test pytest test-slow test-narrow test-ptx test-oldest lint bench conformance gpu fuzz format
+.PHONY: run test pytest test-slow test-narrow test-ptx test-oldest test-arm test-windows \
+	lint bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -38,6 +39,10 @@ test-oldest:
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable ".[dev]"
 	touch .venv-oldest/.dev
 	$(MAKE) pytest VENV=.venv-oldest
+
+# A part of the tests on Arm Linux under QEMU, or on Windows under Wine. TESTS= chooses others.
+test-arm test-windows: test-%: $(VENV)/.dev
+	cd tests && $(abspath $(BIN))/python -m support.emulators $* $(TESTS)
 
 # mypy names a package after its folder, so it gets a link with the right name.
 lint: $(VENV)/.dev

@@ -1,12 +1,13 @@
 """Adds a step to the build, which compiles the kernels that are the same for every graph."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Distribution, setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
@@ -26,12 +27,20 @@ class BuildWithKernels(build_py):
         super().run()
         package = ROOT if self.editable_mode else Path(self.build_lib, "thunkline").resolve()
         script = SCRIPT.format(package=str(package), editable=self.editable_mode)
-        # The root is the package, whatever its folder is called.
+        # The root is the package, whatever its folder is called. Windows lets few users link to it.
         with tempfile.TemporaryDirectory() as parent:
-            Path(parent, "thunkline").symlink_to(ROOT)
+            for name, _, source in self.find_all_modules():
+                (folder := Path(parent, *name.split("."))).mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, folder)
             path = os.pathsep.join(filter(None, [parent, os.environ.get("PYTHONPATH")]))
             environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
             subprocess.run([sys.executable, "-P", "-c", script], env=environment, check=True)
 
 
-setup(cmdclass={"build_py": BuildWithKernels})
+class WithMachineCode(Distribution):
+    def has_ext_modules(self):
+        """Tags a wheel with the platform and the release of Python that its kernels suit."""
+        return True
+
+
+setup(cmdclass={"build_py": BuildWithKernels}, distclass=WithMachineCode)

@@ -18,7 +18,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p, c_wchar_p
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -49,11 +50,11 @@ if sys.platform == "win32":
     # Named, since other DLLs of the process have a `pow` or a `memcpy` of their own.
     _LIBRARIES = ctypes.pythonapi, ctypes.CDLL("ucrtbase"), _kernel
     _EXPORTED_AS = {"hypotf": "_hypotf"}
-    _reopen = _function(_kernel, "ReOpenFile", ctypes.c_ssize_t, c_void_p, *[ctypes.c_uint32] * 3)
-    _GENERIC_READ, _SHARE_READ_AND_DELETE = 1 << 31, 0x5
+    _create_file = _function(_kernel, "CreateFileW", ctypes.c_ssize_t, c_wchar_p, *[c_size_t] * 6)
+    _GENERIC_READ, _SHARE_READ_AND_DELETE, _OPEN_EXISTING = 1 << 31, 0x5, 3
     _FILE_OBJECT, _OWNER_INFORMATION, _LOCAL_SYSTEM, _ADMINISTRATORS = 1, 1, 22, 26
     _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
-    _THIS_PROCESS = c_void_p(-1)
+    _THIS_PROCESS, _THIS_TOKEN, _TOKEN_USER = c_void_p(-1), c_void_p(-4), 1
 
     def target_triple(triple: str) -> str:
         """Windows' calling convention in ELF files, which is what Numba links there too."""
@@ -65,19 +66,38 @@ if sys.platform == "win32":
         _kernel.GetProcessAffinityMask(_THIS_PROCESS, byref(mask), byref(every))
         return (mask.value != every.value and mask.value.bit_count()) or os.cpu_count() or 1
 
+    def open_to_read(path: Path) -> BinaryIO:
+        """While the file is open or mapped, others may rename or remove it, but not write it."""
+
+        def opener(name: str, flags: int) -> int:
+            access = _GENERIC_READ, _SHARE_READ_AND_DELETE, 0, _OPEN_EXISTING, 0, 0
+            if (handle := _create_file(name, *access)) == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            return msvcrt.open_osfhandle(handle, flags)
+
+        return open(path, "rb", opener=opener)
+
     def is_trusted(file: BinaryIO) -> bool:
         """Whether a file belongs to this user, to the administrators or to the system."""
         handle = c_void_p(msvcrt.get_osfhandle(file.fileno()))
-        owner, descriptor, is_own = c_void_p(), c_void_p(), c_int()
+        owner, descriptor = c_void_p(), c_void_p()
         wanted = byref(owner), None, None, None, byref(descriptor)
         if _security.GetSecurityInfo(handle, _FILE_OBJECT, _OWNER_INFORMATION, *wanted):
             return False
         try:
-            _security.CheckTokenMembership(None, owner, byref(is_own))
-            kinds = _LOCAL_SYSTEM, _ADMINISTRATORS
-            return bool(is_own) or any(_security.IsWellKnownSid(owner, kind) for kind in kinds)
+            is_root = (_security.IsWellKnownSid(owner, x) for x in (_LOCAL_SYSTEM, _ADMINISTRATORS))
+            return bool(owner and (_security.EqualSid(owner, c_void_p(_user()[0])) or any(is_root)))
         finally:
             _kernel.LocalFree(descriptor)
+
+    @functools.cache
+    def _user() -> ctypes.Array[c_void_p]:
+        """The process's `TOKEN_USER`, whose first word points to an identifier further on in it."""
+        user = (c_void_p * 16)()
+        room = user, ctypes.sizeof(user), byref(c_int())
+        if not _security.GetTokenInformation(_THIS_TOKEN, _TOKEN_USER, *room):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return user
 
     def may_be_in_use(error: OSError) -> bool:
         """Whether a file may have failed to go only because a process has it open."""
@@ -88,17 +108,10 @@ if sys.platform == "win32":
         return mmap.mmap(-1, size)
 
     def map_file(file: BinaryIO, size: int) -> tuple[int, Callable[[], object]]:
-        """Maps a file read-only. Returns the address, and the function that unmaps it.
-
-        Until then Windows lets nobody open the file for writing, since its handle shares no writes.
-        """
+        """Maps a file read-only. Returns the address, and the function that unmaps it."""
         if not size:
             raise OSError(0, "it cannot be mapped")
-        handle = msvcrt.get_osfhandle(file.fileno())
-        if (handle := _reopen(handle, _GENERIC_READ, _SHARE_READ_AND_DELETE, 0)) == -1:
-            raise ctypes.WinError(ctypes.get_last_error())
-        with open(msvcrt.open_osfhandle(handle, os.O_RDONLY), "rb") as exclusive:
-            mapping = mmap.mmap(exclusive.fileno(), size, access=mmap.ACCESS_READ)
+        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
 
     def drop_pages(address: int, size: int) -> None:
@@ -138,6 +151,9 @@ else:
         """The cores in the process's affinity mask. macOS has none."""
         has_mask = hasattr(os, "sched_getaffinity")
         return len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
+
+    def open_to_read(path: Path) -> BinaryIO:
+        return open(path, "rb")
 
     def is_trusted(file: BinaryIO) -> bool:
         """Whether only this user, or root, can have written a file."""

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -16,14 +17,24 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::thunkline.errors.PythonTaskWarning")
     os.environ["THUNKLINE_VERIFY"] = "1"
     if "THUNKLINE_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory(prefix="thunkline-tests-")
+        folder = tempfile.TemporaryDirectory(prefix="thunkline-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["THUNKLINE_CACHE_DIR"] = folder.name
+    if command := os.environ.get("THUNKLINE_TEST_COMPILER"):
+        from support import cross
+
+        config.add_cleanup(cross.compile_outside(command))
 
 
 def pytest_collection_modifyitems(items):
     """Workers steal from the end, and each that gets one of these tests builds the package."""
     items.sort(key=lambda item: item.path.name != "test_shipping.py")
+
+
+def pytest_runtest_setup(item):
+    for marker, platforms in ("posix", "linux darwin"), ("linux", "linux"), ("windows", "win32"):
+        if item.get_closest_marker(marker) and sys.platform not in platforms.split():
+            pytest.skip(f"needs {marker}")
 
 
 @pytest.fixture(params=[True, False], ids=["optimized", "plain"])

@@ -237,6 +237,7 @@ def test_concurrent_calls_are_each_as_if_alone(options):
         assert all(threads.map(calls, [1, 17, 130, 300]))
 
 
+@pytest.mark.posix
 def test_a_forked_child_runs_and_exits(options):
     script = f"""
         import os, sys, threading

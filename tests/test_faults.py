@@ -82,6 +82,7 @@ BUSY = """
 """
 
 
+@pytest.mark.posix
 def test_a_child_works_if_forked_before_during_or_after_a_run():
     script = (
         BUSY

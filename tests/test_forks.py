@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
 from support import run_python
+
+pytestmark = pytest.mark.posix
 
 PRELUDE = """
     import contextlib, os, signal, sys, threading, time, warnings

@@ -14,7 +14,7 @@ import pytest
 import thunkline as tl
 from support import assert_same, floats, run_python
 from support.devices import to_device
-from support.interrupts import Interrupt, everywhere, interrupted, interrupted_at_line
+from support.interrupts import SPARE_SIGNAL, Interrupt, everywhere, interrupted, interrupted_at_line
 from support.stateful_models import NEW, appending, overwriting, product
 from thunkline.engine.native import cache
 from thunkline.engine.native.interrupts import uninterrupted
@@ -140,7 +140,7 @@ def test_arrays_that_a_kernel_has_returned_are_freed():
     script = """
         import numpy as np, thunkline as tl
         from numba.core.runtime import rtsys
-        from support.interrupts import everywhere
+        from support.interrupts import SPARE_SIGNAL, everywhere
 
         @tl.kernel
         def count_to(n):
@@ -197,7 +197,7 @@ def test_each_worker_starts_once():
     script = """
         import itertools, threading
         from thunkline.engine.runtime.thread_pool import ThreadPool
-        from support.interrupts import interrupted
+        from support.interrupts import SPARE_SIGNAL, interrupted
 
         ThreadPool().grow(2)
         for point in itertools.count(0, 3):
@@ -253,13 +253,13 @@ def test_any_signal_waits_for_the_compiler_unless_it_comes_again():
     def handler(*unused):
         raise Interrupt
 
-    before, reached = signal.signal(signal.SIGUSR1, handler), []
+    before, reached = signal.signal(SPARE_SIGNAL, handler), []
     for count in 1, 2:
         with pytest.raises(Interrupt), uninterrupted():
             for _ in range(count):
-                signal.raise_signal(signal.SIGUSR1)
+                signal.raise_signal(SPARE_SIGNAL)
             reached.append(count)
-    assert (reached, signal.signal(signal.SIGUSR1, before)) == ([1], handler)
+    assert (reached, signal.signal(SPARE_SIGNAL, before)) == ([1], handler)
     assert gc.isenabled()
 
 
@@ -271,11 +271,11 @@ def test_no_finalizer_of_the_compiler_is_left_for_a_time_when_it_could_be_interr
         garbage = Garbage()
         garbage.cycle = garbage
         weakref.finalize(garbage, events.append, "finalized")
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(SPARE_SIGNAL)
 
     events = []
-    before = signal.signal(signal.SIGUSR1, lambda *unused: events.append("handled"))
+    before = signal.signal(SPARE_SIGNAL, lambda *unused: events.append("handled"))
     with uninterrupted():
         compile_()
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(SPARE_SIGNAL, before)
     assert events == ["finalized", "handled"]

@@ -1,6 +1,7 @@
 """The package as it ships, and the manual."""
 
 import re
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -20,18 +21,6 @@ def test_no_root_module_has_a_standard_modules_name():
     assert not {path.stem for path in ROOT.glob("*.py")} & sys.stdlib_module_names
 
 
-def test_importing_on_windows_says_that_it_is_not_supported():
-    script = """
-        import sys
-        sys.platform = "win32"
-        try:
-            import thunkline
-        except ImportError as error:
-            print(error)
-    """
-    assert "does not support Windows" in run_python(script)
-
-
 def test_the_example_agrees_with_numpy(capsys, monkeypatch):
     monkeypatch.setattr(example.timeit, "repeat", lambda *args, **kwargs: [0.0])
     assert example.main() == 0
@@ -39,18 +28,18 @@ def test_the_example_agrees_with_numpy(capsys, monkeypatch):
 
 
 def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run(page, tmp_path):
-    (tmp_path / "silero_vad.onnx").symlink_to(models.silero())
+    shutil.copy(models.silero(), tmp_path)
     assert run_python("\n".join([*samples(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_has_a_title_and_links_that_lead_somewhere(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     assert text.startswith("# ")
     links = re.findall(r"\]\((?!https:)([\w./]+\.(?:md|png|py))[#)]", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
@@ -58,7 +47,9 @@ def test_a_page_has_a_title_and_links_that_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_that_a_page_names_exist(page):
-    paths = re.findall(r"`((?:graph|engine|jit_kernels|tests|docs)/[\w./]*)`", page.read_text())
+    paths = re.findall(
+        r"`((?:graph|engine|jit_kernels|tests|docs)/[\w./]*)`", page.read_text("utf-8")
+    )
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 

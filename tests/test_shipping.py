@@ -118,6 +118,7 @@ def test_a_wheel_an_sdist_and_a_git_url_each_run_a_model(built, project):
         shutil.rmtree(target)
 
 
+@pytest.mark.posix
 def test_the_bare_install_runs_a_function_and_names_the_missing_extra(built, project):
     target = install(next(built.glob("dist/*.whl")), project)
     [own] = importlib.metadata.distributions(path=[str(target)])

@@ -85,7 +85,7 @@ def unsealed(key: str, entry: bytes) -> bytes | None:
 @contextlib.contextmanager
 def opened(key: str) -> Iterator[BinaryIO]:
     """An entry may be code that will run. Root's will do, as in an image that was built as root."""
-    with open(cache_folder() / key, "rb") as file:
+    with system.open_to_read(cache_folder() / key) as file:
         if not system.is_trusted(file):
             raise PermissionError(f"another user may have written {file.name}")
         yield file

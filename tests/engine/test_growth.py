@@ -39,7 +39,7 @@ def test_argmax_needs_no_working_memory():
 @pytest.mark.parametrize("tree", ["cpu", "cpu,cpuacct"])
 @pytest.mark.parametrize("limited", ["job", "job/task"])
 def test_a_quota_on_a_nested_group_of_version_1_counts(tree, limited, tmp_path, monkeypatch):
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(cores.system, "allowed_cores", lambda: 8)
     for group in "", "job", "job/task":
         (folder := tmp_path / tree / group).mkdir()
         (folder / "cpu.cfs_quota_us").write_text("100000" if group == limited else "-1")

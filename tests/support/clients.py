@@ -1,5 +1,6 @@
 """Packages that use ONNX Runtime, each in a folder of its own, and the files that they need."""
 
+import shutil
 import subprocess
 import sys
 
@@ -38,10 +39,10 @@ def magika():
 
 def link_minilm(folder):
     """As fastembed expects to find it."""
-    (folder / "model.onnx").symlink_to(models.minilm())
+    shutil.copy(models.minilm(), folder / "model.onnx")
     for name in "config", "special_tokens_map", "tokenizer", "tokenizer_config":
         source = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"{name}.json")
-        (folder / f"{name}.json").symlink_to(source)
+        shutil.copy(source, folder / f"{name}.json")
 
 
 def piper_voice():

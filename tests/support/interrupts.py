@@ -9,6 +9,9 @@ import warnings
 
 from thunkline.libraries import is_own
 
+#: One that has no other use. Windows has few.
+SPARE_SIGNAL = getattr(signal, "SIGUSR1", None) or signal.SIGBREAK
+
 
 class Interrupt(BaseException):
     pass
@@ -28,7 +31,7 @@ def interrupted(function, point, action=_raise):
 
     Returns whether there were that many. To count them, the handler makes its signal come again.
     """
-    number, chances = _Signal(signal.SIGUSR1), 0
+    number, chances = _Signal(SPARE_SIGNAL), 0
     is_running = True
 
     def handler(*unused):

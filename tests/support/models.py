@@ -29,9 +29,16 @@ def minilm_tokenizer():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
 
 
+def downloads():
+    """The folder that is kept between runs. An emulator is told its host's."""
+    if given := os.environ.get("THUNKLINE_TEST_DOWNLOADS"):
+        return Path(given)
+    return platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
+
+
 def _made_once(name, fill):
     """A folder that is kept between runs. `fill` gets an empty one, and room beside it."""
-    cache = platformdirs.user_cache_path("thunkline-tests", ensure_exists=True)
+    cache = downloads()
     if not (cache / name).exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             (files := Path(scratch, "files")).mkdir()

@@ -4,10 +4,9 @@ They run in a child process with limits on memory and time. `make fuzz` runs thi
 """
 
 import argparse
+import faulthandler
 import functools
 import random
-import resource
-import signal
 import subprocess
 import sys
 import traceback
@@ -183,13 +182,16 @@ def mutant(seed):
 
 
 def _child(seeds):
-    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
     warnings.simplefilter("ignore")
     originals()
     for seed in seeds:
         print(seed, end=" ", flush=True)
         encoded, feeds = mutant(seed)
-        signal.alarm(SECONDS)
+        faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
             tl.load(encoded, threads=1, debug=seed % 2 == 0).run(feeds)
             print("result", flush=True)

@@ -21,6 +21,13 @@ X = np.arange(-6, 6, dtype=np.float32).reshape(3, 4) / 4
 OFFSET, COUNTS = np.arange(4.0), tl.desc(2, np.int64)
 W = np.cos(np.arange(400, dtype=np.float32)).reshape(4, 100)
 
+#: A library, and a function in it that ignores its arguments and gives 0.
+C_FUNCTION = (
+    ("ucrtbase", "fegetround")
+    if sys.platform == "win32"
+    else (ctypes.util.find_library("c"), "sched_yield")
+)
+
 
 @numba.njit
 def tripled(value):
@@ -102,7 +109,7 @@ def objects():
         "configured kernel": (negate[1, 4], X[0]),
         "host task": (flip, X),
         "updating host task": (tl.host_task(np.ndarray.sort, inplace=0), X[0, ::-1].copy()),
-        "C function": (tl.host_task(ctypes.util.find_library("c"), "sched_yield"), X),
+        "C function": (tl.host_task(*C_FUNCTION), X),
         "model": (model(), X, np.array(True)),
     }
 

@@ -15,7 +15,6 @@ import itertools
 import os
 import random
 import re
-import resource
 import signal
 import sys
 import traceback
@@ -326,6 +325,8 @@ def outcome(seed, kinds=None):
 
 
 def _patient_outcome(seed, kinds):
+    import resource  # Windows has none, and runs only the sample.
+
     def give_up(*_):
         raise KeyboardInterrupt
 

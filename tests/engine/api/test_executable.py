@@ -84,16 +84,18 @@ def test_a_run_releases_the_gil():
 
 def test_ctrl_c_stops_a_long_call_between_tasks():
     script = """
-        import ctypes, signal, numpy as np, thunkline as tl
-        libc = ctypes.CDLL(None)
-        nap, interrupt = libc.usleep, libc["raise"]
+        import ctypes, signal, sys, numpy as np, thunkline as tl
+        if sys.platform == "win32":
+            nap, pause, interrupt = ctypes.cdll.kernel32.Sleep, 2, ctypes.cdll.ucrtbase["raise"]
+        else:
+            nap, pause, interrupt = ctypes.CDLL(None).usleep, 2000, ctypes.CDLL(None)["raise"]
         nap.argtypes = interrupt.argtypes = [ctypes.c_int]
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         @tl.kernel(inplace="count")
         def tick(count, when):
             count[0] += 1
-            nap(2000)
+            nap(pause)
             if count[0] == when:
                 interrupt(2)
 

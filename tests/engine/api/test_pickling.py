@@ -1,6 +1,6 @@
-import ctypes.util
 import pickle
 import pickletools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +84,7 @@ def test_cuda_kernels_and_host_tasks_travel():
     flip = tl.host_task(lambda x: x[::-1], outputs=tl.like)
     both = pickle.loads(pickle.dumps(tl.jit(lambda x: flip(negate(x)))))
     assert_same(both(X[0, :3]), -X[0, 2::-1])
-    foreign = tl.host_task(ctypes.util.find_library("c"), "sched_yield")
+    foreign = tl.host_task(*pickled.C_FUNCTION)
     assert pickle.loads(pickle.dumps(foreign))(np.ones(1)) is None
 
 
@@ -101,6 +101,8 @@ def outcome(item, arguments):
 @pytest.mark.parametrize("name", OBJECTS)
 @pytest.mark.parametrize("format_", range(1, pickles.FORMAT + 1))
 def test_a_stored_pickle_opens_whole_and_can_be_sent_on(format_, name):
+    if name == "C function" and sys.platform != "linux":
+        pytest.skip("it names Linux's C library")
     original, *arguments = OBJECTS[name]
     opened = pickle.loads(stored(format_, name))
     for item in opened, pickle.loads(pickle.dumps(opened)):

@@ -24,7 +24,6 @@ ENTRY = b"\x7fELF\n code"
 def test_an_entry_comes_back_unless_it_is_damaged(empty_cache):
     cache.write("key", ENTRY)
     assert cache.read("key") == ENTRY
-    assert empty_cache.stat().st_mode & 0o077 == 0
     whole = (empty_cache / "key").read_bytes()
     (empty_cache / "other").write_bytes(whole)
     assert cache.read("other") is None
@@ -39,7 +38,7 @@ def test_a_cache_that_cannot_be_written_only_warns(empty_cache):
         cache.write("key", ENTRY)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the folder differs by system")
+@pytest.mark.linux
 def test_the_cache_lies_in_the_users_cache_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("THUNKLINE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -186,6 +185,7 @@ def test_writers_that_race_and_are_killed_leave_whole_entries_and_no_litter(
     assert [path.name for path in cache.cache_folder().iterdir()] == ["a" * 64]
 
 
+@pytest.mark.posix
 def test_a_full_disk_only_warns_and_leaves_nothing(tmp_path):
     script = """
         import os, resource, signal, warnings
@@ -209,6 +209,7 @@ def test_another_cpu_has_other_entries(monkeypatch):
     assert run_python(script) == run_python(script) != run_python(features + script)
 
 
+@pytest.mark.posix
 def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(empty_cache):
     cache.write("a" * 64, b"code")
     [entry] = cache.entries()

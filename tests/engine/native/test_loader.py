@@ -1,10 +1,13 @@
 """Linking and unloading machine code."""
 
+import pytest
+
 from support import run_python
 from thunkline.engine.native import loader, routines
 from thunkline.engine.native.ffi import native
 
 
+@pytest.mark.linux
 def test_code_links_in_an_address_space_whose_holes_lie_far_apart():
     script = """
         import mmap

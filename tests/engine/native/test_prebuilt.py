@@ -19,6 +19,8 @@ V4 = f"{V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
         ("x86_64", "x86-64-v3", "", True, "x86-64-v3"),
         ("x86_64", "skylake-avx512", V3, True, None),
         ("aarch64", "neoverse-n1", "+neon", False, "generic"),
+        ("arm64", "apple-m1", "", False, "generic"),
+        ("x86_64", "znver3", f"{V3},-avx", False, None),
         ("riscv64", "generic", "", False, None),
     ],
 )

@@ -130,7 +130,7 @@ RESIDENT = """
 """
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+@pytest.mark.linux
 def test_the_source_of_a_packed_weight_goes_and_trim_and_close_give_the_rest_back(tmp_path):
     model = make_model(
         [node("MatMul", "x w", "t"), node("MatMul", "t v", "y")],

@@ -1,13 +1,12 @@
 """Weights that are mapped while their entries are overwritten. A fault would kill the process."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
 from support import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
+pytestmark = pytest.mark.linux
 
 PRELUDE = """
     import os, signal, subprocess, threading, time

@@ -90,6 +90,7 @@ def test_a_file_that_is_cut_short_during_a_load_kills_nothing(tmp_path):
     assert run_python(script, cwd=Path(__file__).parents[2]) == "Executable ModelError"
 
 
+@pytest.mark.posix
 def test_a_model_can_come_through_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, product(np.eye(2, dtype="f4") * 3).SerializeToString())

@@ -269,6 +269,7 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
 
 
+@pytest.mark.linux
 def test_nothing_is_written_to_the_temporary_folder(compiled, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     model = tl.load(save(tmp_path, W, False))
@@ -309,6 +310,7 @@ def test_a_session_compiles_when_it_is_made_if_ranks_are_declared(compiled):
     assert_same(session.run(None, {"x": X}), [abs(X)])
 
 
+@pytest.mark.linux
 def test_what_compiling_a_large_model_needed_goes_back(compiled):
     script = """
         import re

@@ -36,6 +36,7 @@ def test_a_damaged_entry_is_not_used_and_is_written_again(damage):
     assert path.read_bytes() == LARGE.tobytes()
 
 
+@pytest.mark.posix
 def test_an_entry_that_others_may_write_is_not_used():
     key = weights.entry_of(weights.keep(LARGE)).key
     (cache.cache_folder() / key).chmod(0o666)

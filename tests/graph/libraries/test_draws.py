@@ -153,6 +153,7 @@ def test_threads_that_share_a_generator_get_no_number_twice(kind):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.posix
 def test_a_child_can_draw_though_it_was_forked_during_a_call():
     generator, executable = np.random.default_rng(0), tl.jit(metropolis, strict=True)
     executable(generator, 10)

@@ -114,6 +114,7 @@ def test_external_data_that_is_not_whole(data, length, cause):
 
 
 @pytest.mark.parametrize("location", ["w.bin", "absent/w.bin", "dangling.bin"])
+@pytest.mark.posix
 def test_external_data_that_is_missing(tmp_path, location):
     (tmp_path / "dangling.bin").symlink_to("nowhere")
     (path := tmp_path / "m.onnx").write_bytes(with_external_data(location))
@@ -138,6 +139,7 @@ class Hub:
         return str(paths[2])
 
 
+@pytest.mark.posix
 def test_external_data_is_fetched_from_the_same_revision(tmp_path, monkeypatch):
     files = {"onnx/m.onnx": with_external_data("data/w.bin"), "onnx/data/w.bin": X.tobytes()}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", (hub := Hub(tmp_path, files)).download)
@@ -149,6 +151,7 @@ def test_external_data_is_fetched_from_the_same_revision(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("location", ["../../../blobs/01/01", "{}/blobs/01/01", "link.bin"])
+@pytest.mark.posix
 def test_external_data_cannot_name_the_rest_of_that_cache(tmp_path, location):
     files = {"w.bin": X.tobytes(), "m.onnx": with_external_data(location.format(tmp_path))}
     (hub := Hub(tmp_path, files)).download("another/model", "w.bin")

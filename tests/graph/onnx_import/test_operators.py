@@ -409,6 +409,7 @@ def test_tensors_stored_as_lists_of_numbers_are_read(dtype):
         ("w.bin", 1, "does not hold that much at offset 1"),
     ],
 )
+@pytest.mark.posix
 def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path, location, offset, message):
     model, folder = make_model([], {}, "w", {"w": X}), tmp_path / "model"
     onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, offset)
@@ -423,6 +424,7 @@ def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path, location
         tl.load(model)
 
 
+@pytest.mark.posix
 def test_a_model_and_its_data_may_both_be_links_into_another_folder(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     model = make_model([], {}, "w", {"w": X})

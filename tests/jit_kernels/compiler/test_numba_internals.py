@@ -18,6 +18,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload, overload_method
 
 from support import run_python
+from thunkline import system
 from thunkline.jit_kernels.compiler import compiling, stub
 
 #: By module: the names that are imported or looked up, with the leading parameters of functions.
@@ -78,7 +79,7 @@ def test_the_compiler_knows_each_flag(flag):
 
 
 def test_an_address_that_is_frozen_into_code_has_a_name_that_gives_it_away():
-    absolute = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long)(("labs", ctypes.CDLL(None)))
+    absolute = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(system.symbol_address("llabs"))
     assert compiling.object_code(lambda x: absolute(x), "entry") is None
     assert compiling.object_code(plus_one, "entry") is not None
 

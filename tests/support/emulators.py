@@ -1,0 +1,158 @@
+"""Runs tests for Arm Linux under QEMU, or for Windows under Wine, on x86-64 Linux.
+
+    python -m support.emulators arm|windows [pytest's arguments, in place of the usual tests]
+
+Python comes from conda-forge and the packages from PyPI, once. Every path has a space and an
+accent. Emulation shows results, never speed.
+"""
+
+import configparser
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support import models
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTHON = "3.12"
+TESTING = "huggingface_hub ml_dtypes onnx onnxruntime psutil pytest pytest-timeout scipy"
+CPUINFO = """processor\t: {}
+Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x3
+CPU part\t: 0xd0c
+CPU revision\t: 1
+
+"""
+
+
+def run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def require(program, *packages):
+    """Installs a program from Debian's packages, unless it is there."""
+    if not shutil.which(program):
+        if not (packages and shutil.which("apt-get")):
+            sys.exit(f"{program} is needed: install it, and put it on PATH")
+        as_root = ["sudo"] if os.geteuid() else []
+        run(*as_root, "apt-get", "update")
+        run(*as_root, "apt-get", "install", "--yes", "--no-install-recommends", *packages)
+
+
+class Emulator:
+    """A Python of another platform, in a folder of its own, which imports this tree."""
+
+    def __init__(self):
+        self.folder = models.downloads() / f"{type(self).__name__} émulé"
+        self.prefix = self.folder / "python"
+        self.packages = self.prefix / self.site_packages
+
+    def set_up(self):
+        require(*self.program)
+        setup = configparser.ConfigParser()
+        setup.read(ROOT / "setup.cfg")
+        wanted = [*setup["options"]["install_requires"].split(), *TESTING.split()]
+        stamp, recipe = self.folder / "recipe", repr((PYTHON, wanted, self.conda))
+        if not (stamp.exists() and stamp.read_text() == recipe):
+            require("micromamba")
+            shutil.rmtree(self.folder, ignore_errors=True)
+            create = "micromamba", "create", "--quiet", "--yes", "--prefix", self.prefix
+            channel = "--override-channels", "--channel=conda-forge"
+            run(*create, *channel, f"python={PYTHON}", *self.conda)
+            self.install(*wanted)
+            self.adapt()
+            stamp.write_text(recipe)
+        (link := self.packages / "thunkline").unlink(missing_ok=True)
+        link.symlink_to(ROOT)
+
+    def install(self, *wanted):
+        pip = sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--no-compile"
+        platforms = (f"--platform={tag}" for tag in self.wheel_tags)
+        target = "--target", self.packages, f"--python-version={PYTHON}", *platforms
+        run(*pip, "--only-binary=:all:", "--no-warn-conflicts", *target, *wanted)
+
+    def environment(self):
+        kept = {name: x for name, x in os.environ.items() if not name.startswith("PYTHON")}
+        return kept | {"HF_HUB_OFFLINE": "1", "THUNKLINE_TEST_DOWNLOADS": str(models.downloads())}
+
+
+class Arm(Emulator):
+    """A Neoverse N1, as in Graviton 2, unless QEMU_CPU and NUMBA_CPU_NAME say otherwise."""
+
+    program = "qemu-aarch64-static", "qemu-user-static"
+    conda = "--platform=linux-aarch64", "libstdcxx", "sysroot_linux-aarch64>=2.28"
+    wheel_tags = "manylinux2014_aarch64", "manylinux_2_27_aarch64", "manylinux_2_28_aarch64"
+    site_packages = f"lib/python{PYTHON}/site-packages"
+
+    def adapt(self):
+        """A script stands for the executable, so that the tests can start new processes."""
+        root, real = self.prefix / "aarch64-conda-linux-gnu/sysroot", f"python{PYTHON}"
+        libraries = f"LD_LIBRARY_PATH={self.prefix / 'lib'}"
+        qemu = shlex.join([self.program[0], "-L", str(root), "-E", libraries])
+        (script := self.prefix / "bin/python").unlink()
+        script.write_text(f'#!/bin/sh\nexec {qemu} -0 "$0" "$(dirname "$0")/{real}" "$@"\n')
+        script.chmod(0o755)
+        # QEMU would show the host's, from which LLVM learns nothing and ONNX Runtime crashes.
+        (root / "proc").mkdir(exist_ok=True)
+        (root / "proc/cpuinfo").write_text("".join(map(CPUINFO.format, range(os.cpu_count()))))
+
+    def python(self, *arguments):
+        cpu = {"QEMU_CPU": "neoverse-n1"}
+        path = f"PYTHONPATH={os.pathsep.join(sys.path)}"
+        native = "env", "-u", "NUMBA_CPU_NAME", path, sys.executable, "-Pm", "support.cross"
+        environment = cpu | self.environment() | {"THUNKLINE_TEST_COMPILER": shlex.join(native)}
+        return subprocess.call([self.prefix / "bin/python", *arguments], env=environment, cwd=ROOT)
+
+
+class Windows(Emulator):
+    program = "wine", "wine", "wine64"
+    conda = ("--platform=win-64",)
+    wheel_tags = ("win_amd64",)
+    site_packages = "Lib/site-packages"
+
+    def environment(self):
+        wine = {"WINEPREFIX": str(self.folder / "wine"), "WINEDEBUG": "-all"}
+        # NumPy needs Microsoft's C library, which conda-forge's Python brings.
+        overrides = {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=", "LC_ALL": "C.UTF-8"}
+        return super().environment() | wine | overrides
+
+    def adapt(self):
+        """Wine 8 lacks what Python's `_wmi` calls, and a DLL that later builds of blake3 need."""
+        (self.prefix / "DLLs/_wmi.pyd").unlink()
+        self.install("blake3==0.4.1", "colorama")
+        run("wine", "winecfg", "-v", "win10", env=self.environment())
+
+    def python(self, *arguments):
+        """Through pipes, since Python cannot open the other streams that Wine hands it."""
+        environment = self.environment()
+        command = "wine", self.prefix / "python.exe", *arguments
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, env=environment, cwd=ROOT, **pipes) as process:
+            process.stdin.close()
+            while chunk := process.stdout.read1():
+                os.write(1, chunk)
+        run("wineserver", "--wait", env=environment)
+        return process.returncode
+
+
+def main(name, *arguments):
+    emulator = {"arm": Arm, "windows": Windows}[name]()
+    emulator.set_up()
+    # An emulator is told where the models are, and needs no network.
+    for fetch in models.minilm, models.minilm_int8, models.silero, models.rapidocr:
+        fetch()
+    with tempfile.TemporaryDirectory(prefix="données de ") as scratch:
+        os.environ.setdefault("THUNKLINE_CACHE_DIR", f"{scratch}/cache")
+        options = "--confcutdir=tests", f"--basetemp={scratch}/tests", "-pno:cacheprovider"
+        chosen = arguments or [f"tests/{test}" for test in emulator.tests.split()]
+        return emulator.python("-m", "pytest", *options, "-m", "not slow", *chosen)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
