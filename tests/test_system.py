@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import platform
 import re
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from thunkline.engine.native.ffi import native
 from thunkline.engine.native.routines import Routine
 from thunkline.engine.store import weights
 from thunkline.jit_kernels.compiler.clock import nanoseconds
+from thunkline.jit_kernels.layouts.host import host
 
 ROOT = Path(__file__).parents[1]
 #: Large enough to be mapped from the cache.
@@ -82,7 +82,8 @@ def test_a_spawned_process_runs_a_function_on_threads_and_a_model():
 
 
 def test_a_weight_in_use_survives_clearing_the_cache_and_can_be_stored_again(empty_cache):
-    assert weights.entry_of(kept := weights.keep(W))
+    kept = weights.keep(W)
+    assert weights.entry_of(kept)
     cache.prune(0)
     system.drop_pages(kept.ctypes.data, kept.nbytes)
     assert_same((kept, weights.keep(W)), (W, W))
@@ -141,7 +142,7 @@ def test_casts_out_of_range_are_those_of_numpy_on_this_cpu(source):
     check(lambda x: x.astype("uint8"), np.tile(np.array([-1.5, 300], source), 32))
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="AVX is x86's")
+@pytest.mark.skipif(host().architecture != "x86_64", reason="AVX is x86's")
 @pytest.mark.parametrize("cpu", [None, "x86-64-v3"])
 def test_avx_can_be_turned_off(cpu, monkeypatch):
     monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)

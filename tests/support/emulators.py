@@ -118,9 +118,10 @@ class Windows(Emulator):
 
     def environment(self):
         wine = {"WINEPREFIX": str(self.folder / "wine"), "WINEDEBUG": "-all"}
-        # NumPy needs Microsoft's C library, which conda-forge's Python brings.
-        overrides = {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=", "LC_ALL": "C.UTF-8"}
-        return super().environment() | wine | overrides
+        # NumPy needs Microsoft's C library, which conda-forge's Python brings. Wine's drivers would
+        # make each `stat` ten times slower.
+        overrides = {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedevice.exe="}
+        return super().environment() | wine | overrides | {"LC_ALL": "C.UTF-8"}
 
     def adapt(self):
         """Wine 8 lacks what Python's `_wmi` calls, and a DLL that later builds of blake3 need."""

@@ -21,7 +21,7 @@ def program(body):
 
 def threads_of(executable, *arguments):
     records = executable.profile(*arguments).records
-    return max(record.blocks for record in records if record.op in ("whole loop", TILED))
+    return max((x.blocks for x in records if x.op in ("whole loop", TILED)), default=1)
 
 
 TILED = "sweeps in time tiles"

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import itertools
-import platform
 
 import numpy as np
 import pytest
@@ -408,7 +407,7 @@ def test_a_bad_layer_is_refused(bad, message):
         tl.load(model_of([bad], x, w=floats(2, 3, 2, 2), scales=f32([1, 1, -2, 1])))(x)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
+@pytest.mark.skipif(host().architecture != "x86_64", reason="these CPUs are x86")
 @pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("nehalem", 16)])
 def test_narrower_vectors_give_the_same(cpu, vector_bytes, tmp_path):
     if vector_bytes >= host().vector_bytes:

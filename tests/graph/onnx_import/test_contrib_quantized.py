@@ -1,7 +1,5 @@
 """ONNX Runtime's own quantised operators, beside ONNX Runtime."""
 
-import platform
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,9 +8,10 @@ import thunkline as tl
 from support import f32, floats, i64, task_names
 from support.contrib import check_contrib, contrib_node, grid, levels, run_contrib, weights
 from support.graphs import Fixed, peer_session
+from thunkline.jit_kernels.layouts.host import host
 
 #: On other CPUs, ONNX Runtime's kernels take their float steps in other orders.
-STEPS = 0 if platform.machine() == "x86_64" else 1
+STEPS = 0 if host().architecture == "x86_64" else 1
 BYTES = pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 
 

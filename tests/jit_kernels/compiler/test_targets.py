@@ -1,6 +1,5 @@
 """The narrower vector widths, which `NUMBA_CPU_NAME` selects."""
 
-import platform
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -33,7 +32,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
+@pytest.mark.skipif(host().architecture != "x86_64", reason="these CPUs are x86")
 @pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("nehalem", 16)])
 def test_kernels_are_right_at_each_width(cpu, vector_bytes):
     if vector_bytes >= host().vector_bytes:
@@ -57,7 +56,7 @@ QUANTIZED = """
 """
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these CPUs are x86")
+@pytest.mark.skipif(host().architecture != "x86_64", reason="these CPUs are x86")
 @pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
 @pytest.mark.slow
 def test_narrow_weights_are_right_without_vnni(cpu):

@@ -9,6 +9,7 @@ from support.contrib import check_contrib, contrib_node, levels, run_contrib
 from support.graphs import Fixed, assert_like_peer, one_node
 from support.narrow_weights import check_blocks, check_bytes, check_halves, in_blocks, pack
 from thunkline.errors import InputError, UnsupportedError
+from thunkline.jit_kernels.layouts.host import host
 
 
 @pytest.mark.vector_width
@@ -87,6 +88,10 @@ def test_one_weight_that_does_not_fit_keeps_all_wide():
 SIZES = {"K": 96, "N": 64, "bits": 4, "block_size": 32}
 
 
+# On Arm, ONNX Runtime rounds the rows to other levels than it does on x86, and than the engine.
+ROUNDED = 0.15 if host().architecture == "aarch64" else 0.05
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("level", [0, 4])
 def test_matmul_n_bits_beside_onnx_runtime(rows, level):
@@ -99,7 +104,7 @@ def test_matmul_n_bits_beside_onnx_runtime(rows, level):
             *fixed,
             *more,
             accuracy_level=level,
-            tolerance=0.05 if level else 1e-5,
+            tolerance=ROUNDED if level else 1e-5,
             **SIZES,
         )
 
