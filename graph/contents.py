@@ -155,9 +155,9 @@ def _has_fixed_shape(value: Value) -> bool:
 def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] | None:
     """The shape of `value`, if the shape program can hold its elements."""
     # A register is an int64 or a float64.
-    if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16, np.longdouble):
+    if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16):
         return None
-    if is_low_bit(value.dtype):
+    if is_low_bit(value.dtype) or value.dtype.itemsize > 8:
         return None
     if is_data_dependent(*value.shape) or (reach is _Reach.SIZES and not _has_fixed_shape(value)):
         return None

@@ -142,6 +142,16 @@ class _NumpyStream(_Stream):
     #: The kernel of each distribution that NumPy does not export as this generator draws it.
     _OWN: dict[str, str | None]
     _IS_MASKED: bool
+    #: The dtype of the integers that it draws.
+    _COUNT = _INT
+
+    def _narrowed(self, drawn: Any, *bounds: Any) -> Any:
+        """Drawn integers as `_COUNT`. NumPy refuses a call whose `bounds` do not fit that."""
+        if self._COUNT == _INT:
+            return drawn
+        for bound in bounds:
+            _require((bound >= np.iinfo(self._COUNT).min) & (bound <= np.iinfo(self._COUNT).max))
+        return drawn if drawn.is_number else drawn.astype(self._COUNT)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _DISTRIBUTIONS or self._OWN.get(name, "") is None:
@@ -168,7 +178,9 @@ class _NumpyStream(_Stream):
         return self._draw("reals exported", "random_uniform", _FLOAT, size, low, width)
 
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
-        return self._draw("counts exported", "random_poisson", _INT, size, _checked(lam, "rate"))
+        rate = _checked(lam, "rate")
+        drawn = self._draw("counts exported", "random_poisson", _INT, size, rate)
+        return drawn if self._COUNT == _INT else self._narrowed(drawn, rate + 10 * np.sqrt(2**31))
 
     def _integers(self, low: Any, high: Any, size: Any, dtype: Any, endpoint: bool = False) -> Any:
         first, last = (Tensor.of(_integer(x)) for x in ((0, low) if high is None else (low, high)))
@@ -180,13 +192,18 @@ class _NumpyStream(_Stream):
         drawn = self._draw(
             "bounded", "random_bounded_uint64_fill", _INT, size, first, span, int(self._IS_MASKED)
         )
+        if dtype is int and self._COUNT != _INT:
+            return self._narrowed(drawn, ends[0], ends[1] - 1)
         return drawn if size is not None or dtype is int else as_array(drawn)
 
     def permutation(self, x: Any) -> Any:
         array = as_array(x)
         count = array.value.shape[0] if array.ndim else sym.maximum(as_size(array, "a count"), 0)
         order = self._permutation(count, _BY_MASK)
-        return array[order] if array.ndim else order
+        if array.ndim:
+            return array[order]
+        is_wide = array.dtype.itemsize == 8 and not getattr(x, "is_number", type(x) is int)
+        return order if is_wide else self._narrowed(order)
 
     def shuffle(self, x: Any) -> None:
         count = as_size(self._lists.length(x), "a length")
@@ -214,7 +231,7 @@ class _NumpyStream(_Stream):
             chosen = self._distinct(total, sym.product(shape)).reshape(sizes)
         require_native(size is None or shape, "for an empty tuple as the size")
         if not items.ndim:
-            return chosen.item() if size is None else chosen
+            return chosen.item() if size is None else self._narrowed(chosen, size_number(total))
         taken = np.take(items, chosen, 0)
         return taken[()] if size is None else taken
 
@@ -281,6 +298,7 @@ class GeneratorStream(_NumpyStream):
 
 class LegacyStream(_NumpyStream):
     _IS_MASKED = True
+    _COUNT = np.dtype("long")  # It has 32 bits on Windows.
     _OWN = {  # noqa: RUF012
         **dict.fromkeys(_DISTRIBUTIONS.keys() - {"laplace", "logistic", "gumbel"}),
         **{x: f"legacy_{x}" for x in ("normal", "lognormal", "exponential", "gamma", "beta")},
@@ -316,7 +334,8 @@ class LegacyStream(_NumpyStream):
         _require(trials >= 0)  # type: ignore[operator]
         is_few = (np.minimum(chance, 1 - chance) * trials <= 30).all()
         speculate(is_few.value, "a binomial of RandomState is native only up to a mean of 30")
-        return self._draw("counts legacy_binomial", "", _INT, size, chance, trials)
+        drawn = self._draw("counts legacy_binomial", "", _INT, size, chance, trials)
+        return self._narrowed(drawn, trials)
 
     def _distinct(self, total: Int, count: Int) -> Array:
         graph().require(sym.at_most(count, total), "too few items to take", error=_VALUE_ERROR)
