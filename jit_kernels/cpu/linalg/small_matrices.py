@@ -9,17 +9,32 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from ....abi import WORD
 from ....system import INVALID_FLAG
 from ...compiler.compiling import njit
-from ...compiler.intrinsics import c_function, pointer, stack_bytes, words
+from ...compiler.intrinsics import (
+    I32,
+    c_function,
+    call_named,
+    pointer,
+    primitive,
+    stack_bytes,
+    words,
+)
 from ...layouts.ufuncs import SMALL_SIDE
 
 _MATRIX_BYTES, _VECTOR_BYTES = SMALL_SIDE * SMALL_SIDE * WORD, SMALL_SIDE * WORD
 _clear_flags = c_function("feclearexcept", 1, types.int32)
-_raise_flags = c_function("feraiseexcept", 1, types.int32)
+
+
+@primitive(types.int32)
+def _raise_invalid(builder: ir.IRBuilder) -> ir.Value:
+    """Sets the flag by a domain error, since Windows' C library exports no `feraiseexcept`."""
+    call_named(builder, "acos", ir.DoubleType(), ir.DoubleType()(2))
+    return I32(0)
 
 
 @njit
@@ -30,7 +45,7 @@ def _at(address: int) -> Any:
 @njit
 def _report(has_failed: bool) -> int:
     """Arithmetic on NaN may have set the flag too."""
-    return _raise_flags(INVALID_FLAG) if has_failed else _clear_flags(INVALID_FLAG)
+    return _raise_invalid() if has_failed else _clear_flags(INVALID_FLAG)
 
 
 @njit
