@@ -50,6 +50,10 @@ if sys.platform == "win32":
     # Named, since other DLLs of the process have a `pow` or a `memcpy` of their own.
     _LIBRARIES = ctypes.pythonapi, ctypes.CDLL("ucrtbase"), _kernel
     _EXPORTED_AS = {"hypotf": "_hypotf"}
+    _MATHS = "acos asin atan atan2 cos cosh exp exp2 fma fmod log log2 log10 pow sin sinh tan tanh"
+    #: What code may call without declaring it, and the linker must not be left to search for.
+    IMPLICIT_CALLS = [name + single for name in _MATHS.split() for single in ("", "f")]
+    IMPLICIT_CALLS += "memcpy", "memmove", "memset"
     _create_file = _function(_kernel, "CreateFileW", ctypes.c_ssize_t, c_wchar_p, *[c_size_t] * 6)
     _GENERIC_READ, _SHARE_READ_AND_DELETE, _OPEN_EXISTING = 1 << 31, 0x5, 3
     _FILE_OBJECT, _OWNER_INFORMATION, _LOCAL_SYSTEM, _ADMINISTRATORS = 1, 1, 22, 26
@@ -138,6 +142,7 @@ else:
     _libc = ctypes.CDLL(None)
     _LIBRARIES = (_libc,)
     _EXPORTED_AS: dict[str, str] = {}
+    IMPLICIT_CALLS: list[str] = []
     # Python's own mmap would hold a file descriptor for each weight.
     _mmap = _function(_libc, "mmap", ctypes.c_ssize_t, c_void_p, c_size_t, *[c_int] * 3, c_size_t)
     _unmap = _function(_libc, "munmap", c_int, c_void_p, c_size_t)

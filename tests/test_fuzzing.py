@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import loop_fuzzing, mutations, source_fuzzing
+from support import loop_fuzzing, source_fuzzing
 from support.fuzzing import check_program
 from thunkline.engine.lowering import fusions
 from thunkline.engine.schedule import streams
@@ -63,4 +63,6 @@ def test_a_fault_in_the_planner_is_noticed(monkeypatch):
 
 
 def test_damaged_models_give_a_result_or_an_error():
+    from support import mutations  # It needs converters, which the emulators do without.
+
     assert set(mutations.outcomes(100, 120).values()) == {"result", "refused"}

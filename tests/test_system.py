@@ -103,6 +103,17 @@ def test_windows_refuses_a_writer_only_while_a_weight_is_mapped(empty_cache):
     path.open("r+b").close()
 
 
+@pytest.mark.windows
+def test_external_data_cannot_name_a_drive(tmp_path):
+    [tensor] = (model := product(W)).graph.initializer
+    (data := tmp_path / "data").write_bytes(tensor.raw_data)
+    onnx.external_data_helper.set_external_data(tensor, str(data))
+    tensor.ClearField("raw_data")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(tl.ThunklineError, match="expected a file in the model's folder"):
+        tl.load(tmp_path / "m.onnx")
+
+
 @pytest.mark.linux
 def test_a_model_runs_without_what_only_linux_has(tmp_path):
     """As far as macOS can be imitated: no leases, huge pages, affinity, /proc or /sys."""
@@ -147,13 +158,14 @@ def test_casts_out_of_range_are_those_of_numpy_on_this_cpu(source):
 def test_avx_can_be_turned_off(cpu, monkeypatch):
     monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
     script = """
-        import llvmlite.binding as llvm
+        from support.cross import assembly_of
         from thunkline.engine.native import prebuilt, routines
         from thunkline.jit_kernels.layouts.host import host
 
-        llvm.TargetMachine.emit_object = llvm.TargetMachine.emit_assembly
-        code = routines.built_in("cpu.quantized.product", "round_blocks").compile().code
+        code = assembly_of(routines.built_in("cpu.quantized.product", "round_blocks"))
         print(host().vector_bytes, prebuilt.host_level(), "\\tmulps" in code, "\\tv" in code)
     """
     named = {"NUMBA_CPU_NAME": cpu} if cpu else {}
-    assert run_python(script, NUMBA_ENABLE_AVX=0, **named) == "16 None True False"
+    assert (
+        run_python(script, cwd=ROOT / "tests", NUMBA_ENABLE_AVX=0, **named) == "16 None True False"
+    )

@@ -187,10 +187,13 @@ class ModelFiles:
                 f"{location}: its data is in another file, so load the model by its path, "
                 f"or give {file!r} in external_data="
             )
+        misplaced = ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
+        if Path(file).drive:  # To resolve a share's name, Windows would log in to its server.
+            raise misplaced
         path = (model.parent / file).resolve()
         folders = [model.parent.resolve(), *_linked_folders(model, file)]
         if not any(map(path.is_relative_to, folders)) or (path.exists() and not path.is_file()):
-            raise ModelError(f"{location}: expected a file in the model's folder, got {file!r}")
+            raise misplaced
         if not path.exists():
             raise ModelError(
                 f"{location}: its external data is missing: there is no {model.parent / file}; "

@@ -20,6 +20,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from ... import system
 from ..layouts.host import ObjectCode, host
 from . import direct
 
@@ -144,7 +145,9 @@ def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
     _run_once(passes.getModulePassManager(), module, passes)
     values = (*module.functions, *module.global_variables)
     needed = [v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")]
-    return ObjectCode(machine.emit_object(module), needed, environments)
+    code = machine.emit_object(module)
+    implicit = (name for name in system.IMPLICIT_CALLS if name not in needed)
+    return ObjectCode(code, [*needed, *(x for x in implicit if x.encode() in code)], environments)
 
 
 def in_process(function: Callable[..., Any]) -> Any:

@@ -89,10 +89,10 @@ def assembly_of(routine):
 
     def emit(machine, module):
         machine.set_asm_verbosity(True)
-        return machine.emit_assembly(module)
+        return machine.emit_assembly(module).encode()
 
     with mock.patch.object(llvm.TargetMachine, "emit_object", emit):
-        return routine.compile().code
+        return routine.compile().code.decode()
 
 
 def multiplying_blocks(assembly):

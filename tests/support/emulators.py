@@ -15,11 +15,25 @@ import sys
 import tempfile
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HUB_CACHE
+
 from support import models
 
 ROOT = Path(__file__).resolve().parents[2]
 PYTHON = "3.12"
 TESTING = "huggingface_hub ml_dtypes onnx onnxruntime psutil pytest pytest-timeout scipy"
+#: What both emulators run, of what lies under tests/.
+COMMON = """
+    test_system.py engine/api/test_kernels.py engine/lowering/test_shared_trips.py
+    graph/libraries/test_draws.py jit_kernels/cpu/test_quantized.py
+    engine/api/test_executable.py::test_ctrl_c_stops_a_long_call_between_tasks
+    test_fuzzing.py::test_a_random_program_agrees_with_numpy
+    test_fuzzing.py::test_random_idioms_agree_with_numpy
+    test_fuzzing.py::test_random_source_agrees_with_python[0]
+    test_models.py::test_minilm_agrees_without_the_rewriter
+    test_models.py::test_ocr_agrees_at_any_size_and_stays_channels_last[classifier-sizes0]
+    test_models.py::test_silero_streams_at_both_rates
+"""
 CPUINFO = """processor\t: {}
 Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp
 CPU implementer\t: 0x41
@@ -79,7 +93,8 @@ class Emulator:
 
     def environment(self):
         kept = {name: x for name, x in os.environ.items() if not name.startswith("PYTHON")}
-        return kept | {"HF_HUB_OFFLINE": "1", "THUNKLINE_TEST_DOWNLOADS": str(models.downloads())}
+        hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": HF_HUB_CACHE}
+        return kept | hub | {"THUNKLINE_TEST_DOWNLOADS": str(models.downloads())}
 
 
 class Arm(Emulator):
@@ -89,6 +104,13 @@ class Arm(Emulator):
     conda = "--platform=linux-aarch64", "libstdcxx", "sysroot_linux-aarch64>=2.28"
     wheel_tags = "manylinux2014_aarch64", "manylinux_2_27_aarch64", "manylinux_2_28_aarch64"
     site_packages = f"lib/python{PYTHON}/site-packages"
+    tests = f"""{COMMON}
+        engine/store/test_weights.py jit_kernels/cpu/test_products.py
+        jit_kernels/compiler/test_functions.py::test_casts_match_numpy
+        engine/store/test_mappings.py::test_an_entry_that_is_already_open_for_writing_is_copied
+        test_cases.py::test_concurrent_calls_are_each_as_if_alone
+        test_cases.py::test_a_forked_child_runs_and_exits[optimized]
+    """
 
     def adapt(self):
         """A script stands for the executable, so that the tests can start new processes."""
@@ -115,6 +137,12 @@ class Windows(Emulator):
     conda = ("--platform=win-64",)
     wheel_tags = ("win_amd64",)
     site_packages = "Lib/site-packages"
+    tests = f"""{COMMON}
+        engine/cli engine/native engine/runtime/test_thread_pool.py engine/store/test_weights.py
+        graph/numpy_api/test_library_calls.py jit_kernels/compiler/test_functions.py
+        test_cases.py test_faults.py
+        test_models.py::test_minilm_agrees_at_any_size_from_one_variant
+    """
 
     def environment(self):
         wine = {"WINEPREFIX": str(self.folder / "wine"), "WINEDEBUG": "-all"}
@@ -146,7 +174,7 @@ def main(name, *arguments):
     emulator = {"arm": Arm, "windows": Windows}[name]()
     emulator.set_up()
     # An emulator is told where the models are, and needs no network.
-    for fetch in models.minilm, models.minilm_int8, models.silero, models.rapidocr:
+    for fetch in models.minilm, models.silero, models.rapidocr:
         fetch()
     with tempfile.TemporaryDirectory(prefix="données de ") as scratch:
         os.environ.setdefault("THUNKLINE_CACHE_DIR", f"{scratch}/cache")

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -255,7 +256,10 @@ def test_bad_input_is_one_line_and_a_failure(words, message, capsys):
 def test_the_command_exits_without_a_traceback():
     done = subprocess.run([sys.executable, "-m", "thunkline", "run", "absent"], capture_output=True)
     assert done.returncode == 1
-    assert done.stderr == b"thunkline: absent: cannot be read: No such file or directory\n"
+    with pytest.raises(FileNotFoundError) as absent:  # Each system has its own words.
+        os.stat("absent")
+    [line] = done.stderr.decode().splitlines()
+    assert line == f"thunkline: absent: cannot be read: {absent.value.strerror}"
 
 
 def test_run_prints_and_saves_strings_and_maps(capsys):

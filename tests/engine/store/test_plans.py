@@ -215,6 +215,7 @@ def test_a_changed_model_of_the_same_size_and_date_gets_its_own_plan(compiled, t
 
 
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.posix
 def test_a_loaded_model_needs_neither_its_files_nor_the_cache(
     compiled, empty_cache, tmp_path, external
 ):

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 LARGE = floats(256, 256)
 
 
+@pytest.mark.posix
 def test_equal_bytes_are_mapped_once_and_outlive_their_entry(empty_cache):
     first, second = weights.keep(LARGE), weights.keep(LARGE.reshape(-1).copy())
     assert np.shares_memory(first, second)
@@ -52,6 +53,7 @@ def test_a_weight_stays_in_memory_if_the_cache_cannot_take_it(monkeypatch, empty
         assert weights.keep(LARGE) is LARGE
 
 
+@pytest.mark.posix
 def test_the_bound_holds_as_weights_arrive_and_must_be_a_number(monkeypatch):
     monkeypatch.setenv("THUNKLINE_CACHE_BYTES", str(3 * LARGE.nbytes))
     kept = [weights.keep(LARGE + number) for number in range(8)]
@@ -62,6 +64,7 @@ def test_the_bound_holds_as_weights_arrive_and_must_be_a_number(monkeypatch):
         weights.keep(-LARGE)
 
 
+@pytest.mark.posix
 def test_stored_views_keep_their_strides_and_name_their_entry():
     kept = weights.keep(LARGE)
     views = [kept[3:, ::-2].T, np.broadcast_to(LARGE[0, :5], (10**6, 5)), kept[:0], LARGE[0, :0]]

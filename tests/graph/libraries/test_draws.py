@@ -29,7 +29,8 @@ GENERATOR = """
     g.choice(20_000, 50 * n, replace=False), g.choice(20_000, n, replace=False), g.weibull(s), g.rayleigh(), g.standard_cauchy()
 """
 LEGACY = """
-    g.rand(), g.rand(n, 2), g.randn(), g.randn(n), g.randint(n), g.randint(-3, 2**40, n), g.random_sample(2)
+    g.rand(), g.rand(n, 2), g.randn(), g.randn(n), g.randint(n), g.randint(-3, 2**40, n, np.int64), g.random_sample(2)
+    g.randint(-(2**31), 2**31, n), g.randint(n, size=2), g.permutation(np.int64(4)), g.permutation(4)
 """
 PYTHON = """
     g.random(), g.uniform(-1, s), g.gauss(1, s), g.gauss(), g.gauss(), g.normalvariate(s, 2), g.expovariate(s)
