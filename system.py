@@ -31,6 +31,9 @@ def _function(library: ctypes.CDLL, name: str, result: Any, *parameters: Any) ->
     return function
 
 
+#: Whether NumPy's compiler makes one instruction of `a + b * c`, where the CPU has one.
+C_FUSES = sys.platform == "darwin"
+
 if sys.platform == "win32":
     import msvcrt
 

@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from ...abi import WORD
+from ...system import C_FUSES
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     I64,
@@ -21,6 +22,7 @@ from ..compiler.intrinsics import (
     Word,
     at,
     call,
+    call_named,
     clear_bytes,
     pointer,
     primitive,
@@ -28,6 +30,7 @@ from ..compiler.intrinsics import (
     stack_bytes,
     words,
 )
+from ..layouts.host import host
 from ..layouts.sequential import SAMPLE
 
 _DOUBLE = ir.DoubleType()
@@ -58,6 +61,14 @@ def _count(
     return _call(builder, I64, function, bits, p, n, cache)
 
 
+@primitive(types.float64)
+def _as_in_c(builder: ir.IRBuilder, a: Typed, b: Typed, c: Typed) -> Any:
+    """`a + b * c` as NumPy's C code rounds it."""
+    if C_FUSES and host().architecture == "aarch64":
+        return call_named(builder, "llvm.fma.f64", _DOUBLE, b.value, c.value, a.value)
+    return builder.fadd(a.value, builder.fmul(b.value, c.value))
+
+
 @njit
 def _uniform(bits: int) -> float:
     return _real(words(bits)[_NEXT_DOUBLE], words(bits)[_STATE], 0.0, 0.0, 0.0)
@@ -77,11 +88,16 @@ def _polar(bits: int, spare: int) -> float:
         return _take_spare(spare)
     while True:
         x, y = 2.0 * _uniform(bits) - 1.0, 2.0 * _uniform(bits) - 1.0
-        square = x * x + y * y
+        square = _as_in_c(y * y, x, x)
         if 0.0 < square < 1.0:
             scale = math.sqrt(-2.0 * math.log(square) / square)
             pointer("int32", spare)[0], pointer("float64", spare)[1] = 1, scale * x
             return scale * y
+
+
+@njit
+def _normal(bits: int, spare: int, mean: float, deviation: float) -> float:
+    return _as_in_c(mean, deviation, _polar(bits, spare))
 
 
 @njit
@@ -97,14 +113,14 @@ def _gamma(bits: int, spare: int, shape: float) -> float:
     while shape < 1.0:
         u, v = _uniform(bits), _exponential(bits)
         y = 0.0 if u <= 1.0 - shape else -math.log((1.0 - u) / shape)
-        x = math.pow(u if u <= 1.0 - shape else 1.0 - shape + shape * y, 1.0 / shape)
+        x = math.pow(u if u <= 1.0 - shape else _as_in_c(1.0 - shape, shape, y), 1.0 / shape)
         if x <= v + y:
             return x
     d = shape - 1.0 / 3.0
     c = 1.0 / math.sqrt(9.0 * d)
     while True:
         x = _polar(bits, spare)
-        v = 1.0 + c * x
+        v = _as_in_c(1.0, c, x)
         if v <= 0.0:
             continue
         v, u = v * v * v, _uniform(bits)
@@ -180,8 +196,8 @@ def _below(bits: int, limit: int) -> int:
 _REALS: dict[str, Callable[..., float]] = {
     "exported": lambda f, bits, spare, a, b, c: _real(f, bits, a, b, c),
     "legacy_standard_normal": lambda f, bits, spare, a, b, c: _polar(bits, spare),
-    "legacy_normal": lambda f, bits, spare, a, b, c: a + b * _polar(bits, spare),
-    "legacy_lognormal": lambda f, bits, spare, a, b, c: math.exp(a + b * _polar(bits, spare)),
+    "legacy_normal": lambda f, bits, spare, a, b, c: _normal(bits, spare, a, b),
+    "legacy_lognormal": lambda f, bits, spare, a, b, c: math.exp(_normal(bits, spare, a, b)),
     "legacy_exponential": lambda f, bits, spare, a, b, c: a * _exponential(bits),
     "legacy_gamma": lambda f, bits, spare, a, b, c: b * _gamma(bits, spare, a),
     "legacy_beta": lambda f, bits, spare, a, b, c: _beta(bits, spare, a, b),

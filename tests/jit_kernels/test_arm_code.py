@@ -63,6 +63,8 @@ def test_every_kernel_that_the_engine_names_is_among_those_compiled_for_macos():
 def test_every_built_in_kernel_compiles_for_macos():
     script = f"""
         from support.cross import *
+        from thunkline import system
+        system.C_FUSES = True
         retarget({MACOS!r}, "apple-m1")
         print(*{{routine.compile().code[:8].hex() for routine in every_routine()}})
     """
