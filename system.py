@@ -135,7 +135,7 @@ else:
     import fcntl
 
     YIELD = "sched_yield"
-    CLOCK = time.CLOCK_UPTIME_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC
+    CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # Only macOS has the first.
     INVALID_FLAG = 0x1
     # Where there is no lease, this stops all writers but root.
     MAPPED_MODE = 0o400

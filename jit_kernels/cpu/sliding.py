@@ -156,5 +156,5 @@ def _add_taps(
         for line in range(tile.type.rows):
             total = whole.hold(builder.extract_value(result, [line, 0]))
             total = combine(pixel(line * step + tap * dilation), *factor, total)
-            result = builder.insert_value(result, total.pinned().value, [line, 0])
+            result = builder.insert_value(result, total.value, [line, 0])
     return result

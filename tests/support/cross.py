@@ -103,7 +103,7 @@ def multiplying_blocks(assembly):
 
 
 def vector_spills(block):
-    return len(re.findall(r"(?:16|32)-byte (?:Folded )?(?:Spill|Reload)", block))
+    return len(re.findall(r"\t[sdq]\d+, .*(?:Spill|Reload)", block))
 
 
 def compile_outside(command):
