@@ -152,8 +152,9 @@ class Windows(Emulator):
         return super().environment() | wine | overrides | {"LC_ALL": "C.UTF-8"}
 
     def adapt(self):
-        """Wine 8 lacks what Python's `_wmi` calls, and a DLL that later builds of blake3 need."""
+        """Wine 8 lacks what `_wmi` and `CopyFile2` call, and a DLL that later blake3 needs."""
         (self.prefix / "DLLs/_wmi.pyd").unlink()
+        (self.packages / "sitecustomize.py").write_text("import _winapi\ndel _winapi.CopyFile2\n")
         self.install("blake3==0.4.1", "colorama")
         run("wine", "winecfg", "-v", "win10", env=self.environment())
 
