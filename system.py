@@ -207,7 +207,7 @@ def symbol_address(name: str) -> int | None:
 
 # Leases are Linux's. Only a mapping that has one is ever replaced.
 
-_F_SETOWN_EX, _F_OWNER_TID = 15, 0
+_F_SETOWN_EX, _F_OWNER_TID, _MFD_CLOEXEC = 15, 0, 1
 
 
 def lease(file: BinaryIO, on_writer: Callable[[], None]) -> bool:
@@ -262,5 +262,7 @@ def map_at(address: int | None, file: BinaryIO, size: int) -> int:
 
 
 def nameless_file() -> BinaryIO:
-    """An empty file in memory."""
-    return open(os.memfd_create("thunkline"), "r+b", buffering=0)
+    """An empty file in memory. A Python built for old releases of glibc lacks `os.memfd_create`."""
+    if (descriptor := _libc.memfd_create(b"thunkline", _MFD_CLOEXEC)) == -1:
+        raise OSError(0, "there is no room for a copy")
+    return open(descriptor, "r+b", buffering=0)

@@ -125,7 +125,7 @@ def test_a_model_runs_without_what_only_linux_has(tmp_path):
         sysconfig.get_paths()
         sys.platform, time.CLOCK_UPTIME_RAW = "darwin", time.CLOCK_MONOTONIC
         del fcntl.F_SETSIG, fcntl.F_SETLEASE, mmap.MADV_HUGEPAGE
-        del os.sched_getaffinity, os.memfd_create
+        del os.sched_getaffinity
 
         def opened(path, *arguments, real=open, **options):
             hidden = str(path).startswith(("/proc/", "/sys/"))
