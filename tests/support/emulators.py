@@ -98,7 +98,7 @@ class Emulator:
 
 
 class Arm(Emulator):
-    """A Neoverse N1, as in Graviton 2, unless QEMU_CPU and NUMBA_CPU_NAME say otherwise."""
+    """A Neoverse N1, as in Graviton 2, unless QEMU_CPU and NUMBA_CPU_FEATURES say otherwise."""
 
     program = "qemu-aarch64-static", "qemu-user-static"
     conda = "--platform=linux-aarch64", "libstdcxx", "sysroot_linux-aarch64>=2.28"
