@@ -197,5 +197,5 @@ def _add_outer(
             for vector, factor in enumerate(factors):
                 total = registers.hold(builder.extract_value(result, [line, vector]))
                 total = element.times_plus(factor, total)
-                result = builder.insert_value(result, total.value, [line, vector])
+                result = builder.insert_value(result, total.pinned().value, [line, vector])
     return result

@@ -215,6 +215,7 @@ def test_a_changed_model_of_the_same_size_and_date_gets_its_own_plan(compiled, t
 
 
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.posix
 def test_a_loaded_model_needs_neither_its_files_nor_the_cache(
     compiled, empty_cache, tmp_path, external
 ):
@@ -269,6 +270,7 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
 
 
+@pytest.mark.linux
 def test_nothing_is_written_to_the_temporary_folder(compiled, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     model = tl.load(save(tmp_path, W, False))
@@ -309,6 +311,7 @@ def test_a_session_compiles_when_it_is_made_if_ranks_are_declared(compiled):
     assert_same(session.run(None, {"x": X}), [abs(X)])
 
 
+@pytest.mark.linux
 def test_what_compiling_a_large_model_needed_goes_back(compiled):
     script = """
         import re

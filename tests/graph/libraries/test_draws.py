@@ -29,7 +29,8 @@ GENERATOR = """
     g.choice(20_000, 50 * n, replace=False), g.choice(20_000, n, replace=False), g.weibull(s), g.rayleigh(), g.standard_cauchy()
 """
 LEGACY = """
-    g.rand(), g.rand(n, 2), g.randn(), g.randn(n), g.randint(n), g.randint(-3, 2**40, n), g.random_sample(2)
+    g.rand(), g.rand(n, 2), g.randn(), g.randn(n), g.randint(n), g.randint(-3, 2**40, n, np.int64), g.random_sample(2)
+    g.randint(-(2**31), 2**31, n), g.randint(n, size=2), g.permutation(np.int64(4)), g.permutation(4)
 """
 PYTHON = """
     g.random(), g.uniform(-1, s), g.gauss(1, s), g.gauss(), g.gauss(), g.normalvariate(s, 2), g.expovariate(s)
@@ -103,7 +104,8 @@ def test_the_functions_of_the_modules_draw_from_their_global_state():
 
     executable = tl.jit(walk, strict=True)
     ours = executable(1001), np.random.randn(), random.gauss(0, 1)
-    assert ours == (walk(1001), np.random.randn(), random.gauss(0, 1))
+    # Since Python 3.12, `sum` rounds less than a plain loop.
+    assert ours == (pytest.approx(walk(1001), 1e-13), np.random.randn(), random.gauss(0, 1))
     assert "native" in str(executable.explain(1001))
 
 
@@ -153,6 +155,7 @@ def test_threads_that_share_a_generator_get_no_number_twice(kind):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.posix
 def test_a_child_can_draw_though_it_was_forked_during_a_call():
     generator, executable = np.random.default_rng(0), tl.jit(metropolis, strict=True)
     executable(generator, 10)
