@@ -136,6 +136,12 @@ class Shapes:
         self._examples[symbol] = 1.0 if symbol.is_float else min(symbol.high, 2)
         return symbol
 
+    def new_like(self, symbol: DataDependent) -> DataDependent:
+        """A symbol with the range and the example of another, for a copy of its node."""
+        made = DataDependent(symbol.low, symbol.high, symbol.is_float)
+        self._examples[made] = self._examples[symbol]
+        return made
+
     def read(self, argument: int, index: int, example: np.generic) -> Symbol:
         """A symbol for an element of an input, which makes that element part of the bind key."""
         symbol = Symbol(*_range_of(example.dtype))
