@@ -13,6 +13,7 @@ from .. import symbolic as sym
 from ..formulas import ZERO, Affine, Apply, Axes, Axis, Checked, Choice, Position, Reduction, Term
 from ..ir import Node, Value
 from ..layout import Layout
+from ..ops.elementwise import BOOL
 from ..symbolic import Int, Shape
 from .build import INT64
 from .rewriting import joined_axes
@@ -79,6 +80,9 @@ class Rules:
     def recipe(self, node: Node, demand: Demand) -> Recipe:
         op, dtype = node.op, node.output.dtype
         match op:
+            case ops.Elementwise(absorbs=True):
+                needs = [self.broadcast(x, demand.index) for x in node.inputs]
+                return Recipe(needs, _absorbing_product)
             case ops.Elementwise() | ops.Cast():
                 needs = [self.broadcast(x, demand.index) for x in node.inputs]
                 return Recipe(needs, lambda *terms: Apply(dtype, op.name, operands=terms))
@@ -181,6 +185,14 @@ class Rules:
 
         needs = Demand(whole, demand.index, True), self.broadcast(part, tuple(inner), True)
         return Recipe(needs, combine)
+
+
+def _absorbing_product(a: Term, b: Term) -> Term:
+    """The factor that is zero, if one is."""
+    product = Apply(a.dtype, "multiply", operands=(a, b))
+    for x in a, b:
+        product = Apply(a.dtype, "where", operands=(Apply(BOOL, "cast", operands=(x,)), product, x))
+    return product
 
 
 def is_stack(node: Node) -> bool:

@@ -129,6 +129,8 @@ class Elementwise(Op):
     function: str
     #: Whether it divides by the scale of a quantisation, which may merge with the scales before.
     quantizes: bool = False
+    #: Of a product in a derivative: whether zero times infinity or NaN is zero.
+    absorbs: bool = False
 
     @property
     def name(self) -> str:
@@ -149,7 +151,7 @@ class Elementwise(Op):
     def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray | None:
         function = FUNCTIONS[self.function]
         rule = function.on_floats if node.inputs[-1].dtype.kind == "f" else function.on_integers
-        return None if rule is None else _each(rule, node.output.dtype, contents)
+        return None if rule is None or self.absorbs else _each(rule, node.output.dtype, contents)
 
 
 @dataclass(frozen=True)
