@@ -21,18 +21,17 @@ class Footprint(Mapping[str, int]):
         plan, registers = instance.plan, instance.evaluate_formulas()
         self.is_complete = all(bound) and not plan.is_data_dependent
         self._working: Counter[str] = Counter()
-        persistent: Counter[str] = Counter()
+        persistent: dict[int, int] = {}
         for state in (
             state for state, is_bound in zip(instance.sections, bound, strict=True) if is_bound
         ):
             for arena, size in state.arena_sizes.items():
                 self._working[arena_name(arena)] = max(self._working[arena_name(arena)], size)
-            for allocation, size in state.persistent_sizes.items():
-                persistent[arena_name(plan.persistent[allocation])] += size
+            persistent |= state.persistent_sizes
         # The persistent buffers that only swaps fill end up as large as those that they swap with.
-        for allocation, register in plan.swapped.items():
-            persistent[arena_name(plan.persistent[allocation])] += registers.item(register)
-        self._working.update(persistent)
+        persistent |= {key: registers.item(register) for key, register in plan.swapped.items()}
+        for allocation, size in persistent.items():
+            self._working[arena_name(plan.persistent[allocation])] += size
 
         self.outputs: dict[str, int] = Counter()
         for output in plan.outputs:
