@@ -6,6 +6,7 @@ from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders import build
 from ...graph.layout import Layout
+from ...graph.ops.derivatives import Empty
 from ...graph.ops.sliding import Interleave
 from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
@@ -15,6 +16,15 @@ from .emitter import Emitter, lowers
 @lowers(ops.Copy)
 def lower_copy(emitter: Emitter, op: ops.Copy, x: BufferSlice) -> BufferSlice:
     return emitter.copy(x, op.name)
+
+
+@lowers(Empty)
+def lower_empty(emitter: Emitter, op: Empty) -> BufferSlice:
+    out = emitter.new_result()
+    # Probes look at every element. For the plan's checker, one written byte begins a buffer's life.
+    size = out.size if emitter.context.probes else sym.minimum(out.size, 1)
+    emitter.clean([BufferSlice.of_bytes(out.buffer, size)])
+    return out
 
 
 @lowers(ops.Update)
@@ -49,4 +59,4 @@ def lower_interleave(emitter: Emitter, op: Interleave, x: BufferSlice) -> Buffer
     return result.with_layout(build.region(whole.shape, ranges).layout(whole))
 
 
-KERNELS = lower_bitcast, lower_copy, lower_interleave, lower_update
+KERNELS = lower_bitcast, lower_copy, lower_empty, lower_interleave, lower_update
