@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ...graph.contents import ReadHost, known_contents
 from ...graph.ir import Graph, Node
 from ...graph.layout import Layout
 from ...graph.ops.control import Cond, Loop
+from ...graph.ops.derivatives import Empty
 from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.program import Program, Section
@@ -50,7 +52,7 @@ def lower_cond(
         updates = [(target, body.outputs[index]) for index, target in kept.items()]
         inner = scope.nested(body, inputs, borrowed, updates)
         made = list(map(inner.liveness.slice_of, body.outputs))
-        _hand_over(inner, made, results, op.sizes, borrowed)
+        _hand_over(inner, made, results, op.sizes, borrowed, kept.values())
         inner.aliasing.write_back()
         program.move(Move.JUMP, source=after)
         inner.finish()
@@ -77,7 +79,7 @@ def lower_loop(
     trips, shapes = known_contents(scope.graph, node.inputs[0]), scope.graph.shapes
     example = 1 if trips is None else shapes.example(trips.item())
     remaining = shapes.new_variable(example, INT_MIN, INT_MAX)
-    _hand_over(scope, initial, state, op.sizes, borrowed | needed)
+    _hand_over(scope, initial, state, op.sizes, borrowed | needed, kept.values())
     program.move(Move.READ, remaining, most)
     if op.index is not None:
         program.move(Move.SET, op.index, 0)
@@ -101,7 +103,7 @@ def lower_loop(
     goes_on, *results = map(inner.liveness.slice_of, body.outputs)
     if inner.aliasing.is_updated(goes_on.buffer):
         goes_on = inner.writer.copy(goes_on, "it overlaps an updated input")
-    _hand_over(inner, results, state, op.sizes, borrowed)
+    _hand_over(inner, results, state, op.sizes, borrowed, kept.values())
     inner.aliasing.write_back()
     program.move(Move.JUMP, source=first)
     program.move(Move.ADD, remaining, -1)
@@ -118,18 +120,25 @@ def lower_loop(
 def _in_arguments(
     scope: Scope, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
 ) -> tuple[list[BufferSlice], dict[int, BufferSlice]]:
-    """The operands, and the results that stay in an updated argument, by their positions.
+    """The operands, and the results that stay in an updated argument or a tape, by position.
 
     `origins` gives the operand that each result is a later version of.
     """
     aliasing, inputs, kept = scope.aliasing, list(operands), {}
+    given = node.inputs[len(node.inputs) - len(operands) :]
     for index, position in origins.items():
         x = inputs[position]
         is_same = x.type == node.outputs[index].type and x.device == node.device
         if is_same and x.fills_buffer and (x.buffer.is_scratch or aliasing.is_updated(x.buffer)):
             inputs = aliasing.writable(inputs, [position])
-            if not inputs[position].buffer.is_scratch:
+            if not inputs[position].buffer.is_scratch or aliasing.is_updated(
+                inputs[position].buffer
+            ):
                 kept[index] = inputs[position]
+            elif isinstance(given[position].op, Empty):
+                # Swaps would make a second buffer as large.
+                kept[index] = inputs[position] = tape = scope.sections.persist(inputs[position])
+                scope.program.swapped[cast(int, tape.buffer.allocation)] = tape.size
     return inputs, kept
 
 
@@ -159,13 +168,17 @@ def _hand_over(
     targets: Sequence[BufferSlice],
     sizes: Collection[Sym],
     spared: Collection[Buffer],
+    kept: Collection[BufferSlice],
 ) -> None:
-    """Makes `targets` hold `sources` after this section. Only what is not free to go is copied."""
+    """Makes `targets` hold `sources` after this section, but for those that are `kept` in place.
+
+    Only what is not free to go is copied.
+    """
     program = scope.program
     # From the allocation that each source is in, to the one that it must come to.
     goals: dict[int, int] = {}
     for source, target in zip(sources, targets, strict=True):
-        if not target.buffer.is_scratch:  # It is an argument, which cannot be swapped.
+        if target in kept:
             continue
         for size, now in zip(target.shape, source.shape, strict=True):
             if size in sizes and size != now:
