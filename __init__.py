@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from .engine.cuda.arrays import pinned_empty
     from .engine.devices.ranges import copy_ranges
     from .engine.jit.eager import cond, repeat, while_loop
+    from .engine.jit.gradients import (
+        grad,
+        hessian,
+        jacobian,
+        jvp,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )
     from .engine.jit.user_ops import Kernel, host_task, kernel
     from .ops import copy, device_copy, on_device
 
@@ -36,8 +45,12 @@ __all__ = [
     "copy_ranges",
     "desc",
     "device_copy",
+    "grad",
+    "hessian",
     "host_task",
+    "jacobian",
     "jit",
+    "jvp",
     "kernel",
     "like",
     "load",
@@ -46,12 +59,18 @@ __all__ = [
     "pack_offsets",
     "pinned_empty",
     "repeat",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
     "while_loop",
 ]
 
 # The names that are imported on first use, by module. To run a stored plan needs none of them.
 _LAZY = {
     "engine.jit.eager": ("cond", "repeat", "while_loop"),
+    "engine.jit.gradients": (
+        *("grad", "hessian", "jacobian", "jvp", "stop_gradient", "value_and_grad", "vjp"),
+    ),
     "engine.api.pack_offsets": ("pack_offsets",),
     "engine.jit.user_ops": ("Kernel", "host_task", "kernel"),
     "engine.cuda.arrays": ("pinned_empty",),

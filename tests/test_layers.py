@@ -38,6 +38,7 @@ ORDER = [
     "graph/libraries",
     "graph/syntax",
     "graph/conversion",
+    "graph/autodiff",
     "jit_kernels",
     "jit_kernels/layouts",
     "jit_kernels/compiler",

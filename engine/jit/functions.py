@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from time import perf_counter_ns as clock
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ import numpy as np
 from ... import tree
 from ...descriptors import Port
 from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
-from ...graph.conversion.context import PythonRecorder, Subject
+from ...graph.conversion.context import Hook, PythonRecorder, Subject
 from ...graph.conversion.trace import Trace, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
@@ -68,13 +68,19 @@ _LIMIT_LOCK = new_lock()
 _FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    if isinstance(function, Function):
+        return function._signature
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return _ANY_ARGUMENTS
+
+
 def new_function(function: Any, static: Iterable[str | int], options: Options) -> Function:
     if not callable(function):
         raise InputError(f"jit: expected a function, got {type(function).__name__}")
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        signature = _ANY_ARGUMENTS
+    signature = signature_of(function)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     owned = {name for name in _CALL_OPTIONS if takes_any or name in signature.parameters}
     if not owned or services.is_op(function):
@@ -85,6 +91,9 @@ def new_function(function: Any, static: Iterable[str | int], options: Options) -
 
 
 class Function(Region):
+    #: The options of a call that are parameters of the function's own.
+    _owned: Set[str] = frozenset()
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -96,7 +105,8 @@ class Function(Region):
             getattr(function, "__name__", type(function).__name__),
             services.is_op(function),
         )
-        super().__init__(name, options, Subject(services, options.strict or is_op, True, is_op))
+        subject = Subject(services, options.strict or is_op, True, is_op, options.memory_limit)
+        super().__init__(name, options, subject)
         self._plain_function, self._signature = function, signature
         self._error_state = _NO_STATE
         #: How many of its calls are running in Python, on any thread.
@@ -390,8 +400,6 @@ class Function(Region):
 class _FunctionWithOut(Function):
     """A function that has a parameter `out` or `stream` of its own, which comes first."""
 
-    _owned: set[str]
-
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if self._owned.isdisjoint(named):
             return super().__call__(*inputs, **named)
@@ -399,6 +407,54 @@ class _FunctionWithOut(Function):
             None if name in self._owned else named.pop(name, None) for name in _CALL_OPTIONS
         )
         return self._call_in_python(inputs, named, out, stream)
+
+
+class NativeFunction(Function):
+    """A function that only a trace can call, such as a gradient. Python takes over no call."""
+
+    __name__: str
+    _made_by: PublicCall | None
+
+    def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        if RECORDERS and is_tracing():
+            return self._inline(inputs, named, out)
+        if type(result := self.attempt(inputs, named, out, stream)) is Declined:
+            # The region remembers its error, which must not gather the frames of later calls.
+            raise type(result.error or TraceError())(result.reason)
+        self._error_state = None if self._has_flat else self._error_state
+        return result
+
+    def _can_redo(self, *failure: Any) -> bool:
+        return False
+
+    def _public_call(self) -> PublicCall:
+        assert self._made_by is not None
+        return self._made_by
+
+    def check(self, /, *inputs: Any, **named: Any) -> None:
+        raise UnsupportedError(f"check: {self.__name__} has no plain function to compare with")
+
+
+class _NativeFunctionWithOut(NativeFunction, _FunctionWithOut):
+    """A native function that has a parameter `out` or `stream` of its own."""
+
+
+def new_native_function(
+    name: str,
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    static: Iterable[str | int],
+    options: Options,
+    call: PublicCall | None = None,
+) -> NativeFunction:
+    """`call` is what a pickle of it holds."""
+    owned = signature.parameters.keys() & _CALL_OPTIONS
+    made = (_NativeFunctionWithOut if owned else NativeFunction)(
+        Hook(function), signature, static, options
+    )
+    made.__name__ = made._frontend.name = name
+    made._subject.is_strict, made._made_by, made._owned = True, call, owned
+    return made
 
 
 @contextlib.contextmanager

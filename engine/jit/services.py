@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.conversion.context import Hook
 from ...libraries import is_own
 from ..api.executable import Executable
 from ..api.frontends import as_array as as_leaf
@@ -29,7 +30,10 @@ __all__ = [
 ]
 
 #: The engine's modules whose functions and classes only add to a trace.
-_TRACEABLE = "descriptors", "graph.", "engine.jit.eager", "engine.jit.user_ops", "engine.pickling"
+_TRACEABLE = (
+    *("descriptors", "graph.", "engine.pickling"),
+    *("engine.jit.eager", "engine.jit.gradients", "engine.jit.user_ops"),
+)
 
 
 def _module_of(function: Any) -> str:
@@ -43,7 +47,7 @@ def _module_of(function: Any) -> str:
 
 def is_op(function: Any) -> bool:
     """Whether it is a kernel, a host task or one of `tl.ops`, which have no Python behind them."""
-    module = _module_of(function)
+    module = "" if type(function) is Hook else _module_of(function)
     is_kernel = module == "public" and not isinstance(function, Executable | type)
     return is_kernel or module.startswith(_TRACEABLE)
 

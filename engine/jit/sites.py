@@ -377,7 +377,9 @@ class _SiteRegion(Region):
         options = site.driver.program.options
         is_strict = options.strict and not isinstance(site, _Expression)
         name = f"{site.driver.code.co_name}, line {site.outline.statements[site.number].lineno}"
-        super().__init__(name, options, Subject(services, is_strict, is_whole=False))
+        super().__init__(
+            name, options, Subject(services, is_strict, False, memory_limit=options.memory_limit)
+        )
         self._site, self.checks_raises = site, not site.driver.program.has_raised
         self.is_strict, self.trip_gain, self.handover_cost = is_strict, 0.0, 0.0
         self._plain_code, self._gain = functools.cache(site.plain_code), 0.0

@@ -9,16 +9,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from ...errors import InputError
 from ...graph.calls.declarations import apply_rule, descriptors_of
+from ...graph.calls.derivatives import call_with_rule
 from ...graph.calls.host_tasks import HostSpec
 from ...graph.calls.kernels import KernelSpec, is_cuda
 from ...graph.numpy_api.creation import zeros
 from ...graph.numpy_api.dispatch import call_numpy, is_vectorized
 from ...graph.tracing.active import is_tracing
 from ...graph.tracing.operands import as_tensor
+from ...graph.tracing.recorder import recorder
 from ...pickles import PublicCall
 from ..api.executable import Executable
 from ..lowering.return_types import returns_of
@@ -36,9 +38,20 @@ class _UserOp:
     _spec: KernelSpec | HostSpec
     #: Gives what `__reduce__` returns.
     _reduction: Callable[[], tuple[Any, ...]]
+    _vjp: _Function | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._spec.record if is_tracing() else self._alone)(*args, **kwargs)
+        if not is_tracing():
+            return self._alone(*args, **kwargs)
+        if self._vjp and recorder().is_differentiating:
+            return call_with_rule(self._spec.record, self._spec.name, self._vjp, args, kwargs)
+        return self._spec.record(*args, **kwargs)
+
+    def _with_rule(self, vjp: _Function | None) -> Self:
+        if vjp is not None and not callable(vjp):
+            raise InputError(f"{self._spec.name}: expected a function for vjp=, got {vjp!r}")
+        self._vjp = vjp
+        return self
 
     def __reduce__(self) -> Any:
         return self._reduction()
@@ -81,17 +94,17 @@ class Kernel(_UserOp):
     def _with_launch(self, launch: tuple[Any, ...]) -> Kernel:
         configuration = (*launch[:2], 0, *launch[2:])
         spec = replace(self._spec, launch=lambda *arguments: launch)
-        return Kernel(spec, lambda: (operator.getitem, (self, configuration)))
+        return Kernel(spec, lambda: (operator.getitem, (self, configuration)))._with_rule(self._vjp)
 
 
 class _Declared(Kernel):
     """A function of `@vectorize`, `@guvectorize` or `@stencil`, which says its own shapes."""
 
-    def __init__(self, function: Any, outputs: _Function | None) -> None:
+    def __init__(self, function: Any, outputs: _Function | None, call: PublicCall) -> None:
         self.__name__ = getattr(function, "__name__", "stencil")
         self._function, self._rule = function, outputs
         self._spec = SimpleNamespace(name=f"kernel {self.__name__}", record=self._record, cuda=())  # type: ignore[assignment]
-        self._reduction = PublicCall("kernel", (function,), {"outputs": outputs}).reduction
+        self._reduction = call.reduction
 
     def _record(self, *args: Any, **kwargs: Any) -> Any:
         if is_stencil(self._function):
@@ -127,6 +140,7 @@ def kernel(  # type: ignore[misc]
     optional: Names = (),
     constants: Mapping[str | int, Any] | None = None,
     formats: Mapping[str | int, str] | None = None,
+    vjp: _Function | None = None,
 ) -> Any:
     """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
 
@@ -138,6 +152,8 @@ def kernel(  # type: ignore[misc]
     may leave out those in `optional`, and passes none of `constants`. `formats` says how arrays
     are stored. `cuda` is a `@cuda.jit` body for the same op. That and `fn` may be lists of
     variants, which the tiling key indexes. The rule `launch` gives `(grid, block[, shared_bytes])`.
+
+    `vjp(cotangent, result, *arguments)` gives the cotangent of each argument, for `tl.grad`.
     """
 
     def make(function: Any) -> Kernel:
@@ -145,9 +161,10 @@ def kernel(  # type: ignore[misc]
             others = launch, tiling, workspace, cuda, constants, formats, inplace, zeroed, optional
             if any(others) or (outputs and is_stencil(function)):
                 raise InputError(
-                    "kernel: a ufunc takes no declaration but outputs=, a stencil none"
+                    "kernel: a ufunc takes no declaration but outputs= and vjp=, a stencil vjp="
                 )
-            return _Declared(function, outputs)
+            call = PublicCall("kernel", (function,), {"outputs": outputs, "vjp": vjp})
+            return _Declared(function, outputs, call)._with_rule(vjp)
         cpu, gpu = (list(f) if isinstance(f, list | tuple) else [f] for f in (function, cuda or []))
         if not cpu or (gpu and (not all(map(is_cuda, gpu)) or any(map(is_cuda, cpu)))):
             raise InputError("kernel: expected a function for the CPU, and @cuda.jit ones in cuda=")
@@ -163,7 +180,8 @@ def kernel(  # type: ignore[misc]
             "formats": formats or {},
         }
         spec = KernelSpec(bodies=cpu + gpu, returns_of=returns_of, **declarations)
-        return Kernel(spec, PublicCall("kernel", (cpu,), {"cuda": gpu, **declarations}).reduction)
+        call = PublicCall("kernel", (cpu,), {"cuda": gpu, "vjp": vjp, **declarations})
+        return Kernel(spec, call.reduction)._with_rule(vjp)
 
     return make if fn is None else make(fn)
 
@@ -174,14 +192,16 @@ def host_task(
     *,
     outputs: _Function | None = None,
     inplace: Names = (),
+    vjp: _Function | None = None,
 ) -> Any:
     """Makes a graph op of a Python callable, or of the C function `symbol` in the library `fn`.
 
     A callable returns the arrays that the rule `outputs` declares, and a C function fills them.
-    Either may write to the arguments that `inplace` gives. Also a decorator.
+    Either may write to the arguments that `inplace` gives. `vjp` is as for `kernel`. Also a
+    decorator.
     """
     if fn is None:
-        return functools.partial(host_task, outputs=outputs, inplace=inplace)
+        return functools.partial(host_task, outputs=outputs, inplace=inplace, vjp=vjp)
     if symbol is None and callable(fn):
         function: Any = fn
         name = getattr(fn, "__name__", type(fn).__name__)
@@ -190,5 +210,9 @@ def host_task(
     else:
         raise InputError(f"host_task: expected a callable, or a library and a symbol, got {fn!r}")
     updated = listed(inplace)
-    call = PublicCall("host_task", (fn, symbol), {"outputs": outputs, "inplace": updated})
-    return HostTask(HostSpec(function, name, outputs, updated, symbol is not None), call)
+    call = PublicCall(
+        "host_task", (fn, symbol), {"outputs": outputs, "inplace": updated, "vjp": vjp}
+    )
+    return HostTask(
+        HostSpec(function, name, outputs, updated, symbol is not None), call
+    )._with_rule(vjp)

@@ -59,7 +59,7 @@ def branch(graph: Graph, condition: Value, if_true: Graph, if_false: Graph) -> S
             graph, a, b, f"result {position} is {{}} in one branch and {{}} in the other"
         )
         types.append(TensorType(a.dtype, tuple(map(either, a.shape, b.shape))))
-    captured = _close([if_true, if_false])
+    captured = close([if_true, if_false])
     op = Cond((if_true, if_false), tuple(types), frozenset(sizes.values()), _hosted(1, 1, captured))
     return graph.add_node(op, condition, *captured).outputs
 
@@ -102,7 +102,7 @@ def loop(
         if len(sizes) == count:
             break
     body.outputs = [goes_on, *results]
-    captured = _close([body])
+    captured = close([body])
     hosted = _hosted(2, 2 + len(state), captured)
     op = Loop((body,), tuple(types), frozenset(sizes), hosted, index)
     trips = constant(sym.INT_MAX, np.int64) if most is None else most
@@ -159,7 +159,7 @@ def _require_alike(graph: Graph, a: Value, b: Value, problem: str) -> None:
         )
 
 
-def _close(bodies: Sequence[Graph]) -> list[Value]:
+def close(bodies: Sequence[Graph]) -> list[Value]:
     """Gives each body an input for every outer value that any reads. Returns those values."""
     captured: dict[Value, None] = {}
     for body in bodies:

@@ -18,7 +18,9 @@ from .. import symbolic as sym
 from ..ir import Graph, Value
 from ..lists.traced_list import TracedList
 from ..ops.heaps import OpenHeap
+from ..ops.user import UserCall
 from ..symbolic import Int
+from ..tracing import hazards
 from ..tracing.recorder import GraphBreakError, Recorder, graph_break, recorder, refusal, users_line
 from ..tracing.snapshot import Snapshot
 from ..tracing.storage import Storage
@@ -83,6 +85,7 @@ class Subject:
     is_whole: bool
     #: Whether the region is a kernel or an op, which takes any object that holds an array.
     is_op: bool = False
+    memory_limit: int | None = None
     #: The outer numbers that traces have read, by label and by how many of that label came before.
     numbers: dict[tuple[str, int], Any] = field(default_factory=dict)
 
@@ -96,6 +99,9 @@ class Hook(Holder):
 
     def held(self) -> Iterable[Any]:
         return [self.function]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -161,7 +167,7 @@ class PythonRecorder(Recorder):
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject.engine.keep, Graph())
-        self.subject, self.guards = subject, Guards()
+        self.subject, self.guards, self.memory_limit = subject, Guards(), subject.memory_limit
         self._root = Graph(self.graph.shapes, nodes=self.graph.nodes)
         self.log: dict[Member, LogEntry] = {}
         #: The members in the order of their first writes, with the statement of their last.
@@ -214,6 +220,9 @@ class PythonRecorder(Recorder):
         with self.at_root():
             self.heaps.append(self.graph.add(OpenHeap()))
         return self.heaps[-1]
+
+    def is_pure(self, op: UserCall) -> bool:
+        return hazards.is_pure(op, self.subject.engine.draws)
 
     def prefer_python(self, condition: Int) -> None:
         can_choose = not (self.subject.is_strict or sym.is_data_dependent(condition))

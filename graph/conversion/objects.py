@@ -14,7 +14,7 @@ import numpy as np
 
 from ...errors import TraceError
 from ...libraries import package_of
-from ...members import MISSING, Holder, Member, Record
+from ...members import MISSING, Holder, Member, Record, contents
 from ..numpy_api.dispatch import name_of
 from ..numpy_api.operators import ASSIGNABLE, OTHERS
 from ..tracing.mixed import Mixed
@@ -251,6 +251,20 @@ def _stored(item: Any, name: str, found: Any) -> Any:
         return vars(item).get(name, MISSING)
     place = _place(item, name, found)
     return settled(Member(context().cell(*place)).get()) if place else MISSING
+
+
+def blank_like(item: Any) -> tuple[NewObject, dict[str, Any]]:
+    """A new object of a plain object's class, and the attributes that would make it a copy."""
+    kind = item.plain_type
+    if isinstance(item, NewObject):
+        return _stand_in_class(kind)(), vars(item)
+    names, guards = tuple(contents(item.real) or ()), context().guards
+    guards.check(
+        f"tuple({guards.constant(contents)}({item.source.code})) == {guards.constant(names)}"
+    )
+    written = (x.key for x in context().written if x.holder is getattr(item.real, "__dict__", None))
+    found = {name: _stored(item, name, class_attribute(kind, name)) for name in (*names, *written)}
+    return _stand_in_class(kind)(), {name: x for name, x in found.items() if x is not MISSING}
 
 
 def get_attribute(item: Any, name: str) -> Any:

@@ -20,7 +20,7 @@ from ..tracing import hazards
 from ..tracing.active import recording
 from ..tracing.recorder import graph_break, refusal
 from .calling import call, twin_of
-from .context import PythonRecorder, context
+from .context import Hook, PythonRecorder, context
 from .guards import Origin, Source, Watches
 from .importing import stand_in_for
 from .results import Results
@@ -81,6 +81,7 @@ def trace(
                 graph.updates[position] = storage.value
         if graph.updates and recorder.has_copied_arrays:
             raise refusal("it writes to an array that a list of arrays may hold")
+        recorder.tidy(graph)
         hazards.keep_failing_nodes(graph)
         is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
         if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
@@ -160,7 +161,7 @@ def whole_call(
         name: stand_in_for(item, source(f"named[{guards.constant(name)}]", name))
         for name, item in kwargs.items()
     }
-    is_fixed = inspect.isfunction(function) or context().subject.is_op
+    is_fixed = inspect.isfunction(function) or type(function) is Hook or context().subject.is_op
     holder = Member((function,), 0)
     callee = (
         function if is_fixed else stand_in_for(function, Source("", "self", Origin.OUTER, holder))

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import symbolic as sym
 from ..numpy_api.creation import arange
-from ..numpy_api.dispatch import TRACED, Array, as_array, traced
+from ..numpy_api.dispatch import TRACED, Array, as_array, new_array, traced
 from ..tracing.operands import as_axes
 from ..tracing.recorder import graph, recorder, require_native
 from ..tracing.storage import Order
@@ -34,6 +34,7 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
     count = (x == peak).astype(x.dtype).sum(axis, keepdims=True)
     rest = np.where(x == peak, 0, np.exp(x - peak)).sum(axis, keepdims=True)
     total = np.where(np.isfinite(peak), np.log1p(rest / count) + np.log(count) + peak, peak)
+    total = new_array(*recorder().differentiated_as([x.value], [total.value], "logsumexp"))
     return total if keepdims else total.squeeze(tuple(as_axes(axis) or range(x.ndim)))[()]
 
 

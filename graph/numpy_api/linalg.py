@@ -15,7 +15,7 @@ from .. import symbolic as sym
 from ..builders.numpy_loops import determinant
 from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import converted
-from ..tracing.recorder import graph, require_native
+from ..tracing.recorder import graph, recorder, require_native
 from .creation import eye
 from .dispatch import OWN_OPS, Array, as_array, new_result, traced
 from .ufunc_methods import reduced_axes
@@ -133,14 +133,17 @@ def qr(a: Any, mode: str = "reduced") -> Any:
         [np.triu(packed if mode == "complete" else packed[..., : problem.least, :])]
     )
     if mode == "r":
-        return r
+        return qr(a)[1] if recorder().is_differentiating else r
+    matrix = problem.rounded([new_result(*problem.operands)])[0].value
     problem.operands = [packed.value, scales.value]
     if mode == "complete":
         # Its loop is for tall matrices. Those that are not have a square Q in any case.
         is_tall = sym.less(problem.columns, problem.rows)
         require_native(not sym.is_data_dependent(is_tall), "for sizes that depend on data")
         mode = mode if graph().shapes.guard(is_tall) else "reduced"
-    return results.QRResult(problem.solution(getattr(lapack, f"qr_{mode}"), "x", failure)[0], r)
+    [q] = problem.solution(getattr(lapack, f"qr_{mode}"), "x", failure)
+    factors = recorder().differentiated_as([matrix], [q.value, r.value], "qr")
+    return results.QRResult(*map(new_result, factors))
 
 
 @traced(np.linalg.lstsq)
@@ -171,7 +174,8 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = 1e-15) -> Array:
         longest = as_array(sym.maximum(*as_tensor(a).value.shape[-2:]))
         rcond = longest * _epsilon(s.dtype) if rtol is None else rtol
     cutoff = as_array(rcond)[..., None] * s.max(-1, keepdims=True, initial=0)
-    return vh.mT @ (np.where(s > cutoff, 1 / s, 0)[..., None] * u.mT)
+    inverse = vh.mT @ (np.where(s > cutoff, 1 / s, 0)[..., None] * u.mT)
+    return new_result(*recorder().differentiated_as([as_floats(a)], [inverse.value], "pinv"))
 
 
 @traced(np.linalg.matrix_rank)

@@ -13,7 +13,7 @@ from ..shapes import integer_range
 from ..symbolic import Int
 from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import HugeInteger, complex_of, converted
-from ..tracing.recorder import graph, require_native, users_line
+from ..tracing.recorder import graph, recorder, require_native, users_line
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
 from .dispatch import Array, as_array, new_array, new_result, traced
@@ -103,7 +103,8 @@ def angle(z: Any, deg: bool = False) -> Array:
 @traced(np.sinc, order=Order.LIKE)
 def sinc(x: Any) -> Array:
     y = as_array(x) * np.pi
-    return np.where(y == 0, 1, np.sin(y) / y)[()]
+    quotient = as_array(np.where(y == 0, 1, np.sin(y) / y)).value
+    return new_result(*recorder().differentiated_as([as_array(x).value], [quotient], "sinc"))
 
 
 @traced(np.isposinf, order=Order.LIKE)

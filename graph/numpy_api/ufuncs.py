@@ -103,7 +103,8 @@ def _logaddexp(a: Value, b: Value) -> Value:
     gap = apply("negative", apply("absolute", apply("subtract", a, b)))
     # Equal infinities have no difference.
     rise = apply("where", apply("equal", a, b), np.log(2), apply("log1p", apply("exp", gap)))
-    return apply("add", apply("maximum", a, b), rise)
+    total = apply("add", apply("maximum", a, b), rise)
+    return recorder().differentiated_as([a, b], [total], "logaddexp")[0]
 
 
 def _power(x: Value, y: Value) -> Value:

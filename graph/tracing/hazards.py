@@ -52,9 +52,9 @@ def nodes_in(graph: Graph) -> Iterator[Node]:
             yield from nodes_in(body)
 
 
-def _may_fail(node: Node) -> bool:
+def may_fail(node: Node) -> bool:
     if isinstance(op := node.op, Control):
-        return any(body.shapes.checks or any(map(_may_fail, body.nodes)) for body in op.bodies)
+        return any(body.shapes.checks or any(map(may_fail, body.nodes)) for body in op.bodies)
     if isinstance(op, HeapAccess):
         return op.is_checked
     return isinstance(op, Assert | ops.Gather | ops.Scatter | SparseProduct) or (
@@ -69,7 +69,7 @@ def keep_failing_nodes(graph: Graph) -> None:
         for body in node.op.bodies if isinstance(node.op, Control) else ():
             keep_failing_nodes(body)
         if not node.op.has_effects and needed.isdisjoint(node.outputs):
-            if not _may_fail(node):
+            if not may_fail(node):
                 continue
             if isinstance(node.op, SparseProduct):  # Only a damaged matrix fails.
                 continue
@@ -79,6 +79,11 @@ def keep_failing_nodes(graph: Graph) -> None:
 
 def is_repeatable(graph: Graph, draws: Callable[[Any], bool]) -> bool:
     """Whether a run has no effect but on its arrays, so that Python can take over if it fails."""
+    return all(is_pure(x.op, draws) for x in nodes_in(graph) if isinstance(x.op, UserCall))
+
+
+def is_pure(op: UserCall, draws: Callable[[Any], bool]) -> bool:
+    """Whether it calls a Numba function that draws no random numbers."""
 
     def has_generator(arguments: Any) -> bool:
         return any(
@@ -86,12 +91,10 @@ def is_repeatable(graph: Graph, draws: Callable[[Any], bool]) -> bool:
             for item in arguments
         )
 
-    return all(
+    return (
         isinstance(op, NumbaCall)
         and not has_generator(op.arguments)
         and not any(draws(body.function) for body in op.cpu)
-        for op in (node.op for node in nodes_in(graph))
-        if isinstance(op, UserCall)
     )
 
 
@@ -101,7 +104,7 @@ def calls_python(graph: Graph) -> bool:
 
 def inputs_to_save(graph: Graph) -> tuple[int, ...]:
     """The inputs that a run may have changed by the time that one of its checks fails."""
-    failing = set(filter(_may_fail, graph.nodes))
+    failing = set(filter(may_fail, graph.nodes))
     has_late_checks = any(map(is_data_dependent, graph.shapes.checks))
     if not (failing or has_late_checks):
         return ()
@@ -113,7 +116,7 @@ def inputs_to_save(graph: Graph) -> tuple[int, ...]:
             target = _without_views(last.operands[0]) if isinstance(last.op, ops.Scatter) else None
             is_only_writer = all(node is final.node or _only_reads(node) for node in graph.nodes)
             if target is graph.inputs[position].value or (
-                is_only_writer and not _may_fail(final.node)
+                is_only_writer and not may_fail(final.node)
             ):
                 return ()
     return tuple(graph.updates)

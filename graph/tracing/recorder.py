@@ -15,6 +15,8 @@ from ...constants import Keep, dense_copy, is_constant
 from ...errors import InputError, TraceError
 from ...libraries import is_own, is_standard, package_of
 from ..ir import Graph, Node, Value
+from ..ops.derivatives import Mark, Pullback
+from ..ops.user import UserCall
 from ..symbolic import Int
 from .active import ACTIVE, recording
 from .snapshot import Snapshot
@@ -92,6 +94,12 @@ class Recorder:
         #: Counts the writes to traced arrays.
         self.writes = 0
         self.depth = 0
+        #: Whether a derivative will be taken of what is being traced.
+        self.is_differentiating = False
+        #: What is done to the graph once the trace has ended.
+        self.tidy: Callable[[Graph], None] = lambda graph: None
+        #: The option, which a gradient's tapes must keep to.
+        self.memory_limit: int | None = None
         #: The number of the region's statement that is being traced.
         self.statement: int | None = None
         #: Whether the user's code has run to its end, so that no line of it is being traced.
@@ -112,6 +120,18 @@ class Recorder:
     def new_heap(self) -> Value:
         """The handle of memory that can grow, and lasts until the run ends."""
         raise NotImplementedError
+
+    def is_pure(self, op: UserCall) -> bool:
+        """Whether a call of a user's code has no effect but on its arrays."""
+        raise NotImplementedError
+
+    def differentiated_as(
+        self, sources: Sequence[Value], results: Sequence[Value], rule: str | Pullback | None = None
+    ) -> Sequence[Value]:
+        """`results`, whose derivative is not that of the nodes which made them. See `Mark`."""
+        if not self.is_differentiating:
+            return results
+        return self.graph.add_node(Mark(len(sources), rule), *sources, *results).outputs
 
     def prefer_python(self, condition: Int) -> None:
         """Leaves a library's call to Python if a condition on sizes says that this is faster."""

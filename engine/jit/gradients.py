@@ -1,0 +1,207 @@
+"""`tl.grad` and its relatives. In a trace they add to the graph, and outside they compile one."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import tree
+from ...errors import InputError
+from ...graph.autodiff import transforms
+from ...graph.autodiff.transforms import Derivative
+from ...graph.conversion.context import Hook
+from ...graph.tracing.active import is_tracing
+from ...pickles import PublicCall
+from ..api.executable import Executable
+from ..variants import Options
+from .decorators import listed
+from .functions import Function, new_native_function, signature_of
+
+_Function = Callable[..., Any]
+_Positions = int | Sequence[int]
+# So many of the latest derivatives stay the same objects, and are not traced again by `jvp`.
+_REMEMBERED = 64
+_remembered = functools.lru_cache(_REMEMBERED)(Derivative)
+
+
+def grad(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
+    """Makes an `Executable` that gives the gradient of a function, and changes no argument.
+
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable that returns one real float. All of it must be native.
+    argnums : int or a sequence of those
+        The position of the argument to differentiate in. A sequence gives a tuple of gradients.
+    has_aux : bool
+        Whether `fn` returns a pair, of which only the first is differentiated. The result is then
+        `(gradient, second)`.
+    **options
+        Those of `jit`. An executable's own are the defaults.
+
+    Returns
+    -------
+    Executable
+        It takes the arguments of `fn`. A gradient has the structure and the dtypes of its argument,
+        with None for what is no float.
+
+    Raises
+    ------
+    TraceError, UnsupportedError
+        When it is called, if a line needs Python, or a derivative has no rule. Both name the line.
+
+    Examples
+    --------
+    >>> tl.grad(lambda x: (x * x).sum())(np.arange(3.0))
+    array([0., 2., 4.])
+    """
+    return _derived("grad", fn, argnums, has_aux, options)
+
+
+def value_and_grad(
+    fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any
+) -> Any:
+    """Like `grad`, but gives `(value, gradient)`, as SciPy's `minimize` takes with `jac=True`.
+
+    With `has_aux`, it gives `((value, second), gradient)`.
+    """
+    return _derived("value_and_grad", fn, argnums, has_aux, options)
+
+
+def jacobian(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
+    """Like `grad`, for a function whose results are real arrays, or structures of those.
+
+    In place of each result `y` it gives the structure of the argument, and there in place of each
+    `x` an array of the shape `y.shape + x.shape`.
+    """
+    return _derived("jacobian", fn, argnums, has_aux, options)
+
+
+def hessian(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
+    """The `jacobian` of the `jacobian`: for a float of a vector, its second derivatives."""
+    return _derived("hessian", fn, argnums, has_aux, options)
+
+
+def jvp(
+    fn: _Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> Any:
+    """Gives `fn(*primals)`, and its derivative in the direction `tangents`, in one forward pass.
+
+    `tangents` has the structure and the shapes of `primals`. With `has_aux`, `fn` returns a pair,
+    whose second item is the third result here.
+
+    Examples
+    --------
+    >>> tl.jvp(np.sin, (0.0,), (2.0,))
+    (np.float64(0.0), np.float64(2.0))
+    """
+    if is_tracing():
+        return transforms.jvp(fn, primals, tangents, has_aux)
+    return _runner(_jvp, _options_of(fn))(_unwrapped(fn), primals, tangents, bool(has_aux))
+
+
+def vjp(fn: _Function, *primals: Any, has_aux: bool = False) -> Any:
+    """Gives `fn(*primals)`, and a function from a cotangent of that to a tuple of the primals' own.
+
+    Outside `tl.jit`, each call of that function runs `fn` again, on copies of the primals. With
+    `has_aux`, `fn` returns a pair, whose second item is the third result here.
+
+    Examples
+    --------
+    >>> y, pull_back = tl.vjp(lambda x: 3 * x[1:], np.ones(3))
+    >>> pull_back(np.array([1.0, 2.0]))
+    (array([0., 3., 6.]),)
+    """
+    if is_tracing():
+        return transforms.vjp(fn, primals, has_aux)
+    run = functools.partial(_runner(_vjp, _options_of(fn)), _unwrapped(fn), copy.deepcopy(primals))
+    result, *aux = run(None, bool(has_aux))
+    expected = copy.deepcopy(_leaves(result))
+
+    def pull_back(cotangent: Any) -> tuple[Any, ...]:
+        again, found = run((cotangent,), bool(has_aux))
+        if not all(map(_is_close, _leaves(again), expected)):
+            raise InputError(
+                "vjp: the function gave another result when it ran again, since it draws random "
+                "numbers or what it reads has changed; call vjp inside tl.jit"
+            )
+        return found
+
+    return result, pull_back, *aux
+
+
+def stop_gradient(x: Any) -> Any:
+    """Gives a copy of an array, a number or a structure, which derivatives take as a constant."""
+    return transforms.stop_gradient(x) if is_tracing() else copy.deepcopy(x)
+
+
+def _derived(name: str, fn: Any, argnums: Any, has_aux: bool, options: dict[str, Any]) -> Any:
+    if not callable(fn):
+        raise InputError(f"{name}: expected a function, got {type(fn).__name__}")
+    try:
+        is_bare = not isinstance(argnums, tuple | list | range)
+        positions = operator.index(argnums) if is_bare else tuple(map(operator.index, argnums))
+    except TypeError:
+        raise InputError(f"{name}: argnums= expected integers, got {argnums!r}") from None
+    steps = ["jacobian"] * 2 if name == "hessian" else [name]
+    function = fn if is_tracing() else _unwrapped(fn)
+    for step in steps:
+        is_kept = not is_tracing() and (
+            inspect.isfunction(function) or type(function) is Derivative
+        )
+        make = _remembered if is_kept else Derivative
+        function = make(step, function, positions, bool(has_aux), not is_tracing())
+    if is_tracing():
+        return Hook(function)
+    static = listed(options.pop("static", fn._static if isinstance(fn, Function) else ()))
+    call = PublicCall(name, (fn, positions, has_aux), {"static": static})
+    title = f"{name} of {getattr(fn, '__name__', type(fn).__name__)}"
+    parsed = Options.parse(_options_of(fn).given | options)
+    return new_native_function(title, function, signature_of(fn), static, parsed, call)
+
+
+def _unwrapped(fn: Any) -> Any:
+    """The function or the `Derivative` behind an executable."""
+    while isinstance(fn, Function | Hook):
+        fn = fn._plain_function if isinstance(fn, Function) else fn.function
+    return fn
+
+
+def _options_of(fn: Any) -> Options:
+    return fn._options if isinstance(fn, Executable) else Options()
+
+
+@functools.lru_cache(_REMEMBERED)
+def _runner(program: _Function, options: Options) -> Executable:
+    """An executable that takes the user's function as an argument, and so serves every one."""
+    return new_native_function(
+        program.__name__[1:], program, signature_of(program), ["has_aux"], options
+    )
+
+
+def _jvp(fn: Any, primals: Any, tangents: Any, has_aux: bool) -> Any:
+    return transforms.jvp(fn, primals, tangents, has_aux)
+
+
+def _vjp(fn: Any, primals: Any, cotangents: tuple[Any] | None, has_aux: bool) -> Any:
+    result, pull_back, *aux = transforms.vjp(fn, primals, has_aux)
+    return (result, *aux) if cotangents is None else (result, pull_back(*cotangents))
+
+
+def _leaves(item: Any) -> list[Any]:
+    tree.flatten(item, leaves := list[Any]())
+    return [x for x in leaves if isinstance(x, np.ndarray | np.generic | int | float | complex)]
+
+
+def _is_close(a: Any, b: Any) -> bool:
+    """Two programs may round differently."""
+    dtype = np.result_type(a, 1.0)
+    tolerance = float(np.finfo(dtype).eps) ** 0.5 if dtype.kind in "fc" else 0.1
+    scale = np.abs(np.nan_to_num(b, posinf=0, neginf=0) * 1.0).max(initial=1)
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)

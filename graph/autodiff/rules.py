@@ -1,0 +1,299 @@
+"""How the derivative of an op is declared and found, and the arithmetic that rules share.
+
+An op has a `tangent` rule, which is linear in the tangents and is written in NumPy. Reverse mode
+transposes what that rule computes, so only the `linear` ops need a rule for it. An op may have an
+`expansion` into others instead.
+
+The cotangent of a complex number holds those of its two parts, so a transpose is an adjoint.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...descriptors import is_narrow_float
+from ...errors import UnsupportedError
+from .. import ops
+from .. import symbolic as sym
+from ..builders import build
+from ..builders.rewriting import behind_views
+from ..contents import known_contents
+from ..ir import Node, Value, constant
+from ..numpy_api.dispatch import Array, as_array, new_array
+from ..ops.derivatives import Mark
+from ..ops.linalg import LapackCall
+from ..ops.selection import NonZero
+from ..ops.sequential import Sample
+from ..ops.ufuncs import UfuncCall
+from ..ops.user import Collect, UserCall
+from ..shapes import broadcast_shapes, with_rank
+from ..symbolic import Int, Shape, Sym
+from ..tracing.promotion import cast, from_parts, parts_of
+from ..tracing.recorder import graph, recorder
+from .bodies import Copier
+
+_Rule = Callable[..., Any]
+#: The modules whose ufuncs are known by their names.
+_LIBRARIES = (
+    "numpy",
+    "numpy.fft._pocketfft_umath",
+    "numpy.linalg._umath_linalg",
+    "scipy.special._ufuncs",
+)
+
+TANGENTS: dict[Hashable, _Rule] = {}
+#: By key and position: an operand's term in the tangent, for an op whose tangent is their sum.
+TERMS: dict[tuple[Hashable, int], _Rule] = {}
+TRANSPOSES: dict[tuple[Hashable, int], _Rule] = {}
+EXPANSIONS: dict[Hashable, _Rule] = {}
+#: The functions that are constant between their jumps.
+STEPS = {"ceil", "floor", "floor_divide", "rint", "sign", "spacing", "trunc"}
+
+
+class Call(NamedTuple):
+    """A node, as its rule sees it."""
+
+    op: Any
+    inputs: list[Array]
+    outputs: list[Array]
+    #: Whether elements are chosen from its result, so that those which are dropped may be NaN.
+    is_masked: bool = False
+
+    @staticmethod
+    def of(node: Node, is_masked: bool = False) -> Call:
+        return Call(node.op, arrays(node.inputs), arrays(node.outputs), is_masked)
+
+    @property
+    def output(self) -> Array:
+        return self.outputs[0]
+
+    def again(self, replaced: dict[int, Array]) -> Array:
+        """The op's first result, with other operands at some positions."""
+        operands = [x.value for x in self.inputs]
+        for position, x in replaced.items():
+            operands[position] = shaped_like(x.value, operands[position])
+        return new_array(graph().add_node(self.op, *operands).outputs[0])
+
+
+def tangent(*keys: Hashable) -> Callable[[_Rule], _Rule]:
+    """Declares `rule(call, *tangents)`, which gives those of the results. None stands for zeros."""
+    return lambda rule: TANGENTS.update(dict.fromkeys(keys, rule)) or rule
+
+
+def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
+    """Declares that an op is linear in an operand, and that `rule(call, cotangent)` transposes it.
+
+    What the rule gives may still have to be summed to the operand's shape.
+    """
+
+    def declare(rule: _Rule) -> _Rule:
+        for key in keys:
+            TERMS[key, operand] = lambda call, x: call.again({operand: x})
+            TRANSPOSES[key, operand] = rule
+        return rule
+
+    return declare
+
+
+def expansion(*keys: Hashable) -> Callable[[_Rule], _Rule]:
+    """Declares `rule(call, *operands)`, which computes the results by ops that have rules."""
+    return lambda rule: EXPANSIONS.update(dict.fromkeys(keys, rule)) or rule
+
+
+def key_of(node: Node) -> Any:
+    """What the rules of a node's op are filed under: the name of its function, or its class."""
+    match op := node.op:
+        case UfuncCall(loops=[(ufunc, _), *_]):
+            name = ufunc.__name__
+            if not any(getattr(sys.modules.get(x), name, None) is ufunc for x in _LIBRARIES):
+                return ufunc
+            is_apart = node.inputs[0].dtype.kind == "c" and f"complex {name}" in EXPANSIONS
+            return f"complex {name}" if is_apart else name
+        case LapackCall():
+            return op.routine[1:]
+        case ops.Scatter(function=str()) if op.function != "add":
+            return "scatter by a function"
+        case Mark(rule=str()):
+            return op.rule
+        case ops.Elementwise() | ops.Reduce() | ops.Accumulate() | Sample():
+            return op.name
+    return type(op)
+
+
+def selects_by_mask(node: Node) -> bool:
+    """Whether it gathers or scatters at the positions where a mask is true."""
+    is_indexed = isinstance(node.op, ops.Gather | ops.Scatter)
+    return is_indexed and isinstance(behind_views(node.inputs[1]).op, NonZero)
+
+
+def no_rule(node: Node, what: str = "") -> UnsupportedError:
+    is_users = isinstance(node.op, UserCall | Collect)
+    remedy = "give it vjp=, or use" if is_users else "to take it as a constant, use"
+    subject = what or ("this call" if is_users else node.op.name)
+    return UnsupportedError(
+        f"{node.location}: a derivative passes through {subject}, and it has no rule; "
+        f"{remedy} tl.stop_gradient"
+    )
+
+
+def tangents_by_rule(node: Node, *tangents: Array) -> list[Value | None]:
+    found = values(TANGENTS[key_of(node)](Call.of(node), *tangents))
+    return [x and shaped_like(x, result) for x, result in zip(found, node.outputs, strict=False)]
+
+
+def expanded(node: Node, *operands: Array) -> list[Value]:
+    """The node's results by its expansion. Where an operand is None, it is the node's own."""
+    call = Call.of(node)
+    given = (own if x is None else x for x, own in zip(operands, call.inputs, strict=True))
+    found = values(EXPANSIONS[key_of(node)](call, *given))
+    return [fitted(x, result.shape) for x, result in zip(found, node.outputs, strict=True)]
+
+
+def by_users_rule(node: Node, wanted: Sequence[int], seeds: Sequence[Value | None]) -> list[Value]:
+    """The cotangents that a `vjp=` gives for the operands `wanted`."""
+    op = node.op
+    assert isinstance(op, Mark) and callable(op.rule)
+    given = [seed or zeros(x) for seed, x in zip(seeds, node.outputs, strict=True)]
+    with recorder().setting(depth=0):
+        found = op.rule(given, node.outputs, node.inputs[: op.sources])
+    if lacking := [position for position in wanted if found[position] is None]:
+        raise no_rule(node, f"array or number {lacking[0]} of this call, for which vjp= gives None")
+    return values([found[position] for position in wanted])
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return dtype.kind in "fc" or is_narrow_float(dtype)
+
+
+def arrays(values: Sequence[Value | None]) -> list[Array]:
+    return [value and new_array(value) for value in values]
+
+
+def values(result: Any) -> list[Any]:
+    """What a rule has returned, as a value or None for each result."""
+    items = result if isinstance(result, tuple | list) else [result]
+    return [x if x is None or isinstance(x, Value) else as_array(x).value for x in items]
+
+
+@functools.cache
+def _zero(dtype: np.dtype) -> Value:
+    return constant(0, dtype)
+
+
+def zeros(like: Value) -> Value:
+    return build.expand(graph(), _zero(like.dtype), like.shape)
+
+
+def or_zeros(array: Array, like: Array) -> Array:
+    return new_array(zeros(like.value)) if array is None else array
+
+
+def plus(a: Value | None, b: Value) -> Value:
+    return b if a is None else (new_array(a) + new_array(b)).value
+
+
+def scatter_add(total: Value, axis: int, indices: Value, rows: Value) -> Value:
+    if total.dtype.kind == "c":
+        return from_parts(scatter_add(parts_of(total), axis, indices, parts_of(rows)))
+    return graph().add(ops.Scatter(axis, "add"), total, indices, unexpanded(rows))
+
+
+def times(x: Array, factor: Any) -> Array:
+    """A tangent or a cotangent times a factor, where zero times anything is zero.
+
+    So an element that no result depends on adds nothing, even if its slope is infinite or NaN.
+    """
+    if isinstance(factor, int | float | complex):
+        if not factor or factor == 1:
+            return x if factor else np.zeros_like(x)
+        factor = as_array(x.dtype.type(factor))
+    # A broadcast comes last, so that the cotangent of a sum stays one number for as long as it can.
+    a, b = unexpanded(x.value), factor.value
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        product = (left := new_array(a)) * factor
+        # A second derivative needs the slope of a product that is zero, so only a NaN is replaced.
+        is_absorbed = np.isnan(product) & ((left == 0) | (factor == 0))
+        value = as_array(np.where(is_absorbed, 0, product)).value
+    else:
+        dtype = np.promote_types(a.dtype, b.dtype)
+        op = ops.Elementwise("multiply", absorbs=not (_is_plain(a) or _is_plain(b)))
+        value = graph().add(op, cast(a, dtype), cast(b, dtype))
+    return new_array(
+        build.expand(graph(), value, broadcast_shapes(graph().require, x.value.shape, b.shape))
+    )
+
+
+def unexpanded(value: Value) -> Value:
+    while isinstance(value.op, ops.Expand):
+        [value] = value.operands
+    return value
+
+
+def _is_plain(value: Value) -> bool:
+    """Whether all its elements are one constant, which is finite and not zero."""
+    value = behind_views(value)
+    known = known_contents(graph(), value) if value.size == 1 else None
+    return known is not None and type(x := known.item()) is float and 0 < abs(x) < math.inf
+
+
+def fitted(value: Value, shape: Shape) -> Value:
+    """`value`, whose sizes are those of `shape` in each run, with that very shape."""
+    if value.shape == shape:
+        return value
+    if value.op == build.region(value.shape, {}):
+        return fitted(value.operands[0], shape)
+    return graph().add(build.region(shape, {}), value)
+
+
+def shaped_like(value: Value, like: Value) -> Value:
+    """A tangent that broadcasts to a value's shape, with the very type of that value."""
+    value, shape = cast(value, like.dtype), with_rank(value.shape, like.rank)
+    if shape == like.shape:
+        return reshaped(value, shape)
+    return build.expand(graph(), value, like.shape)
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    source = value.operands[0] if type(value.op) is ops.Reshape else value
+    return value if value.shape == shape else build.reshape(graph(), source, shape)
+
+
+def summed_to(value: Value, shape: Shape) -> Value:
+    """The transpose of a broadcast from `shape`."""
+    wanted, axes = with_rank(shape, value.rank), []
+    for axis, (size, least) in enumerate(zip(value.shape, wanted, strict=True)):
+        if (is_same := _is_same(size, least)) == 0:
+            axes.append(axis)
+        elif is_same != 1:
+            before, after = value.shape[:axis], value.shape[axis + 1 :]
+            split = reshaped(value, (*before, sym.select(is_same, 1, size), least, *after))
+            value = new_array(split).sum(axis).value
+    if axes:
+        value = new_array(value).sum(tuple(axes), keepdims=True).value
+    return reshaped(fitted(value, wanted), shape)
+
+
+def _is_same(size: Int, least: Int) -> Int:
+    """Whether `least`, which broadcasts to `size`, is not repeated. It may guard the variant."""
+    if size in (1, least) or isinstance(least, int):
+        return int(size == least or least != 1)
+    shapes, reason = graph().shapes, f"{graph().location}: a gradient depends on what is broadcast"
+    if not sym.is_data_dependent(is_same := sym.equal(size, least)):
+        return shapes.guard(is_same, reason * (not shapes.example(is_same)))
+    # `a[:i]` and `b[:i]` have one size in every trip if `a` and `b` have.
+    parts: dict[Sym, None] = {}
+    for part in sym.in_dependency_order(is_same, parts):
+        parts[part] = None
+    first: dict[Any, Sym] = {}
+    alike: dict[Sym, Sym] = {
+        x: first.setdefault(shapes.example(x), x) for x in parts if type(x) is sym.Symbol
+    }
+    if (renamed := Copier(numbers=alike).number)(size) != renamed(least):
+        return is_same
+    return shapes.guard(sym.every(*(sym.equal(*pair) for pair in alike.items())))

@@ -1,0 +1,157 @@
+"""Arguments and results as their floats, and structures like them with other floats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, also
+from ...members import Record, has_attributes
+from ...tree import Flattener, leaves_like, paths, unflatten
+from .. import symbolic as sym
+from ..builders import build
+from ..conversion import objects
+from ..conversion.access import use
+from ..conversion.containers import OuterDict, OuterList
+from ..conversion.context import is_numeric
+from ..ir import Value
+from ..libraries.matrices import Matrix
+from ..libraries.sparse import Sparse
+from ..lists.tables import Row, Table
+from ..lists.traced_list import TracedList
+from ..tracing.mixed import Mixed
+from ..tracing.operands import as_tensor
+from ..tracing.promotion import cast
+from ..tracing.recorder import graph, refusal
+from ..tracing.storage import Order, Storage
+from ..tracing.tensor import Tensor
+from .rules import is_inexact
+
+TYPE_ERROR = also(InputError, TypeError)
+
+
+def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
+    """A copy of a structure and of its arrays, which a function may change unnoticed."""
+    item, seen = use(item), {} if seen is None else seen
+    kind = type(item)
+    if isinstance(item, OuterList) and item.is_table:
+        return private(item.traced(), seen)
+    if isinstance(item, OuterList | OuterDict):
+        return private(item.opened(), seen)
+    if (kind is np.ndarray and is_numeric(item)) or (kind is Tensor and not item.is_scalar):
+        return _like(item, as_tensor(item).value)
+    if kind in (TracedList, Row):
+        return item.copy()
+    if kind is Table:
+        return Table(item.cells.copy(), item.length, item.width)
+    if kind is Matrix:
+        return Matrix(private(item.A))
+    if kind is Sparse:
+        return replace(item, data=private(item.data))
+    if kind is dict:
+        return {key: private(part, seen) for key, part in item.items()}
+    if kind is list or isinstance(item, tuple):
+        parts = [private(part, seen) for part in item]
+        return parts if kind is list else tuple.__new__(kind, parts)
+    if isinstance(item, Record) or (kind is objects.OuterObject and has_attributes(item.real)):
+        if id(item) not in seen:
+            seen[id(item)], attributes = objects.blank_like(item)
+            vars(seen[id(item)]).update({k: private(x, seen) for k, x in attributes.items()})
+        return seen[id(item)]
+    return item
+
+
+def _as_tensor(leaf: Any) -> Tensor | None:
+    """The numbers of a leaf, if it has some."""
+    if type(leaf) is Mixed:
+        return leaf.value
+    if isinstance(leaf, TracedList | Table):
+        form = (leaf if isinstance(leaf, TracedList) else leaf.cells).item_form()
+        if form and (form.tree is not None or form.is_ragged):
+            raise refusal("a derivative takes a list that a run fills only if it can be an array")
+    is_number = isinstance(leaf, Tensor | TracedList | Table | Matrix) or is_numeric(leaf)
+    return as_tensor(leaf) if is_number else None
+
+
+def _like(leaf: Any, value: Value) -> Any:
+    """A stand-in of the same kind as a leaf, with other elements."""
+    if type(leaf) is Matrix:
+        return Matrix(_like(leaf.A, value))
+    if type(leaf) is Table:
+        cells = _like(leaf.cells, build.reshape(graph(), value, [value.size]))
+        return Table(cells, leaf.length, leaf.width)
+    if type(leaf) is TracedList:
+        [kind, *others] = form.fields[0].types if (form := leaf.item_form()) else [float]
+        return TracedList.of_array(Tensor(Storage(value)), float if others else kind)
+    old = leaf.value if type(leaf) is Mixed else as_tensor(leaf)
+    storage = Storage(value)
+    if old.ndim > 1:
+        storage.order, storage.operands = Order.LIKE, (old.elements,)
+    return Tensor(storage, is_scalar=old.is_scalar, is_number=old.is_number)
+
+
+class _Flattener(Flattener):
+    def members(self, item: Any) -> dict[Any, Any] | None:
+        if isinstance(item, Record):
+            self.recognise_last()
+        return super().members(item)
+
+
+class Structure:
+    """A number, an array, or tuples, lists, dicts and objects of those. `values` are its floats."""
+
+    def __init__(self, item: Any, name: str) -> None:
+        flattener, self._name = _Flattener(), name
+        self._tree, self._leaves = flattener.tree(private(item)), flattener.leaves
+        tensors = enumerate(map(_as_tensor, self._leaves))
+        self._floats = {n: x.value for n, x in tensors if x is not None and is_inexact(x.dtype)}
+        self.values, self.is_bare = list(self._floats.values()), self._tree is None
+
+    def require_floats(self) -> Structure:
+        if not self.values:
+            raise TYPE_ERROR(f"{self._name} has no floats, and only floats have derivatives")
+        return self
+
+    def holding(self, values: Iterable[Value]) -> Any:
+        """The structure with other floats."""
+        made = dict(zip(self._floats, self._stand_ins(values), strict=True))
+        return unflatten(self._tree, (made.get(*pair) for pair in enumerate(self._leaves)))
+
+    def of_derivatives(self, values: Iterable[Value]) -> Any:
+        """The structure with other floats, and with None for all other leaves."""
+        return self.of_items(self._stand_ins(values))
+
+    def of_items(self, items: Iterable[Any]) -> Any:
+        """The structure with any objects for its floats, and with None for all other leaves."""
+        made = dict(zip(self._floats, items, strict=True))
+        return unflatten(self._tree, map(made.get, range(len(self._leaves))))
+
+    def matching(self, item: Any, name: str) -> list[Value]:
+        """For each float, the tangent or the cotangent that `item` has in its place."""
+        if (leaves := leaves_like(self._tree, _unlisted(private(item), self._tree))) is None:
+            raise TYPE_ERROR(f"{name}: expected the structure of {self._name}")
+        names, found = list(paths(self._tree, name)), []
+        for position, like in self._floats.items():
+            leaf = leaves[position]
+            given = as_tensor(leaf) if isinstance(leaf, list | tuple) else _as_tensor(leaf)
+            if given is None or (given.dtype.kind == "c" and like.dtype.kind != "c"):
+                raise TYPE_ERROR(f"{names[position]}: expected numbers of {like.dtype}")
+            with graph().at(names[position], [like, value := given.value]):
+                fits = sym.every(
+                    int(value.rank == like.rank), *map(sym.equal, value.shape, like.shape)
+                )
+                graph().require(fits, "expected the shape of what it belongs to")
+            found.append(build.reshape(graph(), cast(value, like.dtype), like.shape))
+        return found
+
+    def _stand_ins(self, values: Iterable[Value]) -> Sequence[Any]:
+        return [_like(self._leaves[n], x) for n, x in zip(self._floats, values, strict=True)]
+
+
+def _unlisted(item: Any, tree: Any) -> Any:
+    """A traced list as its items, where `tree` has a tuple or a short list."""
+    is_expected = tree is not None and getattr(tree, "kind", None) in (list, tuple)
+    return list(item) if is_expected and type(item) is TracedList else item
