@@ -2,10 +2,11 @@
 
 import pytest
 
-from support import loop_fuzzing, source_fuzzing
+from support import gradient_fuzzing, loop_fuzzing, source_fuzzing
 from support.fuzzing import check_program
 from thunkline.engine.lowering import fusions
 from thunkline.engine.schedule import streams
+from thunkline.graph.autodiff import reverse
 from thunkline.graph.passes import simplify
 from thunkline.graph.tracing import memory_order
 
@@ -66,3 +67,15 @@ def test_damaged_models_give_a_result_or_an_error():
     from support import mutations  # It needs converters, which the emulators do without.
 
     assert set(mutations.outcomes(100, 120).values()) == {"result", "refused"}
+
+
+@pytest.mark.parametrize("first", [0, 15])
+def test_derivatives_of_random_programs_agree_with_finite_differences(first):
+    outcomes = list(map(gradient_fuzzing.outcome, range(first, first + 15)))
+    assert [text for kind, text in outcomes if kind == "wrong"] == []
+    assert sum(kind == "agrees" for kind, _ in outcomes) >= 10
+
+
+def test_a_backward_loop_that_runs_forwards_is_noticed(monkeypatch):
+    monkeypatch.setattr(reverse, "index_as", lambda index, last, back: {index: -back})
+    assert any(gradient_fuzzing.outcome(seed)[0] == "wrong" for seed in range(60))

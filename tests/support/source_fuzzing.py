@@ -324,7 +324,8 @@ def outcome(seed, kinds=None):
     return "agrees", ""
 
 
-def _patient_outcome(seed, kinds):
+def patiently(judge, *arguments):
+    """The outcome that `judge` gives, within bounds of time and memory."""
     import resource  # Windows has none, and runs only the sample.
 
     def give_up(*_):
@@ -334,7 +335,7 @@ def _patient_outcome(seed, kinds):
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
     try:
-        return outcome(seed, kinds)
+        return judge(*arguments)
     except KeyboardInterrupt:
         return "hangs", traceback.format_exc(-8)
     finally:
@@ -354,7 +355,12 @@ def main():
             batch = seeds[start : start + BATCH]
             for seed, (kind, text) in zip(
                 batch,
-                pool.map(_patient_outcome, batch, itertools.repeat(options.kind), chunksize=10),
+                pool.map(
+                    functools.partial(patiently, outcome),
+                    batch,
+                    itertools.repeat(options.kind),
+                    chunksize=10,
+                ),
                 strict=True,
             ):
                 counts[kind] += 1
