@@ -50,6 +50,17 @@ def test_kalman_filter(run):
     assert len(names["track"]._plans.loaded) == 1
 
 
+def test_fit_ode(run):
+    _, printed = run("fit_ode")
+    assert printed.count("[1.1 0.4 0.3 0.9]") == 2
+
+
+def test_heat_initial_state(run):
+    _, printed = run("heat_initial_state")
+    before, after = (float(line.split()[-1]) for line in printed.splitlines())
+    assert after < before / 5
+
+
 def test_fft_filter(run):
     names, printed = run("fft_filter")
     assert all(float(line.split()[-1]) < 1e-2 for line in printed.splitlines())
