@@ -35,7 +35,7 @@ for y in range(1, len({U})): {U}[y] += np.sin({U}[:y] @ {U}[1 : y + 1]); for y i
 for y in range(len({M})):» for w in range(y): {M}[y] -= np.sin({M}[w] * {M}[y, 0]); for y in range(n + 5): {A} = np.sin({A}) + {s}
 for y in range(len({M})):» if {M}[y, 0] > {s}: {M}[y] = np.cos({M}[y - 1] * {M}[y]); for y in range(n + 7): {A}[y % 2] *= np.cos({A}[-1])
 row = {U}« for y in range(len(row)):» while 1 < abs(row[y]) < 1e9 and {c}: row[y] *= 0.4 + 0.1 * np.cos(row[0]); {U}[[0, 1, 0]] *= np.sin({u}[[1, 0, -1]])
-for y in range(n + 6):» {A}[1:] += 0.1 * np.sin({A}[:-1])» if {c}: break; for y in range(n): {U} = np.sin(np.concatenate([{U}, {U}[:1] * {s}]))
+for y in range(n + 6):» {A}[1:] += 0.1 * np.sin({A}[:-1])» if {c}: break; for y in range(n): {U} = np.sin(np.concatenate([{U}, {U}[:1] * {s}]))[:20]
 for y in range(n + 2): {S} += np.prod(np.cos({A}[{A} > y - 2])); for y in range(n + 4): {A}, {A} = {A} * np.cos({s}), np.sin({A})
 """
 SCORE = """
