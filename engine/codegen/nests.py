@@ -20,6 +20,8 @@ LOOP_OPS = (
 )
 #: Lanes that lie this many elements apart are still worth a vector's load and a shuffle.
 NEAR_STEPS = 1, 2, 3, 4, -1
+# One gather of single elements costs as much as this many dense loads save.
+_LOOKUP_VOTES = 4
 
 #: What moves by a stride on each trip of a loop: an element's address, or an index.
 Form: TypeAlias = Element | Affine
@@ -192,7 +194,15 @@ class _Planner:
         def votes(axis: formulas.Axis) -> float:
             found = ((x, access.strides.get(axis, 0)) for x, access in self._accesses.items())
             near = ((x, self._near_stride(x, stride)) for x, stride in found)
-            return sum(x.dtype.itemsize / abs(n) for x, n in near if n and isinstance(x, Element))
+            dense = sum(x.dtype.itemsize / abs(n) for x, n in near if n and isinstance(x, Element))
+            return dense - _LOOKUP_VOTES * sum(axis in i.axes for x in rows for i in x.operands)
+
+        # Where data choose whole rows, to go across those would gather each lane apart.
+        rows = [
+            x
+            for x, access in self._accesses.items()
+            if isinstance(x, Element) and x.dtype.itemsize in map(access.strides.get, axes)
+        ]
 
         last = max(axes[::-1], key=votes, default=None)
         return sorted(axes, key=lambda axis: axis == last)

@@ -44,14 +44,17 @@ def emit_loop(
     for found, is_chosen in nests_of(formula, [*reads, *writes], emitter.example, lanes):
         nest = with_longer_columns(formula, found, lanes) if is_costly(formula) else found
         is_whole = nest.along and not nest.rows and can_split(formula)
-        tasks = (_in_parts if is_whole else _in_tiles)(op, nest, reads, writes)
+        if is_whole:
+            tasks = _in_parts(op, nest, reads, writes)
+        else:
+            tasks = _in_tiles(op, nest, reads, writes, emitter.context.threads)
         tasks[0].work = work_of(formula, nest)
         for task in tasks:
             task.blocks *= is_chosen
             emitter.emit(task)
 
 
-def _tile_of(op: ops.Fused, nest: Nest) -> tuple[Int, Int]:
+def _tile_of(op: ops.Fused, nest: Nest, threads: Int) -> tuple[Int, Int]:
     """The rows and columns of a block."""
     depth, columns = depth_of(op.formula), nest.columns.size
     if op.formula.scatters:  # It is one block, so that the last of several writes wins.
@@ -59,15 +62,19 @@ def _tile_of(op: ops.Fused, nest: Nest) -> tuple[Int, Int]:
     across = sym.maximum(_BLOCK_ELEMENTS // depth // _LEAST_BLOCK_COLUMNS, 1) * _LEAST_BLOCK_COLUMNS
     if streams_rows(op.formula, nest):
         # Long rows stream best, but a single tile would leave the other threads nothing.
-        halves = sym.ceil_divide(columns, 2 * _LEAST_BLOCK_COLUMNS) * _LEAST_BLOCK_COLUMNS
-        across = sym.clamp(halves, 4 * _LEAST_BLOCK_COLUMNS, TILE_COLUMNS)
+        share = sym.ceil_divide(columns, threads * _LEAST_BLOCK_COLUMNS) * _LEAST_BLOCK_COLUMNS
+        across = sym.clamp(share, 4 * _LEAST_BLOCK_COLUMNS, TILE_COLUMNS)
     return sym.maximum(_BLOCK_ELEMENTS // (depth * sym.clamp(columns, 1, across)), 1), across
 
 
 def _in_tiles(
-    op: ops.Fused, nest: Nest, reads: Sequence[BufferSlice], writes: Sequence[BufferSlice]
+    op: ops.Fused,
+    nest: Nest,
+    reads: Sequence[BufferSlice],
+    writes: Sequence[BufferSlice],
+    threads: Int,
 ) -> list[Task]:
-    kernel, (down, across) = Kernel(), _tile_of(op, nest)
+    kernel, (down, across) = Kernel(), _tile_of(op, nest, threads)
     loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
     task = Task(
         name=op.name,

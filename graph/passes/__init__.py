@@ -113,7 +113,9 @@ def rewrite_graph(
     run(fold_into_bodies, remove_dead_state)
     run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
-    run(fold_shapes, split_long_norms)
+    run(fold_shapes)
+    if run(split_long_norms):
+        run(simplify_views, fold)
     if run(join_products, narrow_products):
         run(fold, merge_common_nodes)
     if run(sum_products):

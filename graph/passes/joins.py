@@ -49,7 +49,8 @@ def sink_joins(graph: Graph) -> bool:
             if is_new and (found := _as_join(graph, node)):
                 joined[node.output] = found
             return None
-        model = next((x for x in node.inputs if x in joined), None)
+        candidates = (x for x in node.inputs if x in joined)
+        model = max(candidates, key=lambda x: graph.shapes.example(x.size), default=None)
         if model is None or not (found := _sunk(graph, node, model, joined)):
             return None
         result = graph.add(ops.Reshape(node.output.shape), found.source)
@@ -103,6 +104,8 @@ def _sunk(graph: Graph, node: Node, model: Value, joined: dict[Value, _Joined]) 
         op = ops.Transpose(tuple(axis for group in op.order for axis in groups[group]))
     elif isinstance(op, ops.Composite | ops.Reduce):
         op = replace(op, axes=tuple(axis for group in op.axes for axis in groups[group]))
+    elif _is_spread(graph, node, model):  # Its copy costs little.
+        return None
     elif isinstance(op, ops.Elementwise) or (_is_batched(node) and counts[-2:] == (1, 1)):
         parted = [_apart(x, model, joined[model]) for x in node.inputs]
         shapes, others = (
@@ -118,6 +121,13 @@ def _sunk(graph: Graph, node: Node, model: Value, joined: dict[Value, _Joined]) 
     sources = (joined[x].source if x in joined else x for x in node.inputs)
     inputs = (build.reshape(graph, x, shape) for x, shape in zip(sources, shapes, strict=True))
     return _Joined(graph.add(op, *inputs), counts)
+
+
+def _is_spread(graph: Graph, node: Node, operand: Value) -> bool:
+    example = graph.shapes.example
+    return isinstance(node.op, ops.Elementwise) and example(operand.size) < example(
+        node.output.size
+    )
 
 
 def _apart(x: Value, model: Value, joined: _Joined) -> tuple[Shape, Int]:

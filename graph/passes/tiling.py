@@ -36,6 +36,8 @@ _BAND_BYTES, _MOST_WEIGHT_BYTES = 640 << 10, 384 << 10
 _LEAST_BYTES = 1 << 20
 # The multiply-adds that take as long as writing a byte to the next level and reading it back.
 _BYTE_COST = 4
+# It costs so many times more where all images together pass the last cache.
+_LAST_CACHE_BYTES, _FAR_FACTOR = 24 << 20, 4
 _MOST_NODES = 48
 # Products keep at least so many bands for the threads, as long as each has so many rows.
 _LEAST_BANDS, _LEAST_PRODUCT_ROWS = 16, 96
@@ -199,13 +201,15 @@ class _Chain:
         band, cost = example(self._band(1)), 0.0
         for node, path in self.paths.items():
             rows, stride = self._rows_for(band, path), self._stride_of(path)
-            depth = 4
+            function = getattr(node.op, "function", "")
+            depth = 2 * (ops.FUNCTIONS[function].cost if function in ops.FUNCTIONS else 2)
             if isinstance(node.op, Convolution | ops.MatMul):
                 weights = node.inputs[1]
                 depth += example(weights.size) // max(example(node.output.shape[-1]), 1)
             work = example(sym.product(node.output.shape[axis:])) * depth
             cost += work * max(example(rows) / (band * stride) - 1, 0)
-        return saved * _BYTE_COST - cost
+        is_far = saved * example(sym.product(self._result.shape[:axis])) > _LAST_CACHE_BYTES
+        return saved * _BYTE_COST * (_FAR_FACTOR if is_far else 1) - cost
 
     @staticmethod
     def _stride_of(path: _Path) -> int:

@@ -99,8 +99,10 @@ def tanh(x: Lanes) -> Lanes:
 
 
 def sigmoid(x: Lanes) -> Lanes:
-    decay = exp(-abs(x))
-    return (x < 0).choose(decay, 1) / (decay + 1)
+    """`1 / (1 + exp(-x))`, whose power of two overflows to infinity where the result is 0."""
+    highest = np.finfo(x.dtype).maxexp * math.log(2)
+    n, rest, series = _split_exp((-x).at_least(-_saturation(x)).at_most(highest))
+    return 1 / rest.times_plus(series, 1).times_plus(_power_of_two(n, x.dtype), 1)
 
 
 def erf(x: Lanes) -> Lanes:
