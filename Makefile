@@ -69,6 +69,7 @@ gpu:
 
 fuzz: $(VENV)/.dev
 	cd tests && $(abspath $(BIN))/python -m support.source_fuzzing $(FUZZ_FLAGS)
+	cd tests && $(abspath $(BIN))/python -m support.gradient_fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.loop_fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.fuzzing $(FUZZ_FLAGS)
 	cd tests && THUNKLINE_VERIFY=1 $(abspath $(BIN))/python -m support.mutations $(FUZZ_FLAGS)
@@ -84,6 +85,7 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# PyTorch is pinned, so that pip takes a build for the CPU where it has been given one.
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,torch]" torch==2.13.0
 	touch $@ $(VENV)/.base

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .base.dtypes import STRING_CODE, STRINGS
+from .base.messages import describe
 from .errors import InputError
 
-#: Strings, as a call gives them.
-STRINGS = np.dtype(object)
-#: A string inside a graph: its position in a vocabulary. No kernel computes with a record.
-STRING_CODE = np.dtype([("string", np.int64)])
 #: A sequence's table has a row for each tensor: the offset of its elements, its rank, and after
 #: these two its sizes, padded with zeros.
 TABLE_HEAD = 2
@@ -183,97 +181,3 @@ def parts_of(ports: Sequence[Port], is_input: bool) -> list[Port]:
 
 def _onnx_name(dtype: np.dtype) -> str:
     return _ONNX_NAMES.get(dtype.name, dtype.name.replace("_", ""))
-
-
-class Unknown:
-    """Stands for a data-dependent number in a message or a report."""
-
-    def __format__(self, specification: str) -> str:
-        return format("?", specification.partition(",")[0].partition(".")[0])
-
-    def __repr__(self) -> str:
-        return "?"
-
-
-def describe(dtype: Any, shape: Sequence[Any]) -> str:
-    return f"{dtype}[{','.join('?' if size is None else str(size) for size in shape)}]"
-
-
-def is_narrow_float(dtype: np.dtype) -> bool:
-    """Whether `dtype` only stores floats, which are computed in float32."""
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
-
-
-# By their names in ml_dtypes, which gives each element a byte.
-_LOW_BITS = {
-    **dict.fromkeys(("int2", "uint2"), 2),
-    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
-    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
-    **{f"float8_{name}": 8 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
-}
-
-
-def is_low_bit(dtype: np.dtype) -> bool:
-    """Whether it is a float of at most 8 bits or an integer of fewer, which kernels only move.
-
-    Its `kind` is no guide: that is "f" for one of them and "V" for the rest.
-    """
-    return dtype.type.__name__ in _LOW_BITS
-
-
-def is_low_bit_integer(dtype: np.dtype) -> bool:
-    return is_low_bit(dtype) and "int" in dtype.type.__name__
-
-
-def is_low_bit_float(dtype: np.dtype) -> bool:
-    return is_low_bit(dtype) and not is_low_bit_integer(dtype)
-
-
-def bits_of(dtype: np.dtype) -> int:
-    """How many of an element's bits count."""
-    return _LOW_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
-
-
-def for_npy(array: np.ndarray) -> np.ndarray:
-    """Low-bit elements as bare bytes. NumPy would save one type by a name that it cannot load."""
-    return array.view("V1") if is_low_bit(array.dtype) else array
-
-
-def is_storable(dtype: np.dtype) -> bool:
-    """Dates, records and low-bit types can be moved, though not computed with."""
-    is_record = bool(dtype.names) and not dtype.hasobject
-    return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype) or is_low_bit(dtype)
-
-
-# A subclass may define these and still compute as a plain array does.
-_HARMLESS = {"__new__", "__init__", "__array_finalize__", "__reduce__", "__setstate__"} | {
-    *("__doc__", "__module__", "__repr__", "__str__", "__array_priority__")
-}
-
-
-def acts_as_array(array: np.ndarray) -> bool:
-    """Whether its class leaves the arithmetic and the indexing of `ndarray` as they are."""
-    own = (base for base in type(array).__mro__ if base not in (np.ndarray, np.memmap, object))
-    return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))
-
-
-def needs_value(name: str) -> InputError:
-    return InputError(f'input "{name}" decides a size or a branch: expected its value')
-
-
-class Selection(NamedTuple):
-    """A cut of a model: the tensors that it gives, and the initializers that it takes as inputs."""
-
-    #: None stands for those that it declares.
-    outputs: tuple[str, ...] | None = None
-    overridden: tuple[str, ...] = ()
-
-    @staticmethod
-    def of(outputs: Any) -> Selection:
-        """From what a user has given as `outputs=`."""
-        if outputs is None:
-            return Selection()
-        is_list = isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)
-        if not (is_list and 0 < len(outputs) == len(set(outputs))):
-            raise InputError(f"outputs=: expected a list of different names, got {outputs!r}")
-        return Selection(tuple(outputs))

@@ -35,7 +35,7 @@ class PublicCall(NamedTuple):
         """What `__reduce__` returns. Functions go by value, so any pickler can send a lambda."""
         import cloudpickle
 
-        from .constants import is_constant
+        from .base.arrays import is_constant
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, item: Any) -> Any:

@@ -11,7 +11,7 @@ from numba.core import cgutils
 import thunkline as tl
 from support import assert_same, floats
 from support.random_graphs import check_random_graph
-from thunkline.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
+from thunkline.base.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
 from thunkline.jit_kernels.runtime.copy_flows import SHARED_LIMIT, SPILL_ALIGNMENT, size_copy_flows
 
 

@@ -11,7 +11,7 @@ import pytest
 import thunkline as tl
 from support import models
 from support.workloads import SEQUENCES, VISION
-from thunkline.abi import Request, Status
+from thunkline.base.abi import Request, Status
 from thunkline.engine.plan.signature import FLAT
 
 THREADS = pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)

@@ -8,7 +8,7 @@ import numpy as np
 import thunkline as tl
 from support import assert_same, floats
 from support.graphs import make_model, node, peer_session
-from thunkline.abi import PATCH
+from thunkline.base.abi import PATCH
 from thunkline.jit_kernels.runtime.patching import patch
 
 

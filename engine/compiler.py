@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..abi import MOST_THREADS
-from ..device_names import CPU
+from ..base.abi import MOST_THREADS
+from ..base.device_names import CPU
 from ..graph import ops
 from ..graph.ir import Graph
 from ..graph.ops.control import Control, Loop

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..abi import MOST_THREADS
-from ..device_names import device_name
+from ..base.abi import MOST_THREADS
+from ..base.device_names import device_name
+from ..base.tree import Tree
 from ..errors import InputError
-from ..tree import Tree
 from .devices import registry
 from .plan.loading import Precondition
 

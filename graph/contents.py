@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..abi import MOST_READ_ELEMENTS
-from ..descriptors import is_low_bit, needs_value
-from ..device_names import CPU
+from ..base.abi import MOST_READ_ELEMENTS
+from ..base.device_names import CPU
+from ..base.dtypes import is_low_bit
+from ..base.messages import needs_value
 from ..errors import InputError, UnsupportedError
 from .ir import Graph, Node, Op, Value
 from .shapes import Require, Shapes, TensorType

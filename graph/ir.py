@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..abi import MemoryOrder
-from ..device_names import CPU
+from ..base.abi import MemoryOrder
+from ..base.device_names import CPU
 from ..errors import InputError, ThunklineError, UnsupportedError
 from .shapes import Message, Require, Shapes, TensorType
 from .symbolic import Int, Number, Shape, Symbol, product

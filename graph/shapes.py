@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..abi import Opcode
-from ..descriptors import Unknown, describe
+from ..base.abi import Opcode
+from ..base.messages import Unknown, describe
 from ..errors import InputError, ThunklineError, UnsupportedError
 from . import symbolic
 from .symbolic import (

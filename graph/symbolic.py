@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..abi import Opcode
+from ..base.abi import Opcode
 
 INT_MIN = -(2**63)
 INT_MAX = 2**63 - 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..device_names import CPU
+from ..base.device_names import CPU
 from ..errors import InputError
 from . import memory
 from .errors import also_as, as_runtime_errors

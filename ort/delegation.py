@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..device_names import CPU
+from ..base.device_names import CPU
 from ..errors import ThunklineError, UnsupportedError
 from . import errors, memory
 from .errors import also_as

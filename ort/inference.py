@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx
 
-from ..descriptors import STRING_CODE, STRINGS, Port, parts_of
+from ..base.dtypes import STRING_CODE, STRINGS
+from ..descriptors import Port, parts_of
 from ..engine.api.models import ModelFrontend
 from ..errors import ThunklineError
 from .metadata import UNKNOWN_TYPE, NodeArg

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
-from ..descriptors import Descriptor, bits_of, describe, is_storable
-from ..device_names import CPU, ordinal_of
+from ..base.device_names import CPU, ordinal_of
+from ..base.dtypes import bits_of, is_storable
+from ..base.messages import describe
+from ..descriptors import Descriptor
 from ..engine.devices import registry
 from ..engine.devices.interface import DeviceArgument
 from ..engine.native.ffi import array_at, capsule_pointer

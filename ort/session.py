@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
-from ..abi import MOST_THREADS
-from ..block_sizes import BLOCK_SIZE_KEY
-from ..device_names import CPU
+from ..base.abi import MOST_THREADS
+from ..base.block_sizes import BLOCK_SIZE_KEY
+from ..base.device_names import CPU
 from ..engine.api.constructors import load
 from ..engine.api.executable import Executable
 from ..engine.api.models import ModelFrontend

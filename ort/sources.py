@@ -11,8 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from ..block_sizes import BLOCK_SIZE_KEY
-from ..descriptors import Selection, describe
+from ..base.block_sizes import BLOCK_SIZE_KEY
+from ..base.messages import describe
+from ..base.selection import Selection
 from ..engine.api.models import ModelFrontend
 from ..engine.store.models import ModelFiles
 from ..errors import InputError, ModelError

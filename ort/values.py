@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..descriptors import Port, bits_of, is_storable
-from ..device_names import CPU, device_name
+from ..base.device_names import CPU, device_name
+from ..base.dtypes import bits_of, is_storable
+from ..descriptors import Port
 from ..errors import InputError, UnsupportedError, also
 from . import memory
 from .errors import also_as, as_runtime_errors

@@ -9,10 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 #: The modules that any folder may import.
-BASE = (
-    *("errors", "abi", "block_sizes", "device_names", "descriptors"),
-    *("libraries", "members", "tree", "constants", "pickles", "system"),
-)
+BASE = "errors", "base", "descriptors", "pickles"
 #: Lowest first. Each is a folder, without its subfolders, or a module.
 ORDER = [
     *BASE,
@@ -27,7 +24,6 @@ ORDER = [
     "graph/onnx_import/operators",
     "graph/onnx_import/images",
     "graph/onnx_import/contrib",
-    "graph/onnx_import/fused",
     "graph/onnx_import/ml",
     "graph/onnx_import/text",
     "graph/onnx_import",
@@ -75,7 +71,9 @@ ORDER = [
 ]
 FOLDERS = [layer for layer in ORDER if (ROOT / layer).is_dir()]
 SOURCES = [
-    path for top in ("graph", "jit_kernels", "engine") for path in (ROOT / top).rglob("*.py")
+    path
+    for top in ("base", "graph", "jit_kernels", "engine")
+    for path in (ROOT / top).rglob("*.py")
 ]
 
 

@@ -33,6 +33,8 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run(page, tmp_path):
+    if "import torch" in page.read_text("utf-8"):
+        pytest.importorskip("torch")
     shutil.copy(models.silero(), tmp_path)
     assert run_python("\n".join([*samples(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
 
@@ -48,7 +50,7 @@ def test_a_page_has_a_title_and_links_that_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(
-        r"`((?:graph|engine|jit_kernels|tests|docs)/[\w./]*)`", page.read_text("utf-8")
+        r"`((?:base|graph|engine|jit_kernels|tests|docs)/[\w./]*)`", page.read_text("utf-8")
     )
     assert [path for path in paths if not (ROOT / path).exists()] == []
 

@@ -17,7 +17,7 @@ import pytest
 import thunkline as tl
 from support import assert_same, check, floats, run_python
 from support.stateful_models import product
-from thunkline import libraries, system
+from thunkline.base import libraries, system
 from thunkline.engine.native import cache
 from thunkline.engine.native.ffi import native
 from thunkline.engine.native.routines import Routine

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...descriptors import Selection
+from ...base.selection import Selection
 from ...errors import InputError
 from ...pickles import AS_PICKLED, TorchCall
 from ..variants import Options

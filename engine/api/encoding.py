@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import STRING_CODE, TABLE_HEAD, Descriptor, Port
+from ...base.dtypes import STRING_CODE
+from ...descriptors import TABLE_HEAD, Descriptor, Port
 from ...errors import InputError
 from ...graph.string_codes import StringCodes
 from .models import as_model_input

@@ -14,14 +14,16 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar
 from numpy.lib.stride_tricks import as_strided
 
-from ... import tree
-from ...abi import MOST_READ_ELEMENTS, Request, Status
-from ...descriptors import Descriptor, Port, Selection, needs_value
-from ...device_names import CPU
+from ...base import tree
+from ...base.abi import MOST_READ_ELEMENTS, Request, Status
+from ...base.device_names import CPU
+from ...base.messages import needs_value
+from ...base.selection import Selection
+from ...base.system import return_free_memory
+from ...descriptors import Descriptor, Port
 from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...pickles import PublicCall
-from ...system import return_free_memory
 from ..devices.interface import DeviceArgument
 from ..devices.registry import device_argument
 from ..native import loader

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ...descriptors import Descriptor, Guess, Port, acts_as_array, is_storable
+from ...base.arrays import acts_as_array
+from ...base.dtypes import is_storable
+from ...base.members import Holder
+from ...base.tree import Tree
+from ...descriptors import Descriptor, Guess, Port
 from ...errors import InputError
-from ...members import Holder
-from ...tree import Tree
 from ..devices.registry import device_argument
 from ..variants import Variant
 

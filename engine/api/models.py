@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ... import tree
-from ...block_sizes import choose_block_size, unknown_block_size
-from ...descriptors import Guess, Port, Selection, describe, is_low_bit_integer, parts_of
+from ...base import tree
+from ...base.block_sizes import choose_block_size, unknown_block_size
+from ...base.dtypes import is_low_bit_integer
+from ...base.members import Holder
+from ...base.messages import describe
+from ...base.selection import Selection
+from ...base.tree import Static, Tree
+from ...descriptors import Guess, Port, parts_of
 from ...errors import InputError
 from ...graph.random_streams import RandomStreams
 from ...graph.state_table import Usage
-from ...members import Holder
 from ...pickles import PublicCall
-from ...tree import Static, Tree
 from ..native.interrupts import uninterrupted
 from ..store import objects
 from ..store.models import ModelFiles

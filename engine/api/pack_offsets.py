@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import abi
-from ...abi import record
+from ...base import abi
+from ...base.abi import record
 from ...errors import InputError
 from ...jit_kernels.layouts import planner as tables
 from ...jit_kernels.layouts.planner import Outcome

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ... import tree
-from ...device_names import CPU
-from ...system import return_free_memory
+from ...base import tree
+from ...base.device_names import CPU
+from ...base.system import return_free_memory
 from ..native.allocation import drop_llvm_pages
 from ..native.interrupts import uninterrupted
 from ..plan.loading import LoadedPlan

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import tree
+from ...base import tree
 from ..devices.registry import device_argument
 from ..runtime import validation
 from ..runtime.async_calls import as_results, new_outputs

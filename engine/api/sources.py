@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from ...descriptors import Selection
+from ...base.selection import Selection
 from ...errors import InputError, ModelError, UnsupportedError
 from ..store.models import ModelFiles
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ... import system
+from ...base import system
 from ...descriptors import Descriptor
 from ...errors import OutOfMemoryError
 from ...graph.state_table import WHOLE, Column

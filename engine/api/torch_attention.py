@@ -42,7 +42,7 @@ def _attention(
 
 
 def _encoder_layer(x: Any, *given: Any) -> Any:
-    arguments: Any = given
+    arguments: list[Any] = list(given)
     attention, (is_gelu, norms_first, epsilon) = arguments[:6], arguments[6:9]
     norm1, norm2, up, down = (arguments[i : i + 2] for i in range(9, 17, 2))
     mask, mask_type = (*arguments[17:], None, None)[:2]

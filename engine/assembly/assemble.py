@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ... import abi
-from ...abi import record
+from ...base import abi
+from ...base.abi import record
 from ...graph.shapes import Shapes
 from ...graph.symbolic import Sym, is_data_dependent
 from ..lowering.context import LoweringContext

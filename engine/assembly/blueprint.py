@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import Unknown
+from ...base.messages import Unknown
 from ...errors import InternalError
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import abi
-from ...abi import WORD, Allocation, record
-from ...device_names import arena_of
+from ...base import abi
+from ...base.abi import WORD, Allocation, record
+from ...base.device_names import arena_of
 from ...graph.symbolic import Sym, is_data_dependent
 from ..native.loader import Code
 from ..plan.plan import Handler, Relocation, Section

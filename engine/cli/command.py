@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from ... import __version__
-from ...block_sizes import BLOCK_SIZES
-from ...descriptors import describe, for_npy
+from ...base.block_sizes import BLOCK_SIZES
+from ...base.dtypes import for_npy
+from ...base.messages import describe
 from ...errors import InputError, ThunklineError
 from ..api.constructors import load
 from ..api.executable import Executable

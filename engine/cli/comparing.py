@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import describe
+from ...base.messages import describe
 from ...errors import UnsupportedError
 from ..api.sources import messages_of
 from .outputs import as_arrays

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import STRINGS, Port, is_low_bit
+from ...base.dtypes import STRINGS, is_low_bit
+from ...descriptors import Port
 from ...errors import InputError
 from ..api.encoding import as_strings
 from ..api.models import as_model_input

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import cast
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Number, Sym
 from .numbers import Scope

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ...graph import symbolic as sym
 from ...graph.formulas import Element, Formula, Reduction
 from ...graph.symbolic import Int

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ...graph import symbolic as sym
 from ...graph.formulas import Formula, Position
 from ...graph.symbolic import Int

@@ -7,7 +7,7 @@ import operator
 import struct
 from collections.abc import Callable
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Number, Sym
 from ..loop_ir import expressions as ir

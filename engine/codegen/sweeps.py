@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Iterator, Sequence, Set
 from typing import NamedTuple
 
-from ...abi import ALIGNMENT, PARALLEL_WORK, WORD, record
+from ...base.abi import ALIGNMENT, PARALLEL_WORK, WORD, record
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int

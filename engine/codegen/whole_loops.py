@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Sequence
 
-from ...abi import ALIGNMENT, PARALLEL_WORK, WORD, Opcode, record
+from ...base.abi import ALIGNMENT, PARALLEL_WORK, WORD, Opcode, record
 from ...graph import symbolic as sym
 from ...graph.shapes import Check, Evaluator
 from ...graph.symbolic import Int, Sym, Symbol

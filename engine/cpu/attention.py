@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ..devices.interface import Backend, Device, Memory
 from ..native.allocation import allocate
 

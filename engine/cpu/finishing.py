@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...graph.builders.fusions import identity
 from ...graph.ops.fused import TakesEpilogue
 from ...graph.shapes import integer_range

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD, Allocation, Summary
-from ...descriptors import describe
+from ...base.abi import WORD, Allocation, Summary
+from ...base.messages import describe
 from ...errors import KernelError
 from ...graph.calls.generators import generator_at
 from ...graph.ops.user import ForeignCall, PythonCall, Returned, rebuilt

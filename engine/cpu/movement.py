@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ...abi import record
+from ...base.abi import record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym

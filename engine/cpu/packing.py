@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType, is_static
 from ...jit_kernels.layouts.arguments import PACK

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import (

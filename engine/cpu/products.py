@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...abi import PARALLEL_WORK, record
+from ...base.abi import PARALLEL_WORK, record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.quantized import LookUp, QuantizedProduct, RoundBlocks

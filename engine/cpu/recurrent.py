@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...errors import InputError
 from ...graph import ops
 from ...graph import symbolic as sym

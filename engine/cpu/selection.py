@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...graph import symbolic as sym
 from ...graph.ir import Op
 from ...graph.ops import FindExtreme

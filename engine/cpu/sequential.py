@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...errors import InputError, also
 from ...graph import ops
 from ...graph import symbolic as sym

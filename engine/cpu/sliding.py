@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Motion, Pooling
 from ...graph.shapes import with_rank

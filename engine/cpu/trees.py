@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import symbolic as sym
 from ...graph.ops.trees import NO_VOTE, Forest, TreeEnsemble
 from ...jit_kernels.layouts.trees import TREES, node_dtype

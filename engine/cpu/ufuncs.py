@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...errors import InputError, also
 from ...graph import symbolic as sym
 from ...graph.builders import build

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import PARALLEL_WORK
-from ...descriptors import is_narrow_float
+from ...base.abi import PARALLEL_WORK
+from ...base.dtypes import is_narrow_float
 from ...errors import UnsupportedError
 from ...graph import symbolic as sym
 from ...graph.ops.user import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.layout import Layout

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import record
+from ...base.abi import record
 from ...graph import symbolic as sym
 from ...graph.ops.sliding import Convolution
 from ...graph.shapes import TensorType

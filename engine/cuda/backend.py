@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...device_names import ordinal_of
+from ...base.device_names import ordinal_of
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices.interface import Accelerator, AcceleratorBackend, DeviceArgument, Memory, RangeEnd
 from ..native.allocation import round_up

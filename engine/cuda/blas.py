@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT, record
+from ...base.abi import GPU_ALIGNMENT, record
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import system
-from ...abi import record
-from ...descriptors import describe
+from ...base import system
+from ...base.abi import record
+from ...base.messages import describe
 from ...errors import OutOfMemoryError
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction

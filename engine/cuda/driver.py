@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import system
-from ...abi import MOST_GPUS
-from ...device_names import ordinal_of
+from ...base import system
+from ...base.abi import MOST_GPUS
+from ...base.device_names import ordinal_of
 from ...errors import DeviceError, OutOfMemoryError, ThunklineError
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.gpu import THREADS

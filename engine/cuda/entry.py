@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...abi import record
-from ...device_names import CPU, ordinal_of
+from ...base.abi import record
+from ...base.device_names import CPU, ordinal_of
 from ...jit_kernels.layouts.submission import DISPATCH, INTERFACE_KEYS, NO_OUT, ON_HOST, ONE_OUT
 from ..devices.interface import Entry, Lanes
 from ..native.ffi import built_in_function

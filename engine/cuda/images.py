@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...abi import WINDOW_ALIGNMENT, WORD
+from ...base.abi import WINDOW_ALIGNMENT, WORD
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.arguments import ArgumentType
 from ...jit_kernels.layouts.gpu import Window

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ...abi import record
+from ...base.abi import record
 from ...errors import ThunklineError
 from ...jit_kernels.layouts.submission import BAD_INDEX, LANES
 from ..devices.interface import Lane, Lanes

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...abi import MOST_GPUS
+from ...base.abi import MOST_GPUS
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY
 from .device_array import DeviceArray
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ir import Op

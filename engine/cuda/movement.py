@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.ops.user import Collect

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT, record
+from ...base.abi import GPU_ALIGNMENT, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders.fusions import identity

@@ -6,7 +6,7 @@ import ctypes
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...jit_kernels.layouts.gpu import RANGES
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices import registry

@@ -7,8 +7,8 @@ import weakref
 
 import numpy as np
 
-from ...abi import WORD, Allocation, Kind, record
-from ...device_names import CPU
+from ...base.abi import WORD, Allocation, Kind, record
+from ...base.device_names import CPU
 from ...errors import UnsupportedError
 from ...graph import symbolic as sym
 from ...jit_kernels.layouts import submission as rows

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ...abi import WORD, Stream
+from ...base.abi import WORD, Stream
 from ...errors import InputError
 from ...jit_kernels.layouts.nvidia import DriverFunction
 from ...jit_kernels.layouts.submission import BAD_INDEX, GPU, LANE, MOST_RUNNING

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...abi import WORD, Allocation
+from ...base.abi import WORD, Allocation
 from ...errors import KernelError
 from ...graph import symbolic as sym
 from ...graph.ops.user import CudaKernelCall, NumbaCall, PortableKernelCall

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD, record
+from ...base.abi import WORD, record
 from ...errors import InputError
 from ...jit_kernels.layouts.arguments import RANGES, RangeFault
 from ..native import routines

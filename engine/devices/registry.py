@@ -8,7 +8,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .interface import Accelerator, AcceleratorBackend, Backend, Device, DeviceArgument
 
 _folders: dict[str, str] = {}

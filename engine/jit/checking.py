@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ...constants import is_constant
-from ...descriptors import describe
+from ...base.arrays import is_constant
+from ...base.members import MISSING, Member, contents
+from ...base.messages import describe
 from ...errors import MismatchError, ThunklineError
 from ...graph.conversion import known
-from ...members import MISSING, Member, contents
 
 
 def check(

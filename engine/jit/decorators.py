@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import numpy as np
 
-from ...descriptors import is_storable
-from ...errors import InputError
+from ...base.dtypes import is_storable
+from ...errors import InputError, PythonTaskWarning, TraceError
 from ..api.executable import Executable
+from ..api.sources import is_pytorchs
 from ..native.interrupts import uninterrupted
 from ..store import weights
 from ..variants import Options
@@ -54,6 +56,14 @@ def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> A
     parsed = Options.parse(options)
     if fn is None:
         return functools.partial(jit, static=static, **options)
+    if is_pytorchs(fn):
+        message = (
+            f"jit: PyTorch runs {type(fn).__name__} itself; to compile it, use "
+            'tl.load(module, example=inputs) or torch.compile(module, backend="thunkline")'
+        )
+        if parsed.strict:
+            raise TraceError(message)
+        warnings.warn(message, PythonTaskWarning, stacklevel=2)
     return functools.update_wrapper(new_function(fn, listed(static), parsed), fn, updated=())
 
 
@@ -73,7 +83,7 @@ def constant(array: Any) -> np.ndarray:
     >>> weights = tl.constant(np.ones((3, 2)))
     >>> layer = tl.jit(lambda x: x @ weights)
     """
-    from ...constants import new_constant
+    from ...base.arrays import new_constant
 
     plain = np.asarray(array)
     if not is_storable(plain.dtype) or isinstance(array, np.ma.MaskedArray):

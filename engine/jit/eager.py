@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from ...base.tree import Static
 from ...errors import PythonTaskWarning
 from ...graph.numpy_api.dispatch import OWN_OPS, TRACED, call_numpy
 from ...graph.tracing import control
 from ...graph.tracing.active import is_tracing
 from ...graph.tracing.recorder import NotNativeError
-from ...tree import Static
 from .decorators import jit
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -17,16 +17,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ... import tree
+from ...base import tree
+from ...base.libraries import is_library, package_of
+from ...base.tree import Static
 from ...descriptors import Port
 from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
 from ...graph.conversion.context import Hook, PythonRecorder, Subject
 from ...graph.conversion.trace import Trace, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
-from ...libraries import is_library, package_of
 from ...pickles import PublicCall
-from ...tree import Static
 from ..api.executable import Executable, error_state
 from ..api.frontends import Arguments, in_order
 from ..native import loader

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import tree
+from ...base import tree
 from ...errors import InputError
 from ...graph.autodiff import transforms
 from ...graph.autodiff.transforms import Derivative

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import tree
-from ...abi import Status
+from ...base import tree
+from ...base.abi import Status
+from ...base.device_names import CPU
+from ...base.tree import Branch, Static, Tree
 from ...descriptors import Guess, Port
-from ...device_names import CPU
 from ...errors import (
     InputError,
     InternalError,
@@ -29,7 +30,6 @@ from ...errors import (
 from ...graph.conversion.context import PythonRecorder, Subject, TooLongError
 from ...graph.conversion.trace import Trace
 from ...graph.tracing.recorder import NeedsPythonError, RaisedError
-from ...tree import Branch, Static, Tree
 from ..api.executable import Executable, error_state
 from ..api.frontends import Arguments
 from ..api.plans import MOST_VARIANTS

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.libraries import is_own
 from ...graph.conversion.context import Hook
-from ...libraries import is_own
 from ..api.executable import Executable
 from ..api.frontends import as_array as as_leaf
 from ..native.ffi import built_in_function

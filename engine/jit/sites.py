@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.libraries import is_library, is_pure_python, package_of
+from ...base.members import Member
 from ...errors import PythonTaskWarning, TraceError, UnsupportedError
 from ...graph.conversion import known
 from ...graph.conversion.context import PythonRecorder, Subject
@@ -24,8 +26,6 @@ from ...graph.syntax.names import bound_by
 from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
 from ...graph.syntax.source import definition_of
 from ...graph.tracing.recorder import RaisedError
-from ...libraries import is_library, is_pure_python, package_of
-from ...members import Member
 from ..native import loader
 from ..variants import Options
 from . import services

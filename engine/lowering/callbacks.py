@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...abi import Kind
-from ...device_names import CPU
+from ...base.abi import Kind
+from ...base.device_names import CPU
 from ..devices import registry
 from ..native.ffi import array_at
 from ..tasks.blocks import Word

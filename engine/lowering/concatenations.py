@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders import build

@@ -7,8 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from ...abi import Move
-from ...device_names import CPU, arena_of
+from ...base.abi import Move
+from ...base.device_names import CPU, arena_of
 from ...graph.contents import ReadHost, known_contents
 from ...graph.ir import Graph, Node
 from ...graph.layout import Layout

@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...graph.ir import Node, Op
 from ...graph.symbolic import Int, Number
 from ..targets.kernels import Format, KernelEntry, dtype_name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...graph import ops
 from ...graph.builders.fusions import fused
 from ...graph.formulas import Element, Formula

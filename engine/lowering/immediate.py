@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...graph.ir import Graph, Node
 from ..native.allocation import allocate
 from ..native.ffi import native

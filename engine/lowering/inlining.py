@@ -9,7 +9,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders.fusions import fused, identity

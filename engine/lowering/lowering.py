@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...abi import Allocation
-from ...device_names import CPU
+from ...base.abi import Allocation
+from ...base.device_names import CPU
 from ...graph import ops
 from ...graph.contents import ReadHost
 from ...graph.ir import Node

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...abi import ALIGNMENT
-from ...descriptors import describe, for_npy
+from ...base.abi import ALIGNMENT
+from ...base.dtypes import for_npy
+from ...base.messages import describe
 from ...errors import InputError, KernelError, NotFiniteError
 from ...graph.contents import ReadHost
 from ...graph.ir import Op

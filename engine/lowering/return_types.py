@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import tree
+from ...base import tree
+from ...base.tree import Tree
 from ...graph.calls.kernels import OperandTypes
 from ...graph.ops.user import Argument, Returned, rebuilt
 from ...jit_kernels.layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
-from ...tree import Tree
 from ..native import cache, routines
 from ..native.fingerprint import fingerprint
 from ..native.interrupts import uninterrupted

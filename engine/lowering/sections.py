@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ...abi import Allocation
+from ...base.abi import Allocation
 from ...graph.shapes import Check
 from ...graph.symbolic import Sym
 from ..tasks.buffers import BufferSlice

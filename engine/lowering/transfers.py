@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...abi import Allocation, Stream
-from ...device_names import CPU
+from ...base.abi import Allocation, Stream
+from ...base.device_names import CPU
 from ...graph.shapes import TensorType
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Transfer, Upload

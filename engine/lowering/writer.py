@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...abi import Opcode
-from ...device_names import CPU
+from ...base.abi import Opcode
+from ...base.device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.ir import Graph
 from ...graph.symbolic import Int, Shape

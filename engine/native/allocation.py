@@ -8,8 +8,8 @@ import re
 
 import numpy as np
 
-from ... import system
-from ...abi import ALIGNMENT
+from ...base import system
+from ...base.abi import ALIGNMENT
 from ...errors import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20

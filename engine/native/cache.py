@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from ... import system
+from ...base import system
 from ...errors import InputError
 
 #: Past either bound, the entries that were read least lately go.

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import system
-from ...abi import MOST_THREADS
+from ...base import system
+from ...base.abi import MOST_THREADS
 
 
 def available_cores(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...descriptors import is_low_bit
+from ...base.dtypes import is_low_bit
 from ...errors import InputError
 from . import loader, routines
 

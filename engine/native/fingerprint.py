@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ...libraries import is_standard, package_of
+from ...base.libraries import is_standard, package_of
 
 # Their versions, or their source, are part of every key.
 _LIBRARIES = {"numba", "numpy", package_of(__name__)}

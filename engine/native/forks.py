@@ -14,8 +14,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from ... import system
-from ...libraries import package_of
+from ...base import system
+from ...base.libraries import package_of
 
 # An import may itself be waiting for the thread that forks.
 _MOST_WAIT_SECONDS = 30

@@ -28,7 +28,7 @@ def engine_key(content: str) -> str:
 @functools.cache
 def kernel_sources() -> str:
     """With the ABI of Python, whose objects some kernels read."""
-    shared = ((PACKAGE / name).read_bytes() for name in ("abi.py", "system.py"))
+    shared = ((PACKAGE / "base" / name).read_bytes() for name in ("abi.py", "system.py"))
     return digest(EXTENSION_SUFFIXES[0], *shared, _sources("jit_kernels"))
 
 
@@ -41,7 +41,7 @@ def _toolchain() -> str:
 @functools.cache
 def _engine() -> str:
     modules = (path.read_bytes() for path in sorted(PACKAGE.glob("*.py")))
-    return digest(_toolchain(), *modules, _sources("graph"), _sources("engine"))
+    return digest(_toolchain(), *modules, *map(_sources, ("base", "graph", "engine")))
 
 
 def _sources(top: str) -> str:

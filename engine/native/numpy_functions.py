@@ -8,7 +8,7 @@ import importlib
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
 
-from ...abi import WORD
+from ...base.abi import WORD
 from .ffi import capsule_pointer, python_api
 
 # Of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.

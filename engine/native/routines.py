@@ -18,7 +18,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ... import jit_kernels, system
+from ... import jit_kernels
+from ...base import system
 from ...errors import KernelError, UnsupportedError
 from ...jit_kernels.layouts.host import ObjectCode, host
 from . import prebuilt

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ... import abi
-from ...abi import Form, new_row, record
-from ...tree import Branch, Static, Tree
+from ...base import abi
+from ...base.abi import Form, new_row, record
+from ...base.tree import Branch, Static, Tree
 from ..native import loader, routines
 from ..native.loader import Code
 from .plan import Parameter, Plan, Section, Target

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...descriptors import describe
+from ...base.messages import describe
 from ..native.loader import Code
 from .failures import Failure, Fault, Formulas
 

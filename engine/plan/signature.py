@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ... import tree
-from ...device_names import CPU
-from ...tree import Tree
+from ...base import tree
+from ...base.device_names import CPU
+from ...base.tree import Tree
 from ..devices.interface import DeviceArgument
 
 # Well above the variants that are kept. A signature that is forgotten only compiles again.

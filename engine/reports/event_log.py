@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import abi
-from ...abi import MOST_THREADS
+from ...base import abi
+from ...base.abi import MOST_THREADS
 from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint
 from ..native.ffi import now

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...abi import Allocation, Flow
-from ...descriptors import Unknown
-from ...device_names import CPU, arena_name
+from ...base.abi import Allocation, Flow
+from ...base.device_names import CPU, arena_name
+from ...base.messages import Unknown
 from ...errors import InputError
 from ...graph import symbolic as sym
 from ...graph.passes.log import PassReport

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING
 
-from ...descriptors import Unknown
+from ...base.messages import Unknown
 
 if TYPE_CHECKING:
     from .explanation import Explanation, Operand, TaskReport

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...abi import KEYED, OPENED
+from ...base.abi import KEYED, OPENED
 from ...errors import InputError
 from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint, evaluator

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import tree
-from ...abi import MemoryOrder, Request
-from ...device_names import CPU
+from ...base import tree
+from ...base.abi import MemoryOrder, Request
+from ...base.device_names import CPU
+from ...base.tree import Tree
 from ...errors import UnsupportedError
-from ...tree import Tree
 from ..devices import registry
 from ..devices.interface import DeviceArgument, DeviceState, Entry, Lane, Lanes
 from ..plan.plan import Plan

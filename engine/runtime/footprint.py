@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...device_names import arena_name
+from ...base.device_names import arena_name
 from .instances import Instance
 
 

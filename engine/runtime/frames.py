@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ... import abi
-from ...abi import Allocation, Kind, Status
-from ...device_names import arena_name, ordinal_of
+from ...base import abi
+from ...base.abi import Allocation, Kind, Status
+from ...base.device_names import arena_name, ordinal_of
 from ...errors import OutOfMemoryError, ThunklineError
 from ..devices import registry
 from ..devices.interface import Accelerator, DeviceState, Memory

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ... import abi
-from ...abi import WORD, Allocation, Summary, record
+from ...base import abi
+from ...base.abi import WORD, Allocation, Summary, record
 from ...jit_kernels.layouts.planner import scratch_words
 from ..devices.interface import Memory
 from ..native.ffi import native

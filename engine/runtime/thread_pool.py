@@ -6,8 +6,8 @@ import atexit
 import ctypes
 import threading
 
-from ... import system
-from ...abi import MOST_THREADS, POOL, THREAD
+from ...base import system
+from ...base.abi import MOST_THREADS, POOL, THREAD
 from ..native import forks, routines
 from ..native.allocation import allocate
 from ..native.ffi import native, python_api

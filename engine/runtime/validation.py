@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import tree
-from ...descriptors import describe
+from ...base import tree
+from ...base.messages import describe
 from ...errors import InputError
 from ..plan.plan import Parameter, Plan
 from .instances import Instance

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...abi import Allocation, Stream
-from ...device_names import CPU
+from ...base.abi import Allocation, Stream
+from ...base.device_names import CPU
 from ...graph.shapes import Evaluator
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Segment, Step, Synchronize, WaitEvent

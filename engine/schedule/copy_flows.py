@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...abi import INLINE_BYTES
+from ...base.abi import INLINE_BYTES
 from ...graph import symbolic as sym
 from ..tasks.flows import CopyFlow, FlowTensor
 from ..tasks.steps import Launch, Step

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...errors import InternalError
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Launch, Step, Upload

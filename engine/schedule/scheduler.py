@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from ...abi import Allocation, MemoryOrder
-from ...device_names import CPU, arena_of
+from ...base.abi import Allocation, MemoryOrder
+from ...base.device_names import CPU, arena_of
 from ...graph import symbolic as sym
 from ...graph.contents import ReadHost
 from ...graph.ir import Graph, Value

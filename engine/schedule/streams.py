@@ -12,8 +12,8 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...abi import Stream
-from ...device_names import CPU
+from ...base.abi import Stream
+from ...base.device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer

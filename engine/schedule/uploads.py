@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...abi import Flow, Stream
+from ...base.abi import Flow, Stream
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.flows import UploadBatch

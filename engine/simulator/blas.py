@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT
+from ...base.abi import GPU_ALIGNMENT
 from ...jit_kernels.layouts import nvidia as nv
 from ..native.ffi import array_at
 from . import objects

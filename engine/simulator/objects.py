@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...abi import GPU_ALIGNMENT
+from ...base.abi import GPU_ALIGNMENT
 from ...jit_kernels.layouts import nvidia
 from ..native.allocation import allocate
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ... import system
+from ...base import system
 from ..native import forks
 
 _leased: weakref.WeakSet[Mapping] = weakref.WeakSet()

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import Port, Selection
+from ...base.selection import Selection
+from ...descriptors import Port
 from ...errors import InputError, ModelError
 from ..native.allocation import drop_llvm_pages
 from ..native.cache import digest

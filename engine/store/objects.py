@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.libraries import package_of
 from ...errors import ThunklineError, also
-from ...libraries import package_of
 from ..native import cache
 from ..native.allocation import allocate
 from ..native.keys import engine_key

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ...system import MAPPED_MODE, drop_pages
+from ...base.system import MAPPED_MODE, drop_pages
 from ..native import cache
 from ..native.ffi import array_at
 from .mappings import Mapping

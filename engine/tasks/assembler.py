@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...abi import Opcode
-from ...descriptors import Unknown
+from ...base.abi import Opcode
+from ...base.messages import Unknown
 from ...graph import symbolic as sym
 from ...graph.shapes import Check, Message
 from ...graph.symbolic import Number, Sym

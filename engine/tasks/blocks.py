@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...abi import WORD
-from ...device_names import CPU
+from ...base.abi import WORD
+from ...base.device_names import CPU
 from ...graph.symbolic import INT_MAX, INT_MIN, Int, Number, Symbol
 from ..native.loader import Code
 from ..plan.loading import address_of

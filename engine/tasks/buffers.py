@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...abi import Allocation
-from ...device_names import CPU, arena_of, ordinal_of
+from ...base.abi import Allocation
+from ...base.device_names import CPU, arena_of, ordinal_of
 from ...graph import symbolic as sym
 from ...graph.layout import Layout
 from ...graph.shapes import TensorType

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ... import abi
-from ...abi import WORD, Allocation, Move, Summary, record
+from ...base import abi
+from ...base.abi import WORD, Allocation, Move, Summary, record
 from ...graph.layout import Layout
 from ...graph.shapes import Check
 from ...graph.symbolic import Int, Sym

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...abi import WORD, Allocation
+from ...base.abi import WORD, Allocation
 from ..plan.plan import Prepare
 from .buffers import Buffer, BufferSlice
 

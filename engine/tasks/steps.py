@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...abi import Kind, Stream
-from ...device_names import CPU
+from ...base.abi import Kind, Stream
+from ...base.device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int, Shape

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from .. import symbolic as sym
 from ..builders import control
 from ..contents import ReadHost

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from .. import symbolic as sym
 from ..builders import build, control
 from ..builders.control import TRUE

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import is_narrow_float
+from ...base.dtypes import is_narrow_float
 from ...errors import UnsupportedError
 from .. import ops
 from .. import symbolic as sym

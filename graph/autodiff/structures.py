@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ...base.members import Record, has_attributes
+from ...base.tree import Flattener, leaves_like, paths, unflatten
 from ...errors import InputError, also
-from ...members import Record, has_attributes
-from ...tree import Flattener, leaves_like, paths, unflatten
 from .. import symbolic as sym
 from ..builders import build
 from ..conversion import objects

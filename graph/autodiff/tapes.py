@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from ...errors import OutOfMemoryError
 from .. import ops
 from .. import symbolic as sym

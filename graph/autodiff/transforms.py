@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from ...members import Member
+from ...base.members import Member
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build, control

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Opcode
-from ...descriptors import is_narrow_float
+from ...base.abi import Opcode
+from ...base.dtypes import is_narrow_float
 from .. import ops
 from .. import symbolic as sym
 from ..contents import known_contents

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...descriptors import describe
+from ...base.messages import describe
 from ...errors import UnsupportedError
 from .. import ops
 from .. import symbolic as sym

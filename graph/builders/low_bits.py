@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...descriptors import bits_of, is_low_bit, is_low_bit_integer
+from ...base.dtypes import bits_of, is_low_bit, is_low_bit_integer
 from .. import ops
 from ..ir import constant
 from .terms import Term

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from ...descriptors import is_narrow_float
+from ...base.dtypes import is_narrow_float
 from .. import ops
 from ..ir import Graph, Node, Value
 from ..symbolic import Shape, Sym, in_dependency_order, product

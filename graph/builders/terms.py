@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...descriptors import is_narrow_float
+from ...base.dtypes import is_narrow_float
 from .. import ops
 from ..ir import Graph, Op, Value, constant
 from ..symbolic import Int, Number, Shape, Sym

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...base.members import Holder
 from ...descriptors import AtMost, Descriptor, like
 from ...errors import KernelError, ThunklineError
-from ...members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..builders.formats import StorageFormat

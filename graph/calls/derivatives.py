@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tree import flatten, unflatten
+from ...base.tree import flatten, unflatten
 from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value

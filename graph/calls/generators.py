@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...members import Holder
+from ...base.members import Holder
 from ..tracing.tensor import Tensor
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ...base.tree import Tree, unflatten
 from ...descriptors import Descriptor, Tiling, desc
 from ...errors import InputError
-from ...tree import Tree, unflatten
 from .. import symbolic as sym
 from ..builders.formats import storage_format
 from ..ir import Value

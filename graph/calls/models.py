@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...constants import Keep
+from ...base.arrays import Keep
 from ...descriptors import Port
 from ...errors import InputError
 from .. import symbolic as sym

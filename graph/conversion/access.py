@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...base.libraries import is_library, is_own, package_of
+from ...base.members import MISSING, Holder, Member
 from ...errors import TraceError
-from ...libraries import is_library, is_own, package_of
-from ...members import MISSING, Holder, Member
 from .. import symbolic as sym
 from ..libraries.matrices import Matrix
 from ..libraries.sparse import Sparse

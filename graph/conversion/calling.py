@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...libraries import is_own, package_of
-from ...members import Holder, Member
+from ...base.libraries import is_own, package_of
+from ...base.members import Holder, Member
 from ..calls.generators import TracedGenerator, handle_of
 from ..libraries import scipy_functions
 from ..lists.traced_list import TracedList

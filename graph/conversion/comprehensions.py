@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.members import Holder
 from ...errors import InputError, also
-from ...members import Holder
 from ..libraries.draws import permute_array
 from ..lists.columns import sorted_order
 from ..lists.tables import Row, Table

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...base.libraries import is_own
+from ...base.members import MISSING, Member
+from ...base.tree import unflatten
 from ...errors import InputError, TraceError, also
-from ...libraries import is_own
-from ...members import MISSING, Member
-from ...tree import unflatten
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value

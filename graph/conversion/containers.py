@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...members import MISSING, Holder, Member
+from ...base.members import MISSING, Holder, Member
 from ..contents import number_contents
 from ..lists.columns import Contents, Field
 from ..lists.items import UNLIKE, ItemForm

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
-from ...members import MISSING, Holder, Member
+from ...base.members import MISSING, Holder, Member
 from .. import symbolic as sym
 from ..ir import Graph, Value
 from ..lists.traced_list import TracedList

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...members import MISSING, Member
-from ...tree import Static
+from ...base.members import MISSING, Member
+from ...base.tree import Static
 
 _BY_VALUE = bool, int, float, complex, str, bytes, tuple, frozenset, range, np.generic, np.dtype
 _RECOGNISING_LINES = 24

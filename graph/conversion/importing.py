@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...constants import is_constant
+from ...base.arrays import is_constant
+from ...base.device_names import CPU
+from ...base.members import MISSING
+from ...base.tree import Static
 from ...descriptors import Descriptor
-from ...device_names import CPU
 from ...errors import InputError
-from ...members import MISSING
-from ...tree import Static
 from ..libraries.draws import GeneratorStream, LegacyStream, PythonStream
 from ..libraries.matrices import Matrix
 from ..libraries.sparse import INDICES, Sparse, is_sparse

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.members import Holder
 from ...errors import InputError, also
-from ...members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..layout import Layout

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
+from ...base.members import MISSING, Member
+from ...base.tree import unflatten
 from ...errors import TraceError
-from ...members import MISSING, Member
-from ...tree import unflatten
 from .. import symbolic as sym
 from ..builders import build
 from ..ir import Node, Value

@@ -24,9 +24,9 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import is_storable
-from ...libraries import is_own, is_standard, package_of
-from ...members import Holder
+from ...base.dtypes import is_storable
+from ...base.libraries import is_own, is_standard, package_of
+from ...base.members import Holder
 from ..numpy_api.dispatch import TRACED, is_vectorized
 from ..tracing.tensor import NUMBER_DTYPES
 

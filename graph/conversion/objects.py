@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...base.libraries import package_of
+from ...base.members import MISSING, Holder, Member, Record, contents
 from ...errors import TraceError
-from ...libraries import package_of
-from ...members import MISSING, Holder, Member, Record, contents
 from ..numpy_api.dispatch import name_of
 from ..numpy_api.operators import ASSIGNABLE, OTHERS
 from ..tracing.mixed import Mixed

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ...members import MISSING, Holder
+from ...base.members import MISSING, Holder
 from .. import symbolic as sym
 from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList

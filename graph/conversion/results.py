@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...constants import is_constant
+from ...base.arrays import is_constant
+from ...base.members import MISSING, Holder, Member, Record
+from ...base.tree import Flattener, Static, Tree
 from ...errors import TraceError
-from ...members import MISSING, Holder, Member, Record
-from ...tree import Flattener, Static, Tree
 from ..ir import Value
 from ..libraries.matrices import Matrix
 from ..lists.columns import real_items

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...members import MISSING, Holder, Member
+from ...base.members import MISSING, Holder, Member
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_target, current
 from ..tracing.recorder import graph_break

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...device_names import CPU
-from ...members import MISSING, Member
-from ...tree import Tree
+from ...base.device_names import CPU
+from ...base.members import MISSING, Member
+from ...base.tree import Tree
 from ..ir import Graph
 from ..ops.heaps import CloseHeap
 from ..syntax.jumps import RESULT

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...members import MISSING, STAND_IN_MARK, Holder, Record, contents
-from ...tree import Flattener, Static, Tree
+from ...base.members import MISSING, STAND_IN_MARK, Holder, Record, contents
+from ...base.tree import Flattener, Static, Tree
 from ..symbolic import INT_MAX, INT_MIN
 from ..tracing.mixed import Mixed
 from ..tracing.operands import current

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...members import Holder
+from ...base.members import Holder
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import refusal
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.members import Holder
 from ...errors import InputError, also
-from ...members import Holder
 from .. import symbolic as sym
 from ..numpy_api.creation import arange, full
 from ..numpy_api.dispatch import Array, as_array, new_array

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ...errors import UnsupportedError
 
 _BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...members import Holder
-from ...tree import Branch, Flattener, Tree, unflatten
+from ...base.members import Holder
+from ...base.tree import Branch, Flattener, Tree, unflatten
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_target, current
 from ..tracing.promotion import HugeInteger

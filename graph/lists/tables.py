@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...members import Holder
+from ...base.members import Holder
 from .. import symbolic as sym
 from ..builders import build
 from ..numpy_api.dispatch import Array, as_array

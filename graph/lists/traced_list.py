@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ...base.members import MISSING, Holder
+from ...base.tree import unflatten
 from ...errors import InputError, also
-from ...members import MISSING, Holder
-from ...tree import unflatten
 from .. import symbolic as sym
 from ..builders import build
 from ..ir import Value

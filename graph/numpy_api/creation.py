@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...device_names import device_name
+from ...base.device_names import device_name
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build

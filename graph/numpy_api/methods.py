@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...descriptors import is_low_bit_integer
+from ...base.dtypes import is_low_bit_integer
+from ...base.members import Holder
 from ...errors import also
-from ...members import Holder
 from .. import ops
 from ..builders import build, control
 from ..contents import known_contents

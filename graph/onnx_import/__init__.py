@@ -1,6 +1,6 @@
 """The front end for ONNX.
 
-May import: graph, ops, builders, format, values, operators, images, contrib, fused, ml, text.
+May import: graph, ops, builders, format, values, operators, images, contrib, ml, text.
 """
 
 from .model import Model

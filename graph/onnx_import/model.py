@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import Guess, Port, Selection, parts_of
-from ...device_names import CPU
+from ...base.device_names import CPU
+from ...base.selection import Selection
+from ...descriptors import Guess, Port, parts_of
 from ..ir import Graph, Value
 from ..random_streams import RandomStreams
-from . import contrib, fused, images, ml, text  # noqa: F401
+from . import contrib, images, ml, text  # noqa: F401
 from .format.blocks import blocked_nodes
 from .format.limits import MOST_RANK, require_at_most
 from .format.protobuf import Files

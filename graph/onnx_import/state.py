@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import Descriptor, Port, describe
+from ...base.messages import describe
+from ...descriptors import Descriptor, Port
 from ...errors import InputError
 from .. import symbolic as sym
 from ..builders import build

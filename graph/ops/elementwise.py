@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Opcode
-from ...descriptors import is_low_bit
+from ...base.abi import Opcode
+from ...base.dtypes import is_low_bit
 from .. import symbolic as sym
 from ..contents import object_array
 from ..ir import Node, Op, Value

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...descriptors import is_narrow_float
+from ...base.dtypes import is_narrow_float
 from .. import symbolic as sym
 from ..ir import Op, Value
 from ..shapes import Require, TensorType, broadcast_shapes

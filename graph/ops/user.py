@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...abi import Summary
+from ...base.abi import Summary
 from ..ir import Node, Op, Value
 from ..shapes import Require, TensorType
 from ..symbolic import Int, Shape

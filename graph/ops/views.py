@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...descriptors import is_low_bit
+from ...base.dtypes import is_low_bit
 from .. import symbolic as sym
 from ..ir import Node, Op, Value
 from ..layout import Layout

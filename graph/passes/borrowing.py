@@ -7,7 +7,7 @@ import functools
 import numpy as np
 from numpy.lib.introspect import opt_func_info
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from ..builders.rewriting import node_pass
 from ..ir import Graph, Node, Value

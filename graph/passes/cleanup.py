@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from ...abi import MOST_READ_ELEMENTS
+from ...base.abi import MOST_READ_ELEMENTS
 from ..builders.rewriting import remove_dead_nodes, rewrite
 from ..ir import Graph, Node, Value
 from ..ops.control import Loop

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...descriptors import describe
+from ...base.messages import describe
 from ..ir import Graph, Value
 from ..ops.control import Control
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from ..builders import build, complex_numbers, spatial
 from ..builders.formats import NHWC

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...abi import LEAST_FORTRAN_BYTES, MemoryOrder
+from ...base.abi import LEAST_FORTRAN_BYTES, MemoryOrder
 from .. import ops
 from .. import symbolic as sym
 from ..ir import Graph, Node, Value

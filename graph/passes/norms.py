@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build

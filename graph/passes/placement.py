@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from ...errors import UnsupportedError
 from .. import ops
 from ..contents import ReadHost

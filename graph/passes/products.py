@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from ..builders import build
 from ..builders.rewriting import behind_views, in_dtype, pairs_of, rewrite

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from ..builders.rewriting import behind_views, node_pass, pairs_of, rewrite, scalar_of
 from ..ir import Graph, Node, Value, constant

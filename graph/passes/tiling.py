@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...device_names import CPU
+from ...base.device_names import CPU
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
@@ -277,7 +277,8 @@ class _Chain:
             if isinstance(op, _Kernel):
                 read = spans[*path, node] if node in motions else own
                 wanted = [read, None, None, own]
-                op = replace(op, motion=motions[node]) if node in motions else op  # type: ignore[call-arg]
+                if node in motions and not isinstance(op, MatMul):
+                    op = replace(op, motion=motions[node])
             else:
                 wanted = [own if x.rank >= result.rank - axis else None for x in node.inputs]
             # The shape is known, though it could not be inferred without checks.

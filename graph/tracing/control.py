@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...base.tree import Tree, flatten, paths, unflatten
 from ...errors import InputError
-from ...tree import Tree, flatten, paths, unflatten
 from ..builders import build, control
 from ..builders.control import TRUE
 from ..ir import Value

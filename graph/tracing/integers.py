@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import Opcode
+from ...base.abi import Opcode
 from ...errors import InputError, also
 from .. import symbolic as sym
 from ..builders import build

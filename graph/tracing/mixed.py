@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...members import Holder
+from ...base.members import Holder
 from ..builders import build
 from ..ir import Value, constant
 from .kinds import holds_exactly

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...constants import owner_of
-from ...descriptors import is_storable
-from ...members import Holder
+from ...base.arrays import owner_of
+from ...base.dtypes import is_storable
+from ...base.members import Holder
 from .. import ops
 from ..builders import build
 from ..contents import integers

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...descriptors import is_narrow_float
+from ...base.dtypes import is_narrow_float
 from ...errors import InputError, also
 from .. import ops
 from .. import symbolic as sym

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...constants import Keep, dense_copy, is_constant
+from ...base.arrays import Keep, dense_copy, is_constant
+from ...base.libraries import is_own, is_standard, package_of
 from ...errors import InputError, TraceError
-from ...libraries import is_own, is_standard, package_of
 from ..ir import Graph, Node, Value
 from ..ops.derivatives import Mark, Pullback
 from ..ops.user import UserCall

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...constants import owner_of
-from ...members import MISSING, Holder, Member, contents, restore
+from ...base.arrays import owner_of
+from ...base.members import MISSING, Holder, Member, contents, restore
 from ..symbolic import Int
 
 _ATOMS = {int, float, bool, complex, str, bytes, type(None)}

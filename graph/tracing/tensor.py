@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...descriptors import describe
-from ...libraries import is_own
-from ...members import STAND_IN_MARK, Holder
+from ...base.libraries import is_own
+from ...base.members import STAND_IN_MARK, Holder
+from ...base.messages import describe
 from .. import ops
 from ..builders import build
 from ..ir import Value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numba import types
 
-from ...system import CLOCK
+from ...base.system import CLOCK
 from .compiling import njit
 from .intrinsics import c_function, stack_bytes, words
 

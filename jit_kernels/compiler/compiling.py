@@ -20,7 +20,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-from ... import system
+from ...base import system
 from ..layouts.host import ObjectCode, host
 from . import direct
 

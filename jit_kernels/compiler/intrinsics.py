@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...abi import ALIGNMENT
+from ...base.abi import ALIGNMENT
 from ..layouts.host import host
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

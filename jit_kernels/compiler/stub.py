@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
-from ...abi import WORD, Summary
+from ...base.abi import WORD, Summary
 from ..layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
 from .intrinsics import I64, POINTER, at, call_named
 

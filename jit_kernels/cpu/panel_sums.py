@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler import simd
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, stack_bytes, words
 from ..layouts.arguments import (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import clear_bytes, move_bytes, row, stack_bytes, words
 from ..layouts.arguments import RANGES, TILE_BYTES, RangeFault

@@ -13,8 +13,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ...abi import WORD
-from ...system import C_FUSES
+from ...base.abi import WORD
+from ...base.system import C_FUSES
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     I64,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler import simd
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, clear_bytes, move_bytes, pointer, row, stack_bytes, words

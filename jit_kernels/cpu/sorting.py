@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, pointer, row, stack_bytes, words
 from ..layouts.selection import SORT

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from numba import types
 
-from ...abi import WORD
-from ...system import INVALID_FLAG
+from ...base.abi import WORD
+from ...base.system import INVALID_FLAG
 from ..compiler.intrinsics import c_function, call, move_bytes, row, stack_bytes, words
 from ..layouts.ufuncs import MOST_OPERANDS, UFUNC
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import GPU_ALIGNMENT, WORD
+from ...base.abi import GPU_ALIGNMENT, WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     call_in,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...abi import WINDOW_ALIGNMENT
+from ...base.abi import WINDOW_ALIGNMENT
 from ..layouts.gpu import THREADS
 
 _WHOLE_WARP = 0xFFFFFFFF

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import WORD, Stream
+from ...base.abi import WORD, Stream
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     call_in,

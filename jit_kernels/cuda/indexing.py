@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...base.abi import WORD
 from .memcpy import Body, element_move
 
 _WINNER = 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, call_in, row, stack_bytes, words
 from ..layouts.nvidia import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

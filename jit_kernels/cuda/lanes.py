@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, row, stack_bytes, words
 from ..layouts.nvidia import CUDA_ERROR_NOT_READY

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..layouts.arguments import TILE_BYTES
 
 Body = Callable[..., None]

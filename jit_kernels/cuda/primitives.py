@@ -20,7 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler import functions, narrow
 from ..compiler.intrinsics import I32, I64, Typed, Word, primitive
 from ..compiler.lanes import BOOL, Lanes, element_type, splat

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..layouts.gpu import SCAN_RUN
 from .cooperative import exchanger, reducer
 from .memcpy import Body

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import WORD
+from ...base.abi import WORD
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, field, move_bytes, row, stack_bytes, words
 from ..layouts.nvidia import DriverFunction as Driver

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: Stands among the types of a kernel's parameters for a `numpy.random.Generator`.
 GENERATOR = b"generator"

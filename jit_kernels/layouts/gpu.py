@@ -5,7 +5,7 @@ Strides are in bytes.
 
 from typing import NamedTuple
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: In a block.
 THREADS = 256

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ... import system
+from ...base import system
 
 # Which registers hold a wide product tells what a CPU name implies, without a table of names.
 _PROBE = """

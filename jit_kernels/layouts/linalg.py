@@ -1,6 +1,6 @@
 """The argument blocks of sparse products, and of calls of LAPACK."""
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: `out = matrix @ x`, where `x` and `out` are dense and have `width` columns. `major` has the
 #: pointers of CSR or CSC, or the rows of COO, and `minor` the other indices.

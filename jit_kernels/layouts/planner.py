@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ...abi import WORD, columns
+from ...base.abi import WORD, columns
 
 #: A level part of the skyline, from its row's time to `end`, after the run that starts at `before`.
 #: `first` is the first buffer that starts at the row's time or later.

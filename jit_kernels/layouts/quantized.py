@@ -1,6 +1,6 @@
 """The argument blocks of products with narrow weights, and the sizes of their register tiles."""
 
-from ...abi import columns
+from ...base.abi import columns
 from .host import ByteProducts, host
 
 #: Rounds `count` blocks of `length` dense floats. A block of the task is `chunk` of those.

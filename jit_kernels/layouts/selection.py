@@ -1,6 +1,6 @@
 """The argument blocks of the kernels that sort and select. `count` is where they report one."""
 
-from ...abi import columns
+from ...base.abi import columns
 
 NONZERO = columns("mask", "positions", "count", "size")
 #: A block is `chunk` of the `lists`, or if there are several `parts`, a part of the only list.

@@ -1,6 +1,6 @@
 """The argument blocks of `sequential.py` and `recurrent.py`. Strides are in bytes."""
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: Both arrays are dense, as [outer, length, inner]. A block is `chunk` strips: a vector's width of
 #: `inner`, all along `length`.

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: A status beside the driver's: a kernel has met a bad index.
 BAD_INDEX = 9_000

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: A block is `chunk` rows. `x_per_row` is in bytes. Each leaf has `width` weights.
 TREES = columns(

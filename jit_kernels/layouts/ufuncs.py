@@ -1,6 +1,6 @@
 """The argument blocks of the kernel that calls a ufunc's inner loop, and of Fourier transforms."""
 
-from ...abi import columns
+from ...base.abi import columns
 
 #: Four runs of words follow: the `operands` addresses; the `size_count` sizes and `step_count`
 #: steps that the loop takes; and for each of `rank` outer axes its size and each operand's stride.

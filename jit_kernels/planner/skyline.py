@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import BUFFER, PLANNER_JOB
+from ...base.abi import BUFFER, PLANNER_JOB
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 from ..layouts.planner import RUN, WAITING

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import (
+from ...base.abi import (
     ALIGNMENT,
     BIND,
     BUFFER,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...abi import CONTROL, INSTANCE, MOVE, WORD, Move, Summary
+from ...base.abi import CONTROL, INSTANCE, MOVE, WORD, Move, Summary
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, clear_bytes, move_bytes, pointer, row, words
 

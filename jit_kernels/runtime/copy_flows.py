@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
+from ...base.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 

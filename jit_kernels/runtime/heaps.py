@@ -5,7 +5,7 @@ A heap is a summary of one array, so a call that fails frees it as it frees any 
 
 from __future__ import annotations
 
-from ...abi import Summary
+from ...base.abi import Summary
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import c_function, move_bytes, row, words
 from ..layouts.sequential import HEAP_ACCESS, NO_MEMORY, OUT_OF_RANGE

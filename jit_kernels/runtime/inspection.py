@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import (
+from ...base.abi import (
     ARGUMENT,
     HOST_READ,
     LEAST_FORTRAN_BYTES,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...abi import BIND, BUFFER, KEY, PATCH, SECTION, SLOT, TASK, WORD, Allocation
+from ...base.abi import BIND, BUFFER, KEY, PATCH, SECTION, SLOT, TASK, WORD, Allocation
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ...abi import INSTRUCTION, Opcode
+from ...base.abi import INSTRUCTION, Opcode
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import pointer, row, words
 

@@ -6,7 +6,7 @@ thread that has the one before.
 
 from __future__ import annotations
 
-from ...abi import ALIGNMENT
+from ...base.abi import ALIGNMENT
 from ..compiler.intrinsics import atomic_load, atomic_store, call, pause, row
 from ..layouts.sequential import SWEEP_STEP, SWEEPS, WHOLE_LOOP
 from .thread_pool import sched_yield

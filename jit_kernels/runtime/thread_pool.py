@@ -12,8 +12,8 @@ from typing import Any
 
 from numba import types
 
-from ...abi import EVENT, POOL, THREAD
-from ...system import YIELD
+from ...base.abi import EVENT, POOL, THREAD
+from ...base.system import YIELD
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (

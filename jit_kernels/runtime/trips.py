@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...abi import POLL_NANOSECONDS
+from ...base.abi import POLL_NANOSECONDS
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (

@@ -111,3 +111,11 @@ class Branching(torch.nn.Module):
 def test_what_cannot_be_loaded_says_why(module, example, message):
     with pytest.raises(tl.ThunklineError, match=message):
         tl.load(module(), example=example)
+
+
+def test_jit_of_a_module_leaves_it_to_pytorch_and_names_the_ways_to_compile_it():
+    module, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
+    with pytest.warns(tl.errors.PythonTaskWarning, match=r"tl\.load\(module, example="):
+        assert torch.equal(tl.jit(module)(x), module(x))
+    with pytest.raises(tl.errors.TraceError, match='backend="thunkline"'):
+        tl.jit(module, strict=True)

@@ -47,7 +47,9 @@ def assert_same(actual, expected, tolerance=None):
         assert actual == expected
     elif (expected := np.asarray(expected)).dtype.kind in "fc":
         tolerance = tolerance or 30 * np.finfo(expected.dtype).eps
-        np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
+        # An element near zero may be off by a share of the largest, or of 1 if that is less.
+        scale = min(float(np.abs(expected[np.isfinite(expected)]).max(initial=0)), 1)
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, strict=True)
     else:
         np.testing.assert_array_equal(actual, expected, strict=True)
 

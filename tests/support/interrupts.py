@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 
-from thunkline.libraries import is_own
+from thunkline.base.libraries import is_own
 
 #: One that has no other use. Windows has few.
 SPARE_SIGNAL = getattr(signal, "SIGUSR1", None) or signal.SIGBREAK

@@ -28,7 +28,7 @@ import thunkline as tl
 from support import assert_same, floats
 from support.interrupts import Interrupt
 from support.stateful_models import NEW, appending, overwriting, product
-from thunkline.system import return_free_memory
+from thunkline.base.system import return_free_memory
 
 SAMPLES = 20
 # Each is exact, so any nest of them agrees with NumPy.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....descriptors import is_low_bit, is_low_bit_float
+from ....base.dtypes import is_low_bit, is_low_bit_float
 from ... import symbolic as sym
 from ...builders import build
 from ...builders.low_bits import decoded

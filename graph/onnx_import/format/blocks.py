@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ....block_sizes import BLOCK_SIZE_KEY, BLOCK_SIZES
+from ....base.block_sizes import BLOCK_SIZE_KEY, BLOCK_SIZES
 from ....descriptors import Port
 from ....errors import ModelError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....descriptors import bits_of, is_low_bit_integer
+from ....base.dtypes import bits_of, is_low_bit_integer
 
 
 def packed_size(count: int, dtype: np.dtype) -> int:

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ....descriptors import bits_of, describe, is_low_bit, is_narrow_float
+from ....base.dtypes import bits_of, is_low_bit, is_narrow_float
+from ....base.messages import describe
 from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
 from .mistakes import mistake_in

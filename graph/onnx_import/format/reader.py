@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ....descriptors import Port, Selection
+from ....base.selection import Selection
+from ....descriptors import Port
 from ....errors import InputError, ModelError, UnsupportedError
 from .blocks import blocked_nodes, possible_block_sizes
 from .limits import require_bounded

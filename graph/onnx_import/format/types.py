@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import STRINGS, Port
+from ....base.dtypes import STRINGS
+from ....descriptors import Port
 from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, require_at_most
 from .protobuf import code_of, dtype_of

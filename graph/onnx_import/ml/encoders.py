@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ....errors import ModelError
 from ...builders import selection
 from ...builders.terms import Term

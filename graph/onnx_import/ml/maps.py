@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ....errors import ModelError
 from ... import ops
 from ... import symbolic as sym

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....descriptors import bits_of
+from ....base.dtypes import bits_of
 from ... import ops
 from ...builders import build, low_bits
 from ...builders.terms import Term

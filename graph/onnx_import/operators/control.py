@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build, control

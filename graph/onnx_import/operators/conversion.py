@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ....descriptors import STRING_CODE, is_narrow_float
+from ....base.dtypes import STRING_CODE, is_narrow_float
 from ....errors import ModelError, OutOfMemoryError, UnsupportedError
 from ...builders import build
 from ...builders.terms import Term

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import is_low_bit, is_low_bit_float
+from ....base.dtypes import is_low_bit, is_low_bit_float
 from ... import ops
 from ... import symbolic as sym
 from ...builders.low_bits import POWERS_OF_TWO, converted, decoded, integer_limits

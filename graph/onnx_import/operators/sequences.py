@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ....abi import MOST_READ_ELEMENTS
+from ....base.abi import MOST_READ_ELEMENTS
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ... import ops
 from ...builders.terms import Term
 from ...ir import Value

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ... import ops
 from ... import symbolic as sym
 from ...builders.terms import Term

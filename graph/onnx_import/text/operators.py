@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ... import symbolic as sym
 from ...builders import low_bits
 from ...builders.terms import Term

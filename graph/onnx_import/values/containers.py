@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ....descriptors import STRING_CODE
+from ....base.dtypes import STRING_CODE
 from ...builders import build
 from ...ir import Graph, Value, constant
 from ...symbolic import Int, Shape

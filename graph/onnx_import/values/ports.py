@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ....descriptors import STRING_CODE, TABLE_HEAD, Port
+from ....base.dtypes import STRING_CODE
+from ....descriptors import TABLE_HEAD, Port
 from ....errors import UnsupportedError
 from ...builders import build
 from ...contents import integers

@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from ....descriptors import is_narrow_float
-from ....device_names import CPU
+from ....base.device_names import CPU
+from ....base.dtypes import is_narrow_float
 from ... import ops
 from ... import symbolic as sym
 from ...builders.fusions import is_fresh

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ...builders.rewriting import rewrite
 from ...ir import Graph, Node, Value

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ... import symbolic as sym
 from ...builders.elements import Demand, Rules, is_stack

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ...builders.elements import is_affine, is_stack
 from ...builders.fusions import Root, fused

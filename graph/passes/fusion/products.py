@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ...builders import build
 from ...builders.rewriting import behind_views, rewrite

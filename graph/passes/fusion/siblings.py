@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ... import symbolic as sym
 from ...builders.elements import Rules

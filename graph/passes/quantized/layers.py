@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build, spatial

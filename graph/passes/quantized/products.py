@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ...builders import build
 from ...builders.rewriting import node_pass

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ....device_names import CPU
+from ....base.device_names import CPU
 from ... import ops
 from ...builders.fusions import fused
 from ...builders.rewriting import rewrite

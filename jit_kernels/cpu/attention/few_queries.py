@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ....abi import columns
+from ....base.abi import columns
 from ...compiler import simd
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import (

@@ -12,8 +12,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ....abi import WORD
-from ....system import INVALID_FLAG
+from ....base.abi import WORD
+from ....base.system import INVALID_FLAG
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import (
     I32,

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ....abi import WORD
+from ....base.abi import WORD
 from ...compiler import simd
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import I64, Word, at, primitive, row, stack_bytes

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from ....abi import WORD
+from ....base.abi import WORD
 from ...compiler.dots import BIAS, add_dots, short_product, unbiased
 from ...compiler.intrinsics import I8, I64, Word, at
 from ...compiler.lanes import Lanes

@@ -15,7 +15,7 @@ from thunkline.engine.native.cores import available_cores
     ],
 )
 def test_the_default_follows_the_affinity_mask_and_the_quota(files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("thunkline.system.allowed_cores", lambda: 8)
+    monkeypatch.setattr("thunkline.base.system.allowed_cores", lambda: 8)
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)

@@ -7,7 +7,7 @@ import pytest
 
 import thunkline as tl
 from support import floats
-from thunkline.abi import Stream
+from thunkline.base.abi import Stream
 from thunkline.engine.schedule.checker import find_fault
 from thunkline.engine.tasks.steps import Segment, Synchronize, WaitEvent
 

@@ -23,7 +23,7 @@ from support.low_bits import (
     peer_results,
     some,
 )
-from thunkline.descriptors import Selection
+from thunkline.base.selection import Selection
 from thunkline.engine.api.parsed_models import ParsedModel
 from thunkline.engine.store.models import ModelFiles
 from thunkline.errors import InputError

@@ -18,7 +18,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload, overload_method
 
 from support import run_python
-from thunkline import system
+from thunkline.base import system
 from thunkline.jit_kernels.compiler import compiling, stub
 
 #: By module: the names that are imported or looked up, with the leading parameters of functions.

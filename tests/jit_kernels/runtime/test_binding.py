@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from thunkline.abi import Opcode
+from thunkline.base.abi import Opcode
 from thunkline.engine.tasks.assembler import Assembler
 from thunkline.graph import symbolic as sym
 from thunkline.jit_kernels.runtime.shape_program import ALL_PASSED, run_program

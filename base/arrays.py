@@ -1,4 +1,4 @@
-"""The arrays of `tl.constant`, which cannot change and so may be folded into a graph."""
+"""Tells kinds of NumPy arrays apart: those of `tl.constant`, and subclasses that act as plain."""
 
 from __future__ import annotations
 
@@ -37,3 +37,15 @@ def new_constant(array: np.ndarray, keep: Keep) -> np.ndarray:
 def is_constant(item: object) -> bool:
     """Whether it is an array of `new_constant`, or a view of one."""
     return type(item) is np.ndarray and id(owner_of(item)) in _owners
+
+
+# A subclass may define these and still compute as a plain array does.
+_HARMLESS = {"__new__", "__init__", "__array_finalize__", "__reduce__", "__setstate__"} | {
+    *("__doc__", "__module__", "__repr__", "__str__", "__array_priority__")
+}
+
+
+def acts_as_array(array: np.ndarray) -> bool:
+    """Whether its class leaves the arithmetic and the indexing of `ndarray` as they are."""
+    own = (base for base in type(array).__mro__ if base not in (np.ndarray, np.memmap, object))
+    return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))

@@ -9,7 +9,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
-_OWN = {"", "descriptors", "engine", "graph", "members", "ops", "tree"}
+_OWN = {"", "base", "descriptors", "engine", "graph", "ops"}
 # Windows keeps the compiled modules apart.
 _STANDARD = Path(sysconfig.get_path("stdlib")), Path(sys.base_exec_prefix, "DLLs")
 _INSTALLED = {"site-packages", "dist-packages"}

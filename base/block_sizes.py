@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .errors import InputError, ModelError
+from ..errors import InputError, ModelError
 
 #: The sizes that ONNX Runtime uses, by the CPU.
 BLOCK_SIZES = 8, 16

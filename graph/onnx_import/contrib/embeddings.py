@@ -10,9 +10,9 @@ from ... import ops
 from ... import symbolic as sym
 from ...builders.terms import Term
 from ...shapes import require_broadcast_to
-from ..contrib.operands import grid_at
 from ..operators.checks import rows_at, shaped_input
 from ..operators.conversion import OperatorCall, converts
+from .operands import grid_at
 
 # The inputs that hold parameters. The quantised operator has a scale and a zero point for each.
 _WORDS, _POSITIONS, _SEGMENTS, _GAIN, _SHIFT = range(2, 7)

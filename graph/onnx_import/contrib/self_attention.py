@@ -9,12 +9,12 @@ import numpy as np
 from ... import symbolic as sym
 from ...builders.terms import Term
 from ...symbolic import Int
-from ..contrib.masks import score_bias
-from ..contrib.operands import byte_input, scalar_input
-from ..contrib.quantized_products import integer_product, per_column
 from ..operators.attention import attend, rotate, split_heads
 from ..operators.checks import shaped_input
 from ..operators.conversion import OperatorCall, converts
+from .masks import score_bias
+from .operands import byte_input, scalar_input
+from .quantized_products import integer_product, per_column
 from .standard import standard
 
 # The rotary embedding is GPT-NeoX's, whose longest wave has about this many radians.

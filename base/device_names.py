@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ..errors import InputError
 from .abi import Allocation
-from .errors import InputError
 
 CPU = "cpu"
 
