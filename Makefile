@@ -51,9 +51,10 @@ lint: $(VENV)/.dev
 	mkdir -p $(VENV)/link && ln -sfn "$(CURDIR)" $(VENV)/link/thunkline
 	cd $(VENV)/link && ../bin/mypy --config-file thunkline/pyproject.toml -p thunkline
 
+# Runs the gates, and rewrites the figures of the README and docs/performance.md.
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name \
-		--timeout=1800 $(if $(INSTANCES),--instances=$(INSTANCES)) \
+		--timeout=1800 --publish=build/figures.json $(if $(INSTANCES),--instances=$(INSTANCES)) \
 		$(if $(NPBENCH),--npbench=$(NPBENCH)) $(if $(PROGRAMS),--programs=$(PROGRAMS)) $(PYTEST_FLAGS)
 
 # Holds all of ONNX's node cases to tests/node_cases.txt. UPDATE=1 rewrites that and docs/operators.md.

@@ -78,22 +78,19 @@ def measured(expressions):
                 if dtype in catalogue.CASES.get(expression, [dtype]):
                     ratio, seconds = ratio_of(expression, dtype)
                     if seconds >= LEAST_SECONDS:
-                        yield ratio, seconds, dtype, expression
+                        yield f"{expression} in {dtype}", ratio
 
 
 @pytest.fixture(scope="module")
-def rows():
-    found = sorted(measured([*catalogue.CASES, *UFUNCS]), reverse=True)
-    for ratio, seconds, dtype, expression in found:
-        print(f"{ratio:6.2f} of {seconds * 1e3:8.2f} ms  {dtype}  {expression}")
-    return found
+def ratios():
+    return dict(measured([*catalogue.CASES, *UFUNCS]))
 
 
-def test_catalogue_worst(gate, rows):
-    slow = sum(ratio > 1.2 for ratio, *_ in rows)
-    ratio, _, dtype, expression = rows[0]
-    gate.require(ratio, at_most=1.2, note=f"{expression} in {dtype}; {slow} of {len(rows)} miss")
+def test_catalogue_mean(gate, ratios):
+    """Each call of the catalogue beside NumPy: geometric mean."""
+    gate.require_mean(ratios, at_most=0.55)
 
 
-def test_catalogue_mean(gate, rows):
-    gate.require(statistics.geometric_mean(row[0] for row in rows), at_most=0.55, note="of NumPy")
+def test_catalogue_worst(gate, ratios):
+    """The slowest call of the catalogue."""
+    gate.require_each(ratios, at_most=1.2)

@@ -46,23 +46,27 @@ def warm_call(simulator, benchmark):
 
 @pytest.mark.simulator
 def test_64_tensors_into_16_launches(gate, warm_call):
+    """Transfers for 64 small host tensors into 16 launches."""
     assert warm_call["H2D"]
-    gate.require(warm_call["H2D"], at_most=1, note="host-to-device transfers")
+    gate.require(warm_call["H2D"], at_most=1)
 
 
 @pytest.mark.simulator
 def test_warm_call_with_out(gate, warm_call):
+    """A warm call with `out=`."""
+
     def count(*parts):
         return sum(n for name, n in warm_call.items() if any(part in name for part in parts))
 
-    gate.require(count("Alloc", "Create", "Instantiate"), at_most=0, note="driver allocations")
-    gate.require(count("Launch", "Memcpy"), at_most=1, note="launches")
-    gate.require(count("Synchronize"), at_most=1, note="waits by the host")
+    gate.require(count("Alloc", "Create", "Instantiate"), at_most=0, label="driver allocations")
+    gate.require(count("Launch", "Memcpy"), at_most=1, label="launches")
+    gate.require(count("Synchronize"), at_most=1, label="waits by the host")
     assert warm_call["cuGraphLaunch"] == 1
 
 
 @pytest.mark.slow
 def test_1000_random_graphs(gate, benchmark, monkeypatch):
+    """Of 1,000 random graphs over the CPU and two GPUs, those that differ from the CPU."""
     monkeypatch.setenv("THUNKLINE_VERIFY", "1")
 
     def differs(seed):
@@ -73,7 +77,7 @@ def test_1000_random_graphs(gate, benchmark, monkeypatch):
         return False
 
     wrong = benchmark.pedantic(lambda: list(filter(differs, range(1000))))
-    gate.require(len(wrong), at_most=0, note=f"differ from the CPU's result {wrong or ''}")
+    gate.require(len(wrong), at_most=0, note=f"{wrong or ''}")
 
 
 @numba.njit("(int64, int64, int64, int64)")
@@ -114,6 +118,7 @@ def reference_sizing(flows, tensors, registers):
 
 
 def test_sizing_4096_copy_flow_entries(gate):
+    """Sizing 4,096 copy-flow entries, beside pure Python."""
     count, generator = 4096, np.random.default_rng(0)
     flows, tensors = np.zeros(count // 4, COPY_FLOW), np.zeros(count, FLOW_TENSOR)
     registers = np.zeros(2 + 3 * count + 2 * len(flows), np.int64)
@@ -147,6 +152,7 @@ def bare_moves(target, source, targets, starts, sizes):
 
 
 def test_copy_ranges_on_the_host(gate):
+    """`copy_ranges` of 4,096 ranges of 256 bytes, beside a bare Numba loop."""
     count, size, generator = 4096, 256, np.random.default_rng(0)
     source = generator.integers(0, 256, count * size, np.uint8)
     target, expected = np.zeros_like(source), np.zeros_like(source)

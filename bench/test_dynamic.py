@@ -27,6 +27,7 @@ def drive(x, out):
 
 
 def test_repeat_over_two_user_kernels(gate):
+    """A trip of `tl.repeat` over two user kernels, beside a Python loop."""
     first, second = (tl.kernel(function, outputs=tl.like) for function in (decay, drive))
     loop, x = tl.jit(lambda x, trips: tl.repeat(trips, lambda s: second(first(s)), x)), floats(16)
 
@@ -54,6 +55,7 @@ def beside_peer(model, many_feeds):
 
 
 def test_onnx_loop(gate):
+    """A trip of an ONNX Loop, beside ONNX Runtime."""
     nodes = [node("Mul", "s a", "t"), node("Add", "t b", "next"), node("Identity", "go", "more")]
     feeds = {"x": floats(16), "trips": i64(TRIPS), "start": np.array(True)}
     body = make_graph(nodes, {"i": i64(0), "go": feeds["start"], "s": feeds["x"]}, "more next")
@@ -63,6 +65,7 @@ def test_onnx_loop(gate):
 
 
 def test_nonzero_then_gather(gate):
+    """NonZero and Gather on 1,000 values, a new count each time, beside ONNX Runtime."""
     counts = np.random.default_rng(0).permutation(1000)
     order = np.random.default_rng(1).permutation(1000)
     many = [{"x": np.where(order < count, floats(1000), f32(0))} for count in counts]
@@ -71,6 +74,7 @@ def test_nonzero_then_gather(gate):
 
 
 def test_single_op_over_many_sizes(gate):
+    """A kernel called at more sizes than Bind keeps, beside ONNX Runtime."""
     arrays = [floats(size) for size in range(1, 4 * BIND_CAPACITY)]
     model = make_model([node("Mul", "x a", "y")], {"x": arrays[0]}, "y", {"a": f32(0.99)})
     single, peer = tl.kernel(decay, outputs=tl.like), peer_session(model)
@@ -86,6 +90,8 @@ def test_single_op_over_many_sizes(gate):
 
 
 def test_tiled_kernel_on_two_threads(gate):
+    """A tiled user kernel on two threads, beside one."""
+
     @tl.kernel(outputs=tl.like, tiling=lambda x: (x.size + 255) // 256)
     def orbit(x, out, block):
         for i in range(block * 256, min((block + 1) * 256, x.size)):
@@ -101,6 +107,7 @@ def test_tiled_kernel_on_two_threads(gate):
 
 
 def test_minilm_with_profiling(gate):
+    """MiniLM 1x128 with a profile, beside one without."""
     model, feeds = tl.load(models.minilm(), threads=1), models.minilm_feeds(1, 128)
     assert len(model.profile(**feeds).records) == len(model.explain(**feeds).tasks)
     gate.compare(partial(model.profile, **feeds), partial(model, **feeds), at_most=1.02, rounds=301)

@@ -37,6 +37,7 @@ def waited(function, calls):
 @pytest.mark.filterwarnings("ignore:.*Grid size")
 @pytest.mark.parametrize("scalar", ["the same", "a new"])
 def test_100_small_user_kernels(gate, monkeypatch, scalar):
+    """100 small user kernels, beside launching them from Python."""
     monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # numba-cuda looks it up.
     step = tl.kernel(decay, outputs=lambda x, rate: tl.like(x), launch=lambda x, rate: (1, 256))
     rates = itertools.cycle(np.linspace(0.9, 0.99, 7 if scalar == "a new" else 1, dtype="f4"))
@@ -65,6 +66,7 @@ def test_100_small_user_kernels(gate, monkeypatch, scalar):
 
 
 def test_batched_device_copy(gate, cupy):
+    """4,096 ranges of 64 KiB on the device, beside one contiguous copy."""
     count, size, generator = 4096, 64 << 10, np.random.default_rng(0)
     source = cupy.arange(count * size // 4, dtype=np.int32).reshape(count, -1)
     target, spare = cupy.empty_like(source), cupy.empty_like(source)
@@ -80,6 +82,7 @@ def test_batched_device_copy(gate, cupy):
 
 
 def test_256_host_tensors_to_the_device(gate, cupy):
+    """256 host tensors of 1 KiB to the device, beside a copy each."""
     tensors = [floats(256, seed=seed) for seed in range(256)]
     total, separate = cupy.empty(256, np.float32), cupy.empty((256, 256), np.float32)
     # Ours also sums them there, since a graph uploads only what it uses.
@@ -97,6 +100,7 @@ def test_256_host_tensors_to_the_device(gate, cupy):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("batch", [1, 32])
 def test_minilm_at_128_tokens(gate, batch, dtype):
+    """MiniLM with random weights, beside eager PyTorch."""
     torch = pytest.importorskip("torch")
     weights = minilm.random_weights(dtype)
     ids = np.random.default_rng(0).integers(0, minilm.VOCABULARY, (batch, 128))
@@ -120,6 +124,7 @@ def sweeps(a, b):
 
 @pytest.mark.parametrize(("side", "faster"), [(256, 10), (4096, 3)])
 def test_100_sweeps_of_the_five_point_stencil(gate, cupy, side, faster):
+    """100 sweeps of a five-point stencil, beside CuPy."""
     own, theirs = ([cupy.asarray(floats(side, side)) for _ in "ab"] for _ in range(2))
     ours, peer = functools.partial(tl.jit(sweeps), *own), functools.partial(sweeps, *theirs)
     waited(ours, 1)(), peer()
@@ -138,6 +143,7 @@ STREAMING = {
 
 @pytest.mark.parametrize("name", STREAMING)
 def test_bandwidth_on_256_mib(gate, cupy, name):
+    """A streaming op on 256 MiB, beside a device copy."""
     function, arrays = STREAMING[name]
     x, y = (cupy.asarray(floats(1 << 16, 1 << 10, seed=seed)) for seed in range(2))
     executable, spare = tl.jit(function), cupy.empty_like(x)

@@ -1,9 +1,10 @@
 """Gradients on one thread: beside the compiled function, and beside JAX's."""
 
+import collections
 import json
 import math
 import os
-import statistics
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -24,50 +25,43 @@ def folder(request):
     return request.config.getoption("--npbench") or pytest.skip("it needs NPBENCH=FOLDER")
 
 
-def figures(folder, mode):
-    """By program, what `support.npbench_gradients` measures, where it has a figure."""
-    found = {}
+@pytest.fixture(scope="module")
+def reports(folder):
+    """By kind of figure and by program, what `support.npbench_gradients` has measured."""
+    found = collections.defaultdict(dict)
     for name in npbench.names_in(folder):
-        command = [sys.executable, "-m", "support.npbench_gradients", os.path.abspath(folder)]
-        tests = Path(npbench.__file__).parents[1]
-        done = subprocess.run([*command, name, mode], cwd=tests, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        if (figure := json.loads(done.stdout)) is not None:
-            found[name] = figure
-            print(f"{name:<26}{figure:.3g}")
+        command = [sys.executable, "-m", "support.npbench_gradients", os.path.abspath(folder), name]
+        done = subprocess.run(command, cwd=Path(npbench.__file__).parents[1], capture_output=True)
+        assert done.returncode in (0, -signal.SIGALRM), done.stderr
+        for kind, figure in map(json.loads, done.stdout.splitlines()):
+            found[kind][name] = figure
     return found
 
 
 @pytest.mark.slow
-def test_npbench_gradients_agree(gate, folder):
-    errors = figures(folder, "agrees")
-    wrong = [name for name, error in errors.items() if not error <= TOLERANCE]
-    assert len(errors) >= 40
-    gate.require(len(wrong), at_most=0, note=f"of {len(errors)} do not agree {' '.join(wrong)}")
+def test_npbench_gradients_agree(gate, reports):
+    """Gradients of NPBench's programs that differ from central differences."""
+    wrong = [name for name, error in reports["error"].items() if not error <= TOLERANCE]
+    assert len(reports["error"]) >= 40
+    gate.require(len(wrong), at_most=0, note=f"of {len(reports['error'])} {' '.join(wrong)}")
 
 
 @pytest.mark.slow
-def test_npbench_gradients_beside_the_function(gate, folder):
-    ratios = figures(folder, "forward").values()
-    note = f"geometric mean of {len(ratios)}"
-    gate.require(statistics.geometric_mean(ratios), at_most=4, note=note)
-
-
-@pytest.fixture(scope="module")
-def beside_jax(folder):
-    return figures(folder, "jax")
+def test_npbench_gradients_beside_the_function(gate, reports):
+    """Those gradients beside the compiled function: geometric mean."""
+    gate.require_mean(reports["forward"], at_most=4)
 
 
 @pytest.mark.slow
-def test_npbench_gradients_beside_jax(gate, beside_jax):
-    note = f"geometric mean of {len(beside_jax)}"
-    gate.require(statistics.geometric_mean(beside_jax.values()), at_most=0.3, note=note)
+def test_npbench_gradients_beside_jax(gate, reports):
+    """Those gradients beside `jax.grad`: geometric mean."""
+    gate.require_mean(reports["jax"], at_most=0.3)
 
 
 @pytest.mark.slow
-def test_npbench_slowest_gradient_beside_jax(gate, beside_jax):
-    slow = sorted((name for name, x in beside_jax.items() if x > 1.5), key=beside_jax.get)
-    gate.require(max(beside_jax.values()), at_most=1.5, note=" ".join(slow[::-1]))
+def test_npbench_slowest_gradient_beside_jax(gate, reports):
+    """The slowest gradient beside `jax.grad`."""
+    gate.require_each(reports["jax"], at_most=1.5)
 
 
 def rosenbrock(x):
@@ -75,6 +69,7 @@ def rosenbrock(x):
 
 
 def test_rosenbrock_beside_jax(gate):
+    """Value and gradient of a 100-dimensional Rosenbrock function, beside JAX."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})  # JAX sizes its thread pool by this, and keeps to it.
     try:
@@ -100,6 +95,7 @@ def allen_cahn(u, steps):
 
 
 def test_10000_steps_of_a_stencil_within_256_mib(gate):
+    """The gradient of 10,000 stencil steps on 256 square in 256 MiB, beside the function."""
     limit, u, steps = 256 << 20, floats(256, 256, dtype=float) / 2, 10_000
     forward = tl.jit(allen_cahn, threads=1)
     gradient = tl.grad(forward, memory_limit=limit)

@@ -134,6 +134,7 @@ def require_same(functions, arguments):
 
 @pytest.mark.parametrize("name", IDIOMS)
 def test_idiom(gate, name):
+    """An idiom, beside a one-pass Numba loop."""
     function, peer, *arguments = IDIOMS[name]
     ours = tl.jit(function, threads=1, strict=True)
     require_same([function, ours, peer], arguments)
@@ -192,6 +193,7 @@ def heat_by_hand(u):
     ids=["in turns", "swapped", "in place"],
 )
 def test_sweeps(gate, function, peer, shapes, limit):
+    """16 sweeps of a stencil over 4000 square or 256 cubed, beside Numba loops."""
     arguments, ours = list(map(generator.random, shapes)), tl.jit(function, threads=1, strict=True)
     require_same([ours, peer], arguments)
     gate.compare(lambda: ours(*arguments), lambda: peer(*arguments), at_most=limit, rounds=5)
@@ -223,6 +225,7 @@ def smoothed(x, weight):
     ids=["fractal", "filter"],
 )
 def test_independent_trips_on_two_threads(gate, function, arguments):
+    """Plain nested loops on two threads, beside one."""
     one, two = (tl.jit(function, threads=count, strict=True) for count in (1, 2))
     require_same([numba.njit(function), one, two], arguments)
     gate.compare(lambda: two(*arguments), lambda: one(*arguments), at_most=0.6, calls=3)
@@ -238,6 +241,7 @@ def derivative(fft, u, waves):
     ids=["real", "complex", "derivative"],
 )
 def test_fourier(gate, function):
+    """`fft2` of 256 square, and a spectral derivative, beside `scipy.fft`."""
     arguments = generator.random((256, 256)), np.fft.fftfreq(256)
     ours = tl.jit(lambda *given: function(np.fft, *given), threads=1, strict=True)
     require_same([ours, lambda *given: function(scipy.fft, *given)], arguments)

@@ -72,6 +72,7 @@ def agrees(ours, function, *arguments):
     ids=["triangle", "sweep"],
 )
 def test_scalar_loop(gate, function, arguments):
+    """A loop over parts of rows or single elements, beside the same under `@njit`."""
     ours, peer = tl.jit(function, threads=1), numba.njit(function)
     assert agrees(ours, function, *arguments)
     first, *rest = arguments
@@ -84,6 +85,7 @@ def test_scalar_loop(gate, function, arguments):
     ("function", "limit"), [(sliced_stencil, 1.0), (rolled_stencil, 1.3)], ids=["slices", "roll"]
 )
 def test_stencil(gate, function, limit):
+    """A five-point stencil on 150 square, beside explicit Numba loops."""
     arguments = generator.random((150, 150)), generator.random((150, 150)), 50
     ours = tl.jit(function, threads=1)
     assert agrees(ours, function, *arguments)
@@ -104,6 +106,7 @@ def formula(xp, salt, heat, depth):
 
 @pytest.mark.parametrize("size", [4096, 1_000_000])
 def test_long_formula(gate, size):
+    """A formula of 300 operations with four results, beside JAX."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})  # JAX sizes its thread pool by this, and keeps to it.
     try:
@@ -116,7 +119,7 @@ def test_long_formula(gate, size):
         resident = list(map(jax.device_put, arrays))
         np.testing.assert_allclose(ours(*arrays), formula(np, *arrays), rtol=1e-12)
         arena = ours.explain(*arrays).arena_bytes / arrays[0].nbytes
-        gate.require(arena, at_most=4, note="arrays in the arena")
+        gate.require(arena, at_most=4, label="arrays in the arena")
         gate.compare(
             lambda: ours(*arrays),
             lambda: jax.block_until_ready(peer(*resident)),

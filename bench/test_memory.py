@@ -17,6 +17,7 @@ from support.workloads import SEQUENCES, VISION
 
 @pytest.mark.parametrize("name", SEQUENCES | VISION)
 def test_arena(gate, benchmark, name):
+    """A model's arena, over its peak of live bytes."""
     workload = (SEQUENCES | VISION)[name]
     report = benchmark.pedantic(tl.load(workload.path()).explain, kwargs=workload.feeds())
     lives = {}
@@ -52,20 +53,22 @@ def packed(buffers, time_limit):
 
 @pytest.mark.slow
 def test_waste_of_the_search(gate, benchmark, instances):
+    """The planner's search, 3 s each: the mean share of the arena that is waste."""
     wastes = benchmark.pedantic(lambda: [packed(buffers, 3)[0] for buffers in instances])
-    gate.require(np.mean(wastes), at_most=0.03, note=" ".join(f"{1 - w:.1%}" for w in wastes))
+    gate.require(np.mean(wastes), at_most=0.03)
 
 
 def test_waste_and_time_of_the_heuristic(gate, benchmark, instances):
+    """The planner's heuristic."""
     runs = benchmark.pedantic(lambda: [[packed(b, 0) for _ in range(5)] for b in instances])
     wastes, seconds = np.median(runs, axis=1).T
-    gate.require(
-        wastes.max(), at_most=0.2, note=f"at worst; mean efficiency {1 - wastes.mean():.1%}"
-    )
-    gate.require(seconds.max() * 1e3, at_most=5, note="ms at worst")
+    gate.require(wastes.max(), at_most=0.2, label="worst waste", note=f"mean {wastes.mean():.3f}")
+    gate.require(seconds.max() * 1e3, at_most=5, label="longest time, in ms")
 
 
 def test_heuristic_on_ten_times_the_buffers(gate):
+    """The heuristic on 100,000 short-lived buffers, beside 10,000."""
+
     def short_lived(count):
         random = np.random.default_rng(count)
         starts = random.integers(0, count, count)
@@ -97,6 +100,8 @@ CALLS = """
 
 @pytest.mark.slow
 def test_resident_memory_over_2000_sizes(gate, benchmark):
+    """Resident memory of MiniLM over 2,000 random sizes up to 8x256."""
+
     def resident(module, run):
         script = CALLS.format(module=module, load=run)
         return json.loads(run_python(script, timeout=900))
@@ -107,12 +112,13 @@ def test_resident_memory_over_2000_sizes(gate, benchmark):
     peer = resident(
         "onnxruntime", f"lambda f, s=onnxruntime.InferenceSession({path!r}): s.run(None, f)"
     )
-    gate.require(max(ours[200:]) / ours[200], at_most=1.02, note="growth after the largest size")
+    gate.require(max(ours[200:]) / ours[200], at_most=1.02, label="growth after the largest size")
     note = f"{max(ours) >> 20} MiB against {max(peer) >> 20} MiB"
-    gate.require(max(ours) / max(peer), at_most=1, note=note)
+    gate.require(max(ours) / max(peer), at_most=1, label="beside ONNX Runtime", note=note)
 
 
 def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
+    """Bytes that a warm call of MiniLM allocates with `out=`."""
     model, feeds = tl.load(models.minilm()), models.minilm_feeds(1, 16)
     call = partial(model, *feeds.values(), out=model(**feeds))
     call()
@@ -124,12 +130,13 @@ def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
     peak = tracemalloc.get_traced_memory()[1] - before
     tracemalloc.stop()
     # The call's own tuple and dict of arguments take a few hundred; the result has 24,576.
-    gate.require(peak, at_most=512, note="bytes, none of them for a tensor")
+    gate.require(peak, at_most=512)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", large.KINDS, ids=lambda kind: kind.__name__)
 def test_compiling_ten_times_the_nodes(gate, benchmark, monkeypatch, kind):
+    """Compiling 10,000 nodes, beside 1,000."""
     monkeypatch.setattr("thunkline.engine.store.objects.read", lambda content: None)
 
     def compile_(count):
@@ -145,5 +152,5 @@ def test_compiling_ten_times_the_nodes(gate, benchmark, monkeypatch, kind):
 
     compile_(1000)  # Its kernels are loaded from now on.
     few, many = compile_(1000), benchmark.pedantic(compile_, (10_000,))
-    gate.require(many[0] / few[0], at_most=20, note=f"time: {many[0]:.1f} s")
-    gate.require(many[1] / few[1], at_most=20, note=f"memory: {many[1] / 2**20:.0f} MiB")
+    gate.require(many[0] / few[0], at_most=20, label="time", note=f"{many[0]:.1f} s")
+    gate.require(many[1] / few[1], at_most=20, label="memory", note=f"{many[1] / 2**20:.0f} MiB")

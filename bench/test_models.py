@@ -25,12 +25,15 @@ def minilm(threads):
 @pytest.mark.parametrize("name", SEQUENCES)
 @THREADS
 def test_model(gate, threads, name):
+    """A sequence model, beside ONNX Runtime."""
     SEQUENCES[name].race(gate, threads)
 
 
 @pytest.mark.slow
 @THREADS
 def test_geometric_mean_of_all_models(gate, benchmark, threads):
+    """Those sequence and image models timed again: geometric mean."""
+
     def ratio(workload):
         def seconds(call):
             time.sleep(0.1)  # For ONNX Runtime's threads to stop spinning.
@@ -41,22 +44,25 @@ def test_geometric_mean_of_all_models(gate, benchmark, threads):
         return statistics.median(seconds(ours) / seconds(peer) for _ in range(5))
 
     ratios = benchmark.pedantic(lambda: list(map(ratio, (SEQUENCES | VISION).values())))
-    note = " ".join(f"{ratio:.2f}" for ratio in ratios)
-    gate.require(statistics.geometric_mean(ratios), at_most=0.8, note=note)
+    gate.require(statistics.geometric_mean(ratios), at_most=0.8)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 3, 5), ("cold", 30, 1)])
+@pytest.mark.parametrize(
+    ("cache", "at_most", "rounds"), [("warm", 3, 5), ("cold", 30, 1)], ids=["warm", "cold"]
+)
 @pytest.mark.parametrize("name", ["minilm-1x128", "silero", *VISION])
 def test_start(gate, benchmark, tmp_path, name, cache, at_most, rounds):
+    """A start from an editable install, in seconds."""
     start = (SEQUENCES | VISION)[name].starter(tmp_path, warm=cache == "warm")
     if cache == "warm":
         start()
     times = benchmark.pedantic(timeit.repeat, (start,), {"number": 1, "repeat": rounds})
-    gate.require(statistics.median(times), at_most=at_most, note="s")
+    gate.require(statistics.median(times), at_most=at_most)
 
 
 def test_minilm_first_call_at_an_unseen_length(gate):
+    """MiniLM at an unseen length, beside a repeated call."""
     model = tl.load(models.minilm(), threads=1)
     model.run(models.minilm_feeds(1, 8))
     # Rising lengths, so that the arena has to grow as well.
@@ -66,6 +72,7 @@ def test_minilm_first_call_at_an_unseen_length(gate):
 
 
 def test_minilm_bind(gate):
+    """MiniLM's Bind for a new size."""
     model = minilm(1)
     model.run(models.minilm_feeds(1, 8))
     [frame] = model._frames
@@ -81,6 +88,7 @@ def test_minilm_bind(gate):
 
 
 def test_cpu_time_at_20_calls_a_second(gate, benchmark):
+    """CPU time of MiniLM on two threads at 20 calls a second, over its latency."""
     model, feeds = minilm(2), models.minilm_feeds(1, 32)
     model.run(feeds)
 
@@ -94,4 +102,4 @@ def test_cpu_time_at_20_calls_a_second(gate, benchmark):
 
     ratio = benchmark.pedantic(serve)
     if not benchmark.disabled:
-        gate.require(ratio, at_most=2.5, note="of the latency")
+        gate.require(ratio, at_most=2.5)

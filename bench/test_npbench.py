@@ -59,20 +59,16 @@ def named(reports, test):
 
 
 def test_npbench_agrees(gate, reports):
-    wrong = named(reports, lambda report: report["outcome"] == "wrong")
+    """Programs that are refused, or differ from NumPy."""
     others = named(reports, lambda report: report["outcome"] != "agrees")
-    gate.require(len(wrong), at_most=0, note=f"are wrong {' '.join(wrong)}")
-    gate.require(
-        len(others),
-        at_most=0,
-        note=f"of {len(reports)} do not agree {' '.join(others)}",
-    )
+    gate.require(len(others), at_most=0, note=f"of {len(reports)} {' '.join(others)}")
 
 
 def test_npbench_at_other_sizes(gate, reports):
+    """Programs that compile again at preset M with no guard to explain it."""
     again = named(reports, lambda report: report.get("recompiles"))
     unexplained = [name for name in again if not reports[name]["guards"]]
-    note = f"compile with no guard {' '.join(unexplained)}; {len(again)} compile at all"
+    note = f"{len(again)} compile at all {' '.join(unexplained)}"
     gate.require(len(unexplained), at_most=0, note=note)
 
 
@@ -82,30 +78,32 @@ def test_npbench_at_other_sizes(gate, reports):
     ids=["worst", "median", "cached"],
 )
 def test_npbench_first_call(gate, reports, figure, pick, limit):
+    """A first call, in seconds. Only the engine's code is cached, or in the last case all."""
     ran = named(reports, lambda report: "first" in report)
     seconds, name = pick([(reports[name][figure], name) for name in ran])
-    gate.require(seconds, at_most=limit, note=f"s, for {name}")
+    gate.require(seconds, at_most=limit, note=f"`{name}`")
 
 
 @pytest.fixture(scope="module")
 def speeds(folder):
-    found = {name: npbench.speeds(folder, name, 1) for name in npbench.names_in(folder)}
-    for name, times in sorted(found.items(), key=lambda item: item[1]["numpy"] / item[1]["ours_1"]):
-        ratios = (f"{times['ours_1'] / times[x]:.3f} of {x}" for x in times.keys() - {"ours_1"})
-        print(f"{name:<26}{times['ours_1'] * 1e3:8.2f} ms", *sorted(ratios), sep="  ")
-    return found
+    return {name: npbench.speeds(folder, name, 1) for name in npbench.names_in(folder)}
 
 
-@pytest.mark.parametrize(("peer", "limit"), [("numpy", 0.11), ("numba", 0.6)])
+def beside(peer, speeds):
+    return {name: x["ours_1"] / x[peer] for name, x in speeds.items() if peer in x}
+
+
+@pytest.mark.parametrize(
+    ("peer", "limit"), [("numpy", 0.11), ("numba", 0.6)], ids=["numpy", "numba"]
+)
 def test_npbench_speed(gate, speeds, peer, limit):
-    ratios = [times["ours_1"] / times[peer] for times in speeds.values() if peer in times]
-    note = f"geometric mean of {len(ratios)}"
-    gate.require(statistics.geometric_mean(ratios), at_most=limit, note=note)
+    """Beside NumPy, and NPBench's nopython Numba versions: geometric mean."""
+    gate.require_mean(beside(peer, speeds), at_most=limit)
 
 
 def test_npbench_slowest(gate, speeds):
-    ratio, name = max((times["ours_1"] / times["numpy"], name) for name, times in speeds.items())
-    gate.require(ratio, at_most=1.1, note=name)
+    """The slowest program beside NumPy."""
+    gate.require_each(beside("numpy", speeds), at_most=1.1)
 
 
 @pytest.fixture(scope="module")
@@ -114,22 +112,22 @@ def beside_the_best(folder, speeds, tmp_path_factory):
     found, cache = {}, tmp_path_factory.mktemp("jax")
     for name, times in speeds.items():
         ratios = [times["ours_1"] / times[peer] for peer in times.keys() - {"ours_1"}]
-        found[name] = max(*ratios, of_jax := _report(cache, folder, name, "jax") or 0)
-        print(f"{name:<26}{found[name]:.2f} of the best, {of_jax:.2f} of JAX")
+        found[name] = max(*ratios, _report(cache, folder, name, "jax") or 0)
     return found
 
 
 def test_npbench_beside_the_best(gate, beside_the_best):
-    ratios = beside_the_best.values()
-    gate.require(statistics.geometric_mean(ratios), at_most=0.65, note="geometric mean")
+    """Beside the best of NumPy, Numba and JAX for each program: geometric mean."""
+    gate.require_mean(beside_the_best, at_most=0.65)
 
 
 def test_npbench_slowest_beside_the_best(gate, beside_the_best):
-    slow = sorted((name for name, x in beside_the_best.items() if x > 1.3), key=beside_the_best.get)
-    gate.require(max(beside_the_best.values()), at_most=1.3, note=" ".join(slow[::-1]))
+    """The slowest program beside the best of NumPy, Numba and JAX."""
+    gate.require_each(beside_the_best, at_most=1.3)
 
 
 @pytest.mark.parametrize("name", COMPUTE_BOUND)
 def test_npbench_on_two_threads(gate, folder, name):
+    """A compute-bound program on two threads, beside one."""
     times = npbench.speeds(folder, name, 2)
-    gate.require(times["ours_2"] / times["ours_1"], at_most=1 / 1.6, note="of one thread's time")
+    gate.require(times["ours_2"] / times["ours_1"], at_most=1 / 1.6)

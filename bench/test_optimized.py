@@ -20,6 +20,7 @@ def fused_minilm(tmp_path_factory):
 
 @pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 def test_minilm_after_the_transformer_optimiser(gate, fused_minilm, threads):
+    """MiniLM after ONNX Runtime's transformer optimiser, beside its plain export."""
     feeds = models.minilm_feeds(1, 128)
     fused, plain = (
         functools.partial(tl.load(path, threads=threads).run, feeds)

@@ -19,6 +19,7 @@ def decay(x, out):
 
 
 def test_200_chained_user_kernels(gate):
+    """200 chained user kernels on 16 elements, beside calling them from Python."""
     step = tl.kernel(decay, outputs=tl.like)
 
     @tl.jit
@@ -52,12 +53,16 @@ def one_op():
 
 
 def test_one_op_by_position(gate):
+    """A model of one op on 16 elements, `exe(x)`, beside ONNX Runtime."""
     ours, peer, feeds = one_op()
     gate.compare(partial(ours, feeds["x"]), peer, at_most=0.15, calls=10_000)
 
 
 def test_one_traced_op_by_position(gate):
-    """Each call also checks that `np` is still NumPy."""
+    """A function of one op, beside ONNX Runtime.
+
+    Each call also checks that `np` is still NumPy.
+    """
     _, peer, feeds = one_op()
     ours = tl.jit(lambda x: np.maximum(x, 0), threads=1)
     assert_same([ours(feeds["x"])], peer())
@@ -65,6 +70,7 @@ def test_one_traced_op_by_position(gate):
 
 
 def test_one_traced_op_by_name(gate):
+    """A function of one op by `run(feeds)`, beside ONNX Runtime."""
     _, peer, feeds = one_op()
     ours = tl.jit(lambda x: np.maximum(x, 0), threads=1)
     assert_same(list(ours.run(feeds).values()), peer())
@@ -72,6 +78,7 @@ def test_one_traced_op_by_name(gate):
 
 
 def test_one_op_by_name(gate):
+    """A model of one op by `run(feeds)`, beside ONNX Runtime."""
     ours, peer, feeds = one_op()
     gate.compare(partial(ours.run, feeds), peer, at_most=0.35, calls=10_000)
 
@@ -82,6 +89,7 @@ def compiled_patch(table, patches, count, bases):
 
 
 def test_patching_4096_slots(gate):
+    """Patching 4,096 slots, beside pure Python."""
     count, generator = 4096, np.random.default_rng(0)
     patches, table = np.zeros(count, PATCH), np.zeros(3 * count, np.int64)
     patches["word"] = np.sort(generator.choice(len(table), count, replace=False))

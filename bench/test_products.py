@@ -23,6 +23,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_product(gate, name, dtype, threads):
+    """A matrix product of arguments, beside NumPy's OpenBLAS."""
     function, *shapes = PRODUCTS[name]
     operands = [np.random.default_rng(0).random(shape, dtype) for shape in shapes]
     ours = tl.jit(function, threads=threads)

@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 from functools import partial
@@ -45,9 +44,7 @@ def report(folder, new_cache):
             text=True,
         )
         assert done.returncode == 0, done.stderr
-        found = json.loads(done.stdout.splitlines()[-1])
-        print(f"{name:<56}{found['ratio']:6.3f} of Python, first call {found['first']:.1f} s")
-        return found
+        return json.loads(done.stdout.splitlines()[-1])
 
     return measured
 
@@ -59,28 +56,32 @@ def reports(report):
 
 @pytest.mark.slow
 def test_public_programs_agree(gate, reports):
+    """Public functions whose results or effects differ from plain Python's."""
     wrong = [f"{name}: {found['problem']}" for name, found in reports.items() if found["problem"]]
-    gate.require(len(wrong), at_most=0, note=f"of {len(reports)} are wrong {'; '.join(wrong)}")
+    gate.require(len(wrong), at_most=0, note=f"of {len(reports)} {'; '.join(wrong)}")
 
 
 @pytest.mark.slow
 def test_public_programs_speed(gate, reports):
-    mean = statistics.geometric_mean(found["ratio"] for found in reports.values())
-    gate.require(mean, at_most=0.3, note=f"geometric mean of {len(reports)}")
+    """Public functions beside plain Python: geometric mean."""
+    gate.require_mean({name: found["ratio"] for name, found in reports.items()}, at_most=0.3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("figure", "limit"), [("ratio", 1.1), ("first", 5)])
+@pytest.mark.parametrize(
+    ("figure", "limit"), [("ratio", 1.1), ("first", 5)], ids=["ratio", "first call"]
+)
 def test_public_programs_worst(gate, reports, figure, limit):
-    worst, name = max((found[figure], name) for name, found in reports.items())
-    gate.require(worst, at_most=limit, note=name)
+    """The slowest public function, and the longest first call in seconds."""
+    gate.require_each({name: found[figure] for name, found in reports.items()}, at_most=limit)
 
 
 @pytest.mark.slow
 def test_a_kalman_filter_on_10000_rows(gate, reports):
+    """filterpy's `batch_filter` on 10,000 rows, beside plain Python."""
     found = reports["filterpy.KalmanFilter.batch_filter"]
     assert found["variants"] == 1
-    gate.require(found["ratio"], at_most=0.1, note="and a new length compiles nothing")
+    gate.require(found["ratio"], at_most=0.1)
 
 
 def metropolis(steps, rng):
@@ -94,12 +95,14 @@ def metropolis(steps, rng):
 
 
 def test_a_metropolis_loop(gate):
+    """A scalar Metropolis loop, beside the same under `@njit`."""
     sides = tl.jit(metropolis, threads=1, strict=True), numba.njit(metropolis)
     assert_same(*(f(1000, np.random.default_rng(0)) for f in (sides[0], metropolis)))
     gate.compare(*(partial(f, 100_000, np.random.default_rng(0)) for f in sides), at_most=2)
 
 
 def test_a_call_with_a_numpy_scalar(gate):
+    """A call with a `np.float64`, beside one with a `float`."""
     scaled, x = tl.jit(lambda x, a: x * a + 1, threads=1), floats(4, dtype=float)
     calls = partial(scaled, x, np.float64(0.5)), partial(scaled, x, 0.5)
     gate.compare(*calls, at_most=1.2, calls=2000)
@@ -114,6 +117,7 @@ class Body:
 
 
 def test_a_call_with_an_object(gate):
+    """A method that reads three arrays and rebinds one, beside the arrays by position."""
     arrays = [floats(4, dtype=float, seed=seed) for seed in range(3)]
     by_position = tl.jit(lambda x, v, f: x + 0.1 * v + 0.005 * f, threads=1)
     (method := tl.jit(Body.move, threads=1, strict=True))(body := Body(*arrays))
@@ -127,6 +131,7 @@ def lorenz(t, state, sigma=10.0, rho=28.0, beta=8 / 3):
 
 
 def test_solve_ivp_on_the_lorenz_system(gate):
+    """`solve_ivp` on the Lorenz system, beside the plain function."""
     sides = tl.jit(lorenz, threads=1), lorenz
     ours, plain = (partial(scipy.integrate.solve_ivp, f, (0, 5), [1.0, 1.0, 1.0]) for f in sides)
     assert_same(ours().y, plain().y, 1e-6)
@@ -150,6 +155,7 @@ def conjugate_gradients(a, b, steps):
 
 @pytest.mark.parametrize("side", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_conjugate_gradients(gate, side):
+    """40 conjugate-gradient steps on a square grid's Laplacian, beside SciPy."""
     line = scipy.sparse.diags([-1.0, 2.0, -1.0], (-1, 0, 1), (side, side))
     given = scipy.sparse.kronsum(line, line, "csr"), floats(side * side, dtype=float), 40
     ours = tl.jit(conjugate_gradients, threads=1, strict=True)
@@ -179,9 +185,12 @@ def sliding_maxima(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("function", "size"), [(nested, 32), (squares, 100_000), (sliding_maxima, 20_000)]
+    ("function", "size"),
+    [(nested, 32), (squares, 100_000), (sliding_maxima, 20_000)],
+    ids=["five nested `range(8)`", "a generator's sum of 100,000", "a comprehension of 20,000"],
 )
 def test_first_call_of_a_long_loop(gate, new_cache, function, size):
+    """The first call of a long loop, in seconds."""
     script = (
         f"import time, numpy as np, thunkline as tl\n{inspect.getsource(function)}"
         f"x, start = np.linspace(-1, 1, {size}), time.perf_counter()\n"
@@ -189,4 +198,4 @@ def test_first_call_of_a_long_loop(gate, new_cache, function, size):
         "print(time.perf_counter() - start)\n"
         f"np.testing.assert_allclose(result, {function.__name__}(x), 1e-9)"
     )
-    gate.require(float(run_python(script, THUNKLINE_CACHE_DIR=new_cache())), at_most=1, note="s")
+    gate.require(float(run_python(script, THUNKLINE_CACHE_DIR=new_cache())), at_most=1)

@@ -22,6 +22,7 @@ def architecture(name):
 @pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 @pytest.mark.parametrize("name", ["bert", "resnet", "perceptron"])
 def test_torch_compile(gate, benchmark, name, threads):
+    """`torch.compile`, beside eager PyTorch and Inductor."""
     torch.set_num_threads(threads)
     torch.compiler.reset()
     module, inputs = perceptron() if name == "perceptron" else architecture(name)

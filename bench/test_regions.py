@@ -42,6 +42,7 @@ def reporting_stencil(u, steps, path):
 
 
 def test_a_stencil_loop_that_prints_appends_and_saves(gate, tmp_path):
+    """A stencil that prints, appends and saves each 100th step, less those, beside a quiet one."""
     u, path = floats(256, 256, dtype=float), tmp_path / "checkpoint.npy"
     ours, quiet = tl.jit(reporting_stencil, threads=1), tl.jit(quiet_stencil, threads=1)
 
@@ -68,6 +69,7 @@ def parse(text):
 
 
 def test_a_function_that_is_all_python(gate, benchmark):
+    """Microseconds that the decorator adds to a function that parses text."""
     texts = [f"# run {n}\nSize = {n}\nname = a{n}  # short\n\nmode = fast" for n in range(100)]
     ours = tl.jit(parse)
     assert benchmark(lambda: list(map(ours, texts))) == list(map(parse, texts))
@@ -77,11 +79,12 @@ def test_a_function_that_is_all_python(gate, benchmark):
             for _ in range(31)
         ]
         more = np.median([a - b for a, b in rounds]) / 20 / len(texts) * 1e6
-        gate.require(more, at_most=2, note="us more than without the decorator")
+        gate.require(more, at_most=2)
 
 
 @pytest.mark.slow
 def test_numpys_own_tests(gate, tmp_path):
+    """The share of NumPy's own tests that fail with its functions under `tl.jit`."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", numpys_tests.__name__]
     folders = str(Path(numpys_tests.__file__).parents[1]), os.environ.get("PYTHONPATH", "")
     done = subprocess.run(
@@ -93,5 +96,6 @@ def test_numpys_own_tests(gate, tmp_path):
     )
     found = json.loads(done.stdout.splitlines()[-1])
     failing, count = found["failing"], found["calling"]
+    print(*failing, sep="\n")
     assert count > 300, done.stdout
-    gate.require(len(failing) / count, at_most=0.05, note=f"fail, of {count}: {' '.join(failing)}")
+    gate.require(len(failing) / count, at_most=0.05, note=f"{len(failing)} of {count}")

@@ -16,6 +16,7 @@ THREADS = pytest.mark.parametrize("threads", [1, 2], ids="{}-thread".format)
 )
 @THREADS
 def test_served(gate, threads, name):
+    """A quantised model, a decoder or a speech encoder, beside ONNX Runtime."""
     SERVED[name].race(gate, threads)
 
 
@@ -23,7 +24,10 @@ def test_served(gate, threads, name):
 @THREADS
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_token_through_stateful(gate, threads, dtype):
-    """Our context grows from 2,048 with each call, and the peer's stays."""
+    """A SmolLM2 token through `stateful()` at 2,048, beside ONNX Runtime's `run`.
+
+    Our context grows from 2,048 with each call, and the peer's stays.
+    """
     is_narrow = dtype == "float16"
     path = models.quantized("smollm2", dtype) if is_narrow else models.exported("smollm2")
     feeds = after_a_prompt(1, 2048)

@@ -25,6 +25,7 @@ def test_a_short_soak():
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_ten_minutes(gate, benchmark):
+    """Growth over ten minutes as a server."""
     found = benchmark.pedantic(soak, (600,))
     print(found)
 
@@ -34,8 +35,8 @@ def test_ten_minutes(gate, benchmark):
         return statistics.median(values[5:10]), statistics.median(values[15:])
 
     early, late = early_and_late("private")
-    note = f"memory: {late / 2**20:.1f} MiB after {early / 2**20:.1f}"
-    gate.require(late / early, at_most=1.03, note=note)
+    note = f"{late / 2**20:.1f} MiB after {early / 2**20:.1f}"
+    gate.require(late / early, at_most=1.03, label="private memory", note=note)
     for name, spare in ("mappings", 64), ("files", 0), ("threads", 0):
         early, late = early_and_late(name)
-        gate.require(late - early, at_most=spare, note=f"more {name} than {early}")
+        gate.require(late - early, at_most=spare, label=f"more {name}")

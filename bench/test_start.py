@@ -1,22 +1,29 @@
 """A new process as far as its first result, with the package installed from a wheel."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support import clients, models, run_python
+from support.architectures import ARCHITECTURES, EXPORTERS
+from support.untuned import UNTUNED
 from support.workloads import SEQUENCES, SERVED, VISION, after_a_prompt
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
+RELEASE = "6fc43a8"
 MODELS = {
     "minilm": (models.minilm, SEQUENCES["minilm-1x16"].feeds),
     "recogniser": (VISION["recogniser"].path, VISION["recogniser"].feeds),
@@ -29,22 +36,34 @@ START = """
     import {module} as ort
     feeds = dict(np.load("feeds.npz"))
     result = ort.InferenceSession({path!r}).run(None, feeds)[0]
-    print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
     np.save("{module}.npy", result)
 """
 OURS, THEIRS = "thunkline.ort", "onnxruntime"
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+def install(folder):
+    """Builds a wheel from the folder's `tree`, and returns where it has been installed."""
     for command in (
         "build --wheel --outdir . tree",
         "pip install --no-deps --no-index --find-links . --target site thunkline",
     ):
         subprocess.run([sys.executable, "-m", *command.split()], cwd=folder, check=True)
     return folder / "site"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    return install(folder)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "tree"], check=True)
+    subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=folder / "tree", check=True)
+    return install(folder)
 
 
 @pytest.fixture
@@ -76,6 +95,7 @@ def assert_results_agree(folder):
 
 
 def test_a_first_function(gate, start):
+    """A cold start of `x * 2 + 1`, beside `numba.njit`."""
     script = """
         import numpy as np
         from {} import {} as jit
@@ -88,8 +108,11 @@ def test_a_first_function(gate, start):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("cache", "at_most", "rounds"), [("warm", 1, 31), ("empty", 8, 3)])
+@pytest.mark.parametrize(
+    ("cache", "at_most", "rounds"), [("warm", 1, 31), ("empty", 8, 3)], ids=["warm", "cold"]
+)
 def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, rounds):
+    """A start, beside ONNX Runtime."""
     ours, peer = scripts(name, tmp_path)
     start(ours), start(peer)
     assert_results_agree(tmp_path)
@@ -98,12 +121,45 @@ def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, 
     assert_results_agree(tmp_path)
 
 
+COLD_LOAD = """
+    import time
+    import numpy as np
+    import thunkline as tl
+    feeds, start = dict(np.load("feeds.npz")), time.perf_counter()
+    try:
+        tl.load({path!r}).run(feeds)
+        print(time.perf_counter() - start)
+    except tl.ThunklineError:
+        print("nan")
+"""
+
+
+def test_cold_load_beside_the_last_release(gate, installed, released, tmp_path):
+    """A cold load and first call of the untuned models, beside release 6fc43a8: median."""
+
+    def seconds(workload, site):
+        np.savez(tmp_path / "feeds.npz", **workload.feeds())
+        script = COLD_LOAD.format(path=str(workload.path()))
+        with tempfile.TemporaryDirectory() as cache:
+            return float(
+                run_python(script, cwd=tmp_path, PYTHONPATH=site, THUNKLINE_CACHE_DIR=cache)
+            )
+
+    # Each architecture once, with the exporters in turn.
+    names = map("-".join, zip(ARCHITECTURES, itertools.cycle(EXPORTERS)))
+    times = [[seconds(UNTUNED[name], site) for site in (installed, released)] for name in names]
+    now, before = np.median([pair for pair in times if not np.isnan(pair[1])], axis=0)
+    gate.require(now / before, at_most=0.5, note=f"{now:.2f} s against {before:.2f} s")
+
+
 @pytest.mark.parametrize("name", [*MODELS, *SERVED])
-def test_peak_memory_of_a_warm_start(gate, benchmark, start, tmp_path, name):
-    require_less_memory(gate, benchmark, start, *scripts(name, tmp_path))
+def test_private_memory_of_a_warm_start(require_less_memory, tmp_path, name):
+    """Peak private memory of a warm start, beside ONNX Runtime."""
+    require_less_memory(*scripts(name, tmp_path))
 
 
-def test_peak_memory_through_stateful(gate, benchmark, start, tmp_path):
+def test_private_memory_through_stateful(require_less_memory, tmp_path):
+    """Peak private memory of SmolLM2 through `stateful()` at 2,048."""
     path = str(models.exported("smollm2"))
     np.savez(tmp_path / "feeds.npz", **after_a_prompt(1, 2048))
     ours = f"""
@@ -112,17 +168,33 @@ def test_peak_memory_through_stateful(gate, benchmark, start, tmp_path):
         feeds, decoder = dict(np.load("feeds.npz")), tl.load({path!r}).stateful()
         decoder.reset({{name: x for name, x in feeds.items() if "past" in name}})
         result = decoder.run({{port.name: feeds[port.name] for port in decoder.inputs}})["logits"]
-        print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
         np.save("{OURS}.npy", result)
     """
-    require_less_memory(gate, benchmark, start, ours, START.format(module=THEIRS, path=path))
+    require_less_memory(ours, START.format(module=THEIRS, path=path))
     assert_results_agree(tmp_path)
 
 
-def require_less_memory(gate, benchmark, start, ours, peer):
-    start(ours)
-    own, theirs = benchmark.pedantic(lambda: [int(start(script)) >> 10 for script in (ours, peer)])
-    gate.require(own / theirs, at_most=1, note=f"{own} MiB against {theirs} MiB")
+@pytest.fixture
+def require_less_memory(gate, benchmark, installed, start, tmp_path):
+    """Compares the peaks of the memory that two scripts cannot share, sampled each millisecond."""
+    settings = {"PYTHONPATH": str(installed), "THUNKLINE_CACHE_DIR": str(tmp_path / "cache0")}
+
+    def peak(script):
+        command, sizes = [sys.executable, "-c", textwrap.dedent(script)], []
+        with subprocess.Popen(command, cwd=tmp_path, env=os.environ | settings) as process:
+            while process.poll() is None:
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                sizes += map(int, re.findall(r"RssAnon:\s*(\d+)", status))
+                time.sleep(0.001)
+        assert process.returncode == 0
+        return max(sizes) >> 10
+
+    def require(ours, peer):
+        start(ours)
+        own, theirs = benchmark.pedantic(lambda: (peak(ours), peak(peer)))
+        gate.require(own / theirs, at_most=1, note=f"{own} MiB against {theirs} MiB")
+
+    return require
 
 
 SERVE = """
@@ -147,6 +219,7 @@ def proportional_bytes(process):
 
 @pytest.mark.parametrize("name", ["resnet50", "smollm2"])
 def test_four_processes_serving(gate, benchmark, installed, start, tmp_path, name):
+    """Memory that four serving processes gain, less arenas, over the weights."""
     start(scripts(name, tmp_path)[0])
     settings = {"PYTHONPATH": str(installed), "THUNKLINE_CACHE_DIR": str(tmp_path / "cache0")}
     command = [sys.executable, "-c", SERVE, MODELS[name][0]()]
@@ -171,5 +244,4 @@ def test_four_processes_serving(gate, benchmark, installed, start, tmp_path, nam
         weights, arena = map(int, printed.split())
         return (after - before - 4 * arena) / weights
 
-    note = "of the weights: all that they gain but their arenas"
-    gate.require(benchmark.pedantic(serve), at_most=1.25, note=note)
+    gate.require(benchmark.pedantic(serve), at_most=1.25)

@@ -22,8 +22,11 @@ def chain(x, scale):
     return x
 
 
-@pytest.mark.parametrize(("changing", "users"), [("scalar", 10), ("address", 1)])
+@pytest.mark.parametrize(
+    ("changing", "users"), [("scalar", 10), ("address", 1)], ids=["scalar", "address"]
+)
 def test_100_launches_with_a_new(gate, benchmark, simulator, changing, users):
+    """100 launches, with a new scalar or address in each call."""
     executable, out = tl.jit(chain, optimize=False), to_device(floats(3))
     arrays = [to_device(floats(3, seed=seed)) for seed in range(9)]
     calls = [
@@ -36,20 +39,21 @@ def test_100_launches_with_a_new(gate, benchmark, simulator, changing, users):
     benchmark.pedantic(lambda: [executable(*call, out=out) for call in calls])
     builds = ("Capture", "GraphCreate", "GraphAdd", "Instantiate")
     built = sum(n for name, n in simulator.calls.items() if any(part in name for part in builds))
-    gate.require(built, at_most=0, note="calls that capture or build a graph")
+    gate.require(built, at_most=0, label="captures and builds")
     patched = simulator.calls["cuGraphExecKernelNodeSetParams"] / len(calls)
-    gate.require(patched, at_most=users, note=f"nodes set per call, where {users} use it")
+    gate.require(patched, at_most=users, label="nodes set in a call")
     assert_same(out.copy_to_host(), chain(calls[-1][0].copy_to_host(), calls[-1][1]))
 
 
 def test_64_bytes_of_host_input(gate, benchmark, simulator):
+    """Transfers for a built-in op with 64 bytes of host input."""
     executable, out = tl.jit(lambda x: np.tanh(x), device="cuda"), to_device(floats(16))
     executable(floats(16, seed=1), out=out)
     executable.synchronize()
     simulator.calls.clear()
     benchmark.pedantic(lambda: (executable(floats(16), out=out), executable.synchronize()))
     transfers = sum(simulator.calls[kind] for kind in ("H2D", "D2D", "D2H"))
-    gate.require(transfers, at_most=0, note="transfers")
+    gate.require(transfers, at_most=0)
     assert_same(out.copy_to_host(), np.tanh(floats(16)))
 
 
@@ -88,6 +92,7 @@ def silence(simulator):
 
 @pytest.mark.parametrize("result", ["given", "returned"])
 def test_host_time_with_the_result(gate, silence, result):
+    """Host time of `x + 1` with a driver that does nothing, beside the call on the CPU."""
     x, out = floats(8), floats(8)
     on_gpu, on_cpu = (tl.jit(lambda x: x + 1) for _ in range(2))
     source, target = to_device(x), to_device(out)
@@ -107,6 +112,7 @@ def test_host_time_with_the_result(gate, silence, result):
 
 @pytest.mark.slow
 def test_minilm_on_the_simulator(gate, benchmark):
+    """MiniLM at 1x2, which agrees with the CPU."""
     feeds, executable = models.minilm_feeds(1, 2), tl.load(models.minilm(), device="cuda")
     result = benchmark.pedantic(executable, kwargs=feeds)
     assert_same(result, tl.load(models.minilm())(**feeds), 1e-4)
@@ -114,6 +120,6 @@ def test_minilm_on_the_simulator(gate, benchmark):
     on_host = [task.name for task in tasks if task.stream == "cpu"]
     # Host arrays pass through pinned memory on their way.
     on_host = [name for name in on_host if not name.startswith("copy (")]
-    gate.require(len(on_host), at_most=0, note=f"steps on the host {on_host or ''}")
+    gate.require(len(on_host), at_most=0, label="steps on the host", note=" ".join(on_host))
     launches = sum(task.stream == "cuda:0 compute" and "load" not in task.name for task in tasks)
-    gate.require(launches, at_most=60, note="launches")
+    gate.require(launches, at_most=60, label="launches")

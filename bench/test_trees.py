@@ -32,6 +32,7 @@ def model(name):
 @pytest.mark.parametrize("rows", [1, 10_000])
 @pytest.mark.parametrize("name", [*ESTIMATORS, "forest_zipmap", "lightgbm_zipmap"])
 def test_trees(gate, name, rows, threads):
+    """A classifier of 100 trees by threads and rows, beside ONNX Runtime."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     feeds = {"X": X[TRAINING_ROWS:][:rows]}

@@ -16,6 +16,8 @@ CONVOLUTIONAL = [f"{name}-script" for name, x in ARCHITECTURES.items() if x.is_c
 
 @THREADS
 def test_untuned_models(gate, benchmark, threads):
+    """Untuned models, beside ONNX Runtime."""
+
     def measure():
         return {
             name: gate.ratio(*x.contestants(threads), threads > 1) for name, x in UNTUNED.items()
@@ -23,18 +25,19 @@ def test_untuned_models(gate, benchmark, threads):
 
     ratios = benchmark.pedantic(measure)
     mean = statistics.geometric_mean(ratios.values())
-    gate.list(ratios, at_most=LIMIT)
     gate.require_all(
         {
             "median": (statistics.median(ratios.values()), 0.8),
             "worst": (max(ratios.values()), LIMIT),
         },
         note=f"geometric mean {mean:.3f}",
+        parts=ratios,
     )
 
 
 @THREADS
 def test_convolutional_networks_beside_openvino(gate, benchmark, threads):
+    """The slowest untuned convolutional network, beside OpenVINO in float32."""
     openvino = pytest.importorskip("openvino")
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
@@ -48,5 +51,4 @@ def test_convolutional_networks_beside_openvino(gate, benchmark, threads):
         return gate.ratio(lambda: ours.run(feeds), lambda: peer(feeds), threads > 1)
 
     ratios = benchmark.pedantic(lambda: {name: ratio(UNTUNED[name]) for name in CONVOLUTIONAL})
-    gate.list(ratios, at_most=1.05)
-    gate.require(max(ratios.values()), at_most=1.05, note="worst")
+    gate.require_each(ratios, at_most=1.05)

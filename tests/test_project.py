@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import thunkline as tl
-from support import conformance, models, run_python
+from support import conformance, figures, models, run_python
 from thunkline import example
 from thunkline.graph.onnx_import.operators.conversion import OPERATORS
 
@@ -75,3 +75,26 @@ def test_every_public_name_has_a_docstring():
             kinds = types.FunctionType, property
             items |= {f"{name}.{n}": m for n, m in members if n[0] != "_" and isinstance(m, kinds)}
     assert [name for name, item in items.items() if not item.__doc__] == []
+
+
+def test_the_tables_of_figures_cover_every_benchmark():
+    parts = [x[2].split() for x in figures.PART.finditer(figures.PAGES[1].read_text("utf-8"))]
+    shown = [name for kind, *names in parts if kind == "gates" for name in names]
+    modules = [path.stem.removeprefix("test_") for path in ROOT.glob("bench/test_*.py")]
+    assert sorted([*shown, "gpu"]) == sorted(modules)
+
+
+def test_a_page_marks_the_gates_that_miss_and_those_that_have_not_run():
+    tests = [
+        figures.Test(
+            "loops", f"sum[{case}]", "A sum", [figures.Figure("", x, 1, "", {}) for x in values]
+        )
+        for case, values in [("short", [0.5]), ("long", [1.25]), ("huge", [])]
+    ]
+    page = "Kept\n<!-- summary -->\nstale<!-- end -->\n<!-- gates loops -->\n<!-- end -->"
+    text = figures.filled(page, tests)
+    assert text.startswith("Kept\n") and "stale" not in text
+    assert "1 of 2 figures" in text and "- A sum (long)" in text
+    assert "| A sum | short | 0.5 | 1 |" in text and "| long | **1.25 ❌** |" in text
+    assert "| huge | not run |" in text
+    assert figures.filled(text, tests) == text

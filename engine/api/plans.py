@@ -12,7 +12,6 @@ import numpy as np
 from ...base import tree
 from ...base.device_names import CPU
 from ...base.system import return_free_memory
-from ..native.allocation import drop_llvm_pages
 from ..native.interrupts import uninterrupted
 from ..plan.loading import LoadedPlan
 from ..plan.plan import Plan
@@ -81,8 +80,6 @@ class Plans:
             if is_large:
                 gc.collect()
             return_free_memory()
-        if is_large:
-            drop_llvm_pages()
         weights.drop_idle_pages()
 
     def clear(self) -> None:

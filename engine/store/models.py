@@ -13,13 +13,10 @@ import numpy as np
 from ...base.selection import Selection
 from ...descriptors import Port
 from ...errors import InputError, ModelError
-from ..native.allocation import drop_llvm_pages
 from ..native.cache import digest
 from . import objects, weights
 from .user_files import UserFile
 
-# Dropping LLVM's pages early costs linking some 3 ms, which is little beside hashing this much.
-_LARGE_BYTES = 32 << 20
 # Protobuf parses less than this. The first bytes of a larger file tell what else it is.
 _MOST_BYTES, _HEAD_BYTES = 2 << 30, 512
 
@@ -93,8 +90,6 @@ class ModelFiles:
         stored: StoredModel | None = objects.read(f"model {self._digest}") if self._digest else None
         if stored and all(self._holds(*pair) for pair in stored.external.items()):
             self._external = dict(stored.external)
-            if sum(tensor.nbytes for tensor in stored.tensors.values()) >= _LARGE_BYTES:
-                drop_llvm_pages()  # Those that importing it has touched would add to the peak.
             return stored
         return None
 

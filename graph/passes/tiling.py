@@ -277,7 +277,7 @@ class _Chain:
             if isinstance(op, _Kernel):
                 read = spans[*path, node] if node in motions else own
                 wanted = [read, None, None, own]
-                if node in motions and not isinstance(op, MatMul):
+                if node in motions and isinstance(op, Convolution | Pooling):
                     op = replace(op, motion=motions[node])
             else:
                 wanted = [own if x.rank >= result.rank - axis else None for x in node.inputs]

@@ -1,4 +1,4 @@
-"""Differentiates one of NPBench's programs, and prints how it went as JSON.
+"""Differentiates one of NPBench's programs, and prints each figure as a line of JSON.
 
 The function is the sum of the program's float results: those that it returns, and the arguments
 that it changes. The gradient is in every argument that is an array of floats.
@@ -10,6 +10,7 @@ import json
 import math
 import os
 import resource
+import signal
 import sys
 import time
 import warnings
@@ -22,8 +23,8 @@ import thunkline as tl
 from .derivatives import floats_in, inner, moved, random_like
 from .npbench import ROUNDS, Program, timed
 
-# JAX's tapes for some loops would fill any memory.
-MOST_BYTES = 8 << 30
+# JAX's tapes for some loops would fill any memory, and it unrolls others for minutes.
+MOST_BYTES, MOST_SECONDS = 8 << 30, 15
 
 
 def _total(results):
@@ -107,6 +108,7 @@ def _beside_jax(objective):
         return time.perf_counter() - start
 
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    signal.alarm(MOST_SECONDS)  # It ends the process.
     try:
         # Under its own `jax.jit` a count would be traced, and JAX reverses no such loop.
         peer = getattr(peer := objective.program.under_jax(), "__wrapped__", peer)
@@ -114,30 +116,36 @@ def _beside_jax(objective):
         seconds()
     except Exception:  # It has no such version, or one that JAX cannot reverse.
         return None
+    signal.alarm(0)
     return seconds
 
 
-def measure(folder, name, mode):
-    """`mode` is "agrees", "forward" or "jax". The last two give our least time over that one's."""
+def measure(folder, name, kinds=("error", "forward", "jax")):
+    """Yields the error of the gradient, and its least time over the function's and over JAX's."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX sizes its threads by this.
     objective = Objective(folder, name)
     if not objective.positions:
-        return None
+        return
     gradient, arguments = (
         tl.grad(objective.function, objective.positions, threads=1),
         objective.arguments,
     )
-    if mode == "agrees":
-        return objective.disagreement(gradient)
     forward = tl.jit(objective.function, threads=1, strict=True)
-    peer = _beside_jax(objective) if mode == "jax" else lambda: timed(forward, arguments)[1]
-    if peer is None:
-        return None
-    with threadpool_limits(1):
-        rounds = [(timed(gradient, arguments)[1], peer()) for _ in range(ROUNDS)]
-    return min(x for x, _ in rounds) / min(x for _, x in rounds)
+
+    def beside(peer):
+        with threadpool_limits(1):
+            rounds = [(timed(gradient, arguments)[1], peer()) for _ in range(ROUNDS)]
+        return min(x for x, _ in rounds) / min(x for _, x in rounds)
+
+    if "error" in kinds:
+        yield "error", objective.disagreement(gradient)
+    if "forward" in kinds:
+        yield "forward", beside(lambda: timed(forward, arguments)[1])
+    if "jax" in kinds and (peer := _beside_jax(objective)):
+        yield "jax", beside(peer)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(json.dumps(measure(*sys.argv[1:])))
+    for found in measure(*sys.argv[1:]):
+        print(json.dumps(found), flush=True)
