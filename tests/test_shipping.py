@@ -16,7 +16,7 @@ from support.graphs import make_model, node
 from thunkline.engine.native import prebuilding, prebuilt
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = "engine", "graph", "jit_kernels", "ort"
+FOLDERS = "base", "engine", "graph", "jit_kernels", "ort"
 
 RUN = """
 import sys

@@ -35,7 +35,7 @@ def test_no_other_module_asks_which_system_it_is_on():
         r"sys\.platform|os\.name|import (platform|fcntl|mmap|msvcrt|resource)\b|CDLL\(None"
         r"|os\.(register_at_fork|get\w*uid|sched_|memfd|sysconf)|signal\.SIG[A-Z]|time\.CLOCK"
     )
-    folders = "engine", "graph", "jit_kernels", "ort"
+    folders = "base", "engine", "graph", "jit_kernels", "ort"
     sources = [*ROOT.glob("*.py"), *(x for top in folders for x in (ROOT / top).rglob("*.py"))]
     assert [x.name for x in sources if asks.search(x.read_text("utf-8"))] == ["system.py"]
 

@@ -175,6 +175,8 @@ def transform(dtype: str) -> Any:
         for k in range(args.wanted):
             a, b = read(signals + k * pitch)
             real, imaginary = (b, a) if args.is_inverse else (a, b)
+            if args.takes_reals and (k == 0 or 2 * k == args.points):
+                imaginary = simd.start(dtype, "add", _LANES)  # Exactly, as in NumPy
             at = out + k * args.out_along
             simd.write_at("", simd.multiply(real, scale), at, offsets)
             if not args.gives_reals:

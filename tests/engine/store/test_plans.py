@@ -167,7 +167,7 @@ def test_a_plan_whose_steps_follow_the_threads_serves_only_as_many(compiled):
     assert [counts(), counts()] == [[1, 2], [2, 2]]
 
 
-def test_what_holds_the_users_own_code_or_a_state_is_not_stored(compiled):
+def test_what_holds_the_users_own_code_is_not_stored(compiled):
     class OwnError(Exception):
         pass
 
@@ -177,10 +177,17 @@ def test_what_holds_the_users_own_code_or_a_state_is_not_stored(compiled):
         return x
 
     task = tl.host_task(np.negative, outputs=tl.like)
-    noise = make_model([node("RandomUniformLike", "x", "y", seed=1.0)], {"x": X}, "y")
-    results = [(tl.jit(raises)(X), tl.jit(task)(X), tl.load(noise)(X)) for _ in range(2)]
-    assert len(compiled) == 6
+    results = [(tl.jit(raises)(X), tl.jit(task)(X)) for _ in range(2)]
+    assert len(compiled) == 4
     assert_same(*results)
+
+
+def test_a_plan_with_random_operators_is_stored_and_starts_from_its_seed(compiled):
+    noise = make_model([node("RandomUniformLike", "x", "y", seed=1.0)], {"x": X}, "y")
+    draws = [[model(X), model(X)] for model in (tl.load(noise), tl.load(noise))]
+    assert len(compiled) == 1
+    assert_same(*draws)
+    assert not np.array_equal(*draws[0])
 
 
 def test_reports_work_after_a_stored_plan(compiled):

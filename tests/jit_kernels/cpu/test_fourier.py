@@ -28,3 +28,8 @@ def test_few_or_long_signals_are_left_to_numpy():
     for shape in (3, 64), (8, 4096), (0, 8):
         check(np.fft.fft, x := floats(*shape), executable=executable, tolerance=1e-5)
         assert "fft transform" not in task_names(executable, x)
+
+
+def test_the_first_and_last_bins_of_real_signals_are_real():
+    bins = tl.jit(np.fft.rfft, strict=True)(floats(32, 10))
+    assert not bins[:, [0, -1]].imag.any()

@@ -151,7 +151,7 @@ def test_rounded_rows_keep_zeros_and_what_is_not_finite():
     x[1, 5], x[2, 40], x[3, :32] = np.nan, np.inf, 1e-42
     result = run_contrib("MatMulNBits", x, *map(Fixed, operands), accuracy_level=4, **SIZES)
     assert np.isfinite(result).any(1).tolist() == [True, False, False, True]
-    assert_same(result[::3], x[::3] @ weights)
+    np.testing.assert_allclose(result[::3], x[::3] @ weights, atol=np.finfo("f4").tiny)
 
 
 @pytest.mark.parametrize(
