@@ -1,4 +1,4 @@
-"""From a schedule to a plan."""
+"""Assembles a schedule into a plan."""
 
 from __future__ import annotations
 

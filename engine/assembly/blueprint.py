@@ -1,4 +1,4 @@
-"""What a plan was made from, by which reports and the checker read its binds."""
+"""The schedule that a plan was made from, through which reports and the checker read binds."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Blueprint(NamedTuple):
     def evaluator(
         self, instance: Instance, section: int | None = None, data_dependent: bool = True
     ) -> Evaluator:
-        """For the sizes of the instance's last call, as a section's bind saw them.
+        """Returns an evaluator at the sizes of the instance's last call, as `section` bound them.
 
         Without `data_dependent`, the numbers that depend on data are unknown.
         """
@@ -76,7 +76,7 @@ class Blueprint(NamedTuple):
 
 
 def evaluator(words: Mapping[Sym, int]) -> Evaluator:
-    """Gives numbers their values from the bits of some symbols."""
+    """Returns a function that evaluates symbolic numbers, given the bits of some symbols."""
     values: dict[Sym, Any] = {
         symbol: float(np.int64(word).view(np.float64)) if symbol.is_float else word
         for symbol, word in words.items()

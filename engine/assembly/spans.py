@@ -15,7 +15,10 @@ Spans: TypeAlias = dict[Buffer, tuple[np.ndarray, int]]
 
 
 def settle(constants: Iterable[Buffer]) -> Spans:
-    """Large spans move to the cache, and their buffers with them, so that their memory goes."""
+    """Returns the span of bytes that holds each constant.
+
+    Large spans move to the cache, and their buffers with them, which frees their memory.
+    """
     spans: Spans = {}
     for group in _overlapping(dict.fromkeys(constants)):
         arrays: list[Any] = [buffer.data for buffer in group]
@@ -31,7 +34,7 @@ def settle(constants: Iterable[Buffer]) -> Spans:
 
 
 def _overlapping(buffers: Iterable[Buffer]) -> Iterator[Sequence[Buffer]]:
-    """In groups that share no byte with one another. An empty one is a group of its own."""
+    """Yields `buffers` in groups that share no byte with one another. Empty ones are alone."""
     bounds = {}
     for buffer in buffers:
         assert buffer.data is not None

@@ -27,7 +27,7 @@ from .spans import Spans
 
 
 class SectionTables:
-    """More numbers may be added to its shape program until it is sealed."""
+    """Builds the tables of one section. Its shape program can take more numbers until `seal`."""
 
     def __init__(self, order: SectionSchedule) -> None:
         self.order, self.checks = order, order.section.checks
@@ -97,7 +97,7 @@ class SectionTables:
 
     @property
     def constants(self) -> list[Buffer]:
-        """Those in host memory that its tasks read."""
+        """The constants in host memory that the section's tasks read."""
         targets = (address.target for address in self._program.addresses.values())
         return [target for target in targets if isinstance(target, Buffer)]
 

@@ -30,7 +30,10 @@ def _most(a: Number, b: Number) -> Number:
 
 
 class Bounds:
-    """What inner numbers lie between, in terms of outer ones. As floats, they cannot wrap."""
+    """Bounds on the numbers computed inside a kernel, in terms of those that Bind knows.
+
+    The bounds are floats, so they cannot wrap around.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope

@@ -23,34 +23,37 @@ from .vectors import UNROLLED, Vectorizer, is_short, unrolled
 
 #: The most columns whose totals a block keeps on the stack.
 TILE_COLUMNS = 1024
-# With such an op or this many, it pays to fill the lanes even from strided elements.
+# With an op of this cost, or this many ops, it pays to fill the lanes even from strided elements.
 _COSTLY_OP, _COSTLY_COUNT = 12, 48
 # The elements that one trip takes. A reduction needs totals that do not wait for each other.
 _WIDTH, _MOST_TOTAL_LANES = 8, 64
 
 
 def is_costly(formula: Formula) -> bool:
-    """Whether its loops are masked. Lanes past the end would hold indices that fail a check."""
+    """Whether `formula` is costly enough for masked vector loops.
+
+    One that can fail never is: lanes past the end would hold indices that fail its checks.
+    """
     costs = [cost_of(term) for term in formula.terms if not isinstance(term, Element)]
     is_long = len(costs) > _COSTLY_COUNT and not formula.unrolled
     return (is_long or max(costs, default=0) >= _COSTLY_OP) and not formula.can_fail
 
 
 def _width_for(formula: Formula) -> int:
-    """Narrow elements fill a register, unless a total would then need several."""
+    """Returns the lanes per trip: a full register, unless a total would then need several."""
     widest = max(term.dtype.itemsize for term in formula.terms)
     filling = min(max(host().vector_bytes // widest, _WIDTH), 2 * _WIDTH)
     return _WIDTH if formula.reductions else filling
 
 
 def work_of(formula: Formula, nest: Nest) -> Int:
-    """An estimate in cycles."""
+    """Estimates the cycles that `formula` takes over `nest`."""
     elements = nest.row_count * nest.columns.size * depth_of(formula)
     return elements * sum(map(cost_of, formula.terms)) // host().lanes
 
 
 def streams_rows(formula: Formula, nest: Nest) -> bool:
-    """Whether it reduces a matrix down its columns, and so should read that row by row."""
+    """Whether `formula` reduces a matrix down its columns, and so should read it row by row."""
     if nest.along or not can_split(formula) or len(nest.passes) > 1:
         return False
     [loops] = nest.passes.values()
@@ -61,7 +64,10 @@ def streams_rows(formula: Formula, nest: Nest) -> bool:
 
 
 class CpuLoops:
-    """`addresses` are those of the operands and then the results. A `width` narrows the vectors."""
+    """Writes the CPU's loops around a formula.
+
+    `addresses` are those of the operands and then the results. A `width` narrows the vectors.
+    """
 
     def __init__(
         self,
@@ -86,7 +92,7 @@ class CpuLoops:
         self._parts: dict[Variable, tuple[Operand, Operand]] = {}
 
     def in_tiles(self, name: str, block_rows: Int, block_columns: Int) -> Routine:
-        """Each block is a tile of rows and columns."""
+        """Returns a kernel in which each block computes one tile of rows and columns."""
         kernel, writer, (begin, end) = self._kernel, self._writer, map(Variable, ("begin", "end"))
         writer.hoist()
         rows, columns = kernel.number(self._nest.row_count, "rows"), writer.columns.size
@@ -95,7 +101,7 @@ class CpuLoops:
         with kernel.loop(begin, end, counter="tile") as tile:
             top = kernel.let(tile // across * height, "top")
             bottom = kernel.let(ir.minimum(top + height, rows), "bottom")
-            # Every block has all of so few columns, so their loop can be written out.
+            # Every block has all of these few columns, so their loop can be unrolled.
             if isinstance(size := self._nest.columns.size, int) and size <= UNROLLED:
                 self._tile(top, bottom, 0, size)
             else:
@@ -105,7 +111,10 @@ class CpuLoops:
         return kernel.routine(name, begin, end)
 
     def in_parts(self, name: str, totals: Operand, is_last: Operand, chunk: Int) -> Routine:
-        """Reduces to one element. Each block leaves its `totals`, and the last task joins them."""
+        """Returns a kernel that reduces to one element, in two tasks.
+
+        Each block of the first leaves its `totals`, and the one that `is_last` combines them.
+        """
         kernel, writer, (begin, end) = self._kernel, self._writer, map(Variable, ("begin", "end"))
         reductions = outer_reductions(self._formula)
         outer = writer.passes[frozenset(reductions[0].over)][0]
@@ -133,14 +142,17 @@ class CpuLoops:
         return kernel.routine(name, begin, end)
 
     def as_epilogue(self, name: str) -> Routine:
-        """The caller gives a tile."""
+        """Returns a kernel that computes the tile whose edges its caller passes."""
         edges = list(map(Variable, ("top", "bottom", "left", "right")))
         self._writer.hoist()
         self._tile(*edges)
         return self._kernel.routine(name, *edges)
 
     def as_epilogue_of_sums(self, position: int) -> Routine:
-        """The caller also gives the operand at `position`, as an origin and the stride of rows."""
+        """Like `as_epilogue`, but the caller also passes the operand at `position`.
+
+        It comes as an origin and the stride of its rows.
+        """
         kernel, writer = self._kernel, self._writer
         names = "top", "bottom", "left", "right", "origin", "stride"
         top, bottom, left, right, origin, stride = parameters = list(map(Variable, names))
@@ -154,7 +166,7 @@ class CpuLoops:
         return kernel.routine("epilogue", *parameters)
 
     def inline(self, span: tuple[Operand, Operand] | None = None) -> None:
-        """All of it inside another kernel, or only a `span` of the outermost loop."""
+        """Emits the loops inside another kernel: all, or only a `span` of the outermost."""
         writer = self._writer
         if span:
             self._parts[[*writer.rows, writer.columns][0].counter] = span
@@ -233,7 +245,7 @@ class CpuLoops:
         self._across(left, right, self._statements(finish))
 
     def _pass(self, pass_: Pass) -> None:
-        """Vectors lie along its last loop, unless they lie across or it has a pass inside."""
+        """Emits a pass, vectorised along its last loop unless vectors lie across or it nests."""
         kernel, (loops, body, totals) = self._kernel, pass_
         is_innermost = not any(isinstance(x, For) for x in statements_in(body))
         if not (loops and self._nest.along and is_innermost):

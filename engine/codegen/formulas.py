@@ -37,7 +37,7 @@ class Loop(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One trip of some loops, and the function of each total that it adds to."""
+    """One sweep of `loops` over a row: its body, and the function of each total that it adds to."""
 
     loops: Sequence[Loop]
     body: Body
@@ -45,7 +45,7 @@ class Pass(NamedTuple):
 
 
 def cost_of(term: Term) -> int:
-    """Roughly its cycles per vector."""
+    """Estimates the cycles per vector of `term`."""
     function = getattr(term, "function", "")
     return ops.FUNCTIONS[function].cost if function in ops.FUNCTIONS else 1
 
@@ -55,7 +55,7 @@ def outer_reductions(formula: Formula) -> list[Reduction]:
 
 
 def can_split(formula: Formula) -> bool:
-    """Whether one pass makes all its reductions, and only their results are written."""
+    """Whether one pass makes all reductions of `formula`, and only their results are stored."""
     outer = outer_reductions(formula)
     if formula.parallel != formula.axes or len({frozenset(x.over) for x in outer}) != 1:
         return False
@@ -63,7 +63,10 @@ def can_split(formula: Formula) -> bool:
 
 
 def stash_of(formula: Formula) -> Term | None:
-    """The last costly term that both a reduction and the final pass need. The output holds it."""
+    """Returns the term to keep in the output between passes, or None.
+
+    That is the last costly one that both a reduction and the final pass need.
+    """
     if formula.parallel == formula.axes or len(formula.stores) > 1:
         return None
     [(target, result, _)] = formula.stores
@@ -74,9 +77,10 @@ def stash_of(formula: Formula) -> Term | None:
 
 
 class FormulaWriter:
-    """`addresses` are those of the operands and then the results. `emit` adds a pass's loops.
+    """Writes the scalar statements of a formula, each in the outermost loop that it can be in.
 
-    Its statements use the counters of `rows` and `columns`, which the device must define.
+    `addresses` are those of the operands and then the results. `emit` adds a pass's loops. The
+    statements use the counters of `rows` and `columns`, which the device must define.
     """
 
     def __init__(
@@ -123,7 +127,7 @@ class FormulaWriter:
         kernel.emit(*(Let(loop.counter, row) for loop in self.rows[:1]))
 
     def check_indices(self) -> None:
-        """Only checks the indices of one column."""
+        """Emits the bounds checks of one column's indices, and nothing else."""
         self.compute([term for term in self._formula.terms if isinstance(term, Checked)])
 
     def column(self) -> None:
@@ -176,7 +180,7 @@ class FormulaWriter:
             self._kernel.emit(Accumulate(total, reduction.function, term))
 
     def finish(self, reductions: Sequence[Reduction], totals: Sequence[Expression]) -> None:
-        """Gives `reductions` their values."""
+        """Defines the values of `reductions` from their `totals`, dividing for a mean."""
         for reduction, total in zip(reductions, totals, strict=True):
             if reduction.mean:
                 over = frozenset(reduction.over)
@@ -187,7 +191,7 @@ class FormulaWriter:
 
     @contextlib.contextmanager
     def inside(self, over: Axes) -> Iterator[None]:
-        """Statements may then use the counters of that pass."""
+        """Lets the statements in the `with` block use the counters of the pass `over`."""
         outer = self._open, self._bound
         self._open, self._bound = [*self._open, *self.passes[over]], self._bound | over
         yield
@@ -226,7 +230,7 @@ class FormulaWriter:
         return Linear(self._stride(form, None, offset, "offset"), steps)
 
     def _stride(self, form: Form, index: object, stride: sym.Int, stem: str = "stride") -> Operand:
-        """A literal only if it is what kernels are specialised on."""
+        """Returns `stride` as a literal if kernels are specialised on it, else as an argument."""
         unit = form.dtype.itemsize if isinstance(form, Element) else 1
         if isinstance(stride, int) and stride in (0, unit, self._nest.likely_strides.get(form)):
             return stride
@@ -243,7 +247,7 @@ class FormulaWriter:
             self._is_stashed = True
 
     def _store_results(self) -> None:
-        """After all loads, since a result may have the memory of any operand."""
+        """Emits the stores. They follow all loads, since a result may alias any operand."""
         for target, term, function in self._formula.stores:
             value = self._kernel.names[term]
             self._kernel.emit(Store(self.address(target), value, function=function))

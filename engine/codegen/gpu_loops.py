@@ -45,7 +45,7 @@ def product_source(
     position: int,
     product: str,
 ) -> str:
-    """Numba source for a matrix product, whose sums are the formula's operand at `position`.
+    """Returns Numba source for a matmul whose sums are the formula's operand at `position`.
 
     `product` has the arguments that make its body.
     """
@@ -65,7 +65,7 @@ def product_source(
 
 
 class _RunFolder(Widener):
-    """A run is combined before it is widened, since most GPUs are slow in float64."""
+    """A widener that reduces a run before casting it, since most GPUs are slow in float64."""
 
     def accumulate(self, s: Accumulate) -> Statement:
         assert self.count is not None
@@ -74,8 +74,9 @@ class _RunFolder(Widener):
 
 
 class GpuLoops:
-    """All passes have the same loops. A *team* of threads shares those of one *item*.
+    """Writes a GPU's loops around a formula. A *team* of threads shares one *item*'s reduction.
 
+    All passes have the same loops.
     A pass that is cut into parts has a stage of its own, which leaves their totals. Each stage
     computes the reductions before it from their totals.
     """
@@ -106,7 +107,7 @@ class GpuLoops:
         return self._kernel.arguments
 
     def source(self) -> str:
-        """Numba source for a body, whose words are `arguments` and then those of a stage."""
+        """Returns the kernel's Numba source. Its words are `arguments`, then those of a stage."""
         kernel, (*given, rest) = self._kernel, self._given.values()
         self._writer.hoist()
         if self._reduced:
@@ -235,7 +236,7 @@ class GpuLoops:
         kernel.emit(If(is_due, [self._by_leader(stores), Jump("continue")]))
 
     def _share(self, pass_: Pass) -> None:
-        """Each member of each part takes its share of the trips."""
+        """Emits a pass in which each team member of each part takes its share of the trips."""
         kernel, seat, (team, _, parts) = self._kernel, self._seat, self._teams
         *outer, last = pass_.loops
         is_in_runs = self._nest.along and self._length > 1
@@ -258,7 +259,7 @@ class GpuLoops:
     def _stepping(
         self, sizes: dict[Variable, Int], start: Operand, step: Int, only_if: Operand = 1
     ) -> Iterator[None]:
-        """A loop over every `step`-th point of a box. Its indices move by carries, not division."""
+        """Opens a loop over every `step`-th point of a box. Indices advance by carries."""
         kernel = self._kernel
         bounds = start, only_if * kernel.number(sym.product(sizes.values()), "count")
         stride = kernel.number(step, "step")

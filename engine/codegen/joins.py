@@ -14,7 +14,10 @@ from ..loop_ir.statements import Builder, For, While, expressions_in
 
 
 def cut_at_joins(builder: Builder, loop: For, emit: Callable[[For], None]) -> None:
-    """Has `emit` write the loop over one segment. A test moves by at most 1 on each trip."""
+    """Splits `loop` where a choice changes, and has `emit` write the loop over one segment.
+
+    The index that a choice tests must move by at most 1 on each trip.
+    """
     tests = {
         x: index
         for x in expressions_in(loop.body)

@@ -19,14 +19,17 @@ Cause = Callable[[np.ndarray], BaseException]
 
 
 class Kernel(Builder):
-    """Its block begins with `arguments`. Sizes are arguments too, so one kernel serves them all."""
+    """Builds a generated kernel, whose argument block begins with `arguments`.
+
+    Sizes are arguments too, so one kernel serves them all.
+    """
 
     def __init__(self, arguments: Sequence[Word] = (), block: str = "block") -> None:
         super().__init__()
         self.arguments, self.block = list(arguments), Variable(block)
         #: The statements that come before all others.
         self.prologue: Body = []
-        #: By status, from 1.
+        #: The causes of failure by status, which counts from 1.
         self.causes: list[Cause] = []
 
     def append(self, word: Word) -> Expression:
@@ -54,6 +57,6 @@ class Kernel(Builder):
         return LoopFailure(self.causes) if self.causes else None
 
     def routine(self, name: str, *parameters: Variable) -> Routine:
-        """The kernel as a function of the CPU, whose parameters follow the block."""
+        """Returns the kernel as a CPU routine, whose `parameters` follow the block."""
         body = [*self.prologue, *self.body, Return(0)]
         return generated(name, Printer([self.block, *parameters]).function("kernel", body))

@@ -18,7 +18,7 @@ LOOP_OPS = (
     *(ops.Fused, ops.Assign, ops.Iota),
     *(ops.Elementwise, ops.Cast, ops.Reduce, ops.Softmax, ops.LayerNorm),
 )
-#: Lanes that lie this many elements apart are still worth a vector's load and a shuffle.
+#: Lanes that lie this many elements apart are still worth a vector load and a shuffle.
 NEAR_STEPS = 1, 2, 3, 4, -1
 # One gather of single elements costs as much as this many dense loads save.
 _LOOKUP_VOTES = 4
@@ -74,7 +74,7 @@ class Nest:
 
 
 def depth_of(formula: Formula) -> Int:
-    """The trips of the longest passes in one column, nested ones included."""
+    """Returns the trips of the longest passes in one column, nested ones included."""
     inner = {x.axes.union(x.over).difference(formula.parallel) for x in formula.reductions}
     depth: Int = 1
     for axes in inner:
@@ -106,16 +106,19 @@ def nest_of(
     joins_late: bool = True,
     keeps_first: bool = False,
 ) -> Nest:
-    """Plans the loops for `arrays`, which are the operands and then the results.
+    """Plans the loop nest for `arrays`, which are the operands and then the results.
 
-    If it `joins_late`, Bind joins the loops that are one at its sizes. If it `keeps_first`, the
-    formula's first axis is the outermost loop, and joins no other.
+    With `joins_late`, Bind merges the loops that are contiguous at its sizes. With `keeps_first`,
+    the formula's first axis is the outermost loop, and merges with no other.
     """
     return _Planner(formula, arrays, example).nest(joins_late, keeps_first=keeps_first)
 
 
 def pointwise_nest(formula: Formula, shape: Shape, strides: Sequence[Shape]) -> Nest:
-    """A row for each index of `shape` but the last. Each operand and the result have `strides`."""
+    """Returns a nest with a row for each index of `shape` but the last.
+
+    `strides` are those of each operand and then the result.
+    """
     [store] = formula.stores
     arrays = {x: strides[x.array] for x in formula.elements} | {store.target: strides[-1]}
     *rows, columns = axes_of(shape, list(arrays.values()))
@@ -123,7 +126,7 @@ def pointwise_nest(formula: Formula, shape: Shape, strides: Sequence[Shape]) -> 
 
 
 def with_longer_columns(formula: Formula, nest: Nest, least: int) -> Nest:
-    """Where there are fewer than `least` columns, Bind trades them for the last axis of rows."""
+    """Lets Bind swap the columns with the last axis of rows if they are fewer than `least`."""
     if nest.passes or not nest.rows or formula.choices or formula.scatters:
         return nest
     (*outer, down), across = nest.rows, nest.columns
@@ -189,7 +192,7 @@ class _Planner:
         return merged(Axis(a.size, tuple(x.strides.get(a, 0) for x in accesses)) for a in axes)
 
     def _in_order(self, axes: Sequence[formulas.Axis]) -> list[formulas.Axis]:
-        """The axis along which most elements are near each other goes last. Later ones win ties."""
+        """Orders `axes` so that the densest one is last. Later ones win ties."""
 
         def votes(axis: formulas.Axis) -> float:
             found = ((x, access.strides.get(axis, 0)) for x, access in self._accesses.items())
@@ -208,7 +211,7 @@ class _Planner:
         return sorted(axes, key=lambda axis: axis == last)
 
     def _near_stride(self, form: Form, stride: Int) -> int:
-        """The value that `stride` is likely to have, if it is one of `NEAR_STEPS`, or else 0."""
+        """Returns the likely value of `stride` if it is one of `NEAR_STEPS`, or else 0."""
         if not isinstance(form, Element):
             return 0
         width = form.dtype.itemsize

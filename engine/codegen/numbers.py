@@ -59,7 +59,7 @@ _INSTRUCTIONS: dict[Opcode, Callable[..., Operand]] = {
 
 
 class Scope:
-    """Tells the numbers that depend on a symbol which gets its value inside the kernel."""
+    """Tracks which numbers depend on a symbol that gets its value inside the kernel."""
 
     def __init__(self) -> None:
         self._is_inner: dict[Sym, bool] = {}
@@ -74,7 +74,7 @@ class Scope:
         return isinstance(number, Sym) and known[number]
 
     def terms(self, number: sym.Polynomial) -> dict[tuple[Sym, ...], Int]:
-        """Each product of inner factors, with the outer number that scales it."""
+        """Groups a polynomial by products of inner factors, each with its outer coefficient."""
         terms: dict[tuple[Sym, ...], Int] = {}
         for factors, scale in number.terms.items():
             inner = tuple(filter(self.is_inner, factors))
@@ -84,14 +84,17 @@ class Scope:
 
 
 class LoopKernel(Kernel):
-    """Takes outer numbers from its block, and computes the rest. Plain ones are literals."""
+    """Builds the kernel of a whole loop, which computes the numbers that its trips decide.
+
+    Numbers that Bind knows come from its block, and plain ones are literals.
+    """
 
     def __init__(self, arguments: list[Word]) -> None:
         super().__init__(arguments)
         self.scope, self._once = Scope(), dict[object, Operand]()
 
     def once(self, key: object, make: Callable[[], Operand]) -> Operand:
-        """For a variable of the prologue."""
+        """Returns `make()`, called once for each `key`. It must give a variable of the prologue."""
         if key not in self._once:
             self._once[key] = make()
         return self._once[key]

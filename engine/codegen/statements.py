@@ -13,7 +13,7 @@ from ..tasks.steps import Step
 
 @dataclass(eq=False, kw_only=True)
 class Compute(Step):
-    """A formula, from its reads to its writes."""
+    """Evaluates a formula from the step's reads into its writes."""
 
     formula: Formula
 
@@ -38,7 +38,7 @@ class Branch(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Repeat(Step):
-    """At most `most` trips, counted by `index`, for as long as each ends with `goes_on`."""
+    """A loop of at most `most` trips, counted by `index`, while each ends with `goes_on`."""
 
     most: Int
     index: Sym

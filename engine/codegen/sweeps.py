@@ -30,10 +30,10 @@ from .whole_loops import loop_head, share_trips
 
 # Smaller arrays stay in the last level of the cache from sweep to sweep.
 _LEAST_BYTES = 8 << 20
-# The bytes that a wavefront spans: as a rule, and at most, for the sake of some trips together.
+# The bytes that a wavefront spans as a rule, and at most if that lets several trips run together.
 _NEAR_BYTES, _FAR_BYTES = 3 << 20, 16 << 20
 _LEAST_TRIPS_TOGETHER = 4
-# A step takes so much at a time, which is long beside the cost of a call.
+# A step takes this many bytes at a time, which is long beside the cost of a call.
 _CHUNK_BYTES = 32 << 10
 
 
@@ -50,9 +50,10 @@ class _Reach(NamedTuple):
 def sweep_tasks(
     loop: Repeat, state: Collection[BufferSlice], threads: Int, example: Evaluator
 ) -> list[Task]:
-    """The tasks for all trips, which have no blocks unless Bind finds that tiling pays.
+    """Returns time-tiled tasks for all trips of `loop`.
 
-    There are none if it does not pay in the call being compiled.
+    They have no blocks unless Bind finds that tiling pays. The list is empty if it does not pay in
+    the call being compiled.
     """
     steps = [step for step in loop.steps if isinstance(step, Compute)]
     checks = [step.check.condition for step in loop.steps if isinstance(step, Require)]
@@ -79,7 +80,10 @@ def sweep_tasks(
 
 
 class _Wavefront:
-    """A step's row `r` stands at the position `base + r`, that of the row which it writes."""
+    """The schedule of a time-tiled loop: each step's lag, and how many trips run together.
+
+    A step's row `r` stands at the position `base + r`, that of the row which it writes.
+    """
 
     def __init__(self, reaches: Sequence[Sequence[_Reach]], steps: Sequence[Compute]) -> None:
         moving = [(x.buffer, x.stride) for own in reaches for x in own if x.stride is not None]
@@ -183,7 +187,7 @@ def _numbers_of(steps: Sequence[Compute]) -> Iterator[sym.Number]:
 
 
 def _changing_buffers(steps: Sequence[Step], changing: set[Buffer]) -> set[Buffer]:
-    """The state, and all that is computed from it."""
+    """Extends `changing`, a loop's state, with all buffers that are computed from it."""
     count = 0
     while count < (count := len(changing)):
         for step in steps:
@@ -193,7 +197,10 @@ def _changing_buffers(steps: Sequence[Step], changing: set[Buffer]) -> set[Buffe
 
 
 def _can_hoist(steps: Sequence[Compute], once: Collection[Compute]) -> bool:
-    """A step that runs once must not change what an earlier one reads on every trip."""
+    """Whether the steps `once` may move ahead of the loop.
+
+    They must not fail, nor change what an earlier step reads on every trip.
+    """
     read: set[Buffer] = set()
     for step in steps:
         if step not in once:
@@ -218,7 +225,7 @@ def _goes_by_rows(step: Compute) -> bool:
 
 
 def _reaches(step: Compute) -> Iterator[_Reach]:
-    """What a step uses of each array, results first."""
+    """Yields the bytes that `step` uses of each array, results first."""
     formula, first = step.formula, step.formula.axes[0] if _has_rows(step) else None
     written = [(x, step.writes[x.array], False) for x, *_ in formula.stores]
     read = [(x, step.reads[x.array], True) for x in formula.elements]

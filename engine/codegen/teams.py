@@ -16,21 +16,21 @@ _WARPS = 8
 
 
 class Grid(NamedTuple):
-    """That of the built-in kernels."""
+    """The launch grid of a built-in GPU kernel."""
 
     threads: int
-    #: Enough to keep the whole GPU busy.
+    #: Enough blocks to keep the whole GPU busy.
     most_blocks: int
 
     def blocks_for(self, count: Int) -> Int:
-        """For `count` threads' work."""
+        """Returns the number of blocks to launch for `count` threads' work."""
         return sym.minimum(sym.ceil_divide(count, self.threads), self.most_blocks)
 
 
 class Teams(NamedTuple):
-    """A *team* of `size` threads shares one of an item's `parts`.
+    """The split of a reduction among GPU threads.
 
-    A block takes a *group* of items.
+    A *team* of `size` threads shares one of an item's `parts`. A block takes a *group* of items.
     """
 
     size: Int
@@ -39,7 +39,10 @@ class Teams(NamedTuple):
 
 
 def teams_for(grid: Grid, items: Int, steps: Int, along: Int) -> Teams:
-    """For `items` of `steps` each. If `along`, neighbouring steps are neighbours in memory."""
+    """Plans the teams for `items` reductions of `steps` steps each.
+
+    `along` says that neighbouring steps are neighbours in memory.
+    """
     size: Int = 1
     width = grid.threads
     while width := width // 2:

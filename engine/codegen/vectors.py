@@ -1,4 +1,4 @@
-"""The rewrite that gives the lanes of a vector one trip of a loop each."""
+"""Vectorisation: the rewrite that gives each lane of a vector one trip of a loop."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from ..loop_ir.statements import (
 )
 from .nests import NEAR_STEPS
 
-#: A loop of at most this many trips is written out, so that its elements can stay in registers.
+#: A loop of at most this many trips is unrolled, so that its elements can stay in registers.
 UNROLLED = 4
-# The vectors from which aligned stores are worth one more.
+# From this many vectors, aligning the stores is worth one extra vector.
 _LEAST_ALIGNED = 8
 
 
@@ -105,7 +105,7 @@ class Widener(Rewriter):
 
 
 class _MaskedWidener(Widener):
-    """The lanes past the count leave the totals of the loop as they are."""
+    """A widener whose lanes past the count leave the loop's totals unchanged."""
 
     def accumulate(self, s: Accumulate) -> Statement:
         wide = super().accumulate(s)
@@ -128,7 +128,7 @@ class Vectorizer:
     may_repeat: bool = False
 
     def sweep(self, loop: For, totals: Mapping[int, Mapping[Variable, Variable]] = {}) -> None:
-        """For each width, `totals` has the stand-ins for the totals from outside the loop."""
+        """Emits `loop` in vectors. For each width, `totals` maps outer totals to vector ones."""
         builder, counter, stop = self.builder, loop.counter, loop.stop
         if is_short(loop):
             builder.emit(*unrolled(loop))
@@ -156,7 +156,7 @@ class Vectorizer:
         builder.emit(replace(loop, start=start))
 
     def _overlapping(self, loop: For, body: Body, lanes: int) -> None:
-        """The first and last vectors overlap their neighbours, whose first store is aligned."""
+        """Emits vectors with aligned stores. The first and last overlap their neighbours."""
         builder, start = self.builder, loop.start
         early: Operand = 0
         store = next((x for x in loop.body if isinstance(x, Store)), None)
@@ -184,7 +184,7 @@ class Vectorizer:
         return {n: {total: start(total, n) for total in totals} for n in self.widths if totals}
 
     def _spread(self, address: Linear, type_: ir.Type, counter: Variable) -> Variable:
-        """An operand that turns out to be broadcast is read from a copy in every lane."""
+        """Returns an address from which even a broadcast operand can be read as a vector."""
         arguments = type_.name, self.widths[0], address.without(counter), address.stride_of(counter)
         return self.builder.let(Call("simd.spread", arguments, ir.ADDRESS), "row")
 
@@ -194,7 +194,7 @@ def is_short(loop: For) -> bool:
 
 
 def unrolled(loop: For) -> Body:
-    """The loop itself, or each of its trips if it is short."""
+    """Returns the trips of `loop` unrolled if it is short, or else the loop itself."""
     if not is_short(loop):
         return [loop]
     assert isinstance(loop.stop, int)
@@ -202,7 +202,7 @@ def unrolled(loop: For) -> Body:
 
 
 def _interleaved(a: Statement, b: Statement) -> Store | None:
-    """One dense store for two that take turns in memory, as the parts of complex numbers do."""
+    """Merges two stores that alternate in memory, as complex parts do, or returns None."""
     if not (isinstance(a, Store) and isinstance(b, Store) and a.value.type == b.value.type):
         return None
     (dtype, lanes), width = a.value.type, a.value.type.itemsize
@@ -227,7 +227,7 @@ def _lookups(address: Operand) -> bool:
 
 
 def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.Type, bool]]:
-    """Each address with its type, and whether it may be read ahead of the loop."""
+    """Yields each address with its type, and whether it may be read ahead of the loop."""
     for statement in body:
         if isinstance(statement, Store) and isinstance(statement.address, Linear):
             yield statement.address, statement.value.type, False
@@ -239,7 +239,10 @@ def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.
 
 
 def _tests_of_density(loop: For) -> tuple[list[Operand], dict[Linear, ir.Type]] | None:
-    """What must hold for vector loads and stores, and those to spread. None if it is unlikely."""
+    """Returns the tests that allow vector loads and stores, and the operands to spread.
+
+    Returns None if the tests are unlikely to hold.
+    """
     tests, spread, inside = [], {}, list(statements_in(loop.body))
     changing = {x.counter for x in (loop, *inside) if isinstance(x, For)}
     changing |= {x.variable for x in inside if isinstance(x, Let)}

@@ -52,9 +52,9 @@ def loop_task(
     example: Evaluator,
     is_forced: bool = False,
 ) -> Task:
-    """`steps` have one `Repeat`.
+    """Returns one task that runs `steps`, which hold exactly one `Repeat`.
 
-    Unless it `is_forced`, the task has no blocks if a step is large enough for threads.
+    Without `is_forced`, the task has no blocks if a step is large enough for threads.
     """
     [loop] = (step for step in steps if isinstance(step, Repeat))
     writer = _Writer({x.buffer for x in given}, loop, threads, example)
@@ -94,7 +94,7 @@ def loop_head() -> list[Word]:
 
 
 def share_trips(task: Task, causes: list[Cause], trips: Int, chunk: Int, blocks: Int) -> None:
-    """Puts the task's kernel behind one that hands chunks of its trips to `blocks` threads."""
+    """Wraps the kernel of `task` in one that hands chunks of its trips to `blocks` threads."""
     assert isinstance(task.routine, Routine)
     size = len(task.arguments) * WORD
     room = sym.less(1, blocks) * blocks * _aligned(size)
@@ -208,7 +208,10 @@ class _Writer:
         self._plan_threads(step, work)
 
     def _plan_threads(self, step: Repeat, work: sym.Number) -> None:
-        """An inner loop gets the threads only as a kernel of its own, in a loop of tasks."""
+        """Decides whether threads share the trips of `step`.
+
+        An inner loop gets threads only as a kernel of its own, in a loop of tasks.
+        """
         if step.is_independent == 0 or self.kernel.scope.is_inner(step.is_independent):
             return
         least = _SHARED_WORK if step is self._outermost else 4 * _SHARED_WORK
@@ -237,7 +240,7 @@ class _Writer:
             kernel.check(ir.equal(must_stop, 0), interruption)
 
     def _require(self, check: Check) -> None:
-        """On failure, the block gets the symbols that the message shows."""
+        """Emits `check`. On failure, it leaves in the block the symbols that its message shows."""
         assert check.message is not None
         parts: dict[Sym, None] = {}
         for number in check.message.numbers():
@@ -250,7 +253,7 @@ class _Writer:
         self.kernel.check(test, FailedCheck(formulas.fault(check), formulas.finish()), [*report])
 
     def _reported(self, symbol: Sym, report: list[Set]) -> int:
-        """The word of the block that holds `symbol` after a failure here."""
+        """Returns the word of the block that holds `symbol` after a failure here."""
         kernel, is_inner = self.kernel, symbol in self.kernel.names
         if (symbol, is_inner) not in self._reports:
             self._reports[symbol, is_inner] = len(kernel.arguments)
@@ -262,7 +265,10 @@ class _Writer:
         return self._reports[symbol, is_inner]
 
     def _call(self, task: Task) -> None:
-        """Its block is a part of the kernel's, where Bind has filled in what it knows."""
+        """Emits a call of another kernel, whose block is a part of this one's.
+
+        Bind fills in the words that it knows, and each trip the rest.
+        """
         assert isinstance(task.routine, Routine)
         kernel, words = self.kernel, list[Word]()
         self._takes(task.work)

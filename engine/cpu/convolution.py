@@ -1,4 +1,4 @@
-"""Convolution: chooses among the sliding kernel, Winograd's method and the direct product."""
+"""Convolution: chooses among the sliding kernel, Winograd's method and the direct matmul."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from .finishing import Finish
 from .sliding import emit_slide
 from .window_products import direct_task, filter_matrices, padded
 
-# With so few channels, a group would fill a panel's lanes badly, or load too much for each product.
+# With this few channels, a group would fill a panel's lanes badly, or load too much for each
+# product.
 _NARROW_GROUPS = 1, 2, 4, 8
 
 

@@ -1,4 +1,4 @@
-"""What a product or a sliding kernel is told of its result: bias, residual, limits and epilogue."""
+"""What a matmul or sliding kernel applies to its result: bias, residual, clamp and epilogue."""
 
 from __future__ import annotations
 
@@ -34,13 +34,16 @@ def _filled(dtype: np.dtype, number: float) -> np.ndarray:
 
 
 def filled(dtype: np.dtype, number: float = -0.0) -> BufferSlice:
-    """A panel's width of one number. By default it is the one whose addition changes nothing."""
+    """Returns a panel's width of one number. The default, -0.0, changes nothing when added."""
     return BufferSlice.of_array(_filled(dtype, number))
 
 
 @dataclass(frozen=True)
 class Finish:
-    """`out` is dense and channels last, as is `residual`. `others` are the epilogue's operands."""
+    """The bias, residual, clamp and epilogue that a kernel applies as it writes `out`.
+
+    `out` is dense and channels last, as is `residual`. `others` are the epilogue's operands.
+    """
 
     out: BufferSlice
     bias: BufferSlice | None = None
@@ -61,7 +64,7 @@ class Finish:
         blocks: Int,
         work: Int,
     ) -> Task:
-        """A task whose block is `words` with the finish's own, then `tail`, then the epilogue's."""
+        """Returns a task whose block is `words` and the finish's, `tail`, then the epilogue's."""
         out, channels = self.out, self.out.shape[-1]
         epilogue: Word = 0
         its_block: list[Word] = []

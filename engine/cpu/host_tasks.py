@@ -24,7 +24,7 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Task
 
-# As for a user's kernel, nothing better is known.
+# The cost of a call is unknown, so it is taken to be that of a user's kernel.
 _CALL_CYCLES = 2000
 
 _malloc = python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
@@ -42,7 +42,7 @@ def lower_python(emitter: Emitter, op: PythonCall, *operands: BufferSlice) -> li
 
 
 def _call_python(op: PythonCall, location: str, count: int, *arrays: np.ndarray) -> None:
-    """The function gets copies, so that it may keep them."""
+    """Calls a user's Python function on copies of the arrays, so that it may keep them."""
     given = [array.copy() for array in arrays[:count]]
     for position, array in enumerate(given):
         array.flags.writeable = position in op.updated
@@ -128,7 +128,7 @@ def lower_foreign(emitter: Emitter, op: ForeignCall, *operands: BufferSlice) -> 
 
 
 def _tensor(slice_: BufferSlice) -> list[Word]:
-    """The C structure: the data, the dtype's name, the rank, and the sizes, which are inlined."""
+    """Returns the words of a C tensor: its data, dtype's name, rank and inlined sizes."""
     rank = len(slice_.shape)
     sizes = Buffer(rank * WORD, Allocation.TABLE.value, numbers=slice_.shape)
     return [

@@ -24,11 +24,12 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block, and short enough to even out between threads.
+# The elements of a block: long beside the cost of claiming it, yet short enough to balance threads.
 _BLOCK_ELEMENTS = 4096
 # Threads that wrote neighbouring columns of a reduction would read the same cache lines.
 _LEAST_BLOCK_COLUMNS = 64
-# Of a reduction to one value. It does not depend on the threads, and so neither does the result.
+# The elements of one part of a reduction to one value. It does not depend on the threads, and so
+# neither does the result.
 _PART_ELEMENTS = 32768
 
 
@@ -55,7 +56,7 @@ def emit_loop(
 
 
 def _tile_of(op: ops.Fused, nest: Nest, threads: Int) -> tuple[Int, Int]:
-    """The rows and columns of a block."""
+    """Returns the rows and columns of the tile that one block computes."""
     depth, columns = depth_of(op.formula), nest.columns.size
     if op.formula.scatters:  # It is one block, so that the last of several writes wins.
         return sym.maximum(nest.row_count, 1), sym.maximum(columns, 1)
@@ -121,7 +122,7 @@ def _in_parts(
 def epilogue_of(
     op: ops.Fused, inputs: Sequence[BufferSlice], out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
-    """A function that applies `op` to some rows and columns of a product, and its block."""
+    """Returns a routine that applies `op` to a tile of a matmul's result, and its block."""
     kernel, arrays = Kernel(), [*inputs, out]
     nest = pointwise_nest(
         op.formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays]

@@ -1,4 +1,4 @@
-"""Copies, cleaning, gathers and scatters. They take every dtype."""
+"""Lowers copies, zeroing, gathers and scatters, for every dtype."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BLOCK_BYTES = 32 << 10
 _COPY_BLOCK_BYTES = 64 << 10
 # A square of this side, and its copy, stay in the first-level cache.
 _TRANSPOSED_SIDE = 64
-# What one core copies.
+# The rate at which one core copies.
 _BYTES_PER_CYCLE = 16
 
 
@@ -54,7 +54,7 @@ def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if
 
 
 def _transposed_axis(axes: Sequence[Axis], width: int) -> int | None:
-    """The axis that is dense in the source, if another is in the target and squares may fit."""
+    """Returns the source's dense axis if the copy suits the transposing kernel, or else None."""
     *outer, last = axes
     if width not in (4, 8) or last.strides[1] != width or last.strides[0] in (0, width):
         return None

@@ -22,7 +22,7 @@ from ..tasks.steps import Task
 
 
 def packed(emitter: Emitter, matrices: BufferSlice, width: int) -> BufferSlice:
-    """[count, depth, columns] as zero-padded panels [count * panels, depth, width].
+    """Packs [count, depth, columns] into zero-padded panels [count * panels, depth, width].
 
     Constants are packed once, for all variants. Anything else is packed by a task.
     """
@@ -46,7 +46,7 @@ def packed(emitter: Emitter, matrices: BufferSlice, width: int) -> BufferSlice:
 
 
 def _owner(view: Any) -> np.ndarray:
-    """The array that lives as long as any view of this memory."""
+    """Returns the array that lives as long as any view of the memory of `view`."""
     owner = view
     while (view := getattr(view, "base", None)) is not None:
         owner = view if isinstance(view, np.ndarray) else owner
@@ -54,7 +54,7 @@ def _owner(view: Any) -> np.ndarray:
 
 
 def is_fixed(operand: BufferSlice) -> bool:
-    """Whether its elements are known at compile time."""
+    """Whether the elements of `operand` are known at compile time."""
     numbers = operand.offset, *operand.shape, *operand.strides
     return operand.buffer.data is not None and is_static(numbers)
 

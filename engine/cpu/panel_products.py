@@ -1,4 +1,4 @@
-"""The task of the one driver of products: the width of panels, tiling, and its argument block."""
+"""Builds the task of the panel matmul kernel: panel width, tiling and argument block."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _SYMMETRIC_SIDE = 48
 
 
 class Panels(NamedTuple):
-    """The function that sums a panel, with its columns and the rows of its register tile."""
+    """A matmul microkernel, with the columns of its panel and the rows of its register tile."""
 
     multiply: Routine
     width: int
@@ -55,7 +55,7 @@ class Panels(NamedTuple):
 
 
 def plain_panels(weights: BufferSlice, columns: Int) -> Panels:
-    """For weights that have the dtype of the sums."""
+    """Returns the microkernel for weights that have the dtype of the sums."""
     size = weights.dtype.itemsize
     lanes, most = host().vector_bytes // size, min(MOST_FILTER_VECTORS, host().registers // 8 + 1)
     vectors = panel_vectors(columns, lanes, most)
@@ -64,7 +64,10 @@ def plain_panels(weights: BufferSlice, columns: Int) -> Panels:
 
 
 def panel_vectors(columns: Int, lanes: int, most: int) -> int:
-    """The width that wastes least on the last panel. Narrow panels load more for each product."""
+    """Returns the panel width, in vectors, that wastes least on the last panel.
+
+    Narrow panels are penalised, since they load more for each product.
+    """
     if not isinstance(columns, int):
         return min(PANEL_VECTORS, most)
     penalties = {1: 1.3, 2: 1.05}
@@ -82,7 +85,10 @@ def batch_words(batch: Sequence[Axis]) -> list[Word]:
 
 @dataclass
 class Product:
-    """Windows of an image times packed `weights` of `depth` rows. `PRODUCT` explains the rest."""
+    """A matmul of an image's windows by packed `weights` of `depth` rows.
+
+    The argument block `PRODUCT` documents the fields.
+    """
 
     image: BufferSlice
     #: The axes that lead to each window, and within one to each of its runs.
@@ -104,7 +110,7 @@ class Product:
     words: dict[str, Word] = field(default_factory=dict)
 
     def task(self, work: Int | None = None) -> Task:
-        """By default, its `work` is that of plain weights."""
+        """Returns the matmul's task. By default, `work` is that of unquantised weights."""
         (multiply, width, _, size), out, depth = self.panels, self.finish.out, self.depth
         rows, share = sym.product(x.size for x in self.positions), out.shape[-1] // self.groups
         count, matrices = (
@@ -159,7 +165,7 @@ class Product:
         )
 
     def _block(self, rows: Int, panels: Int) -> tuple[Int, Int]:
-        """The rows and panels of a block."""
+        """Returns the rows and the panels that one block computes."""
         (_, width, tile, size), depth = self.panels, sym.maximum(self.depth, 1)
         out_bytes, most_tiles = sym.maximum(panels, 1) * width * size, MOST_BLOCK_ROWS // tile
         is_resident = sym.every(sym.at_most(out_bytes * depth, _RESIDENT_BYTES), self.is_packed)

@@ -1,4 +1,4 @@
-"""Matrix products: the choice of a method, and the split of a sparse one among threads."""
+"""Lowers matmuls: the choice of a method, and the split of a sparse one among threads."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ _ENTRY_CYCLES = 3
 _SPARSE_BLOCKS = 16
 # With at most this many rows or columns, a product is a few dot products per row or column.
 _DOT_LIMIT = 2
-# Up to so many rows, a matrix that is not packed is read where it lies.
+# Up to this many rows, a matrix that is not packed is read where it lies.
 _FEW_ROWS = 24
 # Such a matrix needs long runs for the hardware to prefetch. They are as long as the threads leave
 # them, within these numbers of panels.
 _DIRECT_PANELS = 4, 128
-# The rows of a block of dot products stay in the second-level cache if they have so many bytes.
+# The rows of a block of dot products stay in the second-level cache up to this many bytes.
 _DOT_BYTES, _DOT_ROWS = 1 << 19, (48, 256)
 # An operand is worth rearranging first if each of its elements is used this often.
 _LEAST_USES = 96
@@ -54,7 +54,7 @@ _BLOCK_MATRICES = 256
 
 
 class _Operands(NamedTuple):
-    """A product of `rows` rows, `a_down` bytes apart, for each position of the `batch`."""
+    """The operands of a matmul of `rows` rows, `a_down` bytes apart, at each `batch` position."""
 
     a: BufferSlice
     b: BufferSlice
@@ -111,12 +111,12 @@ def lower_matmul(
 
 
 def _direct_width(x: BufferSlice) -> int:
-    """The columns of a tile that reads its matrix in place."""
+    """Returns the columns of a tile that reads its matrix in place."""
     return PANEL_VECTORS * host().vector_bytes // x.dtype.itemsize
 
 
 def _method(operands: _Operands, is_packed: Int, is_vector: bool) -> Int:
-    """The first `Method` that suits the sizes and strides."""
+    """Returns, for Bind to evaluate, the first `Method` that suits the sizes and strides."""
     (a, b, _, rows, a_down), every, at_most = operands, sym.every, sym.at_most
     (depth, columns), width = b.shape[-2:], _direct_width(a)
     a_along, a_across, b_along, b_across = (
@@ -144,7 +144,10 @@ def _method(operands: _Operands, is_packed: Int, is_vector: bool) -> Int:
 def _panel_task(
     emitter: Emitter, operands: _Operands, finish: Finish, is_packed: Int, is_chosen: Int
 ) -> Task:
-    """Where Bind finds that rearranging an operand does not pay, its copy has no elements."""
+    """Returns the task of a matmul by panels, after emitting any packing or copy.
+
+    Where Bind finds that rearranging an operand does not pay, its copy has no elements.
+    """
     a, b, batch, rows, a_down = operands
     (depth, columns), (b_down, b_across), a_across = b.shape[-2:], b.strides[-2:], a.strides[-1]
     panels, dense_a, weights = plain_panels(b, columns), a, b

@@ -1,4 +1,4 @@
-"""Products with narrow weights: their runs and panels, and the rounding of their rows."""
+"""Lowers matmuls with quantised weights, the rounding of their rows, and table lookups."""
 
 from __future__ import annotations
 

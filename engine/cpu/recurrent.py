@@ -21,7 +21,7 @@ from ..tasks.steps import Task
 from .packing import packed
 
 _DENSE, _STRIDED = Format.DENSE, Format.STRIDED
-# What the activations of one vector of one gate take.
+# The cycles that the activations of one vector of one gate take.
 _CYCLES_PER_GATE = 16
 _BAD_LENGTH = Fault(
     InputError,

@@ -24,10 +24,10 @@ from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
 _ORDERED = [dtype for dtype in REAL if dtype.kind in "iuf" and dtype != np.float16]
-# Of an item's way through a heap.
+# The cycles per item of a sift through a heap, and of a sort.
 _SIFT_CYCLES, _SORT_CYCLES = 50, 16
 _LEAST_SPLIT, _LEAST_COLUMNS = 1 << 15, 256
-# Long beside the cost of claiming a block.
+# The keys and the elements of a block, which is then long beside the cost of claiming it.
 _BLOCK_KEYS, _BLOCK_ELEMENTS = 1024, 16384
 
 
@@ -56,7 +56,7 @@ def lower_nonzero(emitter: Emitter, op: NonZero, mask: BufferSlice) -> list[Buff
 
 @lowers(Sort, dtypes=_ORDERED)
 def lower_sort(emitter: Emitter, op: Sort, given: BufferSlice) -> BufferSlice:
-    """One long list is halved until each thread has a part."""
+    """Lowers a sort. A single long list is partitioned in halves until each thread has a part."""
     [x] = emitter.writable([given], [0])
     lists, items = sym.product(x.shape[:-1]), x.shape[-1]
     most = 1 << (emitter.fixed_threads() - 1).bit_length()

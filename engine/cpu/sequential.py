@@ -34,7 +34,7 @@ from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block.
+# The vectors of a block, which is then long beside the cost of claiming it.
 _BLOCK_VECTORS = 1024
 # Each step waits for the one before.
 _CYCLES_PER_STEP = 4

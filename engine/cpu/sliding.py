@@ -53,7 +53,10 @@ def emit_slide(
     matrix: BufferSlice | None = None,
     group: int = 1,
 ) -> None:
-    """`matrix` has the weights of each channel in a column, for its `group` of channels."""
+    """Emits the sliding-window kernel of a pool or a depthwise convolution.
+
+    `matrix` has the weights of each channel in a column, for its `group` of channels.
+    """
     image, out, dtype = with_dense_channels(emitter, image), finish.out, image.dtype
     single = record(
         SLIDE_AXIS, size=1, stride=0, window=1, step=1, dilation=1, before=0, positions=1

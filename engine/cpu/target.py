@@ -80,7 +80,7 @@ class CpuTarget(Target):
         return movement.clean(ranges, size)
 
     def encode(self, step: Step, state: StateLayout) -> Task:
-        """The replay loop runs on the CPU, so its steps are tasks already."""
+        """Returns `step` itself: the replay loop runs on the CPU, so its steps are tasks."""
         assert isinstance(step, Task)
         return step
 

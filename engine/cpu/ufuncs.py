@@ -37,9 +37,9 @@ from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block.
+# The elements of a block, which is then long beside the cost of claiming it.
 _BLOCK_ELEMENTS = 4096
-# Nothing is known of a loop, but those without a kernel of the engine's own are not the cheap ones.
+# A ufunc's cost is unknown, but those without a kernel of the engine's own are not the cheap ones.
 _ELEMENT_CYCLES = 10
 _LEAST_ROW = 16
 # The counts of points that the engine's own transform takes divide this.
@@ -49,7 +49,7 @@ _SMOOTH = MOST_POINTS * math.prod(
 
 
 def _addresses(loop: InnerLoop) -> tuple[Int, Int]:
-    """Of the function, and of the data that it takes."""
+    """Returns the addresses of a ufunc loop's function, and of the data that it takes."""
     function, data = (partial(find, *loop) for find in (loop_function, loop_data))
     return Address(function), Address(data)
 
@@ -136,7 +136,10 @@ def _in_lanes(
 
 @lowers(UfuncAccumulate)
 def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> BufferSlice:
-    """As in NumPy, the loop's first operand is the result, or that a step behind."""
+    """Lowers `ufunc.accumulate` and `reduce` by the ufunc's inner loop.
+
+    As in NumPy, the loop's first operand is the result itself, or the result one step behind.
+    """
     out, count = emitter.new_result(), sym.maximum(x.shape[0] - 1, 0)
 
     def rows(whole: BufferSlice, start: int, count: Int) -> BufferSlice:
@@ -170,7 +173,7 @@ def _task(
     core_strides: Sequence[Int] = (),
     failure: str = "",
 ) -> Task:
-    """Its blocks run in order, unless it is given `work`."""
+    """Returns a task that calls a ufunc loop. Its blocks run in order unless it gets `work`."""
     *outer, inner = axes or [Axis(1, (0,) * len(slices))]
     chunk = SIZE_LIMIT if core_sizes else _BLOCK_ELEMENTS
     sizes, steps = (inner.size, *core_sizes), (*inner.strides, *core_strides)

@@ -145,7 +145,7 @@ def _require_sizes(returned: Any, count: int) -> None:
 
 
 def _tuple_of(items: Iterable[Argument], named: dict[str, Any]) -> str:
-    """The objects that the source cannot spell get a name in `named`."""
+    """Returns the source of a tuple's `items`. Objects without a literal get names in `named`."""
 
     def name_for(item: Any) -> str:
         named[name := f"given{len(named)}"] = item
@@ -185,7 +185,7 @@ def _stub_source(
 
 
 def _delivery_source(op: NumbaCall) -> str:
-    """A function that stores what the kernel returned: scalars, sizes and a summary."""
+    """Returns the source of a function that stores a kernel's scalars, sizes and summary."""
     names = [f"y{number}" for number in range(len(op.outputs) - op.filled)]
     stored, reported, allocated = iter(names), itertools.count(), itertools.count()
     lines = []
@@ -208,7 +208,7 @@ def _delivery_source(op: NumbaCall) -> str:
 
 
 def _raised(location: str, status: int, block: np.ndarray) -> Exception:
-    """The status of a stub is a reference to the exception."""
+    """Returns the error of a failed stub, whose `status` is a reference to the exception."""
     cause = ctypes.cast(status, ctypes.py_object).value
     _decref(status)
     return raised(location, cause)

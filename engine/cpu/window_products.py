@@ -26,7 +26,7 @@ _PAD_BYTES_PER_CYCLE = 16
 
 
 def padded(emitter: Emitter, image: BufferSlice, widths: Sequence[tuple[Int, Int]]) -> BufferSlice:
-    """`image` with zeros around it. Channels that lie apart stay apart, so rows copy whole."""
+    """Returns `image` zero-padded by `widths`. Planar channels stay planar, so rows copy whole."""
     if all(pair == (0, 0) for pair in widths):
         return image
     rank, size = len(image.shape), image.dtype.itemsize
@@ -59,7 +59,7 @@ def padded(emitter: Emitter, image: BufferSlice, widths: Sequence[tuple[Int, Int
 
 
 def filter_matrices(weights: BufferSlice, groups: int) -> BufferSlice:
-    """Dense weights [F, *window, depth] as a matrix for each group, with a column per filter."""
+    """Views dense weights [F, *window, depth] as a matrix per group, a column per filter."""
     share, depth = weights.shape[0] // groups, sym.product(weights.shape[1:])
     rows = Layout.dense((groups, share, depth), weights.layout.offset)
     return weights.with_layout(ops.Transpose((0, 2, 1)).layout(rows))
@@ -73,7 +73,11 @@ def direct_task(
     finish: Finish,
     alarm: tuple[Int, BufferSlice] | None = None,
 ) -> Task:
-    """`source` is padded. With `alarm`, the task waits for that word if the number is not 0."""
+    """Returns the task of a direct convolution of the padded `source`.
+
+    `alarm` is a condition and a word: where the condition holds, the task runs only if Winograd's
+    transform has set that word.
+    """
     rank = len(source.shape) - 1
     windows = op.motion.windows(weights.shape[1:-1]).layout(source.layout)
     strides = source.with_layout(windows).strides
@@ -92,7 +96,10 @@ def product_task(
     finish: Finish,
     alarm: tuple[Int, BufferSlice] | None = None,
 ) -> Task:
-    """Multiplies windows by `matrices`. Each next one's window is further along the last axis."""
+    """Returns a task that multiplies windows of `source` by `matrices`, one for each group.
+
+    Each group's window lies further along the last axis.
+    """
     (groups, depth, share), (waits, word) = matrices.shape, alarm or (0, 0)
     assert isinstance(groups, int)
     panels, channels = plain_panels(matrices, share), window[-1]

@@ -31,7 +31,7 @@ from .window_products import direct_task, padded, product_task
 # Evaluates a filter of three taps at the points of `jit_kernels/cpu/winograd.py`.
 _TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _POINTS = len(_TAPS) ** 2
-# With fewer squares, reading four times the weights costs it.
+# With fewer squares, reading four times as many weights costs more than the method saves.
 _LEAST_SQUARES = 12
 # The spectra are over twice the image and the result. Past this they leave the last cache.
 _MOST_BYTES = 64 << 20
@@ -44,7 +44,7 @@ _SILENCE = np.zeros(1, np.int64)
 
 
 def suits(op: Convolution, image: BufferSlice, weights: BufferSlice, out: BufferSlice) -> bool:
-    """Whether the method may pay at some size."""
+    """Whether Winograd's method may pay for this convolution at some size."""
     is_plain = op.groups == 1 and op.motion.steps == op.motion.dilations == (1, 1)
     if not (op.may_transform and is_plain and is_fixed(weights) and image.dtype == _FLOAT):
         return False
@@ -102,7 +102,10 @@ def emit(
 
 
 class _Transform:
-    """Between `pixels` and the spectra of `count` squares, `down` by `across` to an image."""
+    """The Winograd transform between `pixels` and the spectra of `count` squares.
+
+    One image has `down` by `across` squares.
+    """
 
     def __init__(
         self, pixels: BufferSlice, count: Int, down: Int, across: Int, alarm: BufferSlice
@@ -151,7 +154,7 @@ def _elements(weights: BufferSlice) -> np.ndarray:
 
 
 def _transformed(weights: BufferSlice) -> BufferSlice:
-    """[F, 3, 3, C] as a matrix [C, F] for each point."""
+    """Transforms weights [F, 3, 3, C] into a matrix [C, F] for each point."""
     data = _elements(weights)
     filters, *_, channels = data.shape
     spectra = np.kron(_TAPS, _TAPS).astype(data.dtype) @ data.reshape(filters, -1, channels)

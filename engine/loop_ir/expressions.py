@@ -44,7 +44,10 @@ def _infix(symbol: str, is_reflected: bool = False) -> Callable[..., Operand]:
 
 
 class Expression:
-    """Python's operators give the arithmetic of words, whose `//` and `%` take none below 0."""
+    """An expression of the loop IR. Python's operators build arithmetic on words.
+
+    `//` and `%` take no negative operands.
+    """
 
     type: Type
 
@@ -67,7 +70,7 @@ Operand: TypeAlias = Expression | int
 
 @dataclass(eq=False)
 class Variable(Expression):
-    """The printer adds a number to `stem`, unless it names a parameter of the kernel."""
+    """A variable of a kernel. The printer adds a number to `stem`, except for a parameter."""
 
     stem: str
     type: Type = WORD
@@ -81,7 +84,7 @@ class Call(Expression):
     function: str
     arguments: tuple[Operand | str, ...]
     type: Type = WORD
-    #: Whether it works on each lane of its first argument apart.
+    #: Whether the function works on each lane of its first argument separately.
     is_lanewise: bool = False
 
     @property
@@ -91,7 +94,7 @@ class Call(Expression):
 
 @dataclass(eq=False)
 class Apply(Expression):
-    """An elementwise function, or "cast", of lanes."""
+    """An elementwise function of lanes, or a cast if `function` is "cast"."""
 
     function: str
     operands: tuple[Expression, ...]
@@ -104,7 +107,7 @@ class Apply(Expression):
 
 @dataclass(eq=False)
 class Linear(Expression):
-    """`base`, plus each index times its stride. An index is a loop's counter, or else an int64."""
+    """The sum of `base` and each index times its stride. An index is a counter or an int64."""
 
     base: Operand
     steps: tuple[tuple[Operand, Operand], ...]
@@ -126,7 +129,7 @@ class Linear(Expression):
 
 @dataclass(eq=False)
 class Load(Expression):
-    """Lanes that lie `stride` bytes apart. With a `count`, only so many of them are read."""
+    """A load of lanes `stride` bytes apart. With a `count`, only that many are read."""
 
     address: Operand
     type: Type
@@ -181,12 +184,12 @@ def item(words: Expression, position: int) -> Expression:
 
 
 def stack(size: int) -> Expression:
-    """Bytes that last until the kernel returns."""
+    """Allocates `size` bytes on the stack, until the kernel returns."""
     return Call("stack", (size,), ADDRESS)
 
 
 def apply(function: str, *operands: Expression, to: Type | None = None) -> Expression:
-    """Its dtype is that of `to`, or else of the last operand."""
+    """Applies an elementwise function. The dtype is that of `to`, or of the last operand."""
     lanes = max(x.type.lanes for x in operands)
     return Apply(function, operands, Type((to or operands[-1].type).name, lanes))
 
@@ -196,22 +199,22 @@ def cast(x: Expression, to: Type) -> Expression:
 
 
 def number(word: Operand, type_: Type = INT64) -> Expression:
-    """The value of a word, in one lane."""
+    """Converts a word to one lane of `type_`."""
     return Call("simd.number", (type_.name, word), type_)
 
 
 def word(x: Expression) -> Expression:
-    """One lane as the shape program holds it: an int64, or the bits of a float64."""
+    """Converts one lane to a shape program's word: an int64, or the bits of a float64."""
     return Call("simd.word", (x,))
 
 
 def neutral(function: str, type_: Type) -> Expression:
-    """The total of no terms."""
+    """Returns the identity element of the reduction `function`."""
     return Call("simd.start", (type_.name, function, type_.lanes), type_)
 
 
 def joined(function: str, x: Expression) -> Expression:
-    """All lanes, combined in one."""
+    """Reduces all lanes of `x` to one with `function`."""
     return Call("simd.joined", (function, x), Type(x.type.name))
 
 
@@ -221,7 +224,7 @@ def widened(x: Expression, lanes: int) -> Expression:
 
 
 def walk(x: object) -> Iterator[Expression]:
-    """An expression and all its parts."""
+    """Yields an expression and all its subexpressions."""
     pending = [x]
     while pending:
         if isinstance(part := pending.pop(), Expression):

@@ -39,7 +39,7 @@ _INDENT = "    "
 
 
 class Printer:
-    """Spells loads and stores as `jit_kernels/compiler/simd.py` has them for the CPU."""
+    """Prints a CPU kernel, with the primitives of `jit_kernels/compiler/simd.py`."""
 
     def __init__(self, parameters: Sequence[Variable]) -> None:
         self._parameters, self._names = parameters, {x: x.stem for x in parameters}
@@ -148,7 +148,7 @@ class Printer:
 
 
 class GpuPrinter(Printer):
-    """Spells the primitives of `jit_kernels/cuda/primitives.py`, where lanes are a *run*."""
+    """Prints a GPU kernel, with `jit_kernels/cuda/primitives.py`, where lanes are a *run*."""
 
     def _call(self, x: Call) -> str:
         match x.function, *x.arguments:
@@ -171,7 +171,7 @@ class GpuPrinter(Printer):
         return super()._call(x)
 
     def _apply(self, x: Apply) -> str:
-        """A 16-bit float is held in float32, and rounded after each operation."""
+        """Prints an elementwise function. 16-bit floats are held in float32, and rounded."""
         code = super()._apply(x)
         is_rounded = x.function != "cast" and _is_narrow_float(x.type)
         return f'simd.cast("{x.type.name}", {code})' if is_rounded else code

@@ -1,4 +1,4 @@
-"""Copies statements with some of their expressions replaced. Every rewrite builds on that."""
+"""The base of every rewrite of the loop IR: copies statements with expressions replaced."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .statements import (
 
 
 class Rewriter:
-    """The copy has variables of its own, whose types follow from their new values."""
+    """Copies statements with `replacements`. Copied variables take their new values' types."""
 
     def __init__(self, replacements: Mapping[Any, Operand]) -> None:
         self.replacements: dict[Expression, Operand] = dict(replacements)

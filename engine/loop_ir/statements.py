@@ -16,7 +16,7 @@ Body: TypeAlias = "list[Statement]"
 class Statement:
     @property
     def expressions(self) -> tuple[Operand | None, ...]:
-        """The expressions that it evaluates itself."""
+        """The expressions that the statement evaluates itself, without those of its bodies."""
         return ()
 
     @property
@@ -67,7 +67,7 @@ class Accumulate(Statement):
 
 @dataclass
 class Store(Statement):
-    """The inverse of `Load`. With a `function`, it combines each lane with what is there.
+    """Writes lanes to memory. With a `function`, it combines each with what is there.
 
     `offsets` are added to the lanes' addresses, which may then repeat: the lanes go in order.
     """
@@ -179,7 +179,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.body: Body = []
-        #: Whatever its users have computed in this body or around it, by keys of their own.
+        #: A cache, for callers, of what has been computed in this body or an enclosing one.
         self.names: ChainMap[Any, Any] = ChainMap()
 
     def emit(self, *statements: Statement) -> None:

@@ -23,7 +23,7 @@ class Aliasing:
         self._targets: dict[Value, BufferSlice] = {}
 
     def expect(self, updates: Iterable[tuple[BufferSlice, Value]]) -> None:
-        """Lets nodes work in some dense slices, each of which `write_back` will give its value."""
+        """Declares dense slices that nodes may update in place, and their values at the end."""
         self._updated = {target.buffer: (target, value) for target, value in updates}
         self._targets = {value: target for target, value in self._updated.values()}
 
@@ -36,7 +36,7 @@ class Aliasing:
     def writable(
         self, operands: Sequence[BufferSlice], positions: Sequence[int]
     ) -> list[BufferSlice]:
-        """`operands`, where those at `positions` are dense and may be overwritten."""
+        """Returns `operands`, with those at `positions` dense and safe to overwrite."""
         result = list(operands)
         rescue = functools.partial(self._writer.copy, reason="it overlaps an updated array")
         for position in positions:
@@ -60,7 +60,7 @@ class Aliasing:
         spared: Collection[Buffer] = (),
         only_scratch: bool = False,
     ) -> BufferSlice:
-        """For an elementwise result: where it must end up, a dying operand, or a new buffer."""
+        """Picks an elementwise result's slice: its final place, a dying operand or a new one."""
         fresh = BufferSlice.new(value.type, device)
         final = [self._targets[value]] if value in self._targets and not only_scratch else []
         for place in (*final, *(x for x in operands if x.buffer.is_scratch)):
@@ -77,7 +77,7 @@ class Aliasing:
         return fresh
 
     def as_read(self, value: Value, device: str) -> BufferSlice:
-        """A new slice with dense rows, whose other axes are in the order that its reader wants."""
+        """Returns a new slice with dense rows, its other axes ordered as its reader wants."""
         reader = self._liveness.only_reader(value)
         op = reader.op if reader else None
         if not isinstance(op, ops.Transpose) or op.order[-1] != value.rank - 1:
@@ -86,7 +86,7 @@ class Aliasing:
         return stored.with_layout(op.inverse.layout(stored.layout))
 
     def deliver(self, result: BufferSlice, device: str, allocation: Int) -> BufferSlice:
-        """Makes `result`, or a copy if it is not free to go, the whole of an output."""
+        """Puts `result` in an output's `allocation`, by a copy if its buffer cannot move."""
         result = self._transfers.on_device(result, device)
         if not result.is_movable or result.buffer.memory_space is not None:
             result = self._writer.copy(result, "an output needs memory of its own")

@@ -23,7 +23,10 @@ def callback(
     reads: Sequence[BufferSlice],
     writes: Sequence[BufferSlice] = (),
 ) -> Task:
-    """`function` gets an array for each slice: a view not to be kept, or a copy from a GPU."""
+    """Returns a task that calls `function` with a NumPy array for each slice.
+
+    Each is a view that must not be kept, or a copy from a GPU.
+    """
     slices = [*reads, *writes]
     words: list[Word] = []
     for x in slices:

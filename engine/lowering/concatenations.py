@@ -21,7 +21,7 @@ _NEAR = 4
 
 
 class _Slices:
-    """Of a `Concat` node's result, and of the region that each part takes in it."""
+    """The slices of a `Concat` node's result, and of the region that each part takes in it."""
 
     def __init__(self, node: Node, op: ops.Concat) -> None:
         self.result = BufferSlice.new(node.output.type, node.device or CPU)
@@ -35,7 +35,7 @@ class _Slices:
 
 
 class Concatenations:
-    """Unless it `embeds`, every part is copied."""
+    """Lowers concatenations. With `embeds`, parts are written in place where they can be."""
 
     def __init__(self, writer: StepWriter, liveness: Liveness, embeds: bool) -> None:
         self._writer, self._liveness, self._embeds = writer, liveness, embeds
@@ -43,7 +43,7 @@ class Concatenations:
         self._parts: defaultdict[Buffer, list[Buffer]] = defaultdict(list)
 
     def region_for(self, value: Value, device: str) -> BufferSlice | None:
-        """Where a result should be written if all that reads it is a concatenation."""
+        """Returns the region to write `value` to, if only a concatenation reads it."""
         reader = self._liveness.only_reader(value)
         if reader is None or self._liveness.is_result(value):
             return None

@@ -1,4 +1,4 @@
-"""What all the graphs of one variant are lowered with."""
+"""The settings and caches that all graphs of one variant are lowered with."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Constants:
         self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}
 
     def address_on(self, device: str, data: np.ndarray) -> int:
-        """Where a GPU has `data`, with the same strides. It is uploaded once."""
+        """Returns the address of `data` on a GPU, with the same strides. It uploads once."""
         low, high = np.lib.array_utils.byte_bounds(data)
         if (device, low, high) not in self._uploaded:
             memory = registry.accelerator(device).upload(low, high - low)
@@ -35,7 +35,7 @@ class Constants:
 
 
 class WholeLoop(NamedTuple):
-    """Tasks for all trips of a loop, whether Bind finds that they serve, and how they run."""
+    """Tasks for all trips of a loop, the condition for Bind to pick them, and how they run."""
 
     tasks: Sequence[Task]
     is_chosen: Int
@@ -54,12 +54,12 @@ class LoweringContext:
     checks_finite: bool = False
     #: Whether parts of a concatenation may be written straight into its result.
     embeds: bool = False
-    #: A variable, so that a stored plan suits a machine with other cores.
+    #: The thread count. It is a variable, so that a stored plan suits a machine with other cores.
     threads: Int = 1
     #: Whether a GPU may round the float32 operands of products to 10 bits of mantissa.
     allows_tf32: bool = False
     #: Makes one task of a loop, where it can.
     whole_loop: Callable[..., WholeLoop | None] | None = None
     passes: PassLog = field(default_factory=PassLog)
-    #: Of users' kernels, which often stand many times in one graph.
+    #: The digests of users' kernels, cached since one often stands many times in a graph.
     fingerprints: dict[tuple[object, object], tuple[str, bool]] = field(default_factory=dict)

@@ -120,9 +120,10 @@ def lower_loop(
 def _in_arguments(
     scope: Scope, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
 ) -> tuple[list[BufferSlice], dict[int, BufferSlice]]:
-    """The operands, and the results that stay in an updated argument or a tape, by position.
+    """Returns the operands, and by position the results that are updated in place.
 
-    `origins` gives the operand that each result is a later version of.
+    Those stay in an updated argument or a tape. `origins` gives the operand that each result is a
+    later version of.
     """
     aliasing, inputs, kept = scope.aliasing, list(operands), {}
     given = node.inputs[len(node.inputs) - len(operands) :]
@@ -145,7 +146,10 @@ def _in_arguments(
 def _new_results(
     program: Program, node: Node, kept: Mapping[int, BufferSlice]
 ) -> list[BufferSlice]:
-    """Those that are not `kept` are persistent buffers, which get their memory by swaps alone."""
+    """Returns the slices of a branch's or loop's results.
+
+    Those that are not `kept` are persistent buffers, which get their memory by swaps alone.
+    """
     results = []
     for index, value in enumerate(node.outputs):
         results.append(result := kept.get(index) or BufferSlice.new(value.type, node.device or CPU))
@@ -170,9 +174,9 @@ def _hand_over(
     spared: Collection[Buffer],
     kept: Collection[BufferSlice],
 ) -> None:
-    """Makes `targets` hold `sources` after this section, but for those that are `kept` in place.
+    """Makes `targets` hold `sources` after this section, except those `kept` in place.
 
-    Only what is not free to go is copied.
+    Buffers are swapped where they can move, and copied otherwise.
     """
     program = scope.program
     # From the allocation that each source is in, to the one that it must come to.

@@ -26,7 +26,7 @@ def lowers(
     dtypes: Sequence[np.dtype | type | str] | None = None,
     formats: Sequence[Format] = (Format.STRIDED,),
 ) -> Callable[[_Lower[_Op, _Operands]], KernelEntry]:
-    """Makes an entry for a back end's table of `lower(emitter, op, *operands)`."""
+    """Makes a kernel table entry of the decorated `lower(emitter, op, *operands)`."""
     names = None if dtypes is None else tuple(map(dtype_name, dtypes))
     return lambda lower: KernelEntry(ops, names, tuple(formats), lower)
 
@@ -38,7 +38,7 @@ class Emitter:
         self._scope, self._node = scope, node
         self.context, self.example = scope.context, scope.graph.shapes.example
         self.device, self.location = node.device or CPU, node.location
-        #: Of the results.
+        #: The types of the node's results.
         self.types = [value.type for value in node.outputs]
 
     def emit(self, step: Step) -> None:
@@ -52,7 +52,7 @@ class Emitter:
         return self._scope.writer.copy(source, reason, target)
 
     def upload(self, staging: BufferSlice) -> BufferSlice:
-        """The copy on its GPU of a new buffer of pinned memory."""
+        """Uploads `staging`, a new buffer of pinned memory. Returns its copy on the GPU."""
         return self._scope.transfers.upload(staging, self.device)
 
     def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
@@ -64,7 +64,7 @@ class Emitter:
         self._scope.graph.require(condition, message, *numbers)
 
     def fixed_threads(self) -> int:
-        """For a kernel whose steps depend on the number. The plan then serves only that."""
+        """Returns the thread count as a constant, and guards the plan on it."""
         return self._scope.graph.shapes.guard(self.context.threads)
 
     def new_result(self, index: int = 0) -> BufferSlice:
@@ -74,17 +74,23 @@ class Emitter:
         return [BufferSlice.new(type_, self.device) for type_ in self.types]
 
     def result_over(self, operands: Sequence[BufferSlice]) -> BufferSlice:
-        """For a kernel that reads each element before it writes it: a dying operand, if any."""
+        """Returns a result slice that reuses a dying operand, if there is one.
+
+        The kernel must read each element before it writes it.
+        """
         return self._scope.aliasing.reusing(operands, self._node.output, self.device)
 
     def result_as_read(self) -> BufferSlice:
-        """For a kernel that writes dense rows in any order: as its reader would transpose it."""
+        """Returns a result slice in the order that its reader would transpose it to.
+
+        The kernel must be able to write its dense rows in any order.
+        """
         return self._scope.aliasing.as_read(self._node.outputs[0], self.device)
 
     def writable(
         self, operands: Sequence[BufferSlice], positions: Sequence[int]
     ) -> list[BufferSlice]:
-        """`operands`, where those at `positions` are dense and may be overwritten."""
+        """Returns `operands`, with those at `positions` dense and safe to overwrite."""
         return self._scope.aliasing.writable(operands, positions)
 
     def new_summary(self, count: int) -> BufferSlice:
@@ -95,5 +101,5 @@ class Emitter:
         return self._scope.liveness.is_read(self._node.outputs[index])
 
     def fuse(self, operands: Sequence[BufferSlice], emit: EmitLoop) -> list[BufferSlice]:
-        """For a fused loop: chooses its results, and has `emit` compute them."""
+        """Chooses the result slices of a fused loop, and has `emit` compute them."""
         return lower_fusion(self._scope, self._node, operands, emit)

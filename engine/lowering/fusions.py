@@ -40,7 +40,7 @@ def lower_fusion(
 def _as_fusion(
     scope: Scope, node: Node, operands: Sequence[BufferSlice]
 ) -> tuple[ops.Fused | ops.Assign, list[BufferSlice]]:
-    """The node's op as a fusion, perhaps of itself alone, and the operands of that."""
+    """Returns the op of `node` as a fusion, perhaps of itself alone, with its operands."""
     if isinstance(node.op, ops.Fused | ops.Assign):
         return node.op, list(operands)
     op, values = fused(scope.graph, [node])
@@ -53,7 +53,7 @@ def _as_fusion(
 
 
 def _read_out_of_step(formula: Formula, inputs: Sequence[BufferSlice], result: int) -> set[Buffer]:
-    """The buffers that a result cannot take over, even if they have its shape."""
+    """Returns the buffers that a result cannot reuse, even if they have its shape."""
     if stash_of(formula):
         return {x.buffer for x in inputs}
     written = {x.index for x, *_ in formula.stores if x.array == result}
@@ -82,7 +82,7 @@ def _assign(
 
 
 def _is_read_first(formula: Formula, position: int, x: BufferSlice, target: BufferSlice) -> bool:
-    """Whether an operand's elements are read only for those of `target` that lie there."""
+    """Whether each element of operand `x` is read only for the one of `target` that it aliases."""
     if formula.scatters or stash_of(formula):
         return False
     if not formula.axes:

@@ -34,7 +34,7 @@ def run_now(tasks: Sequence[Step]) -> None:
 
 
 def evaluate_constant(graph: Graph, node: Node, context: LoweringContext) -> np.ndarray:
-    """The result of a node whose operands are constants, from the kernel that a run would use."""
+    """Computes a node whose operands are constants, with the kernel that a run would use."""
     program = Program()
     lowering = Lowering(
         Graph(graph.shapes, location=node.location), replace(context, probes=(), threads=1), program

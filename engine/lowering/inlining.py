@@ -52,7 +52,7 @@ def whole_loop(
     state: Sequence[BufferSlice],
     captured: Sequence[BufferSlice],
 ) -> WholeLoop | None:
-    """The tasks that make all trips of a loop that does start. None if it cannot be a kernel."""
+    """Returns the tasks for all trips of a started loop, or None if it cannot be one kernel."""
     assert isinstance(node.op, Loop)
     given, nodes = [*state, *captured], _all_nodes(node)
     if len(nodes) > _MOST_NODES or not all(map(_can_inline, nodes)):
@@ -84,7 +84,7 @@ def whole_loop(
 
 @lowers(Tiles)
 def lower_tiles(emitter: Emitter, op: Tiles, *operands: BufferSlice) -> BufferSlice:
-    """One kernel, whose threads each take whole tiles through all the body's tasks."""
+    """Lowers `Tiles` to one kernel, whose threads each take whole tiles through the body."""
     [body], out, context = op.bodies, emitter.new_result(), emitter.context
     lowering = _Inlining(body, replace(context, embeds=False), Program())
     lowering.liveness.pin(x.buffer for x in operands)
@@ -110,7 +110,7 @@ def _constants_of(loop: Repeat) -> list[BufferSlice]:
 def _in_tiles(
     outer: Scope, loop: Repeat, copies: Mapping[Buffer, Buffer], state: Sequence[BufferSlice]
 ) -> list[Task]:
-    """Time tiles, whose steps read the buffers themselves in place of their `copies`."""
+    """Returns time-tiled tasks, which read the original buffers instead of their `copies`."""
     if copies.keys() & _written(loop.steps):
         return []
     steps = [
@@ -157,7 +157,7 @@ def _fits_stack(x: BufferSlice) -> bool:
 
 
 class _InlineWriter(StepWriter):
-    """It adds no checks of its own: the kernel's bounds take their place."""
+    """Writes copies as formulas, and adds no size checks: the kernel's bounds replace them."""
 
     def copy(
         self, source: BufferSlice, reason: str, target: BufferSlice | None = None
@@ -274,7 +274,7 @@ class _Inlining(Lowering):
     def _product(
         self, op: ops.MatMul, node: Node, a: BufferSlice, b: BufferSlice, *others: BufferSlice
     ) -> BufferSlice:
-        """As a sum of products along a new last axis."""
+        """Lowers a tiny matmul as a sum of products along a new last axis."""
         out = BufferSlice.new(node.output.type)
         *batch, rows, columns = out.shape
         shape = *batch, rows, columns, a.shape[-1]
@@ -299,7 +299,7 @@ class _Inlining(Lowering):
         return out
 
     def _number(self, x: BufferSlice) -> Int:
-        """The value of one integer or boolean."""
+        """Returns the one integer or boolean in `x` as a symbolic number."""
         buffer, offset = x.buffer, x.layout.offset
         if buffer.data is not None and buffer.data.size == 1:
             return int(buffer.data.item())
@@ -311,12 +311,12 @@ class _Inlining(Lowering):
 
 
 def _is_look_up(node: Node) -> bool:
-    """Whether it gathers or scatters one number, which takes less time than a call would."""
+    """Whether `node` gathers or scatters one number, which takes less time than a call."""
     is_indexed = isinstance(node.op, ops.Gather | ops.Scatter) and is_real(node.output)
     return is_indexed and node.inputs[0].rank == 1 and node.inputs[1].size == 1
 
 
 def _is_tiny(node: Node) -> bool:
-    """Whether a call of the tuned kernel would take longer than the product."""
+    """Whether a call of the tuned matmul kernel would take longer than this matmul."""
     size = node.output.size
     return isinstance(size, int) and size <= _MOST_INLINED_SUMS

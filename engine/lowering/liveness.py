@@ -1,4 +1,4 @@
-"""Which slice holds each value, and which node is the last to need each buffer."""
+"""Liveness analysis: which slice holds each value, and which node last needs each buffer."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from ..tasks.buffers import Buffer, BufferSlice
 
 
 class Liveness:
-    """Times are positions in the graph's list of nodes. Its results are needed for ever."""
+    """Tracks values' slices and buffers' last uses while a graph is lowered.
+
+    Times are positions in the graph's list of nodes. The graph's results never die.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        #: That of the node being lowered.
+        #: The position of the node being lowered.
         self.position = 0
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
@@ -28,7 +31,7 @@ class Liveness:
         self._births: dict[Buffer, int] = {}
         self._needed_until: defaultdict[Buffer, float] = defaultdict(float)
         self._holders: defaultdict[Buffer, list[Value]] = defaultdict(list)
-        #: Those that are needed for more than their values.
+        #: The buffers that must be kept even once their values are dead.
         self._pinned: set[Buffer] = set()
         #: The values that have been assigned since the present section began.
         self.recent: list[Value] = []
@@ -48,18 +51,18 @@ class Liveness:
         return self._slices[value]
 
     def pin(self, buffers: Iterable[Buffer]) -> None:
-        """Keeps them from ever being overwritten."""
+        """Keeps `buffers` from ever being overwritten."""
         for buffer in buffers:
             self._needed_until[buffer] = math.inf
             self._pinned.add(buffer)
 
     def inherit(self, copy: Buffer, original: Buffer) -> None:
-        """`copy` stands in for `original` from now on."""
+        """Gives `copy` the lifetime of `original`, which it replaces from now on."""
         self._needed_until[copy] = self._needed_until[original]
         self._pinned.add(copy)
 
     def free(self, buffer: Buffer, copy: Callable[[BufferSlice], BufferSlice]) -> bool:
-        """Whether `buffer` dies here, once any parts of it that are still needed are copied."""
+        """Tries to end the life of `buffer` by copying its live parts. Returns whether it dies."""
         if self.is_dying(buffer) or buffer in self._pinned:
             return self.is_dying(buffer)
         later = {x: self._slices[x] for x in self._holders[buffer] if self.is_read_later(x)}
@@ -73,7 +76,7 @@ class Liveness:
         return True
 
     def is_dying(self, buffer: Buffer) -> bool:
-        """Whether no node after the present one needs it."""
+        """Whether no node after the present one needs `buffer`."""
         return self._needed_until[buffer] <= self.position
 
     def is_read(self, value: Value) -> bool:
@@ -93,5 +96,5 @@ class Liveness:
         return self._positions.get(node, 0)
 
     def birth_of(self, buffer: Buffer) -> float:
-        """The position of the node that made it."""
+        """Returns the position of the node that made `buffer`."""
         return self._births.get(buffer, -math.inf)

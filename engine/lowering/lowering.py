@@ -33,7 +33,10 @@ class Lowering(Scope):
     def run(
         self, inputs: Sequence[BufferSlice], targets: Sequence[tuple[str, Int]]
     ) -> list[BufferSlice]:
-        """Returns the outputs' slices. `targets` are the device and the allocation of each."""
+        """Lowers the graph, and returns its outputs' slices.
+
+        `targets` are the device and the allocation of each output.
+        """
         graph, aliasing = self.graph, self.aliasing
         aliasing.expect((inputs[position], value) for position, value in graph.updates.items())
         self.lower_nodes(inputs)

@@ -1,4 +1,4 @@
-"""Dumps, the search for NaN, and guard bytes: tasks that only a variant which asks for them has."""
+"""Debugging tasks: dumps, the search for NaN, and guard bytes. Each runs only on request."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ Probe = Callable[[Emitter, Op, Sequence[BufferSlice]], _After]
 
 
 def probes_of(folder: object, only: object, check_finite: bool) -> list[Probe]:
-    """The dump goes first, so that it has the task at which a call stops."""
+    """Returns the probes that the options ask for.
+
+    The dump goes first, so that it includes the task at which a call stops.
+    """
     texts = [only] if isinstance(only, str) else only
     if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
         raise InputError(f"dump_only=: expected a string or a list of strings, got {only!r}")
@@ -52,7 +55,7 @@ def _ignore(results: Sequence[BufferSlice]) -> None:
 
 
 class _Dump:
-    """Numbers the runs of tasks, going on from those that the folder already holds."""
+    """Saves tasks' operands and results, numbered on from the files already in the folder."""
 
     def __init__(self, folder: Path, texts: Sequence[str]) -> None:
         self._folder, self._texts = folder, texts
@@ -121,7 +124,7 @@ def _probe_finite(emitter: Emitter, op: Op, operands: Sequence[BufferSlice]) -> 
 
 
 def guarded(type_: TensorType, device: str) -> BufferSlice:
-    """A new slice between guard bytes, which the poison of debug mode fills too."""
+    """Returns a new slice between guard bytes, which the poison of debug mode fills too."""
     plain = BufferSlice.new(type_, device)
     plain.buffer.size += 2 * _GUARD_BYTES
     return replace(plain, layout=Layout.dense(type_.shape, _GUARD_BYTES // type_.dtype.itemsize))

@@ -1,4 +1,4 @@
-"""Asks Numba about a user's function, for a trace that must go on from the answer."""
+"""Asks Numba what a user's kernel returns and writes, which a trace must know to go on."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def argument_type(dtype: np.dtype, rank: int, written: bool) -> ArgumentType:
 
 
 def parameters_of(arguments: Iterable[Argument], types: Sequence[ArgumentType]) -> tuple[Any, ...]:
-    """What `stub.compiled_for` takes: the arguments, with types in place of the operands."""
+    """Returns `arguments` with types in place of the operands, for `stub.compiled_for`."""
     return tuple(rebuilt(x, types.__getitem__, lambda _: GENERATOR) for x in arguments)
 
 
 def digest_of(function: Any, parameters: tuple[Any, ...]) -> tuple[str, bool]:
-    """Like `fingerprint`, with the functions among the arguments."""
+    """Returns the `fingerprint` of `function` and of the functions among its `parameters`."""
     prints = [fingerprint(function), *map(fingerprint, _functions_in(parameters))]
     return " ".join(digest for digest, _ in prints), all(shareable for _, shareable in prints)
 
@@ -46,7 +46,7 @@ def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def text_of(parameters: tuple[Any, ...]) -> str:
-    """The same in every process."""
+    """Returns the `repr` of `parameters` without addresses, so it is the same in every process."""
     return re.sub(r" at 0x[0-9a-f]+", "", repr(parameters))
 
 
@@ -57,7 +57,7 @@ def _answer(
     location: str,
     ask: Callable[..., Any],
 ) -> Any:
-    """It is cached beside the code, so that a warm start compiles nothing."""
+    """Returns the answer of `ask`, cached beside the code so a warm start compiles nothing."""
     digest, shareable = digest_of(function, parameters)
     key = code_key(f"{question} {digest} {text_of(parameters)}")
     if entry := cache.read(key):
@@ -90,7 +90,10 @@ def returns_of(
 def writes_of(
     function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
 ) -> set[int]:
-    """An array is written if the function does not compile with that one read-only."""
+    """Returns the positions of the arrays that `function` writes.
+
+    An array counts as written if the function does not compile with that one read-only.
+    """
     arrays = {position for position, (type_, _) in enumerate(types) if type_.shape}
 
     def parameters(written: set[int]) -> tuple[Any, ...]:
@@ -123,7 +126,7 @@ def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> An
 
 
 def _returns_nothing(function: Any) -> bool:
-    """Whether the bytecode shows it, which spares most kernels the question."""
+    """Whether the bytecode shows that `function` returns None, which spares asking Numba."""
     for before, instruction in itertools.pairwise(dis.get_instructions(function)):
         if instruction.opname == "RETURN_CONST" and instruction.argval is not None:
             return False

@@ -19,7 +19,7 @@ from .writer import StepWriter
 
 
 class Scope(ABC):
-    """Its graph is a variant's own, a branch or a loop's body."""
+    """The lowering state of one graph: a variant's own, a branch or a loop's body."""
 
     _WRITER = StepWriter
 

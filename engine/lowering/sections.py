@@ -14,7 +14,7 @@ from .transfers import Transfers
 
 
 class Sections:
-    """Those of one graph, which begins in the program's last."""
+    """Opens the sections of one graph, which begins in the program's last section."""
 
     def __init__(self, program: Program, liveness: Liveness, transfers: Transfers) -> None:
         self._program, self._liveness, self._transfers = program, liveness, transfers
@@ -36,7 +36,7 @@ class Sections:
         self._defined |= dict.fromkeys(symbols, self._program.sections[-1])
 
     def persist(self, source: BufferSlice) -> BufferSlice:
-        """`source`, in memory that outlives the present section."""
+        """Returns `source` in memory that outlives the present section."""
         source = self._transfers.out_of_batch(source)
         buffer = source.buffer
         is_in_arena = buffer.is_scratch or buffer.allocation == Allocation.PINNED

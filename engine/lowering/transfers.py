@@ -30,7 +30,7 @@ class Transfers:
         self._copies.clear()
 
     def on_device(self, source: BufferSlice, device: str) -> BufferSlice:
-        """For what placement leaves: constants and sizes, which belong to no device."""
+        """Returns `source` on `device`. Placement leaves constants and sizes for this to move."""
         buffer = source.buffer
         if buffer.device == device:
             return source
@@ -45,7 +45,10 @@ class Transfers:
         return self._copies[source, device]
 
     def transfer(self, source: BufferSlice, device: str, always: bool) -> BufferSlice:
-        """The host's end of a transfer is pinned memory, so that the GPU can reach it later."""
+        """Emits a copy of `source` to another device, and returns its result.
+
+        The host's end is pinned memory, so that the GPU can reach it later.
+        """
         if source.device == CPU:
             staging = self._writer.copy(source, "into pinned memory", pinned(source.type))
             return self.upload(staging, device, always)
@@ -60,7 +63,7 @@ class Transfers:
         return target
 
     def upload(self, staging: BufferSlice, device: str, always: bool = True) -> BufferSlice:
-        """`staging` is a whole buffer of pinned memory, which nothing else reads."""
+        """Emits an upload of `staging`: a whole buffer of pinned memory that nothing else reads."""
         target = BufferSlice.new(staging.type, device)
         target.buffer.is_upload = True
         step = Upload(source=staging, target=target, always=always, device=device, reads=[staging])
@@ -69,7 +72,7 @@ class Transfers:
         return target
 
     def out_of_batch(self, source: BufferSlice) -> BufferSlice:
-        """An upload lies in its segment's batch, and so has no memory of its own until this."""
+        """Returns `source` in memory of its own, which an upload in its segment's batch lacks."""
         buffer = source.buffer
         if not buffer.is_upload:
             return source

@@ -1,4 +1,4 @@
-"""What the calls of users' code share on every device."""
+"""The parts of lowering a call of a user's code that all devices share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .return_types import argument_type, digest_of, parameters_of
 
 @dataclass(frozen=True)
 class CallSlices:
-    """The slices of one call. Its results are as `UserCall` lists them."""
+    """The slices of one call of a user's code. `results` are in the order of `UserCall`."""
 
     inputs: list[BufferSlice]
     made: list[BufferSlice]
@@ -37,7 +37,7 @@ class BodyCall:
 
     slices: list[BufferSlice]
     parameters: list[ArgumentType]
-    #: The function's arguments, whose positions count in those.
+    #: The function's arguments, whose positions index `slices`.
     passed: list[Argument]
     digest: str
     shareable: bool

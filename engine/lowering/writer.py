@@ -26,7 +26,10 @@ def copy_thunk(
     only_if: Int = 1,
     strides: tuple[Shape, Shape] | None = None,
 ) -> Step:
-    """Copies `source`, broadcast, over `target` on one device. `strides` override those of both."""
+    """Returns a step that broadcasts `source` into `target`, on one device.
+
+    `strides` override those of both.
+    """
     width = target.dtype.itemsize
     strides = strides or (source.broadcast_to(target.shape).strides, target.strides)
     axes = lengthened(merged(axes_of(target.shape, strides))) or [Axis(1, (width, width))]
@@ -46,7 +49,7 @@ def _lies_within_buffer(end: BufferSlice) -> Int:
 
 
 class StepWriter:
-    """Steps get the graph's present location, and their conditions become its checks."""
+    """Appends steps at the graph's present location. Their conditions become its checks."""
 
     def __init__(self, graph: Graph, program: Program) -> None:
         self.graph, self.program = graph, program
@@ -67,7 +70,7 @@ class StepWriter:
         return target
 
     def dense(self, operand: BufferSlice, reason: str) -> BufferSlice:
-        """`operand`, or a copy if it is strided. A whole constant is copied at compile time."""
+        """Returns `operand`, or a copy if it is strided. A constant is copied at compile time."""
         if operand.layout.is_dense:
             return operand
         data = operand.buffer.data
@@ -78,7 +81,7 @@ class StepWriter:
         return self.copy(operand, reason)
 
     def clean(self, slices: Sequence[BufferSlice], only_if: Int = 1) -> None:
-        """One `AtomicAddrClean` task, which zeroes dense slices of one device on every run."""
+        """Emits one `AtomicAddrClean` task, which zeroes dense slices of one device on each run."""
         if not slices:
             return
         ranges = [word for x in slices for word in (x, x.size)]
@@ -89,7 +92,7 @@ class StepWriter:
         self.emit(step)
 
     def check_size(self, shape: Shape) -> None:
-        """Refuses a tensor whose bytes could overflow. Integers would wrap, so it uses floats."""
+        """Adds a check that a tensor's bytes cannot overflow, in floats since integers wrap."""
         if shape in self._checked_shapes:
             return
         self._checked_shapes.add(shape)

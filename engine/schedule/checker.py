@@ -27,7 +27,7 @@ class _Access:
 
 
 def find_fault(steps: Sequence[Step], evaluate: Evaluator, locate: Locate) -> str | None:
-    """The first read before its write, race or early reuse, with the steps at fault."""
+    """Describes the first read before its write, race or early reuse, or returns None."""
     history: defaultdict[int, list[_Access]] = defaultdict(list)
     ordered = list(_happens_before(steps))
     for step, bit, before in ordered:
@@ -82,9 +82,9 @@ def _bytes(
 
 
 def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
-    """Each step with a bit of its own, and the bits of all that must be done before it starts.
+    """Yields each step with a bit of its own, and the bits of all that happen before it.
 
-    Last come, with no bit, those that may run before their segment starts or after it ends.
+    Last come, with no bit, the steps that may run before their segment starts or after it ends.
     """
     done: defaultdict[Hashable, int] = defaultdict(int)
     host, count = (CPU, Stream.COMPUTE), 0
@@ -116,7 +116,7 @@ def _happens_before(steps: Sequence[Step]) -> Iterator[tuple[Step, int, int]]:
 
 
 def _submission(launch: Launch) -> Step:
-    """The host reads a launch's scalars and inlined tensors as it submits the segment."""
+    """Returns the host's step of submitting `launch`, which reads scalars and inlined tensors."""
     reads = [slice_ for slice_ in launch.reads if slice_.device == CPU]
     for tensor in (tensor for window in launch.inlined for tensor in window.flow.moving):
         source, target = tensor.upload.source, tensor.upload.target

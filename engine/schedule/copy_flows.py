@@ -32,7 +32,7 @@ from .nodes import (
     ShareH2DCopyResult,
 )
 
-# Of one launch. The driver limits its arguments.
+# The most windows of one launch, since the driver limits the size of its arguments.
 _MOST_WINDOWS = 8
 
 #: A pass makes new nodes and changes none, so an error leaves the graph as it was.
@@ -40,7 +40,7 @@ Rewrite = Callable[[list[ExecuteNode]], list[ExecuteNode] | None]
 
 
 def run_pass(graph: ExecuteGraph, name: str) -> bool:
-    """Returns whether the pass changed anything."""
+    """Runs the pass `name` of `PASSES`. Returns whether it changed anything."""
     if (nodes := PASSES[name](graph.nodes)) is not None:
         graph.nodes = nodes
     return nodes is not None
@@ -56,7 +56,7 @@ def _consumers(nodes: list[ExecuteNode]) -> defaultdict[ExecuteNode, dict[Launch
 
 
 def _fuse_copy_flows(nodes: list[ExecuteNode]) -> list[ExecuteNode] | None:
-    """The uploads that feed the launches of one op and nothing else become a `CopyFlowLaunch`."""
+    """Fuses the uploads that feed only the launches of one op into a `CopyFlowLaunch`."""
     consumers = _consumers(nodes)
     # By the first launch, which none of the members can come after.
     flows: defaultdict[LaunchStep, list[MixedCopy]] = defaultdict(list)
@@ -131,7 +131,7 @@ def _split_mixed_launch_memory(nodes: list[ExecuteNode]) -> list[ExecuteNode] | 
 
 
 def _chain(copy: MixedCopy, carriers: tuple[Launch, ...]) -> list[ExecuteNode]:
-    """Size, allocate, publish and launch."""
+    """Returns the four nodes that `copy` splits into: size, allocate, publish and launch."""
     index, is_fused = copy.index, isinstance(copy, CopyFlowLaunch)
     budget = INLINE_BYTES if is_fused or carriers else 0
     flow = CopyFlow([FlowTensor(upload) for upload in copy.uploads], budget, bool(carriers))
@@ -156,9 +156,10 @@ def _chain(copy: MixedCopy, carriers: tuple[Launch, ...]) -> list[ExecuteNode]:
 
 
 def _carriers(copy: MixedCopy, users: Sequence[Step], windows: Counter[Step]) -> tuple[Launch, ...]:
-    """All the users, if each can take the bytes in its arguments beside the `windows` that it has.
+    """Returns all `users` if each can take the copy's bytes as launch arguments, else none.
 
-    What several ops read travels so only if it is small at any size, as a number is.
+    `windows` counts those that each has already. What several ops read travels this way only if it
+    is small at any size, as a number is.
     """
     moved = {upload.target.buffer for upload in copy.uploads if not upload.resident}
     is_small = all(sym.bounds(buffer.size)[1] <= INLINE_BYTES for buffer in moved)

@@ -38,7 +38,7 @@ class ExecuteGraph:
         return [node for node in self.nodes if isinstance(node, kind)]
 
     def require_split(self) -> None:
-        """Raises unless it can be scheduled: each copy is a whole chain, whose memory is freed."""
+        """Raises unless the graph can be scheduled: each copy is split, and its memory freed."""
         seen: set[ExecuteNode] = set()
         for node in self.nodes:
             if node.touch is Touch.BOTH:
@@ -71,7 +71,10 @@ class ExecuteGraph:
 
 
 def build(steps: Sequence[Step], inputs: Collection[Buffer]) -> ExecuteGraph:
-    """Derives the edges from what each step reads and writes. `inputs` are the caller's buffers."""
+    """Builds the execute graph from what each step reads and writes.
+
+    `inputs` are the caller's buffers.
+    """
     builder = _Builder({buffer for buffer in inputs if buffer.device != CPU})
     for index, step in enumerate(steps):
         builder.add(index, step)

@@ -26,7 +26,10 @@ class Touch(Enum):
 
 @dataclass(eq=False)
 class ExecuteNode:
-    """`index` is the position, among the lowered steps, of the one that the node is or serves."""
+    """A node of the execute graph, with data edges (`inputs`) and control edges (`controls`).
+
+    `index` is the position, among the lowered steps, of the one that the node is or serves.
+    """
 
     touch: ClassVar[Touch] = Touch.NEITHER
     index: int
@@ -38,7 +41,7 @@ class ExecuteNode:
         return type(self).__name__
 
     def source(self, expected: type[_Node]) -> _Node:
-        """Its one input."""
+        """Returns the node's only input, which must be of the `expected` class."""
         if len(self.inputs) != 1 or not isinstance(found := self.inputs[0], expected):
             came = ", ".join(node.kind for node in self.inputs) or "nothing"
             raise InternalError(f"{self.kind}: expected {expected.__name__} before it, got {came}")
@@ -50,11 +53,11 @@ class ExecuteNode:
         self.controls = list(dict.fromkeys(n for n in (*self.controls, *nodes) if n not in known))
 
     def producers(self) -> list[ExecuteNode]:
-        """Its inputs, seen through views."""
+        """Returns the node's inputs, seen through views."""
         return [n.inputs[0] if isinstance(n, BuildRefTensor) else n for n in self.inputs]
 
     def launches_before(self) -> list[ExecuteNode]:
-        """The launches that must finish first, seen through the nodes that are none."""
+        """Returns the launches that must finish first, looking through all other nodes."""
         found, seen, stack = [], set(), [*self.inputs, *self.controls]
         while stack:
             if (node := stack.pop()) in seen:
@@ -87,18 +90,18 @@ class FreeMemory(ExecuteNode):
 
 @dataclass(eq=False, kw_only=True)
 class MixedCopy(ExecuteNode):
-    """Both allocates and submits, so it cannot be scheduled until it is split."""
+    """A copy that both allocates and submits, and so cannot be scheduled until it is split."""
 
     touch = Touch.BOTH
     uploads: tuple[Upload, ...]
 
 
 class CopyH2D(MixedCopy):
-    """Always copies."""
+    """An upload that always copies."""
 
 
 class MakeSureTensorAtDevice(MixedCopy):
-    """Aliases a source that is already there."""
+    """An upload that aliases its source if that is already on the GPU."""
 
 
 class CopyFlowLaunch(MixedCopy):

@@ -16,7 +16,7 @@ _LEAST_GAIN = 0.98
 
 
 def order_for_memory(graph: Graph) -> bool:
-    """Goes by the sizes of the call being compiled. Says whether it changed anything."""
+    """Reorders nodes to lower peak memory at this call's sizes. Returns whether any moved."""
     memory, nodes = _Memory(graph), []
     for run in _free_runs(graph.nodes):
         nodes += memory.greedy(run)
@@ -27,7 +27,10 @@ def order_for_memory(graph: Graph) -> bool:
 
 
 def _free_runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Nothing may pass a node whose position in the order can be seen, or that works in place."""
+    """Yields the runs of nodes within which the order is free.
+
+    Nothing may pass a node whose position in the order can be seen, or that works in place.
+    """
     run: list[Node] = []
     known: dict[object, bool] = {}
     for node in nodes:
@@ -45,13 +48,16 @@ def _free_runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 
 
 def _updates(node: Node) -> bool:
-    """Lowering would have to copy an operand that a reader, now moved behind it, still needs."""
+    """Whether `node` updates in place, so that a reader moved behind it would force a copy."""
     is_fresh = bool(node.inputs) and isinstance(node.inputs[0].op, ops.Expand)
     return isinstance(node.op, ops.Update | ops.Assign | ops.Scatter) and not is_fresh
 
 
 class _Memory:
-    """A view counts as its source. Arguments, results and constants are not in the arena."""
+    """A model of the arena's live bytes under different orders of a graph's nodes.
+
+    A view counts as its source. Arguments, results and constants are not in the arena.
+    """
 
     def __init__(self, graph: Graph) -> None:
         owners: dict[Value, Value] = {}
@@ -84,7 +90,7 @@ class _Memory:
         return highest
 
     def greedy(self, nodes: Sequence[Node]) -> list[Node]:
-        """Of the nodes that are ready, takes one that frees memory, or else goes on where it was.
+        """Orders `nodes`: next is a ready one that frees memory, or else the latest to be ready.
 
         That finishes a branch before it starts the next. Runs must come in their order.
         """

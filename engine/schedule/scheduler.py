@@ -1,4 +1,4 @@
-"""From a placed graph to ordered steps: lowering, staging, the execute graph and its streams."""
+"""Turns a placed graph into ordered steps: lowering, staging, the execute graph and streams."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .streams import Timeline
 
 
 class Parameter:
-    """An array or number of the caller's.
+    """An input or output of a variant: an array or a number of the caller's.
 
     Kernels use an array where it is unless the call `staged` it; then they use a buffer in the
     arena, and a copy thunk follows the caller's `strides`. Both are variables.
@@ -46,11 +46,11 @@ class Parameter:
         self.label = f'{role} "{name}"'
         self.number_type: type | None = None
         self.written = role == "output"
-        #: Of an output: the position of the updated input that it is.
+        #: Set on an output that is an updated input: that input's position.
         self.alias: int | None = None
         self.staged = Symbol(0, 1)
         self.strides = tuple(Symbol(INT_MIN, INT_MAX) for _ in type_.shape)
-        #: Those of the array that the caller passed. Without `out=`, an output's are -1.
+        #: The sizes of the array that the caller passed. Without `out=`, an output's are -1.
         self.sizes = tuple(
             size if role == "input" and isinstance(size, Sym) else Symbol(-1, SIZE_LIMIT)
             for size in type_.shape
@@ -69,13 +69,13 @@ class Parameter:
         return self.staged, *self.strides, *self.sizes
 
     def guards(self) -> Iterator[Check]:
-        """Of an input. After any other size, Python says what the model expects."""
+        """Yields the guards on an input's sizes. If one fails, Python reports what is expected."""
         for given, fixed in zip(self.sizes, self.type.shape, strict=True):
             if isinstance(condition := sym.equal(given, fixed), Sym):
                 yield Check(condition, None)
 
     def room_checks(self) -> Iterator[Check]:
-        """Of an output. Along an axis whose size depends on data, `out=` may be too long."""
+        """Yields the checks that `out=` has room along each axis whose size depends on data."""
         needed, came = (Message.of_type(self.type.dtype, x) for x in (self.type.shape, self.sizes))
         template = "out= for {} is too small: expected room for {}, got {}"
         message = Message(template, (Message.of(self.label), needed, came))
@@ -133,7 +133,7 @@ class Schedule:
 def schedule(
     graph: Graph, outputs: Sequence[tuple[str, str]], context: LoweringContext
 ) -> Schedule:
-    """`outputs` are the name and device of each."""
+    """Lowers and schedules `graph`. `outputs` are the name and the device of each output."""
     program = Program(len(graph.inputs) + len(outputs))
     inputs, slices = _inputs(graph, program)
     results = []
@@ -205,7 +205,7 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
 def _orders(
     sections: Sequence[Section], given: list[Buffer], running_on: str | None, log: PassLog
 ) -> list[SectionSchedule]:
-    """The call returns without waiting for the GPU `running_on`."""
+    """Schedules each section. The call returns without waiting for the GPU `running_on`."""
     gpus = {step.device for section in sections for step in section.steps} - {CPU}
     orders = []
     left_running: set[str] = set()
@@ -235,7 +235,7 @@ def _orders(
 
 
 def _poison(lowering: Lowering, spared: set[Buffer]) -> None:
-    """Fills each other buffer before a kernel first writes it, so that stale reads show."""
+    """Fills each buffer but the `spared` with NaN before its first write, so stale reads show."""
     seen = set(spared)
     for section in lowering.program.sections:
         steps, section.steps = section.steps, []

@@ -41,7 +41,7 @@ def stream_id(step: Step) -> StreamId:
 
 class Timeline:
     def __init__(self, graph: ExecuteGraph, running_on: str | None) -> None:
-        """The call returns without waiting for the GPU `running_on`."""
+        """Schedules `graph`. The call returns without waiting for the GPU `running_on`."""
         self.steps: list[Step] = []
         self._order: list[Step] = []
         self._positions: dict[Step, int] = {}
@@ -71,7 +71,7 @@ class Timeline:
         self._synchronize(CPU, (end for device, end in self._ends.items() if device != running_on))
 
     def lifetimes(self) -> dict[Buffer, range]:
-        """From each buffer's first use until nothing can race with its last.
+        """Returns each buffer's lifetime: from its first use until nothing can race its last.
 
         The memory of an upload lasts from its transfer through all that its free waits for.
         """
@@ -206,7 +206,7 @@ class Timeline:
 
 
 def _note_served(work: Iterable[Step], uploads: Sequence[Transfer]) -> None:
-    """A copy to a GPU serves its first reader, and a download the last writer of its source."""
+    """Sets `serves`: an upload serves its first reader, a download its source's last writer."""
     readers: dict[Buffer, Step] = {}
     writers: dict[Buffer, Step] = {}
     arriving = list(uploads)
@@ -225,8 +225,9 @@ def _note_served(work: Iterable[Step], uploads: Sequence[Transfer]) -> None:
 def _with_uploads(
     work: dict[Step, list[Step]], transfers: Sequence[Step]
 ) -> Iterator[tuple[Step, list[Step]]]:
-    """A segment's steps, each with those that it follows. The first of `transfers` is the shared.
+    """Yields a segment's steps and uploads, each with those that it must follow.
 
+    The first of `transfers` is the shared one.
     Uploads run beside the kernels, but only a few readers ahead, so that few need memory at a time.
     """
     pending, needs = dict.fromkeys(transfers[1:]), dict[Step, list[Step]]()

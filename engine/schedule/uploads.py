@@ -13,7 +13,7 @@ from .nodes import Alloc, LaunchCopy, Publish
 
 
 class Uploads:
-    """One transfer for all that Bind finds small, and one for each tensor that it finds large.
+    """A segment's transfers: one for all tensors that Bind finds small, and one per large one.
 
     A large one arrives in a room of its own, which lasts from that transfer to its `FreeMemory`.
     """

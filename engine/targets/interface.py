@@ -18,7 +18,7 @@ from .kernels import KernelEntry, KernelTable, dtypes_of
 
 
 class Target(ABC):
-    """A back end's folder has one, as `TARGET` in `target.py`."""
+    """The compiler's view of a kind of device. Each back end has one: `TARGET` in `target.py`."""
 
     kernels: KernelTable
 
@@ -26,15 +26,15 @@ class Target(ABC):
     def copy(
         self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
     ) -> Step:
-        """Copies along `axes`, whose strides are those of the source and the target."""
+        """Returns a step that copies along `axes`, with the source's and the target's strides."""
 
     @abstractmethod
     def clean(self, device: str, ranges: Sequence[Word], size: Int) -> Step:
-        """Zeroes `ranges`, each an address and a size. It does nothing if their sum `size` is 0."""
+        """Returns a step that zeroes `ranges`: address and size pairs that sum to `size`."""
 
     @abstractmethod
     def encode(self, step: Step, state: StateLayout) -> Task:
-        """A scheduled step of such a device, as a task of the replay loop."""
+        """Converts a scheduled step of this device to a task of the replay loop."""
 
 
 def target_of(device: str) -> Target:

@@ -24,7 +24,7 @@ COMPLEX = _dtypes("complex64 complex128")
 
 
 class Format(Enum):
-    """How a kernel needs an operand to lie. Lowering copies one that does not."""
+    """The layout that a kernel needs of an operand. Lowering copies one that lacks it."""
 
     STRIDED = "strided"
     DENSE = "dense"
@@ -32,12 +32,12 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class KernelEntry:
-    """`lowering.emitter.lowers` makes one of a function."""
+    """A kernel's row in a back end's table, as the decorator `lowers` makes it."""
 
     ops: tuple[type[Op], ...]
     #: By name, since NumPy knows bfloat16 only once a model brings it. None takes every dtype.
     dtypes: tuple[str, ...] | None
-    #: By operand. The last holds for the rest.
+    #: The format of each operand. The last holds for all the rest.
     formats: tuple[Format, ...]
     #: `lower(emitter, op, *operands)` emits the node's steps and returns its results' slices.
     lower: Callable[..., BufferSlice | Sequence[BufferSlice]]

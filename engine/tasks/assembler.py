@@ -18,7 +18,7 @@ from .blocks import Address
 
 
 class Assembler:
-    """Instruction `i` writes register `i`."""
+    """Builds a shape program, in which instruction `i` writes register `i`."""
 
     def __init__(self) -> None:
         self.code: list[tuple[int, int, int, int]] = []
@@ -30,7 +30,7 @@ class Assembler:
         self._emitted: dict[tuple[int, int, int, int], int] = {}
 
     def register(self, number: Number) -> int:
-        """The register that will hold `number`."""
+        """Returns the register that will hold `number`, adding instructions as needed."""
         if isinstance(number, float):
             [number] = struct.unpack("q", struct.pack("d", number))
         if not isinstance(number, Sym):
@@ -40,7 +40,7 @@ class Assembler:
         return self._registers[number]
 
     def reserve(self, *symbols: Sym) -> int:
-        """Consecutive registers for symbols that something else will write. Returns the first."""
+        """Reserves consecutive registers for symbols written elsewhere. Returns the first."""
         first = len(self.code)
         for symbol in symbols:
             self._registers[symbol] = len(self.code)
@@ -82,7 +82,10 @@ class Assembler:
 
 
 class FormulaWriter:
-    """`words` says where the run will leave each symbol that it knows."""
+    """Turns failed checks into error templates, whose numbers are computed after a failure.
+
+    `words` says where the run leaves each symbol that it knows.
+    """
 
     def __init__(self, words: Mapping[Sym, int]) -> None:
         self._words, self._program = words, Assembler()

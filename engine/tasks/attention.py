@@ -1,4 +1,4 @@
-"""The words of attention's argument block that every device has."""
+"""The fields of attention's argument block that all devices share."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from .axes import Axis, axes_of, merged
 from .blocks import Word
 from .buffers import BufferSlice
 
-#: In the order of each batch axis's strides.
+#: The operands, in the order in which each batch axis lists their strides.
 MATRICES = "queries", "keys", "values", "mask", "out"
 
 
 def attention_fields(*matrices: BufferSlice) -> tuple[dict[str, Word], list[Axis]]:
-    """The sizes, addresses and strides of the `MATRICES`, and the axes of their batch."""
+    """Returns the sizes, addresses and strides of the `MATRICES`, and their batch axes."""
     queries, keys, values, mask, out = matrices
     *batch, query_count, value_depth = out.shape
     depth, key_count = queries.shape[-1], values.shape[-2]

@@ -10,13 +10,13 @@ from ...graph.symbolic import Int, Shape, Sym
 
 
 class Axis(NamedTuple):
-    """A loop, and how far each operand moves on each trip."""
+    """One loop of a nest: its size, and each operand's stride along it."""
 
     size: Int
     strides: Shape
 
     def continues(self, inner: Axis) -> Int:
-        """Whether this loop and `inner` walk memory like a single one."""
+        """Returns the condition that this loop and `inner` walk memory like a single one."""
         pairs = zip(self.strides, inner.strides, strict=True)
         return sym.every(*(sym.equal(outer, stride * inner.size) for outer, stride in pairs))
 
@@ -26,7 +26,7 @@ def axes_of(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """Without axes of size 1, and with the neighbours joined that are one at every size."""
+    """Drops axes of size 1, and merges the neighbours that are contiguous at every size."""
     result: list[Axis] = []
     for axis in axes:
         if axis.size == 1:
@@ -39,7 +39,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def lengthened(axes: Sequence[Axis]) -> list[Axis]:
-    """As many axes, of which the last takes in those before it where the bound sizes allow.
+    """Lets Bind merge outer axes into the last where the sizes allow. Their number stays.
 
     A stride that is a plain number stays so, since kernels are specialised on those.
     """
@@ -61,7 +61,7 @@ def lengthened(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def traded(outer: Axis, inner: Axis, condition: Int) -> tuple[Axis, Axis]:
-    """The two, which change places where Bind finds that `condition` holds."""
+    """Returns `outer` and `inner`, swapped where Bind finds that `condition` holds."""
 
     def chosen(own: Axis, other: Axis) -> Axis:
         pairs = zip((other.size, *other.strides), (own.size, *own.strides), strict=True)

@@ -1,4 +1,4 @@
-"""The one writer of argument blocks."""
+"""Writes the argument blocks of tasks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Word: TypeAlias = "Int | BufferSlice | Code"
 
 
 class Address(Symbol):
-    """A number that only the process which loads a plan knows. A buffer is a constant's."""
+    """The address of code or of a constant's buffer, known only once a plan is loaded."""
 
     def __init__(self, target: Target | Buffer, offset: int = 0) -> None:
         super().__init__(INT_MIN, INT_MAX)
@@ -39,7 +39,10 @@ class Block(NamedTuple):
 
 
 def write_block(arguments: Sequence[Word], start: int = 0) -> Block:
-    """For a block that begins at word `start` of its table. Slots count from the table's start."""
+    """Encodes `arguments` as a block that begins at word `start` of the argument table.
+
+    Slots count from the start of the table.
+    """
     block = Block([], {})
     inlined: list[Number] = []
     for position, word in enumerate(arguments, start):
@@ -61,7 +64,7 @@ def write_block(arguments: Sequence[Word], start: int = 0) -> Block:
 
 
 def as_array(words: Sequence[Word]) -> np.ndarray:
-    """A block that no bind will complete: its numbers are known, and its buffers have memory."""
+    """Encodes a block that needs no Bind: its numbers are known and its buffers have memory."""
     block = write_block(words)
     assert not block.slots
     return np.array([x.here() if isinstance(x, Address) else x for x in block.words], np.int64)

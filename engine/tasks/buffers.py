@@ -16,7 +16,7 @@ from ...graph.symbolic import Int, Number, Shape
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` bytes: in an arena, persistent, the caller's, constant or in the argument table."""
+    """A run of `size` bytes: in an arena, persistent, the caller's, constant or inlined."""
 
     size: Int
     allocation: Int = Allocation.ARENA.value
@@ -29,9 +29,9 @@ class Buffer:
     #: An uploaded tensor lies at `offset` in its segment's batch or in its room, once laid out.
     batch: Buffer | None = None
     offset: Int = 0
-    #: Of such a room: the batch. A room has bytes only for a large tensor, and else lies there.
+    #: Set on such a room: its batch. Only a large tensor's room has bytes; others lie in the batch.
     within: Buffer | None = None
-    #: Whether it travels in its readers' arguments, so that nothing arrives there.
+    #: Whether the bytes travel in their readers' launch arguments, so that none arrive here.
     is_inlined: Int = 0
     #: A part of a concatenation lies at `offset` in the result.
     whole: Buffer | None = None
@@ -44,12 +44,12 @@ class Buffer:
 
     @property
     def root(self) -> Buffer:
-        """The buffer that it is a part of, or itself."""
+        """The concatenation's buffer that this one is a part of, or else itself."""
         return self.whole or self
 
     @property
     def outermost(self) -> Buffer:
-        """The buffer that Bind gives an offset. This one lies at `offset` there."""
+        """The buffer that Bind gives an offset to. This one lies at `offset` within it."""
         return self.batch or self.root
 
     @property
@@ -63,7 +63,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class BufferSlice:
-    """Where a tensor lies in a buffer. As a word of an argument block, it is an address."""
+    """A strided tensor in a buffer. As a word of an argument block, it is an address."""
 
     buffer: Buffer
     dtype: np.dtype
@@ -91,7 +91,7 @@ class BufferSlice:
 
     @staticmethod
     def of_device_state(device: str, offset: int = 0) -> BufferSlice:
-        """An address in the frame's record for an accelerator."""
+        """Returns an address in the frame's record for an accelerator."""
         return BufferSlice.of_bytes(Buffer(0, Allocation.GPUS + ordinal_of(device)), 0, offset)
 
     @property
@@ -100,7 +100,7 @@ class BufferSlice:
 
     @property
     def size(self) -> Int:
-        """In bytes."""
+        """The size of the elements in bytes."""
         return self.count * self.dtype.itemsize
 
     @property
@@ -117,7 +117,7 @@ class BufferSlice:
 
     @property
     def offset(self) -> Int:
-        """In bytes, as are `strides`."""
+        """The offset of the first element in bytes. `strides` are in bytes too."""
         return self.layout.offset * self.dtype.itemsize
 
     @property
@@ -131,18 +131,18 @@ class BufferSlice:
 
     @property
     def is_broadcast(self) -> bool:
-        """Whether it repeats its elements along an axis."""
+        """Whether the slice repeats its elements along an axis."""
         pairs = zip(self.shape, self.layout.strides, strict=True)
         return any(size != 1 and stride == 0 for size, stride in pairs)
 
     @property
     def is_movable(self) -> bool:
-        """Whether it is all of a buffer that may be given another allocation."""
+        """Whether the slice is all of a buffer that may be given another allocation."""
         return self.buffer.is_scratch and self.fills_buffer and not self.buffer.is_upload
 
     @property
     def extent(self) -> tuple[Int, Int]:
-        """The bytes from its lowest element to past its highest, unless it is empty."""
+        """The byte range from the lowest element to past the highest, unless there is none."""
         low = high = self.offset
         for size, stride in zip(self.shape, self.strides, strict=True):
             low += sym.minimum(stride, 0) * (size - 1)
@@ -153,7 +153,7 @@ class BufferSlice:
         return replace(self, layout=layout)
 
     def as_parts(self, dtype: np.dtype) -> BufferSlice:
-        """The same bytes. A narrower dtype adds a last axis."""
+        """Reinterprets the bytes as `dtype`. A narrower dtype adds a last axis."""
         layout, parts = self.layout, self.dtype.itemsize // dtype.itemsize
         if parts > 1:
             strides = (*(stride * parts for stride in layout.strides), 1)

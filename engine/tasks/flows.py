@@ -22,9 +22,9 @@ def _bytes() -> Symbol:
 @dataclass(eq=False)
 class FlowTensor:
     upload: Upload
-    #: A `Flow`.
+    #: How the tensor travels, as a value of `Flow`.
     kind: Symbol = field(default_factory=lambda: Symbol(0, max(Flow)))
-    #: In its batch.
+    #: The tensor's offset in its upload batch.
     offset: Symbol = field(default_factory=_bytes)
 
     def travels(self, kind: Flow) -> Int:
@@ -62,7 +62,7 @@ class CopyFlow:
 
 
 class UploadBatch:
-    """A segment's uploads in pinned memory. Those that share a transfer lie alike on the GPU."""
+    """A segment's uploads in pinned memory. Those of one transfer keep their layout on the GPU."""
 
     def __init__(self, device: str) -> None:
         self.flows: list[CopyFlow] = []

@@ -22,16 +22,20 @@ from .steps import Step, Task
 
 @dataclass(eq=False)
 class Section:
+    """Steps whose sizes are all known when the first starts, and the control moves after them."""
+
     title: str = ""
     steps: list[Step] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    #: The bytes that it needs of each persistent buffer that it is the first to write.
+    #: The bytes that the section needs of each persistent buffer that it is the first to write.
     persistent: dict[int, Int] = field(default_factory=dict)
     #: The rows of its control task: a `Move`, its target and its source.
     moves: list[tuple[Move, int, Int | BufferSlice | Section]] = field(default_factory=list)
 
 
 class Program:
+    """The sections of one variant, with its variables and persistent buffers."""
+
     def __init__(self, parameter_count: int = 0) -> None:
         self.sections = [Section()]
         self.variables: dict[Sym, int] = {}
@@ -65,7 +69,10 @@ class Program:
         self.sections[-1].persistent[buffer.allocation] = buffer.size
 
     def new_summary(self, count: int) -> BufferSlice:
-        """It has a fixed address, where a call that fails can find what is still to be released."""
+        """Reserves a summary of `count` arrays.
+
+        Its address is fixed, so a call that fails can find what is still to be released.
+        """
         layout = Layout.dense((len(Summary), count), self.summary_words)
         self.summaries.append((self.summary_words, count))
         self.summary_words += len(Summary) * count

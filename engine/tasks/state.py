@@ -8,7 +8,7 @@ from .buffers import Buffer, BufferSlice
 
 
 class StateLayout:
-    """A plan has one for each section, and each instance of the plan makes a state from it."""
+    """The layout of one section's device state, from which each instance makes its own."""
 
     def __init__(self) -> None:
         self._buffer = Buffer(0, Allocation.STATE.value)
@@ -16,7 +16,7 @@ class StateLayout:
         self._words = 0
 
     def reserve(self, words: int, prepare: Prepare) -> BufferSlice:
-        """Returns their address, as a word of an argument block."""
+        """Reserves `words` words for `prepare` to fill. Returns their address."""
         first, self._words = self._words, self._words + words
         self.parts.append((slice(first, self._words), prepare))
         return BufferSlice.of_bytes(self._buffer, 0, first * WORD)

@@ -22,30 +22,30 @@ from .flows import CopyFlow, UploadBatch
 
 @dataclass(eq=False, kw_only=True)
 class Step:
-    """A piece of work, with the bytes that it uses. Order is derived from those."""
+    """A piece of work, with the slices that it reads and writes. Those decide its order."""
 
     name: str = ""
     reads: Sequence[BufferSlice] = ()
     writes: Sequence[BufferSlice] = ()
-    #: Buffers that may be the same memory as one that it writes.
+    #: Buffers that may be the same memory as one that the step writes.
     aliases: Sequence[Buffer] = ()
     location: str = ""
     device: str = CPU
     stream: Stream = Stream.COMPUTE
     #: Set on a copy: why it is made.
     reason: str = ""
-    #: "clean", "control" or "host", unless it is a kernel or a copy.
+    #: "clean", "control" or "host", unless the step is a kernel or a copy.
     category: str = ""
-    #: Until it is scheduled: the node whose kernel emitted it, if one did.
+    #: The node whose kernel emitted the step, if any. Scheduling clears it.
     node: object = None
 
     @property
     def active(self) -> Int:
-        """Whether there is anything to do."""
+        """The condition under which the step has anything to do."""
         return 1
 
     def title(self, evaluate: Evaluator) -> str:
-        """In a report."""
+        """Returns the step's name as reports show it."""
         return self.name
 
 
@@ -53,7 +53,7 @@ class Step:
 class Task(Step):
     """One call of a CPU kernel over `blocks` blocks: a row of the replay loop."""
 
-    #: A Python function takes a copy of the block.
+    #: Compiled code, or a Python function, which gets a copy of the block.
     routine: Routine | Callable[[list[int]], None]
     arguments: Sequence[Word]
     blocks: Int
@@ -64,7 +64,7 @@ class Task(Step):
     owner: object = None
     #: The step on a GPU that this task submits, if it does.
     origin: Step | None = None
-    #: After a failure that may pass, runs it again on its block. Takes a status and gives one.
+    #: Runs the task again on its block after a transient failure. Takes and returns a status.
     retry: Callable[[int, np.ndarray], int] | None = None
     failure: Failure | None = None
 
@@ -82,7 +82,7 @@ class ByValue:
 
 @dataclass(frozen=True)
 class Inlined:
-    """The window of a flow, where its bytes wait on the host and where slots point."""
+    """A copy flow's window in a launch: its bytes on the host, and where slots point."""
 
     flow: CopyFlow
     source: BufferSlice
@@ -91,14 +91,14 @@ class Inlined:
 
 @dataclass(eq=False, kw_only=True)
 class Launch(Step):
-    """A kernel on a GPU."""
+    """A launch of a kernel on a GPU."""
 
     function: Code
     arguments: Sequence[Word | ByValue]
     grid: Shape
     block: Shape
     shared_bytes: Int = 0
-    #: Whether it is the engine's own, and so can take tensors in its arguments.
+    #: Whether the kernel is the engine's own, and so can take tensors in its arguments.
     is_built_in: bool = False
     inlined: tuple[Inlined, ...] = ()
 
@@ -109,11 +109,11 @@ class Launch(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Transfer(Step):
-    """Dense bytes between a GPU and pinned memory or another GPU."""
+    """A copy of dense bytes between a GPU and pinned memory or another GPU."""
 
     source: BufferSlice
     target: BufferSlice
-    #: The steps that it is made for, each with the bytes that it moves for that one.
+    #: The steps that the transfer is made for, each with the bytes that it moves for that one.
     serves: Sequence[tuple[Step, Int]] = ()
 
     @property
@@ -125,7 +125,7 @@ class Transfer(Step):
 class Upload(Step):
     """A tensor that a GPU needs, staged in pinned memory. Bind decides how it travels.
 
-    Unless `always`, a source that is already there would do, and a `resident` one is.
+    Without `always`, a source that is already on the GPU needs no copy. `resident` says that it is.
     """
 
     source: BufferSlice
@@ -146,7 +146,7 @@ class WaitEvent(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Synchronize(Step):
-    """`waiter`, the host or a GPU, waits for all the segments of `device` so far."""
+    """Makes `waiter`, the host or a GPU, wait for all the segments of `device` so far."""
 
     waiter: str
     only_if: Int = 1

@@ -26,7 +26,10 @@ from .rules import STEPS, is_inexact, key_of, no_rule, selects_by_mask
 
 
 class Recording:
-    """A function's nodes, which lie in the list `home`. It computes `results` of `variables`."""
+    """The recorded `nodes` of a function that computes `results` from `variables`.
+
+    `home` is the list of the graph's nodes that they lie in.
+    """
 
     def __init__(self) -> None:
         self.home = graph().nodes
@@ -35,13 +38,14 @@ class Recording:
         self.results: list[Value] = []
 
     def variable(self, value: Value) -> Value:
-        """The same elements as a value of its own, which other uses of `value` do not count for."""
+        """Returns `value` marked as a variable. Its other uses add nothing to the derivative."""
         self.variables.append(graph().add(Mark(1), value, value))
         return self.variables[-1]
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Recording]:
+    """Records the nodes that the `with` block adds, as a function to differentiate."""
     made, trace = Recording(), recorder()
     trace.tidy, start = tidy, graph().add_node(Mark(0))
     with trace.setting(is_differentiating=True):
@@ -54,14 +58,14 @@ def recording() -> Iterator[Recording]:
 
 
 def new_heap() -> Value:
-    """A heap that nodes anywhere in the graph may use, also those that are there already."""
+    """Opens a heap at the start of the graph, so that even existing nodes may use it."""
     handle, nodes = recorder().new_heap(), recorder().scopes[0].nodes
     nodes.insert(0, nodes.pop())
     return handle
 
 
 class Activity:
-    """The values that depend on a variable, and that a result depends on.
+    """Activity analysis: the values that depend on a variable and that a result depends on.
 
     A heap counts as one value, which its handle stands for.
     """
@@ -92,7 +96,7 @@ class Activity:
         return value in self._active
 
     def origin(self, value: Value) -> Value:
-        """The value that a body has captured, or else `value`."""
+        """Returns the outer value if a body has captured it as `value`, or else `value`."""
         return self._outer.get(value, value)
 
     def heap_of(self, node: Node) -> Value:
@@ -151,7 +155,7 @@ class Activity:
                 self._link(_inexact([source]), [target])
 
     def _require_own_heaps(self, every: Sequence[Node]) -> None:
-        """A derivative has no place for the items that a list had before the function began."""
+        """Refuses a list that is also filled outside the function: those items have no tape."""
         if not self.heaps:
             return
         own = set(every)

@@ -36,7 +36,7 @@ def within(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def reached(starts: Iterable[Any], edges: Mapping[Any, list[Any]]) -> set[Any]:
-    """All that `edges` lead to from `starts`, and those."""
+    """Returns `starts` and all that `edges` lead to from them."""
     pending = list(found := set(starts))
     while pending:
         new = set(edges[pending.pop()]) - found
@@ -72,14 +72,14 @@ def symbols_of(node: Node) -> list[DataDependent]:
 
 @contextlib.contextmanager
 def aside() -> Iterator[Graph]:
-    """Collects new nodes, for the caller to place. Their checks are those of the present body."""
+    """Collects new nodes for the caller to place. Their checks go to the present body."""
     with graph().region(Graph(graph().shapes)) as region:
         yield region
 
 
 @contextlib.contextmanager
 def rebuilding(body: Graph) -> Iterator[list[Node]]:
-    """Takes the nodes out of a body, which then gets the new ones."""
+    """Empties `body` and yields its nodes. Nodes added in the `with` block go into it."""
     nodes, body.nodes = body.nodes, []
     with graph().region(body):
         yield nodes
@@ -112,7 +112,7 @@ def extend(
 
 
 def index_as(index: DataDependent, first: Int, rest: Int) -> dict[Sym, Number]:
-    """Renames an index to a sum that is known to have the index's range."""
+    """Returns the renaming of `index` to `first + rest`, which must lie in the index's range."""
     return {index: sym.apply(Opcode.ADD, first, rest, within=sym.bounds(index))}
 
 
@@ -178,7 +178,7 @@ class Copier:
         return copy
 
     def _item(self, item: Any) -> Any:
-        """An op, a check or any part of one, with its numbers renamed."""
+        """Returns an op, a check or a part of one with its symbols renamed."""
         if isinstance(item, Sym):
             return self.number(item)
         if type(item) in (tuple, frozenset):

@@ -1,4 +1,4 @@
-"""Keeps a tape within a budget: a loop saves its state now and then, and runs again from there."""
+"""Gradient checkpointing: a loop saves its state at intervals and recomputes the rest."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from ..tracing.recorder import graph, recorder
 from .bodies import Copier, aside, index_as, inputs_of, operands_of, state_count, within
 from .tapes import Tapes
 
-# Without `memory_limit`. Beyond this, a second forward pass costs less than the memory is worth.
+# The budget without `memory_limit`. Beyond it, a second forward pass costs less than the memory is
+# worth.
 _USUAL_BYTES = 256 << 20
 
 
@@ -32,7 +33,7 @@ class Budget(NamedTuple):
 
     @staticmethod
     def whole() -> Budget:
-        """Half of the limit, since the call needs other memory too."""
+        """Returns a call's budget: half of any `memory_limit`, since it needs other memory too."""
         limit = recorder().memory_limit
         return Budget(_USUAL_BYTES, False) if limit is None else Budget(limit // 2, True)
 
@@ -44,7 +45,7 @@ class Budget(NamedTuple):
 
 
 def is_repeatable(nodes: Sequence[Node]) -> bool:
-    """Whether the nodes give the same if they run again, and do nothing else."""
+    """Whether `nodes` give the same results if run again, and have no side effects."""
     return all(
         recorder().is_pure(op)
         if isinstance(op, UserCall)
@@ -54,9 +55,9 @@ def is_repeatable(nodes: Sequence[Node]) -> bool:
 
 
 def count_checkpoints(node: Node, trips: Int, tapes: Tapes, budget: Budget) -> Int | None:
-    """How often a branch or a loop should save its state, or None if it should keep its tapes.
+    """Returns how many checkpoints a branch or loop of at most `trips` should save.
 
-    It makes at most so many `trips`.
+    None means that it keeps its whole tapes.
     """
     if isinstance(node.op, Loop) and node.op.sizes:
         return None
@@ -87,7 +88,7 @@ def count_checkpoints(node: Node, trips: Int, tapes: Tapes, budget: Budget) -> I
 
 
 def split(node: Node, trips: Int, length: Int, home: list[Node]) -> Int:
-    """Makes a loop of so many `trips` a loop over segments of a `length`. Returns their number."""
+    """Splits a loop of `trips` into segments of `length` trips. Returns their number."""
     op, count, operands = node.op, state_count(node), operands_of(node)
     assert isinstance(op, Loop) and op.index is not None
     [body], index = op.bodies, op.index

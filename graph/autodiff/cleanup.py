@@ -15,7 +15,10 @@ from .rules import selects_by_mask
 
 
 def tidy(graph: Graph) -> None:
-    """A gradient that needs no value of a forward loop leaves that loop only its checks."""
+    """Removes the marks and the dead code of a trace that has taken derivatives.
+
+    If a gradient needs no value of a forward loop, only that loop's checks are left.
+    """
     _remove_marks(graph)
     _prune(graph, _live_values(graph))
     for memo in graph.contents.values():  # It has taken all that lies behind a mark as unknown.
@@ -40,7 +43,7 @@ def _must_run(node: Node) -> bool:
 
 
 def _live_values(graph: Graph) -> set[Value]:
-    """State that only feeds itself is not among them."""
+    """Returns the values that a result or side effect needs, without self-feeding state."""
     roots, needs = graph.results, defaultdict[Value, list[Value]](list)
     for node in within(graph.nodes):
         if not isinstance(op := node.op, Control):

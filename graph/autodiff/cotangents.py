@@ -1,4 +1,4 @@
-"""Sums of cotangents. What a view or a gather has read is added where it lies, in place."""
+"""Accumulates cotangents. That of a view or a gather is added in place, where it was read."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_part(region: ops.Slice, whole: Shape) -> bool:
 
 
 def inverted(view: Any, source: Value, value: Value) -> Value:
-    """`value` with the shape of `source`, of which `view` shows all elements."""
+    """Undoes `view` on `value`, which gets the shape of `source`. `view` must show all of it."""
     if isinstance(view, ops.Reshape):
         return reshaped(value, source.shape)
     return graph().add(
@@ -68,7 +68,7 @@ class _Sum:
         return place.region == self.hole == part.op and part.operands == (self.whole,)
 
     def fill_hole(self) -> None:
-        """With the part that lies just there, as after `a[i] += b`, or else with zeros."""
+        """Fills the hole with the part that lies just there, as after `a[i] += b`, or zeros."""
         if self.whole is None or (hole := self.hole) is None:
             return
         new = self.parts.pop(place := _Place((hole,)), constant(0, self.whole.dtype))
@@ -78,7 +78,7 @@ class _Sum:
 
 
 class Cotangents:
-    """By value, all that its readers have given so far."""
+    """The cotangent of each value, summed over the readers visited so far."""
 
     def __init__(self) -> None:
         self._sums: defaultdict[Value, _Sum] = defaultdict(_Sum)
@@ -95,7 +95,7 @@ class Cotangents:
         self.add(value, cotangent, _Place((), axis, indices))
 
     def add_outside(self, value: Value, cotangent: Value, region: ops.Slice) -> None:
-        """Adds all of `cotangent` but a region."""
+        """Adds `cotangent` to that of `value`, everywhere but in `region`."""
         found = _Sum(cotangent, region)
         if (earlier := self._sums[value]).whole is None:
             earlier.whole, earlier.hole = cotangent, region
@@ -104,7 +104,7 @@ class Cotangents:
             self.add(value, found.whole or cotangent)
 
     def pass_through(self, node: Node) -> None:
-        """Hands all that a view has got to its operand."""
+        """Moves the cotangent of a view's result to the view's operand."""
         [source], found = node.inputs, self._sums.pop(node.output, _Sum())
         found.fill_hole()
         for place, part in [(_Place(), found.whole), *found.parts.items()]:
@@ -112,7 +112,7 @@ class Cotangents:
                 self.add(source, *_behind(node, place, part))
 
     def take(self, value: Value) -> Value | None:
-        """The sum, which is then forgotten. None stands for zeros."""
+        """Removes and returns the cotangent of `value`. None stands for zeros."""
         found = self._sums.pop(value, _Sum())
         found.detach_parts()
         found.fill_hole()
@@ -138,7 +138,7 @@ def _added(total: Value, place: _Place, part: Value) -> Value:
 
 
 def _behind(node: Node, place: _Place, part: Value) -> tuple[Value, _Place]:
-    """A part of a view's cotangent as one of its operand's. A chain of views gives one region."""
+    """Maps a part of a view's cotangent to its operand's. A chain of views gives one region."""
     view, [source], inner = node.op, node.inputs, place.region
     if view == build.region(source.shape, {}):
         return part, place

@@ -1,4 +1,4 @@
-"""The slopes of functions of elements. At a kink, each is the mean of those on its two sides."""
+"""Derivatives of elementwise functions. At a kink, the slope is the mean of both sides."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _of_exponent(y: Array, a: Array, b: Array) -> Array:
 
 
 def _over(a: Array, b: Array) -> Array:
-    """`a / b`, or 0 if `a` is."""
+    """Returns `a / b`, or 0 where `a` is 0."""
     return times(a, 1 / b)
 
 
@@ -58,7 +58,7 @@ def _bell(x: Array) -> Array:
 
 
 def _of_sinc(y: Array, x: Array) -> Array:
-    """Near 0 the quotient loses its digits, and its series takes over."""
+    """The slope of `sinc`. Near 0 the quotient loses its digits, so a series takes over."""
     square = (np.pi * x) ** 2
     series = np.pi**2 * x * (-1 / 3 + square * (1 / 30 - square * (1 / 840 - square / 45360)))
     return np.where(abs(x) < 0.03, series, (np.cos(np.pi * x) - y) / x)
@@ -68,7 +68,7 @@ def _of_arccosh(y: Array, x: Array) -> Array:
     return 1 / (np.sqrt(x - 1) * np.sqrt(x + 1))
 
 
-#: By function, its slope in each operand, from the result and the operands. None has no rule.
+#: By function: its slope in each operand, from the result and the operands. None means no rule.
 SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "add": (lambda y, a, b: 1, lambda y, a, b: 1),
     "subtract": (lambda y, a, b: 1, lambda y, a, b: -1),

@@ -18,7 +18,7 @@ from .rules import arrays, is_inexact, key_of, no_rule, plus, shaped_like, value
 
 
 def push_forward(function: Recording, seeds: Seeds) -> list[Value | None]:
-    """The tangents of the results of a function that has just been recorded. None is zeros."""
+    """Returns the tangents of a just-recorded function's results. None stands for zeros."""
     tangents = {x: seed for x, seed in zip(function.variables, seeds, strict=True) if seed}
     activity = Activity(function.nodes, tangents, filter(None, function.results))
     # The tangents may have been computed after the function, from values that are not its own.
@@ -50,7 +50,7 @@ class _Sweep:
         return self._tangents.get(value) or zeros(value)
 
     def _control(self, node: Node) -> None:
-        """A branch or a loop gives the tangents as more results."""
+        """Extends a branch or a loop to compute its tangents as extra results."""
         count, operands, lasts = state_count(node), operands_of(node), []
         ends = inputs_of(bodies_of(node)[0])[:count] or node.outputs
         carried = [n for n, x in enumerate(ends) if x in self._activity]
@@ -80,7 +80,8 @@ class _Sweep:
         if not wanted and any(x in self._activity and is_inexact(x.dtype) for x in node.inputs):
             return ()
         if isinstance(op, Mark) and callable(op.rule):
-            # A user's rule is the transpose of the tangent's, and so the reverse holds too.
+            # A user's `vjp=` is the transpose of the tangent rule, so transposing it gives that
+            # rule.
             def transposed(*seeds: object) -> Seeds:
                 return rules.by_users_rule(node, wanted, values(seeds))
 

@@ -1,4 +1,4 @@
-"""The rules of solvers and factorisations, NumPy's and those of SciPy's LAPACK.
+"""Derivative rules of solvers and factorisations: NumPy's, and SciPy's LAPACK.
 
 A function that reads one triangle of a matrix has no derivative in the other.
 """
@@ -32,13 +32,13 @@ def _diagonal(a: Array) -> Array:
 
 
 def _hermitian(a: Array, is_lower: bool) -> Array:
-    """The matrix that one triangle stands for."""
+    """Returns the Hermitian matrix that one triangle of `a` stands for."""
     half = np.tril(a, -1) if is_lower else np.triu(a, 1)
     return half + _adjoint(half) + np.tril(np.triu(a.real))
 
 
 def _over(a: Array, b: Array) -> Array:
-    """`a @ inv(b)`."""
+    """Returns `a @ inv(b)`."""
     return np.linalg.solve(b.mT, a.mT).mT
 
 
@@ -161,7 +161,10 @@ def _triangle(a: Array, side: Array, strictly: bool = False) -> Array:
 
 
 def _solved_adjoint(call: Call, option: int, cotangent: Array) -> Array:
-    """By the same factors. `option` is the position of the letter that transposes them."""
+    """Solves the adjoint system with the same factors.
+
+    `option` is the position of the LAPACK letter that transposes them.
+    """
     letter, side = _letter(call.inputs[option]), call.op.written[0]
     other = new_array(constant(ord("C" if letter == "N" else "N"), np.uint8))
     if letter == "T":
@@ -170,7 +173,7 @@ def _solved_adjoint(call: Call, option: int, cotangent: Array) -> Array:
 
 
 def _of_solution(call: Call, db: Array, change: Callable[[], Array] | None) -> Array:
-    """`change` gives the tangent of the matrix that has been inverted."""
+    """Returns the tangent of a solve's result. `change` computes that of its matrix."""
     side = or_zeros(db, call.output)
     return call.again({call.op.written[0]: side - call.output @ change().T if change else side})
 
@@ -213,7 +216,7 @@ def _potrf(call: Call, *tangents: Array) -> Array:
 
 
 def _lu(call: Call, factors: Array, pivots: Array) -> tuple[Array, Array, Array]:
-    """P, L and U, whose product is the matrix. LAPACK applies the pivots to the identity."""
+    """Returns P, L and U, whose product is the matrix. LAPACK applies the pivots."""
     one, name = _identity(factors), call.op.routine[0] + "getrs"
     size = build.cast(graph(), build.scalars(graph(), [one.value.shape[0]]), np.intc)
     operands = size, size, one.value, size, pivots.value, one.value, size, constant(0, np.intc)

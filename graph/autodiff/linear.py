@@ -1,4 +1,4 @@
-"""The ops that are linear, with their transposes. Those of views are in `cotangents.py`."""
+"""Transpose rules of the linear ops. Those of views are in `cotangents.py`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _VIEWS = ops.Slice, ops.Reshape, ops.Transpose, ops.Bitcast
 
 @tangent(*_VIEWS, ops.Concat, ops.Update, ops.Gather, ops.Scatter)
 def _moved(call: Call, *tangents: Array) -> Array:
-    """Tangents move as their elements do."""
+    """The tangent rule of ops that only move elements: the same op on the tangents."""
     pairs = enumerate(zip(tangents, call.inputs, strict=True))
     return call.again({n: or_zeros(*pair) for n, pair in pairs if is_inexact(pair[1].dtype)})
 
@@ -60,7 +60,7 @@ def _overlapped(call: Call, cotangent: Array) -> Array:
 
 
 def of_last_writes(rows: Value, axis: int, indices: Value, table: Value) -> Value:
-    """The rows of a scatter into `table`, with zeros for each that a later one overwrites."""
+    """Returns the `rows` of a scatter into `table`, zeroed where a later one overwrites them."""
     order = reshaped(build.positions(graph(), indices.size), indices.shape)
     blank = graph().add(Empty(TensorType(order.dtype, (table.shape[axis],))))
     lasts = graph().add(ops.Gather(0), graph().add(ops.Scatter(0), blank, indices, order), indices)
@@ -83,12 +83,12 @@ def _from_the_end(call: Call, cotangent: Array) -> Array:
 
 
 def _times_matrix(a: Array, b: Array) -> Array:
-    """An outer product is elementwise, so that it fuses with the sum that it is added to."""
+    """Returns `a @ b`. An outer product is elementwise, so it fuses with the sum it joins."""
     return times(a, b) if a.value.shape[-1] == 1 else a @ b
 
 
 def _without_dropped(call: Call, factor: Array, cotangent: Array, axis: int) -> Array:
-    """A factor whose rows or columns are finite where `np.where` or a mask has dropped them."""
+    """Returns `factor` with zeros for NaN and infinity in the rows or columns that a mask drops."""
     if not call.is_masked:
         return factor
     return np.where(np.isfinite(factor) | (cotangent != 0).any(axis, keepdims=True), factor, 0)
@@ -149,6 +149,6 @@ def _inverse_transform(call: Call, cotangent: Array) -> Array:
 
 
 def _multiplicities(points: Int, dtype: np.dtype) -> Array:
-    """How many frequencies of a whole transform each of a real one stands for."""
+    """Returns how many frequencies of a full FFT each frequency of a real FFT stands for."""
     twice = 2 * arange(points // 2 + 1)
     return np.where((twice == 0) | (twice == as_array(points)), 1, 2).astype(dtype)

@@ -43,7 +43,7 @@ _DEEPEST = 64
 
 
 def earlier(value: Value) -> Value | None:
-    """The array of which `value` is a later version, if only parts of it have changed."""
+    """Returns the array of which `value` is a partly changed version, or None."""
     if (node := value.node) is None:
         return None
     op, position = node.op, node.outputs.index(value)
@@ -73,10 +73,10 @@ def _versions(last: Value) -> list[Value]:
 
 
 class Memory:
-    """The forward values outside any branch or loop, which are all at hand."""
+    """Gives a backward pass the forward values outside any branch or loop, with no tape."""
 
     bodies: tuple[Graph, ...] = ()
-    #: By the index of each loop around, the most trips that it makes, if that is known.
+    #: By the index of each enclosing loop: the most trips that it makes, if that is known.
     trips: Mapping[Sym, Int | None] = {}
 
     def recall(self, value: Value) -> Value:
@@ -89,11 +89,11 @@ class Memory:
         """Takes back an update or a scatter, if its array is being undone."""
 
     def arrive(self, version: Value, array: Value) -> None:
-        """Learns that `array` holds a version of an array that is being undone."""
+        """Records that `array` holds `version` of an array that is being undone."""
 
 
 class BodyMemory(Memory):
-    """The forward values of one body, for the backward body that is being made."""
+    """Gives a backward body the values of its forward body: recomputed, undone or taped."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class BodyMemory(Memory):
             self.arrive(source, inverted(version.op, source, array))
 
     def define_symbols(self, region: Graph) -> None:
-        """Begins the backward body with the symbols of the forward body that it uses."""
+        """Starts the backward body by reading from tapes the forward symbols that it uses."""
         used, rest = numbers_in(region), list(region.nodes)
         region.nodes.clear()
         for symbol, position in self._positions.items():
@@ -189,7 +189,7 @@ class BodyMemory(Memory):
         )
         if not (is_read or value.dtype == bool):
             return True
-        # It is smaller than what it comes from, unless that needs no tape.
+        # A read or a mask is smaller than its source, so tape it, unless the source needs no tape.
         if is_read and value.size != 1:
             sources = (value.operands[0], behind_views(value.operands[0]))
             if any(x in self._ends and not self.is_undone(x) for x in sources):

@@ -1,4 +1,4 @@
-"""The rules of ops that combine elements other than by a sum. Ties share a derivative equally."""
+"""Derivative rules of reductions, scans and sorts. Ties share a derivative equally."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _logsumexp(call: Call, dx: Array, _: Array) -> Array:
 
 @tangent("reduce_multiply")
 def _product(call: Call, dx: Array) -> Array:
-    """Each slope is the product of the other factors, with no division, since one may be zero."""
+    """The tangent of `prod`. Each slope multiplies the other factors, since one may be zero."""
     axes, shape = call.op.axes, dx.value.shape
     order = ops.Transpose((*(axis for axis in range(dx.ndim) if axis not in axes), *axes))
     moved, last = graph().add(order, call.inputs[0].value), dx.ndim - len(axes)
@@ -72,7 +72,7 @@ def _repeated(count: Int, state: Value, trip: Callable[[Value, Int], Value]) -> 
 
 
 def _running(function: np.ufunc, x: Array, axis: int) -> Array:
-    """`function.accumulate`, as a loop."""
+    """Builds `function.accumulate` as a loop."""
 
     def trip(totals: Value, index: Int) -> Value:
         earlier, own = (build.narrow(graph(), totals, axis, index + n, 1) for n in (0, 1))

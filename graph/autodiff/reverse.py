@@ -51,12 +51,12 @@ Seeds = Sequence[Value | None]
 
 
 def pull_back(function: Recording, seeds: Seeds) -> list[Value | None]:
-    """The cotangents of a recorded function's variables, given those of its results."""
+    """Returns the cotangents of a recorded function's variables, given those of its results."""
     return _pulled(function, seeds, [None] * len(function.variables), Budget.whole(), {})
 
 
 def pull_back_through(compute: Callable[..., Any], point: Sequence[Any], seeds: Seeds) -> Seeds:
-    """`pull_back` of a function of arrays, at the values `point`, some of which may be None."""
+    """Records `compute` at `point` and returns its `pull_back`. None in `point` is skipped."""
     with recording() as function:
         operands = [x and function.variable(x) for x in point]
         function.results = values(compute(*arrays(operands)))
@@ -67,7 +67,7 @@ def pull_back_through(compute: Callable[..., Any], point: Sequence[Any], seeds: 
 def _pulled(
     function: Recording, seeds: Seeds, sums: Seeds, budget: Budget, ranges: Ranges
 ) -> list[Value | None]:
-    """`sums` are what the cotangents of the variables are added to."""
+    """Runs `pull_back` within `budget`, adding the variables' cotangents to `sums`."""
     pairs = [(x, seed) for x, seed in zip(function.results, seeds, strict=False) if x and seed]
     activity = Activity(function.nodes, function.variables, (x for x, _ in pairs))
     sweep = _Sweep(activity, function.home, budget, ranges)
@@ -77,7 +77,7 @@ def _pulled(
 
 
 class _Crossing(NamedTuple):
-    """What the backward form of a branch or a loop starts with, by position."""
+    """The cotangents that the backward form of a branch or a loop starts with, by position."""
 
     #: The cotangents of its results.
     seeds: dict[int, Value | None]
@@ -146,7 +146,7 @@ class _Sweep:
         sums: Sequence[tuple[Value, Value | None]],
         seeds: Sequence[tuple[Value, Value | None]],
     ) -> list[Value | None]:
-        """Gives the cotangents of the values in `sums`, added to what these start with."""
+        """Sweeps backwards. Returns the cotangents of the values in `sums`, added to their starts."""
         for value, cotangent in (*sums, *seeds):
             self._add(value, cotangent and fitted(cotangent, value.shape))
         for node in reversed(nodes):
@@ -217,7 +217,7 @@ class _Sweep:
         self._add(data, seed)
 
     def _by_rule(self, node: Node, seeds: Seeds) -> None:
-        """A rule reads forward values as they are. Those that it turns out to need are recalled."""
+        """Applies the derivative rule of `node`, and recalls the forward values that it reads."""
         count = node.op.sources if isinstance(node.op, Mark) else len(node.inputs)
         wanted = [n for n, x in enumerate(node.inputs[:count]) if x in self._activity]
         with aside() as region:
@@ -266,7 +266,7 @@ class _Sweep:
             self._add(operand, cotangent and fitted(cotangent, operand.shape))
 
     def _outermost(self, node: Node, crossing: _Crossing) -> Seeds:
-        """Decides how a branch or a loop keeps what its backward form needs."""
+        """Adds the backward form of an outermost branch or loop, with tapes or checkpoints."""
         trips, sweep = self._trips.get(node, 1), self
         tapes, region = self._attempt(node, crossing)
         if tapes.entries and is_repeatable([node]):
@@ -282,7 +282,7 @@ class _Sweep:
         return region.outputs
 
     def _attempt(self, node: Node, crossing: _Crossing) -> tuple[Tapes, Graph]:
-        """The backward form, made again for as long as it finds more arrays to undo."""
+        """Builds the backward form, again and again while it finds more arrays to undo."""
         tapes, sweep, undone = Tapes(node, self._ranges), copy.copy(self), -1
         sweep._tapes = tapes
         while undone < (undone := len(tapes.undone)):
@@ -292,7 +292,7 @@ class _Sweep:
         return tapes, region
 
     def _after_counting(self, node: Node, crossing: _Crossing, counter: Value) -> Seeds:
-        """A loop that may end early runs a second time, when the size of its tapes is known."""
+        """Differentiates a loop that may end early by running it again, with its trips known."""
         operands, most = list(operands_of(node)), build.scalars(graph(), [self._read(counter)])
         with recording() as function:
             for position in crossing.sums:
@@ -304,7 +304,7 @@ class _Sweep:
         return _pulled(function, seeds, sums, self._budget, self._ranges)
 
     def _with_checkpoints(self, node: Node, trips: Int, most: Int, count: Int) -> _Sweep:
-        """A sweep whose tapes hold only the state, at the start of each of `count` segments."""
+        """Returns a sweep that tapes only the state at the start of each of `count` segments."""
         sweep, activity = copy.copy(self), self._activity
         state = sum(x.size * x.dtype.itemsize for x in node.outputs[: state_count(node)])
         sweep._budget, sweep._repeats = self._budget.less(count * state), True
@@ -321,7 +321,7 @@ class _Sweep:
         return trips
 
     def _backward(self, node: Node, crossing: _Crossing) -> Sequence[Value]:
-        """Adds the backward form of a branch or a loop. Gives the cotangents of its `sums`."""
+        """Adds the backward form of a branch or a loop. Returns the cotangents of its `sums`."""
         op, memory, tapes, operands = node.op, self._memory, self._tapes, operands_of(node)
         assert tapes is not None
         ends = enumerate(node.outputs)
@@ -376,9 +376,10 @@ class _Sweep:
         undone: dict[int, Value],
         numbers: dict[Any, Any],
     ) -> list[Value]:
-        """Gives the cotangents of its `sums`, and the arrays `undone` as they were at its start.
+        """Adds a backward body. Returns the cotangents of `sums`, then the `undone` arrays.
 
-        It is made with the symbols of the forward body, and then copied under new ones.
+        Those arrays are as they were at the start of the forward body. The backward body is made
+        with the forward body's symbols, and then copied under new ones.
         """
         assert self._tapes is not None
         inputs, results, trips = inputs_of(body), results_of(node, body), self._trips.get(node, 1)

@@ -57,7 +57,7 @@ STEPS = {"ceil", "floor", "floor_divide", "rint", "sign", "spacing", "trunc"}
 
 
 class Call(NamedTuple):
-    """A node, as its rule sees it."""
+    """A node as a derivative rule sees it: its op, with operands and results as traced arrays."""
 
     op: Any
     inputs: list[Array]
@@ -74,7 +74,7 @@ class Call(NamedTuple):
         return self.outputs[0]
 
     def again(self, replaced: dict[int, Array]) -> Array:
-        """The op's first result, with other operands at some positions."""
+        """Applies the op again with the `replaced` operands, and returns its first result."""
         operands = [x.value for x in self.inputs]
         for position, x in replaced.items():
             operands[position] = shaped_like(x.value, operands[position])
@@ -82,7 +82,7 @@ class Call(NamedTuple):
 
 
 def tangent(*keys: Hashable) -> Callable[[_Rule], _Rule]:
-    """Declares `rule(call, *tangents)`, which gives those of the results. None stands for zeros."""
+    """Registers `rule(call, *tangents)`, which returns the results' tangents. None is zeros."""
     return lambda rule: TANGENTS.update(dict.fromkeys(keys, rule)) or rule
 
 
@@ -102,12 +102,12 @@ def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
 
 
 def expansion(*keys: Hashable) -> Callable[[_Rule], _Rule]:
-    """Declares `rule(call, *operands)`, which computes the results by ops that have rules."""
+    """Registers `rule(call, *operands)`, which computes the results by ops that have rules."""
     return lambda rule: EXPANSIONS.update(dict.fromkeys(keys, rule)) or rule
 
 
 def key_of(node: Node) -> Any:
-    """What the rules of a node's op are filed under: the name of its function, or its class."""
+    """Returns the key of a node's rules: the name of its function, or its op's class."""
     match op := node.op:
         case UfuncCall(loops=[(ufunc, _), *_]):
             name = ufunc.__name__
@@ -127,12 +127,13 @@ def key_of(node: Node) -> Any:
 
 
 def selects_by_mask(node: Node) -> bool:
-    """Whether it gathers or scatters at the positions where a mask is true."""
+    """Whether `node` gathers or scatters at the positions where a mask is true."""
     is_indexed = isinstance(node.op, ops.Gather | ops.Scatter)
     return is_indexed and isinstance(behind_views(node.inputs[1]).op, NonZero)
 
 
 def no_rule(node: Node, what: str = "") -> UnsupportedError:
+    """Returns the error for a derivative through `node`, which has no rule."""
     is_users = isinstance(node.op, UserCall | Collect)
     remedy = "give it vjp=, or use" if is_users else "to take it as a constant, use"
     subject = what or ("this call" if is_users else node.op.name)
@@ -148,7 +149,7 @@ def tangents_by_rule(node: Node, *tangents: Array) -> list[Value | None]:
 
 
 def expanded(node: Node, *operands: Array) -> list[Value]:
-    """The node's results by its expansion. Where an operand is None, it is the node's own."""
+    """Returns the results of `node` by its expansion. An operand of None is the node's own."""
     call = Call.of(node)
     given = (own if x is None else x for x, own in zip(operands, call.inputs, strict=True))
     found = values(EXPANSIONS[key_of(node)](call, *given))
@@ -156,7 +157,7 @@ def expanded(node: Node, *operands: Array) -> list[Value]:
 
 
 def by_users_rule(node: Node, wanted: Sequence[int], seeds: Sequence[Value | None]) -> list[Value]:
-    """The cotangents that a `vjp=` gives for the operands `wanted`."""
+    """Returns the cotangents that a user's `vjp=` gives for the operands `wanted`."""
     op = node.op
     assert isinstance(op, Mark) and callable(op.rule)
     given = [seed or zeros(x) for seed, x in zip(seeds, node.outputs, strict=True)]
@@ -176,7 +177,7 @@ def arrays(values: Sequence[Value | None]) -> list[Array]:
 
 
 def values(result: Any) -> list[Any]:
-    """What a rule has returned, as a value or None for each result."""
+    """Converts what a rule has returned to a list with a `Value` or None for each result."""
     items = result if isinstance(result, tuple | list) else [result]
     return [x if x is None or isinstance(x, Value) else as_array(x).value for x in items]
 
@@ -205,7 +206,7 @@ def scatter_add(total: Value, axis: int, indices: Value, rows: Value) -> Value:
 
 
 def times(x: Array, factor: Any) -> Array:
-    """A tangent or a cotangent times a factor, where zero times anything is zero.
+    """Multiplies a tangent or a cotangent by `factor`, where zero times anything is zero.
 
     So an element that no result depends on adds nothing, even if its slope is infinite or NaN.
     """
@@ -236,14 +237,14 @@ def unexpanded(value: Value) -> Value:
 
 
 def _is_plain(value: Value) -> bool:
-    """Whether all its elements are one constant, which is finite and not zero."""
+    """Whether all elements of `value` are one constant, which is finite and not zero."""
     value = behind_views(value)
     known = known_contents(graph(), value) if value.size == 1 else None
     return known is not None and type(x := known.item()) is float and 0 < abs(x) < math.inf
 
 
 def fitted(value: Value, shape: Shape) -> Value:
-    """`value`, whose sizes are those of `shape` in each run, with that very shape."""
+    """Returns `value` with the symbolic `shape`, which must equal its own in every run."""
     if value.shape == shape:
         return value
     if value.op == build.region(value.shape, {}):
@@ -252,7 +253,7 @@ def fitted(value: Value, shape: Shape) -> Value:
 
 
 def shaped_like(value: Value, like: Value) -> Value:
-    """A tangent that broadcasts to a value's shape, with the very type of that value."""
+    """Broadcasts and casts a tangent to the exact type of `like`."""
     value, shape = cast(value, like.dtype), with_rank(value.shape, like.rank)
     if shape == like.shape:
         return reshaped(value, shape)
@@ -265,7 +266,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
 
 
 def summed_to(value: Value, shape: Shape) -> Value:
-    """The transpose of a broadcast from `shape`."""
+    """Sums `value` down to `shape`: the transpose of a broadcast."""
     wanted, axes = with_rank(shape, value.rank), []
     for axis, (size, least) in enumerate(zip(value.shape, wanted, strict=True)):
         if (is_same := _is_same(size, least)) == 0:
@@ -280,7 +281,7 @@ def summed_to(value: Value, shape: Shape) -> Value:
 
 
 def _is_same(size: Int, least: Int) -> Int:
-    """Whether `least`, which broadcasts to `size`, is not repeated. It may guard the variant."""
+    """Returns the condition that `least` broadcasts to `size` without repeats. May add a guard."""
     if size in (1, least) or isinstance(least, int):
         return int(size == least or least != 1)
     shapes, reason = graph().shapes, f"{graph().location}: a gradient depends on what is broadcast"

@@ -1,4 +1,4 @@
-"""Arguments and results as their floats, and structures like them with other floats."""
+"""Flattens arguments and results into their floats, and rebuilds them with other floats."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ TYPE_ERROR = also(InputError, TypeError)
 
 
 def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
-    """A copy of a structure and of its arrays, which a function may change unnoticed."""
+    """Deep-copies a structure and its arrays, so that a function may change them unnoticed."""
     item, seen = use(item), {} if seen is None else seen
     kind = type(item)
     if isinstance(item, OuterList) and item.is_table:
@@ -65,7 +65,7 @@ def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:
-    """The numbers of a leaf, if it has some."""
+    """Returns the numbers of `leaf` as a traced array, or None if it is not numeric."""
     if type(leaf) is Mixed:
         return leaf.value
     if isinstance(leaf, TracedList | Table):
@@ -77,7 +77,7 @@ def _as_tensor(leaf: Any) -> Tensor | None:
 
 
 def _like(leaf: Any, value: Value) -> Any:
-    """A stand-in of the same kind as a leaf, with other elements."""
+    """Returns a stand-in of the same kind as `leaf`, with the elements of `value`."""
     if type(leaf) is Matrix:
         return Matrix(_like(leaf.A, value))
     if type(leaf) is Table:
@@ -101,7 +101,10 @@ class _Flattener(Flattener):
 
 
 class Structure:
-    """A number, an array, or tuples, lists, dicts and objects of those. `values` are its floats."""
+    """A pytree: a number, an array, or tuples, lists, dicts and objects of those.
+
+    `values` are its floating-point and complex leaves.
+    """
 
     def __init__(self, item: Any, name: str) -> None:
         flattener, self._name = _Flattener(), name
@@ -116,21 +119,21 @@ class Structure:
         return self
 
     def holding(self, values: Iterable[Value]) -> Any:
-        """The structure with other floats."""
+        """Rebuilds the structure with `values` in place of its floats."""
         made = dict(zip(self._floats, self._stand_ins(values), strict=True))
         return unflatten(self._tree, (made.get(*pair) for pair in enumerate(self._leaves)))
 
     def of_derivatives(self, values: Iterable[Value]) -> Any:
-        """The structure with other floats, and with None for all other leaves."""
+        """Rebuilds the structure with `values` for its floats, and None for all other leaves."""
         return self.of_items(self._stand_ins(values))
 
     def of_items(self, items: Iterable[Any]) -> Any:
-        """The structure with any objects for its floats, and with None for all other leaves."""
+        """Rebuilds the structure with any objects for its floats, and None for other leaves."""
         made = dict(zip(self._floats, items, strict=True))
         return unflatten(self._tree, map(made.get, range(len(self._leaves))))
 
     def matching(self, item: Any, name: str) -> list[Value]:
-        """For each float, the tangent or the cotangent that `item` has in its place."""
+        """Returns the tangent or cotangent that `item` holds in the place of each float."""
         if (leaves := leaves_like(self._tree, _unlisted(private(item), self._tree))) is None:
             raise TYPE_ERROR(f"{name}: expected the structure of {self._name}")
         names, found = list(paths(self._tree, name)), []
@@ -152,6 +155,6 @@ class Structure:
 
 
 def _unlisted(item: Any, tree: Any) -> Any:
-    """A traced list as its items, where `tree` has a tuple or a short list."""
+    """Returns a traced list as a real one, where `tree` expects a tuple or a short list."""
     is_expected = tree is not None and getattr(tree, "kind", None) in (list, tuple)
     return list(item) if is_expected and type(item) is TracedList else item

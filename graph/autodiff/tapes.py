@@ -41,7 +41,7 @@ Ranges = Mapping[Sym, tuple[Int, Int]]
 
 
 def extent(number: Int, ranges: Ranges, unknown: set[Sym]) -> tuple[Int, Int] | None:
-    """What a number lies between while indices pass over their ranges, if that is known."""
+    """Returns the bounds of `number` while indices run over `ranges`, or None if unknown."""
     known: dict[Any, Any] = dict(ranges) | dict.fromkeys(unknown)
     moving = set(known)
     for part in sym.in_dependency_order(number, known):
@@ -84,14 +84,14 @@ class Site(NamedTuple):
     """A place in the innermost of some nested `bodies`: ahead of the node at `position`."""
 
     bodies: tuple[Graph, ...]
-    #: By the index of each loop around, the most trips that it makes, if that is known.
+    #: By the index of each enclosing loop: the most trips that it makes, if that is known.
     trips: Mapping[Sym, Int | None]
     position: int
 
 
 @dataclass(eq=False)
 class _Tape:
-    """What `compute` gives each time that a run comes to the `site`.
+    """The record of what `compute` gives each time that a run passes `site`.
 
     Where the trips and the sizes have bounds it is an array, with an axis for each loop. Otherwise
     it is a stack: one heap of elements, and one that holds their number.
@@ -100,7 +100,7 @@ class _Tape:
     site: Site
     compute: Callable[[], Value]
     type: TensorType
-    #: What the backward trips read, until the forward ones have been made to fill it.
+    #: Placeholders that the backward trips read, until `Tapes.install` replaces them.
     stores: tuple[Value, ...]
 
     @property
@@ -144,7 +144,7 @@ def _set(counter: Value, count: Value) -> None:
 
 
 def _move(counter: Value, step: Int) -> tuple[Value, Value]:
-    """Adds to the size of a stack. Gives that before and after."""
+    """Adds `step` to the size of a stack. Returns the size before and after."""
     before = _count(counter)
     _set(counter, after := build.apply(graph(), "add", before, build.scalars(graph(), [step])))
     return before, after
@@ -170,7 +170,7 @@ class Tapes:
         return not all(tape.is_array for tape in self.entries.values())
 
     def most(self, size: Int | Value, trips: Mapping[Sym, Int | None]) -> Int | None:
-        """A bound of a size in the loops that make at most so many `trips`, by their indices."""
+        """Returns an upper bound of `size` inside loops of at most `trips`, or None."""
         ranges = {x: (0, count - 1) for x, count in trips.items() if count is not None}
         unknown = self._unknown | (trips.keys() - ranges.keys())
         ends = None if isinstance(size, Value) else extent(size, {**self.ranges, **ranges}, unknown)
@@ -179,7 +179,7 @@ class Tapes:
     def read(
         self, key: Hashable, site: Site, type_: TensorType, compute: Callable[[], Value]
     ) -> Value:
-        """In a backward trip, what `compute` has given at the site in its forward trip."""
+        """Returns, in a backward trip, what `compute` gave at `site` in the forward trip."""
         if (key := (site.bodies[-1], key)) not in self.entries:
             sizes = (self.most(size, site.trips) for size in type_.shape)
             shape: tuple[Any, ...] = (*site.trips.values(), *sizes)
@@ -189,7 +189,7 @@ class Tapes:
         return self.entries[key].read()
 
     def install(self, home: list[Node], limit: int | None) -> dict[Value, Value]:
-        """Has the forward trips fill the tapes. Returns what stands for each of their `stores`."""
+        """Makes the forward trips fill the tapes. Returns the value for each placeholder."""
         tapes, made = self.entries.values(), dict[Value, Value]()
         made |= {x: new_heap() for tape in tapes if not tape.is_array for x in tape.stores}
         counters = [made[tape.stores[1]] for tape in tapes if not tape.is_array]
@@ -198,7 +198,7 @@ class Tapes:
             writes[tape.site.bodies[-1], tape.site.position].append(tape)
 
         def thread(node: Node, arrays: dict[_Tape, Value]) -> dict[_Tape, Value]:
-            """Passes the arrays that a branch or a loop writes through it."""
+            """Threads the tapes that a branch or a loop writes through it, as extra state."""
             if not (
                 inside := [x for body in bodies_of(node) for x in tapes if body in x.site.bodies]
             ):

@@ -111,7 +111,7 @@ def _filled(found: Seeds, likes: Sequence[Value]) -> list[Value]:
 
 
 def _conjugated(values: Iterable[Value]) -> list[Value]:
-    """A user's complex cotangents are the conjugates of ours, as they are in JAX."""
+    """Conjugates complex values: users' cotangents are the conjugates of ours, as in JAX."""
     return [new_array(x).conj().value if x.dtype.kind == "c" else x for x in values]
 
 
@@ -165,12 +165,12 @@ class _Call:
             return tuple(x.of_derivatives(own) for x, own in self._by_argument(_conjugated(found)))
 
     def _by_argument(self, items: Iterable[Any]) -> Iterator[tuple[Structure, Iterable[Any]]]:
-        """Each argument with its share of `items`, which has one for each variable."""
+        """Pairs each argument with its share of `items`, which has one for each variable."""
         rest = iter(items)
         return ((x, itertools.islice(rest, len(x.values))) for x in self.arguments)
 
     def jacobian(self, is_bare: bool) -> Any:
-        """By a forward pass for each column or a backward one for each row, whichever are fewer."""
+        """Builds the Jacobian by forward mode per column or reverse mode per row: the fewer."""
         function, results = self.function, self.results.require_floats().values
         if any(x.dtype.kind == "c" for x in (*function.variables, *results)):
             raise TYPE_ERROR("jacobian: expected real arguments and results; use jvp or vjp")
@@ -195,7 +195,7 @@ class _Call:
         return self.results.of_items(map(by_argument, rows))
 
     def _is_tall(self) -> bool:
-        """Whether forward passes are better. Each runs the function again, and suits no `vjp=`."""
+        """Whether forward mode suits the Jacobian. It reruns the function, and takes no `vjp=`."""
         function = self.function
         has_users_rule = any(
             isinstance(x.op, Mark) and callable(x.op.rule) for x in within(function.nodes)
@@ -225,7 +225,7 @@ class _Call:
 def _stacked(
     source: Value, targets: Sequence[Value], position: int, linear: Callable[[int, Value], Seeds]
 ) -> list[Value]:
-    """A linear function at each unit vector like `source`, whose axes come before a target's."""
+    """Stacks the results of `linear` at each unit vector like `source`, on leading axes."""
     index = graph().shapes.new_index(sym.SIZE_LIMIT)
 
     def trip(blocks: Sequence[Value]) -> tuple[Value, list[Value]]:
@@ -245,6 +245,6 @@ def _with_row(block: Value, index: Int, row: Value) -> Value:
 
 
 def _turned(block: Value, rank: int) -> Value:
-    """With its last `rank` axes first."""
+    """Moves the last `rank` axes of `block` to the front."""
     split = block.rank - rank
     return build.transpose(graph(), block, [*range(split, block.rank), *range(split)])

@@ -70,10 +70,11 @@ def rewrite_graph(
     tiling_threads: Int | None = None,
     after: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """Readies `graph` for lowering. With `verified`, the verifier runs after each pass.
+    """Runs the passes that prepare `graph` for lowering, in place.
 
-    So does `after`, with the name of the pass. If it `follows_fortran`, the graph's inputs and
-    outputs are NumPy's arrays. With `tiling_threads`, chains of layers are tiled for so many.
+    With `verified`, the verifier runs after each pass. `after` is called after each pass with its
+    name. `follows_fortran` says that the inputs and outputs are NumPy arrays, which may be in
+    Fortran order. With `tiling_threads`, chains of layers are tiled for that many threads.
     """
 
     def run(*passes: Pass) -> bool:

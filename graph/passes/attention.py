@@ -35,14 +35,14 @@ _MOST_TERMS = 6
 
 
 def find_attention(graph: Graph) -> bool:
-    """`softmax(queries @ keys * scale + mask) @ values`.
+    """Replaces `softmax(queries @ keys * scale + mask) @ values` by an `Attention` node.
 
     The scale is optional, and the mask is any number of terms, or a `where` that hides keys.
     """
     uses = graph.use_counts()
 
     def plain(value: Value) -> Value:
-        """Behind any reshapes that change no size in this call, and then none in the variant."""
+        """Skips the reshapes that change no size in this call, and notes guards for that."""
         while isinstance(value.op, ops.Reshape) and uses[value] == 1:
             [source] = value.operands
             is_same = source.rank == value.rank and sym.every(
@@ -55,7 +55,7 @@ def find_attention(graph: Graph) -> bool:
         return value
 
     def product_of(scores: Value, depth: int = _MOST_TERMS) -> tuple[Value, list[_Step]] | None:
-        """The product behind `scores`, and the steps that lead from it to them."""
+        """Returns the matmul behind `scores`, and the scales and masks applied to it."""
         scores = plain(scores)
         if uses[scores] != 1 or not depth:
             return None
@@ -113,7 +113,7 @@ def _scale_and_mask(graph: Graph, steps: Sequence[_Step], dtype: np.dtype) -> tu
 
 
 class _Hidden(NamedTuple):
-    """A `where` that has `scores` at `position` among its operands, and else a hiding constant."""
+    """A `where` that picks `scores`, its operand at `position`, or a key-hiding constant."""
 
     scores: Value
     operands: tuple[Value, ...]
@@ -134,7 +134,7 @@ def _hidden_by(value: Value) -> _Hidden | None:
 
 
 def _without_nan_guard(weights: Value) -> Value | None:
-    """`x` of `where(isnan(x), 0, x)`."""
+    """Returns `x` if `weights` is `where(isnan(x), 0, x)`, or else None."""
     if not (operands := operands_of(weights, "where")):
         return None
     is_nan, zero, x = operands
@@ -162,7 +162,10 @@ def _attend(graph: Graph, op: ops.Attention, *operands: Value) -> Value:
 
 
 def _as_stored(graph: Graph, *matrices: Value) -> Sequence[Value]:
-    """The CPU's kernels read keys and values of 16 bits, so a cache of those is not widened."""
+    """Returns keys and values in their stored 16 bits, if they were only widened.
+
+    The CPU's kernels read that form, so a 16-bit KV cache needs no float32 copy.
+    """
     sources = list(map(behind_views, matrices))
     if graph.device != CPU or not all(map(is_widened, sources)):
         return matrices
@@ -172,7 +175,10 @@ def _as_stored(graph: Graph, *matrices: Value) -> Sequence[Value]:
 
 @node_pass
 def transpose_heads_first(graph: Graph, node: Node) -> Value | None:
-    """Attention writes its result as a transpose wants it, but not across a reshape."""
+    """Swaps a reshape and a transpose that follow attention.
+
+    Attention can write its result in the order that a transpose wants, but not across a reshape.
+    """
     op = node.op
     if not isinstance(op, ops.Transpose) or not isinstance(node.inputs[0].op, ops.Reshape):
         return None

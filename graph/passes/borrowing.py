@@ -1,4 +1,4 @@
-"""Has NumPy's loops compute the functions that they compute faster than a fused loop would."""
+"""Calls NumPy's inner loops for the functions that they compute faster than a fused loop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..ir import Graph, Node, Value
 from ..ops.elementwise import LIBRARY_CALL
 from ..ops.ufuncs import InnerLoop, UfuncCall
 
-# With AVX-512, NumPy looks these up in tables that lie in registers.
+# With AVX-512, NumPy computes these from lookup tables held in registers.
 _FASTER_IF_DISPATCHED = {"power", "log2", "log10", "exp2"}
 
 

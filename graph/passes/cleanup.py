@@ -1,4 +1,4 @@
-"""Removes state that nothing needs, and nodes that repeat others."""
+"""Dead loop state elimination and common subexpression elimination."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def remove_dead_state(graph: Graph) -> bool:
 
 
 def _without(items: Iterable[_T], positions: Container[int], first: int = 0) -> list[_T]:
-    """`positions` count from the item at `first`."""
+    """Returns `items` without those at `positions`, which count from the item at `first`."""
     return [item for position, item in enumerate(items, -first) if position not in positions]
 
 

@@ -1,4 +1,4 @@
-"""Finds the loops whose trips do not depend on one another, so that threads can share them."""
+"""Finds the loops whose trips are independent, so that threads can share them."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ from ..symbolic import Int, Sym
 
 
 class Independence(NamedTuple):
-    """Bind's condition for a loop's trips to be independent, or else why they are not."""
+    """The condition under which a loop's trips are independent, or the reason why they are not."""
 
     holds: Int
     reason: str = ""
-    #: The positions of the state that no trip reads, so that only the last one's counts.
+    #: The positions of the state that no trip reads, so that only the last trip's value counts.
     private: tuple[int, ...] = ()
 
 
 def count_trips(graph: Graph) -> bool:
-    """Computes a counter, such as the length of a list that each trip appends to, from the index.
+    """Replaces a loop's counter, such as the length of a growing list, by the loop's index.
 
     The list then gets its room ahead of the loop, so that no trip moves it.
     """
@@ -71,7 +71,7 @@ def _count_trips(graph: Graph, node: Node, op: Loop, index: Sym) -> Iterator[tup
 
 
 def independence_of(node: Node, most: Int) -> Independence:
-    """For a loop of `most` trips, whose body has been rewritten."""
+    """Analyses whether the `most` trips of a loop are independent. Its body must be rewritten."""
     op = node.op
     assert isinstance(op, Loop)
     [body], private, holds = op.bodies, [], list[Int]()
@@ -98,6 +98,7 @@ def independence_of(node: Node, most: Int) -> Independence:
 
 
 def makes_all_trips(node: Node, may_start: bool = False) -> bool:
+    """Whether a loop never ends early. With `may_start`, its start condition is ignored."""
     assert isinstance(node.op, Loop)
     [body], start = node.op.bodies, node.inputs[1]
     starts = may_start or (start.data is not None and bool(start.data))
@@ -113,7 +114,10 @@ def _nodes_in(body: Graph) -> Iterator[Node]:
 
 
 def _first_effect(loop: Node, body: Graph, index: Sym) -> Node | None:
-    """Lists may be read, or else each trip may add its own item to those that have the room."""
+    """Returns the first node of a loop's body whose side effect forces the trips into order.
+
+    Trips may read lists, or each append its own item to a list whose room is reserved.
+    """
     outside = {x.value: value for x, value in zip(body.inputs, loop.inputs[2:], strict=True)}
     stores = [node for node in _nodes_in(body) if isinstance(node.op, heaps.Store)]
     stored = {node.inputs[0] for node in stores}
@@ -135,9 +139,9 @@ def _first_effect(loop: Node, body: Graph, index: Sym) -> Node | None:
 
 
 def _versions(body: Graph, versions: set[Value], regions: list[ops.Slice]) -> list[int] | None:
-    """Follows an array through its updates, and collects the regions that are read or written.
+    """Follows an array through its updates, adding what is read or written to `regions`.
 
-    Returns the positions of the outputs that are its versions. None if anything uses all of it.
+    Returns the positions of the outputs that are versions of it, or None if a node uses all of it.
     """
     for node in body.nodes:
         used, op = [n for n, x in enumerate(node.inputs) if x in versions], node.op
@@ -170,7 +174,7 @@ def _through_bodies(
 
 
 def _are_apart(regions: Sequence[ops.Slice], axis: int, index: Sym, most: Int) -> Int:
-    """Whether a trip has one position on `axis` for all regions, and no other trip has it."""
+    """Returns the condition that all `regions` lie at one position on `axis`, unique to a trip."""
     starts = {region.starts[axis] if region.shape[axis] == 1 else None for region in regions}
     if len(starts) != 1 or not isinstance(start := starts.pop(), Sym):
         return 0
@@ -189,6 +193,6 @@ def _are_apart(regions: Sequence[ops.Slice], axis: int, index: Sym, most: Int) -
 
 
 def _is_invariant(number: Int, index: Sym) -> bool:
-    """Whether it has its value before the loop of `index` starts."""
+    """Whether `number` is known before the loop of `index` starts."""
     latest = number.latest if isinstance(number, Sym) else None
     return latest is None or latest.serial < index.serial

@@ -1,4 +1,4 @@
-"""A graph in Graphviz's DOT language."""
+"""Prints a graph in Graphviz's DOT language."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from ..ops.control import Control
 
 
 def as_dot(graph: Graph) -> str:
-    """Sizes are those of the call being compiled. A body is a cluster beside its node."""
+    """Returns `graph` in DOT, at the sizes of the call being compiled. Bodies are clusters."""
     lines = ["digraph {", '  node [shape=box, fontname="sans-serif"];', *_lines(graph, "n"), "}"]
     return "\n".join(lines) + "\n"
 
 
 def _quoted(*lines: str) -> str:
-    """Names come from models, so nothing in them may mean anything to DOT."""
+    """Returns a DOT string of `lines`, fully escaped, since names come from models."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     plain = ("".join(c if c.isprintable() else " " for c in line) for line in lines if line)
     return '"' + "\\n".join(line.translate(escapes) for line in plain) + '"'

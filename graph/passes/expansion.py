@@ -24,7 +24,7 @@ def _is_expandable(node: Node) -> bool:
 
 
 def with_expansions(machine: Machine) -> Machine:
-    """For placement: `expand_off_cpu` serves the devices that have no such kernels."""
+    """Returns `machine`, with the ops that `expand_off_cpu` expands counted as having kernels."""
 
     def has_kernel(node: Node, device: str) -> bool:
         return _is_expandable(node) or machine.has_kernel(node, device)
@@ -33,7 +33,7 @@ def with_expansions(machine: Machine) -> Machine:
 
 
 def split_complex(graph: Graph) -> bool:
-    """Computes complex arithmetic in real parts on the CPU too, where those can fuse."""
+    """Splits complex arithmetic on the CPU into real and imaginary parts, where those fuse."""
     calls = {x for x in graph.nodes if isinstance(x.op, UfuncCall) and _is_expandable(x)}
     read = {x.node for node in calls for x in node.inputs}
 

@@ -1,4 +1,4 @@
-"""Computes at compile time, or at bind time, what need not wait for a run."""
+"""Constant folding, and folding of arithmetic on sizes into the shape program."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ ConstantEvaluator = Callable[[Graph, Node], np.ndarray]
 
 # A result that outgrows its operands by more bytes than this is cheaper to make than to keep.
 _MOST_GROWTH = 1 << 20
-# So short an `Iota` becomes a constant, so that the indices that are made from it fold too.
+# An `Iota` up to this length becomes a constant, so that indices made from it fold too.
 _MOST_POSITIONS = 4096
-# All results together have at most this many times the elements of the constants that were there,
-# and this many more. Whatever would pass that is left for the run.
+# Folded results together have at most this many times the elements of the original constants, plus
+# this many. Whatever would pass that budget is computed at run time.
 _MOST_COPIES, _SPARE_ELEMENTS = 16, 1 << 26
 
 
@@ -46,7 +46,10 @@ def fold_shapes(graph: Graph, node: Node) -> Value | None:
 
 
 def fold_constants(graph: Graph, evaluate: ConstantEvaluator, widens: bool = True) -> bool:
-    """Unless it `widens`, narrow matrices stay so, for the passes that look for them."""
+    """Replaces nodes whose operands are all constants by their results.
+
+    Without `widens`, casts of 8- and 16-bit matrices stay, for the quantisation passes to find.
+    """
     packed = _packed_operands(graph)
     if graph.foldable is None:
         given = (value.data.size for value in graph.use_counts() if value.data is not None)
@@ -81,7 +84,7 @@ def fold_constants(graph: Graph, evaluate: ConstantEvaluator, widens: bool = Tru
 
 
 def fold_into_bodies(graph: Graph) -> bool:
-    """A body takes in the operands that have become constants, so that its own passes see them."""
+    """Moves constant operands into the bodies of branches and loops, for their passes to see."""
     changed = False
     for node in graph.nodes:
         if not isinstance(op := node.op, Control):
@@ -101,7 +104,7 @@ def fold_into_bodies(graph: Graph) -> bool:
 
 
 def _packed_operands(graph: Graph) -> set[Value]:
-    """Weights that a kernel would pack in each run unless they are constant, and their sources."""
+    """Returns the weights that a kernel packs on each run unless constant, and their sources."""
     found = set[Value]()
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.MatMul | Convolution | ops.Recurrence | Control) or (

@@ -30,7 +30,7 @@ def transpose_inputs(graph: Graph) -> bool:
 
 
 def transpose_outputs(graph: Graph) -> bool:
-    """Results that follow such arguments are in Fortran order too, as in NumPy."""
+    """Returns results in Fortran order where they follow such arguments, as NumPy does."""
     if all(source.order is not MemoryOrder.FORTRAN for source in graph.inputs):
         return False
     for index, value in enumerate(graph.outputs):

@@ -1,4 +1,4 @@
-"""Sees through what exporters do to the keys and values of attention, which would copy them.
+"""Looks through the reshapes that exporters apply to attention's keys and values.
 
 They repeat the heads that queries share, and join axes only to split them again. The sizes in those
 reshapes are often equal without being provably so, and then they guard the variant.
@@ -20,14 +20,14 @@ from ..symbolic import Int, Shape
 
 
 class _Part(NamedTuple):
-    """Of an axis: an axis of the source, or with None, a repetition."""
+    """One factor of an axis: an axis of the source, or a repetition if `axis` is None."""
 
     axis: int | None
     size: Int
 
 
 class Heads(NamedTuple):
-    """Some matrices are `factor` times these, each of which stands `repeats` times in a row."""
+    """Keys or values as `factor * matrices`, with each head repeated `repeats` times in a row."""
 
     matrices: Value
     repeats: int = 1
@@ -35,6 +35,7 @@ class Heads(NamedTuple):
 
 
 def heads_of(graph: Graph, value: Value, takes_factor: bool) -> Heads:
+    """Returns keys or values without their copies, and with `takes_factor` without a scale."""
     chain, factor, since = [value], None, 0
     while True:
         last = chain[-1]
@@ -61,7 +62,7 @@ def heads_of(graph: Graph, value: Value, takes_factor: bool) -> Heads:
 
 
 def _fuses(value: Value) -> bool:
-    """Whether a factor on it costs no pass of its own."""
+    """Whether a multiplication of `value` would fuse, and so cost no pass of its own."""
     is_computed = isinstance(value.op, ops.Elementwise | ops.Cast | TakesEpilogue)
     return is_computed and not is_widened(value)
 
@@ -108,7 +109,7 @@ def _as_one_view(graph: Graph, source: Value, views: list[ops.View]) -> Heads | 
 
 
 def _regrouped(graph: Graph, parts: list[_Part], shape: Shape) -> list[list[_Part]]:
-    """The parts that make each size of this call. Nothing if some are left over."""
+    """Groups `parts` into the axes of `shape`. Returns an empty list if some are left over."""
     example, axes = graph.shapes.example, list[list[_Part]]()
     for size in shape:
         taken: list[_Part] = []

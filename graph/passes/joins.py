@@ -1,4 +1,4 @@
-"""Moves a reshape that would copy below the ops that can as well work on its axes apart.
+"""Sinks a reshape that would copy below the ops that can work on the unmerged axes.
 
 Exporters join the batch with the heads of attention, and a group's channels with space for a norm.
 A later reshape parts them again, and then neither is left.
@@ -21,11 +21,11 @@ _Passing = ops.Transpose | ops.Elementwise | ops.Reduce | ops.Composite
 
 
 class _Joined(NamedTuple):
-    """A value is `source` with some neighbouring axes joined: `counts` of them for each of its."""
+    """A value that is `source` with neighbouring axes merged: `counts[i]` of them in axis `i`."""
 
     source: Value
     counts: tuple[int, ...]
-    #: What must hold for that.
+    #: The condition on sizes under which that holds.
     condition: Int = 1
 
     @property
@@ -67,7 +67,10 @@ def _is_batched(node: Node) -> bool:
 
 
 def _as_join(graph: Graph, node: Node) -> _Joined | None:
-    """For a reshape that strides cannot express. It may first split an axis by a constant."""
+    """Returns a reshape that strides cannot express as a merge of axes, or else None.
+
+    The reshape may first split an axis by a constant.
+    """
     [x], shape, example = node.inputs, node.output.shape, graph.shapes.example
     if not isinstance(x.op, ops.Transpose) or sym.is_data_dependent(*shape, *x.shape):
         return None
@@ -96,7 +99,7 @@ def _as_join(graph: Graph, node: Node) -> _Joined | None:
 
 
 def _sunk(graph: Graph, node: Node, model: Value, joined: dict[Value, _Joined]) -> _Joined | None:
-    """Adds the node's op on the parts of `model`'s axes, if it can work on those."""
+    """Adds the op of `node` on the unmerged axes of `model`. Returns None if it cannot."""
     op, (source, counts, condition), groups = node.op, joined[model], joined[model].groups
     shapes = [source.shape]
     if isinstance(op, ops.Transpose):
@@ -131,7 +134,7 @@ def _is_spread(graph: Graph, node: Node, operand: Value) -> bool:
 
 
 def _apart(x: Value, model: Value, joined: _Joined) -> tuple[Shape, Int]:
-    """The shape of another operand with `model`'s axes apart, and what must hold for that."""
+    """Returns the shape of `x` with its axes split like `model`'s, and the condition for that."""
     if not x.rank or x.rank > model.rank:
         return x.shape, int(not x.rank)
     shape, fits = list[Int](), list[Int]()

@@ -1,4 +1,4 @@
-"""How long each pass takes, and whether it changes anything."""
+"""Records how long each pass takes, and whether it changes anything."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 @dataclass
 class PassReport:
-    """A pass may run in several rounds, and on each body of a branch or a loop."""
+    """The totals of one pass, over all rounds and all bodies of branches and loops."""
 
     name: str
     runs: int = 0
@@ -19,7 +19,7 @@ class PassReport:
 
 
 class PassLog(dict[str, PassReport]):
-    """In the order of their first runs."""
+    """The report of each pass by name, in the order of first runs."""
 
     def run(self, name: str, rewrite: Callable[[], bool]) -> bool:
         report, start = self.setdefault(name, PassReport(name)), time.perf_counter()

@@ -1,4 +1,4 @@
-"""Norms over the space of an image whose channels are last, which one loop would read badly."""
+"""Rewrites the spatial norms of channels-last images, which one loop would read badly."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..ir import Graph, Node, Value
 from ..ops.sliding import Convolution, Pooling
 from .fusion.costs import LONG_COLUMN
 
-# A convolution is thin if it has so many times more filters than a window has elements.
+# A convolution is thin if it has this many times more filters than a window has elements.
 _LEAST_GROWTH = 4
 
 
@@ -65,7 +65,7 @@ def _split(channels_last: set[Value], graph: Graph, node: Node) -> Value | None:
 
 
 def _as_planes(x: Term) -> Term | None:
-    """The result of a thin convolution as [N, F, pixels]: its filters times a copy of its windows.
+    """Recomputes a thin convolution as [N, F, pixels]: its filters times a copy of its windows.
 
     That copy is much smaller than the result, whose planes are then normalised in the cache.
     """

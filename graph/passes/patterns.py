@@ -1,4 +1,4 @@
-"""Recognises the large ops that exporters and users spell out in small ones."""
+"""Recognises layer norm, softmax and GELU where they are spelled out in small ops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..ir import Graph, Node, Value
 
 @node_pass
 def find_layer_norm(graph: Graph, node: Node) -> Value | None:
-    """`d / sqrt(mean(d * d) + epsilon)`, where `d = x - mean(x)`."""
+    """Matches `d / sqrt(mean(d * d) + epsilon)`, where `d = x - mean(x)`."""
     for centred, deviation in _quotients(node.output):
         for x, mean in pairs_of(centred, "subtract"):
             op = mean.op
@@ -32,7 +32,7 @@ def find_layer_norm(graph: Graph, node: Node) -> Value | None:
 
 @node_pass
 def find_softmax(graph: Graph, node: Node) -> Value | None:
-    """`e / sum(e)`, where `e = exp(x - max(x))`."""
+    """Matches `e / sum(e)`, where `e = exp(x - max(x))`."""
     for weights, total in _quotients(node.output):
         for shifted in operands_of(weights, "exp"):
             for x, peak in pairs_of(shifted, "subtract"):
@@ -48,7 +48,7 @@ def find_softmax(graph: Graph, node: Node) -> Value | None:
 
 @node_pass
 def find_gelu(graph: Graph, node: Node) -> Value | None:
-    """`x * 0.5 * (1 + erf(x / sqrt(2)))`, with the factors in any order."""
+    """Matches `x * 0.5 * (1 + erf(x / sqrt(2)))`, with the factors in any order."""
     for product, third in pairs_of(node.output, "multiply"):
         for first, second in pairs_of(product, "multiply"):
             for x, half, gate in (
@@ -62,7 +62,7 @@ def find_gelu(graph: Graph, node: Node) -> Value | None:
 
 
 def _quotients(value: Value) -> list[tuple[Value, Value]]:
-    """Each way to read `value` as `a / b` or `a * (1 / b)`."""
+    """Returns each `(a, b)` for which `value` is `a / b` or `a * (1 / b)`."""
     return pairs_of(value, "divide") + [
         (a, b)
         for a, reciprocal in pairs_of(value, "multiply")

@@ -1,4 +1,4 @@
-"""Gives each node a device, and joins the devices by as few copies as will do."""
+"""Device placement: gives each node a device, and inserts the fewest copies between them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .cleanup import remove_dead_nodes
 
 @dataclass(frozen=True)
 class Machine:
-    """What passes need to know of the devices."""
+    """The devices that placement may use, and which kernels they have."""
 
     default: str
     #: Where a CUDA kernel runs if nothing else says.
@@ -54,7 +54,10 @@ def _producer(value: Value) -> Node | None:
 
 
 def _assign(graph: Graph, machine: Machine) -> None:
-    """By strength: what is asked, what follows a copy, what the readers share, the default."""
+    """Gives each node a device.
+
+    By priority: the one asked for, that of a copied operand, that of all readers, the default.
+    """
     chosen = {node: node.device for node in graph.nodes if node.device and _computes(node)}
     for node in graph.nodes:
         op = node.op

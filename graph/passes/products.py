@@ -1,4 +1,4 @@
-"""Prepares matrix products for a GPU, where each launch costs and 16-bit floats are fast."""
+"""Prepares matmuls for a GPU, where each launch costs and 16-bit floats are fast."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..ir import Graph, Node, Value, constant
 
 
 def join_products(graph: Graph) -> bool:
-    """One operand times several matrices of weights, with their biases, becomes one product."""
+    """Merges the matmuls of one operand by several constant matrices, with their biases."""
     uses, results = graph.use_counts(), set(graph.results)
     readers = {value: node for node in graph.nodes for value in node.inputs}
     layers: defaultdict[object, dict[Value, tuple[np.ndarray, ...]]] = defaultdict(dict)
@@ -59,7 +59,7 @@ def join_products(graph: Graph) -> bool:
 
 
 def narrow_products(graph: Graph) -> bool:
-    """Gives a product its operands in the 16 bits that the program has them in.
+    """Gives a GPU's matmul its operands in the 16-bit dtype that the program stores them in.
 
     A computed one is then rounded for all its readers, so that only the rounded form is stored.
     """

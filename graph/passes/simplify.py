@@ -46,14 +46,14 @@ def simplify_arithmetic(graph: Graph, node: Node) -> Value | None:
 
 
 def _small_power(graph: Graph, x: Value, exponent: float | None) -> Value | None:
-    """A whole or half exponent as products and a root, which are within a few roundings."""
+    """Rewrites a whole or half power as products and a root, within a few roundings."""
     if exponent is None or not (exponent in (2, 3) or x.dtype in (np.float32, np.float64)):
         return None
     if not 0 < abs(exponent) <= _MOST_EXPONENT or exponent * 2 % 1:
         return None
     apply, factors = functools.partial(build.apply, graph), []
     if exponent % 1:
-        # Unlike its root, such a power of -0.0 or of minus infinity is that of its size.
+        # Unlike sqrt, such a power of -0.0 or of minus infinity is that of the absolute value.
         x = apply("where", apply("equal", x, -np.inf), np.inf, apply("add", x, 0))
         factors.append(apply("sqrt", x))
     square = x
@@ -95,7 +95,7 @@ def simplify_views(graph: Graph, node: Node) -> Value | None:
 
 
 def _gather_once(graph: Graph, table: Value, indices: Value) -> Value | None:
-    """Looks indices up before they are repeated, unless they may be repeated no times."""
+    """Moves a gather ahead of the broadcast of its indices, unless that may be empty."""
     is_used = sym.less(0, indices.size)
     if sym.is_data_dependent(is_used) or not graph.shapes.example(is_used):
         return None
@@ -108,7 +108,7 @@ def _gather_once(graph: Graph, table: Value, indices: Value) -> Value | None:
 def _sink_past_movement(
     graph: Graph, op: ops.Concat | ops.Gather | ops.Update, inputs: tuple[Value, ...]
 ) -> Value | None:
-    """Lets joining, resizing and padding work on an image as it is stored."""
+    """Sinks a transpose below a concatenation, gather or pad, which then works on stored data."""
     view = inputs[-1 if isinstance(op, ops.Update) else 0].op
     if not isinstance(view, ops.Transpose):
         return None
@@ -150,7 +150,7 @@ def _merge_view(graph: Graph, op: ops.View, x: Value) -> Value | None:
 
 
 def _copy_in_order(graph: Graph, op: ops.Transpose, x: Value) -> Value | None:
-    """Lets the copy behind a shuffle of channels or pixels write its result channels last."""
+    """Merges the transposes around a channel or pixel shuffle, so its copy is channels last."""
     [source] = x.operands
     if not isinstance(before := source.op, ops.Transpose):
         return None
@@ -163,7 +163,7 @@ def _copy_in_order(graph: Graph, op: ops.Transpose, x: Value) -> Value | None:
 
 
 def _reshape_first(graph: Graph, op: ops.Reshape, before: ops.Transpose, x: Value) -> Value | None:
-    """A transpose of a reshape in place of the reverse, so that it can meet the next transpose."""
+    """Swaps a transpose and the reshape after it, so that it can meet the next transpose."""
     layout = op.layout(before.layout(Layout.dense(x.shape)))
     if layout is None or (order := layout.storage_order()) is None:
         return None

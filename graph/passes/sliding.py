@@ -36,7 +36,7 @@ def sink_interleaves(graph: Graph, node: Node) -> Value | None:
 
 @node_pass
 def fold_padding(graph: Graph, node: Node) -> Value | None:
-    """Zeros around an image become the convolution's own padding."""
+    """Folds zero padding of an image into the convolution's own padding."""
     if not isinstance(op := node.op, Convolution):
         return None
     image = node.inputs[0]
@@ -63,7 +63,7 @@ def _is_zeros(value: Value) -> bool:
 
 
 def fold_into_convolutions(graph: Graph) -> bool:
-    """Scales and shifts go into the weights and the bias, and a residual and limits into the op."""
+    """Folds scales, shifts, residuals and clamps into the convolution that they follow."""
     uses = graph.use_counts()
 
     def fold(graph: Graph, node: Node) -> Value | None:
@@ -88,7 +88,7 @@ def fold_into_convolutions(graph: Graph) -> bool:
 def _absorb(
     op: Convolution, function: str, value: Value, other: Value
 ) -> tuple[Convolution, tuple[Value, ...]] | None:
-    """The op and operands that give `function(value, other)`, where `op` made `value`."""
+    """Returns the op and operands that compute `function(value, other)`, if `op` can absorb it."""
     (low, high), number = op.limits, scalar_of(other)
     if function in ("maximum", "minimum") and number is not None and low <= number <= high:
         limits = (number, high) if function == "maximum" else (low, number)
@@ -118,7 +118,7 @@ def _absorb(
 
 
 def _per_channel(value: Value, image: Value) -> np.ndarray | None:
-    """The numbers of a constant that varies only along the channels of `image`."""
+    """Returns the elements of `value` if it is a constant that varies only by channel."""
     if value.data is None or any(size != 1 for size in value.shape[:-1]):
         return None
     return value.data.ravel() if value.size in (1, image.shape[-1]) else None

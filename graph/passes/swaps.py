@@ -1,4 +1,4 @@
-"""Makes two trips one where a loop swaps arrays, as in `a, b = b, a`. Each then stays in place."""
+"""Unrolls by two the loops that swap arrays, as in `a, b = b, a`, so each stays in place."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def pair_swapping_trips(graph: Graph) -> bool:
 
 
 def inline_settled_branches(graph: Graph) -> bool:
-    """Such a branch picks which array is which after a known count of swaps."""
+    """Inlines the branches whose conditions are known at compile time.
+
+    Such a branch picks which array is which after a known count of swaps.
+    """
     nodes, graph.nodes, results = graph.nodes, [], dict[Value, Value]()
     for node in nodes:
         node.inputs = tuple(results.get(value, value) for value in node.inputs)
@@ -84,7 +87,7 @@ def _in_pairs(graph: Graph, node: Node, op: Loop) -> Sequence[Value]:
 
 
 def _inline(graph: Graph, body: Graph, operands: Sequence[Value]) -> list[Value]:
-    """Copies the nodes as they are, with the checks of their sizes. Returns the outputs."""
+    """Copies the nodes and size checks of `body` into `graph`. Returns the copied outputs."""
     copies = {given.value: x for given, x in zip(body.inputs, operands, strict=True)}
     graph.shapes.checks |= body.shapes.checks
     for node in body.nodes:

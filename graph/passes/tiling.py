@@ -36,10 +36,10 @@ _BAND_BYTES, _MOST_WEIGHT_BYTES = 640 << 10, 384 << 10
 _LEAST_BYTES = 1 << 20
 # The multiply-adds that take as long as writing a byte to the next level and reading it back.
 _BYTE_COST = 4
-# It costs so many times more where all images together pass the last cache.
+# A byte costs this many times more where all images together exceed the last-level cache.
 _LAST_CACHE_BYTES, _FAR_FACTOR = 24 << 20, 4
 _MOST_NODES = 48
-# Products keep at least so many bands for the threads, as long as each has so many rows.
+# A chain of matmuls keeps this many bands for the threads, as long as each has this many rows.
 _LEAST_BANDS, _LEAST_PRODUCT_ROWS = 16, 96
 
 
@@ -56,7 +56,7 @@ def tile_chains(graph: Graph, threads: Int) -> bool:
     positions, taken = {node: n for n, node in enumerate(graph.nodes)}, set[Node]()
 
     def grown(root: Node) -> _Chain | None:
-        """The most gainful of the chains that end at `root`, if any gains."""
+        """Returns the chain ending at `root` that gains most, or None if none gains."""
         chain, best, most = _Chain(graph.shapes, {root: ()}), None, 0.0
 
         def splits(node: Node) -> bool:
@@ -93,26 +93,26 @@ def tile_chains(graph: Graph, threads: Int) -> bool:
 
 
 def _rows_axis(value: Value) -> int:
-    """The axis that bands divide. An axis before it counts images."""
+    """Returns the axis of `value` that bands divide. An axis before it counts images."""
     return int(value.rank > 2)
 
 
 def _rowed(node: Node) -> list[Value]:
-    """The operands of which a band needs only a part."""
+    """Returns the operands of `node` of which a band needs only some rows."""
     if isinstance(node.op, _Kernel):
         return [node.inputs[0], *node.inputs[3:]]
     return [x for x in node.inputs if x.rank == node.output.rank and x.shape[_rows_axis(x)] != 1]
 
 
 def _moves(node: Node) -> bool:
-    """Whether a row of its result is made from other rows than the same one."""
+    """Whether a row of the result of `node` reads other rows than the same one."""
     if not isinstance(op := node.op, _Sliding):
         return False
     return (_window(node), op.motion.steps[0], op.motion.widths[0]) != (1, 1, (0, 0))
 
 
 def _window(node: Node) -> Int:
-    """The rows that one window spans."""
+    """Returns the number of rows that one window of `node` spans."""
     op = node.op
     assert isinstance(op, _Sliding)
     sizes = op.sizes if isinstance(op, Pooling) else node.inputs[1].shape[1:-1]
@@ -144,7 +144,7 @@ def _can_tile(node: Node, shapes: Shapes) -> bool:
 
 
 def _follows_kernel(value: Value, depth: int = 12) -> bool:
-    """Whether an epilogue would compute it, so that it takes no memory of its own."""
+    """Whether an epilogue would compute `value`, so that it takes no memory of its own."""
     if not isinstance(value.op, ops.Elementwise) or not depth:
         return isinstance(value.op, _Kernel)
     source = next((x for x in value.operands if x.shape == value.shape and x.node), None)
@@ -152,7 +152,7 @@ def _follows_kernel(value: Value, depth: int = 12) -> bool:
 
 
 class _Chain:
-    """`paths` has its nodes, from the last to the first."""
+    """A chain of layers to tile. The keys of `paths` are its nodes, from last to first."""
 
     def __init__(self, shapes: Shapes, paths: dict[Node, _Path]) -> None:
         self._shapes, self.paths = shapes, paths
@@ -190,7 +190,7 @@ class _Chain:
         return stored
 
     def gain(self) -> float:
-        """In multiply-adds for one image, at the sizes of the call being compiled."""
+        """Estimates what tiling saves, in multiply-adds per image at this call's sizes."""
         example, axis = self._shapes.example, self._axis
         sizes = (
             example(sym.product(x.output.shape[axis:])) * x.output.dtype.itemsize
@@ -233,7 +233,7 @@ class _Chain:
         room = sym.maximum(_BAND_BYTES - self.weight_bytes, 2 * self.weight_bytes)
         rows = sym.maximum(room // sym.maximum(row_bytes, 1), 1)
         if not any(isinstance(x.op, _Sliding) for x in self.paths):
-            # The method of a product depends on its rows, so the threads must not decide those.
+            # A matmul's method depends on its rows, so the thread count must not decide those.
             return sym.minimum(rows, sym.maximum(height // _LEAST_BANDS, _LEAST_PRODUCT_ROWS))
         sharing = sym.ceil_divide(threads, sym.maximum(self._result.shape[0], 1))
         bands = sym.ceil_divide(sym.ceil_divide(height, rows), sharing) * sharing
@@ -300,7 +300,7 @@ class _Chain:
 
 
 def _read_by(node: Node, rows: _Span) -> tuple[_Span, Motion]:
-    """The rows of its image that some rows of a sliding node read, and its motion over those."""
+    """Returns the input rows that `rows` of a convolution or pool read, and its padding there."""
     op = node.op
     assert isinstance(op, _Sliding)
     (step, *_), ((before, _), *others) = op.motion.steps, op.motion.widths

@@ -9,7 +9,7 @@ from ..symbolic import Int, Number
 
 
 def verify(graph: Graph) -> str | None:
-    """The first fault in `graph`, if it has one. Sizes are those of the call being compiled."""
+    """Returns the first fault in `graph`, or None. Sizes are those of the call being compiled."""
     defined = {source.value for source in graph.inputs}
 
     def is_defined(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Decides which values share a loop, which are stored, and which are computed again.
+"""Loop fusion: decides which values share a loop, which are stored, and which recomputed.
 
 May import: graph, ops, builders.
 """

@@ -1,4 +1,4 @@
-"""The cost model of fusion: what it takes to compute a value again instead of storing it."""
+"""The cost model of fusion: what it takes to recompute a value instead of storing it."""
 
 from __future__ import annotations
 
@@ -19,21 +19,21 @@ from ...ops.user import UserCall
 from ...shapes import with_rank
 from ...symbolic import Int
 
-# In one loop, computing a value again for each shifted read pays up to this many loads and cycles.
+# In one loop, recomputing a value for each shifted read pays up to this many loads and cycles.
 _MOST_REPEATED = 16
 # Another loop finds nothing in the cache, so it may repeat only one stream and a few cycles.
 _MOST_SHARED_CYCLES = 4
-#: From so many rows, a reduction down columns is a loop of its own, which reads them in order.
+#: From this many rows, a reduction down columns gets its own loop, which reads rows in order.
 LONG_COLUMN = 256
 _SHORT_SIZES = range(2, 5)
-# Below this, writing out a short axis gains less than a variant for each of its sizes costs.
+# Below this, unrolling a short axis gains less than a variant for each of its sizes costs.
 _LEAST_UNROLLED_ELEMENTS = 1024
 
 Computed = ops.Elementwise | ops.Cast | ops.Reduce | ops.Composite | ops.Iota
 
 
 class Estimate(NamedTuple):
-    """The work for one element of a value, from the nearest values that are stored anyway."""
+    """The cost of one element of a value, counted from the nearest values that are stored."""
 
     cycles: float = 0
     loads: int = 0
@@ -41,11 +41,11 @@ class Estimate(NamedTuple):
     streams: int = 0
     #: Whether those arrays are arguments or constants, which live to the end in any case.
     is_durable: bool = True
-    #: Whether it is a function of a product's result, and so may become that product's epilogue.
+    #: Whether the value depends on a matmul's result, and so may become that matmul's epilogue.
     follows_product: bool = False
-    #: The reduction that it is a function of, while its reduced axes are still 1.
+    #: The reduction that the value depends on, while its reduced axes are still 1.
     reduction: Node | None = None
-    #: Whether its last axis is short, and would be a loop of its own.
+    #: Whether the value's last axis is short, and would be a loop of its own.
     is_ragged: bool = False
 
     @property
@@ -54,7 +54,7 @@ class Estimate(NamedTuple):
 
 
 def is_real(value: Value) -> bool:
-    """Whether a loop can hold its elements."""
+    """Whether a fused loop supports the dtype of `value`: a real number of up to 8 bytes."""
     dtype = value.dtype
     return (dtype.kind in "biuf" and dtype.itemsize <= 8) or is_narrow_float(dtype)
 
@@ -66,7 +66,10 @@ def is_computed(node: Node) -> bool:
 
 
 class Costs:
-    """Sizes are those of the call being compiled. They decide only what is fast."""
+    """Cost estimates for a graph's values, at the sizes of the call being compiled.
+
+    Those sizes decide only what is fast, never what is correct.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._shapes = graph.shapes
@@ -91,27 +94,27 @@ class Costs:
         return self._readers[value] == 1
 
     def can_wait(self, node: Node, position: int) -> bool:
-        """Whether its operands last until `position`. If not, they would have to be copied."""
+        """Whether the operands of `node` stay unchanged until `position`, and so need no copy."""
         return all(
             self._overwritten.get(behind_views(x), position) >= position for x in node.inputs
         )
 
     def pays_to_repeat(self, node: Node, times: int, loops: int) -> bool:
-        """Whether `loops` loops should compute each element `times` in all, and store none."""
+        """Whether recomputing each element `times` times over `loops` loops beats storing it."""
         estimate = self[node.output]
         if loops > 1:
             return node.device == CPU and estimate.is_light and times <= 2 * loops
         return times == 1 or (estimate.cycles + estimate.loads) * times <= _MOST_REPEATED
 
     def short_size(self, value: Value, work: Int) -> int:
-        """The size of the last axis, if that is worth writing out in a loop of `work` elements."""
+        """Returns the last axis's size if it is worth unrolling in `work` elements, or else 0."""
         if not value.rank or sym.is_data_dependent(last := value.shape[-1]):
             return 0
         is_worth = self.example(work) >= _LEAST_UNROLLED_ELEMENTS
         return size if is_worth and (size := self.example(last)) in _SHORT_SIZES else 0
 
     def fix_short_size(self, size: Int) -> int:
-        """Limits the variant to the present value of `size`, and returns that, if it is short."""
+        """Guards the variant on a short `size` and returns its value. Returns 0 for any other."""
         is_short = not sym.is_data_dependent(size) and self.example(size) in _SHORT_SIZES
         return self._shapes.guard(size, "a short last axis is written out") if is_short else 0
 

@@ -1,4 +1,4 @@
-"""Hands a pointwise loop to the product or convolution whose result it reads."""
+"""Fuses a pointwise loop into the matmul or convolution whose result it reads."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def fuse_epilogues(graph: Graph) -> bool:
 
 def _covers(value: Value, result: Value) -> bool:
     """Whether the kernel that makes `value` can write it where `result` will be."""
-    # A product's symbolic count of columns may turn out to be 1 and broadcast, which strides cover.
+    # A matmul's symbolic count of columns may turn out to be 1 and broadcast, which strides cover.
     if isinstance(value.op, ops.MatMul) and not isinstance(value.shape[-1], int):
         return value.shape[:-1] == result.shape[:-1]
     return value.shape == result.shape

@@ -19,34 +19,38 @@ from .costs import LONG_COLUMN, Costs, is_computed, is_real
 _MOST_TERMS = 512
 # Numba, which compiles a GPU's loops, takes more than linear time.
 _MOST_TERMS_ON_GPU = 96
-# A GPU's launch has room for 512 words, of which inlined tensors and a product may take a third.
+# A GPU launch has room for 512 words, of which inlined tensors and a matmul may take a third.
 _MOST_WORDS = 320
 _MOST_PARTS, _MOST_CHOICES = 4, 48
 
 
 def is_join(node: Node) -> bool:
-    """Whether each element of its result is one of some stored operand, as in a roll or a pad."""
+    """Whether each element of the result comes from one stored operand, as in a roll or a pad."""
     if isinstance(node.op, ops.Update):
         return is_fresh(node.inputs[0]) and set(node.op.region.steps) == {1}
     return isinstance(node.op, ops.Concat) and len(node.inputs) <= _MOST_PARTS
 
 
 class Group:
-    """It grows backwards from `root`, the node at `position` whose result is stored."""
+    """The nodes of one fused loop, grown backwards from a node whose result is stored.
+
+    `root` is that node, and `position` its place in the graph.
+    """
 
     def __init__(self, graph: Graph, costs: Costs, root: Root, position: int) -> None:
         self._graph, self._costs, self.rules = graph, costs, Rules()
         self.roots, self.position, self.device = [root], position, root.node.device
-        #: Readers come first.
+        #: The fused nodes, readers first.
         self.nodes: list[Node] = [root.node] if root.is_in_place else []
-        #: The elements that it reads of the values that it does not compute.
+        #: The elements that the group reads of the values that it does not compute.
         self.demands: defaultdict[Value, dict[Demand, None]] = defaultdict(dict)
         self.axes: Axes = frozenset(filter(None, root.axes(self.rules)))
         #: The loops around all reductions, and the loops of each of those.
         self.parallel, self.passes = self.axes, dict[tuple[Axis, ...], None]()
-        #: The sets of loops that are open at once. Only a value of just those is computed once.
+        #: The sets of loops that are open at once. A value is computed once only if it varies over
+        #: exactly one of these sets.
         self._levels = {self.axes}
-        #: Whether its reductions take the last axes of their operands, once it has one.
+        #: Whether the reductions take the last axes of their operands. None without a reduction.
         self.is_along: bool | None = None
         self.is_nested, self.terms, self._choices = False, 0, 0
         for index in root.indices(self.rules):
@@ -58,11 +62,11 @@ class Group:
 
     @property
     def reads(self) -> int:
-        """The elements and the tests of choices, each of which has strides of its own."""
+        """The number of loads and of choices' tests, each of which has strides of its own."""
         return sum(map(len, self.demands.values())) + self._choices
 
     def fits(self, terms: int, reads: int, results: int = 1) -> bool:
-        """Whether a loop like this one is small enough with so many terms and reads."""
+        """Whether a loop like this group's is small enough with that many terms and reads."""
         if self.device == CPU:
             return terms <= _MOST_TERMS
         forms = reads + results + 2
@@ -70,7 +74,7 @@ class Group:
         return terms <= _MOST_TERMS_ON_GPU and words <= _MOST_WORDS
 
     def admits(self, node: Node) -> bool:
-        """Whether it can compute the elements that it needs of the node's result, each once."""
+        """Whether the group can compute each element that it needs of `node` just once."""
         demands, op = self.demands[node.output], node.op
         if any(demand.looked_up is not None for demand in demands):
             return False
@@ -89,7 +93,10 @@ class Group:
         return isinstance(op, ops.Iota) or all(self._computes_once(node, x) for x in demands)
 
     def repeats(self, value: Value) -> int:
-        """How often it would compute each element. Different constant indices do not overlap."""
+        """Counts how often the group would compute each element of `value`.
+
+        Reads at different constant indices do not overlap, and so count once.
+        """
 
         def pattern(index: Affine) -> Affine | None:
             return None if not index.steps and isinstance(index.offset, int) else index
@@ -132,7 +139,10 @@ class Group:
         return not self.terms or not longer or longer[-1] == max(longer)
 
     def _admits_join(self, node: Node, demands: Collection[Demand]) -> bool:
-        """A loop is cut where a choice changes, so each may follow one counter, step by step."""
+        """Whether a pad, roll or concatenation may fuse.
+
+        The loop is cut where a choice changes, so each index must follow one counter in steps of 1.
+        """
         if isinstance(self.root.node.op, ops.Scatter) or not is_real(node.output):
             return False
         if self._choices + len(demands) * len(node.inputs) > _MOST_CHOICES:
@@ -201,7 +211,10 @@ class Group:
         return is_last and is_once and bool(self._costs.short_size(x, x.size))
 
     def _can_check(self, node: Node, op: ops.Gather, demand: Demand) -> bool:
-        """A bad index is an error, so all must be read, and none after an argument has changed."""
+        """Whether a gather may fuse and still report a bad index.
+
+        The loop must read all the indices, and none after an argument has changed.
+        """
         sizes, root = node.inputs[1].shape, self.root
         pairs = zip(sizes, demand.index[op.axis :], strict=False)
         reads_all = all(size == 1 or _is_counter(index) for size, index in pairs)

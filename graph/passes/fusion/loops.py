@@ -40,14 +40,14 @@ def _as_node(graph: Graph, loop: Loop, positions: dict[Node, int]) -> Node:
 
 
 def _joins_joins(node: Node) -> bool:
-    """Whether its parts are views of a join, as in a roll along two axes."""
+    """Whether `node` concatenates views of concatenations, as a roll along two axes does."""
     sources = (behind_views(x).node for x in node.inputs if isinstance(x.op, ops.View))
     is_nested = sum(x is not None and is_join(x) for x in sources) == len(node.inputs)
     return is_nested and is_join(node) and node.device == CPU and is_real(node.output)
 
 
 class _Grower:
-    """Visits readers before what they read. A node joins all the groups that read it, or none."""
+    """Grows groups, readers first. A node joins all the groups that read it, or none."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._costs = graph, Costs(graph)
@@ -72,7 +72,7 @@ class _Grower:
         return groups
 
     def _is_absorbed(self, node: Node) -> bool:
-        """Has the readers of the node's result compute it. Says whether it needs no storing."""
+        """Fuses `node` into its readers if it can. Returns whether it then needs no storing."""
         value, groups = node.output, list(self._readers[node.output])
         if isinstance(node.op, ops.View):
             admitting = [group for group in groups if is_affine(node) and group.admits(node)]

@@ -1,4 +1,4 @@
-"""Turns a mask into a predicate, where what it selects is only reduced or assigned back through it.
+"""Turns boolean indexing into `where`, if the selection is only reduced or assigned back.
 
 Then nothing is searched or gathered, and no size depends on the data.
 """
@@ -46,7 +46,10 @@ def predicate_masks(graph: Graph) -> bool:
 def _selecting_nodes(
     graph: Graph, search: Node, readers: Mapping[Value, list[Node | None]]
 ) -> set[Node]:
-    """All nodes that depend on the positions, up to reductions and scatters, or else none."""
+    """Returns the nodes that depend on a `NonZero`, up to reductions and scatters.
+
+    The set is empty unless all of them can take a predicate instead.
+    """
     [narrowing, *others] = readers[search.outputs[0]] or [None]
     if others or narrowing is None or not isinstance(narrowing.op, ops.Slice):
         return set()
@@ -82,7 +85,7 @@ def _selecting_nodes(
 
 
 def _cycles(node: Node) -> int | None:
-    """Per vector, if it is an op that can be computed for the elements outside the mask too."""
+    """Returns the cycles per vector of `node`, or None if it cannot run outside its mask."""
     if isinstance(op := node.op, UfuncCall):
         ufunc = op.loops[0].ufunc
         return _COMPLEX_CYCLES if complex_numbers.has_rule(ufunc, node.inputs) else None
@@ -100,7 +103,10 @@ def _unflattened(x: Value) -> Value:
 
 
 def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value]) -> Value | None:
-    """`whole` has, for each selection, the same for all elements of the mask."""
+    """Rewrites one node of a selection to work on all elements, under the mask.
+
+    `whole` maps each selected value to its counterpart over all elements.
+    """
     op, mask = node.op, _unflattened(*search.inputs)
     operands = [whole.get(x) or build.reshape(graph, x, ()) for x in _elementwise_operands(node)]
     if isinstance(op, ops.Reduce):
@@ -129,7 +135,7 @@ def _predicated(graph: Graph, node: Node, search: Node, whole: dict[Value, Value
 
 
 def _shaped_like(graph: Graph, flat: Value, mask: Value) -> Value:
-    """The array as it was before it was flattened, if that has the mask's sizes."""
+    """Returns `flat` in the shape of `mask`: the unflattened array, if that has those sizes."""
     source = _unflattened(flat)
     fits = source.rank == mask.rank and sym.every(*map(sym.equal, source.shape, mask.shape))
     if not sym.is_data_dependent(fits) and graph.shapes.guard(fits):
@@ -154,7 +160,10 @@ def _count(graph: Graph, mask: Value) -> Value:
 
 
 def _count_without_searching(graph: Graph, searches: set[Node]) -> None:
-    """A count is read only if something still needs it, such as the check of a maximum."""
+    """Replaces each `NonZero`'s count by a sum of its mask, or drops it if it is unused.
+
+    The check that a maximum has elements is one such use.
+    """
     reads = [x for x in graph.nodes if isinstance(x.op, ReadHost) and x.inputs[0].node in searches]
     used = numbers_in(graph, reads)
     nodes, graph.nodes = graph.nodes, []

@@ -1,4 +1,4 @@
-"""Writes a product with a vector as a sum, where its large operand can then fuse."""
+"""Rewrites a matrix-vector product as a sum, where the matrix can then fuse."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merges loops that share a value into loops with several results."""
+"""Sibling fusion: merges loops that share a value into loops with several results."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .groups import Group
 
 @dataclass(eq=False)
 class Loop:
-    """One or more groups that have stopped growing."""
+    """A fused loop made of one or more groups that have stopped growing."""
 
     groups: list[Group]
     nodes: dict[Node, None]
@@ -37,7 +37,7 @@ class Loop:
 
     @staticmethod
     def of(group: Group) -> Loop | None:
-        """None if the group only moves elements, which its root does as well alone."""
+        """Returns the loop of `group`, or None if its root moves the elements as fast alone."""
         root, nodes, made = group.root, dict[Node, None](), set[Value]()
         for node in reversed(group.nodes):
             # A view of a stored array is only other strides, so it stays outside.
@@ -65,7 +65,7 @@ class Loop:
 
     @property
     def sizes(self) -> Shape:
-        """The sizes of its results, and then of its reductions."""
+        """The sizes of the loop's results, and then of its reductions."""
         first = self.groups[0]
         return (*first.root.shape, *(axis.size for over in first.passes for axis in over))
 
@@ -76,7 +76,7 @@ def _operands(node: Node) -> Sequence[Value]:
 
 
 def merge_siblings(graph: Graph, steps: Sequence[Node | Loop]) -> list[Node | Loop]:
-    """A loop waits for its siblings until something else must run."""
+    """Returns `steps` with sibling loops merged. A loop waits until another node must run."""
     uses = Counter([*graph.results, *(x for step in steps for x in set(step.inputs))])
     merger = _Merger(graph, uses)
     for step in steps:
@@ -136,7 +136,10 @@ class _Merger:
         self._makers |= dict.fromkeys((*loop.outputs, *loop.viewed), loop)
 
     def _can_wait(self, node: Node) -> bool:
-        """Errors keep their order as long as only one loop is waiting."""
+        """Whether the waiting loops may be delayed past `node`.
+
+        Past an assertion, errors keep their order only if a single loop is waiting.
+        """
         if isinstance(node.op, Assert):
             return self.waiting == [self._makers.get(node.inputs[0])]
         return isinstance(node.op, ops.View | ops.Scalars | ops.Bitcast)
@@ -147,7 +150,7 @@ class _Merger:
             return False
         if group.passes:
             return group.device == CPU and group.parallel == group.axes
-        # Alone, it can be a product's epilogue.
+        # Unmerged, the loop can be a matmul's epilogue.
         return not any(isinstance(x.op, TakesEpilogue) and self._uses[x] == 1 for x in loop.inputs)
 
     def _is_whole(self, value: Value, loop: Loop) -> bool:
@@ -168,7 +171,7 @@ class _Merger:
         return fits and all(map(self._are_alike, a.sizes, b.sizes))
 
     def _are_alike(self, m: Int, n: Int) -> bool:
-        """Whether two sizes are equal, at least in this call and not just by being 1 or made up."""
+        """Whether two sizes are provably equal, or equal and above 1 in this call."""
         example = self._shapes.example
         return m == n or (not sym.is_data_dependent(m, n) and example(m) == example(n) > 1)
 

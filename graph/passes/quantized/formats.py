@@ -1,4 +1,4 @@
-"""The formats of narrow weights: how each column of a product becomes 32-bit words.
+"""The packed formats of quantised weights: how each column of a matmul becomes 32-bit words.
 
 The first weight is in the lowest bits. `jit_kernels/cpu/quantized/panels.py` reads them.
 
@@ -34,24 +34,24 @@ class Packed(NamedTuple):
 
 
 def as_bytes(levels: np.ndarray) -> Packed:
-    """`levels` are int8 [columns, *window, depth]. The last axis is filled up to whole words."""
+    """Packs int8 `levels` [columns, *window, depth], with the last axis padded to whole words."""
     levels = _filled_up(levels, 4)
     even, odd = (levels[..., start::2].astype(np.int16) for start in (0, 1))
-    # The other factors may both be 255.
+    # The activations that a pair of weights meets may both be 255.
     pairs_fit = bool(np.abs(even + odd).max() <= 128)
     words = levels.reshape(len(levels), -1).view(np.int32)
     return Packed(WeightFormat("int8", 8, pairs_fit=pairs_fit), words, levels.shape[-1])
 
 
 def as_taps(levels: np.ndarray) -> Packed:
-    """`levels` are int16 [channels, *window, 1]. The depth counts the image's channels."""
+    """Packs depthwise int16 `levels` [channels, *window, 1]. The depth counts the channels."""
     words, channels = levels.reshape(len(levels), -1).astype(np.int32), len(levels)
     depth = channels + -channels % QuantizedProduct.CHANNEL_STEP
     return Packed(WeightFormat("depthwise", 16), words, depth)
 
 
 def as_halves(weights: np.ndarray) -> Packed | None:
-    """Of floats [columns, depth]. None unless one of the two formats holds them exactly."""
+    """Packs floats [columns, depth] as float16 or bfloat16. Returns None if neither is exact."""
     name = weights.dtype.name
     if name != "float32":
         bits: np.ndarray = weights.view(np.uint16)
@@ -71,13 +71,19 @@ def as_halves(weights: np.ndarray) -> Packed | None:
 
 
 def _lacks_low_bits(floats: np.ndarray, count: int) -> bool:
-    """One column is enough to tell that most matrices have them."""
+    """Whether the lowest `count` bits of all `floats` are zero.
+
+    The first row is tried alone, since that rules out most matrices.
+    """
     bits, mask = floats.view(np.uint32), (1 << count) - 1
     return not any(np.bitwise_or.reduce(part, None) & mask for part in (bits[0], bits))
 
 
 def as_blocks(weights: Weights, block: int) -> Packed:
-    """`weights` are [columns, depth], and `block` divides their own. The bits are the fewest."""
+    """Packs `weights` [columns, depth] in blocks, with the fewest bits that hold them.
+
+    `block` must divide the block size of `weights`.
+    """
     (columns, depth), source = weights.levels.shape, weights.levels
     low = min(int(source.min()), int(weights.zero.min()))
     high = max(int(source.max()), int(weights.zero.max())) - low
@@ -89,7 +95,7 @@ def as_blocks(weights: Weights, block: int) -> Packed:
             numbers = numbers.repeat(weights.block // block, 1)[:, :count]
         return np.broadcast_to(numbers, (columns, count))
 
-    # What fills up a block meets activations of zero.
+    # A block's padding is multiplied by activations of zero.
     levels = _filled_up(source.view(np.uint8) - shift, block).view(np.uint32)
     fours = levels.reshape(columns, count, -1, 8 // bits)
     blocks = np.zeros((columns, count, 1 + fours.shape[2]), np.uint32)
@@ -104,7 +110,7 @@ def as_blocks(weights: Weights, block: int) -> Packed:
 
 
 def _filled_up(array: np.ndarray, multiple: int) -> np.ndarray:
-    """Dense, with zeros at the end of the last axis."""
+    """Returns a dense copy of `array`, with its last axis zero-padded to a `multiple`."""
     length = array.shape[-1]
     result = np.zeros((*array.shape[:-1], length + -length % multiple), array.dtype)
     result[..., :length] = array

@@ -16,7 +16,7 @@ from .operands import Activations, activations_of, rounding_of
 
 
 def make_unsigned(graph: Graph) -> bool:
-    """The CPU multiplies unsigned activations, so those that are rounded to int8 move up by 128."""
+    """Turns int8 activations into uint8 by adding 128, since the CPU multiplies unsigned ones."""
     unsigned: dict[Value, Value] = {}
 
     def rule(graph: Graph, node: Node) -> Value | None:
@@ -38,7 +38,7 @@ def make_unsigned(graph: Graph) -> bool:
 
 @node_pass
 def pool_levels(graph: Graph, node: Node) -> Value | None:
-    """The greatest of some dequantised numbers is that of their levels."""
+    """Max-pools the quantised levels, and dequantises afterwards."""
     op = node.op
     if not isinstance(op, Pooling) or op.function != "maximum":
         return None
@@ -62,7 +62,7 @@ def pool_levels(graph: Graph, node: Node) -> Value | None:
 
 @node_pass
 def merge_scales(graph: Graph, node: Node) -> Value | None:
-    """Quantising what was just dequantised takes one factor, as in ONNX's `QLinearConv`."""
+    """Merges the scales of a dequantise and the next quantise, as ONNX's `QLinearConv` does."""
     if not isinstance(op := node.op, ops.Elementwise) or not op.quantizes:
         return None
     x, step = node.inputs
@@ -74,7 +74,7 @@ def merge_scales(graph: Graph, node: Node) -> Value | None:
 
 
 def _in_steps_of(graph: Graph, x: Value, step: np.ndarray, depth: int = 8) -> Term | None:
-    """`x / step`, if `x` is made of constants and of integers times constants."""
+    """Returns `x / step` if `x` is made of constants and scaled integers, or else None."""
     if x.data is not None:
         quotient = x.data / step
         is_sound = np.array_equal(np.isfinite(quotient), np.isfinite(x.data))
@@ -94,7 +94,7 @@ def _in_steps_of(graph: Graph, x: Value, step: np.ndarray, depth: int = 8) -> Te
 
 
 def quantize_parts(graph: Graph) -> bool:
-    """A concatenation that is only quantised is made of bytes, so its parts need not be stored."""
+    """Quantises the parts of a concatenation instead of its result, so no floats are stored."""
     uses = graph.use_counts()
 
     def rule(graph: Graph, node: Node) -> Value | None:
@@ -112,7 +112,7 @@ def quantize_parts(graph: Graph) -> bool:
 
 
 def keep_levels_in_floats(graph: Graph) -> bool:
-    """Levels that are dequantised at once, and by nothing else, need not become bytes."""
+    """Skips the cast to bytes of levels whose only reader dequantises them at once."""
     uses = graph.use_counts()
 
     def rule(graph: Graph, node: Node) -> Value | None:
@@ -132,7 +132,7 @@ def keep_levels_in_floats(graph: Graph) -> bool:
 
 @node_pass
 def skip_requantizing(graph: Graph, node: Node) -> Value | None:
-    """Bytes that would be rounded to what they were."""
+    """Removes a dequantise and quantise that give back the same bytes."""
     rounding = rounding_of(node.output)
     if not rounding or not (found := activations_of(rounding.steps)):
         return None

@@ -1,4 +1,4 @@
-"""Reads a value as `(levels - zero) * scale`, where the levels are narrow."""
+"""Recognises quantised operands: values of the form `(levels - zero) * scale`."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from ...shapes import with_rank
 
 @dataclass(frozen=True)
 class Weights:
-    """Constant bytes or floats. `zero` and `scale` have their rank, and broadcast."""
+    """Constant weights as `(levels - zero) * scale`, where `levels` are bytes or floats.
+
+    `zero` and `scale` have the rank of `levels`, and broadcast.
+    """
 
     levels: np.ndarray
     zero: np.ndarray
     scale: np.ndarray
-    #: If not 0, so many levels along `axis` share an element of `zero` and `scale`.
+    #: If not 0, this many levels along `axis` share an element of `zero` and `scale`.
     block: int = 0
     axis: int = 0
 
@@ -61,7 +64,7 @@ class Weights:
         return self._joined(levels) if isinstance(view, ops.Reshape) and not self.block else None
 
     def _joined(self, levels: np.ndarray) -> Weights | None:
-        """For a reshape that joins an axis of blocks with the axis within them."""
+        """Returns block-quantised weights, if the reshape to `levels` merges two such axes."""
         shape = self.levels.shape
         for axis in range(len(shape) - 1):
             joined = (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
@@ -76,7 +79,10 @@ class Weights:
 
 
 def weights_of(value: Value) -> Weights | None:
-    """`value` is int32 or float32. Its steps are those of ONNX's `DequantizeLinear`, or fewer."""
+    """Reads an int32 or float32 `value` as constant weights, or returns None.
+
+    It matches the steps of ONNX's `DequantizeLinear`, any of which may be missing.
+    """
     op = value.op
     if value.dtype not in (np.int32, np.float32) or value.size == 0:
         return None
@@ -113,7 +119,7 @@ def _widened(source: Value, dtype: np.dtype) -> Weights | None:
 
 
 def _numbers(value: Value) -> np.ndarray | None:
-    """Of a constant, which folding may have left narrow."""
+    """Returns the elements of a constant, through the casts and views that folding has left."""
     if isinstance(value.op, ops.Cast | ops.View):
         if (data := _numbers(*value.operands)) is None:
             return None
@@ -124,7 +130,10 @@ def _numbers(value: Value) -> np.ndarray | None:
 
 
 class Activations(NamedTuple):
-    """Computed bytes, seen through `views`. Each of `zeros` and the scale have one element."""
+    """Quantised activations: `(levels - sum(zeros)) * scale`, seen through `views`.
+
+    Each of `zeros`, and `scale`, has one element.
+    """
 
     levels: Value
     views: Sequence[ops.View] = ()
@@ -132,7 +141,7 @@ class Activations(NamedTuple):
     scale: Value | None = None
 
     def seen(self, graph: Graph, levels: Value) -> Value:
-        """Other levels through the same views."""
+        """Returns other `levels` through the same views."""
         return functools.reduce(lambda x, view: graph.add(view, x), self.views, levels)
 
 
@@ -158,7 +167,7 @@ def activations_of(value: Value) -> Activations | None:
 
 
 class Rounding(NamedTuple):
-    """The bytes that are nearest to `steps + zero`."""
+    """A quantisation to the bytes that are nearest to `steps + zero`."""
 
     steps: Value
     zero: float
@@ -170,7 +179,7 @@ class Rounding(NamedTuple):
 
 
 def rounding_of(value: Value) -> Rounding | None:
-    """As ONNX's `QuantizeLinear` makes them, with a constant zero point."""
+    """Matches `value` as the result of ONNX's `QuantizeLinear` with a constant zero point."""
     if not isinstance(value.op, ops.Cast) or value.dtype not in (np.int8, np.uint8):
         return None
     [level], limits = value.operands, np.iinfo(value.dtype)

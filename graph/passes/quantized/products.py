@@ -1,4 +1,4 @@
-"""Products, convolutions and gathers of narrow weights, which they then read as they are."""
+"""Rewrites matmuls, convolutions and gathers to read quantised weights without widening them."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _is_depthwise(op: Op, levels: np.ndarray) -> bool:
 
 
 def _signed(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-    """As int8, with a zero point for each column. That is 0 if the range allows."""
+    """Returns the weights as int8, and each column's zero point: 0 if the range allows."""
     levels, zero = weights.levels, weights.zero
     ends = [
         end(levels, tuple(range(1, levels.ndim)), keepdims=True) - zero for end in (np.min, np.max)
@@ -97,7 +97,7 @@ def _signed(weights: Weights) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _in_integers(graph: Graph, node: Node, activations: Activations, weights: Weights) -> Term:
-    """The kernel multiplies the bytes as they are, and the zero points are taken off its sums."""
+    """Builds an integer matmul or convolution of the raw bytes, corrected for the zero points."""
     op, x = node.op, Term(graph, activations.seen(graph, activations.levels))
     zero = Term.number(graph, 0, np.int32)
     for number in activations.zeros:
@@ -159,7 +159,7 @@ def _row_sums(x: Term, product: QuantizedProduct) -> Term:
 
 
 def _in_steps(bias: Value, activations: Activations, weights: Weights) -> Value | None:
-    """The bias as a count of the sums' own steps, if it is one. It is then added exactly."""
+    """Returns the bias in units of the integer sums' scale, or None if that is not exact."""
     step = weights.scale.ravel()
     if activations.scale and activations.scale.data is not None:
         step = activations.scale.data.ravel() * step
@@ -175,7 +175,7 @@ def _in_steps(bias: Value, activations: Activations, weights: Weights) -> Value 
 
 @node_pass
 def gather_narrow_rows(graph: Graph, node: Node) -> Value | None:
-    """Only the rows that are looked up are widened."""
+    """Gathers rows of quantised weights first, so that only those are dequantised."""
     op = node.op
     if not isinstance(op, ops.Gather) or node.output.dtype != np.float32:
         return None

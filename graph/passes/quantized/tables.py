@@ -18,12 +18,15 @@ from ...ir import Graph, Node, Value, constant
 from ...ops.quantized import LookUp
 from .operands import rounding_of
 
-# A change of scale takes fewer, and costs less in the loop that makes the bytes than as a pass.
+# A change of scale takes fewer nodes, and costs less fused than as a table's own pass.
 _LEAST_NODES = 9
 
 
 def tabulate(graph: Graph) -> bool:
-    """The tables are left for constant folding."""
+    """Replaces long elementwise chains from bytes to bytes by lookups in a table.
+
+    Constant folding computes the tables later.
+    """
     kept = _kept_bytes(graph)
     sources = _sources(graph, kept)
     order = {node: position for position, node in enumerate(graph.nodes)}
@@ -43,7 +46,7 @@ def tabulate(graph: Graph) -> bool:
 
 
 def _sources(graph: Graph, kept: Collection[Value] = ()) -> dict[Value, Value]:
-    """The earliest bytes that each value is a function of, or the latest that are `kept`."""
+    """Maps each value to the earliest bytes that it is a function of, or the latest `kept`."""
     found: dict[Value, Value] = {}
     for node in graph.nodes:
         if not isinstance(node.op, ops.Elementwise | ops.Cast) or node.device != CPU:
@@ -59,7 +62,7 @@ def _sources(graph: Graph, kept: Collection[Value] = ()) -> dict[Value, Value]:
 
 
 def _kept_bytes(graph: Graph) -> set[Value]:
-    """The last bytes before anything that is no function of them alone. They are made anyway."""
+    """Returns the byte values that are stored anyway, since no table covers all their readers."""
     sources, needed = _sources(graph), set(graph.results)
     for node in reversed(graph.nodes):
         is_function = len(node.outputs) == 1 and node.output in sources
@@ -83,7 +86,7 @@ def _nodes_between(source: Value, result: Value) -> set[Node]:
 
 
 def _table(graph: Graph, x: Value, chain: list[Node]) -> Value:
-    """One loop that takes every byte through `chain`, in the place of `x`."""
+    """Adds a fused loop that computes `chain` for all 256 values of `x`."""
     copies = {x: constant(np.arange(256, dtype=np.uint8).view(x.dtype))}
     nodes = []
     for node in chain:
