@@ -15,7 +15,7 @@ from ..lowering.context import LoweringContext
 from ..plan.plan import Parameter, Plan
 from ..schedule import scheduler
 from ..schedule.scheduler import Schedule
-from ..tasks.assembler import FormulaWriter
+from ..tasks.assembler import FaultWriter
 from .blueprint import Blueprint
 from .spans import settle
 from .tables import SectionTables, table
@@ -26,9 +26,9 @@ def assemble(
 ) -> tuple[Plan, Blueprint]:
     program, sections = schedule.program, list(map(SectionTables, schedule.orders))
     assert isinstance(context.threads, Sym)
-    formulas = FormulaWriter(program.variables)
+    formulas = FaultWriter(program.variables)
 
-    def parameter(given: scheduler.Parameter, is_output: bool) -> Parameter:
+    def parameter(given: scheduler.ScheduledParameter, is_output: bool) -> Parameter:
         shape, first, last = given.type.shape, sections[0].register, sections[-1].register
         sizes = shape if is_output else ()
         return Parameter(

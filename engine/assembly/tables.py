@@ -16,11 +16,11 @@ from ..plan.plan import Handler, Relocation, Section
 from ..schedule.nodes import Calc
 from ..schedule.scheduler import SectionSchedule
 from ..targets.interface import target_of
-from ..tasks.assembler import Assembler, FormulaWriter
+from ..tasks.assembler import Assembler, FaultWriter
 from ..tasks.blocks import Word, write_block
 from ..tasks.buffers import Buffer
 from ..tasks.flows import CopyFlow
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.state import StateLayout
 from ..tasks.steps import Task
 from .spans import Spans
@@ -58,7 +58,7 @@ class SectionTables:
         self._words: list[int] = []
         self._slots: list[list[Word]] = []
 
-    def seal(self, program: Program) -> None:
+    def seal(self, program: LoweredProgram) -> None:
         """Writes the rows, and makes a variable of each symbol that they read."""
         register, lifetimes = self.register, self.order.lifetimes
         tasks = [self._task_row(number, task) for number, task in enumerate(self.tasks)]
@@ -101,7 +101,7 @@ class SectionTables:
         targets = (address.target for address in self._program.addresses.values())
         return [target for target in targets if isinstance(target, Buffer)]
 
-    def section(self, spans: Spans, formulas: FormulaWriter) -> Section:
+    def section(self, spans: Spans, formulas: FaultWriter) -> Section:
         relocations = []
         for register, address in self._program.addresses.items():
             target, offset = address.target, 0

@@ -8,7 +8,7 @@ from typing import cast
 from ...base.abi import Opcode
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Number, Sym
-from .numbers import Scope
+from .numbers import InnerNumbers
 
 
 def _add(a: Number, b: Number) -> Number:
@@ -35,7 +35,7 @@ class Bounds:
     The bounds are floats, so they cannot wrap around.
     """
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: InnerNumbers) -> None:
         self._scope = scope
         self._known: dict[Sym, tuple[Number, Number]] = {}
 

@@ -11,13 +11,21 @@ from ...graph.formulas import Element, Formula, Reduction
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Linear, Load, Operand, Variable
+from ..loop_ir.expressions import Linear, LoadLanes, Operand, Variable
 from ..loop_ir.rewriter import Rewriter
-from ..loop_ir.statements import Accumulate, Body, For, Store, statements_in
+from ..loop_ir.statements import Body, For, StoreLanes, UpdateTotal, statements_in
 from ..native.routines import Routine
-from .formulas import FormulaWriter, Loop, Pass, can_split, cost_of, neutral_of, outer_reductions
+from .formulas import (
+    FormulaWriter,
+    NestLoop,
+    Pass,
+    can_split,
+    cost_of,
+    neutral_of,
+    outer_reductions,
+)
 from .joins import cut_at_joins
-from .kernels import Kernel
+from .kernels import KernelBuilder
 from .nests import Nest, depth_of
 from .vectors import UNROLLED, Vectorizer, is_short, unrolled
 
@@ -71,7 +79,7 @@ class CpuLoops:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         formula: Formula,
         nest: Nest,
         addresses: Sequence[Operand],
@@ -129,14 +137,14 @@ class CpuLoops:
             last = kernel.let(ir.minimum(first + length, outer.size), "last")
             self._parts[outer.counter] = first, last
             for number, total in enumerate(writer.reduce(reductions)):
-                kernel.emit(Store(place(part, number), total))
+                kernel.emit(StoreLanes(place(part, number), total))
         with kernel.otherwise():
             sums = [kernel.let(neutral_of(x), "total", is_mutable=True) for x in reductions]
             parts = kernel.number(sym.ceil_divide(outer.axis.size, chunk), "parts")
             with kernel.loop(0, parts, counter="part") as part:
                 for number, (x, total) in enumerate(zip(reductions, sums, strict=True)):
-                    term = Load(place(part, number), total.type)
-                    kernel.emit(Accumulate(total, x.function, term))
+                    term = LoadLanes(place(part, number), total.type)
+                    kernel.emit(UpdateTotal(total, x.function, term))
             writer.finish(reductions, sums)
             writer.column()
         return kernel.routine(name, begin, end)
@@ -225,20 +233,22 @@ class CpuLoops:
             type_, tile = ir.element(reduction.sum_dtype), ir.stack(TILE_COLUMNS * WORD)
             origin = kernel.let(kernel.at_start(tile, "tile") + left * -type_.itemsize, "row")
             step = writer.columns.counter, type_.itemsize
-            loads.append(Load(Linear(origin, (step,), ir.ADDRESS), type_))
+            loads.append(LoadLanes(Linear(origin, (step,), ir.ADDRESS), type_))
 
         def add() -> None:
             totals = [kernel.let(load, "total", is_mutable=True) for load in loads]
             with writer.inside(over):
                 writer.accumulate(reductions, totals)
-            kernel.emit(*(Store(load.address, x) for load, x in zip(loads, totals, strict=True)))
+            kernel.emit(
+                *(StoreLanes(load.address, x) for load, x in zip(loads, totals, strict=True))
+            )
 
         def finish() -> None:
             writer.finish(reductions, list(map(kernel.let, loads)))
             writer.column()
 
         pairs = zip(loads, map(neutral_of, reductions), strict=True)
-        self._across(left, right, [Store(load.address, start) for load, start in pairs])
+        self._across(left, right, [StoreLanes(load.address, start) for load, start in pairs])
         with kernel.aside() as body:
             self._across(left, right, self._statements(add))
         kernel.emit(*self._nested(writer.passes[over], body))
@@ -265,13 +275,13 @@ class CpuLoops:
             cut_at_joins(kernel, last, lambda segment: vectors.sweep(segment, partial))
         kernel.emit(*self._nested(loops[:-1], sweep))
         for total, wide in (pair for sums in partial.values() for pair in sums.items()):
-            kernel.emit(Accumulate(total, totals[total], ir.joined(totals[total], wide)))
+            kernel.emit(UpdateTotal(total, totals[total], ir.joined(totals[total], wide)))
 
-    def _loop(self, loop: Loop, body: Body) -> For:
+    def _loop(self, loop: NestLoop, body: Body) -> For:
         start, stop = self._parts.get(loop.counter, (0, loop.size))
         return For(loop.counter, start, stop, body)
 
-    def _nested(self, loops: Sequence[Loop], body: Body) -> Body:
+    def _nested(self, loops: Sequence[NestLoop], body: Body) -> Body:
         for loop in reversed(loops):
             body = unrolled(self._loop(loop, body))
         return body

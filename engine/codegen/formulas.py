@@ -18,11 +18,11 @@ from ...graph.formulas import Axes, Checked, Choice, Element, Formula, Position,
 from ...graph.formulas import in_order as needed_for
 from ...graph.shapes import Message
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Expression, Linear, Load, Operand, Variable
-from ..loop_ir.statements import Accumulate, Body, Let, Set, Store
+from ..loop_ir.expressions import Expression, Linear, LoadLanes, Operand, Variable
+from ..loop_ir.statements import Body, Let, Set, StoreLanes, UpdateTotal
 from ..plan.failures import Fault, Field
-from ..tasks.axes import Axis
-from .kernels import Kernel
+from ..tasks.axes import StridedAxis
+from .kernels import KernelBuilder
 from .nests import Form, Nest
 
 # A value that costs this many cycles waits in the output between passes over a row.
@@ -30,16 +30,16 @@ _WORTH_STORING = 8
 _UINT64, _FLOAT64 = ir.Type("uint64"), ir.Type("float64")
 
 
-class Loop(NamedTuple):
+class NestLoop(NamedTuple):
     counter: Variable
-    axis: Axis
+    axis: StridedAxis
     size: Operand
 
 
 class Pass(NamedTuple):
     """One sweep of `loops` over a row: its body, and the function of each total that it adds to."""
 
-    loops: Sequence[Loop]
+    loops: Sequence[NestLoop]
     body: Body
     totals: Mapping[Variable, str]
 
@@ -85,7 +85,7 @@ class FormulaWriter:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         formula: Formula,
         nest: Nest,
         addresses: Sequence[Operand],
@@ -102,7 +102,7 @@ class FormulaWriter:
         self.passes = {
             over: [self._loop("i", axis) for axis in axes] for over, axes in nest.passes.items()
         }
-        self._open: list[Loop] = [*self.rows, self.columns]
+        self._open: list[NestLoop] = [*self.rows, self.columns]
         self._bound: Axes = frozenset(formula.parallel)
         self._stash, self._is_stashed = stash_of(formula) if stashes else None, False
         self._numbers: dict[object, Operand] = {}
@@ -177,7 +177,7 @@ class FormulaWriter:
         self._compute_in_pass([x.operands[0] for x in reductions])
         for reduction, total in zip(reductions, totals, strict=True):
             term = self._kernel.names[reduction.operands[0]]
-            self._kernel.emit(Accumulate(total, reduction.function, term))
+            self._kernel.emit(UpdateTotal(total, reduction.function, term))
 
     def finish(self, reductions: Sequence[Reduction], totals: Sequence[Expression]) -> None:
         """Defines the values of `reductions` from their `totals`, dividing for a mean."""
@@ -217,8 +217,8 @@ class FormulaWriter:
                 self._numbers[key] = self._kernel.number(number, stem)
         return self._numbers[key]
 
-    def _loop(self, stem: str, axis: Axis) -> Loop:
-        return Loop(Variable(stem), axis, self._kernel.number(axis.size, "size"))
+    def _loop(self, stem: str, axis: StridedAxis) -> NestLoop:
+        return NestLoop(Variable(stem), axis, self._kernel.number(axis.size, "size"))
 
     def _linear(self, form: Form) -> Linear:
         position, offset = self._positions[form], self._nest.accesses[form].offset
@@ -240,17 +240,19 @@ class FormulaWriter:
         kernel, stash, target = self._kernel, self._stash, self._formula.stores[0].target
         is_needed = stash is not None and stash in needed_for(roots, kernel.names)
         if is_needed and self._is_stashed:
-            kernel.names[stash] = kernel.let(Load(self.address(target), ir.element(target.dtype)))
+            kernel.names[stash] = kernel.let(
+                LoadLanes(self.address(target), ir.element(target.dtype))
+            )
         self.compute(roots)
         if is_needed and not self._is_stashed:
-            kernel.emit(Store(self.address(target), kernel.names[stash]))
+            kernel.emit(StoreLanes(self.address(target), kernel.names[stash]))
             self._is_stashed = True
 
     def _store_results(self) -> None:
         """Emits the stores. They follow all loads, since a result may alias any operand."""
         for target, term, function in self._formula.stores:
             value = self._kernel.names[term]
-            self._kernel.emit(Store(self.address(target), value, function=function))
+            self._kernel.emit(StoreLanes(self.address(target), value, function=function))
 
     def _define(self, term: Term) -> None:
         kernel, type_ = self._kernel, ir.element(term.dtype)
@@ -267,7 +269,7 @@ class FormulaWriter:
             value = self._checked(term, kernel.names[term.operands[0]])
         else:
             assert isinstance(term, Element | Choice)
-            value = Load(self.address(term), type_)
+            value = LoadLanes(self.address(term), type_)
         kernel.names[term] = kernel.let(value)
 
     def _checked(self, term: Checked, index: Expression) -> Expression:

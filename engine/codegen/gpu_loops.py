@@ -12,15 +12,15 @@ from ...graph.formulas import Formula, Position
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts.gpu import VECTOR_BYTES
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Call, Linear, Load, Operand, Variable
+from ..loop_ir.expressions import Call, Linear, LoadLanes, Operand, Variable
 from ..loop_ir.printer import GpuPrinter
-from ..loop_ir.statements import Accumulate, Body, If, Jump, Let, Statement, Store
+from ..loop_ir.statements import Body, If, Let, LoopJump, Stmt, StoreLanes, UpdateTotal
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from .formulas import FormulaWriter, Pass, cost_of
-from .kernels import Kernel
+from .kernels import KernelBuilder
 from .nests import Nest
-from .teams import Grid, teams_for
+from .teams import LaunchGrid, teams_for
 from .vectors import Widener
 
 _LONGEST_RUN = 8
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 def product_source(
     formula: Formula,
     nest: Nest,
-    kernel: Kernel,
+    kernel: KernelBuilder,
     arrays: Sequence[BufferSlice],
     position: int,
     product: str,
@@ -67,10 +67,10 @@ def product_source(
 class _RunFolder(Widener):
     """A widener that reduces a run before casting it, since most GPUs are slow in float64."""
 
-    def accumulate(self, s: Accumulate) -> Statement:
+    def accumulate(self, s: UpdateTotal) -> Stmt:
         assert self.count is not None
         arguments = s.function, self.lanes, self.expression(s.term), self.count
-        return Accumulate(s.total, s.function, Call("simd.fold", arguments, s.term.type))
+        return UpdateTotal(s.total, s.function, Call("simd.fold", arguments, s.term.type))
 
 
 class GpuLoops:
@@ -82,10 +82,10 @@ class GpuLoops:
     """
 
     def __init__(
-        self, formula: Formula, nest: Nest, arrays: Sequence[BufferSlice], grid: Grid
+        self, formula: Formula, nest: Nest, arrays: Sequence[BufferSlice], grid: LaunchGrid
     ) -> None:
         self._formula, self._nest, self._grid = formula, nest, grid
-        self._kernel = kernel = Kernel(block="args")
+        self._kernel = kernel = KernelBuilder(block="args")
         addresses = list(map(kernel.address, arrays))
         self._writer = FormulaWriter(kernel, formula, nest, addresses, self._pass, stashes=False)
         self._reduced = next(iter(nest.passes.values()), [])
@@ -175,7 +175,9 @@ class GpuLoops:
             kernel.emit(Let(column, 0 if nest.along else item % runs * self._length))
             self._seat["first"] = kernel.let(column, "first")
             writer.enter_row(kernel.let(item // runs, "row"))
-            body = [self._by_leader([x]) if isinstance(x, Store) else x for x in self._column()]
+            body = [
+                self._by_leader([x]) if isinstance(x, StoreLanes) else x for x in self._column()
+            ]
             if self._total_lanes > 1:
                 rest = kernel.let(writer.columns.size - column, "count")
                 body = Widener(column, self._length, rest).body(body)
@@ -203,7 +205,7 @@ class GpuLoops:
     def _total_lanes(self) -> int:
         return 1 if self._nest.along else self._length
 
-    def _by_leader(self, body: Body) -> Statement:
+    def _by_leader(self, body: Body) -> Stmt:
         return If(ir.every(self._seat["is_live"], ir.equal(self._seat["member"], 0)), body)
 
     def _pass(self, pass_: Pass) -> None:
@@ -230,10 +232,10 @@ class GpuLoops:
             self._share(pass_)
         with kernel.otherwise(), kernel.loop(seat["member"], seat["parts"], seat["team"]) as other:
             for total, place in places(other):
-                kernel.emit(Accumulate(total, totals[total], Load(place, total.type)))
+                kernel.emit(UpdateTotal(total, totals[total], LoadLanes(place, total.type)))
         self._combine_members(pass_)
-        stores: Body = [Store(place, total) for total, place in places(seat["part"])]
-        kernel.emit(If(is_due, [self._by_leader(stores), Jump("continue")]))
+        stores: Body = [StoreLanes(place, total) for total, place in places(seat["part"])]
+        kernel.emit(If(is_due, [self._by_leader(stores), LoopJump("continue")]))
 
     def _share(self, pass_: Pass) -> None:
         """Emits a pass in which each team member of each part takes its share of the trips."""

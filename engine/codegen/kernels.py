@@ -9,7 +9,7 @@ import numpy as np
 from ...graph.symbolic import Int
 from ..loop_ir.expressions import ADDRESS, Call, Expression, Operand, Variable, item
 from ..loop_ir.printer import Printer
-from ..loop_ir.statements import Body, Builder, Check, Let, Return
+from ..loop_ir.statements import Body, Builder, FailUnless, Let, Return
 from ..native.routines import Routine, generated
 from ..plan.failures import LoopFailure
 from ..tasks.blocks import Word
@@ -18,7 +18,7 @@ from ..tasks.blocks import Word
 Cause = Callable[[np.ndarray], BaseException]
 
 
-class Kernel(Builder):
+class KernelBuilder(Builder):
     """Builds a generated kernel, whose argument block begins with `arguments`.
 
     Sizes are arguments too, so one kernel serves them all.
@@ -50,7 +50,9 @@ class Kernel(Builder):
     def check(self, test: Operand, cause: Cause, report: Body | None = None) -> None:
         """Ends the kernel unless `test` holds. `report` leaves in the block what `cause` shows."""
         self.causes += [] if cause in self.causes[:1] else [cause]
-        self.emit(Check(test, 1 if cause is self.causes[0] else len(self.causes), report or []))
+        self.emit(
+            FailUnless(test, 1 if cause is self.causes[0] else len(self.causes), report or [])
+        )
 
     @property
     def failure(self) -> LoopFailure | None:

@@ -11,7 +11,7 @@ from ...graph import symbolic as sym
 from ...graph.formulas import Affine, Axes, Element, Formula, Position
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Int, Shape
-from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
+from ..tasks.axes import StridedAxis, axes_of, lengthened, merged, traded
 from ..tasks.buffers import BufferSlice
 
 LOOP_OPS = (
@@ -56,9 +56,9 @@ class Nest:
     """
 
     accesses: Mapping[Form, Access]
-    rows: Sequence[Axis]
-    columns: Axis
-    passes: Mapping[Axes, Sequence[Axis]]
+    rows: Sequence[StridedAxis]
+    columns: StridedAxis
+    passes: Mapping[Axes, Sequence[StridedAxis]]
     along: bool
     #: For the elements that are not dense: the stride that they are likely to have between lanes.
     likely_strides: Mapping[Form, int]
@@ -172,7 +172,7 @@ class _Planner:
         passes = {frozenset(axes): self._loops(self._in_order(axes)) for axes in groups[::-1]}
         # The order of a scatter's writes is part of its result.
         kept = self._loops(parallel if formula.scatters or along else self._in_order(parallel))
-        single = Axis(1, (0,) * len(self._accesses))
+        single = StridedAxis(1, (0,) * len(self._accesses))
         if along:
             rows, columns, lanes = first + kept, single, [x[-1] for x in passes.values() if x]
         else:
@@ -187,9 +187,11 @@ class _Planner:
         }
         return Nest(self._accesses, rows, columns, passes, along, likely, self._is_apart)
 
-    def _loops(self, axes: Sequence[formulas.Axis]) -> list[Axis]:
+    def _loops(self, axes: Sequence[formulas.Axis]) -> list[StridedAxis]:
         accesses = self._accesses.values()
-        return merged(Axis(a.size, tuple(x.strides.get(a, 0) for x in accesses)) for a in axes)
+        return merged(
+            StridedAxis(a.size, tuple(x.strides.get(a, 0) for x in accesses)) for a in axes
+        )
 
     def _in_order(self, axes: Sequence[formulas.Axis]) -> list[formulas.Axis]:
         """Orders `axes` so that the densest one is last. Later ones win ties."""

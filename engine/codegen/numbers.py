@@ -13,7 +13,7 @@ from ...graph.symbolic import Int, Number, Sym
 from ..loop_ir import expressions as ir
 from ..loop_ir.expressions import Call, Expression, Operand
 from ..tasks.blocks import Word
-from .kernels import Kernel
+from .kernels import KernelBuilder
 
 _FLOAT64 = ir.Type("float64")
 
@@ -58,7 +58,7 @@ _INSTRUCTIONS: dict[Opcode, Callable[..., Operand]] = {
 }
 
 
-class Scope:
+class InnerNumbers:
     """Tracks which numbers depend on a symbol that gets its value inside the kernel."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Scope:
         return terms
 
 
-class LoopKernel(Kernel):
+class LoopKernel(KernelBuilder):
     """Builds the kernel of a whole loop, which computes the numbers that its trips decide.
 
     Numbers that Bind knows come from its block, and plain ones are literals.
@@ -91,7 +91,7 @@ class LoopKernel(Kernel):
 
     def __init__(self, arguments: list[Word]) -> None:
         super().__init__(arguments)
-        self.scope, self._once = Scope(), dict[object, Operand]()
+        self.scope, self._once = InnerNumbers(), dict[object, Operand]()
 
     def once(self, key: object, make: Callable[[], Operand]) -> Operand:
         """Returns `make()`, called once for each `key`. It must give a variable of the prologue."""

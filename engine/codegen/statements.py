@@ -31,7 +31,7 @@ class Require(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class Branch(Step):
+class BranchStep(Step):
     condition: Int
     sides: Sequence[Sequence[Step]]
 

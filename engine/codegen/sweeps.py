@@ -22,9 +22,9 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Step, Task
 from .cpu_loops import CpuLoops
-from .kernels import Kernel
+from .kernels import KernelBuilder
 from .nests import access_of, nest_of
-from .numbers import Scope
+from .numbers import InnerNumbers
 from .statements import Compute, Repeat, Require
 from .whole_loops import loop_head, share_trips
 
@@ -37,7 +37,7 @@ _LEAST_TRIPS_TOGETHER = 4
 _CHUNK_BYTES = 32 << 10
 
 
-class _Reach(NamedTuple):
+class _Footprint(NamedTuple):
     """The bytes of a buffer that a step uses for its first row, and how far the next row's lie."""
 
     buffer: Buffer
@@ -59,7 +59,7 @@ def sweep_tasks(
     checks = [step.check.condition for step in loop.steps if isinstance(step, Require)]
     if loop.goes_on != 1 or len(steps) + len(checks) < len(loop.steps):
         return []
-    scope = Scope()
+    scope = InnerNumbers()
     scope.declare(loop.index)
     if any(map(scope.is_inner, (*checks, *_numbers_of(steps)))):
         return []
@@ -85,14 +85,14 @@ class _Wavefront:
     A step's row `r` stands at the position `base + r`, that of the row which it writes.
     """
 
-    def __init__(self, reaches: Sequence[Sequence[_Reach]], steps: Sequence[Compute]) -> None:
+    def __init__(self, reaches: Sequence[Sequence[_Footprint]], steps: Sequence[Compute]) -> None:
         moving = [(x.buffer, x.stride) for own in reaches for x in own if x.stride is not None]
         pitches = {buffer: sym.maximum(stride, 1) for buffer, stride in moving}
         conditions = [sym.equal(stride, pitches[buffer]) for buffer, stride in moving]
         # A buffer that only steps of one row use stands where the first of them does.
         places: dict[Buffer, Int] = {}
 
-        def rows_of(x: _Reach) -> tuple[Int, Int]:
+        def rows_of(x: _Footprint) -> tuple[Int, Int]:
             if x.buffer not in pitches:
                 return places[x.buffer], places[x.buffer]
             return x.low // pitches[x.buffer], (x.high - 1) // pitches[x.buffer]
@@ -161,7 +161,7 @@ def _wavefront_tasks(
 
 
 def _kernel_of(step: Compute, example: Evaluator, by_rows: bool) -> tuple[Routine, list[Word]]:
-    kernel, arrays = Kernel(), [*step.reads, *step.writes]
+    kernel, arrays = KernelBuilder(), [*step.reads, *step.writes]
     span = Variable("begin"), Variable("end")
     nest = nest_of(step.formula, arrays, example, keeps_first=by_rows)
     loops = CpuLoops(kernel, step.formula, nest, list(map(kernel.address, arrays)))
@@ -224,7 +224,7 @@ def _goes_by_rows(step: Compute) -> bool:
     return not formula.can_fail and (not _has_rows(step) or formula.axes[0] in formula.parallel)
 
 
-def _reaches(step: Compute) -> Iterator[_Reach]:
+def _reaches(step: Compute) -> Iterator[_Footprint]:
     """Yields the bytes that `step` uses of each array, results first."""
     formula, first = step.formula, step.formula.axes[0] if _has_rows(step) else None
     written = [(x, step.writes[x.array], False) for x, *_ in formula.stores]
@@ -235,4 +235,4 @@ def _reaches(step: Compute) -> Iterator[_Reach]:
         low = array.offset + offset + sum(sym.minimum(span, 0) for span in spans)
         high = array.offset + offset + sum(sym.maximum(span, 0) for span in spans)
         stride = None if first is None else strides.get(first, 0)
-        yield _Reach(array.buffer, low, high + array.dtype.itemsize, stride, is_read)
+        yield _Footprint(array.buffer, low, high + array.dtype.itemsize, stride, is_read)

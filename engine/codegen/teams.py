@@ -15,7 +15,7 @@ _LEAST_PART_STEPS = 16
 _WARPS = 8
 
 
-class Grid(NamedTuple):
+class LaunchGrid(NamedTuple):
     """The launch grid of a built-in GPU kernel."""
 
     threads: int
@@ -38,7 +38,7 @@ class Teams(NamedTuple):
     parts: Int
 
 
-def teams_for(grid: Grid, items: Int, steps: Int, along: Int) -> Teams:
+def teams_for(grid: LaunchGrid, items: Int, steps: Int, along: Int) -> Teams:
     """Plans the teams for `items` reductions of `steps` steps each.
 
     `along` says that neighbouring steps are neighbours in memory.

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Call, Expression, Linear, Load, Operand, Variable
+from ..loop_ir.expressions import Call, Expression, Linear, LoadLanes, Operand, Variable
 from ..loop_ir.rewriter import Rewriter
 from ..loop_ir.statements import (
-    Accumulate,
     Body,
     Builder,
     For,
     Let,
     Set,
-    Statement,
-    Store,
+    Stmt,
+    StoreLanes,
+    UpdateTotal,
     While,
     statements_in,
 )
@@ -53,7 +53,7 @@ class Widener(Rewriter):
             wide[len(wide) - bool(pair) :] = [pair or statement]
         return wide
 
-    def let(self, variable: Variable, value: Operand) -> Statement:
+    def let(self, variable: Variable, value: Operand) -> Stmt:
         if variable.is_mutable and variable.type.is_element:
             assert isinstance(value, Expression)
             value = ir.widened(value, self.lanes)
@@ -67,20 +67,24 @@ class Widener(Rewriter):
         step = index.stride_of(self.counter)
         return first if step == 0 else ir.apply("add", first, ir.cast(self._ramp(step), x.type))
 
-    def load(self, x: Load) -> Expression:
+    def load(self, x: LoadLanes) -> Expression:
         address, stride, offsets = self._place(x.address)
         type_ = ir.Type(x.type.name, self.lanes)
         if offsets is not None:
             return Call("simd.read_at", (type_.name, address, offsets), type_)
-        return Load(address, x.type) if stride == 0 else Load(address, type_, stride, self.count)
+        return (
+            LoadLanes(address, x.type)
+            if stride == 0
+            else LoadLanes(address, type_, stride, self.count)
+        )
 
-    def store(self, s: Store) -> Statement:
+    def store(self, s: StoreLanes) -> Stmt:
         (address, stride, offsets), value = self._place(s.address), self.expression(s.value)
         if stride == 0 and offsets is None and _lookups(s.address):
             offsets = self._ramp(0)
         if stride == 0 and offsets is None:
-            return Store(address, value, function=s.function)
-        return Store(
+            return StoreLanes(address, value, function=s.function)
+        return StoreLanes(
             address, ir.widened(value, self.lanes), stride, self.count, s.function, offsets
         )
 
@@ -107,9 +111,9 @@ class Widener(Rewriter):
 class _MaskedWidener(Widener):
     """A widener whose lanes past the count leave the loop's totals unchanged."""
 
-    def accumulate(self, s: Accumulate) -> Statement:
+    def accumulate(self, s: UpdateTotal) -> Stmt:
         wide = super().accumulate(s)
-        assert isinstance(wide, Accumulate) and self.count is not None
+        assert isinstance(wide, UpdateTotal) and self.count is not None
         blended = Call("simd.blend", (self.count, wide.combined, wide.total), wide.total.type)
         return Set(wide.total, blended)
 
@@ -159,7 +163,7 @@ class Vectorizer:
         """Emits vectors with aligned stores. The first and last overlap their neighbours."""
         builder, start = self.builder, loop.start
         early: Operand = 0
-        store = next((x for x in loop.body if isinstance(x, Store)), None)
+        store = next((x for x in loop.body if isinstance(x, StoreLanes)), None)
         if store and isinstance(address := store.address, Linear):
             width = store.value.type.itemsize
             first = address.without(loop.counter) + start * width
@@ -201,9 +205,11 @@ def unrolled(loop: For) -> Body:
     return [x for trip in range(loop.stop) for x in Rewriter({loop.counter: trip}).body(loop.body)]
 
 
-def _interleaved(a: Statement, b: Statement) -> Store | None:
+def _interleaved(a: Stmt, b: Stmt) -> StoreLanes | None:
     """Merges two stores that alternate in memory, as complex parts do, or returns None."""
-    if not (isinstance(a, Store) and isinstance(b, Store) and a.value.type == b.value.type):
+    if not (
+        isinstance(a, StoreLanes) and isinstance(b, StoreLanes) and a.value.type == b.value.type
+    ):
         return None
     (dtype, lanes), width = a.value.type, a.value.type.itemsize
     if not (a.stride == b.stride == 2 * width and a.count is None and not a.function):
@@ -217,7 +223,7 @@ def _interleaved(a: Statement, b: Statement) -> Store | None:
     )
     if not (is_next and a.address.steps == b.address.steps):
         return None
-    return Store(
+    return StoreLanes(
         a.address, Call("simd.zipped", (a.value, b.value), ir.Type(dtype, 2 * lanes)), width
     )
 
@@ -229,9 +235,9 @@ def _lookups(address: Operand) -> bool:
 def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.Type, bool]]:
     """Yields each address with its type, and whether it may be read ahead of the loop."""
     for statement in body:
-        if isinstance(statement, Store) and isinstance(statement.address, Linear):
+        if isinstance(statement, StoreLanes) and isinstance(statement.address, Linear):
             yield statement.address, statement.value.type, False
-        elif isinstance(statement, Let) and isinstance(load := statement.value, Load):
+        elif isinstance(statement, Let) and isinstance(load := statement.value, LoadLanes):
             assert isinstance(load.address, Linear)
             yield load.address, load.type, not (is_nested or _lookups(load.address))
         for inner in statement.bodies:

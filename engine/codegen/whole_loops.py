@@ -16,10 +16,10 @@ from ...graph.symbolic import Int, Sym, Symbol
 from ...jit_kernels.layouts.sequential import SHARED_TRIPS, WHOLE_LOOP
 from ..loop_ir import expressions as ir
 from ..loop_ir.expressions import Expression, Operand, Variable
-from ..loop_ir.statements import Body, Jump, Set, Store
+from ..loop_ir.statements import Body, LoopJump, Set, StoreLanes
 from ..native.routines import Routine, built_in
 from ..plan.failures import FailedCall, FailedCheck, LoopFailure, interruption, size_out_of_bounds
-from ..tasks.assembler import FormulaWriter
+from ..tasks.assembler import FaultWriter
 from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Step, Task
@@ -28,7 +28,7 @@ from .cpu_loops import CpuLoops, work_of
 from .kernels import Cause
 from .nests import nest_of
 from .numbers import LoopKernel
-from .statements import Branch, Compute, Read, Repeat, Require
+from .statements import BranchStep, Compute, Read, Repeat, Require
 
 STACK_BYTES = 128
 _MOST_SCRATCH_BYTES = 64 << 20
@@ -57,7 +57,7 @@ def loop_task(
     Without `is_forced`, the task has no blocks if a step is large enough for threads.
     """
     [loop] = (step for step in steps if isinstance(step, Repeat))
-    writer = _Writer({x.buffer for x in given}, loop, threads, example)
+    writer = _WholeLoopWriter({x.buffer for x in given}, loop, threads, example)
     writer.most_scratch = sym.SIZE_LIMIT if is_forced else _MOST_SCRATCH_BYTES
     kernel, after = writer.kernel, steps.index(loop) + 1
     writer.steps(steps[:after])
@@ -117,7 +117,7 @@ def _aligned(size: Int) -> Int:
     return sym.ceil_divide(size, ALIGNMENT) * ALIGNMENT
 
 
-class _Writer:
+class _WholeLoopWriter:
     def __init__(
         self, given: Collection[Buffer], outermost: Repeat, threads: Int, example: Evaluator
     ) -> None:
@@ -149,12 +149,12 @@ class _Writer:
                 case Compute():
                     self._compute(step)
                 case Read(symbol=symbol, reads=[x]):
-                    element = ir.Load(self._address(x), ir.element(x.dtype))
+                    element = ir.LoadLanes(self._address(x), ir.element(x.dtype))
                     kernel.define(symbol, kernel.let(ir.word(element), "n"))
                     self._likely.limit(symbol, 0.0, 0.0)
                 case Require(check=check):
                     self._require(check)
-                case Branch(condition=condition, sides=[then, otherwise]):
+                case BranchStep(condition=condition, sides=[then, otherwise]):
                     with kernel.when(kernel.number(condition)):
                         self.steps(then)
                     with kernel.otherwise():
@@ -229,7 +229,7 @@ class _Writer:
         self.steps(step.steps)
         if step.goes_on != 1:
             with kernel.when(ir.equal(kernel.number(step.goes_on), 0)):
-                kernel.emit(Jump("break"))
+                kernel.emit(LoopJump("break"))
 
     def _spend(self, trips: Operand) -> None:
         kernel, fuel = self.kernel, self._fuel
@@ -247,7 +247,7 @@ class _Writer:
             for part in sym.in_dependency_order(number, parts):
                 parts[part] = None
         test, report = self.kernel.number(check.condition), list[Set]()
-        formulas = FormulaWriter(
+        formulas = FaultWriter(
             {x: self._reported(x, report) for x in parts if isinstance(x, Symbol)}
         )
         self.kernel.check(test, FailedCheck(formulas.fault(check), formulas.finish()), [*report])
@@ -313,7 +313,7 @@ class _Writer:
         if numbers is not None:
             start = kernel.let(ir.stack(WORD * len(numbers)), "p")
             for position, number in enumerate(numbers):
-                kernel.emit(Store(start + WORD * position, ir.number(kernel.number(number))))
+                kernel.emit(StoreLanes(start + WORD * position, ir.number(kernel.number(number))))
             return start
         if buffer in self._given or not buffer.is_scratch:
             return kernel.once(buffer, lambda: kernel.address(BufferSlice.of_bytes(buffer, 0)))
@@ -341,5 +341,5 @@ class _Writer:
 
 
 def _has_loop(steps: Sequence[Step]) -> bool:
-    sides = (side for step in steps if isinstance(step, Branch) for side in step.sides)
+    sides = (side for step in steps if isinstance(step, BranchStep) for side in step.sides)
     return any(isinstance(step, Repeat) for step in steps) or any(map(_has_loop, sides))

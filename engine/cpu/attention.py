@@ -18,7 +18,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..tasks.attention import MATRICES, attention_fields
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .panel_products import multiply_adds_per_cycle
@@ -42,7 +42,7 @@ def lower_attention(
     depth, key_count, size = queries.shape[-1], values.shape[-2], out.dtype.itemsize
     fields, axes = attention_fields(queries, keys, values, mask, out)
     if not axes or axes[-1].strides[1:3] != (0, 0):
-        axes.append(Axis(1, (0,) * len(MATRICES)))
+        axes.append(StridedAxis(1, (0,) * len(MATRICES)))
     arguments = record(
         ATTENTION,
         scale=scale,

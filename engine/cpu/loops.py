@@ -15,7 +15,7 @@ from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
 from ..codegen.cpu_loops import TILE_COLUMNS, CpuLoops, is_costly, streams_rows, work_of
 from ..codegen.formulas import can_split, outer_reductions
-from ..codegen.kernels import Kernel
+from ..codegen.kernels import KernelBuilder
 from ..codegen.nests import LOOP_OPS, Nest, depth_of, nests_of, pointwise_nest, with_longer_columns
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine
@@ -75,7 +75,7 @@ def _in_tiles(
     writes: Sequence[BufferSlice],
     threads: Int,
 ) -> list[Task]:
-    kernel, (down, across) = Kernel(), _tile_of(op, nest, threads)
+    kernel, (down, across) = KernelBuilder(), _tile_of(op, nest, threads)
     loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
     task = Task(
         name=op.name,
@@ -99,7 +99,7 @@ def _in_parts(
     if len(nest.passes) == 1:
         [[_, *inner]] = nest.passes.values()
         chunk = sym.maximum(_PART_ELEMENTS // sym.maximum(sym.product(x.size for x in inner), 1), 1)
-    parts, kernel = sym.ceil_divide(length, chunk), Kernel()
+    parts, kernel = sym.ceil_divide(length, chunk), KernelBuilder()
     totals = BufferSlice.new(TensorType(np.dtype(np.int64), (parts, len(reductions))))
     is_last, place = kernel.number(0, "is_last"), kernel.address(totals)
     loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
@@ -123,7 +123,7 @@ def epilogue_of(
     op: ops.Fused, inputs: Sequence[BufferSlice], out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
     """Returns a routine that applies `op` to a tile of a matmul's result, and its block."""
-    kernel, arrays = Kernel(), [*inputs, out]
+    kernel, arrays = KernelBuilder(), [*inputs, out]
     nest = pointwise_nest(
         op.formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays]
     )
@@ -135,7 +135,7 @@ def epilogue_of_sums(
     op: ops.Fused, others: Sequence[BufferSlice], position: int, out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
     """Like `epilogue_of`, where each call is told where to find operand number `position`."""
-    kernel, formula = Kernel(), op.formula
+    kernel, formula = KernelBuilder(), op.formula
     strides = [operand.broadcast_to(out.shape).strides for operand in (*others, out)]
     [sums] = (x for x in formula.elements if x.array == position)
     strides.insert(position, (*[0] * (len(out.shape) - 1), sums.dtype.itemsize))

@@ -17,7 +17,7 @@ from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..plan.failures import Fault, Field
 from ..targets.kernels import Format
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -31,9 +31,11 @@ _TRANSPOSED_SIDE = 64
 _BYTES_PER_CYCLE = 16
 
 
-def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Task:
+def copy(
+    source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
+) -> Task:
     width, count = target.dtype.itemsize, target.count
-    axes = [Axis(1, (width, width))] * (2 - len(axes)) + list(axes)
+    axes = [StridedAxis(1, (width, width))] * (2 - len(axes)) + list(axes)
     routine = built_in("cpu.memcpy", "copy")
     chunk: Int = max(_COPY_BLOCK_BYTES // width, 1)
     blocks = sym.ceil_divide(count, chunk)
@@ -53,7 +55,7 @@ def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if
     return Task(routine=routine, arguments=arguments, blocks=only_if * blocks, work=work)
 
 
-def _transposed_axis(axes: Sequence[Axis], width: int) -> int | None:
+def _transposed_axis(axes: Sequence[StridedAxis], width: int) -> int | None:
     """Returns the source's dense axis if the copy suits the transposing kernel, or else None."""
     *outer, last = axes
     if width not in (4, 8) or last.strides[1] != width or last.strides[0] in (0, width):

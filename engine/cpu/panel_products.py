@@ -20,7 +20,7 @@ from ...jit_kernels.layouts.arguments import (
 )
 from ...jit_kernels.layouts.host import host
 from ..native.routines import Routine, built_in
-from ..tasks.axes import Axis, merged
+from ..tasks.axes import StridedAxis, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -79,7 +79,7 @@ def multiply_adds_per_cycle(itemsize: int) -> int:
     return 2 * host().vector_bytes // itemsize
 
 
-def batch_words(batch: Sequence[Axis]) -> list[Word]:
+def batch_words(batch: Sequence[StridedAxis]) -> list[Word]:
     return [x for size, (a, b) in batch for x in record(MATMUL_AXIS, size=size, a=a, b=b)]
 
 
@@ -92,8 +92,8 @@ class Product:
 
     image: BufferSlice
     #: The axes that lead to each window, and within one to each of its runs.
-    positions: Sequence[Axis]
-    runs: Sequence[Axis]
+    positions: Sequence[StridedAxis]
+    runs: Sequence[StridedAxis]
     weights: BufferSlice
     depth: Int
     panels: Panels
@@ -103,7 +103,7 @@ class Product:
     #: The bytes of the image that one more window adds to those that are read.
     row_bytes: Int = 0
     #: Strides into the image and the weights, for a product of each pair of matrices.
-    batch: Sequence[Axis] = ()
+    batch: Sequence[StridedAxis] = ()
     is_symmetric: Int = 0
     is_packed: Int = 1
     #: The words of `PRODUCT` that differ from those of a plain product with packed weights.
@@ -118,7 +118,7 @@ class Product:
             sym.product(x.size for x in self.batch),
         )
         block_rows, block_panels = self._block(rows, count)
-        positions, runs = (merged(x) or [Axis(1, (0,))] for x in (self.positions, self.runs))
+        positions, runs = (merged(x) or [StridedAxis(1, (0,))] for x in (self.positions, self.runs))
         is_whole = sym.either(int(len(runs) == 1), sym.equal(runs[-1].size % ROUND, 0))
         words: dict[str, Word] = {
             **dict.fromkeys(

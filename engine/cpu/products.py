@@ -19,7 +19,7 @@ from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..plan.failures import Fault
 from ..targets.kernels import Format
-from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.axes import StridedAxis, axes_of, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -58,7 +58,7 @@ class _Operands(NamedTuple):
 
     a: BufferSlice
     b: BufferSlice
-    batch: list[Axis]
+    batch: list[StridedAxis]
     rows: Int
     a_down: Int
 
@@ -164,8 +164,8 @@ def _panel_task(
     is_square = _is_transpose(a, b) and rows == columns
     product = Product(
         a,
-        [Axis(rows, (sym.select(is_copied, depth * size, a_down),))],
-        [Axis(depth, (sym.select(is_copied, size, a_across),))],
+        [StridedAxis(rows, (sym.select(is_copied, depth * size, a_down),))],
+        [StridedAxis(depth, (sym.select(is_copied, size, a_across),))],
         weights,
         depth,
         panels,

@@ -11,7 +11,7 @@ from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
 from ..targets.kernels import Format
-from ..tasks.axes import Axis, axes_of, merged
+from ..tasks.axes import StridedAxis, axes_of, merged
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .finishing import Finish
@@ -35,10 +35,10 @@ def lower_product(
     run_bytes = x.shape[-1] // op.groups * x.dtype.itemsize
     lanes, most = host().lanes, blocks.most_vectors()
     if is_depthwise := op.format.name == "depthwise":
-        runs, run = merged(axes[rank:]), Axis(4, (1,))
+        runs, run = merged(axes[rank:]), StridedAxis(4, (1,))
         vectors = next(n for n in range(most, 0, -1) if -(-columns // lanes) % n == 0)
     else:
-        *runs, run = merged([*axes[rank:], Axis(run_bytes, (1,))])
+        *runs, run = merged([*axes[rank:], StridedAxis(run_bytes, (1,))])
         vectors = panel_vectors(columns // op.groups, lanes, most)
     width, kernel = vectors * lanes, (*op.format, x.dtype.name, vectors)
     multiply = built_in("cpu.quantized.product", "panel_sums", *kernel)

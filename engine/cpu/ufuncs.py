@@ -32,7 +32,7 @@ from ..native.numpy_functions import lapack_routine, loop_data, loop_function
 from ..native.routines import built_in
 from ..plan.failures import Fault
 from ..targets.kernels import Format
-from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
+from ..tasks.axes import StridedAxis, axes_of, lengthened, merged, traded
 from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -94,14 +94,14 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
 def _in_lanes(
     emitter: Emitter,
     op: UfuncCall,
-    axes: Sequence[Axis],
+    axes: Sequence[StridedAxis],
     x: BufferSlice,
     scale: BufferSlice,
     out: BufferSlice,
 ) -> Int:
     """Emits the engine's own Fourier transform, and returns whether Bind chooses that."""
     assert op.transform is not None
-    (name, points), single = op.transform, Axis(1, (0, 0, 0))
+    (name, points), single = op.transform, StridedAxis(1, (0, 0, 0))
     *others, outer, across = single, single, *axes
     is_short = sym.every(sym.less(1, points), sym.at_most(points, MOST_POINTS))
     is_flat = sym.equal(sym.product(axis.size for axis in others), 1)
@@ -155,7 +155,7 @@ def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> B
     )
     slices = before, terms, after
     steps, *others = axes_of(terms.shape, [part.strides for part in slices])
-    *outer, across = merged(others) or [Axis(1, (0, 0, 0))]
+    *outer, across = merged(others) or [StridedAxis(1, (0, 0, 0))]
     # Short rows go outside, so that each call has much to do.
     axes = [*outer, *traded(steps, across, sym.less(across.size, _LEAST_ROW))]
     task = _task(slices, axes, *_addresses(op.loop))
@@ -166,7 +166,7 @@ def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> B
 
 def _task(
     slices: Sequence[BufferSlice],
-    axes: Sequence[Axis],
+    axes: Sequence[StridedAxis],
     function: Int,
     data: Int,
     core_sizes: Shape = (),
@@ -174,7 +174,7 @@ def _task(
     failure: str = "",
 ) -> Task:
     """Returns a task that calls a ufunc loop. Its blocks run in order unless it gets `work`."""
-    *outer, inner = axes or [Axis(1, (0,) * len(slices))]
+    *outer, inner = axes or [StridedAxis(1, (0,) * len(slices))]
     chunk = SIZE_LIMIT if core_sizes else _BLOCK_ELEMENTS
     sizes, steps = (inner.size, *core_sizes), (*inner.strides, *core_strides)
     arguments: list[Any] = record(

@@ -14,7 +14,7 @@ from ...graph.symbolic import Int
 from ...jit_kernels.layouts.arguments import PAD, PAD_AXIS
 from ..lowering.emitter import Emitter
 from ..native.routines import built_in
-from ..tasks.axes import Axis, axes_of
+from ..tasks.axes import StridedAxis, axes_of
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 from .finishing import Finish
@@ -90,8 +90,8 @@ def direct_task(
 def product_task(
     emitter: Emitter,
     source: BufferSlice,
-    positions: Sequence[Axis],
-    window: Sequence[Axis],
+    positions: Sequence[StridedAxis],
+    window: Sequence[StridedAxis],
     matrices: BufferSlice,
     finish: Finish,
     alarm: tuple[Int, BufferSlice] | None = None,

@@ -19,7 +19,7 @@ from ...jit_kernels.layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter
 from ..native.routines import built_in
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -84,7 +84,10 @@ def emit(
     way_in, way_out = (_Transform(x, count, down, across, alarm) for x in (source, finish.out))
 
     spectra = way_in.spectra
-    rows, depth = Axis(count, spectra.strides[:1]), Axis(channels, spectra.strides[1:])
+    rows, depth = (
+        StridedAxis(count, spectra.strides[:1]),
+        StridedAxis(channels, spectra.strides[1:]),
+    )
     products = product_task(
         emitter, spectra, [rows], [depth], _transformed(weights), Finish(way_out.spectra)
     )

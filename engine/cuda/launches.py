@@ -10,9 +10,9 @@ import numpy as np
 from ...graph import symbolic as sym
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
-from ..codegen.teams import Grid
+from ..codegen.teams import LaunchGrid
 from ..lowering.emitter import Emitter
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch
@@ -20,9 +20,9 @@ from . import images
 from .driver import driver
 
 
-def grid_of(device: str) -> Grid:
+def grid_of(device: str) -> LaunchGrid:
     gpu = driver().gpu(device)
-    return Grid(gpu.threads, gpu.most_blocks)
+    return LaunchGrid(gpu.threads, gpu.most_blocks)
 
 
 def launch_of(
@@ -60,7 +60,7 @@ def emit(
     )
 
 
-def words_of(axes: Iterable[Axis]) -> list[Int]:
+def words_of(axes: Iterable[StridedAxis]) -> list[Int]:
     return [number for axis in axes for number in (axis.size, *axis.strides)]
 
 

@@ -19,7 +19,7 @@ from ..lowering.emitter import Emitter, lowers
 from ..lowering.transfers import pinned
 from ..native.routines import built_in
 from ..targets.kernels import Format
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch, Task
@@ -32,7 +32,9 @@ _IN_ANY_ORDER = "add", "multiply", "maximum", "minimum"
 _POSITION = np.dtype(np.int32)
 
 
-def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
+def copy(
+    source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
+) -> Launch:
     head = record(
         COPY, source=source, target=target, width=target.dtype.itemsize, count=target.count
     )

@@ -18,11 +18,11 @@ from ...graph.symbolic import Int
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.gpu import ATTENTION, MATMUL, MICRO_TILE
 from ..codegen.gpu_loops import product_source
-from ..codegen.kernels import Kernel
+from ..codegen.kernels import KernelBuilder
 from ..codegen.nests import pointwise_nest
 from ..lowering.emitter import Emitter, lowers
 from ..tasks.attention import MATRICES, attention_fields
-from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.axes import StridedAxis, axes_of, lengthened, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from . import images
@@ -128,12 +128,12 @@ def _emit_product(
     axes = merged(axes_of((*batch, rows), [(*a_batch, a_down), (*b_batch, 0)]))
     if rows != 1 or (axes and axes[-1].strides[1] == 0):
         rows, (a_down, _) = axes.pop()
-    axes = lengthened(axes) or [Axis(1, (0, 0))]
+    axes = lengthened(axes) or [StridedAxis(1, (0, 0))]
     matrices, tile = sym.product(axis.size for axis in axes), side * MICRO_TILE
 
     sizes = {"matrices": matrices, "rows": rows, "columns": columns, "depth": depth}
     steps = {"a_down": a_down, "a_across": a_across, "b_down": b_down, "b_across": b_across}
-    kernel = Kernel(record(MATMUL, a=a, b=b, **sizes, **steps), "args")
+    kernel = KernelBuilder(record(MATMUL, a=a, b=b, **sizes, **steps), "args")
     formula, arrays = finish.op.formula, [*finish.operands, out]
     nest = pointwise_nest(formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays])
     body = f'"{a.dtype.name}", {side}'
@@ -224,7 +224,7 @@ def lower_attention(emitter: Emitter, op: ops.Attention, *operands: BufferSlice)
     (queries, keys, values, scale, mask), out = operands, emitter.result_as_read()
     *batch, query_count, value_depth = out.shape
     dtype, (fields, axes) = queries.dtype, attention_fields(queries, keys, values, mask, out)
-    axes = axes or [Axis(1, (0,) * len(MATRICES))]
+    axes = axes or [StridedAxis(1, (0,) * len(MATRICES))]
     heads, side = sym.product(batch), math.isqrt(grid_of(emitter.device).threads)
     arguments = record(ATTENTION, scale=scale, heads=heads, **fields)
     # A tile of float64 must fit the same shared memory.

@@ -8,7 +8,7 @@ from ...graph.symbolic import Int
 from ..lowering import portable
 from ..targets.interface import Target
 from ..targets.kernels import KernelTable
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.state import StateLayout
@@ -32,7 +32,7 @@ class CudaTarget(Target):
     )
 
     def copy(
-        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
     ) -> Step:
         return movement.copy(source, target, axes, only_if)
 

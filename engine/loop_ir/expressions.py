@@ -93,7 +93,7 @@ class Call(Expression):
 
 
 @dataclass(eq=False)
-class Apply(Expression):
+class LaneOp(Expression):
     """An elementwise function of lanes, or a cast if `function` is "cast"."""
 
     function: str
@@ -128,7 +128,7 @@ class Linear(Expression):
 
 
 @dataclass(eq=False)
-class Load(Expression):
+class LoadLanes(Expression):
     """A load of lanes `stride` bytes apart. With a `count`, only that many are read."""
 
     address: Operand
@@ -191,7 +191,7 @@ def stack(size: int) -> Expression:
 def apply(function: str, *operands: Expression, to: Type | None = None) -> Expression:
     """Applies an elementwise function. The dtype is that of `to`, or of the last operand."""
     lanes = max(x.type.lanes for x in operands)
-    return Apply(function, operands, Type((to or operands[-1].type).name, lanes))
+    return LaneOp(function, operands, Type((to or operands[-1].type).name, lanes))
 
 
 def cast(x: Expression, to: Type) -> Expression:

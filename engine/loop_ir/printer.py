@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .expressions import (
-    Apply,
     Call,
+    LaneOp,
     Linear,
-    Load,
+    LoadLanes,
     Type,
     Variable,
     apply,
@@ -20,17 +20,17 @@ from .expressions import (
     word,
 )
 from .statements import (
-    Accumulate,
     Body,
-    Check,
+    FailUnless,
     For,
     If,
-    Jump,
     Let,
+    LoopJump,
     Return,
     Set,
-    Statement,
-    Store,
+    Stmt,
+    StoreLanes,
+    UpdateTotal,
     While,
 )
 from .verifier import verify
@@ -53,9 +53,9 @@ class Printer:
         match x:
             case Variable():
                 return self._names[x]
-            case Apply():
+            case LaneOp():
                 return self._apply(x)
-            case Load():
+            case LoadLanes():
                 return self._load(x)
             case Linear():
                 code = self._linear(x)
@@ -78,7 +78,7 @@ class Printer:
     def _call(self, x: Call) -> str:
         return self._spelled(x.function, *x.arguments)
 
-    def _apply(self, x: Apply) -> str:
+    def _apply(self, x: LaneOp) -> str:
         dtype = [x.type.name] if x.function == "cast" else []
         return self._spelled(f"simd.{x.function}", *dtype, *x.operands)
 
@@ -89,7 +89,7 @@ class Printer:
             terms += [self.text(factor * stride)] if index != 0 else []
         return " + ".join(terms) or "0"
 
-    def _load(self, x: Load) -> str:
+    def _load(self, x: LoadLanes) -> str:
         dtype, lanes = x.type
         if x.count is not None:
             return self._spelled("simd.gather", dtype, x.address, x.stride, x.count)
@@ -97,12 +97,12 @@ class Printer:
             return self._spelled("simd.read", dtype, lanes, x.address)
         return self._spelled("simd.read_every", dtype, lanes, x.address, x.stride)
 
-    def _store(self, s: Store) -> str:
+    def _store(self, s: StoreLanes) -> str:
         value = s.value
         if s.offsets is not None:
             return self._spelled("simd.write_at", s.function or "", value, s.address, s.offsets)
         if s.function:
-            value = apply(s.function, Load(s.address, value.type, s.stride, s.count), value)
+            value = apply(s.function, LoadLanes(s.address, value.type, s.stride, s.count), value)
         if s.count is not None:
             return self._spelled("simd.scatter", value, s.address, s.stride, s.count)
         if value.type.lanes == 1 or s.stride == value.type.itemsize:
@@ -119,16 +119,16 @@ class Printer:
         if not body:
             yield f"{indent}{_INDENT}pass"
 
-    def _lines(self, s: Statement, indent: str) -> Iterator[str]:
+    def _lines(self, s: Stmt, indent: str) -> Iterator[str]:
         match s:
             case Let(variable=variable):
                 type_ = f": {variable.type}" if variable.type.is_element else ""
                 yield f"{indent}{self._defined(variable)}{type_} = {self.text(s.value)}"
             case Set():
                 yield f"{indent}{self.text(s.target)} = {self.text(s.value)}"
-            case Accumulate():
+            case UpdateTotal():
                 yield f"{indent}{self.text(s.total)} = {self.text(s.combined)}"
-            case Store():
+            case StoreLanes():
                 yield indent + self._store(s)
             case For():
                 trips = self._spelled("range", s.start, s.stop, *[s.step][: s.step != 1])
@@ -138,12 +138,12 @@ class Printer:
             case If():
                 yield from self._block(f"if {self.text(s.test)}", s.then, indent)
                 yield from self._block("else", s.otherwise, indent) if s.otherwise else ()
-            case Check():
+            case FailUnless():
                 header = f"if unlikely({self.text(s.test, True)} == 0)"
                 yield from self._block(header, [*s.report, Return(s.status)], indent)
             case Return():
                 yield f"{indent}return {self.text(s.value)}"
-            case Jump():
+            case LoopJump():
                 yield indent + s.keyword
 
 
@@ -170,18 +170,18 @@ class GpuPrinter(Printer):
                 return _run_of([self._spelled(function, lane, *rest) for lane in lanes_])
         return super()._call(x)
 
-    def _apply(self, x: Apply) -> str:
+    def _apply(self, x: LaneOp) -> str:
         """Prints an elementwise function. 16-bit floats are held in float32, and rounded."""
         code = super()._apply(x)
         is_rounded = x.function != "cast" and _is_narrow_float(x.type)
         return f'simd.cast("{x.type.name}", {code})' if is_rounded else code
 
-    def _load(self, x: Load) -> str:
+    def _load(self, x: LoadLanes) -> str:
         if x.type.lanes == 1:
             return self._spelled("simd.load", x.type.name, x.address)
         return self._spelled("simd.load_run", *x.type, x.address, x.stride, x.count)
 
-    def _store(self, s: Store) -> str:
+    def _store(self, s: StoreLanes) -> str:
         value = s.value
         if value.type.lanes == 1:
             return self._spelled("simd.store", value.type.name, value, s.address)

@@ -6,18 +6,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .expressions import Apply, Call, Expression, Linear, Load, Operand, Variable, apply, type_of
+from .expressions import (
+    Call,
+    Expression,
+    LaneOp,
+    Linear,
+    LoadLanes,
+    Operand,
+    Variable,
+    apply,
+    type_of,
+)
 from .statements import (
-    Accumulate,
     Body,
-    Check,
+    FailUnless,
     For,
     If,
     Let,
     Return,
     Set,
-    Statement,
-    Store,
+    Stmt,
+    StoreLanes,
+    UpdateTotal,
     While,
 )
 
@@ -37,14 +47,14 @@ class Rewriter:
         if x in self.replacements:
             return self.replacements[x]
         match x:
-            case Apply():
+            case LaneOp():
                 return apply(x.function, *map(self.expression, x.operands), to=x.type)
             case Call():
                 return self.call(x)
             case Linear():
                 steps = tuple((self.expression(i), self.expression(by)) for i, by in x.steps)
                 return Linear(self.expression(x.base), steps, x.type, x.likely_stride)
-            case Load():
+            case LoadLanes():
                 return self.load(x)
         return x
 
@@ -53,28 +63,28 @@ class Rewriter:
         type_ = arguments[0].type if x.is_lanewise else x.type
         return Call(x.function, arguments, type_, x.is_lanewise)
 
-    def load(self, x: Load) -> Expression:
+    def load(self, x: LoadLanes) -> Expression:
         address, stride, count = map(self.expression, x.parts)
-        return Load(address, x.type, stride, count)
+        return LoadLanes(address, x.type, stride, count)
 
-    def store(self, s: Store) -> Statement:
+    def store(self, s: StoreLanes) -> Stmt:
         address, value, stride, count, offsets = map(self.expression, s.expressions)
-        return Store(address, value, stride, count, s.function, offsets)
+        return StoreLanes(address, value, stride, count, s.function, offsets)
 
-    def accumulate(self, s: Accumulate) -> Statement:
-        return Accumulate(self.expression(s.total), s.function, self.expression(s.term))
+    def accumulate(self, s: UpdateTotal) -> Stmt:
+        return UpdateTotal(self.expression(s.total), s.function, self.expression(s.term))
 
-    def let(self, variable: Variable, value: Operand) -> Statement:
+    def let(self, variable: Variable, value: Operand) -> Stmt:
         self.replacements[variable] = copy = replace(variable, type=type_of(value))
         return Let(copy, value)
 
-    def statement(self, s: Statement) -> Statement:
+    def statement(self, s: Stmt) -> Stmt:
         match s:
             case Let():
                 return self.let(s.variable, self.expression(s.value))
-            case Store():
+            case StoreLanes():
                 return self.store(s)
-            case Accumulate():
+            case UpdateTotal():
                 return self.accumulate(s)
             case Set():
                 return Set(*map(self.expression, s.expressions))
@@ -85,8 +95,8 @@ class Rewriter:
                 return While(self.expression(s.test), self.body(s.body))
             case If():
                 return If(self.expression(s.test), self.body(s.then), self.body(s.otherwise))
-            case Check():
-                return Check(self.expression(s.test), s.status, self.body(s.report))
+            case FailUnless():
+                return FailUnless(self.expression(s.test), s.status, self.body(s.report))
             case Return():
                 return Return(self.expression(s.value))
         return s

@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias
 
 from .expressions import Expression, Operand, Variable, apply, cast, type_of, walk
 
-Body: TypeAlias = "list[Statement]"
+Body: TypeAlias = "list[Stmt]"
 
 
-class Statement:
+class Stmt:
     @property
     def expressions(self) -> tuple[Operand | None, ...]:
         """The expressions that the statement evaluates itself, without those of its bodies."""
@@ -25,7 +25,7 @@ class Statement:
 
 
 @dataclass
-class Let(Statement):
+class Let(Stmt):
     """Defines a variable until the end of the enclosing body."""
 
     variable: Variable
@@ -37,7 +37,7 @@ class Let(Statement):
 
 
 @dataclass
-class Set(Statement):
+class Set(Stmt):
     """Changes a mutable variable, or a word of the argument block."""
 
     target: Expression
@@ -49,7 +49,7 @@ class Set(Statement):
 
 
 @dataclass
-class Accumulate(Statement):
+class UpdateTotal(Stmt):
     """Combines a term with a total. A rewrite may change the order of the terms."""
 
     total: Variable
@@ -66,7 +66,7 @@ class Accumulate(Statement):
 
 
 @dataclass
-class Store(Statement):
+class StoreLanes(Stmt):
     """Writes lanes to memory. With a `function`, it combines each with what is there.
 
     `offsets` are added to the lanes' addresses, which may then repeat: the lanes go in order.
@@ -85,7 +85,7 @@ class Store(Statement):
 
 
 @dataclass
-class For(Statement):
+class For(Stmt):
     counter: Variable
     start: Operand
     stop: Operand
@@ -102,7 +102,7 @@ class For(Statement):
 
 
 @dataclass
-class While(Statement):
+class While(Stmt):
     test: Operand
     body: Body
 
@@ -116,7 +116,7 @@ class While(Statement):
 
 
 @dataclass
-class If(Statement):
+class If(Stmt):
     test: Operand
     then: Body
     otherwise: Body = field(default_factory=list)
@@ -131,7 +131,7 @@ class If(Statement):
 
 
 @dataclass
-class Check(Statement):
+class FailUnless(Stmt):
     """Unless `test` holds, runs `report` and ends the kernel with `status`."""
 
     test: Operand
@@ -148,12 +148,12 @@ class Check(Statement):
 
 
 @dataclass
-class Jump(Statement):
+class LoopJump(Stmt):
     keyword: Literal["break", "continue"]
 
 
 @dataclass
-class Return(Statement):
+class Return(Stmt):
     value: Operand
 
     @property
@@ -161,14 +161,14 @@ class Return(Statement):
         return (self.value,)
 
 
-def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:
+def statements_in(body: Iterable[Stmt]) -> Iterator[Stmt]:
     for statement in body:
         yield statement
         for inner in statement.bodies:
             yield from statements_in(inner)
 
 
-def expressions_in(body: Iterable[Statement]) -> Iterator[Expression]:
+def expressions_in(body: Iterable[Stmt]) -> Iterator[Expression]:
     for statement in statements_in(body):
         for root in statement.expressions:
             yield from walk(root)
@@ -182,7 +182,7 @@ class Builder:
         #: A cache, for callers, of what has been computed in this body or an enclosing one.
         self.names: ChainMap[Any, Any] = ChainMap()
 
-    def emit(self, *statements: Statement) -> None:
+    def emit(self, *statements: Stmt) -> None:
         self.body.extend(statements)
 
     def let(self, value: Operand, stem: str = "v", is_mutable: bool = False) -> Variable:
@@ -217,7 +217,7 @@ class Builder:
             yield
         self.emit(If(test, body))
 
-    def otherwise(self) -> contextlib.AbstractContextManager[Sequence[Statement]]:
+    def otherwise(self) -> contextlib.AbstractContextManager[Sequence[Stmt]]:
         """Opens the other side of the `when` that has just ended."""
         branch = self.body[-1]
         assert isinstance(branch, If)

@@ -5,8 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...errors import InternalError
-from .expressions import WORD, Apply, Call, Expression, Load, Operand, Variable, type_of, walk
-from .statements import Accumulate, Body, Check, For, If, Jump, Let, Set, Statement, Store, While
+from .expressions import WORD, Call, Expression, LaneOp, LoadLanes, Operand, Variable, type_of, walk
+from .statements import (
+    Body,
+    FailUnless,
+    For,
+    If,
+    Let,
+    LoopJump,
+    Set,
+    Stmt,
+    StoreLanes,
+    UpdateTotal,
+    While,
+)
 
 
 def verify(body: Body, parameters: Iterable[Variable]) -> None:
@@ -26,7 +38,7 @@ def _verify_body(body: Body, scope: set[Variable], is_in_loop: bool) -> None:
             for part in walk(root):
                 _verify_expression(part, scope)
         _verify_types(statement)
-        _require(is_in_loop or not isinstance(statement, Jump), "a jump is outside any loop")
+        _require(is_in_loop or not isinstance(statement, LoopJump), "a jump is outside any loop")
         counters = {statement.counter} if isinstance(statement, For) else set()
         _require(scope.isdisjoint(counters), "a loop is inside one with the same counter")
         scope |= counters
@@ -40,20 +52,20 @@ def _verify_body(body: Body, scope: set[Variable], is_in_loop: bool) -> None:
     scope.difference_update(own)
 
 
-def _verify_types(statement: Statement) -> None:
+def _verify_types(statement: Stmt) -> None:
     match statement:
         case Let(variable=target, value=value) | Set(target=target, value=value):
             is_word = not (target.type.is_element or type_of(value).is_element)
             _require(is_word or target.type == type_of(value), "a variable changes its type")
             is_constant = isinstance(target, Variable) and not target.is_mutable
             _require(isinstance(statement, Let) or not is_constant, "a constant is changed")
-        case Accumulate(total=total, term=term):
+        case UpdateTotal(total=total, term=term):
             _require(total.is_mutable, "a constant is changed")
             _require(term.type.lanes in (1, total.type.lanes), "a total has too few lanes")
-        case Store(address=address, value=value):
+        case StoreLanes(address=address, value=value):
             _require(value.type.is_element, "a word is stored as an element")
             _require_words([address])
-        case For() | While() | If() | Check():
+        case For() | While() | If() | FailUnless():
             _require(all(type_of(x) == WORD for x in statement.expressions), "expected a word")
 
 
@@ -61,12 +73,12 @@ def _verify_expression(x: Expression, scope: set[Variable]) -> None:
     match x:
         case Variable():
             _require(x in scope, f"{x.stem} is not in scope")
-        case Apply(function=function, operands=operands):
+        case LaneOp(function=function, operands=operands):
             _require(all(a.type.is_element for a in operands), f"{function} is given a word")
             _require({a.type.lanes for a in operands} <= {1, x.type.lanes}, "lanes differ")
             dtypes = {a.type.name for a in operands[function == "where" :]}
             _require(len(dtypes) == 1, f"the dtypes of {function} differ")
-        case Load():
+        case LoadLanes():
             _require_words([x.address, x.stride])
         case Call() if not x.function[0].isalpha():
             _require_words(a for a in x.arguments if not isinstance(a, str))

@@ -10,13 +10,13 @@ from ...graph.ir import Value
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
-from .liveness import Liveness
+from .liveness import BufferLiveness
 from .transfers import Transfers
 from .writer import StepWriter
 
 
 class Aliasing:
-    def __init__(self, writer: StepWriter, liveness: Liveness, transfers: Transfers) -> None:
+    def __init__(self, writer: StepWriter, liveness: BufferLiveness, transfers: Transfers) -> None:
         self._writer, self._liveness, self._transfers = writer, liveness, transfers
         #: What the graph must leave in some memory that it is given: by buffer, and by value.
         self._updated: dict[Buffer, tuple[BufferSlice, Value]] = {}

@@ -12,7 +12,7 @@ from ...graph.builders import build
 from ...graph.ir import Node, Value
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
-from .liveness import Liveness
+from .liveness import BufferLiveness
 from .writer import StepWriter
 
 # A concatenation's whole result is alive from when its first part is written. So a part goes
@@ -37,7 +37,7 @@ class _Slices:
 class Concatenations:
     """Lowers concatenations. With `embeds`, parts are written in place where they can be."""
 
-    def __init__(self, writer: StepWriter, liveness: Liveness, embeds: bool) -> None:
+    def __init__(self, writer: StepWriter, liveness: BufferLiveness, embeds: bool) -> None:
         self._writer, self._liveness, self._embeds = writer, liveness, embeds
         self._slices: dict[Node, _Slices] = {}
         self._parts: defaultdict[Buffer, list[Buffer]] = defaultdict(list)

@@ -16,14 +16,14 @@ from ...graph.ops.control import Cond, Loop
 from ...graph.ops.derivatives import Empty
 from ...graph.symbolic import INT_MAX, INT_MIN, Sym, Symbol
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program, Section
-from .scope import Scope
+from ..tasks.program import LoweredProgram, LoweredSection
+from .scope import LoweringScope
 
 
-def lower_read(scope: Scope, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
+def lower_read(scope: LoweringScope, node: Node, op: ReadHost, x: BufferSlice) -> list[BufferSlice]:
     for symbol, element in zip(op.symbols, elements_of(scope.graph, x), strict=True):
         scope.program.move(Move.READ, symbol, element)
-    scope.sections.open(Section(f"after {node.location}"), op.symbols)
+    scope.sections.open(LoweredSection(f"after {node.location}"), op.symbols)
     return []
 
 
@@ -35,7 +35,7 @@ def elements_of(graph: Graph, x: BufferSlice) -> Iterator[BufferSlice]:
 
 
 def lower_cond(
-    scope: Scope, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
+    scope: LoweringScope, node: Node, op: Cond, condition: BufferSlice, *operands: BufferSlice
 ) -> list[BufferSlice]:
     program = scope.program
     inputs, kept = _in_arguments(scope, node, operands, op.origins)
@@ -44,8 +44,8 @@ def lower_cond(
     # Only one branch runs, so it may have what dies here.
     borrowed = {x.buffer for x in inputs if not scope.aliasing.may_overwrite(x.buffer)}
     borrowed -= {x.buffer for x in kept.values()}
-    branches = [Section(f"{node.location}, if {word}") for word in ("true", "false")]
-    after = Section(f"after {node.location}")
+    branches = [LoweredSection(f"{node.location}, if {word}") for word in ("true", "false")]
+    after = LoweredSection(f"after {node.location}")
     _jump_unless(program, condition, branches[1])
     scope.sections.open(branches[0])
     for body, following in zip(op.bodies, (branches[1], after), strict=True):
@@ -62,7 +62,7 @@ def lower_cond(
 
 
 def lower_loop(
-    scope: Scope,
+    scope: LoweringScope,
     node: Node,
     op: Loop,
     most: BufferSlice,
@@ -75,7 +75,10 @@ def lower_loop(
     captured = list(map(scope.sections.persist, inputs[count:]))
     borrowed = {x.buffer for x in captured}
     needed = {x.buffer for x in initial if not scope.aliasing.may_overwrite(x.buffer)}
-    first, after = Section(f"{node.location}, each trip"), Section(f"after {node.location}")
+    first, after = (
+        LoweredSection(f"{node.location}, each trip"),
+        LoweredSection(f"after {node.location}"),
+    )
     trips, shapes = known_contents(scope.graph, node.inputs[0]), scope.graph.shapes
     example = 1 if trips is None else shapes.example(trips.item())
     remaining = shapes.new_variable(example, INT_MIN, INT_MAX)
@@ -88,7 +91,7 @@ def lower_loop(
 
     whole_loop = scope.context.whole_loop
     if whole := whole_loop and whole_loop(scope, node, remaining, state, captured):
-        scope.sections.open(Section(f"{node.location}, all trips, {whole.manner}"))
+        scope.sections.open(LoweredSection(f"{node.location}, all trips, {whole.manner}"))
         for task in whole.tasks:
             scope.writer.emit(task)
         if whole.is_chosen == 1:
@@ -118,7 +121,7 @@ def lower_loop(
 
 
 def _in_arguments(
-    scope: Scope, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
+    scope: LoweringScope, node: Node, operands: Sequence[BufferSlice], origins: Mapping[int, int]
 ) -> tuple[list[BufferSlice], dict[int, BufferSlice]]:
     """Returns the operands, and by position the results that are updated in place.
 
@@ -144,7 +147,7 @@ def _in_arguments(
 
 
 def _new_results(
-    program: Program, node: Node, kept: Mapping[int, BufferSlice]
+    program: LoweredProgram, node: Node, kept: Mapping[int, BufferSlice]
 ) -> list[BufferSlice]:
     """Returns the slices of a branch's or loop's results.
 
@@ -160,14 +163,14 @@ def _new_results(
     return results
 
 
-def _jump_unless(program: Program, condition: BufferSlice, section: Section) -> None:
+def _jump_unless(program: LoweredProgram, condition: BufferSlice, section: LoweredSection) -> None:
     if condition.buffer.data is None or not condition.buffer.data.all():
         program.move(Move.READ, flag := Symbol(0, 1), condition)
         program.move(Move.JUMP_UNLESS, flag, section)
 
 
 def _hand_over(
-    scope: Scope,
+    scope: LoweringScope,
     sources: Sequence[BufferSlice],
     targets: Sequence[BufferSlice],
     sizes: Collection[Sym],

@@ -14,7 +14,7 @@ from ..targets.kernels import Format, KernelEntry, dtype_name
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Step
 from .fusions import EmitLoop, lower_fusion
-from .scope import Scope
+from .scope import LoweringScope
 
 _Op = TypeVar("_Op", bound=Op)
 _Operands = ParamSpec("_Operands")
@@ -34,7 +34,7 @@ def lowers(
 class Emitter:
     """Lets the kernel of one node choose memory for its results, and emit its steps."""
 
-    def __init__(self, scope: Scope, node: Node) -> None:
+    def __init__(self, scope: LoweringScope, node: Node) -> None:
         self._scope, self._node = scope, node
         self.context, self.example = scope.context, scope.graph.shapes.example
         self.device, self.location = node.device or CPU, node.location

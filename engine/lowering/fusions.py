@@ -13,14 +13,14 @@ from ...graph.symbolic import Int
 from ..codegen.formulas import stash_of
 from ..codegen.nests import access_of
 from ..tasks.buffers import Buffer, BufferSlice
-from .scope import Scope
+from .scope import LoweringScope
 
 #: Emits the steps that compute a fusion of some slices into others.
 EmitLoop = Callable[[ops.Fused, Sequence[BufferSlice], Sequence[BufferSlice]], None]
 
 
 def lower_fusion(
-    scope: Scope, node: Node, operands: Sequence[BufferSlice], emit: EmitLoop
+    scope: LoweringScope, node: Node, operands: Sequence[BufferSlice], emit: EmitLoop
 ) -> list[BufferSlice]:
     op, inputs = _as_fusion(scope, node, operands)
     if isinstance(op, ops.Assign):
@@ -38,7 +38,7 @@ def lower_fusion(
 
 
 def _as_fusion(
-    scope: Scope, node: Node, operands: Sequence[BufferSlice]
+    scope: LoweringScope, node: Node, operands: Sequence[BufferSlice]
 ) -> tuple[ops.Fused | ops.Assign, list[BufferSlice]]:
     """Returns the op of `node` as a fusion, perhaps of itself alone, with its operands."""
     if isinstance(node.op, ops.Fused | ops.Assign):
@@ -61,7 +61,7 @@ def _read_out_of_step(formula: Formula, inputs: Sequence[BufferSlice], result: i
 
 
 def _assign(
-    scope: Scope, op: ops.Assign, operands: Sequence[BufferSlice], emit: EmitLoop
+    scope: LoweringScope, op: ops.Assign, operands: Sequence[BufferSlice], emit: EmitLoop
 ) -> BufferSlice:
     [whole], inputs = scope.aliasing.writable(operands[:1], [0]), list(operands[1:])
     formula, change = op.fusion.formula, op.change

@@ -14,7 +14,7 @@ from ..native.ffi import native
 from ..native.routines import Routine
 from ..tasks.blocks import as_array
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.steps import Step, Task
 from .context import LoweringContext
 from .lowering import Lowering
@@ -35,7 +35,7 @@ def run_now(tasks: Sequence[Step]) -> None:
 
 def evaluate_constant(graph: Graph, node: Node, context: LoweringContext) -> np.ndarray:
     """Computes a node whose operands are constants, with the kernel that a run would use."""
-    program = Program()
+    program = LoweredProgram()
     lowering = Lowering(
         Graph(graph.shapes, location=node.location), replace(context, probes=(), threads=1), program
     )

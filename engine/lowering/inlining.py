@@ -24,19 +24,19 @@ from ...graph.shapes import Check, Message, Shapes
 from ...graph.symbolic import INT_MAX, INT_MIN, Int, Shape, Sym, Symbol
 from ..codegen import numbers
 from ..codegen.nests import LOOP_OPS
-from ..codegen.statements import Branch, Compute, Read, Repeat, Require
+from ..codegen.statements import BranchStep, Compute, Read, Repeat, Require
 from ..codegen.sweeps import sweep_tasks
 from ..codegen.whole_loops import STACK_BYTES, loop_task
 from ..targets.interface import select_kernel
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.steps import Step, Task
 from .context import WholeLoop
 from .control import elements_of
 from .emitter import Emitter, lowers
 from .fusions import lower_fusion
 from .lowering import Lowering
-from .scope import Scope
+from .scope import LoweringScope
 from .writer import StepWriter, copy_thunk
 
 # A body of more nodes takes long to compile, and its tasks' overhead is seldom what matters.
@@ -46,7 +46,7 @@ _COPIED = "each trip copies an array that it changes"
 
 
 def whole_loop(
-    outer: Scope,
+    outer: LoweringScope,
     node: Node,
     most: Int,
     state: Sequence[BufferSlice],
@@ -60,7 +60,7 @@ def whole_loop(
     if any(x.device != CPU for x in given):
         return None
     graph = Graph(Shapes(outer.graph.shapes), location=node.location)
-    lowering = _Inlining(graph, replace(outer.context, embeds=False), Program())
+    lowering = _Inlining(graph, replace(outer.context, embeds=False), LoweredProgram())
     found = independence_of(node, most)
     shared = [x for n, x in enumerate(state) if found.holds != 0 and n not in found.private]
     own = [lowering.writer.copy(x, "") if _fits_stack(x) and x not in shared else x for x in given]
@@ -86,7 +86,7 @@ def whole_loop(
 def lower_tiles(emitter: Emitter, op: Tiles, *operands: BufferSlice) -> BufferSlice:
     """Lowers `Tiles` to one kernel, whose threads each take whole tiles through the body."""
     [body], out, context = op.bodies, emitter.new_result(), emitter.context
-    lowering = _Inlining(body, replace(context, embeds=False), Program())
+    lowering = _Inlining(body, replace(context, embeds=False), LoweredProgram())
     lowering.liveness.pin(x.buffer for x in operands)
     lowering.lower_nodes(operands)
     tile = lowering.liveness.slice_of(*body.outputs)
@@ -108,7 +108,10 @@ def _constants_of(loop: Repeat) -> list[BufferSlice]:
 
 
 def _in_tiles(
-    outer: Scope, loop: Repeat, copies: Mapping[Buffer, Buffer], state: Sequence[BufferSlice]
+    outer: LoweringScope,
+    loop: Repeat,
+    copies: Mapping[Buffer, Buffer],
+    state: Sequence[BufferSlice],
 ) -> list[Task]:
     """Returns time-tiled tasks, which read the original buffers instead of their `copies`."""
     if copies.keys() & _written(loop.steps):
@@ -124,7 +127,7 @@ def _in_tiles(
 def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        inner = step.sides if isinstance(step, Branch) else [getattr(step, "steps", ())]
+        inner = step.sides if isinstance(step, BranchStep) else [getattr(step, "steps", ())]
         yield from (x for side in inner for x in _all_steps(side))
 
 
@@ -134,7 +137,7 @@ def _written(steps: Sequence[Step]) -> set[Buffer]:
 
 def _stays_in_place(steps: Sequence[Step], state: Collection[Buffer], index: Sym) -> bool:
     """Whether each step uses only a part of the state that its trip selects, and copies no more."""
-    scope, changed = numbers.Scope(), _written(steps).intersection(state)
+    scope, changed = numbers.InnerNumbers(), _written(steps).intersection(state)
     scope.declare(index)
     used = (x for step in _all_steps(steps) for x in (*step.reads, *step.writes))
     return all(scope.is_inner(x.offset) for x in used if x.buffer in changed)
@@ -214,7 +217,7 @@ class _Inlining(Lowering):
         return loop
 
     def _for_body(self, body: Graph) -> Self:
-        return type(self)(body, self.context, Program())
+        return type(self)(body, self.context, LoweredProgram())
 
     def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
         op = node.op
@@ -268,7 +271,7 @@ class _Inlining(Lowering):
             inner = self.nested(body, inputs, borrowed, zip(results, body.outputs, strict=True))
             inner.aliasing.write_back()
             sides.append(inner.statements())
-        self.writer.emit(Branch(condition=condition, sides=sides))
+        self.writer.emit(BranchStep(condition=condition, sides=sides))
         return results
 
     def _product(

@@ -10,7 +10,7 @@ from ...graph.ir import Graph, Node, Value
 from ..tasks.buffers import Buffer, BufferSlice
 
 
-class Liveness:
+class BufferLiveness:
     """Tracks values' slices and buffers' last uses while a graph is lowered.
 
     Times are positions in the graph's list of nodes. The graph's results never die.

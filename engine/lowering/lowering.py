@@ -17,7 +17,7 @@ from ..targets.kernels import Format
 from ..tasks.buffers import Buffer, BufferSlice
 from . import control
 from .emitter import Emitter
-from .scope import Scope
+from .scope import LoweringScope
 
 # These need no kernel: they are made of copy thunks and control tasks.
 _Structural = ops.Concat | Cond | Loop | ReadHost
@@ -29,7 +29,7 @@ def has_kernel(node: Node, device: str) -> bool:
     return find_kernel(node, device) is not None
 
 
-class Lowering(Scope):
+class Lowering(LoweringScope):
     def run(
         self, inputs: Sequence[BufferSlice], targets: Sequence[tuple[str, Int]]
     ) -> list[BufferSlice]:

@@ -8,24 +8,24 @@ from typing import Self
 
 from ...graph.ir import Graph, Value
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from .aliasing import Aliasing
 from .concatenations import Concatenations
 from .context import LoweringContext
-from .liveness import Liveness
+from .liveness import BufferLiveness
 from .sections import Sections
 from .transfers import Transfers
 from .writer import StepWriter
 
 
-class Scope(ABC):
+class LoweringScope(ABC):
     """The lowering state of one graph: a variant's own, a branch or a loop's body."""
 
     _WRITER = StepWriter
 
-    def __init__(self, graph: Graph, context: LoweringContext, program: Program) -> None:
+    def __init__(self, graph: Graph, context: LoweringContext, program: LoweredProgram) -> None:
         self.graph, self.context, self.program = graph, context, program
-        self.writer, self.liveness = self._WRITER(graph, program), Liveness(graph)
+        self.writer, self.liveness = self._WRITER(graph, program), BufferLiveness(graph)
         self.transfers = Transfers(self.writer, self.liveness, context.constants)
         self.aliasing = Aliasing(self.writer, self.liveness, self.transfers)
         self.sections = Sections(program, self.liveness, self.transfers)

@@ -8,21 +8,23 @@ from ...base.abi import Allocation
 from ...graph.shapes import Check
 from ...graph.symbolic import Sym
 from ..tasks.buffers import BufferSlice
-from ..tasks.program import Program, Section
-from .liveness import Liveness
+from ..tasks.program import LoweredProgram, LoweredSection
+from .liveness import BufferLiveness
 from .transfers import Transfers
 
 
 class Sections:
     """Opens the sections of one graph, which begins in the program's last section."""
 
-    def __init__(self, program: Program, liveness: Liveness, transfers: Transfers) -> None:
+    def __init__(
+        self, program: LoweredProgram, liveness: BufferLiveness, transfers: Transfers
+    ) -> None:
         self._program, self._liveness, self._transfers = program, liveness, transfers
         self._first = program.sections[-1]
         #: The section from which on each data-dependent symbol has its value.
-        self._defined: dict[Sym | None, Section] = {}
+        self._defined: dict[Sym | None, LoweredSection] = {}
 
-    def open(self, section: Section, symbols: Collection[Sym] = ()) -> None:
+    def open(self, section: LoweredSection, symbols: Collection[Sym] = ()) -> None:
         """Ends the present section. In the new one, `symbols` have their values."""
         liveness = self._liveness
         for value in list(filter(liveness.is_read_later, liveness.recent)):

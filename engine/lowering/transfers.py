@@ -10,7 +10,7 @@ from ...graph.shapes import TensorType
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Transfer, Upload
 from .context import Constants
-from .liveness import Liveness
+from .liveness import BufferLiveness
 from .writer import StepWriter
 
 
@@ -21,7 +21,7 @@ def pinned(type_: TensorType) -> BufferSlice:
 
 
 class Transfers:
-    def __init__(self, writer: StepWriter, liveness: Liveness, constants: Constants) -> None:
+    def __init__(self, writer: StepWriter, liveness: BufferLiveness, constants: Constants) -> None:
         self._writer, self._liveness, self._constants = writer, liveness, constants
         #: The copies that the present section has made, by their source and device.
         self._copies: dict[tuple[BufferSlice, str], BufferSlice] = {}

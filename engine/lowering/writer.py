@@ -12,9 +12,9 @@ from ...graph import symbolic as sym
 from ...graph.ir import Graph
 from ...graph.symbolic import Int, Shape
 from ..targets.interface import target_of
-from ..tasks.axes import Axis, axes_of, lengthened, merged
+from ..tasks.axes import StridedAxis, axes_of, lengthened, merged
 from ..tasks.buffers import BufferSlice
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.steps import Step
 
 
@@ -32,7 +32,7 @@ def copy_thunk(
     """
     width = target.dtype.itemsize
     strides = strides or (source.broadcast_to(target.shape).strides, target.strides)
-    axes = lengthened(merged(axes_of(target.shape, strides))) or [Axis(1, (width, width))]
+    axes = lengthened(merged(axes_of(target.shape, strides))) or [StridedAxis(1, (width, width))]
     step = target_of(target.device).copy(source, target, axes, only_if)
     step.name, step.reason, step.device = f"copy ({reason})", reason, target.device
     step.reads, step.writes = [source], [target]
@@ -51,7 +51,7 @@ def _lies_within_buffer(end: BufferSlice) -> Int:
 class StepWriter:
     """Appends steps at the graph's present location. Their conditions become its checks."""
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: LoweredProgram) -> None:
         self.graph, self.program = graph, program
         self._checked_shapes = {source.value.shape for source in graph.inputs}
 

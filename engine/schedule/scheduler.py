@@ -22,7 +22,7 @@ from ..lowering.lowering import Lowering
 from ..lowering.probes import POISON
 from ..lowering.writer import copy_thunk
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program, Section
+from ..tasks.program import LoweredProgram, LoweredSection
 from ..tasks.steps import Segment, Step, Synchronize, Transfer, Upload
 from . import execute_graph
 from .copy_flows import run_pass
@@ -30,7 +30,7 @@ from .execute_graph import ExecuteGraph
 from .streams import Timeline
 
 
-class Parameter:
+class ScheduledParameter:
     """An input or output of a variant: an array or a number of the caller's.
 
     Kernels use an array where it is unless the call `staged` it; then they use a buffer in the
@@ -101,7 +101,7 @@ class Parameter:
 class SectionSchedule:
     """A section's steps as they are submitted."""
 
-    section: Section
+    section: LoweredSection
     steps: Sequence[Step]
     lifetimes: dict[Buffer, range]
     #: The execute graph before and after `SplitMixedLaunchMemory`.
@@ -119,9 +119,9 @@ class SectionSchedule:
 
 @dataclass(frozen=True)
 class Schedule:
-    inputs: Sequence[Parameter]
-    outputs: Sequence[Parameter]
-    program: Program
+    inputs: Sequence[ScheduledParameter]
+    outputs: Sequence[ScheduledParameter]
+    program: LoweredProgram
     orders: Sequence[SectionSchedule]
     passes: PassLog
 
@@ -134,12 +134,14 @@ def schedule(
     graph: Graph, outputs: Sequence[tuple[str, str]], context: LoweringContext
 ) -> Schedule:
     """Lowers and schedules `graph`. `outputs` are the name and the device of each output."""
-    program = Program(len(graph.inputs) + len(outputs))
+    program = LoweredProgram(len(graph.inputs) + len(outputs))
     inputs, slices = _inputs(graph, program)
     results = []
     for index, (value, (name, device)) in enumerate(zip(graph.outputs, outputs, strict=True)):
         order = MemoryOrder.FORTRAN if index in graph.fortran_outputs else MemoryOrder.ANY
-        results.append(Parameter(len(inputs) + index, "output", name, value, device, order))
+        results.append(
+            ScheduledParameter(len(inputs) + index, "output", name, value, device, order)
+        )
         results[-1].number_type = graph.scalar_outputs.get(index)
     for index, position in graph.aliases.items():
         results[index].alias = position
@@ -181,11 +183,13 @@ def schedule(
     return Schedule(inputs, results, program, orders, context.passes)
 
 
-def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[BufferSlice]]:
+def _inputs(
+    graph: Graph, program: LoweredProgram
+) -> tuple[list[ScheduledParameter], list[BufferSlice]]:
     has_sections = any(isinstance(node.op, Cond | Loop | ReadHost) for node in graph.nodes)
     inputs, slices = [], []
     for index, source in enumerate(graph.inputs):
-        parameter = Parameter(
+        parameter = ScheduledParameter(
             index, "input", source.name, source.value, source.device, source.order
         )
         parameter.written = index in graph.updates
@@ -203,7 +207,7 @@ def _inputs(graph: Graph, program: Program) -> tuple[list[Parameter], list[Buffe
 
 
 def _orders(
-    sections: Sequence[Section], given: list[Buffer], running_on: str | None, log: PassLog
+    sections: Sequence[LoweredSection], given: list[Buffer], running_on: str | None, log: PassLog
 ) -> list[SectionSchedule]:
     """Schedules each section. The call returns without waiting for the GPU `running_on`."""
     gpus = {step.device for section in sections for step in section.steps} - {CPU}

@@ -9,7 +9,7 @@ from ...errors import UnsupportedError
 from ...graph.ir import Node
 from ...graph.symbolic import Int
 from ..devices import registry
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.state import StateLayout
@@ -24,7 +24,7 @@ class Target(ABC):
 
     @abstractmethod
     def copy(
-        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
     ) -> Step:
         """Returns a step that copies along `axes`, with the source's and the target's strides."""
 

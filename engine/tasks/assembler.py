@@ -81,7 +81,7 @@ class Assembler:
         return self._emitted[instruction]
 
 
-class FormulaWriter:
+class FaultWriter:
     """Turns failed checks into error templates, whose numbers are computed after a failure.
 
     `words` says where the run leaves each symbol that it knows.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .axes import Axis, axes_of, merged
+from .axes import StridedAxis, axes_of, merged
 from .blocks import Word
 from .buffers import BufferSlice
 
@@ -10,7 +10,7 @@ from .buffers import BufferSlice
 MATRICES = "queries", "keys", "values", "mask", "out"
 
 
-def attention_fields(*matrices: BufferSlice) -> tuple[dict[str, Word], list[Axis]]:
+def attention_fields(*matrices: BufferSlice) -> tuple[dict[str, Word], list[StridedAxis]]:
     """Returns the sizes, addresses and strides of the `MATRICES`, and their batch axes."""
     queries, keys, values, mask, out = matrices
     *batch, query_count, value_depth = out.shape

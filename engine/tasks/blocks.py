@@ -30,7 +30,7 @@ class Address(Symbol):
         return self.offset + (target.address if isinstance(target, Buffer) else address_of(target))
 
 
-class Block(NamedTuple):
+class ArgumentBlock(NamedTuple):
     """A task's arguments as numbers, followed by the numbers that are inlined."""
 
     words: list[Number]
@@ -38,12 +38,12 @@ class Block(NamedTuple):
     slots: dict[int, Buffer]
 
 
-def write_block(arguments: Sequence[Word], start: int = 0) -> Block:
+def write_block(arguments: Sequence[Word], start: int = 0) -> ArgumentBlock:
     """Encodes `arguments` as a block that begins at word `start` of the argument table.
 
     Slots count from the start of the table.
     """
-    block = Block([], {})
+    block = ArgumentBlock([], {})
     inlined: list[Number] = []
     for position, word in enumerate(arguments, start):
         if isinstance(word, Code):

@@ -21,7 +21,7 @@ from .steps import Step, Task
 
 
 @dataclass(eq=False)
-class Section:
+class LoweredSection:
     """Steps whose sizes are all known when the first starts, and the control moves after them."""
 
     title: str = ""
@@ -30,14 +30,14 @@ class Section:
     #: The bytes that the section needs of each persistent buffer that it is the first to write.
     persistent: dict[int, Int] = field(default_factory=dict)
     #: The rows of its control task: a `Move`, its target and its source.
-    moves: list[tuple[Move, int, Int | BufferSlice | Section]] = field(default_factory=list)
+    moves: list[tuple[Move, int, Int | BufferSlice | LoweredSection]] = field(default_factory=list)
 
 
-class Program:
+class LoweredProgram:
     """The sections of one variant, with its variables and persistent buffers."""
 
     def __init__(self, parameter_count: int = 0) -> None:
-        self.sections = [Section()]
+        self.sections = [LoweredSection()]
         self.variables: dict[Sym, int] = {}
         #: By allocation: the memory space of each persistent buffer, as the number of its arena.
         self.persistent: dict[int, int] = {}
@@ -80,13 +80,13 @@ class Program:
         return BufferSlice(buffer, np.dtype(np.int64), layout)
 
     def move(
-        self, move: Move, target: Sym | int = 0, source: Int | BufferSlice | Section = 0
+        self, move: Move, target: Sym | int = 0, source: Int | BufferSlice | LoweredSection = 0
     ) -> None:
         """Adds a row to the present section's control task."""
         number = self.variable(target) if isinstance(target, Sym) else target
         self.sections[-1].moves.append((move, number, source))
 
-    def control_task(self, section: Section) -> Task:
+    def control_task(self, section: LoweredSection) -> Task:
         instance = BufferSlice.of_bytes(Buffer(0, Allocation.INSTANCE.value), 0)
         words = record(abi.CONTROL, instance=instance, count=len(section.moves))
         reads, parts = [], []
@@ -95,7 +95,7 @@ class Program:
             if isinstance(source, BufferSlice):
                 kind, itemsize = ord(source.dtype.kind), source.dtype.itemsize
                 reads.append(source)
-            elif isinstance(source, Section):
+            elif isinstance(source, LoweredSection):
                 source = self.sections.index(source)
                 part = f"{'go' if move is Move.JUMP else 'else go'} to section {source}"
             parts.append(part)

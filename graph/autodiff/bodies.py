@@ -116,7 +116,7 @@ def index_as(index: DataDependent, first: Int, rest: Int) -> dict[Sym, Number]:
     return {index: sym.apply(Opcode.ADD, first, rest, within=sym.bounds(index))}
 
 
-class Copier:
+class NodeCopier:
     """Copies nodes, with other `values` and `numbers` in place of some.
 
     Each symbol that a copied node defines becomes a new one.

@@ -17,7 +17,7 @@ from ..ops.sequential import Draw, Sample
 from ..ops.user import UserCall
 from ..symbolic import Int
 from ..tracing.recorder import graph, recorder
-from .bodies import Copier, aside, index_as, inputs_of, operands_of, state_count, within
+from .bodies import NodeCopier, aside, index_as, inputs_of, operands_of, state_count, within
 from .tapes import Tapes
 
 # The budget without `memory_limit`. Beyond it, a second forward pass costs less than the memory is
@@ -96,7 +96,7 @@ def split(node: Node, trips: Int, length: Int, home: list[Node]) -> Int:
 
     def trip(state: Sequence[Value]) -> tuple[Value, list[Value]]:
         values = dict(zip(inputs_of(body), [*state, *given[count:]], strict=True))
-        return TRUE, Copier(values, index_as(index, outer * length, inner)).inline(body)[1:]
+        return TRUE, NodeCopier(values, index_as(index, outer * length, inner)).inline(body)[1:]
 
     with graph().region() as segment:
         given = [segment.add_input("", x.dtype, x.shape) for x in inputs_of(body)]

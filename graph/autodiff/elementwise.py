@@ -13,7 +13,7 @@ import numpy as np
 from ..numpy_api.dispatch import Array, new_array
 from ..numpy_api.networks import erf, sigmoid
 from ..tracing.promotion import complex_of
-from .rules import TERMS, TRANSPOSES, Call, expansion, times
+from .rules import TERMS, TRANSPOSES, OpCall, expansion, times
 
 _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
@@ -168,7 +168,7 @@ SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 }
 
 
-def _scaled(slope: Callable[..., Any], is_adjoint: bool, call: Call, linear: Array) -> Array:
+def _scaled(slope: Callable[..., Any], is_adjoint: bool, call: OpCall, linear: Array) -> Array:
     factor = slope(call.output, *call.inputs)
     return times(linear, factor.conjugate() if is_adjoint else factor)
 
@@ -184,7 +184,7 @@ TERMS["where", 2] = TRANSPOSES["where", 2] = lambda call, x: np.where(call.input
 
 
 @expansion("complex conjugate")
-def _conjugate(call: Call, z: Array) -> Array:
+def _conjugate(call: OpCall, z: Array) -> Array:
     return new_array(complex_of(z.real.value, (-z.imag).value))
 
 

@@ -25,11 +25,11 @@ def push_forward(function: Recording, seeds: Seeds) -> list[Value | None]:
     own = set(function.nodes)
     function.home[:] = [node for node in function.home if node not in own]
     with recorder().setting(depth=1):
-        _Sweep(activity, tangents).run(function.nodes)
+        _ForwardSweep(activity, tangents).run(function.nodes)
     return list(map(tangents.get, function.results))
 
 
-class _Sweep:
+class _ForwardSweep:
     def __init__(self, activity: Activity, tangents: dict[Value, Value]) -> None:
         self._activity, self._tangents = activity, tangents
         #: By heap, one of the same layout for the tangents of its elements.
@@ -90,7 +90,7 @@ class _Sweep:
         if key in rules.TANGENTS:
             return rules.tangents_by_rule(node, *arrays(given))
         if wanted and all((key, n) in rules.TERMS for n in wanted):
-            call = rules.Call.of(node)
+            call = rules.OpCall.of(node)
             terms = values([rules.TERMS[key, n](call, *arrays([given[n]])) for n in wanted])
             return [functools.reduce(plus, terms)]
         if key not in rules.EXPANSIONS:

@@ -16,7 +16,7 @@ from ..numpy_api.creation import eye
 from ..numpy_api.dispatch import Array, new_array
 from ..tracing.control import cond
 from ..tracing.recorder import graph
-from .rules import Call, expansion, linear, or_zeros, tangent, times
+from .rules import OpCall, expansion, linear, or_zeros, tangent, times
 
 
 def _adjoint(a: Array) -> Array:
@@ -53,18 +53,18 @@ def _completed(whole: Array, part: Array, moved: Array) -> Array:
 
 
 @linear("solve", operand=1)
-def _solved_back(call: Call, cotangent: Array) -> Array:
+def _solved_back(call: OpCall, cotangent: Array) -> Array:
     return np.linalg.solve(_adjoint(call.inputs[0]), cotangent)
 
 
 @tangent("solve")
-def _solve(call: Call, da: Array, db: Array) -> Array:
+def _solve(call: OpCall, da: Array, db: Array) -> Array:
     side = db if da is None else or_zeros(db, call.output) - da @ call.output
     return np.linalg.solve(call.inputs[0], side)
 
 
 @tangent("det")
-def _det(call: Call, da: Array) -> Array:
+def _det(call: OpCall, da: Array) -> Array:
     [a], det = call.inputs, call.output
 
     def of_singular() -> Array:
@@ -79,7 +79,7 @@ def _det(call: Call, da: Array) -> Array:
 
 
 @tangent("slogdet")
-def _slogdet(call: Call, da: Array) -> tuple[Array, Array]:
+def _slogdet(call: OpCall, da: Array) -> tuple[Array, Array]:
     trace = times(da, np.linalg.inv(call.inputs[0]).mT).sum((-2, -1))
     return 1j * trace.imag * call.output if da.dtype.kind == "c" else None, trace.real
 
@@ -93,7 +93,7 @@ tangent("cholesky_lo")(lambda call, da: _of_cholesky(call.output, _hermitian(da,
 
 
 @tangent("eigh_lo", "eigh_up")
-def _eigh(call: Call, da: Array) -> tuple[Array, Array]:
+def _eigh(call: OpCall, da: Array) -> tuple[Array, Array]:
     w, v = call.outputs
     inner = _adjoint(v) @ _hermitian(da, call.op.name.endswith("lo")) @ v
     gaps = w[..., None, :] - w[..., None]
@@ -106,7 +106,7 @@ expansion("svd")(lambda call, a: np.linalg.svd(a, full_matrices=False)[1])
 
 
 @tangent("svd_s", "svd_f")
-def _svd(call: Call, da: Array) -> tuple[Array, Array, Array]:
+def _svd(call: OpCall, da: Array) -> tuple[Array, Array, Array]:
     whole_u, s, whole_vh = call.outputs
     count, whole_v = s.shape[-1], _adjoint(whole_vh)
     u, v, across = whole_u[..., :count], whole_v[..., :count], s[..., None, :]
@@ -122,7 +122,7 @@ def _svd(call: Call, da: Array) -> tuple[Array, Array, Array]:
 
 
 @tangent("qr")
-def _qr(call: Call, da: Array, *_: Array) -> tuple[Array, Array]:
+def _qr(call: OpCall, da: Array, *_: Array) -> tuple[Array, Array]:
     whole_q, whole_r = call.outputs
     count = np.minimum(*da.shape[-2:])
     q, r = whole_q[..., :count], whole_r[..., :count, :]
@@ -136,14 +136,14 @@ def _qr(call: Call, da: Array, *_: Array) -> tuple[Array, Array]:
 
 
 @tangent("pinv")
-def _pinv(call: Call, da: Array, _: Array) -> Array:
+def _pinv(call: OpCall, da: Array, _: Array) -> Array:
     a, p = call.inputs[0], call.output
     left, right = p @ _adjoint(p) @ _adjoint(da), _adjoint(da) @ _adjoint(p) @ p
     return left - left @ a @ p + right - p @ a @ right - p @ da @ p
 
 
 @expansion("lstsq")
-def _lstsq(call: Call, a: Array, b: Array, rcond: Array) -> list[Array]:
+def _lstsq(call: OpCall, a: Array, b: Array, rcond: Array) -> list[Array]:
     x = np.linalg.pinv(a, np.where(rcond < 0, np.finfo(float).eps, rcond)) @ b
     misses = b - a @ x
     return [x, (misses * misses.conj()).real.sum(0), call.outputs[2], np.linalg.svdvals(a)]
@@ -160,7 +160,7 @@ def _triangle(a: Array, side: Array, strictly: bool = False) -> Array:
     return np.tril(a, -strictly) if _letter(side) == "L" else np.triu(a, int(strictly))
 
 
-def _solved_adjoint(call: Call, option: int, cotangent: Array) -> Array:
+def _solved_adjoint(call: OpCall, option: int, cotangent: Array) -> Array:
     """Solves the adjoint system with the same factors.
 
     `option` is the position of the LAPACK letter that transposes them.
@@ -172,7 +172,7 @@ def _solved_adjoint(call: Call, option: int, cotangent: Array) -> Array:
     return call.again({option: other, side: cotangent})
 
 
-def _of_solution(call: Call, db: Array, change: Callable[[], Array] | None) -> Array:
+def _of_solution(call: OpCall, db: Array, change: Callable[[], Array] | None) -> Array:
     """Returns the tangent of a solve's result. `change` computes that of its matrix."""
     side = or_zeros(db, call.output)
     return call.again({call.op.written[0]: side - call.output @ change().T if change else side})
@@ -188,7 +188,7 @@ linear("potrs", operand=5)(lambda call, x: call.again({5: x}))
 
 
 @tangent("trtrs")
-def _trtrs(call: Call, *tangents: Array) -> Array:
+def _trtrs(call: OpCall, *tangents: Array) -> Array:
     (side, option, unit, *_), da = call.inputs, tangents[5]
     is_unit = _letter(unit) == "U"
     change = None if da is None else lambda: _as_applied(_triangle(da.T, side, is_unit), option)
@@ -196,7 +196,7 @@ def _trtrs(call: Call, *tangents: Array) -> Array:
 
 
 @tangent("potrs")
-def _potrs(call: Call, *tangents: Array) -> Array:
+def _potrs(call: OpCall, *tangents: Array) -> Array:
     side = call.inputs[0]
 
     def change() -> Array:
@@ -208,14 +208,14 @@ def _potrs(call: Call, *tangents: Array) -> Array:
 
 
 @tangent("potrf")
-def _potrf(call: Call, *tangents: Array) -> Array:
+def _potrf(call: OpCall, *tangents: Array) -> Array:
     side, da = call.inputs[0], tangents[2].T
     factor, is_lower = _triangle(call.output.T, side), _letter(side) == "L"
     moved = _of_cholesky(factor if is_lower else _adjoint(factor), _hermitian(da, is_lower))
     return ((moved if is_lower else _adjoint(moved)) + da - _triangle(da, side)).T
 
 
-def _lu(call: Call, factors: Array, pivots: Array) -> tuple[Array, Array, Array]:
+def _lu(call: OpCall, factors: Array, pivots: Array) -> tuple[Array, Array, Array]:
     """Returns P, L and U, whose product is the matrix. LAPACK applies the pivots."""
     one, name = _identity(factors), call.op.routine[0] + "getrs"
     size = build.cast(graph(), build.scalars(graph(), [one.value.shape[0]]), np.intc)
@@ -226,7 +226,7 @@ def _lu(call: Call, factors: Array, pivots: Array) -> tuple[Array, Array, Array]
 
 
 @tangent("getrs")
-def _getrs(call: Call, *tangents: Array) -> Array:
+def _getrs(call: OpCall, *tangents: Array) -> Array:
     def change() -> Array:
         (p, lower, upper), da = _lu(call, call.inputs[3], call.inputs[5]), tangents[3].T
         return _as_applied(p @ (np.tril(da, -1) @ upper + lower @ np.triu(da)), call.inputs[0])
@@ -235,7 +235,7 @@ def _getrs(call: Call, *tangents: Array) -> Array:
 
 
 @tangent("getrf")
-def _getrf(call: Call, *tangents: Array) -> Array:
+def _getrf(call: OpCall, *tangents: Array) -> Array:
     p, lower, upper = _lu(call, *call.outputs[:2])
     inner = _over(np.linalg.solve(lower, p.T @ tangents[2].T), upper)
     return (lower @ np.tril(inner, -1) + np.triu(inner) @ upper).T

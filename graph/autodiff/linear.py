@@ -19,7 +19,7 @@ from ..shapes import TensorType
 from ..symbolic import Int
 from ..tracing.recorder import graph
 from .rules import (
-    Call,
+    OpCall,
     fitted,
     is_inexact,
     linear,
@@ -35,24 +35,24 @@ _VIEWS = ops.Slice, ops.Reshape, ops.Transpose, ops.Bitcast
 
 
 @tangent(*_VIEWS, ops.Concat, ops.Update, ops.Gather, ops.Scatter)
-def _moved(call: Call, *tangents: Array) -> Array:
+def _moved(call: OpCall, *tangents: Array) -> Array:
     """The tangent rule of ops that only move elements: the same op on the tangents."""
     pairs = enumerate(zip(tangents, call.inputs, strict=True))
     return call.again({n: or_zeros(*pair) for n, pair in pairs if is_inexact(pair[1].dtype)})
 
 
 @tangent(Mark)
-def _marked(call: Call, source: Array, _: Array) -> Array:
+def _marked(call: OpCall, source: Array, _: Array) -> Array:
     return source
 
 
 @linear(Mark, ops.Expand, ops.Copy, ops.OnDevice, ops.DeviceCopy, ops.Cast)
-def _as_it_is(call: Call, cotangent: Array) -> Array:
+def _as_it_is(call: OpCall, cotangent: Array) -> Array:
     return cotangent
 
 
 @linear(ops.Windows)
-def _overlapped(call: Call, cotangent: Array) -> Array:
+def _overlapped(call: OpCall, cotangent: Array) -> Array:
     x = call.inputs[0].value
     places = graph().add(call.op, reshaped(build.positions(graph(), x.size), x.shape))
     total = scatter_add(zeros(Value(x.dtype, (x.size,))), 0, places, cotangent.value)
@@ -69,7 +69,7 @@ def of_last_writes(rows: Value, axis: int, indices: Value, table: Value) -> Valu
 
 
 @linear("reduce_add", "reduce_mean")
-def _spread(call: Call, cotangent: Array) -> Array:
+def _spread(call: OpCall, cotangent: Array) -> Array:
     shape = call.inputs[0].value.shape
     if call.op.mean:
         count = as_array(sym.product(shape[axis] for axis in call.op.axes))
@@ -78,7 +78,7 @@ def _spread(call: Call, cotangent: Array) -> Array:
 
 
 @linear("accumulate_add")
-def _from_the_end(call: Call, cotangent: Array) -> Array:
+def _from_the_end(call: OpCall, cotangent: Array) -> Array:
     return new_array(graph().add(replace(call.op, reverse=not call.op.reverse), cotangent.value))
 
 
@@ -87,7 +87,7 @@ def _times_matrix(a: Array, b: Array) -> Array:
     return times(a, b) if a.value.shape[-1] == 1 else a @ b
 
 
-def _without_dropped(call: Call, factor: Array, cotangent: Array, axis: int) -> Array:
+def _without_dropped(call: OpCall, factor: Array, cotangent: Array, axis: int) -> Array:
     """Returns `factor` with zeros for NaN and infinity in the rows or columns that a mask drops."""
     if not call.is_masked:
         return factor
@@ -95,14 +95,14 @@ def _without_dropped(call: Call, factor: Array, cotangent: Array, axis: int) -> 
 
 
 @linear(ops.MatMul, operand=0)
-def _of_left_factor(call: Call, cotangent: Array) -> Array:
+def _of_left_factor(call: OpCall, cotangent: Array) -> Array:
     a, b = call.inputs
     product = _times_matrix(cotangent, _without_dropped(call, b, cotangent, -2).mT)
     return new_array(fitted(product.value, (*product.value.shape[:-2], *a.value.shape[-2:])))
 
 
 @linear(ops.MatMul, operand=1)
-def _of_right_factor(call: Call, cotangent: Array) -> Array:
+def _of_right_factor(call: OpCall, cotangent: Array) -> Array:
     a, b = call.inputs
     if a.ndim > 2 and set(b.value.shape[:-2]) <= {1}:
         # A matrix that a batch shares gets one product of all its rows.
@@ -114,7 +114,7 @@ def _of_right_factor(call: Call, cotangent: Array) -> Array:
 
 
 @linear(SparseProduct, operand=0)
-def _of_stored_elements(call: Call, cotangent: Array) -> Array:
+def _of_stored_elements(call: OpCall, cotangent: Array) -> Array:
     data, major, minor, x = call.inputs
     if call.op.layout != "coo":
         major = np.searchsorted(major[1:], arange(data.size), "right")
@@ -123,7 +123,7 @@ def _of_stored_elements(call: Call, cotangent: Array) -> Array:
 
 
 @linear(SparseProduct, operand=3)
-def _of_dense_factor(call: Call, cotangent: Array) -> Array:
+def _of_dense_factor(call: OpCall, cotangent: Array) -> Array:
     data, major, minor, x = (x.value for x in call.inputs)
     layout = {"csr": "csc", "csc": "csr", "coo": "coo"}[call.op.layout]
     indices = (minor, major) if layout == "coo" else (major, minor)
@@ -133,7 +133,7 @@ def _of_dense_factor(call: Call, cotangent: Array) -> Array:
 
 
 @linear("fft", "ifft", "rfft_n_even", "irfft")
-def _inverse_transform(call: Call, cotangent: Array) -> Array:
+def _inverse_transform(call: OpCall, cotangent: Array) -> Array:
     (name, points), (x, scale) = call.op.transform, call.inputs
     if name == "rfft":
         cotangent = cotangent / _multiplicities(points, scale.dtype)

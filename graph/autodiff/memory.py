@@ -72,7 +72,7 @@ def _versions(last: Value) -> list[Value]:
     return found
 
 
-class Memory:
+class ForwardMemory:
     """Gives a backward pass the forward values outside any branch or loop, with no tape."""
 
     bodies: tuple[Graph, ...] = ()
@@ -92,13 +92,13 @@ class Memory:
         """Records that `array` holds `version` of an array that is being undone."""
 
 
-class BodyMemory(Memory):
+class BodyMemory(ForwardMemory):
     """Gives a backward body the values of its forward body: recomputed, undone or taped."""
 
     def __init__(
         self,
         tapes: Tapes,
-        outer: Memory,
+        outer: ForwardMemory,
         node: Node,
         body: Graph,
         trips: Int | Value,

@@ -18,11 +18,11 @@ from ..ops.sliding import Convolution, Pooling
 from ..ops.ufuncs import UfuncAccumulate
 from ..symbolic import Int
 from ..tracing.recorder import graph
-from .rules import Call, expansion, fitted, reshaped, summed_to, tangent, times
+from .rules import OpCall, expansion, fitted, reshaped, summed_to, tangent, times
 
 
 @tangent("reduce_maximum", "reduce_minimum")
-def _extreme(call: Call, dx: Array) -> Array:
+def _extreme(call: OpCall, dx: Array) -> Array:
     ties = (call.inputs[0] == call.output).astype(dx.dtype)
     return times(
         times(dx, ties).sum(call.op.axes, keepdims=True), 1 / ties.sum(call.op.axes, keepdims=True)
@@ -30,13 +30,13 @@ def _extreme(call: Call, dx: Array) -> Array:
 
 
 @tangent("logsumexp")
-def _logsumexp(call: Call, dx: Array, _: Array) -> Array:
+def _logsumexp(call: OpCall, dx: Array, _: Array) -> Array:
     x, y = call.inputs[0], call.output
     return new_array(summed_to(times(dx, np.exp(x - y)).value, y.value.shape))
 
 
 @tangent("reduce_multiply")
-def _product(call: Call, dx: Array) -> Array:
+def _product(call: OpCall, dx: Array) -> Array:
     """The tangent of `prod`. Each slope multiplies the other factors, since one may be zero."""
     axes, shape = call.op.axes, dx.value.shape
     order = ops.Transpose((*(axis for axis in range(dx.ndim) if axis not in axes), *axes))
@@ -51,7 +51,7 @@ def _product(call: Call, dx: Array) -> Array:
 
 
 @tangent(Sort)
-def _sorted(call: Call, dx: Array) -> Array:
+def _sorted(call: OpCall, dx: Array) -> Array:
     y = call.output
     moved = np.take_along_axis(dx, np.argsort(call.inputs[0], -1), -1).ravel()
     is_first = np.ones_like(y, bool)
@@ -83,7 +83,7 @@ def _running(function: np.ufunc, x: Array, axis: int) -> Array:
 
 
 @expansion("accumulate_multiply", "accumulate_maximum", "accumulate_minimum")
-def _accumulated(call: Call, x: Array) -> Array:
+def _accumulated(call: OpCall, x: Array) -> Array:
     op, shape = call.op, x.value.shape
     x = np.flip(x, op.axis) if op.reverse else x
     if op.exclusive:
@@ -95,13 +95,13 @@ def _accumulated(call: Call, x: Array) -> Array:
 
 
 @expansion(UfuncAccumulate)
-def _accumulated_by_ufunc(call: Call, x: Array) -> Array:
+def _accumulated_by_ufunc(call: OpCall, x: Array) -> Array:
     totals = _running(call.op.loop.ufunc, x, 0)
     return totals[-1][None] if call.op.only_last else totals
 
 
 @expansion("scatter by a function")
-def _scattered(call: Call, data: Array, indices: Array, new: Array) -> Array:
+def _scattered(call: OpCall, data: Array, indices: Array, new: Array) -> Array:
     axis, shape, count = call.op.axis, data.value.shape, indices.value.size
     before, after = shape[:axis], shape[axis + 1 :]
     rows = build.expand(graph(), new.value, (*before, *indices.value.shape, *after))
@@ -121,7 +121,7 @@ def _scattered(call: Call, data: Array, indices: Array, new: Array) -> Array:
 
 
 @tangent(ops.Softmax)
-def _softmax(call: Call, dx: Array) -> Array:
+def _softmax(call: OpCall, dx: Array) -> Array:
     weighted = times(dx, call.output)
     return weighted - times(weighted.sum(call.op.axes, keepdims=True), call.output)
 
@@ -131,7 +131,7 @@ expansion(Pooling)(lambda call, x: spatial.pool_by_reduction(graph(), call.op, x
 
 
 @expansion(Convolution)
-def _convolved(call: Call, image: Array, weights: Array, bias: Array) -> Value:
+def _convolved(call: OpCall, image: Array, weights: Array, bias: Array) -> Value:
     operands = (spatial.loaded(graph(), x.value) for x in (image, weights))
     op, (x, kernel) = call.op, operands
     result = spatial.convolve_by_product(graph(), x, kernel, bias.value, op.motion, op.groups)

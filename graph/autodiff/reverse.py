@@ -27,7 +27,7 @@ from ..tracing.recorder import graph, recorder
 from . import rules
 from .activity import Activity, Recording, new_heap, recording
 from .bodies import (
-    Copier,
+    NodeCopier,
     aside,
     bodies_of,
     extend,
@@ -42,8 +42,8 @@ from .bodies import (
 from .checkpoints import Budget, count_checkpoints, is_repeatable, split
 from .cotangents import Cotangents, PlainView
 from .linear import of_last_writes
-from .memory import BodyMemory, Memory, earlier, earliest
-from .rules import Call, arrays, fitted, key_of, no_rule, plus, summed_to, values, zeros
+from .memory import BodyMemory, ForwardMemory, earlier, earliest
+from .rules import OpCall, arrays, fitted, key_of, no_rule, plus, summed_to, values, zeros
 from .tapes import Ranges, Tapes
 
 #: A cotangent for each of some values. None stands for zeros.
@@ -70,7 +70,7 @@ def _pulled(
     """Runs `pull_back` within `budget`, adding the variables' cotangents to `sums`."""
     pairs = [(x, seed) for x, seed in zip(function.results, seeds, strict=False) if x and seed]
     activity = Activity(function.nodes, function.variables, (x for x, _ in pairs))
-    sweep = _Sweep(activity, function.home, budget, ranges)
+    sweep = _ReverseSweep(activity, function.home, budget, ranges)
     with recorder().setting(depth=1):
         sweep.prepare(function.nodes)
         return sweep.run(function.nodes, [*zip(function.variables, sums, strict=True)], pairs)
@@ -85,7 +85,7 @@ class _Crossing(NamedTuple):
     sums: dict[int, Value | None]
 
 
-class _Sweep:
+class _ReverseSweep:
     """Visits the nodes of a function, or of one of its bodies, from the last to the first."""
 
     def __init__(
@@ -96,7 +96,7 @@ class _Sweep:
         self._shadows = {heap: new_heap() for heap in activity.heaps}
         #: The trips of each loop: a number, or else the result that counts them.
         self._trips: dict[Node, Int | Value] = {}
-        self._cotangents, self._memory = Cotangents(), Memory()
+        self._cotangents, self._memory = Cotangents(), ForwardMemory()
         self._tapes: Tapes | None = None
         #: Whether backward bodies begin by running their forward bodies again.
         self._repeats = False
@@ -146,7 +146,7 @@ class _Sweep:
         sums: Sequence[tuple[Value, Value | None]],
         seeds: Sequence[tuple[Value, Value | None]],
     ) -> list[Value | None]:
-        """Sweeps backwards. Returns the cotangents of the values in `sums`, added to their starts."""
+        """Returns the cotangents of the values in `sums`, each added to its starting sum."""
         for value, cotangent in (*sums, *seeds):
             self._add(value, cotangent and fitted(cotangent, value.shape))
         for node in reversed(nodes):
@@ -241,7 +241,7 @@ class _Sweep:
         if isinstance(op, Mark) and callable(op.rule):
             return rules.by_users_rule(node, wanted, seeds)
         if wanted and all((key, n) in rules.TRANSPOSES for n in wanted):
-            call = Call.of(node, node.outputs[0] in self._activity.masked)
+            call = OpCall.of(node, node.outputs[0] in self._activity.masked)
             return values([rules.TRANSPOSES[key, n](call, *arrays(seeds[:1])) for n in wanted])
         point = [x if n in wanted else None for n, x in enumerate(node.inputs)]
         if key in rules.TANGENTS:
@@ -297,13 +297,13 @@ class _Sweep:
         with recording() as function:
             for position in crossing.sums:
                 operands[position] = function.variable(operands[position])
-            graph().nodes.append(again := Copier().node(node))
+            graph().nodes.append(again := NodeCopier().node(node))
             again.inputs, bodies_of(again)[0].outputs[0] = (most, TRUE, *operands), TRUE
             function.results = [again.outputs[position] for position in crossing.seeds]
         seeds, sums = (list(x.values()) for x in crossing)
         return _pulled(function, seeds, sums, self._budget, self._ranges)
 
-    def _with_checkpoints(self, node: Node, trips: Int, most: Int, count: Int) -> _Sweep:
+    def _with_checkpoints(self, node: Node, trips: Int, most: Int, count: Int) -> _ReverseSweep:
         """Returns a sweep that tapes only the state at the start of each of `count` segments."""
         sweep, activity = copy.copy(self), self._activity
         state = sum(x.size * x.dtype.itemsize for x in node.outputs[: state_count(node)])
@@ -398,13 +398,13 @@ class _Sweep:
             region.outputs = [x or zeros(value) for x, (value, _) in zip(found, sums, strict=True)]
             region.outputs += [memory.recall(earliest(results[n])) for n in undone]
             memory.define_symbols(region)
-        return Copier(numbers=numbers).inline(region)
+        return NodeCopier(numbers=numbers).inline(region)
 
     def _repeated(self, body: Graph, sums: Sequence[Any], seeds: Sequence[Any]) -> Seeds:
         """Runs a body again from its inputs, and differentiates that as a function of its own."""
         given = {x: self._memory.recall(x) for x in inputs_of(body)}
         with recording() as function:
-            copier = Copier(given | {x: function.variable(given[x]) for x, _ in sums})
+            copier = NodeCopier(given | {x: function.variable(given[x]) for x, _ in sums})
             copier.inline(body)
             function.results = [copier.value(x) for x, _ in seeds]
         trips = self._memory.trips.items()

@@ -36,7 +36,7 @@ from ..shapes import broadcast_shapes, with_rank
 from ..symbolic import Int, Shape, Sym
 from ..tracing.promotion import cast, from_parts, parts_of
 from ..tracing.recorder import graph, recorder
-from .bodies import Copier
+from .bodies import NodeCopier
 
 _Rule = Callable[..., Any]
 #: The modules whose ufuncs are known by their names.
@@ -56,7 +56,7 @@ EXPANSIONS: dict[Hashable, _Rule] = {}
 STEPS = {"ceil", "floor", "floor_divide", "rint", "sign", "spacing", "trunc"}
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """A node as a derivative rule sees it: its op, with operands and results as traced arrays."""
 
     op: Any
@@ -66,8 +66,8 @@ class Call(NamedTuple):
     is_masked: bool = False
 
     @staticmethod
-    def of(node: Node, is_masked: bool = False) -> Call:
-        return Call(node.op, arrays(node.inputs), arrays(node.outputs), is_masked)
+    def of(node: Node, is_masked: bool = False) -> OpCall:
+        return OpCall(node.op, arrays(node.inputs), arrays(node.outputs), is_masked)
 
     @property
     def output(self) -> Array:
@@ -144,13 +144,13 @@ def no_rule(node: Node, what: str = "") -> UnsupportedError:
 
 
 def tangents_by_rule(node: Node, *tangents: Array) -> list[Value | None]:
-    found = values(TANGENTS[key_of(node)](Call.of(node), *tangents))
+    found = values(TANGENTS[key_of(node)](OpCall.of(node), *tangents))
     return [x and shaped_like(x, result) for x, result in zip(found, node.outputs, strict=False)]
 
 
 def expanded(node: Node, *operands: Array) -> list[Value]:
     """Returns the results of `node` by its expansion. An operand of None is the node's own."""
-    call = Call.of(node)
+    call = OpCall.of(node)
     given = (own if x is None else x for x, own in zip(operands, call.inputs, strict=True))
     found = values(EXPANSIONS[key_of(node)](call, *given))
     return [fitted(x, result.shape) for x, result in zip(found, node.outputs, strict=True)]
@@ -295,6 +295,6 @@ def _is_same(size: Int, least: Int) -> Int:
     alike: dict[Sym, Sym] = {
         x: first.setdefault(shapes.example(x), x) for x in parts if type(x) is sym.Symbol
     }
-    if (renamed := Copier(numbers=alike).number)(size) != renamed(least):
+    if (renamed := NodeCopier(numbers=alike).number)(size) != renamed(least):
         return is_same
     return shapes.guard(sym.every(*(sym.equal(*pair) for pair in alike.items())))

@@ -26,7 +26,7 @@ from ..ops.derivatives import Mark
 from ..symbolic import Int
 from ..tracing.recorder import graph, recorder, users_line
 from .activity import recording
-from .bodies import Copier, within
+from .bodies import NodeCopier, within
 from .checkpoints import is_repeatable
 from .forward import push_forward
 from .reverse import Seeds, pull_back
@@ -64,7 +64,7 @@ class Derivative:
                 f"{self.name}: argnums={self.argnums}, but it got {len(args)} arguments by position"
             )
         positions = [position % len(args) for position in positions]
-        traced = _Call(self.name, function, args, kwargs, positions, self.has_aux)
+        traced = _RecordedCall(self.name, function, args, kwargs, positions, self.has_aux)
         if self.name == "jacobian":
             found = traced.jacobian(is_bare)
         else:
@@ -79,7 +79,7 @@ def jvp(function: Any, primals: Any, tangents: Any, has_aux: bool) -> tuple[Any,
     primals, tangents = _as_tuple(primals, "primals"), _as_tuple(tangents, "tangents")
     if len(primals) != len(tangents):
         raise TYPE_ERROR(f"jvp: expected {len(primals)} tangents, got {len(tangents)}")
-    traced = _Call("jvp", function, primals, {}, None, has_aux)
+    traced = _RecordedCall("jvp", function, primals, {}, None, has_aux)
     pairs = enumerate(zip(traced.arguments, tangents, strict=True))
     seeds = [
         x for n, (argument, given) in pairs for x in argument.matching(given, f"tangents[{n}]")
@@ -89,7 +89,7 @@ def jvp(function: Any, primals: Any, tangents: Any, has_aux: bool) -> tuple[Any,
 
 
 def vjp(function: Any, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
-    traced = _Call("vjp", function, primals, {}, None, has_aux)
+    traced = _RecordedCall("vjp", function, primals, {}, None, has_aux)
     return traced.result, Hook(traced.pull_back), *traced.aux
 
 
@@ -115,7 +115,7 @@ def _conjugated(values: Iterable[Value]) -> list[Value]:
     return [new_array(x).conj().value if x.dtype.kind == "c" else x for x in values]
 
 
-class _Call:
+class _RecordedCall:
     """A recorded call on copies of its arguments, of which those at `positions` are variables."""
 
     def __init__(
@@ -216,7 +216,7 @@ class _Call:
     def _column(self, position: int, unit: Value) -> Seeds:
         function = self.function
         with recording() as again:
-            copier = Copier({(x := function.variables[position]): again.variable(x)})
+            copier = NodeCopier({(x := function.variables[position]): again.variable(x)})
             graph().nodes += map(copier.node, function.nodes)
             again.results = list(map(copier.value, function.results))
         return push_forward(again, [unit])

@@ -31,7 +31,7 @@ def is_join(node: Node) -> bool:
     return isinstance(node.op, ops.Concat) and len(node.inputs) <= _MOST_PARTS
 
 
-class Group:
+class FusionGroup:
     """The nodes of one fused loop, grown backwards from a node whose result is stored.
 
     `root` is that node, and `position` its place in the graph.

@@ -11,24 +11,24 @@ from ...builders.fusions import Root, fused
 from ...builders.rewriting import behind_views
 from ...ir import Graph, Node, Value
 from .costs import Costs, is_computed, is_real
-from .groups import Group, is_join
-from .siblings import Loop, merge_siblings
+from .groups import FusionGroup, is_join
+from .siblings import FusedLoop, merge_siblings
 
 
 def fuse_loops(graph: Graph) -> bool:
     groups = _Grower(graph).grow()
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    needed, steps = set(graph.results), list[Node | Loop]()
+    needed, steps = set(graph.results), list[Node | FusedLoop]()
     for node in reversed(graph.nodes):
         if node.op.has_effects or not needed.isdisjoint(node.outputs):
-            steps.append(step := (node in groups and Loop.of(groups[node])) or node)
+            steps.append(step := (node in groups and FusedLoop.of(groups[node])) or node)
             needed.update(step.inputs)
     merged = merge_siblings(graph, steps[::-1])
     graph.nodes = [x if isinstance(x, Node) else _as_node(graph, x, positions) for x in merged]
     return bool(groups)
 
 
-def _as_node(graph: Graph, loop: Loop, positions: dict[Node, int]) -> Node:
+def _as_node(graph: Graph, loop: FusedLoop, positions: dict[Node, int]) -> Node:
     nodes = sorted(loop.nodes, key=positions.__getitem__)
     roots = sorted(loop.roots, key=lambda root: positions[root.node])
     op, operands = fused(graph, nodes, roots, loop.rules)
@@ -52,16 +52,16 @@ class _Grower:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._costs = graph, Costs(graph)
         self._stored = set(graph.results)
-        self._readers: defaultdict[Value, dict[Group, None]] = defaultdict(dict)
+        self._readers: defaultdict[Value, dict[FusionGroup, None]] = defaultdict(dict)
 
-    def grow(self) -> dict[Node, Group]:
+    def grow(self) -> dict[Node, FusionGroup]:
         """Returns the groups by their roots."""
         groups = {}
         for position, node in reversed(list(enumerate(self._graph.nodes))):
             if len(node.outputs) == 1 and self._is_absorbed(node):
                 continue
             if root := self._as_root(node):
-                groups[node] = group = Group(self._graph, self._costs, root, position)
+                groups[node] = group = FusionGroup(self._graph, self._costs, root, position)
                 if root.is_in_place:
                     self._stored.add(node.inputs[0])
                     self._note_reads(group, node)
@@ -92,11 +92,11 @@ class _Grower:
             self._join(group, node)
         return True
 
-    def _join(self, group: Group, node: Node) -> None:
+    def _join(self, group: FusionGroup, node: Node) -> None:
         group.take(node)
         self._note_reads(group, node)
 
-    def _note_reads(self, group: Group, node: Node) -> None:
+    def _note_reads(self, group: FusionGroup, node: Node) -> None:
         for value in filter(group.demands.__contains__, node.inputs):
             self._readers[value][group] = None
 

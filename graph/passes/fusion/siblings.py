@@ -16,14 +16,14 @@ from ...ir import Graph, Node, Value
 from ...ops.control import Assert
 from ...ops.fused import TakesEpilogue
 from ...symbolic import Int, Shape
-from .groups import Group
+from .groups import FusionGroup
 
 
 @dataclass(eq=False)
-class Loop:
+class FusedLoop:
     """A fused loop made of one or more groups that have stopped growing."""
 
-    groups: list[Group]
+    groups: list[FusionGroup]
     nodes: dict[Node, None]
     roots: list[Root]
     inputs: list[Value]
@@ -36,7 +36,7 @@ class Loop:
     followers: list[Node] = field(default_factory=list)
 
     @staticmethod
-    def of(group: Group) -> Loop | None:
+    def of(group: FusionGroup) -> FusedLoop | None:
         """Returns the loop of `group`, or None if its root moves the elements as fast alone."""
         root, nodes, made = group.root, dict[Node, None](), set[Value]()
         for node in reversed(group.nodes):
@@ -51,7 +51,7 @@ class Loop:
                 return None
         read = dict.fromkeys(x for node in nodes for x in _operands(node) if x not in made)
         arrays = {*map(behind_views, read), root.node.output}
-        return Loop(
+        return FusedLoop(
             [group], nodes, [root], list(read), group.rules, arrays, group.terms, group.reads
         )
 
@@ -75,7 +75,7 @@ def _operands(node: Node) -> Sequence[Value]:
     return node.inputs[is_of_positions:]
 
 
-def merge_siblings(graph: Graph, steps: Sequence[Node | Loop]) -> list[Node | Loop]:
+def merge_siblings(graph: Graph, steps: Sequence[Node | FusedLoop]) -> list[Node | FusedLoop]:
     """Returns `steps` with sibling loops merged. A loop waits until another node must run."""
     uses = Counter([*graph.results, *(x for step in steps for x in set(step.inputs))])
     merger = _Merger(graph, uses)
@@ -88,18 +88,18 @@ def merge_siblings(graph: Graph, steps: Sequence[Node | Loop]) -> list[Node | Lo
 class _Merger:
     def __init__(self, graph: Graph, uses: Counter[Value]) -> None:
         self._shapes, self._uses = graph.shapes, uses
-        self.ordered: list[Node | Loop] = []
-        self.waiting: list[Loop] = []
+        self.ordered: list[Node | FusedLoop] = []
+        self.waiting: list[FusedLoop] = []
         #: The waiting loop that each value comes from, itself or through views.
-        self._makers: dict[Value, Loop] = {}
+        self._makers: dict[Value, FusedLoop] = {}
         #: How many of the readers of each value are in the loop that makes it.
         self._inner_uses: Counter[Value] = Counter()
 
-    def add(self, step: Node | Loop) -> None:
+    def add(self, step: Node | FusedLoop) -> None:
         makers = list(dict.fromkeys(self._makers[x] for x in step.inputs if x in self._makers))
-        if isinstance(step, Loop) and self._may_merge(step):
+        if isinstance(step, FusedLoop) and self._may_merge(step):
             self._merge(step, makers)
-        elif isinstance(step, Loop) or not self._can_wait(step):
+        elif isinstance(step, FusedLoop) or not self._can_wait(step):
             # To wait for longer would keep operands alive, or from being updated in place.
             self.release(self.waiting.copy())
             self.ordered.append(step)
@@ -109,7 +109,7 @@ class _Merger:
         else:
             self.ordered.append(step)
 
-    def release(self, loops: Sequence[Loop]) -> None:
+    def release(self, loops: Sequence[FusedLoop]) -> None:
         for loop in loops:
             self.waiting.remove(loop)
             for value in (*loop.outputs, *loop.viewed):
@@ -121,7 +121,7 @@ class _Merger:
             ]
             self.ordered += [loop, *loop.followers]
 
-    def _merge(self, new: Loop, makers: Sequence[Loop]) -> None:
+    def _merge(self, new: FusedLoop, makers: Sequence[FusedLoop]) -> None:
         whole = {behind_views(x) for x in new.inputs if self._is_whole(x, new)}
         loop, given = new, list(new.inputs)
         for other in self.waiting.copy():
@@ -144,7 +144,7 @@ class _Merger:
             return self.waiting == [self._makers.get(node.inputs[0])]
         return isinstance(node.op, ops.View | ops.Scalars | ops.Bitcast)
 
-    def _may_merge(self, loop: Loop) -> bool:
+    def _may_merge(self, loop: FusedLoop) -> bool:
         [group] = loop.groups
         if group.root.is_in_place or group.is_nested or len(group.passes) > 1:
             return False
@@ -153,14 +153,14 @@ class _Merger:
         # Unmerged, the loop can be a matmul's epilogue.
         return not any(isinstance(x.op, TakesEpilogue) and self._uses[x] == 1 for x in loop.inputs)
 
-    def _is_whole(self, value: Value, loop: Loop) -> bool:
+    def _is_whole(self, value: Value, loop: FusedLoop) -> bool:
         """Whether the loop reads as many elements of `value` as it has trips, or as results."""
         sizes = loop.sizes, loop.groups[0].root.shape
         counts = (self._shapes.example(sym.product(shape)) for shape in sizes)
         count = self._shapes.example(value.size)
         return count == next(counts) or (value in self._makers and count == next(counts))
 
-    def _fits(self, a: Loop, b: Loop) -> bool:
+    def _fits(self, a: FusedLoop, b: FusedLoop) -> bool:
         first, second = a.groups[0], b.groups[0]
         kinds = [
             (x.device, x.is_along, x.root.unrolled, len(x.root.shape)) for x in (first, second)
@@ -175,7 +175,7 @@ class _Merger:
         example = self._shapes.example
         return m == n or (not sym.is_data_dependent(m, n) and example(m) == example(n) > 1)
 
-    def _reads_in_step(self, reader: Loop, inputs: Sequence[Value], maker: Loop) -> bool:
+    def _reads_in_step(self, reader: FusedLoop, inputs: Sequence[Value], maker: FusedLoop) -> bool:
         """Whether each trip of `reader` needs only what the same trip of `maker` computes."""
         [group] = reader.groups
         if any(view in inputs for view in maker.viewed):
@@ -187,7 +187,7 @@ class _Merger:
             for demand in group.demands.get(value, ())
         ) and not (group.passes and not group.axes)
 
-    def _joined(self, a: Loop, b: Loop) -> Loop:
+    def _joined(self, a: FusedLoop, b: FusedLoop) -> FusedLoop:
         same = dict(a.rules.same_sizes) | dict(b.rules.same_sizes)
         for m, n in zip(a.sizes, b.sizes, strict=True):
             self._shapes.guard(sym.equal(m, n))
@@ -198,6 +198,6 @@ class _Merger:
         inputs = list(dict.fromkeys([*a.inputs, *(x for x in b.inputs if x not in made)]))
         rules = Rules(same, a.rules.short_sums | b.rules.short_sums)
         totals = a.arrays | b.arrays, a.terms + b.terms, a.reads + b.reads
-        joined = Loop(groups, a.nodes | b.nodes, a.roots + b.roots, inputs, rules, *totals)
+        joined = FusedLoop(groups, a.nodes | b.nodes, a.roots + b.roots, inputs, rules, *totals)
         joined.followers = a.followers + b.followers
         return joined

@@ -26,31 +26,31 @@ BLOCKS = 256, 128, 64, 32, 16
 _ZEROS_PER_WORD = 4
 
 
-class Packed(NamedTuple):
+class PackedWeights(NamedTuple):
     format: WeightFormat
     words: np.ndarray
     #: The weights in a column, with those that fill up the last word or block.
     depth: int
 
 
-def as_bytes(levels: np.ndarray) -> Packed:
+def as_bytes(levels: np.ndarray) -> PackedWeights:
     """Packs int8 `levels` [columns, *window, depth], with the last axis padded to whole words."""
     levels = _filled_up(levels, 4)
     even, odd = (levels[..., start::2].astype(np.int16) for start in (0, 1))
     # The activations that a pair of weights meets may both be 255.
     pairs_fit = bool(np.abs(even + odd).max() <= 128)
     words = levels.reshape(len(levels), -1).view(np.int32)
-    return Packed(WeightFormat("int8", 8, pairs_fit=pairs_fit), words, levels.shape[-1])
+    return PackedWeights(WeightFormat("int8", 8, pairs_fit=pairs_fit), words, levels.shape[-1])
 
 
-def as_taps(levels: np.ndarray) -> Packed:
+def as_taps(levels: np.ndarray) -> PackedWeights:
     """Packs depthwise int16 `levels` [channels, *window, 1]. The depth counts the channels."""
     words, channels = levels.reshape(len(levels), -1).astype(np.int32), len(levels)
     depth = channels + -channels % QuantizedProduct.CHANNEL_STEP
-    return Packed(WeightFormat("depthwise", 16), words, depth)
+    return PackedWeights(WeightFormat("depthwise", 16), words, depth)
 
 
-def as_halves(weights: np.ndarray) -> Packed | None:
+def as_halves(weights: np.ndarray) -> PackedWeights | None:
     """Packs floats [columns, depth] as float16 or bfloat16. Returns None if neither is exact."""
     name = weights.dtype.name
     if name != "float32":
@@ -67,7 +67,7 @@ def as_halves(weights: np.ndarray) -> Packed | None:
         return None
     words = bits[:, ::2].astype(np.uint32)
     words[:, : bits.shape[1] // 2] |= np.left_shift(bits[:, 1::2], 16, dtype=np.uint32)
-    return Packed(WeightFormat(name, 16), words.view(np.int32), 2 * words.shape[1])
+    return PackedWeights(WeightFormat(name, 16), words.view(np.int32), 2 * words.shape[1])
 
 
 def _lacks_low_bits(floats: np.ndarray, count: int) -> bool:
@@ -79,7 +79,7 @@ def _lacks_low_bits(floats: np.ndarray, count: int) -> bool:
     return not any(np.bitwise_or.reduce(part, None) & mask for part in (bits[0], bits))
 
 
-def as_blocks(weights: Weights, block: int) -> Packed:
+def as_blocks(weights: Weights, block: int) -> PackedWeights:
     """Packs `weights` [columns, depth] in blocks, with the fewest bits that hold them.
 
     `block` must divide the block size of `weights`.
@@ -106,7 +106,7 @@ def as_blocks(weights: Weights, block: int) -> Packed:
     starts = np.arange(0, count, _ZEROS_PER_WORD) * blocks.shape[2]
     words = np.insert(blocks.reshape(columns, -1), starts, zeros.view(np.uint32), axis=1)
     weight_format = WeightFormat("blocks", bits, block, pairs_fit=bits < 8)
-    return Packed(weight_format, words.view(np.int32), count * block)
+    return PackedWeights(weight_format, words.view(np.int32), count * block)
 
 
 def _filled_up(array: np.ndarray, multiple: int) -> np.ndarray:

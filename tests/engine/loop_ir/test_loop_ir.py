@@ -7,7 +7,7 @@ import thunkline as tl
 from support import floats
 from thunkline.engine.loop_ir import expressions as ir
 from thunkline.engine.loop_ir.printer import Printer
-from thunkline.engine.loop_ir.statements import Accumulate, Builder, Jump, Let, Set, Store
+from thunkline.engine.loop_ir.statements import Builder, Let, LoopJump, Set, StoreLanes, UpdateTotal
 from thunkline.errors import InternalError
 
 X, N, FLOAT = ir.Variable("x", ir.ADDRESS), ir.Variable("n"), ir.Type("float32")
@@ -21,9 +21,9 @@ def summing():
     builder = Builder()
     total = builder.let(ir.neutral("add", ir.Type("float64")), "total", is_mutable=True)
     with builder.loop(0, N) as i:
-        term = builder.let(ir.Load(ir.Linear(X, ((i, 4),), ir.ADDRESS), FLOAT))
-        builder.emit(Accumulate(total, "add", term))
-    builder.emit(Store(X + (N - 1) * 8, total))
+        term = builder.let(ir.LoadLanes(ir.Linear(X, ((i, 4),), ir.ADDRESS), FLOAT))
+        builder.emit(UpdateTotal(total, "add", term))
+    builder.emit(StoreLanes(X + (N - 1) * 8, total))
     return builder.body
 
 
@@ -40,15 +40,15 @@ def test_equal_kernels_have_one_text_that_shows_their_types():
 
 ONE, WIDE = ir.number(1, FLOAT), ir.widened(ir.number(1, FLOAT), 4)
 FAULTS = {
-    "not in scope": [*(body := summing()), Store(X, body[1].body[0].variable)],
+    "not in scope": [*(body := summing()), StoreLanes(X, body[1].body[0].variable)],
     "defined twice": [body[0], body[0]],
     "changes its type": [body[0], Set(body[0].variable, ONE)],
     "a constant is changed": [Set(N, 1)],
-    "dtypes of add differ": [Store(X, ir.apply("add", ONE, ir.number(1)))],
-    "lanes differ": [Store(X, ir.apply("add", WIDE, ir.widened(ONE, 8)))],
-    "too few lanes": [body[0], Accumulate(body[0].variable, "add", WIDE)],
+    "dtypes of add differ": [StoreLanes(X, ir.apply("add", ONE, ir.number(1)))],
+    "lanes differ": [StoreLanes(X, ir.apply("add", WIDE, ir.widened(ONE, 8)))],
+    "too few lanes": [body[0], UpdateTotal(body[0].variable, "add", WIDE)],
     "used as a word": [Let(ir.Variable("v"), N * ONE)],
-    "outside any loop": [Jump("break")],
+    "outside any loop": [LoopJump("break")],
 }
 
 
