@@ -20,7 +20,7 @@ from ..native.ffi import array_at, native
 from ..native.routines import built_in
 from ..tasks.blocks import Word, as_array
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch
+from ..tasks.commands import Launch
 from .driver import Gpu
 
 _PROBE = built_in("cuda.blas", "probe")

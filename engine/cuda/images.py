@@ -26,7 +26,7 @@ from ..native.keys import code_key
 from ..native.loader import Code, Loaded, address_of
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import ByValue, Launch
+from ..tasks.commands import ByValue, Launch
 from .driver import Gpu
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ..lowering.emitter import Emitter
 from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch
+from ..tasks.commands import Launch
 from . import images
 from .driver import driver
 

@@ -22,7 +22,8 @@ from ..targets.kernels import Format
 from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch, Task
+from ..tasks.commands import Launch
+from ..tasks.steps import Task
 from . import images
 from .launches import emit, grid_of, launch_of, scratch, words_of
 from .ranges import RANGES_IMAGE

@@ -18,18 +18,9 @@ from ..native.ffi import array_at, native
 from ..native.routines import built_in
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
+from ..tasks.commands import ByValue, Launch, RecordEvent, Segment, Transfer, WaitEvent
 from ..tasks.state import StateLayout
-from ..tasks.steps import (
-    ByValue,
-    Launch,
-    RecordEvent,
-    Segment,
-    Step,
-    Synchronize,
-    Task,
-    Transfer,
-    WaitEvent,
-)
+from ..tasks.steps import Step, Synchronize, Task
 from .blas import LibraryProduct
 from .driver import Gpu, Handle, driver, retried
 from .images import arguments_of

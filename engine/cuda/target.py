@@ -11,8 +11,9 @@ from ..targets.kernels import KernelTable
 from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
+from ..tasks.commands import Segment
 from ..tasks.state import StateLayout
-from ..tasks.steps import Segment, Step, Synchronize, Task
+from ..tasks.steps import Step, Synchronize, Task
 from . import loops, movement, products, user
 from .driver import driver
 from .segments import Encoder

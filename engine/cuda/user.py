@@ -12,7 +12,7 @@ from ..lowering.user_calls import BodyCall, body_calls, calling
 from ..targets.kernels import COMPLEX, REAL, Format
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import ByValue, Launch
+from ..tasks.commands import ByValue, Launch
 from . import images
 from .driver import driver
 

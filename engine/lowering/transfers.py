@@ -8,7 +8,8 @@ from ...base.abi import Allocation, Stream
 from ...base.device_names import CPU
 from ...graph.shapes import TensorType
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Transfer, Upload
+from ..tasks.commands import Transfer
+from ..tasks.steps import Upload
 from .context import Constants
 from .liveness import BufferLiveness
 from .writer import StepWriter

@@ -12,7 +12,8 @@ from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint
 from ..native.ffi import now
 from ..runtime.frames import Frame
-from ..tasks.steps import Segment, Step
+from ..tasks.commands import Segment
+from ..tasks.steps import Step
 
 _EVENTS = 4 * MOST_THREADS
 

@@ -18,7 +18,8 @@ from ..runtime.footprint import Footprint
 from ..runtime.instances import Instance
 from ..schedule.scheduler import Schedule
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
+from ..tasks.commands import Launch, RecordEvent, Transfer, WaitEvent
+from ..tasks.steps import Step, Synchronize
 from .listing import Listing
 from .page import as_frame, as_page
 

@@ -10,7 +10,8 @@ from ...base.abi import Allocation, Stream
 from ...base.device_names import CPU
 from ...graph.shapes import Evaluator
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.steps import Launch, RecordEvent, Segment, Step, Synchronize, WaitEvent
+from ..tasks.commands import Launch, RecordEvent, Segment, WaitEvent
+from ..tasks.steps import Step, Synchronize
 
 #: The allocation of a buffer under the bind, and its offset there.
 Locate = Callable[[Buffer], tuple[int, int]]

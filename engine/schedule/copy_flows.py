@@ -13,8 +13,9 @@ from dataclasses import replace
 
 from ...base.abi import INLINE_BYTES
 from ...graph import symbolic as sym
+from ..tasks.commands import Launch
 from ..tasks.flows import CopyFlow, FlowTensor
-from ..tasks.steps import Launch, Step
+from ..tasks.steps import Step
 from .execute_graph import ExecuteGraph
 from .nodes import (
     AllocCopyFlowHbm,

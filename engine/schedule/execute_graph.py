@@ -11,7 +11,8 @@ from typing import TypeVar
 from ...base.device_names import CPU
 from ...errors import InternalError
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.steps import Launch, Step, Upload
+from ..tasks.commands import Launch
+from ..tasks.steps import Step, Upload
 from .nodes import (
     Alloc,
     BuildRefTensor,

@@ -9,8 +9,9 @@ from typing import ClassVar, TypeVar
 
 from ...errors import InternalError
 from ..tasks.buffers import Buffer
+from ..tasks.commands import Launch
 from ..tasks.flows import CopyFlow
-from ..tasks.steps import Launch, Step, Upload
+from ..tasks.steps import Step, Upload
 
 _Node = TypeVar("_Node", bound="ExecuteNode")
 

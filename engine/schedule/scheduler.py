@@ -22,8 +22,9 @@ from ..lowering.lowering import Lowering
 from ..lowering.probes import POISON
 from ..lowering.writer import copy_thunk
 from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.commands import Segment, Transfer
 from ..tasks.program import LoweredProgram, LoweredSection
-from ..tasks.steps import Segment, Step, Synchronize, Transfer, Upload
+from ..tasks.steps import Step, Synchronize, Upload
 from . import execute_graph
 from .copy_flows import run_pass
 from .execute_graph import ExecuteGraph

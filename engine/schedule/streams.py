@@ -17,15 +17,8 @@ from ...base.device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer
-from ..tasks.steps import (
-    Launch,
-    RecordEvent,
-    Segment,
-    Step,
-    Synchronize,
-    Transfer,
-    WaitEvent,
-)
+from ..tasks.commands import Launch, RecordEvent, Segment, Transfer, WaitEvent
+from ..tasks.steps import Step, Synchronize
 from .execute_graph import ExecuteGraph
 from .nodes import ExecuteNode, FreeMemory, LaunchCopy, LaunchStep
 from .uploads import Uploads

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from ...base.abi import Flow, Stream
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.commands import Inlined, Transfer
 from ..tasks.flows import UploadBatch
-from ..tasks.steps import Inlined, Step, Transfer, Upload
+from ..tasks.steps import Step, Upload
 from .nodes import Alloc, LaunchCopy, Publish
 
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ...base.abi import WINDOW_ALIGNMENT, Allocation, Flow
 from ...base.device_names import arena_of
 from ...graph import symbolic as sym
 from ...graph.symbolic import SIZE_LIMIT, Int, Symbol
 from .buffers import Buffer
-
-if TYPE_CHECKING:
-    from .steps import Upload
+from .steps import Upload
 
 
 def _bytes() -> Symbol:

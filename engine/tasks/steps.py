@@ -1,4 +1,4 @@
-"""Steps: the pieces of work that lowering and scheduling produce."""
+"""Steps: the work that lowering and scheduling produce. A GPU's are in `commands.py`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,11 @@ from ...base.abi import Kind, Stream
 from ...base.device_names import CPU
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
-from ...graph.symbolic import Int, Shape
-from ..native.loader import Code
+from ...graph.symbolic import Int
 from ..native.routines import Routine
 from ..plan.failures import Failure
 from .blocks import Word
 from .buffers import Buffer, BufferSlice
-from .flows import CopyFlow, UploadBatch
 
 
 @dataclass(eq=False, kw_only=True)
@@ -73,54 +71,6 @@ class Task(Step):
         return sym.less(0, self.blocks)
 
 
-@dataclass(frozen=True)
-class ByValue:
-    """A scalar on the host as a parameter of a CUDA kernel."""
-
-    source: BufferSlice
-
-
-@dataclass(frozen=True)
-class Inlined:
-    """A copy flow's window in a launch: its bytes on the host, and where slots point."""
-
-    flow: CopyFlow
-    source: BufferSlice
-    target: BufferSlice
-
-
-@dataclass(eq=False, kw_only=True)
-class Launch(Step):
-    """A launch of a kernel on a GPU."""
-
-    function: Code
-    arguments: Sequence[Word | ByValue]
-    grid: Shape
-    block: Shape
-    shared_bytes: Int = 0
-    #: Whether the kernel is the engine's own, and so can take tensors in its arguments.
-    is_built_in: bool = False
-    inlined: tuple[Inlined, ...] = ()
-
-    @property
-    def active(self) -> Int:
-        return sym.every(*(sym.less(0, size) for size in self.grid))
-
-
-@dataclass(eq=False, kw_only=True)
-class Transfer(Step):
-    """A copy of dense bytes between a GPU and pinned memory or another GPU."""
-
-    source: BufferSlice
-    target: BufferSlice
-    #: The steps that the transfer is made for, each with the bytes that it moves for that one.
-    serves: Sequence[tuple[Step, Int]] = ()
-
-    @property
-    def active(self) -> Int:
-        return sym.less(0, self.target.size)
-
-
 @dataclass(eq=False, kw_only=True)
 class Upload(Step):
     """A tensor that a GPU needs, staged in pinned memory. Bind decides how it travels.
@@ -132,16 +82,6 @@ class Upload(Step):
     target: BufferSlice
     always: bool
     resident: bool = False
-
-
-@dataclass(eq=False, kw_only=True)
-class RecordEvent(Step):
-    """Marks a point of a stream."""
-
-
-@dataclass(eq=False, kw_only=True)
-class WaitEvent(Step):
-    event: RecordEvent
 
 
 @dataclass(eq=False, kw_only=True)
@@ -157,11 +97,3 @@ class Synchronize(Step):
 
     def title(self, evaluate: Evaluator) -> str:
         return f"{self.waiter} waits for {self.device}"
-
-
-@dataclass(eq=False, kw_only=True)
-class Segment(Step):
-    """Work on one GPU that needs nothing of the host once it is submitted: one CUDA graph."""
-
-    commands: list[Step]
-    batch: UploadBatch

@@ -16,7 +16,7 @@ from support.ptx.driver import resources
 from thunkline.engine.cuda import driver, images, products, ranges
 from thunkline.engine.native.loader import Loaded
 from thunkline.engine.simulator.driver import SimulatedDriver
-from thunkline.engine.tasks.steps import ByValue, Launch
+from thunkline.engine.tasks.commands import ByValue, Launch
 from thunkline.graph.numpy_api.ufuncs import FUSED
 from thunkline.graph.ops import FUNCTIONS
 from thunkline.jit_kernels.cuda.toolchain import Program

@@ -9,7 +9,8 @@ import thunkline as tl
 from support import floats
 from thunkline.base.abi import Stream
 from thunkline.engine.schedule.checker import find_fault
-from thunkline.engine.tasks.steps import Segment, Synchronize, WaitEvent
+from thunkline.engine.tasks.commands import Segment, WaitEvent
+from thunkline.engine.tasks.steps import Synchronize
 
 LARGE = floats(200, 100)
 

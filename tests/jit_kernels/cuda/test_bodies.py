@@ -9,7 +9,7 @@ import pytest
 import thunkline as tl
 from support import assert_same, floats
 from thunkline.engine.tasks.buffers import BufferSlice
-from thunkline.engine.tasks.steps import Launch
+from thunkline.engine.tasks.commands import Launch
 from thunkline.jit_kernels.cuda import indexing, memcpy, primitives
 from thunkline.jit_kernels.layouts.arguments import TILE_BYTES
 from thunkline.jit_kernels.layouts.gpu import COPY, GATHER, RANGES
