@@ -179,7 +179,7 @@ def lower_access(emitter: Emitter, op: HeapAccess, *operands: BufferSlice) -> li
 
 def _list_failure(location: str, status: int, block: np.ndarray) -> Exception:
     if status == NO_MEMORY:
-        return MemoryError(f"{location}: a list cannot grow")
+        return MemoryError(f"{location}: out of memory while a list grows")
     return also(InputError, IndexError)(f"{location}: list index out of range")
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -69,7 +68,10 @@ _decref = python_api("Py_DecRef", None, ctypes.c_void_p)
 def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[BufferSlice]:
     for dtype in [x.dtype for x in operands] + [x.dtype for x in emitter.types]:
         if is_narrow_float(dtype) or dtype.char in "gG":
-            raise UnsupportedError(f"{emitter.location}: Numba has no {dtype} on the CPU")
+            raise UnsupportedError(
+                f"{emitter.location}: Numba has no {dtype} on the CPU; "
+                "convert the array to another dtype, such as float32"
+            )
     blocks = 1 if op.blocks is None else op.blocks
     with calling(emitter, op, operands) as call:
         for body, body_call in body_calls(emitter, op, call, op.cpu):
@@ -115,12 +117,12 @@ def _routine(
     extras = [] if body.takes_sizes else list(range(first, len(body_call.slices)))
     delivery = _delivery_source(op) if extras else ""
     ending = _ONCE if op.blocks is None else _EACH_BLOCK
-    named: dict[str, Any] = {}
+    named: dict[str, object] = {}
     source = _stub_source(body_call, ending, extras, named)
     if op.blocks is not None:
         types.append(ArgumentType("int64", 0, written=False))
 
-    def define() -> Any:
+    def define() -> Callable[..., int]:
         stub = kernel_module("compiler.stub")
         with compile_errors(location):
             compiled = stub.compiled_for(body.function, body_call.digest, tuple(types), debug)
@@ -134,7 +136,7 @@ def _routine(
     return Routine(op.name, content, define, body_call.shareable)
 
 
-def _require_sizes(returned: Any, count: int) -> None:
+def _require_sizes(returned: object, count: int) -> None:
     items = returned if isinstance(returned, list) else [returned]
     are_sizes = (
         isinstance(i, dict) and not i["is_allocated"] and "int" in i["dtype"] for i in items
@@ -144,10 +146,10 @@ def _require_sizes(returned: Any, count: int) -> None:
         raise TypeError(f"expected it to return {wanted}, for tl.at_most")
 
 
-def _tuple_of(items: Iterable[Argument], named: dict[str, Any]) -> str:
+def _tuple_of(items: Iterable[Argument], named: dict[str, object]) -> str:
     """Returns the source of a tuple's `items`. Objects without a literal get names in `named`."""
 
-    def name_for(item: Any) -> str:
+    def name_for(item: object) -> str:
         named[name := f"given{len(named)}"] = item
         return name
 
@@ -157,7 +159,8 @@ def _tuple_of(items: Iterable[Argument], named: dict[str, Any]) -> str:
             return f"{kind}({_tuple_of(item.items, named)})"
         if isinstance(item, Drawn) and item.kind is not np.random.Generator:
             raise UnsupportedError(
-                f"Numba takes a numpy.random.Generator, and no {item.kind.__name__}"
+                f"Numba takes a numpy.random.Generator, and no {item.kind.__name__}; "
+                "make one with np.random.default_rng"
             )
         if isinstance(item, Drawn):
             return f"generator(args[{item.position}])"
@@ -169,7 +172,7 @@ def _tuple_of(items: Iterable[Argument], named: dict[str, Any]) -> str:
 
 
 def _stub_source(
-    body_call: BodyCall, ending: str, extras: Sequence[int], named: dict[str, Any]
+    body_call: BodyCall, ending: str, extras: Sequence[int], named: dict[str, object]
 ) -> str:
     sizes = (f"args[{word}], " for word in itertools.count(len(body_call.parameters)))
     lines = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from ..passes.updates import compose_updates
 from ..tracing.recorder import graph, recorder
 from .bodies import bodies_of, inputs_of, operands_of, reached, results_of, state_count, within
 from .cleanup import tidy
-from .rules import STEPS, is_inexact, key_of, no_rule, selects_by_mask
+from .rules import STEPS, is_inexact, key_of, not_differentiable, selects_by_mask
 
 
 class Recording:
@@ -73,8 +72,8 @@ class Activity:
     def __init__(
         self, nodes: Sequence[Node], variables: Iterable[Value], results: Iterable[Value]
     ) -> None:
-        self._readers: defaultdict[Any, list[Any]] = defaultdict(list)
-        self._sources: defaultdict[Any, list[Any]] = defaultdict(list)
+        self._readers: defaultdict[Value | sym.Sym, list[Value | sym.Sym]] = defaultdict(list)
+        self._sources: defaultdict[Value | sym.Sym, list[Value | sym.Sym]] = defaultdict(list)
         self._outer: dict[Value, Value] = {}
         every = list(within(nodes))
         for node in every:
@@ -83,7 +82,8 @@ class Activity:
         self._active = varied & reached(results, self._sources)
         for node in every:
             if isinstance(node.op, ops.Bitcast) and node.inputs[0] in varied and not _is_pair(node):
-                raise no_rule(node, f"a view of {node.inputs[0].dtype} as {node.output.dtype}")
+                what = f"a view of {node.inputs[0].dtype} as {node.output.dtype}"
+                raise not_differentiable(node, what)
         self.heaps = {
             self.heap_of(x): None for x in every if isinstance(x.op, Load) and x.output in self
         }
@@ -111,7 +111,7 @@ class Activity:
             for x in within([node])
         )
 
-    def _link(self, sources: Iterable[Any], targets: Sequence[Any]) -> None:
+    def _link(self, sources: Iterable[Value | sym.Sym], targets: Sequence[Value | sym.Sym]) -> None:
         for source in sources:
             self._readers[source] += targets
             for target in targets:
@@ -164,7 +164,8 @@ class Activity:
             if isinstance(node.op, HeapAccess | Control) and self.heaps.keys() & set(node.inputs):
                 if node.outputs and isinstance(node.op, Load):
                     continue
-                raise no_rule(node, "a list that is also filled outside the function")
+                what = "a list that is also filled outside the function"
+                raise not_differentiable(node, what, "build the list inside the function")
 
 
 def _inexact(values: Iterable[Value]) -> list[Value]:

@@ -76,7 +76,7 @@ def count_checkpoints(node: Node, trips: Int, tapes: Tapes, budget: Budget) -> I
         return (count if isinstance(node.op, Loop) else trips) if is_first else None
 
     def holds(condition: Int) -> int:
-        reason = f"{node.location}: the size of its tape decides whether it keeps checkpoints"
+        reason = f"{node.location}: the memory that its gradient needs decides on checkpointing"
         return graph().shapes.guard(condition, reason)
 
     if not (has_stacks or holds(sym.less(budget.size, taped))):

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +47,11 @@ _LIBRARIES = (
     "scipy.special._ufuncs",
 )
 
-TANGENTS: dict[Hashable, _Rule] = {}
+TANGENTS: dict[object, _Rule] = {}
 #: By key and position: an operand's term in the tangent, for an op whose tangent is their sum.
-TERMS: dict[tuple[Hashable, int], _Rule] = {}
-TRANSPOSES: dict[tuple[Hashable, int], _Rule] = {}
-EXPANSIONS: dict[Hashable, _Rule] = {}
+TERMS: dict[tuple[object, int], _Rule] = {}
+TRANSPOSES: dict[tuple[object, int], _Rule] = {}
+EXPANSIONS: dict[object, _Rule] = {}
 #: The functions that are constant between their jumps.
 STEPS = {"ceil", "floor", "floor_divide", "rint", "sign", "spacing", "trunc"}
 
@@ -81,12 +81,12 @@ class OpCall(NamedTuple):
         return new_array(graph().add_node(self.op, *operands).outputs[0])
 
 
-def tangent(*keys: Hashable) -> Callable[[_Rule], _Rule]:
+def tangent(*keys: object) -> Callable[[_Rule], _Rule]:
     """Registers `rule(call, *tangents)`, which returns the results' tangents. None is zeros."""
     return lambda rule: TANGENTS.update(dict.fromkeys(keys, rule)) or rule
 
 
-def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
+def linear(*keys: object, operand: int = 0) -> Callable[[_Rule], _Rule]:
     """Declares that an op is linear in an operand, and that `rule(call, cotangent)` transposes it.
 
     What the rule gives may still have to be summed to the operand's shape.
@@ -101,12 +101,12 @@ def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
     return declare
 
 
-def expansion(*keys: Hashable) -> Callable[[_Rule], _Rule]:
+def expansion(*keys: object) -> Callable[[_Rule], _Rule]:
     """Registers `rule(call, *operands)`, which computes the results by ops that have rules."""
     return lambda rule: EXPANSIONS.update(dict.fromkeys(keys, rule)) or rule
 
 
-def key_of(node: Node) -> Any:
+def key_of(node: Node) -> object:
     """Returns the key of a node's rules: the name of its function, or its op's class."""
     match op := node.op:
         case UfuncCall(loops=[(ufunc, _), *_]):
@@ -132,15 +132,19 @@ def selects_by_mask(node: Node) -> bool:
     return is_indexed and isinstance(behind_views(node.inputs[1]).op, NonZero)
 
 
-def no_rule(node: Node, what: str = "") -> UnsupportedError:
-    """Returns the error for a derivative through `node`, which has no rule."""
-    is_users = isinstance(node.op, UserCall | Collect)
-    remedy = "give it vjp=, or use" if is_users else "to take it as a constant, use"
-    subject = what or ("this call" if is_users else node.op.name)
-    return UnsupportedError(
-        f"{node.location}: a derivative passes through {subject}, and it has no rule; "
-        f"{remedy} tl.stop_gradient"
-    )
+def not_differentiable(node: Node, what: str, remedy: str = "") -> UnsupportedError:
+    """Returns the error for a derivative through `node`. `what` says what that is, and why not."""
+    constant = "pass its inputs through tl.stop_gradient to treat it as a constant"
+    remedies = f"{remedy}, or {constant}" if remedy else constant
+    return UnsupportedError(f"{node.location}: cannot differentiate {what}; {remedies}")
+
+
+def no_rule(node: Node) -> UnsupportedError:
+    """Returns the error for a derivative through `node`, whose op has no rule."""
+    if isinstance(node.op, UserCall | Collect):
+        remedy = "declare it with tl.kernel or tl.host_task and give it vjp="
+        return not_differentiable(node, "this call, which has no derivative rule", remedy)
+    return not_differentiable(node, f"{node.op.name}, which has no derivative rule")
 
 
 def tangents_by_rule(node: Node, *tangents: Array) -> list[Value | None]:
@@ -164,7 +168,8 @@ def by_users_rule(node: Node, wanted: Sequence[int], seeds: Sequence[Value | Non
     with recorder().setting(depth=0):
         found = op.rule(given, node.outputs, node.inputs[: op.sources])
     if lacking := [position for position in wanted if found[position] is None]:
-        raise no_rule(node, f"array or number {lacking[0]} of this call, for which vjp= gives None")
+        what = f"this call in its array or number {lacking[0]}, for which vjp= gives None"
+        raise not_differentiable(node, what, "return a cotangent for it")
     return values([found[position] for position in wanted])
 
 
@@ -176,7 +181,7 @@ def arrays(values: Sequence[Value | None]) -> list[Array]:
     return [value and new_array(value) for value in values]
 
 
-def values(result: Any) -> list[Any]:
+def values(result: object) -> list[Any]:
     """Converts what a rule has returned to a list with a `Value` or None for each result."""
     items = result if isinstance(result, tuple | list) else [result]
     return [x if x is None or isinstance(x, Value) else as_array(x).value for x in items]
@@ -284,14 +289,17 @@ def _is_same(size: Int, least: Int) -> Int:
     """Returns the condition that `least` broadcasts to `size` without repeats. May add a guard."""
     if size in (1, least) or isinstance(least, int):
         return int(size == least or least != 1)
-    shapes, reason = graph().shapes, f"{graph().location}: a gradient depends on what is broadcast"
+    shapes, reason = (
+        graph().shapes,
+        f"{graph().location}: the gradient depends on which axes broadcast",
+    )
     if not sym.is_data_dependent(is_same := sym.equal(size, least)):
         return shapes.guard(is_same, reason * (not shapes.example(is_same)))
     # `a[:i]` and `b[:i]` have one size in every trip if `a` and `b` have.
     parts: dict[Sym, None] = {}
     for part in sym.in_dependency_order(is_same, parts):
         parts[part] = None
-    first: dict[Any, Sym] = {}
+    first: dict[int, Sym] = {}
     alike: dict[Sym, Sym] = {
         x: first.setdefault(shapes.example(x), x) for x in parts if type(x) is sym.Symbol
     }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...base.members import Record, has_attributes
-from ...base.tree import Flattener, leaves_like, paths, unflatten
+from ...base.tree import Flattener, Tree, leaves_like, paths, unflatten
 from ...errors import InputError, also
 from .. import symbolic as sym
 from ..builders import build
@@ -25,12 +25,15 @@ from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_tensor
 from ..tracing.promotion import cast
-from ..tracing.recorder import graph, refusal
+from ..tracing.recorder import graph, refusal, users_line
 from ..tracing.storage import Order, Storage
 from ..tracing.tensor import Tensor
 from .rules import is_inexact
 
-TYPE_ERROR = also(InputError, TypeError)
+
+def type_error(message: str) -> Exception:
+    """Returns the error for a wrong call of `grad` or a relative, at the user's line."""
+    return also(InputError, TypeError)(f"{users_line()}: {message}")
 
 
 def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
@@ -64,14 +67,17 @@ def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
     return item
 
 
-def _as_tensor(leaf: Any) -> Tensor | None:
+def _as_tensor(leaf: object) -> Tensor | None:
     """Returns the numbers of `leaf` as a traced array, or None if it is not numeric."""
     if type(leaf) is Mixed:
         return leaf.value
     if isinstance(leaf, TracedList | Table):
         form = (leaf if isinstance(leaf, TracedList) else leaf.cells).item_form()
         if form and (form.tree is not None or form.is_ragged):
-            raise refusal("a derivative takes a list that a run fills only if it can be an array")
+            raise refusal(
+                "cannot differentiate a list that a loop or a branch fills with tuples, objects "
+                "or arrays of varying shape; keep numbers, or arrays of one shape, in each list"
+            )
     is_number = isinstance(leaf, Tensor | TracedList | Table | Matrix) or is_numeric(leaf)
     return as_tensor(leaf) if is_number else None
 
@@ -106,7 +112,7 @@ class Structure:
     `values` are its floating-point and complex leaves.
     """
 
-    def __init__(self, item: Any, name: str) -> None:
+    def __init__(self, item: object, name: str) -> None:
         flattener, self._name = _Flattener(), name
         self._tree, self._leaves = flattener.tree(private(item)), flattener.leaves
         tensors = enumerate(map(_as_tensor, self._leaves))
@@ -115,7 +121,10 @@ class Structure:
 
     def require_floats(self) -> Structure:
         if not self.values:
-            raise TYPE_ERROR(f"{self._name} has no floats, and only floats have derivatives")
+            raise type_error(
+                f"{self._name} has no floats, and only floats have derivatives; "
+                "convert it with float() or .astype(float)"
+            )
         return self
 
     def holding(self, values: Iterable[Value]) -> Any:
@@ -127,34 +136,40 @@ class Structure:
         """Rebuilds the structure with `values` for its floats, and None for all other leaves."""
         return self.of_items(self._stand_ins(values))
 
-    def of_items(self, items: Iterable[Any]) -> Any:
+    def of_items(self, items: Iterable[object]) -> Any:
         """Rebuilds the structure with any objects for its floats, and None for other leaves."""
         made = dict(zip(self._floats, items, strict=True))
         return unflatten(self._tree, map(made.get, range(len(self._leaves))))
 
-    def matching(self, item: Any, name: str) -> list[Value]:
+    def matching(self, item: object, name: str) -> list[Value]:
         """Returns the tangent or cotangent that `item` holds in the place of each float."""
         if (leaves := leaves_like(self._tree, _unlisted(private(item), self._tree))) is None:
-            raise TYPE_ERROR(f"{name}: expected the structure of {self._name}")
+            raise type_error(
+                f"{name}: expected the structure of {self._name}, with the same nesting, "
+                "lengths and keys"
+            )
         names, found = list(paths(self._tree, name)), []
         for position, like in self._floats.items():
             leaf = leaves[position]
             given = as_tensor(leaf) if isinstance(leaf, list | tuple) else _as_tensor(leaf)
             if given is None or (given.dtype.kind == "c" and like.dtype.kind != "c"):
-                raise TYPE_ERROR(f"{names[position]}: expected numbers of {like.dtype}")
-            with graph().at(names[position], [like, value := given.value]):
+                raise type_error(
+                    f"{names[position]}: expected a number or an array that converts to "
+                    f"{like.dtype}, got {type(leaf).__name__ if given is None else given.dtype}"
+                )
+            with graph().at(f"{users_line()}: {names[position]}", [like, value := given.value]):
                 fits = sym.every(
                     int(value.rank == like.rank), *map(sym.equal, value.shape, like.shape)
                 )
-                graph().require(fits, "expected the shape of what it belongs to")
+                graph().require(fits, "expected the shape of the value that it is a derivative of")
             found.append(build.reshape(graph(), cast(value, like.dtype), like.shape))
         return found
 
-    def _stand_ins(self, values: Iterable[Value]) -> Sequence[Any]:
+    def _stand_ins(self, values: Iterable[Value]) -> Sequence[object]:
         return [_like(self._leaves[n], x) for n, x in zip(self._floats, values, strict=True)]
 
 
-def _unlisted(item: Any, tree: Any) -> Any:
+def _unlisted(item: object, tree: Tree) -> object:
     """Returns a traced list as a real one, where `tree` expects a tuple or a short list."""
     is_expected = tree is not None and getattr(tree, "kind", None) in (list, tuple)
     return list(item) if is_expected and type(item) is TracedList else item

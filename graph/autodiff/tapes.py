@@ -42,7 +42,7 @@ Ranges = Mapping[Sym, tuple[Int, Int]]
 
 def extent(number: Int, ranges: Ranges, unknown: set[Sym]) -> tuple[Int, Int] | None:
     """Returns the bounds of `number` while indices run over `ranges`, or None if unknown."""
-    known: dict[Any, Any] = dict(ranges) | dict.fromkeys(unknown)
+    known: dict[Sym, Any] = dict(ranges) | dict.fromkeys(unknown)
     moving = set(known)
     for part in sym.in_dependency_order(number, known):
         ends: list[Any] = [known[x] if isinstance(x, Sym) else (x, x) for x in part.operands]
@@ -130,7 +130,10 @@ class _Tape:
         top, end = _move(counter, value.size)
         if limit is not None:
             fits = build.apply(graph(), "less_equal", end, limit // unit)
-            problem = "the gradient's tape would pass memory_limit"
+            problem = (
+                "the values that this loop saves for the gradient would exceed memory_limit; "
+                "raise the limit, or make fewer iterations"
+            )
             graph().add_node(Assert(problem, OutOfMemoryError), fits)
         graph().add_node(Store(unit, False), heap, top, value)
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from ...base.members import Member
 from .. import ops
@@ -31,7 +31,9 @@ from .checkpoints import is_repeatable
 from .forward import push_forward
 from .reverse import Seeds, pull_back
 from .rules import reshaped, zeros
-from .structures import TYPE_ERROR, Structure, private
+from .structures import Structure, private, type_error
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +62,9 @@ class Derivative:
             args, kwargs = bound.args, bound.kwargs
         positions = [self.argnums] if isinstance(self.argnums, int) else self.argnums
         if not all(-len(args) <= position < len(args) for position in positions):
-            raise TYPE_ERROR(
-                f"{self.name}: argnums={self.argnums}, but it got {len(args)} arguments by position"
+            raise type_error(
+                f"{self.name}: argnums={self.argnums}, but it got {len(args)} arguments by "
+                "position; argnums counts those from 0"
             )
         positions = [position % len(args) for position in positions]
         traced = _RecordedCall(self.name, function, args, kwargs, positions, self.has_aux)
@@ -75,10 +78,12 @@ class Derivative:
         return (found, *traced.aux) if self.has_aux else found
 
 
-def jvp(function: Any, primals: Any, tangents: Any, has_aux: bool) -> tuple[Any, ...]:
+def jvp(function: Any, primals: object, tangents: object, has_aux: bool) -> tuple[Any, ...]:
     primals, tangents = _as_tuple(primals, "primals"), _as_tuple(tangents, "tangents")
     if len(primals) != len(tangents):
-        raise TYPE_ERROR(f"jvp: expected {len(primals)} tangents, got {len(tangents)}")
+        raise type_error(
+            f"jvp: expected {len(primals)} tangents, one for each primal, got {len(tangents)}"
+        )
     traced = _RecordedCall("jvp", function, primals, {}, None, has_aux)
     pairs = enumerate(zip(traced.arguments, tangents, strict=True))
     seeds = [
@@ -88,20 +93,21 @@ def jvp(function: Any, primals: Any, tangents: Any, has_aux: bool) -> tuple[Any,
     return traced.result, traced.results.of_derivatives(found), *traced.aux
 
 
-def vjp(function: Any, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
+def vjp(function: Any, primals: Sequence[object], has_aux: bool) -> tuple[Any, ...]:
     traced = _RecordedCall("vjp", function, primals, {}, None, has_aux)
     return traced.result, Hook(traced.pull_back), *traced.aux
 
 
-def stop_gradient(item: Any) -> Any:
+def stop_gradient(item: object) -> Any:
     structure = Structure(item, "stop_gradient's argument")
     return structure.holding(recorder().differentiated_as((), [x])[0] for x in structure.values)
 
 
-def _as_tuple(item: Any, name: str) -> tuple[Any, ...]:
+def _as_tuple(item: object, name: str) -> tuple[object, ...]:
     if not isinstance(item := private(item), tuple | list):
-        raise TYPE_ERROR(
-            f"jvp: expected a tuple or a list as {name}, with an item for each argument"
+        raise type_error(
+            f"jvp: expected a tuple or a list as {name}, with an item for each argument; "
+            "write a single one as (x,)"
         )
     return tuple(item)
 
@@ -122,15 +128,15 @@ class _RecordedCall:
         self,
         name: str,
         function: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         positions: Sequence[int] | None,
         has_aux: bool,
     ) -> None:
         self._name, self._location = name, f"{name} at {users_line()}"
         chosen = range(len(args)) if positions is None else positions
         if len(set(chosen)) < len(chosen):
-            raise TYPE_ERROR(f"{name}: argnums names an argument twice")
+            raise type_error(f"{name}: argnums names an argument twice; list each once")
         with graph().at(self._location):
             self.arguments = [Structure(args[n], f"{name}: argument {n}") for n in chosen]
             for argument in () if positions is None else self.arguments:
@@ -144,7 +150,9 @@ class _RecordedCall:
                 callee = Hook(function) if isinstance(function, Derivative) else function
                 returned = read(call(callee, *operands, **private(dict(kwargs))))
                 if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-                    raise TYPE_ERROR(f"{name}: with has_aux=True, the function must return a pair")
+                    raise type_error(
+                        f"{name}: with has_aux=True, the function must return a pair (value, aux)"
+                    )
                 self.result, *self.aux = map(read, returned) if has_aux else [returned]
                 self.results = Structure(self.result, "the function's result")
                 self.function.results = self.results.values
@@ -152,19 +160,19 @@ class _RecordedCall:
     def gradients(self) -> tuple[Any, ...]:
         is_real = [not x.rank and x.dtype.kind != "c" for x in self.results.values]
         if not self.results.is_bare or is_real != [True]:
-            raise TYPE_ERROR(
+            raise type_error(
                 f"{self._name}: expected the function to return one real float, got "
                 f"{self.result!r:.80}; sum it, or use jacobian or vjp"
             )
         return self.pull_back(1.0)
 
-    def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
+    def pull_back(self, cotangent: object) -> tuple[Any, ...]:
         with graph().at(self._location):
             seeds = _conjugated(self.results.matching(cotangent, "the cotangent"))
             found = _filled(pull_back(self.function, seeds), self.function.variables)
             return tuple(x.of_derivatives(own) for x, own in self._by_argument(_conjugated(found)))
 
-    def _by_argument(self, items: Iterable[Any]) -> Iterator[tuple[Structure, Iterable[Any]]]:
+    def _by_argument(self, items: Iterable[_T]) -> Iterator[tuple[Structure, Iterable[_T]]]:
         """Pairs each argument with its share of `items`, which has one for each variable."""
         rest = iter(items)
         return ((x, itertools.islice(rest, len(x.values))) for x in self.arguments)
@@ -173,7 +181,7 @@ class _RecordedCall:
         """Builds the Jacobian by forward mode per column or reverse mode per row: the fewer."""
         function, results = self.function, self.results.require_floats().values
         if any(x.dtype.kind == "c" for x in (*function.variables, *results)):
-            raise TYPE_ERROR("jacobian: expected real arguments and results; use jvp or vjp")
+            raise type_error("jacobian: expected real arguments and results; use jvp or vjp")
         with graph().at(self._location):
             if self._is_tall():
                 columns = [
@@ -207,7 +215,7 @@ class _RecordedCall:
         )
         if sym.is_data_dependent(rows, columns) or rows == 1:
             return False
-        reason = f"{self._location}: its shape decides whether it is made by rows or by columns"
+        reason = f"{self._location}: its shape decides between forward and reverse mode"
         return bool(graph().shapes.guard(sym.at_most(columns, rows), reason))
 
     def _row(self, position: int, unit: Value) -> Seeds:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ...base.device_names import CPU
 from ...errors import UnsupportedError
 from .. import ops
 from ..contents import ReadHost
-from ..ir import Graph, Node, Value
+from ..ir import Graph, Node, Op, Value
 from ..ops.control import Assert
 from ..ops.user import Collect, UserCall
 from .cleanup import remove_dead_nodes
@@ -99,7 +98,7 @@ def _with_kernel(node: Node, device: str, machine: Machine) -> str:
     is_meant = isinstance(node.op, UserCall | ReadHost | Assert)
     if other == CPU and machine.strict and not is_meant:
         problem = f"{node.op.name} has no kernel on {device}, and strict=True refuses the CPU"
-        raise UnsupportedError(f"{node.location}: {problem}; ask for it with tl.on_device")
+        raise UnsupportedError(f"{node.location}: {problem}; ask for the CPU with tl.on_device")
     if other == CPU:
         node.location += f", on the CPU for lack of a kernel on {device}"
     return other
@@ -171,6 +170,7 @@ class _Router:
             self._add_copy(value, ops.DeviceCopy(device), value, device)
         arrived = self._copies.get((value, device), value)
         for view in reversed(views):
+            assert view.op is not None
             arrived = self._add_copy(view, view.op, arrived, device)
         return arrived
 
@@ -179,7 +179,7 @@ class _Router:
             self._devices.get(value) not in (None, device) and (value, device) not in self._copies
         )
 
-    def _add_copy(self, original: Value, op: Any, operand: Value, device: str) -> Value:
+    def _add_copy(self, original: Value, op: Op, operand: Value, device: str) -> Value:
         node = self._graph.add_node(op, operand)
         node.device = self._devices[node.output] = device
         self._copies[original, device] = node.output

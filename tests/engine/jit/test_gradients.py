@@ -200,7 +200,7 @@ def calls(function):
     ("function", "error", "message"),
     [
         (prints, TraceError, "print has no native form"),
-        (calls(scipy.special.spence), UnsupportedError, "ufunc spence, and it has no rule"),
+        (calls(scipy.special.spence), UnsupportedError, "ufunc spence, which has no derivative"),
         (calls(tl.kernel(cube, outputs=tl.like)), UnsupportedError, "give it vjp="),
         (calls(numba.njit(lambda x: x.copy())), UnsupportedError, "give it vjp="),
         (calls(tl.host_task(np.sin, outputs=tl.like)), UnsupportedError, "give it vjp="),
@@ -249,6 +249,11 @@ def test_a_rule_of_the_wrong_shape_is_an_error():
 def test_a_wrong_call_is_an_error(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_wrong_call_names_its_line():
+    with pytest.raises(InputError, match=r"test_gradients.py:\d+: grad: argument 0 has no floats"):
+        tl.grad(np.sin)(3)
 
 
 def test_a_raise_statement_keeps_its_type():

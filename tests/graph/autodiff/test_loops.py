@@ -178,7 +178,7 @@ def test_a_loop_that_cannot_run_again_is_refused_past_the_limit():
 
     gradient = tl.grad(walk, memory_limit=1 << 20, optimize=False)
     assert np.isfinite(gradient(np.ones(500), 10)).all()
-    with pytest.raises(OutOfMemoryError, match="tape would pass memory_limit"):
+    with pytest.raises(OutOfMemoryError, match="would exceed memory_limit"):
         gradient(np.ones(500), 1000)
 
 
