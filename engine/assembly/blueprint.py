@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,12 +77,12 @@ class Blueprint(NamedTuple):
 
 def evaluator(words: Mapping[Sym, int]) -> Evaluator:
     """Returns a function that evaluates symbolic numbers, given the bits of some symbols."""
-    values: dict[Sym, Any] = {
+    values: dict[Sym, int | float] = {
         symbol: float(np.int64(word).view(np.float64)) if symbol.is_float else word
         for symbol, word in words.items()
     }
 
-    def evaluate(number: sym.Number) -> Any:
+    def evaluate(number: sym.Number) -> int | float | Unknown:
         try:
             return sym.evaluate(number, values)
         except KeyError:

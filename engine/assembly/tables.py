@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -171,6 +170,6 @@ class SectionTables:
         )
 
 
-def table(rows: Sequence[Any], columns: np.dtype | None = None) -> np.ndarray:
+def table(rows: Sequence[object], columns: np.dtype | None = None) -> np.ndarray:
     words = np.array(rows, np.int64).reshape(-1)
     return words if columns is None else words.view(columns)

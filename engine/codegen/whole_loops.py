@@ -219,7 +219,7 @@ class _WholeLoopWriter:
         pays = sym.every(step.is_independent, sym.less(1, self._threads), is_large)
         if step is self._outermost:
             self.is_shared = pays
-        # That takes more kernels, which only a call that gains from them should wait for.
+        # Threads for an inner loop take more kernels, so only a call that gains compiles them.
         elif self._outermost.is_independent == 0 and self._example(pays):
             self.conditions[1 - pays] = None
 

@@ -86,7 +86,9 @@ def _deliver(op: PythonCall, location: str, result: Any, slices: Sequence[np.nda
         slices[-2][:] = sizes
 
 
-def _checked(location: str, item: Returned, returned: Any, target: np.ndarray | None) -> np.ndarray:
+def _checked(
+    location: str, item: Returned, returned: object, target: np.ndarray | None
+) -> np.ndarray:
     shape = (None,) * item.rank if target is None else target.shape
     try:
         array = np.asarray(returned)

@@ -58,7 +58,7 @@ def emit_loop(
 def _tile_of(op: ops.Fused, nest: Nest, threads: Int) -> tuple[Int, Int]:
     """Returns the rows and columns of the tile that one block computes."""
     depth, columns = depth_of(op.formula), nest.columns.size
-    if op.formula.scatters:  # It is one block, so that the last of several writes wins.
+    if op.formula.scatters:  # A scatter is one block, so that the last of several writes wins.
         return sym.maximum(nest.row_count, 1), sym.maximum(columns, 1)
     across = sym.maximum(_BLOCK_ELEMENTS // depth // _LEAST_BLOCK_COLUMNS, 1) * _LEAST_BLOCK_COLUMNS
     if streams_rows(op.formula, nest):

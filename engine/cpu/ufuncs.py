@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -177,7 +176,7 @@ def _task(
     *outer, inner = axes or [StridedAxis(1, (0,) * len(slices))]
     chunk = SIZE_LIMIT if core_sizes else _BLOCK_ELEMENTS
     sizes, steps = (inner.size, *core_sizes), (*inner.strides, *core_strides)
-    arguments: list[Any] = record(
+    arguments: list[Word] = record(
         UFUNC,
         function=function,
         data=data,
@@ -210,7 +209,7 @@ def lower_lapack(emitter: Emitter, op: LapackCall, *given: BufferSlice) -> list[
         reads=operands,
         writes=results,
         blocks=1,
-        work=0,  # It has threads of its own.
+        work=0,  # LAPACK has threads of its own.
     )
     emitter.emit(task)
     return results

@@ -49,7 +49,7 @@ class Printer:
         header = f"def {name}({', '.join(x.stem for x in self._parameters)})"
         return "\n".join(self._block(header, body, _INDENT * depth))
 
-    def text(self, x: Any, is_operand: bool = False) -> str:
+    def text(self, x: object, is_operand: bool = False) -> str:
         match x:
             case Variable():
                 return self._names[x]
@@ -72,7 +72,7 @@ class Printer:
                 return f'"{x}"' if isinstance(x, str) else str(x)
         return f"({code})" if is_operand else code
 
-    def _spelled(self, function: str, *arguments: Any) -> str:
+    def _spelled(self, function: str, *arguments: object) -> str:
         return f"{function}({', '.join(map(self.text, arguments))})"
 
     def _call(self, x: Call) -> str:

@@ -21,7 +21,7 @@ class Constants:
     """The packed and uploaded forms of an executable's weights, which all of its variants share."""
 
     def __init__(self) -> None:
-        #: By the source's address and layout: a weak reference to the source, and the result.
+        #: Packed weights by their source's address and layout, each with a weak reference to it.
         self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,20 @@ def argument_type(dtype: np.dtype, rank: int, written: bool) -> ArgumentType:
     return ArgumentType(name_of_dtype(dtype), rank, written)
 
 
-def parameters_of(arguments: Iterable[Argument], types: Sequence[ArgumentType]) -> tuple[Any, ...]:
+def parameters_of(
+    arguments: Iterable[Argument], types: Sequence[ArgumentType]
+) -> tuple[object, ...]:
     """Returns `arguments` with types in place of the operands, for `stub.compiled_for`."""
     return tuple(rebuilt(x, types.__getitem__, lambda _: GENERATOR) for x in arguments)
 
 
-def digest_of(function: Any, parameters: tuple[Any, ...]) -> tuple[str, bool]:
+def digest_of(function: Callable[..., object], parameters: tuple[object, ...]) -> tuple[str, bool]:
     """Returns the `fingerprint` of `function` and of the functions among its `parameters`."""
     prints = [fingerprint(function), *map(fingerprint, _functions_in(parameters))]
     return " ".join(digest for digest, _ in prints), all(shareable for _, shareable in prints)
 
 
-def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
+def _functions_in(items: tuple[object, ...]) -> Iterator[object]:
     for item in items:
         if isinstance(item, tuple):
             yield from _functions_in(item)
@@ -45,17 +48,17 @@ def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
             yield item
 
 
-def text_of(parameters: tuple[Any, ...]) -> str:
+def text_of(parameters: tuple[object, ...]) -> str:
     """Returns the `repr` of `parameters` without addresses, so it is the same in every process."""
     return re.sub(r" at 0x[0-9a-f]+", "", repr(parameters))
 
 
 def _answer(
     question: str,
-    function: Any,
-    parameters: tuple[Any, ...],
+    function: Callable[..., object],
+    parameters: tuple[object, ...],
     location: str,
-    ask: Callable[..., Any],
+    ask: Callable[[ModuleType, str], object],
 ) -> Any:
     """Returns the answer of `ask`, cached beside the code so a warm start compiles nothing."""
     digest, shareable = digest_of(function, parameters)
@@ -70,7 +73,10 @@ def _answer(
 
 
 def returns_of(
-    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
+    function: Callable[..., object],
+    arguments: Sequence[Argument],
+    types: OperandTypes,
+    location: str,
 ) -> tuple[Tree, tuple[Returned, ...]]:
     if _returns_nothing(getattr(function, "py_func", function)):
         return None, ()
@@ -78,7 +84,7 @@ def returns_of(
         arguments, [argument_type(t.dtype, len(t.shape), w) for t, w in types]
     )
 
-    def ask(stub: Any, digest: str) -> Any:
+    def ask(stub: ModuleType, digest: str) -> object:
         compiled = stub.compiled_for(function, digest, parameters, False)
         return stub.described(compiled.signature.return_type)
 
@@ -88,7 +94,10 @@ def returns_of(
 
 
 def writes_of(
-    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
+    function: Callable[..., object],
+    arguments: Sequence[Argument],
+    types: OperandTypes,
+    location: str,
 ) -> set[int]:
     """Returns the positions of the arrays that `function` writes.
 
@@ -96,13 +105,13 @@ def writes_of(
     """
     arrays = {position for position, (type_, _) in enumerate(types) if type_.shape}
 
-    def parameters(written: set[int]) -> tuple[Any, ...]:
+    def parameters(written: set[int]) -> tuple[object, ...]:
         each = [
             argument_type(t.dtype, len(t.shape), i in written) for i, (t, _) in enumerate(types)
         ]
         return parameters_of(arguments, each)
 
-    def ask(stub: Any, digest: str) -> list[int]:
+    def ask(stub: ModuleType, digest: str) -> list[int]:
         def compiles(written: set[int]) -> bool:
             try:
                 stub.compiled_for(function, digest, parameters(written), False)
@@ -115,7 +124,7 @@ def writes_of(
     return set(_answer("writes", function, parameters(set()), location, ask))
 
 
-def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> Any:
+def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> object:
     if isinstance(described, list):
         return tuple(_outline(item, (*path, i), items) for i, item in enumerate(described))
     if described is None:
@@ -125,7 +134,7 @@ def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> An
     return dtype
 
 
-def _returns_nothing(function: Any) -> bool:
+def _returns_nothing(function: Callable[..., object]) -> bool:
     """Whether the bytecode shows that `function` returns None, which spares asking Numba."""
     for before, instruction in itertools.pairwise(dis.get_instructions(function)):
         if instruction.opname == "RETURN_CONST" and instruction.argval is not None:

@@ -59,7 +59,7 @@ def _consumers(nodes: list[ExecuteNode]) -> defaultdict[ExecuteNode, dict[Launch
 def _fuse_copy_flows(nodes: list[ExecuteNode]) -> list[ExecuteNode] | None:
     """Fuses the uploads that feed only the launches of one op into a `CopyFlowLaunch`."""
     consumers = _consumers(nodes)
-    # By the first launch, which none of the members can come after.
+    # Each flow's members, keyed by its op's first launch, which none of them can come after.
     flows: defaultdict[LaunchStep, list[MixedCopy]] = defaultdict(list)
     firsts: dict[object, LaunchStep] = {}
     for node in nodes:

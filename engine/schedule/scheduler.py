@@ -234,7 +234,7 @@ def _orders(
                     Synchronize(name="wait", device=lone, waiter=CPU, only_if=shares)
                 )
         for step in section.steps:
-            step.node = None  # It would keep the graph, and each weight that a pass has replaced.
+            step.node = None  # The node would keep the graph alive, and all replaced weights.
         orders.append(SectionSchedule(section, timeline.steps, timeline.lifetimes(), mixed, split))
     return orders
 

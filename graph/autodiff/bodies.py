@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ...base.abi import Opcode
 from .. import symbolic as sym
@@ -20,6 +20,7 @@ from ..shapes import Shapes, TensorType
 from ..symbolic import DataDependent, Int, Number, Sym
 from ..tracing.recorder import graph
 
+_T = TypeVar("_T")
 _COMMUTATIVE = Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.EQUAL
 
 
@@ -35,7 +36,7 @@ def within(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from within(body.nodes)
 
 
-def reached(starts: Iterable[Any], edges: Mapping[Any, list[Any]]) -> set[Any]:
+def reached(starts: Iterable[_T], edges: Mapping[_T, list[_T]]) -> set[_T]:
     """Returns `starts` and all that `edges` lead to from them."""
     pending = list(found := set(starts))
     while pending:
@@ -151,7 +152,7 @@ class NodeCopier:
         return copy
 
     def number(self, number: Number) -> Any:
-        known: dict[Any, Any] = self._numbers
+        known: dict[Sym, Any] = self._numbers
         for part in sym.in_dependency_order(number, known):
             operands: list[Any] = [known[x] if isinstance(x, Sym) else x for x in part.operands]
             if operands == list(part.operands):

@@ -21,7 +21,8 @@ def tidy(graph: Graph) -> None:
     """
     _remove_marks(graph)
     _prune(graph, _live_values(graph))
-    for memo in graph.contents.values():  # It has taken all that lies behind a mark as unknown.
+    # These caches have taken all that lies behind a mark as unknown.
+    for memo in graph.contents.values():
         for value in [value for value in memo if value.node]:
             del memo[value]
 

@@ -11,7 +11,7 @@ from .. import ops
 from .. import symbolic as sym
 from ..builders import build
 from ..builders.rewriting import behind_views
-from ..ir import Node, Value, constant
+from ..ir import Node, Op, Value, constant
 from ..symbolic import Shape
 from ..tracing.recorder import graph
 from ..tracing.storage import read_through, write_through
@@ -28,7 +28,7 @@ def is_part(region: ops.Slice, whole: Shape) -> bool:
     return is_moving or 2 * example(sym.product(region.shape)) <= example(sym.product(whole))
 
 
-def inverted(view: Any, source: Value, value: Value) -> Value:
+def inverted(view: Op, source: Value, value: Value) -> Value:
     """Undoes `view` on `value`, which gets the shape of `source`. `view` must show all of it."""
     if isinstance(view, ops.Reshape):
         return reshaped(value, source.shape)

@@ -6,7 +6,6 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
 
 
-def _special(name: str, *operands: Any) -> Array:
+def _special(name: str, *operands: Array) -> Array:
     return getattr(sys.modules["scipy.special._ufuncs"], name)(*operands)
 
 
@@ -33,7 +32,7 @@ def _share_of_numbers(a: Array, b: Array) -> Array:
     return np.where(np.isnan(b), 1, _share(a, b))
 
 
-def _of_base(y: Array, a: Array, b: Array) -> Any:
+def _of_base(y: Array, a: Array, b: Array) -> Array:
     if (exponent := b.value.data) is not None and not exponent.ndim:
         number = exponent.item()
         return number if number in (0, 1) else number * (a if number == 2 else a ** (number - 1))
@@ -69,7 +68,7 @@ def _of_arccosh(y: Array, x: Array) -> Array:
 
 
 #: By function: its slope in each operand, from the result and the operands. None means no rule.
-SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
+SLOPES: dict[str, tuple[Callable[..., Array] | None, ...]] = {
     "add": (lambda y, a, b: 1, lambda y, a, b: 1),
     "subtract": (lambda y, a, b: 1, lambda y, a, b: -1),
     "multiply": (lambda y, a, b: b, lambda y, a, b: a),
@@ -168,7 +167,7 @@ SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 }
 
 
-def _scaled(slope: Callable[..., Any], is_adjoint: bool, call: OpCall, linear: Array) -> Array:
+def _scaled(slope: Callable[..., Array], is_adjoint: bool, call: OpCall, linear: Array) -> Array:
     factor = slope(call.output, *call.inputs)
     return times(linear, factor.conjugate() if is_adjoint else factor)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,8 @@ from .tapes import Ranges, Tapes
 
 #: A cotangent for each of some values. None stands for zeros.
 Seeds = Sequence[Value | None]
+#: Values, each with a cotangent.
+_Pairs = Sequence[tuple[Value, Value | None]]
 
 
 def pull_back(function: Recording, seeds: Seeds) -> list[Value | None]:
@@ -55,7 +57,9 @@ def pull_back(function: Recording, seeds: Seeds) -> list[Value | None]:
     return _pulled(function, seeds, [None] * len(function.variables), Budget.whole(), {})
 
 
-def pull_back_through(compute: Callable[..., Any], point: Sequence[Any], seeds: Seeds) -> Seeds:
+def pull_back_through(
+    compute: Callable[..., object], point: Sequence[Value | None], seeds: Seeds
+) -> Seeds:
     """Records `compute` at `point` and returns its `pull_back`. None in `point` is skipped."""
     with recording() as function:
         operands = [x and function.variable(x) for x in point]
@@ -143,8 +147,8 @@ class _ReverseSweep:
     def run(
         self,
         nodes: Sequence[Node],
-        sums: Sequence[tuple[Value, Value | None]],
-        seeds: Sequence[tuple[Value, Value | None]],
+        sums: _Pairs,
+        seeds: _Pairs,
     ) -> list[Value | None]:
         """Returns the cotangents of the values in `sums`, each added to its starting sum."""
         for value, cotangent in (*sums, *seeds):
@@ -374,7 +378,7 @@ class _ReverseSweep:
         body: Graph,
         crossing: _Crossing,
         undone: dict[int, Value],
-        numbers: dict[Any, Any],
+        numbers: Mapping[sym.Sym, sym.Number],
     ) -> list[Value]:
         """Adds a backward body. Returns the cotangents of `sums`, then the `undone` arrays.
 
@@ -400,7 +404,7 @@ class _ReverseSweep:
             memory.define_symbols(region)
         return NodeCopier(numbers=numbers).inline(region)
 
-    def _repeated(self, body: Graph, sums: Sequence[Any], seeds: Sequence[Any]) -> Seeds:
+    def _repeated(self, body: Graph, sums: _Pairs, seeds: _Pairs) -> Seeds:
         """Runs a body again from its inputs, and differentiates that as a function of its own."""
         given = {x: self._memory.recall(x) for x in inputs_of(body)}
         with recording() as function:

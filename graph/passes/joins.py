@@ -107,7 +107,7 @@ def _sunk(graph: Graph, node: Node, model: Value, joined: dict[Value, _Joined]) 
         op = ops.Transpose(tuple(axis for group in op.order for axis in groups[group]))
     elif isinstance(op, ops.Composite | ops.Reduce):
         op = replace(op, axes=tuple(axis for group in op.axes for axis in groups[group]))
-    elif _is_spread(graph, node, model):  # Its copy costs little.
+    elif _is_spread(graph, node, model):  # A broadcast operand is cheap to copy.
         return None
     elif isinstance(op, ops.Elementwise) or (_is_batched(node) and counts[-2:] == (1, 1)):
         parted = [_apart(x, model, joined[model]) for x in node.inputs]

@@ -90,9 +90,6 @@ class Costs:
     def example(self, size: Int) -> int:
         return self._shapes.example(size)
 
-    def has_one_reader(self, value: Value) -> bool:
-        return self._readers[value] == 1
-
     def can_wait(self, node: Node, position: int) -> bool:
         """Whether the operands of `node` stay unchanged until `position`, and so need no copy."""
         return all(
@@ -116,7 +113,7 @@ class Costs:
     def fix_short_size(self, size: Int) -> int:
         """Guards the variant on a short `size` and returns its value. Returns 0 for any other."""
         is_short = not sym.is_data_dependent(size) and self.example(size) in _SHORT_SIZES
-        return self._shapes.guard(size, "a short last axis is written out") if is_short else 0
+        return self._shapes.guard(size, "a short last axis is unrolled") if is_short else 0
 
     def _estimate(self, node: Node) -> Estimate:
         result, op = node.output, node.op

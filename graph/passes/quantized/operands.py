@@ -172,7 +172,7 @@ class Rounding(NamedTuple):
     steps: Value
     zero: float
 
-    def levels(self, graph: Graph, dtype: Any) -> Value:
+    def levels(self, graph: Graph, dtype: np.dtype | type[np.integer]) -> Value:
         """Adds the nodes that `rounding_of` reads."""
         limits, level = np.iinfo(dtype), Term(graph, self.steps).apply("rint") + self.zero
         return level.apply("saturate", limits.min, limits.max).cast(dtype).value
