@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,18 +15,18 @@ from ..plan.plan import Handler, Relocation, Section
 from ..schedule.nodes import Calc
 from ..schedule.scheduler import SectionSchedule
 from ..targets.interface import target_of
-from ..tasks.assembler import Assembler, FormulaWriter
+from ..tasks.assembler import Assembler, FaultWriter
 from ..tasks.blocks import Word, write_block
 from ..tasks.buffers import Buffer
 from ..tasks.flows import CopyFlow
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.state import StateLayout
 from ..tasks.steps import Task
 from .spans import Spans
 
 
 class SectionTables:
-    """More numbers may be added to its shape program until it is sealed."""
+    """Builds the tables of one section. Its shape program can take more numbers until `seal`."""
 
     def __init__(self, order: SectionSchedule) -> None:
         self.order, self.checks = order, order.section.checks
@@ -58,7 +57,7 @@ class SectionTables:
         self._words: list[int] = []
         self._slots: list[list[Word]] = []
 
-    def seal(self, program: Program) -> None:
+    def seal(self, program: LoweredProgram) -> None:
         """Writes the rows, and makes a variable of each symbol that they read."""
         register, lifetimes = self.register, self.order.lifetimes
         tasks = [self._task_row(number, task) for number, task in enumerate(self.tasks)]
@@ -97,11 +96,11 @@ class SectionTables:
 
     @property
     def constants(self) -> list[Buffer]:
-        """Those in host memory that its tasks read."""
+        """The constants in host memory that the section's tasks read."""
         targets = (address.target for address in self._program.addresses.values())
         return [target for target in targets if isinstance(target, Buffer)]
 
-    def section(self, spans: Spans, formulas: FormulaWriter) -> Section:
+    def section(self, spans: Spans, formulas: FaultWriter) -> Section:
         relocations = []
         for register, address in self._program.addresses.items():
             target, offset = address.target, 0
@@ -171,6 +170,6 @@ class SectionTables:
         )
 
 
-def table(rows: Sequence[Any], columns: np.dtype | None = None) -> np.ndarray:
+def table(rows: Sequence[object], columns: np.dtype | None = None) -> np.ndarray:
     words = np.array(rows, np.int64).reshape(-1)
     return words if columns is None else words.view(columns)

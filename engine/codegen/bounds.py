@@ -8,7 +8,7 @@ from typing import cast
 from ...base.abi import Opcode
 from ...graph import symbolic as sym
 from ...graph.symbolic import Int, Number, Sym
-from .numbers import Scope
+from .numbers import InnerNumbers
 
 
 def _add(a: Number, b: Number) -> Number:
@@ -30,9 +30,12 @@ def _most(a: Number, b: Number) -> Number:
 
 
 class Bounds:
-    """What inner numbers lie between, in terms of outer ones. As floats, they cannot wrap."""
+    """Bounds on the numbers computed inside a kernel, in terms of those that Bind knows.
 
-    def __init__(self, scope: Scope) -> None:
+    The bounds are floats, so they cannot wrap around.
+    """
+
+    def __init__(self, scope: InnerNumbers) -> None:
         self._scope = scope
         self._known: dict[Sym, tuple[Number, Number]] = {}
 

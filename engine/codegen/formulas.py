@@ -18,11 +18,11 @@ from ...graph.formulas import Axes, Checked, Choice, Element, Formula, Position,
 from ...graph.formulas import in_order as needed_for
 from ...graph.shapes import Message
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Expression, Linear, Load, Operand, Variable
-from ..loop_ir.statements import Accumulate, Body, Let, Set, Store
+from ..loop_ir.expressions import Expression, Linear, LoadLanes, Operand, Variable
+from ..loop_ir.statements import Body, Let, Set, StoreLanes, UpdateTotal
 from ..plan.failures import Fault, Field
-from ..tasks.axes import Axis
-from .kernels import Kernel
+from ..tasks.axes import StridedAxis
+from .kernels import KernelBuilder
 from .nests import Form, Nest
 
 # A value that costs this many cycles waits in the output between passes over a row.
@@ -30,22 +30,22 @@ _WORTH_STORING = 8
 _UINT64, _FLOAT64 = ir.Type("uint64"), ir.Type("float64")
 
 
-class Loop(NamedTuple):
+class NestLoop(NamedTuple):
     counter: Variable
-    axis: Axis
+    axis: StridedAxis
     size: Operand
 
 
 class Pass(NamedTuple):
-    """One trip of some loops, and the function of each total that it adds to."""
+    """One sweep of `loops` over a row: its body, and the function of each total that it adds to."""
 
-    loops: Sequence[Loop]
+    loops: Sequence[NestLoop]
     body: Body
     totals: Mapping[Variable, str]
 
 
 def cost_of(term: Term) -> int:
-    """Roughly its cycles per vector."""
+    """Estimates the cycles per vector of `term`."""
     function = getattr(term, "function", "")
     return ops.FUNCTIONS[function].cost if function in ops.FUNCTIONS else 1
 
@@ -55,7 +55,7 @@ def outer_reductions(formula: Formula) -> list[Reduction]:
 
 
 def can_split(formula: Formula) -> bool:
-    """Whether one pass makes all its reductions, and only their results are written."""
+    """Whether one pass makes all reductions of `formula`, and only their results are stored."""
     outer = outer_reductions(formula)
     if formula.parallel != formula.axes or len({frozenset(x.over) for x in outer}) != 1:
         return False
@@ -63,7 +63,10 @@ def can_split(formula: Formula) -> bool:
 
 
 def stash_of(formula: Formula) -> Term | None:
-    """The last costly term that both a reduction and the final pass need. The output holds it."""
+    """Returns the term to keep in the output between passes, or None.
+
+    That is the last costly one that both a reduction and the final pass need.
+    """
     if formula.parallel == formula.axes or len(formula.stores) > 1:
         return None
     [(target, result, _)] = formula.stores
@@ -74,14 +77,15 @@ def stash_of(formula: Formula) -> Term | None:
 
 
 class FormulaWriter:
-    """`addresses` are those of the operands and then the results. `emit` adds a pass's loops.
+    """Writes the scalar statements of a formula, each in the outermost loop that it can be in.
 
-    Its statements use the counters of `rows` and `columns`, which the device must define.
+    `addresses` are those of the operands and then the results. `emit` adds a pass's loops. The
+    statements use the counters of `rows` and `columns`, which the device must define.
     """
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         formula: Formula,
         nest: Nest,
         addresses: Sequence[Operand],
@@ -98,7 +102,7 @@ class FormulaWriter:
         self.passes = {
             over: [self._loop("i", axis) for axis in axes] for over, axes in nest.passes.items()
         }
-        self._open: list[Loop] = [*self.rows, self.columns]
+        self._open: list[NestLoop] = [*self.rows, self.columns]
         self._bound: Axes = frozenset(formula.parallel)
         self._stash, self._is_stashed = stash_of(formula) if stashes else None, False
         self._numbers: dict[object, Operand] = {}
@@ -123,7 +127,7 @@ class FormulaWriter:
         kernel.emit(*(Let(loop.counter, row) for loop in self.rows[:1]))
 
     def check_indices(self) -> None:
-        """Only checks the indices of one column."""
+        """Emits the bounds checks of one column's indices, and nothing else."""
         self.compute([term for term in self._formula.terms if isinstance(term, Checked)])
 
     def column(self) -> None:
@@ -173,10 +177,10 @@ class FormulaWriter:
         self._compute_in_pass([x.operands[0] for x in reductions])
         for reduction, total in zip(reductions, totals, strict=True):
             term = self._kernel.names[reduction.operands[0]]
-            self._kernel.emit(Accumulate(total, reduction.function, term))
+            self._kernel.emit(UpdateTotal(total, reduction.function, term))
 
     def finish(self, reductions: Sequence[Reduction], totals: Sequence[Expression]) -> None:
-        """Gives `reductions` their values."""
+        """Defines the values of `reductions` from their `totals`, dividing for a mean."""
         for reduction, total in zip(reductions, totals, strict=True):
             if reduction.mean:
                 over = frozenset(reduction.over)
@@ -187,7 +191,7 @@ class FormulaWriter:
 
     @contextlib.contextmanager
     def inside(self, over: Axes) -> Iterator[None]:
-        """Statements may then use the counters of that pass."""
+        """Lets the statements in the `with` block use the counters of the pass `over`."""
         outer = self._open, self._bound
         self._open, self._bound = [*self._open, *self.passes[over]], self._bound | over
         yield
@@ -213,8 +217,8 @@ class FormulaWriter:
                 self._numbers[key] = self._kernel.number(number, stem)
         return self._numbers[key]
 
-    def _loop(self, stem: str, axis: Axis) -> Loop:
-        return Loop(Variable(stem), axis, self._kernel.number(axis.size, "size"))
+    def _loop(self, stem: str, axis: StridedAxis) -> NestLoop:
+        return NestLoop(Variable(stem), axis, self._kernel.number(axis.size, "size"))
 
     def _linear(self, form: Form) -> Linear:
         position, offset = self._positions[form], self._nest.accesses[form].offset
@@ -226,7 +230,7 @@ class FormulaWriter:
         return Linear(self._stride(form, None, offset, "offset"), steps)
 
     def _stride(self, form: Form, index: object, stride: sym.Int, stem: str = "stride") -> Operand:
-        """A literal only if it is what kernels are specialised on."""
+        """Returns `stride` as a literal if kernels are specialised on it, else as an argument."""
         unit = form.dtype.itemsize if isinstance(form, Element) else 1
         if isinstance(stride, int) and stride in (0, unit, self._nest.likely_strides.get(form)):
             return stride
@@ -236,17 +240,19 @@ class FormulaWriter:
         kernel, stash, target = self._kernel, self._stash, self._formula.stores[0].target
         is_needed = stash is not None and stash in needed_for(roots, kernel.names)
         if is_needed and self._is_stashed:
-            kernel.names[stash] = kernel.let(Load(self.address(target), ir.element(target.dtype)))
+            kernel.names[stash] = kernel.let(
+                LoadLanes(self.address(target), ir.element(target.dtype))
+            )
         self.compute(roots)
         if is_needed and not self._is_stashed:
-            kernel.emit(Store(self.address(target), kernel.names[stash]))
+            kernel.emit(StoreLanes(self.address(target), kernel.names[stash]))
             self._is_stashed = True
 
     def _store_results(self) -> None:
-        """After all loads, since a result may have the memory of any operand."""
+        """Emits the stores. They follow all loads, since a result may alias any operand."""
         for target, term, function in self._formula.stores:
             value = self._kernel.names[term]
-            self._kernel.emit(Store(self.address(target), value, function=function))
+            self._kernel.emit(StoreLanes(self.address(target), value, function=function))
 
     def _define(self, term: Term) -> None:
         kernel, type_ = self._kernel, ir.element(term.dtype)
@@ -263,7 +269,7 @@ class FormulaWriter:
             value = self._checked(term, kernel.names[term.operands[0]])
         else:
             assert isinstance(term, Element | Choice)
-            value = Load(self.address(term), type_)
+            value = LoadLanes(self.address(term), type_)
         kernel.names[term] = kernel.let(value)
 
     def _checked(self, term: Checked, index: Expression) -> Expression:

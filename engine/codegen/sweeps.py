@@ -22,22 +22,22 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Step, Task
 from .cpu_loops import CpuLoops
-from .kernels import Kernel
+from .kernels import KernelBuilder
 from .nests import access_of, nest_of
-from .numbers import Scope
+from .numbers import InnerNumbers
 from .statements import Compute, Repeat, Require
 from .whole_loops import loop_head, share_trips
 
 # Smaller arrays stay in the last level of the cache from sweep to sweep.
 _LEAST_BYTES = 8 << 20
-# The bytes that a wavefront spans: as a rule, and at most, for the sake of some trips together.
+# The bytes that a wavefront spans as a rule, and at most if that lets several trips run together.
 _NEAR_BYTES, _FAR_BYTES = 3 << 20, 16 << 20
 _LEAST_TRIPS_TOGETHER = 4
-# A step takes so much at a time, which is long beside the cost of a call.
+# A step takes this many bytes at a time, which is long beside the cost of a call.
 _CHUNK_BYTES = 32 << 10
 
 
-class _Reach(NamedTuple):
+class _Footprint(NamedTuple):
     """The bytes of a buffer that a step uses for its first row, and how far the next row's lie."""
 
     buffer: Buffer
@@ -50,15 +50,16 @@ class _Reach(NamedTuple):
 def sweep_tasks(
     loop: Repeat, state: Collection[BufferSlice], threads: Int, example: Evaluator
 ) -> list[Task]:
-    """The tasks for all trips, which have no blocks unless Bind finds that tiling pays.
+    """Returns time-tiled tasks for all trips of `loop`.
 
-    There are none if it does not pay in the call being compiled.
+    They have no blocks unless Bind finds that tiling pays. The list is empty if it does not pay in
+    the call being compiled.
     """
     steps = [step for step in loop.steps if isinstance(step, Compute)]
     checks = [step.check.condition for step in loop.steps if isinstance(step, Require)]
     if loop.goes_on != 1 or len(steps) + len(checks) < len(loop.steps):
         return []
-    scope = Scope()
+    scope = InnerNumbers()
     scope.declare(loop.index)
     if any(map(scope.is_inner, (*checks, *_numbers_of(steps)))):
         return []
@@ -79,16 +80,19 @@ def sweep_tasks(
 
 
 class _Wavefront:
-    """A step's row `r` stands at the position `base + r`, that of the row which it writes."""
+    """The schedule of a time-tiled loop: each step's lag, and how many trips run together.
 
-    def __init__(self, reaches: Sequence[Sequence[_Reach]], steps: Sequence[Compute]) -> None:
+    A step's row `r` stands at the position `base + r`, that of the row which it writes.
+    """
+
+    def __init__(self, reaches: Sequence[Sequence[_Footprint]], steps: Sequence[Compute]) -> None:
         moving = [(x.buffer, x.stride) for own in reaches for x in own if x.stride is not None]
         pitches = {buffer: sym.maximum(stride, 1) for buffer, stride in moving}
         conditions = [sym.equal(stride, pitches[buffer]) for buffer, stride in moving]
         # A buffer that only steps of one row use stands where the first of them does.
         places: dict[Buffer, Int] = {}
 
-        def rows_of(x: _Reach) -> tuple[Int, Int]:
+        def rows_of(x: _Footprint) -> tuple[Int, Int]:
             if x.buffer not in pitches:
                 return places[x.buffer], places[x.buffer]
             return x.low // pitches[x.buffer], (x.high - 1) // pitches[x.buffer]
@@ -157,7 +161,7 @@ def _wavefront_tasks(
 
 
 def _kernel_of(step: Compute, example: Evaluator, by_rows: bool) -> tuple[Routine, list[Word]]:
-    kernel, arrays = Kernel(), [*step.reads, *step.writes]
+    kernel, arrays = KernelBuilder(), [*step.reads, *step.writes]
     span = Variable("begin"), Variable("end")
     nest = nest_of(step.formula, arrays, example, keeps_first=by_rows)
     loops = CpuLoops(kernel, step.formula, nest, list(map(kernel.address, arrays)))
@@ -183,7 +187,7 @@ def _numbers_of(steps: Sequence[Compute]) -> Iterator[sym.Number]:
 
 
 def _changing_buffers(steps: Sequence[Step], changing: set[Buffer]) -> set[Buffer]:
-    """The state, and all that is computed from it."""
+    """Extends `changing`, a loop's state, with all buffers that are computed from it."""
     count = 0
     while count < (count := len(changing)):
         for step in steps:
@@ -193,7 +197,10 @@ def _changing_buffers(steps: Sequence[Step], changing: set[Buffer]) -> set[Buffe
 
 
 def _can_hoist(steps: Sequence[Compute], once: Collection[Compute]) -> bool:
-    """A step that runs once must not change what an earlier one reads on every trip."""
+    """Whether the steps `once` may move ahead of the loop.
+
+    They must not fail, nor change what an earlier step reads on every trip.
+    """
     read: set[Buffer] = set()
     for step in steps:
         if step not in once:
@@ -217,8 +224,8 @@ def _goes_by_rows(step: Compute) -> bool:
     return not formula.can_fail and (not _has_rows(step) or formula.axes[0] in formula.parallel)
 
 
-def _reaches(step: Compute) -> Iterator[_Reach]:
-    """What a step uses of each array, results first."""
+def _reaches(step: Compute) -> Iterator[_Footprint]:
+    """Yields the bytes that `step` uses of each array, results first."""
     formula, first = step.formula, step.formula.axes[0] if _has_rows(step) else None
     written = [(x, step.writes[x.array], False) for x, *_ in formula.stores]
     read = [(x, step.reads[x.array], True) for x in formula.elements]
@@ -228,4 +235,4 @@ def _reaches(step: Compute) -> Iterator[_Reach]:
         low = array.offset + offset + sum(sym.minimum(span, 0) for span in spans)
         high = array.offset + offset + sum(sym.maximum(span, 0) for span in spans)
         stride = None if first is None else strides.get(first, 0)
-        yield _Reach(array.buffer, low, high + array.dtype.itemsize, stride, is_read)
+        yield _Footprint(array.buffer, low, high + array.dtype.itemsize, stride, is_read)

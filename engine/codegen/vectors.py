@@ -1,4 +1,4 @@
-"""The rewrite that gives the lanes of a vector one trip of a loop each."""
+"""Vectorisation: the rewrite that gives each lane of a vector one trip of a loop."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..loop_ir import expressions as ir
-from ..loop_ir.expressions import Call, Expression, Linear, Load, Operand, Variable
+from ..loop_ir.expressions import Call, Expression, Linear, LoadLanes, Operand, Variable
 from ..loop_ir.rewriter import Rewriter
 from ..loop_ir.statements import (
-    Accumulate,
     Body,
     Builder,
     For,
     Let,
     Set,
-    Statement,
-    Store,
+    Stmt,
+    StoreLanes,
+    UpdateTotal,
     While,
     statements_in,
 )
 from .nests import NEAR_STEPS
 
-#: A loop of at most this many trips is written out, so that its elements can stay in registers.
+#: A loop of at most this many trips is unrolled, so that its elements can stay in registers.
 UNROLLED = 4
-# The vectors from which aligned stores are worth one more.
+# From this many vectors, aligning the stores is worth one extra vector.
 _LEAST_ALIGNED = 8
 
 
@@ -53,7 +53,7 @@ class Widener(Rewriter):
             wide[len(wide) - bool(pair) :] = [pair or statement]
         return wide
 
-    def let(self, variable: Variable, value: Operand) -> Statement:
+    def let(self, variable: Variable, value: Operand) -> Stmt:
         if variable.is_mutable and variable.type.is_element:
             assert isinstance(value, Expression)
             value = ir.widened(value, self.lanes)
@@ -67,20 +67,24 @@ class Widener(Rewriter):
         step = index.stride_of(self.counter)
         return first if step == 0 else ir.apply("add", first, ir.cast(self._ramp(step), x.type))
 
-    def load(self, x: Load) -> Expression:
+    def load(self, x: LoadLanes) -> Expression:
         address, stride, offsets = self._place(x.address)
         type_ = ir.Type(x.type.name, self.lanes)
         if offsets is not None:
             return Call("simd.read_at", (type_.name, address, offsets), type_)
-        return Load(address, x.type) if stride == 0 else Load(address, type_, stride, self.count)
+        return (
+            LoadLanes(address, x.type)
+            if stride == 0
+            else LoadLanes(address, type_, stride, self.count)
+        )
 
-    def store(self, s: Store) -> Statement:
+    def store(self, s: StoreLanes) -> Stmt:
         (address, stride, offsets), value = self._place(s.address), self.expression(s.value)
         if stride == 0 and offsets is None and _lookups(s.address):
             offsets = self._ramp(0)
         if stride == 0 and offsets is None:
-            return Store(address, value, function=s.function)
-        return Store(
+            return StoreLanes(address, value, function=s.function)
+        return StoreLanes(
             address, ir.widened(value, self.lanes), stride, self.count, s.function, offsets
         )
 
@@ -105,11 +109,11 @@ class Widener(Rewriter):
 
 
 class _MaskedWidener(Widener):
-    """The lanes past the count leave the totals of the loop as they are."""
+    """A widener whose lanes past the count leave the loop's totals unchanged."""
 
-    def accumulate(self, s: Accumulate) -> Statement:
+    def accumulate(self, s: UpdateTotal) -> Stmt:
         wide = super().accumulate(s)
-        assert isinstance(wide, Accumulate) and self.count is not None
+        assert isinstance(wide, UpdateTotal) and self.count is not None
         blended = Call("simd.blend", (self.count, wide.combined, wide.total), wide.total.type)
         return Set(wide.total, blended)
 
@@ -128,7 +132,7 @@ class Vectorizer:
     may_repeat: bool = False
 
     def sweep(self, loop: For, totals: Mapping[int, Mapping[Variable, Variable]] = {}) -> None:
-        """For each width, `totals` has the stand-ins for the totals from outside the loop."""
+        """Emits `loop` in vectors. For each width, `totals` maps outer totals to vector ones."""
         builder, counter, stop = self.builder, loop.counter, loop.stop
         if is_short(loop):
             builder.emit(*unrolled(loop))
@@ -156,10 +160,10 @@ class Vectorizer:
         builder.emit(replace(loop, start=start))
 
     def _overlapping(self, loop: For, body: Body, lanes: int) -> None:
-        """The first and last vectors overlap their neighbours, whose first store is aligned."""
+        """Emits vectors with aligned stores. The first and last overlap their neighbours."""
         builder, start = self.builder, loop.start
         early: Operand = 0
-        store = next((x for x in loop.body if isinstance(x, Store)), None)
+        store = next((x for x in loop.body if isinstance(x, StoreLanes)), None)
         if store and isinstance(address := store.address, Linear):
             width = store.value.type.itemsize
             first = address.without(loop.counter) + start * width
@@ -184,7 +188,7 @@ class Vectorizer:
         return {n: {total: start(total, n) for total in totals} for n in self.widths if totals}
 
     def _spread(self, address: Linear, type_: ir.Type, counter: Variable) -> Variable:
-        """An operand that turns out to be broadcast is read from a copy in every lane."""
+        """Returns an address from which even a broadcast operand can be read as a vector."""
         arguments = type_.name, self.widths[0], address.without(counter), address.stride_of(counter)
         return self.builder.let(Call("simd.spread", arguments, ir.ADDRESS), "row")
 
@@ -194,16 +198,18 @@ def is_short(loop: For) -> bool:
 
 
 def unrolled(loop: For) -> Body:
-    """The loop itself, or each of its trips if it is short."""
+    """Returns the trips of `loop` unrolled if it is short, or else the loop itself."""
     if not is_short(loop):
         return [loop]
     assert isinstance(loop.stop, int)
     return [x for trip in range(loop.stop) for x in Rewriter({loop.counter: trip}).body(loop.body)]
 
 
-def _interleaved(a: Statement, b: Statement) -> Store | None:
-    """One dense store for two that take turns in memory, as the parts of complex numbers do."""
-    if not (isinstance(a, Store) and isinstance(b, Store) and a.value.type == b.value.type):
+def _interleaved(a: Stmt, b: Stmt) -> StoreLanes | None:
+    """Merges two stores that alternate in memory, as complex parts do, or returns None."""
+    if not (
+        isinstance(a, StoreLanes) and isinstance(b, StoreLanes) and a.value.type == b.value.type
+    ):
         return None
     (dtype, lanes), width = a.value.type, a.value.type.itemsize
     if not (a.stride == b.stride == 2 * width and a.count is None and not a.function):
@@ -217,7 +223,7 @@ def _interleaved(a: Statement, b: Statement) -> Store | None:
     )
     if not (is_next and a.address.steps == b.address.steps):
         return None
-    return Store(
+    return StoreLanes(
         a.address, Call("simd.zipped", (a.value, b.value), ir.Type(dtype, 2 * lanes)), width
     )
 
@@ -227,11 +233,11 @@ def _lookups(address: Operand) -> bool:
 
 
 def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.Type, bool]]:
-    """Each address with its type, and whether it may be read ahead of the loop."""
+    """Yields each address with its type, and whether it may be read ahead of the loop."""
     for statement in body:
-        if isinstance(statement, Store) and isinstance(statement.address, Linear):
+        if isinstance(statement, StoreLanes) and isinstance(statement.address, Linear):
             yield statement.address, statement.value.type, False
-        elif isinstance(statement, Let) and isinstance(load := statement.value, Load):
+        elif isinstance(statement, Let) and isinstance(load := statement.value, LoadLanes):
             assert isinstance(load.address, Linear)
             yield load.address, load.type, not (is_nested or _lookups(load.address))
         for inner in statement.bodies:
@@ -239,7 +245,10 @@ def _accesses(body: Body, is_nested: bool = False) -> Iterator[tuple[Linear, ir.
 
 
 def _tests_of_density(loop: For) -> tuple[list[Operand], dict[Linear, ir.Type]] | None:
-    """What must hold for vector loads and stores, and those to spread. None if it is unlikely."""
+    """Returns the tests that allow vector loads and stores, and the operands to spread.
+
+    Returns None if the tests are unlikely to hold.
+    """
     tests, spread, inside = [], {}, list(statements_in(loop.body))
     changing = {x.counter for x in (loop, *inside) if isinstance(x, For)}
     changing |= {x.variable for x in inside if isinstance(x, Let)}

@@ -16,10 +16,10 @@ from ...graph.symbolic import Int, Sym, Symbol
 from ...jit_kernels.layouts.sequential import SHARED_TRIPS, WHOLE_LOOP
 from ..loop_ir import expressions as ir
 from ..loop_ir.expressions import Expression, Operand, Variable
-from ..loop_ir.statements import Body, Jump, Set, Store
+from ..loop_ir.statements import Body, LoopJump, Set, StoreLanes
 from ..native.routines import Routine, built_in
 from ..plan.failures import FailedCall, FailedCheck, LoopFailure, interruption, size_out_of_bounds
-from ..tasks.assembler import FormulaWriter
+from ..tasks.assembler import FaultWriter
 from ..tasks.blocks import Word
 from ..tasks.buffers import Buffer, BufferSlice
 from ..tasks.steps import Step, Task
@@ -28,7 +28,7 @@ from .cpu_loops import CpuLoops, work_of
 from .kernels import Cause
 from .nests import nest_of
 from .numbers import LoopKernel
-from .statements import Branch, Compute, Read, Repeat, Require
+from .statements import BranchStep, Compute, Read, Repeat, Require
 
 STACK_BYTES = 128
 _MOST_SCRATCH_BYTES = 64 << 20
@@ -52,12 +52,12 @@ def loop_task(
     example: Evaluator,
     is_forced: bool = False,
 ) -> Task:
-    """`steps` have one `Repeat`.
+    """Returns one task that runs `steps`, which hold exactly one `Repeat`.
 
-    Unless it `is_forced`, the task has no blocks if a step is large enough for threads.
+    Without `is_forced`, the task has no blocks if a step is large enough for threads.
     """
     [loop] = (step for step in steps if isinstance(step, Repeat))
-    writer = _Writer({x.buffer for x in given}, loop, threads, example)
+    writer = _WholeLoopWriter({x.buffer for x in given}, loop, threads, example)
     writer.most_scratch = sym.SIZE_LIMIT if is_forced else _MOST_SCRATCH_BYTES
     kernel, after = writer.kernel, steps.index(loop) + 1
     writer.steps(steps[:after])
@@ -94,7 +94,7 @@ def loop_head() -> list[Word]:
 
 
 def share_trips(task: Task, causes: list[Cause], trips: Int, chunk: Int, blocks: Int) -> None:
-    """Puts the task's kernel behind one that hands chunks of its trips to `blocks` threads."""
+    """Wraps the kernel of `task` in one that hands chunks of its trips to `blocks` threads."""
     assert isinstance(task.routine, Routine)
     size = len(task.arguments) * WORD
     room = sym.less(1, blocks) * blocks * _aligned(size)
@@ -117,7 +117,7 @@ def _aligned(size: Int) -> Int:
     return sym.ceil_divide(size, ALIGNMENT) * ALIGNMENT
 
 
-class _Writer:
+class _WholeLoopWriter:
     def __init__(
         self, given: Collection[Buffer], outermost: Repeat, threads: Int, example: Evaluator
     ) -> None:
@@ -149,12 +149,12 @@ class _Writer:
                 case Compute():
                     self._compute(step)
                 case Read(symbol=symbol, reads=[x]):
-                    element = ir.Load(self._address(x), ir.element(x.dtype))
+                    element = ir.LoadLanes(self._address(x), ir.element(x.dtype))
                     kernel.define(symbol, kernel.let(ir.word(element), "n"))
                     self._likely.limit(symbol, 0.0, 0.0)
                 case Require(check=check):
                     self._require(check)
-                case Branch(condition=condition, sides=[then, otherwise]):
+                case BranchStep(condition=condition, sides=[then, otherwise]):
                     with kernel.when(kernel.number(condition)):
                         self.steps(then)
                     with kernel.otherwise():
@@ -208,7 +208,10 @@ class _Writer:
         self._plan_threads(step, work)
 
     def _plan_threads(self, step: Repeat, work: sym.Number) -> None:
-        """An inner loop gets the threads only as a kernel of its own, in a loop of tasks."""
+        """Decides whether threads share the trips of `step`.
+
+        An inner loop gets threads only as a kernel of its own, in a loop of tasks.
+        """
         if step.is_independent == 0 or self.kernel.scope.is_inner(step.is_independent):
             return
         least = _SHARED_WORK if step is self._outermost else 4 * _SHARED_WORK
@@ -216,7 +219,7 @@ class _Writer:
         pays = sym.every(step.is_independent, sym.less(1, self._threads), is_large)
         if step is self._outermost:
             self.is_shared = pays
-        # That takes more kernels, which only a call that gains from them should wait for.
+        # Threads for an inner loop take more kernels, so only a call that gains compiles them.
         elif self._outermost.is_independent == 0 and self._example(pays):
             self.conditions[1 - pays] = None
 
@@ -226,7 +229,7 @@ class _Writer:
         self.steps(step.steps)
         if step.goes_on != 1:
             with kernel.when(ir.equal(kernel.number(step.goes_on), 0)):
-                kernel.emit(Jump("break"))
+                kernel.emit(LoopJump("break"))
 
     def _spend(self, trips: Operand) -> None:
         kernel, fuel = self.kernel, self._fuel
@@ -237,20 +240,20 @@ class _Writer:
             kernel.check(ir.equal(must_stop, 0), interruption)
 
     def _require(self, check: Check) -> None:
-        """On failure, the block gets the symbols that the message shows."""
+        """Emits `check`. On failure, it leaves in the block the symbols that its message shows."""
         assert check.message is not None
         parts: dict[Sym, None] = {}
         for number in check.message.numbers():
             for part in sym.in_dependency_order(number, parts):
                 parts[part] = None
         test, report = self.kernel.number(check.condition), list[Set]()
-        formulas = FormulaWriter(
+        formulas = FaultWriter(
             {x: self._reported(x, report) for x in parts if isinstance(x, Symbol)}
         )
         self.kernel.check(test, FailedCheck(formulas.fault(check), formulas.finish()), [*report])
 
     def _reported(self, symbol: Sym, report: list[Set]) -> int:
-        """The word of the block that holds `symbol` after a failure here."""
+        """Returns the word of the block that holds `symbol` after a failure here."""
         kernel, is_inner = self.kernel, symbol in self.kernel.names
         if (symbol, is_inner) not in self._reports:
             self._reports[symbol, is_inner] = len(kernel.arguments)
@@ -262,7 +265,10 @@ class _Writer:
         return self._reports[symbol, is_inner]
 
     def _call(self, task: Task) -> None:
-        """Its block is a part of the kernel's, where Bind has filled in what it knows."""
+        """Emits a call of another kernel, whose block is a part of this one's.
+
+        Bind fills in the words that it knows, and each trip the rest.
+        """
         assert isinstance(task.routine, Routine)
         kernel, words = self.kernel, list[Word]()
         self._takes(task.work)
@@ -307,7 +313,7 @@ class _Writer:
         if numbers is not None:
             start = kernel.let(ir.stack(WORD * len(numbers)), "p")
             for position, number in enumerate(numbers):
-                kernel.emit(Store(start + WORD * position, ir.number(kernel.number(number))))
+                kernel.emit(StoreLanes(start + WORD * position, ir.number(kernel.number(number))))
             return start
         if buffer in self._given or not buffer.is_scratch:
             return kernel.once(buffer, lambda: kernel.address(BufferSlice.of_bytes(buffer, 0)))
@@ -335,5 +341,5 @@ class _Writer:
 
 
 def _has_loop(steps: Sequence[Step]) -> bool:
-    sides = (side for step in steps if isinstance(step, Branch) for side in step.sides)
+    sides = (side for step in steps if isinstance(step, BranchStep) for side in step.sides)
     return any(isinstance(step, Repeat) for step in steps) or any(map(_has_loop, sides))

@@ -15,7 +15,7 @@ from ...graph.symbolic import Int
 from ...jit_kernels.layouts.host import host
 from ..codegen.cpu_loops import TILE_COLUMNS, CpuLoops, is_costly, streams_rows, work_of
 from ..codegen.formulas import can_split, outer_reductions
-from ..codegen.kernels import Kernel
+from ..codegen.kernels import KernelBuilder
 from ..codegen.nests import LOOP_OPS, Nest, depth_of, nests_of, pointwise_nest, with_longer_columns
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine
@@ -24,11 +24,12 @@ from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block, and short enough to even out between threads.
+# The elements of a block: long beside the cost of claiming it, yet short enough to balance threads.
 _BLOCK_ELEMENTS = 4096
 # Threads that wrote neighbouring columns of a reduction would read the same cache lines.
 _LEAST_BLOCK_COLUMNS = 64
-# Of a reduction to one value. It does not depend on the threads, and so neither does the result.
+# The elements of one part of a reduction to one value. It does not depend on the threads, and so
+# neither does the result.
 _PART_ELEMENTS = 32768
 
 
@@ -55,9 +56,9 @@ def emit_loop(
 
 
 def _tile_of(op: ops.Fused, nest: Nest, threads: Int) -> tuple[Int, Int]:
-    """The rows and columns of a block."""
+    """Returns the rows and columns of the tile that one block computes."""
     depth, columns = depth_of(op.formula), nest.columns.size
-    if op.formula.scatters:  # It is one block, so that the last of several writes wins.
+    if op.formula.scatters:  # A scatter is one block, so that the last of several writes wins.
         return sym.maximum(nest.row_count, 1), sym.maximum(columns, 1)
     across = sym.maximum(_BLOCK_ELEMENTS // depth // _LEAST_BLOCK_COLUMNS, 1) * _LEAST_BLOCK_COLUMNS
     if streams_rows(op.formula, nest):
@@ -74,7 +75,7 @@ def _in_tiles(
     writes: Sequence[BufferSlice],
     threads: Int,
 ) -> list[Task]:
-    kernel, (down, across) = Kernel(), _tile_of(op, nest, threads)
+    kernel, (down, across) = KernelBuilder(), _tile_of(op, nest, threads)
     loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
     task = Task(
         name=op.name,
@@ -98,7 +99,7 @@ def _in_parts(
     if len(nest.passes) == 1:
         [[_, *inner]] = nest.passes.values()
         chunk = sym.maximum(_PART_ELEMENTS // sym.maximum(sym.product(x.size for x in inner), 1), 1)
-    parts, kernel = sym.ceil_divide(length, chunk), Kernel()
+    parts, kernel = sym.ceil_divide(length, chunk), KernelBuilder()
     totals = BufferSlice.new(TensorType(np.dtype(np.int64), (parts, len(reductions))))
     is_last, place = kernel.number(0, "is_last"), kernel.address(totals)
     loops = CpuLoops(kernel, op.formula, nest, list(map(kernel.address, (*reads, *writes))))
@@ -121,8 +122,8 @@ def _in_parts(
 def epilogue_of(
     op: ops.Fused, inputs: Sequence[BufferSlice], out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
-    """A function that applies `op` to some rows and columns of a product, and its block."""
-    kernel, arrays = Kernel(), [*inputs, out]
+    """Returns a routine that applies `op` to a tile of a matmul's result, and its block."""
+    kernel, arrays = KernelBuilder(), [*inputs, out]
     nest = pointwise_nest(
         op.formula, out.shape, [x.broadcast_to(out.shape).strides for x in arrays]
     )
@@ -134,7 +135,7 @@ def epilogue_of_sums(
     op: ops.Fused, others: Sequence[BufferSlice], position: int, out: BufferSlice
 ) -> tuple[Routine, list[Word]]:
     """Like `epilogue_of`, where each call is told where to find operand number `position`."""
-    kernel, formula = Kernel(), op.formula
+    kernel, formula = KernelBuilder(), op.formula
     strides = [operand.broadcast_to(out.shape).strides for operand in (*others, out)]
     [sums] = (x for x in formula.elements if x.array == position)
     strides.insert(position, (*[0] * (len(out.shape) - 1), sums.dtype.itemsize))

@@ -1,4 +1,4 @@
-"""The task of the one driver of products: the width of panels, tiling, and its argument block."""
+"""Builds the task of the panel matmul kernel: panel width, tiling and argument block."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ...jit_kernels.layouts.arguments import (
 )
 from ...jit_kernels.layouts.host import host
 from ..native.routines import Routine, built_in
-from ..tasks.axes import Axis, merged
+from ..tasks.axes import StridedAxis, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -45,7 +45,7 @@ _SYMMETRIC_SIDE = 48
 
 
 class Panels(NamedTuple):
-    """The function that sums a panel, with its columns and the rows of its register tile."""
+    """A matmul microkernel, with the columns of its panel and the rows of its register tile."""
 
     multiply: Routine
     width: int
@@ -55,7 +55,7 @@ class Panels(NamedTuple):
 
 
 def plain_panels(weights: BufferSlice, columns: Int) -> Panels:
-    """For weights that have the dtype of the sums."""
+    """Returns the microkernel for weights that have the dtype of the sums."""
     size = weights.dtype.itemsize
     lanes, most = host().vector_bytes // size, min(MOST_FILTER_VECTORS, host().registers // 8 + 1)
     vectors = panel_vectors(columns, lanes, most)
@@ -64,7 +64,10 @@ def plain_panels(weights: BufferSlice, columns: Int) -> Panels:
 
 
 def panel_vectors(columns: Int, lanes: int, most: int) -> int:
-    """The width that wastes least on the last panel. Narrow panels load more for each product."""
+    """Returns the panel width, in vectors, that wastes least on the last panel.
+
+    Narrow panels are penalised, since they load more for each product.
+    """
     if not isinstance(columns, int):
         return min(PANEL_VECTORS, most)
     penalties = {1: 1.3, 2: 1.05}
@@ -76,18 +79,21 @@ def multiply_adds_per_cycle(itemsize: int) -> int:
     return 2 * host().vector_bytes // itemsize
 
 
-def batch_words(batch: Sequence[Axis]) -> list[Word]:
+def batch_words(batch: Sequence[StridedAxis]) -> list[Word]:
     return [x for size, (a, b) in batch for x in record(MATMUL_AXIS, size=size, a=a, b=b)]
 
 
 @dataclass
 class Product:
-    """Windows of an image times packed `weights` of `depth` rows. `PRODUCT` explains the rest."""
+    """A matmul of an image's windows by packed `weights` of `depth` rows.
+
+    The argument block `PRODUCT` documents the fields.
+    """
 
     image: BufferSlice
     #: The axes that lead to each window, and within one to each of its runs.
-    positions: Sequence[Axis]
-    runs: Sequence[Axis]
+    positions: Sequence[StridedAxis]
+    runs: Sequence[StridedAxis]
     weights: BufferSlice
     depth: Int
     panels: Panels
@@ -97,14 +103,14 @@ class Product:
     #: The bytes of the image that one more window adds to those that are read.
     row_bytes: Int = 0
     #: Strides into the image and the weights, for a product of each pair of matrices.
-    batch: Sequence[Axis] = ()
+    batch: Sequence[StridedAxis] = ()
     is_symmetric: Int = 0
     is_packed: Int = 1
     #: The words of `PRODUCT` that differ from those of a plain product with packed weights.
     words: dict[str, Word] = field(default_factory=dict)
 
     def task(self, work: Int | None = None) -> Task:
-        """By default, its `work` is that of plain weights."""
+        """Returns the matmul's task. By default, `work` is that of unquantised weights."""
         (multiply, width, _, size), out, depth = self.panels, self.finish.out, self.depth
         rows, share = sym.product(x.size for x in self.positions), out.shape[-1] // self.groups
         count, matrices = (
@@ -112,7 +118,7 @@ class Product:
             sym.product(x.size for x in self.batch),
         )
         block_rows, block_panels = self._block(rows, count)
-        positions, runs = (merged(x) or [Axis(1, (0,))] for x in (self.positions, self.runs))
+        positions, runs = (merged(x) or [StridedAxis(1, (0,))] for x in (self.positions, self.runs))
         is_whole = sym.either(int(len(runs) == 1), sym.equal(runs[-1].size % ROUND, 0))
         words: dict[str, Word] = {
             **dict.fromkeys(
@@ -159,7 +165,7 @@ class Product:
         )
 
     def _block(self, rows: Int, panels: Int) -> tuple[Int, Int]:
-        """The rows and panels of a block."""
+        """Returns the rows and the panels that one block computes."""
         (_, width, tile, size), depth = self.panels, sym.maximum(self.depth, 1)
         out_bytes, most_tiles = sym.maximum(panels, 1) * width * size, MOST_BLOCK_ROWS // tile
         is_resident = sym.every(sym.at_most(out_bytes * depth, _RESIDENT_BYTES), self.is_packed)

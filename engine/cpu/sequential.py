@@ -34,7 +34,7 @@ from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block.
+# The vectors of a block, which is then long beside the cost of claiming it.
 _BLOCK_VECTORS = 1024
 # Each step waits for the one before.
 _CYCLES_PER_STEP = 4
@@ -179,7 +179,7 @@ def lower_access(emitter: Emitter, op: HeapAccess, *operands: BufferSlice) -> li
 
 def _list_failure(location: str, status: int, block: np.ndarray) -> Exception:
     if status == NO_MEMORY:
-        return MemoryError(f"{location}: a list cannot grow")
+        return MemoryError(f"{location}: out of memory while a list grows")
     return also(InputError, IndexError)(f"{location}: list index out of range")
 
 

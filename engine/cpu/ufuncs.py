@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -32,14 +31,14 @@ from ..native.numpy_functions import lapack_routine, loop_data, loop_function
 from ..native.routines import built_in
 from ..plan.failures import Fault
 from ..targets.kernels import Format
-from ..tasks.axes import Axis, axes_of, lengthened, merged, traded
+from ..tasks.axes import StridedAxis, axes_of, lengthened, merged, traded
 from ..tasks.blocks import Address, Word
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
-# Long beside the cost of claiming a block.
+# The elements of a block, which is then long beside the cost of claiming it.
 _BLOCK_ELEMENTS = 4096
-# Nothing is known of a loop, but those without a kernel of the engine's own are not the cheap ones.
+# A ufunc's cost is unknown, but those without a kernel of the engine's own are not the cheap ones.
 _ELEMENT_CYCLES = 10
 _LEAST_ROW = 16
 # The counts of points that the engine's own transform takes divide this.
@@ -49,7 +48,7 @@ _SMOOTH = MOST_POINTS * math.prod(
 
 
 def _addresses(loop: InnerLoop) -> tuple[Int, Int]:
-    """Of the function, and of the data that it takes."""
+    """Returns the addresses of a ufunc loop's function, and of the data that it takes."""
     function, data = (partial(find, *loop) for find in (loop_function, loop_data))
     return Address(function), Address(data)
 
@@ -94,14 +93,14 @@ def lower_ufunc(emitter: Emitter, op: UfuncCall, *given: BufferSlice) -> list[Bu
 def _in_lanes(
     emitter: Emitter,
     op: UfuncCall,
-    axes: Sequence[Axis],
+    axes: Sequence[StridedAxis],
     x: BufferSlice,
     scale: BufferSlice,
     out: BufferSlice,
 ) -> Int:
     """Emits the engine's own Fourier transform, and returns whether Bind chooses that."""
     assert op.transform is not None
-    (name, points), single = op.transform, Axis(1, (0, 0, 0))
+    (name, points), single = op.transform, StridedAxis(1, (0, 0, 0))
     *others, outer, across = single, single, *axes
     is_short = sym.every(sym.less(1, points), sym.at_most(points, MOST_POINTS))
     is_flat = sym.equal(sym.product(axis.size for axis in others), 1)
@@ -136,7 +135,10 @@ def _in_lanes(
 
 @lowers(UfuncAccumulate)
 def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> BufferSlice:
-    """As in NumPy, the loop's first operand is the result, or that a step behind."""
+    """Lowers `ufunc.accumulate` and `reduce` by the ufunc's inner loop.
+
+    As in NumPy, the loop's first operand is the result itself, or the result one step behind.
+    """
     out, count = emitter.new_result(), sym.maximum(x.shape[0] - 1, 0)
 
     def rows(whole: BufferSlice, start: int, count: Int) -> BufferSlice:
@@ -152,7 +154,7 @@ def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> B
     )
     slices = before, terms, after
     steps, *others = axes_of(terms.shape, [part.strides for part in slices])
-    *outer, across = merged(others) or [Axis(1, (0, 0, 0))]
+    *outer, across = merged(others) or [StridedAxis(1, (0, 0, 0))]
     # Short rows go outside, so that each call has much to do.
     axes = [*outer, *traded(steps, across, sym.less(across.size, _LEAST_ROW))]
     task = _task(slices, axes, *_addresses(op.loop))
@@ -163,18 +165,18 @@ def lower_accumulate(emitter: Emitter, op: UfuncAccumulate, x: BufferSlice) -> B
 
 def _task(
     slices: Sequence[BufferSlice],
-    axes: Sequence[Axis],
+    axes: Sequence[StridedAxis],
     function: Int,
     data: Int,
     core_sizes: Shape = (),
     core_strides: Sequence[Int] = (),
     failure: str = "",
 ) -> Task:
-    """Its blocks run in order, unless it is given `work`."""
-    *outer, inner = axes or [Axis(1, (0,) * len(slices))]
+    """Returns a task that calls a ufunc loop. Its blocks run in order unless it gets `work`."""
+    *outer, inner = axes or [StridedAxis(1, (0,) * len(slices))]
     chunk = SIZE_LIMIT if core_sizes else _BLOCK_ELEMENTS
     sizes, steps = (inner.size, *core_sizes), (*inner.strides, *core_strides)
-    arguments: list[Any] = record(
+    arguments: list[Word] = record(
         UFUNC,
         function=function,
         data=data,
@@ -207,7 +209,7 @@ def lower_lapack(emitter: Emitter, op: LapackCall, *given: BufferSlice) -> list[
         reads=operands,
         writes=results,
         blocks=1,
-        work=0,  # It has threads of its own.
+        work=0,  # LAPACK has threads of its own.
     )
     emitter.emit(task)
     return results

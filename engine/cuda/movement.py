@@ -19,10 +19,11 @@ from ..lowering.emitter import Emitter, lowers
 from ..lowering.transfers import pinned
 from ..native.routines import built_in
 from ..targets.kernels import Format
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
-from ..tasks.steps import Launch, Task
+from ..tasks.commands import Launch
+from ..tasks.steps import Task
 from . import images
 from .launches import emit, grid_of, launch_of, scratch, words_of
 from .ranges import RANGES_IMAGE
@@ -32,7 +33,9 @@ _IN_ANY_ORDER = "add", "multiply", "maximum", "minimum"
 _POSITION = np.dtype(np.int32)
 
 
-def copy(source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int) -> Launch:
+def copy(
+    source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
+) -> Launch:
     head = record(
         COPY, source=source, target=target, width=target.dtype.itemsize, count=target.count
     )

@@ -8,11 +8,12 @@ from ...graph.symbolic import Int
 from ..lowering import portable
 from ..targets.interface import Target
 from ..targets.kernels import KernelTable
-from ..tasks.axes import Axis
+from ..tasks.axes import StridedAxis
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
+from ..tasks.commands import Segment
 from ..tasks.state import StateLayout
-from ..tasks.steps import Segment, Step, Synchronize, Task
+from ..tasks.steps import Step, Synchronize, Task
 from . import loops, movement, products, user
 from .driver import driver
 from .segments import Encoder
@@ -32,7 +33,7 @@ class CudaTarget(Target):
     )
 
     def copy(
-        self, source: BufferSlice, target: BufferSlice, axes: Sequence[Axis], only_if: Int
+        self, source: BufferSlice, target: BufferSlice, axes: Sequence[StridedAxis], only_if: Int
     ) -> Step:
         return movement.copy(source, target, axes, only_if)
 

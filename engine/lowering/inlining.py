@@ -24,19 +24,19 @@ from ...graph.shapes import Check, Message, Shapes
 from ...graph.symbolic import INT_MAX, INT_MIN, Int, Shape, Sym, Symbol
 from ..codegen import numbers
 from ..codegen.nests import LOOP_OPS
-from ..codegen.statements import Branch, Compute, Read, Repeat, Require
+from ..codegen.statements import BranchStep, Compute, Read, Repeat, Require
 from ..codegen.sweeps import sweep_tasks
 from ..codegen.whole_loops import STACK_BYTES, loop_task
 from ..targets.interface import select_kernel
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.program import Program
+from ..tasks.program import LoweredProgram
 from ..tasks.steps import Step, Task
 from .context import WholeLoop
 from .control import elements_of
 from .emitter import Emitter, lowers
 from .fusions import lower_fusion
 from .lowering import Lowering
-from .scope import Scope
+from .scope import LoweringScope
 from .writer import StepWriter, copy_thunk
 
 # A body of more nodes takes long to compile, and its tasks' overhead is seldom what matters.
@@ -46,13 +46,13 @@ _COPIED = "each trip copies an array that it changes"
 
 
 def whole_loop(
-    outer: Scope,
+    outer: LoweringScope,
     node: Node,
     most: Int,
     state: Sequence[BufferSlice],
     captured: Sequence[BufferSlice],
 ) -> WholeLoop | None:
-    """The tasks that make all trips of a loop that does start. None if it cannot be a kernel."""
+    """Returns the tasks for all trips of a started loop, or None if it cannot be one kernel."""
     assert isinstance(node.op, Loop)
     given, nodes = [*state, *captured], _all_nodes(node)
     if len(nodes) > _MOST_NODES or not all(map(_can_inline, nodes)):
@@ -60,7 +60,7 @@ def whole_loop(
     if any(x.device != CPU for x in given):
         return None
     graph = Graph(Shapes(outer.graph.shapes), location=node.location)
-    lowering = _Inlining(graph, replace(outer.context, embeds=False), Program())
+    lowering = _Inlining(graph, replace(outer.context, embeds=False), LoweredProgram())
     found = independence_of(node, most)
     shared = [x for n, x in enumerate(state) if found.holds != 0 and n not in found.private]
     own = [lowering.writer.copy(x, "") if _fits_stack(x) and x not in shared else x for x in given]
@@ -84,9 +84,9 @@ def whole_loop(
 
 @lowers(Tiles)
 def lower_tiles(emitter: Emitter, op: Tiles, *operands: BufferSlice) -> BufferSlice:
-    """One kernel, whose threads each take whole tiles through all the body's tasks."""
+    """Lowers `Tiles` to one kernel, whose threads each take whole tiles through the body."""
     [body], out, context = op.bodies, emitter.new_result(), emitter.context
-    lowering = _Inlining(body, replace(context, embeds=False), Program())
+    lowering = _Inlining(body, replace(context, embeds=False), LoweredProgram())
     lowering.liveness.pin(x.buffer for x in operands)
     lowering.lower_nodes(operands)
     tile = lowering.liveness.slice_of(*body.outputs)
@@ -108,9 +108,12 @@ def _constants_of(loop: Repeat) -> list[BufferSlice]:
 
 
 def _in_tiles(
-    outer: Scope, loop: Repeat, copies: Mapping[Buffer, Buffer], state: Sequence[BufferSlice]
+    outer: LoweringScope,
+    loop: Repeat,
+    copies: Mapping[Buffer, Buffer],
+    state: Sequence[BufferSlice],
 ) -> list[Task]:
-    """Time tiles, whose steps read the buffers themselves in place of their `copies`."""
+    """Returns time-tiled tasks, which read the original buffers instead of their `copies`."""
     if copies.keys() & _written(loop.steps):
         return []
     steps = [
@@ -124,7 +127,7 @@ def _in_tiles(
 def _all_steps(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        inner = step.sides if isinstance(step, Branch) else [getattr(step, "steps", ())]
+        inner = step.sides if isinstance(step, BranchStep) else [getattr(step, "steps", ())]
         yield from (x for side in inner for x in _all_steps(side))
 
 
@@ -134,7 +137,7 @@ def _written(steps: Sequence[Step]) -> set[Buffer]:
 
 def _stays_in_place(steps: Sequence[Step], state: Collection[Buffer], index: Sym) -> bool:
     """Whether each step uses only a part of the state that its trip selects, and copies no more."""
-    scope, changed = numbers.Scope(), _written(steps).intersection(state)
+    scope, changed = numbers.InnerNumbers(), _written(steps).intersection(state)
     scope.declare(index)
     used = (x for step in _all_steps(steps) for x in (*step.reads, *step.writes))
     return all(scope.is_inner(x.offset) for x in used if x.buffer in changed)
@@ -157,7 +160,7 @@ def _fits_stack(x: BufferSlice) -> bool:
 
 
 class _InlineWriter(StepWriter):
-    """It adds no checks of its own: the kernel's bounds take their place."""
+    """Writes copies as formulas, and adds no size checks: the kernel's bounds replace them."""
 
     def copy(
         self, source: BufferSlice, reason: str, target: BufferSlice | None = None
@@ -214,7 +217,7 @@ class _Inlining(Lowering):
         return loop
 
     def _for_body(self, body: Graph) -> Self:
-        return type(self)(body, self.context, Program())
+        return type(self)(body, self.context, LoweredProgram())
 
     def _compute(self, node: Node, operands: list[BufferSlice]) -> Sequence[BufferSlice]:
         op = node.op
@@ -268,13 +271,13 @@ class _Inlining(Lowering):
             inner = self.nested(body, inputs, borrowed, zip(results, body.outputs, strict=True))
             inner.aliasing.write_back()
             sides.append(inner.statements())
-        self.writer.emit(Branch(condition=condition, sides=sides))
+        self.writer.emit(BranchStep(condition=condition, sides=sides))
         return results
 
     def _product(
         self, op: ops.MatMul, node: Node, a: BufferSlice, b: BufferSlice, *others: BufferSlice
     ) -> BufferSlice:
-        """As a sum of products along a new last axis."""
+        """Lowers a tiny matmul as a sum of products along a new last axis."""
         out = BufferSlice.new(node.output.type)
         *batch, rows, columns = out.shape
         shape = *batch, rows, columns, a.shape[-1]
@@ -299,7 +302,7 @@ class _Inlining(Lowering):
         return out
 
     def _number(self, x: BufferSlice) -> Int:
-        """The value of one integer or boolean."""
+        """Returns the one integer or boolean in `x` as a symbolic number."""
         buffer, offset = x.buffer, x.layout.offset
         if buffer.data is not None and buffer.data.size == 1:
             return int(buffer.data.item())
@@ -311,12 +314,12 @@ class _Inlining(Lowering):
 
 
 def _is_look_up(node: Node) -> bool:
-    """Whether it gathers or scatters one number, which takes less time than a call would."""
+    """Whether `node` gathers or scatters one number, which takes less time than a call."""
     is_indexed = isinstance(node.op, ops.Gather | ops.Scatter) and is_real(node.output)
     return is_indexed and node.inputs[0].rank == 1 and node.inputs[1].size == 1
 
 
 def _is_tiny(node: Node) -> bool:
-    """Whether a call of the tuned kernel would take longer than the product."""
+    """Whether a call of the tuned matmul kernel would take longer than this matmul."""
     size = node.output.size
     return isinstance(size, int) and size <= _MOST_INLINED_SUMS

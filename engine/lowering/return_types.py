@@ -1,4 +1,4 @@
-"""Asks Numba about a user's function, for a trace that must go on from the answer."""
+"""Asks Numba what a user's kernel returns and writes, which a trace must know to go on."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,20 @@ def argument_type(dtype: np.dtype, rank: int, written: bool) -> ArgumentType:
     return ArgumentType(name_of_dtype(dtype), rank, written)
 
 
-def parameters_of(arguments: Iterable[Argument], types: Sequence[ArgumentType]) -> tuple[Any, ...]:
-    """What `stub.compiled_for` takes: the arguments, with types in place of the operands."""
+def parameters_of(
+    arguments: Iterable[Argument], types: Sequence[ArgumentType]
+) -> tuple[object, ...]:
+    """Returns `arguments` with types in place of the operands, for `stub.compiled_for`."""
     return tuple(rebuilt(x, types.__getitem__, lambda _: GENERATOR) for x in arguments)
 
 
-def digest_of(function: Any, parameters: tuple[Any, ...]) -> tuple[str, bool]:
-    """Like `fingerprint`, with the functions among the arguments."""
+def digest_of(function: Callable[..., object], parameters: tuple[object, ...]) -> tuple[str, bool]:
+    """Returns the `fingerprint` of `function` and of the functions among its `parameters`."""
     prints = [fingerprint(function), *map(fingerprint, _functions_in(parameters))]
     return " ".join(digest for digest, _ in prints), all(shareable for _, shareable in prints)
 
 
-def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
+def _functions_in(items: tuple[object, ...]) -> Iterator[object]:
     for item in items:
         if isinstance(item, tuple):
             yield from _functions_in(item)
@@ -45,19 +48,19 @@ def _functions_in(items: tuple[Any, ...]) -> Iterator[Any]:
             yield item
 
 
-def text_of(parameters: tuple[Any, ...]) -> str:
-    """The same in every process."""
+def text_of(parameters: tuple[object, ...]) -> str:
+    """Returns the `repr` of `parameters` without addresses, so it is the same in every process."""
     return re.sub(r" at 0x[0-9a-f]+", "", repr(parameters))
 
 
 def _answer(
     question: str,
-    function: Any,
-    parameters: tuple[Any, ...],
+    function: Callable[..., object],
+    parameters: tuple[object, ...],
     location: str,
-    ask: Callable[..., Any],
+    ask: Callable[[ModuleType, str], object],
 ) -> Any:
-    """It is cached beside the code, so that a warm start compiles nothing."""
+    """Returns the answer of `ask`, cached beside the code so a warm start compiles nothing."""
     digest, shareable = digest_of(function, parameters)
     key = code_key(f"{question} {digest} {text_of(parameters)}")
     if entry := cache.read(key):
@@ -70,7 +73,10 @@ def _answer(
 
 
 def returns_of(
-    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
+    function: Callable[..., object],
+    arguments: Sequence[Argument],
+    types: OperandTypes,
+    location: str,
 ) -> tuple[Tree, tuple[Returned, ...]]:
     if _returns_nothing(getattr(function, "py_func", function)):
         return None, ()
@@ -78,7 +84,7 @@ def returns_of(
         arguments, [argument_type(t.dtype, len(t.shape), w) for t, w in types]
     )
 
-    def ask(stub: Any, digest: str) -> Any:
+    def ask(stub: ModuleType, digest: str) -> object:
         compiled = stub.compiled_for(function, digest, parameters, False)
         return stub.described(compiled.signature.return_type)
 
@@ -88,18 +94,24 @@ def returns_of(
 
 
 def writes_of(
-    function: Any, arguments: Sequence[Argument], types: OperandTypes, location: str
+    function: Callable[..., object],
+    arguments: Sequence[Argument],
+    types: OperandTypes,
+    location: str,
 ) -> set[int]:
-    """An array is written if the function does not compile with that one read-only."""
+    """Returns the positions of the arrays that `function` writes.
+
+    An array counts as written if the function does not compile with that one read-only.
+    """
     arrays = {position for position, (type_, _) in enumerate(types) if type_.shape}
 
-    def parameters(written: set[int]) -> tuple[Any, ...]:
+    def parameters(written: set[int]) -> tuple[object, ...]:
         each = [
             argument_type(t.dtype, len(t.shape), i in written) for i, (t, _) in enumerate(types)
         ]
         return parameters_of(arguments, each)
 
-    def ask(stub: Any, digest: str) -> list[int]:
+    def ask(stub: ModuleType, digest: str) -> list[int]:
         def compiles(written: set[int]) -> bool:
             try:
                 stub.compiled_for(function, digest, parameters(written), False)
@@ -112,7 +124,7 @@ def writes_of(
     return set(_answer("writes", function, parameters(set()), location, ask))
 
 
-def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> Any:
+def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> object:
     if isinstance(described, list):
         return tuple(_outline(item, (*path, i), items) for i, item in enumerate(described))
     if described is None:
@@ -122,8 +134,8 @@ def _outline(described: Any, path: tuple[int, ...], items: list[Returned]) -> An
     return dtype
 
 
-def _returns_nothing(function: Any) -> bool:
-    """Whether the bytecode shows it, which spares most kernels the question."""
+def _returns_nothing(function: Callable[..., object]) -> bool:
+    """Whether the bytecode shows that `function` returns None, which spares asking Numba."""
     for before, instruction in itertools.pairwise(dis.get_instructions(function)):
         if instruction.opname == "RETURN_CONST" and instruction.argval is not None:
             return False

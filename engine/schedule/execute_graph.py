@@ -11,7 +11,8 @@ from typing import TypeVar
 from ...base.device_names import CPU
 from ...errors import InternalError
 from ..tasks.buffers import Buffer, BufferSlice
-from ..tasks.steps import Launch, Step, Upload
+from ..tasks.commands import Launch
+from ..tasks.steps import Step, Upload
 from .nodes import (
     Alloc,
     BuildRefTensor,
@@ -38,7 +39,7 @@ class ExecuteGraph:
         return [node for node in self.nodes if isinstance(node, kind)]
 
     def require_split(self) -> None:
-        """Raises unless it can be scheduled: each copy is a whole chain, whose memory is freed."""
+        """Raises unless the graph can be scheduled: each copy is split, and its memory freed."""
         seen: set[ExecuteNode] = set()
         for node in self.nodes:
             if node.touch is Touch.BOTH:
@@ -71,7 +72,10 @@ class ExecuteGraph:
 
 
 def build(steps: Sequence[Step], inputs: Collection[Buffer]) -> ExecuteGraph:
-    """Derives the edges from what each step reads and writes. `inputs` are the caller's buffers."""
+    """Builds the execute graph from what each step reads and writes.
+
+    `inputs` are the caller's buffers.
+    """
     builder = _Builder({buffer for buffer in inputs if buffer.device != CPU})
     for index, step in enumerate(steps):
         builder.add(index, step)

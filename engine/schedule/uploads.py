@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from ...base.abi import Flow, Stream
 from ...graph.symbolic import Int
 from ..tasks.buffers import Buffer, BufferSlice
+from ..tasks.commands import Inlined, Transfer
 from ..tasks.flows import UploadBatch
-from ..tasks.steps import Inlined, Step, Transfer, Upload
+from ..tasks.steps import Step, Upload
 from .nodes import Alloc, LaunchCopy, Publish
 
 
 class Uploads:
-    """One transfer for all that Bind finds small, and one for each tensor that it finds large.
+    """A segment's transfers: one for all tensors that Bind finds small, and one per large one.
 
     A large one arrives in a room of its own, which lasts from that transfer to its `FreeMemory`.
     """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,11 +21,14 @@ from ..passes.updates import compose_updates
 from ..tracing.recorder import graph, recorder
 from .bodies import bodies_of, inputs_of, operands_of, reached, results_of, state_count, within
 from .cleanup import tidy
-from .rules import STEPS, is_inexact, key_of, no_rule, selects_by_mask
+from .rules import STEPS, is_inexact, key_of, not_differentiable, selects_by_mask
 
 
 class Recording:
-    """A function's nodes, which lie in the list `home`. It computes `results` of `variables`."""
+    """The recorded `nodes` of a function that computes `results` from `variables`.
+
+    `home` is the list of the graph's nodes that they lie in.
+    """
 
     def __init__(self) -> None:
         self.home = graph().nodes
@@ -35,13 +37,14 @@ class Recording:
         self.results: list[Value] = []
 
     def variable(self, value: Value) -> Value:
-        """The same elements as a value of its own, which other uses of `value` do not count for."""
+        """Returns `value` marked as a variable. Its other uses add nothing to the derivative."""
         self.variables.append(graph().add(Mark(1), value, value))
         return self.variables[-1]
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Recording]:
+    """Records the nodes that the `with` block adds, as a function to differentiate."""
     made, trace = Recording(), recorder()
     trace.tidy, start = tidy, graph().add_node(Mark(0))
     with trace.setting(is_differentiating=True):
@@ -54,14 +57,14 @@ def recording() -> Iterator[Recording]:
 
 
 def new_heap() -> Value:
-    """A heap that nodes anywhere in the graph may use, also those that are there already."""
+    """Opens a heap at the start of the graph, so that even existing nodes may use it."""
     handle, nodes = recorder().new_heap(), recorder().scopes[0].nodes
     nodes.insert(0, nodes.pop())
     return handle
 
 
 class Activity:
-    """The values that depend on a variable, and that a result depends on.
+    """Activity analysis: the values that depend on a variable and that a result depends on.
 
     A heap counts as one value, which its handle stands for.
     """
@@ -69,8 +72,8 @@ class Activity:
     def __init__(
         self, nodes: Sequence[Node], variables: Iterable[Value], results: Iterable[Value]
     ) -> None:
-        self._readers: defaultdict[Any, list[Any]] = defaultdict(list)
-        self._sources: defaultdict[Any, list[Any]] = defaultdict(list)
+        self._readers: defaultdict[Value | sym.Sym, list[Value | sym.Sym]] = defaultdict(list)
+        self._sources: defaultdict[Value | sym.Sym, list[Value | sym.Sym]] = defaultdict(list)
         self._outer: dict[Value, Value] = {}
         every = list(within(nodes))
         for node in every:
@@ -79,7 +82,8 @@ class Activity:
         self._active = varied & reached(results, self._sources)
         for node in every:
             if isinstance(node.op, ops.Bitcast) and node.inputs[0] in varied and not _is_pair(node):
-                raise no_rule(node, f"a view of {node.inputs[0].dtype} as {node.output.dtype}")
+                what = f"a view of {node.inputs[0].dtype} as {node.output.dtype}"
+                raise not_differentiable(node, what)
         self.heaps = {
             self.heap_of(x): None for x in every if isinstance(x.op, Load) and x.output in self
         }
@@ -92,7 +96,7 @@ class Activity:
         return value in self._active
 
     def origin(self, value: Value) -> Value:
-        """The value that a body has captured, or else `value`."""
+        """Returns the outer value if a body has captured it as `value`, or else `value`."""
         return self._outer.get(value, value)
 
     def heap_of(self, node: Node) -> Value:
@@ -107,7 +111,7 @@ class Activity:
             for x in within([node])
         )
 
-    def _link(self, sources: Iterable[Any], targets: Sequence[Any]) -> None:
+    def _link(self, sources: Iterable[Value | sym.Sym], targets: Sequence[Value | sym.Sym]) -> None:
         for source in sources:
             self._readers[source] += targets
             for target in targets:
@@ -151,7 +155,7 @@ class Activity:
                 self._link(_inexact([source]), [target])
 
     def _require_own_heaps(self, every: Sequence[Node]) -> None:
-        """A derivative has no place for the items that a list had before the function began."""
+        """Refuses a list that is also filled outside the function: those items have no tape."""
         if not self.heaps:
             return
         own = set(every)
@@ -160,7 +164,8 @@ class Activity:
             if isinstance(node.op, HeapAccess | Control) and self.heaps.keys() & set(node.inputs):
                 if node.outputs and isinstance(node.op, Load):
                     continue
-                raise no_rule(node, "a list that is also filled outside the function")
+                what = "a list that is also filled outside the function"
+                raise not_differentiable(node, what, "build the list inside the function")
 
 
 def _inexact(values: Iterable[Value]) -> list[Value]:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ...base.abi import Opcode
 from .. import symbolic as sym
@@ -20,6 +20,7 @@ from ..shapes import Shapes, TensorType
 from ..symbolic import DataDependent, Int, Number, Sym
 from ..tracing.recorder import graph
 
+_T = TypeVar("_T")
 _COMMUTATIVE = Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.EQUAL
 
 
@@ -35,8 +36,8 @@ def within(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from within(body.nodes)
 
 
-def reached(starts: Iterable[Any], edges: Mapping[Any, list[Any]]) -> set[Any]:
-    """All that `edges` lead to from `starts`, and those."""
+def reached(starts: Iterable[_T], edges: Mapping[_T, list[_T]]) -> set[_T]:
+    """Returns `starts` and all that `edges` lead to from them."""
     pending = list(found := set(starts))
     while pending:
         new = set(edges[pending.pop()]) - found
@@ -72,14 +73,14 @@ def symbols_of(node: Node) -> list[DataDependent]:
 
 @contextlib.contextmanager
 def aside() -> Iterator[Graph]:
-    """Collects new nodes, for the caller to place. Their checks are those of the present body."""
+    """Collects new nodes for the caller to place. Their checks go to the present body."""
     with graph().region(Graph(graph().shapes)) as region:
         yield region
 
 
 @contextlib.contextmanager
 def rebuilding(body: Graph) -> Iterator[list[Node]]:
-    """Takes the nodes out of a body, which then gets the new ones."""
+    """Empties `body` and yields its nodes. Nodes added in the `with` block go into it."""
     nodes, body.nodes = body.nodes, []
     with graph().region(body):
         yield nodes
@@ -112,11 +113,11 @@ def extend(
 
 
 def index_as(index: DataDependent, first: Int, rest: Int) -> dict[Sym, Number]:
-    """Renames an index to a sum that is known to have the index's range."""
+    """Returns the renaming of `index` to `first + rest`, which must lie in the index's range."""
     return {index: sym.apply(Opcode.ADD, first, rest, within=sym.bounds(index))}
 
 
-class Copier:
+class NodeCopier:
     """Copies nodes, with other `values` and `numbers` in place of some.
 
     Each symbol that a copied node defines becomes a new one.
@@ -151,7 +152,7 @@ class Copier:
         return copy
 
     def number(self, number: Number) -> Any:
-        known: dict[Any, Any] = self._numbers
+        known: dict[Sym, Any] = self._numbers
         for part in sym.in_dependency_order(number, known):
             operands: list[Any] = [known[x] if isinstance(x, Sym) else x for x in part.operands]
             if operands == list(part.operands):
@@ -178,7 +179,7 @@ class Copier:
         return copy
 
     def _item(self, item: Any) -> Any:
-        """An op, a check or any part of one, with its numbers renamed."""
+        """Returns an op, a check or a part of one with its symbols renamed."""
         if isinstance(item, Sym):
             return self.number(item)
         if type(item) in (tuple, frozenset):

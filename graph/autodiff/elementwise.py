@@ -1,4 +1,4 @@
-"""The slopes of functions of elements. At a kink, each is the mean of those on its two sides."""
+"""Derivatives of elementwise functions. At a kink, the slope is the mean of both sides."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ..numpy_api.dispatch import Array, new_array
 from ..numpy_api.networks import erf, sigmoid
 from ..tracing.promotion import complex_of
-from .rules import TERMS, TRANSPOSES, Call, expansion, times
+from .rules import TERMS, TRANSPOSES, OpCall, expansion, times
 
 _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
 
 
-def _special(name: str, *operands: Any) -> Array:
+def _special(name: str, *operands: Array) -> Array:
     return getattr(sys.modules["scipy.special._ufuncs"], name)(*operands)
 
 
@@ -33,7 +32,7 @@ def _share_of_numbers(a: Array, b: Array) -> Array:
     return np.where(np.isnan(b), 1, _share(a, b))
 
 
-def _of_base(y: Array, a: Array, b: Array) -> Any:
+def _of_base(y: Array, a: Array, b: Array) -> Array:
     if (exponent := b.value.data) is not None and not exponent.ndim:
         number = exponent.item()
         return number if number in (0, 1) else number * (a if number == 2 else a ** (number - 1))
@@ -45,7 +44,7 @@ def _of_exponent(y: Array, a: Array, b: Array) -> Array:
 
 
 def _over(a: Array, b: Array) -> Array:
-    """`a / b`, or 0 if `a` is."""
+    """Returns `a / b`, or 0 where `a` is 0."""
     return times(a, 1 / b)
 
 
@@ -58,7 +57,7 @@ def _bell(x: Array) -> Array:
 
 
 def _of_sinc(y: Array, x: Array) -> Array:
-    """Near 0 the quotient loses its digits, and its series takes over."""
+    """The slope of `sinc`. Near 0 the quotient loses its digits, so a series takes over."""
     square = (np.pi * x) ** 2
     series = np.pi**2 * x * (-1 / 3 + square * (1 / 30 - square * (1 / 840 - square / 45360)))
     return np.where(abs(x) < 0.03, series, (np.cos(np.pi * x) - y) / x)
@@ -68,8 +67,8 @@ def _of_arccosh(y: Array, x: Array) -> Array:
     return 1 / (np.sqrt(x - 1) * np.sqrt(x + 1))
 
 
-#: By function, its slope in each operand, from the result and the operands. None has no rule.
-SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
+#: By function: its slope in each operand, from the result and the operands. None means no rule.
+SLOPES: dict[str, tuple[Callable[..., Array] | None, ...]] = {
     "add": (lambda y, a, b: 1, lambda y, a, b: 1),
     "subtract": (lambda y, a, b: 1, lambda y, a, b: -1),
     "multiply": (lambda y, a, b: b, lambda y, a, b: a),
@@ -168,7 +167,7 @@ SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 }
 
 
-def _scaled(slope: Callable[..., Any], is_adjoint: bool, call: Call, linear: Array) -> Array:
+def _scaled(slope: Callable[..., Array], is_adjoint: bool, call: OpCall, linear: Array) -> Array:
     factor = slope(call.output, *call.inputs)
     return times(linear, factor.conjugate() if is_adjoint else factor)
 
@@ -184,7 +183,7 @@ TERMS["where", 2] = TRANSPOSES["where", 2] = lambda call, x: np.where(call.input
 
 
 @expansion("complex conjugate")
-def _conjugate(call: Call, z: Array) -> Array:
+def _conjugate(call: OpCall, z: Array) -> Array:
     return new_array(complex_of(z.real.value, (-z.imag).value))
 
 

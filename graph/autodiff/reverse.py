@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from ..tracing.recorder import graph, recorder
 from . import rules
 from .activity import Activity, Recording, new_heap, recording
 from .bodies import (
-    Copier,
+    NodeCopier,
     aside,
     bodies_of,
     extend,
@@ -42,21 +42,25 @@ from .bodies import (
 from .checkpoints import Budget, count_checkpoints, is_repeatable, split
 from .cotangents import Cotangents, PlainView
 from .linear import of_last_writes
-from .memory import BodyMemory, Memory, earlier, earliest
-from .rules import Call, arrays, fitted, key_of, no_rule, plus, summed_to, values, zeros
+from .memory import BodyMemory, ForwardMemory, earlier, earliest
+from .rules import OpCall, arrays, fitted, key_of, no_rule, plus, summed_to, values, zeros
 from .tapes import Ranges, Tapes
 
 #: A cotangent for each of some values. None stands for zeros.
 Seeds = Sequence[Value | None]
+#: Values, each with a cotangent.
+_Pairs = Sequence[tuple[Value, Value | None]]
 
 
 def pull_back(function: Recording, seeds: Seeds) -> list[Value | None]:
-    """The cotangents of a recorded function's variables, given those of its results."""
+    """Returns the cotangents of a recorded function's variables, given those of its results."""
     return _pulled(function, seeds, [None] * len(function.variables), Budget.whole(), {})
 
 
-def pull_back_through(compute: Callable[..., Any], point: Sequence[Any], seeds: Seeds) -> Seeds:
-    """`pull_back` of a function of arrays, at the values `point`, some of which may be None."""
+def pull_back_through(
+    compute: Callable[..., object], point: Sequence[Value | None], seeds: Seeds
+) -> Seeds:
+    """Records `compute` at `point` and returns its `pull_back`. None in `point` is skipped."""
     with recording() as function:
         operands = [x and function.variable(x) for x in point]
         function.results = values(compute(*arrays(operands)))
@@ -67,17 +71,17 @@ def pull_back_through(compute: Callable[..., Any], point: Sequence[Any], seeds: 
 def _pulled(
     function: Recording, seeds: Seeds, sums: Seeds, budget: Budget, ranges: Ranges
 ) -> list[Value | None]:
-    """`sums` are what the cotangents of the variables are added to."""
+    """Runs `pull_back` within `budget`, adding the variables' cotangents to `sums`."""
     pairs = [(x, seed) for x, seed in zip(function.results, seeds, strict=False) if x and seed]
     activity = Activity(function.nodes, function.variables, (x for x, _ in pairs))
-    sweep = _Sweep(activity, function.home, budget, ranges)
+    sweep = _ReverseSweep(activity, function.home, budget, ranges)
     with recorder().setting(depth=1):
         sweep.prepare(function.nodes)
         return sweep.run(function.nodes, [*zip(function.variables, sums, strict=True)], pairs)
 
 
 class _Crossing(NamedTuple):
-    """What the backward form of a branch or a loop starts with, by position."""
+    """The cotangents that the backward form of a branch or a loop starts with, by position."""
 
     #: The cotangents of its results.
     seeds: dict[int, Value | None]
@@ -85,7 +89,7 @@ class _Crossing(NamedTuple):
     sums: dict[int, Value | None]
 
 
-class _Sweep:
+class _ReverseSweep:
     """Visits the nodes of a function, or of one of its bodies, from the last to the first."""
 
     def __init__(
@@ -96,7 +100,7 @@ class _Sweep:
         self._shadows = {heap: new_heap() for heap in activity.heaps}
         #: The trips of each loop: a number, or else the result that counts them.
         self._trips: dict[Node, Int | Value] = {}
-        self._cotangents, self._memory = Cotangents(), Memory()
+        self._cotangents, self._memory = Cotangents(), ForwardMemory()
         self._tapes: Tapes | None = None
         #: Whether backward bodies begin by running their forward bodies again.
         self._repeats = False
@@ -143,10 +147,10 @@ class _Sweep:
     def run(
         self,
         nodes: Sequence[Node],
-        sums: Sequence[tuple[Value, Value | None]],
-        seeds: Sequence[tuple[Value, Value | None]],
+        sums: _Pairs,
+        seeds: _Pairs,
     ) -> list[Value | None]:
-        """Gives the cotangents of the values in `sums`, added to what these start with."""
+        """Returns the cotangents of the values in `sums`, each added to its starting sum."""
         for value, cotangent in (*sums, *seeds):
             self._add(value, cotangent and fitted(cotangent, value.shape))
         for node in reversed(nodes):
@@ -217,7 +221,7 @@ class _Sweep:
         self._add(data, seed)
 
     def _by_rule(self, node: Node, seeds: Seeds) -> None:
-        """A rule reads forward values as they are. Those that it turns out to need are recalled."""
+        """Applies the derivative rule of `node`, and recalls the forward values that it reads."""
         count = node.op.sources if isinstance(node.op, Mark) else len(node.inputs)
         wanted = [n for n, x in enumerate(node.inputs[:count]) if x in self._activity]
         with aside() as region:
@@ -241,7 +245,7 @@ class _Sweep:
         if isinstance(op, Mark) and callable(op.rule):
             return rules.by_users_rule(node, wanted, seeds)
         if wanted and all((key, n) in rules.TRANSPOSES for n in wanted):
-            call = Call.of(node, node.outputs[0] in self._activity.masked)
+            call = OpCall.of(node, node.outputs[0] in self._activity.masked)
             return values([rules.TRANSPOSES[key, n](call, *arrays(seeds[:1])) for n in wanted])
         point = [x if n in wanted else None for n, x in enumerate(node.inputs)]
         if key in rules.TANGENTS:
@@ -266,7 +270,7 @@ class _Sweep:
             self._add(operand, cotangent and fitted(cotangent, operand.shape))
 
     def _outermost(self, node: Node, crossing: _Crossing) -> Seeds:
-        """Decides how a branch or a loop keeps what its backward form needs."""
+        """Adds the backward form of an outermost branch or loop, with tapes or checkpoints."""
         trips, sweep = self._trips.get(node, 1), self
         tapes, region = self._attempt(node, crossing)
         if tapes.entries and is_repeatable([node]):
@@ -282,7 +286,7 @@ class _Sweep:
         return region.outputs
 
     def _attempt(self, node: Node, crossing: _Crossing) -> tuple[Tapes, Graph]:
-        """The backward form, made again for as long as it finds more arrays to undo."""
+        """Builds the backward form, again and again while it finds more arrays to undo."""
         tapes, sweep, undone = Tapes(node, self._ranges), copy.copy(self), -1
         sweep._tapes = tapes
         while undone < (undone := len(tapes.undone)):
@@ -292,19 +296,19 @@ class _Sweep:
         return tapes, region
 
     def _after_counting(self, node: Node, crossing: _Crossing, counter: Value) -> Seeds:
-        """A loop that may end early runs a second time, when the size of its tapes is known."""
+        """Differentiates a loop that may end early by running it again, with its trips known."""
         operands, most = list(operands_of(node)), build.scalars(graph(), [self._read(counter)])
         with recording() as function:
             for position in crossing.sums:
                 operands[position] = function.variable(operands[position])
-            graph().nodes.append(again := Copier().node(node))
+            graph().nodes.append(again := NodeCopier().node(node))
             again.inputs, bodies_of(again)[0].outputs[0] = (most, TRUE, *operands), TRUE
             function.results = [again.outputs[position] for position in crossing.seeds]
         seeds, sums = (list(x.values()) for x in crossing)
         return _pulled(function, seeds, sums, self._budget, self._ranges)
 
-    def _with_checkpoints(self, node: Node, trips: Int, most: Int, count: Int) -> _Sweep:
-        """A sweep whose tapes hold only the state, at the start of each of `count` segments."""
+    def _with_checkpoints(self, node: Node, trips: Int, most: Int, count: Int) -> _ReverseSweep:
+        """Returns a sweep that tapes only the state at the start of each of `count` segments."""
         sweep, activity = copy.copy(self), self._activity
         state = sum(x.size * x.dtype.itemsize for x in node.outputs[: state_count(node)])
         sweep._budget, sweep._repeats = self._budget.less(count * state), True
@@ -321,7 +325,7 @@ class _Sweep:
         return trips
 
     def _backward(self, node: Node, crossing: _Crossing) -> Sequence[Value]:
-        """Adds the backward form of a branch or a loop. Gives the cotangents of its `sums`."""
+        """Adds the backward form of a branch or a loop. Returns the cotangents of its `sums`."""
         op, memory, tapes, operands = node.op, self._memory, self._tapes, operands_of(node)
         assert tapes is not None
         ends = enumerate(node.outputs)
@@ -374,11 +378,12 @@ class _Sweep:
         body: Graph,
         crossing: _Crossing,
         undone: dict[int, Value],
-        numbers: dict[Any, Any],
+        numbers: Mapping[sym.Sym, sym.Number],
     ) -> list[Value]:
-        """Gives the cotangents of its `sums`, and the arrays `undone` as they were at its start.
+        """Adds a backward body. Returns the cotangents of `sums`, then the `undone` arrays.
 
-        It is made with the symbols of the forward body, and then copied under new ones.
+        Those arrays are as they were at the start of the forward body. The backward body is made
+        with the forward body's symbols, and then copied under new ones.
         """
         assert self._tapes is not None
         inputs, results, trips = inputs_of(body), results_of(node, body), self._trips.get(node, 1)
@@ -397,13 +402,13 @@ class _Sweep:
             region.outputs = [x or zeros(value) for x, (value, _) in zip(found, sums, strict=True)]
             region.outputs += [memory.recall(earliest(results[n])) for n in undone]
             memory.define_symbols(region)
-        return Copier(numbers=numbers).inline(region)
+        return NodeCopier(numbers=numbers).inline(region)
 
-    def _repeated(self, body: Graph, sums: Sequence[Any], seeds: Sequence[Any]) -> Seeds:
+    def _repeated(self, body: Graph, sums: _Pairs, seeds: _Pairs) -> Seeds:
         """Runs a body again from its inputs, and differentiates that as a function of its own."""
         given = {x: self._memory.recall(x) for x in inputs_of(body)}
         with recording() as function:
-            copier = Copier(given | {x: function.variable(given[x]) for x, _ in sums})
+            copier = NodeCopier(given | {x: function.variable(given[x]) for x, _ in sums})
             copier.inline(body)
             function.results = [copier.value(x) for x, _ in seeds]
         trips = self._memory.trips.items()

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ from ..shapes import broadcast_shapes, with_rank
 from ..symbolic import Int, Shape, Sym
 from ..tracing.promotion import cast, from_parts, parts_of
 from ..tracing.recorder import graph, recorder
-from .bodies import Copier
+from .bodies import NodeCopier
 
 _Rule = Callable[..., Any]
 #: The modules whose ufuncs are known by their names.
@@ -47,17 +47,17 @@ _LIBRARIES = (
     "scipy.special._ufuncs",
 )
 
-TANGENTS: dict[Hashable, _Rule] = {}
+TANGENTS: dict[object, _Rule] = {}
 #: By key and position: an operand's term in the tangent, for an op whose tangent is their sum.
-TERMS: dict[tuple[Hashable, int], _Rule] = {}
-TRANSPOSES: dict[tuple[Hashable, int], _Rule] = {}
-EXPANSIONS: dict[Hashable, _Rule] = {}
+TERMS: dict[tuple[object, int], _Rule] = {}
+TRANSPOSES: dict[tuple[object, int], _Rule] = {}
+EXPANSIONS: dict[object, _Rule] = {}
 #: The functions that are constant between their jumps.
 STEPS = {"ceil", "floor", "floor_divide", "rint", "sign", "spacing", "trunc"}
 
 
-class Call(NamedTuple):
-    """A node, as its rule sees it."""
+class OpCall(NamedTuple):
+    """A node as a derivative rule sees it: its op, with operands and results as traced arrays."""
 
     op: Any
     inputs: list[Array]
@@ -66,27 +66,27 @@ class Call(NamedTuple):
     is_masked: bool = False
 
     @staticmethod
-    def of(node: Node, is_masked: bool = False) -> Call:
-        return Call(node.op, arrays(node.inputs), arrays(node.outputs), is_masked)
+    def of(node: Node, is_masked: bool = False) -> OpCall:
+        return OpCall(node.op, arrays(node.inputs), arrays(node.outputs), is_masked)
 
     @property
     def output(self) -> Array:
         return self.outputs[0]
 
     def again(self, replaced: dict[int, Array]) -> Array:
-        """The op's first result, with other operands at some positions."""
+        """Applies the op again with the `replaced` operands, and returns its first result."""
         operands = [x.value for x in self.inputs]
         for position, x in replaced.items():
             operands[position] = shaped_like(x.value, operands[position])
         return new_array(graph().add_node(self.op, *operands).outputs[0])
 
 
-def tangent(*keys: Hashable) -> Callable[[_Rule], _Rule]:
-    """Declares `rule(call, *tangents)`, which gives those of the results. None stands for zeros."""
+def tangent(*keys: object) -> Callable[[_Rule], _Rule]:
+    """Registers `rule(call, *tangents)`, which returns the results' tangents. None is zeros."""
     return lambda rule: TANGENTS.update(dict.fromkeys(keys, rule)) or rule
 
 
-def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
+def linear(*keys: object, operand: int = 0) -> Callable[[_Rule], _Rule]:
     """Declares that an op is linear in an operand, and that `rule(call, cotangent)` transposes it.
 
     What the rule gives may still have to be summed to the operand's shape.
@@ -101,13 +101,13 @@ def linear(*keys: Hashable, operand: int = 0) -> Callable[[_Rule], _Rule]:
     return declare
 
 
-def expansion(*keys: Hashable) -> Callable[[_Rule], _Rule]:
-    """Declares `rule(call, *operands)`, which computes the results by ops that have rules."""
+def expansion(*keys: object) -> Callable[[_Rule], _Rule]:
+    """Registers `rule(call, *operands)`, which computes the results by ops that have rules."""
     return lambda rule: EXPANSIONS.update(dict.fromkeys(keys, rule)) or rule
 
 
-def key_of(node: Node) -> Any:
-    """What the rules of a node's op are filed under: the name of its function, or its class."""
+def key_of(node: Node) -> object:
+    """Returns the key of a node's rules: the name of its function, or its op's class."""
     match op := node.op:
         case UfuncCall(loops=[(ufunc, _), *_]):
             name = ufunc.__name__
@@ -127,43 +127,49 @@ def key_of(node: Node) -> Any:
 
 
 def selects_by_mask(node: Node) -> bool:
-    """Whether it gathers or scatters at the positions where a mask is true."""
+    """Whether `node` gathers or scatters at the positions where a mask is true."""
     is_indexed = isinstance(node.op, ops.Gather | ops.Scatter)
     return is_indexed and isinstance(behind_views(node.inputs[1]).op, NonZero)
 
 
-def no_rule(node: Node, what: str = "") -> UnsupportedError:
-    is_users = isinstance(node.op, UserCall | Collect)
-    remedy = "give it vjp=, or use" if is_users else "to take it as a constant, use"
-    subject = what or ("this call" if is_users else node.op.name)
-    return UnsupportedError(
-        f"{node.location}: a derivative passes through {subject}, and it has no rule; "
-        f"{remedy} tl.stop_gradient"
-    )
+def not_differentiable(node: Node, what: str, remedy: str = "") -> UnsupportedError:
+    """Returns the error for a derivative through `node`. `what` says what that is, and why not."""
+    constant = "pass its inputs through tl.stop_gradient to treat it as a constant"
+    remedies = f"{remedy}, or {constant}" if remedy else constant
+    return UnsupportedError(f"{node.location}: cannot differentiate {what}; {remedies}")
+
+
+def no_rule(node: Node) -> UnsupportedError:
+    """Returns the error for a derivative through `node`, whose op has no rule."""
+    if isinstance(node.op, UserCall | Collect):
+        remedy = "declare it with tl.kernel or tl.host_task and give it vjp="
+        return not_differentiable(node, "this call, which has no derivative rule", remedy)
+    return not_differentiable(node, f"{node.op.name}, which has no derivative rule")
 
 
 def tangents_by_rule(node: Node, *tangents: Array) -> list[Value | None]:
-    found = values(TANGENTS[key_of(node)](Call.of(node), *tangents))
+    found = values(TANGENTS[key_of(node)](OpCall.of(node), *tangents))
     return [x and shaped_like(x, result) for x, result in zip(found, node.outputs, strict=False)]
 
 
 def expanded(node: Node, *operands: Array) -> list[Value]:
-    """The node's results by its expansion. Where an operand is None, it is the node's own."""
-    call = Call.of(node)
+    """Returns the results of `node` by its expansion. An operand of None is the node's own."""
+    call = OpCall.of(node)
     given = (own if x is None else x for x, own in zip(operands, call.inputs, strict=True))
     found = values(EXPANSIONS[key_of(node)](call, *given))
     return [fitted(x, result.shape) for x, result in zip(found, node.outputs, strict=True)]
 
 
 def by_users_rule(node: Node, wanted: Sequence[int], seeds: Sequence[Value | None]) -> list[Value]:
-    """The cotangents that a `vjp=` gives for the operands `wanted`."""
+    """Returns the cotangents that a user's `vjp=` gives for the operands `wanted`."""
     op = node.op
     assert isinstance(op, Mark) and callable(op.rule)
     given = [seed or zeros(x) for seed, x in zip(seeds, node.outputs, strict=True)]
     with recorder().setting(depth=0):
         found = op.rule(given, node.outputs, node.inputs[: op.sources])
     if lacking := [position for position in wanted if found[position] is None]:
-        raise no_rule(node, f"array or number {lacking[0]} of this call, for which vjp= gives None")
+        what = f"this call in its array or number {lacking[0]}, for which vjp= gives None"
+        raise not_differentiable(node, what, "return a cotangent for it")
     return values([found[position] for position in wanted])
 
 
@@ -175,8 +181,8 @@ def arrays(values: Sequence[Value | None]) -> list[Array]:
     return [value and new_array(value) for value in values]
 
 
-def values(result: Any) -> list[Any]:
-    """What a rule has returned, as a value or None for each result."""
+def values(result: object) -> list[Any]:
+    """Converts what a rule has returned to a list with a `Value` or None for each result."""
     items = result if isinstance(result, tuple | list) else [result]
     return [x if x is None or isinstance(x, Value) else as_array(x).value for x in items]
 
@@ -205,7 +211,7 @@ def scatter_add(total: Value, axis: int, indices: Value, rows: Value) -> Value:
 
 
 def times(x: Array, factor: Any) -> Array:
-    """A tangent or a cotangent times a factor, where zero times anything is zero.
+    """Multiplies a tangent or a cotangent by `factor`, where zero times anything is zero.
 
     So an element that no result depends on adds nothing, even if its slope is infinite or NaN.
     """
@@ -236,14 +242,14 @@ def unexpanded(value: Value) -> Value:
 
 
 def _is_plain(value: Value) -> bool:
-    """Whether all its elements are one constant, which is finite and not zero."""
+    """Whether all elements of `value` are one constant, which is finite and not zero."""
     value = behind_views(value)
     known = known_contents(graph(), value) if value.size == 1 else None
     return known is not None and type(x := known.item()) is float and 0 < abs(x) < math.inf
 
 
 def fitted(value: Value, shape: Shape) -> Value:
-    """`value`, whose sizes are those of `shape` in each run, with that very shape."""
+    """Returns `value` with the symbolic `shape`, which must equal its own in every run."""
     if value.shape == shape:
         return value
     if value.op == build.region(value.shape, {}):
@@ -252,7 +258,7 @@ def fitted(value: Value, shape: Shape) -> Value:
 
 
 def shaped_like(value: Value, like: Value) -> Value:
-    """A tangent that broadcasts to a value's shape, with the very type of that value."""
+    """Broadcasts and casts a tangent to the exact type of `like`."""
     value, shape = cast(value, like.dtype), with_rank(value.shape, like.rank)
     if shape == like.shape:
         return reshaped(value, shape)
@@ -265,7 +271,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
 
 
 def summed_to(value: Value, shape: Shape) -> Value:
-    """The transpose of a broadcast from `shape`."""
+    """Sums `value` down to `shape`: the transpose of a broadcast."""
     wanted, axes = with_rank(shape, value.rank), []
     for axis, (size, least) in enumerate(zip(value.shape, wanted, strict=True)):
         if (is_same := _is_same(size, least)) == 0:
@@ -280,20 +286,23 @@ def summed_to(value: Value, shape: Shape) -> Value:
 
 
 def _is_same(size: Int, least: Int) -> Int:
-    """Whether `least`, which broadcasts to `size`, is not repeated. It may guard the variant."""
+    """Returns the condition that `least` broadcasts to `size` without repeats. May add a guard."""
     if size in (1, least) or isinstance(least, int):
         return int(size == least or least != 1)
-    shapes, reason = graph().shapes, f"{graph().location}: a gradient depends on what is broadcast"
+    shapes, reason = (
+        graph().shapes,
+        f"{graph().location}: the gradient depends on which axes broadcast",
+    )
     if not sym.is_data_dependent(is_same := sym.equal(size, least)):
         return shapes.guard(is_same, reason * (not shapes.example(is_same)))
     # `a[:i]` and `b[:i]` have one size in every trip if `a` and `b` have.
     parts: dict[Sym, None] = {}
     for part in sym.in_dependency_order(is_same, parts):
         parts[part] = None
-    first: dict[Any, Sym] = {}
+    first: dict[int, Sym] = {}
     alike: dict[Sym, Sym] = {
         x: first.setdefault(shapes.example(x), x) for x in parts if type(x) is sym.Symbol
     }
-    if (renamed := Copier(numbers=alike).number)(size) != renamed(least):
+    if (renamed := NodeCopier(numbers=alike).number)(size) != renamed(least):
         return is_same
     return shapes.guard(sym.every(*(sym.equal(*pair) for pair in alike.items())))

@@ -1,4 +1,4 @@
-"""The formats of narrow weights: how each column of a product becomes 32-bit words.
+"""The packed formats of quantised weights: how each column of a matmul becomes 32-bit words.
 
 The first weight is in the lowest bits. `jit_kernels/cpu/quantized/panels.py` reads them.
 
@@ -26,32 +26,32 @@ BLOCKS = 256, 128, 64, 32, 16
 _ZEROS_PER_WORD = 4
 
 
-class Packed(NamedTuple):
+class PackedWeights(NamedTuple):
     format: WeightFormat
     words: np.ndarray
     #: The weights in a column, with those that fill up the last word or block.
     depth: int
 
 
-def as_bytes(levels: np.ndarray) -> Packed:
-    """`levels` are int8 [columns, *window, depth]. The last axis is filled up to whole words."""
+def as_bytes(levels: np.ndarray) -> PackedWeights:
+    """Packs int8 `levels` [columns, *window, depth], with the last axis padded to whole words."""
     levels = _filled_up(levels, 4)
     even, odd = (levels[..., start::2].astype(np.int16) for start in (0, 1))
-    # The other factors may both be 255.
+    # The activations that a pair of weights meets may both be 255.
     pairs_fit = bool(np.abs(even + odd).max() <= 128)
     words = levels.reshape(len(levels), -1).view(np.int32)
-    return Packed(WeightFormat("int8", 8, pairs_fit=pairs_fit), words, levels.shape[-1])
+    return PackedWeights(WeightFormat("int8", 8, pairs_fit=pairs_fit), words, levels.shape[-1])
 
 
-def as_taps(levels: np.ndarray) -> Packed:
-    """`levels` are int16 [channels, *window, 1]. The depth counts the image's channels."""
+def as_taps(levels: np.ndarray) -> PackedWeights:
+    """Packs depthwise int16 `levels` [channels, *window, 1]. The depth counts the channels."""
     words, channels = levels.reshape(len(levels), -1).astype(np.int32), len(levels)
     depth = channels + -channels % QuantizedProduct.CHANNEL_STEP
-    return Packed(WeightFormat("depthwise", 16), words, depth)
+    return PackedWeights(WeightFormat("depthwise", 16), words, depth)
 
 
-def as_halves(weights: np.ndarray) -> Packed | None:
-    """Of floats [columns, depth]. None unless one of the two formats holds them exactly."""
+def as_halves(weights: np.ndarray) -> PackedWeights | None:
+    """Packs floats [columns, depth] as float16 or bfloat16. Returns None if neither is exact."""
     name = weights.dtype.name
     if name != "float32":
         bits: np.ndarray = weights.view(np.uint16)
@@ -67,17 +67,23 @@ def as_halves(weights: np.ndarray) -> Packed | None:
         return None
     words = bits[:, ::2].astype(np.uint32)
     words[:, : bits.shape[1] // 2] |= np.left_shift(bits[:, 1::2], 16, dtype=np.uint32)
-    return Packed(WeightFormat(name, 16), words.view(np.int32), 2 * words.shape[1])
+    return PackedWeights(WeightFormat(name, 16), words.view(np.int32), 2 * words.shape[1])
 
 
 def _lacks_low_bits(floats: np.ndarray, count: int) -> bool:
-    """One column is enough to tell that most matrices have them."""
+    """Whether the lowest `count` bits of all `floats` are zero.
+
+    The first row is tried alone, since that rules out most matrices.
+    """
     bits, mask = floats.view(np.uint32), (1 << count) - 1
     return not any(np.bitwise_or.reduce(part, None) & mask for part in (bits[0], bits))
 
 
-def as_blocks(weights: Weights, block: int) -> Packed:
-    """`weights` are [columns, depth], and `block` divides their own. The bits are the fewest."""
+def as_blocks(weights: Weights, block: int) -> PackedWeights:
+    """Packs `weights` [columns, depth] in blocks, with the fewest bits that hold them.
+
+    `block` must divide the block size of `weights`.
+    """
     (columns, depth), source = weights.levels.shape, weights.levels
     low = min(int(source.min()), int(weights.zero.min()))
     high = max(int(source.max()), int(weights.zero.max())) - low
@@ -89,7 +95,7 @@ def as_blocks(weights: Weights, block: int) -> Packed:
             numbers = numbers.repeat(weights.block // block, 1)[:, :count]
         return np.broadcast_to(numbers, (columns, count))
 
-    # What fills up a block meets activations of zero.
+    # A block's padding is multiplied by activations of zero.
     levels = _filled_up(source.view(np.uint8) - shift, block).view(np.uint32)
     fours = levels.reshape(columns, count, -1, 8 // bits)
     blocks = np.zeros((columns, count, 1 + fours.shape[2]), np.uint32)
@@ -100,11 +106,11 @@ def as_blocks(weights: Weights, block: int) -> Packed:
     starts = np.arange(0, count, _ZEROS_PER_WORD) * blocks.shape[2]
     words = np.insert(blocks.reshape(columns, -1), starts, zeros.view(np.uint32), axis=1)
     weight_format = WeightFormat("blocks", bits, block, pairs_fit=bits < 8)
-    return Packed(weight_format, words.view(np.int32), count * block)
+    return PackedWeights(weight_format, words.view(np.int32), count * block)
 
 
 def _filled_up(array: np.ndarray, multiple: int) -> np.ndarray:
-    """Dense, with zeros at the end of the last axis."""
+    """Returns a dense copy of `array`, with its last axis zero-padded to a `multiple`."""
     length = array.shape[-1]
     result = np.zeros((*array.shape[:-1], length + -length % multiple), array.dtype)
     result[..., :length] = array
