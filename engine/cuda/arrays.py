@@ -1,11 +1,13 @@
-"""Other libraries' device arrays and streams, in and out without a copy."""
+"""Exchanges device arrays and streams with other libraries, without a copy."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...errors import InputError
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY
@@ -18,7 +20,7 @@ from .libraries import LIBRARIES, is_simulated_array
 _DLPACK_GPUS = {2, 13}  # CUDA and managed memory
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 4: "V", 5: "c", 6: "b"}
 
-#: By their names in the interface, as far as those have been met.
+#: The dtype of each `typestr` of `__cuda_array_interface__` seen so far. Compiled code reads it.
 DTYPES: dict[str, np.dtype] = {}
 
 
@@ -38,7 +40,7 @@ class _DLTensor(ctypes.Structure):
 
 
 def on_gpu(item: Any) -> DeviceArgument | None:
-    """`item` as a device array, or None if it is not one."""
+    """Returns `item` as a device argument, or None if it is not a device array."""
     if (library := LIBRARIES[type(item)]) is None:
         return None
     if is_simulated_array(item):
@@ -61,14 +63,14 @@ def _dtype(name: str) -> np.dtype:
 
         dtype = np.dtype(ml_dtypes.bfloat16)
     elif dtype.kind not in "biufc" or not dtype.isnative:
-        raise TypeError(f"its dtype is {dtype}")
+        raise TypeError(f"its dtype is {dtype}; convert it to a numeric dtype in native byte order")
     return DTYPES.setdefault(name, dtype)
 
 
-def _from_interface(item: Any, interface: dict[str, Any]) -> DeviceArgument:
+def _from_interface(item: object, interface: dict[str, Any]) -> DeviceArgument:
     (address, read_only), dtype = interface["data"], _dtype(interface["typestr"])
     if interface.get("mask") is not None or len(interface.get("descr") or ()) > 1:
-        raise TypeError("it is masked, or has fields")
+        raise TypeError("it is masked or has fields; pass the plain data, or each field on its own")
     stand_in = array_at(
         address, interface["shape"], dtype, interface.get("strides"), read_only, item
     )
@@ -82,7 +84,10 @@ def _from_interface(item: Any, interface: dict[str, Any]) -> DeviceArgument:
 
 
 def _from_dlpack(item: Any) -> DeviceArgument:
-    """The producer orders its work before the legacy stream. An unconsumed capsule frees itself."""
+    """Imports a DLPack array, whose producer orders its work before the legacy stream.
+
+    The capsule is left unconsumed, so it frees the tensor itself.
+    """
     capsule = item.__dlpack__(stream=CU_STREAM_LEGACY)
     tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
     dtype = _dtype(f"{_DLPACK_KINDS[tensor.code]}{tensor.bits // 8}")
@@ -102,7 +107,10 @@ def _from_dlpack(item: Any) -> DeviceArgument:
 
 
 def stream_handle(stream: Any) -> int:
-    """From a CuPy, PyTorch or Numba stream, one with `__cuda_stream__`, or the handle itself."""
+    """Returns the handle of a CuPy, PyTorch or Numba stream.
+
+    An object with `__cuda_stream__`, or the handle itself, is accepted too.
+    """
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         stream = (protocol() if callable(protocol) else protocol)[1]
@@ -115,8 +123,39 @@ def stream_handle(stream: Any) -> int:
     return int(stream) or CU_STREAM_LEGACY
 
 
-def pinned_empty(shape: Any, dtype: Any = float) -> np.ndarray:
-    """An array in page-locked host memory, which `copy_ranges` needs no staging for."""
+def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = float) -> np.ndarray:
+    """Returns an uninitialised NumPy array in page-locked (pinned) host memory.
+
+    A GPU reads and writes such an array directly, so `tl.copy_ranges` needs no staging buffer for
+    it. The memory is freed with the last view of the array.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        The shape of the array.
+    dtype : data-type, optional
+        A boolean or numeric dtype. The default is float64.
+
+    Returns
+    -------
+    numpy.ndarray
+        A C-contiguous array with arbitrary contents.
+
+    Raises
+    ------
+    InputError
+        If `shape` or `dtype` is not valid.
+    DeviceError
+        If there is neither a GPU nor the simulator.
+    OutOfMemoryError
+        If the driver cannot pin that much memory.
+
+    Examples
+    --------
+    >>> batch = tl.pinned_empty((2, 3), np.float32)  # doctest: +SKIP
+    >>> batch.shape  # doctest: +SKIP
+    (2, 3)
+    """
     try:
         model = np.broadcast_to(np.empty((), dtype), shape)
     except (TypeError, ValueError) as error:
@@ -127,7 +166,8 @@ def pinned_empty(shape: Any, dtype: Any = float) -> np.ndarray:
     return array_at(memory.value, model.shape, model.dtype, owner=memory)
 
 
-def is_pinned(array: Any) -> bool:
+def is_pinned(array: object) -> bool:
+    """Returns whether `array` is, or is a view of, an array from `pinned_empty`."""
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(getattr(array, "owner", None), Handle)

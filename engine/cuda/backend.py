@@ -1,4 +1,4 @@
-"""CUDA, as the runtime sees it."""
+"""The runtime half of the CUDA back end: devices, memory and device arrays."""
 
 from __future__ import annotations
 

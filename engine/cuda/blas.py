@@ -24,27 +24,27 @@ from ..tasks.steps import Launch
 from .driver import Gpu
 
 _PROBE = built_in("cuda.blas", "probe")
-#: By a dtype's name.
+#: cuBLASLt's data type for each dtype name.
 DATA_TYPES = {
     "float16": nvidia.CUDA_R_16F,
     "bfloat16": nvidia.CUDA_R_16BF,
     "float32": nvidia.CUDA_R_32F,
     "float64": nvidia.CUDA_R_64F,
 }
-# A size that its fastest kernels take.
+# The side of the matrices that probe the ReLU epilogue: a size that the fastest kernels take.
 _PROBE_SIDE = 16
 
 
 @dataclass(eq=False, kw_only=True)
 class LibraryProduct(Launch):
-    """The launch stands in for the library where that has no algorithm."""
+    """A matmul by cuBLASLt, with a built-in kernel for when the library has no algorithm."""
 
-    #: All columns of `PRODUCT` but those of the choices.
+    #: All columns of `PRODUCT` except `choices`, `choice` and `serial`.
     product: dict[str, Word]
 
     @property
     def uses_library(self) -> Int:
-        """It cannot reach bytes that travel in a launch's arguments."""
+        """The condition under which cuBLASLt runs. It cannot read tensors inlined in a launch."""
         is_usable: Any = self.product["is_usable"]
         return sym.every(is_usable, *(sym.equal(window.source.size, 0) for window in self.inlined))
 
@@ -56,8 +56,8 @@ class LibraryProduct(Launch):
         return record(PRODUCT, **columns, choices=choices, choice=0, serial=0)
 
 
-class Blas:
-    """The library on one GPU."""
+class CublasLt:
+    """A cuBLASLt handle on one GPU."""
 
     def __init__(self, gpu: Gpu, addresses: list[int]) -> None:
         self._gpu, self._table, handle = gpu, np.array(addresses, np.int64), ctypes.c_int64()
@@ -69,7 +69,7 @@ class Blas:
         self.relu_keeps_nan = functools.cache(self._relu_keeps_nan)
 
     def columns(self, operands: np.dtype, result: np.dtype, tf32: bool = False) -> dict[str, Word]:
-        """Those of `PRODUCT` that depend on no size."""
+        """Returns the columns of `PRODUCT` that depend on no size."""
         compute, scale = nvidia.CUBLAS_COMPUTE_32F, nvidia.CUDA_R_32F
         if operands == np.float64:
             compute, scale = nvidia.CUBLAS_COMPUTE_64F, nvidia.CUDA_R_64F
@@ -85,7 +85,10 @@ class Blas:
         }
 
     def _relu_keeps_nan(self, dtype: np.dtype) -> bool:
-        """As `np.maximum` does. NVIDIA does not say, so this multiplies NaNs to find out."""
+        """Returns whether the ReLU epilogue keeps NaN, as `np.maximum` does.
+
+        NVIDIA does not document it, so this multiplies NaNs to find out.
+        """
         gpu, side, choice = self._gpu, _PROBE_SIDE, np.zeros(1, CHOICE)
         memory = gpu.allocate(2 * side * side * dtype.itemsize + GPU_ALIGNMENT, pinned=True)
         operand, result = array_at(memory.value, (2, side, side), dtype)
@@ -104,15 +107,16 @@ class Blas:
 
 
 @functools.cache
-def blas_on(gpu: Gpu) -> Blas | None:
-    """None where the library is not installed."""
+def blas_on(gpu: Gpu) -> CublasLt | None:
+    """Returns cuBLASLt on `gpu`, or None if the library is not installed."""
     if simulator := gpu.driver.simulator:
-        return Blas(gpu, simulator.blas_addresses)
+        return CublasLt(gpu, simulator.blas_addresses)
     addresses = installed_addresses()
-    return Blas(gpu, addresses) if addresses else None
+    return CublasLt(gpu, addresses) if addresses else None
 
 
 def installed_addresses() -> list[int] | None:
+    """Returns the address of each `BlasFunction`, or None if cuBLASLt is not installed."""
     from cuda import pathfinder
 
     try:

@@ -1,4 +1,4 @@
-"""The engine's own array on a GPU."""
+"""`DeviceArray`, the array type of results on a GPU that no other library allocates."""
 
 from __future__ import annotations
 
@@ -25,15 +25,16 @@ from .driver import Handle, driver
 
 _ALLOCATE, _FREE = built_in("cuda.interfaces", "allocate"), built_in("cuda.interfaces", "free")
 
-# NumPy formats it anew each time.
+# Cached, since NumPy formats a dtype's `str` anew each time.
 _typestr = functools.cache(operator.attrgetter("str"))
 _own_streams: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
 
 class DeviceArray:
-    """The result of a call whose inputs are of no library that can make one.
+    """An array on a GPU, returned when the inputs are not CuPy, PyTorch or Numba arrays.
 
-    A caller may destroy the stream that it is written on, so it has one of its own, which follows.
+    Other libraries read it through `__cuda_array_interface__`. The caller may destroy the stream
+    that wrote it, so the array names a stream of its own, which waits for that one.
     """
 
     __slots__ = (
@@ -76,7 +77,7 @@ class DeviceArray:
         }
 
     def copy_to_host(self) -> np.ndarray:
-        """Waits for the array's stream."""
+        """Waits for the array's stream, and returns a copy as a NumPy array."""
         gpu, array = driver().gpu(self.device), np.empty(self.shape, self.dtype)
         gpu.call(DriverFunction.cuStreamSynchronize, self.stream)
         if array.size:
@@ -99,6 +100,7 @@ def _allocator(device: str) -> Callable[[int], tuple[int, object]]:
 
 @functools.lru_cache(64)
 def _follower(device: str, stream: int) -> Handle:
+    """Returns the stream that results written on the caller's `stream` name as their own."""
     handle = driver().gpu(device).new_stream()
     _own_streams[handle.value] = handle
     return handle

@@ -24,7 +24,8 @@ from ...jit_kernels.layouts.nvidia import DriverFunction
 from ...jit_kernels.layouts.submission import BLAS_ERRORS
 from ..native.loader import COMPILE_LOCK
 
-# Memory is short, another process has the device, or the system is not ready. Each may pass.
+# Statuses worth a retry: memory is short, another process has the device, or the system is not
+# ready.
 _TRANSIENT = {
     nvidia.CUDA_ERROR_OUT_OF_MEMORY,
     nvidia.CUDA_ERROR_DEVICE_UNAVAILABLE,
@@ -37,7 +38,7 @@ _ADVICE = "set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
 
 
 def retried(status: int, submit: Callable[[], int]) -> int:
-    """Submits work again, a few times, while it fails to start for a reason that may pass."""
+    """Calls `submit` again, a few times, while `status` is transient. Returns the last status."""
     for seconds in _RETRY_SECONDS:
         if status in _TRANSIENT:
             time.sleep(seconds)
@@ -45,7 +46,9 @@ def retried(status: int, submit: Callable[[], int]) -> int:
     return status
 
 
-class Driver:
+class CudaDriver:
+    """The CUDA driver, real or simulated, as a table of `DriverFunction` addresses."""
+
     def __init__(self, addresses: Sequence[int], simulator: Any = None) -> None:
         self.table, self.simulator = np.array(addresses, np.int64), simulator
         self._functions = [ctypes.CFUNCTYPE(ctypes.c_int)(address) for address in addresses]
@@ -55,6 +58,7 @@ class Driver:
         self.count = min(self.get(DriverFunction.cuDeviceGetCount), MOST_GPUS)
 
     def attempt(self, function: DriverFunction, *arguments: int) -> int:
+        """Calls a driver function and returns its status, without raising."""
         return self._functions[function](*map(ctypes.c_void_p, arguments))
 
     def call(self, function: DriverFunction, *arguments: int) -> None:
@@ -62,17 +66,19 @@ class Driver:
             raise self.error(function.name, status)
 
     def submit(self, function: DriverFunction, *arguments: int) -> None:
+        """Calls a driver function that enqueues work, and retries transient failures."""
         attempt = functools.partial(self.attempt, function, *arguments)
         if status := retried(attempt(), attempt):
             raise self.error(function.name, status)
 
     def get(self, function: DriverFunction, *arguments: int) -> int:
-        """Calls a function whose first parameter points to its result."""
+        """Calls a driver function whose first parameter points to its result, and returns that."""
         result = ctypes.c_int64()
         self.call(function, ctypes.addressof(result), *arguments)
         return result.value
 
     def error(self, location: str, status: int) -> ThunklineError:
+        """Returns the exception for a status of the driver or of cuBLASLt."""
         name = ctypes.c_char_p()
         self.attempt(DriverFunction.cuGetErrorName, status, ctypes.addressof(name))
         message = f"{location}: {(name.value or b'CUDA error').decode()} ({status})"
@@ -87,13 +93,19 @@ class Driver:
     def gpu(self, device: str) -> Gpu:
         if device not in self._gpus:
             if ordinal_of(device) >= self.count:
-                raise DeviceError(f'device "{device}": expected an ordinal below {self.count}')
+                raise DeviceError(
+                    f'device "{device}": expected an ordinal below {self.count}, '
+                    "the number of GPUs that this process can use"
+                )
             with COMPILE_LOCK:
                 self._gpus[device] = self._gpus.get(device) or Gpu(self, device)
         return self._gpus[device]
 
     def device_of(self, address: int) -> str:
-        """An empty array has no address, and so counts as being on the first GPU."""
+        """Returns the name of the GPU that owns `address`.
+
+        An empty array's null counts as cuda:0.
+        """
         if not address:
             return "cuda:0"
         attribute = nvidia.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -102,14 +114,14 @@ class Driver:
 
     @property
     def is_inherited(self) -> bool:
-        """A forked child must leave its parent's resources alone."""
+        """Whether this process is a forked child, which must leave its parent's resources alone."""
         return os.getpid() != self._process
 
 
 class Gpu:
     """A device's primary context, which Numba, CuPy and PyTorch use too."""
 
-    def __init__(self, driver: Driver, name: str) -> None:
+    def __init__(self, driver: CudaDriver, name: str) -> None:
         self.driver, self.name = driver, name
         handle = driver.get(DriverFunction.cuDeviceGet, ordinal_of(name))
         major, minor, processors, self.most_shared_bytes = (
@@ -123,7 +135,8 @@ class Gpu:
         )
         self.capability = major, minor
         self.context = driver.get(DriverFunction.cuDevicePrimaryCtxRetain, handle)
-        #: The shape of the built-in kernels' grids. A simulated thread is one of Python's.
+        #: The block size and grid limit of built-in kernels. Both are small in the simulator, where
+        #: each CUDA thread is a Python thread.
         self.threads = 4 if driver.simulator else THREADS
         self.most_blocks = processors * (2 if driver.simulator else 16)
 
@@ -188,16 +201,20 @@ class Gpu:
             self.driver.call(DriverFunction.cuStreamSynchronize, nvidia.CU_STREAM_LEGACY)
 
     def release(self, function: DriverFunction, value: int) -> None:
-        """Errors are dropped: this runs in finalizers, and the next call reports a lost context."""
+        """Destroys or drains a handle with `function`, and ignores errors.
+
+        This runs in finalizers, and the next call reports a lost context.
+        """
         if value and not self.driver.is_inherited:
             with contextlib.suppress(ThunklineError):
                 self.call(function, value)
 
 
 class Handle:
-    """Memory, a stream or an event, which lives as long as this object.
+    """Owns one allocation, stream or event, and frees it when collected.
 
-    In a cycle of garbage `__del__` runs after each `weakref.finalize`, so those may wait for work.
+    In a garbage cycle `__del__` runs after every `weakref.finalize`, so those may still wait for
+    work that uses the handle.
     """
 
     value = 0
@@ -218,21 +235,22 @@ def is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
-def driver() -> Driver:
+def driver() -> CudaDriver:
+    """Returns the process's one driver, loading it on first use."""
     with COMPILE_LOCK:
         return _driver()
 
 
 @functools.cache
-def _driver() -> Driver:
+def _driver() -> CudaDriver:
     if is_simulated():
         from ..simulator.driver import SimulatedDriver
 
         simulator = SimulatedDriver()
-        return Driver(simulator.addresses, simulator)
+        return CudaDriver(simulator.addresses, simulator)
     library = _library()
     try:
-        return Driver([_look_up(library, function.name) for function in DriverFunction])
+        return CudaDriver([_look_up(library, function.name) for function in DriverFunction])
     except (AttributeError, DeviceError) as error:
         raise _unusable(error) from error
 
@@ -264,5 +282,5 @@ def _look_up(library: ctypes.CDLL, name: str) -> int:
         name.encode(), ctypes.byref(address), nvidia.API_VERSION, flags, ctypes.byref(outcome)
     )
     if not address.value:  # A missing function comes back as success.
-        raise DeviceError(f"the driver lacks {name}")
+        raise DeviceError(f"the driver lacks {name}; update it")
     return address.value

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.abi import WINDOW_ALIGNMENT, WORD
 from ...jit_kernels.layouts import nvidia
@@ -30,16 +31,17 @@ from ..tasks.steps import ByValue, Launch
 from .driver import Gpu
 
 if TYPE_CHECKING:
-    from ..simulator.driver import SimulatedDriver, SimulatedKernel
+    from ..simulator.driver import SimulatedDriver
+    from ..simulator.gpus import SimulatedKernel
 
-#: A Python kernel, and its decoder. That takes a function which reads the launch's next parameter,
-#: and gives a function that makes the kernel's arguments.
+#: A Python kernel and its decoder. The decoder takes a function that reads the launch's next
+#: parameter, and returns a function that makes the kernel's arguments.
 _Simulation = tuple[Callable[..., None], Callable[[Callable[..., Any]], Callable[[], Any]]]
 
 
 @dataclass(frozen=True, eq=False)
 class Image(ABC):
-    """Images of equal `content` are the same code."""
+    """A kernel's code before it is loaded on a GPU. Images of equal `content` are the same code."""
 
     name: str
     content: str
@@ -47,10 +49,10 @@ class Image(ABC):
 
     @abstractmethod
     def program(self, capability: tuple[int, int]) -> Any:
-        """A `toolchain.Program`."""
+        """Compiles the kernel to a `toolchain.PtxProgram`."""
 
     def cubin(self, capability: tuple[int, int]) -> tuple[str, bytes]:
-        """With the name of its kernel."""
+        """Returns the kernel's symbol name and its cubin."""
         program = self.program(capability)
         return program.name, program.cubin(capability)
 
@@ -60,9 +62,12 @@ class Image(ABC):
 
 @dataclass(frozen=True, eq=False)
 class BuiltIn(Image):
-    """`make_body(simd, device)` gives a body, whose words are `names` and then `rest` more."""
+    """A built-in or generated kernel, whose body `make_body(simd, device)` returns.
 
-    make_body: Callable[..., Any]
+    Its parameters are the words `names`, and then `rest` more.
+    """
+
+    make_body: Callable[..., Callable[..., None]]
     names: tuple[str, ...]
     rest: int
     windows: tuple[Window, ...] = ()
@@ -95,7 +100,7 @@ class BuiltIn(Image):
                     if 0 <= words[position] - address < size:
                         words[position] += start - address
 
-            def arguments() -> Any:
+            def arguments() -> tuple[tuple[int, ...], tuple[int, ...]]:
                 copy[:], filled[:] = data, [range(start, start + size) for start, _, size in places]
                 return head(*words[: len(self.names)]), tuple(words[len(self.names) :])
 
@@ -104,10 +109,12 @@ class BuiltIn(Image):
         return routines.kernel_module("cuda.cooperative").kernel_of(body), decode
 
 
-def built_in(module: str, name: str, columns: np.dtype, rest: int = 1, *parameters: Any) -> BuiltIn:
-    """The body that a function in `jit_kernels.cuda` makes of `parameters`."""
+def built_in(
+    module: str, name: str, columns: np.dtype, rest: int = 1, *parameters: object
+) -> BuiltIn:
+    """Returns the image of kernel `name` in `jit_kernels.cuda.<module>`, made for `parameters`."""
 
-    def make_body(simd: Any, device: Any) -> Any:
+    def make_body(simd: object, device: object) -> Callable[..., None]:
         return getattr(routines.kernel_module(f"cuda.{module}"), name)(simd, device, *parameters)
 
     return BuiltIn(
@@ -116,7 +123,10 @@ def built_in(module: str, name: str, columns: np.dtype, rest: int = 1, *paramete
 
 
 def generated(name: str, source: str, names: Sequence[str], count: int, rest: int) -> BuiltIn:
-    """The body that `kernel` in `source` makes. The first of its `count` words have `names`."""
+    """Returns the image of the `kernel` that generated `source` defines.
+
+    The first of its `count` parameter words are called `names`.
+    """
     words = (*names, *(f"word{number}" for number in range(len(names), count)))
     content = f"{source} {count} {rest}"
     make_body = lambda *given: routines.define_from(source)(*given)  # noqa: E731
@@ -125,7 +135,10 @@ def generated(name: str, source: str, names: Sequence[str], count: int, rest: in
 
 @dataclass(frozen=True, eq=False)
 class UserImage(Image):
-    """Numba passes an array as two nulls, its count, item size, address, sizes and strides."""
+    """A user's `@cuda.jit` kernel.
+
+    Numba passes an array as two nulls, its count, item size, address, sizes and strides.
+    """
 
     kernel: Any
     parameters: Sequence[ArgumentType | str | None]
@@ -150,7 +163,7 @@ class UserImage(Image):
                 int(read(np.int64)) for _ in range(5 + 2 * parameter.rank)
             )
 
-            def array() -> Any:
+            def array() -> object:
                 from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
 
                 if count:
@@ -173,8 +186,8 @@ class UserImage(Image):
 
 
 @dataclass(eq=False)
-class Function(Code):
-    """An image as one GPU loads it. Its address is the driver's handle."""
+class GpuKernel(Code):
+    """A kernel image on one GPU. Once loaded, its address is the driver's `CUfunction`."""
 
     image: Image
     gpu: Gpu
@@ -218,7 +231,7 @@ class Function(Code):
         return Loaded(function)
 
     def limits(self) -> tuple[int, int]:
-        """The most threads that its registers allow, and the shared bytes that it leaves free."""
+        """Returns the most threads per block and the most dynamic shared bytes for a launch."""
         return self._limits(address_of(self))
 
     def _limits(self, function: int) -> tuple[int, int]:
@@ -234,11 +247,11 @@ class Function(Code):
 
 
 def arguments_of(launch: Launch) -> tuple[Code, list[Word | ByValue]]:
-    """Its function and parameters, with the windows that it carries."""
+    """Returns a launch's kernel and parameters, extended with the tensors that it inlines."""
     function, windows = launch.function, []
     if not launch.inlined:
         return function, list(launch.arguments)
-    assert isinstance(function, Function)
+    assert isinstance(function, GpuKernel)
     assert isinstance(function.image, BuiltIn)
     spans: list[Word] = []
     data: list[Word | ByValue] = []
@@ -256,7 +269,7 @@ def arguments_of(launch: Launch) -> tuple[Code, list[Word | ByValue]]:
         data += [ByValue(inlined.source), *[0] * (windows[-1].words - 1)]
     content = f"{function.image.content} {windows}"
     image = replace(function.image, content=content, windows=tuple(windows))
-    return Function(image, function.gpu), [*launch.arguments, *spans, *data]
+    return GpuKernel(image, function.gpu), [*launch.arguments, *spans, *data]
 
 
 @functools.cache
@@ -268,10 +281,12 @@ def _simulated(image: Image, simulator: SimulatedDriver) -> SimulatedKernel:
     function, decode = image.simulation(simulator)
     launch = routines.kernel_module("cuda.simulated").launch
 
-    def prepare(pointers: int, grid: Any, block: Any, shared: int) -> Callable[[], None]:
+    def prepare(
+        pointers: int, grid: tuple[int, ...], block: tuple[int, ...], shared: int
+    ) -> Callable[[], None]:
         addresses = (ctypes.c_int64.from_address(pointers + i * WORD).value for i in range(2**20))
 
-        def read(dtype: Any) -> Any:
+        def read(dtype: DTypeLike) -> np.generic:
             return np.frombuffer(
                 ctypes.string_at(next(addresses), np.dtype(dtype).itemsize), dtype
             )[0]

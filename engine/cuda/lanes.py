@@ -22,7 +22,7 @@ class GpuLanes(Lanes):
         self._gpu, self._lock = gpu, forks.new_lock()
         row = record(LANES, driver=gpu.driver.table.ctypes.data, context=gpu.context, first=0)
         self.row = as_array(row).view(LANES)
-        #: By the address of their records.
+        #: Each lane, by the address of its `LANE` record.
         self._lanes: dict[int, Lane] = {}
         self._states: list[GpuState] = []
         weakref.finalize(self, _wait_quietly, gpu, self._states)
@@ -33,7 +33,8 @@ class GpuLanes(Lanes):
         try:
             with self._gpu.current():
                 while True:
-                    # In one step, so that no interrupt can come between taking and noting it.
+                    # One C call takes the lane and notes it, so that Ctrl-C cannot come between the
+                    # two.
                     outcomes.extend(map(take, [self.row.ctypes.data], [stream]))
                     if (outcome := outcomes[-1]) > 0:
                         break

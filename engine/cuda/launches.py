@@ -33,10 +33,13 @@ def launch_of(
     kind: type[Launch] = Launch,
     **fields: Any,
 ) -> Launch:
-    """Any grid will do, so it has at most the blocks that fill the GPU."""
+    """Returns a launch of a built-in kernel, with at most the blocks that fill the GPU.
+
+    Built-in kernels use grid-stride loops, so any grid is correct.
+    """
     gpu = driver().gpu(device)
     return kind(
-        function=images.Function(image, gpu),
+        function=images.GpuKernel(image, gpu),
         device=device,
         arguments=arguments,
         grid=(sym.minimum(blocks, gpu.most_blocks), 1, 1),
@@ -61,6 +64,7 @@ def emit(
 
 
 def words_of(axes: Iterable[Axis]) -> list[Int]:
+    """Returns each axis's size and strides, as a flat list of kernel parameters."""
     return [number for axis in axes for number in (axis.size, *axis.strides)]
 
 

@@ -1,4 +1,4 @@
-"""Elementwise ops, reductions and running totals."""
+"""Lowers elementwise ops, reductions and scans to CUDA kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Copies, cleaning, gathers and scatters. They take every dtype."""
+"""Lowers copies, zero fills, gathers and scatters of any dtype to CUDA kernels."""
 
 from __future__ import annotations
 
@@ -49,8 +49,11 @@ def clean(device: str, ranges: Sequence[Word], size: Int) -> Launch:
 
 @lowers(Collect)
 def lower_collect(emitter: Emitter, op: Collect, summary: BufferSlice) -> list[BufferSlice]:
-    """The host packs the arrays behind a table of ranges, and releases them. One transfer brings
-    all that to the GPU, where one launch moves each range to its result."""
+    """Moves the arrays that a user's CPU code returned to the GPU, in one transfer.
+
+    The host packs them behind a table of ranges and releases them. After the upload, one launch
+    copies each range to its result.
+    """
     results = emitter.new_results()
     sizes = [result.size for result in results]
     rooms = (sym.ceil_divide(size, VECTOR_BYTES) * VECTOR_BYTES for size in sizes)
@@ -120,7 +123,10 @@ def lower_scatter(emitter: Emitter, op: ops.Scatter, *operands: BufferSlice) -> 
     run("check indices", ["check"], indices.count, [indices, alarm], [alarm, *winners])
     if winners:
         most = np.iinfo(_POSITION).max
-        emitter.require(sym.at_most(indices.count, most), "expected at most 2**31 indices on a GPU")
+        emitter.require(
+            sym.at_most(indices.count, most),
+            "a scatter on a GPU takes fewer than 2**31 indices; split it, or run it on the CPU",
+        )
         run("find last indices", ["claim"], indices.count, [indices, alarm, *winners], winners)
     kernel: list[object] = ["scatter", dtype.itemsize]
     count = rows.count

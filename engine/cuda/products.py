@@ -1,4 +1,4 @@
-"""Matrix products, by cuBLASLt where it takes them, and attention."""
+"""Lowers matmul, to cuBLASLt where that takes it, and attention."""
 
 from __future__ import annotations
 
@@ -26,18 +26,19 @@ from ..tasks.axes import Axis, axes_of, lengthened, merged
 from ..tasks.blocks import Word
 from ..tasks.buffers import BufferSlice
 from . import images
-from .blas import DATA_TYPES, Blas, LibraryProduct, blas_on
+from .blas import DATA_TYPES, CublasLt, LibraryProduct, blas_on
 from .driver import driver
 from .launches import emit, grid_of, launch_of, scratch, words_of
 from .loops import emit_loop
 
-# What NVIDIA advises for its largest GPUs. A small product needs room only for a few partial sums.
+# The workspace that NVIDIA advises for its largest GPUs. A small matmul needs room only for a few
+# partial sums.
 _MOST_WORKSPACE, _PARTIAL_SUMS = 32 << 20, 4
 _MOST_SIZE = 2**31 - 1
 
 
 class _Finish(NamedTuple):
-    """An epilogue with its operands. The product's sums stand at `position`."""
+    """A matmul's fused epilogue with its operands. The matmul's result is operand `position`."""
 
     op: ops.Fused
     operands: Sequence[BufferSlice]
@@ -64,7 +65,7 @@ def lower_matmul(
     if epilogue or not blas:
         _emit_product(emitter, op.name, a, b, finish, out, blas, epilogue)
         return out
-    # The library with a loop behind it is faster than the engine's own kernel.
+    # cuBLASLt followed by an elementwise kernel is preferred to the built-in fused matmul.
     sums = out if out.dtype == sums_type.dtype else BufferSlice.new(sums_type, emitter.device)
     plain = _Finish(identity(sums_type), [sums], 0)
     _emit_product(emitter, op.own_name, a, b, plain, sums, blas, _LibraryEpilogue())
@@ -74,9 +75,12 @@ def lower_matmul(
 
 
 def _library_epilogue(
-    blas: Blas, finish: _Finish, operands: np.dtype, out: BufferSlice
+    blas: CublasLt, finish: _Finish, operands: np.dtype, out: BufferSlice
 ) -> _LibraryEpilogue | None:
-    """The library adds a bias, applies ReLU and rounds to the operands' dtype, in this order."""
+    """Returns `finish` as a cuBLASLt epilogue, or None if the library cannot compute it.
+
+    The library adds a bias, applies ReLU and rounds to the operands' dtype, in this order.
+    """
     formula, dtypes = finish.op.formula, (operands, ops.MatMul.sum_dtype(operands))
     if any(term.dtype not in dtypes for term in formula.terms if isinstance(term, Apply)):
         return None
@@ -88,7 +92,7 @@ def _library_epilogue(
         return isinstance(term, Element) and term.array == finish.position
 
     def pairs(term: Term, function: str) -> Iterator[tuple[Term, BufferSlice]]:
-        """Each way to read `term` as that function of a term and one of the other operands."""
+        """Yields each `(x, operand)` for which `term` is `function(x, operand)`, in any order."""
         sides = (
             list(map(uncast, term.operands)) if getattr(term, "function", "") == function else []
         )
@@ -117,7 +121,7 @@ def _emit_product(
     b: BufferSlice,
     finish: _Finish,
     out: BufferSlice,
-    blas: Blas | None,
+    blas: CublasLt | None,
     epilogue: _LibraryEpilogue | None,
 ) -> None:
     *batch, rows, columns = out.shape
@@ -146,7 +150,7 @@ def _emit_product(
         emit(emitter, name, image, arguments, blocks, reads, [out])
         return
 
-    # The library is column-major, so it computes the transpose, as that of `b` times that of `a`.
+    # cuBLASLt is column-major, so it computes the transposed result, `b.T @ a.T`.
     size, last = a.dtype.itemsize, axes[-1]
     left = _Operand.of(columns, depth, b_across // size, b_down // size)
     right = _Operand.of(depth, rows, a_across // size, a_down // size)
@@ -191,7 +195,7 @@ def _emit_product(
 
 
 class _Operand(NamedTuple):
-    """A matrix as the library takes it: with dense columns, or transposed."""
+    """A matrix as cuBLASLt takes it: column-major with a leading dimension, or transposed."""
 
     is_usable: Int
     is_transposed: Int
@@ -199,7 +203,7 @@ class _Operand(NamedTuple):
 
     @staticmethod
     def of(rows: Int, columns: Int, down: Int, across: Int) -> _Operand:
-        """Strides are in elements, and say nothing along an axis of size 1."""
+        """Describes a strided matrix. Strides are in elements, and ignored on axes of size 1."""
 
         def fit(length: Int, step: Int, count: Int, stride: Int) -> tuple[Int, Int]:
             leading = sym.select(sym.equal(count, 1), length, stride)
@@ -214,7 +218,7 @@ class _Operand(NamedTuple):
 
 
 def _is_matrix(x: BufferSlice) -> Int:
-    """Whether it may be dense along one of its last two axes."""
+    """Returns whether `x` may be contiguous along one of its last two axes."""
     pairs = zip(x.shape[-2:], x.layout.strides[-2:], strict=True)
     return int(any(size == 1 or step == 1 or sym.bounds(step) == (0, 1) for size, step in pairs))
 

@@ -1,4 +1,4 @@
-"""`copy_ranges` where an end is on a GPU."""
+"""`tl.copy_ranges` where the source or the target is on a GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .driver import Gpu, Handle, driver
 from .state import GpuState
 
 RANGES_IMAGE = images.built_in("memcpy", "ranges", RANGES)
-# Of staging memory on each GPU.
+# The most staging memory that stays allocated for each GPU between copies.
 _MOST_IDLE_BYTES = 64 << 20
 # Tiles are short, so a larger grid than usual evens out its last wave.
 _BLOCKS_PER_SLOT = 8
@@ -39,7 +39,10 @@ class _Tables:
 
 
 class RangeCopier:
-    """A kernel reaches pinned memory directly. Other host memory and other GPUs go through it."""
+    """Copies byte ranges to, from or between GPUs.
+
+    A kernel reaches pinned memory directly. Pageable memory and other GPUs are staged through it.
+    """
 
     def __init__(self) -> None:
         self._lanes: dict[str, Lanes] = {}
@@ -89,7 +92,7 @@ class RangeCopier:
         streams = [end.stream for end in ends]
         stream = chosen or streams[0] or CU_STREAM_LEGACY
         lanes = self._lanes.get(gpu.name) or self._lanes.setdefault(gpu.name, device.new_lanes())
-        function = address_of(images.Function(RANGES_IMAGE, gpu))
+        function = address_of(images.GpuKernel(RANGES_IMAGE, gpu))
         grid, block = (min(tiles, _BLOCKS_PER_SLOT * gpu.most_blocks), 1, 1), (gpu.threads, 1, 1)
         with lanes.taken(stream, lambda: Lane(device.new_state(), _Tables())) as (
             state,

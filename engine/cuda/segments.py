@@ -41,7 +41,7 @@ _CACHE_WORDS, _GRAPH_WORDS = rows.GRAPH_CACHE.itemsize // WORD, rows.GRAPH.items
 
 
 class Encoder:
-    """For one step. Its events and CUDA graphs go in the section's state."""
+    """Encodes one step as a task. Its events and CUDA graphs go in the section's state."""
 
     def __init__(self, gpu: Gpu, state: StateLayout) -> None:
         self._gpu, self._state = gpu, state
@@ -103,8 +103,13 @@ class Encoder:
             named = dict(zip((rows.LAUNCH.names or ())[1:], sizes, strict=True))
             function, arguments = arguments_of(step)
             if len(arguments) > (most := MOST_PARAMETER_BYTES // WORD):
-                problem = f"{step.name} needs {len(arguments)} words of arguments, and has {most}"
-                raise UnsupportedError(f"{step.location}: on a GPU, {problem}; use fewer axes")
+                problem = (
+                    f"{step.name} needs {len(arguments) * WORD:,} bytes of kernel parameters, "
+                    f"and CUDA allows {most * WORD:,}"
+                )
+                raise UnsupportedError(
+                    f"{step.location}: on a GPU, {problem}; reshape its arrays to fewer axes"
+                )
             launch = [*record(rows.LAUNCH, function=function, **named), *arguments]
             if not isinstance(step, LibraryProduct):
                 return Command.LAUNCH, launch
@@ -138,7 +143,7 @@ def _new_event(gpu: Gpu, words: np.ndarray) -> Handle:
 
 
 class _GraphCache:
-    """Owns the CUDA graphs that compiled code makes, which stand at the start of each entry."""
+    """Owns the CUDA graphs that compiled code builds. Each entry starts with a graph's handles."""
 
     def __init__(self, gpu: Gpu, entry_words: int, words: np.ndarray) -> None:
         entries = words[_CACHE_WORDS:].reshape(GRAPH_CAPACITY, entry_words)
@@ -152,7 +157,7 @@ def _destroy_graphs(gpu: Gpu, entries: np.ndarray) -> None:
 
 
 def _submit_again(status: int, block: np.ndarray) -> int:
-    """From the command that has failed, which has not started."""
+    """Retries a segment from the command that failed to start, and returns the last status."""
     [head] = block[: rows.SEGMENT.itemsize // WORD].view(rows.SEGMENT)
     [cache] = array_at(int(head["cache"]), (_CACHE_WORDS,), np.int64).view(rows.GRAPH_CACHE)
     return retried(status, lambda: native(_SEGMENT)(block.ctypes.data, int(cache["stopped"]), 1))

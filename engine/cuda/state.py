@@ -28,7 +28,7 @@ _locations: dict[str, int] = {}
 
 @functools.cache
 def lane_functions() -> SimpleNamespace:
-    """Those of `jit_kernels/cuda/lanes.py`."""
+    """Loads the compiled functions of `jit_kernels/cuda/lanes.py`, to be called with the GIL."""
     arities = {"take": 2, "order": 4, "hold": 2, "retire": 2}
     routines = {name: built_in("cuda.lanes", name) for name in arities}
     loader.load(routines.values())
@@ -40,12 +40,13 @@ def record_at(address: int) -> np.ndarray:
 
 
 def fault_words(device: str, location: str) -> tuple[BufferSlice, int]:
-    """Where a kernel reports a bad index, and the number by which it names `location`."""
+    """Returns the words in which a kernel reports a bad index, and its number for `location`."""
     words = BufferSlice.of_device_state(device, (GPU.names or ()).index("fault") * WORD)
     return words, _locations.setdefault(location, len(_locations) + 1)
 
 
 def take_fault(state: np.ndarray) -> InputError | None:
+    """Returns and clears the out-of-range index that a kernel has reported, if any."""
     row = state[0]
     if not (number := row["fault"]):
         return None
@@ -68,7 +69,7 @@ class GpuState(DeviceState):
         record["driver"], record["context"] = gpu.driver.table.ctypes.data, gpu.context
         for name, handle in self._handles.items():
             record[name] = handle.value
-        #: Its `LANE`, which is blank until it has one.
+        #: The `LANE` record, which is all zeros until `open_lane`.
         self.lane = np.zeros(1, LANE)
 
     def open_lane(self) -> None:
@@ -104,7 +105,10 @@ class GpuState(DeviceState):
         self.record["fault"] = 0
 
     def run_timed(self, count: int, location: str, block: np.ndarray) -> list[tuple[int, int]]:
-        """Events in a CUDA graph cannot be timed, so the commands go to the streams themselves."""
+        """Runs a segment, and returns the start and end of each command in nanoseconds.
+
+        Events in a CUDA graph cannot be timed, so the commands go straight to the streams.
+        """
         gpu, issue = self._gpu, native(_TIMED_SEGMENT, 2)
         events = [gpu.new_event(timed=True) for _ in range(2 * count)]
         handles = np.array([event.value for event in events], np.int64)
@@ -119,7 +123,10 @@ class GpuState(DeviceState):
         return list(zip(times[::2], times[1::2], strict=True))
 
     def _call(self, name: str, *arguments: int) -> None:
-        """After a failure nothing may be left running, since nothing holds its memory."""
+        """Calls one of `lane_functions`, and raises if it fails.
+
+        A failure first drains the stream, since nothing keeps the running work's memory alive.
+        """
         function = getattr(lane_functions(), name)
         with self._gpu.current():
             status = function(*arguments)

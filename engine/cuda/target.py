@@ -1,4 +1,4 @@
-"""CUDA, as the compiler sees it."""
+"""The compiler's half of the CUDA back end: its kernels, copies and segments."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def lower_call(emitter: Emitter, op: NumbaCall, *operands: BufferSlice) -> list[
             image = images.UserImage(
                 op.name, content, body_call.shareable, body.function, types, location
             )
-            function = images.Function(image, driver().gpu(emitter.device))
+            function = images.GpuKernel(image, driver().gpu(emitter.device))
             for asked, most, what in zip(
                 (threads, shared), function.limits(), _LIMITED, strict=True
             ):
@@ -75,11 +75,17 @@ def _parameters(body_call: BodyCall, location: str) -> list[Word | ByValue]:
         is_scalar = isinstance(position, int) and body_call.parameters[position].is_scalar
         x = body_call.slices[position] if isinstance(position, int) else None
         if x is None or (is_scalar and x.dtype.kind == "c"):
-            raise KernelError(f"{location}: expected arrays, real numbers and None as arguments")
+            raise KernelError(
+                f"{location}: a CUDA kernel takes only arrays, real numbers and None; pass a "
+                "complex number as an array, and the items of a tuple as separate arguments"
+            )
         if is_scalar:
             words.append(ByValue(x))
         else:
             words += [0, 0, x.count, x.dtype.itemsize, x, *x.shape, *x.strides]
     if len(words) > (most := nvidia.MOST_PARAMETER_BYTES // WORD):
-        raise KernelError(f"{location}: expected at most {most} words of arguments")
+        raise KernelError(
+            f"{location}: the kernel's parameters take {len(words) * WORD:,} bytes, and CUDA "
+            f"allows {most * WORD:,}; pass fewer arrays, or arrays with fewer axes"
+        )
     return words

@@ -1,11 +1,11 @@
-"""cuBLASLt. Each method named as in `BlasFunction` is that function of the library."""
+"""The simulated cuBLASLt. Each method named in `BlasFunction` is that function of the library."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,9 @@ from ...base.abi import GPU_ALIGNMENT
 from ...jit_kernels.layouts import nvidia as nv
 from ..native.ffi import array_at
 from . import objects
+from .gpus import SimulatedGpus
 from .objects import put, read
 from .streams import Work
-
-if TYPE_CHECKING:
-    from .driver import SimulatedDriver
 
 # By name, since NumPy knows bfloat16 only once an array brings it.
 _DTYPES = {
@@ -26,7 +24,7 @@ _DTYPES = {
     nv.CUDA_R_32F: "float32",
     nv.CUDA_R_64F: "float64",
 }
-#: The types of the computation, the scale, the operands and the result that go together.
+#: The supported combinations of compute, scale, operand and result types.
 _SUPPORTED = {
     (nv.CUBLAS_COMPUTE_64F, *[nv.CUDA_R_64F] * 3),
     (nv.CUBLAS_COMPUTE_32F, *[nv.CUDA_R_32F] * 3),
@@ -77,7 +75,7 @@ class Operation(_Descriptor):
 
 
 @dataclass
-class Layout(_Descriptor):
+class MatrixLayout(_Descriptor):
     KNOWN: ClassVar = {
         nv.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: ("i4", 1),
         nv.CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: ("i8", 0),
@@ -98,7 +96,7 @@ class Preference(_Descriptor):
 
 
 class _Matrices(NamedTuple):
-    """As the product takes them: transposed if it says so, and with strides in bytes."""
+    """A batch of matrices as the matmul reads it: after any transpose, with strides in bytes."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -110,7 +108,7 @@ class _Matrices(NamedTuple):
         return sum((size - 1) * stride for size, stride in pairs) + self.dtype.itemsize
 
 
-class _Problem(NamedTuple):
+class _MatmulProblem(NamedTuple):
     compute_type: int
     scale_type: int
     epilogue: int
@@ -120,27 +118,27 @@ class _Problem(NamedTuple):
 
 
 class _Algorithm(NamedTuple):
-    problem: _Problem
-    #: Of A, B, C and D.
+    problem: _MatmulProblem
+    #: The alignments of A, B, C and D.
     alignments: tuple[int, ...]
     workspace_size: int
 
 
 @dataclass
-class Library:
+class BlasHandle:
     device: int
 
 
-class Blas:
-    def __init__(self, driver: SimulatedDriver) -> None:
-        self._driver, self._handles = driver, driver.handles
+class SimulatedBlas:
+    def __init__(self, gpus: SimulatedGpus) -> None:
+        self._gpus, self._handles = gpus, gpus.handles
         self._algorithms: list[_Algorithm] = []
         self._loaded: set[int] = set()
-        #: NVIDIA does not say whether its ReLU does.
+        #: Whether the ReLU epilogue keeps NaN. NVIDIA does not document it, so tests try both.
         self.keeps_nan = True
 
     def cublasLtCreate(self, result: int) -> None:
-        put(result, self._handles.add(Library(self._driver.device)))
+        put(result, self._handles.add(BlasHandle(self._gpus.device)))
 
     def cublasLtMatmulDescCreate(self, result: int, compute_type: int, scale_type: int) -> None:
         put(result, self._handles.add(Operation(compute_type, scale_type)))
@@ -154,15 +152,15 @@ class Blas:
     def cublasLtMatrixLayoutCreate(
         self, result: int, type_: int, rows: int, columns: int, leading: int
     ) -> None:
-        put(result, self._handles.add(Layout(type_, rows, columns, leading)))
+        put(result, self._handles.add(MatrixLayout(type_, rows, columns, leading)))
 
     def cublasLtMatrixLayoutSetAttribute(
         self, handle: int, key: int, value: int, size: int
     ) -> None:
-        self._handles.get(handle, Layout).set(key, value, size)
+        self._handles.get(handle, MatrixLayout).set(key, value, size)
 
     def cublasLtMatrixLayoutDestroy(self, handle: int) -> None:
-        self._handles.destroy(handle, Layout)
+        self._handles.destroy(handle, MatrixLayout)
 
     def cublasLtMatmulPreferenceCreate(self, result: int) -> None:
         put(result, self._handles.add(Preference()))
@@ -222,7 +220,7 @@ class Blas:
     ) -> None:
         problem = self._problem(library, operation, a_layout, b_layout, c_layout, d_layout)
         [number] = set(read(algorithm, "u8", 8).tolist())
-        chosen, queue = self._algorithms[number], self._driver.stream(stream)
+        chosen, queue = self._algorithms[number], self._gpus.stream(stream)
         bias = self._handles.get(operation, Operation)[nv.CUBLASLT_MATMUL_DESC_BIAS_POINTER]
         scale = _DTYPES[problem.scale_type]
         _require(chosen.problem == problem, "the algorithm is for another problem")
@@ -235,18 +233,18 @@ class Blas:
         self._loaded.add(number)
 
         def scribble() -> None:
-            self._driver.check(workspace, workspace_size, 1)
+            self._gpus.check(workspace, workspace_size, 1)
             ctypes.memset(workspace, 0xFF, workspace_size)
 
         if chosen.workspace_size:
-            self._driver.streams.add(queue, Work("kernel", scribble))
+            self._gpus.streams.add(queue, Work("kernel", scribble))
         run = functools.partial(self._run, problem, a, b, bias, d)
-        self._driver.streams.add(queue, Work("kernel", run, fixed=problem.d.shape))
+        self._gpus.streams.add(queue, Work("kernel", run, fixed=problem.d.shape))
 
-    def _problem(self, library: int, handle: int, *layouts: int) -> _Problem:
+    def _problem(self, library: int, handle: int, *layouts: int) -> _MatmulProblem:
         operation = self._handles.get(handle, Operation)
-        a, b, c, d = (self._handles.get(layout, Layout) for layout in layouts)
-        _require(self._handles.get(library, Library).device == self._driver.device, "wrong GPU")
+        a, b, c, d = (self._handles.get(layout, MatrixLayout) for layout in layouts)
+        _require(self._handles.get(library, BlasHandle).device == self._gpus.device, "wrong GPU")
         types = operation.compute_type, operation.scale_type, a.type, d.type
         is_supported = types in _SUPPORTED and a.type == b.type and c == d
         objects.require(is_supported, f"types {types}", nv.CUBLAS_STATUS_NOT_SUPPORTED)
@@ -255,18 +253,18 @@ class Blas:
         result = _matrices(d, nv.CUBLAS_OP_N)
         (batches, m, n), k = result.shape, left.shape[2]
         _require((left.shape, right.shape) == ((batches, m, k), (batches, k, n)), "sizes differ")
-        return _Problem(
+        return _MatmulProblem(
             *types[:2], operation[nv.CUBLASLT_MATMUL_DESC_EPILOGUE], left, right, result
         )
 
     def _view(self, address: int, matrices: _Matrices) -> np.ndarray:
-        self._driver.check(address, matrices.extent, matrices.dtype.itemsize)
+        self._gpus.check(address, matrices.extent, matrices.dtype.itemsize)
         return array_at(address, matrices.shape, matrices.dtype, matrices.strides)
 
     @np.errstate(all="ignore")
-    def _run(self, problem: _Problem, a: int, b: int, bias: int, d: int) -> None:
+    def _run(self, problem: _MatmulProblem, a: int, b: int, bias: int, d: int) -> None:
         wide, out = _DTYPES[problem.scale_type], self._view(d, problem.d)
-        operands: list[Any] = [self._view(a, problem.a), self._view(b, problem.b)]
+        operands = [self._view(a, problem.a), self._view(b, problem.b)]
         is_apart = not any(np.may_share_memory(x, out) for x in operands)
         objects.require(is_apart, "the result overlaps an operand", nv.CUDA_ERROR_LAUNCH_FAILED)
         left, right = (x.astype(wide) for x in operands)
@@ -282,8 +280,8 @@ class Blas:
         out[...] = result
 
 
-def _matrices(layout: Layout, operation: int) -> _Matrices:
-    """Column-major."""
+def _matrices(layout: MatrixLayout, operation: int) -> _Matrices:
+    """Returns the shape and strides of a column-major layout, transposed if `operation` says so."""
     batches = layout[nv.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT]
     stride = layout[nv.CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET]
     dtype = np.dtype(_DTYPES[layout.type])

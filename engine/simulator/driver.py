@@ -1,30 +1,25 @@
-"""The driver's table of functions."""
+"""The simulated CUDA driver, as a table of C callbacks."""
 
 from __future__ import annotations
 
 import ctypes
 import inspect
-import math
-import operator
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ...jit_kernels.layouts import nvidia
 from ...jit_kernels.layouts.nvidia import BlasFunction, DriverFunction
 from ..native import forks
-from .blas import Blas
+from .blas import SimulatedBlas
+from .gpus import DEVICE_COUNT, LoadedKernel, SimulatedGpus, SimulatedKernel
 from .graphs import Graphs
-from .objects import DriverFailure, Handles, Memory, put, require
-from .streams import Event, Mark, Stream, Streams, Work
+from .objects import DriverFailure, put, require
+from .streams import Event, SimulatedStream, StreamPoint
 
-_DEVICES = 2
-# Those of an H100, but for its size.
+# The attributes of an H100, but with one multiprocessor.
 _ATTRIBUTES = {
     nvidia.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: 1,
     nvidia.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: 9,
@@ -35,42 +30,23 @@ _NAMES = {code: name.encode() for name, code in vars(nvidia).items() if "_ERROR_
 _NOT_INITIALIZED = 3
 _HARMLESS = {"cuGetErrorName", "cuCtxPushCurrent", "cuCtxPopCurrent"}
 
-_Sizes = tuple[int, ...]
-#: Decodes a launch's parameter pointers, grid, block and shared bytes into something to run.
-SimulatedKernel = Callable[[int, _Sizes, _Sizes, int], Callable[[], None]]
 
-
-@dataclass(eq=False)
-class Function:
-    device: int
-    kernel: SimulatedKernel
-    #: What its code declares, and what its registers allow. Numba's simulator knows of neither.
-    static_shared_bytes: int = 0
-    most_threads: int = nvidia.MOST_THREADS
-    #: Of dynamic shared memory, once it has been set.
-    most_shared_bytes: int | None = None
-
-
-class SimulatedDriver:
-    """Each method named as in `DriverFunction` is that function of the driver."""
+class SimulatedDriver(SimulatedGpus):
+    """The simulated driver. Each method named in `DriverFunction` is that driver function."""
 
     def __init__(self) -> None:
-        self.streams, self.handles, self.memory = Streams(), Handles(), Memory()
-        #: By function, and also "H2D", "D2H" and "D2D" for the transfers that have run.
-        self.calls: Counter[str] = Counter()
+        super().__init__()
         #: The statuses for the next calls of a function to return.
         self.injected: dict[str, list[int]] = {}
         self.sticky, self.last_problem = 0, ""
         self._kernels: list[SimulatedKernel] = []
-        self._legacy = [Stream(device) for device in range(_DEVICES)]
-        self._threads = threading.local()
         self._lock, self._process = forks.new_lock(), os.getpid()
-        self.graphs, self.blas = Graphs(self), Blas(self)
-        self._callbacks: list[Any] = []
+        self.graphs, self.blas = Graphs(self), SimulatedBlas(self)
+        self._callbacks: list[object] = []
         self.addresses = [self._address(function.name) for function in DriverFunction]
         self.blas_addresses = [self._address(function.name) for function in BlasFunction]
 
-    def function_named(self, name: str) -> Callable[..., Any]:
+    def function_named(self, name: str) -> Callable[..., int | None]:
         return next(getattr(x, name) for x in (self, self.graphs, self.blas) if hasattr(x, name))
 
     def image_of(self, kernel: SimulatedKernel) -> bytes:
@@ -79,58 +55,14 @@ class SimulatedDriver:
             return str(len(self._kernels) - 1).encode()
 
     def adopt(self, array: np.ndarray) -> None:
-        """Takes the memory of one of the Numba simulator's device arrays as the first GPU's."""
+        """Registers a device array of Numba's simulator as memory of the first GPU."""
         with self._lock:
             self.memory.adopt(array)
 
-    def hold(self, stream: int) -> Mark:
-        """Stops a stream of the first GPU until the mark is set as passed."""
-        self.streams.wait(self._stream_on(0, stream), mark := Mark())
+    def hold(self, stream: int) -> StreamPoint:
+        """Blocks a stream of the first GPU until the caller marks the returned point as passed."""
+        self.streams.wait(self._stream_on(0, stream), mark := StreamPoint())
         return mark
-
-    def check(self, address: int, size: int, alignment: int = 0) -> None:
-        """Raises unless the running kernel may touch these bytes."""
-        illegal, device = nvidia.CUDA_ERROR_ILLEGAL_ADDRESS, self.streams.device
-        if self.memory.block(address, size, illegal).device not in (None, device):
-            raise DriverFailure(illegal, f"a kernel on GPU {device} touches another's memory")
-        if address % (alignment or size):
-            raise DriverFailure(
-                nvidia.CUDA_ERROR_MISALIGNED_ADDRESS, f"{size} bytes at {address:#x}"
-            )
-
-    @property
-    def device(self) -> int:
-        require(self._contexts, "no context is current", nvidia.CUDA_ERROR_INVALID_CONTEXT)
-        return self._contexts[-1] - 1
-
-    def stream(self, handle: int) -> Stream:
-        stream = self._stream_on(self.device, handle)
-        is_ours = stream.device == self.device
-        require(is_ours, "the stream is of another context", nvidia.CUDA_ERROR_INVALID_HANDLE)
-        return stream
-
-    def kernel(self, handle: int, grid: _Sizes, block: _Sizes, shared: int, pointers: int) -> Work:
-        function, limits = self.handles.get(handle, Function), nvidia.MOST_GRID + nvidia.MOST_BLOCK
-        require(function.device == self.device, "the function is of another context")
-        fits = all(map(operator.le, grid + block, limits)) and min(*grid, *block) > 0
-        require(fits and math.prod(block) <= nvidia.MOST_THREADS, f"a grid {grid} of {block}")
-        status = nvidia.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-        require(math.prod(block) <= function.most_threads, f"a block of {block} threads", status)
-        most = function.most_shared_bytes or nvidia.MOST_SHARED_BYTES - function.static_shared_bytes
-        require(0 <= shared <= most, f"{shared} bytes of shared memory")
-        return Work("kernel", function.kernel(pointers, grid, block, shared))
-
-    def copy(self, target: int, source: int, size: int) -> Work:
-        """Pageable memory is refused, since a real copy from it may block."""
-        blocks = [self.memory.block(end, size) for end in (source, target)]
-
-        def run() -> None:
-            is_kept = blocks == [self.memory.find(end, size) for end in (source, target)]
-            require(is_kept, "an end of a copy has been freed", nvidia.CUDA_ERROR_ILLEGAL_ADDRESS)
-            self.calls["2".join("H" if block.device is None else "D" for block in blocks)] += 1
-            ctypes.memmove(target, source, size)
-
-        return Work("copy", run, fixed=[block.device for block in blocks])
 
     def _address(self, name: str) -> int:
         method = self.function_named(name)
@@ -142,7 +74,7 @@ class SimulatedDriver:
             with self._lock:
                 self.calls[name] += 1
                 try:
-                    # A thread that is lost may have been half-way through a call.
+                    # A thread that a fork left behind may have been half-way through a call.
                     is_ours = name in _HARMLESS or os.getpid() == self._process
                     require(is_ours, "CUDA cannot be used across a fork", _NOT_INITIALIZED)
                     injected = self.injected.get(name) or [0]
@@ -162,18 +94,7 @@ class SimulatedDriver:
         self._callbacks.append(callback := ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(guarded))
         return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
-    @property
-    def _contexts(self) -> list[int]:
-        return vars(self._threads).setdefault("contexts", [])
-
-    def _stream_on(self, device: int, handle: int) -> Stream:
-        if handle == nvidia.CU_STREAM_PER_THREAD:
-            return vars(self._threads).setdefault(f"stream{device}", Stream(device))
-        if handle in (0, nvidia.CU_STREAM_LEGACY):
-            return self._legacy[device]
-        return self.handles.get(handle, Stream)
-
-    def _uncaptured(self, handle: int) -> Stream:
+    def _uncaptured(self, handle: int) -> SimulatedStream:
         stream, status = self.stream(handle), nvidia.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
         require(stream.captured is None, "the stream is being captured", status)
         return stream
@@ -190,7 +111,7 @@ class SimulatedDriver:
         ctypes.c_char_p.from_address(result).value = _NAMES.get(status)
 
     def cuDeviceGetCount(self, result: int) -> None:
-        put(result, _DEVICES, ctypes.c_int)
+        put(result, DEVICE_COUNT, ctypes.c_int)
 
     def cuDeviceGet(self, result: int, ordinal: int) -> None:
         put(result, ordinal, ctypes.c_int)
@@ -217,7 +138,7 @@ class SimulatedDriver:
         put(result, self.memory.allocate(size, None))
 
     def cuMemFree(self, address: int) -> None:
-        """It does not wait, as the real one may, so work that is still queued then fails."""
+        """Frees at once, so queued work that uses the memory fails. The real driver may wait."""
         self.memory.free(address)
 
     cuMemFreeHost = cuMemFree
@@ -233,13 +154,13 @@ class SimulatedDriver:
 
     def cuModuleLoadData(self, result: int, image: int) -> None:
         kernel = self._kernels[int(ctypes.string_at(image))]
-        put(result, self.handles.add(Function(self.device, kernel)))
+        put(result, self.handles.add(LoadedKernel(self.device, kernel)))
 
     def cuModuleGetFunction(self, result: int, module: int, name: int) -> None:
         put(result, module)
 
     def cuFuncGetAttribute(self, result: int, attribute: int, function: int) -> None:
-        found = self.handles.get(function, Function)
+        found = self.handles.get(function, LoadedKernel)
         values = {
             nvidia.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: found.most_threads,
             nvidia.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: found.static_shared_bytes,
@@ -248,7 +169,7 @@ class SimulatedDriver:
         put(result, values[attribute], ctypes.c_int)
 
     def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
-        found = self.handles.get(function, Function)
+        found = self.handles.get(function, LoadedKernel)
         limit = _ATTRIBUTES[nvidia.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN]
         is_known = attribute == nvidia.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         fits = value + found.static_shared_bytes <= limit
@@ -275,10 +196,10 @@ class SimulatedDriver:
         )
 
     def cuStreamCreate(self, result: int, flags: int) -> None:
-        put(result, self.handles.add(Stream(self.device)))
+        put(result, self.handles.add(SimulatedStream(self.device)))
 
     def cuStreamDestroy(self, stream: int) -> None:
-        self.handles.destroy(stream, Stream)
+        self.handles.destroy(stream, SimulatedStream)
 
     def cuStreamGetId(self, stream: int, result: int) -> None:
         put(result, self.stream(stream).id)

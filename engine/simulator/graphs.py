@@ -1,61 +1,58 @@
-"""CUDA graphs. Each method named as in `DriverFunction` is that function of the driver."""
+"""Simulated CUDA graphs. Each method named in `DriverFunction` is that driver function."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ...jit_kernels.layouts import nvidia
+from .gpus import SimulatedGpus
 from .objects import DriverFailure, put, read, require
-from .streams import Mark, Stream, Work
-
-if TYPE_CHECKING:
-    from .driver import SimulatedDriver
+from .streams import SimulatedStream, StreamPoint, Work
 
 
 @dataclass(eq=False)
-class Node:
+class GraphNode:
     kind: str
-    after: list[Node]
-    #: In order. Only a child graph has several.
+    after: list[GraphNode]
+    #: The node's work, in order. Only a child graph has several items.
     work: list[Work]
 
 
 @dataclass(eq=False)
-class Graph:
-    nodes: dict[int, Node] = field(default_factory=dict)
+class CudaGraph:
+    nodes: dict[int, GraphNode] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Executable:
-    work: dict[Node, list[Work]]
+class GraphExec:
+    work: dict[GraphNode, list[Work]]
     #: A launch waits for the one before it.
-    last: Mark = field(default_factory=lambda: Mark(passed=True))
+    last: StreamPoint = field(default_factory=lambda: StreamPoint(passed=True))
 
 
 class Graphs:
-    def __init__(self, driver: SimulatedDriver) -> None:
-        self._driver, self._handles, self._streams = driver, driver.handles, driver.streams
+    def __init__(self, gpus: SimulatedGpus) -> None:
+        self._gpus, self._handles, self._streams = gpus, gpus.handles, gpus.streams
 
     def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
-        queue = self._driver.stream(stream)
+        queue = self._gpus.stream(stream)
         can = stream not in (0, nvidia.CU_STREAM_LEGACY) and queue.captured is None
         require(can, "it cannot be captured", nvidia.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
         queue.captured = []
 
     def cuStreamEndCapture(self, stream: int, result: int) -> None:
-        queue, graph = self._driver.stream(stream), Graph()
+        queue, graph = self._gpus.stream(stream), CudaGraph()
         if queue.captured is None:
             raise DriverFailure(nvidia.CUDA_ERROR_ILLEGAL_STATE, "it is not being captured")
         for work in queue.captured:
-            node = Node(work.kind, [*graph.nodes.values()][-1:], [work])
+            node = GraphNode(work.kind, [*graph.nodes.values()][-1:], [work])
             graph.nodes[self._handles.add(node)] = node
         queue.captured = None
         put(result, self._handles.add(graph))
 
     def cuGraphCreate(self, result: int, flags: int) -> None:
-        put(result, self._handles.add(Graph()))
+        put(result, self._handles.add(CudaGraph()))
 
     def cuGraphAddKernelNode(
         self, result: int, graph: int, after: int, count: int, parameters: int
@@ -73,8 +70,8 @@ class Graphs:
         self._add(result, graph, after, count, "child", self._child(child))
 
     def cuGraphInstantiateWithFlags(self, result: int, graph: int, flags: int) -> None:
-        nodes = self._handles.get(graph, Graph).nodes.values()
-        put(result, self._handles.add(Executable({node: node.work for node in nodes})))
+        nodes = self._handles.get(graph, CudaGraph).nodes.values()
+        put(result, self._handles.add(GraphExec({node: node.work for node in nodes})))
 
     def cuGraphExecKernelNodeSetParams(self, executable: int, node: int, parameters: int) -> None:
         self._set(executable, node, "kernel", self._kernel(parameters))
@@ -88,12 +85,18 @@ class Graphs:
         self._set(executable, node, "child", self._child(child))
 
     def cuGraphLaunch(self, executable: int, stream: int) -> None:
-        """Each chain of nodes gets a stream of its own."""
-        graph, origin = self._handles.get(executable, Executable), self._driver.stream(stream)
+        """Enqueues a graph, with a stream of its own for each chain of nodes."""
+        graph, origin = self._handles.get(executable, GraphExec), self._gpus.stream(stream)
         self._streams.wait(origin, graph.last)
-        start, marks, tails = self._streams.record(origin), dict[Node, Mark](), dict[Node, Stream]()
+        start, marks, tails = (
+            self._streams.record(origin),
+            dict[GraphNode, StreamPoint](),
+            dict[GraphNode, SimulatedStream](),
+        )
         for node, work in graph.work.items():
-            chain = next((tails.pop(n) for n in node.after if n in tails), Stream(origin.device))
+            chain = next(
+                (tails.pop(n) for n in node.after if n in tails), SimulatedStream(origin.device)
+            )
             for mark in [marks[earlier] for earlier in node.after] or [start]:
                 self._streams.wait(chain, mark)
             for item in work:
@@ -104,24 +107,27 @@ class Graphs:
         graph.last = self._streams.record(origin)
 
     def cuGraphDestroy(self, graph: int) -> None:
-        for node in self._handles.get(graph, Graph).nodes:
-            self._handles.destroy(node, Node)
-        self._handles.destroy(graph, Graph)
+        for node in self._handles.get(graph, CudaGraph).nodes:
+            self._handles.destroy(node, GraphNode)
+        self._handles.destroy(graph, CudaGraph)
 
     def cuGraphExecDestroy(self, executable: int) -> None:
-        self._handles.destroy(executable, Executable)
+        self._handles.destroy(executable, GraphExec)
 
     def _add(
         self, result: int, graph: int, after_at: int, count: int, kind: str, work: list[Work]
     ) -> None:
-        nodes, after = self._handles.get(graph, Graph).nodes, read(after_at, "i8", count).tolist()
+        nodes, after = (
+            self._handles.get(graph, CudaGraph).nodes,
+            read(after_at, "i8", count).tolist(),
+        )
         require(len(nodes.keys() & after) == count, "a dependency is repeated or of another graph")
-        node = Node(kind, [nodes[handle] for handle in after], work)
+        node = GraphNode(kind, [nodes[handle] for handle in after], work)
         nodes[handle := self._handles.add(node)] = node
         put(result, handle)
 
     def _set(self, executable: int, handle: int, kind: str, work: list[Work]) -> None:
-        graph, node = self._handles.get(executable, Executable), self._handles.get(handle, Node)
+        graph, node = self._handles.get(executable, GraphExec), self._handles.get(handle, GraphNode)
         require(node in graph.work and node.kind == kind, f"the graph has no such {kind} node")
         if _kinds(work) != _kinds(node.work):
             raise DriverFailure(nvidia.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE, "its topology changes")
@@ -130,7 +136,7 @@ class Graphs:
     def _kernel(self, parameters: int) -> list[Work]:
         [node] = read(parameters, nvidia.CUDA_KERNEL_NODE_PARAMS).tolist()
         function, *sizes, shared, pointers = node[:9]
-        return [self._driver.kernel(function, tuple(sizes[:3]), tuple(sizes[3:]), shared, pointers)]
+        return [self._gpus.kernel(function, tuple(sizes[:3]), tuple(sizes[3:]), shared, pointers)]
 
     def _copy(self, parameters: int, context: int) -> list[Work]:
         [copy] = read(parameters, nvidia.CUDA_MEMCPY3D)
@@ -138,15 +144,18 @@ class Graphs:
         is_plain = types == {nvidia.CU_MEMORYTYPE_UNIFIED} and copy["Height"] == copy["Depth"] == 1
         require(context and is_plain and copy["WidthInBytes"], "expected some bytes in a row")
         return [
-            self._driver.copy(*(int(copy[n]) for n in ("dstDevice", "srcDevice", "WidthInBytes")))
+            self._gpus.copy(*(int(copy[n]) for n in ("dstDevice", "srcDevice", "WidthInBytes")))
         ]
 
     def _child(self, graph: int) -> list[Work]:
-        return [w for node in self._handles.get(graph, Graph).nodes.values() for w in node.work]
+        return [w for node in self._handles.get(graph, CudaGraph).nodes.values() for w in node.work]
 
 
 def _updated(old: Work, new: Work) -> Work:
-    """The driver refuses to move a copy's end to other memory, but silently keeps old clusters."""
+    """Returns a node's work after an update, with the driver's restrictions.
+
+    The driver refuses to move a copy's end to other memory, but silently keeps old clusters.
+    """
 
     def fail() -> None:
         raise DriverFailure(nvidia.CUDA_ERROR_LAUNCH_FAILED, "a kernel has another's clusters")

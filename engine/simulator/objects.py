@@ -6,9 +6,10 @@ import bisect
 import ctypes
 import itertools
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.abi import GPU_ALIGNMENT
 from ...jit_kernels.layouts import nvidia
@@ -30,19 +31,24 @@ def require(condition: object, problem: str, status: int = nvidia.CUDA_ERROR_INV
         raise DriverFailure(status, problem)
 
 
-def put(pointer: int, value: int, type_: Any = ctypes.c_int64) -> None:
+def put(
+    pointer: int, value: int, type_: type[ctypes.c_int64 | ctypes.c_int] = ctypes.c_int64
+) -> None:
     type_.from_address(pointer).value = value
 
 
-def read(pointer: int, dtype: Any, count: int = 1) -> np.ndarray:
+def read(pointer: int, dtype: DTypeLike, count: int = 1) -> np.ndarray:
     return np.frombuffer(ctypes.string_at(pointer, count * np.dtype(dtype).itemsize), dtype)
 
 
 class Handles:
-    """As in the driver, a new object takes the handle of the last of its kind to go."""
+    """Maps handles to objects.
+
+    As in the driver, the last freed handle of a kind is reused first.
+    """
 
     def __init__(self) -> None:
-        self._objects: dict[int, Any] = {}
+        self._objects: dict[int, object] = {}
         self._freed: dict[type, list[int]] = {}
         self._numbers = itertools.count(1000)
 
@@ -67,17 +73,17 @@ class Handles:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class MemoryBlock:
     start: int
     end: int
-    #: None for pinned memory.
+    #: The GPU's ordinal, or None for pinned host memory.
     device: int | None
-    owner: Any
+    owner: np.ndarray | None
 
 
-class Memory:
+class AddressSpace:
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
+        self._blocks: list[MemoryBlock] = []
 
     def allocate(self, size: int, device: int | None) -> int:
         require(size > 0, "no bytes are asked for")
@@ -85,7 +91,7 @@ class Memory:
         memory = allocate(size + GPU_ALIGNMENT)
         memory = memory[-memory.ctypes.data % GPU_ALIGNMENT :][:size]
         memory.fill(0xFF)
-        self._insert(Block(memory.ctypes.data, memory.ctypes.data + size, device, memory))
+        self._insert(MemoryBlock(memory.ctypes.data, memory.ctypes.data + size, device, memory))
         return memory.ctypes.data
 
     def free(self, address: int) -> None:
@@ -94,26 +100,29 @@ class Memory:
     def adopt(self, array: np.ndarray) -> None:
         low, high = np.lib.array_utils.byte_bounds(array)
         if not self.find(low, high - low):
-            self._insert(Block(low, high, 0, None))
+            self._insert(MemoryBlock(low, high, 0, None))
 
-    def find(self, address: int, size: int) -> Block | None:
+    def find(self, address: int, size: int) -> MemoryBlock | None:
         position = bisect.bisect(self._blocks, address, key=lambda block: block.start)
         inside = position and address + size <= self._blocks[position - 1].end
         return self._blocks[position - 1] if inside else None
 
     def ranges_for(self, device: int) -> list[tuple[int, int]]:
-        """The start and the end of each block that a kernel on this GPU may touch."""
+        """Returns the start and end of each allocation that a kernel on `device` may touch."""
         return [(x.start, x.end) for x in self._blocks if x.device in (None, device)]
 
     def block(
         self, address: int, size: int, status: int = nvidia.CUDA_ERROR_INVALID_VALUE
-    ) -> Block:
+    ) -> MemoryBlock:
         if (block := self.find(address, size)) is None:
             raise DriverFailure(status, f"{size} bytes at {address:#x} are in no allocation")
         return block
 
-    def _insert(self, new: Block) -> None:
-        """A block that it overlaps was adopted, and NumPy has since freed it."""
+    def _insert(self, new: MemoryBlock) -> None:
+        """Adds an allocation.
+
+        Any that it overlaps was adopted from NumPy, which has since freed it.
+        """
         blocks = [b for b in self._blocks if b.end <= new.start or new.end <= b.start]
         bisect.insort(blocks, new, key=lambda block: block.start)
         self._blocks = blocks

@@ -120,10 +120,10 @@ def describe(image, table, threads):
 def compile_all(group):
     # The simulated driver only takes the constants here, and describes a real device.
     simulator = SimulatedDriver()
-    offline = driver.Driver(simulator.addresses)
+    offline = driver.CudaDriver(simulator.addresses)
     driver._driver, products.blas_on = lambda: offline, lambda gpu: None
-    images.Function.limits = lambda function: (1024, 48 << 10)
-    images.Function.compile = images.Function.link = lambda *_: Loaded(0)
+    images.GpuKernel.limits = lambda function: (1024, 48 << 10)
+    images.GpuKernel.compile = images.GpuKernel.link = lambda *_: Loaded(0)
     # NVRTC, which compiles what float16 arithmetic calls, asks only whether to warn.
     _program.driver_version = lambda: (13, 0, 0)
     steps = [step for report in reports_of(group) for step in report._schedule.listed_steps()]

@@ -134,7 +134,7 @@ def test_only_its_id_tells_a_stream_from_all_others(gpu):
 def test_a_launch_beyond_the_limits_is_refused(gpu, grid, block, shared):
     words = np.zeros(3, np.int64)
     pointers = address(words) + 8 * np.arange(3)
-    function = address_of(images.Function(images.built_in("memcpy", "clean", CLEAN, 2), gpu))
+    function = address_of(images.GpuKernel(images.built_in("memcpy", "clean", CLEAN, 2), gpu))
 
     def launch(*sizes):
         return gpu.driver.attempt(

@@ -9,7 +9,7 @@ import thunkline as tl
 from support import assert_same, check, f32, floats
 from support.devices import to_device
 from thunkline.engine.simulator import graphs
-from thunkline.engine.simulator.graphs import Executable, Graph
+from thunkline.engine.simulator.graphs import CudaGraph, GraphExec
 from thunkline.engine.simulator.objects import DriverFailure
 from thunkline.engine.simulator.streams import Work
 from thunkline.jit_kernels.layouts.submission import GRAPH_CAPACITY, MOST_DIRECT
@@ -68,15 +68,15 @@ def test_each_set_of_active_commands_has_a_graph_and_the_cache_is_bounded(simula
         return [-x for x in arrays]
 
     gc.collect()
-    before = [simulator.handles.count(kind) for kind in (Executable, Graph)]
+    before = [simulator.handles.count(kind) for kind in (GraphExec, CudaGraph)]
     executable, count = tl.jit(negated, device="cuda"), GRAPH_CAPACITY + 2
     for empty in [*range(count), count - 1, count - 2]:
         arrays = [floats(0 if n == empty else 2, seed=empty) for n in range(count)]
         check(negated, *arrays, executable=executable)
     assert simulator.calls["cuGraphInstantiateWithFlags"] == count
-    assert simulator.handles.count(Executable) - before[0] == GRAPH_CAPACITY
+    assert simulator.handles.count(GraphExec) - before[0] == GRAPH_CAPACITY
     executable.close()
-    assert [simulator.handles.count(kind) for kind in (Executable, Graph)] == before
+    assert [simulator.handles.count(kind) for kind in (GraphExec, CudaGraph)] == before
 
 
 def test_a_graph_does_not_outlive_an_arena_that_it_copies_from(simulator):

@@ -70,7 +70,7 @@ def test_the_library_adds_the_bias(dtype):
 @pytest.mark.simulator
 @pytest.mark.parametrize("keeps_nan", [True, False])
 def test_the_library_applies_relu_only_if_that_keeps_nan(simulator, monkeypatch, keeps_nan):
-    library = blas.Blas(driver().gpu("cuda:0"), simulator.blas_addresses)
+    library = blas.CublasLt(driver().gpu("cuda:0"), simulator.blas_addresses)
     monkeypatch.setattr(products, "blas_on", lambda gpu: library)
     monkeypatch.setattr(simulator.blas, "keeps_nan", keeps_nan)
     x = np.where(X > 1.5, np.nan, X)

@@ -18,7 +18,8 @@ import numpy as np
 from cuda.core import _program
 
 from thunkline.engine.cuda import backend, blas, driver, images
-from thunkline.engine.simulator.driver import Function, SimulatedDriver
+from thunkline.engine.simulator.driver import SimulatedDriver
+from thunkline.engine.simulator.gpus import LoadedKernel
 from thunkline.engine.simulator.objects import DriverFailure, put, read
 from thunkline.jit_kernels.cuda.toolchain import Program
 from thunkline.jit_kernels.layouts.nvidia import MOST_THREADS
@@ -71,7 +72,7 @@ class PtxDriver(SimulatedDriver):
         limit = translation.most_threads or most_threads(resources(program, (9, 0))["registers"])
         machine()
         kernel = functools.partial(self._prepare, translation, library(translation.source))
-        function = Function(self.device, kernel, translation.static_shared_bytes, limit)
+        function = LoadedKernel(self.device, kernel, translation.static_shared_bytes, limit)
         put(result, self.handles.add(function))
 
     def _prepare(self, translation, code, pointers, grid, block, shared):
@@ -94,7 +95,7 @@ class PtxDriver(SimulatedDriver):
                 raise DriverFailure(status, ctypes.string_at(problem).decode())
 
 
-class _Driver(driver.Driver):
+class _Driver(driver.CudaDriver):
     def error(self, location, status):
         error = super().error(location, status)
         return type(error)(f"{error}: {SIMULATOR.last_problem}")
