@@ -1,4 +1,4 @@
-"""What the blocks of a user's tiled kernel need to accumulate into one array on the CPU."""
+"""`tl.atomic_add`, with which the blocks of a user's CPU kernel accumulate into one array."""
 
 from __future__ import annotations
 
@@ -13,7 +13,37 @@ from numba.extending import intrinsic
 
 @intrinsic
 def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-    """`array[index] += value` as one step, inside a Numba function. Returns the old element."""
+    """Adds `value` to `array[index]` atomically, inside a Numba-compiled CPU kernel.
+
+    It lets the blocks of a kernel, which run on several threads, accumulate into one array. As
+    with `numba.cuda.atomic.add`, it orders no other reads or writes. Python cannot call it.
+
+    Parameters
+    ----------
+    array : numpy.ndarray
+        A writable array of integers or floats.
+    index : int or tuple of int
+        One index for each axis. A negative index counts from the end.
+    value : int or float
+        The number to add, which is converted to the array's dtype.
+
+    Returns
+    -------
+    int or float
+        The element as it was before the addition.
+
+    Examples
+    --------
+    >>> import numba
+    >>> @numba.njit
+    ... def count(values, counts):
+    ...     for value in values:
+    ...         tl.atomic_add(counts, value, 1)
+    >>> counts = np.zeros(3, np.int64)
+    >>> count(np.array([0, 2, 2]), counts)
+    >>> counts
+    array([1, 0, 2])
+    """
     indices = tuple(index) if isinstance(index, types.BaseTuple) else (index,)
     if not (
         isinstance(array, types.Array)
@@ -47,6 +77,6 @@ def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     return array.dtype(array, index, array.dtype), generate
 
 
-# `tl.atomic_add` imports this module on first use, which may be while Numba types a kernel. By then
-# it has read the declarations that it knows of.
+# `tl.atomic_add` imports this module on first use, which may be while Numba types a kernel. Numba
+# has read its registries by then, so it must read them again.
 cpu_target.typing_context.refresh()

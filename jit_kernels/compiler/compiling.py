@@ -24,13 +24,13 @@ from ...base import system
 from ..layouts.host import ObjectCode, host
 from . import direct
 
-#: Code that turns values into Python objects, as to raise an exception with a computed message,
-#: needs an environment. Where it would hold nothing, this one serves.
+#: Code that boxes Python objects, as to raise an exception with a computed message, needs a Numba
+#: environment. This one serves wherever that would be empty.
 BLANK_ENVIRONMENT = environment.Environment({})
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
-    """LLVM code that is only ever linked into something else."""
+    """A Numba library that skips optimisation, since it is only ever linked into an entry point."""
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
         module.data_layout = self._final_module.data_layout
@@ -58,7 +58,7 @@ def _call(context: Any, builder: ir.IRBuilder, lowered: Any, values: Any) -> ir.
 
 
 def njit(function: Callable[..., Any]) -> Any:
-    """Makes `function` callable from compiled code, and from there only."""
+    """Makes `function` callable from compiled code only. It is lowered once for each signature."""
     lower = functools.cache(functools.partial(_lower, function))
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
@@ -76,13 +76,13 @@ def njit(function: Callable[..., Any]) -> Any:
 
 
 def _words(function: Callable[..., Any]) -> tuple[Any, ...]:
-    """An entry point is a C function that takes and returns 64-bit integers."""
+    """Returns the parameter types of an entry point: a C function of 64-bit integers."""
     return (types.int64,) * function.__code__.co_argcount
 
 
 @global_compiler_lock
 def entry_module(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
-    """LLVM code that exports `function` as `symbol`, and nothing else."""
+    """Returns an LLVM module that exports `function` as `symbol`, and nothing else."""
     lowered, word = _lower(function, _words(function), types.int64), ir.IntType(64)
     wrapper = lowered.library.create_ir_module(symbol)
     entry = ir.Function(wrapper, ir.FunctionType(word, [word] * len(_words(function))), symbol)
@@ -99,9 +99,10 @@ def entry_module(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
 
 
 def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
-    """Code that exports `function` as `symbol`.
+    """Returns object code that exports `function` as `symbol`.
 
-    None if it would hold addresses or Python objects, which are valid in this process alone.
+    Returns None if the code would hold addresses or Python objects, which are valid only in this
+    process.
     """
     module, pruning = entry_module(function, symbol), llvm.create_new_module_pass_manager()
     pruning.add_global_dead_code_eliminate_pass()
@@ -118,13 +119,13 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
 
 
 def generated_code(source: str, symbol: str) -> ObjectCode:
-    """Code that exports the function of generated `source` as `symbol`."""
+    """Returns object code that exports the function of generated `source` as `symbol`."""
     module = llvm.parse_assembly(str(direct.translate(source, symbol, host().triple)))
     return _assembled(module, [])
 
 
 def _passes(machine: llvm.TargetMachine) -> llvm.PassBuilder:
-    # Loops that gain from vectors already have them.
+    # The kernels are vectorised explicitly, so LLVM's vectorisers and unroller are off.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     return llvm.create_pass_builder(machine, tuning)
@@ -151,7 +152,7 @@ def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
 
 
 def in_process(function: Callable[..., Any]) -> Any:
-    """An entry point in Numba's own engine, for code that `object_code` cannot make."""
+    """Compiles an entry point with Numba's own JIT, for code that `object_code` refuses."""
     return numba.cfunc(types.int64(*_words(function)))(function)
 
 

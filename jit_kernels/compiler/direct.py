@@ -25,7 +25,7 @@ _COMPARISONS[ast.Gt] = ">"
 
 
 def translate(source: str, symbol: str, triple: str) -> ir.Module:
-    """A module that exports the function of `source` as `symbol`."""
+    """Returns an LLVM module that exports the function of `source` as `symbol`."""
     [definition] = ast.parse(source).body
     assert isinstance(definition, ast.FunctionDef)
     module, names = ir.Module(symbol), [parameter.arg for parameter in definition.args.args]
@@ -44,7 +44,8 @@ class _Translator(ast.NodeVisitor):
         builder.position_at_end(start)
         names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
         self._stores = Counter(node.id for node in names if isinstance(node.ctx, ast.Store))
-        #: The latest value of each. One that is assigned more than once is loaded from its slot.
+        #: The latest value of each variable. One that is assigned more than once is loaded from its
+        #: stack slot.
         self.variables: dict[str, Any] = {}
         self._slots: dict[tuple[str, ir.Type], ir.Value] = {}
         self._exits: list[ir.Block] = []
@@ -165,7 +166,10 @@ class _Translator(ast.NodeVisitor):
         return at(self._builder, self._word(word), I8)
 
     def call_stack(self, size: ast.expr) -> ir.Value:
-        """LLVM keeps it in registers if all offsets are constant and no function gets it."""
+        """Allocates `size` bytes on the stack.
+
+        LLVM keeps them in registers if all offsets are constant and the address never escapes.
+        """
         with self._builder.goto_entry_block():
             memory = self._builder.alloca(ir.ArrayType(I8, self.visit(size)))
             memory.align = 32

@@ -1,4 +1,4 @@
-"""Sums of products of bytes, by the best instruction that the CPU has."""
+"""Dot products of 8-bit integers, by the best instruction that the CPU has."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from .intrinsics import I8, call_named
 from .lanes import Lanes
 
 _INT16 = np.dtype(np.int16)
-# By the lanes of int32.
+# The x86 intrinsics, by the count of int32 lanes.
 _PAIRS_OF_BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIRS_OF_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-#: What `add_dots` wants taken off its unsigned bytes, so that they are signed for Arm's sdot.
+#: The amount to subtract from the unsigned bytes of `add_dots`, since Arm's sdot takes signed ones.
 BIAS = 128 if host().byte_products is ByteProducts.SIGNED_DOT else 0
 
 
 def unbiased(unsigned: Lanes) -> Lanes:
-    """Four unsigned bytes in each int32 lane, less `BIAS` each."""
+    """Subtracts `BIAS` from each of the four unsigned bytes in every int32 lane."""
     return unsigned ^ -0x7F7F7F80 if BIAS else unsigned
 
 
 def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> Lanes:
-    """Adds the dot product of the four bytes in each int32 lane of the two others.
+    """Returns `total` plus the dot product of the four bytes in each lane of the two others.
 
     `unsigned` is `unbiased`, or has no byte above 127. The caller makes up for a bias.
     `pairs_fit` promises that the products of two neighbours add up to an int16. Nothing saturates.
@@ -50,7 +50,7 @@ def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> L
 
 
 def short_product(byte: Lanes, short: Lanes) -> Lanes:
-    """Of int32 lanes that hold an unsigned byte and an int16."""
+    """Multiplies int32 lanes that hold an unsigned byte by lanes that hold an int16."""
     if host().byte_products in (ByteProducts.VNNI, ByteProducts.PAIRS):
         return _add_halves(byte, _halves(byte), _halves(short))
     return byte * short

@@ -19,7 +19,7 @@ from . import transcendental, trigonometry
 from .intrinsics import I32
 from .lanes import BOOL, Lanes
 
-# Of most integer exponents.
+# Most integer exponents fit this many bits, and then `power` takes a shorter loop.
 _SHORT_BITS = 4
 
 
@@ -28,7 +28,10 @@ def _safe_divisor(b: Lanes) -> Lanes:
 
 
 def _quotient(a: Lanes, b: Lanes) -> Lanes:
-    """For a safe divisor. CPUs divide vectors only of floats, which is exact for small integers."""
+    """Returns the truncated quotient of integers, where `b` comes from `_safe_divisor`.
+
+    CPUs divide only vectors of floats, which is exact for small integers.
+    """
     if a.count == 1:
         return a.with_value((a.builder.sdiv if a.is_signed else a.builder.udiv)(a.value, b.value))
     wide = np.dtype(np.float32 if a.width <= 16 else np.float64)
@@ -56,7 +59,7 @@ def fmod(a: Lanes, b: Lanes) -> Lanes:
 
 
 def _rounds_up(rest: Lanes, b: Lanes) -> Lanes:
-    """Whether truncation, which left `rest`, went above the floor of the quotient."""
+    """Returns whether truncating division, which left `rest`, went above the quotient's floor."""
     return (rest != 0) & ((rest < 0) ^ (b < 0))
 
 
@@ -94,7 +97,10 @@ def power(a: Lanes, b: Lanes) -> Lanes:
 
 
 def multiply(a: Lanes, b: Lanes) -> Lanes:
-    """A GPU's compiler would fuse it with a sum, and `x * s - max(x * s)` could then exceed 0."""
+    """Multiplies, and on a GPU keeps the compiler from contracting the product into an FMA.
+
+    With an FMA, `x * s - max(x * s)` could exceed 0.
+    """
     return a.rounded_product(b) if a.is_float and a.is_on_gpu else a * b
 
 
@@ -164,7 +170,7 @@ def _library(name: str) -> Callable[..., Lanes]:
 
 
 def _own(module: ModuleType, name: str) -> Callable[..., Lanes]:
-    """A GPU's library is as fast."""
+    """Returns `module`'s function `name` for a CPU, and libdevice's for a GPU."""
     return lambda x, *others: (_library(name) if x.is_on_gpu else getattr(module, name))(x, *others)
 
 
@@ -218,14 +224,14 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
 
 
 def named(name: str) -> Callable[..., Lanes]:
-    """The function behind an attribute of a `simd` module."""
+    """Returns the function behind `simd.<name>`, or raises AttributeError."""
     if function := ARITHMETIC.get(name) or COMPARISONS.get(name):
         return function
     raise AttributeError(name)
 
 
 def neutral(dtype: np.dtype, function: str) -> float:
-    """What a reduction by `function` starts from."""
+    """Returns the identity element of a reduction by `function`."""
     ends: tuple[float, float] = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
     if dtype.kind in "iu":
         ends = np.iinfo(dtype.name).min, np.iinfo(dtype.name).max

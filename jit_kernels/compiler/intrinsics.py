@@ -21,7 +21,7 @@ from ..layouts.host import host
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
-#: Of the caches.
+#: The size of a cache line.
 LINE_BYTES = 64
 
 
@@ -62,7 +62,7 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
             return returned(*declared), generate
 
         def direct(builder: ir.IRBuilder, *given: Any) -> Any:
-            """What generated source calls in its place."""
+            """Emits the primitive for `direct.py`, without Numba's typing."""
             pairs = zip(kinds, given, strict=True)
             value = emit(
                 builder, *(I64(x) if k == "Word" and type(x) is int else x for k, x in pairs)
@@ -92,7 +92,7 @@ class Typed:
 def at(
     builder: ir.IRBuilder, address: Word, type_: ir.Type, offset: Word | None = None
 ) -> ir.Value:
-    """A pointer to `type_`. LLVM folds an `offset` in bytes into the addressing mode."""
+    """Returns a pointer to `type_`. LLVM folds a byte `offset` into the addressing mode."""
     pointer = address if address.type == POINTER else builder.inttoptr(address, POINTER)
     if offset is not None:
         pointer = builder.gep(pointer, [offset])
@@ -110,32 +110,33 @@ def call_named(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir
 
 @primitive(lambda record, *_: record.dtype)
 def row(builder: ir.IRBuilder, record: Type, address: Word, index: Word) -> ir.Value:
-    """Row `index` of the table at `address`, whose columns are those of a record dtype."""
+    """Returns row `index` of the table at `address`, whose rows have the dtype `record`."""
     size = record.dtype.size
     return at(builder, address, ir.ArrayType(I8, size), builder.mul(index, I64(size)))
 
 
 @primitive(types.int64)
 def field(builder: ir.IRBuilder, record: Typed, name: str) -> ir.Value:
-    """The address of a column of a row."""
+    """Returns the address of the column `name` of a row."""
     return builder.add(builder.ptrtoint(record.value, I64), I64(record.type.offset(name)))
 
 
 @primitive(lambda dtype, _: types.CPointer(getattr(types, dtype)))
 def pointer(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
-    """The memory at `address`, to be indexed as an array of `dtype`."""
+    """Returns the memory at `address` as a pointer that indexes like an array of `dtype`."""
     floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
     return at(builder, address, floats.get(dtype) or ir.IntType(8 * np.dtype(dtype).itemsize))
 
 
 @primitive(types.CPointer(types.int64))
 def words(builder: ir.IRBuilder, address: Word) -> ir.Value:
+    """Returns the memory at `address` as a pointer that indexes like an array of int64."""
     return at(builder, address, I64)
 
 
 @primitive(types.int64)
 def stack_bytes(builder: ir.IRBuilder, size: int) -> ir.Value:
-    """Scratch memory that lasts until the calling function returns."""
+    """Returns the address of `size` bytes of stack, valid until the calling function returns."""
     with builder.goto_entry_block():
         block = builder.alloca(ir.ArrayType(I8, size))
         block.align = ALIGNMENT
@@ -144,13 +145,13 @@ def stack_bytes(builder: ir.IRBuilder, size: int) -> ir.Value:
 
 @primitive(types.void)
 def move_bytes(builder: ir.IRBuilder, target: Word, source: Word, size: Word) -> None:
-    """`memcpy`. A constant `size` becomes a load and a store, which need no alignment."""
+    """Copies bytes, as `memcpy`. A constant `size` becomes an unaligned load and store."""
     cgutils.raw_memcpy(builder, at(builder, target, I8), at(builder, source, I8), size, 1)
 
 
 @primitive(types.boolean)
 def same_bytes(builder: ir.IRBuilder, first: Word, second: Word, size: Word) -> ir.Value:
-    """`memcmp`, of `size` bytes."""
+    """Returns whether two runs of `size` bytes are equal."""
     ends = at(builder, first, I8), at(builder, second, I8)
     return builder.icmp_signed("==", call_named(builder, "memcmp", I32, *ends, size), I32(0))
 
@@ -162,7 +163,7 @@ def clear_bytes(builder: ir.IRBuilder, address: Word, size: Word) -> None:
 
 @primitive(types.void)
 def prefetch(builder: ir.IRBuilder, address: Word) -> None:
-    """Starts to read a line into the second-level cache. Any address will do."""
+    """Prefetches a cache line into L2. An invalid address is harmless."""
     read, second_level, data = I32(0), I32(2), I32(1)
     call_named(
         builder,
@@ -182,13 +183,13 @@ def atomic_load(builder: ir.IRBuilder, address: Word) -> ir.Value:
 
 @primitive(types.void)
 def atomic_store(builder: ir.IRBuilder, address: Word, value: Word) -> None:
-    """Whoever reads this value also sees all that the thread wrote before."""
+    """Stores with release order: a thread that reads `value` also sees all earlier writes."""
     builder.store_atomic(value, at(builder, address, I64), "release", 8)
 
 
 @primitive(types.int64)
 def atomic_add(builder: ir.IRBuilder, address: Word, value: Word) -> ir.Value:
-    """Returns the old value."""
+    """Adds to the int64 at `address` atomically, and returns its old value."""
     return builder.atomic_rmw("add", at(builder, address, I64), value, "seq_cst")
 
 
@@ -209,7 +210,7 @@ def pause(builder: ir.IRBuilder) -> None:
 
 @intrinsic
 def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
-    """Calls the entry point at an address."""
+    """Calls the entry point at the address `function`, with int64 arguments and result."""
     packed = types.StarArgUniTuple(types.int64, len(arguments))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -222,7 +223,7 @@ def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
 
 @intrinsic
 def call_in(typing_context: Any, table: Any, index: Any, *arguments: Any) -> Any:
-    """Calls one of a table of C functions, which return an `int`."""
+    """Calls function `index` of a table of C functions, and returns its `int` result."""
     packed = types.StarArgUniTuple(types.int64, len(arguments))
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -234,7 +235,7 @@ def call_in(typing_context: Any, table: Any, index: Any, *arguments: Any) -> Any
 
 
 def c_function(name: str, arity: int, result: Any = types.int64) -> Any:
-    """A C function of the process whose parameters are pointers or integers."""
+    """Returns an intrinsic that calls the C function `name`, which takes pointers or integers."""
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:

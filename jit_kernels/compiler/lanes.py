@@ -17,7 +17,7 @@ _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
 def element_type(dtype: np.dtype) -> ir.Type:
-    """How an element lies in memory."""
+    """Returns the LLVM type of one element of `dtype` in memory."""
     return _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
 
 
@@ -58,7 +58,10 @@ def _comparison(symbol: str) -> Any:
 
 
 class Lanes:
-    """A vector being computed. Its operators append instructions, and take numbers as operands."""
+    """A SIMD vector in LLVM code being emitted.
+
+    Its operators append instructions, and accept Python numbers as operands.
+    """
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> None:
         self.builder, self.value, self.dtype = builder, value, dtype
@@ -76,6 +79,7 @@ class Lanes:
         return self.builder.module.triple.startswith("nvptx")
 
     def like(self, operand: Any) -> Lanes:
+        """Returns `operand` if it is a vector, and else that number in a vector of this type."""
         if isinstance(operand, Lanes):
             return operand
         return Lanes.constant(self.builder, operand, self.dtype, self.count)
@@ -89,16 +93,17 @@ class Lanes:
         return Lanes(self.builder, getattr(self.builder, instruction)(self.value, type_), dtype)
 
     def saturated(self, dtype: np.dtype) -> Lanes:
-        """These floats as integers, truncated and held to the range of `dtype`. NaN gives 0."""
+        """Converts floats to `dtype`, truncated and clamped to its range. NaN gives 0."""
         type_ = ir.VectorType(element_type(dtype), self.count)
         types = f"{overload_name(type_)}.{overload_name(self.value.type)}"
         name = f"llvm.fpto{'u' if dtype.kind == 'u' else 's'}i.sat.{types}"
         return Lanes(self.builder, call_named(self.builder, name, type_, self.value), dtype)
 
     def pinned(self) -> Lanes:
-        """One register's lanes, computed before any load or pinned value that is written later.
+        """Returns this one-register vector, forced ahead of later loads and pinned values.
 
-        For Arm, LLVM would start an unrolled loop's steps all at once, and run out of registers.
+        On Arm, LLVM would otherwise start all steps of an unrolled loop at once, and run out of
+        registers.
         """
         if host().architecture != "aarch64":
             return self
@@ -116,20 +121,20 @@ class Lanes:
         return self.with_value(call_named(self.builder, full_name, self.value.type, *operands))
 
     def times_plus(self, factor: Any, term: Any) -> Lanes:
-        """`self * factor + term`, fused where the CPU can."""
+        """Returns `self * factor + term`, as one FMA where the CPU has it."""
         return self.intrinsic("fmuladd", factor, term) if self.is_float else self * factor + term
 
     def library_call(self, name: str, *others: Lanes) -> Lanes:
-        """A function of the C maths library, lane by lane."""
+        """Applies the function `name` of libm, or on a GPU of libdevice, lane by lane."""
         prefix, suffix = "__nv_" if self.is_on_gpu else "", "f" if self.dtype == np.float32 else ""
         return self._each_lane(prefix + name + suffix, *others)
 
     def rounded_product(self, other: Lanes) -> Lanes:
-        """For a GPU."""
+        """Multiplies on a GPU, in a way that its compiler cannot contract into an FMA."""
         return self._each_lane("__nv_fmul_rn" if self.width == 32 else "__nv_dmul_rn", other)
 
     def joined(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        """The reduction of all lanes, in one lane."""
+        """Reduces all lanes with `combine`, to a vector of one lane."""
         x = self
         while half := x.count // 2:
             parts = (shuffle(x.builder, x.value, x.value, [*range(n, n + half)]) for n in (0, half))
@@ -145,7 +150,10 @@ class Lanes:
         return self.with_value(result)
 
     def unless(self, is_rare: Lanes, general: Callable[..., Lanes], *operands: Lanes) -> Lanes:
-        """These lanes, and `general` of the operands' in those that are rare, one at a time."""
+        """Returns this vector, with each lane where `is_rare` holds recomputed by `general`.
+
+        `general` gets that one lane of each operand.
+        """
         builder, result = self.builder, cgutils.alloca_once_value(self.builder, self.value)
         flags = builder.bitcast(is_rare.value, ir.IntType(self.count))
         with (
@@ -160,16 +168,17 @@ class Lanes:
         return self.with_value(builder.load(result))
 
     def or_library(self, is_rare: Lanes, name: str, *operands: Lanes) -> Lanes:
+        """Returns this vector, with each lane where `is_rare` holds recomputed by libm's `name`."""
         return self.unless(is_rare, lambda x, *others: x.library_call(name, *others), *operands)
 
     def choose(self, chosen: Any, other: Any) -> Lanes:
-        """Lanes of `chosen` where these are true. One of the two may be a number."""
+        """Selects `chosen` where this mask is true, and else `other`. One may be a number."""
         model = chosen if isinstance(chosen, Lanes) else other
         values = model.like(chosen).value, model.like(other).value
         return model.with_value(self.builder.select(self.value, *values))
 
     def at_most(self, limit: Any) -> Lanes:
-        """Keeps a NaN of its own."""
+        """Clamps the lanes from above. A NaN stays NaN."""
         return (self > limit).choose(limit, self)
 
     def at_least(self, limit: Any) -> Lanes:

@@ -1,4 +1,4 @@
-"""float16 and bfloat16, which only store floats: they are held as float32, and then rounded."""
+"""Conversions of float16 and bfloat16, which are computed in float32 and then rounded."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ HALF, SINGLE, _BITS = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.ui
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str:
-    """NumPy works it out anew each time."""
+    """Returns `dtype.name` from a cache, since NumPy computes it anew each time."""
     return dtype.name
 
 
 def is_brain(dtype: np.dtype) -> bool:
-    """bfloat16 is the upper half of a float32. NumPy has no such dtype to compare with."""
+    """Returns whether `dtype` is bfloat16, by name, since NumPy itself has no such dtype."""
     return name_of(dtype) == "bfloat16"
 
 
 def held_as(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which values of `dtype` are held in registers."""
     return SINGLE if dtype == HALF or is_brain(dtype) else dtype
 
 
@@ -49,7 +50,7 @@ def cast(x: Lanes, dtype: np.dtype) -> Lanes:
 
 
 def to_bits(x: Lanes, dtype: np.dtype) -> Lanes:
-    """As it lies in memory. For bfloat16 it must be rounded already."""
+    """Returns the 16 bits that store `x` as `dtype`. For bfloat16, `x` must be rounded already."""
     if is_brain(dtype):
         return (x.bits() >> 16).converted("trunc", _BITS)
     if x.is_on_gpu:
@@ -66,7 +67,7 @@ def from_bits(bits: Lanes, dtype: np.dtype) -> Lanes:
 
 
 def _converted_in_ptx(x: Lanes, instruction: str, registers: str, dtype: np.dtype) -> Lanes:
-    """Of one lane. NVVM has no type for float16."""
+    """Converts one lane with a PTX instruction, since NVVM has no float16 type."""
     lane = x.builder.extract_element(x.value, I32(0))
     type_ = ir.FunctionType(element_type(dtype), [lane.type])
     result = x.builder.asm(type_, f"{instruction} $0, $1;", registers, [lane], side_effect=False)

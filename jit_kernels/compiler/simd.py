@@ -45,7 +45,7 @@ def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
 
 
 def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
-    """A mask of the lanes below `count`, which is less than `LANES`."""
+    """Returns a mask of the lanes below `count`, which is less than `LANES`."""
     lanes = ir.VectorType(I32, LANES)(list(range(LANES)))
     return builder.icmp_signed("<", lanes, splat(builder, builder.trunc(count, I32), LANES))
 
@@ -141,7 +141,7 @@ def _moves(unrolls: bool) -> tuple[Any, Any]:
     def load(
         builder: ir.IRBuilder, dtype: str, address: Word, stride: Word, count: Word
     ) -> ir.Value:
-        """Reads only `count` elements. With a stride that is not 0, the other lanes are zero."""
+        """Loads `count` elements, `stride` bytes apart. Other lanes are 0 unless `stride` is."""
         stored = np.dtype(dtype)
         slot = cgutils.alloca_once(builder, ir.VectorType(element_type(stored), LANES))
         _transfer(builder, stored, slot, address, stride, count, False, unrolls)
@@ -151,7 +151,7 @@ def _moves(unrolls: bool) -> tuple[Any, Any]:
     def store(
         builder: ir.IRBuilder, vector: Vector, address: Word, stride: Word, count: Word
     ) -> None:
-        """Writes only `count` elements."""
+        """Stores the first `count` lanes, `stride` bytes apart."""
         slot = cgutils.alloca_once_value(builder, _for_memory(builder, vector))
         _transfer(builder, vector.type.element, slot, address, stride, count, True, unrolls)
 
@@ -159,13 +159,13 @@ def _moves(unrolls: bool) -> tuple[Any, Any]:
 
 
 load, store = _moves(unrolls=False)
-#: The same with more code, which makes them fast on strided elements too.
+#: `load` and `store` unrolled, which takes more code and is fast for strided elements too.
 gather, scatter = _moves(unrolls=True)
 
 
 @primitive(lambda dtype, lanes, _: Vector(dtype, lanes))
 def read(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word) -> ir.Value:
-    """Consecutive elements."""
+    """Loads `lanes` consecutive elements."""
     stored = np.dtype(dtype)
     memory = at(builder, address, ir.VectorType(element_type(stored), lanes))
     return _from_memory(builder, builder.load(memory, align=1), stored)
@@ -178,7 +178,7 @@ def write(builder: ir.IRBuilder, vector: Vector, address: Word) -> None:
 
 
 def _spaced(lanes: int, step: int) -> tuple[list[int], int]:
-    """Where each lane lies among the elements that they span, and how many precede the first."""
+    """Returns each lane's index in the span that the lanes cover, and the first lane's index."""
     before = max(-step, 0) * (lanes - 1)
     return [before + lane * step for lane in range(lanes)], before
 
@@ -187,7 +187,10 @@ def _spaced(lanes: int, step: int) -> tuple[list[int], int]:
 def read_every(
     builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, stride: int
 ) -> ir.Value:
-    """Elements that lie a few apart, or backwards. It reads those between them, but none beyond."""
+    """Loads elements at a small or negative constant stride, by whole vectors and shuffles.
+
+    It reads the elements between them, but none outside their span.
+    """
     stored = np.dtype(dtype)
     places, before = _spaced(lanes, stride // stored.itemsize)
     type_ = ir.VectorType(element_type(stored), lanes)
@@ -216,7 +219,7 @@ def write_every(builder: ir.IRBuilder, vector: Vector, address: Word, stride: in
 
 
 def _one_by_one(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
-    """The lanes, by way of the stack. To extract each from a wide register takes longer."""
+    """Returns a vector's lanes as scalars, through the stack, which beats extracting each."""
     if vector.type.element == ir.IntType(1):
         return [builder.extract_element(vector, I32(n)) for n in range(vector.type.count)]
     lanes = builder.bitcast(
@@ -230,7 +233,7 @@ def _one_by_one(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
 
 @primitive(lambda dtype, _, offsets: Vector(dtype, offsets.lanes))
 def read_at(builder: ir.IRBuilder, dtype: str, address: Word, offsets: Vector) -> ir.Value:
-    """The elements at `offsets` bytes. On many CPUs, a load for each beats a gather."""
+    """Gathers the elements at byte `offsets`, by scalar loads, which beat many CPUs' gather."""
     stored, lanes = np.dtype(dtype), offsets.type.lanes
     found = ir.VectorType(element_type(stored), lanes)(ir.Undefined)
     for lane, offset in enumerate(_one_by_one(builder, offsets.value)):
@@ -243,7 +246,7 @@ def read_at(builder: ir.IRBuilder, dtype: str, address: Word, offsets: Vector) -
 def write_at(
     builder: ir.IRBuilder, function: str, vector: Vector, address: Word, offsets: Vector
 ) -> None:
-    """Writes the lanes in order, each combined by `function`, if any, with what is there."""
+    """Scatters the lanes in order, each combined with the old element by `function`, if any."""
     dtype, pairs = vector.type.element, (_one_by_one(builder, x.value) for x in (vector, offsets))
     for lane, offset in zip(*pairs, strict=True):
         place, new = (
@@ -257,27 +260,27 @@ def write_at(
 
 @primitive(lambda a, _: Vector(a.element, 2 * a.lanes))
 def zipped(builder: ir.IRBuilder, a: Vector, b: Vector) -> ir.Value:
-    """The lanes of the two in turns."""
+    """Interleaves the lanes of two vectors."""
     lanes = a.type.lanes
     return shuffle(builder, a.value, b.value, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
 
 
 @primitive(lambda lanes: Vector(np.int64, lanes))
 def ramp(builder: ir.IRBuilder, lanes: int) -> ir.Value:
-    """0, 1, 2 and so on."""
+    """Returns the int64 vector 0, 1, 2 and so on."""
     return ir.VectorType(I64, lanes)(list(range(lanes)))
 
 
 @primitive(types.int64)
 def every(builder: ir.IRBuilder, flags: Vector) -> ir.Value:
-    """Whether all lanes are true."""
+    """Returns whether all lanes are true."""
     bits = builder.bitcast(flags.value, ir.IntType(flags.type.lanes))
     return builder.zext(builder.icmp_signed("==", bits, bits.type(-1)), I64)
 
 
 @primitive(lambda dtype, _, positions: Vector(dtype, positions.lanes))
 def look_up(builder: ir.IRBuilder, dtype: str, address: Word, positions: Vector) -> ir.Value:
-    """The elements at `positions`, which are int64, of the array at `address`."""
+    """Gathers the elements at the int64 `positions` of the array at `address`."""
     stored, count = np.dtype(dtype), positions.type.lanes
     type_ = ir.VectorType(element_type(stored), count)
     offsets = (_lanes(builder, positions) * stored.itemsize).value
@@ -291,7 +294,10 @@ def look_up(builder: ir.IRBuilder, dtype: str, address: Word, positions: Vector)
 
 @primitive(types.voidptr)
 def spread(builder: ir.IRBuilder, dtype: str, lanes: int, address: Word, stride: Word) -> ir.Value:
-    """`address`, or if `stride` is 0, that of some copies of its element."""
+    """Returns an address from which to read whole vectors of an operand that may be broadcast.
+
+    That is `address`, or if `stride` is 0, a buffer of `lanes` copies of its element.
+    """
     element = element_type(np.dtype(dtype))
     copies = cgutils.alloca_once(builder, ir.VectorType(element, lanes))
     with builder.if_then(is_single := builder.icmp_signed("==", stride, I64(0))):
@@ -307,7 +313,7 @@ def widened(builder: ir.IRBuilder, vector: Vector, lanes: int) -> ir.Value:
 
 @primitive(lambda dtype, _: Vector(dtype, 1))
 def number(builder: ir.IRBuilder, dtype: str, word: Word) -> ir.Value:
-    """An integer's value, in one lane."""
+    """Converts an int64 to a one-lane vector of `dtype`."""
     lane = Lanes(builder, splat(builder, word, 1), np.dtype(np.int64))
     return functions.cast(lane, held_as(np.dtype(dtype))).value
 
@@ -319,7 +325,7 @@ def from_bits(builder: ir.IRBuilder, word: Word) -> ir.Value:
 
 @primitive(types.int64)
 def word(builder: ir.IRBuilder, vector: Vector) -> ir.Value:
-    """The first lane as the shape program holds it: an int64, or the bits of a float64."""
+    """Returns the first lane as a shape program holds it: an int64, or the bits of a float64."""
     x = _lanes(builder, vector)
     x = functions.cast(x, np.dtype(np.float64 if x.is_float else np.int64))
     return builder.extract_element(x.bits().value, I32(0))
@@ -327,7 +333,7 @@ def word(builder: ir.IRBuilder, vector: Vector) -> ir.Value:
 
 @primitive(lambda dtype, *_: Vector(dtype))
 def broadcast(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
-    """The element at `address`, in every lane."""
+    """Loads the element at `address` into every lane."""
     element = builder.load(at(builder, address, element_type(np.dtype(dtype))))
     return _from_memory(builder, splat(builder, element, LANES), np.dtype(dtype))
 
@@ -346,14 +352,14 @@ def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
 
 @primitive(lambda dtype, _, lanes: Vector(dtype, lanes))
 def start(builder: ir.IRBuilder, dtype: str, function: str, lanes: int) -> ir.Value:
-    """`neutral`, in any number of lanes."""
+    """Returns the identity element of the reduction `function`, in a vector of `lanes`."""
     held = held_as(np.dtype(dtype))
     return Lanes.constant(builder, functions.neutral(held, function), held, lanes).value
 
 
 @primitive(lambda count, new, old: new)
 def blend(builder: ir.IRBuilder, count: Word, new: Vector, old: Vector) -> ir.Value:
-    """The first `count` lanes of `new`, and the rest of `old`."""
+    """Returns the first `count` lanes of `new`, and the rest of `old`."""
     slot = cgutils.alloca_once_value(builder, new.value)
     with builder.if_then(builder.icmp_signed("<", count, I64(LANES)), likely=False):
         builder.store(builder.select(_first_lanes(builder, count), new.value, old.value), slot)
@@ -362,7 +368,7 @@ def blend(builder: ir.IRBuilder, count: Word, new: Vector, old: Vector) -> ir.Va
 
 @primitive(lambda function, vector: vector)
 def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
-    """The reduction of all lanes by `function`, in every lane."""
+    """Reduces all lanes by `function`, and returns the result in every lane."""
     x, distance = _lanes(builder, vector), LANES
     while distance := distance // 2:
         partners = shuffle(builder, x.value, x.value, [lane ^ distance for lane in range(LANES)])
@@ -372,7 +378,7 @@ def across(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
 
 @primitive(lambda function, vector: Vector(vector.element, 1))
 def joined(builder: ir.IRBuilder, function: str, vector: Vector) -> ir.Value:
-    """The reduction of all lanes by `function`, in one lane."""
+    """Reduces all lanes by `function`, and returns the result in one lane."""
     return _lanes(builder, vector).joined(functions.ARITHMETIC[function]).value
 
 

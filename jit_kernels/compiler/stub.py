@@ -32,7 +32,7 @@ class UndeclaredWriteError(Exception):
 
 @intrinsic(prefer_literal=True)
 def array(typing_context: Any, dtype: Any, address: Any, shape: Any, writable: Any) -> Any:
-    """A C-contiguous array over memory that it does not own."""
+    """Returns a C-contiguous array over memory that it does not own."""
     if not isinstance(dtype, types.Literal) or not isinstance(writable, types.Literal):
         return None
     element = numba.from_dtype(dtype_named(dtype.literal_value))
@@ -67,7 +67,7 @@ def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
 
 @intrinsic
 def generator(typing_context: Any, handle: Any) -> Any:
-    """The generator whose `bitgen_t`, of NumPy's C interface, is at the second word of `handle`."""
+    """Returns a `numpy.random.Generator` over the `bitgen_t` that `handle`'s second word names."""
     result = parameter_type(GENERATOR)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -99,7 +99,7 @@ def parameter_type(parameter: Any) -> Any:
 
 @intrinsic
 def _lend(typing_context: Any, array: Any) -> Any:
-    """The function that releases an array, and a new reference to its owner, or 0 for none."""
+    """Returns an array's release function, and a new reference to its owner or else 0."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         context.nrt.incref(builder, array, values[0])
@@ -114,7 +114,10 @@ def _lend(typing_context: Any, array: Any) -> Any:
 
 @numba.njit(**_UNWRAPPED)
 def hand_over(array: Any, summary: Any, index: int) -> None:
-    """Keeps a returned array alive, or a copy of one that is strided or in the engine's memory."""
+    """Records a returned array in column `index` of `summary`, and keeps it alive.
+
+    An array that is strided, or a view of the engine's memory, is copied first.
+    """
     release, owner = _lend(array) if array.flags.c_contiguous else (0, 0)
     address = array.ctypes.data
     if not owner:
@@ -125,7 +128,7 @@ def hand_over(array: Any, summary: Any, index: int) -> None:
 
 
 def described(type_: Any) -> Any:
-    """A return type as plain data: None, a list for a tuple, or a dict for an array or scalar."""
+    """Describes a Numba return type: None, a list for a tuple, or a dict for an array or scalar."""
     type_ = types.unliteral(type_)
     if isinstance(type_, types.BaseTuple):
         return list(map(described, type_))
@@ -144,7 +147,7 @@ def described(type_: Any) -> Any:
 
 
 def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
-    """An intrinsic that calls a compiled function with a tuple of arguments.
+    """Returns an intrinsic that calls `compiled` with a tuple of arguments, and catches errors.
 
     If there is a `deliver`, it then gets the result and a second tuple, of `extras`. The intrinsic
     gives 0, or a new reference to the exception that was raised.
@@ -161,7 +164,7 @@ def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
 
             @contextlib.contextmanager
             def calling(callee: Any, passed: Sequence[ir.Value]) -> Iterator[ir.Value]:
-                """What is emitted inside runs if the callee returns."""
+                """Emits a call. Code emitted in the `with` block runs only if it does not raise."""
                 context.add_linking_libs([callee.library])
                 status, result = context.call_internal_no_propagate(
                     builder, callee.fndesc, callee.signature, passed
@@ -189,7 +192,10 @@ def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
 # A trace may need the return type just before lowering needs the code.
 @functools.lru_cache(16)
 def compiled_for(function: Any, digest: str, parameters: tuple[Any, ...], checked: bool) -> Any:
-    """`digest` tells apart the states of the globals that Numba freezes."""
+    """Compiles a user's function for `parameters`, with bounds checks if `checked`.
+
+    `digest` is in the cache key because Numba freezes the globals that the function reads.
+    """
     return _compile(function, tuple(map(parameter_type, parameters)), checked)
 
 
@@ -221,7 +227,7 @@ def _writable(type_: Any) -> Any:
 
 
 def _as_given(declared: Any, given: Any) -> Any:
-    """`declared`, with the arrays read-only that are so in `given`."""
+    """Returns the type `declared`, with each array read-only where it is so in `given`."""
     if isinstance(declared, types.BaseTuple):
         kind = getattr(declared, "instance_class", None)
         return types.BaseTuple.from_types(list(map(_as_given, declared, given)), kind)
@@ -230,7 +236,7 @@ def _as_given(declared: Any, given: Any) -> Any:
 
 
 def declared_types(function: Any, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-    """The types in which `function` takes `given`, and its return type if it declares one."""
+    """Returns the types in which `function` takes `given`, and its declared return type or None."""
     relaxed = tuple(map(_writable, given))
     if getattr(function, "_can_compile", True):
         return relaxed, None
@@ -262,7 +268,7 @@ def compile_read_only(
 
 
 def _writes_read_only(compiled: Any, seen: set[int]) -> bool:
-    """Finds the writes that Numba's typing lets through, such as `x.flat[i] = y`."""
+    """Returns whether compiled code writes to a read-only array, as `x.flat[i] = y` can."""
     annotation = compiled.type_annotation
     if id(compiled) in seen or not hasattr(annotation, "calltypes"):
         return False

@@ -41,7 +41,7 @@ def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
 
 
 def _split_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """An integer `n`, and `r` and `q` such that `exp(x) = 2**n * (1 + r * q)`."""
+    """Returns an integer `n`, and `r` and `q`, such that `exp(x) = 2**n * (1 + r * q)`."""
     # Adding this leaves the nearest integer in the low bits of the mantissa.
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
     shifted = x.times_plus(1 / math.log(2), rounder)
@@ -59,7 +59,7 @@ def _power_of_two(n: Lanes, dtype: np.dtype) -> Lanes:
 def exp(x: Lanes) -> Lanes:
     info = np.finfo(x.dtype)
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
-    # Those lanes go round the arithmetic, since underflow is slow on many CPUs.
+    # Lanes that underflow skip the arithmetic, since underflow is slow on many CPUs.
     n, rest, series = _split_exp(vanishes.choose(0, x).at_most((info.maxexp + 1) * math.log(2)))
     # In two steps, the scaling overflows and makes subnormal numbers just where it should.
     half = n >> 1
@@ -70,14 +70,14 @@ def exp(x: Lanes) -> Lanes:
 
 
 def exp_of_nonpositive(x: Lanes) -> Lanes:
-    """A shorter `exp`, which gives 0 for results below the normal range."""
+    """Returns `exp(x)` for `x <= 0` in fewer instructions. Subnormal results become 0."""
     lowest = (np.finfo(x.dtype).minexp + 1) * math.log(2)
     n, rest, series = _split_exp(x.at_least(lowest))
     return (x < lowest).choose(0, rest.times_plus(series, 1) * _power_of_two(n, x.dtype))
 
 
 def _saturation(x: Lanes) -> float:
-    """From here on, 1 is lost beside `exp(x)`."""
+    """Returns the `x` from which `exp(x) + 1` rounds to `exp(x)`."""
     return (np.finfo(x.dtype).nmant + 3) * math.log(2)
 
 
@@ -99,7 +99,7 @@ def tanh(x: Lanes) -> Lanes:
 
 
 def sigmoid(x: Lanes) -> Lanes:
-    """`1 / (1 + exp(-x))`, whose power of two overflows to infinity where the result is 0."""
+    """Returns `1 / (1 + exp(-x))`. The power of two overflows to infinity where that is 0."""
     highest = np.finfo(x.dtype).maxexp * math.log(2)
     n, rest, series = _split_exp((-x).at_least(-_saturation(x)).at_most(highest))
     return 1 / rest.times_plus(series, 1).times_plus(_power_of_two(n, x.dtype), 1)
@@ -115,7 +115,7 @@ def erf(x: Lanes) -> Lanes:
 
 
 def gelu(x: Lanes) -> Lanes:
-    """From the tail of the distribution, since `1 + erf` would cancel for negative `x`."""
+    """Returns GELU from the Gaussian's tail, since `1 + erf` cancels for negative `x`."""
     if x.dtype != np.float32:
         return x * ((x * -math.sqrt(0.5)).library_call("erfc") * 0.5)
     tail = exp_of_nonpositive(polynomial(abs(x), _LOG_TAIL))
@@ -123,7 +123,7 @@ def gelu(x: Lanes) -> Lanes:
 
 
 def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
-    """`n` and `m` such that `x = 2**n * m`, with `m` near 1."""
+    """Returns `n` and `m` such that `x = 2**n * m`, with `m` near 1."""
     info = np.finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.choose(x * 2.0**info.nmant, x).bits()
@@ -140,7 +140,7 @@ def _logarithm(x: Lanes, result: Lanes) -> Lanes:
 
 
 def log(x: Lanes) -> Lanes:
-    """`n ln 2 + 2 artanh((m - 1) / (m + 1))`."""
+    """Returns `log(x)` as `n ln 2 + 2 artanh((m - 1) / (m + 1))`, where `x = 2**n * m`."""
     whole, mantissa = _split_log(x)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.width])])
@@ -149,13 +149,13 @@ def log(x: Lanes) -> Lanes:
 
 
 def _sum(larger: Lanes, smaller: Lanes) -> tuple[Lanes, Lanes]:
-    """The rounded sum, and what that leaves out."""
+    """Returns the rounded sum and its rounding error (Fast2Sum)."""
     total = larger + smaller
     return total, larger - total + smaller
 
 
 def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
-    """`log` of a positive number as the sum of two, which has some seven more bits."""
+    """Returns `log` of a positive number as a head and a tail, with about seven extra bits."""
     whole, mantissa = _split_log(x)
     excess, inverse = mantissa - 1, 1 / (mantissa + 1)
     ratio = excess * inverse
@@ -169,7 +169,7 @@ def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def _log_in(base: int, x: Lanes) -> Lanes:
-    """Exact at the powers of the base."""
+    """Returns the logarithm of `x` to `base`, exactly at the powers of the base."""
     scale = 1 / Decimal(base).ln()
     high = float(x.dtype.type(scale))
     head, tail = _long_log(x)
@@ -181,7 +181,7 @@ log2, log10 = functools.partial(_log_in, 2), functools.partial(_log_in, 10)
 
 
 def _long_exp(head: Lanes, tail: Lanes) -> Lanes:
-    """`exp` of a sum, within the normal range. A result that can be exact is."""
+    """Returns `exp(head + tail)` within the normal range, exactly where that is representable."""
     rounder = head.like(1.5 * 2.0 ** np.finfo(head.dtype).nmant)
     shifted = head.times_plus(1 / math.log(2), rounder)
     whole, (high, low) = shifted - rounder, _LN2[head.width]
@@ -216,7 +216,7 @@ def power(x: Lanes, y: Lanes) -> Lanes:
 
 
 def log1p(x: Lanes) -> Lanes:
-    """The ratio makes up for what `1 + x` rounds away."""
+    """Returns `log(1 + x)`, corrected for the rounding error of `1 + x`."""
     total = x + 1
     if x.dtype != np.float32:  # Whoever asks for float64 wants the last bit, as in `logaddexp`.
         if x.is_on_gpu:

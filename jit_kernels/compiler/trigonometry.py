@@ -28,7 +28,7 @@ def _parts_of_half_pi(count: int) -> list[float]:
 
 
 def _quarter_turns(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """The nearest count of them, and the sine and cosine of the angle that is left."""
+    """Returns the multiple of pi/2 nearest to `x`, and the sine and cosine of the remainder."""
     is_narrow = x.dtype == np.float32
     rest = x.converted("fpext", np.float64) if is_narrow else x
     rounder = 1.5 * 2.0**52
@@ -66,7 +66,7 @@ def tan(x: Lanes) -> Lanes:
 
 
 def arctan2(y: Lanes, x: Lanes) -> Lanes:
-    """From the series around the nearest multiple of an eighth of a turn."""
+    """Returns `arctan2`, from the series around the nearest multiple of pi/4."""
     is_steep = abs(y) > abs(x)
     low, high = is_steep.choose(abs(x), abs(y)), is_steep.choose(abs(y), abs(x))
     is_diagonal = low > high * math.tan(math.pi / 8)

@@ -36,7 +36,11 @@ Activations = Sequence[tuple[str, Sequence[float]]]
 
 
 class Cell(NamedTuple):
-    """A phase takes the units, then addresses: projected, products, extras, hidden, cell, spare."""
+    """The compiled phases of one time step of a recurrent cell.
+
+    A phase takes the count of units, and the addresses of the projected input, the hidden state's
+    product, the bias or peepholes, the hidden state, the cell state and scratch memory.
+    """
 
     first: Any
     second: Any = None
@@ -48,7 +52,7 @@ def cell_of(
 ) -> Cell:
     def activation(position: int, x: Lanes) -> Lanes:
         name, parameters = activations[position]
-        # The third squashes an LSTM's cell, which is no gate.
+        # The third activation is applied to an LSTM's cell state, which `clip` leaves alone.
         if clip is not None and position < 2:
             x = x.at_least(-clip).at_most(clip)
         return _ACTIVATIONS[name](x, *parameters)
@@ -60,7 +64,10 @@ def cell_of(
 
 @functools.cache
 def _accessors(dtype: str) -> tuple[Any, Any, Any]:
-    """Functions on the vector from unit `at` of a row of gates, or of a state, which is gate 0."""
+    """Returns compiled `load`, `total` and `store` for the vector at unit `at` of a gate.
+
+    A state is addressed as gate 0.
+    """
     size = np.dtype(dtype).itemsize
 
     @njit

@@ -1,4 +1,4 @@
-"""How the sums of a convolution or a pool leave the registers."""
+"""Stores the accumulators of a convolution or a pool, with residual add and clamping."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Registers:
     def finish(
         self, total: Lanes, limits: tuple[Lanes, Lanes], residual: Word, out: Word, offset: Word
     ) -> None:
-        """Adds the residual and stores the sum, held within `limits`. A NaN stays one."""
+        """Adds the residual to `total`, clamps it to `limits` and stores it. A NaN stays NaN."""
         total += self.load(residual, offset)
         self.store(total.at_least(limits[0]).at_most(limits[1]), out, offset)
 
@@ -63,7 +63,7 @@ class Registers:
 
 @primitive(lambda tile, *_: tile)
 def repeat_row(builder: ir.IRBuilder, tile: Tile, address: Word) -> ir.Value:
-    """A tile like `tile`, each of whose rows is the one at `address`."""
+    """Returns a tile of the type of `tile`, with the row at `address` in each of its rows."""
     registers, result = Registers(builder, tile.type.element), tile.value
     for vector in range(tile.type.vectors):
         value = registers.load(address, I64(vector * VECTOR_BYTES)).value
@@ -85,7 +85,7 @@ def finish_tile(
     out: Word,
     down: Word,
 ) -> None:
-    """Finishes the first `height` rows, and if `is_partial`, only `columns` of each."""
+    """Stores `height` rows of a tile by `Registers.finish`; if `is_partial`, `columns` of each."""
     kind = tile.type
     counts = (builder.sub(columns, I64(n * kind.register.count)) for n in range(kind.vectors))
     movers = [Registers(builder, kind.element, count if is_partial else None) for count in counts]

@@ -21,7 +21,7 @@ _LANES, _MOST_RADIX = FOURIER_LANES, max(ODD_RADICES)
 
 @njit
 def _radix(rest: int) -> int:
-    """The radix of the next pass, when the passes that remain multiply to `rest`."""
+    """Returns the radix of the next pass, where the remaining radices multiply to `rest`."""
     if rest % 2 == 0:
         return 2 if rest % 4 else 4
     radix = 3
@@ -31,7 +31,7 @@ def _radix(rest: int) -> int:
 
 
 def tables(dtype: str) -> Any:
-    """The roots of unity, and where each point of a signal starts out."""
+    """Returns the kernel that fills the twiddle factors and the digit-reversal permutation."""
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(FOURIER, block, 0)
@@ -97,7 +97,7 @@ def transform(dtype: str) -> Any:
 
     @njit
     def odd_butterfly(at: int, gap: int, roots: int, k: int, radix: int, unit: int) -> None:
-        """Points at equal distances from the ends share their cosines and sines."""
+        """Runs a butterfly of odd radix. Mirrored points share their cosines and sines."""
         group, pairs = stack_bytes(group_bytes), radix // 2
         first = total = read(at)
         for q in range(1, pairs + 1):
@@ -153,7 +153,10 @@ def transform(dtype: str) -> Any:
 
     @njit
     def copy_in(args: Any, x: int, lanes: Any, signals: int) -> None:
-        """A signal is cut or padded. A real result's is one half of a symmetric spectrum."""
+        """Copies signals to the stack, truncated or zero-padded to `points`.
+
+        For a real result, the input is one half of a Hermitian spectrum.
+        """
         points, zero = args.points, simd.start(dtype, "add", _LANES)
         offsets = simd.multiply(lanes, simd.number("int64", args.x_across))
         for k in range(points):

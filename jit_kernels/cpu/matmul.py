@@ -1,4 +1,4 @@
-"""Packs matrices into panels, and runs the products that are too narrow or small for those."""
+"""Packs matrices into panels, and runs the matmuls that are too narrow or small for panels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .narrow_products import dot_products, few_rows_product, small_product, stre
 from .product import apply_epilogue, batch_offsets
 from .tiles import matrix_copy
 
-# Dense rows are packed so many at a time, across all panels.
+# The contiguous rows that are packed at a time, across all panels.
 _PACKING_ROWS = 16
 _AXES = MATMUL.itemsize
 
@@ -42,7 +42,11 @@ def pack(dtype: str) -> Kernel:
 
 
 def matmul(dtype: str, shape: str) -> Kernel:
-    """If `shape` is "vector", the result is one. Without tiles, it compiles in half the time."""
+    """Returns the kernel for each `Method` that needs no panels.
+
+    With `shape` as "vector" the result is a vector. That leaves out the register tiles, and halves
+    the time to compile.
+    """
     size, by_dots = np.dtype(dtype).itemsize, dot_products(dtype)
     by_tiles = by_dots if shape == "vector" else few_rows_product(dtype)
     by_rows, by_streams = small_product(dtype), streamed_product(dtype)

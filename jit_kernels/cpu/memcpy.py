@@ -13,7 +13,7 @@ from ..layouts.arguments import COPY, COPY_AXIS, GATHER, SCATTER
 from .tiles import VECTOR_BYTES, transpose_square
 
 _AXES = COPY.itemsize
-# How many indices on an element is prefetched, from a table larger than this.
+# A gather or scatter prefetches `_AHEAD` indices ahead, in tables larger than `_CACHED_BYTES`.
 _AHEAD, _CACHED_BYTES = 32, 1 << 19
 # A fill copies what it has written, at most this much at a time.
 _FILL_BYTES = 8192
@@ -57,7 +57,7 @@ def _move_elements(
 
 @njit
 def _matrices(block: int, number: int) -> tuple[int, int]:
-    """Where the last two axes start in the source and the target, at one index of the others."""
+    """Returns the source and target address of matrix `number`, over the last two axes."""
     args = row(COPY, block, 0)
     source, target = args.source, args.target
     for index in range(args.rank - 3, -1, -1):
@@ -96,7 +96,7 @@ def copy(block: int, begin: int, end: int) -> int:
 
 
 def transpose(dtype: str) -> Callable[[int, int, int], int]:
-    """A `copy` of matrices whose columns are dense in the source, and whose rows in the target."""
+    """Returns the copy kernel for a source with contiguous columns and a target with such rows."""
     size = np.dtype(dtype).itemsize
     side = VECTOR_BYTES // size
 
@@ -130,7 +130,7 @@ def transpose(dtype: str) -> Callable[[int, int, int], int]:
 
 
 def indexed(layout: object, move: Any, fixed_width: int) -> object:
-    """A kernel that calls `move(entry, row, width)` with each row and its entry in the table.
+    """Returns a kernel that calls `move(entry, row, width)` for each row and its table entry.
 
     Single elements get code of their own, since their `fixed_width` makes a move one instruction.
     """

@@ -13,19 +13,19 @@ from ..compiler.simd import LANES
 from ..layouts.arguments import PANEL_VECTORS
 from .tiles import TILE_ROWS, VECTOR_BYTES, matrix_copy, tile_product
 
-# The rows that are read side by side, for the hardware to prefetch.
+# The count of rows that are read side by side, each a stream for the hardware prefetcher.
 _STREAMS = 8
-# Vectors that are summed apart before they join the total, which would round small terms away.
-# So many of a few rows also stay in the cache.
+# The count of vectors in a partial sum. One running total would round small terms away. So much of
+# a few rows also stays in the cache.
 _DOT_STRETCH = 1024
-# With so few terms, each lane takes a row of its own.
+# Up to this depth, each lane computes the dot product of a row of its own.
 _MOST_LANE_TERMS = 8
 _PANEL_BYTES = PANEL_VECTORS * VECTOR_BYTES
 _EDGE_BYTES, _TILE_BYTES = 2 * _STREAMS * _PANEL_BYTES, TILE_ROWS * _PANEL_BYTES
 
 
 def small_product(dtype: str) -> Any:
-    """For a result whose rows fit one vector each."""
+    """Returns a compiled matmul for results whose rows fit one vector each."""
     size = np.dtype(dtype).itemsize
 
     @njit
@@ -46,13 +46,13 @@ def small_product(dtype: str) -> Any:
 
 
 def streamed_product(dtype: str) -> Any:
-    """A vector times a matrix with dense rows, which it reads a few at a time from end to end."""
+    """Returns a compiled vector-matrix product, which streams a few contiguous rows at a time."""
     size = np.dtype(dtype).itemsize
     lanes = VECTOR_BYTES // size
 
     @njit
     def four_rows(x: int, step: int, at: int, down: int) -> Any:
-        """They are written out, since no pass unrolls a loop."""
+        """Returns the weighted sum of four rows, unrolled here since LLVM's unroller is off."""
         sums = simd.multiply(simd.read(dtype, 1, x), simd.read(dtype, lanes, at))
         terms = simd.read(dtype, lanes, at + down)
         sums = simd.multiply_add(simd.read(dtype, 1, x + step), terms, sums)
@@ -88,7 +88,7 @@ def streamed_product(dtype: str) -> Any:
 
 
 def few_rows_product(dtype: str) -> Any:
-    """A few rows times a matrix with dense rows, which it reads a few at a time from end to end."""
+    """Returns a compiled matmul of a few rows with an unpacked matrix of contiguous rows."""
     size, half_rows, copy = np.dtype(dtype).itemsize, TILE_ROWS // 2, matrix_copy(dtype)
     whole, half = (tile_product(dtype, n, PANEL_VECTORS) for n in (TILE_ROWS, half_rows))
     width = _PANEL_BYTES // size
@@ -158,7 +158,7 @@ def dot_products(dtype: str) -> Any:
 
     @njit
     def stretches(x: int, down: int, y: int, length: int) -> Any:
-        """Four rows side by side, which the hardware prefetches better than one."""
+        """Returns four rows' partial dot products. Four streams prefetch better than one."""
         a = b = c = d = simd.filled(dtype, 0)
         for k in range(0, length, step):
             factors = simd.read(dtype, LANES, y + k)

@@ -1,4 +1,4 @@
-"""Copies an image into the middle of a larger one of zeros."""
+"""The kernel that pads an image with zeros."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sums a panel of plain weights for the driver in `product.py`, in register tiles."""
+"""The matmul microkernels for unquantised weights, which the driver in `product.py` calls."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ from .finishing import Registers, finish_tile, repeat_row
 from .product import list_runs
 from .tiles import VECTOR_BYTES, Tile, matrix_copy, zero_tile
 
-# The rows of a panel to take at a time. Packed, they and the next stay in the second-level cache.
+# The depth of a slab of a packed panel: this slab and the next stay in L2.
 _PACKED_DEPTH = 512
-# Of a matrix that is not packed, so many are copied to the stack.
+# The depth of a slab of an unpacked matrix, which is copied to the stack.
 _COPIED_DEPTH = 256
 
 
 def panel_sums(dtype: str, vectors: int) -> Callable[[int], int]:
-    """The `multiply` of `PRODUCT`, for panels of so many vectors. It goes a slab at a time."""
+    """Returns the `multiply` function of `PRODUCT`, for panels that are `vectors` wide.
+
+    It works through the panel's depth a slab at a time.
+    """
     size, row_bytes, copy = np.dtype(dtype).itemsize, vectors * VECTOR_BYTES, matrix_copy(dtype)
     width, copied_bytes, sum_slab = (
         row_bytes // size,
@@ -111,8 +114,8 @@ def _slab_sums(dtype: str, vectors: int) -> Any:
         limits: int,
     ) -> None:
         args, tiles = row(PRODUCT, panel.product, 0), (panel.rows + most_rows - 1) // most_rows
-        # The tiles share the rows evenly, since a short one waits for its own sums. They also
-        # share the fetching of the next slab, which follows this one.
+        # The tiles share the rows evenly, since a short tile is bound by the latency of its sums.
+        # They also share the prefetching of the next slab, which follows this one in memory.
         least, taller = divmod(panel.rows, tiles)
         ahead, pace = weights + depth * row_bytes, (row_bytes + tiles - 1) // tiles * args.packed
         rounded = depth - depth % ROUND if args.has_rounds and pace * ROUND <= 2 * LINE_BYTES else 0
@@ -138,13 +141,17 @@ def _prefetch_run(size: int, address: int) -> None:
 
 
 def _tile_sums(dtype: str, vectors: int, height: int) -> Any:
-    """Stores the product of up to `height` windows and a slab, by a loop of their height."""
+    """Returns a compiled microkernel that multiplies up to `height` rows by a slab.
+
+    Each height has a loop of its own.
+    """
     if not height:
         return njit(lambda rows, columns, bias, operands, finish: None)
     shorter, row_bytes = _tile_sums(dtype, vectors, height - 1), vectors * VECTOR_BYTES
     width = row_bytes // np.dtype(dtype).itemsize
-    # A round needs a fifth fewer instructions than its steps. Only many tiles have so little to
-    # fetch, and those are tall. LLVM regroups a round's integers, and then runs out of registers.
+    # Unrolling by `ROUND` saves a fifth of the instructions. It needs little prefetching per tile,
+    # and so many tiles, which are then tall. With integers LLVM reassociates the unrolled sums, and
+    # runs out of registers.
     has_rounds = height >= host().window_rows(vectors) - 1 and np.dtype(dtype).kind == "f"
 
     @njit

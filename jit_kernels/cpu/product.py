@@ -1,4 +1,4 @@
-"""The one driver of matrix products, convolutions and products with narrow weights.
+"""The one driver of matmuls, convolutions and quantised matmuls.
 
 It walks blocks of rows and panels of weights. A function for the weights' format sums each panel.
 The left matrix is never made: an element's address is the start of its row plus its offset in any
@@ -26,7 +26,7 @@ from .tiles import VECTOR_BYTES
 _WALKS, _WALK_BYTES, _CALL_BYTES = PRODUCT.itemsize, WALK.itemsize, PANEL_CALL.itemsize
 _START_BYTES, _OFFSET_BYTES = MOST_BLOCK_ROWS * WORD, MOST_RUNS * WORD
 _SUMS_BYTES = MOST_BLOCK_ROWS * MOST_FILTER_VECTORS * VECTOR_BYTES
-# The sums of several panels wait for one call of the epilogue while they fit the first-level cache.
+# Several panels' sums are buffered for one call of the epilogue, as long as they fit L1.
 _WAITING_BYTES = min(24 << 10, _SUMS_BYTES)
 
 
@@ -98,7 +98,7 @@ def apply_epilogue(args: Any, block: int, top: int, bottom: int, left: int, righ
 
 @njit
 def batch_offsets(axes: int, rank: int, matrix: int) -> tuple[int, int]:
-    """How far into its two operands one product of a batch of `MATMUL_AXIS` starts."""
+    """Returns both operands' byte offsets for one matrix of a batch, given its `MATMUL_AXIS`."""
     a = b = 0
     for position in range(rank - 1, -1, -1):
         axis = row(MATMUL_AXIS, axes, position)
@@ -109,7 +109,7 @@ def batch_offsets(axes: int, rank: int, matrix: int) -> tuple[int, int]:
 
 @njit
 def list_runs(panel: Any, first: int, count: int) -> None:
-    """Has a `PANEL_CALL`'s `offsets` list the runs of a row from `first`, unless they do."""
+    """Fills a `PANEL_CALL`'s `offsets` with a row's runs from `first`, unless they are there."""
     args = row(PRODUCT, panel.product, 0)
     if panel.tabled != first:
         walks = panel.product + _WALKS + args.row_rank * _WALK_BYTES
@@ -119,7 +119,7 @@ def list_runs(panel: Any, first: int, count: int) -> None:
 
 @njit
 def count_off(table: int, walks: int, rank: int, first: int, count: int) -> None:
-    """Lists the offsets of `count` consecutive positions of a nest of `WALK`s."""
+    """Writes to `table` the offsets of `count` consecutive positions in a nest of `WALK` axes."""
     last, done = row(WALK, walks, rank - 1), 0
     stride, line, column = last.stride, first // last.size, first % last.size
     while done < count:

@@ -19,14 +19,18 @@ _ONES = np.uint64(2**64 - 1)
 
 @njit
 def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
-    """Radix-sorts the indices at `order_at`, on the bits in which keys differ. Returns where."""
+    """Radix-sorts the indices at `order_at` by key, and returns the address of the result.
+
+    It sorts only on the bits in which the keys differ.
+    """
     keys, counts, differing = words(keys_at), words(stack_bytes(_COUNT_BYTES)), 0
     for position in range(count):
         differing |= keys[words(order_at)[position]] ^ keys[words(order_at)[0]]
     if not differing:
         return order_at
     low, high = trailing_zeros(differing), 64 - leading_zeros(differing)
-    # Digits of one width, since counting off a short last one waits for each count in turn.
+    # All digits have one width: with a short last digit, each increment of a count would wait for
+    # the one before.
     passes = (high - low + _DIGIT_BITS - 1) // _DIGIT_BITS
     bits = (high - low + passes - 1) // passes
     mask = (1 << bits) - 1
@@ -49,7 +53,10 @@ def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
 
 @njit
 def _are_apart(args: Any, unit: int) -> bool:
-    """Proves it without sorting, by a bit for each `1 << unit` bytes, if those fit the scratch."""
+    """Returns True if a bitmap proves that no target ranges overlap, which saves sorting them.
+
+    The bitmap has a bit for each `1 << unit` bytes, and is used only if it fits the scratch memory.
+    """
     targets, sizes, taken = words(args.targets), words(args.sizes), words(args.scratch)
     length, count, clashes = (args.target_size >> unit >> 6) + 1, args.count, 0
     if length > 2 * count:
@@ -69,7 +76,10 @@ def _are_apart(args: Any, unit: int) -> bool:
 
 
 def check(block: int, begin: int, end: int) -> Any:
-    """Returns a `RangeFault`, with the culprits in the block. Numbers the tiles on the way."""
+    """Validates the ranges, and numbers their tiles.
+
+    Returns a `RangeFault`, and leaves the indices of the offending ranges in the block.
+    """
     args = row(RANGES, block, 0)
     targets, sources, sizes = words(args.targets), words(args.sources), words(args.sizes)
     first_tiles, count = words(args.first_tiles), args.count

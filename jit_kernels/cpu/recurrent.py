@@ -27,7 +27,7 @@ def recurrence(
     clip: float | None,
     alternative: bool,
 ) -> Any:
-    """`activations` are by direction."""
+    """Returns the kernel of an RNN, GRU or LSTM layer. `activations` has an item per direction."""
     cells = [cell_of(kind, dtype, chosen, clip, alternative) for chosen in activations]
     first = _time_loop(dtype, gates, cells[0])
     is_uniform = cells[0] is cells[-1]
@@ -108,7 +108,7 @@ def _panel_products(dtype: str) -> Any:
     def multiply(
         c: int, c_down: int, a: int, down: int, rows: int, b: int, depth: int, left: int, right: int
     ) -> None:
-        """Panels `left` to `right` of the product of a tile's rows with a packed matrix."""
+        """Multiplies a tile's rows by panels `left` to `right` of a packed matrix."""
         for number in range(left, right):
             target, panel = c + number * _PANEL_BYTES, b + number * depth * _PANEL_BYTES
             operands = target, c_down, a, down, size, rows, panel, _PANEL_BYTES, depth, False, c, 0

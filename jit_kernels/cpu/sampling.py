@@ -50,7 +50,7 @@ def _call(builder: ir.IRBuilder, result: ir.Type, function: Word, *arguments: An
 
 @primitive(types.float64)
 def _real(builder: ir.IRBuilder, function: Word, bits: Word, a: Typed, b: Typed, c: Typed) -> Any:
-    """A function ignores the floats that it has no parameters for."""
+    """Calls a C distribution that returns a double. It ignores the floats that it does not take."""
     return _call(builder, _DOUBLE, function, bits, a, b, c)
 
 
@@ -63,7 +63,7 @@ def _count(
 
 @primitive(types.float64)
 def _as_in_c(builder: ir.IRBuilder, a: Typed, b: Typed, c: Typed) -> Any:
-    """`a + b * c` as NumPy's C code rounds it."""
+    """Returns `a + b * c`, rounded as NumPy's C code rounds it on this platform."""
     if C_FUSES and host().architecture == "aarch64":
         return call_named(builder, "llvm.fma.f64", _DOUBLE, b.value, c.value, a.value)
     return builder.fadd(a.value, builder.fmul(b.value, c.value))
@@ -76,7 +76,10 @@ def _uniform(bits: int) -> float:
 
 @njit
 def _take_spare(spare: int) -> float:
-    """`spare` is the address of a flag, and the deviate follows it."""
+    """Returns and clears the cached normal deviate.
+
+    `spare` points to its flag, which precedes it.
+    """
     deviate = pointer("float64", spare)[1]
     pointer("int32", spare)[0], pointer("float64", spare)[1] = 0, 0.0
     return deviate
@@ -107,7 +110,7 @@ def _exponential(bits: int) -> float:
 
 @njit
 def _gamma(bits: int, spare: int, shape: float) -> float:
-    """Marsaglia and Tsang's method, and below a shape of 1 rejection from a Weibull variate."""
+    """Draws a gamma variate by Marsaglia and Tsang's method, or by rejection if `shape < 1`."""
     if shape == 1.0 or shape == 0.0:
         return _exponential(bits) if shape else 0.0
     while shape < 1.0:
@@ -180,7 +183,7 @@ def _ratio_of_uniforms(bits: int) -> float:
 
 @njit
 def _below(bits: int, limit: int) -> int:
-    """As `random` draws an integer: as many bits as `limit` has, until they are less."""
+    """Draws an integer below `limit` as `random` does: by rejection of random bits."""
     function, state, length = words(bits)[_NEXT_UINT32], words(bits)[_STATE], 1
     while limit >> length:
         length += 1
@@ -192,7 +195,8 @@ def _below(bits: int, limit: int) -> int:
             return number
 
 
-#: Each takes NumPy's function, the bit generator, the spare deviate and three parameters.
+#: The distributions of floats. Each takes NumPy's function, the bit generator, the cached normal
+#: deviate and three parameters.
 _REALS: dict[str, Callable[..., float]] = {
     "exported": lambda f, bits, spare, a, b, c: _real(f, bits, a, b, c),
     "legacy_standard_normal": lambda f, bits, spare, a, b, c: _polar(bits, spare),
@@ -207,7 +211,8 @@ _REALS: dict[str, Callable[..., float]] = {
     "lognormvariate": lambda f, bits, spare, a, b, c: math.exp(a + _ratio_of_uniforms(bits) * b),
     "expovariate": lambda f, bits, spare, a, b, c: _exponential(bits) / a,
 }
-#: Each takes NumPy's function, the bit generator, a cache, a float and an integer.
+#: The distributions of integers. Each takes NumPy's function, the bit generator, a cache, a float
+#: and an integer.
 _COUNTS: dict[str, Callable[..., int]] = {
     "exported": lambda f, bits, cache, p, n: _count(f, bits, p, n, cache),
     "legacy_binomial": lambda f, bits, cache, p, n: (
@@ -260,14 +265,14 @@ def counts(name: str) -> Callable[[int, int, int], int]:
 
 
 def fill(block: int, begin: int, end: int) -> int:
-    """With a function of NumPy's that fills an array."""
+    """Draws a whole array with one of NumPy's fill functions."""
     args = row(SAMPLE, block, 0)
     call(args.function, _bits_of(args), args.count, args.out)
     return 0
 
 
 def bounded(block: int, begin: int, end: int) -> int:
-    """Integers from `a` to `a + b`, by masking if `c` is set and otherwise by Lemire's method."""
+    """Draws integers from `a` to `a + b`, by masking if `c` is set and else by Lemire's method."""
     args = row(SAMPLE, block, 0)
     low, span, is_masked = words(args.a)[0], words(args.b)[0], words(args.c)[0]
     call(args.function, _bits_of(args), low, span, args.count, is_masked, args.out)
@@ -276,7 +281,10 @@ def bounded(block: int, begin: int, end: int) -> int:
 
 @njit
 def _at_most(args: Any, most: int) -> int:
-    """With `c` as 1 by `random_interval`, as 2 by `random_bounded_uint64`, else as in `random`."""
+    """Draws an integer from 0 to `most`, by the method that `c` selects.
+
+    1 is NumPy's `random_interval`, 2 its `random_bounded_uint64`, and 0 that of Python's `random`.
+    """
     if words(args.c)[0] == 1:
         return call(args.function, _bits_of(args), most)
     if words(args.c)[0] == 2:
@@ -300,7 +308,7 @@ def _counted(address: int, count: int) -> Any:
 
 @njit
 def _insert(table: Any, size: int, number: int) -> bool:
-    """Adds to a hash set of numbers that are not negative. Says whether it was new."""
+    """Adds a non-negative number to a hash set, and returns whether it was new."""
     slot = number % size
     while table[slot] and table[slot] != number + 1:
         slot = (slot + 1) % size
@@ -315,7 +323,7 @@ def permutation(block: int, begin: int, end: int) -> int:
 
 
 def subset(block: int, begin: int, end: int) -> int:
-    """Distinct integers below `a`, from a pool of them all if `b` is set, and else with a set."""
+    """Draws distinct integers below `a`: from a pool of all if `b` is set, else with a hash set."""
     args = row(SAMPLE, block, 0)
     out, count, total = words(args.out), args.count, words(args.a)[0]
     is_numpys = words(args.c)[0] != 0

@@ -34,7 +34,7 @@ def nonzero(block: int, begin: int, end: int) -> int:
 
 @njit
 def _compare(items: Any, width: int, first: int, second: int) -> int:
-    """The sign of the difference of two items. NaN is greatest, and equal to itself."""
+    """Compares two items, and returns -1, 0 or 1. NaN is greatest, and equal to itself."""
     for column in range(width):
         a, b = items[first * width + column], items[second * width + column]
         if a < b or (a == a and b != b):
@@ -48,7 +48,7 @@ def _compare(items: Any, width: int, first: int, second: int) -> int:
 def _sift(
     heap: Any, size: int, position: int, items: Any, width: int, sign: int, ties: int
 ) -> None:
-    """Restores a heap whose top is last by `sign` times the order, then `ties` times position."""
+    """Sifts an entry down a max-heap ordered by `sign` times value, then `ties` times index."""
     moving = heap[position]
     while 2 * position + 1 < size:
         child = 2 * position + 1
@@ -63,7 +63,10 @@ def _sift(
 
 
 def rank(dtype: str) -> Any:
-    """A block is one list. A heap holds the best so far, worst on top, and is then sorted."""
+    """Returns the kernel of argsort and top-k, whose blocks are one list each.
+
+    For top-k a heap holds the best items so far, worst on top, and is sorted at the end.
+    """
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(RANK, block, 0)
@@ -94,7 +97,11 @@ def rank(dtype: str) -> Any:
 
 
 def find_extreme(dtype: str, function: str) -> Any:
-    """Along a dense axis it is NumPy's. Along any other, it reads each row of a tile in order."""
+    """Returns the kernel of argmax or argmin.
+
+    Along a contiguous axis it calls NumPy's function. Along any other it reads a tile's rows in
+    order.
+    """
     is_maximum, size = function == "maximum", np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -133,7 +140,10 @@ def find_extreme(dtype: str, function: str) -> Any:
 
 
 def search(dtype: str) -> Any:
-    """Without branches and for several keys in step, so that their loads overlap."""
+    """Returns the kernel of `searchsorted`.
+
+    Its binary search is branchless and takes several keys in lockstep, so that their loads overlap.
+    """
     size = np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -168,7 +178,7 @@ def search(dtype: str) -> Any:
 
 
 def runs(dtype: str) -> Any:
-    """`counts` starts as zeros."""
+    """Returns the kernel of `unique`, which groups sorted rows. `counts` must start as zeros."""
 
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(RUNS, block, 0)
@@ -202,7 +212,7 @@ def _span(boxes: Any, box: int, axis: int, centred: int) -> Any:
 
 @njit
 def _overlaps(boxes: Any, first: int, second: int, centred: int, most: float) -> Any:
-    """Whether the intersection over union of two boxes is above `most`."""
+    """Returns whether the intersection over union of two boxes is above `most`."""
     common = area = other_area = np.float32(1)
     for axis in range(2):
         low, high = _span(boxes, first, axis, centred)
@@ -219,6 +229,7 @@ def _overlaps(boxes: Any, first: int, second: int, centred: int, most: float) ->
 
 
 def suppress(block: int, begin: int, end: int) -> int:
+    """Runs non-maximum suppression for each image and class."""
     args = row(SUPPRESS, block, 0)
     overlap, least = pointer("float32", args.overlap)[0], pointer("float32", args.least)[0]
     heap, out, count = words(args.scratch), words(args.out), 0

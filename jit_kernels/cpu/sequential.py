@@ -46,7 +46,10 @@ def accumulate(dtype: str, function: str) -> Any:
 
 
 def accumulate_parts(dtype: str, function: str) -> Any:
-    """One long list, where the order of operations does not count. It runs twice."""
+    """Returns the kernel of a parallel scan of one long list, for an associative `function`.
+
+    It runs twice: first for each part's total, and then for the results.
+    """
     size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -72,6 +75,7 @@ def accumulate_parts(dtype: str, function: str) -> Any:
 
 
 def draw(block: int, begin: int, end: int) -> int:
+    """Reserves `count` positions of a counter atomically, and writes the first to `out`."""
     args = row(DRAW, block, 0)
     words(args.out)[0] = atomic_add(args.position, args.count)
     return 0

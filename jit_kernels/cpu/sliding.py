@@ -25,7 +25,7 @@ _AXES = SLIDE.itemsize
 
 
 def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
-    """`function` is "multiply_add", "add" or "maximum".
+    """Returns a sliding-window kernel, whose `function` is "multiply_add", "add" or "maximum".
 
     Each channel reads the `group` of channels that it is in, by shuffles within a vector.
     `unrolling` fixes the window, the step and the dilation along a row. Without it, one kernel
@@ -74,7 +74,10 @@ def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
 def _strips(
     dtype: str, function: str, group: int, unrolling: tuple[int, ...], at_edge: int, is_partial: int
 ) -> Any:
-    """Goes down the image, so that the rows which strips share stay in the first-level cache."""
+    """Returns a compiled function that computes one vertical strip of the result.
+
+    It goes down the image, so that the rows which windows share stay in L1.
+    """
     size, is_unrolled = np.dtype(dtype).itemsize, bool(unrolling)
     (taps, step, dilation), tap_bytes = unrolling or (1, 1, 1), group * VECTOR_BYTES
 
@@ -139,7 +142,7 @@ def _add_taps(
     length: Word,
     padding: Word,
 ) -> ir.Value:
-    """Takes `taps` pixels of one row into each window. Those start `step * pitch` apart."""
+    """Accumulates `taps` pixels of one row into each window. Windows are `step * pitch` apart."""
     whole = Registers(builder, tile.type.element)
     some = Registers(builder, tile.type.element, count) if is_partial else whole
 
@@ -153,7 +156,7 @@ def _add_taps(
 
     @functools.cache
     def member(distance: int, k: int) -> Lanes:
-        """A pixel with channel `k` of each group in all lanes of that group."""
+        """Returns a pixel with channel `k` of each group broadcast to that group's lanes."""
         x = pixel(distance)
         order = [lane - lane % group + k for lane in range(x.count)]
         return x.with_value(shuffle(builder, x.value, x.value, order))

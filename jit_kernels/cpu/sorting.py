@@ -21,7 +21,7 @@ def _start(args: Any, part: int) -> int:
 
 
 def split(dtype: str) -> Any:
-    """Partitions around the median of a sample. NaN goes last."""
+    """Returns the kernel that partitions lists around a sample's median. NaN goes last."""
 
     def kernel(block: int, begin: int, end: int) -> int:
         args, samples = row(SORT, block, 0), stack_bytes(_SAMPLE_BYTES)
@@ -63,7 +63,7 @@ def sort(dtype: str) -> Any:
 
 @njit
 def rank_all(args: Any, items: Any, items_at: int, order_at: int) -> None:
-    """Orders positions by NumPy's fastest sort, and then each run of equal items by position."""
+    """Argsorts stably: by NumPy's fastest sort, and then each run of equal items by position."""
     order, count = words(order_at), args.count
     call(args.argsort, items_at, order_at, count, 0)
     for position in range(count // 2 if args.sign < 0 else 0):

@@ -1,4 +1,4 @@
-"""The register tile at the heart of matrix products, and copies between strided matrices."""
+"""The register tile of the matmul microkernels, and copies between strided matrices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..layouts.host import host
 
 VECTOR_BYTES = host().vector_bytes
 TILE_ROWS = host().tile_rows
-# The steps along the inner axis that the tile's loop takes at once.
+# The unrolling of the tile's loop along the inner axis.
 _ROUND = 4
 
 
@@ -29,7 +29,7 @@ def register_of(dtype: np.dtype) -> ir.VectorType:
 
 
 class Tile(types.Type):
-    """`rows` by `vectors` registers."""
+    """The Numba type of a matmul's accumulators: `rows` by `vectors` SIMD registers."""
 
     def __init__(self, dtype: str, rows: int, vectors: int) -> None:
         self.element, self.rows, self.vectors = np.dtype(dtype), rows, vectors
@@ -38,7 +38,7 @@ class Tile(types.Type):
         super().__init__(f"Tile({dtype}, {rows}, {vectors})")
 
     def pointers(self, builder: ir.IRBuilder, address: Word, down: Word) -> Iterator[Any]:
-        """The index of each register, and a pointer to where it lies in a matrix."""
+        """Yields each register's index, and a pointer to its place in the matrix at `address`."""
         for row, vector in np.ndindex(self.rows, self.vectors):
             offset = builder.add(builder.mul(down, I64(row)), I64(vector * VECTOR_BYTES))
             yield [row, vector], at(builder, address, self.register, offset)
@@ -107,13 +107,13 @@ def _add_outer(
 
 @functools.cache
 def tile_product(dtype: str, height: int, vectors: int) -> Any:
-    """The product of up to `height` rows of `a` and `vectors` registers' worth of columns of `b`.
+    """Returns a compiled microkernel for `height` rows of `a` and `vectors` registers of `b`.
 
     It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
     bytes per step from `ahead`.
     """
     size, row_bytes = np.dtype(dtype).itemsize, vectors * VECTOR_BYTES
-    # LLVM regroups a round's sums of integers, and then runs out of registers.
+    # With integers LLVM reassociates the unrolled sums, and then runs out of registers.
     is_float = np.dtype(dtype).kind == "f"
 
     @njit
@@ -132,7 +132,7 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
         pace: int,
     ) -> None:
         tile, last = zero_tile(dtype, height, vectors), rows - 1
-        # Where one prefetch serves several steps, a round of them needs a fifth fewer instructions.
+        # Where one prefetch serves several steps, unrolling saves a fifth of the instructions.
         is_dense = is_float and a_across == size and b_down == row_bytes
         rounded = depth - depth % _ROUND if is_dense and pace * _ROUND <= LINE_BYTES else 0
         for k in range(0, rounded, _ROUND):
@@ -142,7 +142,7 @@ def tile_product(dtype: str, height: int, vectors: int) -> Any:
             prefetch(ahead + k * pace)
             prefetch(ahead + k * pace + (pace >> 1))
             tile = _add_outer(tile, 1, a, k * a_across, a_down, last, b + k * b_down)
-        # Last, since a large total would round the terms of a long sum away.
+        # The old result is added last, since a large total would round small terms away.
         if accumulate:
             tile = _add_stored(tile, c, c_down)
         _store_tile(tile, c, c_down)
@@ -167,7 +167,7 @@ def transpose_square(
 
 @functools.cache
 def matrix_copy(dtype: str) -> Any:
-    """Copies a strided matrix to one with dense rows, filling those up to `width` columns."""
+    """Returns a compiled copy of a strided matrix into contiguous rows, padded to `width`."""
     size = np.dtype(dtype).itemsize
     side = VECTOR_BYTES // size
 

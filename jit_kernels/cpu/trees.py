@@ -16,7 +16,7 @@ from ..compiler.compiling import njit
 from ..compiler.intrinsics import field, pointer, row, stack_bytes, words
 from ..layouts.trees import TREES, node_dtype
 
-# Enough to dwarf the cost of starting a loop, and few enough for the first-level cache.
+# The walks in a batch: enough to dwarf the cost of starting a loop, and few enough for L1.
 _BATCH = 256
 _BATCH_BYTES = 8 * _BATCH
 
@@ -67,7 +67,7 @@ def tree_ensemble(dtype: str, function: str, no_vote: float) -> Any:
 
     @njit
     def evaluate(args: Any, x: int, out: int, rows: int) -> None:
-        """At most a batch of rows."""
+        """Evaluates all trees for up to `_BATCH` rows."""
         reached, features = words(stack_bytes(_BATCH_BYTES)), words(stack_bytes(_BATCH_BYTES))
         totals, roots = words(stack_bytes(_BATCH_BYTES)), pointer("uint32", args.roots)
         for position in range(rows * args.targets):

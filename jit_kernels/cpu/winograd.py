@@ -25,8 +25,8 @@ from .tiles import VECTOR_BYTES, register_of
 
 _FLOAT = np.dtype(np.float32)
 _SIZE, _SIDE, _WIDE = _FLOAT.itemsize, WINOGRAD_SIDE, WINOGRAD_SIDE + 2
-# Each result has a rounding error in proportion to its whole square. A window that is weaker than
-# that by this factor is still right to about four digits.
+# Each result has a rounding error in proportion to its whole input tile. A window that is weaker
+# than the tile by this factor is still right to about four digits.
 _MOST_CONTRAST = 128
 # Each window of a square holds one of these pixels.
 _WITNESSES = (1, 1), (1, 3), (3, 1), (3, 3)
@@ -50,7 +50,7 @@ def _backward(m: _Line) -> _Line:
 def _columns_transformed(
     transform: Callable[[_Line], _Line], load: Callable[[int, int], Lanes]
 ) -> list[_Line]:
-    """The rows of a square whose columns are transformed."""
+    """Loads a tile, transforms each of its columns, and returns its rows."""
     lines = range(_WIDE)
     columns = [transform([load(i, j) for i in lines]) for j in lines]
     return list(zip(*columns, strict=True))
@@ -68,7 +68,10 @@ def _grid(
 def _square_in(
     builder: ir.IRBuilder, spectrum: Word, source: Word, down: Word, step: Word
 ) -> ir.Value:
-    """Transforms all channels. Returns whether a few pixels show that the square `_is_even`."""
+    """Transforms all channels of an input tile.
+
+    Returns True if the `_WITNESSES` alone prove that the tile `_is_even`.
+    """
     registers = Registers(builder, _FLOAT)
     pixel = _grid(builder, source, down, step)
     target = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
@@ -106,14 +109,14 @@ class _Energy:
 
 
 def _total(*energies: _Energy) -> Lanes:
-    """As one lane."""
+    """Returns the sum of all lanes of `energies`, in one lane."""
     first, *rest = (energy.lanes() for energy in energies)
     return sum(rest, first).joined(operator.add)
 
 
 @primitive(types.float32)
 def _energy(builder: ir.IRBuilder, source: Word, down: Word, step: Word, side: int) -> ir.Value:
-    """The sum of squares of `side` by `side` pixels."""
+    """Returns the sum of squares of `side` by `side` pixels."""
     registers, pixel = Registers(builder, _FLOAT), _grid(builder, source, down, step)
     lines = [_Energy(builder) for _ in range(side)]
     with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
@@ -124,7 +127,10 @@ def _energy(builder: ir.IRBuilder, source: Word, down: Word, step: Word, side: i
 
 @njit
 def _is_even(source: int, down: int, step: int, rows: int, columns: int) -> bool:
-    """Whether a square is finite, and none of its first `rows` by `columns` windows is too weak."""
+    """Returns whether Winograd's method is accurate for an input tile.
+
+    The tile must be finite, and none of its first `rows` by `columns` windows too weak beside it.
+    """
     total = _energy(source, down, step, _WIDE)
     for i in range(rows):
         for j in range(columns):
@@ -163,7 +169,7 @@ def _square_out(
     residual_step: Word,
     out: Word,
 ) -> None:
-    """Finishes the first `rows` by `columns` pixels of a square in an image `width` across."""
+    """Transforms and stores `rows` by `columns` pixels of an output tile, in rows of `width`."""
     registers = Registers(builder, _FLOAT)
     source = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
     lines = _columns_transformed(_backward, lambda i, j: registers.load(source(i, j)))

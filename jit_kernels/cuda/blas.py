@@ -1,4 +1,4 @@
-"""Matrix products through cuBLASLt. Each function returns a status."""
+"""Matmuls through cuBLASLt. Each function returns a status."""
 
 from __future__ import annotations
 
@@ -32,8 +32,11 @@ _INT = 4
 
 @njit
 def select(product_at: int) -> tuple[int, bool]:
-    """Points the product at the choice for its sizes and addresses, or in place of the oldest at a
-    new one. Gives a status, and whether that has a new algorithm."""
+    """Points a matmul at the cached algorithm for its sizes and alignments.
+
+    On a miss it asks cuBLASLt, and replaces the oldest entry. Returns a status, and whether the
+    algorithm is new.
+    """
     product, status, is_new = row(PRODUCT, product_at, 0), 0, True
     oldest, latest = product.choices, 0
     for number in range(GRAPH_CAPACITY):
@@ -79,7 +82,7 @@ def _choose(product_at: int) -> int:
 
 @njit
 def multiply(product: Any, stream: int) -> int:
-    """With the algorithm that `select` has found."""
+    """Enqueues a matmul on `stream`, with the algorithm that `select` has found."""
     made, one, zero = stack_bytes(_DESCRIPTORS), stack_bytes(WORD), stack_bytes(WORD)
     words(zero)[0] = 0
     if product.scale_type == nvidia.CUDA_R_64F:
@@ -98,14 +101,14 @@ def multiply(product: Any, stream: int) -> int:
 
 
 def probe(product_at: int, stream: int) -> int:
-    """A product outside any segment. It does nothing if there is no algorithm."""
+    """Runs one matmul outside any segment, or does nothing if cuBLASLt has no algorithm."""
     product, status = row(PRODUCT, product_at, 0), _choose(product_at)
     return multiply(product, stream) if row(CHOICE, product.choice, 0).is_found else status
 
 
 @njit
 def _alignments(product: Any) -> tuple[int, int, int]:
-    """The library takes the bias to be as aligned as the result."""
+    """Returns the alignments of A, B and D. cuBLASLt assumes that the bias is aligned as D is."""
     a, b = product.a | GPU_ALIGNMENT, product.b | GPU_ALIGNMENT
     d = product.d | product.bias | GPU_ALIGNMENT
     return a & -a, b & -b, d & -d

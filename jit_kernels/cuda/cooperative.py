@@ -1,4 +1,4 @@
-"""The kernel around a body, and what the threads of a block do together."""
+"""Wraps a body as a CUDA kernel, and exchanges and reduces values across a thread block."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def kernel_of(body: Any) -> Any:
 
 
 def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any) -> Any:
-    """A kernel cannot take the address of its own parameters, so each block copies the bytes."""
+    """Returns a kernel for `body` whose parameters also carry inlined tensors.
+
+    A kernel cannot take the address of its own parameters, so each block copies those bytes to
+    shared memory.
+    """
 
     def kernel(args: Any, rest: Any, windows: Any, data: Any) -> None:
         copy = cuda.shared.array(words, np.int64, alignment=WINDOW_ALIGNMENT)
@@ -39,11 +43,14 @@ def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any
 
 
 def exchanger(simd: Any, device: Any) -> Any:
-    """Pairs a block's threads whose numbers differ in one bit. All of the block must take part."""
+    """Returns a device function that swaps values between threads whose numbers differ in `bit`.
+
+    All threads of the block must call it.
+    """
 
     @device
     def exchange(value: Any, lane: int, bit: int) -> Any:
-        """The values of the pair's lower and higher thread."""
+        """Returns the values of the pair's lower and higher thread."""
         own = simd.to_bits(value)
         if bit < simd.WARP:
             other = cuda.shfl_xor_sync(_WHOLE_WARP, own, bit)
@@ -60,7 +67,7 @@ def exchanger(simd: Any, device: Any) -> Any:
 
 
 def reducer(simd: Any, device: Any, function: str) -> Any:
-    """Gives each of a `team` of threads, which lie `gap` apart, their values combined.
+    """Returns a device function that all-reduces over `team` threads which lie `gap` apart.
 
     Both numbers are powers of two.
     """

@@ -1,4 +1,4 @@
-"""What a warm call with device arrays enters: a built-in function of Python, compiled by Numba.
+"""The entry point of a warm call with device arrays: a Python built-in, compiled by Numba.
 
 It puts NumPy stand-ins in place of the arrays, and enters `runtime/entry.py` with those.
 """
@@ -33,7 +33,7 @@ from .submission import pop, push
 _take, _order, _hold = njit(lanes.take), njit(lanes.order), njit(lanes.hold)
 
 _MOST_ARRAYS = 1024
-#: One call's objects. It owns those from `held` on.
+#: The state of one call. It owns the Python objects in the columns from `held` on.
 _CALL = columns(
     *("dispatch", "runtime", "lane", "chosen", "streams", "stream_count", "like", "library"),
     *("ordinal", "held", "key", "inputs", "out", "route", "result"),
@@ -44,7 +44,10 @@ _SIGNATURE, _LANES = 0, 1  # Of a route.
 
 
 def enter(self: int, argv: int, argc: int) -> int:
-    """`enter(inputs, out, stream)`. Returns the result, or a list if Python must make the call."""
+    """Implements `enter(inputs, out, stream)`.
+
+    Returns the result, or a list if Python must make the call.
+    """
     call_at = stack_bytes(_CALL_BYTES)
     clear_bytes(call_at, _CALL_BYTES)
     this = row(_CALL, call_at, 0)
@@ -75,7 +78,7 @@ def enter(self: int, argv: int, argc: int) -> int:
 
 @njit
 def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
-    """Makes the stand-ins, and finds the route for their devices."""
+    """Makes the stand-ins and finds the route for their devices. Returns whether there is one."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     is_tuple = row(py.OBJECT, out, 0).type == runtime.tuple_type
     form = py.tuple_size(out) if is_tuple else NO_OUT if out == runtime.none else ONE_OUT
@@ -108,7 +111,7 @@ def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
 
 @njit
 def _read(this: Any, item: int) -> tuple[int, int]:
-    """A new reference to the item or to its stand-in, or 0; and the ordinal of its GPU."""
+    """Returns a new reference to the item or its stand-in (0 on failure), and its GPU's ordinal."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     library = py.item(dispatch.libraries, row(py.OBJECT, item, 0).type)
     py.decref(library)  # The table keeps it.
@@ -130,7 +133,7 @@ def _read(this: Any, item: int) -> tuple[int, int]:
 
 @njit
 def _run(this: Any, inputs: int, out: int) -> bool:
-    """Says whether the call is made. If not, it has failed or started nothing."""
+    """Submits the call. Returns False if it has failed, or has started nothing."""
     runtime, lane = row(RUNTIME, this.runtime, 0), row(LANE, this.lane, 0)
     frame = row(FRAME, row(py.ARRAY, lane.frame, 0).address, 0)
     py.decref(_enter_frame(this, runtime.none, Request.BIND_ONLY.value | Request.VALIDATED.value))
@@ -177,7 +180,10 @@ def _enter_frame(this: Any, out: int, request: int) -> int:
 
 @njit
 def _finish(lane: Any, status: int) -> bool:
-    """Has Python replay to the end, or raise the error for a status."""
+    """Lets Python replay to the end, or raise the error for `status`.
+
+    Returns False if it raised.
+    """
     number = py.new_int(status)
     answer = py.call_with(lane.finish, number) if number else 0
     py.decref(number)
@@ -187,7 +193,7 @@ def _finish(lane: Any, status: int) -> bool:
 
 @njit
 def _new_result(this: Any, instance: Any, inputs: int) -> bool:
-    """Has the library of the first device array make the outputs, whose stand-ins become `out`."""
+    """Allocates the outputs with the first device array's library. Their stand-ins become `out`."""
     plan = row(PLAN, instance.plan, 0)
     py.decref(this.out)
     this.out, this.result = py.tuple_new(plan.output_count), py.tuple_new(plan.output_count)

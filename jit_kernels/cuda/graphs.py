@@ -43,7 +43,7 @@ _CLOCK, _CLOCKS = _STREAMS * WORD, _STREAMS * _STREAMS * WORD
 
 @njit
 def entry_for(gpu: Any, cache: int, commands: int, size: int) -> int:
-    """That whose graph has the active commands and their algorithms, or else an emptied one."""
+    """Returns the cache entry whose graph has the commands' topology, or else an evicted one."""
     for number in range(GRAPH_CAPACITY):
         entry = cache + _CACHE + number * (_GRAPH + size)
         graph = row(GRAPH, entry, 0)
@@ -74,7 +74,11 @@ def update(gpu: Any, entry: int, commands: int, size: int) -> int:
 
 @njit
 def _has_topology(kept: int, commands: int, size: int) -> bool:
-    """Another algorithm may launch clusters of another size, which a patch would not carry."""
+    """Returns whether a graph's commands can be patched into `commands`.
+
+    The same ones must be active, with the same algorithms: another algorithm may launch clusters of
+    another size, which a patch would not carry.
+    """
     at = commands
     while at < commands + size:
         command, copy = row(COMMAND, at, 0), at - commands + kept
@@ -89,7 +93,7 @@ def _has_topology(kept: int, commands: int, size: int) -> bool:
 
 @njit
 def _drop(driver: int, graph: Any) -> None:
-    """A launch that is still running goes on."""
+    """Destroys an entry's graph. A launch of it that is still running goes on."""
     if graph.executable:
         call_in(driver, Driver.cuGraphExecDestroy, graph.executable)
     if graph.source:
@@ -116,7 +120,11 @@ def _patch(gpu: Any, graph: Any, kept: int, commands: int, size: int) -> int:
 
 @njit
 def _build(gpu: Any, graph: Any, commands: int, size: int) -> int:
-    """A stream's clock is the latest command of each stream that its next node must follow."""
+    """Builds and instantiates the CUDA graph of the commands, and returns a status.
+
+    Dependencies come from vector clocks: a stream's clock is the latest command of each stream that
+    its next node must follow.
+    """
     clocks, after = stack_bytes(_CLOCKS), stack_bytes(_CLOCK)
     clear_bytes(clocks, _CLOCKS)
     status = call_in(gpu.driver, Driver.cuGraphCreate, field(graph, "source"), 0)

@@ -15,7 +15,7 @@ _WINNER = 4
 def _index_reader(simd: Any, device: Any) -> Any:
     @device
     def index_at(args: Any, position: int) -> int:
-        """Counted from the start, or -1 once it is reported."""
+        """Returns index `position` as non-negative, or reports it out of range and returns -1."""
         index = simd.load("int64", args.indices + position * WORD)
         if -args.limit <= index < args.limit:
             return index + args.limit if index < 0 else index
@@ -45,7 +45,10 @@ def gather(simd: Any, device: Any, width: int) -> Body:
 
 
 def check(simd: Any, device: Any) -> Body:
-    """The first launch of a scatter. It also enters one of each row's positions as its winner."""
+    """Returns the body of a scatter's first launch, which checks the indices.
+
+    For each row of the table it also records one position that writes it, as the winner so far.
+    """
     index_at = _index_reader(simd, device)
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
@@ -60,7 +63,7 @@ def check(simd: Any, device: Any) -> Body:
 
 
 def claim(simd: Any, device: Any) -> Body:
-    """Makes the last position with each index the winner."""
+    """Returns the body that makes the last position with each index the one whose write wins."""
     index_at = _index_reader(simd, device)
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
@@ -93,7 +96,7 @@ def scatter(simd: Any, device: Any, width: int) -> Body:
 
 
 def scatter_atomically(simd: Any, device: Any, dtype: str, function: str) -> Body:
-    """For a function whose order does not matter, and elements of 4 or 8 bytes."""
+    """Returns the body of a scatter by atomics, for order-free functions and 4 or 8 bytes."""
     combine, width = getattr(simd, function), np.dtype(dtype).itemsize
     bits = f"int{8 * width}"
 
@@ -115,7 +118,10 @@ def scatter_atomically(simd: Any, device: Any, dtype: str, function: str) -> Bod
 
 
 def scatter_in_order(simd: Any, device: Any, dtype: str, function: str) -> Body:
-    """Each element of the table has one owner, which goes through all the indices."""
+    """Returns the body of a scatter without atomics, which applies the updates in order.
+
+    Each element of the table has one owner thread, which goes through all the indices.
+    """
     combine, width = getattr(simd, function), np.dtype(dtype).itemsize
     index_at = _index_reader(simd, device)
 

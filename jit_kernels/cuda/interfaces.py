@@ -13,7 +13,7 @@ from ..layouts.submission import ALLOCATOR
 from ..runtime import cpython as py
 from .submission import pop, push
 
-#: The items of a `Library`, in `engine/cuda/libraries.py`.
+#: The positions of the fields of `ArrayLibrary`, in `engine/cuda/libraries.py`.
 READ, MAKE, OWNS_STREAMS = range(3)
 _MOST_RANK = 64
 _SHAPE_BYTES, _ERROR_BYTES = _MOST_RANK * WORD, 3 * WORD
@@ -21,7 +21,7 @@ _SHAPE_BYTES, _ERROR_BYTES = _MOST_RANK * WORD, 3 * WORD
 
 @njit
 def stand_in(runtime: Any, dispatch: Any, library: int, item: int) -> tuple[int, int, int]:
-    """A new NumPy array with the item's address and layout, its GPU's ordinal, and its stream.
+    """Returns a NumPy array with a device array's address and layout, its GPU and its stream.
 
     The array is 0 for anything unusual, which Python then reads.
     """
@@ -71,7 +71,7 @@ def _optional(runtime: Any, interface: int, key: int) -> int:
 
 @njit
 def _integers(runtime: Any, items: int, into: int) -> int:
-    """Copies a tuple's numbers. Returns their count, or -1."""
+    """Copies a tuple's integers to `into`. Returns their count, or -1 if it cannot."""
     if not items or row(py.OBJECT, items, 0).type != runtime.tuple_type:
         return -1
     count = py.tuple_size(items)
@@ -83,7 +83,7 @@ def _integers(runtime: Any, items: int, into: int) -> int:
 
 
 def allocate(self: int, argv: int, argc: int) -> int:
-    """`allocate(size)` gives an address and the capsule that owns it, or a status and 0."""
+    """Implements `allocate(size)`: returns an address and its owning capsule, or a status and 0."""
     allocator_at = row(py.ARRAY, self, 0).address
     allocator, size = row(ALLOCATOR, allocator_at, 0), py.as_int(words(argv)[0])
     result = 0 if py.has_error() else py.tuple_new(2)
@@ -104,7 +104,10 @@ def allocate(self: int, argv: int, argc: int) -> int:
 
 
 def free(capsule: int) -> int:
-    """The driver waits for the GPU first. A forked child leaves its parent's memory alone."""
+    """Frees a capsule's device memory, for which the driver waits for the GPU.
+
+    A forked child leaves its parent's memory alone.
+    """
     allocator = row(ALLOCATOR, py.capsule_context(capsule), 0)
     address, error = py.capsule_pointer(capsule, 0), set_error_aside()
     thread = py.release_gil()
@@ -118,7 +121,7 @@ def free(capsule: int) -> int:
 
 @njit
 def set_error_aside() -> tuple[int, int, int]:
-    """Python's pending exception, for `restore_error`. A driver may call back into Python."""
+    """Takes Python's pending exception, for `restore_error`, since a driver may run Python."""
     parts = stack_bytes(_ERROR_BYTES)
     py.fetch_error(parts, parts + WORD, parts + 2 * WORD)
     return words(parts)[0], words(parts)[1], words(parts)[2]

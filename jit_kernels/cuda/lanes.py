@@ -25,7 +25,7 @@ from ..runtime import cpython as py
 
 
 def take(lanes_at: int, stream: int) -> int:
-    """A lane whose next work goes to `stream`, behind its last call.
+    """Takes a lane whose next work goes to `stream`, behind its last call, and returns it.
 
     Returns 0 if another should be made first, or minus a status.
     """
@@ -61,7 +61,10 @@ def take(lanes_at: int, stream: int) -> int:
 
 @njit
 def _best(first: int, stream_id: int) -> int:
-    """The stream puts a call's device work behind the last one's, but not its host work."""
+    """Returns the best free lane for a stream, or 0 if a new one should be made.
+
+    A stream orders a call's device work behind the last call's, but not its host work.
+    """
     at, count, uploading, idle, least_used = first, 0, 0, 0, 0
     while at:
         lane = row(LANE, at, 0)
@@ -82,7 +85,7 @@ def _best(first: int, stream_id: int) -> int:
 
 
 def order(gpu_at: int, streams_at: int, count: int, is_inwards: int) -> int:
-    """Makes the GPU's stream wait for what is now on the others, or else them for it."""
+    """Makes the GPU's stream wait for the others if `is_inwards`, and else them for it."""
     gpu, streams, status = row(GPU, gpu_at, 0), words(streams_at), 0
     for index in range(count):
         other, earlier = streams[index], 0
@@ -112,7 +115,7 @@ def hold(lane_at: int, held: int) -> int:
 
 
 def retire(lane_at: int, leaving: int) -> int:
-    """Lets go of the calls that are done, and waits until at most `leaving` are not."""
+    """Releases the calls that are done, and waits until at most `leaving` are still running."""
     lane = row(LANE, lane_at, 0)
     driver, started = row(GPU, lane.gpu, 0).driver, lane.started
     while lane.retired < started:
@@ -137,5 +140,5 @@ _retire = njit(retire)
 
 @njit
 def _event(lane: Any, offset: int) -> int:
-    """That of the next call, or with -1 the last."""
+    """Returns the event of a lane's next call, or with an `offset` of -1, of its last call."""
     return words(lane.events)[(lane.started + offset) % MOST_RUNNING]

@@ -18,7 +18,7 @@ Body = Callable[..., None]
 def _span_copy(simd: Any, device: Any) -> Any:
     @device
     def copy(target: int, source: int, size: int, thread: int, threads: int) -> None:
-        """Stores are 128 bits wide at any alignment: a source that is out of step is shifted."""
+        """Copies bytes with 128-bit stores at any alignment, by shifting a misaligned source."""
         head = -target & 15
         skew = (source + head) & 15
         # Shifting reads the whole words on both sides, which must lie inside the source.
@@ -66,7 +66,7 @@ def element_move(simd: Any, device: Any) -> Any:
 
 
 def copy(simd: Any, device: Any) -> Body:
-    """Contiguous and strided copies, and fills, which are copies whose source does not move."""
+    """Returns the body of contiguous and strided copies. A fill is a copy with source stride 0."""
     span, move = _span_copy(simd, device), element_move(simd, device)
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
@@ -87,7 +87,10 @@ def copy(simd: Any, device: Any) -> Body:
 
 
 def ranges(simd: Any, device: Any) -> Body:
-    """Blocks take tiles, not ranges, so skewed sizes still keep every block busy."""
+    """Returns the body that copies many byte ranges.
+
+    Thread blocks take tiles, not ranges, so skewed sizes still keep every block busy.
+    """
     span = _span_copy(simd, device)
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
@@ -112,7 +115,10 @@ def ranges(simd: Any, device: Any) -> Body:
 
 
 def clean(simd: Any, device: Any) -> Body:
-    """Zeroes ranges. Only one in the caller's `out=` can be misaligned."""
+    """Returns the body that zeroes ranges.
+
+    Only a range in the caller's `out=` can be misaligned.
+    """
 
     def body(block: int, blocks: int, lane: int, lanes: int, args: Any, ranges: Any) -> None:
         thread, threads = block * lanes + lane, blocks * lanes

@@ -1,4 +1,4 @@
-"""The primitives as intrinsics, whose maths is the CPU's own.
+"""The `simd` primitives of CUDA kernels, as Numba intrinsics that share the CPU's maths.
 
 A thread holds a number, or a *run* of neighbouring elements as a tuple. As an operand, a number
 stands for all of a run.
@@ -43,7 +43,7 @@ def _element(type_: Any) -> Any:
 
 
 def _shaped(element: Any, *operands: Any) -> Any:
-    """A run of `element` if any operand is one."""
+    """Returns the type of a run of `element` if any operand is a run, and else `element`."""
     runs = (type_.count for type_ in operands if isinstance(type_, types.UniTuple))
     return types.UniTuple(element, count) if (count := max(runs, default=0)) else element
 
@@ -98,7 +98,7 @@ def _is_one_access(
 
 
 def _access_type(size: int) -> ir.Type:
-    """Only these become one instruction."""
+    """Returns the LLVM type whose load or store of `size` bytes becomes one PTX instruction."""
     return ir.VectorType(I32, size // 4) if size > 4 else ir.IntType(8 * size)
 
 
@@ -114,7 +114,10 @@ def _loads(space: int) -> dict[str, Any]:
     def load_run(
         builder: ir.IRBuilder, dtype: str, length: int, address: Word, stride: Word, count: Word
     ) -> ir.Value:
-        """Beyond `count`, which is positive, it repeats the last element."""
+        """Loads a run of `length` elements.
+
+        Past `count`, which is positive, it repeats the last.
+        """
         kind, size = np.dtype(dtype), np.dtype(dtype).itemsize
         type_, last = element_type(_stored_as(kind)), builder.sub(count, I64(1))
         slots = [cgutils.alloca_once(builder, type_) for _ in range(length)]
@@ -135,7 +138,7 @@ def _loads(space: int) -> dict[str, Any]:
 
     @primitive(types.UniTuple(types.int64, 2))
     def load_wide(builder: ir.IRBuilder, address: Word) -> ir.Value:
-        """16 aligned bytes, as their low and high halves."""
+        """Loads 16 aligned bytes, as their low and high halves."""
         pair = builder.bitcast(builder.load(_at(builder, address, _WIDE, space), align=16), _PAIR)
         return cgutils.pack_array(
             builder, [builder.extract_element(pair, I32(i)) for i in range(2)]
@@ -149,14 +152,17 @@ globals().update(_loads(_GLOBAL))
 
 @functools.cache
 def reaching_shared() -> ModuleType:
-    """These primitives, with loads that reach shared memory too."""
+    """Returns a copy of this module whose loads can read shared memory too."""
     module = ModuleType(f"{__name__}.reaching_shared")
     vars(module).update(globals() | _loads(_GENERIC), __name__=module.__name__)
     return module
 
 
 def relocator(windows: Sequence[Window], first: int) -> Any:
-    """For a kernel's words from number `first` on: points those in a window at its `copy`."""
+    """Returns an intrinsic that redirects pointers to inlined tensors to their shared `copy`.
+
+    It takes a tuple of the kernel's parameter words, which starts at word `first`.
+    """
 
     @intrinsic
     def relocated(typing_context: Any, words: Any, spans: Any, copy: Any) -> Any:
@@ -222,14 +228,14 @@ def store_wide(builder: ir.IRBuilder, low: Word, high: Word, address: Word) -> N
 
 @primitive(types.int64)
 def funnel(builder: ir.IRBuilder, low: Word, high: Word, bits: Word) -> ir.Value:
-    """The 64 bits from bit `bits` on, which is below 64, of `high:low`."""
+    """Returns the low 64 bits of `high:low` shifted right by `bits`, which is below 64."""
     above = builder.shl(builder.shl(high, I64(1)), builder.sub(I64(63), bits))
     return builder.or_(builder.lshr(low, bits), above)
 
 
 @intrinsic(prefer_literal=True)
 def cell(typing_context: Any, dtype: Any, address: Any) -> Any:
-    """An array of the one element at `address`, for Numba's atomics."""
+    """Returns an array of the one element at `address`, for Numba's atomics."""
     if not isinstance(dtype, types.StringLiteral):
         return None
     type_ = types.Array(_held(dtype.literal_value), 1, "C")

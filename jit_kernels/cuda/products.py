@@ -33,7 +33,7 @@ def _filler(simd: Any, device: Any, dtype: str, side: int, micro: int) -> Any:
     def fill(
         slab: Any, lane: int, address: int, count: int, stride: int, depth: int, step: int
     ) -> None:
-        """With zeros beyond `count` and `depth`. Neighbouring threads read neighbouring bytes."""
+        """Fills a slab in shared memory by coalesced loads, with zeros past `count` and `depth`."""
         for item in range(lane, slab_depth * width, side * side):
             k, column = item // width, item % width
             if step == size:
@@ -51,7 +51,10 @@ def _accumulator(simd: Any, device: Any, side: int, down: int, across: int) -> A
 
     @device
     def accumulate(sums: Any, left: Any, first: int, right: Any, y: int, x: int) -> None:
-        """`left` is read from its row `first`. The slabs may be filled again afterwards."""
+        """Adds the product of two slabs to `sums`, reading `left` from its row `first`.
+
+        It ends with a barrier, so the slabs may be filled again afterwards.
+        """
         simd.cuda.syncthreads()
         for k in range(slab_depth):
             for i in range(down):
@@ -73,7 +76,11 @@ def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> A
 
     @device
     def multiply(sums: Any, lane: int, depth: int, a: Any, b: Any) -> None:
-        """An operand is its tile's address, its rows or columns and their stride, and its step."""
+        """Computes one tile of `a @ b` into `sums`.
+
+        An operand is its tile's address, its count of rows or columns, their stride, and its stride
+        along the inner axis.
+        """
         left = simd.cuda.shared.array(left_shape, element)
         right = simd.cuda.shared.array(right_shape, element)
         for i in range(down):
@@ -100,7 +107,11 @@ def _locator(device: Any, words: int) -> Any:
 
 
 def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
-    """`finish(args, total, row, column)` stores an element. Rows count through all matrices."""
+    """Returns the body of the tiled matmul.
+
+    `finish(args, total, row, column)` stores one element. Rows are numbered through all matrices of
+    the batch.
+    """
     multiply = _tile_product(simd, device, dtype, side, MICRO_TILE)
     offset_of, element = _locator(device, _MATMUL_AXIS), held_as(np.dtype(dtype)).type
     tile, shape = side * MICRO_TILE, (MICRO_TILE, MICRO_TILE)
@@ -128,9 +139,9 @@ def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
 def attention(
     simd: Any, device: Any, dtype: str, stored: str, side: int, down: int, across: int
 ) -> Body:
-    """A thread has `down` queries and `across` columns of the result.
+    """Returns the body of fused attention, with an online softmax over tiles of keys.
 
-    The keys come a tile at a time. What has been summed is rescaled when a query's peak rises.
+    Each thread holds `down` queries and `across` columns of the result.
     """
     multiply = _tile_product(simd, device, dtype, side, down)
     offset_of = _locator(device, _ATTENTION_AXIS)
@@ -144,7 +155,10 @@ def attention(
 
     @device
     def peak_of(args: Any, scores: Any, i: int, mask: int, row: int, first: int) -> Any:
-        """Scales and masks a row's scores, whose keys are every `side`-th from `first`."""
+        """Scales and masks a row's scores, and returns their maximum.
+
+        Their keys are every `side`-th from `first`.
+        """
         peak = simd.cast(dtype, -math.inf)
         for j in range(MICRO_TILE):
             key, score = first + j * side, simd.cast(dtype, -math.inf)

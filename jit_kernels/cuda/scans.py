@@ -18,7 +18,7 @@ def scan(simd: Any, device: Any, dtype: str, function: str, exclusive: bool) -> 
 
     @device
     def team_scan(total: Any, lane: int, gap: int, team: int) -> Any:
-        """What the members before this one have together, and what all have."""
+        """Returns the exclusive prefix of this thread within its team, and the team's total."""
         before, bit = simd.neutral(dtype, function), gap
         while bit < gap * team:
             low, high = exchange(total, lane, bit)

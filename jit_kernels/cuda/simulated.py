@@ -47,7 +47,7 @@ def launch(
 
 
 class _Warps:
-    """Shuffles, which Numba's simulator lacks. It runs one block at a time."""
+    """Warp shuffles, which Numba's simulator lacks. The simulator runs one block at a time."""
 
     def __init__(self, block: tuple[int, ...]) -> None:
         self._block, self._values = block, dict[int, Any]()
@@ -73,7 +73,7 @@ class _Warps:
 
 
 class _SharedMemory:
-    """Numba's own gives each thread another array, if two ask for a new one at the same time."""
+    """Shared memory for Numba's simulator, whose own can give racing threads different arrays."""
 
     def __init__(self, dynamic_bytes: int) -> None:
         self._dynamic = FakeCUDAShared(dynamic_bytes)
@@ -119,9 +119,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Primitives:
-    """`check(address, size, is_read)` raises unless a kernel may make that one aligned access."""
+    """The `simd` primitives in plain Python, for Numba's simulator.
 
-    #: Its blocks have four threads, and so take both ways of an exchange.
+    `check(address, size, is_read)` raises unless a kernel may make that one aligned access.
+    """
+
+    #: Simulated blocks have four threads, so an exchange uses both shuffles and shared memory.
     WARP = 2
 
     def __init__(self, check: Callable[[int, int, bool], None]) -> None:
@@ -132,7 +135,7 @@ class Primitives:
 
     @property
     def cuda(self) -> Any:
-        """The simulator lends its `cuda` only to the module of the running kernel."""
+        """The simulator's `cuda`, which it patches only into the module of the running kernel."""
         return cooperative.cuda
 
     def load(self, dtype: str, address: int) -> Any:

@@ -38,7 +38,7 @@ def pop(driver: int) -> None:
 
 
 def segment(block: int, begin: int, end: int) -> int:
-    """`begin` is 0, or after a failure the offset at which it has `stopped`."""
+    """Submits a segment. `begin` is 0, or for a retry the offset at which it `stopped`."""
     head = row(SEGMENT, block, 0)
     gpu, cache = row(GPU, head.gpu, 0), row(GRAPH_CACHE, head.cache, 0)
     cache.stopped = begin
@@ -69,7 +69,7 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
             cache.stopped = at - commands
             return status
         at = following(at)
-    # Other sizes get their graph when they come again, since they may never do.
+    # Later topologies get a graph only when they come a second time, since they may never do.
     if count > MOST_DIRECT and not cache.has_built:
         entry = graphs.entry_for(gpu, cache_at, commands, size)
         graphs.update(gpu, entry, commands, size)  # If it fails, the next call reports that.
@@ -78,9 +78,10 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
 
 @njit
 def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
-    """Gives a status, the count of commands with work, and whether one must run outside a capture.
+    """Chooses the matmuls' algorithms, and counts the commands that have work.
 
-    That is a product with a new algorithm, which cuBLASLt may have to load.
+    Returns a status, that count, and whether an algorithm is new. cuBLASLt may have to load a new
+    one, so it must first run outside a capture.
     """
     at, status, count, is_cold = commands, 0, 0, False
     while at < commands + size and not status:
@@ -98,7 +99,7 @@ def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
 
 @njit
 def _fetched(block: int) -> int:
-    """The address of a segment's commands, with the bytes that they take from the host."""
+    """Copies by-value parameters from the host into a segment's commands; returns their address."""
     head = row(SEGMENT, block, 0)
     commands = block + _SEGMENT + head.fetches * _FETCH
     for index in range(head.fetches):

@@ -1,4 +1,4 @@
-"""The one place that asks numba-cuda for anything: a Python function's code, with no driver."""
+"""Compiles Python functions to PTX and cubins with numba-cuda, without a driver."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FORWARDED_OPTIONS = "fastmath", "lineinfo", "opt", "launch_bounds"
 
 
 class Program(NamedTuple):
-    """A kernel's PTX, and that of what it calls."""
+    """A kernel's PTX, with the PTX of the functions that it calls."""
 
     parts: Sequence[str]
     most_registers: int | None = None
@@ -42,7 +42,10 @@ class Program(NamedTuple):
         )
 
     def cubin(self, capability: tuple[int, int]) -> bytes:
-        """Unlike the driver, the linker says what is wrong, such as a symbol that is missing."""
+        """Links the cubin.
+
+        Unlike the driver, the linker says what is wrong, as a missing symbol.
+        """
         return bytes(self.linker(capability).link("cubin").code)
 
 
@@ -53,7 +56,7 @@ def built_in(
     windows: Sequence[Window],
     capability: tuple[int, int],
 ) -> Program:
-    """A kernel whose parameters are the words `names`, and then `rest` more."""
+    """Compiles a built-in kernel whose parameters are the words `names`, and then `rest` more."""
     head = types.NamedUniTuple(types.int64, len(names), collections.namedtuple("Arguments", names))
     parameters = [head, types.UniTuple(types.int64, rest)]
     with _offline(capability):
@@ -73,7 +76,9 @@ def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, i
     given = kernel.targetoptions
     options = {name: value for name, value in given.items() if name in _FORWARDED_OPTIONS}
     if given.get("link"):
-        raise TypeError("link= is not supported")
+        raise TypeError(
+            "cuda.jit(link=...) is not supported; write the linked code as a Numba device function"
+        )
 
     def compile_(arguments: tuple[Any, ...]) -> Program:
         parts = _ptx(kernel.py_func, arguments, capability, **options)

@@ -16,7 +16,7 @@ GENERATOR = b"generator"
 
 
 def name_of_dtype(dtype: np.dtype) -> str:
-    """A record's is its pickle, which alone says all of it."""
+    """Returns a string for `dtype_named`. A record dtype is pickled, since no name describes it."""
     return f"record {pickle.dumps(dtype).hex()}" if dtype.names else dtype.name
 
 
@@ -26,7 +26,10 @@ def dtype_named(name: str) -> np.dtype:
 
 
 class ArgumentType(NamedTuple):
-    """An array that a user's kernel takes. Its block is the addresses, then each array's sizes."""
+    """The type of an array that a user's kernel takes.
+
+    The kernel's argument block holds all addresses, and then each array's sizes.
+    """
 
     dtype: str
     rank: int
@@ -51,14 +54,17 @@ SCATTER = columns("indices", "rows", "table", *_INDEXED)
 
 #: The vectors across a register tile, and so across a panel of a packed matrix.
 PANEL_VECTORS = 3
-#: Packed matrices are their panels in turn, each row-major and `width` across. A block is one.
+#: Packs matrices into consecutive panels, each row-major and `width` across. A block is one panel.
 PACK = columns(
     "matrix", "out", "depth", "columns", "width", "matrix_stride", "depth_stride", "column_stride"
 )
 
 
 class Method(IntEnum):
-    """How a matrix product is computed. All but the first would leave a register tile idle."""
+    """How a matmul is computed.
+
+    `PANELS` is the rule; the rest are for shapes too thin for a tile.
+    """
 
     PANELS = 0
     #: A row of the result fits a vector.
@@ -129,8 +135,9 @@ PRODUCT = columns(
 MOST_BLOCK_ROWS, MOST_RUNS, ROUND = 256, 1024, 4
 #: The most vectors across a panel of a product.
 MOST_FILTER_VECTORS = 4
-#: What `multiply` gets: `rows` from `top` of a matrix, which is `line` of the result, by `columns`
-#: from `left`. Run `tabled + k` of window `i` is at `shift + starts[i] + offsets[k]`.
+#: The argument of `PRODUCT`'s `multiply`: `rows` from row `top` of one matrix, which is row `line`
+#: of the result, by `columns` from `left`. Run `tabled + k` of window `i` is at `shift + starts[i]
+#: + offsets[k]`.
 PANEL_CALL = columns(
     *("product", "starts", "offsets", "shift", "panel", "sums", "sums_stride"),
     *("top", "line", "rows", "left", "columns", "tabled", "mirrors"),
@@ -150,9 +157,10 @@ PAD_AXIS = columns("size", "stride", "before", "padded")
 
 #: Winograd's method turns squares of `WINOGRAD_SIDE + 2` pixels into squares of `WINOGRAD_SIDE`.
 WINOGRAD_SIDE = 4
-#: Each of `count` squares, `down` by `across` to an image, is dense in `spectra`. A block is
-#: `chunk` squares. The way in sets the word at `alarm` if it meets an outlier, a hole or a number
-#: that is not finite, and the way out then does nothing.
+#: The input and output transforms of Winograd's method. Each of `count` squares, `down` by `across`
+#: to an image, is dense in `spectra`. A block is `chunk` squares. The input transform sets the word
+#: at `alarm` if it meets an outlier, a hole or a number that is not finite, and the output
+#: transform then does nothing.
 _SQUARES = ("spectra", "alarm", "count", "down", "across", "chunk", "height", "width")
 WINOGRAD_IN = columns("image", *_SQUARES, "channels", "out_height", "out_width")
 WINOGRAD_OUT = columns(*_SQUARES, *_FINISH)

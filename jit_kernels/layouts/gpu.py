@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ...base.abi import columns
 
-#: In a block.
+#: The threads in a block of a built-in kernel.
 THREADS = 256
 #: The widest load or store.
 VECTOR_BYTES = 16
 
 
 class Window(NamedTuple):
-    """Inlined tensors of up to `words` words, into which the words at `positions` may point.
+    """A run of up to `words` words of inlined tensors, into which `positions` may point.
 
     A kernel that takes any has two more tuples: the address that each would have on the GPU with
     its size, and then their bytes.
@@ -39,7 +39,7 @@ GATHER = columns(*_INDEXED)
 #: each row of the table, or is 0. Without atomics, `owners` threads share each column.
 SCATTER = columns(*_INDEXED, "alarm", "winners", "owners")
 
-#: Each thread of a product sums a square of this side.
+#: Each thread of a matmul accumulates a square of this side.
 MICRO_TILE = 4
 #: A size and the strides of `a` and `b` follow for each batch axis.
 MATMUL = columns(

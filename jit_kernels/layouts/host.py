@@ -14,7 +14,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from ...base import system
 
-# Which registers hold a wide product tells what a CPU name implies, without a table of names.
+# The registers that hold a wide multiply tell a CPU's vector width, without a table of CPU names.
 _PROBE = """
 define void @probe(ptr %p) {{
   %v = load {vector}, ptr %p
@@ -54,6 +54,8 @@ class ByteProducts(Enum):
 
 
 class ObjectCode(NamedTuple):
+    """A compiled object file, with what the loader must resolve for it."""
+
     code: bytes
     #: The symbols that it needs from the process.
     externals: list[str]
@@ -77,7 +79,7 @@ class Host:
 
     @property
     def architecture(self) -> str:
-        """Such as "x86_64" or "aarch64", which macOS calls arm64."""
+        """The architecture's name, such as "x86_64" or "aarch64", which macOS calls arm64."""
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     def machine(self) -> llvm.TargetMachine:
@@ -128,7 +130,7 @@ class Host:
         return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
 
     def window_rows(self, vectors: int) -> int:
-        """Rows of a panel's register tile. Each takes a general register too.
+        """Returns the rows of a panel's register tile. Each row takes a general register too.
 
         LLVM may load an element of every row ahead, for which 8 rows by 3 vectors leave no room.
         """
@@ -136,7 +138,7 @@ class Host:
 
     @property
     def tile_rows(self) -> int:
-        """Rows of a product's register tile, whose sums fill three quarters of the registers."""
+        """The rows of a matmul's register tile, whose sums fill three quarters of the registers."""
         return self.registers // 4
 
 

@@ -1,13 +1,13 @@
 """What the engine uses of the CUDA driver and of cuBLASLt, by the names in NVIDIA's headers.
 
-`tests/engine/cuda/test_headers.py` holds all of it against those.
+`tests/engine/cuda/test_headers.py` checks all of it against those headers.
 """
 
 from enum import IntEnum, auto
 
 import numpy as np
 
-#: That of the signatures. Some functions have others in later versions.
+#: The CUDA version whose signatures are used. Some functions have others in later versions.
 API_VERSION = 12000
 
 
@@ -143,7 +143,6 @@ CUBLAS_COMPUTE_32F_FAST_TF32 = 77
 CUBLASLT_EPILOGUE_DEFAULT = 1
 CUBLASLT_EPILOGUE_RELU = 2
 CUBLASLT_EPILOGUE_BIAS = 4
-CUBLASLT_EPILOGUE_RELU_BIAS = 6
 CUBLASLT_MATMUL_DESC_TRANSA = 3
 CUBLASLT_MATMUL_DESC_TRANSB = 4
 CUBLASLT_MATMUL_DESC_EPILOGUE = 7
@@ -160,7 +159,7 @@ CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2
 
 
 def _structure(fields: str) -> np.dtype:
-    """A field is 8 bytes wide unless a NumPy type follows its name."""
+    """Returns the dtype of a C struct. A field is 8 bytes unless a NumPy type follows its name."""
     pairs = (field.partition(":") for field in fields.split())
     return np.dtype([(name, type_ or "i8") for name, _, type_ in pairs], align=True)
 
@@ -184,6 +183,6 @@ cublasLtMatmulHeuristicResult_t = _structure(  # noqa: N816
 MOST_THREADS = 1024
 MOST_BLOCK = 1024, 1024, 64
 MOST_GRID = 2**31 - 1, 65535, 65535
-#: Of a block, unless its kernel has asked for more.
+#: The shared memory of a block, unless its kernel has opted in to more.
 MOST_SHARED_BYTES = 48 << 10
 MOST_PARAMETER_BYTES = 4096

@@ -9,12 +9,12 @@ from ...base.abi import WORD, columns
 #: A level part of the skyline, from its row's time to `end`, after the run that starts at `before`.
 #: `first` is the first buffer that starts at the row's time or later.
 RUN = columns("height", "before", "end", "first")
-#: `next` is the buffer itself until it is placed, and then a later one.
+#: A buffer in the heuristic. `next` is its own index until it is placed, and then a later one.
 WAITING = np.dtype([("priority", np.float64), ("offset", np.int64), ("next", np.int64)], align=True)
 
 
 def scratch_words(count: int, horizon: int) -> int:
-    """What the heuristic needs for `count` buffers that end by `horizon`."""
+    """Returns the words of scratch that the heuristic needs for `count` buffers up to `horizon`."""
     return ((horizon + 1) * RUN.itemsize + (count + 1) * WAITING.itemsize) // WORD
 
 
@@ -37,8 +37,8 @@ ITEM = columns(
     *("number", "start", "end", "size", "priority"),
     *("state", "base", "lowest", "reach_start", "reach_end"),
 )
-#: Of the buffers still to be placed that live at one time: their bytes, their least offset, how
-#: many can have that and which is best, and whether one of them lives at the time before too.
+#: One time step, and the unplaced buffers that live then: their bytes, their least offset, how many
+#: can have that and which is best, and whether one of them lives at the step before too.
 MOMENT = np.dtype(
     [*columns("load", "level", "options", "best", "is_joined").descr, ("weight", np.float64)],
     align=True,
@@ -46,7 +46,7 @@ MOMENT = np.dtype(
 #: Buffer `item` was placed, or once that has failed for reasons in the times from `blame_start` to
 #: `blame_end`, raised. Its group of buffers lived from `start` to `end`.
 DECISION = columns("item", "trail", "start", "end", "blame_start", "blame_end")
-#: The columns of `SEARCH` that it works in. They start at 0.
+#: The columns of `SEARCH` that hold its working state. They start at 0.
 SEARCH_STATE = "start", "end", "group_size", "trail_size", "depth", "blame_start", "blame_end"
 #: One attempt to fit `count` items in `capacity`. `trail` and `decisions` have `room` rows each.
 SEARCH = columns(

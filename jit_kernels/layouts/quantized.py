@@ -12,12 +12,12 @@ LOOKED_UP_PER_BLOCK = 16 << 10
 
 
 def most_vectors() -> int:
-    """Across a panel."""
+    """Returns the most vectors across a panel of quantised weights."""
     return host().registers // 8
 
 
 def tile_rows(vectors: int, weights: str, activations: str) -> int:
-    """As many as leave registers for a row of the panel, and for what it is unpacked from."""
+    """Returns the most rows in a tile that leave registers to load and unpack a panel's row."""
     spare = vectors + 2
     if activations != "float32":
         spare += vectors + 4 if weights == "blocks" else 0

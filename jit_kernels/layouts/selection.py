@@ -6,8 +6,8 @@ NONZERO = columns("mask", "positions", "count", "size")
 #: A block is `chunk` of the `lists`, or if there are several `parts`, a part of the only list.
 #: `ends` has a word for each part. To split, a block halves `span` parts. `sort` is NumPy's.
 SORT = columns("x", "ends", "lists", "items", "chunk", "parts", "span", "sort")
-#: Here `count` is how many to keep. `sign` is 1 for ascending order and -1 for descending.
-#: The last two are NumPy's, and `argsort` is 0 unless it serves.
+#: Argsort and top-k. `count` is how many to keep, and `sign` is 1 for ascending order and -1 for
+#: descending. The last two are NumPy's functions; `argsort` is 0 where the heap is used instead.
 RANK = columns(
     *("lists", "out", "list_stride", "out_stride", "items", "width", "count", "sign"),
     *("argsort", "sort_positions"),

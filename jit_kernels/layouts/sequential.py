@@ -21,11 +21,13 @@ RECURRENCE = columns(
 #: In a thread's copy of a whole loop's block: its number, the address of the `SHARED_TRIPS`, the
 #: first trip of its chunk, and the status of that.
 _SHARING = "thread", "job", "first", "cause"
-#: How the block of a whole loop begins. `polled` is a time. After a failure, `status` is that of
-#: a task which it called, and the next three are the exception of a signal's handler.
+#: The start of a whole loop's block. `polled` is the time of the last check for signals. After a
+#: failure, `status` is that of a task which it called, and the next three are the exception that a
+#: signal handler raised.
 WHOLE_LOOP = columns("poll", "polled", "status", "kind", "error", "traceback", *_SHARING)
-#: Stands ahead of a whole loop whose trips the threads share. Each gets `size` bytes of its block,
-#: `pitch` apart in `copies`. `failed` is the first trip of a chunk. Counters are 0 between runs.
+#: Precedes the block of a whole loop whose trips threads share. Each thread gets a copy of `size`
+#: bytes of that block, `pitch` apart in `copies`. `failed` is the first trip of a chunk that
+#: failed. Counters are 0 between runs.
 SHARED_TRIPS = columns(
     *("kernel", "trips", "chunk", "blocks", "copies", "size", "pitch"),
     *("claimed", "running", "finished", "has_failed", "failed"),

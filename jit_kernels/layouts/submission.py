@@ -9,7 +9,7 @@ BAD_INDEX = 9_000
 #: cuBLASLt's statuses count from here.
 BLAS_ERRORS = 10_000
 
-#: A frame's hold on one GPU, in pinned memory.
+#: A frame's state on one GPU, in pinned memory.
 GPU = columns(
     "driver",
     "context",
@@ -43,7 +43,8 @@ COMMAND = columns("kind", "stream", "length", "active", "node")
 LAUNCH = columns(
     "function", "grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared"
 )
-#: It `is_foreign` if an end lies outside the arenas, in memory that may have been freed since.
+#: A copy. It `is_foreign` if an end lies outside the arenas, in memory that may have been freed
+#: since.
 TRANSFER = columns("target", "source", "size", "is_foreign")
 #: What `RECORD` and `WAIT` point to. While a graph is built, the last three are the latest
 #: commands of each stream that are known to come before it.
@@ -62,7 +63,7 @@ PRODUCT = columns(
     *(PROBLEM.names or ()),
     *("a", "b", "bias", "d", "workspace", "library", "handle", "choices", "choice", "serial"),
 )
-#: An algorithm that a product has asked for. `serial` counts those, from 1.
+#: A cached cuBLASLt algorithm for one `PROBLEM`. `serial` numbers a matmul's choices from 1.
 CHOICE = columns(
     *(PROBLEM.names or ()),
     *("a_alignment", "b_alignment", "d_alignment", "is_found", "serial"),
@@ -79,17 +80,19 @@ MOST_DIRECT = 3
 
 #: The lanes of one executable on one GPU, as a linked list.
 LANES = columns("driver", "context", "first")
-#: Calls that use one frame in turn. Call `n` has the event and the item of `held`, a Python list,
-#: at `n % MOST_RUNNING`. `frame` and `finish` are Python objects too.
+#: A lane: the calls that use one frame in turn. Call `n` has the event and the item of `held`, a
+#: Python list, at `n % MOST_RUNNING`. `frame` and `finish` are Python objects too.
 LANE = columns(
     *("gpu", "next", "is_taken", "stream_id", "started", "retired", "events", "held"),
     *("frame", "finish"),
 )
-#: Beyond this a call waits for the oldest, so that a loop cannot hold memory without bound.
+#: With this many calls running, the next waits for the oldest, so that a loop cannot hold memory
+#: without bound.
 MOST_RUNNING = 16
 #: Up to this many lanes are made for other streams, so that their calls need not wait.
 MOST_LANES = 8
-#: Enough for the host to fill one frame's pinned memory while the GPU reads that of others.
+#: The most lanes for one stream's uploads: enough for the host to fill one frame's pinned memory
+#: while the GPU reads that of others.
 MOST_UPLOADING = 3
 
 #: The keys of `__cuda_array_interface__`, and one more that some readers of it add.
@@ -100,9 +103,9 @@ DISPATCH = columns(
     *("dict_type", "exception", "true"),
     *(f"{key}_key" for key in INTERFACE_KEYS),
 )
-#: The first item of a route's key, unless it is the length of a tuple.
+#: The first item of a route's key for no `out=` and for one array. For a tuple it is the length.
 NO_OUT, ONE_OUT = -2, -1
-#: Stands in a key for an ordinal.
+#: The ordinal in a route's key of an argument on the host.
 ON_HOST = -1
-#: For the memory of the engine's own arrays. `free` is a capsule's destructor.
+#: The allocator of `DeviceArray`. `free` is the destructor of the capsule that owns the memory.
 ALLOCATOR = columns("driver", "context", "free", "is_inherited")

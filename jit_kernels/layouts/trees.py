@@ -12,6 +12,6 @@ TREES = columns(
 
 
 def node_dtype(dtype: str) -> np.dtype:
-    """A leaf is its own successor, so a walk that has ended may take further steps."""
+    """Returns the record of a tree node. A leaf is its own successor, so walks may overshoot."""
     fields = [("threshold", dtype), ("feature", np.uint32), ("successors", np.uint32, (4,))]
     return np.dtype(fields, align=True)

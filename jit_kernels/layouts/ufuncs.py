@@ -20,5 +20,6 @@ FOURIER = columns(
     *("x_outer", "x_across", "x_along", "out_outer", "out_across", "out_along"),
     *("is_inverse", "takes_reals", "gives_reals"),
 )
-#: The points may have these prime factors besides 2. So many of them fit a thread's stack.
+#: The signals transformed at once, the prime factors besides 2 that a length may have, and the
+#: longest signal that fits a thread's stack.
 FOURIER_LANES, ODD_RADICES, MOST_POINTS = 8, (3, 5, 7, 11, 13), 2048

@@ -26,7 +26,7 @@ _NONE = -1
 
 
 def search(job_at: int) -> Any:
-    """Returns an `Outcome`. If the items fit, each lies at its `lowest`."""
+    """Searches for a layout, and returns a `SearchOutcome`. If all fit, each is at its `lowest`."""
     job, failures = row(SEARCH, job_at, 0), 0
     job.start, job.end, job.trail_size, job.depth = 0, job.horizon, 0, 0
     while failures <= job.most_failures and job.trail_size + job.count < job.room:
@@ -60,7 +60,7 @@ def _is_in_group(job: Any, item: Any) -> bool:
 
 @njit
 def _gather_group(job: Any) -> None:
-    """Lists the group from the highest down. `order` keeps that, so sorting again is quick."""
+    """Lists the group's items from the highest down. `order` keeps that, so re-sorting is quick."""
     order, group, size = words(job.order), words(job.group), 0
     for position in range(job.count):
         item = row(ITEM, job.items, order[position])
@@ -82,7 +82,10 @@ def _member(job: Any, position: int) -> Any:
 
 @njit
 def _all_fit(job: Any) -> bool:
-    """Stacks the group at each time, and blames those that pass the capacity."""
+    """Returns whether the group can fit at every time step.
+
+    If not, it blames the times at fault.
+    """
     for time in range(job.start, job.end):
         moment = row(MOMENT, job.moments, time)
         moment.load = moment.options = moment.is_joined = 0
@@ -137,7 +140,7 @@ def _count_options(job: Any) -> int:
 
 @njit
 def _tightest_time(job: Any) -> int:
-    """No one measure suits all instances, so attempts take turns."""
+    """Returns the time step to branch on. No one measure suits all problems, so strategies vary."""
     chosen, least = _NONE, 0.0
     for time in range(job.start, job.end):
         moment = row(MOMENT, job.moments, time)
@@ -192,7 +195,7 @@ def _is_waiting_beside(other: Any, item: Any) -> bool:
 
 @njit
 def _raise(job: Any, number: int) -> bool:
-    """Lifts an item to the lowest top of another. That fails if it would fit below them all."""
+    """Raises an item to the lowest top of a neighbour. Returns False if it would fit below them."""
     item, lowest, top = row(ITEM, job.items, number), _WALL, _WALL
     job.blame_start, job.blame_end = item.start, item.end
     for index in range(job.count):

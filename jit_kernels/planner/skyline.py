@@ -18,9 +18,9 @@ _WALL = 2**63 - 1
 # A pass that misses the peak of live bytes is made again, with the buffers above it placed sooner.
 # Among many buffers one pass comes close, so passes also end once they have placed so many.
 _MOST_PASSES, _MOST_PLACEMENTS, _BOOST = 16, 8192, 1.3
-# For each end of a run that a buffer meets, which leaves no gap there.
+# The bonus to a buffer's priority for each end of a run that it meets, leaving no gap.
 _FIT_BONUS = 0.5
-# A run compares at most this many, which keeps a pass linear.
+# A run compares at most this many buffers, which keeps a pass linear.
 _MOST_CANDIDATES = 128
 
 
@@ -72,7 +72,7 @@ def run_job(job_at: int) -> int:
 
 @njit
 def _fill(job: Any, runs: int, waiting: int) -> int:
-    """One pass. A run is the row at its start."""
+    """Places all buffers once, and returns the arena's size. A run is the row of its start time."""
     sizes, left, total = words(job.sizes), 0, 0
     for index in range(job.count + 1):
         is_waiting = index == job.count or sizes[index] != 0
@@ -117,7 +117,10 @@ def _split(runs: int, start: int, time: int) -> None:
 
 @njit
 def _best_within(job: Any, waiting: int, run: Any, start: int, stop: int) -> int:
-    """Of the buffers that start in a run, which are those before `stop`. -1 if none fits."""
+    """Returns the best waiting buffer that fits within `run`, or -1.
+
+    The buffers that start in the run are those before `stop`.
+    """
     chosen, highest, seen = -1, 0.0, 0
     index = _next_waiting(waiting, run.first)
     while index < stop and seen < _MOST_CANDIDATES:
@@ -133,7 +136,7 @@ def _best_within(job: Any, waiting: int, run: Any, start: int, stop: int) -> int
 
 @njit
 def _next_waiting(waiting: int, index: int) -> int:
-    """The first buffer from `index` on that is not yet placed. Each search halves the way there."""
+    """Returns the first unplaced buffer from `index` on, with path halving as in union-find."""
     while row(WAITING, waiting, index).next != index:
         link = row(WAITING, waiting, index)
         link.next = row(WAITING, waiting, link.next).next

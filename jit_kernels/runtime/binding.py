@@ -28,7 +28,7 @@ from .shape_program import ALL_PASSED, run_program
 
 
 def bind(frame_at: int) -> Any:
-    """Readies the tables of the frame's section for the variables. Returns a `Status`."""
+    """Binds the frame's section to the present variables, and returns a `Status`."""
     frame = row(FRAME, frame_at, 0)
     instance = row(INSTANCE, frame.instance, 0)
     state = row(SECTION_STATE, instance.sections, frame.section)

@@ -26,7 +26,10 @@ def read_number(target: int, source: int, kind: int, itemsize: int) -> None:
 
 
 def control(block: int, begin: int, end: int) -> int:
-    """Ends a section. Its table is already patched, so the moves affect only those to come."""
+    """Applies the moves that end a section.
+
+    The section's table is already patched, so they affect only later sections.
+    """
     head = row(CONTROL, block, 0)
     instance = row(INSTANCE, head.instance, 0)
     variables, bases = words(instance.variables), words(instance.bases)
@@ -49,12 +52,12 @@ def control(block: int, begin: int, end: int) -> int:
 
 
 def fail_unless(block: int, begin: int, end: int) -> int:
-    """The block is the address of a boolean."""
+    """Fails unless a boolean is true. The block is its address."""
     return 0 if pointer("uint8", words(block)[0])[0] else 1
 
 
 def clean(block: int, begin: int, end: int) -> int:
-    """The block is a count of ranges, then the address and size of each."""
+    """Zeroes ranges. The block is their count, and then each one's address and size."""
     args = words(block)
     for index in range(args[0]):
         if args[2 + 2 * index]:
@@ -63,7 +66,10 @@ def clean(block: int, begin: int, end: int) -> int:
 
 
 def collect(block: int, begin: int, end: int) -> int:
-    """The block is a summary's address, its count of arrays, then each one's destination or 0."""
+    """Copies the arrays that a user's code has returned to their places, and releases them.
+
+    The block is a summary's address, its count of arrays, and then each one's destination or 0.
+    """
     summary, count = words(words(block)[0]), words(block)[1]
     for index in range(count):
         release = Summary.RELEASE.value * count + index
@@ -81,14 +87,20 @@ _collect = njit(collect)
 
 
 def collect_with_table(block: int, begin: int, end: int) -> int:
-    """The block is a table's address, the block of `collect`, and the table's four rows."""
+    """Runs `collect`, and writes the table of ranges that a GPU needs to unpack the arrays.
+
+    The block is the table's address, the block of `collect`, and the table's four rows.
+    """
     count = words(block)[2]
     move_bytes(words(block)[0], block + (3 + count) * WORD, 4 * count * WORD)
     return _collect(block + WORD, begin, end)
 
 
 def call_foreign(block: int, begin: int, end: int) -> int:
-    """The block is a C function, its counts of inputs and outputs, and a structure for each."""
+    """Calls a user's C function, and returns its status.
+
+    The block is the function, its counts of inputs and outputs, and then a structure for each.
+    """
     args, inputs = words(block), block + 3 * WORD
     status = call(args[0], inputs, args[1], inputs + args[1] * _TENSOR, args[2])
     return status << 32 >> 32  # It is a C int.

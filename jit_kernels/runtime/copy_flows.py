@@ -8,9 +8,9 @@ from ...base.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 
-# What kernels and the copy engines like best.
+# The alignment of tensors in a transfer, which suits both kernels and the copy engines.
 SPILL_ALIGNMENT = 64
-# From here on a transfer takes long enough for compute to run beside it.
+# From this size on a tensor gets its own transfer, long enough for compute to run beside it.
 SHARED_LIMIT = 64 << 10
 _TENSOR = FLOW_TENSOR.itemsize
 # The parts of a batch, in order.
@@ -19,7 +19,7 @@ _SHARED, _WINDOWS, _ALONE = range(3)
 
 @njit
 def size_copy_flows(flows: int, count: int, tensors: int, registers_at: int) -> None:
-    """Decides how each tensor travels, and where in its batch, which is one segment's uploads."""
+    """Decides how each tensor is uploaded, and its offset among its segment's uploads."""
     registers = words(registers_at)
     for index in range(count):
         registers[row(COPY_FLOW, flows, index).batch + 1] = 0
@@ -37,7 +37,7 @@ def size_copy_flows(flows: int, count: int, tensors: int, registers_at: int) -> 
 
 @njit
 def _classify(flow: Any, tensors: int, registers: Any) -> None:
-    """An inlined tensor gets its offset in the window."""
+    """Decides whether each tensor of a flow is inlined, and gives those their window offsets."""
     used = 0
     for index in range(flow.count):
         tensor = row(FLOW_TENSOR, tensors, index)
@@ -57,7 +57,7 @@ def _classify(flow: Any, tensors: int, registers: Any) -> None:
 
 @njit
 def _place(flow: Any, tensors: int, registers: Any, part: int) -> None:
-    """Appends to the batch what the flow has for one part of it."""
+    """Appends to the batch of uploads the flow's tensors that belong in `part`."""
     end, inlined = registers[flow.batch + 1], registers[flow.window + 1]
     has_window = inlined > 0 and part == (_WINDOWS if flow.by_value else _SHARED)
     if has_window:

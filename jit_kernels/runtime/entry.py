@@ -1,4 +1,4 @@
-"""The one function that a warm call enters: a built-in function of Python, compiled by Numba."""
+"""The entry point of a warm call: a Python built-in function, compiled by Numba."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
 
 
 def enter(self: int, argv: int, argc: int) -> int:
-    """`enter(inputs, out, signature)`, bound to the array that holds its frame.
+    """Implements `enter(inputs, out, signature)`, bound to the array that holds its frame.
 
     Returns the result. If there is more to do it returns a list instead, which holds the result
     if tasks have started, and the frame's status says what. A second item, None, says that the run

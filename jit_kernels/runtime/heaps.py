@@ -21,7 +21,7 @@ def release(start: int) -> int:
 
 
 def open_heap(block: int, begin: int, end: int) -> int:
-    """The block is a summary, `release`, and the address of the handle to set."""
+    """Starts an empty heap. The block is a summary, `release`, and the address of its handle."""
     args = words(block)
     heap = words(args[0])
     heap[_START], heap[_ROOM], heap[_RELEASE] = 0, 0, args[1]
@@ -30,7 +30,7 @@ def open_heap(block: int, begin: int, end: int) -> int:
 
 
 def close_heap(block: int, begin: int, end: int) -> int:
-    """The block is the address of a handle."""
+    """Frees a heap. The block is the address of its handle."""
     heap = words(words(words(block)[0])[0])
     _free(heap[_START])
     heap[_RELEASE] = 0
@@ -39,7 +39,7 @@ def close_heap(block: int, begin: int, end: int) -> int:
 
 @njit
 def _offset(block: int) -> int:
-    """In bytes. It is negative if the position is out of range."""
+    """Returns the byte offset of a `HEAP_ACCESS`, which is negative if it is out of range."""
     args = row(HEAP_ACCESS, block, 0)
     position = words(args.position)[0]
     if args.count:

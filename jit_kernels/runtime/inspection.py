@@ -109,7 +109,7 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
 
 @njit
 def needs_validation(instance: Any) -> bool:
-    """Stages the outputs that overlap inputs. Says whether any write may be unsafe even so."""
+    """Stages the outputs that overlap inputs. Returns whether any write may be unsafe even so."""
     plan = row(PLAN, instance.plan, 0)
     count, doubtful = plan.input_count + plan.output_count, False
     for index in range(count):

@@ -13,7 +13,7 @@ REGISTERS = BIND.itemsize
 
 @njit
 def holds(section: Any, bind_at: int, variables: int) -> bool:
-    """Whether a bind was made for the present values of the variables."""
+    """Returns whether a bind was made for the present values of the variables."""
     if not row(BIND, bind_at, 0).valid:
         return False
     for index in range(section.key_count):
@@ -25,7 +25,7 @@ def holds(section: Any, bind_at: int, variables: int) -> bool:
 
 @njit
 def resolve(state: Any, instance: Any, frame: Any) -> None:
-    """Writes what holds for every run of a section's bind, and lists what does not."""
+    """Fills the argument table and task list for a bind, and lists the slots to patch each run."""
     section = row(SECTION, state.section, 0)
     registers = words(state.bind + REGISTERS)
     offsets = words(state.bind + REGISTERS + section.code_size * WORD)

@@ -15,7 +15,7 @@ _INT_MIN = -(2**63)
 
 
 def evaluate(code: int, count: int, registers: int) -> int:
-    """The entry point for a program without checks."""
+    """Runs a whole shape program that has no checks."""
     return run_program(code, 0, count, registers)
 
 

@@ -17,7 +17,7 @@ _SPINS_PER_YIELD = 64
 
 
 def sweep(block: int, begin: int, end: int) -> int:
-    """Makes the bands from `begin` to `end`. Between runs, `progress` must be cleared."""
+    """Runs the bands from `begin` to `end`. `progress` must be cleared between runs."""
     head, job = row(WHOLE_LOOP, block, 0), row(SWEEPS, block + _HEAD, 0)
     chunk, lag, count = job.chunk, job.lag, job.count
     # A band's last step is this many waves behind its first.

@@ -126,7 +126,7 @@ def run_in_parallel(pool_at: int, task: Any, threads: int, frame: Any) -> int:
 
 
 def work(pool_at: int, own: int) -> int:
-    """The life of the worker whose number is `own`."""
+    """Runs the loop of worker number `own`: it takes jobs, spins a while, and then sleeps."""
     pool, thread = row(POOL, pool_at, 0), row(THREAD, pool_at + _THREADS, own)
     seen, spins = 0, 0
     deadline = nanoseconds() + _SPIN_NANOSECONDS

@@ -1,4 +1,4 @@
-"""What a loop that is one kernel needs from outside: threads for its trips, and Ctrl-C."""
+"""Runtime support for whole loops: sharing their trips among threads, and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from . import cpython
 from .thread_pool import sched_yield
 
 _HEAD = SHARED_TRIPS.itemsize
-# An interrupt counts as a failure ahead of every trip. It is a loop's first cause.
+# An interrupt counts as a failure ahead of every trip, and has the first of a loop's failure codes.
 _BEFORE_ALL, _INTERRUPTED = -1, 1
 
 
@@ -43,14 +43,17 @@ def poll(block: int, begin: int, end: int) -> int:
 
 @njit
 def _is_overtaken(job_at: int, first: int) -> bool:
-    """Whether a chunk before the one that starts at `first` has failed."""
+    """Returns whether a chunk before the one that starts at `first` has failed."""
     job = row(SHARED_TRIPS, job_at, 0)
     return atomic_load(field(job, "has_failed")) != 0 and atomic_load(field(job, "failed")) < first
 
 
 @njit
 def _note_failure(job_at: int, first: int) -> None:
-    """Of two at once either may stay, since the note only lets later chunks stop early."""
+    """Records that the chunk at `first` has failed, unless an earlier one has.
+
+    In a race either may stay, since the record only lets later chunks stop early.
+    """
     job = row(SHARED_TRIPS, job_at, 0)
     if not _is_overtaken(job_at, first):
         atomic_store(field(job, "failed"), first)
@@ -59,7 +62,7 @@ def _note_failure(job_at: int, first: int) -> None:
 
 @njit
 def _conclude(job_at: int) -> int:
-    """Readies the job for its next run. The earliest failure, if any, becomes the task's."""
+    """Resets the job for its next run, and returns the status of its earliest failure, or 0."""
     job, cause, earliest = row(SHARED_TRIPS, job_at, 0), 0, 0
     for thread in range(job.blocks):
         head = row(WHOLE_LOOP, job.copies + thread * job.pitch, 0)
@@ -72,7 +75,10 @@ def _conclude(job_at: int) -> int:
 
 
 def share(block: int, begin: int, end: int) -> int:
-    """Each block claims chunks of trips in order, and runs them on a copy of the arguments."""
+    """Runs a whole loop's trips on several threads.
+
+    Each block claims chunks of trips in order, and runs them on its own copy of the arguments.
+    """
     job = row(SHARED_TRIPS, block, 0)
     if end - begin == job.blocks:
         return call(job.kernel, block + _HEAD, 0, job.trips)

@@ -7,7 +7,7 @@ from . import cpython as py
 
 
 def unbox(self: int, argv: int, argc: int) -> int:
-    """`unbox(items, kind, out, is_integer)`, a built-in function. It says whether all have fit.
+    """Implements `unbox(items, kind, out, is_integer)`, which returns whether all items fit.
 
     `out` has as many elements as the list. Python's integers and booleans go into int64.
     """

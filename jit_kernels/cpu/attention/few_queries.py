@@ -36,7 +36,7 @@ from ...layouts.arguments import ATTENTION, MOST_BLOCK_QUERIES
 from .masks import biased_scores, visible_keys
 from .operands import matrices_of, sharing_heads
 
-# These keys and values stay in the first-level cache.
+# The keys in a batch: few enough that they and their values stay in L1.
 _KEYS = 64
 # The addresses of a query's rows, the keys that it sees, and room for two floats.
 _QUERY = columns("query", "mask", "out", "first", "last", "peak", "total")
@@ -44,7 +44,7 @@ _QUERIES_BYTES, _WEIGHTS_BYTES = MOST_BLOCK_QUERIES * _QUERY.itemsize, _KEYS * 8
 
 
 def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
-    """Keys and values have the dtype `stored`."""
+    """Returns the attention kernel for few queries, for keys and values of dtype `stored`."""
     size, visible, attend = np.dtype(dtype).itemsize, visible_keys(dtype), _attend(dtype, stored)
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -68,7 +68,7 @@ def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
                 own.total = 0
                 clear_bytes(own.out, out_bytes)
             for key in range(first, last, _KEYS):
-                # The queries share the fetching of the next batch.
+                # The queries share the prefetching of the next batch.
                 ahead, stop = key + _KEYS, min(key + 2 * _KEYS, last)
                 share = (_KEYS + count - 1) // count
                 for number in range(count):
@@ -111,7 +111,7 @@ def _attend(dtype: str, stored: str) -> Any:
     def attend(
         args: Any, own: Any, keys: int, values: int, first: int, count: int, ahead: int, stop: int
     ) -> None:
-        """Adds `count` keys to a query's sums, and fetches those from `ahead` to `stop`."""
+        """Adds `count` keys to one query's result, and prefetches keys `ahead` to `stop`."""
         weights, lowest, zero = (
             stack_bytes(_WEIGHTS_BYTES),
             simd.neutral(dtype, "maximum"),
@@ -182,7 +182,7 @@ def _dots(
     count: Word,
     depth: Word,
 ) -> ir.Value:
-    """The products of a query with a key for each lane. Lanes past `count` repeat the last."""
+    """Returns a query's dot product with one key in each lane. Lanes past `count` repeat a key."""
     zero, starts = Lanes.constant(builder, 0, np.dtype(dtype), LANES), [keys]
     for lane in range(1, LANES):
         is_there = builder.icmp_signed(">", count, I64(lane))
@@ -220,7 +220,10 @@ def _add_values(
     lead: Word,
     fetched: Word,
 ) -> None:
-    """Adds weighted rows to the decayed sums. The first `fetched` fetch what is `lead` bytes on."""
+    """Scales the result at `out` by `decay`, and adds `count` weighted rows of values.
+
+    The first `fetched` rows each prefetch what lies `lead` bytes further on.
+    """
     zero, size = Lanes.constant(builder, 0, np.dtype(dtype), LANES), np.dtype(dtype).itemsize
     indices = range(0, vectors * LANES, LANES)
     slots = [cgutils.alloca_once_value(builder, zero.value) for _ in indices]

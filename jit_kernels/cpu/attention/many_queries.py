@@ -28,7 +28,10 @@ _SCORES_BYTES, _DEPTH_BYTES = _KEYS * _ROW, _DEPTH * _ROW
 
 
 def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
-    """Keys and values are in `stored`. If that is narrow, a batch is widened at a time."""
+    """Returns the attention kernel for many queries, for keys and values of dtype `stored`.
+
+    If that is narrower than `dtype`, they are widened a batch at a time.
+    """
     size = np.dtype(dtype).itemsize
     width, step, copy = _ROW // size, LANES * size, matrix_copy(dtype)
     multiply, visible = _products(dtype), visible_keys(dtype)
@@ -127,7 +130,7 @@ def _products(dtype: str) -> Any:
     def multiply(
         out: int, a: int, down: int, across: int, rows: int, b: int, depth: int, adds: bool
     ) -> None:
-        """Of a strided matrix and a scratch one."""
+        """Multiplies the strided matrix `a` by the scratch matrix `b`."""
         for top in range(0, rows, TILE_ROWS):
             tile, source = out + top * _ROW, a + top * down
             product(tile, _ROW, source, down, across, rows - top, b, _ROW, depth, adds, b, 0)

@@ -11,7 +11,7 @@ from ...compiler import simd
 from ...compiler.compiling import njit
 from ...compiler.simd import LANES
 
-# The exponent of two in a bias that hides a key. Beside one that does not, its weight is exactly 0.
+# A bias below -2**_HIDING_BITS hides its key: beside a visible key, its weight is exactly 0.
 _HIDING_BITS = 100
 
 
@@ -34,7 +34,10 @@ def biased_scores(dtype: str) -> Any:
 
 @functools.cache
 def visible_keys(dtype: str) -> Any:
-    """A range outside which the mask hides every key from some queries, each of which sees one."""
+    """Returns a compiled function that finds the range of keys which some queries can see.
+
+    The range is all keys if the mask is strided, or hides every key from one of the queries.
+    """
     size = np.dtype(dtype).itemsize
 
     @njit

@@ -1,4 +1,4 @@
-"""Where the matrices of one head start."""
+"""Locates the operands of one attention head."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _AXES = ATTENTION.itemsize
 
 @njit
 def matrices_of(block: int, head: int, query: int) -> tuple[int, int, int, int, int]:
-    """The keys and values, and from `query` on the queries, the mask and the result."""
+    """Returns the addresses of a head's keys and values, and of its rows for `query`.
+
+    Those rows are of the queries, the mask and the result, in this order.
+    """
     args = row(ATTENTION, block, 0)
     keys, values, queries = args.keys, args.values, args.queries + query * args.queries_down
     mask, out = args.mask + query * args.mask_down, args.out + query * args.out_down
@@ -25,5 +28,5 @@ def matrices_of(block: int, head: int, query: int) -> tuple[int, int, int, int, 
 
 @njit
 def sharing_heads(block: int) -> int:
-    """How many neighbours have the same keys and values."""
+    """Returns how many consecutive heads share their keys and values."""
     return row(ATTENTION_AXIS, block + _AXES, row(ATTENTION, block, 0).batch_rank - 1).size

@@ -32,7 +32,7 @@ _clear_flags = c_function("feclearexcept", 1, types.int32)
 
 @primitive(types.int32)
 def _raise_invalid(builder: ir.IRBuilder) -> ir.Value:
-    """Sets the flag by a domain error, since Windows' C library exports no `feraiseexcept`."""
+    """Sets FE_INVALID by a domain error, since Windows' C library exports no `feraiseexcept`."""
     call_named(builder, "acos", ir.DoubleType(), ir.DoubleType()(2))
     return I32(0)
 
@@ -44,13 +44,13 @@ def _at(address: int) -> Any:
 
 @njit
 def _report(has_failed: bool) -> int:
-    """Arithmetic on NaN may have set the flag too."""
+    """Sets FE_INVALID on failure, and else clears it, since arithmetic on NaN may have set it."""
     return _raise_invalid() if has_failed else _clear_flags(INVALID_FLAG)
 
 
 @njit
 def _factor(source: int, down: int, across: int, n: int, lu: Any, order: Any) -> float:
-    """LU with partial pivoting. Gives the sign of the permutation, or 0 if a pivot is 0."""
+    """Factors LU with partial pivoting. Returns the permutation's sign, or 0 if a pivot is 0."""
     for i in range(n):
         order[i] = i
         for j in range(n):
@@ -88,7 +88,7 @@ def _substitute(lu: Any, n: int, x: Any, target: int, step: int) -> None:
 
 
 def solve(operands: int, sizes: int, strides: int, data: int) -> int:
-    """(m,m),(m,n)->(m,n)"""
+    """Solves linear systems: the gufunc loop `(m,m),(m,n)->(m,n)`."""
     bases, steps, n = words(operands), words(strides), words(sizes)[1]
     lu, x = _at(stack_bytes(_MATRIX_BYTES)), _at(stack_bytes(_VECTOR_BYTES))
     order = words(stack_bytes(_VECTOR_BYTES))
@@ -103,7 +103,7 @@ def solve(operands: int, sizes: int, strides: int, data: int) -> int:
 
 
 def det(operands: int, sizes: int, strides: int, data: int) -> int:
-    """(m,m)->()"""
+    """Computes determinants: the gufunc loop `(m,m)->()`."""
     bases, steps, n = words(operands), words(strides), words(sizes)[1]
     lu, order = _at(stack_bytes(_MATRIX_BYTES)), words(stack_bytes(_VECTOR_BYTES))
     for k in range(words(sizes)[0]):
@@ -115,7 +115,7 @@ def det(operands: int, sizes: int, strides: int, data: int) -> int:
 
 
 def cholesky(operands: int, sizes: int, strides: int, data: int) -> int:
-    """(m,m)->(m,m), from the lower triangle to the lower factor."""
+    """Computes lower Cholesky factors from lower triangles: the gufunc loop `(m,m)->(m,m)`."""
     bases, steps, n = words(operands), words(strides), words(sizes)[1]
     lower = _at(stack_bytes(_MATRIX_BYTES))
     for k in range(words(sizes)[0]):

@@ -13,9 +13,9 @@ from ...compiler.intrinsics import clear_bytes, pointer, prefetch, row
 from ...layouts.linalg import SPARSE
 
 _Kernel = Callable[[int, int, int], int]
-# A loop over no more entries costs as much as they do.
+# Rows of up to this many entries are unrolled, since a loop would cost as much as they do.
 _SHORT_ROW = 7
-# A larger matrix comes from memory, which the hardware does not fetch far enough ahead.
+# A matrix with more entries comes from memory, and the hardware does not prefetch far enough.
 _CACHED_ENTRIES, _AHEAD = 1 << 19, 256
 
 
@@ -35,7 +35,7 @@ def multiply(layout: str, dtype: str, index: str) -> _Kernel:
 
 
 def _terms(count: int) -> Any:
-    """Compiled code that adds so many entries' products to a total, with no loop."""
+    """Returns a compiled function that adds `count` entries' products to a total, unrolled."""
     earlier = _terms(count - 1) if count > 1 else njit(lambda total, d, m, x, f, c: (total, True))
 
     @njit
@@ -49,9 +49,10 @@ def _terms(count: int) -> Any:
 
 
 def _rows_of(length: int, dtype: str, index: str) -> Any:
-    """Compiled code that takes rows of at most `length` entries, times a vector, from row `i` on.
+    """Returns a compiled function that multiplies short CSR rows by a vector, from row `i` on.
 
-    It goes on while they are of one length, as neighbours mostly are. It gives the next row, or -1.
+    Rows have at most `length` entries. It goes on while they have one length, as neighbours mostly
+    do, and returns the next row, or -1 for an index out of range.
     """
     zero, add = np.dtype(dtype).type(0), _terms(length)
     shorter = _rows_of(length - 1, dtype, index) if length > 1 else njit(lambda b, i, s, c: -1)

@@ -1,4 +1,4 @@
-"""Products whose weights stay narrow, and tables of bytes.
+"""Matmuls whose weights stay quantised, and lookup tables of bytes.
 
 May import: jit_kernels, layouts, compiler, cpu.
 """

@@ -38,7 +38,10 @@ def moved(builder: ir.IRBuilder, address: Word, index: Word, stride: int) -> Wor
 
 @dataclass(frozen=True)
 class Panel:
-    """With each row that it reads, it fetches `pace` more bytes from `ahead` in `lines` steps."""
+    """Emits the loads of one panel of quantised weights.
+
+    Each row that it reads also prefetches `pace` more bytes from `ahead`, in `lines` steps.
+    """
 
     builder: ir.IRBuilder
     name: str
@@ -63,11 +66,14 @@ class Panel:
 
     @property
     def block_words(self) -> int:
-        """Those of its levels."""
+        """The count of words that hold the quantised levels of one block."""
         return self.block * self.bits // 32
 
     def first_row(self, block: Word) -> Word:
-        """That of a block's scales. Its levels follow."""
+        """Returns the index of the row that holds a block's scales.
+
+        The block's levels follow it.
+        """
         zeros = self.builder.add(self.builder.udiv(block, I64(4)), I64(1))
         return moved(self.builder, zeros, block, 1 + self.block_words)
 
@@ -83,15 +89,16 @@ class Panel:
         return [(word >> shift) & 0xFF for word in words]
 
     def fours(self, words: Row) -> Iterator[Row]:
-        """Each four levels of some words, as bytes."""
+        """Yields the levels packed in `words`, four at a time, as bytes."""
         mask = ((1 << self.bits) - 1) * 0x01010101
         for shift in range(0, 8, self.bits):
             yield words if self.bits == 8 else [(word >> shift) & mask for word in words]
 
     def widen(self, first: Word, last: Word, take: Callable[[Word, int, Row], None]) -> None:
-        """Hands `take` each row of floats of some blocks, or of some words if there are no blocks.
+        """Dequantises blocks `first` to `last`, or words if the format has no blocks.
 
-        Its number, counted from the first, is the sum of the two other arguments.
+        It calls `take(number, more, row)` for each row of floats, whose index from the first is
+        `number + more`.
         """
         builder, per_word = self.builder, 32 // self.bits
         with counting(builder, first, last) as unit:

@@ -1,4 +1,4 @@
-"""Sums a panel of narrow weights for the driver of products, and rounds the rows for it."""
+"""The matmul microkernels for quantised weights, and the quantisation of their activations."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from ..tiles import VECTOR_BYTES
 from . import sums
 from .panels import FLOAT32, Panel, Row, moved
 
-# How far ahead of a single tile its panel is fetched.
+# How far ahead a panel is prefetched when there is only one tile of rows.
 _LEAD_BYTES = 4 << 10
-# More rows of floats than this share a slab of widened weights.
+# With more rows of floats than this, the weights are dequantised once into a shared slab.
 _MOST_WIDENING_ROWS = 3
 _SLAB_DEPTH = 256
 _SLAB_BYTES = _SLAB_DEPTH * MOST_FILTER_VECTORS * VECTOR_BYTES
@@ -32,11 +32,11 @@ _SLAB_BYTES = _SLAB_DEPTH * MOST_FILTER_VECTORS * VECTOR_BYTES
 def panel_sums(
     name: str, bits: int, block: int, pairs_fit: bool, activations: str, vectors: int
 ) -> Callable[[int], int]:
-    """The `multiply` of `PRODUCT`, for a `WeightFormat` and a dtype of rows."""
+    """Returns the `multiply` function of `PRODUCT`, for a `WeightFormat` and activation dtype."""
     row_bytes, most_rows = vectors * VECTOR_BYTES, tile_rows(vectors, name, activations)
 
     def panel_at(builder: ir.IRBuilder, height: int, *places: Word) -> Panel:
-        # The fewer the rows, the fewer tiles share the fetching.
+        # The fewer the rows, the fewer tiles share the prefetching.
         address, ahead, pace = places
         return Panel(
             builder, name, bits, block, vectors, address, ahead, pace, 4 if height < 4 else 2
@@ -69,7 +69,7 @@ def panel_sums(
 def _in_floats(
     panel_at: Callable[..., Panel], unit: int, vectors: int, most_rows: int
 ) -> Callable[[int], int]:
-    """`unit` weights are widened at a time."""
+    """Returns the `multiply` for float32 rows, which dequantises `unit` weights at a time."""
     row_bytes, few = vectors * VECTOR_BYTES, min(_MOST_WIDENING_ROWS, most_rows)
     at_once = _tiles(few, panel_at, lambda rows, panel, n, *_: sums.sum_widening(rows, panel, n))
     by_slab = _tiles(most_rows, panel_at, lambda rows, x, n, on, _: sums.sum_floats(rows, x, n, on))
@@ -106,7 +106,10 @@ def _in_floats(
 
 
 def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., None]) -> Any:
-    """Sums all rows, in tiles that `emit(rows, panel, a, b, c)` writes for each height."""
+    """Returns a compiled function that multiplies all rows by a panel, a tile at a time.
+
+    `emit(rows, panel, a, b, c)` writes the tile's code for each height.
+    """
 
     @primitive(types.void)
     def tile(
@@ -134,8 +137,9 @@ def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., N
     def tiles(
         args: Any, shift: int, panel: int, depth: int, ahead: int, pace: int, a: int, b: int, c: int
     ) -> None:
-        # The tiles share the rows evenly, since a short one waits for its own sums. They also
-        # share the fetching of `pace` bytes from `ahead` for each of `depth` rows of the panel.
+        # The tiles share the rows evenly, since a short tile is bound by the latency of its sums.
+        # They also share the prefetching of `pace` bytes from `ahead` for each of `depth` rows of
+        # the panel.
         count = (args.rows + most_rows - 1) // most_rows
         least, taller, pace = args.rows // count, args.rows % count, (pace + count - 1) // count
         starts, out, down = args.starts, args.sums, args.sums_stride
@@ -148,6 +152,7 @@ def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., N
 
 
 def round_blocks(block: int, begin: int, end: int) -> int:
+    """Quantises blocks of float32 to int8, each followed by its scale and its negated sum."""
     args = row(ROUND_BLOCKS, block, 0)
     length, zero, most = args.length, simd.filled("float32", 0), simd.filled("float32", 127)
     for index in range(begin * args.chunk, min(end * args.chunk, args.count)):
@@ -162,7 +167,8 @@ def round_blocks(block: int, begin: int, end: int) -> int:
         factor, total = simd.divide(most, peak), simd.filled("int32", 0)
         for k in range(0, length, LANES):
             steps = simd.rint(simd.multiply(simd.read("float32", LANES, source + k * 4), factor))
-            # What is not finite leaves its mark in the step, or is too small for one.
+            # A level is out of range if the block is not finite, which its scale records, or if the
+            # block is too small to have a scale.
             levels = simd.cast(
                 "int32", simd.where(simd.less_equal(simd.absolute(steps), most), steps, zero)
             )

@@ -1,4 +1,4 @@
-"""The register tiles of a product with a panel of narrow weights: one for each kind of rows."""
+"""The register tiles of a matmul with quantised weights: one for each kind of activations."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..finishing import Registers
 from ..tiles import VECTOR_BYTES, register_of
 from .panels import FLOAT32, INT32, Panel, Row, counting, moved
 
-# The levels of a block that are written out in the loop.
+# The count of a block's levels that one loop iteration unrolls.
 _UNROLLED = 32
 
 
@@ -32,7 +32,7 @@ class Rows:
     sums_stride: Word
 
     def elements(self, dtype: np.dtype, offset: Word, skip: int = 0) -> Callable[[int], Lanes]:
-        """Gives the element at `offset + skip` of a row, in all lanes."""
+        """Returns a function that broadcasts a given row's element at `offset + skip`."""
         builder, registers = self.builder, Registers(self.builder, dtype)
         return lambda line: registers.broadcast(builder.add(self.starts[line], offset), I64(skip))
 
@@ -41,7 +41,7 @@ class Rows:
 
 
 class _Totals:
-    """Variables that LLVM keeps in registers, and that start at zero."""
+    """A tile's accumulators, which start at zero and which LLVM keeps in registers."""
 
     def __init__(self, rows: Rows, vectors: int, dtype: np.dtype) -> None:
         self._rows, self._registers = rows, Registers(rows.builder, dtype)
@@ -79,9 +79,12 @@ class _Totals:
 def sum_bytes(
     rows: Rows, panel: Panel, pairs_fit: bool, offsets: Word, runs: Word, length: Word
 ) -> None:
-    """Windows of uint8 by int8. Each has `runs` of `length` words, at `offsets`."""
+    """Emits a tile of uint8 rows times int8 weights.
+
+    Each row has `runs` runs of `length` words, at `offsets`.
+    """
     builder, totals = rows.builder, _Totals(rows, panel.vectors, INT32)
-    # Of a row of zeros, whose sums are what the bias adds to every row.
+    # The sums of a row of zeros, which are what `BIAS` adds to every row.
     excess = _Totals(replace(rows, starts=rows.starts[: bool(BIAS)]), panel.vectors, INT32)
 
     def add(total: Lanes, a: Lanes, weights: Lanes) -> Lanes:
@@ -100,7 +103,7 @@ def sum_bytes(
 
 
 def sum_channels(rows: Rows, panel: Panel, offsets: Word, taps: Word) -> None:
-    """Each channel of the uint8 at `offsets`, by its own weights."""
+    """Emits a depthwise tile: each channel of the uint8 pixels at `offsets` by its own weights."""
     builder, totals = rows.builder, _Totals(rows, panel.vectors, INT32)
     with counting(builder, I64(0), taps) as tap:
         offset, weights = _entry(builder, offsets, tap), panel.words(tap, fetches=False)
@@ -113,7 +116,7 @@ def sum_channels(rows: Rows, panel: Panel, offsets: Word, taps: Word) -> None:
 
 
 def sum_rounded(rows: Rows, panel: Panel, pairs_fit: bool, blocks: Word) -> None:
-    """Blocks of int8 by blocks of levels. The sums of one block are exact, and then scaled."""
+    """Emits a tile of int8 blocks times quantised blocks. Each is summed exactly, then scaled."""
     builder, size, floats = rows.builder, panel.block, Registers(rows.builder, FLOAT32)
     _Totals(rows, panel.vectors, FLOAT32).store()
     unrolled = min(size, _UNROLLED)
@@ -143,7 +146,7 @@ def sum_rounded(rows: Rows, panel: Panel, pairs_fit: bool, blocks: Word) -> None
 
 
 def sum_widening(rows: Rows, panel: Panel, units: Word) -> None:
-    """A few rows of floats, by weights that are widened on the way."""
+    """Emits a tile of a few float rows, times weights that are dequantised in registers."""
     builder, totals = rows.builder, _Totals(rows, panel.vectors, FLOAT32)
 
     def take(number: Word, more: int, weights: Row) -> None:
@@ -154,7 +157,7 @@ def sum_widening(rows: Rows, panel: Panel, units: Word) -> None:
 
 
 def sum_floats(rows: Rows, slab: Panel, depth: Word, adding: Word) -> None:
-    """Rows of floats, by weights that have been widened."""
+    """Emits a tile of float rows, times a slab of weights that are already dequantised."""
     builder, totals = rows.builder, _Totals(rows, slab.vectors, FLOAT32)
     with counting(builder, I64(0), depth) as k:
         weights = [word.converted("bitcast", FLOAT32) for word in slab.words(k)]

@@ -1,4 +1,4 @@
-"""A function of bytes, as a table of its 256 results."""
+"""Applies a function of one byte, through a table of its 256 results."""
 
 from __future__ import annotations
 
