@@ -13,7 +13,7 @@ from ...base import abi
 from ...base.abi import record
 from ...errors import InputError
 from ...jit_kernels.layouts import planner as tables
-from ...jit_kernels.layouts.planner import Outcome
+from ...jit_kernels.layouts.planner import SearchOutcome
 from ..native import routines
 from ..native.ffi import native, now
 from ..tasks.blocks import as_array
@@ -161,10 +161,10 @@ class _Search:
             block = as_array(job)
             outcome = search(block.ctypes.data)
             self._moments["weight"] *= _MEMORY
-            if outcome == Outcome.FITS:
+            if outcome == SearchOutcome.FITS:
                 offsets = trial["lowest"]
                 best = (offsets + items["size"]).max()
-            elif outcome == Outcome.IMPOSSIBLE:
+            elif outcome == SearchOutcome.IMPOSSIBLE:
                 least = capacity + 1
         return offsets
 

@@ -31,6 +31,7 @@ from ..tasks.steps import ByValue, Launch
 from .driver import Gpu
 
 if TYPE_CHECKING:
+    from ...jit_kernels.cuda.toolchain import PtxProgram
     from ..simulator.driver import SimulatedDriver
     from ..simulator.gpus import SimulatedKernel
 
@@ -48,8 +49,8 @@ class Image(ABC):
     shareable: bool
 
     @abstractmethod
-    def program(self, capability: tuple[int, int]) -> Any:
-        """Compiles the kernel to a `toolchain.PtxProgram`."""
+    def program(self, capability: tuple[int, int]) -> PtxProgram:
+        """Compiles the kernel to PTX for a compute capability."""
 
     def cubin(self, capability: tuple[int, int]) -> tuple[str, bytes]:
         """Returns the kernel's symbol name and its cubin."""
@@ -73,7 +74,7 @@ class BuiltIn(Image):
     windows: tuple[Window, ...] = ()
     source: str = ""
 
-    def program(self, capability: tuple[int, int]) -> Any:
+    def program(self, capability: tuple[int, int]) -> PtxProgram:
         toolchain = routines.kernel_module("cuda.toolchain")
         return toolchain.built_in(self.make_body, self.names, self.rest, self.windows, capability)
 
@@ -144,7 +145,7 @@ class UserImage(Image):
     parameters: Sequence[ArgumentType | str | None]
     location: str
 
-    def program(self, capability: tuple[int, int]) -> Any:
+    def program(self, capability: tuple[int, int]) -> PtxProgram:
         toolchain = routines.kernel_module("cuda.toolchain")
         return toolchain.user_kernel(self.kernel, self.parameters, capability)
 

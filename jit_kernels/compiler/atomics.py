@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 
 @intrinsic
-def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+def atomic_add(
+    typing_context: Context, array: types.Type, index: types.Type, value: types.Type
+) -> Any:
     """Adds `value` to `array[index]` atomically, inside a Numba-compiled CPU kernel.
 
     It lets the blocks of a kernel, which run on several threads, accumulate into one array. As
@@ -54,7 +59,12 @@ def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     ):
         return None
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         made, given = context.make_array(array)(context, builder, values[0]), values[1]
         given = (
             cgutils.unpack_tuple(builder, given) if isinstance(index, types.BaseTuple) else [given]

@@ -7,7 +7,7 @@ Numba only types and lowers, and LLVM runs once per entry point, which takes a t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,14 +15,18 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, compiler, environment
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from ...base import system
 from ..layouts.host import ObjectCode, host
 from . import direct
+from .aliases import Compiled
 
 #: Code that boxes Python objects, as to raise an exception with a computed message, needs a Numba
 #: environment. This one serves wherever that would be empty.
@@ -43,7 +47,9 @@ class _Unoptimised(codegen.JITCodeLibrary):
 
 
 @global_compiler_lock
-def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None) -> Any:
+def _lower(
+    function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None
+) -> CompileResult:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     # The engine's code owns no memory and raises nothing: dividing an integer by 0 gives 0.
@@ -53,19 +59,26 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: An
     return compiler.compile_extra(typing, target, function, parameters, result, flags, {}, library)
 
 
-def _call(context: Any, builder: ir.IRBuilder, lowered: Any, values: Any) -> ir.Value:
+def _call(
+    context: BaseContext, builder: ir.IRBuilder, lowered: CompileResult, values: Sequence[ir.Value]
+) -> ir.Value:
     return context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, values)[1]
 
 
-def njit(function: Callable[..., Any]) -> Any:
+def njit(function: Callable[..., Any]) -> Compiled:
     """Makes `function` callable from compiled code only. It is lowered once for each signature."""
     lower = functools.cache(functools.partial(_lower, function))
 
-    def typer(typing_context: Any, *arguments: Any) -> Any:
+    def typer(typing_context: Context, *arguments: types.Type) -> Any:
         parameters = tuple(map(types.unliteral, arguments))
         lowered = lower(parameters)
 
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             context.add_linking_libs([lowered.library])
             return _call(context, builder, lowered, cgutils.unpack_tuple(builder, values[0]))
 

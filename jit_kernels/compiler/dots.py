@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ..layouts.host import ByteProducts, host
 from .intrinsics import I8, call_named
-from .lanes import Lanes
+from .lanes import SimdValue
 
 _INT16 = np.dtype(np.int16)
 # The x86 intrinsics, by the count of int32 lanes.
@@ -17,12 +17,14 @@ _PAIRS_OF_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d
 BIAS = 128 if host().byte_products is ByteProducts.SIGNED_DOT else 0
 
 
-def unbiased(unsigned: Lanes) -> Lanes:
+def unbiased(unsigned: SimdValue) -> SimdValue:
     """Subtracts `BIAS` from each of the four unsigned bytes in every int32 lane."""
     return unsigned ^ -0x7F7F7F80 if BIAS else unsigned
 
 
-def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> Lanes:
+def add_dots(
+    total: SimdValue, unsigned: SimdValue, signed: SimdValue, pairs_fit: bool
+) -> SimdValue:
     """Returns `total` plus the dot product of the four bytes in each lane of the two others.
 
     `unsigned` is `unbiased`, or has no byte above 127. The caller makes up for a bias.
@@ -49,29 +51,29 @@ def add_dots(total: Lanes, unsigned: Lanes, signed: Lanes, pairs_fit: bool) -> L
     return total
 
 
-def short_product(byte: Lanes, short: Lanes) -> Lanes:
+def short_product(byte: SimdValue, short: SimdValue) -> SimdValue:
     """Multiplies int32 lanes that hold an unsigned byte by lanes that hold an int16."""
     if host().byte_products in (ByteProducts.VNNI, ByteProducts.PAIRS):
         return _add_halves(byte, _halves(byte), _halves(short))
     return byte * short
 
 
-def _call(name: str, model: Lanes, *operands: ir.Value) -> Lanes:
+def _call(name: str, model: SimdValue, *operands: ir.Value) -> SimdValue:
     return model.with_value(call_named(model.builder, name, model.value.type, *operands))
 
 
-def _arm_dot(name: str, total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+def _arm_dot(name: str, total: SimdValue, a: SimdValue, b: SimdValue) -> SimdValue:
     return _call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", total, total.value, _bytes(a), _bytes(b))
 
 
-def _add_halves(model: Lanes, a: Lanes, b: Lanes) -> Lanes:
+def _add_halves(model: SimdValue, a: SimdValue, b: SimdValue) -> SimdValue:
     return _call(f"llvm.x86.{_PAIRS_OF_HALVES[model.count]}", model, a.value, b.value)
 
 
-def _bytes(x: Lanes) -> ir.Value:
+def _bytes(x: SimdValue) -> ir.Value:
     return x.builder.bitcast(x.value, ir.VectorType(I8, 4 * x.count))
 
 
-def _halves(x: Lanes) -> Lanes:
+def _halves(x: SimdValue) -> SimdValue:
     halves = x.builder.bitcast(x.value, ir.VectorType(ir.IntType(16), 2 * x.count))
-    return Lanes(x.builder, halves, _INT16)
+    return SimdValue(x.builder, halves, _INT16)

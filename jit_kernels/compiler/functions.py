@@ -17,17 +17,17 @@ from numba.core import cgutils
 from ..layouts.host import host
 from . import transcendental, trigonometry
 from .intrinsics import I32
-from .lanes import BOOL, Lanes
+from .lanes import BOOL, SimdValue
 
 # Most integer exponents fit this many bits, and then `power` takes a shorter loop.
 _SHORT_BITS = 4
 
 
-def _safe_divisor(b: Lanes) -> Lanes:
+def _safe_divisor(b: SimdValue) -> SimdValue:
     return ((b == 0) | (b == -1) if b.is_signed else b == 0).choose(1, b)
 
 
-def _quotient(a: Lanes, b: Lanes) -> Lanes:
+def _quotient(a: SimdValue, b: SimdValue) -> SimdValue:
     """Returns the truncated quotient of integers, where `b` comes from `_safe_divisor`.
 
     CPUs divide only vectors of floats, which is exact for small integers.
@@ -40,12 +40,12 @@ def _quotient(a: Lanes, b: Lanes) -> Lanes:
     return quotient if a.width < 64 else quotient.unless(abs(x) >= 2.0**52, _quotient, a, b)
 
 
-def truncate_divide(a: Lanes, b: Lanes) -> Lanes:
+def truncate_divide(a: SimdValue, b: SimdValue) -> SimdValue:
     quotient = _quotient(a, _safe_divisor(b))
     return (b == 0).choose(0, (b == -1).choose(-a, quotient) if a.is_signed else quotient)
 
 
-def fmod(a: Lanes, b: Lanes) -> Lanes:
+def fmod(a: SimdValue, b: SimdValue) -> SimdValue:
     if not a.is_float:
         return a - _quotient(a, divisor := _safe_divisor(b)) * divisor
     if a.is_on_gpu:
@@ -58,18 +58,18 @@ def fmod(a: Lanes, b: Lanes) -> Lanes:
     return rest.or_library(is_rare, "fmod", a, b)
 
 
-def _rounds_up(rest: Lanes, b: Lanes) -> Lanes:
+def _rounds_up(rest: SimdValue, b: SimdValue) -> SimdValue:
     """Returns whether truncating division, which left `rest`, went above the quotient's floor."""
     return (rest != 0) & ((rest < 0) ^ (b < 0))
 
 
-def remainder(a: Lanes, b: Lanes) -> Lanes:
+def remainder(a: SimdValue, b: SimdValue) -> SimdValue:
     rest = fmod(a, b)
     result = _rounds_up(rest, b).choose(rest + b, rest)
     return (rest == 0).choose(result.intrinsic("copysign", b), result) if a.is_float else result
 
 
-def floor_divide(a: Lanes, b: Lanes) -> Lanes:
+def floor_divide(a: SimdValue, b: SimdValue) -> SimdValue:
     rest = fmod(a, b)
     truncated = (a - rest) / b if a.is_float else truncate_divide(a, b)
     result = _rounds_up(rest, b).choose(truncated - 1, truncated)
@@ -80,7 +80,7 @@ def floor_divide(a: Lanes, b: Lanes) -> Lanes:
     return (b == 0).choose(a / b, (result == 0).choose(result.intrinsic("copysign", a / b), result))
 
 
-def power(a: Lanes, b: Lanes) -> Lanes:
+def power(a: SimdValue, b: SimdValue) -> SimdValue:
     if a.is_float:
         return a.library_call("pow", b) if a.is_on_gpu else transcendental.power(a, b)
     builder = a.builder
@@ -96,7 +96,7 @@ def power(a: Lanes, b: Lanes) -> Lanes:
     return ((b < 0) & (abs(a) != 1)).choose(0, a.with_value(builder.load(slots[0])))
 
 
-def multiply(a: Lanes, b: Lanes) -> Lanes:
+def multiply(a: SimdValue, b: SimdValue) -> SimdValue:
     """Multiplies, and on a GPU keeps the compiler from contracting the product into an FMA.
 
     With an FMA, `x * s - max(x * s)` could exceed 0.
@@ -104,40 +104,40 @@ def multiply(a: Lanes, b: Lanes) -> Lanes:
     return a.rounded_product(b) if a.is_float and a.is_on_gpu else a * b
 
 
-def _is_nan(x: Lanes) -> Lanes:
+def _is_nan(x: SimdValue) -> SimdValue:
     return x != x
 
 
-def maximum(a: Lanes, b: Lanes) -> Lanes:
+def maximum(a: SimdValue, b: SimdValue) -> SimdValue:
     return _is_nan(a).choose(a, (a > b).choose(a, b))
 
 
-def minimum(a: Lanes, b: Lanes) -> Lanes:
+def minimum(a: SimdValue, b: SimdValue) -> SimdValue:
     return _is_nan(a).choose(a, (a < b).choose(a, b))
 
 
-def saturate(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
+def saturate(x: SimdValue, low: SimdValue, high: SimdValue) -> SimdValue:
     x = (x > low).choose(x, low)
     return (x < high).choose(x, high)
 
 
-def sign(x: Lanes) -> Lanes:
+def sign(x: SimdValue) -> SimdValue:
     return (x > 0).choose(1, (x < 0).choose(-1, abs(x)))
 
 
-def _fits_shift(amount: Lanes) -> Lanes:
+def _fits_shift(amount: SimdValue) -> SimdValue:
     return (amount >= 0) & (amount < amount.width)
 
 
-def left_shift(a: Lanes, b: Lanes) -> Lanes:
+def left_shift(a: SimdValue, b: SimdValue) -> SimdValue:
     return _fits_shift(b).choose(a << b, 0)
 
 
-def right_shift(a: Lanes, b: Lanes) -> Lanes:
+def right_shift(a: SimdValue, b: SimdValue) -> SimdValue:
     return _fits_shift(b).choose(a >> b, a >> (a.width - 1) if a.is_signed else 0)
 
 
-def cast(x: Lanes, dtype: np.dtype) -> Lanes:
+def cast(x: SimdValue, dtype: np.dtype) -> SimdValue:
     if dtype == BOOL:
         return x != 0
     if dtype.kind == "f":
@@ -161,20 +161,20 @@ def cast(x: Lanes, dtype: np.dtype) -> Lanes:
     return x.converted("sext" if x.is_signed else "zext", dtype)
 
 
-def _intrinsic(name: str) -> Callable[..., Lanes]:
+def _intrinsic(name: str) -> Callable[..., SimdValue]:
     return lambda x, *others: x.intrinsic(name, *others)
 
 
-def _library(name: str) -> Callable[..., Lanes]:
+def _library(name: str) -> Callable[..., SimdValue]:
     return lambda x, *others: x.library_call(name.replace("arc", "a"), *others)
 
 
-def _own(module: ModuleType, name: str) -> Callable[..., Lanes]:
+def _own(module: ModuleType, name: str) -> Callable[..., SimdValue]:
     """Returns `module`'s function `name` for a CPU, and libdevice's for a GPU."""
     return lambda x, *others: (_library(name) if x.is_on_gpu else getattr(module, name))(x, *others)
 
 
-COMPARISONS: dict[str, Callable[..., Lanes]] = {
+COMPARISONS: dict[str, Callable[..., SimdValue]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
     "less": operator.lt,
@@ -183,14 +183,14 @@ COMPARISONS: dict[str, Callable[..., Lanes]] = {
     "isinf": lambda x: abs(x) == math.inf if x.is_float else _is_nan(x),
 }
 
-ARITHMETIC: dict[str, Callable[..., Lanes]] = {
+ARITHMETIC: dict[str, Callable[..., SimdValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": multiply,
     "divide": operator.truediv,
     "negative": operator.neg,
     "absolute": abs,
-    "where": Lanes.choose,
+    "where": SimdValue.choose,
     **dict.fromkeys(("logical_and", "bitwise_and"), operator.and_),
     **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
     **dict.fromkeys(("logical_not", "invert"), operator.invert),
@@ -216,14 +216,14 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
         name: _library(name)
         for name in ("cbrt", "sinh", "cosh", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh")
     },
-    "multiply_add": Lanes.times_plus,
+    "multiply_add": SimdValue.times_plus,
     # For the hand-written kernels:
-    "at_least": Lanes.at_least,
+    "at_least": SimdValue.at_least,
     "exp_of_nonpositive": transcendental.exp_of_nonpositive,
 }
 
 
-def named(name: str) -> Callable[..., Lanes]:
+def named(name: str) -> Callable[..., SimdValue]:
     """Returns the function behind `simd.<name>`, or raises AttributeError."""
     if function := ARITHMETIC.get(name) or COMPARISONS.get(name):
         return function

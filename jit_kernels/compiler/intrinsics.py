@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from ...base.abi import ALIGNMENT
 from ..layouts.host import host
+from .aliases import Compiled
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 POINTER = I8.as_pointer()
@@ -38,7 +41,7 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
         kinds = [parameter.annotation for parameter in signature.parameters.values()][1:]
 
         @functools.wraps(emit)
-        def typer(typing_context: Any, *given: Any) -> Any:
+        def typer(typing_context: Context, *given: Any) -> Any:
             declared, static = [], []
             for kind, type_ in zip(kinds, given, strict=True):
                 if kind in ("str", "int") and not isinstance(type_, types.Literal):
@@ -46,7 +49,12 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Any]:
                 declared.append(types.int64 if kind == "Word" else type_)
                 static.append(type_.literal_value if kind in ("str", "int") else type_)
 
-            def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+            def generate(
+                context: BaseContext,
+                builder: ir.IRBuilder,
+                _: Signature,
+                values: Sequence[ir.Value],
+            ) -> Any:
                 arguments = (
                     value
                     if kind == "Word"
@@ -85,7 +93,7 @@ Type: TypeAlias = types.Type
 class Typed:
     """An LLVM value with its Numba type."""
 
-    def __init__(self, type_: Any, value: ir.Value) -> None:
+    def __init__(self, type_: types.Type, value: ir.Value) -> None:
         self.type, self.value = type_, value
 
 
@@ -209,11 +217,16 @@ def pause(builder: ir.IRBuilder) -> None:
 
 
 @intrinsic
-def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
+def call(typing_context: Context, function: types.Type, *arguments: types.Type) -> Any:
     """Calls the entry point at the address `function`, with int64 arguments and result."""
     packed = types.StarArgUniTuple(types.int64, len(arguments))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         type_ = ir.FunctionType(I64, [I64] * len(arguments))
         callee = builder.inttoptr(values[0], type_.as_pointer())
         return builder.call(callee, cgutils.unpack_tuple(builder, values[1]))
@@ -222,11 +235,18 @@ def call(typing_context: Any, function: Any, *arguments: Any) -> Any:
 
 
 @intrinsic
-def call_in(typing_context: Any, table: Any, index: Any, *arguments: Any) -> Any:
+def call_in(
+    typing_context: Context, table: types.Type, index: types.Type, *arguments: types.Type
+) -> Any:
     """Calls function `index` of a table of C functions, and returns its `int` result."""
     packed = types.StarArgUniTuple(types.int64, len(arguments))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         type_ = ir.FunctionType(I32, [I64] * len(arguments))
         callee = builder.load(builder.gep(at(builder, values[0], type_.as_pointer()), [values[1]]))
         return builder.sext(builder.call(callee, cgutils.unpack_tuple(builder, values[2])), I64)
@@ -234,11 +254,16 @@ def call_in(typing_context: Any, table: Any, index: Any, *arguments: Any) -> Any
     return types.int64(types.int64, types.int64, packed), generate
 
 
-def c_function(name: str, arity: int, result: Any = types.int64) -> Any:
+def c_function(name: str, arity: int, result: Any = types.int64) -> Compiled:
     """Returns an intrinsic that calls the C function `name`, which takes pointers or integers."""
 
-    def typer(typing_context: Any, *arguments: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def typer(typing_context: Context, *arguments: types.Type) -> Any:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             unpacked = cgutils.unpack_tuple(builder, values[0])
             return call_named(builder, name, context.get_value_type(result), *unpacked)
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from . import functions
 from .intrinsics import I32
-from .lanes import Lanes, element_type, splat
+from .lanes import SimdValue, element_type, splat
 
 HALF, SINGLE, _BITS = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.uint16)
 
@@ -30,7 +30,7 @@ def held_as(dtype: np.dtype) -> np.dtype:
     return SINGLE if dtype == HALF or is_brain(dtype) else dtype
 
 
-def rounded(x: Lanes, dtype: np.dtype) -> Lanes:
+def rounded(x: SimdValue, dtype: np.dtype) -> SimdValue:
     if is_brain(dtype):
         bits = x.bits()
         # To the nearest, and on a tie to even. A NaN must neither carry nor lose all its payload.
@@ -39,7 +39,7 @@ def rounded(x: Lanes, dtype: np.dtype) -> Lanes:
     return from_bits(to_bits(x, dtype), dtype) if dtype == HALF else x
 
 
-def cast(x: Lanes, dtype: np.dtype) -> Lanes:
+def cast(x: SimdValue, dtype: np.dtype) -> SimdValue:
     if held_as(dtype) != dtype and x.dtype == np.float64:
         # Few CPUs do this in one step. Rounding to odd first makes two steps come out the same.
         near = functions.cast(x, SINGLE)
@@ -49,7 +49,7 @@ def cast(x: Lanes, dtype: np.dtype) -> Lanes:
     return rounded(functions.cast(x, held_as(dtype)), dtype)
 
 
-def to_bits(x: Lanes, dtype: np.dtype) -> Lanes:
+def to_bits(x: SimdValue, dtype: np.dtype) -> SimdValue:
     """Returns the 16 bits that store `x` as `dtype`. For bfloat16, `x` must be rounded already."""
     if is_brain(dtype):
         return (x.bits() >> 16).converted("trunc", _BITS)
@@ -58,7 +58,7 @@ def to_bits(x: Lanes, dtype: np.dtype) -> Lanes:
     return x.converted("fptrunc", HALF).converted("bitcast", _BITS)
 
 
-def from_bits(bits: Lanes, dtype: np.dtype) -> Lanes:
+def from_bits(bits: SimdValue, dtype: np.dtype) -> SimdValue:
     if is_brain(dtype):
         return (bits.converted("zext", np.int32) << 16).converted("bitcast", SINGLE)
     if bits.is_on_gpu:
@@ -66,9 +66,9 @@ def from_bits(bits: Lanes, dtype: np.dtype) -> Lanes:
     return bits.converted("bitcast", HALF).converted("fpext", SINGLE)
 
 
-def _converted_in_ptx(x: Lanes, instruction: str, registers: str, dtype: np.dtype) -> Lanes:
+def _converted_in_ptx(x: SimdValue, instruction: str, registers: str, dtype: np.dtype) -> SimdValue:
     """Converts one lane with a PTX instruction, since NVVM has no float16 type."""
     lane = x.builder.extract_element(x.value, I32(0))
     type_ = ir.FunctionType(element_type(dtype), [lane.type])
     result = x.builder.asm(type_, f"{instruction} $0, $1;", registers, [lane], side_effect=False)
-    return Lanes(x.builder, splat(x.builder, result, 1), dtype)
+    return SimdValue(x.builder, splat(x.builder, result, 1), dtype)

@@ -9,26 +9,30 @@ A vector has `LANES` lanes unless a function says otherwise. As an operand, one 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, register_model
+from numpy.typing import DTypeLike
 
 from ..layouts.host import host
 from . import functions, narrow
+from .aliases import Compiled
 from .intrinsics import I8, I32, I64, POINTER, Typed, Word, at, call_named, primitive
-from .lanes import BOOL, Lanes, element_type, overload_name, shuffle, splat
+from .lanes import BOOL, SimdValue, element_type, overload_name, shuffle, splat
 from .narrow import HALF, held_as, is_brain, name_of
 
 LANES = host().lanes
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+    def __init__(self, dtype: DTypeLike, lanes: int = LANES) -> None:
         self.element, self.lanes = np.dtype(dtype), lanes
         super().__init__(f"Vector({name_of(self.element)}, {lanes})")
 
@@ -40,8 +44,8 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _lanes(builder: ir.IRBuilder, vector: Typed) -> Lanes:
-    return Lanes(builder, vector.value, held_as(vector.type.element))
+def _lanes(builder: ir.IRBuilder, vector: Typed) -> SimdValue:
+    return SimdValue(builder, vector.value, held_as(vector.type.element))
 
 
 def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
@@ -51,7 +55,7 @@ def _first_lanes(builder: ir.IRBuilder, count: Word) -> ir.Value:
 
 
 def _from_memory(builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
-    stored = Lanes(builder, value, np.dtype(np.uint8) if dtype == BOOL else dtype)
+    stored = SimdValue(builder, value, np.dtype(np.uint8) if dtype == BOOL else dtype)
     if is_brain(dtype):
         return narrow.from_bits(stored, dtype).value
     return functions.cast(stored, held_as(dtype)).value if dtype in (BOOL, HALF) else value
@@ -314,7 +318,7 @@ def widened(builder: ir.IRBuilder, vector: Vector, lanes: int) -> ir.Value:
 @primitive(lambda dtype, _: Vector(dtype, 1))
 def number(builder: ir.IRBuilder, dtype: str, word: Word) -> ir.Value:
     """Converts an int64 to a one-lane vector of `dtype`."""
-    lane = Lanes(builder, splat(builder, word, 1), np.dtype(np.int64))
+    lane = SimdValue(builder, splat(builder, word, 1), np.dtype(np.int64))
     return functions.cast(lane, held_as(np.dtype(dtype))).value
 
 
@@ -340,21 +344,21 @@ def broadcast(builder: ir.IRBuilder, dtype: str, address: Word) -> ir.Value:
 
 @primitive(lambda dtype, *_: Vector(dtype))
 def filled(builder: ir.IRBuilder, dtype: str, number: Word) -> ir.Value:
-    numbers = Lanes(builder, splat(builder, number, LANES), np.dtype(np.int64))
+    numbers = SimdValue(builder, splat(builder, number, LANES), np.dtype(np.int64))
     return functions.cast(numbers, held_as(np.dtype(dtype))).value
 
 
 @primitive(lambda dtype, *_: Vector(dtype))
 def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
     held = held_as(np.dtype(dtype))
-    return Lanes.constant(builder, functions.neutral(held, function), held, LANES).value
+    return SimdValue.constant(builder, functions.neutral(held, function), held, LANES).value
 
 
 @primitive(lambda dtype, _, lanes: Vector(dtype, lanes))
 def start(builder: ir.IRBuilder, dtype: str, function: str, lanes: int) -> ir.Value:
     """Returns the identity element of the reduction `function`, in a vector of `lanes`."""
     held = held_as(np.dtype(dtype))
-    return Lanes.constant(builder, functions.neutral(held, function), held, lanes).value
+    return SimdValue.constant(builder, functions.neutral(held, function), held, lanes).value
 
 
 @primitive(lambda count, new, old: new)
@@ -392,12 +396,12 @@ def __getattr__(name: str) -> Any:
 
 
 @functools.cache
-def _elementwise(name: str) -> Any:
+def _elementwise(name: str) -> Compiled:
     return lifted(functions.named(name), gives_bool=name in functions.COMPARISONS)
 
 
-def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
-    """Makes a function of `Lanes` callable on vectors, in compiled code."""
+def lifted(function: Callable[..., SimdValue], gives_bool: bool = False) -> Compiled:
+    """Makes a function of `SimdValue` callable on vectors, in compiled code."""
 
     def result_of(*vectors: Vector) -> Vector:
         return Vector(BOOL if gives_bool else vectors[-1].element, max(x.lanes for x in vectors))
@@ -407,8 +411,13 @@ def lifted(function: Callable[..., Lanes], gives_bool: bool = False) -> Any:
         operands = (_lanes(builder, widened.direct(builder, x, result.lanes)) for x in vectors)
         return Typed(result, narrow.rounded(function(*operands), result.element).value)
 
-    def typer(typing_context: Any, *vectors: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def typer(typing_context: Context, *vectors: Vector) -> Any:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             operands = map(Typed, vectors, cgutils.unpack_tuple(builder, values[0]))
             return direct(builder, *operands).value
 

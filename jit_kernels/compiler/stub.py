@@ -13,13 +13,17 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
 from numba.core.errors import TypingError
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 from ...base.abi import WORD, Summary
 from ..layouts.arguments import GENERATOR, ArgumentType, dtype_named, name_of_dtype
+from .aliases import Compiled
 from .intrinsics import I64, POINTER, at, call_named
 
 _DRAWING_FUNCTIONS = "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double"
@@ -31,14 +35,25 @@ class UndeclaredWriteError(Exception):
 
 
 @intrinsic(prefer_literal=True)
-def array(typing_context: Any, dtype: Any, address: Any, shape: Any, writable: Any) -> Any:
+def array(
+    typing_context: Context,
+    dtype: types.Type,
+    address: types.Type,
+    shape: types.Type,
+    writable: types.Type,
+) -> Any:
     """Returns a C-contiguous array over memory that it does not own."""
     if not isinstance(dtype, types.Literal) or not isinstance(writable, types.Literal):
         return None
     element = numba.from_dtype(dtype_named(dtype.literal_value))
     result = types.Array(element, len(shape), "C", readonly=not writable.literal_value)
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         sizes = cgutils.unpack_tuple(builder, values[2])
         stored = context.get_data_type(element)
         strides = [I64(context.get_abi_sizeof(stored))]
@@ -52,12 +67,17 @@ def array(typing_context: Any, dtype: Any, address: Any, shape: Any, writable: A
 
 
 @intrinsic(prefer_literal=True)
-def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
+def scalar(typing_context: Context, dtype: types.Type, address: types.Type) -> Any:
     if not isinstance(dtype, types.Literal):
         return None
     result = numba.from_dtype(dtype_named(dtype.literal_value))
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         return context.unpack_value(
             builder, result, at(builder, values[1], context.get_data_type(result))
         )
@@ -66,11 +86,16 @@ def scalar(typing_context: Any, dtype: Any, address: Any) -> Any:
 
 
 @intrinsic
-def generator(typing_context: Any, handle: Any) -> Any:
+def generator(typing_context: Context, handle: types.Type) -> Any:
     """Returns a `numpy.random.Generator` over the `bitgen_t` that `handle`'s second word names."""
     result = parameter_type(GENERATOR)
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         address = builder.load(at(builder, values[0], I64, I64(WORD)))
         made = cgutils.create_struct_proxy(result)(context, builder)
         bits_type = context.data_model_manager[result].get_member_fe_type("bit_generator")
@@ -84,7 +109,7 @@ def generator(typing_context: Any, handle: Any) -> Any:
     return result(types.int64), generate
 
 
-def parameter_type(parameter: Any) -> Any:
+def parameter_type(parameter: Any) -> types.Type:
     if parameter is GENERATOR:
         return numba.typeof(np.random.default_rng(0))
     if not isinstance(parameter, tuple):
@@ -98,10 +123,15 @@ def parameter_type(parameter: Any) -> Any:
 
 
 @intrinsic
-def _lend(typing_context: Any, array: Any) -> Any:
+def _lend(typing_context: Context, array: Any) -> Any:
     """Returns an array's release function, and a new reference to its owner or else 0."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         context.nrt.incref(builder, array, values[0])
         owner = context.make_array(array)(context, builder, values[0]).meminfo
         type_ = ir.FunctionType(ir.VoidType(), [POINTER])
@@ -127,7 +157,7 @@ def hand_over(array: Any, summary: Any, index: int) -> None:
     summary[Summary.SOURCE.value, index], summary[Summary.SIZE.value, index] = address, array.nbytes
 
 
-def described(type_: Any) -> Any:
+def described(type_: types.Type) -> Any:
     """Describes a Numba return type: None, a list for a tuple, or a dict for an array or scalar."""
     type_ = types.unliteral(type_)
     if isinstance(type_, types.BaseTuple):
@@ -146,7 +176,7 @@ def described(type_: Any) -> Any:
     }
 
 
-def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
+def guarded(compiled: CompileResult, deliver: Any, extras: Sequence[ArgumentType]) -> Compiled:
     """Returns an intrinsic that calls `compiled` with a tuple of arguments, and catches errors.
 
     If there is a `deliver`, it then gets the result and a second tuple, of `extras`. The intrinsic
@@ -158,12 +188,14 @@ def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
         deliver = _compile_for(numba.njit(deliver, **_UNWRAPPED), given)
 
     @intrinsic
-    def call(typing_context: Any, arguments: Any, others: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+    def call(typing_context: Context, arguments: types.Type, others: types.Type) -> Any:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]
+        ) -> ir.Value:
             outcome = cgutils.alloca_once_value(builder, I64(0))
 
             @contextlib.contextmanager
-            def calling(callee: Any, passed: Sequence[ir.Value]) -> Iterator[ir.Value]:
+            def calling(callee: CompileResult, passed: Sequence[ir.Value]) -> Iterator[ir.Value]:
                 """Emits a call. Code emitted in the `with` block runs only if it does not raise."""
                 context.add_linking_libs([callee.library])
                 status, result = context.call_internal_no_propagate(
@@ -191,7 +223,9 @@ def guarded(compiled: Any, deliver: Any, extras: Sequence[ArgumentType]) -> Any:
 
 # A trace may need the return type just before lowering needs the code.
 @functools.lru_cache(16)
-def compiled_for(function: Any, digest: str, parameters: tuple[Any, ...], checked: bool) -> Any:
+def compiled_for(
+    function: Any, digest: str, parameters: tuple[Any, ...], checked: bool
+) -> CompileResult:
     """Compiles a user's function for `parameters`, with bounds checks if `checked`.
 
     `digest` is in the cache key because Numba freezes the globals that the function reads.
@@ -199,12 +233,12 @@ def compiled_for(function: Any, digest: str, parameters: tuple[Any, ...], checke
     return _compile(function, tuple(map(parameter_type, parameters)), checked)
 
 
-def _compile_for(dispatcher: Any, arguments: tuple[Any, ...], result: Any = None) -> Any:
+def _compile_for(dispatcher: Any, arguments: tuple[Any, ...], result: Any = None) -> CompileResult:
     dispatcher.compile(arguments if result is None else result(*arguments))
     return dispatcher.overloads[arguments]
 
 
-def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any:
+def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> CompileResult:
     """Compiles a plain or `@njit` function afresh, with its own options but not its own cache."""
     options = {"locals": getattr(function, "locals", {}), **getattr(function, "targetoptions", {})}
     options |= {"nopython": True, **_UNWRAPPED}
@@ -219,14 +253,14 @@ def _compile(function: Any, given: tuple[Any, ...], bounds_checked: bool) -> Any
     return compiled
 
 
-def _writable(type_: Any) -> Any:
+def _writable(type_: types.Type) -> types.Type:
     if isinstance(type_, types.BaseTuple):
         kind = getattr(type_, "instance_class", None)
         return types.BaseTuple.from_types(list(map(_writable, type_)), kind)
     return type_.copy(readonly=False) if isinstance(type_, types.Array) else type_
 
 
-def _as_given(declared: Any, given: Any) -> Any:
+def _as_given(declared: types.Type, given: types.Type) -> types.Type:
     """Returns the type `declared`, with each array read-only where it is so in `given`."""
     if isinstance(declared, types.BaseTuple):
         kind = getattr(declared, "instance_class", None)
@@ -267,7 +301,7 @@ def compile_read_only(
     return compile_(declared)
 
 
-def _writes_read_only(compiled: Any, seen: set[int]) -> bool:
+def _writes_read_only(compiled: CompileResult, seen: set[int]) -> bool:
     """Returns whether compiled code writes to a read-only array, as `x.flat[i] = y` can."""
     annotation = compiled.type_annotation
     if id(compiled) in seen or not hasattr(annotation, "calltypes"):
@@ -289,14 +323,20 @@ def _writes_read_only(compiled: Any, seen: set[int]) -> bool:
     return False
 
 
-def _passed(context: Any, builder: ir.IRBuilder, value: Any, given: Any, wanted: Any) -> ir.Value:
+def _passed(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    value: ir.Value,
+    given: types.Type,
+    wanted: types.Type,
+) -> ir.Value:
     # Arrays of one dtype and rank are the same structure, whatever their flags.
     if isinstance(wanted, types.Array) or _writable(given) == _writable(wanted):
         return value
     return context.cast(builder, value, given, wanted)
 
 
-def _exception(context: Any, builder: ir.IRBuilder, status: Any) -> ir.Value:
+def _exception(context: BaseContext, builder: ir.IRBuilder, status: Any) -> ir.Value:
     api = context.get_python_api(builder)
     gil = api.gil_ensure()
     context.call_conv.raise_error(builder, api, status)

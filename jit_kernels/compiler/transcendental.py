@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from .lanes import Lanes
+from .lanes import SimdValue
 
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -33,14 +33,14 @@ _LOG_TAIL = (
 )
 
 
-def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+def polynomial(x: SimdValue, coefficients: Sequence[float]) -> SimdValue:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.times_plus(x, coefficient)
     return result
 
 
-def _split_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def _split_exp(x: SimdValue) -> tuple[SimdValue, SimdValue, SimdValue]:
     """Returns an integer `n`, and `r` and `q`, such that `exp(x) = 2**n * (1 + r * q)`."""
     # Adding this leaves the nearest integer in the low bits of the mantissa.
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
@@ -51,12 +51,12 @@ def _split_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return shifted.bits() - rounder.bits(), rest, polynomial(rest, series)
 
 
-def _power_of_two(n: Lanes, dtype: np.dtype) -> Lanes:
+def _power_of_two(n: SimdValue, dtype: np.dtype) -> SimdValue:
     info = np.finfo(dtype)
     return ((n + (info.maxexp - 1)) << info.nmant).converted("bitcast", dtype)
 
 
-def exp(x: Lanes) -> Lanes:
+def exp(x: SimdValue) -> SimdValue:
     info = np.finfo(x.dtype)
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
     # Lanes that underflow skip the arithmetic, since underflow is slow on many CPUs.
@@ -69,43 +69,43 @@ def exp(x: Lanes) -> Lanes:
     return vanishes.choose(0, result)
 
 
-def exp_of_nonpositive(x: Lanes) -> Lanes:
+def exp_of_nonpositive(x: SimdValue) -> SimdValue:
     """Returns `exp(x)` for `x <= 0` in fewer instructions. Subnormal results become 0."""
     lowest = (np.finfo(x.dtype).minexp + 1) * math.log(2)
     n, rest, series = _split_exp(x.at_least(lowest))
     return (x < lowest).choose(0, rest.times_plus(series, 1) * _power_of_two(n, x.dtype))
 
 
-def _saturation(x: Lanes) -> float:
+def _saturation(x: SimdValue) -> float:
     """Returns the `x` from which `exp(x) + 1` rounds to `exp(x)`."""
     return (np.finfo(x.dtype).nmant + 3) * math.log(2)
 
 
-def _moderate_expm1(x: Lanes) -> Lanes:
+def _moderate_expm1(x: SimdValue) -> SimdValue:
     n, rest, series = _split_exp(x)
     scale = _power_of_two(n, x.dtype)
     return scale.times_plus(rest * series, scale - 1)
 
 
-def expm1(x: Lanes) -> Lanes:
+def expm1(x: SimdValue) -> SimdValue:
     limit = _saturation(x)
     result = (x > limit).choose(exp(x), _moderate_expm1(x.at_least(-limit).at_most(limit)))
     return result.intrinsic("copysign", x)
 
 
-def tanh(x: Lanes) -> Lanes:
+def tanh(x: SimdValue) -> SimdValue:
     grown = _moderate_expm1((abs(x) * 2).at_most(_saturation(x)))
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def sigmoid(x: Lanes) -> Lanes:
+def sigmoid(x: SimdValue) -> SimdValue:
     """Returns `1 / (1 + exp(-x))`. The power of two overflows to infinity where that is 0."""
     highest = np.finfo(x.dtype).maxexp * math.log(2)
     n, rest, series = _split_exp((-x).at_least(-_saturation(x)).at_most(highest))
     return 1 / rest.times_plus(series, 1).times_plus(_power_of_two(n, x.dtype), 1)
 
 
-def erf(x: Lanes) -> Lanes:
+def erf(x: SimdValue) -> SimdValue:
     if x.dtype != np.float32:
         return x.library_call("erf")
     square = x * x
@@ -114,7 +114,7 @@ def erf(x: Lanes) -> Lanes:
     return size.intrinsic("copysign", x)
 
 
-def gelu(x: Lanes) -> Lanes:
+def gelu(x: SimdValue) -> SimdValue:
     """Returns GELU from the Gaussian's tail, since `1 + erf` cancels for negative `x`."""
     if x.dtype != np.float32:
         return x * ((x * -math.sqrt(0.5)).library_call("erfc") * 0.5)
@@ -122,7 +122,7 @@ def gelu(x: Lanes) -> Lanes:
     return x * (x < 0).choose(tail, 1 - tail)
 
 
-def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
+def _split_log(x: SimdValue) -> tuple[SimdValue, SimdValue]:
     """Returns `n` and `m` such that `x = 2**n * m`, with `m` near 1."""
     info = np.finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
@@ -134,12 +134,12 @@ def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
     return whole.converted("sitofp", x.dtype), mantissa
 
 
-def _logarithm(x: Lanes, result: Lanes) -> Lanes:
+def _logarithm(x: SimdValue, result: SimdValue) -> SimdValue:
     special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
 
 
-def log(x: Lanes) -> Lanes:
+def log(x: SimdValue) -> SimdValue:
     """Returns `log(x)` as `n ln 2 + 2 artanh((m - 1) / (m + 1))`, where `x = 2**n * m`."""
     whole, mantissa = _split_log(x)
     ratio = (mantissa - 1) / (mantissa + 1)
@@ -148,13 +148,13 @@ def log(x: Lanes) -> Lanes:
     return _logarithm(x, whole.times_plus(high, ratio.times_plus(series, whole * low)))
 
 
-def _sum(larger: Lanes, smaller: Lanes) -> tuple[Lanes, Lanes]:
+def _sum(larger: SimdValue, smaller: SimdValue) -> tuple[SimdValue, SimdValue]:
     """Returns the rounded sum and its rounding error (Fast2Sum)."""
     total = larger + smaller
     return total, larger - total + smaller
 
 
-def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
+def _long_log(x: SimdValue) -> tuple[SimdValue, SimdValue]:
     """Returns `log` of a positive number as a head and a tail, with about seven extra bits."""
     whole, mantissa = _split_log(x)
     excess, inverse = mantissa - 1, 1 / (mantissa + 1)
@@ -168,7 +168,7 @@ def _long_log(x: Lanes) -> tuple[Lanes, Lanes]:
     return _sum(head, (ratio * square).times_plus(series, small))
 
 
-def _log_in(base: int, x: Lanes) -> Lanes:
+def _log_in(base: int, x: SimdValue) -> SimdValue:
     """Returns the logarithm of `x` to `base`, exactly at the powers of the base."""
     scale = 1 / Decimal(base).ln()
     high = float(x.dtype.type(scale))
@@ -180,7 +180,7 @@ def _log_in(base: int, x: Lanes) -> Lanes:
 log2, log10 = functools.partial(_log_in, 2), functools.partial(_log_in, 10)
 
 
-def _long_exp(head: Lanes, tail: Lanes) -> Lanes:
+def _long_exp(head: SimdValue, tail: SimdValue) -> SimdValue:
     """Returns `exp(head + tail)` within the normal range, exactly where that is representable."""
     rounder = head.like(1.5 * 2.0 ** np.finfo(head.dtype).nmant)
     shifted = head.times_plus(1 / math.log(2), rounder)
@@ -192,18 +192,18 @@ def _long_exp(head: Lanes, tail: Lanes) -> Lanes:
     return result * _power_of_two(shifted.bits() - rounder.bits(), head.dtype)
 
 
-def _is_beyond_normal(exponent: Lanes) -> Lanes:
+def _is_beyond_normal(exponent: SimdValue) -> SimdValue:
     return abs(exponent) > -(np.finfo(exponent.dtype).minexp + 2) * math.log(2)
 
 
-def exp2(x: Lanes) -> Lanes:
+def exp2(x: SimdValue) -> SimdValue:
     high = float(x.dtype.type(math.log(2)))
     head = x * high
     tail = x.times_plus(float(Decimal(2).ln() - Decimal(high)), x.intrinsic("fma", high, -head))
     return _long_exp(head, tail).or_library(_is_beyond_normal(head), "exp2", x)
 
 
-def power(x: Lanes, y: Lanes) -> Lanes:
+def power(x: SimdValue, y: SimdValue) -> SimdValue:
     is_zero, is_whole = x == 0, y == y.intrinsic("rint")
     head, tail = _long_log(is_zero.choose(1, abs(x)))
     product = y * head
@@ -215,7 +215,7 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     return ((x < 0) & ~is_whole).choose(math.nan, result).or_library(~is_usual, "pow", x, y)
 
 
-def log1p(x: Lanes) -> Lanes:
+def log1p(x: SimdValue) -> SimdValue:
     """Returns `log(1 + x)`, corrected for the rounding error of `1 + x`."""
     total = x + 1
     if x.dtype != np.float32:  # Whoever asks for float64 wants the last bit, as in `logaddexp`.

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from .lanes import Lanes
+from .lanes import SimdValue
 from .transcendental import polynomial
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487")
@@ -27,7 +27,7 @@ def _parts_of_half_pi(count: int) -> list[float]:
     return [*parts, float(rest)]
 
 
-def _quarter_turns(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def _quarter_turns(x: SimdValue) -> tuple[SimdValue, SimdValue, SimdValue]:
     """Returns the multiple of pi/2 nearest to `x`, and the sine and cosine of the remainder."""
     is_narrow = x.dtype == np.float32
     rest = x.converted("fpext", np.float64) if is_narrow else x
@@ -44,28 +44,28 @@ def _quarter_turns(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return turns, sine, square.times_plus(even, 1)
 
 
-def _turned(turns: Lanes, sine: Lanes, cosine: Lanes) -> Lanes:
+def _turned(turns: SimdValue, sine: SimdValue, cosine: SimdValue) -> SimdValue:
     size = (turns & 1 != 0).choose(cosine, sine)
     return (size.bits() ^ (turns >> 1 << size.width - 1)).converted("bitcast", size.dtype)
 
 
-def sin(x: Lanes) -> Lanes:
+def sin(x: SimdValue) -> SimdValue:
     return _turned(*_quarter_turns(x)).or_library(abs(x) > _MOST_ANGLE, "sin", x)
 
 
-def cos(x: Lanes) -> Lanes:
+def cos(x: SimdValue) -> SimdValue:
     turns, sine, cosine = _quarter_turns(x)
     return _turned(turns + 1, sine, cosine).or_library(abs(x) > _MOST_ANGLE, "cos", x)
 
 
-def tan(x: Lanes) -> Lanes:
+def tan(x: SimdValue) -> SimdValue:
     turns, sine, cosine = _quarter_turns(x)
     is_odd = turns & 1 != 0
     result = is_odd.choose(-cosine, sine) / is_odd.choose(sine, cosine)
     return result.or_library(abs(x) > _MOST_ANGLE, "tan", x)
 
 
-def arctan2(y: Lanes, x: Lanes) -> Lanes:
+def arctan2(y: SimdValue, x: SimdValue) -> SimdValue:
     """Returns `arctan2`, from the series around the nearest multiple of pi/4."""
     is_steep = abs(y) > abs(x)
     low, high = is_steep.choose(abs(x), abs(y)), is_steep.choose(abs(y), abs(x))
@@ -87,11 +87,11 @@ def arctan2(y: Lanes, x: Lanes) -> Lanes:
     return angle.intrinsic("copysign", y).or_library(is_huge, "atan2", y, x)
 
 
-def arctan(x: Lanes) -> Lanes:
+def arctan(x: SimdValue) -> SimdValue:
     return arctan2(x, x.like(1))
 
 
-def hypot(a: Lanes, b: Lanes) -> Lanes:
+def hypot(a: SimdValue, b: SimdValue) -> SimdValue:
     total, info = a.times_plus(a, b * b), np.finfo(a.dtype)
     is_usual = (total < math.inf) & (total > float(info.smallest_normal / info.eps))
     return total.intrinsic("sqrt").or_library(~(is_usual | (a == 0) & (b == 0)), "hypot", a, b)

@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Compiled, SimdVector
 from ..compiler.compiling import njit
-from ..compiler.lanes import Lanes
+from ..compiler.lanes import SimdValue
 from ..compiler.simd import LANES
 from ..compiler.transcendental import exp, expm1, log1p, sigmoid, tanh
 
-_ACTIVATIONS: dict[str, Callable[..., Lanes]] = {
+_ACTIVATIONS: dict[str, Callable[..., SimdValue]] = {
     "sigmoid": sigmoid,
     "tanh": tanh,
     "relu": lambda x: x.at_least(0),
-    "affine": Lanes.times_plus,
+    "affine": SimdValue.times_plus,
     "leakyrelu": lambda x, alpha: (x < 0).choose(x * alpha, x),
     "thresholdedrelu": lambda x, alpha: (x < alpha).choose(0, x),
     "scaledtanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
@@ -42,15 +43,15 @@ class Cell(NamedTuple):
     product, the bias or peepholes, the hidden state, the cell state and scratch memory.
     """
 
-    first: Any
-    second: Any = None
+    first: Compiled
+    second: Compiled | None = None
 
 
 @functools.cache
 def cell_of(
     kind: str, dtype: str, activations: Activations, clip: float | None, alternative: bool
 ) -> Cell:
-    def activation(position: int, x: Lanes) -> Lanes:
+    def activation(position: int, x: SimdValue) -> SimdValue:
         name, parameters = activations[position]
         # The third activation is applied to an LSTM's cell state, which `clip` leaves alone.
         if clip is not None and position < 2:
@@ -63,7 +64,7 @@ def cell_of(
 
 
 @functools.cache
-def _accessors(dtype: str) -> tuple[Any, Any, Any]:
+def _accessors(dtype: str) -> tuple[Compiled, Compiled, Compiled]:
     """Returns compiled `load`, `total` and `store` for the vector at unit `at` of a gate.
 
     A state is addressed as gate 0.
@@ -71,21 +72,21 @@ def _accessors(dtype: str) -> tuple[Any, Any, Any]:
     size = np.dtype(dtype).itemsize
 
     @njit
-    def load(address: int, gate: int, at: int, units: int) -> Any:
+    def load(address: int, gate: int, at: int, units: int) -> SimdVector:
         return simd.load(dtype, address + (gate * units + at) * size, size, units - at)
 
     @njit
-    def total(a: int, b: int, gate: int, at: int, units: int) -> Any:
+    def total(a: int, b: int, gate: int, at: int, units: int) -> SimdVector:
         return simd.add(load(a, gate, at, units), load(b, gate, at, units))
 
     @njit
-    def store(vector: Any, address: int, at: int, units: int) -> None:
+    def store(vector: SimdVector, address: int, at: int, units: int) -> None:
         simd.store(vector, address + at * size, size, units - at)
 
     return load, total, store
 
 
-def _rnn(dtype: str, unused: bool, f: Any) -> Cell:
+def _rnn(dtype: str, unused: bool, f: Callable[[SimdValue], SimdValue]) -> Cell:
     _, total, store = _accessors(dtype)
     activate = simd.lifted(lambda x: f(x))
 
@@ -97,12 +98,17 @@ def _rnn(dtype: str, unused: bool, f: Any) -> Cell:
     return Cell(step)
 
 
-def _gru(dtype: str, resets_late: bool, f: Any, g: Any) -> Cell:
+def _gru(
+    dtype: str,
+    resets_late: bool,
+    f: Callable[[SimdValue], SimdValue],
+    g: Callable[[SimdValue], SimdValue],
+) -> Cell:
     load, total, store = _accessors(dtype)
     gated = simd.lifted(lambda reset, x: f(reset) * x)
 
     @simd.lifted
-    def blend(update: Lanes, candidate: Lanes, old: Lanes) -> Lanes:
+    def blend(update: SimdValue, candidate: SimdValue, old: SimdValue) -> SimdValue:
         kept = f(update)
         return kept.times_plus(old, (1 - kept) * g(candidate))
 
@@ -127,12 +133,20 @@ def _gru(dtype: str, resets_late: bool, f: Any, g: Any) -> Cell:
     return Cell(finish) if resets_late else Cell(reset, finish)
 
 
-def _lstm(dtype: str, is_coupled: bool, f: Any, g: Any, squash: Any) -> Cell:
+def _lstm(
+    dtype: str,
+    is_coupled: bool,
+    f: Callable[[SimdValue], SimdValue],
+    g: Callable[[SimdValue], SimdValue],
+    squash: Callable[[SimdValue], SimdValue],
+) -> Cell:
     load, total, store = _accessors(dtype)
     reveal = simd.lifted(lambda output, cell: f(output) * squash(cell))
 
     @simd.lifted
-    def remember(take: Lanes, forget: Lanes, candidate: Lanes, old: Lanes) -> Lanes:
+    def remember(
+        take: SimdValue, forget: SimdValue, candidate: SimdValue, old: SimdValue
+    ) -> SimdValue:
         taken = f(take)
         return taken.times_plus(g(candidate), (1 - taken if is_coupled else f(forget)) * old)
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from ..compiler.intrinsics import I32, I64, Word, at, call_named, primitive
-from ..compiler.lanes import Lanes, overload_name, splat
+from ..compiler.lanes import SimdValue, overload_name, splat
 from .tiles import VECTOR_BYTES, Tile, register_of
 
 
@@ -24,14 +24,14 @@ class Registers:
             limit = splat(builder, builder.trunc(count, I32), self._type.count)
             self._mask = builder.icmp_signed("<", lanes, limit)
 
-    def hold(self, value: ir.Value) -> Lanes:
-        return Lanes(self._builder, value, self._dtype)
+    def hold(self, value: ir.Value) -> SimdValue:
+        return SimdValue(self._builder, value, self._dtype)
 
-    def broadcast(self, address: Word, offset: Word | None = None) -> Lanes:
+    def broadcast(self, address: Word, offset: Word | None = None) -> SimdValue:
         element = self._builder.load(at(self._builder, address, self._type.element, offset))
         return self.hold(splat(self._builder, element, self._type.count))
 
-    def load(self, address: Word, offset: Word | None = None) -> Lanes:
+    def load(self, address: Word, offset: Word | None = None) -> SimdValue:
         pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
             return self.hold(self._builder.load(pointer, align=1))
@@ -39,18 +39,23 @@ class Registers:
             self._masked("load", self._type, pointer, I32(1), self._mask, self._type(None))
         )
 
-    def store(self, x: Lanes, address: Word, offset: Word | None = None) -> None:
+    def store(self, x: SimdValue, address: Word, offset: Word | None = None) -> None:
         pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
             self._builder.store(x.value, pointer, align=1)
         else:
             self._masked("store", ir.VoidType(), x.value, pointer, I32(1), self._mask)
 
-    def limits(self, address: Word) -> tuple[Lanes, Lanes]:
+    def limits(self, address: Word) -> tuple[SimdValue, SimdValue]:
         return self.broadcast(address), self.broadcast(address, I64(self._dtype.itemsize))
 
     def finish(
-        self, total: Lanes, limits: tuple[Lanes, Lanes], residual: Word, out: Word, offset: Word
+        self,
+        total: SimdValue,
+        limits: tuple[SimdValue, SimdValue],
+        residual: Word,
+        out: Word,
+        offset: Word,
     ) -> None:
         """Adds the residual to `total`, clamps it to `limits` and stores it. A NaN stays NaN."""
         total += self.load(residual, offset)

@@ -7,15 +7,17 @@ decimation in time, and copied out. An inverse transform is the same with the tw
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Kernel, Record, SimdVector
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import pointer, row, stack_bytes, words
 from ..layouts.ufuncs import FOURIER, FOURIER_LANES, MOST_POINTS, ODD_RADICES
 
+#: The real and imaginary parts of one point of each signal.
+_Complex = tuple[SimdVector, SimdVector]
 _LANES, _MOST_RADIX = FOURIER_LANES, max(ODD_RADICES)
 
 
@@ -30,7 +32,7 @@ def _radix(rest: int) -> int:
     return radix
 
 
-def tables(dtype: str) -> Any:
+def tables(dtype: str) -> Kernel:
     """Returns the kernel that fills the twiddle factors and the digit-reversal permutation."""
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -54,30 +56,30 @@ def tables(dtype: str) -> Any:
     return kernel
 
 
-def transform(dtype: str) -> Any:
+def transform(dtype: str) -> Kernel:
     size = np.dtype(dtype).itemsize
     half, pitch = _LANES * size, 2 * _LANES * size
     signal_bytes, group_bytes = MOST_POINTS * pitch, _MOST_RADIX * pitch
 
     @njit
-    def read(at: int) -> Any:
+    def read(at: int) -> _Complex:
         return simd.read(dtype, _LANES, at), simd.read(dtype, _LANES, at + half)
 
     @njit
-    def write(x: Any, at: int) -> None:
+    def write(x: _Complex, at: int) -> None:
         simd.write(x[0], at)
         simd.write(x[1], at + half)
 
     @njit
-    def plus(x: Any, y: Any) -> Any:
+    def plus(x: _Complex, y: _Complex) -> _Complex:
         return simd.add(x[0], y[0]), simd.add(x[1], y[1])
 
     @njit
-    def minus(x: Any, y: Any) -> Any:
+    def minus(x: _Complex, y: _Complex) -> _Complex:
         return simd.subtract(x[0], y[0]), simd.subtract(x[1], y[1])
 
     @njit
-    def turned(x: Any, roots: int, k: int) -> Any:
+    def turned(x: _Complex, roots: int, k: int) -> _Complex:
         if k == 0:
             return x
         cosine = simd.read(dtype, 1, roots + 2 * k * size)
@@ -145,14 +147,14 @@ def transform(dtype: str) -> Any:
             span *= radix
 
     @njit
-    def gathered(at: int, offsets: Any, is_real: int) -> Any:
+    def gathered(at: int, offsets: SimdVector, is_real: int) -> _Complex:
         real = simd.read_at(dtype, at, offsets)
         return real, simd.start(dtype, "add", _LANES) if is_real else simd.read_at(
             dtype, at + size, offsets
         )
 
     @njit
-    def copy_in(args: Any, x: int, lanes: Any, signals: int) -> None:
+    def copy_in(args: Record, x: int, lanes: SimdVector, signals: int) -> None:
         """Copies signals to the stack, truncated or zero-padded to `points`.
 
         For a real result, the input is one half of a Hermitian spectrum.
@@ -172,7 +174,7 @@ def transform(dtype: str) -> Any:
             write((imaginary, real) if args.is_inverse else (real, imaginary), at)
 
     @njit
-    def copy_out(args: Any, signals: int, lanes: Any, out: int) -> None:
+    def copy_out(args: Record, signals: int, lanes: SimdVector, out: int) -> None:
         scale = simd.read(dtype, 1, args.scale)
         offsets = simd.multiply(lanes, simd.number("int64", args.out_across))
         for k in range(args.wanted):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
+from ..compiler.aliases import Kernel
 from ..compiler.intrinsics import row
 from ..layouts.arguments import MATMUL, PACK, Method
 from .narrow_products import dot_products, few_rows_product, small_product, streamed_product
@@ -15,8 +14,6 @@ from .tiles import matrix_copy
 # The contiguous rows that are packed at a time, across all panels.
 _PACKING_ROWS = 16
 _AXES = MATMUL.itemsize
-
-Kernel = Callable[[int, int, int], int]
 
 
 def pack(dtype: str) -> Kernel:

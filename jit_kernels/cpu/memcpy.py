@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
+from ..compiler.aliases import Compiled, Kernel, Pointer
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import move_bytes, prefetch, row, words
 from ..layouts.arguments import COPY, COPY_AXIS, GATHER, SCATTER
@@ -95,7 +93,7 @@ def copy(block: int, begin: int, end: int) -> int:
     return 0
 
 
-def transpose(dtype: str) -> Callable[[int, int, int], int]:
+def transpose(dtype: str) -> Kernel:
     """Returns the copy kernel for a source with contiguous columns and a target with such rows."""
     size = np.dtype(dtype).itemsize
     side = VECTOR_BYTES // size
@@ -129,7 +127,7 @@ def transpose(dtype: str) -> Callable[[int, int, int], int]:
     return kernel
 
 
-def indexed(layout: object, move: Any, fixed_width: int) -> object:
+def indexed(layout: np.dtype, move: Compiled, fixed_width: int) -> Kernel:
     """Returns a kernel that calls `move(entry, row, width)` for each row and its table entry.
 
     Single elements get code of their own, since their `fixed_width` makes a move one instruction.
@@ -138,10 +136,10 @@ def indexed(layout: object, move: Any, fixed_width: int) -> object:
     # A scatter that fails must leave the table as it was.
     checks_first = layout is SCATTER
 
-    def mover(is_single: bool) -> Any:
+    def mover(is_single: bool) -> Compiled:
         @njit
         def move_all(
-            indices: Any, first: int, last: int, limit: int, table: int, rows: int, width: int
+            indices: Pointer, first: int, last: int, limit: int, table: int, rows: int, width: int
         ) -> int:
             """Returns the position of the first index that is out of range, or `last`."""
             width = fixed_width if is_single else width
@@ -194,9 +192,9 @@ def _fetch_row(entry: int, wanted: int, width: int) -> None:
     move_bytes(wanted, entry, width)
 
 
-def gather(itemsize: str) -> object:
+def gather(itemsize: str) -> Kernel:
     return indexed(GATHER, _fetch_row, int(itemsize))
 
 
-def scatter(itemsize: str) -> object:
+def scatter(itemsize: str) -> Kernel:
     return indexed(SCATTER, _store_row, int(itemsize))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Compiled, Record, SimdVector
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import clear_bytes, prefetch, stack_bytes
 from ..compiler.simd import LANES
@@ -24,12 +25,12 @@ _PANEL_BYTES = PANEL_VECTORS * VECTOR_BYTES
 _EDGE_BYTES, _TILE_BYTES = 2 * _STREAMS * _PANEL_BYTES, TILE_ROWS * _PANEL_BYTES
 
 
-def small_product(dtype: str) -> Any:
+def small_product(dtype: str) -> Compiled:
     """Returns a compiled matmul for results whose rows fit one vector each."""
     size = np.dtype(dtype).itemsize
 
     @njit
-    def product(args: Any, a: int, b: int, out: int) -> None:
+    def product(args: Record, a: int, b: int, out: int) -> None:
         columns, depth = args.channels, args.depth
         a_down, a_across = args.a_row_stride, args.a_depth_stride
         b_down, b_across = args.b_depth_stride, args.b_column_stride
@@ -45,13 +46,13 @@ def small_product(dtype: str) -> Any:
     return product
 
 
-def streamed_product(dtype: str) -> Any:
+def streamed_product(dtype: str) -> Compiled:
     """Returns a compiled vector-matrix product, which streams a few contiguous rows at a time."""
     size = np.dtype(dtype).itemsize
     lanes = VECTOR_BYTES // size
 
     @njit
-    def four_rows(x: int, step: int, at: int, down: int) -> Any:
+    def four_rows(x: int, step: int, at: int, down: int) -> SimdVector:
         """Returns the weighted sum of four rows, unrolled here since LLVM's unroller is off."""
         sums = simd.multiply(simd.read(dtype, 1, x), simd.read(dtype, lanes, at))
         terms = simd.read(dtype, lanes, at + down)
@@ -87,14 +88,14 @@ def streamed_product(dtype: str) -> Any:
     return product
 
 
-def few_rows_product(dtype: str) -> Any:
+def few_rows_product(dtype: str) -> Compiled:
     """Returns a compiled matmul of a few rows with an unpacked matrix of contiguous rows."""
     size, half_rows, copy = np.dtype(dtype).itemsize, TILE_ROWS // 2, matrix_copy(dtype)
     whole, half = (tile_product(dtype, n, PANEL_VECTORS) for n in (TILE_ROWS, half_rows))
     width = _PANEL_BYTES // size
 
     @njit
-    def product(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+    def product(args: Record, a: int, b: int, out: int, rows: int, columns: int) -> None:
         a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.channels * size
         copied, edge = stack_bytes(_EDGE_BYTES), stack_bytes(_TILE_BYTES)
         slab = _STREAMS if rows <= TILE_ROWS else 2 * _STREAMS
@@ -127,12 +128,12 @@ def few_rows_product(dtype: str) -> Any:
     return product
 
 
-def dot_products(dtype: str) -> Any:
+def dot_products(dtype: str) -> Compiled:
     size = np.dtype(dtype).itemsize
     step = LANES * size
 
     @njit
-    def short(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+    def short(args: Record, a: int, b: int, out: int, rows: int, columns: int) -> None:
         a_down, a_across, out_down = args.a_row_stride, args.a_depth_stride, args.channels * size
         for j in range(columns):
             y = b + j * args.b_column_stride
@@ -145,7 +146,7 @@ def dot_products(dtype: str) -> Any:
                 simd.store(totals, out + i * out_down + j * size, out_down, rows - i)
 
     @njit
-    def stretch(x: int, y: int, length: int) -> Any:
+    def stretch(x: int, y: int, length: int) -> SimdVector:
         # Two sums, so that one addition need not wait for the other.
         even = odd = simd.filled(dtype, 0)
         for k in range(0, length, 2 * step):
@@ -169,7 +170,7 @@ def dot_products(dtype: str) -> Any:
         return a, b, c, d
 
     @njit
-    def products(args: Any, a: int, b: int, out: int, rows: int, columns: int) -> None:
+    def products(args: Record, a: int, b: int, out: int, rows: int, columns: int) -> None:
         if args.depth <= _MOST_LANE_TERMS:
             short(args, a, b, out, rows, columns)
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -12,6 +11,7 @@ from numba.core import cgutils
 
 from ...base.abi import WORD
 from ..compiler import simd
+from ..compiler.aliases import Compiled, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     I64,
@@ -98,13 +98,13 @@ def panel_sums(dtype: str, vectors: int) -> Callable[[int], int]:
     return kernel
 
 
-def _slab_sums(dtype: str, vectors: int) -> Any:
+def _slab_sums(dtype: str, vectors: int) -> Compiled:
     most_rows, row_bytes = host().window_rows(vectors), vectors * VECTOR_BYTES
     sum_tile = _tile_sums(dtype, vectors, most_rows)
 
     @njit
     def sum_slab(
-        panel: Any,
+        panel: Record,
         shift: int,
         weights: int,
         depth: int,
@@ -140,7 +140,7 @@ def _prefetch_run(size: int, address: int) -> None:
         prefetch(address + offset)
 
 
-def _tile_sums(dtype: str, vectors: int, height: int) -> Any:
+def _tile_sums(dtype: str, vectors: int, height: int) -> Compiled:
     """Returns a compiled microkernel that multiplies up to `height` rows by a slab.
 
     Each height has a loop of its own.
@@ -155,7 +155,9 @@ def _tile_sums(dtype: str, vectors: int, height: int) -> Any:
     has_rounds = height >= host().window_rows(vectors) - 1 and np.dtype(dtype).kind == "f"
 
     @njit
-    def add(rows: int, columns: int, bias: int, operands: Any, finish: Any) -> None:
+    def add(
+        rows: int, columns: int, bias: int, operands: tuple[int, ...], finish: tuple[int, ...]
+    ) -> None:
         if rows < height:
             shorter(rows, columns, bias, operands, finish)
             return

@@ -7,9 +7,8 @@ row. Both come from small tables, so every rank, step, dilation and layout takes
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, stack_bytes, words
 from ..layouts.arguments import (
@@ -88,7 +87,7 @@ def multiply(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def apply_epilogue(args: Any, block: int, top: int, bottom: int, left: int, right: int) -> None:
+def apply_epilogue(args: Record, block: int, top: int, bottom: int, left: int, right: int) -> None:
     """Applies the op's epilogue, if it has one, to some rows and columns of its result."""
     if args.flat and right - left == args.channels:
         bottom, right = top + 1, (bottom - top) * args.channels
@@ -108,7 +107,7 @@ def batch_offsets(axes: int, rank: int, matrix: int) -> tuple[int, int]:
 
 
 @njit
-def list_runs(panel: Any, first: int, count: int) -> None:
+def list_runs(panel: Record, first: int, count: int) -> None:
     """Fills a `PANEL_CALL`'s `offsets` with a row's runs from `first`, unless they are there."""
     args = row(PRODUCT, panel.product, 0)
     if panel.tabled != first:

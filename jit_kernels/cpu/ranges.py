@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import clear_bytes, move_bytes, row, stack_bytes, words
 from ..layouts.arguments import RANGES, TILE_BYTES, RangeFault
@@ -52,7 +51,7 @@ def _sorted_by(keys_at: int, order_at: int, spare_at: int, count: int) -> int:
 
 
 @njit
-def _are_apart(args: Any, unit: int) -> bool:
+def _are_apart(args: Record, unit: int) -> bool:
     """Returns True if a bitmap proves that no target ranges overlap, which saves sorting them.
 
     The bitmap has a bit for each `1 << unit` bytes, and is used only if it fits the scratch memory.
@@ -75,7 +74,7 @@ def _are_apart(args: Any, unit: int) -> bool:
     return True
 
 
-def check(block: int, begin: int, end: int) -> Any:
+def check(block: int, begin: int, end: int) -> int:
     """Validates the ranges, and numbers their tiles.
 
     Returns a `RangeFault`, and leaves the indices of the offending ranges in the block.

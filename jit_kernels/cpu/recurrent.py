@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Compiled, Kernel, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import move_bytes, row, words
 from ..compiler.simd import LANES
@@ -26,7 +26,7 @@ def recurrence(
     activations: Sequence[Activations],
     clip: float | None,
     alternative: bool,
-) -> Any:
+) -> Kernel:
     """Returns the kernel of an RNN, GRU or LSTM layer. `activations` has an item per direction."""
     cells = [cell_of(kind, dtype, chosen, clip, alternative) for chosen in activations]
     first = _time_loop(dtype, gates, cells[0])
@@ -52,13 +52,13 @@ def recurrence(
     return kernel
 
 
-def _time_loop(dtype: str, gates: int, cell: Cell) -> Any:
+def _time_loop(dtype: str, gates: int, cell: Cell) -> Compiled:
     size = np.dtype(dtype).itemsize
     multiply, has_two_phases = _panel_products(dtype), cell.second is not None
     first, second = cell.first, cell.second or cell.first
 
     @njit
-    def run(args: Any, direction: int, top: int, rows: int) -> None:
+    def run(args: Record, direction: int, top: int, rows: int) -> None:
         units, panels = args.units, args.panels
         line, wide = units * size, panels * _PANEL_BYTES
         start = (direction * args.batch + top) * line
@@ -100,7 +100,7 @@ def _time_loop(dtype: str, gates: int, cell: Cell) -> Any:
     return run
 
 
-def _panel_products(dtype: str) -> Any:
+def _panel_products(dtype: str) -> Compiled:
     size, half_rows = np.dtype(dtype).itemsize, TILE_ROWS // 2
     whole, half, single = (tile_product(dtype, n, PANEL_VECTORS) for n in (TILE_ROWS, half_rows, 1))
 

@@ -15,6 +15,7 @@ from numba import types
 
 from ...base.abi import WORD
 from ...base.system import C_FUSES
+from ..compiler.aliases import Kernel, Pointer, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     I64,
@@ -49,7 +50,9 @@ def _call(builder: ir.IRBuilder, result: ir.Type, function: Word, *arguments: An
 
 
 @primitive(types.float64)
-def _real(builder: ir.IRBuilder, function: Word, bits: Word, a: Typed, b: Typed, c: Typed) -> Any:
+def _real(
+    builder: ir.IRBuilder, function: Word, bits: Word, a: Typed, b: Typed, c: Typed
+) -> ir.Value:
     """Calls a C distribution that returns a double. It ignores the floats that it does not take."""
     return _call(builder, _DOUBLE, function, bits, a, b, c)
 
@@ -57,12 +60,12 @@ def _real(builder: ir.IRBuilder, function: Word, bits: Word, a: Typed, b: Typed,
 @primitive(types.int64)
 def _count(
     builder: ir.IRBuilder, function: Word, bits: Word, p: Typed, n: Word, cache: Word
-) -> Any:
+) -> ir.Value:
     return _call(builder, I64, function, bits, p, n, cache)
 
 
 @primitive(types.float64)
-def _as_in_c(builder: ir.IRBuilder, a: Typed, b: Typed, c: Typed) -> Any:
+def _as_in_c(builder: ir.IRBuilder, a: Typed, b: Typed, c: Typed) -> ir.Value:
     """Returns `a + b * c`, rounded as NumPy's C code rounds it on this platform."""
     if C_FUSES and host().architecture == "aarch64":
         return call_named(builder, "llvm.fma.f64", _DOUBLE, b.value, c.value, a.value)
@@ -225,11 +228,11 @@ _COUNTS: dict[str, Callable[..., int]] = {
 
 
 @njit
-def _bits_of(args: Any) -> int:
+def _bits_of(args: Record) -> int:
     return words(args.generator)[0] + args.bits
 
 
-def reals(name: str) -> Callable[[int, int, int], int]:
+def reals(name: str) -> Kernel:
     draw = njit(_REALS[name])
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -250,7 +253,7 @@ def reals(name: str) -> Callable[[int, int, int], int]:
     return kernel
 
 
-def counts(name: str) -> Callable[[int, int, int], int]:
+def counts(name: str) -> Kernel:
     draw = njit(_COUNTS[name])
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -280,7 +283,7 @@ def bounded(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def _at_most(args: Any, most: int) -> int:
+def _at_most(args: Record, most: int) -> int:
     """Draws an integer from 0 to `most`, by the method that `c` selects.
 
     1 is NumPy's `random_interval`, 2 its `random_bounded_uint64`, and 0 that of Python's `random`.
@@ -293,21 +296,21 @@ def _at_most(args: Any, most: int) -> int:
 
 
 @njit
-def _shuffle(args: Any, items: Any, first: int, count: int) -> None:
+def _shuffle(args: Record, items: Pointer, first: int, count: int) -> None:
     for i in range(count - 1, first - 1, -1):
         j = _at_most(args, i)
         items[i], items[j] = items[j], items[i]
 
 
 @njit
-def _counted(address: int, count: int) -> Any:
+def _counted(address: int, count: int) -> Pointer:
     for i in range(count):
         words(address)[i] = i
     return words(address)
 
 
 @njit
-def _insert(table: Any, size: int, number: int) -> bool:
+def _insert(table: Pointer, size: int, number: int) -> bool:
     """Adds a non-negative number to a hash set, and returns whether it was new."""
     slot = number % size
     while table[slot] and table[slot] != number + 1:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...base.abi import WORD
 from ..compiler import simd
+from ..compiler.aliases import Kernel, Pointer
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, clear_bytes, move_bytes, pointer, row, stack_bytes, words
 from ..compiler.simd import LANES
@@ -33,7 +34,7 @@ def nonzero(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def _compare(items: Any, width: int, first: int, second: int) -> int:
+def _compare(items: Pointer, width: int, first: int, second: int) -> int:
     """Compares two items, and returns -1, 0 or 1. NaN is greatest, and equal to itself."""
     for column in range(width):
         a, b = items[first * width + column], items[second * width + column]
@@ -46,7 +47,7 @@ def _compare(items: Any, width: int, first: int, second: int) -> int:
 
 @njit
 def _sift(
-    heap: Any, size: int, position: int, items: Any, width: int, sign: int, ties: int
+    heap: Pointer, size: int, position: int, items: Pointer, width: int, sign: int, ties: int
 ) -> None:
     """Sifts an entry down a max-heap ordered by `sign` times value, then `ties` times index."""
     moving = heap[position]
@@ -62,7 +63,7 @@ def _sift(
     heap[position] = moving
 
 
-def rank(dtype: str) -> Any:
+def rank(dtype: str) -> Kernel:
     """Returns the kernel of argsort and top-k, whose blocks are one list each.
 
     For top-k a heap holds the best items so far, worst on top, and is sorted at the end.
@@ -96,7 +97,7 @@ def rank(dtype: str) -> Any:
     return kernel
 
 
-def find_extreme(dtype: str, function: str) -> Any:
+def find_extreme(dtype: str, function: str) -> Kernel:
     """Returns the kernel of argmax or argmin.
 
     Along a contiguous axis it calls NumPy's function. Along any other it reads a tile's rows in
@@ -139,7 +140,7 @@ def find_extreme(dtype: str, function: str) -> Any:
     return kernel
 
 
-def search(dtype: str) -> Any:
+def search(dtype: str) -> Kernel:
     """Returns the kernel of `searchsorted`.
 
     Its binary search is branchless and takes several keys in lockstep, so that their loads overlap.
@@ -177,7 +178,7 @@ def search(dtype: str) -> Any:
     return kernel
 
 
-def runs(dtype: str) -> Any:
+def runs(dtype: str) -> Kernel:
     """Returns the kernel of `unique`, which groups sorted rows. `counts` must start as zeros."""
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -202,7 +203,7 @@ def runs(dtype: str) -> Any:
 
 
 @njit
-def _span(boxes: Any, box: int, axis: int, centred: int) -> Any:
+def _span(boxes: Pointer, box: int, axis: int, centred: int) -> Any:
     a, b = boxes[4 * box + axis], boxes[4 * box + axis + 2]
     if centred:
         half = b / np.float32(2)
@@ -211,7 +212,9 @@ def _span(boxes: Any, box: int, axis: int, centred: int) -> Any:
 
 
 @njit
-def _overlaps(boxes: Any, first: int, second: int, centred: int, most: float) -> Any:
+def _overlaps(
+    boxes: Pointer, first: int, second: int, centred: int, most: float
+) -> bool | np.bool_:
     """Returns whether the intersection over union of two boxes is above `most`."""
     common = area = other_area = np.float32(1)
     for axis in range(2):

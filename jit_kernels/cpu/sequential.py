@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Kernel
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import atomic_add, row, words
 from ..compiler.simd import LANES
 from ..layouts.sequential import ACCUMULATE, ACCUMULATE_PARTS, DRAW
 
 
-def accumulate(dtype: str, function: str) -> Any:
+def accumulate(dtype: str, function: str) -> Kernel:
     size, combine = np.dtype(dtype).itemsize, getattr(simd, function)
 
     @njit
@@ -45,7 +44,7 @@ def accumulate(dtype: str, function: str) -> Any:
     return kernel
 
 
-def accumulate_parts(dtype: str, function: str) -> Any:
+def accumulate_parts(dtype: str, function: str) -> Kernel:
     """Returns the kernel of a parallel scan of one long list, for an associative `function`.
 
     It runs twice: first for each part's total, and then for the results.

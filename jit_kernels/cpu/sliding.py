@@ -6,18 +6,17 @@ The strip's windows overlap, so a row of them is unrolled, and each pixel is loa
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from ..compiler import functions, simd
+from ..compiler.aliases import Compiled, Kernel
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I64, Word, primitive, row, stack_bytes
-from ..compiler.lanes import Lanes, shuffle
+from ..compiler.lanes import SimdValue, shuffle
 from ..layouts.arguments import SLIDE, SLIDE_AXIS
 from .finishing import Registers, finish_tile, repeat_row
-from .matmul import Kernel
 from .product import apply_epilogue
 from .tiles import TILE_ROWS, VECTOR_BYTES, Tile, zero_tile
 
@@ -73,7 +72,7 @@ def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
 
 def _strips(
     dtype: str, function: str, group: int, unrolling: tuple[int, ...], at_edge: int, is_partial: int
-) -> Any:
+) -> Compiled:
     """Returns a compiled function that computes one vertical strip of the result.
 
     It goes down the image, so that the rows which windows share stay in L1.
@@ -147,7 +146,7 @@ def _add_taps(
     some = Registers(builder, tile.type.element, count) if is_partial else whole
 
     @functools.cache
-    def pixel(distance: int) -> Lanes:
+    def pixel(distance: int) -> SimdValue:
         column = builder.add(first, builder.mul(pitch, I64(distance)))
         address = builder.add(source, builder.mul(column, stride))
         if at_edge:
@@ -155,7 +154,7 @@ def _add_taps(
         return some.load(address)
 
     @functools.cache
-    def member(distance: int, k: int) -> Lanes:
+    def member(distance: int, k: int) -> SimdValue:
         """Returns a pixel with channel `k` of each group broadcast to that group's lanes."""
         x = pixel(distance)
         order = [lane - lane % group + k for lane in range(x.count)]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...base.abi import WORD
+from ..compiler.aliases import Kernel, Pointer, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, pointer, row, stack_bytes, words
 from ..layouts.selection import SORT
@@ -16,11 +15,11 @@ _SAMPLE_BYTES = _SAMPLES * WORD
 
 
 @njit
-def _start(args: Any, part: int) -> int:
+def _start(args: Record, part: int) -> int:
     return 0 if part == 0 else args.items if part == args.parts else words(args.ends)[part - 1]
 
 
-def split(dtype: str) -> Any:
+def split(dtype: str) -> Kernel:
     """Returns the kernel that partitions lists around a sample's median. NaN goes last."""
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -44,7 +43,7 @@ def split(dtype: str) -> Any:
     return kernel
 
 
-def sort(dtype: str) -> Any:
+def sort(dtype: str) -> Kernel:
     size = np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -62,7 +61,7 @@ def sort(dtype: str) -> Any:
 
 
 @njit
-def rank_all(args: Any, items: Any, items_at: int, order_at: int) -> None:
+def rank_all(args: Record, items: Pointer, items_at: int, order_at: int) -> None:
     """Argsorts stably: by NumPy's fastest sort, and then each run of equal items by position."""
     order, count = words(order_at), args.count
     call(args.argsort, items_at, order_at, count, 0)

@@ -12,9 +12,10 @@ from numba import types
 from numba.extending import models, register_model
 
 from ..compiler import simd
+from ..compiler.aliases import Compiled
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I64, LINE_BYTES, Word, at, prefetch, primitive
-from ..compiler.lanes import Lanes, element_type, shuffle, splat
+from ..compiler.lanes import SimdValue, element_type, shuffle, splat
 from ..compiler.simd import LANES
 from ..layouts.host import host
 
@@ -97,7 +98,7 @@ def _add_outer(
             start = builder.add(a, builder.mul(clamped, a_down))
             first = at(builder, start, kind.register.element, a_offset)
             element = builder.load(builder.gep(first, [I64(step)]))
-            scale = Lanes(builder, splat(builder, element, kind.register.count), kind.element)
+            scale = SimdValue(builder, splat(builder, element, kind.register.count), kind.element)
             for vector, factor in enumerate(factors):
                 total = builder.extract_value(result, [row, vector])
                 total = scale.times_plus(scale.with_value(factor), scale.with_value(total))
@@ -106,7 +107,7 @@ def _add_outer(
 
 
 @functools.cache
-def tile_product(dtype: str, height: int, vectors: int) -> Any:
+def tile_product(dtype: str, height: int, vectors: int) -> Compiled:
     """Returns a compiled microkernel for `height` rows of `a` and `vectors` registers of `b`.
 
     It reads `rows` rows of `a`, and writes a whole tile of `c`. On the way it prefetches `pace`
@@ -166,7 +167,7 @@ def transpose_square(
 
 
 @functools.cache
-def matrix_copy(dtype: str) -> Any:
+def matrix_copy(dtype: str) -> Compiled:
     """Returns a compiled copy of a strided matrix into contiguous rows, padded to `width`."""
     size = np.dtype(dtype).itemsize
     side = VECTOR_BYTES // size

@@ -7,11 +7,10 @@ loads overlap. A batch holds a tree's walks for many rows, or a row's walks for 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..compiler import simd
+from ..compiler.aliases import Kernel, Pointer, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import field, pointer, row, stack_bytes, words
 from ..layouts.trees import TREES, node_dtype
@@ -21,7 +20,7 @@ _BATCH = 256
 _BATCH_BYTES = 8 * _BATCH
 
 
-def tree_ensemble(dtype: str, function: str, no_vote: float) -> Any:
+def tree_ensemble(dtype: str, function: str, no_vote: float) -> Kernel:
     size, combine, node_type = np.dtype(dtype).itemsize, getattr(simd, function), node_dtype(dtype)
 
     @njit
@@ -34,7 +33,7 @@ def tree_ensemble(dtype: str, function: str, no_vote: float) -> Any:
         return pointer("uint32", field(node, "successors"))[outcome]
 
     @njit
-    def descend(args: Any, reached: Any, features: Any, count: int) -> None:
+    def descend(args: Record, reached: Pointer, features: Pointer, count: int) -> None:
         """Takes walks to their leaves. Every few steps, those that have arrived drop out."""
         nodes, branches, walking = args.nodes, args.branches, words(stack_bytes(_BATCH_BYTES))
         for walk in range(count):
@@ -55,7 +54,7 @@ def tree_ensemble(dtype: str, function: str, no_vote: float) -> Any:
         simd.write(combine(simd.read(dtype, 1, total), simd.read(dtype, 1, weight)), total)
 
     @njit
-    def vote(args: Any, reached: Any, totals: Any, count: int) -> None:
+    def vote(args: Record, reached: Pointer, totals: Pointer, count: int) -> None:
         weights, branches, width = args.weights, args.branches, args.width * size
         first_targets = pointer("uint32", args.first_targets)
         for walk in range(count):
@@ -66,7 +65,7 @@ def tree_ensemble(dtype: str, function: str, no_vote: float) -> Any:
                 merge(total + offset, weight + offset)
 
     @njit
-    def evaluate(args: Any, x: int, out: int, rows: int) -> None:
+    def evaluate(args: Record, x: int, out: int, rows: int) -> None:
         """Evaluates all trees for up to `_BATCH` rows."""
         reached, features = words(stack_bytes(_BATCH_BYTES)), words(stack_bytes(_BATCH_BYTES))
         totals, roots = words(stack_bytes(_BATCH_BYTES)), pointer("uint32", args.roots)

@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I32, I64, Word, atomic_store, primitive, row, words
-from ..compiler.lanes import Lanes
+from ..compiler.lanes import SimdValue
 from ..layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
 from .finishing import Registers
 from .product import apply_epilogue
@@ -31,7 +31,7 @@ _MOST_CONTRAST = 128
 # Each window of a square holds one of these pixels.
 _WITNESSES = (1, 1), (1, 3), (3, 1), (3, 3)
 
-_Line = Sequence[Lanes]
+_Line = Sequence[SimdValue]
 
 
 def _forward(d: _Line) -> _Line:
@@ -48,7 +48,7 @@ def _backward(m: _Line) -> _Line:
 
 
 def _columns_transformed(
-    transform: Callable[[_Line], _Line], load: Callable[[int, int], Lanes]
+    transform: Callable[[_Line], _Line], load: Callable[[int, int], SimdValue]
 ) -> list[_Line]:
     """Loads a tile, transforms each of its columns, and returns its rows."""
     lines = range(_WIDE)
@@ -79,7 +79,7 @@ def _square_in(
     others = [_Energy(builder) for _ in range(3)]  # several, so that the sums overlap
     with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
 
-        def load(i: int, j: int) -> Lanes:
+        def load(i: int, j: int) -> SimdValue:
             x = registers.load(pixel(i, j), offset)
             witnesses.get((i, j), others[i % len(others)]).add(x)
             return x
@@ -101,14 +101,14 @@ class _Energy:
         self._builder = builder
         self._sum = cgutils.alloca_once_value(builder, register_of(_FLOAT)(None))
 
-    def add(self, x: Lanes) -> None:
+    def add(self, x: SimdValue) -> None:
         self._builder.store(x.times_plus(x, self.lanes()).value, self._sum)
 
-    def lanes(self) -> Lanes:
-        return Lanes(self._builder, self._builder.load(self._sum), _FLOAT)
+    def lanes(self) -> SimdValue:
+        return SimdValue(self._builder, self._builder.load(self._sum), _FLOAT)
 
 
-def _total(*energies: _Energy) -> Lanes:
+def _total(*energies: _Energy) -> SimdValue:
     """Returns the sum of all lanes of `energies`, in one lane."""
     first, *rest = (energy.lanes() for energy in energies)
     return sum(rest, first).joined(operator.add)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...base.abi import GPU_ALIGNMENT, WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     call_in,
@@ -81,7 +82,7 @@ def _choose(product_at: int) -> int:
 
 
 @njit
-def multiply(product: Any, stream: int) -> int:
+def multiply(product: Record, stream: int) -> int:
     """Enqueues a matmul on `stream`, with the algorithm that `select` has found."""
     made, one, zero = stack_bytes(_DESCRIPTORS), stack_bytes(WORD), stack_bytes(WORD)
     words(zero)[0] = 0
@@ -107,7 +108,7 @@ def probe(product_at: int, stream: int) -> int:
 
 
 @njit
-def _alignments(product: Any) -> tuple[int, int, int]:
+def _alignments(product: Record) -> tuple[int, int, int]:
     """Returns the alignments of A, B and D. cuBLASLt assumes that the bias is aligned as D is."""
     a, b = product.a | GPU_ALIGNMENT, product.b | GPU_ALIGNMENT
     d = product.d | product.bias | GPU_ALIGNMENT
@@ -115,7 +116,7 @@ def _alignments(product: Any) -> tuple[int, int, int]:
 
 
 @njit
-def _describe(product: Any, made: int) -> int:
+def _describe(product: Record, made: int) -> int:
     clear_bytes(made, _DESCRIPTORS)
     library, m, n, k = product.library, product.m, product.n, product.k
     status = call_in(
@@ -149,7 +150,7 @@ def _describe(product: Any, made: int) -> int:
 
 
 @njit
-def _prefer(product: Any, choice: Any, made: int) -> int:
+def _prefer(product: Record, choice: Record, made: int) -> int:
     library, setter = product.library, Blas.cublasLtMatmulPreferenceSetAttribute
     status = call_in(library, Blas.cublasLtMatmulPreferenceCreate, made + _PREFERENCE * WORD)
     # The other ways to split the inner axis add partial sums in 16 bits, or in any order.

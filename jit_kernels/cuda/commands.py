@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, row, stack_bytes, words
 from ..layouts.nvidia import MOST_PARAMETER_BYTES
@@ -22,12 +21,12 @@ def following(at: int) -> int:
 
 
 @njit
-def is_work(command: Any) -> bool:
+def is_work(command: Record) -> bool:
     return command.active != 0 and command.kind < Command.RECORD
 
 
 @njit
-def mark_of(at: int) -> Any:
+def mark_of(at: int) -> Record:
     return row(MARK, words(at + HEAD)[0], 0)
 
 

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import cuda
 
 from ...base.abi import WINDOW_ALIGNMENT
+from ..compiler.aliases import Compiled, DeviceJit, GpuPrimitives, Record
 from ..layouts.gpu import THREADS
 
 _WHOLE_WARP = 0xFFFFFFFF
 
 
-def kernel_of(body: Any) -> Any:
-    def kernel(args: Any, rest: Any) -> None:
+def kernel_of(body: Compiled) -> Callable[..., None]:
+    def kernel(args: Record, rest: tuple[int, ...]) -> None:
         block, blocks = np.int64(cuda.blockIdx.x), np.int64(cuda.gridDim.x)
         body(block, blocks, np.int64(cuda.threadIdx.x), np.int64(cuda.blockDim.x), args, rest)
 
     return kernel
 
 
-def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any) -> Any:
+def with_windows(
+    body: Compiled, words: int, relocated_args: Compiled, relocated_rest: Compiled
+) -> Callable[..., None]:
     """Returns a kernel for `body` whose parameters also carry inlined tensors.
 
     A kernel cannot take the address of its own parameters, so each block copies those bytes to
     shared memory.
     """
 
-    def kernel(args: Any, rest: Any, windows: Any, data: Any) -> None:
+    def kernel(
+        args: Record, rest: tuple[int, ...], windows: tuple[int, ...], data: tuple[int, ...]
+    ) -> None:
         copy = cuda.shared.array(words, np.int64, alignment=WINDOW_ALIGNMENT)
         if cuda.threadIdx.x == 0:
             for word in range(words):
@@ -42,14 +47,14 @@ def with_windows(body: Any, words: int, relocated_args: Any, relocated_rest: Any
     return kernel
 
 
-def exchanger(simd: Any, device: Any) -> Any:
+def exchanger(simd: GpuPrimitives, device: DeviceJit) -> Compiled:
     """Returns a device function that swaps values between threads whose numbers differ in `bit`.
 
     All threads of the block must call it.
     """
 
     @device
-    def exchange(value: Any, lane: int, bit: int) -> Any:
+    def exchange(value: float, lane: int, bit: int) -> tuple[float, float]:
         """Returns the values of the pair's lower and higher thread."""
         own = simd.to_bits(value)
         if bit < simd.WARP:
@@ -66,7 +71,7 @@ def exchanger(simd: Any, device: Any) -> Any:
     return exchange
 
 
-def reducer(simd: Any, device: Any, function: str) -> Any:
+def reducer(simd: GpuPrimitives, device: DeviceJit, function: str) -> Compiled:
     """Returns a device function that all-reduces over `team` threads which lie `gap` apart.
 
     Both numbers are powers of two.
@@ -74,7 +79,7 @@ def reducer(simd: Any, device: Any, function: str) -> Any:
     combine, exchange = getattr(simd, function), exchanger(simd, device)
 
     @device
-    def across(value: Any, lane: int, gap: int, team: int) -> Any:
+    def across(value: float, lane: int, gap: int, team: int) -> float:
         bit = gap
         while bit < gap * team:
             low, high = exchange(value, lane, bit)

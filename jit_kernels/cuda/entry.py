@@ -5,8 +5,6 @@ It puts NumPy stand-ins in place of the arrays, and enters `runtime/entry.py` wi
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import (
     FRAME,
     INSTANCE,
@@ -20,6 +18,7 @@ from ...base.abi import (
     Status,
     columns,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, clear_bytes, row, stack_bytes, words
 from ..layouts.nvidia import CU_STREAM_LEGACY
@@ -77,7 +76,7 @@ def enter(self: int, argv: int, argc: int) -> int:
 
 
 @njit
-def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
+def _read_arguments(this: Record, inputs: int, out: int, stream: int) -> bool:
     """Makes the stand-ins and finds the route for their devices. Returns whether there is one."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     is_tuple = row(py.OBJECT, out, 0).type == runtime.tuple_type
@@ -110,7 +109,7 @@ def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
 
 
 @njit
-def _read(this: Any, item: int) -> tuple[int, int]:
+def _read(this: Record, item: int) -> tuple[int, int]:
     """Returns a new reference to the item or its stand-in (0 on failure), and its GPU's ordinal."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     library = py.item(dispatch.libraries, row(py.OBJECT, item, 0).type)
@@ -132,7 +131,7 @@ def _read(this: Any, item: int) -> tuple[int, int]:
 
 
 @njit
-def _run(this: Any, inputs: int, out: int) -> bool:
+def _run(this: Record, inputs: int, out: int) -> bool:
     """Submits the call. Returns False if it has failed, or has started nothing."""
     runtime, lane = row(RUNTIME, this.runtime, 0), row(LANE, this.lane, 0)
     frame = row(FRAME, row(py.ARRAY, lane.frame, 0).address, 0)
@@ -170,7 +169,7 @@ def _run(this: Any, inputs: int, out: int) -> bool:
 
 
 @njit
-def _enter_frame(this: Any, out: int, request: int) -> int:
+def _enter_frame(this: Record, out: int, request: int) -> int:
     frame, argv = row(LANE, this.lane, 0).frame, stack_bytes(_ARGV_BYTES)
     row(FRAME, row(py.ARRAY, frame, 0).address, 0).request = request
     words(argv)[0], words(argv)[1] = this.inputs, out
@@ -179,7 +178,7 @@ def _enter_frame(this: Any, out: int, request: int) -> int:
 
 
 @njit
-def _finish(lane: Any, status: int) -> bool:
+def _finish(lane: Record, status: int) -> bool:
     """Lets Python replay to the end, or raise the error for `status`.
 
     Returns False if it raised.
@@ -192,7 +191,7 @@ def _finish(lane: Any, status: int) -> bool:
 
 
 @njit
-def _new_result(this: Any, instance: Any, inputs: int) -> bool:
+def _new_result(this: Record, instance: Record, inputs: int) -> bool:
     """Allocates the outputs with the first device array's library. Their stand-ins become `out`."""
     plan = row(PLAN, instance.plan, 0)
     py.decref(this.out)
@@ -223,7 +222,7 @@ def _new_result(this: Any, instance: Any, inputs: int) -> bool:
 
 
 @njit
-def _new_array(this: Any, instance: Any, parameter: Any) -> int:
+def _new_array(this: Record, instance: Record, parameter: Record) -> int:
     registers = words(row(SECTION_STATE, instance.sections, 0).bind + REGISTERS)
     shape = py.tuple_new(parameter.rank)
     for axis in range(parameter.rank if shape else 0):

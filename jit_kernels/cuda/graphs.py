@@ -6,9 +6,8 @@ An entry of the cache keeps the commands as its graph has them.
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD, Stream
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     call_in,
@@ -42,7 +41,7 @@ _CLOCK, _CLOCKS = _STREAMS * WORD, _STREAMS * _STREAMS * WORD
 
 
 @njit
-def entry_for(gpu: Any, cache: int, commands: int, size: int) -> int:
+def entry_for(gpu: Record, cache: int, commands: int, size: int) -> int:
     """Returns the cache entry whose graph has the commands' topology, or else an evicted one."""
     for number in range(GRAPH_CAPACITY):
         entry = cache + _CACHE + number * (_GRAPH + size)
@@ -59,7 +58,7 @@ def entry_for(gpu: Any, cache: int, commands: int, size: int) -> int:
 
 
 @njit
-def update(gpu: Any, entry: int, commands: int, size: int) -> int:
+def update(gpu: Record, entry: int, commands: int, size: int) -> int:
     """Makes the entry's graph run the commands. If the driver refuses a patch, it builds anew."""
     graph = row(GRAPH, entry, 0)
     if graph.executable and not _patch(gpu, graph, entry + _GRAPH, commands, size):
@@ -92,7 +91,7 @@ def _has_topology(kept: int, commands: int, size: int) -> bool:
 
 
 @njit
-def _drop(driver: int, graph: Any) -> None:
+def _drop(driver: int, graph: Record) -> None:
     """Destroys an entry's graph. A launch of it that is still running goes on."""
     if graph.executable:
         call_in(driver, Driver.cuGraphExecDestroy, graph.executable)
@@ -102,7 +101,7 @@ def _drop(driver: int, graph: Any) -> None:
 
 
 @njit
-def _patch(gpu: Any, graph: Any, kept: int, commands: int, size: int) -> int:
+def _patch(gpu: Record, graph: Record, kept: int, commands: int, size: int) -> int:
     at, status = commands, 0
     while at < commands + size and not status:
         command, copy, end = row(COMMAND, at, 0), at - commands + kept, following(at)
@@ -119,7 +118,7 @@ def _patch(gpu: Any, graph: Any, kept: int, commands: int, size: int) -> int:
 
 
 @njit
-def _build(gpu: Any, graph: Any, commands: int, size: int) -> int:
+def _build(gpu: Record, graph: Record, commands: int, size: int) -> int:
     """Builds and instantiates the CUDA graph of the commands, and returns a status.
 
     Dependencies come from vector clocks: a stream's clock is the latest command of each stream that
@@ -157,7 +156,7 @@ def _build(gpu: Any, graph: Any, commands: int, size: int) -> int:
 
 
 @njit
-def _put_node(gpu: Any, graph: Any, at: int, after: int, count: int) -> int:
+def _put_node(gpu: Record, graph: Record, at: int, after: int, count: int) -> int:
     """Sets the parameters of the command's node. If it has none, adds one behind `count` others."""
     command, driver = row(COMMAND, at, 0), gpu.driver
     old, new = (
@@ -191,7 +190,7 @@ def _put_node(gpu: Any, graph: Any, at: int, after: int, count: int) -> int:
 
 
 @njit
-def _capture(gpu: Any, at: int, graph_at: int) -> int:
+def _capture(gpu: Record, at: int, graph_at: int) -> int:
     words(graph_at)[0] = 0
     mode = nvidia.CU_STREAM_CAPTURE_MODE_RELAXED
     status = call_in(gpu.driver, Driver.cuStreamBeginCapture, gpu.compute, mode)
@@ -203,7 +202,7 @@ def _capture(gpu: Any, at: int, graph_at: int) -> int:
 
 
 @njit
-def _describe_launch(node_at: int, launch: Any, pointers: int) -> None:
+def _describe_launch(node_at: int, launch: Record, pointers: int) -> None:
     clear_bytes(node_at, _KERNEL_NODE)
     node = row(CUDA_KERNEL_NODE_PARAMS, node_at, 0)
     node.func, node.sharedMemBytes, node.kernelParams = launch.function, launch.shared, pointers
@@ -212,7 +211,7 @@ def _describe_launch(node_at: int, launch: Any, pointers: int) -> None:
 
 
 @njit
-def _describe_transfer(node_at: int, transfer: Any) -> None:
+def _describe_transfer(node_at: int, transfer: Record) -> None:
     clear_bytes(node_at, _MEMCPY_NODE)
     node = row(CUDA_MEMCPY3D, node_at, 0)
     node.srcMemoryType = node.dstMemoryType = nvidia.CU_MEMORYTYPE_UNIFIED

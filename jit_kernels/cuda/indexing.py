@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...base.abi import WORD
+from ..compiler.aliases import Compiled, DeviceJit, GpuPrimitives, Record
 from .memcpy import Body, element_move
 
 _WINNER = 4
 
 
-def _index_reader(simd: Any, device: Any) -> Any:
+def _index_reader(simd: GpuPrimitives, device: DeviceJit) -> Compiled:
     @device
-    def index_at(args: Any, position: int) -> int:
+    def index_at(args: Record, position: int) -> int:
         """Returns index `position` as non-negative, or reports it out of range and returns -1."""
         index = simd.load("int64", args.indices + position * WORD)
         if -args.limit <= index < args.limit:
@@ -27,10 +26,12 @@ def _index_reader(simd: Any, device: Any) -> Any:
     return index_at
 
 
-def gather(simd: Any, device: Any, width: int) -> Body:
+def gather(simd: GpuPrimitives, device: DeviceJit, width: int) -> Body:
     move, index_at = element_move(simd, device), _index_reader(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         # With nothing to move, the indices are still checked.
         moves = args.outer * args.count * args.units
         units = args.units if moves else 1
@@ -44,14 +45,16 @@ def gather(simd: Any, device: Any, width: int) -> Body:
     return body
 
 
-def check(simd: Any, device: Any) -> Body:
+def check(simd: GpuPrimitives, device: DeviceJit) -> Body:
     """Returns the body of a scatter's first launch, which checks the indices.
 
     For each row of the table it also records one position that writes it, as the winner so far.
     """
     index_at = _index_reader(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         for position in range(block * lanes + lane, args.count, blocks * lanes):
             index = index_at(args, position)
             if index < 0:
@@ -62,11 +65,13 @@ def check(simd: Any, device: Any) -> Body:
     return body
 
 
-def claim(simd: Any, device: Any) -> Body:
+def claim(simd: GpuPrimitives, device: DeviceJit) -> Body:
     """Returns the body that makes the last position with each index the one whose write wins."""
     index_at = _index_reader(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         count = 0 if simd.load("int64", args.alarm) else args.count
         for position in range(block * lanes + lane, count, blocks * lanes):
             winner = simd.cell("int32", args.winners + index_at(args, position) * _WINNER)
@@ -75,10 +80,12 @@ def claim(simd: Any, device: Any) -> Body:
     return body
 
 
-def _each_element(simd: Any, device: Any, width: int, apply: Any) -> Body:
+def _each_element(simd: GpuPrimitives, device: DeviceJit, width: int, apply: Compiled) -> Body:
     index_at = _index_reader(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         moves = 0 if simd.load("int64", args.alarm) else args.outer * args.count * args.units
         for number in range(block * lanes + lane, moves, blocks * lanes):
             row, unit = number // args.units, number % args.units
@@ -91,11 +98,11 @@ def _each_element(simd: Any, device: Any, width: int, apply: Any) -> Body:
     return body
 
 
-def scatter(simd: Any, device: Any, width: int) -> Body:
+def scatter(simd: GpuPrimitives, device: DeviceJit, width: int) -> Body:
     return _each_element(simd, device, width, element_move(simd, device))
 
 
-def scatter_atomically(simd: Any, device: Any, dtype: str, function: str) -> Body:
+def scatter_atomically(simd: GpuPrimitives, device: DeviceJit, dtype: str, function: str) -> Body:
     """Returns the body of a scatter by atomics, for order-free functions and 4 or 8 bytes."""
     combine, width = getattr(simd, function), np.dtype(dtype).itemsize
     bits = f"int{8 * width}"
@@ -117,7 +124,7 @@ def scatter_atomically(simd: Any, device: Any, dtype: str, function: str) -> Bod
     return _each_element(simd, device, width, add if function == "add" else swap)
 
 
-def scatter_in_order(simd: Any, device: Any, dtype: str, function: str) -> Body:
+def scatter_in_order(simd: GpuPrimitives, device: DeviceJit, dtype: str, function: str) -> Body:
     """Returns the body of a scatter without atomics, which applies the updates in order.
 
     Each element of the table has one owner thread, which goes through all the indices.
@@ -125,7 +132,9 @@ def scatter_in_order(simd: Any, device: Any, dtype: str, function: str) -> Body:
     combine, width = getattr(simd, function), np.dtype(dtype).itemsize
     index_at = _index_reader(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         columns = 0 if simd.load("int64", args.alarm) else args.outer * args.units
         for number in range(block * lanes + lane, columns * args.owners, blocks * lanes):
             owner, column = number // columns, number % columns

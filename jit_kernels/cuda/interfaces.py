@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, call_in, row, stack_bytes, words
 from ..layouts.nvidia import CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -20,7 +19,7 @@ _SHAPE_BYTES, _ERROR_BYTES = _MOST_RANK * WORD, 3 * WORD
 
 
 @njit
-def stand_in(runtime: Any, dispatch: Any, library: int, item: int) -> tuple[int, int, int]:
+def stand_in(runtime: Record, dispatch: Record, library: int, item: int) -> tuple[int, int, int]:
     """Returns a NumPy array with a device array's address and layout, its GPU and its stream.
 
     The array is 0 for anything unusual, which Python then reads.
@@ -34,7 +33,7 @@ def stand_in(runtime: Any, dispatch: Any, library: int, item: int) -> tuple[int,
 
 
 @njit
-def _parse(runtime: Any, dispatch: Any, interface: int) -> tuple[int, int, int]:
+def _parse(runtime: Record, dispatch: Record, interface: int) -> tuple[int, int, int]:
     shape, steps = stack_bytes(_SHAPE_BYTES), stack_bytes(_SHAPE_BYTES)
     data, ordinal_at = stack_bytes(_SHAPE_BYTES), stack_bytes(WORD)
     rank = _integers(runtime, py.dict_item(interface, dispatch.shape_key), shape)
@@ -64,13 +63,13 @@ def _parse(runtime: Any, dispatch: Any, interface: int) -> tuple[int, int, int]:
 
 
 @njit
-def _optional(runtime: Any, interface: int, key: int) -> int:
+def _optional(runtime: Record, interface: int, key: int) -> int:
     value = py.dict_item(interface, key)
     return 0 if value == runtime.none else value
 
 
 @njit
-def _integers(runtime: Any, items: int, into: int) -> int:
+def _integers(runtime: Record, items: int, into: int) -> int:
     """Copies a tuple's integers to `into`. Returns their count, or -1 if it cannot."""
     if not items or row(py.OBJECT, items, 0).type != runtime.tuple_type:
         return -1

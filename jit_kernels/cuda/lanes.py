@@ -5,9 +5,8 @@ These run with the GIL and the GPU's context. Other threads may run during any c
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, row, stack_bytes, words
 from ..layouts.nvidia import CUDA_ERROR_NOT_READY
@@ -139,6 +138,6 @@ _retire = njit(retire)
 
 
 @njit
-def _event(lane: Any, offset: int) -> int:
+def _event(lane: Record, offset: int) -> int:
     """Returns the event of a lane's next call, or with an `offset` of -1, of its last call."""
     return words(lane.events)[(lane.started + offset) % MOST_RUNNING]

@@ -7,15 +7,15 @@ of those, so any grid will do. `device` compiles a helper.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ...base.abi import WORD
+from ..compiler.aliases import Compiled, DeviceJit, GpuPrimitives, Record
 from ..layouts.arguments import TILE_BYTES
 
 Body = Callable[..., None]
 
 
-def _span_copy(simd: Any, device: Any) -> Any:
+def _span_copy(simd: GpuPrimitives, device: DeviceJit) -> Compiled:
     @device
     def copy(target: int, source: int, size: int, thread: int, threads: int) -> None:
         """Copies bytes with 128-bit stores at any alignment, by shifting a misaligned source."""
@@ -45,7 +45,7 @@ def _span_copy(simd: Any, device: Any) -> Any:
     return copy
 
 
-def element_move(simd: Any, device: Any) -> Any:
+def element_move(simd: GpuPrimitives, device: DeviceJit) -> Compiled:
     @device
     def move(target: int, source: int, width: int) -> None:
         misalignment = target | source | width
@@ -65,11 +65,13 @@ def element_move(simd: Any, device: Any) -> Any:
     return move
 
 
-def copy(simd: Any, device: Any) -> Body:
+def copy(simd: GpuPrimitives, device: DeviceJit) -> Body:
     """Returns the body of contiguous and strided copies. A fill is a copy with source stride 0."""
     span, move = _span_copy(simd, device), element_move(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, axes: tuple[int, ...]
+    ) -> None:
         thread, threads, width = block * lanes + lane, blocks * lanes, args.width
         if axes[-3] == args.count and axes[-2] == width and axes[-1] == width:
             if args.target != args.source:
@@ -86,14 +88,16 @@ def copy(simd: Any, device: Any) -> Body:
     return body
 
 
-def ranges(simd: Any, device: Any) -> Body:
+def ranges(simd: GpuPrimitives, device: DeviceJit) -> Body:
     """Returns the body that copies many byte ranges.
 
     Thread blocks take tiles, not ranges, so skewed sizes still keep every block busy.
     """
     span = _span_copy(simd, device)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         column = args.count * WORD
         for tile in range(block, args.tiles, blocks):
             # The last range that starts at or before this tile. Those before it may be empty.
@@ -114,13 +118,15 @@ def ranges(simd: Any, device: Any) -> Body:
     return body
 
 
-def clean(simd: Any, device: Any) -> Body:
+def clean(simd: GpuPrimitives, device: DeviceJit) -> Body:
     """Returns the body that zeroes ranges.
 
     Only a range in the caller's `out=` can be misaligned.
     """
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, ranges: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, ranges: tuple[int, ...]
+    ) -> None:
         thread, threads = block * lanes + lane, blocks * lanes
         for number in range(args.count):
             address, size = ranges[2 * number], ranges[2 * number + 1]

@@ -17,13 +17,16 @@ from llvmlite import ir
 from numba import cuda as cuda
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from ...base.abi import WORD
 from ..compiler import functions, narrow
+from ..compiler.aliases import Compiled
 from ..compiler.intrinsics import I32, I64, Typed, Word, primitive
-from ..compiler.lanes import BOOL, Lanes, element_type, splat
+from ..compiler.lanes import BOOL, SimdValue, element_type, splat
 from ..layouts.gpu import Window
 
 #: The threads that can exchange numbers with no barrier.
@@ -34,31 +37,33 @@ _WIDE = ir.VectorType(I32, 4)
 _PAIR = ir.VectorType(I64, 2)
 
 
-def _held(dtype: str, *_: Any) -> Any:
+def _held(dtype: str, *_: Signature) -> types.Type:
     return numba.from_dtype(narrow.held_as(np.dtype(dtype)))
 
 
-def _element(type_: Any) -> Any:
+def _element(type_: types.Type) -> types.Type:
     return type_.dtype if isinstance(type_, types.UniTuple) else types.unliteral(type_)
 
 
-def _shaped(element: Any, *operands: Any) -> Any:
+def _shaped(element: types.Type, *operands: types.Type) -> types.Type:
     """Returns the type of a run of `element` if any operand is a run, and else `element`."""
     runs = (type_.count for type_ in operands if isinstance(type_, types.UniTuple))
     return types.UniTuple(element, count) if (count := max(runs, default=0)) else element
 
 
-def _lanes(builder: ir.IRBuilder, x: Typed, count: int = 1) -> list[Lanes]:
+def _lanes(builder: ir.IRBuilder, x: Typed, count: int = 1) -> list[SimdValue]:
     is_run, dtype = isinstance(x.type, types.UniTuple), np.dtype(_element(x.type).name)
     values = cgutils.unpack_tuple(builder, x.value) if is_run else [x.value] * count
-    return [Lanes(builder, splat(builder, value, 1), dtype) for value in values]
+    return [SimdValue(builder, splat(builder, value, 1), dtype) for value in values]
 
 
-def _scalar(x: Lanes) -> ir.Value:
+def _scalar(x: SimdValue) -> ir.Value:
     return x.builder.extract_element(x.value, I32(0))
 
 
-def _mapped(builder: ir.IRBuilder, function: Callable[..., Lanes], *operands: Typed) -> ir.Value:
+def _mapped(
+    builder: ir.IRBuilder, function: Callable[..., SimdValue], *operands: Typed
+) -> ir.Value:
     count = getattr(_shaped(types.int64, *(x.type for x in operands)), "count", 0)
     columns = (_lanes(builder, x, count or 1) for x in operands)
     results = [_scalar(function(*lanes)) for lanes in zip(*columns, strict=True)]
@@ -70,13 +75,13 @@ def _stored_as(dtype: np.dtype) -> np.dtype:
 
 
 def _from_memory(builder: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
-    x = Lanes(builder, splat(builder, value, 1), _stored_as(dtype))
+    x = SimdValue(builder, splat(builder, value, 1), _stored_as(dtype))
     if x.dtype != dtype:
         x = x != 0 if dtype == BOOL else narrow.from_bits(x, dtype)
     return _scalar(x)
 
 
-def _to_memory(x: Lanes, dtype: np.dtype) -> ir.Value:
+def _to_memory(x: SimdValue, dtype: np.dtype) -> ir.Value:
     if narrow.held_as(dtype) != dtype:
         return _scalar(narrow.to_bits(narrow.cast(x, dtype), dtype))
     return _scalar(functions.cast(x, _stored_as(dtype)))
@@ -158,15 +163,22 @@ def reaching_shared() -> ModuleType:
     return module
 
 
-def relocator(windows: Sequence[Window], first: int) -> Any:
+def relocator(windows: Sequence[Window], first: int) -> Compiled:
     """Returns an intrinsic that redirects pointers to inlined tensors to their shared `copy`.
 
     It takes a tuple of the kernel's parameter words, which starts at word `first`.
     """
 
     @intrinsic
-    def relocated(typing_context: Any, words: Any, spans: Any, copy: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def relocated(
+        typing_context: Context, words: types.Type, spans: types.Type, copy: types.Type
+    ) -> Any:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             result, bounds = values[0], cgutils.unpack_tuple(builder, values[1])
             target = builder.ptrtoint(
                 context.make_array(copy)(context, builder, values[2]).data, I64
@@ -234,14 +246,19 @@ def funnel(builder: ir.IRBuilder, low: Word, high: Word, bits: Word) -> ir.Value
 
 
 @intrinsic(prefer_literal=True)
-def cell(typing_context: Any, dtype: Any, address: Any) -> Any:
+def cell(typing_context: Context, dtype: types.Type, address: types.Type) -> Any:
     """Returns an array of the one element at `address`, for Numba's atomics."""
     if not isinstance(dtype, types.StringLiteral):
         return None
     type_ = types.Array(_held(dtype.literal_value), 1, "C")
     size = np.dtype(dtype.literal_value).itemsize
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         array = context.make_array(type_)(context, builder)
         data = builder.inttoptr(values[1], array.data.type)
         populate_array(array, data, [I64(1)], [I64(size)], I64(size), None)
@@ -261,7 +278,7 @@ filled = cast
 @primitive(_held)
 def neutral(builder: ir.IRBuilder, dtype: str, function: str) -> ir.Value:
     held = narrow.held_as(np.dtype(dtype))
-    return _scalar(Lanes.constant(builder, functions.neutral(held, function), held, 1))
+    return _scalar(SimdValue.constant(builder, functions.neutral(held, function), held, 1))
 
 
 @primitive(lambda numbers: numbers)
@@ -274,7 +291,7 @@ def fold(builder: ir.IRBuilder, function: str, length: int, x: Typed, count: Wor
     """Combines the first `count` elements of a run, of which there is at least one."""
     total, *others = _lanes(builder, x, length)
     for number, lane in enumerate(others, 1):
-        is_inside = Lanes(builder, splat(builder, count, 1), np.dtype(np.int64)) > number
+        is_inside = SimdValue(builder, splat(builder, count, 1), np.dtype(np.int64)) > number
         total = is_inside.choose(functions.named(function)(total, lane), total)
     return _scalar(total)
 
@@ -298,11 +315,16 @@ def __getattr__(name: str) -> Any:
 
 
 @functools.cache
-def _elementwise(name: str) -> Any:
+def _elementwise(name: str) -> Compiled:
     function = functions.named(name)
 
-    def typer(typing_context: Any, *operands: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    def typer(typing_context: Context, *operands: types.Type) -> Any:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             given = map(Typed, operands, cgutils.unpack_tuple(builder, values[0]))
             return _mapped(builder, function, *given)
 

@@ -7,10 +7,10 @@ every `side`-th row and column of it in registers.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
+from ..compiler.aliases import Compiled, DeviceJit, GpuPrimitives, LocalArray, Record
 from ..compiler.narrow import held_as
 from ..layouts.gpu import ATTENTION_MATRICES, MICRO_TILE
 from .cooperative import reducer
@@ -26,12 +26,12 @@ def _slab_depth(side: int) -> int:
     return min(_MOST_SLAB, side * MICRO_TILE)
 
 
-def _filler(simd: Any, device: Any, dtype: str, side: int, micro: int) -> Any:
+def _filler(simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, micro: int) -> Compiled:
     width, slab_depth, size = side * micro, _slab_depth(side), np.dtype(dtype).itemsize
 
     @device
     def fill(
-        slab: Any, lane: int, address: int, count: int, stride: int, depth: int, step: int
+        slab: LocalArray, lane: int, address: int, count: int, stride: int, depth: int, step: int
     ) -> None:
         """Fills a slab in shared memory by coalesced loads, with zeros past `count` and `depth`."""
         for item in range(lane, slab_depth * width, side * side):
@@ -46,11 +46,15 @@ def _filler(simd: Any, device: Any, dtype: str, side: int, micro: int) -> Any:
     return fill
 
 
-def _accumulator(simd: Any, device: Any, side: int, down: int, across: int) -> Any:
+def _accumulator(
+    simd: GpuPrimitives, device: DeviceJit, side: int, down: int, across: int
+) -> Compiled:
     slab_depth = _slab_depth(side)
 
     @device
-    def accumulate(sums: Any, left: Any, first: int, right: Any, y: int, x: int) -> None:
+    def accumulate(
+        sums: LocalArray, left: LocalArray, first: int, right: LocalArray, y: int, x: int
+    ) -> None:
         """Adds the product of two slabs to `sums`, reading `left` from its row `first`.
 
         It ends with a barrier, so the slabs may be filled again afterwards.
@@ -66,7 +70,9 @@ def _accumulator(simd: Any, device: Any, side: int, down: int, across: int) -> A
     return accumulate
 
 
-def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> Any:
+def _tile_product(
+    simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, down: int
+) -> Compiled:
     fill_left = _filler(simd, device, dtype, side, down)
     fill_right = _filler(simd, device, dtype, side, MICRO_TILE)
     accumulate = _accumulator(simd, device, side, down, MICRO_TILE)
@@ -75,7 +81,9 @@ def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> A
     left_shape, right_shape = (slab_depth, side * down + 1), (slab_depth, side * MICRO_TILE + 1)
 
     @device
-    def multiply(sums: Any, lane: int, depth: int, a: Any, b: Any) -> None:
+    def multiply(
+        sums: LocalArray, lane: int, depth: int, a: tuple[int, ...], b: tuple[int, ...]
+    ) -> None:
         """Computes one tile of `a @ b` into `sums`.
 
         An operand is its tile's address, its count of rows or columns, their stride, and its stride
@@ -94,9 +102,9 @@ def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> A
     return multiply
 
 
-def _locator(device: Any, words: int) -> Any:
+def _locator(device: DeviceJit, words: int) -> Compiled:
     @device
-    def offset_of(axes: Any, matrix: int, operand: int) -> int:
+    def offset_of(axes: tuple[int, ...], matrix: int, operand: int) -> int:
         offset = 0
         for axis in range(len(axes) - words, -1, -words):
             offset += matrix % axes[axis] * axes[axis + 1 + operand]
@@ -106,7 +114,7 @@ def _locator(device: Any, words: int) -> Any:
     return offset_of
 
 
-def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
+def matmul(simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, finish: Compiled) -> Body:
     """Returns the body of the tiled matmul.
 
     `finish(args, total, row, column)` stores one element. Rows are numbered through all matrices of
@@ -116,7 +124,9 @@ def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
     offset_of, element = _locator(device, _MATMUL_AXIS), held_as(np.dtype(dtype)).type
     tile, shape = side * MICRO_TILE, (MICRO_TILE, MICRO_TILE)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, axes: tuple[int, ...]
+    ) -> None:
         sums = simd.cuda.local.array(shape, element)
         down, across = (args.rows + tile - 1) // tile, (args.columns + tile - 1) // tile
         for index in range(block, args.matrices * down * across, blocks):
@@ -137,7 +147,13 @@ def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
 
 
 def attention(
-    simd: Any, device: Any, dtype: str, stored: str, side: int, down: int, across: int
+    simd: GpuPrimitives,
+    device: DeviceJit,
+    dtype: str,
+    stored: str,
+    side: int,
+    down: int,
+    across: int,
 ) -> Body:
     """Returns the body of fused attention, with an online softmax over tiles of keys.
 
@@ -154,7 +170,7 @@ def attention(
     scores_shape, sums_shape = (down, MICRO_TILE), (down, across)
 
     @device
-    def peak_of(args: Any, scores: Any, i: int, mask: int, row: int, first: int) -> Any:
+    def peak_of(args: Record, scores: LocalArray, i: int, mask: int, row: int, first: int) -> float:
         """Scales and masks a row's scores, and returns their maximum.
 
         Their keys are every `side`-th from `first`.
@@ -168,7 +184,9 @@ def attention(
             scores[i, j], peak = score, simd.maximum(peak, score)
         return peak
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, axes: tuple[int, ...]
+    ) -> None:
         weights = simd.cuda.shared.array(weights_shape, element)
         slab = simd.cuda.shared.array(slab_shape, element)
         scores = simd.cuda.local.array(scores_shape, element)

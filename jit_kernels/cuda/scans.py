@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...base.abi import WORD
+from ..compiler.aliases import DeviceJit, GpuPrimitives, Record
 from ..layouts.gpu import SCAN_RUN
 from .cooperative import exchanger, reducer
 from .memcpy import Body
 
 
-def scan(simd: Any, device: Any, dtype: str, function: str, exclusive: bool) -> Body:
+def scan(
+    simd: GpuPrimitives, device: DeviceJit, dtype: str, function: str, exclusive: bool
+) -> Body:
     size, apply = np.dtype(dtype).itemsize, getattr(simd, function)
     exchange, across = exchanger(simd, device), reducer(simd, device, function)
 
     @device
-    def team_scan(total: Any, lane: int, gap: int, team: int) -> Any:
+    def team_scan(total: float, lane: int, gap: int, team: int) -> tuple[float, float]:
         """Returns the exclusive prefix of this thread within its team, and the team's total."""
         before, bit = simd.neutral(dtype, function), gap
         while bit < gap * team:
@@ -28,14 +29,16 @@ def scan(simd: Any, device: Any, dtype: str, function: str, exclusive: bool) -> 
         return before, total
 
     @device
-    def write(args: Any, origin: int, start: int, end: int, running: Any) -> Any:
+    def write(args: Record, origin: int, start: int, end: int, running: float) -> float:
         for position in range(start, end):
             offset, before = origin + position * args.step, running
             running = simd.cast(dtype, apply(running, simd.load(dtype, args.x + offset)))
             simd.store(dtype, before if exclusive else running, args.out + offset)
         return running
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, unused: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, unused: tuple[int, ...]
+    ) -> None:
         team, width = args.team, lanes // args.team
         member, slot, gap = lane % team, lane // team, 1
         if args.inner > 1:

@@ -26,7 +26,11 @@ _WARP, _PATIENCE_SECONDS = 32, 20
 
 
 def launch(
-    kernel: Callable[..., None], grid: Any, block: Any, shared: int, arguments: Sequence[Any]
+    kernel: Callable[..., None],
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    shared: int,
+    arguments: Sequence[Any],
 ) -> None:
     # The simulator polls its threads, so each barrier costs a few of Python's time slices.
     interval = sys.getswitchinterval()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, field, move_bytes, row, stack_bytes, words
 from ..layouts.nvidia import DriverFunction as Driver
@@ -50,7 +49,7 @@ def segment(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
+def _submit(gpu: Record, cache_at: int, commands: int, size: int) -> int:
     cache = row(GRAPH_CACHE, cache_at, 0)
     status, count, is_cold = _prepare(gpu, commands, size)
     if status:
@@ -77,7 +76,7 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
 
 
 @njit
-def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
+def _prepare(gpu: Record, commands: int, size: int) -> tuple[int, int, bool]:
     """Chooses the matmuls' algorithms, and counts the commands that have work.
 
     Returns a status, that count, and whether an algorithm is new. cuBLASLt may have to load a new

@@ -23,7 +23,7 @@ from .cooperative import kernel_of, with_windows
 _FORWARDED_OPTIONS = "fastmath", "lineinfo", "opt", "launch_bounds"
 
 
-class Program(NamedTuple):
+class PtxProgram(NamedTuple):
     """A kernel's PTX, with the PTX of the functions that it calls."""
 
     parts: Sequence[str]
@@ -55,7 +55,7 @@ def built_in(
     rest: int,
     windows: Sequence[Window],
     capability: tuple[int, int],
-) -> Program:
+) -> PtxProgram:
     """Compiles a built-in kernel whose parameters are the words `names`, and then `rest` more."""
     head = types.NamedUniTuple(types.int64, len(names), collections.namedtuple("Arguments", names))
     parameters = [head, types.UniTuple(types.int64, rest)]
@@ -69,10 +69,10 @@ def built_in(
             parameters += [types.UniTuple(types.int64, n) for n in (2 * len(windows), words)]
         else:
             kernel = kernel_of(device(make_body(primitives, device)))
-        return Program(_ptx(kernel, parameters, capability, launch_bounds=THREADS))
+        return PtxProgram(_ptx(kernel, parameters, capability, launch_bounds=THREADS))
 
 
-def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, int]) -> Program:
+def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, int]) -> PtxProgram:
     given = kernel.targetoptions
     options = {name: value for name, value in given.items() if name in _FORWARDED_OPTIONS}
     if given.get("link"):
@@ -80,9 +80,9 @@ def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, i
             "cuda.jit(link=...) is not supported; write the linked code as a Numba device function"
         )
 
-    def compile_(arguments: tuple[Any, ...]) -> Program:
+    def compile_(arguments: tuple[Any, ...]) -> PtxProgram:
         parts = _ptx(kernel.py_func, arguments, capability, **options)
-        return Program(parts, given.get("max_registers"))
+        return PtxProgram(parts, given.get("max_registers"))
 
     strict = tuple(map(stub.parameter_type, parameters))
     with _offline(capability):

@@ -25,7 +25,7 @@ class State(IntEnum):
     PLACED = 2
 
 
-class Outcome(IntEnum):
+class SearchOutcome(IntEnum):
     GAVE_UP = 0
     FITS = 1
     IMPOSSIBLE = 2

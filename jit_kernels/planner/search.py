@@ -13,19 +13,18 @@ Times that often fail gain weight, which the caller carries from one attempt to 
 
 from __future__ import annotations
 
-from typing import Any
-
+from ..compiler.aliases import Record
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import move_bytes, row, words
-from ..layouts.planner import DECISION, ITEM, MOMENT, SEARCH, Outcome, State
+from ..layouts.planner import DECISION, ITEM, MOMENT, SEARCH, SearchOutcome, State
 
 _ITEM = ITEM.itemsize
 _WALL = 2**62
 _NONE = -1
 
 
-def search(job_at: int) -> Any:
+def search(job_at: int) -> int:
     """Searches for a layout, and returns a `SearchOutcome`. If all fit, each is at its `lowest`."""
     job, failures = row(SEARCH, job_at, 0), 0
     job.start, job.end, job.trail_size, job.depth = 0, job.horizon, 0, 0
@@ -35,7 +34,7 @@ def search(job_at: int) -> Any:
         _gather_group(job)
         if not job.group_size:
             if job.end - job.start == job.horizon:
-                return Outcome.FITS.value
+                return SearchOutcome.FITS.value
             job.start, job.end = 0, job.horizon
             continue
         holds = _all_fit(job)
@@ -48,18 +47,18 @@ def search(job_at: int) -> Any:
         while not holds:
             failures, refused = failures + 1, _back_up(job)
             if refused == _NONE:
-                return Outcome.IMPOSSIBLE.value
+                return SearchOutcome.IMPOSSIBLE.value
             holds = _raise(job, refused)
-    return Outcome.GAVE_UP.value
+    return SearchOutcome.GAVE_UP.value
 
 
 @njit
-def _is_in_group(job: Any, item: Any) -> bool:
+def _is_in_group(job: Record, item: Record) -> bool:
     return item.state != State.PLACED and job.start <= item.start and item.end <= job.end
 
 
 @njit
-def _gather_group(job: Any) -> None:
+def _gather_group(job: Record) -> None:
     """Lists the group's items from the highest down. `order` keeps that, so re-sorting is quick."""
     order, group, size = words(job.order), words(job.group), 0
     for position in range(job.count):
@@ -76,12 +75,12 @@ def _gather_group(job: Any) -> None:
 
 
 @njit
-def _member(job: Any, position: int) -> Any:
+def _member(job: Record, position: int) -> Record:
     return row(ITEM, job.items, words(job.group)[position])
 
 
 @njit
-def _all_fit(job: Any) -> bool:
+def _all_fit(job: Record) -> bool:
     """Returns whether the group can fit at every time step.
 
     If not, it blames the times at fault.
@@ -108,13 +107,13 @@ def _all_fit(job: Any) -> bool:
 
 
 @njit
-def _blame(job: Any, start: int, end: int) -> None:
+def _blame(job: Record, start: int, end: int) -> None:
     job.blame_start = start if start < job.blame_start else job.blame_start
     job.blame_end = end if end > job.blame_end else job.blame_end
 
 
 @njit
-def _count_options(job: Any) -> int:
+def _count_options(job: Record) -> int:
     """Finds what can lie lowest at each time. Returns a raised item with nothing below, if any."""
     for position in range(job.group_size):
         item = _member(job, position)
@@ -139,7 +138,7 @@ def _count_options(job: Any) -> int:
 
 
 @njit
-def _tightest_time(job: Any) -> int:
+def _tightest_time(job: Record) -> int:
     """Returns the time step to branch on. No one measure suits all problems, so strategies vary."""
     chosen, least = _NONE, 0.0
     for time in range(job.start, job.end):
@@ -157,13 +156,13 @@ def _tightest_time(job: Any) -> int:
 
 
 @njit
-def _remember(job: Any, item: Any) -> None:
+def _remember(job: Record, item: Record) -> None:
     move_bytes(job.trail + job.trail_size * _ITEM, job.items + item.number * _ITEM, _ITEM)
     job.trail_size += 1
 
 
 @njit
-def _place(job: Any, time: int) -> None:
+def _place(job: Record, time: int) -> None:
     """Places the best item at `time`, and narrows the search to the group that it belongs to."""
     start, end = time, time + 1
     while row(MOMENT, job.moments, start).is_joined:
@@ -188,13 +187,13 @@ def _place(job: Any, time: int) -> None:
 
 
 @njit
-def _is_waiting_beside(other: Any, item: Any) -> bool:
+def _is_waiting_beside(other: Record, item: Record) -> bool:
     is_beside = other.start < item.end and item.start < other.end
     return is_beside and other.state != State.PLACED and other.number != item.number
 
 
 @njit
-def _raise(job: Any, number: int) -> bool:
+def _raise(job: Record, number: int) -> bool:
     """Raises an item to the lowest top of a neighbour. Returns False if it would fit below them."""
     item, lowest, top = row(ITEM, job.items, number), _WALL, _WALL
     job.blame_start, job.blame_end = item.start, item.end
@@ -213,7 +212,7 @@ def _raise(job: Any, number: int) -> bool:
 
 
 @njit
-def _back_up(job: Any) -> int:
+def _back_up(job: Record) -> int:
     """Undoes the last placement that is to blame, and all after it. Returns its item."""
     while job.depth:
         decision = row(DECISION, job.decisions, job.depth - 1)

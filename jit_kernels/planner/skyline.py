@@ -6,9 +6,8 @@ below both neighbours takes the best buffer that fits it, or if none does, rises
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import BUFFER, PLANNER_JOB
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 from ..layouts.planner import RUN, WAITING
@@ -25,7 +24,7 @@ _MOST_CANDIDATES = 128
 
 
 @njit
-def pack_offsets(job: Any) -> int:
+def pack_offsets(job: Record) -> int:
     """Gives an offset to each buffer of a `PLANNER_JOB` that has a size. Returns the arena's size.
 
     Offsets are sums of sizes, and so share their alignment.
@@ -71,7 +70,7 @@ def run_job(job_at: int) -> int:
 
 
 @njit
-def _fill(job: Any, runs: int, waiting: int) -> int:
+def _fill(job: Record, runs: int, waiting: int) -> int:
     """Places all buffers once, and returns the arena's size. A run is the row of its start time."""
     sizes, left, total = words(job.sizes), 0, 0
     for index in range(job.count + 1):
@@ -116,7 +115,7 @@ def _split(runs: int, start: int, time: int) -> None:
 
 
 @njit
-def _best_within(job: Any, waiting: int, run: Any, start: int, stop: int) -> int:
+def _best_within(job: Record, waiting: int, run: Record, start: int, stop: int) -> int:
     """Returns the best waiting buffer that fits within `run`, or -1.
 
     The buffers that start in the run are those before `stop`.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import (
     ALIGNMENT,
     BIND,
@@ -19,6 +17,7 @@ from ...base.abi import (
     Allocation,
     Status,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 from ..planner.skyline import pack_offsets
@@ -27,7 +26,7 @@ from .patching import REGISTERS, holds, resolve
 from .shape_program import ALL_PASSED, run_program
 
 
-def bind(frame_at: int) -> Any:
+def bind(frame_at: int) -> int:
     """Binds the frame's section to the present variables, and returns a `Status`."""
     frame = row(FRAME, frame_at, 0)
     instance = row(INSTANCE, frame.instance, 0)
@@ -55,7 +54,7 @@ def bind(frame_at: int) -> Any:
 
 
 @njit
-def _make(section: Any, state: Any, variables: int) -> int:
+def _make(section: Record, state: Record, variables: int) -> int:
     """Binds in place of the oldest entry. Returns `ALL_PASSED` or the number of a failed check."""
     state.bind = state.binds + state.victim * state.bind_size
     head, registers_at = row(BIND, state.bind, 0), state.bind + REGISTERS

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import COPY_FLOW, FLOW_TENSOR, WINDOW_ALIGNMENT, Flow
+from ..compiler.aliases import Pointer, Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 
@@ -36,7 +35,7 @@ def size_copy_flows(flows: int, count: int, tensors: int, registers_at: int) -> 
 
 
 @njit
-def _classify(flow: Any, tensors: int, registers: Any) -> None:
+def _classify(flow: Record, tensors: int, registers: Pointer) -> None:
     """Decides whether each tensor of a flow is inlined, and gives those their window offsets."""
     used = 0
     for index in range(flow.count):
@@ -56,7 +55,7 @@ def _classify(flow: Any, tensors: int, registers: Any) -> None:
 
 
 @njit
-def _place(flow: Any, tensors: int, registers: Any, part: int) -> None:
+def _place(flow: Record, tensors: int, registers: Pointer, part: int) -> None:
     """Appends to the batch of uploads the flow's tensors that belong in `part`."""
     end, inlined = registers[flow.batch + 1], registers[flow.window + 1]
     has_window = inlined > 0 and part == (_WINDOWS if flow.by_value else _SHARED)

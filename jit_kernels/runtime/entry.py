@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import (
     ARGUMENT,
     FRAME,
@@ -20,6 +18,7 @@ from ...base.abi import (
     Request,
     Status,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, field, row, stack_bytes, words
 from . import cpython as py
@@ -110,7 +109,7 @@ def enter(self: int, argv: int, argc: int) -> int:
 
 
 @njit
-def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
+def _bind(frame_at: int, inputs: int, out: int, request: int) -> int:
     """Takes the arguments into the frame's instance and binds it. Returns a `Status`."""
     frame = row(FRAME, frame_at, 0)
     runtime, instance = row(RUNTIME, frame.runtime, 0), row(INSTANCE, frame.instance, 0)
@@ -180,7 +179,7 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
 
 
 @njit
-def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
+def _new_result(runtime: Record, instance: Record, inputs: int) -> int:
     """Allocates the outputs. Returns a new reference, or 0 with Python's error set."""
     plan = row(PLAN, instance.plan, 0)
     if plan.form == Form.NONE:

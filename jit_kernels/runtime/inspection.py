@@ -6,8 +6,6 @@ is an output that overlaps an input. Copy thunks then move it through the arena.
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import (
     ARGUMENT,
     HOST_READ,
@@ -19,6 +17,7 @@ from ...base.abi import (
     Allocation,
     MemoryOrder,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import field, move_bytes, pointer, row, stack_bytes, words
 from . import cpython as py
@@ -30,7 +29,7 @@ _VOID = ord("V")
 
 
 @njit
-def watches_hold(plan: Any) -> bool:
+def watches_hold(plan: Record) -> bool:
     for index in range(plan.watch_count):
         watch = row(WATCH, plan.watches, index)
         if not watch.holder:
@@ -46,7 +45,7 @@ def watches_hold(plan: Any) -> bool:
 
 
 @njit
-def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
+def accept(runtime: Record, instance: Record, index: int, item: int) -> bool:
     """Records `item` as argument `index`, if it has the dtype and rank that the plan expects."""
     parameter = row(PARAMETER, row(PLAN, instance.plan, 0).parameters, index)
     argument = row(ARGUMENT, instance.arguments, index)
@@ -108,7 +107,7 @@ def accept(runtime: Any, instance: Any, index: int, item: int) -> bool:
 
 
 @njit
-def needs_validation(instance: Any) -> bool:
+def needs_validation(instance: Record) -> bool:
     """Stages the outputs that overlap inputs. Returns whether any write may be unsafe even so."""
     plan = row(PLAN, instance.plan, 0)
     count, doubtful = plan.input_count + plan.output_count, False
@@ -141,7 +140,7 @@ def needs_validation(instance: Any) -> bool:
 
 
 @njit
-def read_host_values(instance: Any) -> None:
+def read_host_values(instance: Record) -> None:
     """Puts the elements that decide shapes into their variables."""
     plan = row(PLAN, instance.plan, 0)
     for number in range(plan.read_count):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import BIND, BUFFER, KEY, PATCH, SECTION, SLOT, TASK, WORD, Allocation
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 
@@ -12,7 +11,7 @@ REGISTERS = BIND.itemsize
 
 
 @njit
-def holds(section: Any, bind_at: int, variables: int) -> bool:
+def holds(section: Record, bind_at: int, variables: int) -> bool:
     """Returns whether a bind was made for the present values of the variables."""
     if not row(BIND, bind_at, 0).valid:
         return False
@@ -24,7 +23,7 @@ def holds(section: Any, bind_at: int, variables: int) -> bool:
 
 
 @njit
-def resolve(state: Any, instance: Any, frame: Any) -> None:
+def resolve(state: Record, instance: Record, frame: Record) -> None:
     """Fills the argument table and task list for a bind, and lists the slots to patch each run."""
     section = row(SECTION, state.section, 0)
     registers = words(state.bind + REGISTERS)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import (
     EVENT,
     FRAME,
@@ -24,6 +22,7 @@ from ...base.abi import (
     UNOPENED,
     Status,
 )
+from ..compiler.aliases import Record
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, words
@@ -37,7 +36,7 @@ _QUICK_NANOSECONDS = 1_000_000
 _EVENT = EVENT.itemsize
 
 
-def replay(frame_at: int) -> Any:
+def replay(frame_at: int) -> int:
     """Runs the frame's tasks from its position on. Returns a `Status`, and needs no GIL."""
     frame = row(FRAME, frame_at, 0)
     instance = row(INSTANCE, frame.instance, 0)
@@ -80,7 +79,7 @@ def replay(frame_at: int) -> Any:
 
 
 @njit
-def _open(frame_at: int, instance: Any, state: Any, is_last: bool) -> Any:
+def _open(frame_at: int, instance: Record, state: Record, is_last: bool) -> int:
     """Binds the frame's section if its variables have changed, and patches its table."""
     frame, section = row(FRAME, frame_at, 0), row(SECTION, state.section, 0)
     if state.generation != frame.generation or not holds(section, state.bind, instance.variables):

@@ -8,12 +8,11 @@ descheduled without a claim holds nobody up.
 
 from __future__ import annotations
 
-from typing import Any
-
 from numba import types
 
 from ...base.abi import EVENT, POOL, THREAD
 from ...base.system import YIELD
+from ..compiler.aliases import Record
 from ..compiler.clock import nanoseconds
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
@@ -42,7 +41,7 @@ _release_lock = c_function("PyThread_release_lock", 1, types.int32)
 
 
 @njit
-def log_event(frame: Any, thread: int, number: int, blocks: int, start: int, end: int) -> None:
+def log_event(frame: Record, thread: int, number: int, blocks: int, start: int, end: int) -> None:
     event = row(EVENT, frame.log, 0)
     event.thread, event.number, event.blocks, event.start, event.end = (
         thread,
@@ -86,7 +85,7 @@ def _announce(pool_at: int, threads: int) -> None:
 
 
 @njit
-def run_in_parallel(pool_at: int, task: Any, threads: int, frame: Any) -> int:
+def run_in_parallel(pool_at: int, task: Record, threads: int, frame: Record) -> int:
     """Runs a task on up to `threads` threads, or on this one alone while the pool is taken.
 
     If the frame has a log, each thread that took part gets an event there.

@@ -19,7 +19,7 @@ from thunkline.engine.simulator.driver import SimulatedDriver
 from thunkline.engine.tasks.steps import ByValue, Launch
 from thunkline.graph.numpy_api.ufuncs import FUSED
 from thunkline.graph.ops import FUNCTIONS
-from thunkline.jit_kernels.cuda.toolchain import Program
+from thunkline.jit_kernels.cuda.toolchain import PtxProgram
 
 CAPABILITIES = (8, 0), (9, 0)
 
@@ -138,7 +138,7 @@ def compile_all(group):
 
 
 def link_without_a_function():
-    Program(
+    PtxProgram(
         [
             """.version 8.0 .target sm_80 .address_size 64
             .extern .func absent();

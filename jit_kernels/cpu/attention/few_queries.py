@@ -6,9 +6,6 @@ it in turn, so that it comes from memory once. Rows are dense, and whole vectors
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -16,6 +13,7 @@ from numba.core import cgutils
 
 from ....base.abi import columns
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Kernel, Record
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import (
     I64,
@@ -29,7 +27,7 @@ from ...compiler.intrinsics import (
     row,
     stack_bytes,
 )
-from ...compiler.lanes import Lanes, shuffle
+from ...compiler.lanes import SimdValue, shuffle
 from ...compiler.narrow import held_as
 from ...compiler.simd import LANES
 from ...layouts.arguments import ATTENTION, MOST_BLOCK_QUERIES
@@ -43,7 +41,7 @@ _QUERY = columns("query", "mask", "out", "first", "last", "peak", "total")
 _QUERIES_BYTES, _WEIGHTS_BYTES = MOST_BLOCK_QUERIES * _QUERY.itemsize, _KEYS * 8
 
 
-def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
+def attention(dtype: str, stored: str) -> Kernel:
     """Returns the attention kernel for few queries, for keys and values of dtype `stored`."""
     size, visible, attend = np.dtype(dtype).itemsize, visible_keys(dtype), _attend(dtype, stored)
 
@@ -102,14 +100,21 @@ def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
     return kernel
 
 
-def _attend(dtype: str, stored: str) -> Any:
+def _attend(dtype: str, stored: str) -> Compiled:
     size, stored_size = np.dtype(dtype).itemsize, np.dtype(stored).itemsize
     biased = biased_scores(dtype)
     step = LANES * size
 
     @njit
     def attend(
-        args: Any, own: Any, keys: int, values: int, first: int, count: int, ahead: int, stop: int
+        args: Record,
+        own: Record,
+        keys: int,
+        values: int,
+        first: int,
+        count: int,
+        ahead: int,
+        stop: int,
     ) -> None:
         """Adds `count` keys to one query's result, and prefetches keys `ahead` to `stop`."""
         weights, lowest, zero = (
@@ -165,10 +170,10 @@ def _fetch(address: int, size: int) -> None:
         prefetch(address + offset)
 
 
-def _read(builder: ir.IRBuilder, dtype: str, lanes: int, array: Word, index: Word) -> Lanes:
+def _read(builder: ir.IRBuilder, dtype: str, lanes: int, array: Word, index: Word) -> SimdValue:
     address = builder.add(array, builder.mul(index, I64(np.dtype(dtype).itemsize)))
     vector = simd.widened.direct(builder, simd.read.direct(builder, dtype, lanes, address), LANES)
-    return Lanes(builder, vector.value, held_as(np.dtype(dtype)))
+    return SimdValue(builder, vector.value, held_as(np.dtype(dtype)))
 
 
 @primitive(lambda dtype, *_: simd.Vector(dtype))
@@ -183,7 +188,7 @@ def _dots(
     depth: Word,
 ) -> ir.Value:
     """Returns a query's dot product with one key in each lane. Lanes past `count` repeat a key."""
-    zero, starts = Lanes.constant(builder, 0, np.dtype(dtype), LANES), [keys]
+    zero, starts = SimdValue.constant(builder, 0, np.dtype(dtype), LANES), [keys]
     for lane in range(1, LANES):
         is_there = builder.icmp_signed(">", count, I64(lane))
         starts.append(builder.add(starts[-1], builder.select(is_there, down, I64(0))))
@@ -224,7 +229,7 @@ def _add_values(
 
     The first `fetched` rows each prefetch what lies `lead` bytes further on.
     """
-    zero, size = Lanes.constant(builder, 0, np.dtype(dtype), LANES), np.dtype(dtype).itemsize
+    zero, size = SimdValue.constant(builder, 0, np.dtype(dtype), LANES), np.dtype(dtype).itemsize
     indices = range(0, vectors * LANES, LANES)
     slots = [cgutils.alloca_once_value(builder, zero.value) for _ in indices]
     with cgutils.for_range(builder, count) as loop:

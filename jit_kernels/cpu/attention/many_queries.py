@@ -6,12 +6,10 @@ across lanes, and keys and values are read where they are, at any strides.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Kernel, Record
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import row, stack_bytes
 from ...compiler.simd import LANES
@@ -27,7 +25,7 @@ _KEYS, _DEPTH = 128, 256
 _SCORES_BYTES, _DEPTH_BYTES = _KEYS * _ROW, _DEPTH * _ROW
 
 
-def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
+def attention(dtype: str, stored: str) -> Kernel:
     """Returns the attention kernel for many queries, for keys and values of dtype `stored`.
 
     If that is narrower than `dtype`, they are widened a batch at a time.
@@ -104,7 +102,7 @@ def _as_they_are(
     return matrix, down, across
 
 
-def _widening(dtype: str, stored: str) -> Any:
+def _widening(dtype: str, stored: str) -> Compiled:
     size = np.dtype(dtype).itemsize
 
     @njit
@@ -123,7 +121,7 @@ def _widening(dtype: str, stored: str) -> Any:
     return widen
 
 
-def _products(dtype: str) -> Any:
+def _products(dtype: str) -> Compiled:
     product = tile_product(dtype, TILE_ROWS, QUERY_VECTORS)
 
     @njit
@@ -138,7 +136,7 @@ def _products(dtype: str) -> Any:
     return multiply
 
 
-def _normalisation(dtype: str) -> Any:
+def _normalisation(dtype: str) -> Compiled:
     @njit
     def normalise(sums: int, count: int, totals: int, zeroes_nan: int) -> None:
         total, zero = simd.read(dtype, LANES, totals), simd.filled(dtype, 0)
@@ -150,12 +148,12 @@ def _normalisation(dtype: str) -> Any:
     return normalise
 
 
-def _weights(dtype: str) -> Any:
+def _weights(dtype: str) -> Compiled:
     size, biased = np.dtype(dtype).itemsize, biased_scores(dtype)
 
     @njit
     def weigh(
-        args: Any,
+        args: Record,
         scores: int,
         masks: int,
         per_key: int,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Record, SimdVector
 from ...compiler.compiling import njit
 from ...compiler.simd import LANES
 
@@ -16,9 +16,11 @@ _HIDING_BITS = 100
 
 
 @functools.cache
-def biased_scores(dtype: str) -> Any:
+def biased_scores(dtype: str) -> Compiled:
     @njit
-    def scores(args: Any, products: Any, scale: Any, bias: Any) -> Any:
+    def scores(
+        args: Record, products: SimdVector, scale: SimdVector, bias: SimdVector
+    ) -> SimdVector:
         total, root = (
             simd.multiply_add(products, scale, bias),
             simd.filled(dtype, 1 << _HIDING_BITS // 2),
@@ -33,7 +35,7 @@ def biased_scores(dtype: str) -> Any:
 
 
 @functools.cache
-def visible_keys(dtype: str) -> Any:
+def visible_keys(dtype: str) -> Compiled:
     """Returns a compiled function that finds the range of keys which some queries can see.
 
     The range is all keys if the mask is strided, or hides every key from one of the queries.

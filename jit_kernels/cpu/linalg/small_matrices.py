@@ -7,13 +7,13 @@ from matrix to matrix, and then the core strides. As NumPy's do, they report fai
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from ....base.abi import WORD
 from ....base.system import INVALID_FLAG
+from ...compiler.aliases import Pointer
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import (
     I32,
@@ -38,7 +38,7 @@ def _raise_invalid(builder: ir.IRBuilder) -> ir.Value:
 
 
 @njit
-def _at(address: int) -> Any:
+def _at(address: int) -> Pointer:
     return pointer("float64", address)
 
 
@@ -49,7 +49,7 @@ def _report(has_failed: bool) -> int:
 
 
 @njit
-def _factor(source: int, down: int, across: int, n: int, lu: Any, order: Any) -> float:
+def _factor(source: int, down: int, across: int, n: int, lu: Pointer, order: Pointer) -> float:
     """Factors LU with partial pivoting. Returns the permutation's sign, or 0 if a pivot is 0."""
     for i in range(n):
         order[i] = i
@@ -75,7 +75,7 @@ def _factor(source: int, down: int, across: int, n: int, lu: Any, order: Any) ->
 
 
 @njit
-def _substitute(lu: Any, n: int, x: Any, target: int, step: int) -> None:
+def _substitute(lu: Pointer, n: int, x: Pointer, target: int, step: int) -> None:
     """Solves for a right-hand side that is in the pivots' order, and stores the solution."""
     for i in range(n):
         for j in range(i):

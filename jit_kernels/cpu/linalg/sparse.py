@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import uint64
 
+from ...compiler.aliases import Compiled, Kernel, Pointer
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import clear_bytes, pointer, prefetch, row
 from ...layouts.linalg import SPARSE
 
-_Kernel = Callable[[int, int, int], int]
 # Rows of up to this many entries are unrolled, since a loop would cost as much as they do.
 _SHORT_ROW = 7
 # A matrix with more entries comes from memory, and the hardware does not prefetch far enough.
@@ -25,21 +24,23 @@ def _is_outside(index: int, size: int) -> bool:
 
 
 @njit
-def _add_row(out: Any, at: int, factor: float, x: Any, source: int, width: int) -> None:
+def _add_row(out: Pointer, at: int, factor: float, x: Pointer, source: int, width: int) -> None:
     for k in range(width):
         out[at + k] += factor * x[source + k]
 
 
-def multiply(layout: str, dtype: str, index: str) -> _Kernel:
+def multiply(layout: str, dtype: str, index: str) -> Kernel:
     return _by_rows(dtype, index) if layout == "csr" else _scattered(dtype, index, layout == "coo")
 
 
-def _terms(count: int) -> Any:
+def _terms(count: int) -> Compiled:
     """Returns a compiled function that adds `count` entries' products to a total, unrolled."""
     earlier = _terms(count - 1) if count > 1 else njit(lambda total, d, m, x, f, c: (total, True))
 
     @njit
-    def add(total: float, data: Any, minor: Any, x: Any, first: int, columns: int) -> Any:
+    def add(
+        total: float, data: Pointer, minor: Pointer, x: Pointer, first: int, columns: int
+    ) -> Any:
         total, fits = earlier(total, data, minor, x, first, columns)
         if not fits or _is_outside(minor[first + count - 1], columns):
             return total, False
@@ -48,7 +49,7 @@ def _terms(count: int) -> Any:
     return add
 
 
-def _rows_of(length: int, dtype: str, index: str) -> Any:
+def _rows_of(length: int, dtype: str, index: str) -> Compiled:
     """Returns a compiled function that multiplies short CSR rows by a vector, from row `i` on.
 
     Rows have at most `length` entries. It goes on while they have one length, as neighbours mostly
@@ -82,7 +83,7 @@ def _rows_of(length: int, dtype: str, index: str) -> Any:
     return take
 
 
-def _by_rows(dtype: str, index: str) -> _Kernel:
+def _by_rows(dtype: str, index: str) -> Kernel:
     zero, short_rows = np.dtype(dtype).type(0), _rows_of(_SHORT_ROW, dtype, index)
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -118,7 +119,7 @@ def _by_rows(dtype: str, index: str) -> _Kernel:
     return kernel
 
 
-def _scattered(dtype: str, index: str, is_coo: bool) -> _Kernel:
+def _scattered(dtype: str, index: str, is_coo: bool) -> Kernel:
     itemsize = np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
@@ -149,7 +150,7 @@ def _scattered(dtype: str, index: str, is_coo: bool) -> _Kernel:
     return kernel
 
 
-def add_partials(dtype: str) -> _Kernel:
+def add_partials(dtype: str) -> Kernel:
     def kernel(block: int, begin: int, end: int) -> int:
         args = row(SPARSE, block, 0)
         size, out = args.rows * args.width, pointer(dtype, args.out)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from ...compiler import narrow
 from ...compiler.intrinsics import I64, LINE_BYTES, Word, prefetch
-from ...compiler.lanes import Lanes, shuffle, splat
+from ...compiler.lanes import SimdValue, shuffle, splat
 from ..finishing import Registers
 from ..tiles import VECTOR_BYTES
 
@@ -23,7 +23,7 @@ INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 # The float32 that is this plus a small integer has that integer in its lowest bits.
 _BIAS_BITS = 0x4B000000
 
-Row = list[Lanes]
+Row = list[SimdValue]
 
 
 @contextlib.contextmanager
@@ -118,17 +118,17 @@ class Panel:
                     row = [(_biased((w >> shift) & mask) - z) * s for w, z, s in columns]
                     take(moved(builder, number, index, per_word), k, row)
 
-    def _halves(self, word: Lanes) -> list[Lanes]:
+    def _halves(self, word: SimdValue) -> list[SimdValue]:
         if self.name == "bfloat16":
             return [x.converted("bitcast", FLOAT32) for x in (word << 16, word & -0x10000)]
         both = self.builder.bitcast(word.value, ir.VectorType(ir.IntType(16), 2 * word.count))
         orders = ([*range(half, 2 * word.count, 2)] for half in (0, 1))
         halves = (shuffle(self.builder, both, both, order) for order in orders)
         return [
-            narrow.from_bits(Lanes(self.builder, x, np.dtype(np.uint16)), narrow.HALF)
+            narrow.from_bits(SimdValue(self.builder, x, np.dtype(np.uint16)), narrow.HALF)
             for x in halves
         ]
 
 
-def _biased(level: Lanes) -> Lanes:
+def _biased(level: SimdValue) -> SimdValue:
     return (level | _BIAS_BITS).converted("bitcast", FLOAT32)

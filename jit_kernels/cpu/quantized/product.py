@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from ....base.abi import WORD
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Record
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import I64, Word, at, primitive, row, stack_bytes
 from ...compiler.simd import LANES
@@ -105,7 +105,7 @@ def _in_floats(
     return kernel
 
 
-def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., None]) -> Any:
+def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., None]) -> Compiled:
     """Returns a compiled function that multiplies all rows by a panel, a tile at a time.
 
     `emit(rows, panel, a, b, c)` writes the tile's code for each height.
@@ -135,7 +135,15 @@ def _tiles(most_rows: int, panel_at: Callable[..., Panel], emit: Callable[..., N
 
     @njit
     def tiles(
-        args: Any, shift: int, panel: int, depth: int, ahead: int, pace: int, a: int, b: int, c: int
+        args: Record,
+        shift: int,
+        panel: int,
+        depth: int,
+        ahead: int,
+        pace: int,
+        a: int,
+        b: int,
+        c: int,
     ) -> None:
         # The tiles share the rows evenly, since a short tile is bound by the latency of its sums.
         # They also share the prefetching of `pace` bytes from `ahead` for each of `depth` rows of

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from ....base.abi import WORD
 from ...compiler.dots import BIAS, add_dots, short_product, unbiased
 from ...compiler.intrinsics import I8, I64, Word, at
-from ...compiler.lanes import Lanes
+from ...compiler.lanes import SimdValue
 from ..finishing import Registers
 from ..tiles import VECTOR_BYTES, register_of
 from .panels import FLOAT32, INT32, Panel, Row, counting, moved
@@ -31,7 +31,7 @@ class Rows:
     sums: Word
     sums_stride: Word
 
-    def elements(self, dtype: np.dtype, offset: Word, skip: int = 0) -> Callable[[int], Lanes]:
+    def elements(self, dtype: np.dtype, offset: Word, skip: int = 0) -> Callable[[int], SimdValue]:
         """Returns a function that broadcasts a given row's element at `offset + skip`."""
         builder, registers = self.builder, Registers(self.builder, dtype)
         return lambda line: registers.broadcast(builder.add(self.starts[line], offset), I64(skip))
@@ -49,17 +49,19 @@ class _Totals:
         zero = register_of(dtype)(None)
         self._slots = {i: cgutils.alloca_once_value(rows.builder, zero) for i in self.indices}
 
-    def __getitem__(self, index: tuple[int, int]) -> Lanes:
+    def __getitem__(self, index: tuple[int, int]) -> SimdValue:
         return self._registers.hold(self._rows.builder.load(self._slots[index]))
 
-    def __setitem__(self, index: tuple[int, int], total: Lanes) -> None:
+    def __setitem__(self, index: tuple[int, int], total: SimdValue) -> None:
         self._rows.builder.store(total.value, self._slots[index])
 
     def add_outer(
         self,
-        column: Callable[[int], Lanes],
+        column: Callable[[int], SimdValue],
         row: Row,
-        add: Callable[[Lanes, Lanes, Lanes], Lanes] = lambda total, a, b: a.times_plus(b, total),
+        add: Callable[[SimdValue, SimdValue, SimdValue], SimdValue] = lambda total, a, b: (
+            a.times_plus(b, total)
+        ),
     ) -> None:
         for line in range(len(self._rows.starts)):
             element = column(line)
@@ -87,7 +89,7 @@ def sum_bytes(
     # The sums of a row of zeros, which are what `BIAS` adds to every row.
     excess = _Totals(replace(rows, starts=rows.starts[: bool(BIAS)]), panel.vectors, INT32)
 
-    def add(total: Lanes, a: Lanes, weights: Lanes) -> Lanes:
+    def add(total: SimdValue, a: SimdValue, weights: SimdValue) -> SimdValue:
         return add_dots(total, a, weights, pairs_fit)
 
     with counting(builder, I64(0), runs) as run:
@@ -110,7 +112,7 @@ def sum_channels(rows: Rows, panel: Panel, offsets: Word, taps: Word) -> None:
         for line, vector in totals.indices:
             pixel, count = builder.add(rows.starts[line], offset), weights[vector].count
             place = at(builder, pixel, ir.VectorType(I8, count), I64(vector * count))
-            levels = Lanes(builder, builder.load(place, align=1), np.dtype(np.uint8))
+            levels = SimdValue(builder, builder.load(place, align=1), np.dtype(np.uint8))
             totals[line, vector] += short_product(levels.converted("zext", INT32), weights[vector])
     totals.store()
 

@@ -21,7 +21,7 @@ from thunkline.engine.cuda import backend, blas, driver, images
 from thunkline.engine.simulator.driver import SimulatedDriver
 from thunkline.engine.simulator.gpus import LoadedKernel
 from thunkline.engine.simulator.objects import DriverFailure, put, read
-from thunkline.jit_kernels.cuda.toolchain import Program
+from thunkline.jit_kernels.cuda.toolchain import PtxProgram
 from thunkline.jit_kernels.layouts.nvidia import MOST_THREADS
 
 from .translation import Translation
@@ -67,7 +67,7 @@ def most_threads(registers):
 
 class PtxDriver(SimulatedDriver):
     def cuModuleLoadData(self, result, image):  # noqa: N802
-        program = Program(*json.loads(ctypes.string_at(image)))
+        program = PtxProgram(*json.loads(ctypes.string_at(image)))
         translation = Translation("\n".join(program.parts))
         limit = translation.most_threads or most_threads(resources(program, (9, 0))["registers"])
         machine()
@@ -110,7 +110,7 @@ def install():
     driver._driver = functools.cache(lambda: _Driver(SIMULATOR.addresses))
     backend.is_installed = lambda: True
     blas.installed_addresses = lambda: SIMULATOR.blas_addresses
-    Program.cubin = lambda program, capability: json.dumps(program).encode()
+    PtxProgram.cubin = lambda program, capability: json.dumps(program).encode()
     version = images._compiler_version()
     images._compiler_version = lambda: f"{version} as PTX"
     # NVRTC, which compiles what float16 arithmetic calls, asks only whether to warn.
