@@ -7,7 +7,7 @@ Numba only types and lowers, and LLVM runs once per entry point, which takes a t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,22 +15,26 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, compiler, environment
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from ...base import system
 from ..layouts.host import ObjectCode, host
 from . import direct
+from .aliases import Compiled
 
-#: Code that turns values into Python objects, as to raise an exception with a computed message,
-#: needs an environment. Where it would hold nothing, this one serves.
+#: Code that boxes Python objects, as to raise an exception with a computed message, needs a Numba
+#: environment. This one serves wherever that would be empty.
 BLANK_ENVIRONMENT = environment.Environment({})
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
-    """LLVM code that is only ever linked into something else."""
+    """A Numba library that skips optimisation, since it is only ever linked into an entry point."""
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
         module.data_layout = self._final_module.data_layout
@@ -43,7 +47,9 @@ class _Unoptimised(codegen.JITCodeLibrary):
 
 
 @global_compiler_lock
-def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None) -> Any:
+def _lower(
+    function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None
+) -> CompileResult:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     # The engine's code owns no memory and raises nothing: dividing an integer by 0 gives 0.
@@ -53,19 +59,26 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: An
     return compiler.compile_extra(typing, target, function, parameters, result, flags, {}, library)
 
 
-def _call(context: Any, builder: ir.IRBuilder, lowered: Any, values: Any) -> ir.Value:
+def _call(
+    context: BaseContext, builder: ir.IRBuilder, lowered: CompileResult, values: Sequence[ir.Value]
+) -> ir.Value:
     return context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, values)[1]
 
 
-def njit(function: Callable[..., Any]) -> Any:
-    """Makes `function` callable from compiled code, and from there only."""
+def njit(function: Callable[..., Any]) -> Compiled:
+    """Makes `function` callable from compiled code only. It is lowered once for each signature."""
     lower = functools.cache(functools.partial(_lower, function))
 
-    def typer(typing_context: Any, *arguments: Any) -> Any:
+    def typer(typing_context: Context, *arguments: types.Type) -> Any:
         parameters = tuple(map(types.unliteral, arguments))
         lowered = lower(parameters)
 
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             context.add_linking_libs([lowered.library])
             return _call(context, builder, lowered, cgutils.unpack_tuple(builder, values[0]))
 
@@ -76,13 +89,13 @@ def njit(function: Callable[..., Any]) -> Any:
 
 
 def _words(function: Callable[..., Any]) -> tuple[Any, ...]:
-    """An entry point is a C function that takes and returns 64-bit integers."""
+    """Returns the parameter types of an entry point: a C function of 64-bit integers."""
     return (types.int64,) * function.__code__.co_argcount
 
 
 @global_compiler_lock
 def entry_module(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
-    """LLVM code that exports `function` as `symbol`, and nothing else."""
+    """Returns an LLVM module that exports `function` as `symbol`, and nothing else."""
     lowered, word = _lower(function, _words(function), types.int64), ir.IntType(64)
     wrapper = lowered.library.create_ir_module(symbol)
     entry = ir.Function(wrapper, ir.FunctionType(word, [word] * len(_words(function))), symbol)
@@ -99,9 +112,10 @@ def entry_module(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
 
 
 def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
-    """Code that exports `function` as `symbol`.
+    """Returns object code that exports `function` as `symbol`.
 
-    None if it would hold addresses or Python objects, which are valid in this process alone.
+    Returns None if the code would hold addresses or Python objects, which are valid only in this
+    process.
     """
     module, pruning = entry_module(function, symbol), llvm.create_new_module_pass_manager()
     pruning.add_global_dead_code_eliminate_pass()
@@ -118,13 +132,13 @@ def object_code(function: Callable[..., Any], symbol: str) -> ObjectCode | None:
 
 
 def generated_code(source: str, symbol: str) -> ObjectCode:
-    """Code that exports the function of generated `source` as `symbol`."""
+    """Returns object code that exports the function of generated `source` as `symbol`."""
     module = llvm.parse_assembly(str(direct.translate(source, symbol, host().triple)))
     return _assembled(module, [])
 
 
 def _passes(machine: llvm.TargetMachine) -> llvm.PassBuilder:
-    # Loops that gain from vectors already have them.
+    # The kernels are vectorised explicitly, so LLVM's vectorisers and unroller are off.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     return llvm.create_pass_builder(machine, tuning)
@@ -151,7 +165,7 @@ def _assembled(module: llvm.ModuleRef, environments: list[str]) -> ObjectCode:
 
 
 def in_process(function: Callable[..., Any]) -> Any:
-    """An entry point in Numba's own engine, for code that `object_code` cannot make."""
+    """Compiles an entry point with Numba's own JIT, for code that `object_code` refuses."""
     return numba.cfunc(types.int64(*_words(function)))(function)
 
 

@@ -1,4 +1,4 @@
-"""How the sums of a convolution or a pool leave the registers."""
+"""Stores the accumulators of a convolution or a pool, with residual add and clamping."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from ..compiler.intrinsics import I32, I64, Word, at, call_named, primitive
-from ..compiler.lanes import Lanes, overload_name, splat
+from ..compiler.lanes import SimdValue, overload_name, splat
 from .tiles import VECTOR_BYTES, Tile, register_of
 
 
@@ -24,14 +24,14 @@ class Registers:
             limit = splat(builder, builder.trunc(count, I32), self._type.count)
             self._mask = builder.icmp_signed("<", lanes, limit)
 
-    def hold(self, value: ir.Value) -> Lanes:
-        return Lanes(self._builder, value, self._dtype)
+    def hold(self, value: ir.Value) -> SimdValue:
+        return SimdValue(self._builder, value, self._dtype)
 
-    def broadcast(self, address: Word, offset: Word | None = None) -> Lanes:
+    def broadcast(self, address: Word, offset: Word | None = None) -> SimdValue:
         element = self._builder.load(at(self._builder, address, self._type.element, offset))
         return self.hold(splat(self._builder, element, self._type.count))
 
-    def load(self, address: Word, offset: Word | None = None) -> Lanes:
+    def load(self, address: Word, offset: Word | None = None) -> SimdValue:
         pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
             return self.hold(self._builder.load(pointer, align=1))
@@ -39,20 +39,25 @@ class Registers:
             self._masked("load", self._type, pointer, I32(1), self._mask, self._type(None))
         )
 
-    def store(self, x: Lanes, address: Word, offset: Word | None = None) -> None:
+    def store(self, x: SimdValue, address: Word, offset: Word | None = None) -> None:
         pointer = at(self._builder, address, self._type, offset)
         if self._mask is None:
             self._builder.store(x.value, pointer, align=1)
         else:
             self._masked("store", ir.VoidType(), x.value, pointer, I32(1), self._mask)
 
-    def limits(self, address: Word) -> tuple[Lanes, Lanes]:
+    def limits(self, address: Word) -> tuple[SimdValue, SimdValue]:
         return self.broadcast(address), self.broadcast(address, I64(self._dtype.itemsize))
 
     def finish(
-        self, total: Lanes, limits: tuple[Lanes, Lanes], residual: Word, out: Word, offset: Word
+        self,
+        total: SimdValue,
+        limits: tuple[SimdValue, SimdValue],
+        residual: Word,
+        out: Word,
+        offset: Word,
     ) -> None:
-        """Adds the residual and stores the sum, held within `limits`. A NaN stays one."""
+        """Adds the residual to `total`, clamps it to `limits` and stores it. A NaN stays NaN."""
         total += self.load(residual, offset)
         self.store(total.at_least(limits[0]).at_most(limits[1]), out, offset)
 
@@ -63,7 +68,7 @@ class Registers:
 
 @primitive(lambda tile, *_: tile)
 def repeat_row(builder: ir.IRBuilder, tile: Tile, address: Word) -> ir.Value:
-    """A tile like `tile`, each of whose rows is the one at `address`."""
+    """Returns a tile of the type of `tile`, with the row at `address` in each of its rows."""
     registers, result = Registers(builder, tile.type.element), tile.value
     for vector in range(tile.type.vectors):
         value = registers.load(address, I64(vector * VECTOR_BYTES)).value
@@ -85,7 +90,7 @@ def finish_tile(
     out: Word,
     down: Word,
 ) -> None:
-    """Finishes the first `height` rows, and if `is_partial`, only `columns` of each."""
+    """Stores `height` rows of a tile by `Registers.finish`; if `is_partial`, `columns` of each."""
     kind = tile.type
     counts = (builder.sub(columns, I64(n * kind.register.count)) for n in range(kind.vectors))
     movers = [Registers(builder, kind.element, count if is_partial else None) for count in counts]

@@ -1,4 +1,4 @@
-"""The one driver of matrix products, convolutions and products with narrow weights.
+"""The one driver of matmuls, convolutions and quantised matmuls.
 
 It walks blocks of rows and panels of weights. A function for the weights' format sums each panel.
 The left matrix is never made: an element's address is the start of its row plus its offset in any
@@ -7,9 +7,8 @@ row. Both come from small tables, so every rank, step, dilation and layout takes
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, row, stack_bytes, words
 from ..layouts.arguments import (
@@ -26,7 +25,7 @@ from .tiles import VECTOR_BYTES
 _WALKS, _WALK_BYTES, _CALL_BYTES = PRODUCT.itemsize, WALK.itemsize, PANEL_CALL.itemsize
 _START_BYTES, _OFFSET_BYTES = MOST_BLOCK_ROWS * WORD, MOST_RUNS * WORD
 _SUMS_BYTES = MOST_BLOCK_ROWS * MOST_FILTER_VECTORS * VECTOR_BYTES
-# The sums of several panels wait for one call of the epilogue while they fit the first-level cache.
+# Several panels' sums are buffered for one call of the epilogue, as long as they fit L1.
 _WAITING_BYTES = min(24 << 10, _SUMS_BYTES)
 
 
@@ -88,7 +87,7 @@ def multiply(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def apply_epilogue(args: Any, block: int, top: int, bottom: int, left: int, right: int) -> None:
+def apply_epilogue(args: Record, block: int, top: int, bottom: int, left: int, right: int) -> None:
     """Applies the op's epilogue, if it has one, to some rows and columns of its result."""
     if args.flat and right - left == args.channels:
         bottom, right = top + 1, (bottom - top) * args.channels
@@ -98,7 +97,7 @@ def apply_epilogue(args: Any, block: int, top: int, bottom: int, left: int, righ
 
 @njit
 def batch_offsets(axes: int, rank: int, matrix: int) -> tuple[int, int]:
-    """How far into its two operands one product of a batch of `MATMUL_AXIS` starts."""
+    """Returns both operands' byte offsets for one matrix of a batch, given its `MATMUL_AXIS`."""
     a = b = 0
     for position in range(rank - 1, -1, -1):
         axis = row(MATMUL_AXIS, axes, position)
@@ -108,8 +107,8 @@ def batch_offsets(axes: int, rank: int, matrix: int) -> tuple[int, int]:
 
 
 @njit
-def list_runs(panel: Any, first: int, count: int) -> None:
-    """Has a `PANEL_CALL`'s `offsets` list the runs of a row from `first`, unless they do."""
+def list_runs(panel: Record, first: int, count: int) -> None:
+    """Fills a `PANEL_CALL`'s `offsets` with a row's runs from `first`, unless they are there."""
     args = row(PRODUCT, panel.product, 0)
     if panel.tabled != first:
         walks = panel.product + _WALKS + args.row_rank * _WALK_BYTES
@@ -119,7 +118,7 @@ def list_runs(panel: Any, first: int, count: int) -> None:
 
 @njit
 def count_off(table: int, walks: int, rank: int, first: int, count: int) -> None:
-    """Lists the offsets of `count` consecutive positions of a nest of `WALK`s."""
+    """Writes to `table` the offsets of `count` consecutive positions in a nest of `WALK` axes."""
     last, done = row(WALK, walks, rank - 1), 0
     stride, line, column = last.stride, first // last.size, first % last.size
     while done < count:

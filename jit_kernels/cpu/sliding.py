@@ -6,18 +6,17 @@ The strip's windows overlap, so a row of them is unrolled, and each pixel is loa
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from ..compiler import functions, simd
+from ..compiler.aliases import Compiled, Kernel
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I64, Word, primitive, row, stack_bytes
-from ..compiler.lanes import Lanes, shuffle
+from ..compiler.lanes import SimdValue, shuffle
 from ..layouts.arguments import SLIDE, SLIDE_AXIS
 from .finishing import Registers, finish_tile, repeat_row
-from .matmul import Kernel
 from .product import apply_epilogue
 from .tiles import TILE_ROWS, VECTOR_BYTES, Tile, zero_tile
 
@@ -25,7 +24,7 @@ _AXES = SLIDE.itemsize
 
 
 def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
-    """`function` is "multiply_add", "add" or "maximum".
+    """Returns a sliding-window kernel, whose `function` is "multiply_add", "add" or "maximum".
 
     Each channel reads the `group` of channels that it is in, by shuffles within a vector.
     `unrolling` fixes the window, the step and the dilation along a row. Without it, one kernel
@@ -73,8 +72,11 @@ def slide(dtype: str, function: str, group: int = 1, *unrolling: int) -> Kernel:
 
 def _strips(
     dtype: str, function: str, group: int, unrolling: tuple[int, ...], at_edge: int, is_partial: int
-) -> Any:
-    """Goes down the image, so that the rows which strips share stay in the first-level cache."""
+) -> Compiled:
+    """Returns a compiled function that computes one vertical strip of the result.
+
+    It goes down the image, so that the rows which windows share stay in L1.
+    """
     size, is_unrolled = np.dtype(dtype).itemsize, bool(unrolling)
     (taps, step, dilation), tap_bytes = unrolling or (1, 1, 1), group * VECTOR_BYTES
 
@@ -139,12 +141,12 @@ def _add_taps(
     length: Word,
     padding: Word,
 ) -> ir.Value:
-    """Takes `taps` pixels of one row into each window. Those start `step * pitch` apart."""
+    """Accumulates `taps` pixels of one row into each window. Windows are `step * pitch` apart."""
     whole = Registers(builder, tile.type.element)
     some = Registers(builder, tile.type.element, count) if is_partial else whole
 
     @functools.cache
-    def pixel(distance: int) -> Lanes:
+    def pixel(distance: int) -> SimdValue:
         column = builder.add(first, builder.mul(pitch, I64(distance)))
         address = builder.add(source, builder.mul(column, stride))
         if at_edge:
@@ -152,8 +154,8 @@ def _add_taps(
         return some.load(address)
 
     @functools.cache
-    def member(distance: int, k: int) -> Lanes:
-        """A pixel with channel `k` of each group in all lanes of that group."""
+    def member(distance: int, k: int) -> SimdValue:
+        """Returns a pixel with channel `k` of each group broadcast to that group's lanes."""
         x = pixel(distance)
         order = [lane - lane % group + k for lane in range(x.count)]
         return x.with_value(shuffle(builder, x.value, x.value, order))

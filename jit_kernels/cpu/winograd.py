@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import I32, I64, Word, atomic_store, primitive, row, words
-from ..compiler.lanes import Lanes
+from ..compiler.lanes import SimdValue
 from ..layouts.arguments import WINOGRAD_IN, WINOGRAD_OUT, WINOGRAD_SIDE
 from .finishing import Registers
 from .product import apply_epilogue
@@ -25,13 +25,13 @@ from .tiles import VECTOR_BYTES, register_of
 
 _FLOAT = np.dtype(np.float32)
 _SIZE, _SIDE, _WIDE = _FLOAT.itemsize, WINOGRAD_SIDE, WINOGRAD_SIDE + 2
-# Each result has a rounding error in proportion to its whole square. A window that is weaker than
-# that by this factor is still right to about four digits.
+# Each result has a rounding error in proportion to its whole input tile. A window that is weaker
+# than the tile by this factor is still right to about four digits.
 _MOST_CONTRAST = 128
 # Each window of a square holds one of these pixels.
 _WITNESSES = (1, 1), (1, 3), (3, 1), (3, 3)
 
-_Line = Sequence[Lanes]
+_Line = Sequence[SimdValue]
 
 
 def _forward(d: _Line) -> _Line:
@@ -48,9 +48,9 @@ def _backward(m: _Line) -> _Line:
 
 
 def _columns_transformed(
-    transform: Callable[[_Line], _Line], load: Callable[[int, int], Lanes]
+    transform: Callable[[_Line], _Line], load: Callable[[int, int], SimdValue]
 ) -> list[_Line]:
-    """The rows of a square whose columns are transformed."""
+    """Loads a tile, transforms each of its columns, and returns its rows."""
     lines = range(_WIDE)
     columns = [transform([load(i, j) for i in lines]) for j in lines]
     return list(zip(*columns, strict=True))
@@ -68,7 +68,10 @@ def _grid(
 def _square_in(
     builder: ir.IRBuilder, spectrum: Word, source: Word, down: Word, step: Word
 ) -> ir.Value:
-    """Transforms all channels. Returns whether a few pixels show that the square `_is_even`."""
+    """Transforms all channels of an input tile.
+
+    Returns True if the `_WITNESSES` alone prove that the tile `_is_even`.
+    """
     registers = Registers(builder, _FLOAT)
     pixel = _grid(builder, source, down, step)
     target = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
@@ -76,7 +79,7 @@ def _square_in(
     others = [_Energy(builder) for _ in range(3)]  # several, so that the sums overlap
     with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
 
-        def load(i: int, j: int) -> Lanes:
+        def load(i: int, j: int) -> SimdValue:
             x = registers.load(pixel(i, j), offset)
             witnesses.get((i, j), others[i % len(others)]).add(x)
             return x
@@ -98,22 +101,22 @@ class _Energy:
         self._builder = builder
         self._sum = cgutils.alloca_once_value(builder, register_of(_FLOAT)(None))
 
-    def add(self, x: Lanes) -> None:
+    def add(self, x: SimdValue) -> None:
         self._builder.store(x.times_plus(x, self.lanes()).value, self._sum)
 
-    def lanes(self) -> Lanes:
-        return Lanes(self._builder, self._builder.load(self._sum), _FLOAT)
+    def lanes(self) -> SimdValue:
+        return SimdValue(self._builder, self._builder.load(self._sum), _FLOAT)
 
 
-def _total(*energies: _Energy) -> Lanes:
-    """As one lane."""
+def _total(*energies: _Energy) -> SimdValue:
+    """Returns the sum of all lanes of `energies`, in one lane."""
     first, *rest = (energy.lanes() for energy in energies)
     return sum(rest, first).joined(operator.add)
 
 
 @primitive(types.float32)
 def _energy(builder: ir.IRBuilder, source: Word, down: Word, step: Word, side: int) -> ir.Value:
-    """The sum of squares of `side` by `side` pixels."""
+    """Returns the sum of squares of `side` by `side` pixels."""
     registers, pixel = Registers(builder, _FLOAT), _grid(builder, source, down, step)
     lines = [_Energy(builder) for _ in range(side)]
     with cgutils.for_range_slice(builder, I64(0), step, I64(VECTOR_BYTES)) as (offset, _):
@@ -124,7 +127,10 @@ def _energy(builder: ir.IRBuilder, source: Word, down: Word, step: Word, side: i
 
 @njit
 def _is_even(source: int, down: int, step: int, rows: int, columns: int) -> bool:
-    """Whether a square is finite, and none of its first `rows` by `columns` windows is too weak."""
+    """Returns whether Winograd's method is accurate for an input tile.
+
+    The tile must be finite, and none of its first `rows` by `columns` windows too weak beside it.
+    """
     total = _energy(source, down, step, _WIDE)
     for i in range(rows):
         for j in range(columns):
@@ -163,7 +169,7 @@ def _square_out(
     residual_step: Word,
     out: Word,
 ) -> None:
-    """Finishes the first `rows` by `columns` pixels of a square in an image `width` across."""
+    """Transforms and stores `rows` by `columns` pixels of an output tile, in rows of `width`."""
     registers = Registers(builder, _FLOAT)
     source = _grid(builder, spectrum, builder.mul(step, I64(_WIDE)), step)
     lines = _columns_transformed(_backward, lambda i, j: registers.load(source(i, j)))

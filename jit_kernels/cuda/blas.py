@@ -1,10 +1,11 @@
-"""Matrix products through cuBLASLt. Each function returns a status."""
+"""Matmuls through cuBLASLt. Each function returns a status."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ...base.abi import GPU_ALIGNMENT, WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import (
     call_in,
@@ -32,8 +33,11 @@ _INT = 4
 
 @njit
 def select(product_at: int) -> tuple[int, bool]:
-    """Points the product at the choice for its sizes and addresses, or in place of the oldest at a
-    new one. Gives a status, and whether that has a new algorithm."""
+    """Points a matmul at the cached algorithm for its sizes and alignments.
+
+    On a miss it asks cuBLASLt, and replaces the oldest entry. Returns a status, and whether the
+    algorithm is new.
+    """
     product, status, is_new = row(PRODUCT, product_at, 0), 0, True
     oldest, latest = product.choices, 0
     for number in range(GRAPH_CAPACITY):
@@ -78,8 +82,8 @@ def _choose(product_at: int) -> int:
 
 
 @njit
-def multiply(product: Any, stream: int) -> int:
-    """With the algorithm that `select` has found."""
+def multiply(product: Record, stream: int) -> int:
+    """Enqueues a matmul on `stream`, with the algorithm that `select` has found."""
     made, one, zero = stack_bytes(_DESCRIPTORS), stack_bytes(WORD), stack_bytes(WORD)
     words(zero)[0] = 0
     if product.scale_type == nvidia.CUDA_R_64F:
@@ -98,21 +102,21 @@ def multiply(product: Any, stream: int) -> int:
 
 
 def probe(product_at: int, stream: int) -> int:
-    """A product outside any segment. It does nothing if there is no algorithm."""
+    """Runs one matmul outside any segment, or does nothing if cuBLASLt has no algorithm."""
     product, status = row(PRODUCT, product_at, 0), _choose(product_at)
     return multiply(product, stream) if row(CHOICE, product.choice, 0).is_found else status
 
 
 @njit
-def _alignments(product: Any) -> tuple[int, int, int]:
-    """The library takes the bias to be as aligned as the result."""
+def _alignments(product: Record) -> tuple[int, int, int]:
+    """Returns the alignments of A, B and D. cuBLASLt assumes that the bias is aligned as D is."""
     a, b = product.a | GPU_ALIGNMENT, product.b | GPU_ALIGNMENT
     d = product.d | product.bias | GPU_ALIGNMENT
     return a & -a, b & -b, d & -d
 
 
 @njit
-def _describe(product: Any, made: int) -> int:
+def _describe(product: Record, made: int) -> int:
     clear_bytes(made, _DESCRIPTORS)
     library, m, n, k = product.library, product.m, product.n, product.k
     status = call_in(
@@ -146,7 +150,7 @@ def _describe(product: Any, made: int) -> int:
 
 
 @njit
-def _prefer(product: Any, choice: Any, made: int) -> int:
+def _prefer(product: Record, choice: Record, made: int) -> int:
     library, setter = product.library, Blas.cublasLtMatmulPreferenceSetAttribute
     status = call_in(library, Blas.cublasLtMatmulPreferenceCreate, made + _PREFERENCE * WORD)
     # The other ways to split the inner axis add partial sums in 16 bits, or in any order.

@@ -1,11 +1,9 @@
-"""What a warm call with device arrays enters: a built-in function of Python, compiled by Numba.
+"""The entry point of a warm call with device arrays: a Python built-in, compiled by Numba.
 
 It puts NumPy stand-ins in place of the arrays, and enters `runtime/entry.py` with those.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from ...base.abi import (
     FRAME,
@@ -20,6 +18,7 @@ from ...base.abi import (
     Status,
     columns,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, clear_bytes, row, stack_bytes, words
 from ..layouts.nvidia import CU_STREAM_LEGACY
@@ -33,7 +32,7 @@ from .submission import pop, push
 _take, _order, _hold = njit(lanes.take), njit(lanes.order), njit(lanes.hold)
 
 _MOST_ARRAYS = 1024
-#: One call's objects. It owns those from `held` on.
+#: The state of one call. It owns the Python objects in the columns from `held` on.
 _CALL = columns(
     *("dispatch", "runtime", "lane", "chosen", "streams", "stream_count", "like", "library"),
     *("ordinal", "held", "key", "inputs", "out", "route", "result"),
@@ -44,7 +43,10 @@ _SIGNATURE, _LANES = 0, 1  # Of a route.
 
 
 def enter(self: int, argv: int, argc: int) -> int:
-    """`enter(inputs, out, stream)`. Returns the result, or a list if Python must make the call."""
+    """Implements `enter(inputs, out, stream)`.
+
+    Returns the result, or a list if Python must make the call.
+    """
     call_at = stack_bytes(_CALL_BYTES)
     clear_bytes(call_at, _CALL_BYTES)
     this = row(_CALL, call_at, 0)
@@ -74,8 +76,8 @@ def enter(self: int, argv: int, argc: int) -> int:
 
 
 @njit
-def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
-    """Makes the stand-ins, and finds the route for their devices."""
+def _read_arguments(this: Record, inputs: int, out: int, stream: int) -> bool:
+    """Makes the stand-ins and finds the route for their devices. Returns whether there is one."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     is_tuple = row(py.OBJECT, out, 0).type == runtime.tuple_type
     form = py.tuple_size(out) if is_tuple else NO_OUT if out == runtime.none else ONE_OUT
@@ -107,8 +109,8 @@ def _read_arguments(this: Any, inputs: int, out: int, stream: int) -> bool:
 
 
 @njit
-def _read(this: Any, item: int) -> tuple[int, int]:
-    """A new reference to the item or to its stand-in, or 0; and the ordinal of its GPU."""
+def _read(this: Record, item: int) -> tuple[int, int]:
+    """Returns a new reference to the item or its stand-in (0 on failure), and its GPU's ordinal."""
     runtime, dispatch = row(RUNTIME, this.runtime, 0), row(DISPATCH, this.dispatch, 0)
     library = py.item(dispatch.libraries, row(py.OBJECT, item, 0).type)
     py.decref(library)  # The table keeps it.
@@ -129,8 +131,8 @@ def _read(this: Any, item: int) -> tuple[int, int]:
 
 
 @njit
-def _run(this: Any, inputs: int, out: int) -> bool:
-    """Says whether the call is made. If not, it has failed or started nothing."""
+def _run(this: Record, inputs: int, out: int) -> bool:
+    """Submits the call. Returns False if it has failed, or has started nothing."""
     runtime, lane = row(RUNTIME, this.runtime, 0), row(LANE, this.lane, 0)
     frame = row(FRAME, row(py.ARRAY, lane.frame, 0).address, 0)
     py.decref(_enter_frame(this, runtime.none, Request.BIND_ONLY.value | Request.VALIDATED.value))
@@ -167,7 +169,7 @@ def _run(this: Any, inputs: int, out: int) -> bool:
 
 
 @njit
-def _enter_frame(this: Any, out: int, request: int) -> int:
+def _enter_frame(this: Record, out: int, request: int) -> int:
     frame, argv = row(LANE, this.lane, 0).frame, stack_bytes(_ARGV_BYTES)
     row(FRAME, row(py.ARRAY, frame, 0).address, 0).request = request
     words(argv)[0], words(argv)[1] = this.inputs, out
@@ -176,8 +178,11 @@ def _enter_frame(this: Any, out: int, request: int) -> int:
 
 
 @njit
-def _finish(lane: Any, status: int) -> bool:
-    """Has Python replay to the end, or raise the error for a status."""
+def _finish(lane: Record, status: int) -> bool:
+    """Lets Python replay to the end, or raise the error for `status`.
+
+    Returns False if it raised.
+    """
     number = py.new_int(status)
     answer = py.call_with(lane.finish, number) if number else 0
     py.decref(number)
@@ -186,8 +191,8 @@ def _finish(lane: Any, status: int) -> bool:
 
 
 @njit
-def _new_result(this: Any, instance: Any, inputs: int) -> bool:
-    """Has the library of the first device array make the outputs, whose stand-ins become `out`."""
+def _new_result(this: Record, instance: Record, inputs: int) -> bool:
+    """Allocates the outputs with the first device array's library. Their stand-ins become `out`."""
     plan = row(PLAN, instance.plan, 0)
     py.decref(this.out)
     this.out, this.result = py.tuple_new(plan.output_count), py.tuple_new(plan.output_count)
@@ -217,7 +222,7 @@ def _new_result(this: Any, instance: Any, inputs: int) -> bool:
 
 
 @njit
-def _new_array(this: Any, instance: Any, parameter: Any) -> int:
+def _new_array(this: Record, instance: Record, parameter: Record) -> int:
     registers = words(row(SECTION_STATE, instance.sections, 0).bind + REGISTERS)
     shape = py.tuple_new(parameter.rank)
     for axis in range(parameter.rank if shape else 0):

@@ -7,10 +7,10 @@ every `side`-th row and column of it in registers.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
+from ..compiler.aliases import Compiled, DeviceJit, GpuPrimitives, LocalArray, Record
 from ..compiler.narrow import held_as
 from ..layouts.gpu import ATTENTION_MATRICES, MICRO_TILE
 from .cooperative import reducer
@@ -26,14 +26,14 @@ def _slab_depth(side: int) -> int:
     return min(_MOST_SLAB, side * MICRO_TILE)
 
 
-def _filler(simd: Any, device: Any, dtype: str, side: int, micro: int) -> Any:
+def _filler(simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, micro: int) -> Compiled:
     width, slab_depth, size = side * micro, _slab_depth(side), np.dtype(dtype).itemsize
 
     @device
     def fill(
-        slab: Any, lane: int, address: int, count: int, stride: int, depth: int, step: int
+        slab: LocalArray, lane: int, address: int, count: int, stride: int, depth: int, step: int
     ) -> None:
-        """With zeros beyond `count` and `depth`. Neighbouring threads read neighbouring bytes."""
+        """Fills a slab in shared memory by coalesced loads, with zeros past `count` and `depth`."""
         for item in range(lane, slab_depth * width, side * side):
             k, column = item // width, item % width
             if step == size:
@@ -46,12 +46,19 @@ def _filler(simd: Any, device: Any, dtype: str, side: int, micro: int) -> Any:
     return fill
 
 
-def _accumulator(simd: Any, device: Any, side: int, down: int, across: int) -> Any:
+def _accumulator(
+    simd: GpuPrimitives, device: DeviceJit, side: int, down: int, across: int
+) -> Compiled:
     slab_depth = _slab_depth(side)
 
     @device
-    def accumulate(sums: Any, left: Any, first: int, right: Any, y: int, x: int) -> None:
-        """`left` is read from its row `first`. The slabs may be filled again afterwards."""
+    def accumulate(
+        sums: LocalArray, left: LocalArray, first: int, right: LocalArray, y: int, x: int
+    ) -> None:
+        """Adds the product of two slabs to `sums`, reading `left` from its row `first`.
+
+        It ends with a barrier, so the slabs may be filled again afterwards.
+        """
         simd.cuda.syncthreads()
         for k in range(slab_depth):
             for i in range(down):
@@ -63,7 +70,9 @@ def _accumulator(simd: Any, device: Any, side: int, down: int, across: int) -> A
     return accumulate
 
 
-def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> Any:
+def _tile_product(
+    simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, down: int
+) -> Compiled:
     fill_left = _filler(simd, device, dtype, side, down)
     fill_right = _filler(simd, device, dtype, side, MICRO_TILE)
     accumulate = _accumulator(simd, device, side, down, MICRO_TILE)
@@ -72,8 +81,14 @@ def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> A
     left_shape, right_shape = (slab_depth, side * down + 1), (slab_depth, side * MICRO_TILE + 1)
 
     @device
-    def multiply(sums: Any, lane: int, depth: int, a: Any, b: Any) -> None:
-        """An operand is its tile's address, its rows or columns and their stride, and its step."""
+    def multiply(
+        sums: LocalArray, lane: int, depth: int, a: tuple[int, ...], b: tuple[int, ...]
+    ) -> None:
+        """Computes one tile of `a @ b` into `sums`.
+
+        An operand is its tile's address, its count of rows or columns, their stride, and its stride
+        along the inner axis.
+        """
         left = simd.cuda.shared.array(left_shape, element)
         right = simd.cuda.shared.array(right_shape, element)
         for i in range(down):
@@ -87,9 +102,9 @@ def _tile_product(simd: Any, device: Any, dtype: str, side: int, down: int) -> A
     return multiply
 
 
-def _locator(device: Any, words: int) -> Any:
+def _locator(device: DeviceJit, words: int) -> Compiled:
     @device
-    def offset_of(axes: Any, matrix: int, operand: int) -> int:
+    def offset_of(axes: tuple[int, ...], matrix: int, operand: int) -> int:
         offset = 0
         for axis in range(len(axes) - words, -1, -words):
             offset += matrix % axes[axis] * axes[axis + 1 + operand]
@@ -99,13 +114,19 @@ def _locator(device: Any, words: int) -> Any:
     return offset_of
 
 
-def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
-    """`finish(args, total, row, column)` stores an element. Rows count through all matrices."""
+def matmul(simd: GpuPrimitives, device: DeviceJit, dtype: str, side: int, finish: Compiled) -> Body:
+    """Returns the body of the tiled matmul.
+
+    `finish(args, total, row, column)` stores one element. Rows are numbered through all matrices of
+    the batch.
+    """
     multiply = _tile_product(simd, device, dtype, side, MICRO_TILE)
     offset_of, element = _locator(device, _MATMUL_AXIS), held_as(np.dtype(dtype)).type
     tile, shape = side * MICRO_TILE, (MICRO_TILE, MICRO_TILE)
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, axes: tuple[int, ...]
+    ) -> None:
         sums = simd.cuda.local.array(shape, element)
         down, across = (args.rows + tile - 1) // tile, (args.columns + tile - 1) // tile
         for index in range(block, args.matrices * down * across, blocks):
@@ -126,11 +147,17 @@ def matmul(simd: Any, device: Any, dtype: str, side: int, finish: Any) -> Body:
 
 
 def attention(
-    simd: Any, device: Any, dtype: str, stored: str, side: int, down: int, across: int
+    simd: GpuPrimitives,
+    device: DeviceJit,
+    dtype: str,
+    stored: str,
+    side: int,
+    down: int,
+    across: int,
 ) -> Body:
-    """A thread has `down` queries and `across` columns of the result.
+    """Returns the body of fused attention, with an online softmax over tiles of keys.
 
-    The keys come a tile at a time. What has been summed is rescaled when a query's peak rises.
+    Each thread holds `down` queries and `across` columns of the result.
     """
     multiply = _tile_product(simd, device, dtype, side, down)
     offset_of = _locator(device, _ATTENTION_AXIS)
@@ -143,8 +170,11 @@ def attention(
     scores_shape, sums_shape = (down, MICRO_TILE), (down, across)
 
     @device
-    def peak_of(args: Any, scores: Any, i: int, mask: int, row: int, first: int) -> Any:
-        """Scales and masks a row's scores, whose keys are every `side`-th from `first`."""
+    def peak_of(args: Record, scores: LocalArray, i: int, mask: int, row: int, first: int) -> float:
+        """Scales and masks a row's scores, and returns their maximum.
+
+        Their keys are every `side`-th from `first`.
+        """
         peak = simd.cast(dtype, -math.inf)
         for j in range(MICRO_TILE):
             key, score = first + j * side, simd.cast(dtype, -math.inf)
@@ -154,7 +184,9 @@ def attention(
             scores[i, j], peak = score, simd.maximum(peak, score)
         return peak
 
-    def body(block: int, blocks: int, lane: int, lanes: int, args: Any, axes: Any) -> None:
+    def body(
+        block: int, blocks: int, lane: int, lanes: int, args: Record, axes: tuple[int, ...]
+    ) -> None:
         weights = simd.cuda.shared.array(weights_shape, element)
         slab = simd.cuda.shared.array(slab_shape, element)
         scores = simd.cuda.local.array(scores_shape, element)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import WORD
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call_in, field, move_bytes, row, stack_bytes, words
 from ..layouts.nvidia import DriverFunction as Driver
@@ -38,7 +37,7 @@ def pop(driver: int) -> None:
 
 
 def segment(block: int, begin: int, end: int) -> int:
-    """`begin` is 0, or after a failure the offset at which it has `stopped`."""
+    """Submits a segment. `begin` is 0, or for a retry the offset at which it `stopped`."""
     head = row(SEGMENT, block, 0)
     gpu, cache = row(GPU, head.gpu, 0), row(GRAPH_CACHE, head.cache, 0)
     cache.stopped = begin
@@ -50,7 +49,7 @@ def segment(block: int, begin: int, end: int) -> int:
 
 
 @njit
-def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
+def _submit(gpu: Record, cache_at: int, commands: int, size: int) -> int:
     cache = row(GRAPH_CACHE, cache_at, 0)
     status, count, is_cold = _prepare(gpu, commands, size)
     if status:
@@ -69,7 +68,7 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
             cache.stopped = at - commands
             return status
         at = following(at)
-    # Other sizes get their graph when they come again, since they may never do.
+    # Later topologies get a graph only when they come a second time, since they may never do.
     if count > MOST_DIRECT and not cache.has_built:
         entry = graphs.entry_for(gpu, cache_at, commands, size)
         graphs.update(gpu, entry, commands, size)  # If it fails, the next call reports that.
@@ -77,10 +76,11 @@ def _submit(gpu: Any, cache_at: int, commands: int, size: int) -> int:
 
 
 @njit
-def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
-    """Gives a status, the count of commands with work, and whether one must run outside a capture.
+def _prepare(gpu: Record, commands: int, size: int) -> tuple[int, int, bool]:
+    """Chooses the matmuls' algorithms, and counts the commands that have work.
 
-    That is a product with a new algorithm, which cuBLASLt may have to load.
+    Returns a status, that count, and whether an algorithm is new. cuBLASLt may have to load a new
+    one, so it must first run outside a capture.
     """
     at, status, count, is_cold = commands, 0, 0, False
     while at < commands + size and not status:
@@ -98,7 +98,7 @@ def _prepare(gpu: Any, commands: int, size: int) -> tuple[int, int, bool]:
 
 @njit
 def _fetched(block: int) -> int:
-    """The address of a segment's commands, with the bytes that they take from the host."""
+    """Copies by-value parameters from the host into a segment's commands; returns their address."""
     head = row(SEGMENT, block, 0)
     commands = block + _SEGMENT + head.fetches * _FETCH
     for index in range(head.fetches):

@@ -1,4 +1,4 @@
-"""The one place that asks numba-cuda for anything: a Python function's code, with no driver."""
+"""Compiles Python functions to PTX and cubins with numba-cuda, without a driver."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from .cooperative import kernel_of, with_windows
 _FORWARDED_OPTIONS = "fastmath", "lineinfo", "opt", "launch_bounds"
 
 
-class Program(NamedTuple):
-    """A kernel's PTX, and that of what it calls."""
+class PtxProgram(NamedTuple):
+    """A kernel's PTX, with the PTX of the functions that it calls."""
 
     parts: Sequence[str]
     most_registers: int | None = None
@@ -42,7 +42,10 @@ class Program(NamedTuple):
         )
 
     def cubin(self, capability: tuple[int, int]) -> bytes:
-        """Unlike the driver, the linker says what is wrong, such as a symbol that is missing."""
+        """Links the cubin.
+
+        Unlike the driver, the linker says what is wrong, as a missing symbol.
+        """
         return bytes(self.linker(capability).link("cubin").code)
 
 
@@ -52,8 +55,8 @@ def built_in(
     rest: int,
     windows: Sequence[Window],
     capability: tuple[int, int],
-) -> Program:
-    """A kernel whose parameters are the words `names`, and then `rest` more."""
+) -> PtxProgram:
+    """Compiles a built-in kernel whose parameters are the words `names`, and then `rest` more."""
     head = types.NamedUniTuple(types.int64, len(names), collections.namedtuple("Arguments", names))
     parameters = [head, types.UniTuple(types.int64, rest)]
     with _offline(capability):
@@ -66,18 +69,20 @@ def built_in(
             parameters += [types.UniTuple(types.int64, n) for n in (2 * len(windows), words)]
         else:
             kernel = kernel_of(device(make_body(primitives, device)))
-        return Program(_ptx(kernel, parameters, capability, launch_bounds=THREADS))
+        return PtxProgram(_ptx(kernel, parameters, capability, launch_bounds=THREADS))
 
 
-def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, int]) -> Program:
+def user_kernel(kernel: Any, parameters: Sequence[Any], capability: tuple[int, int]) -> PtxProgram:
     given = kernel.targetoptions
     options = {name: value for name, value in given.items() if name in _FORWARDED_OPTIONS}
     if given.get("link"):
-        raise TypeError("link= is not supported")
+        raise TypeError(
+            "cuda.jit(link=...) is not supported; write the linked code as a Numba device function"
+        )
 
-    def compile_(arguments: tuple[Any, ...]) -> Program:
+    def compile_(arguments: tuple[Any, ...]) -> PtxProgram:
         parts = _ptx(kernel.py_func, arguments, capability, **options)
-        return Program(parts, given.get("max_registers"))
+        return PtxProgram(parts, given.get("max_registers"))
 
     strict = tuple(map(stub.parameter_type, parameters))
     with _offline(capability):

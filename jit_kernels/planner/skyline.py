@@ -6,9 +6,8 @@ below both neighbours takes the best buffer that fits it, or if none does, rises
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import BUFFER, PLANNER_JOB
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 from ..layouts.planner import RUN, WAITING
@@ -18,14 +17,14 @@ _WALL = 2**63 - 1
 # A pass that misses the peak of live bytes is made again, with the buffers above it placed sooner.
 # Among many buffers one pass comes close, so passes also end once they have placed so many.
 _MOST_PASSES, _MOST_PLACEMENTS, _BOOST = 16, 8192, 1.3
-# For each end of a run that a buffer meets, which leaves no gap there.
+# The bonus to a buffer's priority for each end of a run that it meets, leaving no gap.
 _FIT_BONUS = 0.5
-# A run compares at most this many, which keeps a pass linear.
+# A run compares at most this many buffers, which keeps a pass linear.
 _MOST_CANDIDATES = 128
 
 
 @njit
-def pack_offsets(job: Any) -> int:
+def pack_offsets(job: Record) -> int:
     """Gives an offset to each buffer of a `PLANNER_JOB` that has a size. Returns the arena's size.
 
     Offsets are sums of sizes, and so share their alignment.
@@ -71,8 +70,8 @@ def run_job(job_at: int) -> int:
 
 
 @njit
-def _fill(job: Any, runs: int, waiting: int) -> int:
-    """One pass. A run is the row at its start."""
+def _fill(job: Record, runs: int, waiting: int) -> int:
+    """Places all buffers once, and returns the arena's size. A run is the row of its start time."""
     sizes, left, total = words(job.sizes), 0, 0
     for index in range(job.count + 1):
         is_waiting = index == job.count or sizes[index] != 0
@@ -116,8 +115,11 @@ def _split(runs: int, start: int, time: int) -> None:
 
 
 @njit
-def _best_within(job: Any, waiting: int, run: Any, start: int, stop: int) -> int:
-    """Of the buffers that start in a run, which are those before `stop`. -1 if none fits."""
+def _best_within(job: Record, waiting: int, run: Record, start: int, stop: int) -> int:
+    """Returns the best waiting buffer that fits within `run`, or -1.
+
+    The buffers that start in the run are those before `stop`.
+    """
     chosen, highest, seen = -1, 0.0, 0
     index = _next_waiting(waiting, run.first)
     while index < stop and seen < _MOST_CANDIDATES:
@@ -133,7 +135,7 @@ def _best_within(job: Any, waiting: int, run: Any, start: int, stop: int) -> int
 
 @njit
 def _next_waiting(waiting: int, index: int) -> int:
-    """The first buffer from `index` on that is not yet placed. Each search halves the way there."""
+    """Returns the first unplaced buffer from `index` on, with path halving as in union-find."""
     while row(WAITING, waiting, index).next != index:
         link = row(WAITING, waiting, index)
         link.next = row(WAITING, waiting, link.next).next

@@ -1,8 +1,6 @@
-"""The one function that a warm call enters: a built-in function of Python, compiled by Numba."""
+"""The entry point of a warm call: a Python built-in function, compiled by Numba."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from ...base.abi import (
     ARGUMENT,
@@ -20,6 +18,7 @@ from ...base.abi import (
     Request,
     Status,
 )
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import call, field, row, stack_bytes, words
 from . import cpython as py
@@ -30,7 +29,7 @@ _SHAPE_BYTES = 64 * WORD  # NumPy's highest rank
 
 
 def enter(self: int, argv: int, argc: int) -> int:
-    """`enter(inputs, out, signature)`, bound to the array that holds its frame.
+    """Implements `enter(inputs, out, signature)`, bound to the array that holds its frame.
 
     Returns the result. If there is more to do it returns a list instead, which holds the result
     if tasks have started, and the frame's status says what. A second item, None, says that the run
@@ -110,7 +109,7 @@ def enter(self: int, argv: int, argc: int) -> int:
 
 
 @njit
-def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
+def _bind(frame_at: int, inputs: int, out: int, request: int) -> int:
     """Takes the arguments into the frame's instance and binds it. Returns a `Status`."""
     frame = row(FRAME, frame_at, 0)
     runtime, instance = row(RUNTIME, frame.runtime, 0), row(INSTANCE, frame.instance, 0)
@@ -180,7 +179,7 @@ def _bind(frame_at: int, inputs: int, out: int, request: int) -> Any:
 
 
 @njit
-def _new_result(runtime: Any, instance: Any, inputs: int) -> int:
+def _new_result(runtime: Record, instance: Record, inputs: int) -> int:
     """Allocates the outputs. Returns a new reference, or 0 with Python's error set."""
     plan = row(PLAN, instance.plan, 0)
     if plan.form == Form.NONE:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...base.abi import BIND, BUFFER, KEY, PATCH, SECTION, SLOT, TASK, WORD, Allocation
+from ..compiler.aliases import Record
 from ..compiler.compiling import njit
 from ..compiler.intrinsics import row, words
 
@@ -12,8 +11,8 @@ REGISTERS = BIND.itemsize
 
 
 @njit
-def holds(section: Any, bind_at: int, variables: int) -> bool:
-    """Whether a bind was made for the present values of the variables."""
+def holds(section: Record, bind_at: int, variables: int) -> bool:
+    """Returns whether a bind was made for the present values of the variables."""
     if not row(BIND, bind_at, 0).valid:
         return False
     for index in range(section.key_count):
@@ -24,8 +23,8 @@ def holds(section: Any, bind_at: int, variables: int) -> bool:
 
 
 @njit
-def resolve(state: Any, instance: Any, frame: Any) -> None:
-    """Writes what holds for every run of a section's bind, and lists what does not."""
+def resolve(state: Record, instance: Record, frame: Record) -> None:
+    """Fills the argument table and task list for a bind, and lists the slots to patch each run."""
     section = row(SECTION, state.section, 0)
     registers = words(state.bind + REGISTERS)
     offsets = words(state.bind + REGISTERS + section.code_size * WORD)

@@ -19,7 +19,7 @@ from thunkline.engine.simulator.driver import SimulatedDriver
 from thunkline.engine.tasks.commands import ByValue, Launch
 from thunkline.graph.numpy_api.ufuncs import FUSED
 from thunkline.graph.ops import FUNCTIONS
-from thunkline.jit_kernels.cuda.toolchain import Program
+from thunkline.jit_kernels.cuda.toolchain import PtxProgram
 
 CAPABILITIES = (8, 0), (9, 0)
 
@@ -120,10 +120,10 @@ def describe(image, table, threads):
 def compile_all(group):
     # The simulated driver only takes the constants here, and describes a real device.
     simulator = SimulatedDriver()
-    offline = driver.Driver(simulator.addresses)
+    offline = driver.CudaDriver(simulator.addresses)
     driver._driver, products.blas_on = lambda: offline, lambda gpu: None
-    images.Function.limits = lambda function: (1024, 48 << 10)
-    images.Function.compile = images.Function.link = lambda *_: Loaded(0)
+    images.GpuKernel.limits = lambda function: (1024, 48 << 10)
+    images.GpuKernel.compile = images.GpuKernel.link = lambda *_: Loaded(0)
     # NVRTC, which compiles what float16 arithmetic calls, asks only whether to warn.
     _program.driver_version = lambda: (13, 0, 0)
     steps = [step for report in reports_of(group) for step in report._schedule.listed_steps()]
@@ -138,7 +138,7 @@ def compile_all(group):
 
 
 def link_without_a_function():
-    Program(
+    PtxProgram(
         [
             """.version 8.0 .target sm_80 .address_size 64
             .extern .func absent();

@@ -6,12 +6,10 @@ across lanes, and keys and values are read where they are, at any strides.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Kernel, Record
 from ...compiler.compiling import njit
 from ...compiler.intrinsics import row, stack_bytes
 from ...compiler.simd import LANES
@@ -27,8 +25,11 @@ _KEYS, _DEPTH = 128, 256
 _SCORES_BYTES, _DEPTH_BYTES = _KEYS * _ROW, _DEPTH * _ROW
 
 
-def attention(dtype: str, stored: str) -> Callable[[int, int, int], int]:
-    """Keys and values are in `stored`. If that is narrow, a batch is widened at a time."""
+def attention(dtype: str, stored: str) -> Kernel:
+    """Returns the attention kernel for many queries, for keys and values of dtype `stored`.
+
+    If that is narrower than `dtype`, they are widened a batch at a time.
+    """
     size = np.dtype(dtype).itemsize
     width, step, copy = _ROW // size, LANES * size, matrix_copy(dtype)
     multiply, visible = _products(dtype), visible_keys(dtype)
@@ -101,7 +102,7 @@ def _as_they_are(
     return matrix, down, across
 
 
-def _widening(dtype: str, stored: str) -> Any:
+def _widening(dtype: str, stored: str) -> Compiled:
     size = np.dtype(dtype).itemsize
 
     @njit
@@ -120,14 +121,14 @@ def _widening(dtype: str, stored: str) -> Any:
     return widen
 
 
-def _products(dtype: str) -> Any:
+def _products(dtype: str) -> Compiled:
     product = tile_product(dtype, TILE_ROWS, QUERY_VECTORS)
 
     @njit
     def multiply(
         out: int, a: int, down: int, across: int, rows: int, b: int, depth: int, adds: bool
     ) -> None:
-        """Of a strided matrix and a scratch one."""
+        """Multiplies the strided matrix `a` by the scratch matrix `b`."""
         for top in range(0, rows, TILE_ROWS):
             tile, source = out + top * _ROW, a + top * down
             product(tile, _ROW, source, down, across, rows - top, b, _ROW, depth, adds, b, 0)
@@ -135,7 +136,7 @@ def _products(dtype: str) -> Any:
     return multiply
 
 
-def _normalisation(dtype: str) -> Any:
+def _normalisation(dtype: str) -> Compiled:
     @njit
     def normalise(sums: int, count: int, totals: int, zeroes_nan: int) -> None:
         total, zero = simd.read(dtype, LANES, totals), simd.filled(dtype, 0)
@@ -147,12 +148,12 @@ def _normalisation(dtype: str) -> Any:
     return normalise
 
 
-def _weights(dtype: str) -> Any:
+def _weights(dtype: str) -> Compiled:
     size, biased = np.dtype(dtype).itemsize, biased_scores(dtype)
 
     @njit
     def weigh(
-        args: Any,
+        args: Record,
         scores: int,
         masks: int,
         per_key: int,

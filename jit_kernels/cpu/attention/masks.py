@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from ...compiler import simd
+from ...compiler.aliases import Compiled, Record, SimdVector
 from ...compiler.compiling import njit
 from ...compiler.simd import LANES
 
-# The exponent of two in a bias that hides a key. Beside one that does not, its weight is exactly 0.
+# A bias below -2**_HIDING_BITS hides its key: beside a visible key, its weight is exactly 0.
 _HIDING_BITS = 100
 
 
 @functools.cache
-def biased_scores(dtype: str) -> Any:
+def biased_scores(dtype: str) -> Compiled:
     @njit
-    def scores(args: Any, products: Any, scale: Any, bias: Any) -> Any:
+    def scores(
+        args: Record, products: SimdVector, scale: SimdVector, bias: SimdVector
+    ) -> SimdVector:
         total, root = (
             simd.multiply_add(products, scale, bias),
             simd.filled(dtype, 1 << _HIDING_BITS // 2),
@@ -33,8 +35,11 @@ def biased_scores(dtype: str) -> Any:
 
 
 @functools.cache
-def visible_keys(dtype: str) -> Any:
-    """A range outside which the mask hides every key from some queries, each of which sees one."""
+def visible_keys(dtype: str) -> Compiled:
+    """Returns a compiled function that finds the range of keys which some queries can see.
+
+    The range is all keys if the mask is strided, or hides every key from one of the queries.
+    """
     size = np.dtype(dtype).itemsize
 
     @njit

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from ...compiler import narrow
 from ...compiler.intrinsics import I64, LINE_BYTES, Word, prefetch
-from ...compiler.lanes import Lanes, shuffle, splat
+from ...compiler.lanes import SimdValue, shuffle, splat
 from ..finishing import Registers
 from ..tiles import VECTOR_BYTES
 
@@ -23,7 +23,7 @@ INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 # The float32 that is this plus a small integer has that integer in its lowest bits.
 _BIAS_BITS = 0x4B000000
 
-Row = list[Lanes]
+Row = list[SimdValue]
 
 
 @contextlib.contextmanager
@@ -38,7 +38,10 @@ def moved(builder: ir.IRBuilder, address: Word, index: Word, stride: int) -> Wor
 
 @dataclass(frozen=True)
 class Panel:
-    """With each row that it reads, it fetches `pace` more bytes from `ahead` in `lines` steps."""
+    """Emits the loads of one panel of quantised weights.
+
+    Each row that it reads also prefetches `pace` more bytes from `ahead`, in `lines` steps.
+    """
 
     builder: ir.IRBuilder
     name: str
@@ -63,11 +66,14 @@ class Panel:
 
     @property
     def block_words(self) -> int:
-        """Those of its levels."""
+        """The count of words that hold the quantised levels of one block."""
         return self.block * self.bits // 32
 
     def first_row(self, block: Word) -> Word:
-        """That of a block's scales. Its levels follow."""
+        """Returns the index of the row that holds a block's scales.
+
+        The block's levels follow it.
+        """
         zeros = self.builder.add(self.builder.udiv(block, I64(4)), I64(1))
         return moved(self.builder, zeros, block, 1 + self.block_words)
 
@@ -83,15 +89,16 @@ class Panel:
         return [(word >> shift) & 0xFF for word in words]
 
     def fours(self, words: Row) -> Iterator[Row]:
-        """Each four levels of some words, as bytes."""
+        """Yields the levels packed in `words`, four at a time, as bytes."""
         mask = ((1 << self.bits) - 1) * 0x01010101
         for shift in range(0, 8, self.bits):
             yield words if self.bits == 8 else [(word >> shift) & mask for word in words]
 
     def widen(self, first: Word, last: Word, take: Callable[[Word, int, Row], None]) -> None:
-        """Hands `take` each row of floats of some blocks, or of some words if there are no blocks.
+        """Dequantises blocks `first` to `last`, or words if the format has no blocks.
 
-        Its number, counted from the first, is the sum of the two other arguments.
+        It calls `take(number, more, row)` for each row of floats, whose index from the first is
+        `number + more`.
         """
         builder, per_word = self.builder, 32 // self.bits
         with counting(builder, first, last) as unit:
@@ -111,17 +118,17 @@ class Panel:
                     row = [(_biased((w >> shift) & mask) - z) * s for w, z, s in columns]
                     take(moved(builder, number, index, per_word), k, row)
 
-    def _halves(self, word: Lanes) -> list[Lanes]:
+    def _halves(self, word: SimdValue) -> list[SimdValue]:
         if self.name == "bfloat16":
             return [x.converted("bitcast", FLOAT32) for x in (word << 16, word & -0x10000)]
         both = self.builder.bitcast(word.value, ir.VectorType(ir.IntType(16), 2 * word.count))
         orders = ([*range(half, 2 * word.count, 2)] for half in (0, 1))
         halves = (shuffle(self.builder, both, both, order) for order in orders)
         return [
-            narrow.from_bits(Lanes(self.builder, x, np.dtype(np.uint16)), narrow.HALF)
+            narrow.from_bits(SimdValue(self.builder, x, np.dtype(np.uint16)), narrow.HALF)
             for x in halves
         ]
 
 
-def _biased(level: Lanes) -> Lanes:
+def _biased(level: SimdValue) -> SimdValue:
     return (level | _BIAS_BITS).converted("bitcast", FLOAT32)

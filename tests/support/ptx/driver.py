@@ -18,9 +18,10 @@ import numpy as np
 from cuda.core import _program
 
 from thunkline.engine.cuda import backend, blas, driver, images
-from thunkline.engine.simulator.driver import Function, SimulatedDriver
+from thunkline.engine.simulator.driver import SimulatedDriver
+from thunkline.engine.simulator.gpus import LoadedKernel
 from thunkline.engine.simulator.objects import DriverFailure, put, read
-from thunkline.jit_kernels.cuda.toolchain import Program
+from thunkline.jit_kernels.cuda.toolchain import PtxProgram
 from thunkline.jit_kernels.layouts.nvidia import MOST_THREADS
 
 from .translation import Translation
@@ -66,12 +67,12 @@ def most_threads(registers):
 
 class PtxDriver(SimulatedDriver):
     def cuModuleLoadData(self, result, image):  # noqa: N802
-        program = Program(*json.loads(ctypes.string_at(image)))
+        program = PtxProgram(*json.loads(ctypes.string_at(image)))
         translation = Translation("\n".join(program.parts))
         limit = translation.most_threads or most_threads(resources(program, (9, 0))["registers"])
         machine()
         kernel = functools.partial(self._prepare, translation, library(translation.source))
-        function = Function(self.device, kernel, translation.static_shared_bytes, limit)
+        function = LoadedKernel(self.device, kernel, translation.static_shared_bytes, limit)
         put(result, self.handles.add(function))
 
     def _prepare(self, translation, code, pointers, grid, block, shared):
@@ -94,7 +95,7 @@ class PtxDriver(SimulatedDriver):
                 raise DriverFailure(status, ctypes.string_at(problem).decode())
 
 
-class _Driver(driver.Driver):
+class _Driver(driver.CudaDriver):
     def error(self, location, status):
         error = super().error(location, status)
         return type(error)(f"{error}: {SIMULATOR.last_problem}")
@@ -109,7 +110,7 @@ def install():
     driver._driver = functools.cache(lambda: _Driver(SIMULATOR.addresses))
     backend.is_installed = lambda: True
     blas.installed_addresses = lambda: SIMULATOR.blas_addresses
-    Program.cubin = lambda program, capability: json.dumps(program).encode()
+    PtxProgram.cubin = lambda program, capability: json.dumps(program).encode()
     version = images._compiler_version()
     images._compiler_version = lambda: f"{version} as PTX"
     # NVRTC, which compiles what float16 arithmetic calls, asks only whether to warn.
