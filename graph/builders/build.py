@@ -229,12 +229,6 @@ def find_extreme_by_reductions(graph: Graph, op: ops.FindExtreme, x: Value) -> V
     return reduce(graph, "maximum" if last else "minimum", candidates, [axis])
 
 
-def log_softmax(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
-    shifted = apply(graph, "subtract", x, reduce(graph, "maximum", x, axes))
-    total = reduce(graph, "add", apply(graph, "exp", shifted), axes)
-    return apply(graph, "subtract", shifted, apply(graph, "log", total))
-
-
 def gelu_tanh(graph: Graph, x: Value) -> Value:
     """GELU's approximation by tanh."""
     factor = apply(graph, "multiply", apply(graph, "multiply", x, x), 0.044715)

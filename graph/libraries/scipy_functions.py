@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from .. import symbolic as sym
+from ..builders import softmax as softmaxes
+from ..builders.terms import Term
 from ..numpy_api.creation import arange
 from ..numpy_api.dispatch import TRACED, Array, as_array, new_array, traced
+from ..numpy_api.ufunc_methods import reduced_axes
 from ..tracing.operands import as_axes
 from ..tracing.recorder import graph, recorder, require_native
 from ..tracing.storage import Order
@@ -44,9 +47,8 @@ def softmax(x: Any, axis: Any = None) -> Array:
 
 
 def log_softmax(x: Any, axis: Any = None) -> Array:
-    peak = (x := _floats(x)).max(axis, keepdims=True)
-    shifted = x - np.where(np.isfinite(peak), peak, 0)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    logits = Term(graph(), (x := _floats(x)).value)
+    return new_array(softmaxes.log_softmax(logits, reduced_axes(x, axis), finite_shift=True).value)
 
 
 def _transform(name: str) -> Callable[..., Array]:

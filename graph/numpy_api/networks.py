@@ -8,6 +8,8 @@ import numpy as np
 
 from .. import ops
 from ..builders import build
+from ..builders import softmax as softmaxes
+from ..builders.terms import Term
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import graph, refusal
 from .dispatch import OWN_OPS, Array, new_result, own_op
@@ -58,7 +60,9 @@ def softmax(x: Any, axis: Any = -1) -> Array:
 def log_softmax(x: Any, axis: Any = -1) -> Array:
     """The logarithm of `softmax`, without underflow."""
     x = as_tensor(x)
-    return new_result(build.log_softmax(graph(), as_floats(x), reduced_axes(x, axis)))
+    return new_result(
+        softmaxes.log_softmax(Term(graph(), as_floats(x)), reduced_axes(x, axis)).value
+    )
 
 
 @own_op

@@ -12,7 +12,7 @@ from ...base.device_names import CPU
 from .. import ops
 from .. import symbolic as sym
 from ..builders import build
-from ..builders.heads import grouped_heads
+from ..builders.attention import grouped_heads
 from ..builders.rewriting import (
     behind_views,
     in_dtype,

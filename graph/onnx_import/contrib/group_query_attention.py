@@ -13,9 +13,9 @@ import numpy as np
 
 from ... import ops
 from ... import symbolic as sym
+from ...builders.attention import attend, rotate, split_heads
 from ...builders.terms import Term
 from ...symbolic import Int
-from ..operators.attention import attend, rotate, split_heads
 from ..operators.checks import refuse_inputs, shaped_input, within
 from ..operators.conversion import OperatorCall, converts
 from .masks import given_bias

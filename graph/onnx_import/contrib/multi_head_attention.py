@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ... import symbolic as sym
+from ...builders.attention import attend, split_heads
 from ...builders.terms import Term
-from ..operators.attention import attend, split_heads
 from ..operators.checks import refuse_inputs, shaped_input
 from ..operators.conversion import OperatorCall, converts
 from .masks import score_bias

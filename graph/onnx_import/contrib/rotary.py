@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ... import symbolic as sym
+from ...builders.attention import rotate, split_heads
 from ...builders.terms import Term
-from ..operators.attention import rotate, split_heads
 from ..operators.checks import rows_at, shaped_input
 from ..operators.conversion import OperatorCall, converts
 

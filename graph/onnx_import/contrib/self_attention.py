@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ... import symbolic as sym
+from ...builders.attention import attend, rotate, split_heads
 from ...builders.terms import Term
 from ...symbolic import Int
-from ..operators.attention import attend, rotate, split_heads
 from ..operators.checks import shaped_input
 from ..operators.conversion import OperatorCall, converts
 from .masks import score_bias

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ... import ops
 from ... import symbolic as sym
 from ...builders import build
 from ...builders.rewriting import operands_of, pairs_of
+from ...builders.softmax import log_softmax, log_sum_exp_of_shifted
 from ...builders.terms import Term
 from .conversion import OperatorCall, converts
 
@@ -24,9 +23,7 @@ def _softmax(call: OperatorCall) -> Term:
 
 @converts("LogSoftmax")
 def _log_softmax(call: OperatorCall) -> Term:
-    x, axes = call.term(0), _axes(call)
-    shifted = x - x.reduce("maximum", axes)
-    return shifted - _log_of_total(shifted, axes)
+    return log_softmax(call.term(0), _axes(call))
 
 
 @converts("Log")
@@ -37,15 +34,8 @@ def _log(call: OperatorCall) -> Term:
         for shifted in operands_of(total.value.operands[0], "exp"):
             for x, peak in pairs_of(shifted, "subtract"):
                 if (peak.op, peak.operands) == (ops.Reduce("maximum", op.axes), (x,)):
-                    return _log_of_total(total.like(shifted), op.axes)
+                    return log_sum_exp_of_shifted(total.like(shifted), op.axes)
     return total.apply("log")
-
-
-def _log_of_total(shifted: Term, axes: Sequence[int]) -> Term:
-    """`log(sum(exp(shifted)))`, where the greatest is 0. Beside its 1 small terms would be lost."""
-    is_peak = shifted.apply("equal", 0)
-    rest = is_peak.choose(0, shifted.apply("exp")).reduce("add", axes)
-    return (rest + (is_peak.cast(shifted.dtype).reduce("add", axes) - 1)).apply("log1p")
 
 
 @converts("Hardmax")
