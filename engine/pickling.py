@@ -17,7 +17,6 @@ from typing import Any
 from ..descriptors import AtMost, Descriptor
 from ..errors import UnsupportedError
 from ..graph.onnx_import.format import reader
-from ..graph.onnx_import.format.protobuf import messages
 from ..graph.onnx_import.format.writer import as_load_arguments
 from ..pickles import public, require_python
 
@@ -75,6 +74,12 @@ def _record_class(name: str) -> type[_Record]:
 
 def _executable(frontend: Callable[..., Any], options: Any) -> Any:
     return frontend(**vars(options))
+
+
+def _onnx_message(kind: str, encoded: bytes) -> object:
+    import onnx
+
+    return getattr(onnx, kind).FromString(encoded)
 
 
 def _function_frontend(function: Any, static: set[str]) -> Callable[..., Any]:
@@ -159,9 +164,7 @@ _REPLACEMENTS: dict[str, Any] = {
     "engine.frontends.FunctionFrontend": _function_frontend,
     "engine.frontends.ModelFrontend": _model_frontend,
     "engine.host_tasks.ForeignFunction": lambda library, symbol: (library, symbol),
-    "graph.onnx_import.protobuf.message_from": lambda kind, encoded: getattr(
-        messages(), kind
-    ).FromString(encoded),
+    "graph.onnx_import.protobuf.message_from": _onnx_message,
     "graph.tracing.descriptors.Descriptor": Descriptor,
     "graph.tracing.descriptors.AtMost": AtMost,
 }

@@ -108,13 +108,12 @@ def _counterparts(error: ThunklineError) -> _Kinds:
 
 def _is_protobuf(source: Any) -> bool:
     from google.protobuf.message import DecodeError
-
-    from ..graph.onnx_import.format.protobuf import messages
+    from onnx import ModelProto
 
     try:
         contents = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source
         if isinstance(contents, bytes):
-            messages().ModelProto.FromString(contents)
+            ModelProto.FromString(contents)
     except (DecodeError, OSError):
         return False
     return True

@@ -7,14 +7,11 @@ depends on it, but only channel counts that were rounded up to whole blocks can 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ....base.block_sizes import BLOCK_SIZE_KEY, BLOCK_SIZES
 from ....descriptors import Port
 from ....errors import ModelError
-
-if TYPE_CHECKING:
-    from .reader import SourceGraph, SourceNode
+from .source import SourceGraph, SourceNode
 
 BLOCKED = "com.microsoft.nchwc::"
 # The standard operators that the optimiser applies to images in blocks, and that keep the channels.

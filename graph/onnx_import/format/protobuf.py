@@ -1,13 +1,13 @@
-"""ONNX's file format: the protobuf messages, and the tensors in and beside them."""
+"""ONNX's file format: the protobuf messages, and the tensors in and beside them.
+
+`onnx` is imported where it is used, since a start from the cache needs neither it nor protobuf.
+"""
 
 from __future__ import annotations
 
-import functools
-import importlib.machinery
-import importlib.util
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from ....base.dtypes import bits_of, is_low_bit, is_narrow_float
 from ....base.messages import describe
 from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, MOST_SPARSE_BYTES, require_at_most
-from .mistakes import mistake_in
 from .packing import packed_size, unpack
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, SparseTensorProto, TensorProto
 
 # By TensorProto.DataType: the dtype, and the field for data that is not raw.
 _TYPES = {
@@ -50,6 +52,8 @@ _TYPES = {
 }
 # NumPy lacks this one and those after it.
 _FIRST_OF_ML_DTYPES = 16
+# Enough to show the first line of a Git LFS pointer.
+_SHOWN_BYTES = 42
 
 
 class Files(Protocol):
@@ -68,46 +72,46 @@ class Files(Protocol):
         """The same elements, where they take the least memory."""
 
 
-@functools.cache
-def messages() -> Any:
-    """The onnx package's message classes alone. Importing all of it would double start-up time."""
-    package = importlib.util.find_spec("onnx")
-    folders = list(package.submodule_search_locations or ()) if package else []
-    spec = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
-    if spec is None or spec.loader is None:
-        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def parse_model(source: Any, name: str) -> Any:
-    proto = messages().ModelProto()
-    from google.protobuf.message import DecodeError
-
+def parse_model(source: object, name: str) -> ModelProto:
+    """Returns the `ModelProto` that `source` is, or that its bytes encode."""
     try:
-        if isinstance(source, bytes | bytearray | memoryview):
-            proto.ParseFromString(memoryview(source))
-        elif getattr(source, "DESCRIPTOR", None) is proto.DESCRIPTOR:
-            proto = source
-        else:
-            raise ModelError(
-                f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
-            )
-    except (DecodeError, ValueError) as error:
-        raise _no_model(source, name, f"it is damaged or something else: {error}") from error
-    if not proto.graph.output:
-        raise _no_model(source, name, "it has no graph with outputs")
-    return proto
+        from google.protobuf.message import DecodeError
+        from onnx import ModelProto
+    except ModuleNotFoundError as error:
+        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]") from error
+
+    if isinstance(source, bytes | bytearray | memoryview):
+        contents, proto = memoryview(source).cast("B"), ModelProto()
+        try:
+            proto.ParseFromString(contents)
+        except (DecodeError, ValueError) as error:
+            raise _not_a_model(name, "it cannot be parsed", contents) from error
+        if not proto.graph.output:
+            raise _not_a_model(name, "it has no graph with outputs", contents)
+        return proto
+    if not isinstance(source, ModelProto):
+        raise ModelError(
+            f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
+        )
+    if not source.graph.output:
+        raise ModelError(f"{name}: expected an ONNX model, but it has no graph with outputs")
+    return source
 
 
-def _no_model(source: Any, name: str, otherwise: str) -> ModelError:
-    is_bytes = isinstance(source, bytes | bytearray | memoryview)
-    cause = mistake_in(memoryview(source).cast("B")) if is_bytes else None
-    return ModelError(f"{name}: expected an ONNX model, but {cause or otherwise}")
+def _not_a_model(name: str, problem: str, contents: memoryview) -> ModelError:
+    """Returns the error for a file that is no model. Its first bytes show what it is instead."""
+    if not contents:
+        return ModelError(f"{name}: expected an ONNX model, but it is empty")
+    return ModelError(
+        f"{name}: expected an ONNX model, but {problem}. Its {len(contents):,} bytes begin with "
+        f"{bytes(contents[:_SHOWN_BYTES])!r}.\n"
+        "If it is cut short or a web page, download it again. If it is a Git LFS pointer, run "
+        "`git lfs pull`. If it is an archive, unpack it. If it is ONNX as text, convert it with "
+        "onnx.load and onnx.save. If it has another format, such as .ort, export the model as .onnx."
+    )
 
 
-def messages_in(model: Any, kind: str) -> Iterator[Any]:
+def messages_in(model: ModelProto, kind: str) -> Iterator[Any]:
     """The messages of one kind, such as "NodeProto", at any depth of a model."""
     stack = [model]
     while stack:
@@ -121,7 +125,9 @@ def messages_in(model: Any, kind: str) -> Iterator[Any]:
 
 def dtype_of(code: int, location: str) -> np.dtype:
     if code not in _TYPES:
-        names = {number: name for name, number in messages().TensorProto.DataType.items()}
+        from onnx import TensorProto
+
+        names = {number: name for name, number in TensorProto.DataType.items()}
         raise UnsupportedError(
             f"{location}: tensors of type {names.get(code, code)} are not supported"
         )
@@ -137,7 +143,7 @@ def code_of(dtype: np.dtype) -> int:
     return next(code for code, (name, _) in _TYPES.items() if name == dtype.name)
 
 
-def read_tensor(tensor: Any, files: Files) -> np.ndarray:
+def read_tensor(tensor: TensorProto, files: Files) -> np.ndarray:
     location, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     dtype = dtype_of(tensor.data_type, location)
     require_at_most(location, len(shape), MOST_RANK, "axes")
@@ -157,7 +163,7 @@ def read_tensor(tensor: Any, files: Files) -> np.ndarray:
         ) from error
 
 
-def read_sparse_tensor(sparse: Any, files: Files) -> np.ndarray:
+def read_sparse_tensor(sparse: SparseTensorProto, files: Files) -> np.ndarray:
     values, indices = read_tensor(sparse.values, files), read_tensor(sparse.indices, files)
     size = math.prod(sparse.dims) * values.itemsize
     require_at_most(f'sparse tensor "{sparse.values.name}"', size, MOST_SPARSE_BYTES, "bytes")
@@ -172,7 +178,7 @@ def read_sparse_tensor(sparse: Any, files: Files) -> np.ndarray:
     return dense
 
 
-def _read_field(tensor: Any, dtype: np.dtype) -> np.ndarray:
+def _read_field(tensor: TensorProto, dtype: np.dtype) -> np.ndarray:
     numbers = getattr(tensor, _TYPES[tensor.data_type][1])
     if not is_low_bit(dtype):
         # A narrow float is stored as its bits, and a complex number as two parts.
@@ -190,7 +196,7 @@ def _read_field(tensor: Any, dtype: np.dtype) -> np.ndarray:
     )
 
 
-def _read_external(tensor: Any, dtype: np.dtype, files: Files, location: str) -> np.ndarray:
+def _read_external(tensor: TensorProto, dtype: np.dtype, files: Files, location: str) -> np.ndarray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     file, offset = fields.get("location", ""), int(fields.get("offset", 0))
     count = math.prod(tensor.dims)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ....errors import InputError, ModelError, UnsupportedError
 from .blocks import blocked_nodes, possible_block_sizes
 from .limits import require_bounded
 from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
+from .source import Body, Definition, SourceGraph, SourceModel, SourceNode
 from .types import read_port, read_shape, read_strings
 from .vocabulary import vocabulary_of
 
@@ -22,101 +23,6 @@ from .vocabulary import vocabulary_of
 _FIRST_WITH_DEFAULTS = 4
 # From this one, a model must name its opsets.
 _FIRST_WITH_OPSETS = 3
-
-
-@dataclass(frozen=True)
-class SourceNode:
-    #: With its domain in front, unless that is the default one.
-    operator: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-    location: str
-    #: What a call of one of the model's own functions does.
-    body: Body | None = None
-    #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
-    definition: Definition | None = None
-    #: What its converter keeps from one variant to the next.
-    memory: dict[Any, Any] = field(default_factory=dict)
-
-    def reads(self) -> list[str]:
-        """Its inputs, and the names from outside that its subgraphs use."""
-        names = list(self.inputs)
-        for graph in self.attributes.values():
-            if isinstance(graph, SourceGraph):
-                own = {
-                    *graph.inputs,
-                    *graph.constants,
-                    *(n for x in graph.nodes for n in x.outputs),
-                }
-                used = (*(name for node in graph.nodes for name in node.reads()), *graph.outputs)
-                names += (name for name in used if name not in own)
-        return list(filter(None, names))
-
-    def subgraphs(self) -> list[SourceGraph]:
-        """The graphs among its attributes, and the body of its function."""
-        parts = (*self.attributes.values(), self.body and self.body.graph)
-        return [part for part in parts if isinstance(part, SourceGraph)]
-
-
-@dataclass(frozen=True)
-class SourceGraph:
-    nodes: tuple[SourceNode, ...]
-    constants: dict[str, np.ndarray]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-    def cut(self, inputs: Sequence[str], outputs: Sequence[str], spared: Iterable[str]) -> Self:
-        """What `outputs` need, and the constants to be `spared`. `inputs` replace constants."""
-        needed, nodes = {*outputs, *spared}, []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.reads())
-                nodes.append(node)
-        needed.difference_update(inputs)
-        constants = {name: data for name, data in self.constants.items() if name in needed}
-        return type(self)(tuple(nodes[::-1]), constants, (*self.inputs, *inputs), tuple(outputs))
-
-    def all_nodes(self) -> Iterator[SourceNode]:
-        for node in self.nodes:
-            yield node
-            for part in node.subgraphs():
-                yield from part.all_nodes()
-
-
-@dataclass(frozen=True)
-class Body:
-    """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
-
-    graph: SourceGraph
-    opset: int
-
-
-@dataclass(frozen=True)
-class Definition:
-    #: A `NodeProto`, the version of its domain, and the reader that met it.
-    proto: Any
-    version: int
-    reader: Reader
-
-
-@dataclass(frozen=True)
-class SourceModel:
-    name: str
-    opset: int
-    graph: SourceGraph
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    #: What it says of itself, by the names that ONNX Runtime has for that.
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    #: Those that are also inputs, and so only defaults.
-    initializers: tuple[Port, ...] = ()
-    #: Its strings, in the order of their codes.
-    vocabulary: tuple[str, ...] = ()
-    #: A message for each type that it needs and the engine lacks. With any, it cannot run.
-    refusals: tuple[str, ...] = ()
-    #: If it has channels in blocks: the sizes of a block that its file allows.
-    block_sizes: tuple[int, ...] = ()
 
 
 def read_model(files: Files, converted: Iterable[str], selection: Selection) -> SourceModel:
@@ -280,7 +186,7 @@ class Reader:
         if function := self.functions.get((operator, node.overload)):
             return replace(read, body=self.body(function, node, location))
         version = self.versions.get(_domain(node.domain), 0)
-        return replace(read, definition=Definition(_copy(node), version, self))
+        return replace(read, definition=Definition(_copy(node), version, self.body))
 
     def _resolved(self, node: Any) -> Any:
         """`node` with the call's attributes in place of references, and without absent inputs."""

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ....descriptors import Port
+from .source import SourceGraph, SourceNode
 from .types import STRING
-
-if TYPE_CHECKING:
-    from .reader import SourceGraph, SourceNode
 
 #: What ai.onnx.ml's encoders give for a key that they lack, unless they have a default.
 UNUSED = "_Unused"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .packing import pack
-from .protobuf import code_of, messages
-from .reader import Body, SourceGraph, SourceModel, SourceNode
+from .protobuf import code_of
+from .source import Body, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
 
 # The first in which a function can have overloads.
@@ -37,7 +37,9 @@ class _Writer:
     """`versions` collects the opsets that nodes need. `within` begins each node's location."""
 
     def __init__(self) -> None:
-        self.proto = messages().ModelProto(ir_version=_IR_VERSION)
+        import onnx
+
+        self.proto = onnx.ModelProto(ir_version=_IR_VERSION)
         self.files: dict[str, np.ndarray] = {}
         self._inlines = False
 

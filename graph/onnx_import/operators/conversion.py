@@ -20,7 +20,7 @@ from ...ir import Graph, Value, constant
 from ...symbolic import Int
 from ..format.limits import MOST_CONVERTED, MOST_RANK, bounded_expansion, require_at_most
 from ..format.protobuf import dtype_of
-from ..format.reader import SourceGraph, SourceNode
+from ..format.source import SourceGraph, SourceNode
 from ..format.vocabulary import makes_strings
 from ..values.containers import Container, Item, Maps, unwrapped
 from ..values.sequences import TensorSequence

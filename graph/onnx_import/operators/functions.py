@@ -1,7 +1,4 @@
-"""Operators that are made of others: a model's own functions, and the bodies that ONNX defines.
-
-Only those bodies need the whole onnx package, which takes as long to import as all the rest.
-"""
+"""Operators that are made of others: a model's own functions, and the bodies that ONNX defines."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import Any
 
 from ....errors import ModelError, UnsupportedError
 from ..format.protobuf import code_of
-from ..format.reader import Body, Definition, SourceGraph
+from ..format.source import Body, Definition, SourceGraph
 from ..values.containers import Item
 from .conversion import Converter, OperatorCall, convert_graph
 
@@ -103,7 +100,7 @@ def _standard_body(call: OperatorCall) -> Body:
         raise ModelError(f"{call.node.location}: {error}") from error
     if not (function := onnx.FunctionProto.FromString(encoded)).node:
         raise call.unsupported("these inputs and attributes")
-    return definition.reader.body(function, node, call.node.location)
+    return definition.read_body(function, node, call.node.location)
 
 
 def _encoded_types(call: OperatorCall) -> Iterator[bytes]:

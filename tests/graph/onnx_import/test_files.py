@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import tarfile
 import zipfile
 
@@ -36,26 +37,32 @@ def archive(kind):
     return file.getvalue()
 
 
+#: By mistake: the file, what the error shows of it, and the remedy.
 MISTAKES = {
-    "it is empty": b"",
-    "Git LFS pointer": POINTER,
-    "gzip": gzip.compress(BYTES),
-    "bzip2": bz2.compress(BYTES),
-    "with xz": lzma.compress(BYTES),
-    "zip archive": archive("zip"),
-    "tar archive": archive("tar"),
-    "web page": b"\n<!DOCTYPE html><html>",
-    f"cut short, at 3,000 of at least {len(BYTES) - 6:,} bytes": BYTES[:3000],
-    "damaged or something else": b"\xff" * 99 + b"\0",
+    "empty": (b"", "it is empty", ""),
+    "pointer": (POINTER, "b'version https://git-lfs.github.com/spec/v1'", "git lfs pull"),
+    "gzip": (gzip.compress(BYTES), r"b'\x1f\x8b", "unpack"),
+    "bzip2": (bz2.compress(BYTES), "BZh9", "unpack"),
+    "xz": (lzma.compress(BYTES), "7zXZ", "unpack"),
+    "zip": (archive("zip"), r"PK\x03\x04", "unpack"),
+    "tar": (archive("tar"), r"b'm.onnx\x00", "unpack"),
+    "page": (b"\n<!DOCTYPE html><html>", "<!DOCTYPE html>", "download it again"),
+    "short": (BYTES[:3000], "Its 3,000 bytes", "download it again"),
 }
 
 
-@pytest.mark.parametrize("cause", MISTAKES)
-def test_the_cause_is_named(tmp_path, cause):
-    (path := tmp_path / "m.onnx").write_bytes(MISTAKES[cause])
-    for source in path, MISTAKES[cause]:
-        with pytest.raises(ModelError, match=cause):
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_the_error_shows_what_the_file_is(tmp_path, mistake):
+    contents, shown, remedy = MISTAKES[mistake]
+    (path := tmp_path / "m.onnx").write_bytes(contents)
+    for source in path, contents:
+        with pytest.raises(ModelError, match=f"(?s){re.escape(shown)}.*{remedy}"):
             tl.load(source)
+
+
+def test_a_folder_is_no_model(tmp_path):
+    with pytest.raises(ModelError, match=r"is a folder|Is a directory|regular file"):
+        tl.load(tmp_path)
 
 
 @pytest.mark.parametrize("has_function", [False, True])
@@ -80,7 +87,7 @@ def test_a_file_of_any_shorter_length_is_cut_short(has_function):
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
 def test_onnxs_text_formats(tmp_path, suffix):
     onnx.save(MODEL, path := tmp_path / f"m.{suffix}")
-    with pytest.raises(ModelError, match=r"it is text.*onnx\.save"):
+    with pytest.raises(ModelError, match=r"(?s)begin with b.*ir_version.*onnx\.save"):
         tl.load(path)
 
 
@@ -88,7 +95,7 @@ def test_onnx_runtimes_own_format(tmp_path):
     settings = onnxruntime.SessionOptions()
     settings.optimized_model_filepath, settings.log_severity_level = str(tmp_path / "m.ort"), 3
     onnxruntime.InferenceSession(BYTES, settings)
-    with pytest.raises(ModelError, match=r"\.ort format"):
+    with pytest.raises(ModelError, match=r"(?s)ORTM.*\.ort"):
         tl.load(tmp_path / "m.ort")
 
 
