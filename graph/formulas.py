@@ -70,11 +70,11 @@ ZERO = Affine()
 
 
 @dataclass(eq=False)
-class Term:
+class ScalarTerm:
     """A number for each trip of the loops in `axes`."""
 
     dtype: np.dtype
-    operands: tuple[Term, ...] = field(default=(), kw_only=True)
+    operands: tuple[ScalarTerm, ...] = field(default=(), kw_only=True)
     axes: Axes = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
@@ -82,19 +82,19 @@ class Term:
 
 
 @dataclass(eq=False)
-class Element(Term):
+class Element(ScalarTerm):
     """An element of the operand, or the result, with the number `array`."""
 
     array: int
     index: tuple[Affine | Checked, ...]
 
     def __post_init__(self) -> None:
-        self.operands = tuple(x for x in self.index if isinstance(x, Term))
+        self.operands = tuple(x for x in self.index if isinstance(x, ScalarTerm))
         self.axes = frozenset().union(*(x.axes for x in self.index))
 
 
 @dataclass(eq=False)
-class Choice(Term):
+class Choice(ScalarTerm):
     """The first of `sides` where `test` is negative, and else the second. Only that one is read."""
 
     test: Affine
@@ -105,7 +105,7 @@ class Choice(Term):
 
 
 @dataclass(eq=False)
-class Position(Term):
+class Position(ScalarTerm):
     """The value of an index."""
 
     index: Affine
@@ -115,7 +115,7 @@ class Position(Term):
 
 
 @dataclass(eq=False)
-class Checked(Term):
+class Checked(ScalarTerm):
     """Its operand as an index into `size` elements: counted from the end, or else an error."""
 
     size: Int
@@ -123,14 +123,14 @@ class Checked(Term):
 
 
 @dataclass(eq=False)
-class Apply(Term):
+class Apply(ScalarTerm):
     """An elementwise function of the operands, or "cast"."""
 
     function: str
 
 
 @dataclass(eq=False)
-class Reduction(Term):
+class Reduction(ScalarTerm):
     """Its operand, combined by `function` over the loops `over`."""
 
     function: str
@@ -147,11 +147,11 @@ class Reduction(Term):
         return np.dtype(np.float64) if is_long else self.dtype
 
 
-class Store(NamedTuple):
+class ElementStore(NamedTuple):
     """Writes `term` to `target`, or combines the two by an elementwise `function`."""
 
     target: Element
-    term: Term
+    term: ScalarTerm
     function: str | None = None
 
 
@@ -160,7 +160,7 @@ class Formula:
     """Makes each of `stores` for all trips of the loops `axes`."""
 
     axes: tuple[Axis, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[ElementStore, ...]
     #: Whether it has one result, and reads each operand just as that broadcasts to the result.
     is_pointwise: bool = False
     #: The sizes of the short axes that have no loop, since their elements are written out.
@@ -169,7 +169,7 @@ class Formula:
     checks_first: bool = False
 
     @functools.cached_property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[ScalarTerm]:
         """Every term that is computed, after its operands."""
         return in_order(x for store in self.stores for x in (*store.target.operands, store.term))
 
@@ -207,16 +207,16 @@ class Formula:
         """The loops whose trips share no reduction."""
         return tuple(axis for axis in self.axes if all(axis in x.axes for x in self.reductions))
 
-    def _reads(self) -> Iterator[Term]:
+    def _reads(self) -> Iterator[ScalarTerm]:
         pending = self.terms[::-1]
         while pending:
             yield (term := pending.pop())
             pending += term.sides if isinstance(term, Choice) else ()
 
 
-def in_order(roots: Iterable[Term], known: Container[Term] = ()) -> list[Term]:
+def in_order(roots: Iterable[ScalarTerm], known: Container[ScalarTerm] = ()) -> list[ScalarTerm]:
     """The terms that it takes to compute `roots` from those `known`, operands first."""
-    ordered: dict[Term, None] = {}
+    ordered: dict[ScalarTerm, None] = {}
     pending = list(roots)[::-1]
     while pending:
         term = pending[-1]

@@ -14,7 +14,16 @@ from typing import NamedTuple
 from ...errors import InputError
 from ...graph import formulas, ops
 from ...graph import symbolic as sym
-from ...graph.formulas import Axes, Checked, Choice, Element, Formula, Position, Reduction, Term
+from ...graph.formulas import (
+    Axes,
+    Checked,
+    Choice,
+    Element,
+    Formula,
+    Position,
+    Reduction,
+    ScalarTerm,
+)
 from ...graph.formulas import in_order as needed_for
 from ...graph.shapes import Message
 from ..loop_ir import expressions as ir
@@ -44,7 +53,7 @@ class Pass(NamedTuple):
     totals: Mapping[Variable, str]
 
 
-def cost_of(term: Term) -> int:
+def cost_of(term: ScalarTerm) -> int:
     """Roughly its cycles per vector."""
     function = getattr(term, "function", "")
     return ops.FUNCTIONS[function].cost if function in ops.FUNCTIONS else 1
@@ -62,7 +71,7 @@ def can_split(formula: Formula) -> bool:
     return not set(outer).intersection(needed_for(x.operands[0] for x in outer))
 
 
-def stash_of(formula: Formula) -> Term | None:
+def stash_of(formula: Formula) -> ScalarTerm | None:
     """The last costly term that both a reduction and the final pass need. The output holds it."""
     if formula.parallel == formula.axes or len(formula.stores) > 1:
         return None
@@ -106,7 +115,7 @@ class FormulaWriter:
         self._outside = kernel.body, kernel.names
         self._test = functools.cache(lambda index: self._linear(index) < 0)
 
-    def hoist(self, late: Sequence[Term] = ()) -> None:
+    def hoist(self, late: Sequence[ScalarTerm] = ()) -> None:
         """Computes what no loop changes, unless it needs a reduction or one of the `late` terms."""
         names = self._kernel.names
         for term in self._formula.terms:
@@ -139,7 +148,7 @@ class FormulaWriter:
             self._store_results()
         self._emit(Pass(self.passes[rest], body, {}))
 
-    def compute(self, roots: Sequence[Term]) -> None:
+    def compute(self, roots: Sequence[ScalarTerm]) -> None:
         """Computes all that `roots` need, as far as the open loops allow."""
         names = self._kernel.names
         waiting = [term for term in needed_for(roots, names) if term.axes <= self._bound]
@@ -232,7 +241,7 @@ class FormulaWriter:
             return stride
         return self._number((form, index), stride, stem)
 
-    def _compute_in_pass(self, roots: Sequence[Term]) -> None:
+    def _compute_in_pass(self, roots: Sequence[ScalarTerm]) -> None:
         kernel, stash, target = self._kernel, self._stash, self._formula.stores[0].target
         is_needed = stash is not None and stash in needed_for(roots, kernel.names)
         if is_needed and self._is_stashed:
@@ -248,7 +257,7 @@ class FormulaWriter:
             value = self._kernel.names[term]
             self._kernel.emit(Store(self.address(target), value, function=function))
 
-    def _define(self, term: Term) -> None:
+    def _define(self, term: ScalarTerm) -> None:
         kernel, type_ = self._kernel, ir.element(term.dtype)
         value: Expression
         is_cast = isinstance(term, formulas.Apply) and term.function == "cast"

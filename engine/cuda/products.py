@@ -12,7 +12,7 @@ from ...base.abi import GPU_ALIGNMENT, record
 from ...graph import ops
 from ...graph import symbolic as sym
 from ...graph.builders.fusions import identity
-from ...graph.formulas import Apply, Element, Term
+from ...graph.formulas import Apply, Element, ScalarTerm
 from ...graph.shapes import TensorType
 from ...graph.symbolic import Int
 from ...jit_kernels.layouts import nvidia
@@ -81,13 +81,13 @@ def _library_epilogue(
     if any(term.dtype not in dtypes for term in formula.terms if isinstance(term, Apply)):
         return None
 
-    def uncast(term: Term) -> Term:
+    def uncast(term: ScalarTerm) -> ScalarTerm:
         return uncast(term.operands[0]) if getattr(term, "function", "") == "cast" else term
 
-    def is_sums(term: Term) -> bool:
+    def is_sums(term: ScalarTerm) -> bool:
         return isinstance(term, Element) and term.array == finish.position
 
-    def pairs(term: Term, function: str) -> Iterator[tuple[Term, BufferSlice]]:
+    def pairs(term: ScalarTerm, function: str) -> Iterator[tuple[ScalarTerm, BufferSlice]]:
         """Each way to read `term` as that function of a term and one of the other operands."""
         sides = (
             list(map(uncast, term.operands)) if getattr(term, "function", "") == function else []

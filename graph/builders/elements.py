@@ -10,7 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import ops
 from .. import symbolic as sym
-from ..formulas import ZERO, Affine, Apply, Axes, Axis, Checked, Choice, Position, Reduction, Term
+from ..formulas import (
+    ZERO,
+    Affine,
+    Apply,
+    Axes,
+    Axis,
+    Checked,
+    Choice,
+    Position,
+    Reduction,
+    ScalarTerm,
+)
 from ..ir import Node, Value
 from ..layout import Layout
 from ..ops.elementwise import BOOL
@@ -120,7 +131,7 @@ class Rules:
         [x], dtype = node.inputs, node.output.dtype
         if count := self.short_sums.get(node):
 
-            def combine(*terms: Term) -> Term:
+            def combine(*terms: ScalarTerm) -> ScalarTerm:
                 total = functools.reduce(lambda *ab: Apply(dtype, op.function, operands=ab), terms)
                 divisor = Apply(dtype, "cast", operands=(Position(INT64, Affine((), count)),))
                 return Apply(dtype, "divide", operands=(total, divisor)) if op.mean else total
@@ -138,13 +149,13 @@ class Rules:
         before, after = demand.index[:first], demand.index[first + indices.rank :]
         needs = [Demand(indices, demand.index[first : first + indices.rank])]
 
-        def checked(index: Term) -> Checked:
+        def checked(index: ScalarTerm) -> Checked:
             return Checked(INT64, data.shape[first], node.location, operands=(index,))
 
         if isinstance(data.op, ops.Iota):
             return Recipe(needs, checked)
 
-        def combine(index: Term, row: Any) -> Term:
+        def combine(index: ScalarTerm, row: Any) -> ScalarTerm:
             return replace(row, index=(*row.index[:first], checked(index), *row.index[first + 1 :]))
 
         return Recipe([*needs, Demand(data, (*before, ZERO, *after), True, first)], combine)
@@ -161,7 +172,7 @@ class Rules:
             needs.append(Demand(part, (*index[:axis], own, *index[axis + 1 :]), True))
             tests.append(rest := rest.scaled(1, -part.shape[axis]))
 
-        def combine(*sides: Any) -> Term:
+        def combine(*sides: Any) -> ScalarTerm:
             chosen = sides[-1]
             for test, side in zip(tests[-2::-1], sides[-2::-1], strict=True):
                 chosen = _choice(test, side, chosen)
@@ -178,7 +189,7 @@ class Rules:
             inner.append(given if is_whole else i.scaled(1, -start, count))
             limits += [] if is_whole else [(i.scaled(1, -start), i.scaled(1, -start - count))]
 
-        def combine(outside: Any, inside: Any) -> Term:
+        def combine(outside: Any, inside: Any) -> ScalarTerm:
             for first, last in limits:
                 inside = _choice(first, outside, _choice(last, inside, outside))
             return inside
@@ -187,7 +198,7 @@ class Rules:
         return Recipe(needs, combine)
 
 
-def _absorbing_product(a: Term, b: Term) -> Term:
+def _absorbing_product(a: ScalarTerm, b: ScalarTerm) -> ScalarTerm:
     """The factor that is zero, if one is."""
     product = Apply(a.dtype, "multiply", operands=(a, b))
     for x in a, b:

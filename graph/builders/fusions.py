@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .. import ops
-from ..formulas import Affine, Axis, Checked, Element, Formula, Store, Term
+from ..formulas import Affine, Axis, Checked, Element, ElementStore, Formula, ScalarTerm
 from ..ir import Graph, Node, Value
 from ..shapes import TensorType
 from ..symbolic import Shape
@@ -101,7 +101,7 @@ def identity(type_: TensorType) -> ops.Fused:
     """The fusion that copies its one operand."""
     axes = Rules().new_axes(type_.shape)
     index = tuple(map(Affine.within, counters(axes), type_.shape))
-    store = Store(Element(type_.dtype, 0, index), Element(type_.dtype, 0, index))
+    store = ElementStore(Element(type_.dtype, 0, index), Element(type_.dtype, 0, index))
     return ops.Fused(Formula(tuple(filter(None, axes)), (store,), is_pointwise=True), (), (type_,))
 
 
@@ -115,15 +115,17 @@ def _is_nameless(node: Node, root: Root) -> bool:
     return isinstance(node.op, ops.View) or (node is root.node and isinstance(node.op, ops.Update))
 
 
-def _store(rules: Rules, root: Root, number: int, index: Index, term: Term, *where: Term) -> Store:
+def _store(
+    rules: Rules, root: Root, number: int, index: Index, term: ScalarTerm, *where: ScalarTerm
+) -> ElementStore:
     sizes = (rules.same_sizes.get(size, size) for size in root.shape)
     place: tuple[Affine | Checked, ...] = tuple(map(Affine.within, index, sizes))
     op, node = root.node.op, root.node
     if not isinstance(op, ops.Scatter):
-        return Store(Element(term.dtype, number, place), term)
+        return ElementStore(Element(term.dtype, number, place), term)
     position = Checked(INT64, node.inputs[0].shape[op.axis], node.location, operands=where)
     place = *place[: op.axis], position, *place[op.axis + node.inputs[1].rank :]
-    return Store(Element(term.dtype, number, place), term, op.function)
+    return ElementStore(Element(term.dtype, number, place), term, op.function)
 
 
 class _Terms:
@@ -131,7 +133,7 @@ class _Terms:
 
     def __init__(self, rules: Rules, nodes: Sequence[Node]) -> None:
         self._rules, self._nodes = rules, nodes
-        self._computed: dict[Demand, Term] = {}
+        self._computed: dict[Demand, ScalarTerm] = {}
         self._read: dict[tuple[Value, Index, int | None], Element] = {}
         #: The position of each operand.
         self.operands: dict[Value, int] = {}
@@ -140,7 +142,7 @@ class _Terms:
         for demand, recipe in list(self._recipes(demands))[::-1]:
             self._computed[demand] = recipe.combine(*map(self.of, recipe.needs))
 
-    def of(self, demand: Demand) -> Term:
+    def of(self, demand: Demand) -> ScalarTerm:
         if demand in self._computed:
             return self._computed[demand]
         value, index = demand.value, self._rules.exact(demand)

@@ -26,7 +26,7 @@ _ERROR = also(InputError, np.linalg.LinAlgError)
 _REAL = np.dtype(np.float64)
 
 
-class _Problem:
+class _LapackProblem:
     """NumPy solves in double precision, and then rounds to that of the operands."""
 
     def __init__(self, *items: Any, square: bool = False) -> None:
@@ -63,24 +63,26 @@ class _Problem:
 def solve(a: Any, b: Any) -> Array:
     if as_tensor(b).ndim == 1:
         return solve(a, expand_dims(b, 1))[..., 0]
-    return _Problem(a, b, square=True).solution(lapack.solve, "x", "Singular matrix", "solve")[0]
+    return _LapackProblem(a, b, square=True).solution(
+        lapack.solve, "x", "Singular matrix", "solve"
+    )[0]
 
 
 @traced(np.linalg.inv)
 def inv(a: Any) -> Array:
-    problem = _Problem(a, square=True)
+    problem = _LapackProblem(a, square=True)
     return solve(a, eye(problem.rows, dtype=problem.dtype))
 
 
 @traced(np.linalg.det)
 def det(a: Any) -> Array:
-    problem = _Problem(a, square=True)
+    problem = _LapackProblem(a, square=True)
     return problem.rounded([new_result(determinant(graph(), *problem.operands))])[0]
 
 
 @traced(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    return results.SlogdetResult(*_Problem(a, square=True).solution(lapack.slogdet, "xr"))
+    return results.SlogdetResult(*_LapackProblem(a, square=True).solution(lapack.slogdet, "xr"))
 
 
 @traced(np.linalg.cholesky)
@@ -88,13 +90,13 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
     if upper:
         return cholesky(as_array(a).mT).mT
     failure = "Matrix is not positive definite"
-    return _Problem(a, square=True).solution(lapack.cholesky_lo, "x", failure, "cholesky")[0]
+    return _LapackProblem(a, square=True).solution(lapack.cholesky_lo, "x", failure, "cholesky")[0]
 
 
 def _symmetric(name: str, kinds: str, a: Any, triangle: str) -> list[Array]:
     require_native(triangle.upper() in ("L", "U"), f"with UPLO={triangle!r}")
     ufunc = getattr(lapack, f"{name}_{'lo' if triangle.upper() == 'L' else 'up'}")
-    return _Problem(a, square=True).solution(ufunc, kinds, "Eigenvalues did not converge")
+    return _LapackProblem(a, square=True).solution(ufunc, kinds, "Eigenvalues did not converge")
 
 
 @traced(np.linalg.eigh)
@@ -109,7 +111,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Array:  # noqa: N803
 
 @traced(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    problem = _Problem(a)
+    problem = _LapackProblem(a)
     run = functools.partial(
         problem.solution, failure="SVD did not converge", sizes={"p": problem.least}
     )
@@ -126,7 +128,7 @@ def svdvals(x: Any, /) -> Array:
 @traced(np.linalg.qr)
 def qr(a: Any, mode: str = "reduced") -> Any:
     require_native(mode in ("reduced", "complete", "r"), f"with {mode=}")
-    problem, failure = _Problem(a), "QR did not succeed"
+    problem, failure = _LapackProblem(a), "QR did not succeed"
     sizes = {"p": problem.least}
     scales, packed = problem.run(lapack.qr_r_raw, "x", failure, sizes=sizes, overwrites=True)
     [r] = problem.rounded(
@@ -149,7 +151,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 @traced(np.linalg.lstsq)
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, ...]:
     is_vector = as_tensor(b).ndim == 1
-    problem = _Problem(a, expand_dims(b, 1) if is_vector else b)
+    problem = _LapackProblem(a, expand_dims(b, 1) if is_vector else b)
     graph().require(int(all(x.rank == 2 for x in problem.operands)), "expected matrices")
     graph().require(sym.less(0, problem.rows * problem.operands[1].shape[1]), "expected equations")
     if rcond is None:

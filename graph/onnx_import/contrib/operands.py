@@ -16,13 +16,13 @@ from ..operators.quantization import saturated
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantizationGrid:
     """The numbers `(level - zero) * scale`, for each level of the zero point's dtype."""
 
     scale: Term
     zero: Term
 
-    def is_same(self, other: Grid) -> bool:
+    def is_same(self, other: QuantizationGrid) -> bool:
         """Whether both are constant, and equal."""
         pairs = (self.scale, other.scale), (self.zero, other.zero)
         known = [[known_contents(x.graph, x.value) for x in pair] for pair in pairs]
@@ -62,15 +62,15 @@ def scalar_input(call: OperatorCall, position: int, dtype: np.dtype | type) -> T
     return x.reshape()
 
 
-def grid_at(call: OperatorCall, position: int, dtype: np.dtype) -> Grid:
+def grid_at(call: OperatorCall, position: int, dtype: np.dtype) -> QuantizationGrid:
     """A tensor's one scale, and the zero point after that, which may be absent."""
     scale = scalar_input(call, position, np.float32)
     if call.optional(position + 1) is None:
-        return Grid(scale, Term.number(call.graph, 0, dtype))
-    return Grid(scale, scalar_input(call, position + 1, dtype))
+        return QuantizationGrid(scale, Term.number(call.graph, 0, dtype))
+    return QuantizationGrid(scale, scalar_input(call, position + 1, dtype))
 
 
-def quantized_input(call: OperatorCall, position: int) -> tuple[Term, Grid]:
+def quantized_input(call: OperatorCall, position: int) -> tuple[Term, QuantizationGrid]:
     levels = byte_input(call, position)
     return levels, grid_at(call, position + 1, levels.dtype)
 

@@ -14,7 +14,7 @@ from ...builders.terms import Term
 from ...ir import Value
 from ..images.sliding import pool_op
 from ..operators.conversion import OperatorCall, converts, only_result
-from .operands import Grid, channels_first, channels_restored, grid_at, quantized_input
+from .operands import QuantizationGrid, channels_first, channels_restored, grid_at, quantized_input
 
 
 @converts("com.microsoft::QuantizeLinear", "com.microsoft::DequantizeLinear", as_stored=True)
@@ -108,13 +108,13 @@ def _standard_name(call: OperatorCall) -> str:
     return call.node.operator.removeprefix("com.microsoft::").removeprefix("QLinear")
 
 
-def _image_mean(x: Term, source: Grid, target: Grid) -> Term:
+def _image_mean(x: Term, source: QuantizationGrid, target: QuantizationGrid) -> Term:
     count = Term.number(x.graph, sym.product(x.shape[2:]), np.float32)
     total = source.centred(x).reduce("add", range(2, x.rank))
     return target.level(total.cast(np.float32) * (source.scale / (target.scale * count)))
 
 
-def _requantized(call: OperatorCall, position: int, target: Grid) -> Term:
+def _requantized(call: OperatorCall, position: int, target: QuantizationGrid) -> Term:
     x, source = quantized_input(call, position)
     call.graph.require(int(x.dtype == target.zero.dtype), "dtypes differ")
     return x if source.is_same(target) else target.quantize(source.dequantize(x))

@@ -15,7 +15,7 @@ from ....errors import InputError, ModelError, UnsupportedError
 from .blocks import blocked_nodes, possible_block_sizes
 from .limits import require_bounded
 from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
-from .source import Body, Definition, SourceGraph, SourceModel, SourceNode
+from .source import Definition, FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import read_port, read_shape, read_strings
 from .vocabulary import vocabulary_of
 
@@ -152,7 +152,7 @@ class Reader:
             tuple(info.name for info in graph.output),
         )
 
-    def body(self, function: Any, call: Any, location: str) -> Body:
+    def body(self, function: Any, call: Any, location: str) -> FunctionBody:
         """`call` is a `NodeProto` that refers to no attribute of another function."""
         key = _operator(function.domain, function.name), function.overload
         if key in self.callers:
@@ -173,7 +173,7 @@ class Reader:
             callers=(*self.callers, key),
         )
         nodes = tuple(map(inner._node, function.node))
-        return Body(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
+        return FunctionBody(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
 
     def _node(self, node: Any) -> SourceNode:
         node = self._resolved(node) if self.callers else node

@@ -23,7 +23,7 @@ class SourceNode:
     attributes: dict[str, Any]
     location: str
     #: What a call of one of the model's own functions does.
-    body: Body | None = None
+    body: FunctionBody | None = None
     #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
     definition: Definition | None = None
     #: What its converter keeps from one variant to the next.
@@ -75,7 +75,7 @@ class SourceGraph:
 
 
 @dataclass(frozen=True)
-class Body:
+class FunctionBody:
     """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
 
     graph: SourceGraph
@@ -90,7 +90,7 @@ class Definition:
     #: The opset of the node's domain.
     version: int
     #: Reads a function as the body of a node at a location.
-    read_body: Callable[[FunctionProto, NodeProto, str], Body]
+    read_body: Callable[[FunctionProto, NodeProto, str], FunctionBody]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .packing import pack
 from .protobuf import code_of
-from .source import Body, SourceGraph, SourceModel, SourceNode
+from .source import FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
 
 # The first in which a function can have overloads.
@@ -20,7 +20,7 @@ _LEAST_EXTERNAL_BYTES = 1024
 
 def as_load_arguments(model: SourceModel) -> dict[str, Any]:
     """Those for which `tl.load` gives this model."""
-    writer = _Writer()
+    writer = _ModelWriter()
     proto = writer.proto
     versions = {"": model.opset}
     writer.graph(proto.graph, model.graph, versions, "")
@@ -33,7 +33,7 @@ def as_load_arguments(model: SourceModel) -> dict[str, Any]:
     return {"model": proto.SerializeToString(), "name": model.name, "external_data": writer.files}
 
 
-class _Writer:
+class _ModelWriter:
     """`versions` collects the opsets that nodes need. `within` begins each node's location."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class _Writer:
                 self._attribute(proto.attribute.add(name=name), value, versions, within)
         self._inlines = inlined
 
-    def _call(self, proto: Any, node: SourceNode, body: Body) -> None:
+    def _call(self, proto: Any, node: SourceNode, body: FunctionBody) -> None:
         """Each call has its own body, with its attributes in place. So each gets an overload."""
         proto.overload = str(len(self.proto.functions))
         proto.input[:], proto.output[:] = filter(None, node.inputs), filter(None, node.outputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....errors import ModelError, UnsupportedError
 from ..format.protobuf import code_of
-from ..format.source import Body, Definition, SourceGraph
+from ..format.source import Definition, FunctionBody, SourceGraph
 from ..values.containers import Item
 from .conversion import Converter, OperatorCall, convert_graph
 
@@ -73,7 +73,7 @@ def _call_function(call: OperatorCall) -> list[Item | None]:
     return [next(results) if name else None for name in node.outputs]
 
 
-def _standard_body(call: OperatorCall) -> Body:
+def _standard_body(call: OperatorCall) -> FunctionBody:
     """ONNX writes some bodies for the node's attributes and its inputs' types."""
     import onnx
 

@@ -13,17 +13,17 @@ from ...contents import integers, read_by_task, reported_sizes
 from ...ir import Value
 from ...symbolic import Int
 from ..format.limits import MOST_ITEMS, require_at_most
-from ..values.containers import Item, Maybe, as_optional, flag_of, unwrapped
+from ..values.containers import Item, OptionalItem, as_optional, flag_of, unwrapped
 from ..values.control import as_tensor
 from ..values.iteration import Pieces, collected, concatenated
-from ..values.sequences import Listed, TensorSequence
+from ..values.sequences import ListedSequence, TensorSequence
 from .conversion import OperatorCall, converts
 from .structure import split_by_sizes
 
 
 @converts("Optional", as_stored=True)
-def _optional(call: OperatorCall) -> Maybe:
-    return as_optional(call.item(0)) if call.has(0) else Maybe(0, None)
+def _optional(call: OperatorCall) -> OptionalItem:
+    return as_optional(call.item(0)) if call.has(0) else OptionalItem(0, None)
 
 
 @converts("OptionalHasElement", as_stored=True)
@@ -40,7 +40,7 @@ def _position(call: OperatorCall, index: int, sequence: TensorSequence, last: In
     """Input `index` as a position of at most `last`, which is also its default."""
     found, length = call.size(index, "position") if call.has(index) else last, sequence.length
     # Each variant then reads one tensor, and needs no copy of the rest.
-    if isinstance(sequence, Listed) and not sym.is_data_dependent(found):
+    if isinstance(sequence, ListedSequence) and not sym.is_data_dependent(found):
         found = call.graph.shapes.guard(found)
     inside = sym.every(sym.at_most(-length, found), sym.at_most(found, last), sym.at_most(0, last))
     call.graph.require(inside, "position {} is out of range for a sequence of {}", found, length)
@@ -48,8 +48,8 @@ def _position(call: OperatorCall, index: int, sequence: TensorSequence, last: In
 
 
 @converts("SequenceEmpty", "SequenceConstruct", as_stored=True)
-def _construct(call: OperatorCall) -> Listed:
-    return Listed.of(call.graph, list(map(call.tensor, range(len(call.node.inputs)))))
+def _construct(call: OperatorCall) -> ListedSequence:
+    return ListedSequence.of(call.graph, list(map(call.tensor, range(len(call.node.inputs)))))
 
 
 @converts("SequenceLength", as_stored=True)
@@ -107,7 +107,7 @@ def _split_by_sizes(x: Term, axis: int, sizes: Term) -> TensorSequence:
     graph, total, [count] = x.graph, x.shape[axis], sizes.shape
     if isinstance(count, int) and count <= MOST_READ_ELEMENTS:
         parts = split_by_sizes(x, axis, integers(graph, sizes.value, "split"))
-        return Listed(tuple(part.value for part in parts))
+        return ListedSequence(tuple(part.value for part in parts))
     sizes = sizes.like(build.as_indices(graph, sizes.value))
     message = "the parts do not add up to the size {} of axis {}"
     # PyTorch's repeat_interleave makes shapes of such pieces, so their size must stay known.
@@ -154,7 +154,7 @@ def _map(call: OperatorCall) -> list[TensorSequence]:
         return [as_tensor(graph, x, "a result") for x in call.subgraph("body", tensors)]
 
     count = len(call.attribute("body").outputs)
-    if not isinstance(first, Listed):
+    if not isinstance(first, ListedSequence):
         return collected(graph, first.length, count, tensors_at)
     rows = list(map(tensors_at, range(first.length)))
-    return [Listed.of(graph, [row[column] for row in rows]) for column in range(count)]
+    return [ListedSequence.of(graph, [row[column] for row in rows]) for column in range(count)]

@@ -22,7 +22,7 @@ Item: TypeAlias = Value | Container
 
 
 @dataclass(frozen=True, eq=False)
-class Maybe(Container):
+class OptionalItem(Container):
     """An optional. Where it is empty, `item` is a placeholder, or None if it always is."""
 
     present: Int
@@ -59,18 +59,18 @@ def noun_of(item: Item) -> str:
 
 def unwrapped(graph: Graph, item: Item) -> Item:
     """What an optional holds, and anything else as it is."""
-    if not isinstance(item, Maybe):
+    if not isinstance(item, OptionalItem):
         return item
     graph.require(item.present, "expected an element in the optional, but it is empty")
     assert item.item is not None
     return item.item
 
 
-def as_optional(item: Item) -> Maybe:
-    return item if isinstance(item, Maybe) else Maybe(1, item)
+def as_optional(item: Item) -> OptionalItem:
+    return item if isinstance(item, OptionalItem) else OptionalItem(1, item)
 
 
-def flag_of(graph: Graph, optional: Maybe) -> Value:
+def flag_of(graph: Graph, optional: OptionalItem) -> Value:
     """Whether it has an element, as a tensor."""
     return build.cast(graph, build.scalars(graph, [optional.present]), bool)
 

@@ -13,15 +13,15 @@ from ...builders import build, control
 from ...contents import integers, reported_sizes
 from ...ir import Graph, Value
 from ...symbolic import DataDependent
-from .containers import Container, Item, Maybe, as_optional, flag_of, noun_of, zeros
-from .sequences import Listed, Packed, Patterns, TensorSequence, merged
+from .containers import Container, Item, OptionalItem, as_optional, flag_of, noun_of, zeros
+from .sequences import ListedSequence, PackedSequence, Patterns, TensorSequence, merged
 
 #: Adds one trip. From the state it gives whether to go on, and the next state.
 Trip = Callable[[Sequence[Item]], tuple[Value, Sequence[Item]]]
 
 
 @dataclass(frozen=True)
-class Form:
+class ItemForm:
     """What decides an item's parts. Without `patterns` it holds no tensor, in any call."""
 
     is_optional: bool = False
@@ -31,20 +31,20 @@ class Form:
     patterns: Patterns = frozenset()
 
     @staticmethod
-    def of(graph: Graph, item: Item | None) -> Form:
+    def of(graph: Graph, item: Item | None) -> ItemForm:
         match item:
             case None:
-                return Form()
+                return ItemForm()
             case Value():
-                return Form(False, False, item.dtype, merged([item.shape]))
-            case Maybe():
-                return replace(Form.of(graph, item.item), is_optional=True)
-            case Packed():
+                return ItemForm(False, False, item.dtype, merged([item.shape]))
+            case OptionalItem():
+                return replace(ItemForm.of(graph, item.item), is_optional=True)
+            case PackedSequence():
                 dtype = item.elements.dtype if item.patterns else None
-                return Form(False, True, dtype, item.patterns)
+                return ItemForm(False, True, dtype, item.patterns)
         raise UnsupportedError(f"{graph.location}: a branch or loop cannot hand on {item.noun}")
 
-    def joined(self, graph: Graph, other: Form) -> Form:
+    def joined(self, graph: Graph, other: ItemForm) -> ItemForm:
         """The form that both fit."""
         if self.is_tensor and other.is_tensor:
             return self
@@ -52,7 +52,7 @@ class Form:
         dtypes = {form.dtype for form in (self, other) if form.patterns}
         graph.require(int(len(kinds) < 2), "expected two sequences or two tensors, got one of each")
         graph.require(int(len(dtypes) < 2), "the dtypes of two sequences or optionals differ")
-        return Form(
+        return ItemForm(
             self.is_optional or other.is_optional,
             next(iter(kinds), None),
             next(iter(dtypes), None),
@@ -74,7 +74,11 @@ class Form:
         if self.dtype is None:
             return []
         if self.is_sequence:
-            packed = item if isinstance(item, Packed) else Packed.empty(graph, self.dtype)
+            packed = (
+                item
+                if isinstance(item, PackedSequence)
+                else PackedSequence.empty(graph, self.dtype)
+            )
             packed = packed.admitting(graph, self.dtype, self.patterns)
             fill = build.scalars(graph, [packed.used, packed.count], (2,))
             return [packed.elements, packed.table, fill]
@@ -85,17 +89,17 @@ class Form:
 
     def assembled(self, graph: Graph, parts: Iterator[Value]) -> Item:
         if self.is_sequence is None:
-            return Maybe(0, None)
+            return OptionalItem(0, None)
         if self.is_optional:
             [present] = integers(graph, next(parts), "an optional's flag")
-            return Maybe(present, replace(self, is_optional=False).assembled(graph, parts))
+            return OptionalItem(present, replace(self, is_optional=False).assembled(graph, parts))
         if not self.is_sequence:
             return next(parts)
         if self.dtype is None:
-            return Listed()
+            return ListedSequence()
         elements, table, fill = next(parts), next(parts), next(parts)
         used, count = reported_sizes(graph, fill)
-        return Packed(elements, used, table, count, self.patterns)
+        return PackedSequence(elements, used, table, count, self.patterns)
 
 
 def branch(graph: Graph, condition: Value, *arms: Callable[[], Sequence[Item]]) -> list[Item]:
@@ -117,7 +121,7 @@ def branch(graph: Graph, condition: Value, *arms: Callable[[], Sequence[Item]]) 
 class _WiderFormsError(Exception):
     """A trip has left a state that does not fit the forms that it began with."""
 
-    def __init__(self, forms: list[Form]) -> None:
+    def __init__(self, forms: list[ItemForm]) -> None:
         self.forms = forms
 
 
@@ -131,7 +135,7 @@ def loop(
 ) -> list[Item]:
     """As `control.loop`. It begins again for as long as a trip widens a form."""
 
-    def trip_on_parts(forms: list[Form], parts: Sequence[Value]) -> tuple[Value, list[Value]]:
+    def trip_on_parts(forms: list[ItemForm], parts: Sequence[Value]) -> tuple[Value, list[Value]]:
         goes_on, results = trip(_assembled(graph, forms, parts))
         results = _packed(graph, results)
         if (wider := _joined(graph, forms, results)) != forms:
@@ -151,7 +155,7 @@ def loop(
 def loosened(graph: Graph, item: Item) -> Item:
     """One like it, of which a trial of a loop's body cannot see the contents."""
     [item] = _packed(graph, [item])
-    form = Form.of(graph, item)
+    form = ItemForm.of(graph, item)
     return form.assembled(graph, (Value(x.dtype, x.shape) for x in form.parts(graph, item)))
 
 
@@ -165,25 +169,25 @@ def as_tensor(graph: Graph, item: Item, role: str) -> Value:
 
 def _packed(graph: Graph, items: Sequence[Item]) -> list[Item]:
     def packed(item: Item) -> Item:
-        if isinstance(item, Maybe) and item.item is not None:
+        if isinstance(item, OptionalItem) and item.item is not None:
             return replace(item, item=packed(item.item))
         return item.packed(graph) if isinstance(item, TensorSequence) else item
 
     return list(map(packed, items))
 
 
-def _forms(graph: Graph, items: Sequence[Item]) -> list[Form]:
-    return [Form.of(graph, item) for item in items]
+def _forms(graph: Graph, items: Sequence[Item]) -> list[ItemForm]:
+    return [ItemForm.of(graph, item) for item in items]
 
 
-def _joined(graph: Graph, forms: Sequence[Form], items: Sequence[Item]) -> list[Form]:
+def _joined(graph: Graph, forms: Sequence[ItemForm], items: Sequence[Item]) -> list[ItemForm]:
     return [a.joined(graph, b) for a, b in zip(forms, _forms(graph, items), strict=True)]
 
 
-def _parts(graph: Graph, forms: Sequence[Form], items: Sequence[Item]) -> list[Value]:
+def _parts(graph: Graph, forms: Sequence[ItemForm], items: Sequence[Item]) -> list[Value]:
     return [x for form, item in zip(forms, items, strict=True) for x in form.parts(graph, item)]
 
 
-def _assembled(graph: Graph, forms: Sequence[Form], parts: Sequence[Value]) -> list[Item]:
+def _assembled(graph: Graph, forms: Sequence[ItemForm], parts: Sequence[Value]) -> list[Item]:
     rest = iter(parts)
     return [form.assembled(graph, rest) for form in forms]

@@ -19,7 +19,7 @@ from ...ir import Graph, Value, constant
 from ...symbolic import Int
 from . import control
 from .containers import Item, zeros
-from .sequences import Listed, Packed, TensorSequence
+from .sequences import ListedSequence, PackedSequence, TensorSequence
 
 
 def _for_each(
@@ -40,10 +40,10 @@ def collected(
         pairs = zip(sequences, tensors_at(position), strict=True)
         return [sequence.inserted(graph, sequence.length, x) for sequence, x in pairs]
 
-    return cast(list[TensorSequence], _for_each(graph, length, [Listed()] * count, step))
+    return cast(list[TensorSequence], _for_each(graph, length, [ListedSequence()] * count, step))
 
 
-def concatenated(graph: Graph, sequence: Packed, axis: int, stacks: bool) -> Value:
+def concatenated(graph: Graph, sequence: PackedSequence, axis: int, stacks: bool) -> Value:
     """Its tensors joined along `axis`, which is a new one if it `stacks`."""
     shape = list(sequence.at(graph, 0).shape)
     axis = graph.axis(axis, len(shape) + stacks)
@@ -89,6 +89,6 @@ class Pieces(TensorSequence):
             return x
         return build.reshape(graph, x, (*x.shape[: self.axis], *x.shape[self.axis + 1 :]))
 
-    def packed(self, graph: Graph) -> Packed:
+    def packed(self, graph: Graph) -> PackedSequence:
         [sequence] = collected(graph, self.count, 1, lambda position: [self.at(graph, position)])
         return sequence.packed(graph)

@@ -13,15 +13,25 @@ from ....errors import UnsupportedError
 from ...builders import build
 from ...contents import integers
 from ...ir import Graph, Value
-from .containers import Item, Map, Maps, Maybe, as_optional, flag_of, noun_of, unwrapped, zeros
-from .sequences import Packed, TensorSequence
+from .containers import (
+    Item,
+    Map,
+    Maps,
+    OptionalItem,
+    as_optional,
+    flag_of,
+    noun_of,
+    unwrapped,
+    zeros,
+)
+from .sequences import PackedSequence, TensorSequence
 
 
 def input_from_parts(graph: Graph, port: Port, parts: Iterator[Value]) -> Item:
     match port.containers:
         case ["optional", *_]:
             [present] = integers(graph, next(parts), "an optional's flag")
-            return Maybe(present, input_from_parts(graph, port.element, parts))
+            return OptionalItem(present, input_from_parts(graph, port.element, parts))
         case ["map"]:
             keys, values = next(parts), next(parts)
             return Map(keys, build.reshape(graph, values, keys.shape))
@@ -33,7 +43,7 @@ def input_from_parts(graph: Graph, port: Port, parts: Iterator[Value]) -> Item:
             # A loop over an empty sequence still needs some rank for its body.
             width = TABLE_HEAD + max(ranks, default=len(port.shape or [None]))
             table = build.reshape(graph, table, (count, width))
-            return Packed(elements, elements.size, table, count, patterns)
+            return PackedSequence(elements, elements.size, table, count, patterns)
     return next(parts)
 
 

@@ -51,7 +51,7 @@ class TensorSequence(Container, ABC):
     def at(self, graph: Graph, position: Int) -> Value: ...
 
     @abstractmethod
-    def packed(self, graph: Graph) -> Packed: ...
+    def packed(self, graph: Graph) -> PackedSequence: ...
 
     def listed(self, graph: Graph) -> list[Value] | None:
         """All its tensors, if their count is known while the graph is built."""
@@ -61,25 +61,25 @@ class TensorSequence(Container, ABC):
     def inserted(self, graph: Graph, position: Int, x: Value) -> TensorSequence:
         if not isinstance(position, int) or (items := self.listed(graph)) is None:
             return self.packed(graph).inserted(graph, position, x)
-        return Listed.of(graph, [*items[:position], x, *items[position:]])
+        return ListedSequence.of(graph, [*items[:position], x, *items[position:]])
 
     def erased(self, graph: Graph, position: Int) -> TensorSequence:
         if not isinstance(position, int) or (items := self.listed(graph)) is None:
             return self.packed(graph).erased(graph, position)
-        return Listed((*items[:position], *items[position + 1 :]))
+        return ListedSequence((*items[:position], *items[position + 1 :]))
 
 
 @dataclass(frozen=True, eq=False)
-class Listed(TensorSequence):
+class ListedSequence(TensorSequence):
     """It costs nothing at run time."""
 
     items: tuple[Value, ...] = ()
 
     @staticmethod
-    def of(graph: Graph, items: Sequence[Value]) -> Listed:
+    def of(graph: Graph, items: Sequence[Value]) -> ListedSequence:
         if items:
             ops.elementwise.require_one_dtype(graph.require, items)
-        return Listed(tuple(items))
+        return ListedSequence(tuple(items))
 
     @property
     def length(self) -> int:
@@ -90,20 +90,20 @@ class Listed(TensorSequence):
             return self.items[position]
         return self.packed(graph).at(graph, position)
 
-    def packed(self, graph: Graph) -> Packed:
+    def packed(self, graph: Graph) -> PackedSequence:
         if not self.items:
-            return Packed.empty(graph, np.dtype(np.float32))
+            return PackedSequence.empty(graph, np.dtype(np.float32))
         patterns = merged(x.shape for x in self.items)
         sizes: list[Int] = [0, *(x.size for x in self.items)]
         *offsets, used = itertools.accumulate(sizes, sym.running_total)
         rows = map(functools.partial(_row, _width(patterns)), offsets, self.items)
         table = build.scalars(graph, [*itertools.chain(*rows)], (self.length, _width(patterns)))
         flat = (build.reshape(graph, x, (x.size,)) for x in self.items)
-        return Packed(graph.add(ops.Concat(0), *flat), used, table, self.length, patterns)
+        return PackedSequence(graph.add(ops.Concat(0), *flat), used, table, self.length, patterns)
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(TensorSequence):
+class PackedSequence(TensorSequence):
     """The elements of all tensors in one vector, and a table with a row for each tensor.
 
     `descriptors.TABLE_HEAD` describes a row. Both may have room beyond what is used.
@@ -117,9 +117,9 @@ class Packed(TensorSequence):
     patterns: Patterns
 
     @staticmethod
-    def empty(graph: Graph, dtype: np.dtype) -> Packed:
+    def empty(graph: Graph, dtype: np.dtype) -> PackedSequence:
         table = zeros(graph, (0, TABLE_HEAD), np.int64)
-        return Packed(zeros(graph, (0,), dtype), 0, table, 0, frozenset())
+        return PackedSequence(zeros(graph, (0,), dtype), 0, table, 0, frozenset())
 
     @property
     def length(self) -> Int:
@@ -143,13 +143,13 @@ class Packed(TensorSequence):
         flat = build.narrow(graph, self.elements, 0, offset, sym.product(shape))
         return build.reshape(graph, flat, shape)
 
-    def packed(self, graph: Graph) -> Packed:
+    def packed(self, graph: Graph) -> PackedSequence:
         return self
 
     def listed(self, graph: Graph) -> None:
         return None
 
-    def inserted(self, graph: Graph, position: Int, x: Value) -> Packed:
+    def inserted(self, graph: Graph, position: Int, x: Value) -> PackedSequence:
         old = self.admitting(graph, x.dtype, merged([*self.patterns, x.shape]))
         width = _width(old.patterns)
         row = build.scalars(graph, _row(width, old.used, x), (1, width))
@@ -158,16 +158,16 @@ class Packed(TensorSequence):
         else:
             table = old._spliced(graph, position, position, row)
         elements = _appended(graph, old.elements, old.used, build.reshape(graph, x, (x.size,)))
-        return Packed(elements, old.used + x.size, table, old.count + 1, old.patterns)
+        return PackedSequence(elements, old.used + x.size, table, old.count + 1, old.patterns)
 
-    def erased(self, graph: Graph, position: Int) -> Packed:
+    def erased(self, graph: Graph, position: Int) -> PackedSequence:
         """The tensor's elements stay where they are."""
         table = self._spliced(graph, position, position + 1)
         return replace(self, table=table, count=self.count - 1)
 
-    def admitting(self, graph: Graph, dtype: np.dtype, patterns: Patterns) -> Packed:
+    def admitting(self, graph: Graph, dtype: np.dtype, patterns: Patterns) -> PackedSequence:
         """The same tensors, in a sequence that may also hold those of other `patterns`."""
-        old = self if self.patterns else Packed.empty(graph, dtype)
+        old = self if self.patterns else PackedSequence.empty(graph, dtype)
         graph.require(int(old.elements.dtype == dtype), "dtypes differ")
         table, (room, width) = old.table, old.table.shape
         if width != _width(patterns):
