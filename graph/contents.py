@@ -21,7 +21,7 @@ from .symbolic import DataDependent, Int, is_data_dependent
 
 @dataclass(frozen=True)
 class ReadHost(Op):
-    """Gives `symbols` the elements of its operand. What follows is bound once it has run."""
+    """Reads its operand's elements into `symbols`. Later sizes are bound once it has run."""
 
     symbols: tuple[DataDependent, ...]
 
@@ -39,23 +39,26 @@ class ReadHost(Op):
 
 
 class _Reach(Enum):
-    """What the elements may be made of."""
+    """The sources from which a tensor's elements may be derived."""
 
     SIZES = auto()
-    #: As with `INPUTS`, but it leaves neither reads nor guards behind.
+    #: Like `INPUTS`, but only a trial: it records no reads and no guards.
     TRIAL = auto()
-    #: As with `TRIAL`, but only inputs without axes count.
+    #: Like `TRIAL`, but only scalar inputs may be read.
     NUMBERS = auto()
     INPUTS = auto()
 
 
 def known_contents(graph: Graph, value: Value) -> np.ndarray | None:
-    """An object array of the elements of `value`, if sizes and constants alone give them."""
+    """Returns `value`'s elements as an object array, if sizes and constants alone give them."""
     return _contents(graph, value, _Reach.SIZES)
 
 
 def host_contents(graph: Graph, value: Value) -> np.ndarray | None:
-    """Like `known_contents`, but reads small inputs too, which makes them part of the bind key."""
+    """Returns the elements of `value`, if sizes, constants and small inputs give them.
+
+    The inputs that it reads become part of the bind key.
+    """
     known = known_contents(graph, value)
     if known is None and _contents(graph, value, _Reach.TRIAL) is not None:
         return _contents(graph, value, _Reach.INPUTS)
@@ -63,13 +66,16 @@ def host_contents(graph: Graph, value: Value) -> np.ndarray | None:
 
 
 def contents_at_run(graph: Graph, value: Value, role: str) -> np.ndarray:
-    """Like `host_contents`, but what tasks compute is read once they have run."""
+    """Returns the elements of `value`, read after their task has run if Bind cannot derive them."""
     known = host_contents(graph, value)
     return read_by_task(graph, value, role) if known is None else known
 
 
 def number_contents(graph: Graph, value: Value) -> np.ndarray | None:
-    """Like `host_contents`, but reads only inputs without axes, which guard no size."""
+    """Returns the elements of `value`, if sizes, constants and scalar inputs give them.
+
+    Unlike `host_contents`, it guards no size.
+    """
     known = known_contents(graph, value)
     if known is None and _contents(graph, value, _Reach.NUMBERS) is not None:
         return _contents(graph, value, _Reach.INPUTS)
@@ -77,7 +83,7 @@ def number_contents(graph: Graph, value: Value) -> np.ndarray | None:
 
 
 def read_by_task(graph: Graph, value: Value, role: str) -> np.ndarray:
-    """The elements of `value` as symbols that get their values once it is computed."""
+    """Returns the elements of `value` as symbols that get their values once it is computed."""
     if value not in graph.shapes.task_reads:
         if (shape := _small_shape(graph, value, _Reach.INPUTS)) is None:
             raise UnsupportedError(
@@ -89,7 +95,7 @@ def read_by_task(graph: Graph, value: Value, role: str) -> np.ndarray:
 
 
 def numbers(graph: Graph, value: Value, role: str) -> list[Any]:
-    """The elements of a tensor that Bind cannot do without."""
+    """Returns the elements of a tensor that decides a shape. `role` names it in errors."""
     return list(contents_at_run(graph, value, role).flat)
 
 
@@ -100,7 +106,7 @@ def integers(graph: Graph, value: Value, role: str) -> list[Int]:
 
 
 def reported_sizes(graph: Graph, value: Value) -> tuple[DataDependent, ...]:
-    """The elements of an int64 vector, which a built-in kernel has made sure are sizes."""
+    """Returns symbols for an int64 vector that a built-in kernel has filled with valid sizes."""
     symbols = tuple(
         graph.shapes.new_data_dependent() for _ in range(graph.shapes.example(value.size))
     )
@@ -116,7 +122,7 @@ def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _new_symbols(graph: Graph, value: Value, shape: tuple[int, ...], role: str) -> np.ndarray:
     node = value.node
-    # Of parts that are joined into a shape such as [n, 4], the 4 should stay known.
+    # Read a concatenation part by part, so that the 4 of a shape such as [n, 4] stays known.
     if node and node.op.joins:
         parts = (contents_at_run(graph, operand, role) for operand in node.inputs)
         if (joined := node.op.fold(node, *parts)) is not None:
@@ -154,7 +160,7 @@ def _has_fixed_shape(value: Value) -> bool:
 
 
 def _small_shape(graph: Graph, value: Value, reach: _Reach) -> tuple[int, ...] | None:
-    """The shape of `value`, if the shape program can hold its elements."""
+    """Returns the shape of `value` if the shape program can hold its elements, and else None."""
     # A register is an int64 or a float64.
     if value.dtype.kind not in "biuf" or value.dtype in (np.uint64, np.float16):
         return None

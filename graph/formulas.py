@@ -42,7 +42,7 @@ class Affine:
 
     @property
     def bounds(self) -> tuple[Int, Int]:
-        """The least and the greatest value, unless a loop is empty."""
+        """The index's least and greatest value, provided that no loop is empty."""
         low = high = self.offset
         for axis, step in self.steps:
             low += sym.minimum(step, 0) * (axis.size - 1)
@@ -60,7 +60,7 @@ class Affine:
         return Affine(tuple(steps.items()), self.offset + other.offset, extent)
 
     def within(self, size: Int) -> Affine:
-        """The index into an axis of `size` elements, which is broadcast if that is 1."""
+        """Returns this index for an axis of `size` elements: always 0 if the size turns out 1."""
         if size != 1 and self.extent == size:
             return Affine(self.steps, self.offset)
         return self.scaled(sym.select(sym.equal(size, 1), 0, 1))
@@ -71,7 +71,7 @@ ZERO = Affine()
 
 @dataclass(eq=False)
 class ScalarTerm:
-    """A number for each trip of the loops in `axes`."""
+    """A scalar expression in a formula, with one value for each trip of the loops in `axes`."""
 
     dtype: np.dtype
     operands: tuple[ScalarTerm, ...] = field(default=(), kw_only=True)
@@ -83,7 +83,7 @@ class ScalarTerm:
 
 @dataclass(eq=False)
 class Element(ScalarTerm):
-    """An element of the operand, or the result, with the number `array`."""
+    """An element of the fusion's operand number `array`, or as a store's target of its result."""
 
     array: int
     index: tuple[Affine | Checked, ...]
@@ -95,7 +95,7 @@ class Element(ScalarTerm):
 
 @dataclass(eq=False)
 class Choice(ScalarTerm):
-    """The first of `sides` where `test` is negative, and else the second. Only that one is read."""
+    """A read of `sides[0]` where `test` is negative, and else of `sides[1]`, never of both."""
 
     test: Affine
     sides: tuple[Element | Choice, Element | Choice]
@@ -106,7 +106,7 @@ class Choice(ScalarTerm):
 
 @dataclass(eq=False)
 class Position(ScalarTerm):
-    """The value of an index."""
+    """The value of an affine index, as a number."""
 
     index: Affine
 
@@ -116,7 +116,7 @@ class Position(ScalarTerm):
 
 @dataclass(eq=False)
 class Checked(ScalarTerm):
-    """Its operand as an index into `size` elements: counted from the end, or else an error."""
+    """A bounds-checked index into `size` elements. A negative operand counts from the end."""
 
     size: Int
     location: str
@@ -124,14 +124,14 @@ class Checked(ScalarTerm):
 
 @dataclass(eq=False)
 class Apply(ScalarTerm):
-    """An elementwise function of the operands, or "cast"."""
+    """An elementwise function of the operands, named as in `ops.FUNCTIONS`, or "cast"."""
 
     function: str
 
 
 @dataclass(eq=False)
 class Reduction(ScalarTerm):
-    """Its operand, combined by `function` over the loops `over`."""
+    """The reduction of the operand by `function` over the loops `over`."""
 
     function: str
     over: tuple[Axis, ...]
@@ -157,7 +157,7 @@ class ElementStore(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Makes each of `stores` for all trips of the loops `axes`."""
+    """A loop nest over `axes` that makes each of `stores` in every trip."""
 
     axes: tuple[Axis, ...]
     stores: tuple[ElementStore, ...]
@@ -183,12 +183,12 @@ class Formula:
 
     @functools.cached_property
     def elements(self) -> list[Element]:
-        """The elements of operands that it may read."""
+        """The elements of operands that the formula may read."""
         return list(dict.fromkeys(x for x in self._reads() if isinstance(x, Element)))
 
     @property
     def indices(self) -> list[Affine]:
-        """Every affine index in it."""
+        """Every affine index in the formula."""
         places = (*self.elements, *(store.target for store in self.stores))
         found = [x for element in places for x in element.index if isinstance(x, Affine)]
         positions = (term.index for term in self.terms if isinstance(term, Position))
@@ -215,7 +215,7 @@ class Formula:
 
 
 def in_order(roots: Iterable[ScalarTerm], known: Container[ScalarTerm] = ()) -> list[ScalarTerm]:
-    """The terms that it takes to compute `roots` from those `known`, operands first."""
+    """Returns the terms needed to compute `roots` from those `known`, operands first."""
     ordered: dict[ScalarTerm, None] = {}
     pending = list(roots)[::-1]
     while pending:

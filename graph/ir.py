@@ -28,7 +28,7 @@ class Op:
 
     #: Whether equal operands give equal results, so that the op may be merged or run early.
     deterministic: ClassVar[bool] = True
-    #: Whether it puts its operands side by side, and whether it combines an operand's elements.
+    #: Whether the op concatenates its operands, and whether it reduces one.
     joins: ClassVar[bool] = False
     reduces: ClassVar[bool] = False
 
@@ -42,15 +42,15 @@ class Op:
         return False
 
     def host_operands(self, node: Node) -> set[int]:
-        """The positions of the operands that stay on the host, wherever the op runs."""
+        """Returns the positions of the operands that stay on the host, wherever the op runs."""
         return set()
 
     def infer(self, require: Require, *inputs: Any) -> TensorType | Sequence[TensorType]:
-        """The shape rule: the types of the results, given the input values."""
+        """Returns the types of the results, and records what the inputs' shapes must satisfy."""
         raise NotImplementedError
 
     def fold(self, node: Node, *contents: np.ndarray) -> np.ndarray | None:
-        """The result as an object array of numbers that may be symbolic, if the op can say."""
+        """Returns the result as an object array of symbolic numbers, or None if it cannot."""
         return None
 
 
@@ -86,13 +86,13 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """`location` says where in the user's model or source the node came from."""
+    """One application of an op. `location` is its origin in the user's model or source."""
 
     op: Op
     inputs: tuple[Value, ...]
     location: str
     outputs: tuple[Value, ...] = ()
-    #: Set by placement, and inherited by the nodes that a pass puts in this one's stead.
+    #: Set by placement, and inherited by the nodes that replace this one in a pass.
     device: str | None = None
 
     @property
@@ -103,7 +103,7 @@ class Node:
 
 @dataclass(eq=False)
 class Input:
-    """`example` is the argument of the call being compiled, or None if the host lacks it."""
+    """An input of a graph. `example` is its argument in the call being compiled, if on the host."""
 
     name: str
     value: Value
@@ -128,13 +128,15 @@ class _Subjects:
 
 @dataclass(eq=False)
 class Graph:
+    """Inputs, nodes in program order and results, over the symbolic sizes in `shapes`."""
+
     shapes: Shapes = field(default_factory=Shapes)
     inputs: list[Input] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     #: The final version of each input that the graph changes, by the input's position.
     updates: dict[int, Value] = field(default_factory=dict)
-    #: The updated input that an output is, by their positions.
+    #: For each output that is an updated input, that input. Both are given by position.
     aliases: dict[int, int] = field(default_factory=dict)
     #: The type of each output that the caller gets as a `float` or a NumPy scalar, by position.
     scalar_outputs: dict[int, type] = field(default_factory=dict)
@@ -175,7 +177,9 @@ class Graph:
         self.nodes.append(node)
         self.added += 1
         if self.added > self.most_added:
-            raise UnsupportedError(f"{self.location}: it would take too many primitive nodes")
+            raise UnsupportedError(
+                f"{self.location}: it expands to too many operations; check its attributes and ranks"
+            )
         return node
 
     @contextmanager
@@ -207,6 +211,11 @@ class Graph:
         *numbers: Number,
         error: type[ThunklineError] = InputError,
     ) -> None:
+        """Records a condition on sizes, whose failure raises `error` at the current location.
+
+        `numbers` fill the `{}`s of `message`. It raises at once if the call being compiled fails
+        it.
+        """
         if condition == 1 or condition in self.shapes.checks:
             return
         parts = [Message.of(self.location)] if self.location else []
@@ -216,7 +225,7 @@ class Graph:
         self.shapes.require(condition, Message(": ".join(["{}"] * len(parts)), tuple(parts)), error)
 
     def axis(self, axis: int, rank: int) -> int:
-        """`axis`, counted from the front."""
+        """Returns `axis` counted from the front. Raises `InputError` if it is out of range."""
         if not -rank <= axis < rank:
             raise InputError(f"{self.location}: axis {axis} is out of range for rank {rank}")
         return axis % rank
@@ -228,7 +237,7 @@ class Graph:
         return result
 
     def substitute(self, values: Mapping[Value, Value]) -> None:
-        """Nodes and results read each of `values` in place of its key."""
+        """Makes nodes and results read each of `values` in place of its key."""
         for node in self.nodes:
             node.inputs = tuple(values.get(value, value) for value in node.inputs)
         self.outputs = [values.get(value, value) for value in self.outputs]
@@ -239,6 +248,6 @@ class Graph:
 
 
 def constant(data: Any, dtype: Any = None) -> Value:
-    """A constant that keeps `data` without copying it."""
+    """Returns a constant that keeps `data` without copying it."""
     array = np.asarray(data, dtype)
     return Value(array.dtype, array.shape, data=array)

@@ -9,7 +9,7 @@ from .symbolic import Int, Shape, equal, product, select
 
 @dataclass(frozen=True)
 class Layout:
-    """Element `i` lies at `offset + dot(i, strides)`, counted in elements."""
+    """The strides of a tensor: element `i` lies at `offset + dot(i, strides)`, in elements."""
 
     shape: Shape
     strides: Shape
@@ -26,7 +26,7 @@ class Layout:
         return [stride for _, stride in self.runs()] in ([], [1])
 
     def storage_order(self) -> tuple[int, ...] | None:
-        """The order of the axes in which the layout is dense, if there is one."""
+        """Returns the order of the axes in which the layout is dense, or None if there is none."""
         rest = [axis for axis, size in enumerate(self.shape) if size != 1]
         order: list[int] = []
         while rest:
@@ -46,7 +46,7 @@ class Layout:
         return tuple(order)
 
     def reshape(self, shape: Shape) -> Layout | None:
-        """The same elements in another shape, or None if that may take a copy."""
+        """Returns the layout of the same elements in `shape`, or None if that may take a copy."""
         if 0 in self.shape:  # NumPy's strides for an empty array may form several runs.
             return Layout.dense(shape, self.offset)
         runs = self.runs() or [(1, 1)]
@@ -71,7 +71,7 @@ class Layout:
         return Layout(shape, (0,) * added + tuple(strides), self.offset)
 
     def runs(self) -> list[tuple[Int, Int]]:
-        """Length and stride of each longest group of axes that steps like a single axis."""
+        """Returns the length and stride of each longest group of axes that steps like one axis."""
         runs: list[tuple[Int, Int]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size == 1:

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class RandomStream:
-    """The position of one node's generator. Calling it gives the address of that number."""
+    """The position of one node's random generator. Calling the stream returns its address."""
 
     def __init__(self, name: str, seed: float | None) -> None:
         self.key = name, seed
@@ -23,7 +23,7 @@ class RandomStream:
 
 
 class RandomStreams(dict[tuple[str, float | None], RandomStream]):
-    """The streams of one load. A stored plan names them by key, so it finds those of its model."""
+    """The random streams of one loaded model, by the keys under which a stored plan names them."""
 
     def __missing__(self, key: tuple[str, float | None]) -> RandomStream:
         return self.setdefault(key, RandomStream(*key))

@@ -43,7 +43,7 @@ class TensorType:
 
 @dataclass(frozen=True, eq=False)
 class Message:
-    """A text with a `{}` for each of some numbers, or of other messages that it shares."""
+    """An error message with a `{}` for each of `values`: symbolic numbers or nested messages."""
 
     template: str
     values: tuple[Number | Message, ...] = ()
@@ -72,7 +72,10 @@ class Message:
 
 @dataclass(frozen=True)
 class Check:
-    """A condition for Bind. Without `message` it is a guard: failing it asks for a new variant."""
+    """A condition on sizes that Bind tests.
+
+    Without `message` it is a guard, whose failure asks for a new variant.
+    """
 
     condition: Sym
     message: Message | None
@@ -81,7 +84,7 @@ class Check:
 
 @dataclass(frozen=True)
 class HostRead:
-    """`symbol` is element `index` of input `argument`."""
+    """A symbol whose value Bind reads from element `index` of input `argument`."""
 
     symbol: Symbol
     argument: int
@@ -103,7 +106,8 @@ class Shapes:
         )
         #: Why the variant is limited to some values, for those guards that a user should know of.
         self.reasons: dict[Sym, str] = outer.reasons if outer else {}
-        #: What some data-dependent sizes are as a rule. Whoever relies on that must check it.
+        #: The value that some data-dependent sizes usually have. Code that relies on one must check
+        #: it.
         self.usual_sizes: dict[Int, int] = outer.usual_sizes if outer else {}
         self._root: Shapes = outer._root if outer else self
         self._examples: dict[Sym, Any] = outer._examples if outer else {}
@@ -125,25 +129,25 @@ class Shapes:
         return symbol
 
     def new_index(self, most: int) -> DataDependent:
-        """A symbol that counts the trips of a loop, which has at most `most`."""
+        """Returns a symbol that counts the trips of a loop, which has at most `most`."""
         symbol = DataDependent(0, min(max(most - 1, 1), SIZE_LIMIT))
         self._examples[symbol] = 1
         return symbol
 
     def new_data_dependent(self, dtype: np.dtype | None = None) -> DataDependent:
-        """A symbol for a size, or a number of `dtype`, that only a run can tell."""
+        """Returns a symbol for a size, or a number of `dtype`, that only a run can tell."""
         symbol = DataDependent(0, SIZE_LIMIT) if dtype is None else DataDependent(*_range_of(dtype))
         self._examples[symbol] = 1.0 if symbol.is_float else min(symbol.high, 2)
         return symbol
 
     def new_like(self, symbol: DataDependent) -> DataDependent:
-        """A symbol with the range and the example of another, for a copy of its node."""
+        """Returns a symbol with the range and the example of `symbol`, for a copy of its node."""
         made = DataDependent(symbol.low, symbol.high, symbol.is_float)
         self._examples[made] = self._examples[symbol]
         return made
 
     def read(self, argument: int, index: int, example: np.generic) -> Symbol:
-        """A symbol for an element of an input, which makes that element part of the bind key."""
+        """Returns a symbol for an element of an input, which becomes part of the bind key."""
         symbol = Symbol(*_range_of(example.dtype))
         self._examples[symbol] = (float if symbol.is_float else int)(example.item())
         self.reads.append(HostRead(symbol, argument, index))
@@ -164,7 +168,7 @@ class Shapes:
             self.checks.setdefault(condition, Check(condition, message, error))
 
     def guard(self, number: Int, reason: str = "") -> int:
-        """The value of `number` in this call, to which the variant is limited from now on."""
+        """Returns the value of `number` in this call, and limits the variant to that value."""
         if symbolic.is_data_dependent(number):
             return self._assume_false(number)
         value: int = self.example(number)
@@ -176,9 +180,10 @@ class Shapes:
         return value
 
     def _assume_false(self, condition: Int) -> int:
-        """Stands in for a guard, since no other variant can take over once tasks have run.
+        """Returns 0 for a data-dependent equality, and records a check that it is false.
 
-        The only question that it answers is whether a size is 1, which is seldom so.
+        This replaces a guard, since no other variant can take over once tasks have run. It only
+        serves to ask whether a size is 1, which is seldom so.
         """
         problem = "a rank or an axis depends on computed data, but must be known before the run"
         if not (isinstance(condition, Application) and condition.opcode is Opcode.EQUAL):

@@ -16,7 +16,7 @@ _NEW: ContextVar[dict[str, int]] = ContextVar("new strings")
 
 
 class CallStrings:
-    """The context of one call, in which its new strings have codes."""
+    """A context manager for one call, within which strings that the model lacks have codes."""
 
     def __enter__(self) -> None:
         self._token = _NEW.set({})

@@ -37,12 +37,12 @@ _interned: weakref.WeakValueDictionary[Any, Sym] = weakref.WeakValueDictionary()
 
 
 class Sym:
-    """An expression, whose value lies between `low` and `high`."""
+    """A symbolic number: an expression whose value lies between `low` and `high`."""
 
     def __init__(self, low: int, high: int, is_float: bool = False) -> None:
         self.low, self.high, self.is_float = low, high, is_float
         self.serial = next(_serials)
-        #: Of the `DataDependent` symbols in the expression, the one that gets its value last.
+        #: The `DataDependent` symbol in the expression that gets its value last.
         self.latest: DataDependent | None = None
 
     @property
@@ -100,7 +100,10 @@ class Sym:
 
 
 class Symbol(Sym):
-    """A variable of a call, which the bind keys of those who use it hold."""
+    """A variable whose value comes with each call.
+
+    It is in the bind key of sections that use it.
+    """
 
 
 class DataDependent(Symbol):
@@ -130,9 +133,10 @@ class Polynomial(Sym):
 
 
 class Broadcast(Sym):
-    """The first of some compatible sizes that is not 1.
+    """The broadcast of compatible sizes: the first of them that is not 1.
 
-    As a set it absorbs its own members, so shapes stay provably equal from layer to layer.
+    Broadcasting it with one of its own sizes gives it again, so shapes stay provably equal from
+    layer to layer.
     """
 
     def __init__(self, sizes: tuple[Sym, ...]) -> None:
@@ -158,7 +162,7 @@ class Application(Sym):
 
 
 def wrap(value: int) -> int:
-    """`value` modulo 2**64, as a signed integer."""
+    """Returns `value` modulo 2**64, as a signed integer."""
     return (value - INT_MIN) % 2**64 + INT_MIN
 
 
@@ -207,7 +211,7 @@ def bounds(number: Int) -> tuple[int, int]:
 
 
 def apply(opcode: Opcode, *arguments: Number, within: tuple[int, int] = (INT_MIN, INT_MAX)) -> Any:
-    """The result of an instruction, with no simplification but that of constants."""
+    """Returns the result of a shape program's instruction, simplified only if all is constant."""
     if not any(isinstance(argument, Sym) for argument in arguments):
         return _MEANING[opcode](*arguments)
     # As keys 1 and 1.0 are one, and so are 0.0 and -0.0.
@@ -232,12 +236,12 @@ def floor_divide(a: Int, b: Int) -> Int:
 
 
 def ceil_divide(a: Int, b: Int) -> Int:
-    """For positive `b`."""
+    """Returns `a / b` rounded up, for a positive `b`."""
     return floor_divide(a + b - 1, b)
 
 
 def exact_divide(a: Int, b: Int) -> Int:
-    """`a // b` where `b` divides `a`. Common factors cancel, even those that may be zero."""
+    """Returns `a // b` where `b` divides `a`. Common factors cancel, even if they may be zero."""
     if isinstance(b, Sym) and len(divisor := _terms(b)) == 1:
         [(common, scale)] = divisor.items()
         terms: _Terms = {}
@@ -301,7 +305,7 @@ def either(*conditions: Int) -> Int:
 
 
 def select(condition: Int, a: Any, b: Any) -> Any:
-    """`a` if `condition` else `b`. The two are both integers or both floats."""
+    """Returns `a` if `condition` else `b`. The two are both integers or both floats."""
     if not isinstance(condition, Sym):
         return a if condition else b
     if is_float(a):
@@ -313,7 +317,7 @@ def select(condition: Int, a: Any, b: Any) -> Any:
 
 
 def broadcast(a: Int, b: Int) -> Int:
-    """The common size of two sizes that are equal, or one of which is 1."""
+    """Returns the common size of two sizes that are equal, or one of which is 1."""
     if isinstance(a, int):
         return b if a == 1 else a
     if isinstance(b, int):
@@ -324,7 +328,7 @@ def broadcast(a: Int, b: Int) -> Int:
 
 
 def running_total(total: Int, size: Int) -> Int:
-    """`total + size`, which past some terms counts as one, so that each next step is as cheap."""
+    """Returns `total + size`, collapsing a long sum to one term so that each step stays cheap."""
     result = total + size
     if not isinstance(result, Polynomial) or len(result.terms) <= _MOST_TERMS // 2:
         return result
@@ -336,7 +340,7 @@ def product(numbers: Iterable[Int]) -> Int:
 
 
 def is_exact(number: Int) -> Int:
-    """Whether no sum or product on the way to `number` wraps around."""
+    """Returns the condition that no sum or product on the way to `number` overflows int64."""
     conditions: dict[Sym, Int] = {}
     for part in in_dependency_order(number, conditions):
         conditions[part] = 1
@@ -352,7 +356,7 @@ def is_exact(number: Int) -> Int:
 
 
 def in_dependency_order(root: Number, done: Container[Sym]) -> Iterator[Sym]:
-    """The parts of `root` not in `done`, operands first. The caller adds each to `done`."""
+    """Yields the parts of `root` not in `done`, operands first. The caller adds each to `done`."""
     stack = [root]
     while stack:
         top = stack[-1]
@@ -365,7 +369,7 @@ def in_dependency_order(root: Number, done: Container[Sym]) -> Iterator[Sym]:
 
 
 def evaluate(number: Number, values: dict[Sym, Any]) -> Any:
-    """The value of `number`, given those of its symbols. Partial results are added to `values`."""
+    """Returns the value of `number`, given its symbols' `values`. Partial results join those."""
     for part in in_dependency_order(number, values):
         if isinstance(part, Polynomial):
             terms = part.terms.items()

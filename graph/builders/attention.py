@@ -15,7 +15,7 @@ from .terms import Term
 
 
 class Stages(NamedTuple):
-    """The scores after each step, and the result, each as [batch, heads, queries, any]."""
+    """Attention's scores after each step, and its result, each as [batch, heads, queries, any]."""
 
     scaled: Term
     capped: Term
@@ -38,10 +38,11 @@ def attend(
     may_hide_all: bool = False,
     in_float64: bool = False,
 ) -> Stages:
-    """The operands are [batch, heads, length, depth], and the stages have the queries' dtype.
+    """Adds scaled dot-product attention on operands of [batch, heads, length, depth].
 
-    `sinks` has a score for each head, which takes a share of the softmax and has no value. If the
-    bias `may_hide_all` keys from a query, its result is then 0. `in_float64` is for the softmax.
+    The stages have the queries' dtype. `sinks` has a score for each head, which takes a share of
+    the softmax and has no value. If the bias `may_hide_all` keys from a query, its result is then
+    0. `in_float64` is for the softmax.
     """
     graph = queries.graph
     (batch, heads, length, depth), (_, shared, total, _) = queries.shape, keys.shape
@@ -50,7 +51,7 @@ def attend(
     graph.require(sym.equal(group * shared, heads), message, shared, heads)
 
     def grouped(x: Term) -> Term:
-        """Heads that share their keys get an axis, along which those are broadcast."""
+        """Gives the heads that share their keys an axis, along which those are broadcast."""
         return grouped_heads(x, 4, heads, shared, group)
 
     def common(x: Term) -> Term:
@@ -80,7 +81,7 @@ def attend(
 
 
 def rotate(x: Term, cosines: Term, sines: Term, *, heads_axis: int, is_interleaved: bool) -> Term:
-    """Turns the first pairs of each head by angles that are [batch, length, pairs].
+    """Adds a rotary embedding: turns each head's first pairs by angles of [batch, length, pairs].
 
     `x` has 4 axes: the batch, then the heads and the length in either order, and the depth.
     """
@@ -100,7 +101,7 @@ def rotate(x: Term, cosines: Term, sines: Term, *, heads_axis: int, is_interleav
 
 
 def split_heads(x: Term, heads: Int) -> Term:
-    """[batch, length, heads * depth] as [batch, length, heads, depth]."""
+    """Reshapes [batch, length, heads * depth] to [batch, length, heads, depth]."""
     x.graph.require(int(x.rank == 3), "expected 3 axes, got {}", x.rank)
     width = x.shape[2]
     x.graph.require(sym.less(0, heads), "expected a positive number of heads, got {}", heads)
@@ -109,7 +110,7 @@ def split_heads(x: Term, heads: Int) -> Term:
 
 
 def grouped_heads(x: Term, rank: int, heads: Int, shared: Int, repeats: Int) -> Term:
-    """[..., heads, rows, columns] with its heads as [shared, repeats], unless it has only one."""
+    """Splits the heads of [..., heads, rows, columns] into [shared, repeats]; one into [1, 1]."""
     *batch, count, rows, columns = with_rank(x.shape, rank)
     if count == 1:
         return x.reshape(*batch, 1, 1, rows, columns)

@@ -21,7 +21,7 @@ INT64 = np.dtype(np.int64)
 
 
 def scalars(graph: Graph, numbers: Sequence[Number], shape: tuple[int, ...] = ()) -> Value:
-    """Numbers of the shape program as an int64 or float64 tensor."""
+    """Returns numbers of the shape program as an int64 or float64 tensor."""
     if any(isinstance(number, Sym) for number in numbers):
         return graph.add(ops.Scalars(tuple(numbers), shape))
     dtype = np.float64 if any(map(sym.is_float, numbers)) else INT64
@@ -33,7 +33,7 @@ def cast(graph: Graph, x: Value, dtype: Any) -> Value:
 
 
 def apply(graph: Graph, function: str, *operands: Value | float) -> Value:
-    """An elementwise function. Plain numbers take the dtype of the last tensor."""
+    """Adds an elementwise function. Plain numbers take the dtype of the last tensor."""
     dtype = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
     values = (o if isinstance(o, Value) else constant(o, dtype) for o in operands)
     return graph.add(ops.Elementwise(function), *values)
@@ -44,7 +44,7 @@ def reshape(graph: Graph, x: Value, shape: Sequence[Int]) -> Value:
 
 
 def infer_size(graph: Graph, x: Value, shape: Sequence[Int]) -> Shape:
-    """`shape` with the size that fits the elements of `x` in place of a -1."""
+    """Returns `shape` with its -1 replaced by the size that fits the elements of `x`."""
     open_ = [sym.equal(size, -1) for size in shape]
     graph.require(sym.at_most(sum(open_), 1), "only one size may be -1")
     given = sym.product(sym.select(o, 1, size) for o, size in zip(open_, shape, strict=True))
@@ -61,14 +61,14 @@ def expand(graph: Graph, x: Value, shape: Sequence[Int]) -> Value:
 
 
 def with_axes(graph: Graph, shape: Shape, axes: Sequence[int]) -> Shape:
-    """`shape` with new axes of size 1, which are counted in the result."""
+    """Returns `shape` with new axes of size 1, whose positions count in the result."""
     rank = len(shape) + len(axes)
     new, sizes = graph.axes(axes, rank), iter(shape)
     return tuple(1 if axis in new else next(sizes) for axis in range(rank))
 
 
 def without_axes(graph: Graph, shape: Shape, axes: Sequence[int] | None) -> Shape:
-    """`shape` less some axes of size 1, or less all of them, which then guards the variant."""
+    """Returns `shape` less some axes of size 1. None drops them all, which guards the variant."""
     if axes is None:
         axes = [axis for axis, size in enumerate(shape) if graph.shapes.guard(sym.equal(size, 1))]
     dropped = graph.axes(axes, len(shape))
@@ -79,7 +79,7 @@ def without_axes(graph: Graph, shape: Shape, axes: Sequence[int] | None) -> Shap
 
 
 def region(shape: Shape, ranges: Mapping[int, tuple[Int, Int, Int]]) -> ops.Slice:
-    """The slice with a start, step and count on the axes in `ranges`, and all of the others."""
+    """Returns the slice with a start, step and count on the axes in `ranges`. Others are whole."""
     rows = [ranges.get(axis, (0, 1, size)) for axis, size in enumerate(shape)]
     return ops.Slice(*(tuple(row[column] for row in rows) for column in range(3)))
 
@@ -91,7 +91,7 @@ def narrow(graph: Graph, x: Value, axis: int, start: Int, count: Int) -> Value:
 def slice_range(
     graph: Graph, size: Int, start: Int | None, stop: Int | None, step: Int
 ) -> tuple[Int, Int, Int]:
-    """Start, step and count of the Python slice `start:stop:step` of `size` elements."""
+    """Returns the start, step and count of Python's `start:stop:step` on `size` elements."""
     graph.require(1 - sym.equal(step, 0), "a slice's step cannot be 0")
     step = sym.clamp(step, -SIZE_LIMIT, SIZE_LIMIT)
 
@@ -127,7 +127,7 @@ def as_indices(graph: Graph, indices: Value) -> Value:
 
 
 def take(graph: Graph, x: Value, indices: Value, axis: int) -> Value:
-    """A gather, or a view where there is one index that Bind knows."""
+    """Adds `numpy.take`: a gather, or a view where there is one index that Bind knows."""
     indices = as_indices(graph, indices)
     if indices.size == 1 and (known := known_contents(graph, indices)) is not None:
         row = narrow(graph, x, axis, checked_index(graph, known.item(), x.shape[axis]), 1)
@@ -136,13 +136,13 @@ def take(graph: Graph, x: Value, indices: Value, axis: int) -> Value:
 
 
 def positions(graph: Graph, count: Int, axis: int = 0, rank: int = 1) -> Value:
-    """0 to `count - 1`, along one of `rank` axes."""
+    """Returns the integers 0 to `count - 1`, along `axis` of a tensor of `rank` axes."""
     shape = [count if other == axis else 1 for other in range(rank)]
     return reshape(graph, graph.add(ops.Iota(count)), shape)
 
 
 def flat_indices(graph: Graph, indices: Sequence[Value], sizes: Shape) -> Value:
-    """One index into the flattening of axes of `sizes`, from an index for each."""
+    """Returns bounds-checked flat indices into axes of `sizes`, given an index for each axis."""
     if len(indices) == 1:
         return as_indices(graph, indices[0])
     flat = constant(0, INT64)
@@ -155,7 +155,7 @@ def flat_indices(graph: Graph, indices: Sequence[Value], sizes: Shape) -> Value:
 
 
 def take_along_axis(graph: Graph, x: Value, indices: Value, axis: int, extents: Shape) -> Value:
-    """`x[i, indices[i, j, k], k]`, where the other indices run up to `extents`."""
+    """Returns `x[i, indices[i, j, k], k]`, where the other indices run up to `extents`."""
     graph.require(int(x.rank == indices.rank), "ranks differ")
     grid = [
         indices if other == axis else positions(graph, extents[other], other, x.rank)
@@ -165,7 +165,7 @@ def take_along_axis(graph: Graph, x: Value, indices: Value, axis: int, extents: 
 
 
 def range_length(graph: Graph, start: Any, stop: Any, step: Any) -> Int:
-    """The ends and the step are numbers of the shape program: all integers or all floats."""
+    """Returns the length of a range, whose ends and step are all integers or all floats."""
     if sym.is_float(step):
         graph.require(1 - sym.apply(Opcode.FLOAT_EQUAL, step, 0.0), "the step cannot be 0")
         backwards = sym.apply(Opcode.FLOAT_ADD, start, sym.apply(Opcode.FLOAT_MULTIPLY, -1.0, stop))
@@ -186,7 +186,10 @@ def arange(graph: Graph, start: Any, stop: Any, step: Any, dtype: np.dtype) -> V
 def reduce(
     graph: Graph, function: str, x: Value, axes: Sequence[int] | None, keep: bool = True
 ) -> Value:
-    """A reduction by an elementwise function, or by "mean"."""
+    """Adds a reduction by an elementwise function, or by "mean".
+
+    With `axes` None it is over all.
+    """
     axes = tuple(range(x.rank)) if axes is None else tuple(sorted(graph.axes(axes, x.rank)))
     if not axes:
         return x
@@ -196,7 +199,7 @@ def reduce(
 
 
 def neutral(function: str, dtype: np.dtype) -> Value:
-    """The term that changes no total of `function`."""
+    """Returns the identity element of a reduction by `function`."""
     low, high = integer_range(dtype) if dtype.kind in "biu" else (-np.inf, np.inf)
     return constant({"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function], dtype)
 
@@ -204,16 +207,16 @@ def neutral(function: str, dtype: np.dtype) -> Value:
 def find_extreme(
     graph: Graph, function: str, x: Value, axis: int, keep: bool, last: bool = False
 ) -> Value:
-    """The first or last position of the maximum or minimum. A NaN beats every number."""
+    """Adds an argmax or argmin, which finds the first or `last` extreme. NaN beats every number."""
     axis = graph.axis(axis, x.rank)
     graph.require(sym.less(0, x.shape[axis]), "axis {} is empty", axis)
-    graph.require(int(x.dtype.kind in "biufV"), f"there is no order of {x.dtype}")
+    graph.require(int(x.dtype.kind in "biufV"), f"elements of {x.dtype} cannot be ordered")
     found = graph.add(ops.FindExtreme(function, axis, last), comparable(graph, x))
     return found if keep else reshape(graph, found, without_axes(graph, found.shape, [axis]))
 
 
 def comparable(graph: Graph, x: Value) -> Value:
-    """`x` in a dtype that scalar code can compare."""
+    """Returns `x` in a dtype that the kernels for sorting and searching can compare."""
     if x.dtype.kind == "b":
         return graph.add(ops.Bitcast(np.dtype(np.uint8)), x)
     is_narrow_float = x.dtype.kind not in "iu" and x.dtype.itemsize < 4
@@ -230,7 +233,7 @@ def find_extreme_by_reductions(graph: Graph, op: ops.FindExtreme, x: Value) -> V
 
 
 def gelu_tanh(graph: Graph, x: Value) -> Value:
-    """GELU's approximation by tanh."""
+    """Adds GELU in its approximation by tanh."""
     factor = apply(graph, "multiply", apply(graph, "multiply", x, x), 0.044715)
     cubic = apply(graph, "multiply", apply(graph, "add", factor, 1), x)
     gate = apply(graph, "tanh", apply(graph, "multiply", cubic, np.sqrt(2 / np.pi)))
@@ -238,7 +241,7 @@ def gelu_tanh(graph: Graph, x: Value) -> Value:
 
 
 def matmul(graph: Graph, a: Value, b: Value, stored: np.dtype | None = None) -> Value:
-    """`numpy.matmul` on operands of one dtype, which may be widened from the dtype `stored`."""
+    """Adds `numpy.matmul` of operands of one dtype, perhaps widened from the dtype `stored`."""
     graph.require(int(a.rank > 0 and b.rank > 0), "expected operands with at least one axis")
     graph.require(int(a.dtype == b.dtype), "dtypes differ")
     # Narrow types are widened: the low bits of an integer product are the same either way.
@@ -304,7 +307,7 @@ def tile(graph: Graph, x: Value, repeats: Sequence[Int]) -> Value:
 
 
 def triangle(graph: Graph, x: Value, diagonal: Value, upper: bool) -> Value:
-    """`numpy.triu` or `numpy.tril`."""
+    """Adds `numpy.triu` if `upper`, and else `numpy.tril`."""
     graph.require(int(x.rank >= 2), "expected matrices")
     rows, columns = (positions(graph, x.shape[axis - 2], axis, 2) for axis in (0, 1))
     ends = diagonal, apply(graph, "subtract", columns, rows)
@@ -322,7 +325,7 @@ def convolve(
     widths: Sequence[tuple[Int, Int]],
     groups: int,
 ) -> Value:
-    """A convolution of [N, C, *space] by [F, C / groups, *window], as a product of windows.
+    """Convolves [N, C, *space] with [F, C / groups, *window], as a matrix product of windows.
 
     The work is done with channels last, where a window's elements are neighbours. The transposes
     on either side are views, and cancel between layers.

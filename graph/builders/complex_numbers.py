@@ -18,14 +18,17 @@ _LEAST_GENERAL_POWER = 100
 
 
 class Complex(NamedTuple):
-    """Each part has a last axis of size 1, along which they are joined."""
+    """A complex tensor as its two parts. Each has a last axis of size 1, along which they join."""
 
     real: Term
     imaginary: Term
 
     @staticmethod
     def of(graph: Graph, value: Value) -> Complex:
-        """Parts that were only just joined are taken as they were, so that their loops can fuse."""
+        """Splits `value` into its parts.
+
+        Parts that were just joined are reused, so that their loops fuse.
+        """
         part = np.finfo(value.dtype).dtype
         joined = value.operands[0] if isinstance(value.op, ops.Bitcast) else value
         is_pair = joined.op == ops.Concat(value.rank) and len(joined.operands) == 2
@@ -40,13 +43,13 @@ class Complex(NamedTuple):
 
 
 def _multiply(x: Complex, y: Complex) -> Complex:
-    """It rounds as NumPy does where the CPU has a fused multiply-add."""
+    """Returns `x * y`, rounded as NumPy does where the CPU has a fused multiply-add."""
     (a, b), (c, d) = x, y
     return Complex(a.apply("multiply_add", c, -(b * d)), a.apply("multiply_add", d, b * c))
 
 
 def _divide(x: Complex, y: Complex) -> Complex:
-    """Smith's method, which squares nothing."""
+    """Returns `x / y` by Smith's method, which squares nothing and so avoids overflow."""
     (a, b), (c, d) = x, y
     is_wide = abs(c) >= abs(d)
     large, small = is_wide.choose(c, d), is_wide.choose(d, c)
@@ -124,7 +127,7 @@ def has_rule(ufunc: np.ufunc, operands: Sequence[Value]) -> bool:
 
 
 def in_parts(graph: Graph, ufunc: np.ufunc, operands: Sequence[Value]) -> Value:
-    """For a call that `has_rule`."""
+    """Adds a complex ufunc as real arithmetic. The call must satisfy `has_rule`."""
     parts = [Complex.of(graph, value) for value in operands]
     result = (
         _power(parts[0], _exponent(operands[1])) if ufunc is np.power else _RULES[ufunc](*parts)
@@ -135,6 +138,6 @@ def in_parts(graph: Graph, ufunc: np.ufunc, operands: Sequence[Value]) -> Value:
 
 
 def _exponent(value: Value) -> int:
-    """0 unless it is a small, whole and positive constant."""
+    """Returns `value` if it is a small positive whole constant, and otherwise 0."""
     number = value.data.item() if value.data is not None and not value.rank else 0
     return int(number.real) if number in range(_LEAST_GENERAL_POWER) else 0

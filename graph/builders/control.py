@@ -30,7 +30,7 @@ def as_condition(graph: Graph, value: Value) -> Value:
 
 
 def settled(graph: Graph, condition: Value) -> bool | None:
-    """The value of a condition, if it is the same in every call."""
+    """Returns the value of a condition if it is the same in every call, and otherwise None."""
     known = known_contents(graph, condition)
     return None if known is None or isinstance(known.item(), sym.Sym) else bool(known.item())
 
@@ -45,7 +45,10 @@ def is_light(body: Graph) -> bool:
 
 
 def branch(graph: Graph, condition: Value, if_true: Graph, if_false: Graph) -> Sequence[Value]:
-    """Adds the choice between two of `graph`'s regions, whose outputs are set."""
+    """Adds a conditional over two of `graph`'s regions, whose outputs are set.
+
+    Returns its results.
+    """
     if len(if_true.outputs) != len(if_false.outputs):
         raise UnsupportedError(f"{graph.location}: the branches give different numbers of results")
     sizes: dict[tuple[Int, Int], DataDependent] = {}
@@ -123,7 +126,7 @@ def _shaped_like(graph: Graph, after: Value, before: Value) -> Value:
 
 
 def new_rows(graph: Graph, row: Value, count: Int | None) -> Value:
-    """The state that collects a `row` from each of `count` trips, if that is known."""
+    """Returns the initial state that collects a `row` per trip, for `count` trips if known."""
     is_known = count is not None and not sym.is_data_dependent(*row.shape)
     shape = (
         count if is_known else 0,
@@ -133,7 +136,7 @@ def new_rows(graph: Graph, row: Value, count: Int | None) -> Value:
 
 
 def with_row(graph: Graph, rows: Value, index: Value, row: Value, may_grow: bool) -> Value:
-    """`rows` with `row` at `index`. Room is doubled when it runs out, so a trip costs O(1)."""
+    """Returns `rows` with `row` at `index`. Room doubles when it runs out, so a trip costs O(1)."""
     room = rows.shape[0]
     pairs = zip(rows.shape[1:], row.shape, strict=True)
     is_alike = sym.either(sym.equal(room, 0), sym.every(*(sym.equal(*pair) for pair in pairs)))
@@ -172,7 +175,10 @@ def close(bodies: Sequence[Graph]) -> list[Value]:
 
 
 def _hosted(tests: int, first: int, captured: Sequence[Value]) -> frozenset[int]:
-    """The tests, and the numbers among the captured operands, which begin at `first`."""
+    """Returns the operands that stay on the host: the conditions, and captured scalars.
+
+    The captured operands begin at position `first`.
+    """
     numbers = (
         position
         for position, value in enumerate(captured, first)

@@ -35,7 +35,7 @@ class _Factor(NamedTuple):
 
 
 def einsum(graph: Graph, equation: str, operands: Sequence[Term]) -> Term:
-    """`numpy.einsum` on operands of one dtype."""
+    """Adds `numpy.einsum` of operands of one dtype."""
     inputs, output = parse(graph, equation, [operand.rank for operand in operands])
     factors = [_diagonals(_Factor(*pair)) for pair in zip(operands, inputs, strict=True)]
     while len(factors) > 1:
@@ -48,7 +48,7 @@ def einsum(graph: Graph, equation: str, operands: Sequence[Term]) -> Term:
 
 
 def parse(graph: Graph, equation: str, ranks: Sequence[int]) -> tuple[list[_Labels], _Labels]:
-    """The labels of each operand's axes, and those of the result's."""
+    """Returns the labels of each operand's axes, and those of the result's."""
 
     def require(condition: object, problem: str) -> None:
         graph.require(int(bool(condition)), f"equation {equation!r}: {problem}")
@@ -75,7 +75,7 @@ def parse(graph: Graph, equation: str, ranks: Sequence[int]) -> tuple[list[_Labe
 
 
 def _diagonals(factor: _Factor) -> _Factor:
-    """`factor` with each label once."""
+    """Returns `factor` with the diagonal taken wherever a label repeats."""
     term, labels = factor
     for first, second in itertools.combinations(range(len(labels)), 2):
         if labels[first] == labels[second]:
@@ -89,7 +89,7 @@ def _diagonals(factor: _Factor) -> _Factor:
 
 
 def _needed(factors: Sequence[_Factor], pair: Sequence[int], output: _Labels) -> set[str]:
-    """The labels that outlive the product of a pair."""
+    """Returns the labels that are still needed after a pair of factors is contracted."""
     return set(output).union(*(f.labels for i, f in enumerate(factors) if i not in pair))
 
 

@@ -50,7 +50,7 @@ class Demand(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """`combine` makes an element's term from the terms of `needs`."""
+    """How to compute one element: `combine` makes its term from the terms of `needs`."""
 
     needs: Sequence[Demand]
     combine: Callable[..., Any] = lambda term: term
@@ -67,7 +67,10 @@ class Rules:
         return tuple(self.same_sizes.get(size, size) for size in value.shape)
 
     def new_axes(self, shape: Shape, taken: Collection[Axis] = ()) -> list[Axis | None]:
-        """A loop for each size but 1. Loops of one size are the same wherever they can be."""
+        """Returns a loop for each size, or None for a 1.
+
+        Equal sizes reuse a loop where they can.
+        """
         axes: list[Axis | None] = []
         for size in (self.same_sizes.get(size, size) for size in shape):
             candidates = (Axis(size, number) for number in itertools.count())
@@ -80,12 +83,12 @@ class Rules:
         return self.new_axes(tuple(node.inputs[0].shape[a] for a in node.op.axes), demand.axes)
 
     def broadcast(self, value: Value, index: Index, by_address: bool = False) -> Demand:
-        """The element of `value` that broadcasting puts at `index`."""
+        """Returns the demand for the element of `value` that broadcasting puts at `index`."""
         pairs = zip(value.shape, index[len(index) - value.rank :], strict=True)
         return Demand(value, tuple(ZERO if size == 1 else x for size, x in pairs), by_address)
 
     def exact(self, demand: Demand) -> Index:
-        """The demand's index, which is 0 on each axis that turns out to have one element."""
+        """Returns the demand's index, made 0 on each axis that turns out to have one element."""
         return tuple(map(Affine.within, demand.index, self.shape(demand.value)))
 
     def recipe(self, node: Node, demand: Demand) -> Recipe:
@@ -181,7 +184,7 @@ class Rules:
         return Recipe(needs, combine)
 
     def _padding(self, node: Node, op: ops.Update, demand: Demand) -> Recipe:
-        """An update of a region whose steps are 1."""
+        """Returns the recipe for an update of a region whose steps are 1, such as a pad."""
         (whole, part), region, inner, limits = node.inputs, op.region, [], []
         ranges = zip(region.starts, region.shape, whole.shape, self.exact(demand), strict=True)
         for given, (start, count, size, i) in zip(demand.index, ranges, strict=True):
@@ -199,7 +202,7 @@ class Rules:
 
 
 def _absorbing_product(a: ScalarTerm, b: ScalarTerm) -> ScalarTerm:
-    """The factor that is zero, if one is."""
+    """Returns `a * b`, which is zero if either factor is, even beside infinity or NaN."""
     product = Apply(a.dtype, "multiply", operands=(a, b))
     for x in a, b:
         product = Apply(a.dtype, "where", operands=(Apply(BOOL, "cast", operands=(x,)), product, x))
@@ -207,7 +210,7 @@ def _absorbing_product(a: ScalarTerm, b: ScalarTerm) -> ScalarTerm:
 
 
 def is_stack(node: Node) -> bool:
-    """Whether it joins a few arrays along a new last axis, as the parts of complex numbers are."""
+    """Whether `node` stacks a few arrays on a new last axis, as for complex numbers' parts."""
     is_last = isinstance(node.op, ops.Concat) and node.op.axis == node.output.rank - 1
     return (
         is_last
@@ -221,12 +224,15 @@ def counters(axes: Sequence[Axis | None]) -> Index:
 
 
 def constant_indices(count: int, size: Int) -> list[Affine]:
-    """Each index of an axis whose `size` is known to be `count`."""
+    """Returns each index of an axis whose `size` is known to be `count`."""
     return [ZERO, *(Affine((), number, size) for number in range(1, count))]
 
 
 def split_axes(source: Shape, op: ops.View) -> list[range]:
-    """The axes that a reshape makes of each of `source`, if it joins none. It skips sizes of 1."""
+    """Returns the axes into which a reshape splits each axis of `source`, skipping sizes of 1.
+
+    The list is empty if the reshape also joins axes.
+    """
     assert isinstance(op, ops.Reshape)
     before, after = (tuple(size for size in shape if size != 1) for shape in (source, op.shape))
     return [range(1)] if len(before) == len(after) == 1 else joined_axes(after, before)
@@ -245,7 +251,7 @@ def _moved(index: Affine, count: Int, step: Int, start: Int, size: Int) -> Affin
 
 
 def _flat(parts: Sequence[tuple[Affine, Int]], size: Int) -> Affine:
-    """The index into `size` elements that have been split into some axes."""
+    """Returns the index into an axis of `size` elements, from indices into its split axes."""
     if len(parts) == 1:
         return parts[0][0]
     flat, strides = ZERO, Layout.dense(tuple(count for _, count in parts)).strides

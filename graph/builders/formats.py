@@ -23,7 +23,7 @@ BLOCK = 16
 
 @dataclass(frozen=True)
 class StorageFormat:
-    """Logical axis `axis` comes last in storage."""
+    """A storage format that moves the logical axis `axis` to the end."""
 
     name: str
     axis: int
@@ -38,7 +38,7 @@ class StorageFormat:
         return self._order(len(stored_shape)).inverse.permute(stored_shape)
 
     def store(self, graph: Graph, value: Value) -> Value:
-        """`value` in its stored shape. It may be a view, which a kernel's lowering makes dense."""
+        """Returns `value` in its stored shape, perhaps as a view that lowering will make dense."""
         shape = self.stored_shape(graph, value.shape)
         if (stored := self._source_of(value)) is not None:
             return build.reshape(graph, stored, shape)
@@ -56,7 +56,7 @@ class StorageFormat:
         return [self._order(len(shape)).inverse]
 
     def _source_of(self, value: Value) -> Value | None:
-        """The stored value that `value` was loaded from, if any."""
+        """Returns the stored value that `value` was loaded from, if any."""
         for view in reversed(self._loading_views(value.shape)):
             if value.op != view:
                 return None
@@ -70,12 +70,12 @@ class StorageFormat:
 
 @dataclass(frozen=True)
 class BlockedFormat(StorageFormat):
-    """`axis` is cut into blocks, of which the last is filled up with zeros.
+    """A storage format that cuts `axis` into blocks, and pads the last block with zeros.
 
     The position within a block comes last in storage, and the block's number at `blocks_at`.
     """
 
-    #: Like `axis`, an axis of the logical shape.
+    #: The axis of the logical shape at which the block's number goes.
     blocks_at: int
 
     def stored_shape(self, graph: Graph, shape: Shape) -> Shape:
@@ -104,7 +104,7 @@ class BlockedFormat(StorageFormat):
         return _viewed(graph, value, views)
 
     def _with_zero_padding(self, graph: Graph, stored: Value, shape: Shape) -> Value:
-        """A kernel may leave anything in the padding of its result. This clears it in place."""
+        """Clears the padding of `stored` in place, since a kernel may leave anything there."""
         rest = shape[self.axis] % BLOCK
         if rest == 0:
             return stored
@@ -117,7 +117,7 @@ class BlockedFormat(StorageFormat):
         return graph.add(padding, stored, constant(0, stored.dtype))
 
     def _order(self, rank: int) -> ops.Transpose:
-        """Of the shape that `_split` gives."""
+        """Returns the transpose from the shape that `_split` gives to the stored one."""
         axis = self.axis % rank
         order = [*range(axis), *range(axis + 2, rank + 1), axis + 1]
         order.insert(self.blocks_at % rank, axis)
@@ -137,7 +137,7 @@ class BlockedFormat(StorageFormat):
 
 
 def _viewed(graph: Graph, value: Value, views: list[ops.View]) -> Value:
-    """A constant is viewed at once, so that it is stored once even without the rewriter."""
+    """Applies `views`: to a constant at once, so that it is stored once even without the passes."""
     for view in views:
         if value.data is not None and view.is_static:
             value = constant(view.of_array(value.data))

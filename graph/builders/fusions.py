@@ -45,7 +45,7 @@ class Root(NamedTuple):
         return [(*index, last) for last in constant_indices(self.unrolled, self.shape[-1])]
 
     def demands(self, rules: Rules, index: Index) -> list[Demand]:
-        """What is stored at `index`, and for a scatter also where."""
+        """Returns the element to store at `index`, and for a scatter also the position for it."""
         op, inputs = self.node.op, self.node.inputs
         stored = rules.broadcast(inputs[-1] if self.is_in_place else self.node.output, index)
         if not isinstance(op, ops.Scatter):
@@ -54,7 +54,7 @@ class Root(NamedTuple):
 
 
 def primitives_of(graph: Graph, node: Node) -> list[Node]:
-    """The nodes that a softmax or a layer norm stands for. Any other stands for itself."""
+    """Returns the nodes that a softmax or a layer norm expands to, or any other node alone."""
     if not isinstance(node.op, ops.Composite):
         return [node]
     with graph.region(Graph(graph.shapes)) as body, graph.at(node.location):
@@ -98,7 +98,7 @@ def fused(
 
 
 def identity(type_: TensorType) -> ops.Fused:
-    """The fusion that copies its one operand."""
+    """Returns the fusion that copies its one operand."""
     axes = Rules().new_axes(type_.shape)
     index = tuple(map(Affine.within, counters(axes), type_.shape))
     store = ElementStore(Element(type_.dtype, 0, index), Element(type_.dtype, 0, index))
@@ -111,7 +111,7 @@ def is_fresh(value: Value) -> bool:
 
 
 def _is_nameless(node: Node, root: Root) -> bool:
-    """Whether it only says where a loop reads or writes."""
+    """Whether `node` only says where a loop reads or writes, and so is left out of its name."""
     return isinstance(node.op, ops.View) or (node is root.node and isinstance(node.op, ops.Update))
 
 
@@ -152,7 +152,7 @@ class _Terms:
         return self._read[key]
 
     def _recipes(self, demands: Sequence[Demand]) -> Iterator[tuple[Demand, Recipe]]:
-        """Yields readers before what they read."""
+        """Yields each needed element with its recipe, consumers before producers."""
         pending: defaultdict[Value, dict[Demand, None]] = defaultdict(dict)
         for demand in demands:
             pending[demand.value][demand] = None

@@ -17,14 +17,14 @@ from ..ir import constant
 from .terms import Term
 
 _BYTE = np.dtype(np.uint8)
-#: It has neither a sign nor a fraction: a code is an exponent with the bias of float32.
+#: The float with neither a sign nor a fraction: a code is an exponent with the bias of float32.
 POWERS_OF_TWO = "float8_e8m0fnu"
 _POWER_BIAS, _POWER_NAN = 127, 0xFF
 ROUND_MODES = "up", "down", "nearest"
 
 
 class _FloatFormat(NamedTuple):
-    """A float with a sign, a fraction and subnormal numbers."""
+    """The encoding of a low-bit float with a sign, a fraction and subnormal numbers."""
 
     fraction_bits: int
     smallest_normal: float
@@ -64,13 +64,13 @@ def _float_format(dtype: np.dtype) -> _FloatFormat:
 
 
 def integer_limits(dtype: np.dtype) -> tuple[int, int]:
-    """The least and the greatest value of an integer type of any width."""
+    """Returns the least and the greatest value of an integer type of any width."""
     count = 1 << bits_of(dtype)
     return (0, count - 1) if dtype.name.startswith("u") else (-count // 2, count // 2 - 1)
 
 
 def decoded(x: Term) -> Term:
-    """The values of a low-bit tensor as int8, uint8 or float32. Any other tensor stays as it is.
+    """Returns a low-bit tensor's values as int8, uint8 or float32, and any other tensor as it is.
 
     Constant integers give a constant.
     """
@@ -81,7 +81,7 @@ def decoded(x: Term) -> Term:
     if x.value.data is not None:
         import ml_dtypes
 
-        # It holds each of them exactly, in half the bytes.
+        # bfloat16 holds every low-bit float exactly, in half the bytes of float32.
         exact = x.value.data.astype(np.float32).astype(ml_dtypes.bfloat16)
         return x.like(constant(exact)).cast(np.float32)
     codes = _codes(x).cast(np.int32)
@@ -91,7 +91,7 @@ def decoded(x: Term) -> Term:
 
 
 def converted(x: Term, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> Term:
-    """A cast between any two types.
+    """Casts `x` to `dtype`. Either type may be a low-bit one.
 
     With `saturate`, what is too large for an 8-bit float becomes its largest number. `round_mode`
     is for powers of two alone.
@@ -112,14 +112,14 @@ def converted(x: Term, dtype: np.dtype, saturate: bool = True, round_mode: str =
 
 
 def reinterpreted(x: Term, dtype: np.dtype) -> Term:
-    """The same bits as another type of that width."""
+    """Returns the bits of `x` as another type of the same width."""
     if (bits := bits_of(dtype)) < 8:
         x = _lowest(_codes(x), bits)
     return x.then(ops.Bitcast(dtype))
 
 
 def _codes(x: Term) -> Term:
-    """Bytes that were just computed are taken as they are, so that one loop goes on with them."""
+    """Returns the bytes of `x`. Bytes that were just computed are reused, so that loops fuse."""
     if isinstance(x.value.op, ops.Bitcast) and x.value.operands[0].dtype == _BYTE:
         return x.like(x.value.operands[0])
     return x.then(ops.Bitcast(_BYTE))
@@ -130,7 +130,7 @@ def _lowest(x: Term, bits: int) -> Term:
 
 
 def _integer_values(x: Term) -> Term:
-    """The spare bits of each byte may hold anything."""
+    """Decodes low-bit integers to bytes. The spare bits of each code may hold anything."""
     low, high = integer_limits(x.dtype)
     byte = np.int8 if low else np.uint8
     if (data := x.value.data) is not None:
@@ -142,7 +142,10 @@ def _integer_values(x: Term) -> Term:
 
 
 def _integer_codes(x: Term, dtype: np.dtype) -> Term:
-    """An integer wraps around. A float is rounded, and gives 0 if that is out of range."""
+    """Encodes `x` as low-bit integers.
+
+    An integer wraps around. A float is rounded, and gives 0 if that is out of range.
+    """
     if x.dtype.kind not in "biu":
         low, high = integer_limits(dtype)
         whole = (x if x.dtype == np.float64 else x.cast(np.float32)).apply("rint")
@@ -166,7 +169,7 @@ def _float_values(codes: Term, format_: _FloatFormat) -> Term:
 
 
 def _float_codes(x: Term, format_: _FloatFormat, saturate: bool) -> Term:
-    """Rounds float32 or float64 to the nearest, and a tie to the even code."""
+    """Encodes float32 or float64 as low-bit floats, rounding to the nearest and ties to even."""
     integer, fraction_bits = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
     bits, dropped = x.then(ops.Bitcast(integer)), fraction_bits - format_.fraction_bits
     first_normal = int(np.array(format_.smallest_normal, x.dtype).view(integer))
@@ -194,7 +197,10 @@ def _power_values(codes: Term) -> Term:
 
 
 def _power_codes(x: Term, saturate: bool, round_mode: str) -> Term:
-    """From float64, in which all of them are normal. Zero and less count as too small."""
+    """Encodes float64 as powers of two. Zero and less count as too small.
+
+    In float64 each of these powers is a normal number.
+    """
     info = np.finfo(np.float64)
     one, inside = 1 << info.nmant, x.clip(2.0**-_POWER_BIAS, 2.0**_POWER_BIAS)
     carry = {"up": one - 1, "down": 0, "nearest": one // 2}[round_mode]

@@ -16,7 +16,7 @@ from ..symbolic import Int
 
 
 def fourier(graph: Graph, name: str, x: Value, points: Int, scale: Value) -> Value:
-    """ "fft", "ifft", "rfft" or "irfft" of the last axis, times a real scalar.
+    """Adds the "fft", "ifft", "rfft" or "irfft" of the last axis, times a real scalar.
 
     The signal is cut or padded to `points`. Only "rfft" takes real numbers, and only "irfft" gives
     them.
@@ -38,7 +38,7 @@ def fourier(graph: Graph, name: str, x: Value, points: Int, scale: Value) -> Val
 
 
 def determinant(graph: Graph, x: Value) -> Value:
-    """Of square matrices of float64 or complex128."""
+    """Adds the determinants of square matrices of float64 or complex128."""
     loop, result = _loop(graph, lapack.det, x.dtype, x.dtype), TensorType(x.dtype, x.shape[:-2])
     small = "det" if x.dtype.kind == "f" else ""
     return graph.add(UfuncCall((loop,), (result,), (2, 0), x.shape[-1:], small=small), x)

@@ -19,7 +19,10 @@ Rule = Callable[[Graph, Node], Value | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> bool:
-    """Offers each node that has one result to `rule`, in order."""
+    """Offers each node that has one result to `rule`, in order.
+
+    Returns whether any was replaced.
+    """
     nodes, graph.nodes = graph.nodes, []
     replaced: dict[Value, Value] = {}
     for node in nodes:
@@ -57,7 +60,7 @@ def node_pass(rule: Rule) -> Callable[[Graph], bool]:
 
 
 def numbers_in(graph: Graph, skipped: Container[Node] = ()) -> set[Sym]:
-    """Every symbolic number in the ops, shapes and conditions of a graph, with all its parts."""
+    """Returns every symbolic number in a graph's ops, shapes and checks, with all its parts."""
     found: set[Sym] = set()
     pending: list[object] = [graph]
     while pending:
@@ -76,20 +79,20 @@ def numbers_in(graph: Graph, skipped: Container[Node] = ()) -> set[Sym]:
 
 
 def behind_views(value: Value) -> Value:
-    """The value whose elements `value` shows."""
+    """Returns the value that `value` is a view of, or else `value` itself."""
     while isinstance(value.op, ops.View):
         [value] = value.operands
     return value
 
 
 def is_widened(value: Value) -> bool:
-    """Whether it is 16-bit floats cast to float32, which changes none of them."""
+    """Whether `value` is a 16-bit float tensor cast to float32, which is exact."""
     is_cast = isinstance(value.op, ops.Cast) and value.dtype == np.float32
     return is_cast and is_narrow_float(value.operands[0].dtype)
 
 
 def in_dtype(graph: Graph, value: Value, dtype: np.dtype) -> Value:
-    """A cast beneath the views that make `value`, or none if that only undoes one."""
+    """Returns `value` as `dtype`, by a cast beneath its views or by undoing an earlier cast."""
     if isinstance(value.op, ops.View):
         return graph.add(value.op, in_dtype(graph, value.operands[0], dtype))
     if isinstance(value.op, ops.Cast) and value.operands[0].dtype == dtype:
@@ -98,13 +101,13 @@ def in_dtype(graph: Graph, value: Value, dtype: np.dtype) -> Value:
 
 
 def operands_of(value: Value, function: str) -> tuple[Value, ...]:
-    """The operands of `value` if that elementwise function made it, and otherwise none."""
+    """Returns the operands of `value` if the elementwise `function` made it, and otherwise ()."""
     op = value.op
     return value.operands if isinstance(op, ops.Elementwise) and op.function == function else ()
 
 
 def pairs_of(value: Value, function: str) -> list[tuple[Value, Value]]:
-    """Each way to read `value` as a binary function of two values."""
+    """Returns the operand pairs that make `value` by `function`, both ways if it commutes."""
     if not (operands := operands_of(value, function)):
         return []
     a, b = operands
@@ -122,7 +125,7 @@ def is_near(value: Value, number: float) -> bool:
 
 
 def dropped_axes(source: Shape, result: Shape) -> list[int]:
-    """The axes of size 1 whose removal turns `source` into `result`, if that is all it takes."""
+    """Returns the axes of size 1 whose removal turns `source` into `result`, or else []."""
     rest, dropped = list(result), []
     for axis, size in enumerate(source):
         if rest and rest[0] == size:
@@ -135,7 +138,7 @@ def dropped_axes(source: Shape, result: Shape) -> list[int]:
 
 
 def joined_axes(source: Shape, result: Shape) -> list[range]:
-    """The axes of `source` that make each of `result`, if a reshape only joins them."""
+    """Returns the axes of `source` that a reshape joins into each of `result`, or else []."""
     groups, start = [], 0
     for size in result:
         ends = range(start + 1, len(source) + 1)

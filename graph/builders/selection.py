@@ -25,7 +25,10 @@ def _counted(graph: Graph, op: Op, *inputs: Value) -> tuple[Sequence[Value], Int
 
 
 def flat_nonzero(graph: Graph, x: Value) -> Value:
-    """One mask gives one count, so that what it selects is known to have one size."""
+    """Returns the flat positions at which `x` is not zero.
+
+    Equal masks share one result, so what they select is known to have one size.
+    """
     if (key := _recipe_of(x, _MOST_DEPTH)) not in graph.nonzeros:
         mask = build.reshape(graph, build.cast(graph, x, bool), [x.size])
         [positions], count = _counted(graph, NonZero(), mask)
@@ -34,7 +37,7 @@ def flat_nonzero(graph: Graph, x: Value) -> Value:
 
 
 def _recipe_of(x: Value, depth: int) -> Hashable:
-    """Equal for masks that are computed alike, as in `a[b > 0] = c[b > 0]`."""
+    """Returns a key that is equal for masks computed alike, as in `a[b > 0] = c[b > 0]`."""
     if x.data is not None and x.size == 1:
         return x.dtype, x.shape, x.data.tobytes()
     if depth and isinstance(x.op, ops.Elementwise | ops.Cast | ops.View):
@@ -43,7 +46,7 @@ def _recipe_of(x: Value, depth: int) -> Hashable:
 
 
 def nonzero(graph: Graph, x: Value) -> list[Value]:
-    """The indices of the elements that are not zero, as a vector for each axis."""
+    """Returns the indices of the elements that are not zero, as a vector for each axis."""
     flat, indices = flat_nonzero(graph, x), []
     for axis, (size, stride) in enumerate(zip(x.shape, Layout.dense(x.shape).strides, strict=True)):
         index = flat
@@ -72,7 +75,7 @@ def sort(graph: Graph, x: Value, axis: int) -> Value:
 
 
 def argsort(graph: Graph, x: Value, axis: int, count: Int, descending: bool = False) -> Value:
-    """The positions of the first `count` elements along `axis`, in a stable order."""
+    """Returns the positions of the first `count` elements along `axis`, in a stable sort."""
     size = x.shape[axis]
     inside = sym.every(sym.at_most(0, count), sym.at_most(count, size))
     graph.require(inside, "expected k from 0 to {}, got {}", size, count)
@@ -100,7 +103,7 @@ class Groups(NamedTuple):
 def unique(
     graph: Graph, x: Value, axis: int, in_order: bool = True, equal_nan: bool = True
 ) -> Groups:
-    """The distinct slices along `axis`: sorted, or else as they first appear."""
+    """Returns the distinct slices along `axis`: sorted if `in_order`, else as they first appear."""
     size, others = x.shape[axis], _moved_last(x.rank, axis)[:-1]
     width = sym.product(x.shape[other] for other in others)
     rows = build.transpose(graph, build.comparable(graph, x), [axis, *others])

@@ -23,7 +23,7 @@ from .formats import NHWC
 def convolve(
     graph: Graph, x: Value, weights: Value, bias: Value | None, motion: Motion, groups: int
 ) -> Value:
-    """`weights` are [F, C / groups, *window]."""
+    """Convolves [N, C, *space] with `weights` of [F, C / groups, *window]."""
     graph.require(int(x.dtype == weights.dtype), "dtypes differ")
     if x.dtype not in (np.float32, np.float64, np.int32):
         return convolve_by_product(graph, x, weights, bias, motion, groups)
@@ -36,7 +36,7 @@ def convolve(
 def convolve_by_product(
     graph: Graph, x: Value, weights: Value, bias: Value | None, motion: Motion, groups: int
 ) -> Value:
-    """For the dtypes and devices that have no convolution kernel."""
+    """Convolves by a matrix product, for the dtypes and devices without a convolution kernel."""
     return build.convolve(graph, x, weights, bias, groups=groups, **vars(motion))
 
 
@@ -48,7 +48,9 @@ def convolve_transposed(
     motion: Motion,
     groups: int,
 ) -> Value:
-    """`weights` are [C, F / groups, *window]. The motion's widths are cut off the result.
+    """Adds a transposed convolution with `weights` of [C, F / groups, *window].
+
+    The motion's widths are cut off the result.
 
     A result's pixel takes the taps whose position matches its own, modulo the step. So this is a
     convolution with a set of filters for each such phase, whose results are then interleaved.
@@ -98,7 +100,7 @@ class _Phases(NamedTuple):
 
 
 def _phases(size: int, step: int, dilation: int) -> list[_Phases]:
-    """All `step` phases in their order, for a window of `size`."""
+    """Returns all `step` phases of one axis in order, for a window of `size`."""
     period = step // math.gcd(step, dilation)
     runs: list[_Phases] = []
     done = 0
@@ -122,7 +124,7 @@ def _convolve_phases(
     runs: Sequence[_Phases],
     ranges: Sequence[tuple[Int, Int]],
 ) -> Value:
-    """The pixels in `ranges` of some phases, as [N, *pixels, groups, *phases, F / groups]."""
+    """Returns some phases' pixels in `ranges`, as [N, *pixels, groups, *phases, F / groups]."""
     (channels, share, *_), rank = weights.shape, len(runs)
     box = (groups, *(run.number for run in runs), share)
     shape = (x.shape[0], *(last - first for first, last in ranges), *box)
@@ -159,14 +161,14 @@ def pool(graph: Graph, op: Pooling, x: Value) -> Value:
 
 
 def pool_by_reduction(graph: Graph, op: Pooling, image: Value) -> Value:
-    """The op, for the dtypes, ranks and devices that have no pooling kernel."""
+    """Pools by reducing windows, for the dtypes, ranks and devices without a pooling kernel."""
     lowest = -math.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
     windows = _windows(graph, op, image, 0 if op.function == "add" else lowest)
     return build.reduce(graph, op.function, windows, _window_axes(op), keep=False)
 
 
 def positions_of_maxima(graph: Graph, op: Pooling, x: Value, maxima: Value) -> Value:
-    """The first position in each window that has its maximum, as an index into all of `x`."""
+    """Returns the first position of each window's maximum, as a flat index into `x`."""
     positions = build.reshape(graph, build.positions(graph, x.size), x.shape)
     candidates = _windows(graph, op, NHWC.store(graph, positions), sym.INT_MAX)
     windows, axes = _windows(graph, op, NHWC.store(graph, x), 0), _window_axes(op)

@@ -32,12 +32,14 @@ def _binary(function: str, reflected: bool = False) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A graph's value with Python's operators, each of which adds a node."""
+
     graph: Graph
     value: Value
 
     @staticmethod
     def positions(graph: Graph, count: Int, axis: int = 0, rank: int = 1) -> Term:
-        """0 to `count - 1`, along one of `rank` axes."""
+        """Returns the integers 0 to `count - 1`, along `axis` of a tensor of `rank` axes."""
         return Term(graph, build.positions(graph, count, axis, rank))
 
     @staticmethod
@@ -59,6 +61,7 @@ class Term:
         return self.value.rank
 
     def like(self, operand: Operand) -> Term:
+        """Returns `operand` as a term of this graph. A number takes this term's dtype."""
         if isinstance(operand, Term):
             return operand
         if isinstance(operand, Value):
@@ -66,13 +69,17 @@ class Term:
         return Term.number(self.graph, operand, self.dtype)
 
     def then(self, op: Op, *others: Term) -> Term:
+        """Adds `op` with this term as its first operand, and returns the result."""
         return self.like(self.graph.add(op, self.value, *(other.value for other in others)))
 
     def apply(self, function: str, *others: Operand) -> Term:
         return self.then(ops.Elementwise(function), *map(self.like, others))
 
     def choose(self, chosen: Operand, other: Operand) -> Term:
-        """`chosen` where this is true. One of the two may be a number."""
+        """Returns `chosen` where this term is true, and else `other`.
+
+        One of them may be a number.
+        """
         model = self.like(chosen if isinstance(chosen, Term | Value) else other)
         return self.apply("where", model.like(chosen), model.like(other))
 
@@ -83,7 +90,7 @@ class Term:
         return self.like(build.cast(self.graph, self.value, dtype))
 
     def widened(self) -> Term:
-        """In the dtype that it is computed in, and unrounded if it was only just `stored`."""
+        """Returns 16-bit floats as float32, unrounded if they were only just `stored`."""
         if not is_narrow_float(self.dtype):
             return self
         source, views = self.value, []
@@ -95,7 +102,7 @@ class Term:
         return functools.reduce(Term.then, reversed(views), self.like(*source.operands))
 
     def stored(self, dtype: np.dtype) -> Term:
-        """A computed result in the dtype that it has in the model."""
+        """Returns a computed result in the dtype that it has in the model."""
         if self.dtype == np.float32 and is_narrow_float(dtype):
             return self.then(ops.Cast(dtype, to_store=True))
         return self.cast(dtype)
@@ -119,11 +126,11 @@ class Term:
         return self.transpose(*order)
 
     def narrow(self, axis: int, start: Int, count: Int, step: Int = 1) -> Term:
-        """`count` elements of `axis`. The caller keeps them in bounds."""
+        """Returns `count` elements of `axis` from `start`. The caller keeps them in bounds."""
         return self.then(build.region(self.shape, {axis % self.rank: (start, step, count)}))
 
     def entry(self, axis: int, index: int) -> Term:
-        """One element of `axis`, which goes."""
+        """Returns the slice at `index` of `axis`, without that axis."""
         return self.take(self.like(constant(index, np.int64)), axis)
 
     def take(self, indices: Term, axis: int) -> Term:

@@ -25,7 +25,7 @@ from .views import at_least, broadcast_arrays, diagonal, diagonal_of, flattened,
 
 
 def exemplar(item: Any) -> Any:
-    """A real object of the type, dtype and rank that plain Python would have for `item`."""
+    """Returns a real object of the type, dtype and rank that plain Python would have for `item`."""
     if not isinstance(item, Tensor):
         return item
     return item.plain_type(1) if item.is_scalar else np.ones((1,) * item.ndim, item.dtype)
@@ -46,7 +46,7 @@ TRACED[np.size] = lambda a, axis=None: as_tensor(a).size if axis is None else np
 
 
 def _laid_out(value: Value, order: Any) -> Array:
-    """With "K" the caller's `Order` holds."""
+    """Returns a new array in memory order "C" or "F". For "K", `traced(order=...)` decides."""
     if (order := (order or "K").upper()) == "K":
         return new_array(value)
     require_native(order in ("C", "F"), f"with order={order!r}")
@@ -57,7 +57,31 @@ def _laid_out(value: Value, order: Any) -> Array:
 
 @traced(np.copy, order=Order.LIKE)
 def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
-    """A copy in a buffer of its own, of any dtype. No optimisation removes it."""
+    """Copies an array to a buffer of its own, as `numpy.copy` does.
+
+    No optimisation removes the copy.
+
+    Parameters
+    ----------
+    a : array_like
+        The input, of any dtype.
+    order : {"K", "C", "F"}, default "K"
+        The memory order of the copy. "K" keeps that of `a`.
+    subok : bool, default False
+        Ignored: the result is always a plain array.
+
+    Returns
+    -------
+    ndarray
+        The copy.
+
+    Examples
+    --------
+    >>> a = np.arange(3)
+    >>> b = tl.ops.copy(a)
+    >>> b, np.shares_memory(a, b)
+    (array([0, 1, 2]), False)
+    """
     return _laid_out(graph().add(ops.Copy(), as_tensor(a).value), order)
 
 
@@ -86,7 +110,7 @@ def array(
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
-    """A traced array. One made from a constant is a copy, which may be written to."""
+    """`numpy.asarray`. The result for a constant is a copy, which may be written to."""
     return array(a, dtype, copy=copy, order=order)
 
 
@@ -167,7 +191,10 @@ def arange(
     ends = [as_tensor(end) for end in (start, stop, 1 if step is None else step)]
     kind = result_dtype(ends).kind
     require_native(not any(end.ndim for end in ends), "for ends that are arrays")
-    require_native(all(end.dtype.kind != "c" and end.dtype != np.uint64 for end in ends), "here")
+    require_native(
+        all(end.dtype.kind != "c" and end.dtype != np.uint64 for end in ends),
+        "for complex or uint64 ends",
+    )
     wide = np.dtype(np.float64 if kind == "f" else np.int64)
     dtype = wide if dtype is None else np.dtype(dtype)
     require_native(dtype.kind in ("f" if kind == "f" else "iuf"), f"for {wide} into {dtype}")
@@ -238,7 +265,7 @@ def meshgrid(
 
 
 def grid(index: Any, sparse: bool) -> Array:
-    """`np.ogrid[index]` if `sparse`, and otherwise `np.mgrid[index]`."""
+    """Returns `np.ogrid[index]` if `sparse`, and otherwise `np.mgrid[index]`."""
     lines = [line_of(part) for part in (index if isinstance(index, tuple) else [index])]
     if not isinstance(index, tuple):
         return lines[0]
@@ -248,7 +275,7 @@ def grid(index: Any, sparse: bool) -> Array:
 
 
 def line_of(part: slice) -> Array:
-    """A complex step is a count of points."""
+    """Returns the points that a slice means in `np.mgrid` or `np.r_`. A complex step is a count."""
     start = 0 if part.start is None else part.start
     if part.step is not None and as_tensor(part.step).dtype.kind == "c":
         return linspace(start, part.stop, as_array(abs(part.step)).astype(int))
@@ -308,13 +335,57 @@ def diag(v: Any, k: Any = 0) -> Array:
 
 @own_op
 def on_device(x: Any, device: str) -> Array:
-    """`x`, computed on `device`: "cpu", "cuda" or "cuda:N"."""
+    """Asks that the operation which makes `x` run on a device.
+
+    Parameters
+    ----------
+    x : array_like
+        A value in a function under `tl.jit`.
+    device : str
+        "cpu", "cuda" or "cuda:N".
+
+    Returns
+    -------
+    ndarray
+        The elements of `x`.
+
+    Examples
+    --------
+    >>> @tl.jit
+    ... def f(x):
+    ...     return tl.ops.on_device(x * 2, "cpu") + 1
+    >>> f(np.arange(3))
+    array([1, 3, 5])
+    """
     return _placed(ops.OnDevice(device_name(device, graph().location)), x)
 
 
 @own_op
 def device_copy(x: Any, device: str, *, source: str | None = None) -> Array:
-    """A copy of `x` on `device`, where what reads it then runs. `x` is computed on `source`."""
+    """Copies an array to a device, where the operations that read the copy then run.
+
+    Parameters
+    ----------
+    x : array_like
+        A value in a function under `tl.jit`.
+    device : str
+        "cpu", "cuda" or "cuda:N".
+    source : str, optional
+        The device on which `x` is to be computed.
+
+    Returns
+    -------
+    ndarray
+        The elements of `x`, on `device`.
+
+    Examples
+    --------
+    >>> @tl.jit
+    ... def f(x):
+    ...     return tl.ops.device_copy(x * 2, "cpu") + 1
+    >>> f(np.arange(3))
+    array([1, 3, 5])
+    """
     origin = None if source is None else device_name(source, graph().location)
     return _placed(ops.DeviceCopy(device_name(device, graph().location), origin), x)
 

@@ -60,14 +60,14 @@ def traced(
 
 
 def own_op(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Like `traced`, for a function of `tl.ops` that NumPy lacks."""
+    """Registers a function of `tl.ops` that NumPy lacks, as `traced` does one of NumPy's."""
     record = traced()(function)
     TRACED[record] = OWN_OPS[function.__name__] = record
     return record
 
 
 def finished(compute: Callable[[], Any], operands: Sequence[Any], order: Order) -> Any:
-    """The result of a call, whose new arrays are whole and know how NumPy would lay them out."""
+    """Runs `compute`, and gives each new array its own storage and NumPy's memory order."""
     serial, result = next_serial(), compute()
     many = isinstance(result, tuple | list)
     items = list(result) if many else [result]
@@ -134,7 +134,7 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """A function's name as a user would write it."""
+    """Returns a function's name as a user would write it."""
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(owner, np.ufunc):
@@ -144,7 +144,7 @@ def name_of(function: Any) -> str:
 
 
 def is_vectorized(function: Any) -> bool:
-    """Whether it is a ufunc, or a function of Numba's `@vectorize` or `@guvectorize`."""
+    """Whether `function` is a ufunc, or comes from Numba's `@vectorize` or `@guvectorize`."""
     return isinstance(function, np.ufunc) or type(function).__name__ in ("DUFunc", "GUFunc")
 
 
@@ -189,7 +189,7 @@ def _position_of_out(function: Any) -> int | None:
 
 
 def as_array(item: Any) -> Array:
-    """As `numpy.asarray` takes it: a Python number has its default dtype for good."""
+    """Returns the stand-in for `numpy.asarray(item)`: a Python number gets its default dtype."""
     tensor = as_tensor(item)
     return Tensor.of(tensor.value) if tensor.is_number else tensor
 
@@ -199,5 +199,5 @@ def new_array(value: Value) -> Array:
 
 
 def new_result(value: Value) -> Array:
-    """An array, or without axes a scalar."""
+    """Returns a stand-in for `value`: an array, or a NumPy scalar if it has no axes."""
     return Tensor.of(value)

@@ -38,7 +38,7 @@ def _transform(name: str, a: Any, n: Any, axis: Any, norm: str | None) -> Array:
 
 
 def _many(name: str, a: Any, s: Any, axes: Any, norm: str | None) -> Array:
-    """The real transform, if it is one, is along the last of `axes`."""
+    """Transforms along several axes. A real transform is along the last of `axes`."""
     x = as_array(a)
     sizes = None if s is None else as_shape(s)
     axes = as_axes(range(-(x.ndim if sizes is None else len(sizes)), 0) if axes is None else axes)

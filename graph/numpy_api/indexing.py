@@ -25,7 +25,7 @@ from .ufuncs import select
 
 
 class _MaskIndex(Tensor):
-    """Where a mask is true along one of its axes."""
+    """The indices, along one of a mask's axes, of the elements that are true."""
 
     def __init__(self, positions: Value, mask: Value, axis: int) -> None:
         super().__init__(Storage(positions))
@@ -105,7 +105,10 @@ def setitem(array: Any, index: Any, value: Any) -> None:
 
 
 def _require_storable(source: Array, dtype: np.dtype, is_basic: bool) -> None:
-    """NumPy casts an array to integers as it can, but raises for a scalar that does not fit."""
+    """Records NumPy's error for a scalar that does not fit an integer `dtype`.
+
+    An array is cast without a check.
+    """
     is_checked = source.is_number or (source.is_scalar and is_basic and dtype.kind == "i")
     if not is_checked or dtype.kind not in "iu" or source.dtype.kind not in "iuf":
         return
@@ -161,9 +164,10 @@ def _has_ellipsis(index: Any) -> bool:
 
 
 def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor], bool]:
-    """The view that the basic indices make, and the index arrays by that view's axes.
+    """Splits `index` into a view by its basic indices, and index arrays by that view's axes.
 
-    The flag says that the array indices are not neighbours, so that their axes go to the front.
+    The third result says that the index arrays are not neighbours, so that their axes go to the
+    front.
     """
     given = [
         part for item in (index if isinstance(index, tuple) else [index]) for part in _parts(item)
@@ -215,7 +219,7 @@ def _slice_end(item: Any) -> Int:
 
 
 def _parts(item: Any) -> list[Any]:
-    """One item of an index as a list, in which a mask has become integer arrays."""
+    """Returns one item of an index as a list, in which a mask has become integer arrays."""
     if item is None or item is ... or isinstance(item, slice):
         return [item]
     is_empty = isinstance(item, list | tuple | range) and not item
@@ -233,7 +237,7 @@ def _parts(item: Any) -> list[Any]:
 
 
 def _arranged(view: Tensor, arrays: dict[int, Tensor], front: bool) -> tuple[Tensor, int]:
-    """`view` with the indexed axes side by side where the result has them, and the first one."""
+    """Returns `view` with the indexed axes side by side as in the result, and the first one."""
     if not front:
         return view, min(arrays)
     others = (axis for axis in range(view.ndim) if axis not in arrays)
@@ -241,7 +245,7 @@ def _arranged(view: Tensor, arrays: dict[int, Tensor], front: bool) -> tuple[Ten
 
 
 def _flattened(view: Tensor, arrays: dict[int, Tensor], front: bool) -> tuple[Tensor, Value, int]:
-    """`view` with the indexed axes merged into one, the indices into that axis, and its number."""
+    """Returns `view` with the indexed axes merged, the indices into that axis, and its number."""
     view, first = _arranged(view, arrays, front)
     shape, stop = view.value.shape, first + len(arrays)
     some = next(iter(arrays.values()))

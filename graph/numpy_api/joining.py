@@ -32,7 +32,7 @@ from .views import (
 
 
 def _is_stacked(arrays: Any) -> bool:
-    """Whether it is an array or a traced list, whose number of items need not be fixed."""
+    """Whether `arrays` is an array or a traced list, whose number of items need not be fixed."""
     return isinstance(arrays, Tensor) or hasattr(arrays, "joined")
 
 
@@ -134,10 +134,15 @@ def append(arr: Any, values: Any, axis: Any = None) -> Array:
 
 
 def _split_at(arr: Any, obj: Any, axis: Any, more: int) -> tuple[Array, Int]:
-    """An array with an axis first, and a position on it, of which there are `more` than items."""
+    """Returns `arr` with `axis` first, and `obj` as a checked position on that axis.
+
+    The position may lie `more` past the last item.
+    """
     x, axis = along(arr, axis)
-    require_native(not isinstance(obj, slice) and as_tensor(obj).ndim == 0, "but for one position")
-    require_native(as_tensor(obj).dtype.kind in "iu", "but for an integer")
+    require_native(
+        not isinstance(obj, slice) and as_tensor(obj).ndim == 0, "for a slice or several positions"
+    )
+    require_native(as_tensor(obj).dtype.kind in "iu", "for a position that is not an integer")
     size, index = x.value.shape[axis], as_size(obj, "a position")
     fits = sym.every(sym.at_most(-size, index), sym.less(index, size + more))
     graph().require(fits, "index {} is out of bounds for size {}", index, size)
@@ -162,7 +167,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
 
 
 def join_items(index: Any, as_columns: bool) -> Array:
-    """`np.c_[index]` if `as_columns`, and otherwise `np.r_[index]`."""
+    """Returns `np.c_[index]` if `as_columns`, and otherwise `np.r_[index]`."""
     items = index if isinstance(index, tuple) else [index]
     parts = [line_of(item) if isinstance(item, slice) else as_tensor(item) for item in items]
     arrays = [at_least(new_result(converted(part, result_dtype(parts))), 1) for part in parts]

@@ -27,7 +27,7 @@ _REAL = np.dtype(np.float64)
 
 
 class _LapackProblem:
-    """NumPy solves in double precision, and then rounds to that of the operands."""
+    """The operands of a LAPACK call. As in NumPy, it solves in double precision and rounds back."""
 
     def __init__(self, *items: Any, square: bool = False) -> None:
         arrays = [new_result(as_floats(item)) for item in items]
@@ -45,7 +45,10 @@ class _LapackProblem:
     def run(
         self, ufunc: np.ufunc, kinds: str, failure: str = "", small: str = "", **options: Any
     ) -> list[Array]:
-        """`kinds` has an "r" for each result that is real, and an "x" for each that is as wide."""
+        """Calls a loop of NumPy's LAPACK wrappers, and returns its results unrounded.
+
+        `kinds` has a letter for each: "r" for float64, "x" for the operands' dtype and "i" for int.
+        """
         dtypes = [{"r": _REAL, "x": self.wide, "i": np.dtype(np.intc)}[kind] for kind in kinds]
         small = small if self.wide == _REAL else ""
         values = call_loop(ufunc, self.operands, dtypes, failure=failure, small=small, **options)
@@ -153,7 +156,9 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, ...]:
     is_vector = as_tensor(b).ndim == 1
     problem = _LapackProblem(a, expand_dims(b, 1) if is_vector else b)
     graph().require(int(all(x.rank == 2 for x in problem.operands)), "expected matrices")
-    graph().require(sym.less(0, problem.rows * problem.operands[1].shape[1]), "expected equations")
+    graph().require(
+        sym.less(0, problem.rows * problem.operands[1].shape[1]), "expected a and b with elements"
+    )
     if rcond is None:
         rcond = _epsilon(problem.wide) * as_array(sym.maximum(problem.rows, problem.columns))
     problem.operands.append(converted(as_tensor(rcond), _REAL))
@@ -232,6 +237,29 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
 
 @traced(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+    """Computes a vector or matrix norm, as `numpy.linalg.norm` does.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+    ord : int, float, "fro" or "nuc", optional
+        The order of the norm. The default is the root of the sum of squares.
+    axis : int or pair of ints, optional
+        The axis of the vectors, or the two axes of the matrices. The default is all of `x`.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with size 1.
+
+    Returns
+    -------
+    ndarray or scalar
+        The norm of each vector or matrix.
+
+    Examples
+    --------
+    >>> tl.ops.norm(np.array([[3.0, 4.0], [5.0, 12.0]]), axis=1)
+    array([ 5., 13.])
+    """
     array = new_result(as_floats(x))
     count = len(reduced_axes(array, axis))
     if ord is None or count == 1:
@@ -240,7 +268,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     order = ord if type(ord) in (str, int, float) else as_axis(ord)
     if order in ("fro", "f"):
         return vector_norm(array, axis=axis, keepdims=keepdims)
-    graph().require(int(order in ("nuc", 1, -1, 2, -2, np.inf, -np.inf)), f"no order {order!r}")
+    graph().require(
+        int(order in ("nuc", 1, -1, 2, -2, np.inf, -np.inf)), f"ord={order!r} is not a matrix norm"
+    )
     axes = graph().axes(as_axes(axis) or (0, 1), array.ndim)
     matrices = moveaxis(array, axes, (-2, -1))
     if order == "nuc":

@@ -83,7 +83,7 @@ class _Methods:
         return Tensor.of(result.value) if self.is_scalar else result
 
     def copy(self: Array, order: str = "C") -> Array:
-        """Unlike `numpy.copy`, this leaves a scalar one."""
+        """`ndarray.copy`. Unlike `numpy.copy`, it leaves a scalar a scalar."""
         return self if self.is_scalar else call_numpy(np.copy, self, order)
 
     def flatten(self: Array, order: str = "C") -> Array:
@@ -134,7 +134,9 @@ class _Methods:
         with recorder().call("view", [self.value]):
             if new.itemsize == self.dtype.itemsize:
                 return self.derive(ops.Bitcast(new))
-            graph().require(int(self.ndim > 0), "an array without axes keeps its width")
+            graph().require(
+                int(self.ndim > 0), "a 0-d array can only be viewed as a dtype of the same size"
+            )
             *outer, last = self.value.shape
             count = last * self.dtype.itemsize // new.itemsize
             if new.itemsize > self.dtype.itemsize:
@@ -247,7 +249,7 @@ class _SpecialMethods:
 
 
 def set_attribute(x: Tensor, name: str, value: Any) -> None:
-    """`x.name = value` in traced code."""
+    """Does `x.name = value` in traced code."""
     if name in ("real", "imag"):
         getattr(x, name)[...] = value
     elif name == "flat":
@@ -282,7 +284,7 @@ for _name in _AS_FUNCTIONS.split():
 
 
 class Flat(Holder):
-    """`x.flat`. Unlike a reshape, it always reaches the array's own elements."""
+    """The stand-in for `x.flat`. Unlike a reshape, it always reaches the array's own elements."""
 
     plain_type = np.flatiter
 
@@ -299,7 +301,7 @@ class Flat(Holder):
         return self.as_array()[index].copy()
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """The values are repeated as needed."""
+        """Assigns `value`, repeated as needed to fill the selection."""
         values, vector = as_tensor(value), self.as_array()
         shape = vector[index].shape if values.ndim else ()
         vector[index] = np.resize(values, shape) if shape else values
@@ -342,7 +344,7 @@ def _constant(x: Tensor, conversion: str) -> Any:
 
 
 def to_integer(x: Array, rounding: np.ufunc) -> Array:
-    """A Python integer, as `int`, `round`, `math.floor` and `math.ceil` give one."""
+    """Returns `x` as a Python integer, as `int`, `round`, `math.floor` and `math.ceil` do."""
     with recorder().call("int()", [x.value]):
         number = x.item()
         if x.dtype.kind in "biu":
@@ -354,7 +356,10 @@ def to_integer(x: Array, rounding: np.ufunc) -> Array:
 
 
 def _rounded(x: Array, digits: int) -> Array:
-    """As Python rounds: by the exact product, whose error Dekker's splitting gives."""
+    """Returns Python's `round(x, digits)`, which goes by the exact product with a power of ten.
+
+    Dekker's splitting gives that product's rounding error.
+    """
     scale = 10.0**digits
     product, (a, b), (c, d) = x * scale, _halves(x), _halves(scale)
     error = a * c - product + a * d + b * c + b * d
@@ -392,7 +397,7 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
 
 
 def _defers(other: Any) -> bool:
-    """Whether the other operand is a stand-in with operators of its own."""
+    """Whether `other` is a stand-in with operators of its own, which take precedence."""
     return (
         isinstance(other, Holder)
         and not isinstance(other, Tensor)

@@ -73,7 +73,7 @@ def _plain(item: Any, is_number: bool) -> Any:
 
 
 def _as_type(item: Any, kind: type) -> Any:
-    """An operand of an operator whose result is a `kind`, whichever type the operand has."""
+    """Converts an operand of mixed type for an operator whose result is always a `kind`."""
     if type(item) is not Mixed:
         return item
     is_number = kind in NUMBER_DTYPES
@@ -93,7 +93,7 @@ def _tag(items: Sequence[Any], outcomes: dict[tuple[type, ...], type]) -> Array:
 
 
 def _on_integers(function: _Operator, items: Sequence[Any], result: Mixed) -> Array:
-    """As Python's integers, which are then wrapped around where the result is a NumPy one."""
+    """Computes with Python's integers, and wraps around where the result is a NumPy integer."""
     numbers = [as_number(_widened(x, np.int64)) for x in items]
     if function is operator.pow:
         speculate((numbers[1] >= 0).value, "an integer has a negative exponent")
@@ -108,7 +108,7 @@ def _on_integers(function: _Operator, items: Sequence[Any], result: Mixed) -> Ar
 
 
 def _on_floats(function: _Operator, items: Sequence[Any], result: Mixed) -> Array:
-    """In double precision, which is then rounded where the result is a narrower float."""
+    """Computes in double precision, and rounds where the result is a narrower float."""
     dtypes = (as_tensor(_plain(x, is_number=False)).dtype for x in items)
     wide = np.result_type(np.float64, *dtypes)
     operands = [_widened(x, wide) for x in items]

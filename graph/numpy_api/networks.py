@@ -19,13 +19,47 @@ from .ufuncs import apply, as_floats, call_ufunc
 
 @own_op
 def erf(x: Any) -> Array:
-    """The error function."""
+    """Computes the error function of each element.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+
+    Returns
+    -------
+    ndarray
+        An array of the shape of `x`.
+
+    Examples
+    --------
+    >>> tl.ops.erf(np.array([0.0, 1.0])).round(4)
+    array([0.    , 0.8427])
+    """
     return new_result(apply("erf", as_floats(x)))
 
 
 @own_op
 def sigmoid(x: Any) -> Array:
-    """`1 / (1 + exp(-x))`."""
+    """Computes the logistic function, `1 / (1 + exp(-x))`, of each element.
+
+    `tl.ops.sigmoid` and `tl.ops.expit` are the same function.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+
+    Returns
+    -------
+    ndarray
+        An array of the shape of `x`.
+
+    Examples
+    --------
+    >>> tl.ops.sigmoid(np.array([0.0, 2.0])).round(4)
+    array([0.5   , 0.8808])
+    """
     return new_result(apply("sigmoid", as_floats(x)))
 
 
@@ -34,13 +68,47 @@ OWN_OPS["expit"] = sigmoid
 
 @own_op
 def relu(x: Any) -> Array:
-    """`maximum(x, 0)`."""
+    """Computes the rectified linear unit, `maximum(x, 0)`, of each element.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. A NaN stays NaN.
+
+    Returns
+    -------
+    ndarray
+        An array of the shape of `x`.
+
+    Examples
+    --------
+    >>> tl.ops.relu(np.array([-1.0, 2.0]))
+    array([0., 2.])
+    """
     return call_ufunc(np.maximum, x, 0)
 
 
 @own_op
 def gelu(x: Any, approximate: str = "none") -> Array:
-    """The Gaussian error linear unit. `approximate` is "none" or "tanh"."""
+    """Computes the Gaussian error linear unit, `x * (1 + erf(x / sqrt(2))) / 2`, of each element.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+    approximate : {"none", "tanh"}, default "none"
+        With "tanh", the approximation by the hyperbolic tangent is used.
+
+    Returns
+    -------
+    ndarray
+        An array of the shape of `x`.
+
+    Examples
+    --------
+    >>> tl.ops.gelu(np.array([-1.0, 1.0])).round(4)
+    array([-0.1587,  0.8413])
+    """
     if approximate not in ("none", "tanh"):
         raise refusal(f'expected approximate="none" or "tanh", got {approximate!r}')
     value = as_floats(x)
@@ -51,14 +119,52 @@ def gelu(x: Any, approximate: str = "none") -> Array:
 
 @own_op
 def softmax(x: Any, axis: Any = -1) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
+    """Computes `exp(x) / sum(exp(x))` along an axis, without overflow.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+    axis : int, tuple of ints or None, default -1
+        The axes to normalise over. None means all.
+
+    Returns
+    -------
+    ndarray
+        Probabilities in the shape of `x`, which sum to 1 along `axis`.
+
+    Examples
+    --------
+    >>> tl.ops.softmax(np.array([1000.0, 1000.0]))
+    array([0.5, 0.5])
+    """
     x = as_tensor(x)
     return new_result(graph().add(ops.Softmax(reduced_axes(x, axis)), as_floats(x)))
 
 
 @own_op
 def log_softmax(x: Any, axis: Any = -1) -> Array:
-    """The logarithm of `softmax`, without underflow."""
+    """Computes the logarithm of `softmax` along an axis, without overflow or underflow.
+
+    As in ONNX's LogSoftmax, a row gives only NaN if it has a NaN or +inf, or is all -inf.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+    axis : int, tuple of ints or None, default -1
+        The axes to normalise over. None means all.
+
+    Returns
+    -------
+    ndarray
+        Log-probabilities in the shape of `x`.
+
+    Examples
+    --------
+    >>> tl.ops.log_softmax(np.array([0.0, -1000.0]))
+    array([    0., -1000.])
+    """
     x = as_tensor(x)
     return new_result(
         softmaxes.log_softmax(Term(graph(), as_floats(x)), reduced_axes(x, axis)).value
@@ -69,7 +175,29 @@ def log_softmax(x: Any, axis: Any = -1) -> Array:
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, *, axis: Any = -1, epsilon: float = 1e-5
 ) -> Array:
-    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, along `axis`."""
+    """Computes `(x - mean) / sqrt(variance + epsilon) * weight + bias` along an axis.
+
+    Parameters
+    ----------
+    x : array_like
+        The input. Integers and booleans are converted to float64.
+    weight, bias : array_like, optional
+        A scale and a shift, which broadcast against `x`.
+    axis : int, tuple of ints or None, default -1
+        The axes to normalise over. None means all.
+    epsilon : float, default 1e-5
+        What is added to the variance, to avoid a division by zero.
+
+    Returns
+    -------
+    ndarray
+        The normalised array.
+
+    Examples
+    --------
+    >>> tl.ops.layer_norm(np.array([1.0, 3.0]), bias=10.0).round(3)
+    array([ 9., 11.])
+    """
     x = as_tensor(x)
     op = ops.LayerNorm(reduced_axes(x, axis), float(epsilon))
     result = new_result(graph().add(op, as_floats(x)))

@@ -1,4 +1,4 @@
-"""Traced functions of single elements that are no ufuncs, and those on sampled functions."""
+"""Traced elementwise functions that are not ufuncs, and differences, integrals and filters."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def clip(
 
 
 def _within(bound: Array, dtype: np.dtype, is_lower: bool) -> Array:
-    """A Python integer that bounds nothing of `dtype` becomes that dtype's own bound."""
+    """Clamps a Python integer that `np.clip` has as a bound to the range of `dtype`."""
     low, high = integer_range(dtype)
     if isinstance(bound, HugeInteger):
         return builtins.max(bound.exact, low) if is_lower else builtins.min(bound.exact, high)
@@ -189,7 +189,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
 
 
 def _slope(y: Array, spacing: Array, order: int) -> Array:
-    """Along the last axis: that of the parabola through each three points."""
+    """Returns `np.gradient` along the last axis, from the parabola through each three points."""
     size = y.value.shape[-1]
     graph().require(sym.less(order, size), f"expected at least {order + 1} points, got {{}}", size)
     if not spacing.ndim:
@@ -261,7 +261,10 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
 
 
 def _sliding_sums(a: Array, v: Array, mode: str, reverses: int) -> Array:
-    """The products of `v` with each window of `a`. In NumPy, the shorter of the two slides."""
+    """Returns the dot product of `v` with each window of `a`.
+
+    As in NumPy, the shorter one slides.
+    """
     require_native(mode in ("full", "same", "valid"), f"with {mode=}")
     graph().require(int(a.ndim == v.ndim == 1), "expected vectors")
     m, n = a.value.size, v.value.size

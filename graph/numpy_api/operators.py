@@ -19,7 +19,8 @@ from ..tracing.recorder import NeedsPythonError, graph, recorder, refusal, users
 from ..tracing.tensor import Tensor
 from .dispatch import Array, call_numpy
 
-#: By the name of the special method. Those of the first also have reflected and in-place forms.
+#: Operators by their special method's name. Unlike `OTHERS`, these have reflected and in-place
+#: forms.
 ASSIGNABLE: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "add": (operator.add, np.add),
     "sub": (operator.sub, np.subtract),
@@ -85,7 +86,10 @@ def operate_in_place(function: Callable[..., Any], target: Tensor, other: Any) -
 
 
 def _with_python_object(function: Callable[..., Any], items: tuple[Any, ...]) -> Any:
-    """The result where the other operand is not for NumPy to take, such as a list to repeat."""
+    """Applies an operator whose other operand is no array, such as a list to repeat.
+
+    Returns `NotImplemented` if the operator is NumPy's to apply.
+    """
     [tensor, *_] = (item for item in items if isinstance(item, Tensor))
     others = [item for item in items if item is not tensor]
     if not others or isinstance(other := others[0], Tensor):
@@ -141,7 +145,7 @@ def _on_numbers(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
 
 
 def require_finite(result: Array, operands: list[Array], problem: str) -> None:
-    """Where NumPy makes NaN or infinity of finite numbers, Python raises."""
+    """Records the error that Python raises where NumPy makes NaN or infinity of finite numbers."""
     fine = np.isfinite(result)
     for operand in operands:
         if operand.value.data is None or not np.isfinite(operand.value.data):
@@ -150,7 +154,7 @@ def require_finite(result: Array, operands: list[Array], problem: str) -> None:
 
 
 def _is_negative(exponent: sym.Int) -> bool:
-    """That decides between an integer and a float."""
+    """Whether an integer exponent is negative, which makes Python's power a float."""
     negative = sym.less(exponent, 0)
     if not sym.is_data_dependent(negative):
         return bool(graph().shapes.guard(negative, f"{users_line()}: the sign of an exponent"))

@@ -34,7 +34,7 @@ def _product(a: Value, b: Value) -> Value:
         return new_result(parts)[..., ::-1].value
 
     def widened(parts: Value) -> Value:
-        """The parts lie side by side, as a real array with rows twice as long."""
+        """Lays the real and imaginary parts side by side, as real rows that are twice as long."""
         return build.reshape(graph(), parts, (*parts.shape[:-2], 2 * parts.shape[-2]))
 
     if b.rank == 1:
@@ -173,7 +173,10 @@ def _as_equation(operands: Sequence[Any]) -> tuple[str, list[Array]]:
 
 
 def _as_view(equation: str, x: Array) -> Array:
-    """If nothing is summed, NumPy gives a view, through which a diagonal can be written."""
+    """Returns the view that `np.einsum` gives if nothing is summed, and otherwise None.
+
+    A diagonal can be written through it.
+    """
     [labels], output = summation.parse(graph(), equation, [x.ndim])
     if set(labels) != set(output):
         return None
@@ -188,7 +191,10 @@ def _as_view(equation: str, x: Array) -> Array:
 
 
 def _summed(equation: str, values: list[Value], position: int) -> Value:
-    """The sum is linear in each operand, so complex ones are taken apart, from `position` on."""
+    """Computes an einsum, splitting the complex operands from `position` on into real parts.
+
+    That works because the sum is linear in each operand.
+    """
     if position == len(values):
         return summation.einsum(graph(), equation, [Term(graph(), x) for x in values]).value
     if values[position].dtype.kind != "c":

@@ -72,7 +72,33 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Arr
 
 @own_op
 def top_k(a: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Array, Array]:
-    """The `k` largest or smallest elements along `axis` in order, and their positions."""
+    """Finds the `k` largest or smallest elements along an axis, in order.
+
+    NaN counts as the largest. Of equal elements, the earlier comes first.
+
+    Parameters
+    ----------
+    a : array_like
+        The input.
+    k : int
+        How many elements to take, from 0 to the size of the axis.
+    axis : int or None, default -1
+        The axis to search. None flattens `a`.
+    largest : bool, default True
+        Whether to take the largest in descending order, or else the smallest in ascending order.
+
+    Returns
+    -------
+    values : ndarray
+        The elements, with size `k` along `axis`.
+    indices : ndarray of int64
+        Their positions along `axis`.
+
+    Examples
+    --------
+    >>> tl.ops.top_k(np.array([3, 9, 1, 7]), 2)
+    (array([9, 7]), array([1, 3]))
+    """
     x, axis = along(a, axis)
     indices = selection.argsort(graph(), x.value, axis, as_size(k, "k"), bool(largest))
     values = build.take_along_axis(graph(), x.value, indices, axis, indices.shape)
@@ -140,7 +166,7 @@ def unique(
 
 @traced(np.unique_values)
 def unique_values(x: Any) -> Array:
-    """`numpy.unique_values`, whose order NumPy leaves open, in ascending order."""
+    """`numpy.unique_values`, in ascending order. NumPy leaves the order open."""
     return unique(x, equal_nan=False)
 
 
@@ -172,7 +198,32 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
 def non_max_suppression(
     boxes: Any, scores: Any, iou_threshold: Any, *, score_threshold: Any = None, limit: Any = None
 ) -> Array:
-    """The positions of the best `boxes`, [n, 4] by two corners, that overlap no better one more."""
+    """Selects boxes by descending score, dropping each that overlaps a selected one too much.
+
+    Parameters
+    ----------
+    boxes : array_like of shape (n, 4)
+        Two opposite corners of each box, as `[y1, x1, y2, x2]` or `[x1, y1, x2, y2]`.
+    scores : array_like of shape (n,)
+        The score of each box.
+    iou_threshold : float
+        The largest intersection over union that a box may have with a selected one.
+    score_threshold : float, optional
+        Only boxes with a higher score are considered.
+    limit : int, optional
+        The most boxes to select.
+
+    Returns
+    -------
+    ndarray of int64
+        The positions of the selected boxes, best first.
+
+    Examples
+    --------
+    >>> boxes = np.array([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]])
+    >>> tl.ops.non_max_suppression(boxes, np.array([0.8, 0.9, 0.3]), 0.5)
+    array([1, 2])
+    """
     corners, ranks = as_tensor(boxes), as_tensor(scores)
     if (corners.ndim, ranks.ndim) != (2, 1):
         raise refusal(f"expected boxes of [n, 4] and n scores, got {corners} and {ranks}")

@@ -20,7 +20,7 @@ from .ufuncs import as_floats
 from .views import at_least, broadcast_to, flattened, moveaxis
 
 _VALUE_ERROR = also(InputError, ValueError)
-#: How each method of `quantile` makes a position between two elements the one that it takes.
+#: How each method of `quantile` rounds a position that lies between two elements.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "linear": lambda position: position,
     "lower": np.floor,
@@ -113,7 +113,7 @@ def nanstd(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Array
 def _quantiles(
     function: Any, a: Any, q: Any, axis: Any, keepdims: bool, method: str = "linear"
 ) -> Array:
-    """For `function`, which is one of NumPy's six, at fractions `q`."""
+    """Computes `function`: NumPy's median, percentile or quantile, or its form that skips NaN."""
     x, name = as_array(a), function.__name__
     require_native(method in _ROUNDINGS and x.dtype.kind in "iuf", f"for {x.dtype} by {method!r}")
     is_median, fractions = "median" in name, as_array(q).astype(np.float64)
@@ -218,7 +218,10 @@ def cov(
 
 
 def _units(rows: Array) -> Any:
-    """The axes to squeeze. A count of variables that depends on data is taken not to be 1."""
+    """Returns the axes that `np.cov` squeezes.
+
+    A data-dependent count of variables is taken not to be 1.
+    """
     return (0, 1) if graph().shapes.guard(sym.equal(rows.value.shape[0], 1)) else ()
 
 
@@ -289,7 +292,10 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 
 
 def _even_bins(x: Array, edges: Array, count: Array) -> Array:
-    """Each element's bin, from 1, or else 0. Rounding may put the estimate one off, as in NumPy."""
+    """Returns each element's bin among equal ones, from 1, or 0 if it is outside.
+
+    As in NumPy, the estimate is corrected where rounding has put it one off.
+    """
     low, high, last = edges[0], edges[-1], count - 1
     is_inside = (x >= low) & (x <= high)
     estimate = np.where(is_inside, (x - low) / (high - low) * count.astype(x.dtype), 0)

@@ -19,7 +19,8 @@ from .dispatch import Array, as_array, new_array, new_result, traced
 from .indexing import scatter
 from .ufuncs import ON_BOOLEANS, call_ufunc, resolve, select
 
-#: Those that the engine's own kernels reduce and accumulate, with the function for booleans.
+#: The ufuncs that built-in kernels reduce and accumulate: the function for numbers, and for
+#: booleans.
 _COMBINED: dict[np.ufunc, tuple[str | None, str]] = {
     np.add: ("add", "maximum"),
     np.multiply: ("multiply", "minimum"),

@@ -108,7 +108,7 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 
 def _power(x: Value, y: Value) -> Value:
-    """NumPy has its own ways with these two exponents of an array."""
+    """Returns `x ** y`. As in NumPy, an array to the power 0.5 or -1 is a root or a reciprocal."""
     if x.rank and x.dtype.kind == "f" and y.data is not None and not y.rank:
         if y.data == 0.5:
             return apply("sqrt", x)
@@ -150,7 +150,7 @@ FUSED: dict[str, Callable[..., Value]] = {
     "power": _power,
 }
 _BY_UFUNC = {getattr(np, name): function for name, function in FUSED.items()}
-#: The same of `scipy.special`.
+#: The ufuncs of `scipy.special` that the engine's own loops compute.
 _SPECIAL = {"erf": "erf", "expit": "sigmoid"}
 
 
@@ -166,7 +166,7 @@ def _fused(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Callable[..., Value] 
 def resolve(
     ufunc: np.ufunc, tensors: Sequence[Tensor], dtype: Any = None, casting: Any = "same_kind"
 ) -> tuple[np.dtype, ...]:
-    """The dtypes of the operands and results in the loop that NumPy would choose."""
+    """Returns the dtypes of the operands and results in the loop that NumPy would choose."""
     weak = not all(tensor.is_number for tensor in tensors) and not ufunc.signature
     kinds = [weak_type(tensor) if weak else tensor.dtype for tensor in tensors]
     signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
@@ -282,7 +282,7 @@ def call_loop(
 
 
 def part_of(tensor: Tensor, index: int) -> Array:
-    """The real or the imaginary parts of complex elements, as a view."""
+    """Returns a view of the real (`index` 0) or the imaginary (1) parts of a complex tensor."""
     pairs = tensor.derive(ops.Bitcast(np.finfo(tensor.dtype).dtype))
     column = pairs.derive(build.region(pairs.value.shape, {tensor.ndim: (index, 1, 1)}))
     part = column.derive(ops.Reshape(tensor.value.shape))

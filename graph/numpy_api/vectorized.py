@@ -76,7 +76,10 @@ class _NotElementwiseError(Exception):
 def inlined(
     graph: Graph, ufunc: np.ufunc, operands: Sequence[Value], dtypes: Sequence[np.dtype]
 ) -> Value | None:
-    """`dtypes` are those of the loop's operands and result."""
+    """Adds a `@vectorize` function as elementwise ops, or returns None if it is not made of them.
+
+    `dtypes` are those of the loop's operands and result.
+    """
     owner = OWNERS.get(id(ufunc))
     if owner is None or any(dtype.kind not in "biuf" for dtype in dtypes):
         return None
@@ -113,7 +116,10 @@ class _Reader:
         self._entries: dict[Any, dict[Any, Value]] = {}
 
     def read(self, function: Any, operands: Sequence[Value]) -> Value:
-        """In Numba's convention, it stores its result through its first argument, and returns 0."""
+        """Adds the nodes for an LLVM function, and returns its result.
+
+        In Numba's convention, it stores that through its first argument, and returns 0.
+        """
         target, _, *parameters = function.arguments
         for parameter, operand in zip(parameters, operands, strict=True):
             self._values[parameter] = build.cast(self._graph, operand, _dtype_of(parameter))
@@ -197,7 +203,10 @@ class _Reader:
         return build.cast(self._graph, x, f"u{x.dtype.itemsize}")
 
     def _compare(self, predicate: str, a: Value, b: Value) -> Value:
-        """A leading "u" means unsigned for integers, and for floats that NaN passes."""
+        """Adds an LLVM comparison.
+
+        A leading "u" means unsigned for integers, and for floats that NaN passes.
+        """
         outcomes, is_float = _RELATIONS[predicate[-2:]], a.dtype.kind == "f"
         _require(a.dtype.kind != "b")
         negates = is_float and predicate[0] == "u"

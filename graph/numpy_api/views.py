@@ -25,13 +25,13 @@ def axis_of(x: Tensor, axis: Any) -> int:
 
 
 def flattened(a: Any) -> Array:
-    """For reading only."""
+    """Returns `a` as a vector, for reading only: a write to it does not reach `a`."""
     value = as_tensor(a).value
     return new_array(build.reshape(graph(), value, [value.size]))
 
 
 def along(a: Any, axis: Any) -> tuple[Array, int]:
-    """An array and one of its axes, where None asks for the flattened array."""
+    """Returns `a` as an array and `axis` counted from the front. None flattens the array."""
     return (flattened(a), 0) if axis is None else (x := as_array(a), axis_of(x, axis))
 
 
@@ -44,7 +44,7 @@ def read_only(x: Tensor) -> Array:
 
 
 def _in_order(x: Array, order: Any, allowed: str) -> Array:
-    """`x` with its axes such that C order reads it in `order`."""
+    """Returns `x` transposed so that reading it in C order reads the original in `order`."""
     if (order := (order or "C").upper()) not in allowed:
         raise refusal(f"expected an order of {', '.join(allowed)}, got {order!r}")
     if order == "C" or x.ndim < 2:
@@ -56,7 +56,7 @@ def _in_order(x: Array, order: Any, allowed: str) -> Array:
         if order == "A" and (is_contiguous(x.elements) or not is_contiguous(x.T.elements)):
             return x
     except memory_order.UnknownOrderError:
-        problem = f"order={order!r} needs a memory order that cannot be told"
+        problem = f"order={order!r} depends on the array's memory order, which is not known here"
         raise refusal(f'{problem}; use "C" or "F"') from None
     return transpose(x)
 
@@ -185,7 +185,7 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
 
 
 def diagonal_of(x: Array, offset: Any = 0) -> Array:
-    """A view, which can be written, of the diagonals in the last two axes."""
+    """Returns a writable view of the diagonals in the last two axes."""
     graph().require(int(x.ndim > 1), "expected at least two axes")
     (*batch, rows, columns), k = x.value.shape, as_size(offset, "an offset")
     down, across = sym.clamp(-k, 0, rows), sym.clamp(k, 0, columns)

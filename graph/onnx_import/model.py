@@ -49,7 +49,10 @@ _CONTAINER_MAKERS = frozenset(
 
 class Model:
     def __init__(self, files: Files, custom: Mapping[str, Converter], cut: Selection) -> None:
-        """`custom` has converters by "domain::OpType", which go before the built-in ones."""
+        """Reads and checks a model.
+
+        `custom` has converters by "domain::OpType", which override the built-in ones.
+        """
         converters = {**OPERATORS, **custom}
         with blaming("load", "the model's fields"):
             model = read_model(files, converters, cut)
@@ -84,14 +87,14 @@ class Model:
             node.memory["block size"] = size
 
     def graph(self, arguments: Sequence[Any]) -> Graph:
-        """`arguments` are arrays or descriptors, which match the parts of the inputs."""
+        """Returns the graph for `arguments`: arrays or descriptors for the inputs' parts."""
         graph = self.empty_graph(parts_of(self.inputs, is_input=True), arguments)
         graph.outputs = self.convert(graph, [source.value for source in graph.inputs])
         return graph
 
     @staticmethod
     def empty_graph(ports: Sequence[Port], arguments: Sequence[Any]) -> Graph:
-        """One with an input for each of `ports`, and no nodes yet."""
+        """Returns a graph with an input for each of `ports`, and no nodes yet."""
         graph = Graph()
         graph.shapes.is_guessed = any(isinstance(argument, Guess) for argument in arguments)
         for port, argument in zip(ports, arguments, strict=True):

@@ -15,7 +15,10 @@ from ..symbolic import Int
 
 
 class _Step(NamedTuple):
-    """`node` makes the next version of `source`: by `op`, or by reshaping what `op` has made."""
+    """One change of a state tensor: `node` makes the next version of `source`.
+
+    It does so by `op`, or by reshaping what `op` has made.
+    """
 
     node: Node
     source: Value
@@ -23,14 +26,14 @@ class _Step(NamedTuple):
 
 
 class Growth:
-    """Concatenations along one axis, perhaps with cuts along it and with scatters of positions."""
+    """How a state tensor grows: concatenations on one axis, perhaps with slices and scatters."""
 
     def __init__(self, axis: int, steps: list[_Step]) -> None:
         self.axis, self._steps = axis, steps
 
     @staticmethod
     def between(past: Value, present: Value) -> Growth | None:
-        """That which makes `present` of `past`, if one does by sizes that Bind knows."""
+        """Returns the growth that makes `present` of `past` by sizes that Bind knows, or None."""
         steps: list[_Step] = []
         while present is not past:
             if (step := _last_step(present)) is None:
@@ -45,7 +48,7 @@ class Growth:
 
     @property
     def overwrites(self) -> bool:
-        """Whether it may write elsewhere than behind the tensor."""
+        """Whether the growth may write anywhere but past the tensor's end."""
         return any(isinstance(step.op, ops.Scatter) for step in self._steps)
 
     @property
@@ -53,7 +56,7 @@ class Growth:
         return sum(step.node.output.shape[self.axis] for step in self._steps)
 
     def stays_in_place(self) -> Int:
-        """Whether no reshape changes a size, and no part goes over positions that were cut off."""
+        """Returns the condition that no reshape changes a size and no append covers a cut."""
         axis, steps, conditions = self.axis, self._steps, list[Int]()
         last = max(n for n, step in enumerate(steps) if isinstance(step.op, ops.Concat))
         for number, (_, source, op) in enumerate(steps):
@@ -89,7 +92,7 @@ class Growth:
 
 
 def overwritten(graph: Graph, past: Value, present: Value) -> Value | None:
-    """`present` in the sizes of `past`, if it is that with some of its elements replaced."""
+    """Returns `present` in the shape of `past`, if it only replaces some elements. Else None."""
     value, writes = present, False
     while isinstance(value.op, ops.Reshape | ops.Scatter | ops.Update):
         value, writes = value.operands[0], writes or not isinstance(value.op, ops.Reshape)
@@ -143,7 +146,7 @@ def _scatter_into(buffer: Term, axis: int, start: Int, scattered: Value, source:
 
 
 def _read_from(graph: Graph, buffer: Value, earlier: Value, nodes: Sequence[Node]) -> None:
-    """Has `nodes` find a slice of an earlier version in `buffer`, where appending has left it.
+    """Makes `nodes` read the slice `earlier` from `buffer`, where appending has left it.
 
     Lowering would otherwise save a copy of it for them.
     """
@@ -156,7 +159,7 @@ def _read_from(graph: Graph, buffer: Value, earlier: Value, nodes: Sequence[Node
 
 @contextmanager
 def _before(graph: Graph, node: Node) -> Iterator[list[Node]]:
-    """New nodes go just before `node`, and have its location. Gives the nodes after it."""
+    """Sends new nodes to just before `node`, with its location. Yields the nodes after it."""
     position = graph.nodes.index(node)
     graph.nodes, later = graph.nodes[:position], graph.nodes[position:]
     with graph.at(node.location):

@@ -16,7 +16,10 @@ from .views import Reshape, Slice, Transpose, View
 
 @dataclass(frozen=True)
 class Control(Op):
-    """The first operands decide what runs, and the rest are the inputs of each body."""
+    """An op with subgraphs.
+
+    Its first operands decide what runs; the rest are the bodies' inputs.
+    """
 
     bodies: tuple[Graph, ...]
     types: tuple[TensorType, ...]
@@ -40,7 +43,7 @@ class Control(Op):
         )
 
     def captured(self, node: Node) -> range:
-        """The operands that are neither tests nor state."""
+        """Returns the positions of the operands that are neither conditions nor loop state."""
         return range(1, len(node.inputs))
 
     def host_operands(self, node: Node) -> set[int]:
@@ -56,7 +59,7 @@ class Cond(Control):
 
     @functools.cached_property
     def origins(self) -> dict[int, int]:
-        """For some results, the input of the bodies that one of them updates or hands on."""
+        """Maps a result's position to that of the body input which it updates or passes through."""
         found: dict[int, int] = {}
         for body in self.bodies:
             inputs = {given.value: position for position, given in enumerate(body.inputs)}
@@ -69,9 +72,9 @@ class Cond(Control):
 
 @dataclass(frozen=True)
 class Loop(Control):
-    """The operands are the most trips, whether to start, the state, and what else the body reads.
+    """A loop over one body, which returns whether to go on and then the next state.
 
-    The body gives whether to go on, and then the next state.
+    The operands are the most trips, whether to start, the state, and what else the body reads.
     """
 
     #: In the body, the number of trips before the present one.
@@ -117,6 +120,7 @@ class Assert(Op):
 
 
 def first_version(value: Value) -> Value:
+    """Returns the value that `value` descends from by in-place updates, reshapes and loop state."""
     while node := value.node:
         index = node.outputs.index(value)
         if isinstance(node.op, Update | Assign | Scatter | Reshape | Transpose | Bitcast):

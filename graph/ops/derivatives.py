@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from ..ir import Op, Value
 from ..shapes import Require, TensorType
 
-#: From the cotangents of a call's results, those results and its operands, gives a cotangent for
-#: each operand, or None where it has no derivative.
+#: A reverse-mode rule. From the cotangents of a call's results, the results and the operands, it
+#: gives a cotangent for each operand, or None where that has no derivative.
 Pullback = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value | None]]
 
 
 @dataclass(frozen=True, eq=False)
 class Mark(Op):
-    """Gives its last operands unchanged, and says how they depend on the first `sources`.
+    """An identity on its last operands that says how they depend on the first `sources`.
 
     Without a `rule`, the one result has the derivative of the one source, or none if there is no
     source. No mark outlives its trace.
@@ -31,7 +31,7 @@ class Mark(Op):
 
 @dataclass(frozen=True)
 class Empty(Op):
-    """Memory with any contents. Whoever makes it reads only the elements that it has written."""
+    """An uninitialised tensor. Its maker must read only the elements that it has written."""
 
     type: TensorType
 

@@ -28,7 +28,7 @@ class OnDevice(_Placing):
 
 @dataclass(frozen=True)
 class DeviceCopy(_Placing):
-    """Its operand on `device`. Before placement, `source` asks where that is computed."""
+    """Copies its operand to `device`. Before placement, `source` asks where that is computed."""
 
     source: str | None = None
 

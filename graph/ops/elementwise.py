@@ -24,7 +24,7 @@ _KIND_NAMES = {"b": "booleans", "i": "signed integers", "u": "unsigned integers"
 
 @dataclass(frozen=True)
 class Function:
-    """A scalar function. Its vector code has its name in `jit_kernels/compiler/functions.py`."""
+    """A scalar function. `jit_kernels/compiler/functions.py` has its vector code, by name."""
 
     arity: int
     kinds: str
@@ -78,7 +78,7 @@ FUNCTIONS: dict[str, Function] = {
     "power": Function(2, "iuf", cost=48),
     "maximum": Function(2, "biuf", sym.maximum),
     "minimum": Function(2, "biuf", sym.minimum),
-    # `x` within two limits, for quantising. NaN gives the lower, so each takes one instruction.
+    # Clamps `x` for quantising. NaN gives the lower limit, so each limit takes one instruction.
     "saturate": Function(3, "f"),
     "negative": Function(1, "iuf", operator.neg, _float_negative),
     "absolute": Function(1, "biuf", lambda a: sym.maximum(a, -a)),
@@ -124,12 +124,12 @@ FUNCTIONS: dict[str, Function] = {
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """One of `FUNCTIONS`. The operands share a dtype, but for the condition of `where`."""
+    """Applies one of `FUNCTIONS`. The operands share a dtype, but for the condition of `where`."""
 
     function: str
     #: Whether it divides by the scale of a quantisation, which may merge with the scales before.
     quantizes: bool = False
-    #: Of a product in a derivative: whether zero times infinity or NaN is zero.
+    #: Whether zero times infinity or NaN is zero, as a multiplication in a derivative needs.
     absorbs: bool = False
 
     @property
@@ -187,7 +187,7 @@ def require_kernel(require: Require, function: str, dtype: np.dtype) -> None:
 
 
 def convert(number: Any, dtype: np.dtype) -> Number:
-    """A symbolic number after a cast, with its rounding or wrap-around."""
+    """Returns a symbolic number cast to `dtype`, with that cast's rounding or wrap-around."""
     if dtype.kind == "f":
         number = number if sym.is_float(number) else sym.apply(Opcode.TO_FLOAT, number)
         return sym.apply(Opcode.FLOAT_NARROW, number) if dtype == np.float32 else number

@@ -31,7 +31,7 @@ class Fused(Op):
 
 @dataclass(frozen=True)
 class Assign(Op):
-    """An update or a scatter of the first operand, with a fusion of the other operands."""
+    """An in-place update or scatter of the first operand, with values that a fusion computes."""
 
     change: Update | Scatter
     fusion: Fused
@@ -50,7 +50,7 @@ class Assign(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class TakesEpilogue(Op):
-    """An op whose kernel applies an `epilogue` to each part of its result while that is at hand.
+    """An op whose kernel applies an elementwise `epilogue` to its result while that is in cache.
 
     The epilogue's operand number `position` is that result. Its others follow the op's own.
     """

@@ -1,4 +1,4 @@
-"""Memory that grows while a call runs. Its ops keep their order, and so need no other link."""
+"""Ops on heaps: memory that grows while a call runs. Only program order links these ops."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ class CloseHeap(Op):
 
 @dataclass(frozen=True)
 class HeapAccess(Op):
-    """The first operands are a handle, a position and, if it `is_checked`, a count of positions.
+    """A read or write of a heap, at a position.
 
-    A checked position is an index of Python's: it may count from the end, or be an `IndexError`.
+    The first operands are a handle, the position and, if it `is_checked`, a count of positions. A
+    checked position is a Python index: it may count from the end, or raise `IndexError`.
     """
 
     #: The bytes from one position to the next.
@@ -49,7 +50,7 @@ class HeapAccess(Op):
 
 @dataclass(frozen=True)
 class Store(HeapAccess):
-    """Writes the last operand at the position."""
+    """Writes its last operand to a heap, at the position."""
 
     #: Whether the heap is known to have the room, so that it stays where it is.
     is_reserved: bool = False
@@ -64,6 +65,8 @@ class Store(HeapAccess):
 
 @dataclass(frozen=True)
 class Load(HeapAccess):
+    """Reads a tensor of `type` from a heap, at the position."""
+
     type: TensorType
 
     @property

@@ -18,16 +18,19 @@ from .fused import TakesEpilogue
 
 @dataclass(frozen=True)
 class MatMul(TakesEpilogue):
-    """The product over the last two axes; the others broadcast."""
+    """The matrix product over the last two axes. The other axes broadcast."""
 
     #: If not 0, the rows may be rounded to int8 in blocks of this many elements.
     rounds_in: int = 0
-    #: The 16-bit float that the program has its operands in, if they have been widened.
+    #: The 16-bit dtype that the operands were widened from, if they were.
     stored: np.dtype | None = field(default=None, compare=False)
 
     @staticmethod
     def sum_dtype(operands: np.dtype) -> np.dtype:
-        """Only a GPU's kernels take operands of 16 bits."""
+        """Returns the dtype of the product.
+
+        That of 16-bit operands, which only GPUs take, is float32.
+        """
         return np.dtype(np.float32) if operands.itemsize == 2 else operands
 
     def own_type(self, require: Require, *inputs: Value) -> TensorType:
@@ -95,7 +98,10 @@ class SparseProduct(Op):
 
 @dataclass(frozen=True)
 class LapackCall(Op):
-    """Calls a routine of SciPy's LAPACK. The results are the next versions of those `written`."""
+    """Calls a routine of SciPy's LAPACK.
+
+    Its results are the new values of the operands `written`.
+    """
 
     routine: str
     written: tuple[int, ...]

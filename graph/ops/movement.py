@@ -35,7 +35,7 @@ class Scalars(Op):
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """0, 1, 2 and so on."""
+    """The int64 vector of 0 to `count - 1`."""
 
     count: Int
 
@@ -48,7 +48,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """The operand in a buffer of its own. It exists to isolate, so no pass removes it."""
+    """Copies its operand to a buffer of its own. It exists to isolate, so no pass removes it."""
 
     deterministic = False
 
@@ -65,7 +65,7 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class Bitcast(Op):
-    """The same bytes as another dtype. A narrower one adds a last axis; a wider one takes it."""
+    """Views bytes as another dtype. A narrower one adds a last axis; a wider one removes it."""
 
     dtype: np.dtype
 
@@ -105,7 +105,7 @@ class Concat(Op):
 
 @dataclass(frozen=True)
 class Update(Op):
-    """The first operand with `region` replaced by the second."""
+    """Gives the first operand with `region` replaced by the second."""
 
     region: Slice
 
@@ -122,7 +122,10 @@ def _gathered_shape(require: Require, axis: int, data: Value, indices: Value) ->
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """`numpy.take`: negative indices count from the end, and any other outside is an error."""
+    """Takes elements as `numpy.take` does.
+
+    A negative index counts from the end; one out of range is an error.
+    """
 
     axis: int
     #: Whether it runs for that error alone, though nothing reads its result.
@@ -147,7 +150,7 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """The inverse of `Gather`: data with the elements at indices replaced. The last write wins.
+    """Gives the data with the elements at the indices replaced. The last write to one wins.
 
     With an elementwise `function`, each new element is combined with what is there, in order.
     """

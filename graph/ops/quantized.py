@@ -1,4 +1,4 @@
-"""Products whose weights stay as narrow as the model has them, and functions of bytes."""
+"""Matrix products and convolutions with quantised weights, and lookups of bytes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class WeightFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedProduct(TakesEpilogue):
-    """Of rows, or of the `windows` of an image, with constant int32 words [columns, count].
+    """Multiplies rows, or an image's `windows`, by weights packed as int32 [columns, count].
 
     With integer weights the rows are uint8 and the sums int32, with no zero points. Otherwise the
     rows are float32 or the result of `RoundBlocks`, and the sums float32. A depthwise column reads
@@ -41,7 +41,7 @@ class QuantizedProduct(TakesEpilogue):
 
     #: The kernel holds the offset of each pixel of a window in a table.
     MOST_TAPS: ClassVar[int] = 1024
-    #: It reads whole vectors of channels, so a depthwise image has a multiple of this many.
+    #: The kernel reads whole vectors, so a depthwise image has a multiple of this many channels.
     CHANNEL_STEP: ClassVar[int] = 16
 
     format: WeightFormat

@@ -15,7 +15,7 @@ from .elementwise import FUNCTIONS, Elementwise, convert
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Combines the elements along sorted `axes` by an elementwise function. The axes stay, as 1."""
+    """Reduces along sorted `axes` by an elementwise function. The axes stay, with size 1."""
 
     function: str
     axes: tuple[int, ...]
@@ -44,7 +44,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class FindExtreme(Op):
-    """The first or last position of the maximum or minimum along `axis`, which stays as 1.
+    """Argmax or argmin: the first or last position of the extreme along `axis`, which stays as 1.
 
     A NaN beats every number.
     """
@@ -64,7 +64,7 @@ class FindExtreme(Op):
 
 @dataclass(frozen=True)
 class Composite(Op):
-    """An op on floats along sorted `axes`, which passes see whole and kernels see in parts."""
+    """An op on floats along sorted `axes`. Passes see it whole; kernels get its expansion."""
 
     axes: tuple[int, ...]
 
@@ -93,7 +93,7 @@ class Softmax(Composite):
 
 @dataclass(frozen=True)
 class LayerNorm(Composite):
-    """Zero mean and unit variance. A scale and a bias are elementwise ops that fuse with it."""
+    """Normalises to zero mean and unit variance. A scale and a bias are separate ops that fuse."""
 
     epsilon: float
 

@@ -1,6 +1,6 @@
-"""Ops that sort, and ops that keep as many elements as the data decide.
+"""Ops that sort, and ops whose number of results depends on the data.
 
-One of the latter gives arrays at their bound, and last a vector of one element: the real count.
+The latter give arrays of the largest possible size, and last a vector that holds the real count.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _COUNT = TensorType(INT64, (1,))
 
 @dataclass(frozen=True)
 class NonZero(Op):
-    """The positions at which a boolean vector is true."""
+    """Gives the positions at which a boolean vector is true, and their count."""
 
     def infer(self, require: Require, *inputs: Value) -> list[TensorType]:
         return [TensorType(INT64, inputs[0].shape), _COUNT]
@@ -27,7 +27,7 @@ class NonZero(Op):
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """The elements along the last axis in ascending order, with NaN last."""
+    """Sorts the last axis in ascending order, with NaN last."""
 
     def infer(self, require: Require, *inputs: Value) -> TensorType:
         return inputs[0].type
@@ -35,7 +35,7 @@ class Sort(Op):
 
 @dataclass(frozen=True)
 class Rank(Op):
-    """For [lists, items, width], the positions of each list's first `count` items in order.
+    """A partial argsort of [lists, items, width]: the positions of each list's first `count` items.
 
     Items compare element by element. NaN is greatest, and of equal items the earlier goes first.
     """

@@ -60,7 +60,7 @@ class Sample(Op):
 
     #: A function of `jit_kernels/cpu/sampling.py`, and what it takes to make a kernel.
     kernel: tuple[str, ...]
-    #: The C function of NumPy's that it calls, if any.
+    #: The C function of NumPy's that the kernel calls, if any.
     function: str
     #: Where the generator has its `bitgen_t`, and its spare normal deviate.
     offsets: tuple[int, int]
@@ -83,7 +83,7 @@ class Sample(Op):
 
 
 class Activation(NamedTuple):
-    """One of the functions in `jit_kernels/cpu/cells.py`, with its parameters."""
+    """A recurrent cell's activation, named as in `jit_kernels/cpu/cells.py`, with parameters."""
 
     name: str
     parameters: tuple[float, ...] = ()
@@ -107,12 +107,12 @@ class Recurrence(Op):
 
     #: "RNN", "GRU" or "LSTM".
     cell: str
-    #: By direction.
+    #: For each direction, whether it runs from the last step to the first.
     backward: tuple[bool, ...]
     activations: tuple[tuple[Activation, ...], ...]
     #: The bound on what goes into a gate's activation.
     clip: float | None = None
-    #: GRU resets after the product and not before it; LSTM forgets just what it takes in.
+    #: ONNX's `linear_before_reset` for a GRU, and `input_forget` for an LSTM.
     alternative: bool = False
 
     @property

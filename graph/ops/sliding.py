@@ -17,7 +17,7 @@ from .views import Windows, require_sizes
 
 @dataclass(frozen=True)
 class Motion:
-    """How a window moves along each axis of space, which is padded by a pair of `widths`."""
+    """The strides, dilations and padding `widths` of a sliding window, for each spatial axis."""
 
     steps: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -30,7 +30,7 @@ class Motion:
         return Windows(sizes, self.steps, self.dilations)
 
     def positions(self, require: Require, image: Shape, sizes: Shape) -> Shape:
-        """The batch size, and the number of windows along each axis."""
+        """Returns the batch size, and the number of windows along each spatial axis."""
         for width in (width for pair in self.widths for width in pair):
             require(sym.at_most(0, width), "expected padding of at least 0, got {}", width)
         for size in sizes:
@@ -42,7 +42,7 @@ class Motion:
 
 @dataclass(frozen=True)
 class Convolution(TakesEpilogue):
-    """Of an image by weights [F, *window, C / groups], plus a bias [F].
+    """Convolves an image with weights [F, *window, C / groups], and adds a bias [F].
 
     With `has_residual` a fourth operand, of the result's shape, is added. The sum is then held
     within `limits`. Both happen in registers, before any epilogue.

@@ -11,12 +11,15 @@ from .. import symbolic as sym
 from ..ir import Op, Value
 from ..shapes import Require, TensorType
 
-#: What leaves a total as it is, by the function that combines weights.
+#: The identity element of each function that combines leaf weights.
 NO_VOTE = {"add": -0.0, "minimum": np.inf, "maximum": -np.inf}
 
 
 class Outcome(IntEnum):
-    """Of comparing a feature with a threshold. Its bits are the two flags that x86 sets."""
+    """The outcome of comparing a feature with a threshold.
+
+    Its bits are the two flags that x86 sets.
+    """
 
     GREATER = 0
     LESS = 1
@@ -26,9 +29,10 @@ class Outcome(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Branches are numbered from 0, and leaves from where those end. Trees may share nodes.
+    """Decision trees as arrays. Branches are numbered from 0, and leaves after them.
 
-    Kernels rely on what its maker has checked: every number is in range, and no path is a cycle.
+    Trees may share nodes. Kernels rely on what the maker has checked: every number is in range, and
+    no path is a cycle.
     """
 
     roots: np.ndarray
@@ -36,7 +40,7 @@ class Forest:
     features: np.ndarray
     thresholds: np.ndarray
     successors: np.ndarray
-    #: The branches on the longest path.
+    #: The number of branches on the longest path.
     depth: int
     #: By leaf: a row of weights for consecutive targets, and the first of those.
     weights: np.ndarray
@@ -48,7 +52,7 @@ class Forest:
 
 @dataclass(frozen=True)
 class TreeEnsemble(Op):
-    """For each row of features, the totals of the leaves that it reaches, in the trees' order."""
+    """Gives for each row of features the totals of the leaves that it reaches, in tree order."""
 
     forest: Forest
 

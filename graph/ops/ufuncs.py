@@ -13,13 +13,15 @@ from ..symbolic import Int, Shape
 
 
 class InnerLoop(NamedTuple):
+    """One of a ufunc's C loops."""
+
     ufunc: np.ufunc
     #: A position in `ufunc.types`.
     number: int
 
     @staticmethod
     def find(ufunc: np.ufunc, dtypes: tuple[np.dtype, ...]) -> InnerLoop | None:
-        """The loop whose operands, and then results, have `dtypes`."""
+        """Returns the loop whose operands, and then results, have `dtypes`, or None."""
         for number, letters in enumerate(ufunc.types):
             if tuple(map(np.dtype, letters.replace("->", ""))) == dtypes:
                 return InnerLoop(ufunc, number)
@@ -28,7 +30,7 @@ class InnerLoop(NamedTuple):
 
 @dataclass(frozen=True)
 class UfuncCall(Op):
-    """Runs one of `loops`. The operands broadcast over the axes of the results that are not core.
+    """Calls the C loop `loops[choice]` of a ufunc, broadcasting over the axes that are not core.
 
     Any operands beyond the ufunc's own are what the results hold at the start.
     """
@@ -51,13 +53,16 @@ class UfuncCall(Op):
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        """A user's ufunc may draw random numbers, and LAPACK may fail."""
+        """Whether this is one of NumPy's own elementwise ufuncs.
+
+        A user's may draw random numbers, and LAPACK may fail.
+        """
         ufunc = self.loops[0].ufunc
         return not self.sizes and ufunc is getattr(np, ufunc.__name__, None)
 
     @property
     def has_effects(self) -> bool:
-        """A program may call it only to learn whether it fails."""
+        """Whether the loop can raise `LinAlgError`, which may be all that it is called for."""
         return bool(self.failure)
 
     @property
@@ -70,10 +75,10 @@ class UfuncCall(Op):
 
 @dataclass(frozen=True)
 class UfuncAccumulate(Op):
-    """The running result of a binary loop along the first axis."""
+    """`ufunc.accumulate` along the first axis, by the ufunc's C loop."""
 
     loop: InnerLoop
-    #: Whether only the last of them is wanted. The axis then has at least one element.
+    #: Whether only the last result is wanted, as in `ufunc.reduce`. The axis is then not empty.
     only_last: bool = False
 
     @property

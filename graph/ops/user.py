@@ -59,7 +59,7 @@ Argument: TypeAlias = "int | str | Group | Fixed | Drawn | None"
 def rebuilt(
     argument: Argument, operand: Callable[[int], Any], generator: Callable[[int], Any]
 ) -> Any:
-    """The object for `argument`, given those for an operand and for the handle of a generator."""
+    """Returns the object for `argument`, given functions that make an operand and a generator."""
     if isinstance(argument, Group):
         items = [rebuilt(item, operand, generator) for item in argument.items]
         return argument.kind(*items) if hasattr(argument.kind, "_fields") else tuple(items)
@@ -81,7 +81,7 @@ class UserCall(Op):
     title: str
     arguments: tuple[Argument, ...]
     updated: tuple[int, ...]
-    #: The arrays that the code gets to fill, and then what is stored of `returns`.
+    #: The output arrays that the code fills, and then the items of `returns` that are stored.
     outputs: tuple[TensorType, ...]
     returns: tuple[Returned, ...] = ()
     reports: int = 0
@@ -90,7 +90,7 @@ class UserCall(Op):
     cleans: Int = 1
     is_needed: bool = False
 
-    # It may draw random numbers.
+    # The user's code may draw random numbers.
     deterministic = False
 
     @property
@@ -119,7 +119,10 @@ class UserCall(Op):
 
 
 class Body(NamedTuple):
-    """A variant of a kernel. It reports sizes in a parameter, or else returns them."""
+    """One implementation of a user's kernel.
+
+    It reports sizes in a parameter, or else returns them.
+    """
 
     function: Callable[..., Any]
     takes_sizes: bool
@@ -127,7 +130,10 @@ class Body(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class NumbaCall(UserCall):
-    """Calls the body that `key` selects. The operands `data` follow its arrays."""
+    """A call of a Numba kernel, by the body that `key` selects.
+
+    The operands `data` follow its arrays.
+    """
 
     cpu: tuple[Body, ...]
     cuda: tuple[Body, ...]
@@ -139,25 +145,25 @@ class NumbaCall(UserCall):
     launch: tuple[Shape, Shape, Int] | None
 
     def host_operands(self, node: Node) -> set[int]:
-        """Scalars are passed by value."""
+        """Returns the positions of the scalars, which are passed by value."""
         return {i for i, x in enumerate(node.inputs) if x.rank == 0 and i not in self.updated}
 
 
 class KernelCall(NumbaCall):
-    """It has only CPU bodies."""
+    """A call of a Numba kernel that has only CPU bodies."""
 
 
 class CudaKernelCall(NumbaCall):
-    """It has only CUDA bodies."""
+    """A call of a Numba kernel that has only CUDA bodies."""
 
 
 class PortableKernelCall(NumbaCall):
-    """It has both."""
+    """A call of a Numba kernel that has both CPU and CUDA bodies."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PythonCall(UserCall):
-    """The last arguments are passed by `keywords`."""
+    """A call of a Python function, whose last arguments are passed by `keywords`."""
 
     function: Callable[..., Any]
     keywords: tuple[str, ...]
@@ -165,7 +171,7 @@ class PythonCall(UserCall):
 
 @dataclass(frozen=True, kw_only=True)
 class ForeignCall(UserCall):
-    """`function` has the `address` of a C function."""
+    """A call of the C function at `function.address`."""
 
     function: Any
 

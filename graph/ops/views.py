@@ -19,7 +19,10 @@ from ..symbolic import Shape
 @dataclass(frozen=True)
 class View(Op):
     def layout(self, source: Layout) -> Layout | None:
-        """The result's layout in the buffer of `source`. Never None for a dense source."""
+        """Returns the result's layout in the buffer of `source`, or None if that takes a copy.
+
+        A dense source never does.
+        """
         raise NotImplementedError
 
     def check(self, require: Require, source: Shape) -> None:
@@ -37,7 +40,7 @@ class View(Op):
         return TensorType(source.dtype, layout.shape)
 
     def of_array(self, array: np.ndarray) -> np.ndarray:
-        """This static view of `array`: a copy only if its strides allow nothing else."""
+        """Applies this static view to `array`, copying only if its strides allow nothing else."""
         if is_low_bit(array.dtype):  # The array interface cannot name them all.
             return self.of_array(array.view(np.uint8)).view(array.dtype)
         strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -90,7 +93,9 @@ class Transpose(View):
 
     def check(self, require: Require, source: Shape) -> None:
         is_permutation = sorted(self.order) == list(range(len(source)))
-        require(int(is_permutation), f"{list(self.order)} is no order of {len(source)} axes")
+        require(
+            int(is_permutation), f"{list(self.order)} is not a permutation of {len(source)} axes"
+        )
 
     def layout(self, source: Layout) -> Layout:
         return Layout(self.permute(source.shape), self.permute(source.strides), source.offset)
@@ -98,7 +103,10 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class Slice(View):
-    """`shape[i]` elements from `starts[i]` by `steps[i]`. Whoever makes one keeps it in bounds."""
+    """A view of `shape[i]` elements from `starts[i]` by `steps[i]`.
+
+    Its maker keeps it in bounds.
+    """
 
     starts: Shape
     steps: Shape

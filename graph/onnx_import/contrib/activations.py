@@ -24,7 +24,10 @@ _NAMED = {
 
 
 def activated(call: OperatorCall, x: Term) -> Term:
-    """`x` after the node's `activation`. Its attributes come as a list, or each with a prefix."""
+    """Applies the node's `activation` to `x`.
+
+    Its parameters come as a list, or each with a prefix.
+    """
     if not call.attribute("activation", ""):
         return x
     name, given = call.choice("activation", *_NAMED), call.node.attributes
@@ -37,7 +40,7 @@ def activated(call: OperatorCall, x: Term) -> Term:
 
 
 def biased(call: OperatorCall, x: Term, position: int) -> Term:
-    """`x` plus an optional input, which is a vector along its last axis."""
+    """Returns `x` plus the optional input at `position`, a vector along the last axis."""
     return x + shaped_input(call, position, x.shape[-1]) if call.optional(position) else x
 
 
@@ -77,7 +80,7 @@ def _bias_add(call: OperatorCall) -> Term:
 
 @converts("com.microsoft::BiasSoftmax")
 def _bias_softmax(call: OperatorCall) -> Term:
-    """Of the axes before `axis`, the bias is the same along some last ones or some first ones."""
+    """Converts BiasSoftmax, whose bias broadcasts over the last or the first axes before `axis`."""
     x, bias, axis = call.term(0), call.term(1), call.axis(1)
     require_broadcast_to(call.graph.require, bias.shape, x.shape)
     sizes = with_rank(bias.shape, x.rank)

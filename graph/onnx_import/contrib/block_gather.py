@@ -40,7 +40,7 @@ def _gather_blocks(call: OperatorCall) -> Term:
     indices = is_inside.choose((indices < 0).choose(indices + limit, indices), 0)
 
     def by_element(table: Term, each: int) -> Term:
-        """The entry of each element that is found, from a table with one for each block."""
+        """Returns the entry for each gathered element, from a table with one entry per block."""
         rows = indices // block if blocked == gathered else indices
         if is_low_bit_float(call[0].dtype):  # Its rows may all share one entry.
             rows = rows.apply("minimum", table.shape[gathered] - 1)
@@ -86,7 +86,10 @@ def _format(call: OperatorCall, gathered: int) -> _Format:
 
 
 def _scales(call: OperatorCall, axis: int, count: Int) -> Term:
-    """Those of floats broadcast along the other axes."""
+    """Returns the input with the scales.
+
+    Those for low-bit floats may broadcast on the other axes.
+    """
     shape = _with_size(call[0].shape, axis, count)
     if is_low_bit_float(call[0].dtype) and call[2].rank == len(shape):
         require_broadcast_to(call.graph.require, call[2].shape, shape)
@@ -99,12 +102,12 @@ def _with_size(shape: sym.Shape, axis: int, *sizes: Int) -> sym.Shape:
 
 
 def _numbers(x: Term, each: int) -> Term:
-    """Those in `x`, of which a byte holds `each`."""
+    """Returns the quantised numbers in `x`, unpacked from `each` to a byte."""
     return unpacked(decoded(x), 8 // each)
 
 
 def _repeated(x: Term, axis: int, block: Int, size: Int) -> Term:
-    """Each entry of `axis` for all of its block. The last block may be short."""
+    """Repeats each entry of `axis` for all of its block. The last block may be short."""
     count = x.shape[axis]
     spaced = x.reshape(*_with_size(x.shape, axis, count, 1))
     blocks = spaced.expand(*_with_size(x.shape, axis, count, block))

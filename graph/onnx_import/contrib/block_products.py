@@ -64,7 +64,7 @@ def _shaped(call: OperatorCall, position: int, dtype: type, *shape: int) -> Term
 
 
 def _zeros(call: OperatorCall, columns: int, count: int, bits: int) -> Term:
-    """As bytes, unless the model has floats."""
+    """Returns the zero point of each block: as bytes, unless the model has floats."""
     if (given := call.optional(3)) is None:
         return Term(
             call.graph, constant(np.broadcast_to(np.uint8(1 << bits - 1), (columns, count)))

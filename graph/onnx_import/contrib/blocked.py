@@ -74,19 +74,22 @@ def _convolve(call: OperatorCall) -> Term:
 
 
 def _is_scaling(call: OperatorCall, weights: np.ndarray) -> bool:
-    """The optimiser writes a batch norm as such a depthwise layer. As arithmetic, it fuses."""
+    """Whether a depthwise convolution only scales and shifts each channel.
+
+    ONNX Runtime's optimiser writes a batch norm so. As arithmetic, it fuses.
+    """
     strides, pads = call.attribute("strides", ()), call.attribute("pads", ())
     return weights.shape[1:] == (1, 1, 1) and set(strides) <= {1} and not any(pads)
 
 
 def _used_filters(weights: np.ndarray, bias: np.ndarray, block: int) -> int:
-    """How many come before the zeros that fill up the last block."""
+    """Returns the number of filters before the zeros that pad the last block."""
     spare = range(len(bias) - 1, len(bias) - block, -1)
     return 1 + next((n for n in spare if bias[n] or weights[n].any()), spare.stop)
 
 
 def _parameters(call: OperatorCall) -> tuple[np.ndarray, np.ndarray]:
-    """The weights in their ordinary order, and the bias."""
+    """Returns a blocked convolution's weights in their ordinary order, and its bias."""
     stored, block = ranked_input(call, 1, 4).value.data, _block(call)
     bias = call[2].data if call.optional(2) else None
     if stored is None or (call.optional(2) and bias is None):

@@ -23,7 +23,7 @@ _BLOCKING = ops.Transpose((0, 1, 3, 4, 2))
 
 
 def require_blocks(graph: Graph, block: int, channels: Int, filled: Int | None = None) -> None:
-    """That `channels`, in whole blocks, are `filled`, or else need no filling up."""
+    """Checks that `channels`, rounded up to whole blocks, are `filled`: by default, `channels`."""
     filled = channels if filled is None else filled
     graph.require(
         sym.equal(channels + -channels % block, filled),
@@ -33,7 +33,7 @@ def require_blocks(graph: Graph, block: int, channels: Int, filled: Int | None =
 
 
 def used_channels(image: Term, block: int) -> Int:
-    """How many come before those that fill up the last block."""
+    """Returns the number of channels before those that pad the last block."""
     parts = image.value.operands if image.value.op == ops.Concat(1) else ()
     is_filled = len(parts) == 2 and parts[1].shape[1] in range(1, block)
     return parts[0].shape[1] if is_filled else image.shape[1]
@@ -51,7 +51,7 @@ def other_channels(image: Term, first: Int) -> Term:
 
 
 def in_two_parts(function: Callable[..., Term], block: int, *operands: Term) -> Term:
-    """A function that takes each channel by itself, of images and scalars."""
+    """Applies a per-channel `function` to images and scalars, with the padding channels apart."""
     images = [x for x in operands if x.rank]
     used = functools.reduce(sym.maximum, (used_channels(x, block) for x in images))
     if used == images[0].shape[1]:
@@ -90,7 +90,7 @@ def _in_blocks(shape: Shape, block: int) -> Shape:
 
 
 def _blocked_sources(value: Value, block: int) -> list[Value]:
-    """The blocked operands of the op that made `value`, if it does the same to ordinary images."""
+    """Returns the blocked operands of the op that made `value`, if it commutes with blocking."""
     op, tensors = value.op, [x for x in value.operands if x.size != 1]
     if isinstance(op, ops.Reshape):
         # To broadcast over space, the optimiser gives the operands their true five axes.
@@ -113,7 +113,7 @@ def _is_aligned(operand: Shape, result: Shape) -> bool:
 
 
 def _repeated(x: Term, images: dict[Value, Term], block: int) -> Term:
-    """The op that made `x`, on the ordinary images of its `_blocked_sources`."""
+    """Repeats the op that made `x` on the ordinary images of its `_blocked_sources`."""
     op = x.value.op
     first, *others = (images.get(value) or x.like(value).reshape() for value in x.value.operands)
     if isinstance(op, ops.Elementwise):
@@ -122,7 +122,7 @@ def _repeated(x: Term, images: dict[Value, Term], block: int) -> Term:
 
 
 def _viewed(x: Term, block: int) -> Term:
-    """The ordinary image in `x`, which has 4 axes or 5."""
+    """Returns the ordinary image behind the blocked `x`, which has 4 axes or 5."""
     batch, blocks, *space, lanes = split = _in_blocks(x.shape, block) if x.rank == 4 else x.shape
     if x.value.op == _BLOCKING and isinstance(x.value.operands[0].op, ops.Reshape):
         image = x.like(*x.value.operands[0].operands)

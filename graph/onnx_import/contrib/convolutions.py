@@ -1,4 +1,4 @@
-"""Convolutions that have taken in a residual and an activation, and layers with channels last."""
+"""ONNX Runtime's convolutions with a fused residual and activation, and channels-last layers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def fused_convolution(
     residual: Term | None,
     **changes: int,
 ) -> Term:
-    """With the node's attributes, but for `changes`. All tensors have their channels first."""
+    """Adds a channels-first convolution, residual and activation.
+
+    It has the node's attributes, but for `changes`.
+    """
     result = standard(call, "Conv", image, weights, bias, **call.node.attributes | changes)
     if residual:
         sizes = map(sym.equal, residual.shape, result.shape)
@@ -41,7 +44,7 @@ def _fused_with_channels_last(call: OperatorCall) -> Term:
 
 @converts("com.microsoft::NhwcConv")
 def _with_channels_last(call: OperatorCall) -> Term:
-    """Here the weights have their channels last too."""
+    """Converts NhwcConv, whose weights have their channels last too."""
     image, weights = _channels_first(call, 0), _channels_first(call, 1)
     return fused_convolution(call, image, weights, call.optional_term(2), None).move_axis(1, -1)
 

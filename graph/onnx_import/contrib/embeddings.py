@@ -68,7 +68,7 @@ def _normalized(call: OperatorCall, decode: _Decoder, total: Term) -> Term:
 
 
 def _lengths(call: OperatorCall) -> Term:
-    """How many tokens of each sequence the mask shows. Without a mask, ONNX Runtime says none."""
+    """Returns each sequence's count of unmasked tokens: 0 without a mask, as in ONNX Runtime."""
     if not call.optional(7):
         return Term.number(call.graph, 0, np.int32).expand(call[0].shape[0])
     is_shown = shaped_input(call, 7, *call[0].shape).apply("equal", 1)

@@ -1,4 +1,4 @@
-"""Matrix products that have taken in transposes, a scale or an activation."""
+"""ONNX Runtime's matrix products with fused transposes, a scale or an activation."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ def _refuse_unsupported(call: OperatorCall) -> None:
 
 
 def _projections(call: OperatorCall) -> tuple[Term, Term, Term]:
-    """The queries, keys and values, as [batch, length, heads, depth]."""
+    """Returns the queries, keys and values, as [batch, length, heads, depth]."""
     heads, shared = call.attribute("num_heads"), call.attribute("kv_num_heads")
     call.graph.require(int(min(heads, shared) > 0), "expected positive numbers of heads")
     if not (call.optional(1) or call.optional(2)):
@@ -115,7 +115,7 @@ def _rotated(
 
 
 def _total_and_growth(call: OperatorCall, past: Int, length: Int) -> tuple[Int, Int]:
-    """How many of the cache's rows are in use after this call, and whether it must grow."""
+    """Returns how many of the cache's rows are in use after this call, and whether it must grow."""
     graph, total = call.graph, call.size(6, "total_sequence_length")
     grows = sym.less(past, total)
     fits = sym.select(grows, sym.equal(total, past + length), sym.at_most(length, total))
@@ -128,7 +128,7 @@ def _total_and_growth(call: OperatorCall, past: Int, length: Int) -> tuple[Int, 
 
 
 def _rows(positions: Term, heads: Int, size: Int) -> Term:
-    """Where the new tokens go, as [batch, length, heads], among all rows of a cache of `size`."""
+    """Returns the new tokens' rows in a flattened cache of `size`, as [batch, length, heads]."""
     batch, length = positions.shape
     firsts = Term.positions(positions.graph, batch * heads).reshape(batch, 1, heads) * size
     return firsts + positions.reshape(batch, length, 1)
@@ -140,7 +140,7 @@ def _written(cache: Term, rows: Term, new: Term) -> Term:
 
 
 def _bias(call: OperatorCall, queries: Term, positions: Term, counts: Term, total: Int) -> Term:
-    """What is added to the scores: the model's own bias, or minus infinity for a hidden key."""
+    """Returns what is added to the scores: the model's bias, or minus infinity for a hidden key."""
     graph, (batch, heads, length, _) = call.graph, queries.shape
     wide, window = queries.widened().dtype, call.attribute("local_window_size", -1)
     is_causal = call.attribute("causal", 1)

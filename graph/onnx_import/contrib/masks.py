@@ -15,9 +15,10 @@ from ..operators.conversion import OperatorCall
 def score_bias(
     call: OperatorCall, shape: Shape, dtype: np.dtype, *, mask: int, bias: int | None
 ) -> Term | None:
-    """What is added to scores of `shape`, given the positions of two optional inputs.
+    """Returns what is added to attention scores of `shape`, for the node's mask and bias.
 
-    A masked key's is finite, so a query always has a result.
+    `mask` and `bias` are positions of optional inputs. A masked key gets a finite bias, so a query
+    always has a result.
     """
     graph, (batch, _, length, total) = call.graph, shape
     zero, result = Term.number(graph, 0, dtype), None
@@ -33,7 +34,10 @@ def score_bias(
 
 
 def given_bias(call: OperatorCall, position: int, shape: Shape, dtype: np.dtype) -> Term | None:
-    """An optional input to add to scores of `shape`. Only its batch and its heads may broadcast."""
+    """Returns the optional input to add to scores of `shape`.
+
+    Only its batch and heads broadcast.
+    """
     if not call.optional(position):
         return None
     bias = shaped_input(call, position, *ranked_input(call, position, 4).shape[:2], *shape[2:])
@@ -42,7 +46,7 @@ def given_bias(call: OperatorCall, position: int, shape: Shape, dtype: np.dtype)
 
 
 def _unpadded(call: OperatorCall, position: int, batch: Int, length: Int, total: Int) -> Term:
-    """Which keys the mask shows, as [batch, 1, 1 or queries, keys]."""
+    """Returns which keys the mask leaves visible, as [batch, 1, 1 or queries, keys]."""
     mask = call.term(position)
     if mask.rank == 2:
         # One column hides all keys alike, which is to hide none.
@@ -55,7 +59,7 @@ def _unpadded(call: OperatorCall, position: int, batch: Int, length: Int, total:
         return (
             shaped_input(call, position, batch, length, total).reshape(batch, 1, length, total) > 0
         )
-    if mask.rank == 4:  # It is for the longest sequence, of which this call has a part.
+    if mask.rank == 4:  # The mask is for the longest sequence; this call uses a part.
         most = mask.shape[3]
         call.graph.require(sym.at_most(total, most), "the mask is for only {} tokens", most)
         call.graph.require(sym.at_most(length, total), "expected a key for each query")
@@ -65,9 +69,10 @@ def _unpadded(call: OperatorCall, position: int, batch: Int, length: Int, total:
 
 
 def _between_ends(ends: Term, batch: Int, total: Int) -> Term:
-    """After where each sequence ends may come where each starts.
+    """Returns which keys are visible, for a mask that lists where each sequence ends.
 
-    Or offsets may, which only matter to kernels that skip the padding.
+    The starts may follow the ends. Or offsets may, which only matter to kernels that skip the
+    padding.
     """
     graph, size = ends.graph, ends.value.size
     sizes = (sym.equal(size, n) for n in (batch, 2 * batch, 3 * batch + 2))

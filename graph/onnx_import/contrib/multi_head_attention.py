@@ -31,7 +31,10 @@ def _multi_head_attention(call: OperatorCall) -> list[Term]:
 
 
 def _unpacked(call: OperatorCall) -> OperatorCall:
-    """Input 0 or 1 may hold those after it too, as [batch, length, heads, 3 or 2, depth]."""
+    """Returns the call with its queries, keys and values as separate inputs.
+
+    Input 0 or 1 may pack those after it too, as [batch, length, heads, 3 or 2, depth].
+    """
     first = 0 if call[0].rank == 5 else 1
     if call[first].rank != 5:
         return call
@@ -42,7 +45,7 @@ def _unpacked(call: OperatorCall) -> OperatorCall:
 
 
 def _projections(call: OperatorCall) -> list[Term]:
-    """The queries, keys and values with their biases, as [batch, heads, length, depth]."""
+    """Returns the queries, keys and values with their biases, as [batch, heads, length, depth]."""
     heads = call.attribute("num_heads")
     batch, _, _, depth = split_heads(call.term(0), heads).shape
     # Cross attention may get the keys and values that an earlier call gave, biases included.
@@ -50,7 +53,10 @@ def _projections(call: OperatorCall) -> list[Term]:
     count, width = call[1].shape[-2], call[2].shape[-1]
 
     def by_head(number: int, x: Term) -> Term:
-        """The bias is added first, so that it fuses with the product that made `x`."""
+        """Adds a bias to `x` and then splits its heads.
+
+        In that order the bias fuses with the matmul.
+        """
         if call.optional(3):
             biases = shaped_input(call, 3, 2 * heads * depth + (heads if is_cached else 1) * width)
             bias = biases.narrow(0, number * heads * depth, x.shape[2])

@@ -17,13 +17,13 @@ from ..operators.quantization import saturated
 
 @dataclass(frozen=True)
 class QuantizationGrid:
-    """The numbers `(level - zero) * scale`, for each level of the zero point's dtype."""
+    """A scale and a zero point, by which a quantised level means `(level - zero) * scale`."""
 
     scale: Term
     zero: Term
 
     def is_same(self, other: QuantizationGrid) -> bool:
-        """Whether both are constant, and equal."""
+        """Whether both grids are constant, and equal."""
         pairs = (self.scale, other.scale), (self.zero, other.zero)
         known = [[known_contents(x.graph, x.value) for x in pair] for pair in pairs]
         return all(a is not None and b is not None and a.item() == b.item() for a, b in known)
@@ -38,11 +38,11 @@ class QuantizationGrid:
         return self.level(x.then(ops.Elementwise("divide", quantizes=True), self.scale))
 
     def level(self, steps: Term) -> Term:
-        """The level that is nearest to `steps` from the zero point."""
+        """Returns the level that is nearest to `steps` from the zero point."""
         return saturated(steps, self.zero)
 
     def nearest(self, level: Term) -> Term:
-        """For a fractional level, which has the zero point in it. That decides how a tie rounds."""
+        """Rounds a fractional level that already includes the zero point, which affects ties."""
         return saturated(level, self.zero.like(0))
 
 
@@ -63,7 +63,7 @@ def scalar_input(call: OperatorCall, position: int, dtype: np.dtype | type) -> T
 
 
 def grid_at(call: OperatorCall, position: int, dtype: np.dtype) -> QuantizationGrid:
-    """A tensor's one scale, and the zero point after that, which may be absent."""
+    """Returns the grid of the scalar scale at `position`, and the optional zero point after it."""
     scale = scalar_input(call, position, np.float32)
     if call.optional(position + 1) is None:
         return QuantizationGrid(scale, Term.number(call.graph, 0, dtype))
@@ -90,7 +90,7 @@ def require_block_size(call: OperatorCall, block: int) -> None:
 
 
 def unpacked(x: Term, bits: int) -> Term:
-    """A byte for each number along the last axis, where the first is in the lowest bits."""
+    """Unpacks numbers of `bits` along the last axis to a byte each, lowest bits first."""
     if bits == 8:
         return x
     shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1

@@ -16,7 +16,7 @@ _SLACK = 1e-9
 
 @converts("com.microsoft::RelativePositionBias", as_stored=True)
 def _relative_position_bias(call: OperatorCall) -> Term:
-    """The table has the shape [buckets, heads], but its elements are in the order of columns."""
+    """Converts RelativePositionBias, whose table of [buckets, heads] is in column-major order."""
     graph, table = call.graph, call.term(0)
     graph.require(int(table.rank == 2), "expected a matrix as input 0")
     count, heads = graph.shapes.guard(table.shape[0]), table.shape[1]
@@ -31,7 +31,7 @@ def _relative_position_bias(call: OperatorCall) -> Term:
 
 
 def _buckets(call: OperatorCall, distance: Term, count: int) -> Term:
-    """Half of them are for one distance each, and the others grow geometrically."""
+    """Returns each distance's bucket. Half hold one distance each; the rest grow geometrically."""
     near, farthest = count // 2, call.attribute("max_distance")
     message = "cannot spread {} buckets over a max_distance of {}"
     call.graph.require(int(0 < near < farthest), message, count, farthest)

@@ -62,7 +62,7 @@ class _Direction:
         )
 
     def outputs(self) -> list[Term]:
-        """The hidden state of each step, and then the last hidden state and the last cell."""
+        """Returns each step's hidden state, and then the last hidden state and the last cell."""
         call, graph, units, x = self._call, self._call.graph, self._units, self._call.term(0)
         steps, batch, _ = x.shape
         if call.optional(4):  # Steps that no sequence has do not count for the range.
@@ -101,25 +101,25 @@ class _Direction:
         return [self._ordered(rows), *((lengths > 0).choose(last, 0) for last in (hidden, cell))]
 
     def _own(self, position: int, *shape: Int) -> Term:
-        """This direction's part of an input."""
+        """Returns this direction's part of an input."""
         whole = shaped_input(self._call, position, len(self._op.backward), *shape)
         return whole.entry(0, self._number)
 
     def _weights(self, position: int, scale_position: int) -> tuple[Term, Term, Term]:
-        """Bytes, and their scale and zero point, which may be by column."""
+        """Returns quantised weights with their scale and zero point, which may be per column."""
         depth, width = byte_input(self._call, position).shape[1], 4 * self._units
         columns = (width,) if self._call[scale_position].rank == 2 else ()
         scale, zero = (self._own(scale_position + offset, *columns) for offset in (0, 1))
         return self._own(position, depth, width), scale, zero
 
     def _ordered(self, x: Term) -> Term:
-        """From the order of time to the order of the steps, or back."""
+        """Reverses each sequence of `x` in time if this direction runs backward."""
         if not self._op.backward[self._number]:
             return x
         return only_result(self._call.with_inputs(x.value, self._lengths.value), "ReverseSequence")
 
     def _cell(self, gates: Term, cell: Term) -> tuple[Term, Term]:
-        """The next hidden state and cell."""
+        """Returns the next hidden state and cell."""
         units, clip = self._units, self._op.clip
         gate, candidate, squash = self._op.activations[self._number]
 

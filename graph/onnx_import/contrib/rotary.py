@@ -22,7 +22,7 @@ def _rotary_embedding(call: OperatorCall) -> Term:
         x = split_heads(x, heads if heads or turning else x.shape[2] // (2 * half))
     turning = turning or x.shape[3]
     graph.require(sym.equal(2 * half, turning), "expected {} angles, got {}", turning // 2, half)
-    if positions.rank < 2:  # It is that of the first token.
+    if positions.rank < 2:  # The position is that of the first token.
         first = shaped_input(call, 1, *[1] * positions.rank)
         positions = Term.positions(graph, length, 1, 2) + first
     else:
@@ -37,7 +37,7 @@ def _rotary_embedding(call: OperatorCall) -> Term:
 
 
 def angles_at(call: OperatorCall, table_position: int, positions: Term) -> tuple[Term, Term]:
-    """Rows of the input that has the cosines, and of the next one, which has the sines."""
+    """Returns the cosines and sines at `positions`, from input `table_position` and the next."""
     cosines = call.term(table_position)
     call.graph.require(int(cosines.rank == 2), f"expected a matrix as input {table_position}")
     sines = shaped_input(call, table_position + 1, *cosines.shape)

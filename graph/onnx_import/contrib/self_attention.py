@@ -20,7 +20,7 @@ from .standard import standard
 # The rotary embedding is GPT-NeoX's, whose longest wave has about this many radians.
 _ROTARY_BASE = 10000.0
 
-#: The input times so many columns of the weights, from a first one on.
+#: Multiplies the input by some columns of the weights, given the first and their count.
 _Product = Callable[[Int, Int], Term]
 
 
@@ -52,7 +52,7 @@ def _quantized_attention(call: OperatorCall) -> list[Term]:
 
 
 def _projections(call: OperatorCall, product: _Product) -> list[Term]:
-    """The queries, keys and values, as [batch, length, heads, depth]."""
+    """Returns the queries, keys and values, as [batch, length, heads, depth]."""
     graph = call.graph
     graph.require(int(call[1].rank == 2), "expected a matrix as input 1")
     columns = call[1].shape[1]
@@ -74,7 +74,7 @@ def _projections(call: OperatorCall, product: _Product) -> list[Term]:
 def _attend(
     call: OperatorCall, projections: list[Term], *, mask: int, past: int, bias: int | None
 ) -> list[Term]:
-    """The keywords are positions of inputs."""
+    """Adds the attention and its present state. `mask`, `past` and `bias` are input positions."""
     if call.attribute("past_present_share_buffer", 0):
         raise call.unsupported("past_present_share_buffer=1")
     queries, keys, values = (x.transpose(0, 2, 1, 3) for x in projections)

@@ -25,7 +25,7 @@ def blocked_nodes(graph: SourceGraph) -> list[SourceNode]:
 def possible_block_sizes(
     graph: SourceGraph, inputs: Sequence[Port], metadata: Mapping[str, str], name: str
 ) -> tuple[int, ...]:
-    """The block sizes that a model in blocks may have, by its metadata and its shapes."""
+    """Returns the block sizes that fit a blocked model's metadata and shapes."""
     stated, shapes = metadata.get(BLOCK_SIZE_KEY), {port.name: port.shape or () for port in inputs}
     sizes = [size for size in BLOCK_SIZES if stated in (None, str(size))]
     if not (fitting := tuple(size for size in sizes if _fits(graph, shapes, size))):

@@ -10,16 +10,16 @@ from ....errors import UnsupportedError
 from ...ir import Graph
 
 MOST_RANK = 32
-#: Of subgraphs. A loop's body is converted a few times for each loop around it.
+#: The depth of subgraphs. A loop's body is converted a few times for each loop around it.
 MOST_NESTING = 8
 MOST_CALL_DEPTH = 32
-#: With each call of a function counted as its body.
+#: A model's nodes, with each call of a function counted as its body.
 MOST_NODES = 250_000
-#: Of the engine's own nodes for one variant, and of the tensors in a sequence.
+#: The graph's nodes for one variant, and the tensors in a sequence.
 MOST_CONVERTED, MOST_ITEMS = 1_000_000, 10_000
-# Of the engine's own nodes for one of the model's, and for each of its inputs and outputs.
+# The graph's nodes for one node of the model, and the extra for each of its inputs and outputs.
 _MOST_PER_NODE, _MOST_PER_PORT = 25_000, 20
-#: Of a tensor that the file does not hold element by element.
+#: The size of a tensor that the file does not hold element by element.
 MOST_SPARSE_BYTES = 1 << 31
 
 
@@ -40,7 +40,10 @@ def bounded_expansion(graph: Graph, ports: int) -> Iterator[None]:
 
 
 def require_bounded(model: Any, name: str) -> None:
-    """Looks at each function once, however often calls of calls would inline it."""
+    """Refuses a model with too many nodes, or whose subgraphs or calls nest too deeply.
+
+    It measures each function once, however often nested calls would inline it.
+    """
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     #: By function: its nodes, and how deep its subgraphs and its calls go.
     measured: dict[Any, tuple[int, int, int]] = {}

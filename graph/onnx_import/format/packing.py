@@ -11,12 +11,12 @@ from ....base.dtypes import bits_of, is_low_bit_integer
 
 
 def packed_size(count: int, dtype: np.dtype) -> int:
-    """The bytes that `count` elements of any dtype take in a file."""
+    """Returns the bytes that `count` elements of any dtype take in a file."""
     return -(-count * bits_of(dtype) // 8)
 
 
 def unpack(data: np.ndarray, dtype: np.dtype, count: int) -> np.ndarray:
-    """The `count` elements in the bytes `data`. Raises `ValueError` if it has another number."""
+    """Returns the `count` elements in the bytes `data`. Raises `ValueError` for a wrong length."""
     if (bits := bits_of(dtype)) >= 8:
         return data.view(dtype)
     if len(data) != (size := packed_size(count, dtype)):
@@ -37,7 +37,7 @@ def unpack(data: np.ndarray, dtype: np.dtype, count: int) -> np.ndarray:
 
 
 def pack(array: np.ndarray) -> np.ndarray:
-    """The bytes that a file has for an array of any dtype."""
+    """Returns the bytes that a file has for an array of any dtype."""
     codes = array.reshape(-1).view(np.uint8)
     if (bits := bits_of(array.dtype)) >= 8:
         return codes
@@ -49,7 +49,7 @@ def pack(array: np.ndarray) -> np.ndarray:
 
 
 def _overlaps(bits: int) -> Iterator[tuple[slice, slice, int]]:
-    """Elements, the bytes that hold some of their bits, and the bit of those where they begin."""
+    """Yields slices of elements, the bytes with some of their bits, and their bit offset there."""
     period = math.lcm(bits, 8)
     for start in range(0, period, bits):
         for byte in range(start // 8, (start + bits - 1) // 8 + 1):

@@ -50,7 +50,7 @@ _TYPES = {
     27: ("float6_e2m3fn", "int32_data"),
     28: ("float6_e3m2fn", "int32_data"),
 }
-# NumPy lacks this one and those after it.
+# The types from this code on come from `ml_dtypes`, since NumPy lacks them.
 _FIRST_OF_ML_DTYPES = 16
 # Enough to show the first line of a Git LFS pointer.
 _SHOWN_BYTES = 42
@@ -63,13 +63,13 @@ class Files(Protocol):
 
     @property
     def contents(self) -> Any:
-        """Bytes, or a `ModelProto`."""
+        """The model, as bytes or as a `ModelProto`."""
 
     def read_external(self, file: str, offset: int, size: int, location: str) -> np.ndarray:
-        """Bytes that will not change. Raises `ValueError` if the file is too short."""
+        """Returns immutable bytes of an external file. Raises `ValueError` if it is too short."""
 
     def keep(self, array: np.ndarray) -> np.ndarray:
-        """The same elements, where they take the least memory."""
+        """Returns the elements of `array`, stored where they take the least memory."""
 
 
 def parse_model(source: object, name: str) -> ModelProto:
@@ -107,12 +107,12 @@ def _not_a_model(name: str, problem: str, contents: memoryview) -> ModelError:
         f"{bytes(contents[:_SHOWN_BYTES])!r}.\n"
         "If it is cut short or a web page, download it again. If it is a Git LFS pointer, run "
         "`git lfs pull`. If it is an archive, unpack it. If it is ONNX as text, convert it with "
-        "onnx.load and onnx.save. If it has another format, such as .ort, export the model as .onnx."
+        "onnx.load and onnx.save. If it has another format, such as .ort, export it as .onnx."
     )
 
 
 def messages_in(model: ModelProto, kind: str) -> Iterator[Any]:
-    """The messages of one kind, such as "NodeProto", at any depth of a model."""
+    """Yields the messages of one kind, such as "NodeProto", at any depth of a model."""
     stack = [model]
     while stack:
         if type(message := stack.pop()).__name__ == kind:

@@ -21,12 +21,12 @@ from .vocabulary import vocabulary_of
 
 # Before this version of the format, every initializer had to be listed as an input.
 _FIRST_WITH_DEFAULTS = 4
-# From this one, a model must name its opsets.
+# From this version, a model must name its opsets.
 _FIRST_WITH_OPSETS = 3
 
 
 def read_model(files: Files, converted: Iterable[str], selection: Selection) -> SourceModel:
-    """`converted` holds operators."""
+    """Parses and checks a model. `converted` names the operators that have a converter."""
     proto = parse_model(files.contents, name := files.name)
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
@@ -69,7 +69,10 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
 
 
 def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
-    """The opsets follow the graph, so a file that ends just before one of them still parses."""
+    """Refuses a model that names no opset.
+
+    The opsets follow the graph, so a file that is cut short just before them still parses.
+    """
     is_standard = any(not _domain(node.domain) for node in proto.graph.node)
     if proto.ir_version >= _FIRST_WITH_OPSETS and (
         not versions or (is_standard and "" not in versions)
@@ -123,10 +126,10 @@ class Reader:
 
     files: Files
     converted: Container[str]
-    #: By operator and overload.
+    #: The model's functions, by operator and overload.
     functions: Mapping[tuple[str, str], Any]
     versions: Mapping[str, int]
-    #: Of the call: its attributes, the function's inputs that it leaves out, and its location.
+    #: In a function: the call's attributes, the inputs that it leaves out, and its location.
     arguments: Mapping[str, Any] = field(default_factory=dict)
     absent: frozenset[str] = frozenset()
     within: str = ""
@@ -153,7 +156,10 @@ class Reader:
         )
 
     def body(self, function: Any, call: Any, location: str) -> FunctionBody:
-        """`call` is a `NodeProto` that refers to no attribute of another function."""
+        """Reads `function` as the node `call` runs it.
+
+        `call` refers to no attribute of another function.
+        """
         key = _operator(function.domain, function.name), function.overload
         if key in self.callers:
             raise ModelError(f"{location}: the function calls itself")
@@ -189,7 +195,7 @@ class Reader:
         return replace(read, definition=Definition(_copy(node), version, self.body))
 
     def _resolved(self, node: Any) -> Any:
-        """`node` with the call's attributes in place of references, and without absent inputs."""
+        """Returns `node` with the call's attributes in place of references, less absent inputs."""
         result = _copy(node)
         result.input[:] = ["" if name in self.absent else name for name in node.input]
         del result.attribute[:]
@@ -224,7 +230,10 @@ class Reader:
 
 
 def _in_order(nodes: list[SourceNode]) -> tuple[SourceNode, ...]:
-    """Some converters append nodes that others read. Those move up; the rest keep their order."""
+    """Sorts nodes topologically, keeping their order where it is valid.
+
+    Some exporters append nodes that earlier ones read.
+    """
     makers = {name: i for i in reversed(range(len(nodes))) for name in nodes[i].outputs}
     ordered, seen = [], set()
     for first in range(len(nodes)):
@@ -248,12 +257,12 @@ def _operator(domain: str, name: str) -> str:
 
 
 def _versions(proto: Any) -> dict[str, int]:
-    """By domain. Of several versions of one, the latest holds."""
+    """Returns the opset of each domain. Of several for one domain, the latest holds."""
     return dict(sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import))
 
 
 def _copy(message: Any) -> Any:
-    """A part of a message keeps the whole alive, and a copy does not."""
+    """Returns a copy of a message, which unlike the original does not keep its parent alive."""
     result = type(message)()
     result.CopyFrom(message)
     return result

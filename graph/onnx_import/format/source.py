@@ -16,21 +16,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SourceNode:
-    #: With its domain in front, unless that is the default one.
+    """A node of an ONNX model, with its attributes as Python objects."""
+
+    #: The op type, after "domain::" unless that is the default domain.
     operator: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     location: str
-    #: What a call of one of the model's own functions does.
+    #: The function that the node calls, if that is one of the model's own.
     body: FunctionBody | None = None
-    #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
+    #: Set if the node has neither a converter nor a body.
     definition: Definition | None = None
-    #: What its converter keeps from one variant to the next.
+    #: What the node's converter keeps from one variant to the next.
     memory: dict[Any, Any] = field(default_factory=dict)
 
     def reads(self) -> list[str]:
-        """Its inputs, and the names from outside that its subgraphs use."""
+        """Returns the node's inputs, and the outer names that its subgraphs use."""
         names = list(self.inputs)
         for graph in self.attributes.values():
             if isinstance(graph, SourceGraph):
@@ -44,7 +46,7 @@ class SourceNode:
         return list(filter(None, names))
 
     def subgraphs(self) -> list[SourceGraph]:
-        """The graphs among its attributes, and the body of its function."""
+        """Returns the graphs among the node's attributes, and the body of its function."""
         parts = (*self.attributes.values(), self.body and self.body.graph)
         return [part for part in parts if isinstance(part, SourceGraph)]
 
@@ -57,7 +59,10 @@ class SourceGraph:
     outputs: tuple[str, ...]
 
     def cut(self, inputs: Sequence[str], outputs: Sequence[str], spared: Iterable[str]) -> Self:
-        """What `outputs` need, and the constants to be `spared`. `inputs` replace constants."""
+        """Returns the subgraph that `outputs` need, with the constants `spared` kept too.
+
+        The names in `inputs` become inputs in place of constants.
+        """
         needed, nodes = {*outputs, *spared}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -76,7 +81,7 @@ class SourceGraph:
 
 @dataclass(frozen=True)
 class FunctionBody:
-    """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
+    """An ONNX function as one call runs it, with that call's inputs, outputs and attributes."""
 
     graph: SourceGraph
     opset: int
@@ -100,13 +105,13 @@ class SourceModel:
     graph: SourceGraph
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    #: What it says of itself, by the names that ONNX Runtime has for that.
+    #: The model's metadata, by the names that ONNX Runtime has for it.
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    #: Those that are also inputs, and so only defaults.
+    #: The initializers that are also inputs, and so only defaults.
     initializers: tuple[Port, ...] = ()
-    #: Its strings, in the order of their codes.
+    #: The model's strings, in the order of their codes.
     vocabulary: tuple[str, ...] = ()
-    #: A message for each type that it needs and the engine lacks. With any, it cannot run.
+    #: A message for each unsupported type in the model. With any, it cannot run.
     refusals: tuple[str, ...] = ()
-    #: If it has channels in blocks: the sizes of a block that its file allows.
+    #: For a model with its channels in blocks, the block sizes that its file allows.
     block_sizes: tuple[int, ...] = ()

@@ -12,7 +12,7 @@ from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, require_at_most
 from .protobuf import code_of, dtype_of
 
-#: In `TensorProto.DataType`.
+#: The code of strings in `TensorProto.DataType`.
 STRING = 8
 #: By container: its field in a `TypeProto`, and the field of that for what it holds.
 _FIELDS = {
@@ -54,7 +54,7 @@ def read_shape(proto: Any) -> tuple[int | str | None, ...] | None:
 
 
 def write_port(proto: Any, port: Port) -> None:
-    """Fills a `TypeProto`."""
+    """Fills a `TypeProto` with the type of `port`."""
     for container in port.containers:
         if container == "map":
             proto.map_type.key_type = _code(port.key)

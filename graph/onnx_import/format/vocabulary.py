@@ -24,7 +24,7 @@ def makes_strings(node: SourceNode) -> bool:
 
 
 def vocabulary_of(graph: SourceGraph, inputs: Sequence[Port]) -> tuple[str, ...]:
-    """It is empty only if no tensor of the model can hold strings."""
+    """Returns the model's strings, sorted. They are empty only if no tensor can hold strings."""
     strings = [text for item in _candidates(graph) for text in _strings_in(item)]
     has_any = strings or any(port.has_strings for port in inputs)
     has_any = has_any or any(map(makes_strings, graph.all_nodes()))

@@ -12,14 +12,14 @@ from .protobuf import code_of
 from .source import FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
 
-# The first in which a function can have overloads.
+# The first version of the format in which a function can have overloads.
 _IR_VERSION = 10
 # A tensor this large stays outside the protobuf, which holds at most 2 GiB.
 _LEAST_EXTERNAL_BYTES = 1024
 
 
 def as_load_arguments(model: SourceModel) -> dict[str, Any]:
-    """Those for which `tl.load` gives this model."""
+    """Returns the keyword arguments for which `tl.load` gives `model` again."""
     writer = _ModelWriter()
     proto = writer.proto
     versions = {"": model.opset}
@@ -34,7 +34,11 @@ def as_load_arguments(model: SourceModel) -> dict[str, Any]:
 
 
 class _ModelWriter:
-    """`versions` collects the opsets that nodes need. `within` begins each node's location."""
+    """Writes a `ModelProto`, and its large tensors as external `files`.
+
+    In its methods, `versions` collects the opsets that nodes need, and `within` is the start of
+    each node's location.
+    """
 
     def __init__(self) -> None:
         import onnx
@@ -72,7 +76,10 @@ class _ModelWriter:
         self._inlines = inlined
 
     def _call(self, proto: Any, node: SourceNode, body: FunctionBody) -> None:
-        """Each call has its own body, with its attributes in place. So each gets an overload."""
+        """Writes a function call.
+
+        Its body has the call's attributes in place, so it is an overload.
+        """
         proto.overload = str(len(self.proto.functions))
         proto.input[:], proto.output[:] = filter(None, node.inputs), filter(None, node.outputs)
         function = self.proto.functions.add(

@@ -19,7 +19,7 @@ from ..operators.conversion import OperatorCall, converts
 
 
 class _Taps(NamedTuple):
-    """Along one axis, as [bins, 2 * samples]: the pixels on either side of each sample."""
+    """The pixels on either side of each sample along one axis, as [bins, 2 * samples]."""
 
     indices: Term
     weights: Term
@@ -82,7 +82,10 @@ def _taps(call: OperatorCall, start: Term, end: Term, bins: int, size: Int) -> _
 
 
 def _pooled(call: OperatorCall, pixels: Term, rows: _Taps, columns: _Taps) -> Term:
-    """As [bins, bins, channels]. As specified by ONNX's cases, "max" is of the weighted pixels."""
+    """Pools one region to [bins, bins, channels].
+
+    As in ONNX's test cases, "max" is of the weighted pixels.
+    """
     (down, tall), (across, wide) = rows.indices.shape, columns.indices.shape
     row_indices, row_weights = (x.reshape(down, 1, tall, 1) for x in rows)
     column_indices, column_weights = (x.reshape(1, across, 1, wide) for x in columns)

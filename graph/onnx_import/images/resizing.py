@@ -34,7 +34,10 @@ _RELATIVE_SLACK = 2.0**-40
 
 @dataclass(frozen=True)
 class _Axis:
-    """The scale is `gain / loss`: two numbers, so that a coordinate that is whole comes out so."""
+    """One axis to resize.
+
+    Its scale is the ratio `gain / loss`, so that whole coordinates stay exact.
+    """
 
     number: int
     length: Int
@@ -79,7 +82,7 @@ def _resize(call: OperatorCall) -> Term:
 
 
 def _whole(call: OperatorCall, x: Term, added: float) -> Term:
-    """Truncates after adding to the magnitude, and keeps within the range of the input's dtype."""
+    """Truncates `x` after adding to its magnitude, and clips it to the input dtype's range."""
     size = (abs(x) * (1 + _RELATIVE_SLACK) + added).apply("floor")
     return size.apply("copysign", x).clip(*integer_range(call[0].dtype))
 
@@ -89,7 +92,7 @@ def _real(graph: Graph, number: Number) -> Term:
 
 
 def _number(single: Term) -> Any:
-    """The one element of a term, for the shape program."""
+    """Returns the one element of a term, as a number of the shape program."""
     [only] = numbers(single.graph, single.value, "the result's size")
     return only
 
@@ -175,7 +178,7 @@ def _is_unchanged(graph: Graph, axis: _Axis) -> bool:
 
 
 def _coordinates(call: OperatorCall, axis: _Axis) -> Term:
-    """Where each pixel of the result lies in the source."""
+    """Returns where each pixel of the result lies in the source."""
     graph, mode = call.graph, _coordinate_mode(call)
     index, size = Term.positions(graph, axis.size).cast(np.float64), _real(graph, axis.size)
     last, intervals = axis.length - 1, sym.maximum(axis.size - 1, 1)
@@ -198,7 +201,10 @@ def _coordinates(call: OperatorCall, axis: _Axis) -> Term:
 
 
 def _scaled_back(call: OperatorCall, axis: _Axis, place: Term) -> Term:
-    """Rounding the quotient as the scale was rounded makes 1 / 0.2 pixel 5, and not nearly that."""
+    """Divides coordinates by the scale.
+
+    For nearest pixels the quotient is rounded as the scale was, so that 1 / 0.2 is exactly 5.
+    """
     exact = place * axis.loss / axis.gain
     if not axis.is_rounded or call.attribute("mode", "nearest") != "nearest":
         return exact
@@ -249,10 +255,10 @@ def _filter(call: OperatorCall, distance: Term, radius: int) -> Term:
 
 
 def _indices(positions: Term, axis: _Axis) -> Term:
-    """The edge continues outside."""
+    """Returns `positions` as indices, clamped to the image's edges."""
     return positions.clip(0, axis.length - 1).cast(np.int64)
 
 
 def _along(term: Term, axis: _Axis, x: Term) -> Term:
-    """`term`, shaped so that its last axis broadcasts along `axis` of `x`."""
+    """Reshapes `term` so that its last axis broadcasts along `axis` of `x`."""
     return term.reshape(*term.shape, *[1] * (x.rank - axis.number - 1))

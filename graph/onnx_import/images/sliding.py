@@ -16,7 +16,7 @@ from ..operators.conversion import OperatorCall, converts
 
 
 def _per_axis(call: OperatorCall, name: str, default: int, count: int = 1) -> tuple[int, ...]:
-    """An attribute with `count` numbers for each axis of space."""
+    """Returns an attribute that has `count` numbers for each spatial axis."""
     call.graph.require(int(call[0].rank > 2), "expected an image of at least 3 axes")
     count *= call[0].rank - 2
     numbers = tuple(call.attribute(name, None) or [default] * count)
@@ -97,7 +97,10 @@ def _convolve_transposed(call: OperatorCall) -> Value:
 
 
 def pool_op(call: OperatorCall, function: str) -> Pooling:
-    """With `ceil_mode`, the padding grows to hold a last window that starts before it."""
+    """Returns the node's pooling op.
+
+    With `ceil_mode`, the padding grows to hold a last window that starts before it.
+    """
     require_kernel(call.graph.require, function, call[0].dtype)
     call.attribute("kernel_shape")
     window = _per_axis(call, "kernel_shape", 1)

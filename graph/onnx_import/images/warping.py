@@ -75,7 +75,7 @@ def _grid_sample(call: OperatorCall) -> Term:
 def _sampled(
     pixels: Term, axis: int, image: Term, space: Shape, taps: Sequence[list[tuple[Term, Term]]]
 ) -> Term:
-    """The weighted sum of the pixels that the `taps` of each axis of space pick from `image`.
+    """Returns the weighted sum of the pixels of `image` that each spatial axis's `taps` pick.
 
     All images lie flat along `axis` of a matrix, whose other axis has the channels.
     """
@@ -90,7 +90,7 @@ def _sampled(
 
 
 def _axis_taps(call: OperatorCall, coordinate: Term, size: Int) -> list[tuple[Term, Term]]:
-    """Indices, all inside the image, and weights for coordinates that run from -1 to 1."""
+    """Returns indices inside the image, and their weights, for coordinates from -1 to 1."""
     taps = _TAPS[call.choice("mode", *_TAPS)]
     padding = call.choice("padding_mode", "zeros", "border", "reflection")
     margin = 0 if call.attribute("align_corners", 0) else 0.5
@@ -114,7 +114,7 @@ def _axis_taps(call: OperatorCall, coordinate: Term, size: Int) -> list[tuple[Te
 
 @converts("DeformConv")
 def _deformed_convolution(call: OperatorCall) -> Term:
-    """The windows are sampled one element at a time, and then multiplied by the filters."""
+    """Converts DeformConv: samples each element of each window, then multiplies by the filters."""
     graph, weights, (window, groups) = call.graph, call.term(1), window_and_groups(call)
     (filters, depth), (batch, channels) = weights.shape[:2], call[0].shape[:2]
     fits = sym.every(sym.equal(channels, depth * groups), sym.equal(filters % groups, 0))
@@ -133,7 +133,10 @@ def _deformed_convolution(call: OperatorCall) -> Term:
 
 
 def _deformed_windows(call: OperatorCall, window: Shape) -> tuple[Shape, Term]:
-    """The result's axes of space, and [batch, *those, *window, offset groups, their channels]."""
+    """Returns the result's spatial sizes, and the sampled windows.
+
+    Those are [batch, *sizes, *window, offset groups, their channels].
+    """
     graph, x, motion = call.graph, call.term(0), motion_of(call, window)
     (batch, channels, *space), groups, rank = (
         x.shape,
@@ -146,7 +149,7 @@ def _deformed_windows(call: OperatorCall, window: Shape) -> tuple[Shape, Term]:
     whole = 2 * rank + 2
 
     def per_tap(position: int, count: int) -> Term:
-        """An input with `count` numbers for each element of a window, which come first."""
+        """Returns an input with `count` numbers per window element, with those numbers first."""
         numbers = groups * sym.product(window) * count
         given = shaped_input(call, position, batch, numbers, *positions)
         split = given.reshape(batch, groups, *window, count, *positions)

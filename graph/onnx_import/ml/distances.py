@@ -18,7 +18,10 @@ def _pairwise_distances(call: OperatorCall) -> Term:
 
 
 def squared_distances(a: Term, b: Term) -> Term:
-    """From differences, since a matrix product would lose the digits of near neighbours."""
+    """Returns the squared distance between each row of `a` and each of `b`.
+
+    It sums differences, since a matrix product would lose the digits of near neighbours.
+    """
     rows, features = a.shape[0], b.shape[1]
     differences = a.reshape(rows, 1, features) - b
     return (differences * differences).reduce("add", [2], keep=False)

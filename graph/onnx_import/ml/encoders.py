@@ -24,7 +24,7 @@ _TYPES: dict[str, tuple[Any, Any]] = {
 
 
 def positions_in(call: OperatorCall, keys: np.ndarray, x: Term) -> Term:
-    """Where each element is first found among `keys`, or else their count. NaN finds NaN."""
+    """Returns each element's first position in `keys`, or `len(keys)` if absent. NaN finds NaN."""
     stored = call.constant(keys).data
     assert stored is not None
     expected = "strings" if keys.dtype == object else keys.dtype
@@ -45,7 +45,7 @@ def positions_in(call: OperatorCall, keys: np.ndarray, x: Term) -> Term:
 
 
 def _last_positions_in(call: OperatorCall, keys: np.ndarray, x: Term) -> Term:
-    """-1 stands for an element that they lack."""
+    """Returns each element's last position in `keys`, or -1 if absent."""
     return len(keys) - 1 - positions_in(call, keys[::-1], x)
 
 
@@ -54,7 +54,7 @@ def _input(call: OperatorCall) -> Term:
 
 
 def _listed(call: OperatorCall, prefix: str) -> np.ndarray:
-    """The one attribute that begins with `prefix`."""
+    """Returns the one attribute that begins with `prefix`, as an array."""
     found = [
         np.array(call.attribute(name), dtype)
         for word, (dtype, _) in _TYPES.items()
@@ -68,7 +68,7 @@ def _listed(call: OperatorCall, prefix: str) -> np.ndarray:
 
 
 def _values_at(call: OperatorCall, keys: np.ndarray, values: np.ndarray, positions: Term) -> Term:
-    """The node's default follows `values`, so both their count and -1 give it."""
+    """Looks `positions` up in `values`. Both `len(values)` and -1 give the node's default."""
     call.graph.require(int(len(keys) == len(values)), "expected as many values as keys")
     word = {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")
     default = call.attribute("default_tensor", call.attribute(f"default_{word}", _TYPES[word][1]))
@@ -77,7 +77,7 @@ def _values_at(call: OperatorCall, keys: np.ndarray, values: np.ndarray, positio
 
 
 def _between(call: OperatorCall, strings: list[str], integers: Any) -> Term:
-    """From one list to the other, in the direction that the input's type decides."""
+    """Maps strings to integers or the reverse, as the input's type decides."""
     x, lists = _input(call), (np.array(strings, object), np.array(integers, np.int64))
     keys, values = lists if x.dtype == STRING_CODE else reversed(lists)
     return _values_at(call, keys, values, _last_positions_in(call, keys, x))
@@ -90,7 +90,7 @@ def _category_mapper(call: OperatorCall) -> Term:
 
 @converts("ai.onnx.ml::LabelEncoder", as_stored=True)
 def _label_encoder(call: OperatorCall) -> Term:
-    if classes := call.attribute("classes_strings", None):  # Its first version.
+    if classes := call.attribute("classes_strings", None):  # The operator's first version.
         return _between(call, classes, range(len(classes)))
     keys, values = _listed(call, "keys"), _listed(call, "values")
     return _values_at(call, keys, values, positions_in(call, keys, _input(call)))

@@ -32,7 +32,7 @@ _MOST_NUMBERS = 1 << 31
 
 
 class _Branches(NamedTuple):
-    """As in a `Forest`, except that leaf `n` has the number `~n`, so branches can be added."""
+    """Branch nodes as in a `Forest`, but with leaf `n` numbered `~n`, so that more can be added."""
 
     features: np.ndarray
     thresholds: np.ndarray
@@ -40,7 +40,7 @@ class _Branches(NamedTuple):
 
 
 class _Votes(NamedTuple):
-    """A leaf may have any number of them."""
+    """The weights that leaves give to targets. A leaf may have any number of them."""
 
     leaves: np.ndarray
     targets: np.ndarray
@@ -50,7 +50,7 @@ class _Votes(NamedTuple):
 def read_by_ids(
     call: OperatorCall, prefix: str, dtype: np.dtype, targets: int, function: str
 ) -> Forest:
-    """The older format, whose nodes and votes name a tree and a node within that."""
+    """Reads a forest in the older format, whose nodes and votes have a tree id and a node id."""
     names = call.attribute("nodes_modes")
     unknown = set(names) - _NAMED_MODES.keys()
     expect(call, not unknown, f"known nodes_modes, got {sorted(unknown)}")
@@ -84,7 +84,7 @@ def read_by_ids(
 
 
 def read_by_positions(call: OperatorCall, dtype: np.dtype, targets: int, function: str) -> Forest:
-    """The format of opset 5, with one list of branches and one of leaves."""
+    """Reads a forest in the format of opset 5, with one list of branches and one of leaves."""
     modes, weights = listed(call, "nodes_modes", np.int64), listed(call, "leaf_weights", dtype)
     _expect_below(call, modes, len(_TRUE_ON), "nodes_modes")
     count, leaves = len(modes), len(weights)
@@ -220,7 +220,10 @@ def _forest(
 
 
 def _depth(call: OperatorCall, successors: np.ndarray) -> int:
-    """Peels off the branches that nothing leads to, level by level. A cycle would remain."""
+    """Returns the depth of the deepest tree, and refuses a cycle.
+
+    It peels off the branches that nothing leads to, level by level.
+    """
     count = len(successors)
     parents = np.bincount(successors[successors < count], minlength=count)
     level, depth = np.flatnonzero(parents == 0), 0
@@ -236,7 +239,10 @@ def _depth(call: OperatorCall, successors: np.ndarray) -> int:
 def _weights(
     call: OperatorCall, votes: _Votes, leaves: int, targets: int, function: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows as narrow as the votes allow: a boosted tree has one target, however many there are."""
+    """Returns a row of weights for each leaf, and each row's first target.
+
+    Rows are as narrow as the votes allow: a boosted tree has one target, however many there are.
+    """
     firsts, blank = np.full(leaves, targets), NO_VOTE[function]
     np.minimum.at(firsts, votes.leaves, votes.targets)
     width = int((votes.targets - firsts[votes.leaves]).max(initial=0)) + 1

@@ -26,7 +26,7 @@ def _linear_classifier(call: OperatorCall) -> list[Term]:
 
 
 def products(call: OperatorCall, weights: np.ndarray) -> Term:
-    """Of each sample with each row of `weights`."""
+    """Returns the dot product of each sample with each row of `weights`."""
     return samples(call, features=weights.shape[1]) @ fixed(call, weights.T)
 
 

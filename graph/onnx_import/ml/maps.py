@@ -22,7 +22,7 @@ def _keys(call: OperatorCall, strings: str, integers: str) -> np.ndarray:
 
 
 def _map(call: OperatorCall) -> tuple[Term, Term]:
-    """The keys and the values of the node's input."""
+    """Returns the keys and the values of the node's input."""
     if not isinstance(item := call.item(0), Map):
         raise ModelError(f"{call.node.location}: expected a map as input 0, got {noun_of(item)}")
     if item.values.dtype == STRING_CODE:
@@ -31,7 +31,10 @@ def _map(call: OperatorCall) -> tuple[Term, Term]:
 
 
 def _scattered(count: int, positions: Term, values: Term) -> Term:
-    """A row of `count` zeros with `values` put in. Those at position `count` are dropped."""
+    """Returns a row of `count` zeros with `values` put in.
+
+    Those at position `count` are dropped.
+    """
     row = values.like(zeros(values.graph, (count + 1,), values.dtype))
     return row.then(ops.Scatter(0), positions, values).narrow(0, 0, count).reshape(1, count)
 

@@ -20,13 +20,16 @@ def expect(call: OperatorCall, condition: Any, expectation: str) -> None:
 
 
 def refuse_any(flags: Term, message: str) -> None:
-    """The run fails if one of `flags` is true."""
+    """Adds a check that fails the run with `message` if one of `flags` is true."""
     count = flags.cast(np.int64).reduce("add", None, keep=False)
     flags.graph.add_node(Assert(message, InputError), count.apply("equal", 0).value)
 
 
 def listed(call: OperatorCall, name: str, dtype: Any, *lengths: int) -> np.ndarray:
-    """An attribute that is a list or a tensor, of one of `lengths` if any. Absent, it is empty."""
+    """Returns a list or tensor attribute as a vector, which is empty if the attribute is absent.
+
+    If `lengths` are given, it must have one of them.
+    """
     given = call.attribute(f"{name}_as_tensor", call.attribute(name, ()))
     values = np.asarray(given).reshape(-1)
     is_of_kind = not values.size or values.dtype.kind in np.dtype(dtype).kind + "iu"
@@ -38,7 +41,7 @@ def listed(call: OperatorCall, name: str, dtype: Any, *lengths: int) -> np.ndarr
 
 
 def matrix(call: OperatorCall, name: str, rows: int) -> np.ndarray:
-    """An attribute that lists a matrix of floats row by row."""
+    """Returns an attribute that lists a matrix of floats row by row."""
     values = listed(call, name, np.float32)
     is_whole = rows > 0 and values.size and not values.size % rows
     expect(call, is_whole, f"{rows} rows of {name}, got {values.size} numbers")
@@ -56,7 +59,7 @@ def numeric(call: OperatorCall, position: int = 0) -> Term:
 
 
 def samples(call: OperatorCall, dtype: Any = np.float32, features: int | None = None) -> Term:
-    """The input as a matrix with a row for each sample. A vector is one sample."""
+    """Returns the input as a matrix with a row for each sample. A vector is one sample."""
     x = numeric(call)
     call.graph.require(int(x.rank in (1, 2)), "expected 1 or 2 axes, got {}", x.rank)
     rows, columns = (1, *x.shape)[-2:]

@@ -60,7 +60,7 @@ def _feature_extractor(call: OperatorCall) -> Term:
 
 @converts("ai.onnx.ml::FeatureVectorizer")
 def _feature_vectorizer(call: OperatorCall) -> Term:
-    """Each input is cut, or filled with zeros, to its number of features."""
+    """Converts FeatureVectorizer: cuts or zero-pads each input to its width, and joins them."""
     parts = []
     widths = listed(call, "inputdimensions", np.int64, len(call.inputs)).tolist()
     for position, width in enumerate(widths):
@@ -74,7 +74,7 @@ def _feature_vectorizer(call: OperatorCall) -> Term:
 
 
 def _by_feature(call: OperatorCall, name: str, dtype: Any) -> Term:
-    """An attribute with a number for each feature, or one for all."""
+    """Returns an attribute that has a number for each feature, or one for all."""
     values = listed(call, name, dtype)
     expect(call, values.size, f"attribute {name}, but it is absent")
     call.graph.require(int(call[0].rank > 0), "expected at least one axis")

@@ -14,7 +14,7 @@ from ..operators.conversion import OperatorCall
 from ..operators.strings import class_labels
 from .operands import expect, fixed, listed
 
-#: In the order of the numbers that stand for them.
+#: The values of `post_transform`, in the order of their numbers.
 TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"
 # SOFTMAX_ZERO takes a score up to this for 0.
 _NEGLIGIBLE = 1e-7
@@ -40,7 +40,7 @@ def transformed(scores: Term, transform: str) -> Term:
 
 
 def _probit(p: Term) -> Term:
-    """By Winitzki's approximation of the inverse error function, as in ONNX's reference."""
+    """Returns the probit by Winitzki's approximate inverse erf, as ONNX's reference does."""
     x = 2 * p - 1
     log = ((1 - x) * (1 + x)).apply("log")
     middle = 2 / (np.pi * _WINITZKI) + log / 2
@@ -49,7 +49,7 @@ def _probit(p: Term) -> Term:
 
 
 def for_both_classes(call: OperatorCall, score: Term, is_probability: bool) -> Term:
-    """The transformed scores of two classes, from that of the second."""
+    """Returns the transformed scores of two classes, from the score of the second."""
     transform = post_transform(call)
     if transform == "PROBIT":
         raise call.unsupported("post_transform='PROBIT' with one score for two classes")
@@ -60,7 +60,7 @@ def for_both_classes(call: OperatorCall, score: Term, is_probability: bool) -> T
 
 
 def best(scores: Term) -> Term:
-    """The first class with the highest score."""
+    """Returns the first class with the highest score, for each sample."""
     return scores.like(build.find_extreme(scores.graph, "maximum", scores.value, 1, keep=False))
 
 
@@ -75,7 +75,7 @@ class Classes:
         expect(call, self.count, f"classlabels_strings or {name}")
 
     def labels(self, choices: Term) -> Term:
-        """`choices` has a class's position for each sample, or whether it is the second of two."""
+        """Returns each sample's label, given its class's position (for two, a boolean)."""
         positions = choices.reshape(choices.shape[0]).cast(np.int64)
         if self._strings:
             return class_labels(self._call, self._strings, positions)

@@ -21,7 +21,7 @@ _LEAST_PROBABILITY, _TOLERANCE, _MOST_SWEEPS = 1e-7, 0.005, 100
 
 @converts("ai.onnx.ml::SVMRegressor")
 def _regressor(call: OperatorCall) -> Term:
-    """As in ONNX Runtime, its post_transform has no effect."""
+    """Converts SVMRegressor. As in ONNX Runtime, its post_transform has no effect."""
     if count := call.attribute("n_supports", 0):
         coefficients = listed(call, "coefficients", np.float32, count)
         score = _kernel(call, count) @ fixed(call, coefficients[:, None])
@@ -60,7 +60,7 @@ def _without_vectors(call: OperatorCall, classes: Classes) -> list[Term]:
 
 
 def _kernel(call: OperatorCall, count: int) -> Term:
-    """The kernel function of each sample and each of `count` support vectors."""
+    """Returns the kernel function of each sample and each of `count` support vectors."""
     vectors = matrix(call, "support_vectors", count)
     gamma, offset, degree = listed(call, "kernel_params", np.float32, 0, 3).tolist() or (0, 0, 0)
     match call.choice("kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID"):
@@ -75,7 +75,7 @@ def _kernel(call: OperatorCall, count: int) -> Term:
 
 
 def _decisions(call: OperatorCall, counts: list[int]) -> Term:
-    """For each pair of classes, a score that is positive if the first wins.
+    """Returns a score for each pair of classes, which is positive if the first wins.
 
     The vectors are grouped by class, and each has a coefficient against every other class.
     """
@@ -94,7 +94,7 @@ def _decisions(call: OperatorCall, counts: list[int]) -> Term:
 
 
 def _by_class(call: OperatorCall, chances: Term, count: int) -> Term:
-    """From the chance that the first of each pair wins, that of class i against j at [:, i, j]."""
+    """Returns the chance of class i against j at [:, i, j], from that of each pair's first."""
     pairs = np.zeros((count, count), np.int64)
     pairs[np.triu_indices(count, 1)] = np.arange(count * (count - 1) // 2)
     spread, order = chances.take(fixed(call, pairs + pairs.T), 1), np.arange(count)
@@ -103,7 +103,7 @@ def _by_class(call: OperatorCall, chances: Term, count: int) -> Term:
 
 
 def _probabilities(call: OperatorCall, decisions: Term, count: int) -> Term:
-    """Platt's scaling within each pair, and then the second method of Wu, Lin and Weng (2004)."""
+    """Returns class probabilities: Platt's scaling, then method 2 of Wu, Lin and Weng (2004)."""
     pairs = count * (count - 1) // 2
     a, b = (fixed(call, listed(call, name, np.float32, pairs)) for name in ("prob_a", "prob_b"))
     chances = (-(decisions * a + b)).apply("sigmoid")
@@ -117,7 +117,7 @@ def _probabilities(call: OperatorCall, decisions: Term, count: int) -> Term:
 
 
 def _minimize_on_simplex(q: Term, count: int) -> Term:
-    """For each matrix `q[:, :, n]`, the `p` with a sum of 1 that has the least `p @ q @ p`.
+    """Returns for each matrix `q[:, :, n]` the `p` with a sum of 1 that minimises `p @ q @ p`.
 
     The tolerance is coarse, so a sample stops at the very sweep at which it does in LIBSVM.
     """

@@ -50,7 +50,10 @@ def _classifier(call: OperatorCall) -> list[Term]:
 
 
 def _one_of_many(call: OperatorCall, totals: Term, count: int) -> tuple[Term, Term]:
-    """A class that has neither a vote nor a base value scores 0, but cannot win."""
+    """Returns the winning class and the scores, for more than two classes.
+
+    A class with neither a vote nor a base value scores 0, but cannot win.
+    """
     if (base := listed(call, "base_values", totals.dtype, 0, count)).size:
         scores = ranked = totals + fixed(call, base)
     else:
@@ -60,10 +63,11 @@ def _one_of_many(call: OperatorCall, totals: Term, count: int) -> tuple[Term, Te
 
 
 def _one_of_two(call: OperatorCall, totals: Term) -> tuple[Term, Term]:
-    """By ONNX Runtime's rules, which the converters rely on.
+    """Returns the winning class and the scores for two classes, by ONNX Runtime's rules.
 
-    They give all votes to class 0, and mean them for class 1: as a probability if no weight is
-    negative, and otherwise as a margin. Votes for class 1 itself are taken as they are.
+    Exporters rely on those. They give all votes to class 0, and mean them for class 1: as a
+    probability if no weight is negative, and otherwise as a margin. Votes for class 1 itself are
+    taken as they are.
     """
     base = listed(call, "base_values", totals.dtype, 0, 1, 2).tolist()
     voted = set(call.attribute("class_ids", ()))
@@ -92,7 +96,10 @@ def _numbered(call: OperatorCall, name: str, options: list[str], default: str) -
 
 
 def _once(call: OperatorCall, read: Callable[[np.dtype], Forest]) -> Forest:
-    """The node's forest for all variants: in float64 if its input or one of its tensors is."""
+    """Returns the node's forest, read once for all variants.
+
+    It is in float64 if the input or one of the node's tensors is.
+    """
     tensors = (x for x in call.node.attributes.values() if isinstance(x, np.ndarray))
     is_double = np.float64 in (call[0].dtype, *(tensor.dtype for tensor in tensors))
     dtype = np.dtype(np.float64 if is_double else np.float32)
@@ -106,12 +113,12 @@ def _totals(call: OperatorCall, forest: Forest) -> Term:
 
 
 def _aggregated(call: OperatorCall, forest: Forest, aggregate: str) -> Term:
-    """A target without a vote gets 0."""
+    """Returns each target's aggregate over the trees, or 0 if it has no vote."""
     totals = _totals(call, forest)
     totals = totals.apply("equal", NO_VOTE[forest.function]).choose(0, totals)
     return totals / len(forest.roots) if aggregate == "AVERAGE" else totals
 
 
 def _has_vote(sums: Term) -> Term:
-    """A sum begins as -0, which no vote leaves it at."""
+    """Returns where a sum has had a vote. It starts at -0, which every vote changes."""
     return sums.apply("not_equal", 0).apply("logical_or", sums.like(1).apply("copysign", sums) > 0)

@@ -66,7 +66,7 @@ def _modulo(call: OperatorCall) -> Value:
 
 @converts("Pow")
 def _power(call: OperatorCall) -> Term:
-    """In the base's dtype if that holds the exponent, and otherwise in 64 bits."""
+    """Converts Pow: in the base's dtype if that holds the exponent, and otherwise in 64 bits."""
     base, exponent = call.term(0), call.term(1)
     if _holds(base.dtype, exponent.value):
         return base.apply("power", exponent.cast(base.dtype))
@@ -117,7 +117,7 @@ def _cast(call: OperatorCall) -> Term:
 @converts("BitCast", as_stored=True)
 def _bit_cast(call: OperatorCall) -> Term:
     is_as_wide = bits_of(call[0].dtype) == bits_of(call.dtype("to"))
-    call.graph.require(int(is_as_wide), f"{call.dtype('to')} has another width")
+    call.graph.require(int(is_as_wide), f"{call.dtype('to')} has another width than the input")
     return low_bits.reinterpreted(call.term(0), call.dtype("to"))
 
 
@@ -184,7 +184,7 @@ def _activation(call: OperatorCall) -> Value:
     return _ACTIVATIONS[call.node.operator](call)
 
 
-#: A function before, the reduction, and a function after.
+#: For each operator: the function to apply first, the reduction, and the function to apply last.
 _REDUCTIONS = {
     "ReduceSum": (None, "add", None),
     "ReduceProd": (None, "multiply", None),

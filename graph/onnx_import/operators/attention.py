@@ -43,7 +43,7 @@ def _attention(call: OperatorCall) -> list[Term]:
 def _bias(
     call: OperatorCall, shape: sym.Shape, past: Int, dtype: np.dtype
 ) -> tuple[Term | None, bool]:
-    """What is added to scores of `shape`, and whether that may hide every key from a query."""
+    """Returns what is added to scores of `shape`, and whether it may hide all a query's keys."""
     graph, (batch, _, length, total) = call.graph, shape
     queries, keys = Term.positions(graph, length, 0, 2), Term.positions(graph, total, 1, 2)
     mask, counts = call.optional_term(3), call.optional_term(6)
@@ -95,6 +95,6 @@ def _rotary_embedding(call: OperatorCall) -> Term:
 
 
 def _by_head(call: OperatorCall, position: int, attribute: str) -> Term:
-    """An input as [batch, heads, length, depth]."""
+    """Returns an input as [batch, heads, length, depth]."""
     x = call.term(position)
     return split_heads(x, call.attribute(attribute)).transpose(0, 2, 1, 3) if x.rank == 3 else x

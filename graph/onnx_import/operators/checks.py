@@ -10,7 +10,7 @@ from .conversion import OperatorCall
 
 
 def shaped_input(call: OperatorCall, position: int, *shape: Int) -> Term:
-    """An input that must have `shape`. It gets those sizes, which may be better known."""
+    """Returns an input that must have `shape`, with those sizes, which may be better known."""
     x = call.term(position)
     fits = sym.every(int(x.rank == len(shape)), *map(sym.equal, x.shape, shape))
     sizes = ",".join(["{}"] * len(shape))
@@ -32,11 +32,14 @@ def refuse_inputs(call: OperatorCall, names: dict[int, str]) -> None:
 
 
 def rows_at(table: Term, indices: Term) -> Term:
-    """Like `take`, but a negative index is out of range too. The error shows it as the size."""
+    """Returns rows of `table`.
+
+    A negative index is out of range, and the error shows it as the size.
+    """
     indices = indices.like(build.as_indices(indices.graph, indices.value))
     return table.take((indices < 0).choose(table.shape[0], indices), 0)
 
 
 def within(numbers: Term, limit: Int) -> Term:
-    """`numbers` as int64. The run fails unless each is at least 0 and less than `limit`."""
+    """Returns `numbers` as int64, and fails the run unless each is from 0 to `limit - 1`."""
     return rows_at(Term.positions(numbers.graph, limit), numbers)

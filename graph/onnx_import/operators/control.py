@@ -98,7 +98,10 @@ def _scan(call: OperatorCall) -> list[Value]:
 
 
 def _batched_scan(call: OperatorCall) -> list[Value]:
-    """Opset 8 scans each sequence of a batch by itself. Zeros follow the outputs of a short one."""
+    """Converts opset 8's Scan, which scans each sequence of a batch by itself.
+
+    Zeros follow the outputs of a short one.
+    """
     graph, count = call.graph, call.attribute("num_scan_inputs")
     operands = list(map(call.term, range(1, len(call.node.inputs))))
     graph.require(int(0 < count <= len(operands)), f"expected {count} scan inputs")
@@ -140,7 +143,7 @@ def _batched_scan(call: OperatorCall) -> list[Value]:
 def _collecting(
     graph: Graph, most: Value | None, start: Value, state: Sequence[Item], body: _Body, scans: bool
 ) -> list[Item]:
-    """The last state, and then the rows of all trips for each scan output."""
+    """Adds a loop. Returns its last state, and then each scan output with the rows of all trips."""
 
     def tensors(*items: Item) -> list[Value]:
         return [carrying.as_tensor(graph, item, "a scan output") for item in items]

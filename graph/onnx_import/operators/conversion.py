@@ -40,7 +40,7 @@ class OperatorCall:
     operators: Mapping[str, Converter]
     #: The code of each of the model's strings.
     vocabulary: Mapping[str, int]
-    #: The 16-bit float that the model has its inputs in, if they have been widened.
+    #: The 16-bit dtype that the inputs were widened from, if they were.
     stored: np.dtype | None = None
 
     @property
@@ -53,7 +53,10 @@ class OperatorCall:
         return value
 
     def optional(self, position: int) -> Value | None:
-        """A tensor of numbers. So no converter meets strings or containers unless it asks."""
+        """Returns a numeric input, or None if it is absent.
+
+        It refuses strings and containers, so a converter meets those only if it asks.
+        """
         if not self.has(position):
             return None
         if (value := self.tensor(position)).dtype == STRING_CODE:
@@ -64,13 +67,13 @@ class OperatorCall:
         return any(self.node.inputs[position : position + 1])
 
     def item(self, position: int) -> Item:
-        """An input of any type."""
+        """Returns an input of any type."""
         if not self.has(position):
             raise ModelError(f"{self.node.location}: expected input {position}, but it is absent")
         return self.scope[self.node.inputs[position]]
 
     def tensor(self, position: int) -> Value:
-        """A tensor of numbers or strings."""
+        """Returns an input that is a tensor of numbers or strings."""
         if isinstance(item := unwrapped(self.graph, self.item(position)), Container):
             raise self.unsupported(f"{item.noun} as input {position}")
         return item
@@ -83,7 +86,7 @@ class OperatorCall:
         raise ModelError(f"{self.node.location}: expected a sequence as input {position}")
 
     def constant(self, data: np.ndarray) -> Value:
-        """Of numbers, or of some of the model's strings."""
+        """Returns a constant of numbers, or of strings that are in the model."""
         return _constant(data, self.vocabulary)
 
     def term(self, position: int) -> Term:
@@ -93,7 +96,7 @@ class OperatorCall:
         return None if self.optional(position) is None else self.term(position)
 
     def with_inputs(self, *values: Value | None) -> OperatorCall:
-        """The node as it would be with other inputs."""
+        """Returns the same call with `values` as its inputs."""
         # No name in a model has a null character.
         names = tuple(f"\0{position}" if value else "" for position, value in enumerate(values))
         scope = self.scope.new_child({n: v for n, v in zip(names, values, strict=True) if v})
@@ -107,7 +110,7 @@ class OperatorCall:
         return found
 
     def dtype(self, name: str, default: Any = _REQUIRED) -> np.dtype:
-        """An attribute that names a type, or with 0 leaves it open."""
+        """Returns the dtype that an attribute names, or `default` if it is absent or 0."""
         code = self.attribute(name, _REQUIRED if default is _REQUIRED else 0)
         return (
             dtype_of(code, self.node.location)
@@ -116,16 +119,16 @@ class OperatorCall:
         )
 
     def size(self, position: int, role: str) -> Int:
-        """An input that is one integer."""
+        """Returns an input that is one integer, as a number of the shape program."""
         [only] = integers(self.graph, counted(self.graph, self[position], role, 1), role)
         return only
 
     def numbers(self, position: int, role: str, count: int | None = None) -> list[Any]:
-        """The elements of an input that decides a shape. `count` is how many it must have."""
+        """Returns the elements of an input that decides a shape. It must have `count`, if given."""
         return numbers(self.graph, counted(self.graph, self[position], role, count), role)
 
     def choice(self, name: str, *options: str) -> str:
-        """A string attribute that must be one of `options`. The first is the default."""
+        """Returns a string attribute that must be one of `options`. The first is the default."""
         if (found := self.attribute(name, options[0])) not in options:
             raise self.unsupported(f"{name}={found!r}; expected one of {', '.join(options)}")
         return found
@@ -133,7 +136,7 @@ class OperatorCall:
     def sizes(
         self, name: str, position: int, default: Any = _REQUIRED, count: int | None = None
     ) -> list[Int]:
-        """Integers that older opsets give as attribute `name`, and newer ones as an input.
+        """Returns integers that older opsets give as attribute `name`, and newer ones as an input.
 
         `count` is how many the operator needs, for an input whose own size depends on data.
         """
@@ -146,7 +149,7 @@ class OperatorCall:
         return None if axes is None else list(map(self.graph.shapes.guard, axes))
 
     def axis(self, default: Any = _REQUIRED) -> int:
-        """The attribute `axis`, as an axis of the first input."""
+        """Returns the attribute `axis`, as an axis of the first input."""
         return self.graph.axis(self.attribute("axis", default), self[0].rank)
 
     def apply(self, function: str, *operands: Value | float) -> Value:
@@ -224,7 +227,7 @@ def _listed(results: Results) -> list[Item | None]:
 
 
 def all_results(call: OperatorCall, operator: str) -> list[Term]:
-    """What another operator's converter makes of the node's inputs and attributes."""
+    """Returns the results of another operator's converter, on this node's inputs and attributes."""
     call = replace(call, node=replace(call.node, operator=operator))
     results = _listed(OPERATORS[operator](call))
     return [Term(call.graph, value) for value in results if isinstance(value, Value)]
@@ -237,7 +240,10 @@ def only_result(call: OperatorCall, operator: str) -> Term:
 
 @contextlib.contextmanager
 def blaming(location: str, parts: str) -> Iterator[None]:
-    """For code that takes counts, ranks and the types of fields to be as ONNX specifies them."""
+    """Turns Python's errors into a `ModelError` that says `parts` are invalid at `location`.
+
+    It wraps code that takes counts, ranks and field types to be as ONNX specifies them.
+    """
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -276,7 +282,7 @@ def convert_graph(
             )
         rank = max((value.rank for value in values if isinstance(value, Value)), default=0)
         require_at_most(node.location, rank, MOST_RANK, "axes")
-        require_at_most(node.location, graph.added, MOST_CONVERTED, "primitive nodes")
+        require_at_most(node.location, graph.added, MOST_CONVERTED, "operations in the whole model")
         if any(node.outputs[len(values) :]):
             raise UnsupportedError(
                 f"{node.location}: no kernel for more than {len(values)} outputs"

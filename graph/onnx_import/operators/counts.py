@@ -18,12 +18,12 @@ from ...ir import Graph, Value
 from ...symbolic import Int
 
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-# Of the ops that lead to a bound or a shape. Exporters write a handful.
+# How many ops to follow back from a bound or a shape. Exporters write a handful.
 _MOST_DEPTH = 8
 
 
 def note_usual_length(graph: Graph, length: Int, start: Value, stop: Value, step: Int) -> None:
-    """Records what a slice's `length` is inside the axis, if its bounds lie a fixed way apart."""
+    """Records a slice's usual `length`, if its bounds lie a constant distance apart."""
     if isinstance(length, sym.Sym) and sym.is_data_dependent(length) and isinstance(step, int):
         leaves: dict[Value, Int] = {}
         first, last = (_expression(graph, x, leaves, _MOST_DEPTH) for x in (start, stop))
@@ -32,7 +32,10 @@ def note_usual_length(graph: Graph, length: Int, start: Value, stop: Value, step
 
 
 def counted(graph: Graph, x: Value, role: str, count: int | None = None) -> Value:
-    """`x` with sizes that do not depend on data. `count` is the operator's, if it has one."""
+    """Returns `x` with sizes that do not depend on data, and checks them in each run.
+
+    `count` is the number of elements that the operator needs, if that is fixed.
+    """
     if not sym.is_data_dependent(*x.shape):
         return x
     if count is None and isinstance(x.op, ops.Concat):  # In [n, 4], the 4 should stay known.
@@ -46,12 +49,12 @@ def counted(graph: Graph, x: Value, role: str, count: int | None = None) -> Valu
 
 
 def usually_single(graph: Graph, x: Value) -> list[int]:
-    """The axes whose size depends on data, and is 1 as a rule."""
+    """Returns the axes whose size depends on data, but is usually 1."""
     return [axis for axis, size in enumerate(x.shape) if graph.shapes.usual_sizes.get(size) == 1]
 
 
 def _usual(graph: Graph, size: Int) -> Int:
-    """Where nothing tells, one element is by far the most common."""
+    """Returns the usual value of a data-dependent size: 1, the most common, where nothing tells."""
     if not sym.is_data_dependent(size):
         return size
     if isinstance(size, sym.Broadcast):
@@ -60,7 +63,7 @@ def _usual(graph: Graph, size: Int) -> Int:
 
 
 def _expression(graph: Graph, x: Value, leaves: dict[Value, Int], depth: int) -> Int:
-    """A single integer as a polynomial, with a symbol in `leaves` for each that is not followed."""
+    """Returns a scalar integer as a polynomial, with a symbol in `leaves` for each opaque part."""
     known = known_contents(graph, x)
     if known is not None and known.size == 1 and x.dtype.kind in "iu":
         return known.item()

@@ -22,9 +22,10 @@ def with_functions(
     location: str,
     refusals: Sequence[str] = (),
 ) -> dict[str, Converter]:
-    """`operators`, and the functions that `graph` calls.
+    """Returns `operators` with a converter added for each function that `graph` calls.
 
-    One error lists all that is neither, and then the `refusals` of types.
+    Raises one `UnsupportedError` that lists every operator without either, and then the `refusals`
+    of types.
     """
     nodes = [node for node in graph.all_nodes() if node.operator not in operators]
     missing = Counter(n.operator for n in nodes if n.definition and not _has_body(n.definition))
@@ -46,12 +47,12 @@ def with_functions(
 
 
 def _may_be_function(operator: str) -> bool:
-    """Whether its domain is neither ONNX's nor ONNX Runtime's."""
+    """Whether the operator's domain is neither ONNX's nor ONNX Runtime's."""
     return "::" in operator and not operator.startswith(("ai.onnx", "com.microsoft"))
 
 
 def require_modern(graph: SourceGraph, opset: int, location: str) -> None:
-    """An old opset will do for the operators that it defines as `_OLDEST_OPSET` does."""
+    """Refuses an opset below `_OLDEST_OPSET`, unless the model's operators are the same in both."""
     if opset >= _OLDEST_OPSET:
         return
     for name in sorted({node.operator for node in graph.all_nodes() if "::" not in node.operator}):
@@ -74,7 +75,7 @@ def _call_function(call: OperatorCall) -> list[Item | None]:
 
 
 def _standard_body(call: OperatorCall) -> FunctionBody:
-    """ONNX writes some bodies for the node's attributes and its inputs' types."""
+    """Returns ONNX's function body for the node, which may depend on its attributes and types."""
     import onnx
 
     definition = call.node.definition
@@ -131,7 +132,7 @@ def _schema_of(definition: Definition) -> Any:
 
 
 def _body_versions(schema: Any) -> list[int]:
-    """The opsets in which bodies are written."""
+    """Returns the opsets for which ONNX has a function body of the operator."""
     return sorted(schema.function_opset_versions + schema.context_dependent_function_opset_versions)
 
 

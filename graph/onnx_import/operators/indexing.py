@@ -100,7 +100,7 @@ def _one_hot(call: OperatorCall) -> Term:
 
 
 def _flat(indices: Sequence[Term], sizes: Shape) -> Term:
-    """Checked indices into the flattening of axes of `sizes`."""
+    """Returns bounds-checked flat indices into axes of `sizes`."""
     first = indices[0]
     return first.like(build.flat_indices(first.graph, [index.value for index in indices], sizes))
 
@@ -112,7 +112,7 @@ def _require_shape(call: OperatorCall, x: Term, shape: Shape) -> None:
 
 
 def _addressed_by_tuples(call: OperatorCall, shared: int) -> tuple[Term, Term]:
-    """The data with the axes that index tuples address as one, and an index into that."""
+    """Returns the data with the axes that index tuples address merged, and indices into that."""
     graph, x, indices = call.graph, call.term(0), call.term(1)
     *positions, length = indices.shape
     depth = shared + graph.shapes.guard(length)
@@ -127,7 +127,7 @@ def _addressed_by_tuples(call: OperatorCall, shared: int) -> tuple[Term, Term]:
 
 
 def _scatter(call: OperatorCall, table: Term, rows: Term) -> Term:
-    """The node's updates, put into or combined with `rows` of `table`, which is its data."""
+    """Scatters the node's updates to `rows` of `table`, its data, by the node's reduction."""
     new, reduction = call.term(2), call.choice("reduction", "none", "mean", *_REDUCTIONS)
     _require_shape(call, new, (*rows.shape, *table.shape[1:]))
     if reduction == "none":
@@ -142,7 +142,7 @@ def _scatter(call: OperatorCall, table: Term, rows: Term) -> Term:
 
 
 def _scatter_mean(table: Term, rows: Term, new: Term) -> Term:
-    """What is there counts as one of the terms. Integers round down."""
+    """Scatters by the mean, in which the old element counts as one term. Integers round down."""
     add, ones = ops.Scatter(0, "add"), [1] * (table.rank - 1)
     is_integer = table.dtype.kind in "iu"
     wide = np.dtype(f"{table.dtype.kind}8" if is_integer else np.float64)

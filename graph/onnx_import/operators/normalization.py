@@ -18,7 +18,7 @@ def _epsilon(call: OperatorCall) -> float:
 
 
 def _stashed(call: OperatorCall) -> Term:
-    """The input, in the dtype of the statistics if that is wider."""
+    """Returns the input, cast to `stash_type` if that is wider."""
     x, stash = call.term(0).widened(), call.dtype("stash_type", np.float32)
     return x.cast(stash) if stash.itemsize > x.dtype.itemsize else x
 
@@ -34,7 +34,7 @@ def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
 
 
 def statistics(x: Term, axes: tuple[int, ...], epsilon: float) -> tuple[Term, Term]:
-    """The mean, and the inverse of the standard deviation."""
+    """Returns the mean, and the inverse of the standard deviation."""
     mean, variance = _moments(x, axes)
     return mean, 1 / (variance + epsilon).apply("sqrt")
 

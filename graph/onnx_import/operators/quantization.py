@@ -81,12 +81,15 @@ def _quantized_convolution(call: OperatorCall) -> Term:
 
 
 def saturated(steps: Term, zero: Term) -> Term:
-    """The nearest number of `steps` from `zero` that its dtype holds."""
+    """Returns `zero + round(steps)`, saturated to the dtype of `zero`."""
     return _quantized(steps, decoded(zero), zero.dtype, saturate=True)
 
 
 def _quantized(steps: Term, zero: Term | None, dtype: np.dtype, saturate: bool) -> Term:
-    """`zero` has been decoded. Only an 8-bit float can do without saturating."""
+    """Quantises `steps` from a decoded zero point.
+
+    Only an 8-bit float can do without saturating.
+    """
     is_allowed = dtype.kind in "iu" or (is_low_bit(dtype) and dtype.name != POWERS_OF_TWO)
     steps.graph.require(int(is_allowed), f"cannot quantise to {dtype}")
     if is_low_bit_float(dtype):
@@ -98,14 +101,14 @@ def _quantized(steps: Term, zero: Term | None, dtype: np.dtype, saturate: bool) 
 
 
 def reshaped(x: Term, *shape: Int) -> Term:
-    """A constant stays one, so that a pass finds weights before any folding."""
+    """Reshapes `x`. A constant stays one, so that a pass finds weights before any folding."""
     if x.value.data is None or shape == x.shape:
         return x.reshape(*shape)
     return x.like(constant(x.value.data.reshape(list(map(x.graph.shapes.example, shape)))))
 
 
 def _aligned(parameter: Term, trailing: int) -> Term:
-    """A scale or zero point whose one axis, if it has just one, has `trailing` others behind it."""
+    """Reshapes a vector of scales or zero points to have `trailing` axes of size 1 behind it."""
     if parameter.value.size == 1:
         return reshaped(parameter)
     if parameter.rank != 1:
@@ -124,7 +127,7 @@ def _centred_floats(call: OperatorCall, position: int, zero_position: int, trail
 
 
 def _spread(call: OperatorCall, position: int) -> Term:
-    """A scale or zero point, decoded. It broadcasts to the first input as `_in_blocks` has that."""
+    """Returns a decoded scale or zero point, shaped to broadcast to the result of `_in_blocks`."""
     graph, x, parameter = call.graph, call[0], decoded(call.term(position))
     role = "scale" if position == 1 else "zero point"
     if blocks := _blocks(call):
@@ -148,7 +151,7 @@ def _spread(call: OperatorCall, position: int) -> Term:
 
 
 def _blocks(call: OperatorCall) -> tuple[int, Int, Int] | None:
-    """The axis that is cut into blocks, if there is one, their count and their length."""
+    """Returns the axis that is cut into blocks, their count and their length, or None."""
     if not (length := call.attribute("block_size", 0)):
         return None
     call.graph.require(int(length > 0), f"expected a positive block_size, got {length}")
@@ -159,7 +162,7 @@ def _blocks(call: OperatorCall) -> tuple[int, Int, Int] | None:
 
 
 def _in_blocks(call: OperatorCall, x: Term) -> Term:
-    """`x` as [..., count, length, ...] if the node has blocks. Zeros fill up a short last one."""
+    """Returns `x` as [..., count, length, ...] if the node has blocks, padded with zeros."""
     if not (blocks := _blocks(call)):
         return x
     axis, count, length = blocks

@@ -36,7 +36,7 @@ def _bits(call: OperatorCall, shape: Shape) -> Term:
 
 
 def _uniform(call: OperatorCall, shape: Shape, dtype: Any) -> Term:
-    """From 0 to below 1, with as many bits as `dtype` holds, in the dtype that computes it."""
+    """Returns uniform numbers in [0, 1) with the bits of `dtype`, as float32 or float64."""
     bits = {"float16": 11, "bfloat16": 8, "float64": 53}.get(np.dtype(dtype).name, 24)
     wide = np.float64 if bits == 53 else np.float32
     return (_bits(call, shape) >> 64 - bits).cast(np.int64).cast(wide) * 2.0**-bits
@@ -59,7 +59,7 @@ def _random_uniform(call: OperatorCall) -> Term:
 
 @converts("RandomNormal", "RandomNormalLike", as_stored=True)
 def _random_normal(call: OperatorCall) -> Term:
-    """By the transform of Box and Muller."""
+    """Converts RandomNormal and RandomNormalLike, by the Box-Muller transform."""
     shape, dtype = _wanted(call)
     u, v = (_uniform(call, shape, dtype if dtype.itemsize > 4 else np.float32) for _ in range(2))
     normal = (-2 * (1 - u).apply("log")).apply("sqrt") * (v * math.tau).apply("cos")
@@ -75,7 +75,7 @@ def _bernoulli(call: OperatorCall) -> Term:
 
 @converts("Multinomial")
 def _multinomial(call: OperatorCall) -> Term:
-    """A sample is the number of classes whose running weight a random share of the total passes."""
+    """Converts Multinomial, by finding a uniform draw among the cumulative weights."""
     logits = call.term(0).cast(np.float64)
     batch, classes = logits.shape
     call.graph.require(sym.less(0, classes), "expected at least one class")

@@ -11,7 +11,7 @@ from .conversion import OperatorCall, converts
 
 
 def _along(call: OperatorCall) -> tuple[Value, int]:
-    """The first input and the attribute `axis`, without which it is flattened."""
+    """Returns the first input and the attribute `axis`. Without that, the input is flattened."""
     if call.attribute("axis", None) is None:
         return build.reshape(call.graph, call[0], [call[0].size]), 0
     return call[0], call.axis()
@@ -49,7 +49,7 @@ def _top_k(call: OperatorCall) -> list[Value]:
 
 @converts("NonMaxSuppression")
 def _suppress(call: OperatorCall) -> Value:
-    most = call.size(2, "the most boxes") if call.has(2) else 0
+    most = call.size(2, "max_output_boxes_per_class") if call.has(2) else 0
     overlap, least = call.optional(3) or constant(0.0), call.optional(4) or constant(-np.inf)
     centred = bool(call.attribute("center_point_box", 0))
     return selection.suppress(call.graph, call[0], call[1], most, overlap, least, centred)

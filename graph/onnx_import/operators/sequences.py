@@ -37,7 +37,7 @@ def _get_element(call: OperatorCall) -> Item:
 
 
 def _position(call: OperatorCall, index: int, sequence: TensorSequence, last: Int) -> Int:
-    """Input `index` as a position of at most `last`, which is also its default."""
+    """Returns input `index` as a checked position of at most `last`, which is also its default."""
     found, length = call.size(index, "position") if call.has(index) else last, sequence.length
     # Each variant then reads one tensor, and needs no copy of the rest.
     if isinstance(sequence, ListedSequence) and not sym.is_data_dependent(found):
@@ -96,7 +96,7 @@ def _split(call: OperatorCall) -> TensorSequence:
 
 
 def _repeated(vector: Value) -> int | None:
-    """The one number that a constant or a broadcast of one holds."""
+    """Returns the number that fills a constant or a broadcast of one, or None if there is none."""
     while isinstance(vector.op, ops.Expand | ops.Reshape):
         [vector] = vector.operands
     distinct = [] if vector.data is None else np.unique(vector.data).tolist()

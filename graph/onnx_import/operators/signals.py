@@ -49,7 +49,7 @@ def _short_time_transform(call: OperatorCall) -> Term:
 
 
 def _fourier(x: Term, length: Int, inverse: bool, one_sided: bool) -> Term:
-    """The transform of [..., samples, parts], cut or padded to `length`."""
+    """Returns the Fourier transform of [..., samples, parts], cut or padded to `length`."""
     graph, (*shape, parts) = x.graph, x.shape
     graph.require(int(x.dtype.kind == "f"), f"expected floats, got {x.dtype}")
     is_real = graph.shapes.guard(sym.equal(parts, 1))
@@ -72,14 +72,14 @@ def _fourier(x: Term, length: Int, inverse: bool, one_sided: bool) -> Term:
 
 
 def _mirrored(half: Term, length: Int) -> Term:
-    """A real signal's whole spectrum, whose negative frequencies are conjugates of the others."""
+    """Returns a real signal's whole spectrum from its `half`, by appending the conjugates."""
     count = sym.maximum(length - half.shape[-2], 0)
     return half.join(-2, half.narrow(-2, count, count, -1) * constant([1, -1], half.dtype))
 
 
 @converts("MelWeightMatrix", as_stored=True)
 def _mel_weights(call: OperatorCall) -> Term:
-    """A triangle for each band, whose corners are whole bins and evenly spaced in mels."""
+    """Converts MelWeightMatrix: a triangle per band, with corners on bins evenly spaced in mels."""
     graph, bands, length = call.graph, call.size(0, "num_mel_bins"), call.size(1, "dft_length")
     rate, lowest, highest = (call.term(at).reshape().cast(np.float64) for at in (2, 3, 4))
     graph.require(sym.at_most(0, sym.minimum(bands, length)), "expected sizes of at least 0")

@@ -12,7 +12,7 @@ from .conversion import OperatorCall, converts
 
 
 def _axes(call: OperatorCall) -> tuple[int, ...]:
-    """Older opsets flatten the input to a matrix."""
+    """Returns the axes to normalise over. Before opset 13, those are all from `axis` on."""
     return (call.axis(-1),) if call.opset >= 13 else tuple(range(call.axis(1), call[0].rank))
 
 
@@ -28,7 +28,7 @@ def _log_softmax(call: OperatorCall) -> Term:
 
 @converts("Log")
 def _log(call: OperatorCall) -> Term:
-    """A log-softmax that a model spells out is as accurate as the operator."""
+    """Converts Log. Where it ends a spelled-out log-softmax, it is as accurate as LogSoftmax."""
     total = call.term(0)
     if isinstance(op := total.value.op, ops.Reduce) and op == ops.Reduce("add", op.axes):
         for shifted in operands_of(total.value.operands[0], "exp"):

@@ -22,13 +22,16 @@ _STRING_INPUTS = {"Concat": slice(None), "Equal": slice(None), "Where": slice(1,
 
 
 def class_labels(call: OperatorCall, strings: Sequence[str], indices: Term) -> Term:
-    """The tensor of `strings[indices]`. They must come from one of the node's attributes."""
+    """Returns the tensor `strings[indices]`.
+
+    The strings must come from an attribute of the node.
+    """
     table = Term(call.graph, call.constant(np.array(strings, object)))
     return from_codes(codes_of(table).take(indices, 0))
 
 
 def codes_of(strings: Term) -> Term:
-    """Integers that are equal where the strings are."""
+    """Returns the strings' codes as int64, which are equal where the strings are."""
     return strings.then(ops.Bitcast(np.dtype(np.int64)))
 
 

@@ -49,7 +49,7 @@ def _count_ngrams(call: OperatorCall) -> Term:
 
 
 def _columns_found(call: OperatorCall, x: Term, columns: np.ndarray) -> Iterator[Term]:
-    """For each length and skip: the column of the n-gram that starts at each token, or -1."""
+    """Yields for each length and skip the column of the n-gram that starts at each token, or -1."""
     if x.dtype == STRING_CODE:
         pool = np.array(call.attribute("pool_strings"), object)
     else:

@@ -66,7 +66,10 @@ def _run(
 
 
 def _map(call: OperatorCall, function: Callable[..., Any], dtype: Any, *operands: Term) -> Term:
-    """`function` of each element. A `dtype` of `str` gives strings."""
+    """Adds a Python task that applies `function` to each element.
+
+    A `dtype` of `str` gives strings.
+    """
     task, x = partial(tasks.elementwise, function), operands[0]
     stored = INT64 if dtype is str else dtype
     [result] = _run(call, task, [*operands], (x.value.size,), dtype=stored)
@@ -137,7 +140,7 @@ def _tokenize(call: OperatorCall) -> Term:
 
 @converts_strings("Cast", "CastLike")
 def _cast(call: OperatorCall) -> Term:
-    """A cast from strings, to strings, or both."""
+    """Converts a cast from strings, to strings, or both."""
     x, is_like = Term(call.graph, call.tensor(0)), call.node.operator == "CastLike"
     if is_like:
         dtype = call.tensor(1).dtype

@@ -55,7 +55,7 @@ def ranked(codes: StringCodes, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.lru_cache
 def compiled(pattern: str) -> Any:
-    """The expression, which takes the longest of the matches that start first."""
+    """Compiles an RE2 pattern, which takes the longest of the matches that start first."""
     import re2
 
     options = re2.Options()
@@ -77,7 +77,7 @@ def at_delimiter(delimiter: str, most: int, text: str) -> list[str]:
 
 
 def matches(pattern: str, least: int, text: str) -> list[str]:
-    """The matches that have at least `least` characters."""
+    """Returns the matches of `pattern` that have at least `least` characters."""
     if _RUNS.fullmatch(pattern):
         return re.findall(f"{pattern[:-1]}{{{least},}}", text)
     # A match that is too short may hide a longer one which starts inside it.
@@ -93,7 +93,7 @@ def matches(pattern: str, least: int, text: str) -> list[str]:
 
 
 def between(separators: Sequence[str], least: int, text: str) -> list[str]:
-    """What the separators leave, one after the other, of at least `least` characters."""
+    """Splits `text` at each separator in turn, and keeps pieces of at least `least` characters."""
     pieces = [text]
     for expression in map(compiled, separators):
         pieces = [x for piece in pieces for x in expression.split(piece) if len(x) >= least]
@@ -121,14 +121,14 @@ def in_ascii(change: Callable[[bytes], bytes], text: str) -> str:
 
 
 def spelled(number: float) -> str:
-    """With the digits that ONNX Runtime gives it."""
+    """Returns a number as text, with the digits that ONNX Runtime gives it."""
     if not isinstance(number, float):
         return str(int(number))
     return f"{number:.8g}".replace("nan", "NaN").replace("inf", "INF")
 
 
 def integer(text: str) -> int:
-    """The number without its fraction."""
+    """Parses a number, and drops its fraction."""
     try:
         return int(text)
     except ValueError:

@@ -14,7 +14,7 @@ from ...symbolic import Int, Shape
 
 
 class Container:
-    #: For messages.
+    #: What error messages call this kind of value.
     noun: ClassVar[str]
 
 
@@ -23,7 +23,10 @@ Item: TypeAlias = Value | Container
 
 @dataclass(frozen=True, eq=False)
 class OptionalItem(Container):
-    """An optional. Where it is empty, `item` is a placeholder, or None if it always is."""
+    """An ONNX optional.
+
+    Where it is empty, `item` is a placeholder, or None if it is always empty.
+    """
 
     present: Int
     item: Item | None
@@ -33,7 +36,7 @@ class OptionalItem(Container):
 
 @dataclass(frozen=True, eq=False)
 class Map(Container):
-    """Two vectors. Integer keys ascend."""
+    """An ONNX map, as a vector of keys and one of values. Integer keys ascend."""
 
     keys: Value
     values: Value
@@ -58,7 +61,7 @@ def noun_of(item: Item) -> str:
 
 
 def unwrapped(graph: Graph, item: Item) -> Item:
-    """What an optional holds, and anything else as it is."""
+    """Returns the element of an optional, checked to be present, and any other item as it is."""
     if not isinstance(item, OptionalItem):
         return item
     graph.require(item.present, "expected an element in the optional, but it is empty")
@@ -71,7 +74,7 @@ def as_optional(item: Item) -> OptionalItem:
 
 
 def flag_of(graph: Graph, optional: OptionalItem) -> Value:
-    """Whether it has an element, as a tensor."""
+    """Returns whether an optional has an element, as a boolean tensor."""
     return build.cast(graph, build.scalars(graph, [optional.present]), bool)
 
 

@@ -22,7 +22,10 @@ Trip = Callable[[Sequence[Item]], tuple[Value, Sequence[Item]]]
 
 @dataclass(frozen=True)
 class ItemForm:
-    """What decides an item's parts. Without `patterns` it holds no tensor, in any call."""
+    """The kind of an item, which decides the tensors that carry it through a branch or loop.
+
+    Without `patterns` it holds no tensor, in any call.
+    """
 
     is_optional: bool = False
     #: None for an optional that never has an element.
@@ -45,7 +48,7 @@ class ItemForm:
         raise UnsupportedError(f"{graph.location}: a branch or loop cannot hand on {item.noun}")
 
     def joined(self, graph: Graph, other: ItemForm) -> ItemForm:
-        """The form that both fit."""
+        """Returns the form that items of both forms fit."""
         if self.is_tensor and other.is_tensor:
             return self
         kinds = {self.is_sequence, other.is_sequence} - {None}
@@ -64,7 +67,7 @@ class ItemForm:
         return not (self.is_optional or self.is_sequence)
 
     def parts(self, graph: Graph, item: Item | None) -> list[Value]:
-        """Those of an item that fits. None gives placeholders."""
+        """Returns the tensors that carry an item of this form. None gives placeholders."""
         if self.is_sequence is None:
             return []
         if self.is_optional:
@@ -133,7 +136,10 @@ def loop(
     trip: Trip,
     index: DataDependent | None = None,
 ) -> list[Item]:
-    """As `control.loop`. It begins again for as long as a trip widens a form."""
+    """Adds a loop whose state may hold containers, and returns the last state.
+
+    It builds the loop again for as long as a trip widens a form.
+    """
 
     def trip_on_parts(forms: list[ItemForm], parts: Sequence[Value]) -> tuple[Value, list[Value]]:
         goes_on, results = trip(_assembled(graph, forms, parts))
@@ -153,7 +159,7 @@ def loop(
 
 
 def loosened(graph: Graph, item: Item) -> Item:
-    """One like it, of which a trial of a loop's body cannot see the contents."""
+    """Returns an item of the same form with unknown contents, for a trial of a loop's body."""
     [item] = _packed(graph, [item])
     form = ItemForm.of(graph, item)
     return form.assembled(graph, (Value(x.dtype, x.shape) for x in form.parts(graph, item)))

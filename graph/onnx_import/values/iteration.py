@@ -25,7 +25,7 @@ from .sequences import ListedSequence, PackedSequence, TensorSequence
 def _for_each(
     graph: Graph, count: Int, state: Sequence[Item], step: Callable[..., Sequence[Item]]
 ) -> list[Item]:
-    """`step` gets a position and the state, and gives the next state."""
+    """Adds a loop of `count` trips. `step` maps a position and the state to the next state."""
     index = graph.shapes.new_index(sym.SIZE_LIMIT)
     most = build.scalars(graph, [count])
     return control.loop(graph, most, TRUE, state, lambda old: (TRUE, step(index, *old)), index)
@@ -34,7 +34,10 @@ def _for_each(
 def collected(
     graph: Graph, length: Int, count: int, tensors_at: Callable[[Int], Sequence[Value]]
 ) -> list[TensorSequence]:
-    """`count` sequences of one `length`. For each position, `tensors_at` adds a tensor to each."""
+    """Builds `count` sequences of one `length`.
+
+    At each position `tensors_at` gives their tensors.
+    """
 
     def step(position: Int, *sequences: TensorSequence) -> list[Item]:
         pairs = zip(sequences, tensors_at(position), strict=True)
@@ -44,7 +47,7 @@ def collected(
 
 
 def concatenated(graph: Graph, sequence: PackedSequence, axis: int, stacks: bool) -> Value:
-    """Its tensors joined along `axis`, which is a new one if it `stacks`."""
+    """Joins a sequence's tensors along `axis`, which is a new axis if it `stacks`."""
     shape = list(sequence.at(graph, 0).shape)
     axis = graph.axis(axis, len(shape) + stacks)
     if stacks:
@@ -69,14 +72,14 @@ def concatenated(graph: Graph, sequence: PackedSequence, axis: int, stacks: bool
 
 @dataclass(frozen=True, eq=False)
 class Pieces(TensorSequence):
-    """A tensor cut along `axis`. Each piece is a view."""
+    """A sequence made by cutting one tensor along `axis`. Each piece is a view."""
 
     whole: Value
     axis: int
     count: Int
     #: Adds what it takes to know the start and the size of the piece at a position.
     span: Callable[[Int], tuple[Int, Int]]
-    #: If not, each piece has size 1 there.
+    #: Whether the pieces keep `axis`. If not, each has size 1 there.
     keeps_axis: bool = True
 
     @property

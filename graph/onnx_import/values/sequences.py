@@ -23,12 +23,12 @@ from .containers import Container, zeros
 
 #: What is known of a shape before the run. The other sizes are None.
 Pattern: TypeAlias = tuple["Int | None", ...]
-#: One for each rank that occurs.
+#: The shapes in a sequence: one pattern for each rank that occurs.
 Patterns: TypeAlias = frozenset[Pattern]
 
 
 def merged(shapes: Iterable[Pattern]) -> Patterns:
-    """The sizes that all shapes of a rank share."""
+    """Returns a pattern for each rank, with the sizes that all `shapes` of that rank share."""
 
     def shared(first: Int | None, *others: Int | None) -> Int | None:
         is_known = first is not None and not sym.is_data_dependent(first)
@@ -39,7 +39,10 @@ def merged(shapes: Iterable[Pattern]) -> Patterns:
 
 
 class TensorSequence(Container, ABC):
-    """Its methods take positions that are in range and not negative."""
+    """An ONNX sequence of tensors.
+
+    Its methods take positions that are in range and not negative.
+    """
 
     noun = "a sequence"
 
@@ -54,7 +57,7 @@ class TensorSequence(Container, ABC):
     def packed(self, graph: Graph) -> PackedSequence: ...
 
     def listed(self, graph: Graph) -> list[Value] | None:
-        """All its tensors, if their count is known while the graph is built."""
+        """Returns all the tensors if their count is known while the graph is built, or None."""
         length = self.length
         return [self.at(graph, i) for i in range(length)] if isinstance(length, int) else None
 
@@ -71,7 +74,7 @@ class TensorSequence(Container, ABC):
 
 @dataclass(frozen=True, eq=False)
 class ListedSequence(TensorSequence):
-    """It costs nothing at run time."""
+    """A sequence whose tensors are known while the graph is built. It costs nothing at run time."""
 
     items: tuple[Value, ...] = ()
 
@@ -104,7 +107,7 @@ class ListedSequence(TensorSequence):
 
 @dataclass(frozen=True, eq=False)
 class PackedSequence(TensorSequence):
-    """The elements of all tensors in one vector, and a table with a row for each tensor.
+    """A sequence as one vector of all its elements, and a table with a row for each tensor.
 
     `descriptors.TABLE_HEAD` describes a row. Both may have room beyond what is used.
     """
@@ -113,7 +116,7 @@ class PackedSequence(TensorSequence):
     used: Int
     table: Value
     count: Int
-    #: Without any, it is empty in every call.
+    #: Without any pattern, the sequence is empty in every call.
     patterns: Patterns
 
     @staticmethod
@@ -126,7 +129,7 @@ class PackedSequence(TensorSequence):
         return self.count
 
     def pattern(self, graph: Graph) -> Pattern:
-        """That of all its tensors."""
+        """Returns the shape pattern that all the tensors share. Refuses several ranks."""
         if len(ranks := sorted(map(len, self.patterns))) > 1:
             raise UnsupportedError(
                 f"{graph.location}: the sequence holds tensors of ranks {ranks}, and only the run "
@@ -161,12 +164,12 @@ class PackedSequence(TensorSequence):
         return PackedSequence(elements, old.used + x.size, table, old.count + 1, old.patterns)
 
     def erased(self, graph: Graph, position: Int) -> PackedSequence:
-        """The tensor's elements stay where they are."""
+        """Returns the sequence without one tensor. Only the table changes; the elements stay."""
         table = self._spliced(graph, position, position + 1)
         return replace(self, table=table, count=self.count - 1)
 
     def admitting(self, graph: Graph, dtype: np.dtype, patterns: Patterns) -> PackedSequence:
-        """The same tensors, in a sequence that may also hold those of other `patterns`."""
+        """Returns the same tensors, in a sequence that may also hold those of other `patterns`."""
         old = self if self.patterns else PackedSequence.empty(graph, dtype)
         graph.require(int(old.elements.dtype == dtype), "dtypes differ")
         table, (room, width) = old.table, old.table.shape
@@ -176,7 +179,7 @@ class PackedSequence(TensorSequence):
         return replace(old, table=table, patterns=patterns)
 
     def _spliced(self, graph: Graph, start: Int, stop: Int, *rows: Value) -> Value:
-        """The table with `rows` in place of those from `start` to `stop`."""
+        """Returns the table with `rows` in place of those from `start` to `stop`."""
         before = build.narrow(graph, self.table, 0, 0, start)
         after = build.narrow(graph, self.table, 0, stop, self.count - stop)
         return graph.add(ops.Concat(0), before, *rows, after)
@@ -191,7 +194,7 @@ def _row(width: int, offset: Int, x: Value) -> Shape:
 
 
 def _appended(graph: Graph, buffer: Value, used: Int, new: Value) -> Value:
-    """`buffer` with `new` after the rows in use. Room doubles, so a row costs O(1)."""
+    """Returns `buffer` with `new` after the rows in use. Room doubles, so a row costs O(1)."""
     room, *inner = buffer.shape
     count = new.shape[0]
 
