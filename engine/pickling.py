@@ -14,9 +14,15 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..descriptors import AtMost, Descriptor
+from ..descriptors import AtMost, Descriptor, Port
 from ..errors import UnsupportedError
-from ..graph.onnx_import.format import reader
+from ..graph.onnx_import.format.source import (
+    Definition,
+    FunctionBody,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
 from ..graph.onnx_import.format.writer import as_load_arguments
 from ..pickles import public, require_python
 
@@ -88,26 +94,27 @@ def _function_frontend(function: Any, static: set[str]) -> Callable[..., Any]:
 
 def _model_frontend(model: Any, kernels: Mapping[str, Any]) -> Callable[..., Any]:
     inputs, outputs = (
-        tuple(reader.Port(port.name, port.dtype, port.shape) for port in ports)
+        tuple(Port(port.name, port.dtype, port.shape) for port in ports)
         for ports in (model.inputs, model.outputs)
     )
-    source = reader.SourceModel(model.name, model.opset, _graph(model.graph), inputs, outputs)
+    source = SourceModel(model.name, model.opset, _graph(model.graph), inputs, outputs)
     return functools.partial(public("load"), **as_load_arguments(source), ops=kernels)
 
 
-def _graph(graph: Any) -> reader.SourceGraph:
+def _graph(graph: Any) -> SourceGraph:
     nodes = tuple(map(_node, graph.nodes))
-    return reader.SourceGraph(nodes, graph.constants, graph.inputs, graph.outputs)
+    return SourceGraph(nodes, graph.constants, graph.inputs, graph.outputs)
 
 
-def _node(node: Any) -> reader.SourceNode:
+def _node(node: Any) -> SourceNode:
     attributes = {k: _graph(v) if isinstance(v, _Record) else v for k, v in node.attributes.items()}
+    # The node is only written out again, so nothing calls the record of its reader.
     body, definition = node.body, node.definition
-    return reader.SourceNode(
+    return SourceNode(
         *(node.operator, node.inputs, node.outputs, attributes, node.place),
-        body=body and reader.Body(_graph(body.graph), body.opset),
+        body=body and FunctionBody(_graph(body.graph), body.opset),
         definition=definition
-        and reader.Definition(definition.proto, definition.version, definition.reader),
+        and Definition(definition.proto, definition.version, definition.reader),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -114,7 +115,7 @@ def reported_sizes(graph: Graph, value: Value) -> tuple[DataDependent, ...]:
     return symbols
 
 
-def object_array(elements: Any, shape: tuple[int, ...]) -> np.ndarray:
+def object_array(elements: Iterable[object], shape: tuple[int, ...]) -> np.ndarray:
     array = np.empty(math.prod(shape), object)
     array[:] = list(elements)
     return array.reshape(shape)
@@ -184,7 +185,7 @@ def _leaf_contents(
     if reach is _Reach.SIZES or (reach is _Reach.NUMBERS and shape):
         return None
     position = next((i for i, source in enumerate(graph.inputs) if source.value is value), None)
-    if position is None:  # It is the state of a loop.
+    if position is None:  # The value is a loop's state.
         return None
     source = graph.inputs[position]
     if source.device != CPU:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base.abi import MemoryOrder
 from ..base.device_names import CPU
@@ -143,9 +144,9 @@ class Graph:
     #: The positions of the outputs whose transposes the caller gets.
     fortran_outputs: set[int] = field(default_factory=set)
     #: Memo of `contents.py`.
-    contents: dict[Any, dict[Value, np.ndarray | None]] = field(default_factory=dict)
+    contents: dict[Hashable, dict[Value, np.ndarray | None]] = field(default_factory=dict)
     #: Memo of `builders/selection.py`, while the graph is built.
-    nonzeros: dict[Any, Value] = field(default_factory=dict)
+    nonzeros: dict[Hashable, Value] = field(default_factory=dict)
     location: str = "graph"
     device: str | None = None
     #: How many nodes have been added, also to regions that were then dropped, and how many may be.
@@ -178,7 +179,7 @@ class Graph:
         self.added += 1
         if self.added > self.most_added:
             raise UnsupportedError(
-                f"{self.location}: it expands to too many operations; check its attributes and ranks"
+                f"{self.location}: it takes too many operations; check its attributes and ranks"
             )
         return node
 
@@ -247,7 +248,7 @@ class Graph:
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
 
 
-def constant(data: Any, dtype: Any = None) -> Value:
+def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Returns a constant that keeps `data` without copying it."""
     array = np.asarray(data, dtype)
     return Value(array.dtype, array.shape, data=array)

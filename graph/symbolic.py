@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -33,7 +33,7 @@ Shape: TypeAlias = "tuple[Int, ...]"
 _Terms: TypeAlias = "dict[tuple[Sym, ...], int]"
 
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[Any, Sym] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Hashable, Sym] = weakref.WeakValueDictionary()
 
 
 class Sym:
@@ -422,7 +422,7 @@ def _polynomial(terms: _Terms) -> Int:
     return _intern(frozenset(terms.items()), lambda: Polynomial(terms))
 
 
-def _intern(key: Any, make: Callable[[], Sym]) -> Sym:
+def _intern(key: Hashable, make: Callable[[], Sym]) -> Sym:
     found = _interned.get(key)
     if found is None:
         found = _interned[key] = make()

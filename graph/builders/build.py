@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.abi import Opcode
 from ...base.dtypes import is_narrow_float
@@ -28,7 +29,7 @@ def scalars(graph: Graph, numbers: Sequence[Number], shape: tuple[int, ...] = ()
     return constant(np.array(numbers, dtype).reshape(shape))
 
 
-def cast(graph: Graph, x: Value, dtype: Any) -> Value:
+def cast(graph: Graph, x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == dtype else graph.add(ops.Cast(np.dtype(dtype)), x)
 
 

@@ -1,4 +1,4 @@
-"""For each op that can fuse, the rule that gives one element of its result from its operands'."""
+"""The fusion rule of each op: how one element of its result follows from its operands."""
 
 from __future__ import annotations
 

@@ -7,11 +7,12 @@ they meet, and tensors must already agree.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_narrow_float
 from .. import ops
@@ -22,7 +23,7 @@ from . import build
 Operand: TypeAlias = "Term | Value | Number"
 
 
-def _binary(function: str, reflected: bool = False) -> Any:
+def _binary(function: str, reflected: bool = False) -> Callable[[Term, Operand], Term]:
     def operator(self: Term, other: Operand) -> Term:
         a, b = (self.like(other), self) if reflected else (self, self.like(other))
         return a.then(ops.Elementwise(function), b)
@@ -43,7 +44,7 @@ class Term:
         return Term(graph, build.positions(graph, count, axis, rank))
 
     @staticmethod
-    def number(graph: Graph, number: Number, dtype: Any) -> Term:
+    def number(graph: Graph, number: Number, dtype: DTypeLike) -> Term:
         if isinstance(number, Sym):
             return Term(graph, build.scalars(graph, [number])).cast(dtype)
         return Term(graph, constant(number, dtype))
@@ -86,7 +87,7 @@ class Term:
     def clip(self, low: Operand, high: Operand) -> Term:
         return self.apply("maximum", low).apply("minimum", high)
 
-    def cast(self, dtype: Any) -> Term:
+    def cast(self, dtype: DTypeLike) -> Term:
         return self.like(build.cast(self.graph, self.value, dtype))
 
     def widened(self) -> Term:

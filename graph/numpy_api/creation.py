@@ -20,11 +20,12 @@ from ..tracing.promotion import converted, result_dtype
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order, Storage
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, DTypeLike, IntLike, ShapeLike
 from .dispatch import TRACED, Array, as_array, new_array, new_result, own_op, traced
 from .views import at_least, broadcast_arrays, diagonal, diagonal_of, flattened, moveaxis
 
 
-def exemplar(item: Any) -> Any:
+def exemplar(item: object) -> Array:
     """Returns a real object of the type, dtype and rank that plain Python would have for `item`."""
     if not isinstance(item, Tensor):
         return item
@@ -45,7 +46,7 @@ TRACED[np.ndim] = lambda a: as_tensor(a).ndim
 TRACED[np.size] = lambda a, axis=None: as_tensor(a).size if axis is None else np.shape(a)[axis]
 
 
-def _laid_out(value: Value, order: Any) -> Array:
+def _laid_out(value: Value, order: str | None) -> Array:
     """Returns a new array in memory order "C" or "F". For "K", `traced(order=...)` decides."""
     if (order := (order or "K").upper()) == "K":
         return new_array(value)
@@ -56,7 +57,7 @@ def _laid_out(value: Value, order: Any) -> Array:
 
 
 @traced(np.copy, order=Order.LIKE)
-def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
+def copy(a: ArrayLike, order: str = "K", subok: bool = False) -> Array:
     """Copies an array to a buffer of its own, as `numpy.copy` does.
 
     No optimisation removes the copy.
@@ -87,11 +88,11 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
 
 @traced(np.array, order=Order.LIKE)
 def array(
-    object: Any,
-    dtype: Any = None,
+    object: ArrayLike,
+    dtype: DTypeLike = None,
     *,
     copy: bool | None = True,
-    order: Any = "K",
+    order: str | None = "K",
     subok: bool = False,
     ndmin: int = 0,
 ) -> Array:
@@ -108,64 +109,80 @@ def array(
 
 @traced(np.asarray, np.asanyarray, order=Order.LIKE)
 def asarray(
-    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
+    a: ArrayLike,
+    dtype: DTypeLike = None,
+    order: str | None = None,
+    *,
+    device: str | None = None,
+    copy: bool | None = None,
 ) -> Array:
     """`numpy.asarray`. The result for a constant is a copy, which may be written to."""
     return array(a, dtype, copy=copy, order=order)
 
 
 @traced(np.ascontiguousarray)
-def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike = None) -> Array:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
 @traced(np.asfortranarray)
-def asfortranarray(a: Any, dtype: Any = None) -> Array:
+def asfortranarray(a: ArrayLike, dtype: DTypeLike = None) -> Array:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
 @traced(np.from_dlpack, order=Order.LIKE)
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+def from_dlpack(x: ArrayLike, /, *, device: str | None = None, copy: bool | None = None) -> Array:
     return array(x, copy=copy)
 
 
 @traced(np.astype, order=Order.LIKE)
-def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Array:
+def astype(
+    x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, device: str | None = None
+) -> Array:
     return as_array(x).astype(dtype, copy=copy)
 
 
 @traced(np.full, order=Order.C)
 def full(
-    shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
+    shape: ShapeLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike = None,
+    order: str | None = "C",
+    *,
+    device: str | None = None,
 ) -> Array:
     return _laid_out(build.expand(graph(), array(fill_value, dtype).value, as_shape(shape)), order)
 
 
 @traced(np.zeros, np.empty, order=Order.C)
-def zeros(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Array:
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike = None, order: str | None = "C", *, device: str | None = None
+) -> Array:
     return full(shape, 0, np.dtype(dtype), order)
 
 
 @traced(np.ndarray, order=Order.C)
-def ndarray(shape: Any, dtype: Any = None, *, order: Any = None) -> Array:
+def ndarray(shape: ShapeLike, dtype: DTypeLike = None, *, order: str | None = None) -> Array:
     return zeros(shape, dtype, order)
 
 
 @traced(np.ones, order=Order.C)
-def ones(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Array:
+def ones(
+    shape: ShapeLike, dtype: DTypeLike = None, order: str = "C", *, device: str | None = None
+) -> Array:
     return full(shape, 1, np.dtype(dtype), order)
 
 
 @traced(np.full_like, order=Order.LIKE)
 def full_like(
-    a: Any,
-    fill_value: Any,
-    dtype: Any = None,
-    order: Any = "K",
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike = None,
+    order: str = "K",
     subok: bool = True,
-    shape: Any = None,
+    shape: ShapeLike | None = None,
     *,
-    device: Any = None,
+    device: str | None = None,
 ) -> Array:
     x = as_tensor(a)
     sizes = x.value.shape if shape is None else as_shape(shape)
@@ -174,18 +191,23 @@ def full_like(
 
 
 @traced(np.zeros_like, np.empty_like, order=Order.LIKE)
-def zeros_like(a: Any, dtype: Any = None, *args: Any, **options: Any) -> Array:
+def zeros_like(a: ArrayLike, dtype: DTypeLike = None, *args: Any, **options: Any) -> Array:
     return full_like(a, 0, dtype, *args, **options)
 
 
 @traced(np.ones_like, order=Order.LIKE)
-def ones_like(a: Any, dtype: Any = None, *args: Any, **options: Any) -> Array:
+def ones_like(a: ArrayLike, dtype: DTypeLike = None, *args: Any, **options: Any) -> Array:
     return full_like(a, 1, dtype, *args, **options)
 
 
 @traced(np.arange)
 def arange(
-    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
+    step: ArrayLike | None = None,
+    dtype: DTypeLike = None,
+    *,
+    device: str | None = None,
 ) -> Array:
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     ends = [as_tensor(end) for end in (start, stop, 1 if step is None else step)]
@@ -210,15 +232,15 @@ def arange(
 
 @traced(np.linspace)
 def linspace(
-    start: Any,
-    stop: Any,
-    num: Any = 50,
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: IntLike = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
-    axis: Any = 0,
+    dtype: DTypeLike = None,
+    axis: IntLike = 0,
     *,
-    device: Any = None,
+    device: str | None = None,
 ) -> Array:
     count, ends = as_size(num, "num"), [as_tensor(start), as_tensor(stop)]
     graph().require(sym.at_most(0, count), "expected a count of at least 0, got {}", count)
@@ -238,12 +260,12 @@ def linspace(
 
 @traced(np.logspace)
 def logspace(
-    start: Any,
-    stop: Any,
-    num: Any = 50,
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: IntLike = 50,
     endpoint: bool = True,
-    base: Any = 10.0,
-    dtype: Any = None,
+    base: Array = 10.0,
+    dtype: DTypeLike = None,
 ) -> Array:
     require_native(not as_tensor(base).ndim, "for an array of bases")
     powers = np.power(base, linspace(start, stop, num, endpoint))
@@ -252,7 +274,7 @@ def logspace(
 
 @traced(np.meshgrid, order=Order.C)
 def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Array, ...]:
     require_native(copy and indexing in ("xy", "ij"), f"with copy={copy} and {indexing=}")
     axes = list(range(len(xi)))
@@ -264,7 +286,7 @@ def meshgrid(
     return tuple(new_array(grid.value) for grid in (grids if sparse else broadcast_arrays(*grids)))
 
 
-def grid(index: Any, sparse: bool) -> Array:
+def grid(index: slice | tuple[slice, ...], sparse: bool) -> Array:
     """Returns `np.ogrid[index]` if `sparse`, and otherwise `np.mgrid[index]`."""
     lines = [line_of(part) for part in (index if isinstance(index, tuple) else [index])]
     if not isinstance(index, tuple):
@@ -283,46 +305,53 @@ def line_of(part: slice) -> Array:
 
 
 @traced(np.indices, order=Order.C)
-def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Array:
+def indices(dimensions: ShapeLike, dtype: DTypeLike = int, sparse: bool = False) -> Array:
     lines = (arange(size, dtype=dtype) for size in as_shape(dimensions))
     grids = meshgrid(*lines, sparse=sparse, indexing="ij")
     return grids if sparse else np.stack(grids)
 
 
 @traced(np.eye, order=Order.C)
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, device: Any = None) -> Array:  # noqa: N803
+def eye(
+    N: IntLike,  # noqa: N803
+    M: IntLike | None = None,  # noqa: N803
+    k: IntLike = 0,
+    dtype: DTypeLike = float,
+    *,
+    device: str | None = None,
+) -> Array:
     return (arange(N)[:, None] + k == arange(N if M is None else M)).astype(dtype)
 
 
 @traced(np.identity, order=Order.C)
-def identity(n: Any, dtype: Any = None) -> Array:
+def identity(n: IntLike, dtype: DTypeLike = None) -> Array:
     return eye(n, dtype=np.dtype(dtype))
 
 
 @traced(np.tri, order=Order.C)
-def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Array:  # noqa: N803
+def tri(N: IntLike, M: IntLike | None = None, k: IntLike = 0, dtype: DTypeLike = float) -> Array:  # noqa: N803
     return (arange(N)[:, None] + k >= arange(N if M is None else M)).astype(dtype)
 
 
-def _below(x: Array, k: Any) -> Array:
+def _below(x: Array, k: IntLike) -> Array:
     sizes = x.value.shape[-2:]
     return tri(sizes[0], sizes[-1], k, bool)
 
 
 @traced(np.tril)
-def tril(m: Any, k: Any = 0) -> Array:
+def tril(m: ArrayLike, k: IntLike = 0) -> Array:
     x = as_array(m)
     return np.where(_below(x, k), x, np.zeros((), x.dtype))
 
 
 @traced(np.triu)
-def triu(m: Any, k: Any = 0) -> Array:
+def triu(m: ArrayLike, k: Array = 0) -> Array:
     x = as_array(m)
     return np.where(_below(x, k - 1), np.zeros((), x.dtype), x)
 
 
 @traced(np.diag)
-def diag(v: Any, k: Any = 0) -> Array:
+def diag(v: ArrayLike, k: IntLike = 0) -> Array:
     x, offset = as_array(v), as_size(k, "k")
     graph().require(int(x.ndim in (1, 2)), "expected a vector or a matrix")
     if x.ndim == 2:
@@ -334,7 +363,7 @@ def diag(v: Any, k: Any = 0) -> Array:
 
 
 @own_op
-def on_device(x: Any, device: str) -> Array:
+def on_device(x: ArrayLike, device: str) -> Array:
     """Asks that the operation which makes `x` run on a device.
 
     Parameters
@@ -361,7 +390,7 @@ def on_device(x: Any, device: str) -> Array:
 
 
 @own_op
-def device_copy(x: Any, device: str, *, source: str | None = None) -> Array:
+def device_copy(x: ArrayLike, device: str, *, source: str | None = None) -> Array:
     """Copies an array to a device, where the operations that read the copy then run.
 
     Parameters
@@ -390,6 +419,6 @@ def device_copy(x: Any, device: str, *, source: str | None = None) -> Array:
     return _placed(ops.DeviceCopy(device_name(device, graph().location), origin), x)
 
 
-def _placed(op: ops.OnDevice | ops.DeviceCopy, item: Any) -> Tensor:
+def _placed(op: ops.OnDevice | ops.DeviceCopy, item: object) -> Tensor:
     x = as_tensor(item)
     return Tensor(Storage(graph().add(op, x.value)), is_scalar=x.is_scalar, is_number=x.is_number)

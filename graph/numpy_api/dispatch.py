@@ -17,10 +17,12 @@ from ..tracing.recorder import NotNativeError, graph, recorder, require_native, 
 from ..tracing.storage import Order, Storage, next_serial
 from ..tracing.tensor import Tensor
 from . import vectorized
+from .arguments import Casting
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-#: A stand-in, in code that computes with it as NumPy code would with an array.
+#: An array, a number or a stand-in, in code that computes with it as NumPy code would. Stand-ins
+#: get their operators and methods at run time, so no static type describes them.
 Array: TypeAlias = Any
 
 #: The traced form of each NumPy function. Under `np.ufunc` is that of any other ufunc.
@@ -30,7 +32,7 @@ OWN_OPS: dict[str, Callable[..., Any]] = {}
 
 
 def traced(
-    *functions: Any, order: Order = Order.PLAIN
+    *functions: object, order: Order = Order.PLAIN
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Registers the traced form of NumPy's `functions`, and makes its errors say where.
 
@@ -66,7 +68,9 @@ def own_op(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return record
 
 
-def finished(compute: Callable[[], Any], operands: Sequence[Any], order: Order) -> Any:
+def finished(
+    compute: Callable[[], Any], operands: Sequence[Tensor | np.ndarray], order: Order
+) -> Any:
     """Runs `compute`, and gives each new array its own storage and NumPy's memory order."""
     serial, result = next_serial(), compute()
     many = isinstance(result, tuple | list)
@@ -93,7 +97,7 @@ def _is_fresh(tensor: Tensor, serial: int) -> bool:
     return storage.serial > serial and not storage.frozen and not is_laid_out
 
 
-def _operands(items: Sequence[Any]) -> Iterator[Any]:
+def _operands(items: Sequence[object]) -> Iterator[Tensor | np.ndarray]:
     for item in items:
         if isinstance(item, np.ndarray) or (isinstance(item, Tensor) and not item.is_number):
             yield item
@@ -101,7 +105,7 @@ def _operands(items: Sequence[Any]) -> Iterator[Any]:
             yield from _operands(item)
 
 
-def _described(item: Any) -> Value:
+def _described(item: Tensor | np.ndarray) -> Value:
     return item.value if isinstance(item, Tensor) else Value(item.dtype, item.shape)
 
 
@@ -133,7 +137,7 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     raise NotNativeError(f"{users_line()}: {name_of(function)} {reason}")
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     """Returns a function's name as a user would write it."""
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", type(function).__name__)
@@ -143,17 +147,19 @@ def name_of(function: Any) -> str:
     return ".".join([*(p for p in parts if not p.startswith("_") and p != "builtins"), name])
 
 
-def is_vectorized(function: Any) -> bool:
+def is_vectorized(function: object) -> bool:
     """Whether `function` is a ufunc, or comes from Numba's `@vectorize` or `@guvectorize`."""
     return isinstance(function, np.ufunc) or type(function).__name__ in ("DUFunc", "GUFunc")
 
 
-def _without_elements(item: Any) -> Any:
+def _without_elements(item: object) -> object:
     x = as_tensor(item)
     return x.plain_type(1) if x.is_number else np.ones((0, *[1] * x.ndim), x.dtype)
 
 
-def _with_out(native: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _with_out(
+    native: Callable[..., Array] | None, args: Sequence[object], kwargs: dict[str, Any]
+) -> Any:
     if native is None:
         raise NotNativeError("has no native form")
     # NumPy's own wrappers pass on a marker for each keyword that they were not given.
@@ -170,14 +176,14 @@ def _with_out(native: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return target
 
 
-def write_out(target: Tensor, value: Value, casting: Any) -> None:
+def write_out(target: Tensor, value: Value, casting: Casting) -> None:
     message = f"cannot write {value.dtype} into {target.dtype}"
     graph().require(int(np.can_cast(value.dtype, target.dtype, casting)), message)
     target.write(cast(value, target.dtype))
 
 
 @functools.lru_cache(1024)
-def _position_of_out(function: Any) -> int | None:
+def _position_of_out(function: Callable[..., object]) -> int | None:
     if isinstance(function, np.ufunc):
         return function.nin
     try:
@@ -188,7 +194,7 @@ def _position_of_out(function: Any) -> int | None:
     return names.index("out") if "out" in names else None
 
 
-def as_array(item: Any) -> Array:
+def as_array(item: object) -> Array:
     """Returns the stand-in for `numpy.asarray(item)`: a Python number gets its default dtype."""
     tensor = as_tensor(item)
     return Tensor.of(tensor.value) if tensor.is_number else tensor

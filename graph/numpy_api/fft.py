@@ -13,6 +13,7 @@ from ..tracing.operands import as_axes, as_shape, as_size
 from ..tracing.promotion import converted
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
+from .arguments import ArrayLike, AxesLike, IntLike, ShapeLike
 from .creation import arange
 from .dispatch import Array, as_array, new_array, traced
 from .views import moveaxis
@@ -21,7 +22,9 @@ from .views import moveaxis
 _SWAPPED = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _transform(name: str, a: Any, n: Any, axis: Any, norm: str | None) -> Array:
+def _transform(
+    name: str, a: ArrayLike, n: IntLike | None, axis: IntLike, norm: str | None
+) -> Array:
     require_native(norm in _SWAPPED, f"with {norm=}")
     x = moveaxis(a, axis, -1)
     real = np.result_type(x.real.dtype, 1.0)
@@ -37,14 +40,19 @@ def _transform(name: str, a: Any, n: Any, axis: Any, norm: str | None) -> Array:
     return moveaxis(new_array(result), -1, axis)
 
 
-def _many(name: str, a: Any, s: Any, axes: Any, norm: str | None) -> Array:
+def _many(name: str, a: ArrayLike, s: ShapeLike | None, axes: AxesLike, norm: str | None) -> Array:
     """Transforms along several axes. A real transform is along the last of `axes`."""
     x = as_array(a)
     sizes = None if s is None else as_shape(s)
-    axes = as_axes(range(-(x.ndim if sizes is None else len(sizes)), 0) if axes is None else axes)
-    graph().require(int(sizes is None or len(sizes) == len(axes)), "expected a size for each axis")
-    names = [name.replace("r", "")] * (len(axes) - 1) + [name]
-    steps = list(zip(names, sizes or [None] * len(axes), axes, strict=False))
+    chosen = (
+        as_axes(range(-(x.ndim if sizes is None else len(sizes)), 0) if axes is None else axes)
+        or []
+    )
+    graph().require(
+        int(sizes is None or len(sizes) == len(chosen)), "expected a size for each axis"
+    )
+    names = [name.replace("r", "")] * (len(chosen) - 1) + [name]
+    steps = list(zip(names, sizes or [None] * len(chosen), chosen, strict=False))
     for step, n, axis in steps if name == "irfft" else steps[::-1]:
         n = None if n is None else sym.select(sym.equal(n, -1), x.value.shape[axis], n)
         x = _transform(step, x, n, axis, norm)
@@ -52,13 +60,19 @@ def _many(name: str, a: Any, s: Any, axes: Any, norm: str | None) -> Array:
 
 
 def _define(name: str) -> None:
-    def one(a: Any, n: Any = None, axis: Any = -1, norm: str | None = None) -> Array:
+    def one(
+        a: ArrayLike, n: IntLike | None = None, axis: IntLike = -1, norm: str | None = None
+    ) -> Array:
         return _transform(name, a, n, axis, norm)
 
-    def two(a: Any, s: Any = None, axes: Any = (-2, -1), norm: str | None = None) -> Array:
+    def two(
+        a: ArrayLike, s: ShapeLike | None = None, axes: AxesLike = (-2, -1), norm: str | None = None
+    ) -> Array:
         return _many(name, a, s, axes, norm)
 
-    def every(a: Any, s: Any = None, axes: Any = None, norm: str | None = None) -> Array:
+    def every(
+        a: ArrayLike, s: ShapeLike | None = None, axes: AxesLike = None, norm: str | None = None
+    ) -> Array:
         return _many(name, a, s, axes, norm)
 
     natives: dict[str, Any] = {name: one, f"{name}2": two, f"{name}n": every}
@@ -72,38 +86,42 @@ for _name in "fft", "ifft", "rfft", "irfft":
 
 
 @traced(np.fft.hfft, order=Order.LIKE)
-def hfft(a: Any, n: Any = None, axis: Any = -1, norm: str | None = None) -> Array:
+def hfft(
+    a: ArrayLike, n: IntLike | None = None, axis: IntLike = -1, norm: str | None = None
+) -> Array:
     return _transform("irfft", as_array(a).conj(), n, axis, _SWAPPED.get(norm, norm))
 
 
 @traced(np.fft.ihfft, order=Order.LIKE)
-def ihfft(a: Any, n: Any = None, axis: Any = -1, norm: str | None = None) -> Array:
+def ihfft(
+    a: ArrayLike, n: IntLike | None = None, axis: IntLike = -1, norm: str | None = None
+) -> Array:
     return _transform("rfft", a, n, axis, _SWAPPED.get(norm, norm)).conj()
 
 
 @traced(np.fft.fftfreq)
-def fftfreq(n: Any, d: Any = 1.0, device: Any = None) -> Array:
+def fftfreq(n: IntLike, d: ArrayLike = 1.0, device: str | None = None) -> Array:
     count, index = as_size(n, "n"), arange(n)
     return np.where(index < (count + 1) // 2, index, index - count) * (1 / (as_array(count) * d))
 
 
 @traced(np.fft.rfftfreq)
-def rfftfreq(n: Any, d: Any = 1.0, device: Any = None) -> Array:
+def rfftfreq(n: IntLike, d: ArrayLike = 1.0, device: str | None = None) -> Array:
     count = as_size(n, "n")
     return arange(count // 2 + 1) * (1 / (as_array(count) * d))
 
 
-def _shifted(a: Any, axes: Any, sign: int) -> Array:
+def _shifted(a: ArrayLike, axes: AxesLike, sign: int) -> Array:
     x = as_array(a)
     chosen = as_axes(range(x.ndim) if axes is None else axes) or []
     return np.roll(x, [x.value.shape[axis] // 2 * sign for axis in chosen], chosen)
 
 
 @traced(np.fft.fftshift, order=Order.LIKE)
-def fftshift(x: Any, axes: Any = None) -> Array:
+def fftshift(x: ArrayLike, axes: AxesLike = None) -> Array:
     return _shifted(x, axes, 1)
 
 
 @traced(np.fft.ifftshift, order=Order.LIKE)
-def ifftshift(x: Any, axes: Any = None) -> Array:
+def ifftshift(x: ArrayLike, axes: AxesLike = None) -> Array:
     return _shifted(x, axes, -1)

@@ -20,6 +20,7 @@ from ..tracing.promotion import converted, require_true
 from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order, Storage
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike
 from .dispatch import Array, finished, new_array
 from .ufuncs import select
 
@@ -32,7 +33,7 @@ class _MaskIndex(Tensor):
         self.mask, self.axis = mask, axis
 
 
-def getitem(array: Any, index: Any) -> Array:
+def getitem(array: Array, index: object) -> Array:
     trace = recorder()
     x = as_tensor(array)
     with trace.call("getitem", [x.value]):
@@ -48,7 +49,7 @@ def getitem(array: Any, index: Any) -> Array:
         return finished(lambda: _getitem(as_tensor(array), index), operands, order)
 
 
-def _getitem(x: Tensor, index: Any) -> Tensor:
+def _getitem(x: Tensor, index: Array) -> Tensor:
     if x.is_number:
         raise refusal(f"a Python {x.plain_type.__name__} cannot be indexed")
     if isinstance(index, str):
@@ -83,7 +84,7 @@ def _field(records: Tensor, name: str) -> Tensor:
     return Tensor.of(field.value) if records.is_scalar else field
 
 
-def setitem(array: Any, index: Any, value: Any) -> None:
+def setitem(array: ArrayLike, index: object, value: ArrayLike) -> None:
     if isinstance(index, str):
         array, index = _field(as_target(array), index), ...
     x, source = as_target(array), as_tensor(value)
@@ -124,7 +125,7 @@ def _require_storable(source: Array, dtype: np.dtype, is_basic: bool) -> None:
         require_true(fits.value, problem, also(InputError, ValueError))
 
 
-def scatter(x: Tensor, index: Any, new: Value, function: str) -> None:
+def scatter(x: Tensor, index: object, new: Value, function: str) -> None:
     """Combines `new` with `x[index]` by an elementwise function, once for each repeated index."""
     x.check_writable()
     view, arrays, front = _select(x, index)
@@ -159,11 +160,11 @@ def _with_rank_at_most(value: Value, rank: int) -> Value:
     return build.reshape(graph(), value, build.without_axes(graph(), value.shape, extra))
 
 
-def _has_ellipsis(index: Any) -> bool:
+def _has_ellipsis(index: object) -> bool:
     return any(item is ... for item in (index if isinstance(index, tuple) else (index,)))
 
 
-def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor], bool]:
+def _select(x: Tensor, index: object) -> tuple[Tensor, dict[int, Tensor], bool]:
     """Splits `index` into a view by its basic indices, and index arrays by that view's axes.
 
     The third result says that the index arrays are not neighbours, so that their axes go to the
@@ -213,12 +214,12 @@ def _select(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor], bool]:
     return view, arrays, bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
 
 
-def _slice_end(item: Any) -> Int:
+def _slice_end(item: Array) -> Int:
     is_computed = isinstance(item, Tensor) and item.is_scalar and item.dtype.kind == "i"
     return integer(item) if is_computed else as_size(item, "a slice's end")
 
 
-def _parts(item: Any) -> list[Any]:
+def _parts(item: object) -> list[Any]:
     """Returns one item of an index as a list, in which a mask has become integer arrays."""
     if item is None or item is ... or isinstance(item, slice):
         return [item]

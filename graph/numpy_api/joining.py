@@ -17,6 +17,7 @@ from ..tracing.promotion import converted, require_true, result_dtype
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, AxesLike, Casting, DTypeLike, ShapeLike
 from .creation import arange, line_of, zeros
 from .dispatch import Array, as_array, new_array, new_result, traced
 from .views import (
@@ -31,12 +32,12 @@ from .views import (
 )
 
 
-def _is_stacked(arrays: Any) -> bool:
+def _is_stacked(arrays: object) -> bool:
     """Whether `arrays` is an array or a traced list, whose number of items need not be fixed."""
     return isinstance(arrays, Tensor) or hasattr(arrays, "joined")
 
 
-def _joined(arrays: Any, axis: Any) -> Array | None:
+def _joined(arrays: Any, axis: AxesLike) -> Array | None:
     if not _is_stacked(arrays):
         return None
     if axis == 0 and not isinstance(arrays, Tensor) and (whole := arrays.joined()) is not None:
@@ -56,7 +57,11 @@ def _item_rank(arrays: Any) -> int:
 
 @traced(np.concatenate)
 def concatenate(
-    arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind"
+    arrays: Sequence[ArrayLike],
+    axis: AxesLike = 0,
+    *,
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
 ) -> Array:
     if (whole := _joined(arrays, axis)) is not None:
         arrays = [whole]
@@ -70,7 +75,7 @@ def concatenate(
 
 
 @traced(np.stack)
-def stack(arrays: Sequence[Any], axis: Any = 0, **options: Any) -> Array:
+def stack(arrays: Sequence[ArrayLike], axis: AxesLike = 0, **options: Any) -> Array:
     if _is_stacked(arrays) and not options:
         x = as_array(arrays)
         graph().require(sym.less(0, x.value.shape[0]), "expected at least one array")
@@ -79,7 +84,7 @@ def stack(arrays: Sequence[Any], axis: Any = 0, **options: Any) -> Array:
 
 
 @traced(np.vstack)
-def vstack(tup: Sequence[Any], **options: Any) -> Array:
+def vstack(tup: Sequence[ArrayLike], **options: Any) -> Array:
     if _is_stacked(tup):
         if (rank := _item_rank(tup)) < 2:
             tup = expand_dims(tup, tuple(range(1, 3 - rank)))
@@ -88,7 +93,7 @@ def vstack(tup: Sequence[Any], **options: Any) -> Array:
 
 
 @traced(np.hstack)
-def hstack(tup: Sequence[Any], **options: Any) -> Array:
+def hstack(tup: Sequence[ArrayLike], **options: Any) -> Array:
     if _is_stacked(tup):
         rank = _item_rank(tup)
         return concatenate(tup if rank else expand_dims(tup, 1), int(rank > 1), **options)
@@ -97,12 +102,12 @@ def hstack(tup: Sequence[Any], **options: Any) -> Array:
 
 
 @traced(np.dstack)
-def dstack(tup: Sequence[Any]) -> Array:
+def dstack(tup: Sequence[ArrayLike]) -> Array:
     return concatenate(list(map(atleast_3d, tup)), 2)
 
 
 @traced(np.column_stack)
-def column_stack(tup: Sequence[Any]) -> Array:
+def column_stack(tup: Sequence[ArrayLike]) -> Array:
     if _is_stacked(tup) and (rank := _item_rank(tup)):
         return concatenate(tup if rank > 1 else expand_dims(tup, 2), 1)
     parts = list(map(as_array, tup))
@@ -111,14 +116,14 @@ def column_stack(tup: Sequence[Any]) -> Array:
 
 @traced(np.block)
 def block(arrays: Any) -> Array:
-    def depth_of(item: Any) -> int:
+    def depth_of(item: object) -> int:
         require_native(not hasattr(item, "joined"), "for a list that a run fills")
         return 1 + max(map(depth_of, item)) if isinstance(item, list) else 0
 
-    def rank_of(item: Any) -> int:
+    def rank_of(item: object) -> int:
         return max(map(rank_of, item)) if isinstance(item, list) else as_array(item).ndim
 
-    def joined(item: Any, depth: int) -> Array:
+    def joined(item: Array, depth: int) -> Array:
         graph().require(int(isinstance(item, list) == bool(depth)), "the lists' depths differ")
         if not depth:
             return at_least(item, rank)
@@ -129,11 +134,11 @@ def block(arrays: Any) -> Array:
 
 
 @traced(np.append)
-def append(arr: Any, values: Any, axis: Any = None) -> Array:
+def append(arr: ArrayLike, values: ArrayLike, axis: AxesLike = None) -> Array:
     return concatenate([arr, values], axis)
 
 
-def _split_at(arr: Any, obj: Any, axis: Any, more: int) -> tuple[Array, Int]:
+def _split_at(arr: ArrayLike, obj: object, axis: AxesLike, more: int) -> tuple[Array, Int]:
     """Returns `arr` with `axis` first, and `obj` as a checked position on that axis.
 
     The position may lie `more` past the last item.
@@ -150,7 +155,7 @@ def _split_at(arr: Any, obj: Any, axis: Any, more: int) -> tuple[Array, Int]:
 
 
 @traced(np.insert)
-def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
+def insert(arr: ArrayLike, obj: object, values: ArrayLike, axis: AxesLike = None) -> Array:
     x, index = _split_at(arr, obj, axis, 1)
     given, axis = as_tensor(values), 0 if axis is None else axis
     require_native(given.ndim < max(x.ndim, 2), "for several slices")
@@ -161,12 +166,12 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
 
 
 @traced(np.delete)
-def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
+def delete(arr: ArrayLike, obj: object, axis: AxesLike = None) -> Array:
     (x, index), axis = _split_at(arr, obj, axis, 0), 0 if axis is None else axis
     return concatenate([moveaxis(part, 0, axis) for part in (x[:index], x[index + 1 :])], axis)
 
 
-def join_items(index: Any, as_columns: bool) -> Array:
+def join_items(index: object, as_columns: bool) -> Array:
     """Returns `np.c_[index]` if `as_columns`, and otherwise `np.r_[index]`."""
     items = index if isinstance(index, tuple) else [index]
     parts = [line_of(item) if isinstance(item, slice) else as_tensor(item) for item in items]
@@ -177,7 +182,7 @@ def join_items(index: Any, as_columns: bool) -> Array:
 
 
 @traced(np.take, order=Order.C)
-def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Array:
+def take(a: ArrayLike, indices: ArrayLike, axis: AxesLike = None, *, mode: str = "raise") -> Array:
     (x, axis), index = along(a, axis), as_array(indices)
     size = x.value.shape[axis]
     index = index.astype(np.int64) if index.dtype == bool or mode != "raise" else index
@@ -188,7 +193,7 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Arra
 
 
 @traced(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: AxesLike = -1) -> Array:
     x, axis = along(arr, axis)
     index = as_tensor(indices).value
     others = [shape[:axis] + shape[axis + 1 :] for shape in (x.value.shape, index.shape)]
@@ -197,7 +202,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
 
 
 @traced(np.put_along_axis)
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+def put_along_axis(arr: ArrayLike, indices: ArrayLike, values: ArrayLike, axis: AxesLike) -> None:
     require_native(axis is not None, "with axis=None")
     x, axis = along(as_written(arr), axis)
     lines = np.ix_(*map(arange, x.value.shape))
@@ -213,21 +218,21 @@ def ix_(*args: Any) -> tuple[Array, ...]:
 
 
 @traced(np.tile)
-def tile(A: Any, reps: Any) -> Array:  # noqa: N803
+def tile(A: ArrayLike, reps: ShapeLike) -> Array:  # noqa: N803
     repeats = as_shape(reps)
     x = at_least(A, len(repeats))
     return new_array(build.tile(graph(), x.value, with_rank(repeats, x.ndim)))
 
 
 @traced(np.resize, order=Order.C)
-def resize(a: Any, new_shape: Any) -> Array:
+def resize(a: ArrayLike, new_shape: ShapeLike) -> Array:
     x, shape = flattened(a), as_shape(new_shape)
     padded = concatenate([x, zeros(1, x.dtype)])
     return padded[arange(sym.product(shape)) % x.value.size].reshape(shape)
 
 
 @traced(np.repeat, order=Order.C)
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
+def repeat(a: ArrayLike, repeats: ArrayLike, axis: AxesLike = None) -> Array:
     (x, axis), given = along(a, axis), as_array(repeats)
     if given.ndim:
         counts = broadcast_to(given, x.value.shape[axis]).astype(np.int64, casting="same_kind")
@@ -241,7 +246,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
 
 
 @traced(np.roll, order=Order.LIKE)
-def roll(a: Any, shift: Any, axis: Any = None) -> Array:
+def roll(a: ArrayLike, shift: ShapeLike, axis: AxesLike = None) -> Array:
     value = (flattened(a) if axis is None else as_array(a)).value
     shifts, axes = list(as_shape(shift)), as_axes(axis) or [0]
     count = max(len(shifts), len(axes))
@@ -256,7 +261,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Array:
 
 
 @traced(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
+def pad(
+    array: ArrayLike,
+    pad_width: ArrayLike,
+    mode: str = "constant",
+    *,
+    constant_values: ArrayLike = 0,
+) -> Array:
     x, filler = as_array(array), as_tensor(constant_values)
     require_native(mode in ("constant", "edge", "reflect", "symmetric", "wrap"), f"with {mode=}")
     require_native(
@@ -269,7 +280,9 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
 
 
 @traced(np.copyto)
-def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+def copyto(
+    dst: ArrayLike, src: ArrayLike, casting: Casting = "same_kind", where: Array = True
+) -> None:
     x, source = as_written(dst), as_tensor(src)
     given = result_dtype([x, source]) if source.is_number else source.dtype
     graph().require(
@@ -280,19 +293,19 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 @traced(np.put)
-def put(a: Any, ind: Any, v: Any) -> None:
+def put(a: ArrayLike, ind: ArrayLike, v: ArrayLike) -> None:
     as_written(a).flat[flattened(ind)] = v
 
 
 @traced(np.putmask)
-def putmask(a: Any, /, mask: Any, values: Any) -> None:
+def putmask(a: ArrayLike, /, mask: ArrayLike, values: ArrayLike) -> None:
     x = as_written(a)
     chosen = as_array(mask).reshape(x.value.shape)
     x[...] = np.where(chosen, resize(values, x.value.shape).astype(x.dtype), x)
 
 
 @traced(np.fill_diagonal)
-def fill_diagonal(a: Any, val: Any) -> None:
+def fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
     x = as_written(a)
     require_native(x.ndim == 2, "for more than two axes")
     diagonal_of(x).flat[:] = val

@@ -16,6 +16,7 @@ from ..builders.numpy_loops import determinant
 from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import converted
 from ..tracing.recorder import graph, recorder, require_native
+from .arguments import ArrayLike, AxesLike, IntLike
 from .creation import eye
 from .dispatch import OWN_OPS, Array, as_array, new_result, traced
 from .ufunc_methods import reduced_axes
@@ -29,7 +30,7 @@ _REAL = np.dtype(np.float64)
 class _LapackProblem:
     """The operands of a LAPACK call. As in NumPy, it solves in double precision and rounds back."""
 
-    def __init__(self, *items: Any, square: bool = False) -> None:
+    def __init__(self, *items: object, square: bool = False) -> None:
         arrays = [new_result(as_floats(item)) for item in items]
         self.dtype = np.result_type(*(x.dtype for x in arrays))
         require_native(self.dtype.char in "fdFD", f"for {self.dtype}")
@@ -63,7 +64,7 @@ class _LapackProblem:
 
 
 @traced(np.linalg.solve)
-def solve(a: Any, b: Any) -> Array:
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
     if as_tensor(b).ndim == 1:
         return solve(a, expand_dims(b, 1))[..., 0]
     return _LapackProblem(a, b, square=True).solution(
@@ -72,48 +73,48 @@ def solve(a: Any, b: Any) -> Array:
 
 
 @traced(np.linalg.inv)
-def inv(a: Any) -> Array:
+def inv(a: ArrayLike) -> Array:
     problem = _LapackProblem(a, square=True)
     return solve(a, eye(problem.rows, dtype=problem.dtype))
 
 
 @traced(np.linalg.det)
-def det(a: Any) -> Array:
+def det(a: ArrayLike) -> Array:
     problem = _LapackProblem(a, square=True)
     return problem.rounded([new_result(determinant(graph(), *problem.operands))])[0]
 
 
 @traced(np.linalg.slogdet)
-def slogdet(a: Any) -> Any:
+def slogdet(a: ArrayLike) -> tuple[Array, Array]:
     return results.SlogdetResult(*_LapackProblem(a, square=True).solution(lapack.slogdet, "xr"))
 
 
 @traced(np.linalg.cholesky)
-def cholesky(a: Any, /, *, upper: bool = False) -> Array:
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Array:
     if upper:
         return cholesky(as_array(a).mT).mT
     failure = "Matrix is not positive definite"
     return _LapackProblem(a, square=True).solution(lapack.cholesky_lo, "x", failure, "cholesky")[0]
 
 
-def _symmetric(name: str, kinds: str, a: Any, triangle: str) -> list[Array]:
+def _symmetric(name: str, kinds: str, a: ArrayLike, triangle: str) -> list[Array]:
     require_native(triangle.upper() in ("L", "U"), f"with UPLO={triangle!r}")
     ufunc = getattr(lapack, f"{name}_{'lo' if triangle.upper() == 'L' else 'up'}")
     return _LapackProblem(a, square=True).solution(ufunc, kinds, "Eigenvalues did not converge")
 
 
 @traced(np.linalg.eigh)
-def eigh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+def eigh(a: ArrayLike, UPLO: str = "L") -> tuple[Array, Array]:  # noqa: N803
     return results.EighResult(*_symmetric("eigh", "rx", a, UPLO))
 
 
 @traced(np.linalg.eigvalsh)
-def eigvalsh(a: Any, UPLO: str = "L") -> Array:  # noqa: N803
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:  # noqa: N803
     return _symmetric("eigvalsh", "r", a, UPLO)[0]
 
 
 @traced(np.linalg.svd)
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     problem = _LapackProblem(a)
     run = functools.partial(
         problem.solution, failure="SVD did not converge", sizes={"p": problem.least}
@@ -124,12 +125,12 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 
 
 @traced(np.linalg.svdvals)
-def svdvals(x: Any, /) -> Array:
+def svdvals(x: ArrayLike, /) -> Array:
     return svd(x, compute_uv=False)
 
 
 @traced(np.linalg.qr)
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     require_native(mode in ("reduced", "complete", "r"), f"with {mode=}")
     problem, failure = _LapackProblem(a), "QR did not succeed"
     sizes = {"p": problem.least}
@@ -142,7 +143,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     matrix = problem.rounded([new_result(*problem.operands)])[0].value
     problem.operands = [packed.value, scales.value]
     if mode == "complete":
-        # Its loop is for tall matrices. Those that are not have a square Q in any case.
+        # NumPy's loop for "complete" is for tall matrices. Any other has a square Q anyway.
         is_tall = sym.less(problem.columns, problem.rows)
         require_native(not sym.is_data_dependent(is_tall), "for sizes that depend on data")
         mode = mode if graph().shapes.guard(is_tall) else "reduced"
@@ -152,7 +153,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 
 @traced(np.linalg.lstsq)
-def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, ...]:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None) -> tuple[Array, ...]:
     is_vector = as_tensor(b).ndim == 1
     problem = _LapackProblem(a, expand_dims(b, 1) if is_vector else b)
     graph().require(int(all(x.rank == 2 for x in problem.operands)), "expected matrices")
@@ -175,7 +176,7 @@ def _epsilon(dtype: np.dtype) -> float:
 
 
 @traced(np.linalg.pinv)
-def pinv(a: Any, rcond: Any = None, *, rtol: Any = 1e-15) -> Array:
+def pinv(a: ArrayLike, rcond: ArrayLike | None = None, *, rtol: ArrayLike = 1e-15) -> Array:
     u, s, vh = svd(as_array(a).conj(), full_matrices=False)
     if rcond is None:
         longest = as_array(sym.maximum(*as_tensor(a).value.shape[-2:]))
@@ -186,7 +187,12 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = 1e-15) -> Array:
 
 
 @traced(np.linalg.matrix_rank)
-def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Array:  # noqa: N803
+def matrix_rank(
+    A: ArrayLike,  # noqa: N803
+    tol: ArrayLike | None = None,
+    *,
+    rtol: ArrayLike | None = None,
+) -> Array:
     x = as_array(A)
     if x.ndim < 2:
         return (x != 0).any().astype(np.int64).item()
@@ -198,7 +204,7 @@ def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Array:  # noqa:
 
 
 @traced(np.linalg.matrix_power)
-def matrix_power(a: Any, n: Any) -> Array:
+def matrix_power(a: ArrayLike, n: IntLike) -> Array:
     x, exponent = as_array(a), as_axis(n)
     is_square = x.ndim > 1 and sym.equal(*x.value.shape[-2:])
     graph().require(is_square, "expected square matrices", error=_ERROR)
@@ -212,12 +218,14 @@ def matrix_power(a: Any, n: Any) -> Array:
 
 
 @traced(np.linalg.multi_dot)
-def multi_dot(arrays: Sequence[Any]) -> Array:
+def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     return functools.reduce(np.matmul, map(as_array, arrays))
 
 
 @traced(np.linalg.vector_norm)
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
+def vector_norm(
+    x: ArrayLike, /, *, axis: AxesLike = None, keepdims: bool = False, ord: Any = 2
+) -> Array:
     array = new_result(as_floats(x))
     order = ord if type(ord) in (int, float) else as_axis(ord)
     sizes, options = abs(array), {"axis": axis, "keepdims": keepdims}
@@ -231,12 +239,12 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 
 
 @traced(np.linalg.matrix_norm)
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @traced(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+def norm(x: ArrayLike, ord: Any = None, axis: AxesLike = None, keepdims: bool = False) -> Array:
     """Computes a vector or matrix norm, as `numpy.linalg.norm` does.
 
     Parameters
@@ -283,7 +291,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 
 
 @traced(np.linalg.cond)
-def cond(x: Any, p: Any = None) -> Array:
+def cond(x: ArrayLike, p: ArrayLike | None = None) -> Array:
     array = as_array(x)
     graph().require(sym.less(0, array.value.size), "expected a matrix with elements", error=_ERROR)
     if p in (None, 2, -2):

@@ -6,6 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..tracing.promotion import cast, converted, require_true
 from ..tracing.recorder import NeedsPythonError, graph, graph_break, recorder, refusal, users_line
 from ..tracing.storage import Storage
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, AxesLike, Casting, DTypeLike, ShapeLike
 from .dispatch import Array, as_array, call_numpy
 from .indexing import getitem, setitem
 from .operators import ASSIGNABLE, OTHERS, as_number, operate, operate_in_place
@@ -63,17 +65,17 @@ class _Methods:
     def flat(self: Array) -> Flat:
         return Flat(self)
 
-    def reshape(self: Array, *shape: Any, **options: Any) -> Array:
+    def reshape(self: Array, *shape: ShapeLike, **options: Any) -> Array:
         return call_numpy(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
 
-    def transpose(self: Array, *axes: Any) -> Array:
+    def transpose(self: Array, *axes: AxesLike) -> Array:
         return call_numpy(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
 
     def astype(
         self: Array,
-        dtype: Any,
+        dtype: np.dtype | type | str,
         order: str = "K",
-        casting: Any = "unsafe",
+        casting: Casting = "unsafe",
         subok: bool = True,
         copy: bool = True,
     ) -> Array:
@@ -89,10 +91,10 @@ class _Methods:
     def flatten(self: Array, order: str = "C") -> Array:
         return Tensor(Storage(call_numpy(np.ravel, self, order).value))
 
-    def compress(self: Array, condition: Any, *args: Any, **kwargs: Any) -> Array:
+    def compress(self: Array, condition: ArrayLike, *args: Any, **kwargs: Any) -> Array:
         return call_numpy(np.compress, condition, self, *args, **kwargs)
 
-    def fill(self: Array, value: Any) -> None:
+    def fill(self: Array, value: ArrayLike) -> None:
         graph().require(int(as_tensor(value).ndim == 0), "fill: expected a single number")
         self[...] = value
 
@@ -106,7 +108,7 @@ class _Methods:
         np.empty(0).to_device(device, stream=stream)  # type: ignore[arg-type]
         return self
 
-    def item(self: Array, *index: Any) -> Array:
+    def item(self: Array, *index: object) -> Array:
         if not index:
             element = as_array(self).reshape(())[()]
         else:
@@ -125,7 +127,7 @@ class _Methods:
             return listed
         return [part.tolist() for part in self]
 
-    def view(self: Array, dtype: Any = None, type: Any = None) -> Array:
+    def view(self: Array, dtype: DTypeLike = None, type: object = None) -> Array:
         if type not in (None, np.ndarray) or dtype is np.matrix:
             raise refusal(".view of a traced array takes only a dtype")
         new = self.dtype if dtype is None or dtype is np.ndarray else np.dtype(dtype)
@@ -156,7 +158,7 @@ class _SpecialMethods:
             raise graph_break(f".{name} has no native form")
         raise AttributeError(f"{self.plain_type.__name__!r} object has no attribute {name!r}")
 
-    def __setattr__(self: Array, name: str, value: Any) -> None:
+    def __setattr__(self: Array, name: str, value: ArrayLike) -> None:
         if not name.startswith("_") and hasattr(np.ndarray, name):
             set_attribute(self, name, value)
         else:
@@ -171,7 +173,7 @@ class _SpecialMethods:
     def __reversed__(self: Array) -> Iterator[Tensor]:
         return iter(self[::-1])
 
-    def __contains__(self: Array, item: Any) -> bool:
+    def __contains__(self: Array, item: object) -> bool:
         return bool((self == item).any())
 
     def __bool__(self: Array) -> bool:
@@ -200,7 +202,7 @@ class _SpecialMethods:
     def __complex__(self: Array) -> complex:
         return complex(_constant(self, "complex()"))
 
-    def __round__(self: Array, ndigits: Any = None) -> Array:
+    def __round__(self: Array, ndigits: int | None = None) -> Array:
         if not self.is_scalar:
             raise TypeError("round() takes no array; use np.round")
         if ndigits is None:
@@ -225,16 +227,16 @@ class _SpecialMethods:
     def __copy__(self: Array) -> Array:
         return self.copy("K")
 
-    def __deepcopy__(self: Array, memo: Any) -> Array:
+    def __deepcopy__(self: Array, memo: object) -> Array:
         return copy.copy(self)
 
-    def __reduce_ex__(self: Array, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self: Array, protocol: object) -> NoReturn:
         raise refusal("a traced array has no data yet")
 
     def __array__(self: Array, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal("a traced array has no data yet")
 
-    def __array_namespace__(self: Array, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self: Array, *, api_version: str | None = None) -> ModuleType:
         return np
 
     def __array_ufunc__(
@@ -244,11 +246,13 @@ class _SpecialMethods:
             ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options
         )
 
-    def __array_function__(self: Array, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self: Array, function: Any, types: object, args: Any, kwargs: Any
+    ) -> Any:
         return call_numpy(function, *args, **kwargs)
 
 
-def set_attribute(x: Tensor, name: str, value: Any) -> None:
+def set_attribute(x: Tensor, name: str, value: ArrayLike) -> None:
     """Does `x.name = value` in traced code."""
     if name in ("real", "imag"):
         getattr(x, name)[...] = value
@@ -297,10 +301,10 @@ class Flat(Holder):
     def as_array(self) -> Array:
         return self.base.derive(ops.Reshape((self.base.value.size,)))
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: object) -> Array:
         return self.as_array()[index].copy()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: ArrayLike) -> None:
         """Assigns `value`, repeated as needed to fill the selection."""
         values, vector = as_tensor(value), self.as_array()
         shape = vector[index].shape if values.ndim else ()
@@ -315,10 +319,10 @@ class Flat(Holder):
     def copy(self) -> Array:
         return self.as_array().copy()
 
-    def __eq__(self, other: Any) -> Array:
+    def __eq__(self, other: object) -> Array:
         return self.as_array() == other
 
-    def __ne__(self, other: Any) -> Array:
+    def __ne__(self, other: object) -> Array:
         return self.as_array() != other
 
 
@@ -333,7 +337,7 @@ def as_flag(x: Tensor) -> Value:
         return control.as_condition(graph(), cast(x.value, bool))
 
 
-def _constant(x: Tensor, conversion: str) -> Any:
+def _constant(x: Tensor, conversion: str) -> float:
     known = known_contents(graph(), x.value) if x.value.size == 1 else None
     if known is None or isinstance(known.item(), Sym):
         raise refusal(
@@ -378,7 +382,7 @@ for _name, _ufunc in ("floor", np.floor), ("ceil", np.ceil), ("trunc", np.trunc)
     setattr(Tensor, f"__{_name}__", functools.partialmethod(to_integer, rounding=_ufunc))
 
 
-def _divmod(a: Any, b: Any) -> tuple[Array, Array]:
+def _divmod(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
     return operate(operator.floordiv, a, b), operate(operator.mod, a, b)
 
 
@@ -386,7 +390,7 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
     def forward(*operands: Any) -> Any:
         return NotImplemented if _defers(operands[-1]) else operate(function, *operands)
 
-    def in_place(self: Tensor, other: Any) -> Any:
+    def in_place(self: Tensor, other: object) -> Any:
         is_deferred = self.is_scalar and _defers(other)
         return NotImplemented if is_deferred else operate_in_place(function, self, other)
 
@@ -396,7 +400,7 @@ def _install_operator(name: str, function: Callable[..., Any]) -> None:
         setattr(Tensor, f"__i{name}__", in_place)
 
 
-def _defers(other: Any) -> bool:
+def _defers(other: object) -> bool:
     """Whether `other` is a stand-in with operators of its own, which take precedence."""
     return (
         isinstance(other, Holder)

@@ -30,7 +30,7 @@ _Operator = Callable[..., Any]
 _EXACT_PAIRS = (int, float), (float, int), (int, complex), (complex, int)
 
 
-def _operate(function: _Operator, *items: Any) -> Any:
+def _operate(function: _Operator, *items: object) -> Any:
     if not all(map(_can_mix, items)):
         return function(*with_one_type(items))
     choices = itertools.product(*(sorted(types_of(x), key=TYPES.index) for x in items))
@@ -60,19 +60,19 @@ def _operate(function: _Operator, *items: Any) -> Any:
         return result
 
 
-def _can_mix(item: Any) -> bool:
+def _can_mix(item: object) -> bool:
     if isinstance(item, Tensor):
         return item.plain_type in TYPES and type(item) is not HugeInteger
     return type(item) is Mixed or (type(item) in TYPES and _can_mix(as_tensor(item)))
 
 
-def _plain(item: Any, is_number: bool) -> Any:
+def _plain(item: object, is_number: bool) -> object:
     if type(item) is not Mixed:
         return item
     return as_number(item.value) if is_number else item.value
 
 
-def _as_type(item: Any, kind: type) -> Any:
+def _as_type(item: object, kind: type) -> object:
     """Converts an operand of mixed type for an operator whose result is always a `kind`."""
     if type(item) is not Mixed:
         return item
@@ -82,7 +82,7 @@ def _as_type(item: Any, kind: type) -> Any:
     return Tensor.of(converted(as_number(item.value), kind), is_number=is_number)
 
 
-def _tag(items: Sequence[Any], outcomes: dict[tuple[type, ...], type]) -> Array:
+def _tag(items: Sequence[object], outcomes: dict[tuple[type, ...], type]) -> Array:
     tag: Array = None
     for kinds, outcome in outcomes.items():
         pairs = zip(items, kinds, strict=True)
@@ -92,7 +92,7 @@ def _tag(items: Sequence[Any], outcomes: dict[tuple[type, ...], type]) -> Array:
     return tag
 
 
-def _on_integers(function: _Operator, items: Sequence[Any], result: Mixed) -> Array:
+def _on_integers(function: _Operator, items: Sequence[object], result: Mixed) -> Array:
     """Computes with Python's integers, and wraps around where the result is a NumPy integer."""
     numbers = [as_number(_widened(x, np.int64)) for x in items]
     if function is operator.pow:
@@ -107,7 +107,7 @@ def _on_integers(function: _Operator, items: Sequence[Any], result: Mixed) -> Ar
     return value
 
 
-def _on_floats(function: _Operator, items: Sequence[Any], result: Mixed) -> Array:
+def _on_floats(function: _Operator, items: Sequence[object], result: Mixed) -> Array:
     """Computes in double precision, and rounds where the result is a narrower float."""
     dtypes = (as_tensor(_plain(x, is_number=False)).dtype for x in items)
     wide = np.result_type(np.float64, *dtypes)
@@ -134,7 +134,7 @@ def _largest(kind: type) -> int:
     return 1 if np.dtype(kind).kind == "b" else int(np.iinfo(kind).max)
 
 
-def _widened(item: Any, dtype: Any) -> Array:
+def _widened(item: object, dtype: np.dtype | type) -> Array:
     return Tensor.of(converted(as_tensor(_plain(item, is_number=False)), dtype))
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .. import ops
@@ -12,13 +10,14 @@ from ..builders import softmax as softmaxes
 from ..builders.terms import Term
 from ..tracing.operands import as_tensor
 from ..tracing.recorder import graph, refusal
+from .arguments import ArrayLike, AxesLike
 from .dispatch import OWN_OPS, Array, new_result, own_op
 from .ufunc_methods import reduced_axes
 from .ufuncs import apply, as_floats, call_ufunc
 
 
 @own_op
-def erf(x: Any) -> Array:
+def erf(x: ArrayLike) -> Array:
     """Computes the error function of each element.
 
     Parameters
@@ -40,7 +39,7 @@ def erf(x: Any) -> Array:
 
 
 @own_op
-def sigmoid(x: Any) -> Array:
+def sigmoid(x: ArrayLike) -> Array:
     """Computes the logistic function, `1 / (1 + exp(-x))`, of each element.
 
     `tl.ops.sigmoid` and `tl.ops.expit` are the same function.
@@ -67,7 +66,7 @@ OWN_OPS["expit"] = sigmoid
 
 
 @own_op
-def relu(x: Any) -> Array:
+def relu(x: ArrayLike) -> Array:
     """Computes the rectified linear unit, `maximum(x, 0)`, of each element.
 
     Parameters
@@ -89,7 +88,7 @@ def relu(x: Any) -> Array:
 
 
 @own_op
-def gelu(x: Any, approximate: str = "none") -> Array:
+def gelu(x: ArrayLike, approximate: str = "none") -> Array:
     """Computes the Gaussian error linear unit, `x * (1 + erf(x / sqrt(2))) / 2`, of each element.
 
     Parameters
@@ -118,7 +117,7 @@ def gelu(x: Any, approximate: str = "none") -> Array:
 
 
 @own_op
-def softmax(x: Any, axis: Any = -1) -> Array:
+def softmax(x: ArrayLike, axis: AxesLike = -1) -> Array:
     """Computes `exp(x) / sum(exp(x))` along an axis, without overflow.
 
     Parameters
@@ -143,7 +142,7 @@ def softmax(x: Any, axis: Any = -1) -> Array:
 
 
 @own_op
-def log_softmax(x: Any, axis: Any = -1) -> Array:
+def log_softmax(x: ArrayLike, axis: AxesLike = -1) -> Array:
     """Computes the logarithm of `softmax` along an axis, without overflow or underflow.
 
     As in ONNX's LogSoftmax, a row gives only NaN if it has a NaN or +inf, or is all -inf.
@@ -173,7 +172,12 @@ def log_softmax(x: Any, axis: Any = -1) -> Array:
 
 @own_op
 def layer_norm(
-    x: Any, weight: Any = None, bias: Any = None, *, axis: Any = -1, epsilon: float = 1e-5
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: AxesLike = -1,
+    epsilon: float = 1e-5,
 ) -> Array:
     """Computes `(x - mean) / sqrt(variance + epsilon) * weight + bias` along an axis.
 

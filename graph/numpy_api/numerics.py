@@ -16,6 +16,7 @@ from ..tracing.promotion import HugeInteger, complex_of, converted
 from ..tracing.recorder import graph, recorder, require_native, users_line
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, AxesLike, IntLike
 from .dispatch import Array, as_array, new_array, new_result, traced
 from .joining import pad
 from .ufuncs import apply, as_floats, promoted, select
@@ -23,7 +24,7 @@ from .views import along, at_least, moveaxis, sliced, sliding_window_view
 
 
 @traced(np.where, order=Order.LIKE)
-def where(condition: Any, *choices: Any) -> Any:
+def where(condition: ArrayLike, *choices: ArrayLike) -> Any:
     if not choices:
         return np.nonzero(as_array(condition))
     graph().require(int(len(choices) == 2), "expected both choices or neither")
@@ -34,7 +35,9 @@ def where(condition: Any, *choices: Any) -> Any:
 
 
 @traced(np.select)
-def select_first(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+def select_first(
+    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+) -> Array:
     graph().require(int(0 < len(condlist) == len(choicelist)), "expected a choice per condition")
     result, *choices = map(new_array, promoted(default, *choicelist))
     for condition, choice in zip(list(condlist)[::-1], choices[::-1], strict=True):
@@ -45,7 +48,12 @@ def select_first(condlist: Sequence[Any], choicelist: Sequence[Any], default: An
 
 @traced(np.clip, order=Order.LIKE)
 def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    a: ArrayLike,
+    a_min: Array = None,
+    a_max: Array = None,
+    *,
+    min: Array = None,
+    max: Array = None,
 ) -> Array:
     result = new_result(as_tensor(a).value)
     dtype = result.dtype
@@ -77,7 +85,7 @@ def _within(bound: Array, dtype: np.dtype, is_lower: bool) -> Array:
 
 
 @traced(np.round, np.around, order=Order.LIKE)
-def round(a: Any, decimals: Any = 0) -> Array:
+def round(a: ArrayLike, decimals: IntLike = 0) -> Array:
     """`numpy.round`: halves go to the even neighbour."""
     x, decimals = as_array(a), as_axis(decimals)
     if x.dtype.kind == "c":
@@ -94,32 +102,36 @@ def round(a: Any, decimals: Any = 0) -> Array:
 
 
 @traced(np.angle, order=Order.LIKE)
-def angle(z: Any, deg: bool = False) -> Array:
+def angle(z: ArrayLike, deg: bool = False) -> Array:
     x = as_array(z)
     radians = np.arctan2(x.imag, x.real) if x.dtype.kind == "c" else np.arctan2(0, x)
     return radians * (180 / np.pi) if deg else radians
 
 
 @traced(np.sinc, order=Order.LIKE)
-def sinc(x: Any) -> Array:
+def sinc(x: ArrayLike) -> Array:
     y = as_array(x) * np.pi
     quotient = as_array(np.where(y == 0, 1, np.sin(y) / y)).value
     return new_result(*recorder().differentiated_as([as_array(x).value], [quotient], "sinc"))
 
 
 @traced(np.isposinf, order=Order.LIKE)
-def isposinf(x: Any) -> Array:
+def isposinf(x: ArrayLike) -> Array:
     return np.isinf(as_array(x)) & ~np.signbit(as_array(x))
 
 
 @traced(np.isneginf, order=Order.LIKE)
-def isneginf(x: Any) -> Array:
+def isneginf(x: ArrayLike) -> Array:
     return np.isinf(as_array(x)) & np.signbit(as_array(x))
 
 
 @traced(np.nan_to_num, order=Order.LIKE)
 def nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: ArrayLike,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
 ) -> Array:
     array = as_array(x)
     require_native(array.dtype.kind != "c" and copy, "for complex numbers, or in place")
@@ -134,7 +146,13 @@ def nan_to_num(
 
 
 @traced(np.isclose, order=Order.LIKE)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+def isclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Array:
     given: list[Array] = [as_tensor(a), as_tensor(b)]
     x, y = given[0], given[1] * 1.0
     is_near = (np.abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | np.equal(x, y)
@@ -142,12 +160,12 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 @traced(np.allclose)
-def allclose(a: Any, b: Any, *args: Any, **options: Any) -> Array:
+def allclose(a: ArrayLike, b: ArrayLike, *args: Any, **options: Any) -> Array:
     return isclose(a, b, *args, **options).all().item()
 
 
 @traced(np.array_equal)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
     x, y = as_array(a1), as_array(a2)
     if x.ndim != y.ndim:
         return False
@@ -159,7 +177,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
 
 
 @traced(np.diff)
-def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Array:
+def diff(
+    a: ArrayLike,
+    n: IntLike = 1,
+    axis: AxesLike = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> Array:
     (x, axis), count = along(a, axis), as_axis(n)
     require_native(count or isinstance(a, Tensor), "of order 0, which gives its very argument")
     graph().require(int(count >= 0), "expected an order of at least 0")
@@ -174,7 +198,9 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
 
 
 @traced(np.gradient, order=Order.LIKE)
-def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: AxesLike = None, edge_order: IntLike = 1
+) -> Any:
     y, order = new_result(as_floats(f)), as_axis(edge_order)
     axes = graph().axes(as_axes(range(y.ndim) if axis is None else axis) or (), y.ndim)
     spacings = varargs if len(varargs) == len(axes) else list(varargs or [1.0]) * len(axes)
@@ -209,7 +235,9 @@ def _slope(y: Array, spacing: Array, order: int) -> Array:
 
 
 @traced(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: AxesLike = -1
+) -> Array:
     heights, axis = along(y, axis)
     if x is not None:
         points = as_array(x)
@@ -222,7 +250,13 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
 
 
 @traced(np.interp, order=Order.C)
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: Array = None,
+    right: Array = None,
+) -> Array:
     at, points, heights = (as_array(a).astype(np.float64) for a in (x, xp, fp))
     require_native(as_array(fp).dtype.kind != "c", "for complex numbers")
     size = points.value.size
@@ -242,7 +276,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
 
 
 @traced(np.polyval)
-def polyval(p: Any, x: Any) -> Array:
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     at = as_array(x)
     result = np.zeros_like(at)
     for coefficient in as_array(p):
@@ -251,12 +285,12 @@ def polyval(p: Any, x: Any) -> Array:
 
 
 @traced(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     return _sliding_sums(at_least(a, 1), at_least(v, 1)[::-1], mode, 1)
 
 
 @traced(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     return _sliding_sums(as_array(a), as_array(v).conj(), mode, 0)
 
 

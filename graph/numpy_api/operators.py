@@ -54,7 +54,7 @@ DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 
-def operate(function: Callable[..., Any], *items: Any) -> Array:
+def operate(function: Callable[..., Any], *items: Array) -> Array:
     ufunc = _UFUNCS[function]
     # A list is no array to Python's numbers, nor to an integer that repeats it.
     scalars = (x for x in items if isinstance(x, Tensor) and x.is_scalar)
@@ -79,7 +79,7 @@ def operate(function: Callable[..., Any], *items: Any) -> Array:
     return call_numpy(ufunc, *tensors)
 
 
-def operate_in_place(function: Callable[..., Any], target: Tensor, other: Any) -> Array:
+def operate_in_place(function: Callable[..., Any], target: Tensor, other: object) -> Array:
     if target.is_scalar:
         return operate(function, target, other)
     return call_numpy(_UFUNCS[function], target, other, out=target)

@@ -18,6 +18,7 @@ from ..tracing.operands import as_axes, as_axis, as_tensor
 from ..tracing.promotion import cast, complex_of, from_parts, parts_of
 from ..tracing.recorder import graph, require_native
 from ..tracing.storage import Order
+from .arguments import ArrayLike, AxesLike, DTypeLike, IntLike
 from .dispatch import Array, as_array, new_result, traced
 from .ufuncs import apply, promoted
 from .views import at_least, diagonal_of, expand_dims, flattened, moveaxis, transpose
@@ -52,7 +53,7 @@ def _product(a: Value, b: Value) -> Value:
 
 
 @traced(np.matmul, np.linalg.matmul)
-def matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Array:
+def matmul(x1: ArrayLike, x2: ArrayLike, *, dtype: DTypeLike = None) -> Array:
     a, b = (
         promoted(x1, x2) if dtype is None else (cast(as_tensor(x).value, dtype) for x in (x1, x2))
     )
@@ -60,7 +61,7 @@ def matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Array:
 
 
 @traced(np.tensordot, np.linalg.tensordot, order=Order.C)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: AxesLike = 2) -> Array:
     x, y = as_array(a), as_array(b)
     if isinstance(axes, Sequence):
         left, right = (
@@ -81,7 +82,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
 
 
 @traced(np.dot)
-def dot(a: Any, b: Any) -> Array:
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
     x, y = as_array(a), as_array(b)
     if not x.ndim or not y.ndim:
         return x * y
@@ -89,39 +90,39 @@ def dot(a: Any, b: Any) -> Array:
 
 
 @traced(np.inner)
-def inner(a: Any, b: Any, /) -> Array:
+def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
     x, y = as_array(a), as_array(b)
     return tensordot(x, y, (-1, -1))[()] if x.ndim and y.ndim else x * y
 
 
 @traced(np.vdot)
-def vdot(a: Any, b: Any, /) -> Array:
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     return matmul(flattened(a).conj(), flattened(b))
 
 
 @traced(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: IntLike = -1) -> Array:
     a, b = moveaxis(x1, axis, -1).conj(), moveaxis(x2, axis, -1)
     return matmul(a[..., None, :], b[..., None])[..., 0, 0][()]
 
 
 @traced(np.matvec)
-def matvec(x1: Any, x2: Any, /) -> Array:
+def matvec(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return matmul(x1, expand_dims(x2, -1))[..., 0]
 
 
 @traced(np.vecmat)
-def vecmat(x1: Any, x2: Any, /) -> Array:
+def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return matmul(expand_dims(x1, -2).conj(), x2)[..., 0, :]
 
 
 @traced(np.outer, np.linalg.outer, order=Order.C)
-def outer(a: Any, b: Any) -> Array:
+def outer(a: ArrayLike, b: ArrayLike) -> Array:
     return flattened(a)[:, None] * flattened(b)
 
 
 @traced(np.kron)
-def kron(a: Any, b: Any) -> Array:
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
     rank = max(as_array(a).ndim, as_array(b).ndim)
     x, y = at_least(a, rank), at_least(b, rank)
     blocks = expand_dims(x, range(1, 2 * rank, 2)) * expand_dims(y, range(0, 2 * rank, 2))
@@ -130,7 +131,12 @@ def kron(a: Any, b: Any) -> Array:
 
 @traced(np.cross)
 def cross(
-    a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
+    a: ArrayLike,
+    b: ArrayLike,
+    axisa: IntLike = -1,
+    axisb: IntLike = -1,
+    axisc: IntLike = -1,
+    axis: IntLike | None = None,
 ) -> Array:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     x, y = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
@@ -144,12 +150,12 @@ def cross(
 
 
 @traced(np.linalg.cross)
-def last_cross(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
+def last_cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: IntLike = -1) -> Array:
     return cross(x1, x2, axis=axis)
 
 
 @traced(np.einsum, order=Order.UNKNOWN)
-def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
+def einsum(*operands: Any, optimize: bool = False, dtype: DTypeLike = None) -> Array:
     equation, arrays = _as_equation(operands)
     dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else np.dtype(dtype)
     if (

@@ -12,61 +12,67 @@ from ..tracing.operands import as_axis
 from ..tracing.promotion import converted
 from ..tracing.recorder import graph, require_native
 from ..tracing.tensor import size_number
+from .arguments import ArrayLike, AxesLike, DTypeLike, IntLike
 from .dispatch import Array, as_array, new_result, traced
 from .ufunc_methods import accumulate, reduce, reduced_axes
 from .ufuncs import as_floats
 from .views import along, diagonal, flattened
 
 
-def count_along(x: Array, axis: Any, where: Any = True, keepdims: bool = False) -> Array:
+def count_along(x: Array, axis: AxesLike, where: ArrayLike = True, keepdims: bool = False) -> Array:
     if where is not True:
         return sum(np.broadcast_to(as_array(where), x.value.shape), axis, keepdims=keepdims)
     return size_number(sym.product(x.value.shape[a] for a in reduced_axes(x, axis)))
 
 
 @traced(np.sum)
-def sum(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Array:
+def sum(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None, **options: Any) -> Array:
     return reduce(np.add, a, axis, dtype, **options)
 
 
 @traced(np.prod)
-def prod(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Array:
+def prod(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None, **options: Any) -> Array:
     return reduce(np.multiply, a, axis, dtype, **options)
 
 
 @traced(np.max, np.amax)
-def max(a: Any, axis: Any = None, **options: Any) -> Array:
+def max(a: ArrayLike, axis: AxesLike = None, **options: Any) -> Array:
     return reduce(np.maximum, a, axis, **options)
 
 
 @traced(np.min, np.amin)
-def min(a: Any, axis: Any = None, **options: Any) -> Array:
+def min(a: ArrayLike, axis: AxesLike = None, **options: Any) -> Array:
     return reduce(np.minimum, a, axis, **options)
 
 
 @traced(np.ptp)
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def ptp(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
 @traced(np.all)
-def all(a: Any, axis: Any = None, **options: Any) -> Array:
+def all(a: ArrayLike, axis: AxesLike = None, **options: Any) -> Array:
     return reduce(np.logical_and, a, axis, bool, **options)
 
 
 @traced(np.any)
-def any(a: Any, axis: Any = None, **options: Any) -> Array:
+def any(a: ArrayLike, axis: AxesLike = None, **options: Any) -> Array:
     return reduce(np.logical_or, a, axis, bool, **options)
 
 
 @traced(np.count_nonzero)
-def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def count_nonzero(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return sum(as_array(a).astype(bool), axis, keepdims=keepdims)
 
 
 @traced(np.mean)
 def mean(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+    a: ArrayLike,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Array:
     x = new_result(as_floats(a))
     dtype = x.dtype if dtype is None else np.dtype(dtype)
@@ -80,14 +86,14 @@ def mean(
 
 @traced(np.var)
 def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: ArrayLike,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
     *,
-    ddof: Any = 0,
+    ddof: ArrayLike = 0,
     keepdims: bool = False,
-    where: Any = True,
-    correction: Any = None,
+    where: ArrayLike = True,
+    correction: ArrayLike | None = None,
 ) -> Array:
     x, ddof = as_array(a), ddof if correction is None else correction
     require_native(dtype is None or x.dtype.kind != "c", "for complex numbers with dtype=")
@@ -101,11 +107,11 @@ def var(
 
 
 @traced(np.std)
-def std(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Array:
+def std(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None, **options: Any) -> Array:
     return np.sqrt(var(a, axis, dtype, **options))
 
 
-def _find(function: str, a: Any, axis: Any, keepdims: bool) -> Array:
+def _find(function: str, a: ArrayLike, axis: AxesLike, keepdims: bool) -> Array:
     x = as_array(a)
     require_native(x.dtype.kind not in "cmM", f"for {x.dtype}")
     if axis is not None and x.ndim:
@@ -115,26 +121,28 @@ def _find(function: str, a: Any, axis: Any, keepdims: bool) -> Array:
 
 
 @traced(np.argmax)
-def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def argmax(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _find("maximum", a, axis, keepdims)
 
 
 @traced(np.argmin)
-def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def argmin(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _find("minimum", a, axis, keepdims)
 
 
 @traced(np.cumsum)
-def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Array:
+def cumsum(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None) -> Array:
     return accumulate(np.add, *along(np.atleast_1d(as_array(a)), axis), dtype)
 
 
 @traced(np.cumprod)
-def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Array:
+def cumprod(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None) -> Array:
     return accumulate(np.multiply, *along(np.atleast_1d(as_array(a)), axis), dtype)
 
 
-def _cumulative(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any, include_initial: bool) -> Array:
+def _cumulative(
+    ufunc: np.ufunc, a: ArrayLike, axis: AxesLike, dtype: DTypeLike, include_initial: bool
+) -> Array:
     x = np.atleast_1d(as_array(a))
     graph().require(int(axis is not None or x.ndim == 1), "expected an axis")
     x, axis = along(x, axis)
@@ -145,23 +153,39 @@ def _cumulative(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any, include_initial:
 
 @traced(np.cumulative_sum)
 def cumulative_sum(
-    x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
+    include_initial: bool = False,
 ) -> Array:
     return _cumulative(np.add, x, axis, dtype, include_initial)
 
 
 @traced(np.cumulative_prod)
 def cumulative_prod(
-    x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
+    include_initial: bool = False,
 ) -> Array:
     return _cumulative(np.multiply, x, axis, dtype, include_initial)
 
 
 @traced(np.trace)
-def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Array:
+def trace(
+    a: ArrayLike,
+    offset: IntLike = 0,
+    axis1: IntLike = 0,
+    axis2: IntLike = 1,
+    dtype: DTypeLike = None,
+) -> Array:
     return sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @traced(np.linalg.trace)
-def last_trace(x: Any, /, *, offset: Any = 0, dtype: Any = None) -> Array:
+def last_trace(x: ArrayLike, /, *, offset: IntLike = 0, dtype: DTypeLike = None) -> Array:
     return trace(x, offset, -2, -1, dtype)

@@ -15,54 +15,59 @@ from ..tracing.operands import as_shape, as_size, as_tensor
 from ..tracing.promotion import cast, is_arithmetic, require_true
 from ..tracing.recorder import graph, refusal, require_native
 from ..tracing.storage import Order
+from .arguments import ArrayLike, AxesLike, IntLike, ShapeLike
 from .dispatch import Array, as_array, new_array, new_result, own_op, traced
 from .views import along, flattened
 
 
-def _ordered(a: Any, axis: Any) -> tuple[Array, int]:
+def _ordered(a: ArrayLike, axis: AxesLike) -> tuple[Array, int]:
     x, axis = along(a, axis)
     require_native(x.dtype.kind != "c" and is_arithmetic(x.dtype), f"for {x.dtype}")
     return x, axis
 
 
 @traced(np.nonzero)
-def nonzero(a: Any) -> tuple[Array, ...]:
+def nonzero(a: ArrayLike) -> tuple[Array, ...]:
     x = as_tensor(a).value
     graph().require(int(x.rank > 0), "expected an array with at least one axis")
     return tuple(map(new_array, selection.nonzero(graph(), cast(x, bool))))
 
 
 @traced(np.flatnonzero)
-def flatnonzero(a: Any) -> Array:
+def flatnonzero(a: ArrayLike) -> Array:
     return new_array(selection.flat_nonzero(graph(), cast(as_tensor(a).value, bool)))
 
 
 @traced(np.argwhere, order=Order.UNKNOWN)
-def argwhere(a: Any) -> Array:
+def argwhere(a: ArrayLike) -> Array:
     require_native(as_tensor(a).ndim, "for a scalar")
     return new_array(graph().add(ops.Concat(1), *(index[:, None].value for index in nonzero(a))))
 
 
 @traced(np.compress)
-def compress(condition: Any, a: Any, axis: Any = None) -> Array:
+def compress(condition: ArrayLike, a: ArrayLike, axis: AxesLike = None) -> Array:
     x, axis = along(a, axis)
     return new_array(selection.compress(graph(), x.value, as_tensor(condition).value, axis))
 
 
 @traced(np.extract)
-def extract(condition: Any, arr: Any) -> Array:
+def extract(condition: ArrayLike, arr: ArrayLike) -> Array:
     return compress(flattened(condition), arr)
 
 
 @traced(np.argsort)
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+def argsort(
+    a: ArrayLike, axis: AxesLike = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
     """`numpy.argsort`, which is always stable."""
     x, axis = _ordered(a, axis)
     return new_array(selection.argsort(graph(), x.value, axis, x.value.shape[axis]))
 
 
 @traced(np.sort, order=Order.LIKE)
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+def sort(
+    a: ArrayLike, axis: AxesLike = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
     x, axis = _ordered(a, axis)
     # The order of equal elements shows only in the signs of zeros.
     if x.dtype.kind == "f" and (stable or kind in ("stable", "mergesort")):
@@ -71,7 +76,9 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Arr
 
 
 @own_op
-def top_k(a: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Array, Array]:
+def top_k(
+    a: ArrayLike, k: IntLike, axis: AxesLike = -1, *, largest: bool = True
+) -> tuple[Array, Array]:
     """Finds the `k` largest or smallest elements along an axis, in order.
 
     NaN counts as the largest. Of equal elements, the earlier comes first.
@@ -106,7 +113,9 @@ def top_k(a: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Arra
 
 
 @traced(np.searchsorted, order=Order.C)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Array:
+def searchsorted(
+    a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike | None = None
+) -> Array:
     items, keys = as_array(a), as_array(v)
     dtype = np.result_type(items.dtype, keys.dtype)
     require_native(dtype.kind in "biuf" and side in ("left", "right"), f"for {dtype} with {side=}")
@@ -115,7 +124,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Arra
 
 
 @traced(np.digitize, order=Order.C)
-def digitize(x: Any, bins: Any, right: bool = False) -> Array:
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     edges, side = as_array(bins), "left" if right else "right"
     rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
     require_true((rises | falls).value, "the bins must rise or fall")
@@ -125,7 +134,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
 
 @traced(np.isin, order=Order.C)
 def isin(
-    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+    element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False
 ) -> Array:
     items, keys = sort(test_elements, None), as_array(element)
     places = searchsorted(items, keys)
@@ -136,11 +145,11 @@ def isin(
 
 @traced(np.unique)
 def unique(
-    ar: Any,
+    ar: ArrayLike,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    axis: Any = None,
+    axis: AxesLike = None,
     *,
     equal_nan: bool = True,
 ) -> Any:
@@ -165,28 +174,28 @@ def unique(
 
 
 @traced(np.unique_values)
-def unique_values(x: Any) -> Array:
+def unique_values(x: ArrayLike) -> Array:
     """`numpy.unique_values`, in ascending order. NumPy leaves the order open."""
     return unique(x, equal_nan=False)
 
 
 @traced(np.unique_counts)
-def unique_counts(x: Any) -> Any:
+def unique_counts(x: ArrayLike) -> tuple[Array, ...]:
     return results.UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
 
 
 @traced(np.unique_inverse)
-def unique_inverse(x: Any) -> Any:
+def unique_inverse(x: ArrayLike) -> tuple[Array, ...]:
     return results.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
 @traced(np.unique_all)
-def unique_all(x: Any) -> Any:
+def unique_all(x: ArrayLike) -> tuple[Array, ...]:
     return results.UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
 
 
 @traced(np.unravel_index)
-def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
+def unravel_index(indices: ArrayLike, shape: ShapeLike) -> tuple[Array, ...]:
     flat, sizes = as_array(indices).astype(np.int64, casting="same_kind"), as_shape(shape)
     inside = ((flat >= 0) & (flat < sym.product(sizes))).all()
     require_true(inside.value, "an index is out of range for the shape")
@@ -196,7 +205,12 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
 
 @own_op
 def non_max_suppression(
-    boxes: Any, scores: Any, iou_threshold: Any, *, score_threshold: Any = None, limit: Any = None
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    iou_threshold: ArrayLike,
+    *,
+    score_threshold: ArrayLike | None = None,
+    limit: IntLike | None = None,
 ) -> Array:
     """Selects boxes by descending score, dropping each that overlaps a selected one too much.
 

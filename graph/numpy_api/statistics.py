@@ -13,6 +13,7 @@ from ..tracing.operands import as_size, as_tensor
 from ..tracing.promotion import require_true
 from ..tracing.recorder import graph, require_native
 from . import reductions
+from .arguments import ArrayLike, AxesLike, DTypeLike, IntLike
 from .creation import exemplar, linspace, zeros
 from .dispatch import Array, as_array, new_result, traced
 from .ufunc_methods import reduced_axes
@@ -30,13 +31,15 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _without_nan(a: Any, stand_in: float) -> Array:
+def _without_nan(a: ArrayLike, stand_in: float) -> Array:
     x = as_array(a)
     return np.where(np.isnan(x), stand_in, x) if x.dtype.kind in "fc" else x
 
 
-def _skipping_nan(function: Any, plain: Callable[..., Array], stand_in: float) -> None:
-    def skip(a: Any, *args: Any, **options: Any) -> Array:
+def _skipping_nan(
+    function: Callable[..., Array], plain: Callable[..., Array], stand_in: float
+) -> None:
+    def skip(a: ArrayLike, *args: Any, **options: Any) -> Array:
         return plain(_without_nan(a, stand_in), *args, **options)
 
     skip.__name__ = function.__name__
@@ -49,7 +52,9 @@ _skipping_nan(np.nancumsum, reductions.cumsum, 0)
 _skipping_nan(np.nancumprod, reductions.cumprod, 1)
 
 
-def _extreme(plain: Callable[..., Array], worst: float, a: Any, axis: Any, keepdims: bool) -> Array:
+def _extreme(
+    plain: Callable[..., Array], worst: float, a: ArrayLike, axis: AxesLike, keepdims: bool
+) -> Array:
     x = as_array(a)
     found = plain(_without_nan(x, worst), axis, keepdims=keepdims)
     if x.dtype.kind not in "fc":
@@ -58,17 +63,17 @@ def _extreme(plain: Callable[..., Array], worst: float, a: Any, axis: Any, keepd
 
 
 @traced(np.nanmax)
-def nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def nanmax(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _extreme(reductions.max, -np.inf, a, axis, keepdims)
 
 
 @traced(np.nanmin)
-def nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def nanmin(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _extreme(reductions.min, np.inf, a, axis, keepdims)
 
 
 def _position(
-    plain: Callable[..., Array], worst: float, a: Any, axis: Any, keepdims: bool
+    plain: Callable[..., Array], worst: float, a: ArrayLike, axis: AxesLike, keepdims: bool
 ) -> Array:
     has_numbers = ~np.isnan(as_array(a)).all(axis).any()
     require_true(has_numbers.value, "a slice is all NaN", _VALUE_ERROR)
@@ -76,18 +81,23 @@ def _position(
 
 
 @traced(np.nanargmax)
-def nanargmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def nanargmax(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _position(reductions.argmax, -np.inf, a, axis, keepdims)
 
 
 @traced(np.nanargmin)
-def nanargmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def nanargmin(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
     return _position(reductions.argmin, np.inf, a, axis, keepdims)
 
 
 @traced(np.nanmean)
 def nanmean(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+    a: ArrayLike,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Array:
     x = as_array(a)
     return reductions.mean(x, axis, dtype, keepdims=keepdims, where=~np.isnan(x) & where)
@@ -95,7 +105,12 @@ def nanmean(
 
 @traced(np.nanvar)
 def nanvar(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False
+    a: ArrayLike,
+    axis: AxesLike = None,
+    dtype: DTypeLike = None,
+    *,
+    ddof: ArrayLike = 0,
+    keepdims: bool = False,
 ) -> Array:
     x = as_array(a)
     counted = ~np.isnan(x)
@@ -106,12 +121,17 @@ def nanvar(
 
 
 @traced(np.nanstd)
-def nanstd(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Array:
+def nanstd(a: ArrayLike, axis: AxesLike = None, dtype: DTypeLike = None, **options: Any) -> Array:
     return np.sqrt(nanvar(a, axis, dtype, **options))
 
 
 def _quantiles(
-    function: Any, a: Any, q: Any, axis: Any, keepdims: bool, method: str = "linear"
+    function: Callable[..., Array],
+    a: ArrayLike,
+    q: ArrayLike,
+    axis: AxesLike,
+    keepdims: bool,
+    method: str = "linear",
 ) -> Array:
     """Computes `function`: NumPy's median, percentile or quantile, or its form that skips NaN."""
     x, name = as_array(a), function.__name__
@@ -154,12 +174,17 @@ def _quantiles(
     return new_result(found.T.reshape(*fractions.value.shape, *sizes, 1)[..., 0].value)
 
 
-def _define_quantiles(function: Any) -> None:
-    def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def _define_quantiles(function: Callable[..., Array]) -> None:
+    def median(a: ArrayLike, axis: AxesLike = None, *, keepdims: bool = False) -> Array:
         return _quantiles(function, a, 0.5, axis, keepdims)
 
     def quantile(
-        a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+        a: ArrayLike,
+        q: ArrayLike,
+        axis: AxesLike = None,
+        *,
+        method: str = "linear",
+        keepdims: bool = False,
     ) -> Array:
         return _quantiles(function, a, q, axis, keepdims, method)
 
@@ -175,7 +200,12 @@ for _function in np.median, np.percentile, np.quantile:
 
 @traced(np.average)
 def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+    a: ArrayLike,
+    axis: AxesLike = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
 ) -> Array:
     x = as_array(a)
     if weights is None:
@@ -198,13 +228,13 @@ def average(
 
 @traced(np.cov)
 def cov(
-    m: Any,
-    y: Any = None,
+    m: ArrayLike,
+    y: ArrayLike | None = None,
     rowvar: bool = True,
     bias: bool = False,
-    ddof: Any = None,
+    ddof: ArrayLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike = None,
 ) -> Array:
     given = [as_array(item) for item in (m, y) if item is not None]
     graph().require(int(all(x.ndim <= 2 for x in given)), "expected at most two axes")
@@ -217,7 +247,7 @@ def cov(
     return np.squeeze((centred @ centred.T.conj() * (1 / freedom)).astype(dtype), _units(rows))
 
 
-def _units(rows: Array) -> Any:
+def _units(rows: Array) -> tuple[int, ...]:
     """Returns the axes that `np.cov` squeezes.
 
     A data-dependent count of variables is taken not to be 1.
@@ -226,7 +256,9 @@ def _units(rows: Array) -> Any:
 
 
 @traced(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
+def corrcoef(
+    x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike = None
+) -> Array:
     c = cov(x, y, rowvar, dtype=dtype)
     require_native(c.dtype.kind == "f", "for complex numbers")
     if not c.ndim:
@@ -235,14 +267,14 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return np.clip(c / deviations[:, None] / deviations, -1, 1)
 
 
-def _tally(bins: Array, weights: Any, count: Any, dtype: Any) -> Array:
+def _tally(bins: Array, weights: ArrayLike | None, count: IntLike, dtype: DTypeLike) -> Array:
     totals = zeros(count, dtype)
     np.add.at(totals, bins, 1 if weights is None else as_array(weights).astype(dtype))
     return totals
 
 
 @traced(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
+def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: Array = 0) -> Array:
     bins = as_array(x)
     graph().require(
         int(bins.ndim == 1 and bins.dtype.kind in "biu"), "expected a vector of integers"
@@ -264,7 +296,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
 
 
 @traced(np.histogram_bin_edges)
-def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
+def histogram_bin_edges(
+    a: ArrayLike, bins: ArrayLike = 10, range: Any = None, weights: ArrayLike | None = None
+) -> Array:
     require_native(not isinstance(bins, str), f"with {bins=}")
     x = flattened(a)
     require_native(x.dtype.kind != "c", "for complex numbers")
@@ -306,7 +340,11 @@ def _even_bins(x: Array, edges: Array, count: Array) -> Array:
 
 @traced(np.histogram)
 def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: Any = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     x, edges = flattened(a), histogram_bin_edges(a, bins, range)
     count = sym.maximum(edges.value.size - 1, 0)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .. import ops
@@ -15,6 +13,7 @@ from ..tracing.operands import as_axes, as_axis, as_tensor, as_written
 from ..tracing.promotion import converted, from_parts, is_arithmetic, parts_of
 from ..tracing.recorder import graph, refusal, require_native
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, AxesLike, DTypeLike
 from .dispatch import Array, as_array, new_array, new_result, traced
 from .indexing import scatter
 from .ufuncs import ON_BOOLEANS, call_ufunc, resolve, select
@@ -31,7 +30,7 @@ _COMBINED: dict[np.ufunc, tuple[str | None, str]] = {
 }
 
 
-def reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...]:
+def reduced_axes(x: Tensor, axis: AxesLike) -> tuple[int, ...]:
     # NumPy lets a scalar be reduced along its first or last axis.
     axes = None if x.ndim == 0 and type(axis) is int and axis in (0, -1) else as_axes(axis)
     return tuple(range(x.ndim) if axes is None else sorted(graph().axes(axes, x.ndim)))
@@ -42,7 +41,7 @@ def _own_function(ufunc: np.ufunc, dtype: np.dtype) -> str | None:
     return _COMBINED[ufunc][dtype.kind == "b"] if is_real and ufunc in _COMBINED else None
 
 
-def _running_dtype(ufunc: np.ufunc, x: Tensor, dtype: Any) -> np.dtype:
+def _running_dtype(ufunc: np.ufunc, x: Tensor, dtype: DTypeLike) -> np.dtype:
     require_native(ufunc.nin == 2 and ufunc.nout == 1 and not ufunc.signature, "for this ufunc")
     require_native(is_arithmetic(x.dtype), f"for {x.dtype}")
     if x.dtype.kind == "V" and dtype is None:
@@ -56,13 +55,13 @@ def _running_dtype(ufunc: np.ufunc, x: Tensor, dtype: Any) -> np.dtype:
 @traced(np.ufunc.reduce)
 def reduce(
     ufunc: np.ufunc,
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
+    array: ArrayLike,
+    axis: AxesLike = 0,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
 ) -> Array:
     x = as_array(array)
     dtype, axes = _running_dtype(ufunc, x, dtype), reduced_axes(x, axis)
@@ -116,7 +115,9 @@ def _accumulate_by_loop(ufunc: np.ufunc, rows: Value, only_last: bool = False) -
 
 
 @traced(np.ufunc.accumulate)
-def accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Array:
+def accumulate(
+    ufunc: np.ufunc, array: ArrayLike, axis: AxesLike = 0, dtype: DTypeLike = None
+) -> Array:
     x = as_array(array)
     value = converted(x, _running_dtype(ufunc, x, dtype))
     axis = graph().axis(as_axis(axis), x.ndim)
@@ -128,14 +129,14 @@ def accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) ->
 
 
 @traced(np.ufunc.outer)
-def outer(ufunc: np.ufunc, A: Any, B: Any, /, *, dtype: Any = None) -> Array:  # noqa: N803
+def outer(ufunc: np.ufunc, A: ArrayLike, B: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:  # noqa: N803
     a, b = as_array(A).value, as_array(B)
     rows = new_result(build.reshape(graph(), a, (*a.shape, *[1] * b.ndim)))
     return call_ufunc(ufunc, rows, b, dtype=dtype)
 
 
 @traced(np.ufunc.at)
-def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
+def at(ufunc: np.ufunc, a: ArrayLike, indices: ArrayLike, b: ArrayLike | None = None, /) -> None:
     x, name = as_written(a), ufunc.__name__
     require_native(b is not None and ufunc is getattr(np, name, None), "for this ufunc")
     new, name = as_tensor(b), ON_BOOLEANS.get(name, name) if x.dtype == bool else name

@@ -35,6 +35,7 @@ from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
 from . import vectorized
+from .arguments import ArrayLike, Casting, DTypeLike
 from .dispatch import TRACED, Array, finished, new_result, write_out
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -60,13 +61,13 @@ def select(condition: Value, a: Value, b: Value) -> Value:
     return from_parts(apply("where", widened, parts_of(a), parts_of(b)))
 
 
-def promoted(*items: Any) -> list[Value]:
+def promoted(*items: object) -> list[Value]:
     tensors = list(map(as_tensor, items))
     dtype = result_dtype(tensors)
     return [converted(tensor, dtype) for tensor in tensors]
 
 
-def as_floats(item: Any) -> Value:
+def as_floats(item: object) -> Value:
     tensor = as_tensor(item)
     return converted(tensor, tensor.dtype if tensor.dtype.kind in "fcV" else np.float64)
 
@@ -164,7 +165,10 @@ def _fused(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Callable[..., Value] 
 
 
 def resolve(
-    ufunc: np.ufunc, tensors: Sequence[Tensor], dtype: Any = None, casting: Any = "same_kind"
+    ufunc: np.ufunc,
+    tensors: Sequence[Tensor],
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
 ) -> tuple[np.dtype, ...]:
     """Returns the dtypes of the operands and results in the loop that NumPy would choose."""
     weak = not all(tensor.is_number for tensor in tensors) and not ufunc.signature
@@ -193,9 +197,9 @@ def call_ufunc(
     /,
     *args: Any,
     out: Any = None,
-    where: Any = True,
-    dtype: Any = None,
-    casting: Any = "same_kind",
+    where: ArrayLike = True,
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
     subok: bool = True,
     **others: Any,
 ) -> Array:

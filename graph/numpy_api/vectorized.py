@@ -12,7 +12,7 @@ import graphlib
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from .. import ops
 from ..builders import build
 from ..ir import Graph, Value, constant
 from ..shapes import broadcast_shapes
+
+if TYPE_CHECKING:
+    from llvmlite.binding import ValueRef
 
 #: By the identity of its ufunc, each `DUFunc` that a trace has called.
 OWNERS = weakref.WeakValueDictionary[int, Any]()
@@ -103,19 +106,20 @@ def _require(condition: object) -> None:
         raise _NotElementwiseError
 
 
-def _dtype_of(item: Any) -> np.dtype:
+def _dtype_of(item: ValueRef) -> np.dtype:
     _require(str(item.type) in _DTYPES)
     return np.dtype(_DTYPES[str(item.type)])
 
 
 class _Reader:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._values = graph, dict[Any, Value]()
+        self._graph = graph
+        self._values: dict[ValueRef, Value] = {}
         self._apply: Callable[..., Value] = functools.partial(build.apply, graph)
         #: For each block, the condition under which each other block jumps to it.
-        self._entries: dict[Any, dict[Any, Value]] = {}
+        self._entries: dict[ValueRef, dict[ValueRef, Value]] = {}
 
-    def read(self, function: Any, operands: Sequence[Value]) -> Value:
+    def read(self, function: ValueRef, operands: Sequence[Value]) -> Value:
         """Adds the nodes for an LLVM function, and returns its result.
 
         In Numba's convention, it stores that through its first argument, and returns 0.
@@ -125,7 +129,7 @@ class _Reader:
             self._values[parameter] = build.cast(self._graph, operand, _dtype_of(parameter))
         blocks, order, result = (
             {b: b for b in function.blocks},
-            graphlib.TopologicalSorter[Any](),
+            graphlib.TopologicalSorter["ValueRef"](),
             None,
         )
         for block in blocks:
@@ -152,7 +156,7 @@ class _Reader:
     def _any(self, conditions: Sequence[Value]) -> Value:
         return functools.reduce(functools.partial(self._apply, "logical_or"), conditions)
 
-    def _jump(self, block: Any, is_reached: Value, given: Sequence[Any]) -> None:
+    def _jump(self, block: ValueRef, is_reached: Value, given: Sequence[ValueRef]) -> None:
         taken = {given[0]: is_reached}
         if len(given) > 1:
             holds = self._value(given[0])
@@ -162,7 +166,7 @@ class _Reader:
         for to, condition in taken.items():
             self._entries.setdefault(to, {})[block] = condition
 
-    def _value(self, item: Any) -> Value:
+    def _value(self, item: ValueRef) -> Value:
         if item in self._values:
             return self._values[item]
         _require(item.value_kind.name in ("constant_int", "constant_fp"))
@@ -171,7 +175,7 @@ class _Reader:
             np.array(number, np.uint64 if type(number) is int else float).astype(_dtype_of(item))
         )
 
-    def _compute(self, block: Any, step: Any, given: list[Any]) -> Value:
+    def _compute(self, block: ValueRef, step: ValueRef, given: list[ValueRef]) -> Value:
         graph, name, dtype = self._graph, step.opcode, _dtype_of(step)
         if name == "call":
             *given, callee = given

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,26 +17,27 @@ from ..tracing import memory_order
 from ..tracing.operands import as_axes, as_axis, as_shape, as_size, as_tensor
 from ..tracing.recorder import graph, refusal
 from ..tracing.tensor import Tensor
+from .arguments import ArrayLike, AxesLike, IntLike, ShapeLike
 from .dispatch import Array, as_array, new_array, traced
 from .ufuncs import part_of
 
 
-def axis_of(x: Tensor, axis: Any) -> int:
+def axis_of(x: Tensor, axis: AxesLike) -> int:
     return graph().axis(as_axis(axis), x.ndim)
 
 
-def flattened(a: Any) -> Array:
+def flattened(a: ArrayLike) -> Array:
     """Returns `a` as a vector, for reading only: a write to it does not reach `a`."""
     value = as_tensor(a).value
     return new_array(build.reshape(graph(), value, [value.size]))
 
 
-def along(a: Any, axis: Any) -> tuple[Array, int]:
+def along(a: ArrayLike, axis: AxesLike) -> tuple[Array, int]:
     """Returns `a` as an array and `axis` counted from the front. None flattens the array."""
     return (flattened(a), 0) if axis is None else (x := as_array(a), axis_of(x, axis))
 
 
-def sliced(x: Array, axis: int, *ends: Any) -> Array:
+def sliced(x: Array, axis: int, *ends: IntLike | None) -> Array:
     return x[(*[slice(None)] * axis, slice(*ends))]
 
 
@@ -43,7 +45,7 @@ def read_only(x: Tensor) -> Array:
     return x.derive(ops.Expand(x.value.shape))
 
 
-def _in_order(x: Array, order: Any, allowed: str) -> Array:
+def _in_order(x: Array, order: str, allowed: str) -> Array:
     """Returns `x` transposed so that reading it in C order reads the original in `order`."""
     if (order := (order or "C").upper()) not in allowed:
         raise refusal(f"expected an order of {', '.join(allowed)}, got {order!r}")
@@ -62,7 +64,7 @@ def _in_order(x: Array, order: Any, allowed: str) -> Array:
 
 
 @traced(np.reshape)
-def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Array:
+def reshape(a: ArrayLike, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     x = as_array(a)
     sizes, ordered = build.infer_size(graph(), x.value, as_shape(shape)), _in_order(x, order, "CFA")
     is_reversed = ordered is not x or str(order).upper() == "F"
@@ -72,32 +74,32 @@ def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -
 
 
 @traced(np.ravel)
-def ravel(a: Any, order: Any = "C") -> Array:
+def ravel(a: ArrayLike, order: str = "C") -> Array:
     x = _in_order(as_array(a), order, "CFAK")
     return x.reshaped((x.value.size,), needs_contiguous=True)
 
 
 @traced(np.transpose)
-def transpose(a: Any, axes: Any = None) -> Array:
+def transpose(a: ArrayLike, axes: AxesLike = None) -> Array:
     x, order = as_array(a), as_axes(axes)
     default = range(x.ndim)[::-1]
     return x.derive(ops.Transpose(graph().axes(default if order is None else order, x.ndim)))
 
 
 @traced(np.swapaxes)
-def swapaxes(a: Any, axis1: Any, axis2: Any) -> Array:
+def swapaxes(a: ArrayLike, axis1: IntLike, axis2: IntLike) -> Array:
     x = as_array(a)
     first, second = axis_of(x, axis1), axis_of(x, axis2)
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
 @traced(np.matrix_transpose, np.linalg.matrix_transpose)
-def matrix_transpose(x: Any, /) -> Array:
+def matrix_transpose(x: ArrayLike, /) -> Array:
     return swapaxes(x, -1, -2)
 
 
 @traced(np.moveaxis)
-def moveaxis(a: Any, source: Any, destination: Any) -> Array:
+def moveaxis(a: ArrayLike, source: AxesLike, destination: AxesLike) -> Array:
     x = as_array(a)
     sources, positions = (
         graph().axes(as_axes(axes) or (), x.ndim) for axes in (source, destination)
@@ -109,19 +111,19 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Array:
 
 
 @traced(np.expand_dims)
-def expand_dims(a: Any, axis: Any) -> Array:
+def expand_dims(a: ArrayLike, axis: AxesLike) -> Array:
     x = as_array(a)
     x = new_array(x.value) if x.is_scalar else x
     return x.derive(ops.Reshape(build.with_axes(graph(), x.value.shape, as_axes(axis) or ())))
 
 
 @traced(np.squeeze)
-def squeeze(a: Any, axis: Any = None) -> Array:
+def squeeze(a: ArrayLike, axis: AxesLike = None) -> Array:
     x = as_array(a)
     return x.derive(ops.Reshape(build.without_axes(graph(), x.value.shape, as_axes(axis))))
 
 
-def at_least(a: Any, rank: int) -> Array:
+def at_least(a: ArrayLike, rank: int) -> Array:
     x = as_array(a)
     return x if x.ndim >= rank else x.derive(ops.Reshape(with_rank(x.value.shape, rank)))
 
@@ -131,23 +133,23 @@ def _one_or_all(arrays: list[Array]) -> Array:
 
 
 @traced(np.atleast_1d)
-def atleast_1d(*arys: Any) -> Array:
+def atleast_1d(*arys: ArrayLike) -> Array:
     return _one_or_all([at_least(a, 1) for a in arys])
 
 
 @traced(np.atleast_2d)
-def atleast_2d(*arys: Any) -> Array:
+def atleast_2d(*arys: ArrayLike) -> Array:
     return _one_or_all([at_least(a, 2) for a in arys])
 
 
 @traced(np.atleast_3d)
-def atleast_3d(*arys: Any) -> Array:
+def atleast_3d(*arys: ArrayLike) -> Array:
     matrices = (at_least(a, 2) for a in arys)
     return _one_or_all([x if x.ndim > 2 else expand_dims(x, 2) for x in matrices])
 
 
 @traced(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
+def broadcast_to(array: ArrayLike, shape: ShapeLike, subok: bool = False) -> Array:
     x = as_array(array)
     return (new_array(x.value) if x.is_scalar else x).derive(ops.Expand(as_shape(shape)))
 
@@ -160,31 +162,31 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
 
 
 @traced(np.flip)
-def flip(m: Any, axis: Any = None) -> Array:
+def flip(m: ArrayLike, axis: AxesLike = None) -> Array:
     x, axes = as_array(m), as_axes(axis)
     flipped = range(x.ndim) if axes is None else graph().axes(axes, x.ndim)
     return x[tuple(slice(None, None, -1 if a in flipped else 1) for a in range(x.ndim))]
 
 
 @traced(np.flipud)
-def flipud(m: Any) -> Array:
+def flipud(m: ArrayLike) -> Array:
     return flip(m, 0)
 
 
 @traced(np.fliplr)
-def fliplr(m: Any) -> Array:
+def fliplr(m: ArrayLike) -> Array:
     return flip(m, 1)
 
 
 @traced(np.rot90)
-def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
+def rot90(m: ArrayLike, k: IntLike = 1, axes: Sequence[IntLike] = (0, 1)) -> Array:
     x = as_array(m)[...]
     for _ in range(as_axis(k) % 4):
         x = swapaxes(flip(x, axes[1]), *axes)
     return x
 
 
-def diagonal_of(x: Array, offset: Any = 0) -> Array:
+def diagonal_of(x: Array, offset: IntLike = 0) -> Array:
     """Returns a writable view of the diagonals in the last two axes."""
     graph().require(int(x.ndim > 1), "expected at least two axes")
     (*batch, rows, columns), k = x.value.shape, as_size(offset, "an offset")
@@ -196,17 +198,17 @@ def diagonal_of(x: Array, offset: Any = 0) -> Array:
 
 
 @traced(np.diagonal)
-def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
+def diagonal(a: ArrayLike, offset: IntLike = 0, axis1: IntLike = 0, axis2: IntLike = 1) -> Array:
     return read_only(diagonal_of(moveaxis(a, (axis1, axis2), (-2, -1)), offset))
 
 
 @traced(np.linalg.diagonal)
-def last_diagonal(x: Any, /, *, offset: Any = 0) -> Array:
+def last_diagonal(x: ArrayLike, /, *, offset: IntLike = 0) -> Array:
     return diagonal(x, offset, -2, -1)
 
 
 @traced(np.array_split)
-def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
+def array_split(ary: ArrayLike, indices_or_sections: ShapeLike, axis: AxesLike = 0) -> list[Array]:
     x, axis = along(ary, axis)
     size = x.value.shape[axis]
     if isinstance(indices_or_sections, list | tuple) or as_tensor(indices_or_sections).ndim:
@@ -222,7 +224,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array
 
 
 @traced(np.split)
-def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
+def split(ary: ArrayLike, indices_or_sections: ShapeLike, axis: AxesLike = 0) -> list[Array]:
     x, axis = along(ary, axis)
     if isinstance(indices_or_sections, list | tuple) or as_tensor(indices_or_sections).ndim:
         return array_split(x, indices_or_sections, axis)
@@ -234,28 +236,28 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
 
 
 @traced(np.hsplit)
-def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def hsplit(ary: ArrayLike, indices_or_sections: ShapeLike) -> list[Array]:
     return split(ary, indices_or_sections, int(as_array(ary).ndim > 1))
 
 
 @traced(np.vsplit)
-def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def vsplit(ary: ArrayLike, indices_or_sections: ShapeLike) -> list[Array]:
     graph().require(int(as_array(ary).ndim > 1), "expected at least two axes")
     return split(ary, indices_or_sections, 0)
 
 
 @traced(np.dsplit)
-def dsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
+def dsplit(ary: ArrayLike, indices_or_sections: ShapeLike) -> list[Array]:
     return split(ary, indices_or_sections, 2)
 
 
 @traced(np.unstack)
-def unstack(x: Any, /, *, axis: Any = 0) -> tuple[Array, ...]:
+def unstack(x: ArrayLike, /, *, axis: AxesLike = 0) -> tuple[Array, ...]:
     return tuple(moveaxis(x, axis, 0))
 
 
 @traced(np.real)
-def real(val: Any) -> Array:
+def real(val: ArrayLike) -> Array:
     x = as_tensor(val)
     if x.plain_type is bool:
         return +x  # type: ignore[operator]
@@ -263,7 +265,7 @@ def real(val: Any) -> Array:
 
 
 @traced(np.imag)
-def imag(val: Any) -> Array:
+def imag(val: ArrayLike) -> Array:
     x = as_tensor(val)
     if x.dtype.kind == "c":
         return part_of(x, 1)
@@ -273,7 +275,7 @@ def imag(val: Any) -> Array:
 
 
 @traced(np.lib.stride_tricks.sliding_window_view)
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
+def sliding_window_view(x: ArrayLike, window_shape: ShapeLike, axis: AxesLike = None) -> Array:
     result, sizes = as_array(x), as_shape(window_shape)
     axes = range(result.ndim) if axis is None else [axis_of(result, a) for a in as_axes(axis) or ()]
     graph().require(int(len(axes) == len(sizes)), "expected a window size for each axis")

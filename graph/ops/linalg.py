@@ -80,7 +80,7 @@ class SparseProduct(Op):
     layout: str
     rows: Int
 
-    # It checks its indices, and so is never run early.
+    # The kernel checks the indices, so the op is never run early.
     deterministic = False
 
     @property

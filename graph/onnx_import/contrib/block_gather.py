@@ -42,7 +42,7 @@ def _gather_blocks(call: OperatorCall) -> Term:
     def by_element(table: Term, each: int) -> Term:
         """Returns the entry for each gathered element, from a table with one entry per block."""
         rows = indices // block if blocked == gathered else indices
-        if is_low_bit_float(call[0].dtype):  # Its rows may all share one entry.
+        if is_low_bit_float(call[0].dtype):  # All rows may share one entry.
             rows = rows.apply("minimum", table.shape[gathered] - 1)
         found = _numbers(table.take(rows, gathered), each)
         if blocked == gathered:

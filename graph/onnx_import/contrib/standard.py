@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from ...builders.terms import Term
 from ..operators.conversion import OperatorCall, only_result
@@ -12,7 +11,7 @@ from ..operators.conversion import OperatorCall, only_result
 _OPSET = 21
 
 
-def standard(call: OperatorCall, operator: str, *inputs: Term | None, **attributes: Any) -> Term:
+def standard(call: OperatorCall, operator: str, *inputs: Term | None, **attributes: object) -> Term:
     """Adds a standard `operator` at the location of `call`, and returns its one result."""
     call = call.with_inputs(*(x.value if x else None for x in inputs))
     node = replace(call.node, attributes=attributes, outputs=call.node.outputs[:1])

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ....errors import UnsupportedError
 from ...ir import Graph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 MOST_RANK = 32
 #: The depth of subgraphs. A loop's body is converted a few times for each loop around it.
@@ -39,16 +42,16 @@ def bounded_expansion(graph: Graph, ports: int) -> Iterator[None]:
         graph.most_added = outer + graph.added - before
 
 
-def require_bounded(model: Any, name: str) -> None:
+def require_bounded(model: ModelProto, name: str) -> None:
     """Refuses a model with too many nodes, or whose subgraphs or calls nest too deeply.
 
     It measures each function once, however often nested calls would inline it.
     """
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     #: By function: its nodes, and how deep its subgraphs and its calls go.
-    measured: dict[Any, tuple[int, int, int]] = {}
+    measured: dict[tuple[str, str, str], tuple[int, int, int]] = {}
 
-    def measure(nodes: Iterable[Any], nesting: int, calls: int) -> tuple[int, int, int]:
+    def measure(nodes: Iterable[NodeProto], nesting: int, calls: int) -> tuple[int, int, int]:
         require_at_most(name, nesting, MOST_NESTING, "levels of subgraphs")
         require_at_most(name, calls, MOST_CALL_DEPTH, "levels of function calls")
         total = deepest = longest = 0

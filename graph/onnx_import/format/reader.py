@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,17 @@ from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
 from .source import Definition, FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import read_port, read_shape, read_strings
 from .vocabulary import vocabulary_of
+
+if TYPE_CHECKING:
+    from onnx import (
+        AttributeProto,
+        FunctionProto,
+        GraphProto,
+        ModelProto,
+        NodeProto,
+        TensorProto,
+        ValueInfoProto,
+    )
 
 # Before this version of the format, every initializer had to be listed as an input.
 _FIRST_WITH_DEFAULTS = 4
@@ -68,7 +79,7 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
     )
 
 
-def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
+def _require_opsets(proto: ModelProto, versions: Mapping[str, int], name: str) -> None:
     """Refuses a model that names no opset.
 
     The opsets follow the graph, so a file that is cut short just before them still parses.
@@ -83,7 +94,7 @@ def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
         )
 
 
-def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:
+def _defaults(proto: ModelProto, graph: SourceGraph) -> dict[str, Port]:
     listed = proto.graph.input if proto.ir_version >= _FIRST_WITH_DEFAULTS else ()
     return {
         info.name: Port(info.name, graph.constants[info.name].dtype, read_shape(info.type))
@@ -93,7 +104,7 @@ def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:
 
 
 def _chosen_outputs(
-    reader: Reader, proto: Any, graph: SourceGraph, names: Sequence[str]
+    reader: Reader, proto: GraphProto, graph: SourceGraph, names: Sequence[str]
 ) -> list[Port]:
     made = (name for node in graph.nodes for name in node.outputs)
     known = [name for name in (*made, *graph.inputs, *graph.constants) if name]
@@ -108,7 +119,7 @@ def _chosen_outputs(
     ]
 
 
-def _metadata(proto: Any) -> dict[str, Any]:
+def _metadata(proto: ModelProto) -> dict[str, Any]:
     return {
         "producer_name": proto.producer_name,
         "graph_name": proto.graph.name,
@@ -127,24 +138,24 @@ class Reader:
     files: Files
     converted: Container[str]
     #: The model's functions, by operator and overload.
-    functions: Mapping[tuple[str, str], Any]
+    functions: Mapping[tuple[str, str], FunctionProto]
     versions: Mapping[str, int]
     #: In a function: the call's attributes, the inputs that it leaves out, and its location.
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     absent: frozenset[str] = frozenset()
     within: str = ""
     callers: tuple[tuple[str, str], ...] = ()
     #: Reading goes on past a type that is refused, so that one error can list all that is lacking.
     refusals: list[str] = field(default_factory=list)
 
-    def port(self, info: Any, is_input: bool) -> Port:
+    def port(self, info: ValueInfoProto, is_input: bool) -> Port:
         try:
             return read_port(info, is_input)
         except UnsupportedError as error:
             self.refusals.append(str(error))
             return Port(info.name, None, None)
 
-    def graph(self, graph: Any) -> SourceGraph:
+    def graph(self, graph: GraphProto) -> SourceGraph:
         constants = {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse_tensor(sparse, self.files)
@@ -155,7 +166,7 @@ class Reader:
             tuple(info.name for info in graph.output),
         )
 
-    def body(self, function: Any, call: Any, location: str) -> FunctionBody:
+    def body(self, function: FunctionProto, call: NodeProto, location: str) -> FunctionBody:
         """Reads `function` as the node `call` runs it.
 
         `call` refers to no attribute of another function.
@@ -181,7 +192,7 @@ class Reader:
         nodes = tuple(map(inner._node, function.node))
         return FunctionBody(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
 
-    def _node(self, node: Any) -> SourceNode:
+    def _node(self, node: NodeProto) -> SourceNode:
         node = self._resolved(node) if self.callers else node
         operator = _operator(node.domain, node.op_type)
         location = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
@@ -194,7 +205,7 @@ class Reader:
         version = self.versions.get(_domain(node.domain), 0)
         return replace(read, definition=Definition(_copy(node), version, self.body))
 
-    def _resolved(self, node: Any) -> Any:
+    def _resolved(self, node: NodeProto) -> NodeProto:
         """Returns `node` with the call's attributes in place of references, less absent inputs."""
         result = _copy(node)
         result.input[:] = ["" if name in self.absent else name for name in node.input]
@@ -205,7 +216,7 @@ class Reader:
                 result.attribute[-1].name = item.name
         return result
 
-    def _tensor(self, tensor: Any) -> np.ndarray:
+    def _tensor(self, tensor: TensorProto) -> np.ndarray:
         try:
             is_text = tensor.data_type == tensor.STRING
             return read_strings(tensor) if is_text else read_tensor(tensor, self.files)
@@ -213,7 +224,7 @@ class Reader:
             self.refusals.append(str(error))
             return np.empty(0)
 
-    def _attribute(self, attribute: Any) -> Any:
+    def _attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:
             case attribute.GRAPH:
                 return self.graph(attribute.g)
@@ -256,7 +267,7 @@ def _operator(domain: str, name: str) -> str:
     return f"{domain}::{name}" if _domain(domain) else name
 
 
-def _versions(proto: Any) -> dict[str, int]:
+def _versions(proto: ModelProto | FunctionProto) -> dict[str, int]:
     """Returns the opset of each domain. Of several for one domain, the latest holds."""
     return dict(sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ....descriptors import Port
 from ....errors import ModelError, UnsupportedError
 from .limits import MOST_RANK, require_at_most
 from .protobuf import code_of, dtype_of
+
+if TYPE_CHECKING:
+    from onnx import TensorProto, TypeProto, ValueInfoProto
 
 #: The code of strings in `TensorProto.DataType`.
 STRING = 8
@@ -25,7 +28,7 @@ _OF_INPUTS = (), ("seq",), ("optional",), ("optional", "seq"), ("map",)
 _OF_OUTPUTS = *_OF_INPUTS, ("seq", "map")
 
 
-def read_port(info: Any, is_input: bool) -> Port:
+def read_port(info: ValueInfoProto, is_input: bool) -> Port:
     location = f'{"input" if is_input else "output"} "{info.name}"'
     if not isinstance(info.name, str):
         raise ModelError(f"{location}: expected a name in UTF-8")
@@ -47,13 +50,13 @@ def read_port(info: Any, is_input: bool) -> Port:
     return port
 
 
-def read_shape(proto: Any) -> tuple[int | str | None, ...] | None:
+def read_shape(proto: TypeProto) -> tuple[int | str | None, ...] | None:
     tensor = proto.tensor_type
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     return tuple(sizes) if tensor.HasField("shape") else None
 
 
-def write_port(proto: Any, port: Port) -> None:
+def write_port(proto: TypeProto, port: Port) -> None:
     """Fills a `TypeProto` with the type of `port`."""
     for container in port.containers:
         if container == "map":
@@ -68,7 +71,7 @@ def write_port(proto: Any, port: Port) -> None:
             tensor.shape.dim.add(**{"dim_value" if isinstance(size, int) else "dim_param": size})
 
 
-def read_strings(tensor: Any) -> np.ndarray:
+def read_strings(tensor: TensorProto) -> np.ndarray:
     location, shape = f'tensor "{tensor.name}"', tuple(tensor.dims)
     require_at_most(location, len(shape), MOST_RANK, "axes")
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ def vocabulary_of(graph: SourceGraph, inputs: Sequence[Port]) -> tuple[str, ...]
     return tuple(sorted({*strings, UNUSED})) if has_any else ()
 
 
-def _candidates(graph: SourceGraph) -> Iterator[Any]:
+def _candidates(graph: SourceGraph) -> Iterator[object]:
     yield from graph.constants.values()
     for node in graph.all_nodes():
         for name, value in node.attributes.items():
@@ -41,7 +40,7 @@ def _candidates(graph: SourceGraph) -> Iterator[Any]:
             yield from getattr(value, "constants", {}).values()
 
 
-def _strings_in(item: Any) -> list[str]:
+def _strings_in(item: object) -> list[str]:
     if isinstance(item, np.ndarray):
         return list(item.flat) if item.dtype == object else []
     return [text for text in (item if isinstance(item, list) else [item]) if isinstance(text, str)]

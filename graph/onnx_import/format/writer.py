@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from .packing import pack
 from .protobuf import code_of
 from .source import FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
+
+if TYPE_CHECKING:
+    from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 # The first version of the format in which a function can have overloads.
 _IR_VERSION = 10
@@ -47,7 +50,9 @@ class _ModelWriter:
         self.files: dict[str, np.ndarray] = {}
         self._inlines = False
 
-    def graph(self, proto: Any, graph: SourceGraph, versions: dict[str, int], within: str) -> None:
+    def graph(
+        self, proto: GraphProto, graph: SourceGraph, versions: dict[str, int], within: str
+    ) -> None:
         for name, data in graph.constants.items():
             self._tensor(proto.initializer.add(name=name), data)
         for infos, names in (proto.input, graph.inputs), (proto.output, graph.outputs):
@@ -56,7 +61,9 @@ class _ModelWriter:
         for node in graph.nodes:
             self._node(proto.node.add(), node, versions, within)
 
-    def _node(self, proto: Any, node: SourceNode, versions: dict[str, int], within: str) -> None:
+    def _node(
+        self, proto: NodeProto, node: SourceNode, versions: dict[str, int], within: str
+    ) -> None:
         proto.domain, _, proto.op_type = node.operator.rpartition("::")
         proto.name = re.sub(r'^.*? "|"$', "", node.location.removeprefix(within), flags=re.DOTALL)
         if node.body:
@@ -75,7 +82,7 @@ class _ModelWriter:
                 self._attribute(proto.attribute.add(name=name), value, versions, within)
         self._inlines = inlined
 
-    def _call(self, proto: Any, node: SourceNode, body: FunctionBody) -> None:
+    def _call(self, proto: NodeProto, node: SourceNode, body: FunctionBody) -> None:
         """Writes a function call.
 
         Its body has the call's attributes in place, so it is an overload.
@@ -91,7 +98,9 @@ class _ModelWriter:
             self._node(function.node.add(), inner, versions, f"{node.location}, ")
         _write_versions(function, versions)
 
-    def _attribute(self, proto: Any, value: Any, versions: dict[str, int], within: str) -> None:
+    def _attribute(
+        self, proto: AttributeProto, value: Any, versions: dict[str, int], within: str
+    ) -> None:
         match value:
             case SourceGraph():
                 proto.type = proto.GRAPH
@@ -112,7 +121,7 @@ class _ModelWriter:
             case _:
                 proto.type, proto.ints[:] = proto.INTS, value
 
-    def _tensor(self, proto: Any, data: np.ndarray) -> None:
+    def _tensor(self, proto: TensorProto, data: np.ndarray) -> None:
         proto.dims[:] = data.shape
         if data.dtype == object:
             proto.data_type, proto.string_data[:] = STRING, map(str.encode, data.flat)
@@ -127,6 +136,6 @@ class _ModelWriter:
         proto.external_data.add(key="location", value=file)
 
 
-def _write_versions(proto: Any, versions: dict[str, int]) -> None:
+def _write_versions(proto: ModelProto | FunctionProto, versions: dict[str, int]) -> None:
     for domain, version in versions.items():
         proto.opset_import.add(domain=domain, version=version)

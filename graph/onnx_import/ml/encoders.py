@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..operators.strings import codes_of
 from .operands import refuse_any
 
 #: By the word for it in the names of attributes: a dtype, and the default for a missing key.
-_TYPES: dict[str, tuple[Any, Any]] = {
+_TYPES: dict[str, tuple[type, str | float]] = {
     "string": (object, UNUSED),
     "int64": (np.int64, -1),
     "float": (np.float32, -0.0),
@@ -55,7 +55,7 @@ def _input(call: OperatorCall) -> Term:
 
 def _listed(call: OperatorCall, prefix: str) -> np.ndarray:
     """Returns the one attribute that begins with `prefix`, as an array."""
-    found = [
+    found: list[np.ndarray] = [
         np.array(call.attribute(name), dtype)
         for word, (dtype, _) in _TYPES.items()
         if call.attribute(name := f"{prefix}_{word}s", None)
@@ -76,7 +76,7 @@ def _values_at(call: OperatorCall, keys: np.ndarray, values: np.ndarray, positio
     return positions.like(call.constant(table)).take(positions, 0)
 
 
-def _between(call: OperatorCall, strings: list[str], integers: Any) -> Term:
+def _between(call: OperatorCall, strings: list[str], integers: Sequence[int]) -> Term:
     """Maps strings to integers or the reverse, as the input's type decides."""
     x, lists = _input(call), (np.array(strings, object), np.array(integers, np.int64))
     keys, values = lists if x.dtype == STRING_CODE else reversed(lists)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....errors import InputError, ModelError
 from ... import symbolic as sym
@@ -14,7 +13,7 @@ from ...ops.control import Assert
 from ..operators.conversion import OperatorCall
 
 
-def expect(call: OperatorCall, condition: Any, expectation: str) -> None:
+def expect(call: OperatorCall, condition: object, expectation: str) -> None:
     if not condition:
         raise ModelError(f"{call.node.location}: expected {expectation}")
 
@@ -25,7 +24,7 @@ def refuse_any(flags: Term, message: str) -> None:
     flags.graph.add_node(Assert(message, InputError), count.apply("equal", 0).value)
 
 
-def listed(call: OperatorCall, name: str, dtype: Any, *lengths: int) -> np.ndarray:
+def listed(call: OperatorCall, name: str, dtype: DTypeLike, *lengths: int) -> np.ndarray:
     """Returns a list or tensor attribute as a vector, which is empty if the attribute is absent.
 
     If `lengths` are given, it must have one of them.
@@ -58,7 +57,7 @@ def numeric(call: OperatorCall, position: int = 0) -> Term:
     return x
 
 
-def samples(call: OperatorCall, dtype: Any = np.float32, features: int | None = None) -> Term:
+def samples(call: OperatorCall, dtype: DTypeLike = np.float32, features: int | None = None) -> Term:
     """Returns the input as a matrix with a row for each sample. A vector is one sample."""
     x = numeric(call)
     call.graph.require(int(x.rank in (1, 2)), "expected 1 or 2 axes, got {}", x.rank)

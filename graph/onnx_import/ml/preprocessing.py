@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ... import symbolic as sym
 from ...builders.terms import Term
@@ -73,7 +72,7 @@ def _feature_vectorizer(call: OperatorCall) -> Term:
     return parts[0].join(1, *parts[1:])
 
 
-def _by_feature(call: OperatorCall, name: str, dtype: Any) -> Term:
+def _by_feature(call: OperatorCall, name: str, dtype: DTypeLike) -> Term:
     """Returns an attribute that has a number for each feature, or one for all."""
     values = listed(call, name, dtype)
     expect(call, values.size, f"attribute {name}, but it is absent")

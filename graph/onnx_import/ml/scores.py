@@ -1,4 +1,4 @@
-"""From a model's raw scores, with a row for each sample, to its outputs.
+"""Turns a model's raw scores, with a row for each sample, into its outputs.
 
 The specification says little of models with one score. There, ONNX Runtime sets the rules.
 """

@@ -59,7 +59,8 @@ def require_modern(graph: SourceGraph, opset: int, location: str) -> None:
         schema = _schema(name, _OLDEST_OPSET, "")
         if schema is None or schema.since_version > opset:
             raise UnsupportedError(
-                f"{location}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}"
+                f"{location}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}; "
+                "upgrade the model with onnx.version_converter.convert_version"
             )
 
 

@@ -7,9 +7,9 @@ SplitMix64 generator, a hash of the position, so they are elementwise work like 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ... import ops
 from ... import symbolic as sym
@@ -35,7 +35,7 @@ def _bits(call: OperatorCall, shape: Shape) -> Term:
     return x ^ x >> 31
 
 
-def _uniform(call: OperatorCall, shape: Shape, dtype: Any) -> Term:
+def _uniform(call: OperatorCall, shape: Shape, dtype: DTypeLike) -> Term:
     """Returns uniform numbers in [0, 1) with the bits of `dtype`, as float32 or float64."""
     bits = {"float16": 11, "bfloat16": 8, "float64": 53}.get(np.dtype(dtype).name, 24)
     wide = np.float64 if bits == 53 else np.float32

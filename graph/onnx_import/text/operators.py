@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....base.dtypes import STRING_CODE
 from ... import symbolic as sym
@@ -36,7 +37,7 @@ def _run(
     task: Callable[..., Any],
     operands: list[Term],
     *shapes: tuple[Int | None, ...],
-    dtype: Any = INT64,
+    dtype: DTypeLike = INT64,
 ) -> list[Term]:
     """Adds a task on the flattened operands. A size of None is one that the task decides."""
     graph, dtype = call.graph, np.dtype(dtype)
@@ -65,7 +66,9 @@ def _run(
     return [Term(graph, next(collected if x.is_allocated else stored)) for x in returns]
 
 
-def _map(call: OperatorCall, function: Callable[..., Any], dtype: Any, *operands: Term) -> Term:
+def _map(
+    call: OperatorCall, function: Callable[..., Any], dtype: DTypeLike, *operands: Term
+) -> Term:
     """Adds a Python task that applies `function` to each element.
 
     A `dtype` of `str` gives strings.

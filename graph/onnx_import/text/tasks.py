@@ -38,7 +38,9 @@ def without(
     return codes.encode(kept or [""])
 
 
-def split(splitter: Splitter, padding: str, codes: StringCodes, x: np.ndarray) -> tuple[Any, Any]:
+def split(
+    splitter: Splitter, padding: str, codes: StringCodes, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns a padded row of pieces for each string, and how many pieces it has."""
     rows = list(map(splitter, codes.decode(x["string"]).tolist()))
     counts = np.array(list(map(len, rows)), np.int64)

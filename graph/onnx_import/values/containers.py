@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....base.dtypes import STRING_CODE
 from ...builders import build
@@ -78,5 +79,5 @@ def flag_of(graph: Graph, optional: OptionalItem) -> Value:
     return build.cast(graph, build.scalars(graph, [optional.present]), bool)
 
 
-def zeros(graph: Graph, shape: Shape, dtype: Any) -> Value:
+def zeros(graph: Graph, shape: Shape, dtype: DTypeLike) -> Value:
     return build.expand(graph, constant(np.zeros((), dtype)), shape)

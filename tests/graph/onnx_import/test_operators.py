@@ -367,7 +367,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path, contents):
         (node("Add", "x nothing", "y"), "is named 'nothing'"),
         (node("Add", "x", "y"), "expected 2 operands"),
         (node("Concat", "x x", "y"), "expected attribute axis"),
-        (node("Transpose", "x", "y", perm=[0, 0]), "no order of 2 axes"),
+        (node("Transpose", "x", "y", perm=[0, 0]), "not a permutation of 2 axes"),
         (node("Transpose", "x", "y", perm=1), "attributes are invalid"),
         (node("Exp", "ints", "y"), "kernels for floats; none for int32"),
         (node("Cast", "x", "y", to=99), "99"),

@@ -75,7 +75,7 @@ def test_one_node_cannot_expand_without_end():
 
     image = floats(1, 3, 2, 2)
     assert response(11).shape == image.shape
-    with pytest.raises(UnsupportedError, match=r"LRN.*too many primitive nodes"):
+    with pytest.raises(UnsupportedError, match=r"LRN.*too many operations"):
         response(2**40)
     einsum = node("Einsum", "x " * 1000, "y", equation=",".join(["ab"] * 1000))
     with pytest.raises(InputError, match="expected at most 64 operands"):
