@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from .terms import Term
 
 
-def log_softmax(x: Term, axes: Sequence[int], *, finite_shift: bool = False) -> Term:
+def log_softmax(x: Term, axes: Sequence[int], *, as_scipy: bool = False) -> Term:
     """Returns `log(softmax(x))` along `axes`, accurate also for a probability near 1.
 
-    A row with +inf gives only NaN, as in ONNX. With `finite_shift` an infinite maximum is not
-    subtracted, so the rest of such a row gives -inf, as in SciPy.
+    A row with +inf gives only NaN, as in ONNX. `as_scipy` gives SciPy's results instead: -inf for
+    the rest of such a row, and 0 for a probability that rounds to 1.
     """
     peak = x.reduce("maximum", axes)
-    shifted = x - (peak.apply("isinf").choose(0, peak) if finite_shift else peak)
+    if as_scipy:
+        shifted = x - peak.apply("isinf").choose(0, peak)
+        return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
+    shifted = x - peak
     return shifted - log_sum_exp_of_shifted(shifted, axes)
 
 

@@ -48,7 +48,7 @@ def softmax(x: Any, axis: Any = None) -> Array:
 
 def log_softmax(x: Any, axis: Any = None) -> Array:
     logits = Term(graph(), (x := _floats(x)).value)
-    return new_array(softmaxes.log_softmax(logits, reduced_axes(x, axis), finite_shift=True).value)
+    return new_array(softmaxes.log_softmax(logits, reduced_axes(x, axis), as_scipy=True).value)
 
 
 def _transform(name: str) -> Callable[..., Array]:

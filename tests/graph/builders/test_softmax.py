@@ -1,4 +1,4 @@
-"""Log-softmax through each of its three front doors."""
+"""Log-softmax of ONNX, `tl.ops` and SciPy."""
 
 import numpy as np
 import pytest
@@ -44,12 +44,17 @@ def as_onnx_defines_it(x):
     ],
     ids=["onnx", "ops", "scipy"],
 )
-def test_infinities_and_nan_follow_the_reference_and_small_terms_count(function, reference, dtype):
-    x = np.array([*ROWS, [0, -40, -INF]], dtype)
+def test_infinities_and_nan_follow_the_reference(function, reference, dtype):
+    x = np.array(ROWS, dtype)
     with np.errstate(all="ignore"):
         expected = reference(x)
-    expected[-1, 0] = -np.exp(-40)  # The references round this to 0.
     np.testing.assert_allclose(function(x), expected, rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("function", [by_onnx, tl.ops.log_softmax], ids=["onnx", "ops"])
+def test_a_probability_near_one_is_kept(function):
+    result = function(np.array([[0, -40, -INF]], np.float32))
+    np.testing.assert_allclose(result, [[-np.exp(-40), -40, -INF]], rtol=1e-5)
 
 
 def test_two_derivatives_are_right_where_maxima_tie():
