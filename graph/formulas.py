@@ -42,7 +42,7 @@ class Affine:
 
     @property
     def bounds(self) -> tuple[Int, Int]:
-        """The least and the greatest value, unless a loop is empty."""
+        """The index's least and greatest value, provided that no loop is empty."""
         low = high = self.offset
         for axis, step in self.steps:
             low += sym.minimum(step, 0) * (axis.size - 1)
@@ -60,7 +60,7 @@ class Affine:
         return Affine(tuple(steps.items()), self.offset + other.offset, extent)
 
     def within(self, size: Int) -> Affine:
-        """The index into an axis of `size` elements, which is broadcast if that is 1."""
+        """Returns this index for an axis of `size` elements: always 0 if the size turns out 1."""
         if size != 1 and self.extent == size:
             return Affine(self.steps, self.offset)
         return self.scaled(sym.select(sym.equal(size, 1), 0, 1))
@@ -70,11 +70,11 @@ ZERO = Affine()
 
 
 @dataclass(eq=False)
-class Term:
-    """A number for each trip of the loops in `axes`."""
+class ScalarTerm:
+    """A scalar expression in a formula, with one value for each trip of the loops in `axes`."""
 
     dtype: np.dtype
-    operands: tuple[Term, ...] = field(default=(), kw_only=True)
+    operands: tuple[ScalarTerm, ...] = field(default=(), kw_only=True)
     axes: Axes = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
@@ -82,20 +82,20 @@ class Term:
 
 
 @dataclass(eq=False)
-class Element(Term):
-    """An element of the operand, or the result, with the number `array`."""
+class Element(ScalarTerm):
+    """An element of the fusion's operand number `array`, or as a store's target of its result."""
 
     array: int
     index: tuple[Affine | Checked, ...]
 
     def __post_init__(self) -> None:
-        self.operands = tuple(x for x in self.index if isinstance(x, Term))
+        self.operands = tuple(x for x in self.index if isinstance(x, ScalarTerm))
         self.axes = frozenset().union(*(x.axes for x in self.index))
 
 
 @dataclass(eq=False)
-class Choice(Term):
-    """The first of `sides` where `test` is negative, and else the second. Only that one is read."""
+class Choice(ScalarTerm):
+    """A read of `sides[0]` where `test` is negative, and else of `sides[1]`, never of both."""
 
     test: Affine
     sides: tuple[Element | Choice, Element | Choice]
@@ -105,8 +105,8 @@ class Choice(Term):
 
 
 @dataclass(eq=False)
-class Position(Term):
-    """The value of an index."""
+class Position(ScalarTerm):
+    """The value of an affine index, as a number."""
 
     index: Affine
 
@@ -115,23 +115,23 @@ class Position(Term):
 
 
 @dataclass(eq=False)
-class Checked(Term):
-    """Its operand as an index into `size` elements: counted from the end, or else an error."""
+class Checked(ScalarTerm):
+    """A bounds-checked index into `size` elements. A negative operand counts from the end."""
 
     size: Int
     location: str
 
 
 @dataclass(eq=False)
-class Apply(Term):
-    """An elementwise function of the operands, or "cast"."""
+class Apply(ScalarTerm):
+    """An elementwise function of the operands, named as in `ops.FUNCTIONS`, or "cast"."""
 
     function: str
 
 
 @dataclass(eq=False)
-class Reduction(Term):
-    """Its operand, combined by `function` over the loops `over`."""
+class Reduction(ScalarTerm):
+    """The reduction of the operand by `function` over the loops `over`."""
 
     function: str
     over: tuple[Axis, ...]
@@ -147,20 +147,20 @@ class Reduction(Term):
         return np.dtype(np.float64) if is_long else self.dtype
 
 
-class Store(NamedTuple):
+class ElementStore(NamedTuple):
     """Writes `term` to `target`, or combines the two by an elementwise `function`."""
 
     target: Element
-    term: Term
+    term: ScalarTerm
     function: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Makes each of `stores` for all trips of the loops `axes`."""
+    """A loop nest over `axes` that makes each of `stores` in every trip."""
 
     axes: tuple[Axis, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[ElementStore, ...]
     #: Whether it has one result, and reads each operand just as that broadcasts to the result.
     is_pointwise: bool = False
     #: The sizes of the short axes that have no loop, since their elements are written out.
@@ -169,7 +169,7 @@ class Formula:
     checks_first: bool = False
 
     @functools.cached_property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[ScalarTerm]:
         """Every term that is computed, after its operands."""
         return in_order(x for store in self.stores for x in (*store.target.operands, store.term))
 
@@ -183,12 +183,12 @@ class Formula:
 
     @functools.cached_property
     def elements(self) -> list[Element]:
-        """The elements of operands that it may read."""
+        """The elements of operands that the formula may read."""
         return list(dict.fromkeys(x for x in self._reads() if isinstance(x, Element)))
 
     @property
     def indices(self) -> list[Affine]:
-        """Every affine index in it."""
+        """Every affine index in the formula."""
         places = (*self.elements, *(store.target for store in self.stores))
         found = [x for element in places for x in element.index if isinstance(x, Affine)]
         positions = (term.index for term in self.terms if isinstance(term, Position))
@@ -207,16 +207,16 @@ class Formula:
         """The loops whose trips share no reduction."""
         return tuple(axis for axis in self.axes if all(axis in x.axes for x in self.reductions))
 
-    def _reads(self) -> Iterator[Term]:
+    def _reads(self) -> Iterator[ScalarTerm]:
         pending = self.terms[::-1]
         while pending:
             yield (term := pending.pop())
             pending += term.sides if isinstance(term, Choice) else ()
 
 
-def in_order(roots: Iterable[Term], known: Container[Term] = ()) -> list[Term]:
-    """The terms that it takes to compute `roots` from those `known`, operands first."""
-    ordered: dict[Term, None] = {}
+def in_order(roots: Iterable[ScalarTerm], known: Container[ScalarTerm] = ()) -> list[ScalarTerm]:
+    """Returns the terms needed to compute `roots` from those `known`, operands first."""
+    ordered: dict[ScalarTerm, None] = {}
     pending = list(roots)[::-1]
     while pending:
         term = pending[-1]

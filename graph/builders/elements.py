@@ -1,4 +1,4 @@
-"""For each op that can fuse, the rule that gives one element of its result from its operands'."""
+"""The fusion rule of each op: how one element of its result follows from its operands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import ops
 from .. import symbolic as sym
-from ..formulas import ZERO, Affine, Apply, Axes, Axis, Checked, Choice, Position, Reduction, Term
+from ..formulas import (
+    ZERO,
+    Affine,
+    Apply,
+    Axes,
+    Axis,
+    Checked,
+    Choice,
+    Position,
+    Reduction,
+    ScalarTerm,
+)
 from ..ir import Node, Value
 from ..layout import Layout
 from ..ops.elementwise import BOOL
@@ -39,7 +50,7 @@ class Demand(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """`combine` makes an element's term from the terms of `needs`."""
+    """How to compute one element: `combine` makes its term from the terms of `needs`."""
 
     needs: Sequence[Demand]
     combine: Callable[..., Any] = lambda term: term
@@ -56,7 +67,10 @@ class Rules:
         return tuple(self.same_sizes.get(size, size) for size in value.shape)
 
     def new_axes(self, shape: Shape, taken: Collection[Axis] = ()) -> list[Axis | None]:
-        """A loop for each size but 1. Loops of one size are the same wherever they can be."""
+        """Returns a loop for each size, or None for a 1.
+
+        Equal sizes reuse a loop where they can.
+        """
         axes: list[Axis | None] = []
         for size in (self.same_sizes.get(size, size) for size in shape):
             candidates = (Axis(size, number) for number in itertools.count())
@@ -69,12 +83,12 @@ class Rules:
         return self.new_axes(tuple(node.inputs[0].shape[a] for a in node.op.axes), demand.axes)
 
     def broadcast(self, value: Value, index: Index, by_address: bool = False) -> Demand:
-        """The element of `value` that broadcasting puts at `index`."""
+        """Returns the demand for the element of `value` that broadcasting puts at `index`."""
         pairs = zip(value.shape, index[len(index) - value.rank :], strict=True)
         return Demand(value, tuple(ZERO if size == 1 else x for size, x in pairs), by_address)
 
     def exact(self, demand: Demand) -> Index:
-        """The demand's index, which is 0 on each axis that turns out to have one element."""
+        """Returns the demand's index, made 0 on each axis that turns out to have one element."""
         return tuple(map(Affine.within, demand.index, self.shape(demand.value)))
 
     def recipe(self, node: Node, demand: Demand) -> Recipe:
@@ -120,7 +134,7 @@ class Rules:
         [x], dtype = node.inputs, node.output.dtype
         if count := self.short_sums.get(node):
 
-            def combine(*terms: Term) -> Term:
+            def combine(*terms: ScalarTerm) -> ScalarTerm:
                 total = functools.reduce(lambda *ab: Apply(dtype, op.function, operands=ab), terms)
                 divisor = Apply(dtype, "cast", operands=(Position(INT64, Affine((), count)),))
                 return Apply(dtype, "divide", operands=(total, divisor)) if op.mean else total
@@ -138,13 +152,13 @@ class Rules:
         before, after = demand.index[:first], demand.index[first + indices.rank :]
         needs = [Demand(indices, demand.index[first : first + indices.rank])]
 
-        def checked(index: Term) -> Checked:
+        def checked(index: ScalarTerm) -> Checked:
             return Checked(INT64, data.shape[first], node.location, operands=(index,))
 
         if isinstance(data.op, ops.Iota):
             return Recipe(needs, checked)
 
-        def combine(index: Term, row: Any) -> Term:
+        def combine(index: ScalarTerm, row: Any) -> ScalarTerm:
             return replace(row, index=(*row.index[:first], checked(index), *row.index[first + 1 :]))
 
         return Recipe([*needs, Demand(data, (*before, ZERO, *after), True, first)], combine)
@@ -161,7 +175,7 @@ class Rules:
             needs.append(Demand(part, (*index[:axis], own, *index[axis + 1 :]), True))
             tests.append(rest := rest.scaled(1, -part.shape[axis]))
 
-        def combine(*sides: Any) -> Term:
+        def combine(*sides: Any) -> ScalarTerm:
             chosen = sides[-1]
             for test, side in zip(tests[-2::-1], sides[-2::-1], strict=True):
                 chosen = _choice(test, side, chosen)
@@ -170,7 +184,7 @@ class Rules:
         return Recipe(needs, combine)
 
     def _padding(self, node: Node, op: ops.Update, demand: Demand) -> Recipe:
-        """An update of a region whose steps are 1."""
+        """Returns the recipe for an update of a region whose steps are 1, such as a pad."""
         (whole, part), region, inner, limits = node.inputs, op.region, [], []
         ranges = zip(region.starts, region.shape, whole.shape, self.exact(demand), strict=True)
         for given, (start, count, size, i) in zip(demand.index, ranges, strict=True):
@@ -178,7 +192,7 @@ class Rules:
             inner.append(given if is_whole else i.scaled(1, -start, count))
             limits += [] if is_whole else [(i.scaled(1, -start), i.scaled(1, -start - count))]
 
-        def combine(outside: Any, inside: Any) -> Term:
+        def combine(outside: Any, inside: Any) -> ScalarTerm:
             for first, last in limits:
                 inside = _choice(first, outside, _choice(last, inside, outside))
             return inside
@@ -187,8 +201,8 @@ class Rules:
         return Recipe(needs, combine)
 
 
-def _absorbing_product(a: Term, b: Term) -> Term:
-    """The factor that is zero, if one is."""
+def _absorbing_product(a: ScalarTerm, b: ScalarTerm) -> ScalarTerm:
+    """Returns `a * b`, which is zero if either factor is, even beside infinity or NaN."""
     product = Apply(a.dtype, "multiply", operands=(a, b))
     for x in a, b:
         product = Apply(a.dtype, "where", operands=(Apply(BOOL, "cast", operands=(x,)), product, x))
@@ -196,7 +210,7 @@ def _absorbing_product(a: Term, b: Term) -> Term:
 
 
 def is_stack(node: Node) -> bool:
-    """Whether it joins a few arrays along a new last axis, as the parts of complex numbers are."""
+    """Whether `node` stacks a few arrays on a new last axis, as for complex numbers' parts."""
     is_last = isinstance(node.op, ops.Concat) and node.op.axis == node.output.rank - 1
     return (
         is_last
@@ -210,12 +224,15 @@ def counters(axes: Sequence[Axis | None]) -> Index:
 
 
 def constant_indices(count: int, size: Int) -> list[Affine]:
-    """Each index of an axis whose `size` is known to be `count`."""
+    """Returns each index of an axis whose `size` is known to be `count`."""
     return [ZERO, *(Affine((), number, size) for number in range(1, count))]
 
 
 def split_axes(source: Shape, op: ops.View) -> list[range]:
-    """The axes that a reshape makes of each of `source`, if it joins none. It skips sizes of 1."""
+    """Returns the axes into which a reshape splits each axis of `source`, skipping sizes of 1.
+
+    The list is empty if the reshape also joins axes.
+    """
     assert isinstance(op, ops.Reshape)
     before, after = (tuple(size for size in shape if size != 1) for shape in (source, op.shape))
     return [range(1)] if len(before) == len(after) == 1 else joined_axes(after, before)
@@ -234,7 +251,7 @@ def _moved(index: Affine, count: Int, step: Int, start: Int, size: Int) -> Affin
 
 
 def _flat(parts: Sequence[tuple[Affine, Int]], size: Int) -> Affine:
-    """The index into `size` elements that have been split into some axes."""
+    """Returns the index into an axis of `size` elements, from indices into its split axes."""
     if len(parts) == 1:
         return parts[0][0]
     flat, strides = ZERO, Layout.dense(tuple(count for _, count in parts)).strides

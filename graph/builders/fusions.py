@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .. import ops
-from ..formulas import Affine, Axis, Checked, Element, Formula, Store, Term
+from ..formulas import Affine, Axis, Checked, Element, ElementStore, Formula, ScalarTerm
 from ..ir import Graph, Node, Value
 from ..shapes import TensorType
 from ..symbolic import Shape
@@ -45,7 +45,7 @@ class Root(NamedTuple):
         return [(*index, last) for last in constant_indices(self.unrolled, self.shape[-1])]
 
     def demands(self, rules: Rules, index: Index) -> list[Demand]:
-        """What is stored at `index`, and for a scatter also where."""
+        """Returns the element to store at `index`, and for a scatter also the position for it."""
         op, inputs = self.node.op, self.node.inputs
         stored = rules.broadcast(inputs[-1] if self.is_in_place else self.node.output, index)
         if not isinstance(op, ops.Scatter):
@@ -54,7 +54,7 @@ class Root(NamedTuple):
 
 
 def primitives_of(graph: Graph, node: Node) -> list[Node]:
-    """The nodes that a softmax or a layer norm stands for. Any other stands for itself."""
+    """Returns the nodes that a softmax or a layer norm expands to, or any other node alone."""
     if not isinstance(node.op, ops.Composite):
         return [node]
     with graph.region(Graph(graph.shapes)) as body, graph.at(node.location):
@@ -98,10 +98,10 @@ def fused(
 
 
 def identity(type_: TensorType) -> ops.Fused:
-    """The fusion that copies its one operand."""
+    """Returns the fusion that copies its one operand."""
     axes = Rules().new_axes(type_.shape)
     index = tuple(map(Affine.within, counters(axes), type_.shape))
-    store = Store(Element(type_.dtype, 0, index), Element(type_.dtype, 0, index))
+    store = ElementStore(Element(type_.dtype, 0, index), Element(type_.dtype, 0, index))
     return ops.Fused(Formula(tuple(filter(None, axes)), (store,), is_pointwise=True), (), (type_,))
 
 
@@ -111,19 +111,21 @@ def is_fresh(value: Value) -> bool:
 
 
 def _is_nameless(node: Node, root: Root) -> bool:
-    """Whether it only says where a loop reads or writes."""
+    """Whether `node` only says where a loop reads or writes, and so is left out of its name."""
     return isinstance(node.op, ops.View) or (node is root.node and isinstance(node.op, ops.Update))
 
 
-def _store(rules: Rules, root: Root, number: int, index: Index, term: Term, *where: Term) -> Store:
+def _store(
+    rules: Rules, root: Root, number: int, index: Index, term: ScalarTerm, *where: ScalarTerm
+) -> ElementStore:
     sizes = (rules.same_sizes.get(size, size) for size in root.shape)
     place: tuple[Affine | Checked, ...] = tuple(map(Affine.within, index, sizes))
     op, node = root.node.op, root.node
     if not isinstance(op, ops.Scatter):
-        return Store(Element(term.dtype, number, place), term)
+        return ElementStore(Element(term.dtype, number, place), term)
     position = Checked(INT64, node.inputs[0].shape[op.axis], node.location, operands=where)
     place = *place[: op.axis], position, *place[op.axis + node.inputs[1].rank :]
-    return Store(Element(term.dtype, number, place), term, op.function)
+    return ElementStore(Element(term.dtype, number, place), term, op.function)
 
 
 class _Terms:
@@ -131,7 +133,7 @@ class _Terms:
 
     def __init__(self, rules: Rules, nodes: Sequence[Node]) -> None:
         self._rules, self._nodes = rules, nodes
-        self._computed: dict[Demand, Term] = {}
+        self._computed: dict[Demand, ScalarTerm] = {}
         self._read: dict[tuple[Value, Index, int | None], Element] = {}
         #: The position of each operand.
         self.operands: dict[Value, int] = {}
@@ -140,7 +142,7 @@ class _Terms:
         for demand, recipe in list(self._recipes(demands))[::-1]:
             self._computed[demand] = recipe.combine(*map(self.of, recipe.needs))
 
-    def of(self, demand: Demand) -> Term:
+    def of(self, demand: Demand) -> ScalarTerm:
         if demand in self._computed:
             return self._computed[demand]
         value, index = demand.value, self._rules.exact(demand)
@@ -150,7 +152,7 @@ class _Terms:
         return self._read[key]
 
     def _recipes(self, demands: Sequence[Demand]) -> Iterator[tuple[Demand, Recipe]]:
-        """Yields readers before what they read."""
+        """Yields each needed element with its recipe, consumers before producers."""
         pending: defaultdict[Value, dict[Demand, None]] = defaultdict(dict)
         for demand in demands:
             pending[demand.value][demand] = None

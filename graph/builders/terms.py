@@ -7,11 +7,12 @@ they meet, and tensors must already agree.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_narrow_float
 from .. import ops
@@ -22,7 +23,7 @@ from . import build
 Operand: TypeAlias = "Term | Value | Number"
 
 
-def _binary(function: str, reflected: bool = False) -> Any:
+def _binary(function: str, reflected: bool = False) -> Callable[[Term, Operand], Term]:
     def operator(self: Term, other: Operand) -> Term:
         a, b = (self.like(other), self) if reflected else (self, self.like(other))
         return a.then(ops.Elementwise(function), b)
@@ -32,16 +33,18 @@ def _binary(function: str, reflected: bool = False) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A graph's value with Python's operators, each of which adds a node."""
+
     graph: Graph
     value: Value
 
     @staticmethod
     def positions(graph: Graph, count: Int, axis: int = 0, rank: int = 1) -> Term:
-        """0 to `count - 1`, along one of `rank` axes."""
+        """Returns the integers 0 to `count - 1`, along `axis` of a tensor of `rank` axes."""
         return Term(graph, build.positions(graph, count, axis, rank))
 
     @staticmethod
-    def number(graph: Graph, number: Number, dtype: Any) -> Term:
+    def number(graph: Graph, number: Number, dtype: DTypeLike) -> Term:
         if isinstance(number, Sym):
             return Term(graph, build.scalars(graph, [number])).cast(dtype)
         return Term(graph, constant(number, dtype))
@@ -59,6 +62,7 @@ class Term:
         return self.value.rank
 
     def like(self, operand: Operand) -> Term:
+        """Returns `operand` as a term of this graph. A number takes this term's dtype."""
         if isinstance(operand, Term):
             return operand
         if isinstance(operand, Value):
@@ -66,24 +70,28 @@ class Term:
         return Term.number(self.graph, operand, self.dtype)
 
     def then(self, op: Op, *others: Term) -> Term:
+        """Adds `op` with this term as its first operand, and returns the result."""
         return self.like(self.graph.add(op, self.value, *(other.value for other in others)))
 
     def apply(self, function: str, *others: Operand) -> Term:
         return self.then(ops.Elementwise(function), *map(self.like, others))
 
     def choose(self, chosen: Operand, other: Operand) -> Term:
-        """`chosen` where this is true. One of the two may be a number."""
+        """Returns `chosen` where this term is true, and else `other`.
+
+        One of them may be a number.
+        """
         model = self.like(chosen if isinstance(chosen, Term | Value) else other)
         return self.apply("where", model.like(chosen), model.like(other))
 
     def clip(self, low: Operand, high: Operand) -> Term:
         return self.apply("maximum", low).apply("minimum", high)
 
-    def cast(self, dtype: Any) -> Term:
+    def cast(self, dtype: DTypeLike) -> Term:
         return self.like(build.cast(self.graph, self.value, dtype))
 
     def widened(self) -> Term:
-        """In the dtype that it is computed in, and unrounded if it was only just `stored`."""
+        """Returns 16-bit floats as float32, unrounded if they were only just `stored`."""
         if not is_narrow_float(self.dtype):
             return self
         source, views = self.value, []
@@ -95,7 +103,7 @@ class Term:
         return functools.reduce(Term.then, reversed(views), self.like(*source.operands))
 
     def stored(self, dtype: np.dtype) -> Term:
-        """A computed result in the dtype that it has in the model."""
+        """Returns a computed result in the dtype that it has in the model."""
         if self.dtype == np.float32 and is_narrow_float(dtype):
             return self.then(ops.Cast(dtype, to_store=True))
         return self.cast(dtype)
@@ -119,11 +127,11 @@ class Term:
         return self.transpose(*order)
 
     def narrow(self, axis: int, start: Int, count: Int, step: Int = 1) -> Term:
-        """`count` elements of `axis`. The caller keeps them in bounds."""
+        """Returns `count` elements of `axis` from `start`. The caller keeps them in bounds."""
         return self.then(build.region(self.shape, {axis % self.rank: (start, step, count)}))
 
     def entry(self, axis: int, index: int) -> Term:
-        """One element of `axis`, which goes."""
+        """Returns the slice at `index` of `axis`, without that axis."""
         return self.take(self.like(constant(index, np.int64)), axis)
 
     def take(self, indices: Term, axis: int) -> Term:

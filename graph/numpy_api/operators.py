@@ -19,7 +19,8 @@ from ..tracing.recorder import NeedsPythonError, graph, recorder, refusal, users
 from ..tracing.tensor import Tensor
 from .dispatch import Array, call_numpy
 
-#: By the name of the special method. Those of the first also have reflected and in-place forms.
+#: Operators by their special method's name. Unlike `OTHERS`, these have reflected and in-place
+#: forms.
 ASSIGNABLE: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "add": (operator.add, np.add),
     "sub": (operator.sub, np.subtract),
@@ -53,7 +54,7 @@ DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 
-def operate(function: Callable[..., Any], *items: Any) -> Array:
+def operate(function: Callable[..., Any], *items: Array) -> Array:
     ufunc = _UFUNCS[function]
     # A list is no array to Python's numbers, nor to an integer that repeats it.
     scalars = (x for x in items if isinstance(x, Tensor) and x.is_scalar)
@@ -78,14 +79,17 @@ def operate(function: Callable[..., Any], *items: Any) -> Array:
     return call_numpy(ufunc, *tensors)
 
 
-def operate_in_place(function: Callable[..., Any], target: Tensor, other: Any) -> Array:
+def operate_in_place(function: Callable[..., Any], target: Tensor, other: object) -> Array:
     if target.is_scalar:
         return operate(function, target, other)
     return call_numpy(_UFUNCS[function], target, other, out=target)
 
 
 def _with_python_object(function: Callable[..., Any], items: tuple[Any, ...]) -> Any:
-    """The result where the other operand is not for NumPy to take, such as a list to repeat."""
+    """Applies an operator whose other operand is no array, such as a list to repeat.
+
+    Returns `NotImplemented` if the operator is NumPy's to apply.
+    """
     [tensor, *_] = (item for item in items if isinstance(item, Tensor))
     others = [item for item in items if item is not tensor]
     if not others or isinstance(other := others[0], Tensor):
@@ -141,7 +145,7 @@ def _on_numbers(function: Callable[..., Any], tensors: list[Tensor]) -> Array:
 
 
 def require_finite(result: Array, operands: list[Array], problem: str) -> None:
-    """Where NumPy makes NaN or infinity of finite numbers, Python raises."""
+    """Records the error that Python raises where NumPy makes NaN or infinity of finite numbers."""
     fine = np.isfinite(result)
     for operand in operands:
         if operand.value.data is None or not np.isfinite(operand.value.data):
@@ -150,7 +154,7 @@ def require_finite(result: Array, operands: list[Array], problem: str) -> None:
 
 
 def _is_negative(exponent: sym.Int) -> bool:
-    """That decides between an integer and a float."""
+    """Whether an integer exponent is negative, which makes Python's power a float."""
     negative = sym.less(exponent, 0)
     if not sym.is_data_dependent(negative):
         return bool(graph().shapes.guard(negative, f"{users_line()}: the sign of an exponent"))

@@ -35,6 +35,7 @@ from ..tracing.recorder import graph, recorder, refusal, require_native
 from ..tracing.storage import Order
 from ..tracing.tensor import Tensor
 from . import vectorized
+from .arguments import ArrayLike, Casting, DTypeLike
 from .dispatch import TRACED, Array, finished, new_result, write_out
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -60,13 +61,13 @@ def select(condition: Value, a: Value, b: Value) -> Value:
     return from_parts(apply("where", widened, parts_of(a), parts_of(b)))
 
 
-def promoted(*items: Any) -> list[Value]:
+def promoted(*items: object) -> list[Value]:
     tensors = list(map(as_tensor, items))
     dtype = result_dtype(tensors)
     return [converted(tensor, dtype) for tensor in tensors]
 
 
-def as_floats(item: Any) -> Value:
+def as_floats(item: object) -> Value:
     tensor = as_tensor(item)
     return converted(tensor, tensor.dtype if tensor.dtype.kind in "fcV" else np.float64)
 
@@ -108,7 +109,7 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 
 def _power(x: Value, y: Value) -> Value:
-    """NumPy has its own ways with these two exponents of an array."""
+    """Returns `x ** y`. As in NumPy, an array to the power 0.5 or -1 is a root or a reciprocal."""
     if x.rank and x.dtype.kind == "f" and y.data is not None and not y.rank:
         if y.data == 0.5:
             return apply("sqrt", x)
@@ -150,7 +151,7 @@ FUSED: dict[str, Callable[..., Value]] = {
     "power": _power,
 }
 _BY_UFUNC = {getattr(np, name): function for name, function in FUSED.items()}
-#: The same of `scipy.special`.
+#: The ufuncs of `scipy.special` that the engine's own loops compute.
 _SPECIAL = {"erf": "erf", "expit": "sigmoid"}
 
 
@@ -164,9 +165,12 @@ def _fused(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Callable[..., Value] 
 
 
 def resolve(
-    ufunc: np.ufunc, tensors: Sequence[Tensor], dtype: Any = None, casting: Any = "same_kind"
+    ufunc: np.ufunc,
+    tensors: Sequence[Tensor],
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
 ) -> tuple[np.dtype, ...]:
-    """The dtypes of the operands and results in the loop that NumPy would choose."""
+    """Returns the dtypes of the operands and results in the loop that NumPy would choose."""
     weak = not all(tensor.is_number for tensor in tensors) and not ufunc.signature
     kinds = [weak_type(tensor) if weak else tensor.dtype for tensor in tensors]
     signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
@@ -193,9 +197,9 @@ def call_ufunc(
     /,
     *args: Any,
     out: Any = None,
-    where: Any = True,
-    dtype: Any = None,
-    casting: Any = "same_kind",
+    where: ArrayLike = True,
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
     subok: bool = True,
     **others: Any,
 ) -> Array:
@@ -282,7 +286,7 @@ def call_loop(
 
 
 def part_of(tensor: Tensor, index: int) -> Array:
-    """The real or the imaginary parts of complex elements, as a view."""
+    """Returns a view of the real (`index` 0) or the imaginary (1) parts of a complex tensor."""
     pairs = tensor.derive(ops.Bitcast(np.finfo(tensor.dtype).dtype))
     column = pairs.derive(build.region(pairs.value.shape, {tensor.ndim: (index, 1, 1)}))
     part = column.derive(ops.Reshape(tensor.value.shape))

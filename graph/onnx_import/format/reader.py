@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,112 +15,29 @@ from ....errors import InputError, ModelError, UnsupportedError
 from .blocks import blocked_nodes, possible_block_sizes
 from .limits import require_bounded
 from .protobuf import Files, parse_model, read_sparse_tensor, read_tensor
+from .source import Definition, FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import read_port, read_shape, read_strings
 from .vocabulary import vocabulary_of
 
+if TYPE_CHECKING:
+    from onnx import (
+        AttributeProto,
+        FunctionProto,
+        GraphProto,
+        ModelProto,
+        NodeProto,
+        TensorProto,
+        ValueInfoProto,
+    )
+
 # Before this version of the format, every initializer had to be listed as an input.
 _FIRST_WITH_DEFAULTS = 4
-# From this one, a model must name its opsets.
+# From this version, a model must name its opsets.
 _FIRST_WITH_OPSETS = 3
 
 
-@dataclass(frozen=True)
-class SourceNode:
-    #: With its domain in front, unless that is the default one.
-    operator: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-    location: str
-    #: What a call of one of the model's own functions does.
-    body: Body | None = None
-    #: If it has neither a converter nor a body: what it takes to ask ONNX for one.
-    definition: Definition | None = None
-    #: What its converter keeps from one variant to the next.
-    memory: dict[Any, Any] = field(default_factory=dict)
-
-    def reads(self) -> list[str]:
-        """Its inputs, and the names from outside that its subgraphs use."""
-        names = list(self.inputs)
-        for graph in self.attributes.values():
-            if isinstance(graph, SourceGraph):
-                own = {
-                    *graph.inputs,
-                    *graph.constants,
-                    *(n for x in graph.nodes for n in x.outputs),
-                }
-                used = (*(name for node in graph.nodes for name in node.reads()), *graph.outputs)
-                names += (name for name in used if name not in own)
-        return list(filter(None, names))
-
-    def subgraphs(self) -> list[SourceGraph]:
-        """The graphs among its attributes, and the body of its function."""
-        parts = (*self.attributes.values(), self.body and self.body.graph)
-        return [part for part in parts if isinstance(part, SourceGraph)]
-
-
-@dataclass(frozen=True)
-class SourceGraph:
-    nodes: tuple[SourceNode, ...]
-    constants: dict[str, np.ndarray]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-    def cut(self, inputs: Sequence[str], outputs: Sequence[str], spared: Iterable[str]) -> Self:
-        """What `outputs` need, and the constants to be `spared`. `inputs` replace constants."""
-        needed, nodes = {*outputs, *spared}, []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.reads())
-                nodes.append(node)
-        needed.difference_update(inputs)
-        constants = {name: data for name, data in self.constants.items() if name in needed}
-        return type(self)(tuple(nodes[::-1]), constants, (*self.inputs, *inputs), tuple(outputs))
-
-    def all_nodes(self) -> Iterator[SourceNode]:
-        for node in self.nodes:
-            yield node
-            for part in node.subgraphs():
-                yield from part.all_nodes()
-
-
-@dataclass(frozen=True)
-class Body:
-    """A function as one call runs it: with the inputs, outputs and attributes that the call has."""
-
-    graph: SourceGraph
-    opset: int
-
-
-@dataclass(frozen=True)
-class Definition:
-    #: A `NodeProto`, the version of its domain, and the reader that met it.
-    proto: Any
-    version: int
-    reader: Reader
-
-
-@dataclass(frozen=True)
-class SourceModel:
-    name: str
-    opset: int
-    graph: SourceGraph
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    #: What it says of itself, by the names that ONNX Runtime has for that.
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    #: Those that are also inputs, and so only defaults.
-    initializers: tuple[Port, ...] = ()
-    #: Its strings, in the order of their codes.
-    vocabulary: tuple[str, ...] = ()
-    #: A message for each type that it needs and the engine lacks. With any, it cannot run.
-    refusals: tuple[str, ...] = ()
-    #: If it has channels in blocks: the sizes of a block that its file allows.
-    block_sizes: tuple[int, ...] = ()
-
-
 def read_model(files: Files, converted: Iterable[str], selection: Selection) -> SourceModel:
-    """`converted` holds operators."""
+    """Parses and checks a model. `converted` names the operators that have a converter."""
     proto = parse_model(files.contents, name := files.name)
     require_bounded(proto, name)
     functions = {(_operator(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
@@ -162,8 +79,11 @@ def read_model(files: Files, converted: Iterable[str], selection: Selection) -> 
     )
 
 
-def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
-    """The opsets follow the graph, so a file that ends just before one of them still parses."""
+def _require_opsets(proto: ModelProto, versions: Mapping[str, int], name: str) -> None:
+    """Refuses a model that names no opset.
+
+    The opsets follow the graph, so a file that is cut short just before them still parses.
+    """
     is_standard = any(not _domain(node.domain) for node in proto.graph.node)
     if proto.ir_version >= _FIRST_WITH_OPSETS and (
         not versions or (is_standard and "" not in versions)
@@ -174,7 +94,7 @@ def _require_opsets(proto: Any, versions: Mapping[str, int], name: str) -> None:
         )
 
 
-def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:
+def _defaults(proto: ModelProto, graph: SourceGraph) -> dict[str, Port]:
     listed = proto.graph.input if proto.ir_version >= _FIRST_WITH_DEFAULTS else ()
     return {
         info.name: Port(info.name, graph.constants[info.name].dtype, read_shape(info.type))
@@ -184,7 +104,7 @@ def _defaults(proto: Any, graph: SourceGraph) -> dict[str, Port]:
 
 
 def _chosen_outputs(
-    reader: Reader, proto: Any, graph: SourceGraph, names: Sequence[str]
+    reader: Reader, proto: GraphProto, graph: SourceGraph, names: Sequence[str]
 ) -> list[Port]:
     made = (name for node in graph.nodes for name in node.outputs)
     known = [name for name in (*made, *graph.inputs, *graph.constants) if name]
@@ -199,7 +119,7 @@ def _chosen_outputs(
     ]
 
 
-def _metadata(proto: Any) -> dict[str, Any]:
+def _metadata(proto: ModelProto) -> dict[str, Any]:
     return {
         "producer_name": proto.producer_name,
         "graph_name": proto.graph.name,
@@ -217,25 +137,25 @@ class Reader:
 
     files: Files
     converted: Container[str]
-    #: By operator and overload.
-    functions: Mapping[tuple[str, str], Any]
+    #: The model's functions, by operator and overload.
+    functions: Mapping[tuple[str, str], FunctionProto]
     versions: Mapping[str, int]
-    #: Of the call: its attributes, the function's inputs that it leaves out, and its location.
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    #: In a function: the call's attributes, the inputs that it leaves out, and its location.
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     absent: frozenset[str] = frozenset()
     within: str = ""
     callers: tuple[tuple[str, str], ...] = ()
     #: Reading goes on past a type that is refused, so that one error can list all that is lacking.
     refusals: list[str] = field(default_factory=list)
 
-    def port(self, info: Any, is_input: bool) -> Port:
+    def port(self, info: ValueInfoProto, is_input: bool) -> Port:
         try:
             return read_port(info, is_input)
         except UnsupportedError as error:
             self.refusals.append(str(error))
             return Port(info.name, None, None)
 
-    def graph(self, graph: Any) -> SourceGraph:
+    def graph(self, graph: GraphProto) -> SourceGraph:
         constants = {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse_tensor(sparse, self.files)
@@ -246,8 +166,11 @@ class Reader:
             tuple(info.name for info in graph.output),
         )
 
-    def body(self, function: Any, call: Any, location: str) -> Body:
-        """`call` is a `NodeProto` that refers to no attribute of another function."""
+    def body(self, function: FunctionProto, call: NodeProto, location: str) -> FunctionBody:
+        """Reads `function` as the node `call` runs it.
+
+        `call` refers to no attribute of another function.
+        """
         key = _operator(function.domain, function.name), function.overload
         if key in self.callers:
             raise ModelError(f"{location}: the function calls itself")
@@ -267,9 +190,9 @@ class Reader:
             callers=(*self.callers, key),
         )
         nodes = tuple(map(inner._node, function.node))
-        return Body(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
+        return FunctionBody(SourceGraph(nodes, {}, inputs, outputs), inner.versions.get("", 0))
 
-    def _node(self, node: Any) -> SourceNode:
+    def _node(self, node: NodeProto) -> SourceNode:
         node = self._resolved(node) if self.callers else node
         operator = _operator(node.domain, node.op_type)
         location = f'{self.within}{operator} "{node.name or next(iter(node.output), "")}"'
@@ -280,10 +203,10 @@ class Reader:
         if function := self.functions.get((operator, node.overload)):
             return replace(read, body=self.body(function, node, location))
         version = self.versions.get(_domain(node.domain), 0)
-        return replace(read, definition=Definition(_copy(node), version, self))
+        return replace(read, definition=Definition(_copy(node), version, self.body))
 
-    def _resolved(self, node: Any) -> Any:
-        """`node` with the call's attributes in place of references, and without absent inputs."""
+    def _resolved(self, node: NodeProto) -> NodeProto:
+        """Returns `node` with the call's attributes in place of references, less absent inputs."""
         result = _copy(node)
         result.input[:] = ["" if name in self.absent else name for name in node.input]
         del result.attribute[:]
@@ -293,7 +216,7 @@ class Reader:
                 result.attribute[-1].name = item.name
         return result
 
-    def _tensor(self, tensor: Any) -> np.ndarray:
+    def _tensor(self, tensor: TensorProto) -> np.ndarray:
         try:
             is_text = tensor.data_type == tensor.STRING
             return read_strings(tensor) if is_text else read_tensor(tensor, self.files)
@@ -301,7 +224,7 @@ class Reader:
             self.refusals.append(str(error))
             return np.empty(0)
 
-    def _attribute(self, attribute: Any) -> Any:
+    def _attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:
             case attribute.GRAPH:
                 return self.graph(attribute.g)
@@ -318,7 +241,10 @@ class Reader:
 
 
 def _in_order(nodes: list[SourceNode]) -> tuple[SourceNode, ...]:
-    """Some converters append nodes that others read. Those move up; the rest keep their order."""
+    """Sorts nodes topologically, keeping their order where it is valid.
+
+    Some exporters append nodes that earlier ones read.
+    """
     makers = {name: i for i in reversed(range(len(nodes))) for name in nodes[i].outputs}
     ordered, seen = [], set()
     for first in range(len(nodes)):
@@ -341,13 +267,13 @@ def _operator(domain: str, name: str) -> str:
     return f"{domain}::{name}" if _domain(domain) else name
 
 
-def _versions(proto: Any) -> dict[str, int]:
-    """By domain. Of several versions of one, the latest holds."""
+def _versions(proto: ModelProto | FunctionProto) -> dict[str, int]:
+    """Returns the opset of each domain. Of several for one domain, the latest holds."""
     return dict(sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import))
 
 
 def _copy(message: Any) -> Any:
-    """A part of a message keeps the whole alive, and a copy does not."""
+    """Returns a copy of a message, which unlike the original does not keep its parent alive."""
     result = type(message)()
     result.CopyFrom(message)
     return result

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ....descriptors import Port
+from .source import SourceGraph, SourceNode
 from .types import STRING
-
-if TYPE_CHECKING:
-    from .reader import SourceGraph, SourceNode
 
 #: What ai.onnx.ml's encoders give for a key that they lack, unless they have a default.
 UNUSED = "_Unused"
@@ -26,14 +23,14 @@ def makes_strings(node: SourceNode) -> bool:
 
 
 def vocabulary_of(graph: SourceGraph, inputs: Sequence[Port]) -> tuple[str, ...]:
-    """It is empty only if no tensor of the model can hold strings."""
+    """Returns the model's strings, sorted. They are empty only if no tensor can hold strings."""
     strings = [text for item in _candidates(graph) for text in _strings_in(item)]
     has_any = strings or any(port.has_strings for port in inputs)
     has_any = has_any or any(map(makes_strings, graph.all_nodes()))
     return tuple(sorted({*strings, UNUSED})) if has_any else ()
 
 
-def _candidates(graph: SourceGraph) -> Iterator[Any]:
+def _candidates(graph: SourceGraph) -> Iterator[object]:
     yield from graph.constants.values()
     for node in graph.all_nodes():
         for name, value in node.attributes.items():
@@ -43,7 +40,7 @@ def _candidates(graph: SourceGraph) -> Iterator[Any]:
             yield from getattr(value, "constants", {}).values()
 
 
-def _strings_in(item: Any) -> list[str]:
+def _strings_in(item: object) -> list[str]:
     if isinstance(item, np.ndarray):
         return list(item.flat) if item.dtype == object else []
     return [text for text in (item if isinstance(item, list) else [item]) if isinstance(text, str)]

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .packing import pack
-from .protobuf import code_of, messages
-from .reader import Body, SourceGraph, SourceModel, SourceNode
+from .protobuf import code_of
+from .source import FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
 
-# The first in which a function can have overloads.
+if TYPE_CHECKING:
+    from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+# The first version of the format in which a function can have overloads.
 _IR_VERSION = 10
 # A tensor this large stays outside the protobuf, which holds at most 2 GiB.
 _LEAST_EXTERNAL_BYTES = 1024
 
 
 def as_load_arguments(model: SourceModel) -> dict[str, Any]:
-    """Those for which `tl.load` gives this model."""
-    writer = _Writer()
+    """Returns the keyword arguments for which `tl.load` gives `model` again."""
+    writer = _ModelWriter()
     proto = writer.proto
     versions = {"": model.opset}
     writer.graph(proto.graph, model.graph, versions, "")
@@ -33,15 +36,23 @@ def as_load_arguments(model: SourceModel) -> dict[str, Any]:
     return {"model": proto.SerializeToString(), "name": model.name, "external_data": writer.files}
 
 
-class _Writer:
-    """`versions` collects the opsets that nodes need. `within` begins each node's location."""
+class _ModelWriter:
+    """Writes a `ModelProto`, and its large tensors as external `files`.
+
+    In its methods, `versions` collects the opsets that nodes need, and `within` is the start of
+    each node's location.
+    """
 
     def __init__(self) -> None:
-        self.proto = messages().ModelProto(ir_version=_IR_VERSION)
+        import onnx
+
+        self.proto = onnx.ModelProto(ir_version=_IR_VERSION)
         self.files: dict[str, np.ndarray] = {}
         self._inlines = False
 
-    def graph(self, proto: Any, graph: SourceGraph, versions: dict[str, int], within: str) -> None:
+    def graph(
+        self, proto: GraphProto, graph: SourceGraph, versions: dict[str, int], within: str
+    ) -> None:
         for name, data in graph.constants.items():
             self._tensor(proto.initializer.add(name=name), data)
         for infos, names in (proto.input, graph.inputs), (proto.output, graph.outputs):
@@ -50,7 +61,9 @@ class _Writer:
         for node in graph.nodes:
             self._node(proto.node.add(), node, versions, within)
 
-    def _node(self, proto: Any, node: SourceNode, versions: dict[str, int], within: str) -> None:
+    def _node(
+        self, proto: NodeProto, node: SourceNode, versions: dict[str, int], within: str
+    ) -> None:
         proto.domain, _, proto.op_type = node.operator.rpartition("::")
         proto.name = re.sub(r'^.*? "|"$', "", node.location.removeprefix(within), flags=re.DOTALL)
         if node.body:
@@ -69,8 +82,11 @@ class _Writer:
                 self._attribute(proto.attribute.add(name=name), value, versions, within)
         self._inlines = inlined
 
-    def _call(self, proto: Any, node: SourceNode, body: Body) -> None:
-        """Each call has its own body, with its attributes in place. So each gets an overload."""
+    def _call(self, proto: NodeProto, node: SourceNode, body: FunctionBody) -> None:
+        """Writes a function call.
+
+        Its body has the call's attributes in place, so it is an overload.
+        """
         proto.overload = str(len(self.proto.functions))
         proto.input[:], proto.output[:] = filter(None, node.inputs), filter(None, node.outputs)
         function = self.proto.functions.add(
@@ -82,7 +98,9 @@ class _Writer:
             self._node(function.node.add(), inner, versions, f"{node.location}, ")
         _write_versions(function, versions)
 
-    def _attribute(self, proto: Any, value: Any, versions: dict[str, int], within: str) -> None:
+    def _attribute(
+        self, proto: AttributeProto, value: Any, versions: dict[str, int], within: str
+    ) -> None:
         match value:
             case SourceGraph():
                 proto.type = proto.GRAPH
@@ -103,7 +121,7 @@ class _Writer:
             case _:
                 proto.type, proto.ints[:] = proto.INTS, value
 
-    def _tensor(self, proto: Any, data: np.ndarray) -> None:
+    def _tensor(self, proto: TensorProto, data: np.ndarray) -> None:
         proto.dims[:] = data.shape
         if data.dtype == object:
             proto.data_type, proto.string_data[:] = STRING, map(str.encode, data.flat)
@@ -118,6 +136,6 @@ class _Writer:
         proto.external_data.add(key="location", value=file)
 
 
-def _write_versions(proto: Any, versions: dict[str, int]) -> None:
+def _write_versions(proto: ModelProto | FunctionProto, versions: dict[str, int]) -> None:
     for domain, version in versions.items():
         proto.opset_import.add(domain=domain, version=version)

@@ -1,7 +1,4 @@
-"""Operators that are made of others: a model's own functions, and the bodies that ONNX defines.
-
-Only those bodies need the whole onnx package, which takes as long to import as all the rest.
-"""
+"""Operators that are made of others: a model's own functions, and the bodies that ONNX defines."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import Any
 
 from ....errors import ModelError, UnsupportedError
 from ..format.protobuf import code_of
-from ..format.reader import Body, Definition, SourceGraph
+from ..format.source import Definition, FunctionBody, SourceGraph
 from ..values.containers import Item
 from .conversion import Converter, OperatorCall, convert_graph
 
@@ -25,9 +22,10 @@ def with_functions(
     location: str,
     refusals: Sequence[str] = (),
 ) -> dict[str, Converter]:
-    """`operators`, and the functions that `graph` calls.
+    """Returns `operators` with a converter added for each function that `graph` calls.
 
-    One error lists all that is neither, and then the `refusals` of types.
+    Raises one `UnsupportedError` that lists every operator without either, and then the `refusals`
+    of types.
     """
     nodes = [node for node in graph.all_nodes() if node.operator not in operators]
     missing = Counter(n.operator for n in nodes if n.definition and not _has_body(n.definition))
@@ -49,19 +47,20 @@ def with_functions(
 
 
 def _may_be_function(operator: str) -> bool:
-    """Whether its domain is neither ONNX's nor ONNX Runtime's."""
+    """Whether the operator's domain is neither ONNX's nor ONNX Runtime's."""
     return "::" in operator and not operator.startswith(("ai.onnx", "com.microsoft"))
 
 
 def require_modern(graph: SourceGraph, opset: int, location: str) -> None:
-    """An old opset will do for the operators that it defines as `_OLDEST_OPSET` does."""
+    """Refuses an opset below `_OLDEST_OPSET`, unless the model's operators are the same in both."""
     if opset >= _OLDEST_OPSET:
         return
     for name in sorted({node.operator for node in graph.all_nodes() if "::" not in node.operator}):
         schema = _schema(name, _OLDEST_OPSET, "")
         if schema is None or schema.since_version > opset:
             raise UnsupportedError(
-                f"{location}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}"
+                f"{location}: {name}: expected opset {_OLDEST_OPSET} or later, got {opset}; "
+                "upgrade the model with onnx.version_converter.convert_version"
             )
 
 
@@ -76,8 +75,8 @@ def _call_function(call: OperatorCall) -> list[Item | None]:
     return [next(results) if name else None for name in node.outputs]
 
 
-def _standard_body(call: OperatorCall) -> Body:
-    """ONNX writes some bodies for the node's attributes and its inputs' types."""
+def _standard_body(call: OperatorCall) -> FunctionBody:
+    """Returns ONNX's function body for the node, which may depend on its attributes and types."""
     import onnx
 
     definition = call.node.definition
@@ -103,7 +102,7 @@ def _standard_body(call: OperatorCall) -> Body:
         raise ModelError(f"{call.node.location}: {error}") from error
     if not (function := onnx.FunctionProto.FromString(encoded)).node:
         raise call.unsupported("these inputs and attributes")
-    return definition.reader.body(function, node, call.node.location)
+    return definition.read_body(function, node, call.node.location)
 
 
 def _encoded_types(call: OperatorCall) -> Iterator[bytes]:
@@ -134,7 +133,7 @@ def _schema_of(definition: Definition) -> Any:
 
 
 def _body_versions(schema: Any) -> list[int]:
-    """The opsets in which bodies are written."""
+    """Returns the opsets for which ONNX has a function body of the operator."""
     return sorted(schema.function_opset_versions + schema.context_dependent_function_opset_versions)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....base.dtypes import STRING_CODE
 from ...builders import build
@@ -14,7 +15,7 @@ from ...symbolic import Int, Shape
 
 
 class Container:
-    #: For messages.
+    #: What error messages call this kind of value.
     noun: ClassVar[str]
 
 
@@ -22,8 +23,11 @@ Item: TypeAlias = Value | Container
 
 
 @dataclass(frozen=True, eq=False)
-class Maybe(Container):
-    """An optional. Where it is empty, `item` is a placeholder, or None if it always is."""
+class OptionalItem(Container):
+    """An ONNX optional.
+
+    Where it is empty, `item` is a placeholder, or None if it is always empty.
+    """
 
     present: Int
     item: Item | None
@@ -33,7 +37,7 @@ class Maybe(Container):
 
 @dataclass(frozen=True, eq=False)
 class Map(Container):
-    """Two vectors. Integer keys ascend."""
+    """An ONNX map, as a vector of keys and one of values. Integer keys ascend."""
 
     keys: Value
     values: Value
@@ -58,22 +62,22 @@ def noun_of(item: Item) -> str:
 
 
 def unwrapped(graph: Graph, item: Item) -> Item:
-    """What an optional holds, and anything else as it is."""
-    if not isinstance(item, Maybe):
+    """Returns the element of an optional, checked to be present, and any other item as it is."""
+    if not isinstance(item, OptionalItem):
         return item
     graph.require(item.present, "expected an element in the optional, but it is empty")
     assert item.item is not None
     return item.item
 
 
-def as_optional(item: Item) -> Maybe:
-    return item if isinstance(item, Maybe) else Maybe(1, item)
+def as_optional(item: Item) -> OptionalItem:
+    return item if isinstance(item, OptionalItem) else OptionalItem(1, item)
 
 
-def flag_of(graph: Graph, optional: Maybe) -> Value:
-    """Whether it has an element, as a tensor."""
+def flag_of(graph: Graph, optional: OptionalItem) -> Value:
+    """Returns whether an optional has an element, as a boolean tensor."""
     return build.cast(graph, build.scalars(graph, [optional.present]), bool)
 
 
-def zeros(graph: Graph, shape: Shape, dtype: Any) -> Value:
+def zeros(graph: Graph, shape: Shape, dtype: DTypeLike) -> Value:
     return build.expand(graph, constant(np.zeros((), dtype)), shape)

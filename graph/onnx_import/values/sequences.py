@@ -23,12 +23,12 @@ from .containers import Container, zeros
 
 #: What is known of a shape before the run. The other sizes are None.
 Pattern: TypeAlias = tuple["Int | None", ...]
-#: One for each rank that occurs.
+#: The shapes in a sequence: one pattern for each rank that occurs.
 Patterns: TypeAlias = frozenset[Pattern]
 
 
 def merged(shapes: Iterable[Pattern]) -> Patterns:
-    """The sizes that all shapes of a rank share."""
+    """Returns a pattern for each rank, with the sizes that all `shapes` of that rank share."""
 
     def shared(first: Int | None, *others: Int | None) -> Int | None:
         is_known = first is not None and not sym.is_data_dependent(first)
@@ -39,7 +39,10 @@ def merged(shapes: Iterable[Pattern]) -> Patterns:
 
 
 class TensorSequence(Container, ABC):
-    """Its methods take positions that are in range and not negative."""
+    """An ONNX sequence of tensors.
+
+    Its methods take positions that are in range and not negative.
+    """
 
     noun = "a sequence"
 
@@ -51,35 +54,35 @@ class TensorSequence(Container, ABC):
     def at(self, graph: Graph, position: Int) -> Value: ...
 
     @abstractmethod
-    def packed(self, graph: Graph) -> Packed: ...
+    def packed(self, graph: Graph) -> PackedSequence: ...
 
     def listed(self, graph: Graph) -> list[Value] | None:
-        """All its tensors, if their count is known while the graph is built."""
+        """Returns all the tensors if their count is known while the graph is built, or None."""
         length = self.length
         return [self.at(graph, i) for i in range(length)] if isinstance(length, int) else None
 
     def inserted(self, graph: Graph, position: Int, x: Value) -> TensorSequence:
         if not isinstance(position, int) or (items := self.listed(graph)) is None:
             return self.packed(graph).inserted(graph, position, x)
-        return Listed.of(graph, [*items[:position], x, *items[position:]])
+        return ListedSequence.of(graph, [*items[:position], x, *items[position:]])
 
     def erased(self, graph: Graph, position: Int) -> TensorSequence:
         if not isinstance(position, int) or (items := self.listed(graph)) is None:
             return self.packed(graph).erased(graph, position)
-        return Listed((*items[:position], *items[position + 1 :]))
+        return ListedSequence((*items[:position], *items[position + 1 :]))
 
 
 @dataclass(frozen=True, eq=False)
-class Listed(TensorSequence):
-    """It costs nothing at run time."""
+class ListedSequence(TensorSequence):
+    """A sequence whose tensors are known while the graph is built. It costs nothing at run time."""
 
     items: tuple[Value, ...] = ()
 
     @staticmethod
-    def of(graph: Graph, items: Sequence[Value]) -> Listed:
+    def of(graph: Graph, items: Sequence[Value]) -> ListedSequence:
         if items:
             ops.elementwise.require_one_dtype(graph.require, items)
-        return Listed(tuple(items))
+        return ListedSequence(tuple(items))
 
     @property
     def length(self) -> int:
@@ -90,21 +93,21 @@ class Listed(TensorSequence):
             return self.items[position]
         return self.packed(graph).at(graph, position)
 
-    def packed(self, graph: Graph) -> Packed:
+    def packed(self, graph: Graph) -> PackedSequence:
         if not self.items:
-            return Packed.empty(graph, np.dtype(np.float32))
+            return PackedSequence.empty(graph, np.dtype(np.float32))
         patterns = merged(x.shape for x in self.items)
         sizes: list[Int] = [0, *(x.size for x in self.items)]
         *offsets, used = itertools.accumulate(sizes, sym.running_total)
         rows = map(functools.partial(_row, _width(patterns)), offsets, self.items)
         table = build.scalars(graph, [*itertools.chain(*rows)], (self.length, _width(patterns)))
         flat = (build.reshape(graph, x, (x.size,)) for x in self.items)
-        return Packed(graph.add(ops.Concat(0), *flat), used, table, self.length, patterns)
+        return PackedSequence(graph.add(ops.Concat(0), *flat), used, table, self.length, patterns)
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(TensorSequence):
-    """The elements of all tensors in one vector, and a table with a row for each tensor.
+class PackedSequence(TensorSequence):
+    """A sequence as one vector of all its elements, and a table with a row for each tensor.
 
     `descriptors.TABLE_HEAD` describes a row. Both may have room beyond what is used.
     """
@@ -113,20 +116,20 @@ class Packed(TensorSequence):
     used: Int
     table: Value
     count: Int
-    #: Without any, it is empty in every call.
+    #: Without any pattern, the sequence is empty in every call.
     patterns: Patterns
 
     @staticmethod
-    def empty(graph: Graph, dtype: np.dtype) -> Packed:
+    def empty(graph: Graph, dtype: np.dtype) -> PackedSequence:
         table = zeros(graph, (0, TABLE_HEAD), np.int64)
-        return Packed(zeros(graph, (0,), dtype), 0, table, 0, frozenset())
+        return PackedSequence(zeros(graph, (0,), dtype), 0, table, 0, frozenset())
 
     @property
     def length(self) -> Int:
         return self.count
 
     def pattern(self, graph: Graph) -> Pattern:
-        """That of all its tensors."""
+        """Returns the shape pattern that all the tensors share. Refuses several ranks."""
         if len(ranks := sorted(map(len, self.patterns))) > 1:
             raise UnsupportedError(
                 f"{graph.location}: the sequence holds tensors of ranks {ranks}, and only the run "
@@ -143,13 +146,13 @@ class Packed(TensorSequence):
         flat = build.narrow(graph, self.elements, 0, offset, sym.product(shape))
         return build.reshape(graph, flat, shape)
 
-    def packed(self, graph: Graph) -> Packed:
+    def packed(self, graph: Graph) -> PackedSequence:
         return self
 
     def listed(self, graph: Graph) -> None:
         return None
 
-    def inserted(self, graph: Graph, position: Int, x: Value) -> Packed:
+    def inserted(self, graph: Graph, position: Int, x: Value) -> PackedSequence:
         old = self.admitting(graph, x.dtype, merged([*self.patterns, x.shape]))
         width = _width(old.patterns)
         row = build.scalars(graph, _row(width, old.used, x), (1, width))
@@ -158,16 +161,16 @@ class Packed(TensorSequence):
         else:
             table = old._spliced(graph, position, position, row)
         elements = _appended(graph, old.elements, old.used, build.reshape(graph, x, (x.size,)))
-        return Packed(elements, old.used + x.size, table, old.count + 1, old.patterns)
+        return PackedSequence(elements, old.used + x.size, table, old.count + 1, old.patterns)
 
-    def erased(self, graph: Graph, position: Int) -> Packed:
-        """The tensor's elements stay where they are."""
+    def erased(self, graph: Graph, position: Int) -> PackedSequence:
+        """Returns the sequence without one tensor. Only the table changes; the elements stay."""
         table = self._spliced(graph, position, position + 1)
         return replace(self, table=table, count=self.count - 1)
 
-    def admitting(self, graph: Graph, dtype: np.dtype, patterns: Patterns) -> Packed:
-        """The same tensors, in a sequence that may also hold those of other `patterns`."""
-        old = self if self.patterns else Packed.empty(graph, dtype)
+    def admitting(self, graph: Graph, dtype: np.dtype, patterns: Patterns) -> PackedSequence:
+        """Returns the same tensors, in a sequence that may also hold those of other `patterns`."""
+        old = self if self.patterns else PackedSequence.empty(graph, dtype)
         graph.require(int(old.elements.dtype == dtype), "dtypes differ")
         table, (room, width) = old.table, old.table.shape
         if width != _width(patterns):
@@ -176,7 +179,7 @@ class Packed(TensorSequence):
         return replace(old, table=table, patterns=patterns)
 
     def _spliced(self, graph: Graph, start: Int, stop: Int, *rows: Value) -> Value:
-        """The table with `rows` in place of those from `start` to `stop`."""
+        """Returns the table with `rows` in place of those from `start` to `stop`."""
         before = build.narrow(graph, self.table, 0, 0, start)
         after = build.narrow(graph, self.table, 0, stop, self.count - stop)
         return graph.add(ops.Concat(0), before, *rows, after)
@@ -191,7 +194,7 @@ def _row(width: int, offset: Int, x: Value) -> Shape:
 
 
 def _appended(graph: Graph, buffer: Value, used: Int, new: Value) -> Value:
-    """`buffer` with `new` after the rows in use. Room doubles, so a row costs O(1)."""
+    """Returns `buffer` with `new` after the rows in use. Room doubles, so a row costs O(1)."""
     room, *inner = buffer.shape
     count = new.shape[0]
 
