@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.conversion.context import PythonRecorder, Subject
-from ...graph.conversion.trace import statements
+from ...graph.conversion.context import Subject
+from ...graph.conversion.trace import new_recorder, statements
 from ...graph.conversion.variables import UnknownError
 from ...graph.syntax.names import blocks_of
 from ...graph.syntax.outline import Outline
@@ -89,7 +89,7 @@ def _survey(driver: Driver, function: Any, given: Mapping[str, Any]) -> dict[int
     cells = dict(zip(driver.code.co_freevars, function.__closure__ or (), strict=True))
     cells |= {name: CellType(value) for name, value in given.items()}
     roots = [cells.get(name) or CellType() for name in outline.variables]
-    recorder = PythonRecorder(Subject(services, is_strict=False, is_whole=False))
+    recorder = new_recorder(Subject(services, is_strict=False, is_whole=False))
     recorder.survey = {}
     to_the_end = contextlib.suppress(Exception)
     with loader.COMPILE_LOCK, recording(recorder), np.errstate(all="ignore"), to_the_end:

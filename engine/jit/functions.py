@@ -23,7 +23,7 @@ from ...base.tree import Static
 from ...descriptors import Port
 from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
 from ...graph.conversion.context import Hook, PythonRecorder, Subject
-from ...graph.conversion.trace import Trace, trace, whole_call
+from ...graph.conversion.trace import Trace, new_recorder, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
 from ...pickles import PublicCall
@@ -226,7 +226,7 @@ class Function(Region):
     def _trace(
         self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
     ) -> Traced:
-        recorders.append(active := PythonRecorder(self._subject))
+        recorders.append(active := new_recorder(self._subject))
         if self._subject.is_strict:
             self._bound(roots, named)
 

@@ -20,7 +20,7 @@ from ...base.members import Member
 from ...errors import PythonTaskWarning, TraceError, UnsupportedError
 from ...graph.conversion import known
 from ...graph.conversion.context import PythonRecorder, Subject
-from ...graph.conversion.trace import Trace, statements, trace
+from ...graph.conversion.trace import Trace, new_recorder, statements, trace
 from ...graph.syntax.driver import IS_ON, SITES, Point, Role, driver_code, points_of
 from ...graph.syntax.names import bound_by
 from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
@@ -407,7 +407,7 @@ class _SiteRegion(Region):
         site = self._site
 
         def attempt(code: RegionCode) -> Any:
-            recorders.append(recorder := PythonRecorder(self._subject))
+            recorders.append(recorder := new_recorder(self._subject))
             recorder.checks_raises, names = self.checks_raises, site.outline.variables
             try:
                 return trace(

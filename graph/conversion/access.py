@@ -30,8 +30,8 @@ from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known, objects
 from .containers import OuterDict, OuterList, as_key, is_computed, opened, traced_list
 from .context import FIXED, Hook, context, is_numeric
-from .iterables import Range
 from .objects import Instance, OuterObject, Super
+from .ranges import Range
 from .variables import Unknown, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
@@ -212,9 +212,7 @@ def attribute(target: Any, name: str) -> Any:
         and is_generator(target.real)
         and callable(getattr(target.plain_type, name, None))
     ):
-        from .importing import draw
-
-        return Hook(functools.partial(draw, target, name))
+        return Hook(functools.partial(context().hooks.draw, target, name))
     if isinstance(target, Instance | Super):
         return objects.get_attribute(target, name)
     if kind is FunctionType and not hasattr(FunctionType, name) and known.is_convertible(target):
@@ -227,9 +225,7 @@ def attribute(target: Any, name: str) -> Any:
     if name == "__class__":
         return plain
     if plain is list and name in _LIST_METHODS:
-        from .comprehensions import call_method
-
-        return Hook(functools.partial(call_method, target, name))
+        return Hook(functools.partial(context().hooks.call_method, target, name))
     if (kind is OuterDict and name in target.methods) or (
         kind is Sparse and name in target.attributes
     ):

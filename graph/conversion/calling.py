@@ -28,7 +28,7 @@ from .access import Globals, use
 from .containers import Outer, OuterDict, opened
 from .context import FIXED, Hook, Unread, context
 from .guards import Source
-from .importing import new_input
+from .inputs import new_input
 from .iterables import as_iterable
 from .objects import Instance, OuterObject
 from .overloads import OVERLOADS
@@ -104,9 +104,7 @@ def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, A
 
 def twin_of(code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]) -> Any:
     """A function of converted code. `cells` has its free variables."""
-    from . import hooks
-
-    cells = {**cells, HOOKS: CellType(hooks), GLOBALS: CellType(Globals(namespace))}
+    cells = {**cells, HOOKS: CellType(context().hooks), GLOBALS: CellType(Globals(namespace))}
     return FunctionType(
         code, namespace, None, None, tuple(cells[name] for name in code.co_freevars)
     )

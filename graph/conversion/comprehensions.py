@@ -12,20 +12,20 @@ import numpy as np
 
 from ...base.members import Holder
 from ...errors import InputError, also
-from ..libraries.draws import permute_array
 from ..lists.columns import sorted_order
 from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
 from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
 from ..tracing.tensor import Tensor
-from .access import item_of, use
+from .access import use
 from .conditionals import choose, compare, is_, not_, truth
 from .containers import OuterList, call_list_method, traced_list
 from .context import Hook, context
-from .iterables import Range, Steps, as_steps
+from .iterables import Steps
 from .iteration import for_statement
 from .overloads import always
+from .ranges import Range
 from .variables import read
 
 _Take = Callable[[Any], Any]
@@ -255,7 +255,7 @@ def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
     if not is_plain or any(field.dtype.kind == "c" for field in form.fields):
         raise refusal("the keys of a sort are neither real numbers nor tuples of them")
     order = sorted_order([contents.values for contents in keys.contents()], bool(reverse))
-    _as_traced(items).rearrange(order)
+    as_traced(items).rearrange(order)
 
 
 @always(copy.copy)
@@ -274,33 +274,7 @@ def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     return call_list_method(current(owner), name, *args, **kwargs)
 
 
-# The rest is what `libraries.draws` asks of Python's sequences.
-
-
-def item_at(items: Any, position: Any) -> Any:
-    return item_of(items, position)
-
-
-def length(items: Any) -> Any:
-    return context().adapt(len)(items)
-
-
-def gathered(items: Any, positions: Any) -> Any:
-    steps = as_steps(positions)
-    assert steps is not None
-    return listed(steps.mapped(lambda position: item_of(current(items), position.item())))
-
-
-def permute(items: Any, positions: Any) -> None:
-    if isinstance(items, Tensor | np.ndarray):
-        permute_array(items, positions)
-    elif type(items) in (list, OuterList, TracedList):
-        _as_traced(items).rearrange(positions)
-    else:
-        raise refusal("only a list or an array can be shuffled natively")
-
-
-def _as_traced(items: Any) -> TracedList:
+def as_traced(items: Any) -> TracedList:
     if type(items) is OuterList:
         return items.traced()
     return items if type(items) is TracedList else traced_list(items)

@@ -35,8 +35,8 @@ from .access import use
 from .containers import OuterList, opened
 from .context import context
 from .guards import is_same
-from .iterables import Range
 from .objects import Instance, is_one, special
+from .ranges import Range
 from .variables import Maybe, Parts, cells_of, is_scalar, read, settled
 
 # Tracing both sides of a branch costs about as much as so many calls.

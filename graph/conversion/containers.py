@@ -25,6 +25,7 @@ from ..tracing.tensor import Tensor
 from . import known
 from .context import context, is_numeric
 from .guards import Origin, Source
+from .inputs import new_input
 from .variables import Maybe, read, settled
 
 # Each item costs each call a guard, and Python is as quick about a long container.
@@ -188,13 +189,11 @@ class OuterList(_Container):
         return made
 
     def _as_table(self) -> Table:
-        from .importing import stand_in_for
-
         trace, code, cells = context(), self.source.code, _cells(self.real)
         source = self.source._replace(code=f"{trace.guards.constant(_cells)}({code})")
         first = Source(f"len({code}[0])", f"len({self.source.label}[0])", Origin.ARGUMENT)
         items = _input_list(trace.guards.bound(source), cells, _kinds_of_numbers(cells))
-        sizes = self._length(), stand_in_for(len(self.real[0]), first)
+        sizes = self._length(), trace.hooks.stand_in_for(len(self.real[0]), first)
         made = Table(items, *(clamp(integer(size), 0, SIZE_LIMIT) for size in sizes))
         made.outer = self
         for position, row in enumerate(self.real):
@@ -220,10 +219,8 @@ class OuterList(_Container):
         return self.traced()
 
     def _length(self) -> Any:
-        from .importing import stand_in_for
-
         source = Source(f"len({self.source.code})", f"len({self.source.label})", Origin.ARGUMENT)
-        return stand_in_for(len(self.real), source)
+        return context().hooks.stand_in_for(len(self.real), source)
 
     def length(self) -> Any:
         """`len`, which need not fix the length."""
@@ -432,8 +429,6 @@ def _converter(unboxed: Callable[..., Any], kinds: frozenset[type]) -> Callable[
 
 
 def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> TracedList:
-    from .importing import new_input
-
     context().copied_lists += 1
     convert = _converter(context().subject.engine.unboxed, kinds)
     array: Any = Tensor(new_input(source, convert(items), convert))

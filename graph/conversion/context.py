@@ -74,6 +74,25 @@ class Engine(Protocol):
         """The function behind an executable of `tl.jit`."""
 
 
+class Hooks(Protocol):
+    """The module `hooks.py`, as far as the modules that it imports need it.
+
+    Tracing is recursive as Python is: reading an attribute may call a property, which reads others.
+    """
+
+    def stand_in_for(self, value: Any, source: Source) -> Any:
+        """Returns the stand-in for a value from outside the trace, and adds its guards."""
+
+    def call_from_library(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Traces a call that unconverted code makes, such as that of `map` to its function."""
+
+    def call_method(self, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Traces a call of a list's method."""
+
+    def draw(self, generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Traces a call of a random generator's method."""
+
+
 @dataclass
 class Subject:
     """What all traces of one region share."""
@@ -115,9 +134,7 @@ class Unread(Holder):
 
     @functools.cached_property
     def value(self) -> Any:
-        from .importing import stand_in_for
-
-        return stand_in_for(self.real, self._source())
+        return context().hooks.stand_in_for(self.real, self._source())
 
     def _source(self) -> Source:
         member, holder, constant = self._member, self._holder, context().guards.constant
@@ -165,8 +182,9 @@ def is_numeric(item: Any) -> bool:
 class PythonRecorder(Recorder):
     is_converted = True
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, hooks: Hooks) -> None:
         super().__init__(subject.engine.keep, Graph())
+        self.hooks = hooks
         self.subject, self.guards, self.memory_limit = subject, Guards(), subject.memory_limit
         self._root = Graph(self.graph.shapes, nodes=self.graph.nodes)
         self.log: dict[Member, LogEntry] = {}
@@ -212,9 +230,7 @@ class PythonRecorder(Recorder):
         self.recursion = self.unrolled(itertools.count())
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        from .calling import call_from_library
-
-        return functools.partial(call_from_library, function)
+        return functools.partial(self.hooks.call_from_library, function)
 
     def new_heap(self) -> Value:
         with self.at_root():

@@ -15,8 +15,8 @@ from .access import (
     updating,
     use,
 )
-from .calling import call
-from .comprehensions import Producer, listed
+from .calling import call, call_from_library
+from .comprehensions import Producer, call_method, listed
 from .conditionals import (
     all_of,
     and_,
@@ -33,5 +33,7 @@ from .conditionals import (
     or_,
     raised,
 )
+from .importing import stand_in_for
 from .iteration import consumed, for_statement, steps, while_statement
+from .random_methods import draw
 from .variables import bound, read

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from ...base.arrays import is_constant
-from ...base.device_names import CPU
 from ...base.members import MISSING
 from ...base.tree import Static
 from ...descriptors import Descriptor
 from ...errors import InputError
-from ..libraries.draws import GeneratorStream, LegacyStream, PythonStream
 from ..libraries.matrices import Matrix
 from ..libraries.sparse import INDICES, Sparse, is_sparse
-from ..libraries.streams import address_of, is_generator
+from ..libraries.streams import is_generator
 from ..symbolic import INT_MAX, INT_MIN
-from ..tracing.recorder import NotNativeError, graph_break, require_native
-from ..tracing.storage import Storage
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known
 from .containers import OuterDict, OuterList
 from .context import Hook, code_of, context
 from .guards import Origin, Source
-from .iterables import Range
+from .inputs import new_input
 from .objects import OuterObject
+from .ranges import Range
 
 _EXPORTS = "__dlpack__", "__cuda_array_interface__", "__cuda_ndarray__"
 _MOST_ITEMS = 256
-_STREAMS = {"Generator": GeneratorStream, "RandomState": LegacyStream, "Random": PythonStream}
 #: The scalars that the entry point reads by itself.
 _BY_VALUE = "?bhilqBHILQefdFD"
 
@@ -100,26 +94,6 @@ def _earlier(value: Any, source: Source) -> Any:
     return made
 
 
-def new_input(source: Source, leaf: Any, convert: Callable[[Any], Any] | None) -> Storage:
-    """An input of the graph. Each call gets it from `source`, through `convert` if there is one."""
-    trace = context()
-    graph, root = trace.graph, trace.scopes[0]
-    trace.guards.add_input(source, convert)
-    if type(leaf) in NUMBER_DTYPES or isinstance(leaf, np.generic):
-        dtype = np.dtype(np.asarray(leaf).dtype.name)
-        return Storage(graph.add_input(source.label, dtype, (), leaf), scope=root)
-    shape = tuple(map(graph.shapes.new_size, leaf.shape))
-    example = leaf if isinstance(leaf, np.ndarray) else None
-    dtype = leaf.dtype if leaf.dtype.names else np.dtype(leaf.dtype.name)
-    value = graph.add_input(source.label, dtype, shape, example, getattr(leaf, "device", CPU))
-    array: Any = getattr(leaf, "stand_in", example)
-    is_dense = array is None or (array.flags.c_contiguous and array.flags.aligned)
-    position = len(graph.inputs) - 1
-    storage = Storage(value, scope=root, argument=(position, None if is_dense else array.strides))
-    trace.inputs[position] = storage
-    return storage
-
-
 def _scalar(value: Any, source: Source) -> Any:
     trace, kind = context(), type(value)
     is_word = value <= INT_MAX if kind is int else np.asarray(value).dtype.char in _BY_VALUE
@@ -184,35 +158,6 @@ def _is_draw(method: Any) -> bool:
     return is_generator(owner) and getattr(owner, method.__name__, None) == method
 
 
-def draw(generator: OuterObject, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A call of a random generator's method."""
-    from . import comprehensions
-
-    trace, source, kind = context(), generator.source, generator.plain_type
-    if id(generator) not in trace.generators:
-        trace.guards.check(f"{trace.guards.constant(is_generator)}({source.code})")
-        address = new_input(source, address_of(generator.real), address_of).value
-        trace.generators[id(generator)] = source, address
-    stream = _STREAMS[kind.__name__](trace.generators[id(generator)][1], kind, comprehensions)
-    try:
-        with trace.call(name):
-            method = None if name.startswith("_") else getattr(stream, name, None)
-            require_native(method is not None and _takes(method, args, kwargs), "for this call")
-            return method(*args, **kwargs)  # type: ignore[misc]
-    except NotNativeError as error:
-        raise graph_break(
-            str(error).partition(": ")[2].replace("it", name, 1), is_allowed=True
-        ) from None
-
-
-def _takes(function: Any, args: Any, kwargs: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
 def _structure(value: Any, source: Source) -> Any:
     trace, kind = context(), type(value)
     guards = trace.guards
@@ -238,7 +183,7 @@ def _structure(value: Any, source: Source) -> Any:
         return slice(part("start"), part("stop"), part("step"))
     if kind in (MethodType, BuiltinMethodType) and _is_draw(value):
         guards.pin(source.part(".__name__", ""), value.__name__)
-        return Hook(functools.partial(draw, part("__self__"), value.__name__))
+        return Hook(functools.partial(trace.hooks.draw, part("__self__"), value.__name__))
     if is_sparse(value):
         shape = items(value.shape, Source(f"{source.code}.shape", source.label, Origin.ARGUMENT))
         data, major, minor = map(part, ("data", *INDICES[value.format]))

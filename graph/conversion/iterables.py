@@ -4,104 +4,32 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.members import Holder
 from ...errors import InputError, also
 from .. import symbolic as sym
-from ..builders import build
 from ..layout import Layout
 from ..lists.items import of_one_type
 from ..lists.tables import Row, Table
 from ..lists.traced_list import TracedList
-from ..numpy_api.creation import arange
 from ..numpy_api.indexing import getitem
 from ..numpy_api.methods import Flat
 from ..symbolic import Int
-from ..tracing.integers import integer, pinned
+from ..tracing.integers import pinned
 from ..tracing.operands import as_tensor, current
 from ..tracing.recorder import graph, recorder
 from ..tracing.tensor import Tensor, size_number
+from .access import item_of
 from .containers import OuterList
 from .context import context
+from .ranges import Range
 
 _VALUE_ERROR = also(InputError, ValueError)
 _MOST_UNROLLED = 32
 _COUNTED = TracedList, Table, Row
-
-
-class Range(Holder):
-    """A `range` with a traced end."""
-
-    plain_type = range
-
-    def __init__(self, start: Int, stop: Int, step: Int) -> None:
-        self._ends = start, stop, step
-        with recorder().call("range"):
-            graph().require(1 - sym.equal(step, 0), "the step cannot be 0", error=_VALUE_ERROR)
-        self.count = sym.maximum(-sym.floor_divide(start - stop, step), 0)
-        self.start, self.stop, self.step = map(size_number, self._ends)
-
-    @staticmethod
-    def make(*given: Any) -> Range:
-        tensors = list(map(as_tensor, given))
-        for tensor in tensors:
-            if tensor.ndim or not issubclass(tensor.plain_type, int | np.integer | np.ndarray):
-                raise TypeError(f"range() expected integers, got {tensor!r}")
-        numbers = list(map(integer, tensors))
-        return Range(*([0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]))
-
-    @staticmethod
-    def of(given: range | Range) -> Range:
-        return given if isinstance(given, Range) else Range(given.start, given.stop, given.step)
-
-    def held(self) -> Iterable[Any]:
-        return ()
-
-    def as_array(self) -> Any:
-        return arange(*self._ends)
-
-    def item(self, index: Int) -> Any:
-        return size_number(self._ends[0] + index * self._ends[2])
-
-    def contains(self, item: Any) -> Any:
-        offset = item - self.start
-        return (
-            (offset % self.step == 0)
-            & (offset // self.step >= 0)
-            & (offset // self.step < size_number(self.count))
-        )
-
-    def __len__(self) -> int:
-        return pinned(
-            self.count, "a range outside a for statement", "use np.arange or a for statement"
-        )
-
-    def __iter__(self) -> Iterator[Any]:
-        return recorder().unrolled(map(self.item, range(len(self))))
-
-    def __bool__(self) -> bool:
-        return len(self) > 0
-
-    def __reversed__(self) -> Any:
-        return reversed(list(self))
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            return self.as_array()[index].item()
-        low, high = (
-            None if end is None else integer(as_tensor(end)) for end in (index.start, index.stop)
-        )
-        step = 1 if index.step is None else integer(as_tensor(index.step))
-        first, by, count = build.slice_range(graph(), self.count, low, high, step)
-        start, stride = self._ends[0] + first * self._ends[2], by * self._ends[2]
-        return Range(start, start + count * stride, stride)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, range | Range) and list(self) == list(other)
 
 
 class Steps(NamedTuple):
@@ -112,8 +40,6 @@ class Steps(NamedTuple):
 
     @staticmethod
     def of_list(items: Any) -> Steps:
-        from .access import item_of
-
         def item(index: Int) -> Any:
             now = current(items)
             if type(counter := now.rows if type(now) is Table else now) is TracedList:

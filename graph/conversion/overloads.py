@@ -35,8 +35,8 @@ from .access import assign_attribute, attribute, use
 from .conditionals import not_, truth
 from .containers import OuterList, opened
 from .context import context
-from .iterables import Range
 from .objects import Instance, Super, special
+from .ranges import Range
 
 #: By the identity of the function.
 OVERLOADS: dict[int, Callable[..., Any]] = {}

@@ -31,7 +31,7 @@ from . import known
 from .containers import OuterDict, OuterList
 from .context import LogEntry, context, is_numeric
 from .guards import Script, as_tuple, define
-from .iterables import Range
+from .ranges import Range
 from .variables import Maybe, read, settled
 from .views import Views
 

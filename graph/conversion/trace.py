@@ -19,8 +19,9 @@ from ..syntax.outline import RegionCode
 from ..tracing import hazards
 from ..tracing.active import recording
 from ..tracing.recorder import graph_break, refusal
+from . import hooks
 from .calling import call, twin_of
-from .context import Hook, PythonRecorder, context
+from .context import Hook, PythonRecorder, Subject, context
 from .guards import Origin, Source, Watches
 from .importing import stand_in_for
 from .results import Results
@@ -60,6 +61,10 @@ class Trace(NamedTuple):
     visible: Tree
     #: The numbers of the statements that it has traced, if it is a region of a driver.
     reached: set[int]
+
+
+def new_recorder(subject: Subject) -> PythonRecorder:
+    return PythonRecorder(subject, hooks)
 
 
 def trace(

@@ -8,21 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
-
-ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+#: The recorder of this thread's trace, or None. `recorder.py` reads it with its type.
+ACTIVE: ContextVar[object] = ContextVar("recorder", default=None)
 
 
 #: Those of all threads. Each call of an executable asks, and an empty list answers fastest.
-RECORDERS: list[Recorder | None] = []
+RECORDERS: list[object] = []
 
 
 @contextmanager
-def recording(recorder: Recorder | None) -> Iterator[None]:
+def recording(recorder: object) -> Iterator[None]:
     token = ACTIVE.set(recorder)
     RECORDERS.append(recorder)
     try:

@@ -15,9 +15,8 @@ from ..builders import build
 from ..contents import integers
 from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
-from .active import ACTIVE
 from .promotion import HugeInteger, cast
-from .recorder import TraceAgain, graph, recorder, refusal, users_line
+from .recorder import TraceAgain, active_recorder, graph, recorder, refusal, users_line
 from .storage import Pick, Step, Storage
 from .tensor import NUMBER_DTYPES, Tensor, size_number
 
@@ -48,7 +47,7 @@ def current(item: Any) -> Any:
     """The stand-in for a real array or list that a traced value has reached, or else `item`."""
     if (kind := type(item)) is np.ndarray:
         return _stand_in(item) if id(owner_of(item)) in recorder().promoted else item
-    if (kind is list or hasattr(kind, "is_list")) and (trace := ACTIVE.get()):
+    if (kind is list or hasattr(kind, "is_list")) and (trace := active_recorder()):
         return current(found[1]) if (found := trace.promoted.get(id(item))) else item
     return item
 

@@ -228,8 +228,13 @@ class Recorder:
             self.depth -= 1
 
 
+def active_recorder() -> Recorder | None:
+    """Returns the recorder of the trace in progress on this thread, if there is one."""
+    return found if isinstance(found := ACTIVE.get(), Recorder) else None
+
+
 def recorder() -> Recorder:
-    if (found := ACTIVE.get()) is None:
+    if (found := active_recorder()) is None:
         raise escaped()
     return found
 
@@ -245,7 +250,7 @@ def graph() -> Graph:
 
 
 def users_line() -> str:
-    if (active := ACTIVE.get()) and active.has_ended:
+    if (active := active_recorder()) and active.has_ended:
         return "the region's end"
     frame = sys._getframe(1)
     while frame.f_back:
