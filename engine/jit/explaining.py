@@ -25,7 +25,7 @@ from ..reports.explanation import Explanation
 from ..reports.listing import NATIVE, PENDING, PYTHON, Listing, SourceLine
 from . import services
 from .regions import describe
-from .sites import Driver, Program
+from .sites import FunctionDriver, SplitProgram
 
 _UNREACHED = "no call has come here yet"
 
@@ -35,7 +35,7 @@ def with_source(
     name: str,
     callee: Any,
     call: inspect.BoundArguments,
-    program: Program,
+    program: SplitProgram,
     reason: str | None,
 ) -> Explanation:
     """`report` describes the call as one region. If it is not one, `reason` says why."""
@@ -77,12 +77,14 @@ def _function_of(callee: Any, call: inspect.BoundArguments) -> tuple[Any, Mappin
     return callee, bound.arguments
 
 
-def _seen(driver: Driver) -> dict[int, tuple[str, str]]:
+def _seen(driver: FunctionDriver) -> dict[int, tuple[str, str]]:
     """What calls have shown."""
     return {n: (NATIVE, "") if why is None else (PYTHON, why) for n, why in driver.marks.items()}
 
 
-def _survey(driver: Driver, function: Any, given: Mapping[str, Any]) -> dict[int, Exception | None]:
+def _survey(
+    driver: FunctionDriver, function: Any, given: Mapping[str, Any]
+) -> dict[int, Exception | None]:
     """The error of each statement, from a trace that goes on past graph breaks while it can."""
     outline = driver.outline
     assert outline is not None
@@ -127,7 +129,7 @@ def _held_back(outline: Outline, number: int) -> Iterator[int]:
     return (n for n in around if not isinstance(outline.statements[n], ast.With | ast.Try))
 
 
-def _listing(driver: Driver, marks: Mapping[int, tuple[str, str]]) -> Listing:
+def _listing(driver: FunctionDriver, marks: Mapping[int, tuple[str, str]]) -> Listing:
     outline, code = driver.outline, driver.code
     assert outline is not None
     by_line: dict[int, tuple[str, str]] = {}

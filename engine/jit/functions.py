@@ -41,8 +41,8 @@ from .regions import (
     SLOWER,
     TOO_LITTLE,
     Declined,
-    Entry,
     Region,
+    RegionEntry,
     Traced,
     deliver,
     describe,
@@ -50,7 +50,7 @@ from .regions import (
     raises_float_errors,
     refused,
 )
-from .sites import Program
+from .sites import SplitProgram
 
 if TYPE_CHECKING:
     from ..reports.explanation import Explanation
@@ -69,7 +69,7 @@ _FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    if isinstance(function, Function):
+    if isinstance(function, JitFunction):
         return function._signature
     try:
         return inspect.signature(function)
@@ -77,20 +77,20 @@ def signature_of(function: Any) -> inspect.Signature:
         return _ANY_ARGUMENTS
 
 
-def new_function(function: Any, static: Iterable[str | int], options: Options) -> Function:
+def new_function(function: Any, static: Iterable[str | int], options: Options) -> JitFunction:
     if not callable(function):
         raise InputError(f"jit: expected a function, got {type(function).__name__}")
     signature = signature_of(function)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     owned = {name for name in _CALL_OPTIONS if takes_any or name in signature.parameters}
     if not owned or services.is_op(function):
-        return Function(function, signature, static, options)
+        return JitFunction(function, signature, static, options)
     made = _FunctionWithOut(function, signature, static, options)
     made._owned = owned
     return made
 
 
-class Function(Region):
+class JitFunction(Region):
     #: The options of a call that are parameters of the function's own.
     _owned: Set[str] = frozenset()
 
@@ -127,7 +127,9 @@ class Function(Region):
         self._static = {known[item] for item in static}
         self._frontend.inputs = tuple(Port(n, None, None) for n in names if n not in self._static)
         parts, serials = self._siblings, itertools.count()
-        self._program = Program(function, options, lambda part: parts.update({next(serials): part}))
+        self._program = SplitProgram(
+            function, options, lambda part: parts.update({next(serials): part})
+        )
 
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         if RECORDERS and is_tracing():
@@ -237,7 +239,7 @@ class Function(Region):
         static = Static(tuple(given[name] for name in sorted(self._static & given.keys())))
         return Traced(trace(active, program, None if named else len(roots), by_value), None, static)
 
-    def _pays(self, entry: Entry, trace: Trace) -> bool:
+    def _pays(self, entry: RegionEntry, trace: Trace) -> bool:
         """A whole call costs little more than one of NumPy's, and less if it needs no guards."""
         is_flat = trace.key is None and bool(trace.graph.inputs)
         return (
@@ -304,7 +306,7 @@ class Function(Region):
     @contextlib.contextmanager
     def _prepared(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
-    ) -> Iterator[tuple[Arguments, Entry, Any]]:
+    ) -> Iterator[tuple[Arguments, RegionEntry, Any]]:
         """A call that must be one region, as the reports of `Executable` take it."""
         traced = self._traced(args, named, by_value)
         entry = self._entry_for(traced)
@@ -353,7 +355,7 @@ class Function(Region):
             report, self._frontend.name, self._plain_function, call, self._program, reason
         )
 
-    def _why_not(self, entry: Entry) -> str | None:
+    def _why_not(self, entry: RegionEntry) -> str | None:
         """Why a call that can be traced as a whole runs in Python all the same, if it does."""
         if raises_float_errors():
             return _FLOAT_ERRORS.reason
@@ -397,7 +399,7 @@ class Function(Region):
         checking.check(self._frontend.name, self._plain_function, compiled, given, len(inputs))
 
 
-class _FunctionWithOut(Function):
+class _FunctionWithOut(JitFunction):
     """A function that has a parameter `out` or `stream` of its own, which comes first."""
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -409,7 +411,7 @@ class _FunctionWithOut(Function):
         return self._call_in_python(inputs, named, out, stream)
 
 
-class NativeFunction(Function):
+class NativeFunction(JitFunction):
     """A function that only a trace can call, such as a gradient. Python takes over no call."""
 
     __name__: str

@@ -21,7 +21,7 @@ from ...pickles import PublicCall
 from ..api.executable import Executable
 from ..variants import Options
 from .decorators import listed
-from .functions import Function, new_native_function, signature_of
+from .functions import JitFunction, new_native_function, signature_of
 
 _Function = Callable[..., Any]
 _Positions = int | Sequence[int]
@@ -159,7 +159,7 @@ def _derived(name: str, fn: Any, argnums: Any, has_aux: bool, options: dict[str,
         function = make(step, function, positions, bool(has_aux), not is_tracing())
     if is_tracing():
         return Hook(function)
-    static = listed(options.pop("static", fn._static if isinstance(fn, Function) else ()))
+    static = listed(options.pop("static", fn._static if isinstance(fn, JitFunction) else ()))
     call = PublicCall(name, (fn, positions, has_aux), {"static": static})
     title = f"{name} of {getattr(fn, '__name__', type(fn).__name__)}"
     parsed = Options.parse(_options_of(fn).given | options)
@@ -168,8 +168,8 @@ def _derived(name: str, fn: Any, argnums: Any, has_aux: bool, options: dict[str,
 
 def _unwrapped(fn: Any) -> Any:
     """The function or the `Derivative` behind an executable."""
-    while isinstance(fn, Function | Hook):
-        fn = fn._plain_function if isinstance(fn, Function) else fn.function
+    while isinstance(fn, JitFunction | Hook):
+        fn = fn._plain_function if isinstance(fn, JitFunction) else fn.function
     return fn
 
 

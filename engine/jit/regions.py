@@ -86,7 +86,7 @@ class Declined(NamedTuple):
 
 
 @dataclass
-class Entry:
+class RegionEntry:
     """A way into a region, for the calls that pass the guards of one trace."""
 
     fetch: Callable[[Any, Any], Any]
@@ -163,8 +163,8 @@ class Region(Executable):
         super().__init__(RegionFrontend(name), options)
         self._subject = subject
         #: The newest first: those for plain calls, and those for calls with `out=`.
-        self._entries: tuple[list[Entry], list[Entry]] = [], []
-        self._by_identity: dict[Hashable, Entry] = {}
+        self._entries: tuple[list[RegionEntry], list[RegionEntry]] = [], []
+        self._by_identity: dict[Hashable, RegionEntry] = {}
         self._breaks: list[tuple[Callable[[Any, Any], Any], Declined]] = []
         #: The answer to every call that no entry takes, once the region has stopped tracing.
         self._last_word: Declined | None = None
@@ -244,7 +244,7 @@ class Region(Executable):
         """Each recorder that it uses is appended to `recorders`."""
         raise NotImplementedError
 
-    def _pays(self, entry: Entry, trace: Trace) -> bool:
+    def _pays(self, entry: RegionEntry, trace: Trace) -> bool:
         return entry.gain > entry.cost
 
     def _report(self, outcome: Traced | Declined) -> None:
@@ -282,10 +282,10 @@ class Region(Executable):
             )
         return result
 
-    def _entry_for(self, traced: Traced) -> Entry:
+    def _entry_for(self, traced: Traced) -> RegionEntry:
         trace = traced.trace
         graph, structure = trace.graph, None if trace.key is None else Static(trace.key)
-        return self._by_identity.get(trace.identity) or Entry(
+        return self._by_identity.get(trace.identity) or RegionEntry(
             trace.fetch,
             trace.finish,
             structure,
@@ -303,15 +303,15 @@ class Region(Executable):
             + trace.saving_time,
         )
 
-    def _is_placed(self, entry: Entry, trace: Trace) -> bool:
+    def _is_placed(self, entry: RegionEntry, trace: Trace) -> bool:
         """Whether the user has asked for a device or a kernel, which Python is no match for."""
         is_asked = self._options.device not in (None, CPU)
         return is_asked or entry.is_on_device or trace.savings.has_kernel
 
-    def _is_worthwhile(self, entry: Entry, trace: Trace) -> bool:
+    def _is_worthwhile(self, entry: RegionEntry, trace: Trace) -> bool:
         return self._is_placed(entry, trace) or entry.has_loop or self._pays(entry, trace)
 
-    def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
+    def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
         """Whether only a clock can tell that it pays."""
         if self._subject.is_strict or self._is_placed(entry, trace) or trace.key is None:
             return False
@@ -319,7 +319,7 @@ class Region(Executable):
         is_formula &= not entry.saved
         return not (is_formula and (self._subject.is_whole or entry.gain > 2 * entry.cost))
 
-    def _objection(self, traced: Traced, entry: Entry, is_wanted: bool) -> Declined | None:
+    def _objection(self, traced: Traced, entry: RegionEntry, is_wanted: bool) -> Declined | None:
         """Why a trace should not be compiled, if Python would do better."""
         trace = traced.trace
         if self._subject.is_strict:
@@ -336,7 +336,7 @@ class Region(Executable):
             self._last_word = Declined(CHURN, is_loud=True)
         return self._last_word
 
-    def _admit(self, traced: Traced, entry: Entry, by_value: bool) -> None:
+    def _admit(self, traced: Traced, entry: RegionEntry, by_value: bool) -> None:
         trace = traced.trace
         with loader.COMPILE_LOCK:
             self._by_identity[trace.identity] = entry
@@ -427,7 +427,9 @@ class Region(Executable):
         self._report(declined)
         return declined
 
-    def _run(self, entry: Entry, found: Any, out: Any, stream: Any, is_lent: bool = False) -> Any:
+    def _run(
+        self, entry: RegionEntry, found: Any, out: Any, stream: Any, is_lent: bool = False
+    ) -> Any:
         leaves, kept = found
         if entry.generators and not is_lent:
             run = functools.partial(self._run, entry, found, out, stream, True)

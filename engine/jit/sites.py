@@ -29,7 +29,7 @@ from ...graph.tracing.recorder import RaisedError
 from ..native import loader
 from ..variants import Options
 from . import services
-from .regions import SLOWER, Declined, Entry, Region, Traced, raises_float_errors
+from .regions import SLOWER, Declined, Region, RegionEntry, Traced, raises_float_errors
 
 # A site that has had nothing native for so many visits is left out. So are all of a function's.
 _PATIENCE = 32
@@ -38,13 +38,13 @@ _PATIENCE = 32
 _DRIVER_TIME, _MOST_TRIP_GAIN = 2_000, 10_000
 
 
-class Program:
+class SplitProgram:
     """The functions that one executable has split into regions, and what they share."""
 
     def __init__(self, function: Any, options: Options, adopt: Callable[[Region], None]) -> None:
         self.options, self.adopt = options, adopt
         self._package = package_of(getattr(function, "__module__", None))
-        self.drivers: dict[tuple[int, int], Driver] = {}
+        self.drivers: dict[tuple[int, int], FunctionDriver] = {}
         #: Whether a `raise` has ended a native loop, which must therefore stop short of one.
         self.has_raised = False
         #: By thread, what a site has refused. The caller gets it though the program catches it.
@@ -71,14 +71,14 @@ class Program:
             return MethodType(function, callee)
         return callee
 
-    def driver_for(self, function: FunctionType) -> Driver:
+    def driver_for(self, function: FunctionType) -> FunctionDriver:
         if driver := self.drivers.get(key := (id(function.__code__), id(function.__globals__))):
             return driver
         module = function.__globals__.get("__name__")
         is_users = not is_library(module) or package_of(module) == self._package
         is_split = known.is_convertible(function) and (is_users or _is_numerical(function))
         with loader.COMPILE_LOCK:
-            driver = Driver(self, function, is_split)
+            driver = FunctionDriver(self, function, is_split)
             return self.drivers.setdefault(key, driver)
 
     def warn(self, declined: Declined, filename: str, line: int) -> None:
@@ -88,10 +88,10 @@ class Program:
             warnings.warn_explicit(message, PythonTaskWarning, filename, line)
 
 
-class Driver:
+class FunctionDriver:
     """One function's code with sites in it. Those that never have a region are dropped in time."""
 
-    def __init__(self, program: Program, function: FunctionType, is_split: bool) -> None:
+    def __init__(self, program: SplitProgram, function: FunctionType, is_split: bool) -> None:
         self.program, self.code, self.namespace = program, function.__code__, function.__globals__
         node = definition_of(self.code, self.namespace) if is_split else None
         self.outline = Outline(node, self.code) if node else None
@@ -161,7 +161,7 @@ def _itself(function: FunctionType) -> FunctionType:
 
 
 class _Callee:
-    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+    def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         self.driver, self.position, self._misses = driver, position, 0
 
     def __call__(self, callee: Any) -> Any:
@@ -176,7 +176,7 @@ class _Callee:
 class _Site:
     """A place in a driver that has a region. The region is made when the site is first reached."""
 
-    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+    def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         assert driver.outline is not None
         self.driver, self.outline, self.number = driver, driver.outline, point.number
         self._position, self._point, self._misses = position, point, 0.0
@@ -297,7 +297,7 @@ class _Expression(_Site):
             self.driver.formulas.setdefault(self.number, {})[ast.unparse(self._point.node)] = None
 
 
-class _Loop(_Site):
+class _LoopSite(_Site):
     """A loop that is native but for statements under an `if`, where Python finishes the trip."""
 
     #: How often it has handed a trip to Python, and the nanoseconds that it has saved in all.
@@ -389,7 +389,7 @@ class _SiteRegion(Region):
         """How many visits in vain one native run makes up for."""
         return max(self._gain, 4 * self._native_time) / _DRIVER_TIME
 
-    def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
+    def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
         return super()._is_doubtful(entry, trace) and bool(self._plain_code(entry.last))
 
     def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
@@ -449,9 +449,9 @@ def _as_own(statements: FunctionType, free: Sequence[str]) -> Any:
         raise
 
 
-_SITES: dict[Role, Callable[[Driver, int, Point], Any]] = {
+_SITES: dict[Role, Callable[[FunctionDriver, int, Point], Any]] = {
     Role.STATEMENTS: _Statements,
-    Role.LOOP: _Loop,
+    Role.LOOP: _LoopSite,
     Role.EXPRESSION: _Expression,
     Role.CALLEE: _Callee,
 }

@@ -20,7 +20,7 @@ from ..conversion.context import is_numeric
 from ..ir import Value
 from ..libraries.matrices import Matrix
 from ..libraries.sparse import Sparse
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_tensor
@@ -43,7 +43,7 @@ def private(item: Any, seen: dict[int, Any] | None = None) -> Any:
         return private(item.opened(), seen)
     if (kind is np.ndarray and is_numeric(item)) or (kind is Tensor and not item.is_scalar):
         return _like(item, as_tensor(item).value)
-    if kind in (TracedList, Row):
+    if kind in (TracedList, TableRow):
         return item.copy()
     if kind is Table:
         return Table(item.cells.copy(), item.length, item.width)

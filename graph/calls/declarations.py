@@ -121,15 +121,15 @@ class Operands:
             self._updated[position] = item, storage
         return position
 
-    def call(self, op: UserCall) -> Results:
+    def call(self, op: UserCall) -> CallResults:
         results = graph().add_node(op, *self.values).outputs
         count = len(results) - len(self._updated)
         for (tensor, storage), new in zip(self._updated.values(), results[count:], strict=True):
             tensor.write(storage.load(graph(), new, tensor.value.shape) if storage else new)
-        return Results(op, results[:count])
+        return CallResults(op, results[:count])
 
 
-class Results:
+class CallResults:
     def __init__(self, op: UserCall, values: Sequence[Value]) -> None:
         self._op = op
         self.filled, self._stored = values[: op.filled], values[op.filled : len(op.outputs)]
@@ -183,7 +183,7 @@ class Outputs:
     def reports(self) -> int:
         return len(self._bounded)
 
-    def values(self, results: Results) -> list[Value]:
+    def values(self, results: CallResults) -> list[Value]:
         """The leading part of each array that the code has reported, in its logical shape."""
         numbers = integers(graph(), results.sizes, "the sizes") if results.sizes else []
         reported = dict(zip(self._bounded, numbers, strict=True))

@@ -19,7 +19,7 @@ from ..libraries.matrices import Matrix
 from ..libraries.sparse import Sparse
 from ..libraries.streams import is_generator
 from ..lists.items import of_one_type
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api import creation, indexing, joining, methods
 from ..numpy_api.operators import as_number
@@ -30,9 +30,9 @@ from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known, objects
 from .containers import OuterDict, OuterList, as_key, is_computed, opened, traced_list
 from .context import FIXED, Hook, context, is_numeric
-from .objects import Instance, OuterObject, Super
+from .objects import ObjectStandIn, OuterObject, Super
 from .ranges import Range
-from .variables import Unknown, read, settled
+from .variables import PythonResult, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
 #: The attributes of an array that play the same part in PyTorch as in NumPy.
@@ -76,7 +76,7 @@ def trying() -> None:
     context().has_try = True
 
 
-class Statement:
+class StatementContext:
     """The context of a region's statement, which gives its number to what is raised in it."""
 
     def __init__(self, number: int, variables: FunctionType) -> None:
@@ -98,7 +98,7 @@ class Statement:
             return False
         trace.survey[self._number] = error or trace.survey.get(self._number)
         for cell in self._cells if error else ():
-            cell.cell_contents = Unknown()
+            cell.cell_contents = PythonResult()
         return True
 
 
@@ -139,7 +139,7 @@ def global_variable(namespace: dict[str, Any], name: str) -> Any:
     raise NameError(f"name {name!r} is not defined")
 
 
-class _Proxy:
+class _HookProxy:
     """Stands for an object in one expression, so that Python's syntax reaches a hook."""
 
     __slots__ = ("_is_updated", "_target")
@@ -149,11 +149,11 @@ class _Proxy:
         object.__setattr__(self, "_is_updated", is_updated)
 
 
-def _target(proxy: _Proxy) -> Any:
+def _target(proxy: _HookProxy) -> Any:
     return object.__getattribute__(proxy, "_target")
 
 
-def _result(proxy: _Proxy, value: Any) -> Any:
+def _result(proxy: _HookProxy, value: Any) -> Any:
     return updated(value) if object.__getattribute__(proxy, "_is_updated") else value
 
 
@@ -163,12 +163,12 @@ def updated(value: Any) -> Any:
     return traced_list(value) if is_changed else value
 
 
-def updating(proxy: _Proxy) -> _Proxy:
+def updating(proxy: _HookProxy) -> _HookProxy:
     """For the target of `+=` and its kin, whose value no other hook sees."""
     return type(proxy)(_target(proxy), is_updated=True)
 
 
-class Globals(_Proxy):
+class Globals(_HookProxy):
     """A function's globals, as attributes."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -181,7 +181,7 @@ class Globals(_Proxy):
         unsupported("deleting a global")
 
 
-class Attributes(_Proxy):
+class Attributes(_HookProxy):
     def __getattribute__(self, name: str) -> Any:
         return _result(self, attribute(_target(self), name))
 
@@ -189,7 +189,7 @@ class Attributes(_Proxy):
         assign_attribute(_target(self), name, value)
 
     def __delattr__(self, name: str) -> None:
-        if not isinstance(_target(self), Instance):
+        if not isinstance(_target(self), ObjectStandIn):
             unsupported("deleting this attribute")
         objects.set_attribute(_target(self), name, MISSING)
 
@@ -213,7 +213,7 @@ def attribute(target: Any, name: str) -> Any:
         and callable(getattr(target.plain_type, name, None))
     ):
         return Hook(functools.partial(context().hooks.draw, target, name))
-    if isinstance(target, Instance | Super):
+    if isinstance(target, ObjectStandIn | Super):
         return objects.get_attribute(target, name)
     if kind is FunctionType and not hasattr(FunctionType, name) and known.is_convertible(target):
         return _of_function(target, name)
@@ -302,7 +302,7 @@ def _is_array(item: Any) -> bool:
 
 def assign_attribute(target: Any, name: str, value: Any) -> None:
     trace = context()
-    if isinstance(target, Instance):
+    if isinstance(target, ObjectStandIn):
         objects.set_attribute(target, name, value)
     elif _is_array(target) and hasattr(np.ndarray, name):
         methods.set_attribute(as_target(target), name, opened(value))
@@ -314,7 +314,7 @@ def assign_attribute(target: Any, name: str, value: Any) -> None:
         raise graph_break(f"setting .{name} has no native form")
 
 
-class Items(_Proxy):
+class Items(_HookProxy):
     def __getitem__(self, index: Any) -> Any:
         return _result(self, item_of(_target(self), index))
 
@@ -323,7 +323,7 @@ class Items(_Proxy):
 
     def __delitem__(self, index: Any) -> None:
         target = _target(self)
-        del target[index if isinstance(target, Instance) else as_key(index)]
+        del target[index if isinstance(target, ObjectStandIn) else as_key(index)]
 
 
 def _array_index(index: Any) -> Any:
@@ -360,7 +360,7 @@ def _dtype_of(array: Any) -> np.dtype:
 
 
 def item_of(target: Any, index: Any) -> Any:
-    if isinstance(target, Instance):
+    if isinstance(target, ObjectStandIn):
         return target[index]  # type: ignore[index]
     if isinstance(target, type) and not isinstance(target, enum.EnumType):
         raise graph_break(f"an item of the class {target.__name__} has no native form")
@@ -371,7 +371,7 @@ def item_of(target: Any, index: Any) -> Any:
         if is_table and (found := _table(target, index)) is not None:
             return found
         return traced_list(target)[index] if is_list else target[as_key(index)]
-    if type(target) in (TracedList, Table, Row):
+    if type(target) in (TracedList, Table, TableRow):
         return target[index]
     index = _array_index(index)
     if isinstance(target, np.flatiter) and holds_traced((index, target.base)):

@@ -30,7 +30,7 @@ from .context import FIXED, Hook, Unread, context
 from .guards import Source
 from .inputs import new_input
 from .iterables import as_iterable
-from .objects import Instance, OuterObject
+from .objects import ObjectStandIn, OuterObject
 from .overloads import OVERLOADS
 
 # Each branch looks at the variables of all open calls, so the cost is quadratic.
@@ -53,7 +53,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind is functools.partial:
         given = map(use, (*function.args, *args))
         return call(function.func, *given, **function.keywords | kwargs)
-    if issubclass(kind, Instance):
+    if issubclass(kind, ObjectStandIn):
         return function(*args, **kwargs)
     if kind is MethodType:
         return _call_method(function, args, kwargs)
@@ -75,7 +75,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(owner := getattr(function, "__self__", None), np.flatiter):
             return getattr(as_tensor(owner.base).flat, function.__name__)(*args, **kwargs)
         return function(*args, **kwargs)
-    if function is objects.store_attribute and isinstance(args[0], Instance):
+    if function is objects.store_attribute and isinstance(args[0], ObjectStandIn):
         return function(*args, **kwargs)
     is_class = issubclass(kind, type) and not known.only_computes(function)
     if is_class and not is_own(function.__module__):
@@ -93,7 +93,7 @@ def _adapted(item: Any) -> Any:
 def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     function, owner = method.__func__, method.__self__
     is_ours = type(function) is FunctionType and is_own(function.__module__)
-    if is_ours and isinstance(owner, OuterDict | Instance | objects.Super):
+    if is_ours and isinstance(owner, OuterDict | ObjectStandIn | objects.Super):
         return method(*map(use, args), **kwargs)
     if is_ours and isinstance(owner, Holder):
         return method(*opened(args), **opened(kwargs))
@@ -225,7 +225,7 @@ def _require_lasting(items: Sequence[Any]) -> None:
             trace.guards.pin(trace.sources[id(item)][1], item)
         elif id(item) in trace.defined and (item.__closure__ or holds_traced(item.__defaults__)):
             raise graph_break("a kernel or a host task uses the function's own variables")
-        elif isinstance(item, Instance | MethodType | functools.partial):
+        elif isinstance(item, ObjectStandIn | MethodType | functools.partial):
             raise graph_break("a kernel or a host task is given an object")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...base.members import Holder
 from ...errors import InputError, also
 from ..lists.columns import sorted_order
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
@@ -76,7 +76,7 @@ def _extend(target: Any, items: Any) -> None:
 
 def _is_loop(items: Any) -> bool:
     """Whether Python could go through the items only by fixing their number."""
-    return isinstance(items, Producer | Steps | TracedList | Range | Table | Row) or (
+    return isinstance(items, Producer | Steps | TracedList | Range | Table | TableRow) or (
         type(items) is OuterList and items.is_array
     )
 
@@ -89,7 +89,7 @@ def _whole(items: Any) -> Any:
         return TracedList.of_array(items, items.dtype.type)
     if type(items) is OuterList and items.is_array:
         return items.traced()
-    if type(items) is Row:
+    if type(items) is TableRow:
         return items.copy()
     return listed(items) if isinstance(items, Producer | Steps) else items
 

@@ -17,7 +17,7 @@ from ...errors import InputError, TraceError, also
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api.methods import as_flag
 from ..symbolic import is_data_dependent
@@ -35,9 +35,9 @@ from .access import use
 from .containers import OuterList, opened
 from .context import context
 from .guards import is_same
-from .objects import Instance, is_one, special
+from .objects import ObjectStandIn, is_one, special
 from .ranges import Range
-from .variables import Maybe, Parts, cells_of, is_scalar, read, settled
+from .variables import MaybeValue, Parts, cells_of, is_scalar, read, settled
 
 # Tracing both sides of a branch costs about as much as so many calls.
 _BRANCH_EFFORT = 10
@@ -51,14 +51,21 @@ EFFECTS = "adds to or removes from a dict, set or object that was there before i
 
 def truth(value: Any) -> Any:
     """A bool, or a stand-in for one."""
-    if type(value := settled(value)) is Maybe and value.otherwise is None and not value.problem:
+    if (
+        type(value := settled(value)) is MaybeValue
+        and value.otherwise is None
+        and not value.problem
+    ):
         return choose(value.flag, lambda: truth(value.value), lambda: False)
     value = use(value)
-    if isinstance(value, Instance) and (flag := special(value, "__bool__")) is not NotImplemented:
+    if (
+        isinstance(value, ObjectStandIn)
+        and (flag := special(value, "__bool__")) is not NotImplemented
+    ):
         value = flag
     if type(value) is OuterList:
         value = value.length()
-    if type(value) in (Table, Row):
+    if type(value) in (Table, TableRow):
         value = as_tensor(value.length)
     if type(value) is TracedList:
         value = value.size.cell_contents
@@ -213,14 +220,14 @@ class _Branch:
             problem = f"one side of a branch gives {mismatch}; give both one type and rank"
             if self.is_known or not is_variable:
                 raise refusal(problem) from None
-            lacking = Maybe(False, problem=f"{users_line()}: {problem}")
+            lacking = MaybeValue(False, problem=f"{users_line()}: {problem}")
             return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
 
     def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
         if a is b or is_same(current(settled(a)), current(settled(b))):
             return _constant(a)
         takes_none = is_variable and not self.is_known
-        first, second = Maybe.of(a, takes_none), Maybe.of(b, takes_none)
+        first, second = MaybeValue.of(a, takes_none), MaybeValue.of(b, takes_none)
         lacking = [side for side in (first, second) if side.flag is not True]
         if not lacking:
             return self._structure(first.value, second.value)
@@ -229,11 +236,13 @@ class _Branch:
         otherwise = None if all(side.otherwise is None for side in lacking) else MISSING
         problem = max(side.problem for side in lacking)
         if first.flag is False and second.flag is False:
-            return _constant(Maybe(False, None, otherwise, problem).simplest())
+            return _constant(MaybeValue(False, None, otherwise, problem).simplest())
         flag = self._leaf(first.flag, second.flag)
         values = (MISSING if side.flag is False else side.value for side in (first, second))
         value = self._structure(*values)
-        return lambda tensors: Maybe(flag(tensors), value(tensors), otherwise, problem).simplest()
+        return lambda tensors: MaybeValue(
+            flag(tensors), value(tensors), otherwise, problem
+        ).simplest()
 
     def _is_private(self, item: Any) -> bool:
         return item not in self._snapshot or id(item) in self._dropped
@@ -371,11 +380,11 @@ def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
 def is_(a: Any, b: Any) -> Any:
     a, b = settled(a), settled(b)
     for x, y in (a, b), (b, a):
-        if type(x) is Maybe and y is None and x.otherwise is None and not x.problem:
+        if type(x) is MaybeValue and y is None and x.otherwise is None and not x.problem:
             return not_(x.flag)
     a, b = read(a), read(b)
     if a is not b and a is not None and b is not None:
-        if Row in (type(a), type(b)):
+        if TableRow in (type(a), type(b)):
             raise refusal("`is` cannot tell the rows of a list of lists apart")
         a, b = (x.assumed() if type(x) is Mixed else x for x in (a, b))
     if a is b or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
@@ -404,11 +413,11 @@ def is_not(a: Any, b: Any) -> Any:
 
 
 def is_in(item: Any, container: Any) -> Any:
-    if isinstance(container, Instance):
+    if isinstance(container, ObjectStandIn):
         return truth(container.__contains__(item))  # type: ignore[operator]
     if type(container) is OuterList:
         container = container.indexed() if container.is_array else list(container)
-    container = container.copy() if type(container) is Row else container
+    container = container.copy() if type(container) is TableRow else container
     if type(container) is TracedList:
         return container.matches(item).any().item()
     if is_scalar(container):

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...base.members import MISSING, Holder, Member
 from ..contents import number_contents
-from ..lists.columns import Contents, Field
+from ..lists.columns import Contents, ItemField
 from ..lists.items import UNLIKE, ItemForm
-from ..lists.tables import Row, Table, is_table, promoted_table
+from ..lists.tables import Table, TableRow, is_table, promoted_table
 from ..lists.traced_list import TracedList, promoted, promoted_with, replace
 from ..symbolic import INT_MAX, SIZE_LIMIT, Sym, clamp, is_data_dependent
 from ..tracing.integers import integer, pinned
@@ -26,7 +26,7 @@ from . import known
 from .context import context, is_numeric
 from .guards import Origin, Source
 from .inputs import new_input
-from .variables import Maybe, read, settled
+from .variables import MaybeValue, read, settled
 
 # Each item costs each call a guard, and Python is as quick about a long container.
 _MOST_ITEMS = 256
@@ -201,7 +201,7 @@ class OuterList(_Container):
                 if current(seen) is not seen or seen._appended or seen._is_written:
                     raise refusal(f"{seen.source.label} is changed ahead of its list of lists")
                 trace.guards.check(f"{seen.source.code} is {code}[{position}]")
-                replace(seen, Row(made, position))
+                replace(seen, TableRow(made, position))
         return made
 
     def indexed(self) -> Any:
@@ -327,10 +327,10 @@ class OuterDict(_Container):
         return Member(self.real, key) not in context().written
 
     def values(self) -> Any:
-        return _View(self, lambda key: self[key])
+        return _DictView(self, lambda key: self[key])
 
     def items(self) -> Any:
-        return _View(self, lambda key: (key, self[key]))
+        return _DictView(self, lambda key: (key, self[key]))
 
     def __len__(self) -> int:
         return len(self.keys())
@@ -339,7 +339,7 @@ class OuterDict(_Container):
         return iter(self.keys())
 
     def __contains__(self, key: Any) -> bool:
-        if type(value := self._get(_hashable(key))) is Maybe:
+        if type(value := self._get(_hashable(key))) is MaybeValue:
             raise refusal(f"the data decide which keys {self.source.label} has")
         return value is not MISSING
 
@@ -364,7 +364,7 @@ class OuterDict(_Container):
         self._set(_hashable(key), MISSING)
 
 
-class _View(Holder):
+class _DictView(Holder):
     """The values or items of an outer dict, each read when its turn comes."""
 
     __hash__ = None  # type: ignore[assignment]
@@ -434,7 +434,7 @@ def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> Tra
     array: Any = Tensor(new_input(source, convert(items), convert))
     if len(kinds) == 1:
         return TracedList.of_array(array, next(iter(kinds)))
-    form = ItemForm(None, (Field(kinds, array.dtype, 0, ()),))
+    form = ItemForm(None, (ItemField(kinds, array.dtype, 0, ()),))
     contents = Contents(array[0], array[1].astype(np.int64))
     return TracedList.of_contents(form, [contents], array.value.shape[1])
 
@@ -467,7 +467,7 @@ def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             owner = traced_list(owner, *args[: name == "append"])
     elif type(owner) is OuterList and name not in owner.methods:
         owner = owner.indexed()
-    if type(owner) in (TracedList, Table, Row) and name not in owner.methods:
+    if type(owner) in (TracedList, Table, TableRow) and name not in owner.methods:
         raise refusal(f".{name} of a list that a run fills has no native form")
     return getattr(owner, name)(*args, **kwargs)
 
@@ -506,7 +506,7 @@ def opened(item: Any) -> Any:
     """A value for code that has no hooks, with real containers in place of their stand-ins."""
     item = current(item)
     parts = item.opened() if isinstance(item, _Container) else item
-    parts = parts.copy() if type(parts) is Row else parts
+    parts = parts.copy() if type(parts) is TableRow else parts
     if type(parts) is dict:
         made: Any = {key: opened(part) for key, part in parts.items()}
         is_same = all(made[key] is part for key, part in parts.items())

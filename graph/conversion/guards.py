@@ -97,7 +97,7 @@ def as_tuple(codes: Sequence[str]) -> str:
     return f"({''.join(f'{code}, ' for code in codes)})"
 
 
-class Row(NamedTuple):
+class WatchRow(NamedTuple):
     """A row of `abi.WATCH`."""
 
     holder: int
@@ -112,19 +112,21 @@ class Watches(dict[Member, Any]):
         """Decides by value, once compiled code has found another object in some place."""
         return all(is_same(member.get(), value) for member, value in self.items())
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[WatchRow]:
         return [_row(member, value) for member, value in self.items()]
 
 
-def _row(member: Member, value: Any) -> Row:
+def _row(member: Member, value: Any) -> WatchRow:
     holder, expected = member.holder, 0 if value is MISSING else id(value)
     if type(holder) is CellType:
-        return Row(id(holder), 0, expected)
+        return WatchRow(id(holder), 0, expected)
     if type(holder) is FunctionType:  # Its field is read as though it were that of a cell.
-        return Row(id(holder) + _field_distance(member.key), 0, 0 if value is None else expected)
+        return WatchRow(
+            id(holder) + _field_distance(member.key), 0, 0 if value is None else expected
+        )
     if isinstance(holder, type):
         [holder] = gc.get_referents(vars(holder))
-    return Row(id(holder), id(member.key), expected)
+    return WatchRow(id(holder), id(member.key), expected)
 
 
 @functools.cache

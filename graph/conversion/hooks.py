@@ -3,7 +3,7 @@
 from .access import (
     Attributes,
     Items,
-    Statement,
+    StatementContext,
     defined,
     enter,
     imported,

@@ -13,7 +13,7 @@ from ...errors import InputError, also
 from .. import symbolic as sym
 from ..layout import Layout
 from ..lists.items import of_one_type
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api.indexing import getitem
 from ..numpy_api.methods import Flat
@@ -29,7 +29,7 @@ from .ranges import Range
 
 _VALUE_ERROR = also(InputError, ValueError)
 _MOST_UNROLLED = 32
-_COUNTED = TracedList, Table, Row
+_COUNTED = TracedList, Table, TableRow
 
 
 class Steps(NamedTuple):

@@ -24,7 +24,7 @@ from ..symbolic import Int
 from ..tracing.control import until_settled
 from ..tracing.integers import integer, pinned
 from ..tracing.kinds import Taken
-from ..tracing.mixed import Form, Mixed, common_form, form_of
+from ..tracing.mixed import Mixed, MixedForm, common_form, form_of
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.overlaps import known_truth
 from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
@@ -39,7 +39,7 @@ from .guards import is_same
 from .iterables import COMBINATORS, Steps, as_iterable, as_steps
 from .known import canonical
 from .overloads import OVERLOADS
-from .variables import Maybe, Parts, cells_of, is_scalar, settled
+from .variables import MaybeValue, Parts, cells_of, is_scalar, settled
 
 _Thunk = Callable[[], Any]
 
@@ -75,7 +75,7 @@ def consumed(function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dead: _Thunk) -> None:
     if (counted := as_steps(iterable)) is not None:
-        _Loop(counted, lambda: not_(stops()), body, dead).run()
+        _LoopStatement(counted, lambda: not_(stops()), body, dead).run()
         return
     trips = operator.length_hint(iterable)
     for done, item in enumerate(context().unrolled(iterable), 1):
@@ -110,10 +110,12 @@ def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> 
         return all_of(lambda: not_(stops()), test)
 
     with context().setting(is_in_while=True):
-        _Loop(Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body).run()
+        _LoopStatement(
+            Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body
+        ).run()
 
 
-class _Loop:
+class _LoopStatement:
     def __init__(
         self,
         counted: Steps,
@@ -278,7 +280,9 @@ class _CarriesMoreError(Exception):
 class _Carrier:
     """Finds the Python variables that a trip changes, and makes them the state of a graph loop."""
 
-    def __init__(self, loop: _Loop, done: int, remaining: Int | None, start: Value) -> None:
+    def __init__(
+        self, loop: _LoopStatement, done: int, remaining: Int | None, start: Value
+    ) -> None:
         self._loop, self._done, self._remaining, self._start = loop, done, remaining, start
         self._dead = cells_of(loop._dead)
 
@@ -290,10 +294,10 @@ class _Carrier:
         # A loop in another is traced for each pass over that one, and mostly carries the same.
         members, written = context().carried.setdefault(loop._site, ([], []))
         known = (m for m in members if m.holder in snapshot and settled(m.get()) is not MISSING)
-        self._entries = {member: Maybe.of(member.get()) for member in known}
+        self._entries = {member: MaybeValue.of(member.get()) for member in known}
         self._settled: set[Member] = set()
         #: The forms of the scalars whose types differ between trips, by member and leaf.
-        self._mixed: dict[Member, dict[int, Form]] = {}
+        self._mixed: dict[Member, dict[int, MixedForm]] = {}
         with undone_on_error(snapshot):
             while True:
                 members[:] = self._entries
@@ -328,7 +332,7 @@ class _Carrier:
             last = apply("subtract", as_tensor(each.size.cell_contents).value, 1)
             results[position].storage.entry = each.arrays, apply("where", ran, last, -1)
 
-    def _form(self, entry: Maybe, is_new: bool = False) -> tuple[Any, list[Any]]:
+    def _form(self, entry: MaybeValue, is_new: bool = False) -> tuple[Any, list[Any]]:
         """Its structure and leaves. A flag that is traced is the first leaf."""
         snapshot = self._snapshot
 
@@ -362,7 +366,7 @@ class _Carrier:
             entry, rest = self._entries[member], iter(leaves)
             flag = next(rest) if isinstance(entry.flag, Tensor) else entry.flag
             value = unflatten(self._forms[member][0], rest)
-            member.set(Maybe(flag, value, entry.otherwise, entry.problem).simplest())
+            member.set(MaybeValue(flag, value, entry.otherwise, entry.problem).simplest())
 
     def _mixes_more(self, member: Member, leaves: list[Any]) -> bool:
         """Widens the forms of a member's scalars to take those of a trip. Says whether any grew."""
@@ -382,7 +386,7 @@ class _Carrier:
         snapshot = self._snapshot
         snapshot.restore_members()
         self._assign(given)
-        before = {member: Maybe.of(member.get()) for member in self._entries}
+        before = {member: MaybeValue.of(member.get()) for member in self._entries}
         self._loop._trip(integer(index) + self._done)
         goes_on = as_tensor(flag := self._loop._test()).value
         if (changes := snapshot.changes()) is None:
@@ -394,7 +398,7 @@ class _Carrier:
                 continue
             is_kept = is_same(current(settled(value)), current(settled(snapshot.before(member))))
             if member not in self._entries and not is_kept:
-                entry = Maybe.of(snapshot.before(member))
+                entry = MaybeValue.of(snapshot.before(member))
                 more[member] = self._widened(member, entry) or _just(entry)
         for member, entry in self._entries.items():
             if widened := self._widened(member, entry):
@@ -403,11 +407,11 @@ class _Carrier:
             raise _CarriesMoreError(more)
         lasts: dict[Member, list[Any]] = {}
         for member, entry in self._entries.items():
-            new = Maybe.of(member.get(), entry.otherwise is None)
+            new = MaybeValue.of(member.get(), entry.otherwise is None)
             source = before[member] if new.flag is False else new
             lasts[member] = [new.flag] * isinstance(entry.flag, Tensor)
             if entry.flag is not False:
-                lasts[member] += self._form(Maybe(True, source.value), True)[1]
+                lasts[member] += self._form(MaybeValue(True, source.value), True)[1]
         if sum(itertools.starmap(self._mixes_more, lasts.items())):
             raise _CarriesMoreError({})
         if self._remaining is None and _is_invariant(flag):
@@ -422,21 +426,21 @@ class _Carrier:
         ]
         return goes_on, leaves
 
-    def _widened(self, member: Member, entry: Maybe) -> _Thunk | None:
+    def _widened(self, member: Member, entry: MaybeValue) -> _Thunk | None:
         """What the member must start as to take its new value too, unless `entry` will do."""
-        new = Maybe.of(member.get(), entry.otherwise is None)
+        new = MaybeValue.of(member.get(), entry.otherwise is None)
         if member in self._settled or (new.flag is False and entry.flag is False):
             if (new.problem and not entry.problem) and member not in self._settled:
                 return self._without_type(member, new.problem)
             return None
         is_none = entry.flag is True and entry.value is None
         if is_none and new.flag is not True and new.otherwise is None:
-            entry = Maybe(False, None, None)
+            entry = MaybeValue(False, None, None)
         is_variable, was_unbound = (
             type(member.holder) is CellType,
             settled(self._snapshot.before(member)) is MISSING,
         )
-        tree, leaves = self._form(Maybe(True, new.value), True)
+        tree, leaves = self._form(MaybeValue(True, new.value), True)
         if entry.flag is not False and new.flag is not False and tree != self._form(entry)[0]:
             problem = (
                 f"a variable is {entry.value!r:.60} before a trip and {new.value!r:.60} after it"
@@ -449,20 +453,22 @@ class _Carrier:
         if not is_variable:
             raise refusal(f"the body of the loop {EFFECTS}")
         if entry.flag is True:
-            return lambda: Maybe(as_tensor(True), entry.value, new.otherwise, new.problem)
+            return lambda: MaybeValue(as_tensor(True), entry.value, new.otherwise, new.problem)
         if entry.flag is False:
             taken = [Taken.of(as_tensor(leaf)) for leaf in leaves]
             problem = entry.problem or new.problem
             blank = lambda: unflatten(tree, (x.blank() for x in taken))  # noqa: E731
-            return lambda: Maybe(as_tensor(False), blank(), entry.otherwise, problem)
+            return lambda: MaybeValue(as_tensor(False), blank(), entry.otherwise, problem)
         loses_none = new.flag is not True and entry.otherwise is None and new.otherwise is not None
         if loses_none or (new.problem and not entry.problem):
-            return lambda: Maybe(entry.flag, entry.value, MISSING, entry.problem or new.problem)
+            return lambda: MaybeValue(
+                entry.flag, entry.value, MISSING, entry.problem or new.problem
+            )
         return None
 
     def _without_type(self, member: Member, problem: str) -> _Thunk:
         self._settled.add(member)
-        return _just(Maybe(False, problem=problem))
+        return _just(MaybeValue(False, problem=problem))
 
 
 def _is_invariant(flag: Any) -> bool:
@@ -470,5 +476,5 @@ def _is_invariant(flag: Any) -> bool:
     return flag is True or (flag is not False and can_guard(flag.value))
 
 
-def _just(entry: Maybe) -> _Thunk:
+def _just(entry: MaybeValue) -> _Thunk:
     return lambda: entry

@@ -30,7 +30,7 @@ _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _PLAIN_CLASSES = object, SimpleNamespace
 
 
-class Instance(Holder):
+class ObjectStandIn(Holder):
     """An object whose special methods are those of its class, `plain_type`, converted."""
 
     plain_type: type
@@ -59,13 +59,13 @@ class Instance(Holder):
         return equal if equal is NotImplemented else _call(operator.not_, equal)
 
 
-class OuterObject(Outer, Instance):
+class OuterObject(Outer, ObjectStandIn):
     """Any object from outside that is no container, array or constant."""
 
-    __eq__, __ne__, __bool__ = Instance.__eq__, Instance.__ne__, Instance.__bool__
+    __eq__, __ne__, __bool__ = ObjectStandIn.__eq__, ObjectStandIn.__ne__, ObjectStandIn.__bool__
 
 
-class NewObject(Record, Instance):
+class NewObject(Record, ObjectStandIn):
     """An object that the trace has made. Each call makes the real one, if it is a result."""
 
 
@@ -130,7 +130,7 @@ def _is_default(kind: type, name: str, after: type | None = None) -> bool:
 
 def _is_plain(other: Any) -> bool:
     """Whether Python would end by comparing an object with `other` by identity."""
-    if isinstance(other, Instance):
+    if isinstance(other, ObjectStandIn):
         return _is_default(other.plain_type, "__eq__")
     return other is None or isinstance(other, str | int | float)
 
@@ -167,7 +167,7 @@ def _has_array_rules(kind: type) -> bool:
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    def method(self: Instance, *others: Any) -> Any:
+    def method(self: ObjectStandIn, *others: Any) -> Any:
         for other in others:
             is_numpys = isinstance(other, np.ndarray | np.generic | Mixed) or (
                 isinstance(other, Tensor) and not other.is_number
@@ -179,7 +179,7 @@ def _operator(name: str) -> Callable[..., Any]:
                 and not hasattr(self.plain_type, "__array_ufunc__")
             ):
                 raise _unknown(self, "an operator")
-            if isinstance(other, Instance) and self.plain_type in other.plain_type.__mro__[1:]:
+            if isinstance(other, ObjectStandIn) and self.plain_type in other.plain_type.__mro__[1:]:
                 raise _unknown(self, "an operator")
         return special(self, name, *others)
 
@@ -187,7 +187,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 def _protocol(name: str) -> Callable[..., Any]:
-    def method(self: Instance, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ObjectStandIn, /, *args: Any, **kwargs: Any) -> Any:
         if (result := special(self, name, *args, **kwargs)) is NotImplemented:
             raise _unknown(self, f"the method {name}")
         return result
@@ -203,12 +203,12 @@ for _name in (
     "gt",
     "ge",
 ):
-    setattr(Instance, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(ObjectStandIn, f"__{_name}__", _operator(f"__{_name}__"))
 for _name in (
     *(OTHERS.keys() - {"eq", "ne", "lt", "le", "gt", "ge"}),
     *("call", "contains", "delitem", "getitem", "iter", "len", "setitem"),
 ):
-    setattr(Instance, f"__{_name}__", _protocol(f"__{_name}__"))
+    setattr(ObjectStandIn, f"__{_name}__", _protocol(f"__{_name}__"))
 
 
 def bound(found: Any, item: Any, kind: type) -> Any:
@@ -223,7 +223,7 @@ def bound(found: Any, item: Any, kind: type) -> Any:
             return function if type(found) is staticmethod else MethodType(function, kind)
     if type(found) is property and item is not None:
         return _call(found.fget, item)
-    if hasattr(found.plain_type if isinstance(found, Instance) else type(found), "__get__"):
+    if hasattr(found.plain_type if isinstance(found, ObjectStandIn) else type(found), "__get__"):
         raise graph_break(f"an attribute of {kind.__name__} is a descriptor with no native form")
     return read(found)
 
@@ -233,7 +233,7 @@ def _is_slot(found: Any) -> bool:
 
 
 def _is_data_descriptor(found: Any) -> bool:
-    return hasattr(found.plain_type if isinstance(found, Instance) else type(found), "__set__")
+    return hasattr(found.plain_type if isinstance(found, ObjectStandIn) else type(found), "__set__")
 
 
 def _place(item: OuterObject, name: str, found: Any) -> tuple[Member, Source, str] | None:

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...base.members import MISSING, Holder
 from .. import symbolic as sym
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api.dispatch import Array, as_array
 from ..numpy_api.methods import Flat, to_integer
@@ -35,14 +35,14 @@ from .access import assign_attribute, attribute, use
 from .conditionals import not_, truth
 from .containers import OuterList, opened
 from .context import context
-from .objects import Instance, Super, special
+from .objects import ObjectStandIn, Super, special
 from .ranges import Range
 
 #: By the identity of the function.
 OVERLOADS: dict[int, Callable[..., Any]] = {}
 _MOST_FACTORIAL = 20
 #: Their attributes may change between calls, so that each lookup needs a guard.
-_OPEN_ENDED = Instance | ModuleType | type | enum.Enum | FunctionType
+_OPEN_ENDED = ObjectStandIn | ModuleType | type | enum.Enum | FunctionType
 
 
 def always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -101,7 +101,7 @@ def _replace(item: Any, /, **changes: Any) -> Any:
 
 @always(hasattr)
 def _hasattr(item: Any, name: str) -> bool:
-    if isinstance(item, Holder) and not isinstance(item, Instance):
+    if isinstance(item, Holder) and not isinstance(item, ObjectStandIn):
         return hasattr(_plain_type(item), name)
     if not isinstance(item, _OPEN_ENDED):
         return hasattr(item, name)
@@ -140,11 +140,11 @@ for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
 def _len(item: Any) -> Any:
     if isinstance(item, Range):
         return size_number(item.count)
-    if isinstance(item, Instance):
+    if isinstance(item, ObjectStandIn):
         return special(item, "__len__")
     if type(item) is OuterList:
         return item.length()
-    if type(item) in (Table, Row):
+    if type(item) in (Table, TableRow):
         return size_number(item.length)
     if type(item) is TracedList:
         return size_number(item.length)

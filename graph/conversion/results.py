@@ -19,24 +19,24 @@ from ..ir import Value
 from ..libraries.matrices import Matrix
 from ..lists.columns import real_items
 from ..lists.items import assembled
-from ..lists.tables import Row, Table, real_rows, refill
+from ..lists.tables import Table, TableRow, real_rows, refill
 from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.promotion import HugeInteger, speculate
 from ..tracing.recorder import graph, graph_break, refusal
-from ..tracing.storage import Copier
+from ..tracing.storage import ListedArrays
 from ..tracing.tensor import Tensor, size_number
 from . import known
 from .containers import OuterDict, OuterList
 from .context import LogEntry, context, is_numeric
 from .guards import Script, as_tuple, define
 from .ranges import Range
-from .variables import Maybe, read, settled
+from .variables import MaybeValue, read, settled
 from .views import Views
 
 
-class Results(Script):
+class ResultWriter(Script):
     """The function takes the graph's outputs, and the objects that the guards have kept for it.
 
     `by_value` is for `out=` and for device arrays: the result's numbers and views are outputs too.
@@ -51,7 +51,7 @@ class Results(Script):
         self._codes: dict[int, tuple[Any, str]] = {}
         self._arrays: dict[str, Tensor] = {}
         #: By traced list, the variables of its columns; and what binds them.
-        self._columns: dict[Copier, list[str]] = {}
+        self._columns: dict[ListedArrays, list[str]] = {}
         self._column_lines: list[str] = []
         #: The structure of the outputs, if the native call can give the result by itself.
         self.structure: Tree = None
@@ -75,7 +75,7 @@ class Results(Script):
         if trace.subject.is_whole and not (writes or lists) and self._is_direct(returned):
             return
         with contextlib.suppress(_IndirectError, TraceError):
-            if trace.subject.is_whole and type(settled(returned)) is not Maybe:
+            if trace.subject.is_whole and type(settled(returned)) is not MaybeValue:
                 self.visible = _Direct(by_value=True).tree(read(returned))
         result, stores = self._code(returned, self._by_value), []
         for member, entry in dict(writes).items():
@@ -99,7 +99,7 @@ class Results(Script):
 
     def _is_direct(self, returned: Any) -> bool:
         """Takes a result that is just new arrays and floats, in tuples, lists and dicts."""
-        if type(returned := settled(returned)) is Maybe:
+        if type(returned := settled(returned)) is MaybeValue:
             return False
         flattener = _Direct(self._by_value)
         try:
@@ -145,7 +145,7 @@ class Results(Script):
             self._keep(entry.holder.code) if entry.holder.code else self.constant(member.holder)
         )
         code, key = self._code(value), self.constant(member.key)
-        if value is not MISSING and type(value) is not Maybe:
+        if value is not MISSING and type(value) is not MaybeValue:
             if type(member.holder) is CellType:
                 return f"{holder}.cell_contents = {code}"
             if type(member.holder) in (dict, list):
@@ -199,7 +199,7 @@ class Results(Script):
     def _code(self, item: Any, by_value: bool = False) -> str:
         """An expression for the real object that a value of the trace stands for."""
         item = settled(item)
-        item = item if item is MISSING or type(item) is Maybe else read(item)
+        item = item if item is MISSING or type(item) is MaybeValue else read(item)
         if type(item) is np.ndarray and is_numeric(item) and not is_constant(item):
             item = as_target(item)
         context().spend(1)
@@ -228,7 +228,7 @@ class Results(Script):
             count, width = (part(size_number(size)) for size in (item.length, item.width))
             cells = self._list(item.cells)
             return self.bind(f"{self.constant(real_rows)}({cells}, {count}, {width})")
-        if kind is Maybe:
+        if kind is MaybeValue:
             return self._maybe(item, part)
         if kind is dict:
             pairs = (f"{part(key)}: {part(value)}" for key, value in item.items())
@@ -267,7 +267,7 @@ class Results(Script):
         self._arrays[name := self.variable()] = tensor
         return name
 
-    def _maybe(self, item: Maybe, part: Callable[[Any], str]) -> str:
+    def _maybe(self, item: MaybeValue, part: Callable[[Any], str]) -> str:
         if item.flag is False:
             raise refusal(f"a variable has no single type, because of {item.problem}")
         if item.problem:
@@ -289,7 +289,7 @@ class Results(Script):
 def _is_changed(outer: OuterList) -> bool:
     if (whole := current(outer)) is outer:
         return type(outer.appended) is TracedList or bool(outer.appended)
-    if type(whole) in (Table, Row):
+    if type(whole) in (Table, TableRow):
         return type(whole) is Table and whole.cells.is_rearranged
     is_grown = whole.outer and whole.size.cell_contents is not whole.outer[1]
     return whole.is_rearranged or bool(is_grown)
@@ -346,7 +346,7 @@ def _require_own_rows() -> None:
     trace = context()
     outers = [x for x in trace.stand_ins.values() if type(x) is OuterList]
     tables = [x for x in outers if type(current(x)) is Table]
-    groups = tables, [x for x in outers if type(current(x)) is not Row]
+    groups = tables, [x for x in outers if type(current(x)) is not TableRow]
     if tables:
         if not _are_distinct(*([x.real for x in group] for group in groups)):
             raise refusal("a row of a list of lists is elsewhere too")

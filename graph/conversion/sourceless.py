@@ -29,7 +29,7 @@ _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OPEN = {Tensor, Mixed, *NUMBER_DTYPES, str, bytes, range, slice, type(None), type(...)}
 
 
-class _Proxy(Holder):
+class _ObjectProxy(Holder):
     __slots__ = ("_target",)
     __hash__ = None  # type: ignore[assignment]
 
@@ -80,12 +80,12 @@ def _wrapped(item: Any) -> Any:
     if type(item) is tuple:
         return tuple(map(_wrapped, item))
     is_open = type(item) in _OPEN or known.is_numpy_scalar(item) or isinstance(item, np.dtype)
-    return item if is_open or isinstance(item, Tensor) else _Proxy(item)
+    return item if is_open or isinstance(item, Tensor) else _ObjectProxy(item)
 
 
 def _unwrapped(item: Any) -> Any:
     """Containers that the function has made are copied, so that nothing else can fill them."""
-    if type(item) is _Proxy:
+    if type(item) is _ObjectProxy:
         return current(item._target)
     if type(item) is dict:
         return {key: _unwrapped(part) for key, part in item.items()}

@@ -24,7 +24,7 @@ from .calling import call, twin_of
 from .context import Hook, PythonRecorder, Subject, context
 from .guards import Origin, Source, Watches
 from .importing import stand_in_for
-from .results import Results
+from .results import ResultWriter
 
 #: Runs some code on stand-ins, and gives its result.
 Program = Callable[[], Any]
@@ -75,7 +75,7 @@ def trace(
     with recording(recorder), np.errstate(all="ignore"):
         returned, recorder.has_ended = program(), True
         is_on_device = any(source.device != CPU for source in graph.inputs)
-        (results := Results(by_value, is_on_device)).write(returned)
+        (results := ResultWriter(by_value, is_on_device)).write(returned)
         graph.outputs = results.outputs
         for heap in recorder.heaps:
             graph.add_node(CloseHeap(), heap)

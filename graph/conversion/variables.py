@@ -20,7 +20,7 @@ from .context import Unread, is_numeric
 
 
 @dataclass(eq=False, repr=False)
-class Maybe(Holder):
+class MaybeValue(Holder):
     """`value` if `flag` is true. Otherwise None or nothing, or else what `problem` tells of."""
 
     flag: Any
@@ -29,12 +29,12 @@ class Maybe(Holder):
     problem: str = ""
 
     @staticmethod
-    def of(value: Any, takes_none: bool = False) -> Maybe:
-        if type(value := settled(value)) is Maybe:
+    def of(value: Any, takes_none: bool = False) -> MaybeValue:
+        if type(value := settled(value)) is MaybeValue:
             return value
         if value is MISSING or (value is None and takes_none):
-            return Maybe(False, None, value)
-        return Maybe(True, current(value))
+            return MaybeValue(False, None, value)
+        return MaybeValue(True, current(value))
 
     def held(self) -> Iterable[Any]:
         return [self.value]
@@ -45,7 +45,7 @@ class Maybe(Holder):
         return self.otherwise if self.flag is False and not self.problem else self
 
 
-class Unknown(Holder):
+class PythonResult(Holder):
     """In a survey, what a statement that only Python can run has bound."""
 
     def held(self) -> Iterable[Any]:
@@ -66,11 +66,11 @@ def read(value: Any) -> Any:
     kind = type(value := settled(value))
     if value is MISSING:
         raise NameError("a variable has no value")
-    if kind is Unknown:
+    if kind is PythonResult:
         raise UnknownError("it needs what Python computes")
     if kind is str and STAND_IN_MARK in value:
         raise graph_break("text is made of a value that is known only while the call runs")
-    if kind is not Maybe:
+    if kind is not MaybeValue:
         return current(value)
     if value.flag is False:
         raise refusal(f"this variable has no single type, because of {value.problem}")
@@ -84,7 +84,7 @@ def read(value: Any) -> Any:
 def bound(value: Any) -> Any:
     """Like `read`, but it only requires that there is a value."""
     value = settled(value)
-    is_missing = type(value) is Maybe and value.otherwise is MISSING and not value.problem
+    is_missing = type(value) is MaybeValue and value.otherwise is MISSING and not value.problem
     return read(value) if is_missing or value is MISSING else value
 
 

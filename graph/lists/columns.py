@@ -16,7 +16,7 @@ from ..numpy_api.dispatch import Array, as_array, new_array
 from ..ops.heaps import Load, Store
 from ..shapes import TensorType
 from ..symbolic import Int, Shape
-from ..tracing.mixed import TYPES, Form, Mixed, require_exact, tag_for, types_of
+from ..tracing.mixed import TYPES, Mixed, MixedForm, require_exact, tag_for, types_of
 from ..tracing.operands import as_size, as_tensor
 from ..tracing.promotion import cast, speculate
 from ..tracing.recorder import graph, recorder
@@ -26,7 +26,7 @@ from ..tracing.tensor import NUMBER_DTYPES, Tensor
 _INT64, ZERO = np.dtype(np.int64), constant(0, np.int64)
 
 
-class Field(NamedTuple):
+class ItemField(NamedTuple):
     """What the items of a list have at one place: scalars of some types, or arrays."""
 
     types: frozenset[type]
@@ -36,16 +36,16 @@ class Field(NamedTuple):
     shape: Shape | None
 
     @staticmethod
-    def of(leaf: Any) -> Field:
+    def of(leaf: Any) -> ItemField:
         value = (leaf.value if type(leaf) is Mixed else as_tensor(leaf)).value
         shape = None if sym.is_data_dependent(*value.shape) else value.shape
-        return Field(types_of(leaf), value.dtype, value.rank, shape)
+        return ItemField(types_of(leaf), value.dtype, value.rank, shape)
 
     @property
     def is_array(self) -> bool:
         return np.ndarray in self.types
 
-    def joined(self, other: Field) -> Field | None:
+    def joined(self, other: ItemField) -> ItemField | None:
         """A field that holds both, if there is one."""
         types = self.types | other.types
         if len(types) > 1:
@@ -53,7 +53,7 @@ class Field(NamedTuple):
                 return None
             kinds = {np.dtype(kind).kind for kind in types}
             dtype = complex if "c" in kinds else float if "f" in kinds else np.int64
-            return Field(types, np.dtype(dtype), 0, ())
+            return ItemField(types, np.dtype(dtype), 0, ())
         if (self.dtype, self.rank) != (other.dtype, other.rank):
             return None
         if self.shape is None or other.shape is None:
@@ -75,7 +75,7 @@ class Contents(NamedTuple):
         """Some of the items of a column that is not ragged."""
         return Contents(*(x if x is None else x[index] for x in self))
 
-    def converted(self, old: Field, new: Field) -> Contents:
+    def converted(self, old: ItemField, new: ItemField) -> Contents:
         values, tags, shapes = self
         if len(new.types) > 1 and tags is None:
             tags = np.broadcast_to(tag_for(*old.types), values.shape)
@@ -105,8 +105,8 @@ class _Heap:
         return new_array(self.load(ZERO, shape=(count, *self._shape)))
 
 
-class Column:
-    def __init__(self, field: Field) -> None:
+class HeapColumn:
+    def __init__(self, field: ItemField) -> None:
         self.field, self._values = field, _Heap(field.dtype, field.shape or ())
         self._tags = _Heap(_INT64) if len(field.types) > 1 else None
         if field.shape is None:
@@ -118,7 +118,7 @@ class Column:
         """A ragged column takes only its next item."""
         field = self.field
         if self._tags:
-            value, tag = Form(field.types, field.dtype).parts(leaf)
+            value, tag = MixedForm(field.types, field.dtype).parts(leaf)
             self._values.store(position, value.value, *count)
             self._tags.store(position, tag.value, *count)
             return
@@ -168,7 +168,7 @@ def _size(number: Tensor) -> Int:
     return sym.clamp(as_size(number, "a size"), 0, sym.SIZE_LIMIT)
 
 
-def stacked(field: Field, contents: Contents, trailing: int = 0) -> Array:
+def stacked(field: ItemField, contents: Contents, trailing: int = 0) -> Array:
     """A column as one array. Ragged items must agree, but for their first `trailing` axes."""
     values, _, shapes = contents
     if field.shape is not None:

@@ -14,19 +14,19 @@ from ..tracing.operands import as_target, current
 from ..tracing.promotion import HugeInteger
 from ..tracing.recorder import refusal
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from .columns import Field
+from .columns import ItemField
 
 UNLIKE = "a list whose length or index only a run knows must hold like numbers or arrays"
 
 
 class ItemForm(NamedTuple):
     tree: Tree
-    fields: tuple[Field, ...]
+    fields: tuple[ItemField, ...]
 
     def joined(self, other: ItemForm | None) -> ItemForm:
         if other is None:
             return self
-        fields = list(map(Field.joined, self.fields, other.fields))
+        fields = list(map(ItemField.joined, self.fields, other.fields))
         if self.tree != other.tree or None in fields:
             raise refusal(UNLIKE)
         return ItemForm(self.tree, tuple(filter(None, fields)))
@@ -58,7 +58,7 @@ class Item(Flattener):
     def __init__(self, item: Any) -> None:
         super().__init__()
         self.containers: list[Any] = []
-        self.form = ItemForm(self.tree(item), tuple(map(Field.of, self.leaves)))
+        self.form = ItemForm(self.tree(item), tuple(map(ItemField.of, self.leaves)))
         if not self.leaves:
             raise refusal(UNLIKE)
 

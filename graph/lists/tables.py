@@ -13,7 +13,7 @@ from ..builders import build
 from ..numpy_api.dispatch import Array, as_array
 from ..symbolic import Int
 from ..tracing.operands import as_size, current
-from ..tracing.recorder import Scope, graph, recorder, refusal
+from ..tracing.recorder import TraceScope, graph, recorder, refusal
 from ..tracing.tensor import Tensor, size_number
 from .items import form_of, of_one_type
 from .traced_list import TracedList, as_position, at_home, promote, replace
@@ -23,7 +23,7 @@ _UNEVEN = "a list of lists that a run fills or indexes needs rows of its own, of
 _MOST_FIELDS = 8
 
 
-class _View(Holder):
+class _ListView(Holder):
     """A list whose items are elsewhere."""
 
     plain_type, is_list = list, True
@@ -54,9 +54,9 @@ class _View(Holder):
     __iadd__ = __imul__ = __delitem__ = __reduce_ex__ = _refuse
 
 
-class Table(_View):
+class Table(_ListView):
     methods = ("append",)
-    __eq__ = __ne__ = __setitem__ = _View._refuse
+    __eq__ = __ne__ = __setitem__ = _ListView._refuse
 
     def __init__(self, cells: TracedList, count: Int, width: Int) -> None:
         self.cells, self.width = cells, width
@@ -69,10 +69,10 @@ class Table(_View):
     def length(self) -> Int:  # type: ignore[override]
         return self.rows.length
 
-    def __getitem__(self, index: Any) -> Row:
+    def __getitem__(self, index: Any) -> TableRow:
         if isinstance(index, slice):
             self._refuse()
-        return Row(self, self._checked(index))
+        return TableRow(self, self._checked(index))
 
     def append(self, row: Any) -> None:
         """From now on, whatever holds `row` holds a row of the table."""
@@ -84,14 +84,14 @@ class Table(_View):
         position = self.length
         self.cells.extend(row if type(row) is TracedList else TracedList.of_items(row))
         self.rows.grow(1)
-        (replace if type(row) is TracedList else promote)(row, Row(self, position))
+        (replace if type(row) is TracedList else promote)(row, TableRow(self, position))
 
     def as_array(self) -> Array:
         self.cells.require_items()
         return self.cells.as_array().reshape(as_array(self.length), as_array(self.width))
 
 
-class Row(_View):
+class TableRow(_ListView):
     methods = "copy", "count", "index"
 
     def __init__(self, table: Table, position: Int) -> None:
@@ -132,7 +132,7 @@ class Row(_View):
         return other + self.copy()
 
     def __eq__(self, other: object) -> Any:
-        return self.copy() == (other.copy() if type(other) is Row else other)
+        return self.copy() == (other.copy() if type(other) is TableRow else other)
 
     def __ne__(self, other: object) -> Any:
         return (self == other) ^ True
@@ -163,7 +163,7 @@ def is_table(items: list[Any], coming: Iterable[Any]) -> bool:
     return is_listed or type(first) is TracedList
 
 
-def promoted_table(items: list[Any], home: Scope, *coming: Any) -> Table:
+def promoted_table(items: list[Any], home: TraceScope, *coming: Any) -> Table:
     """The stand-in for a list of the trace's own from now on."""
     width = width_of(current([*items, *coming][0]))
 

@@ -26,10 +26,10 @@ from ..tracing.integers import pinned
 from ..tracing.mixed import TYPES, Mixed
 from ..tracing.operands import as_size, as_tensor, current
 from ..tracing.promotion import converted, require_true, speculate
-from ..tracing.recorder import NeedsPythonError, Scope, TraceAgain, graph, recorder, refusal
-from ..tracing.storage import LISTED, NOWHERE, Copier, Storage
+from ..tracing.recorder import NeedsPythonError, TraceAgain, TraceScope, graph, recorder, refusal
+from ..tracing.storage import LISTED, NOWHERE, ListedArrays, Storage
 from ..tracing.tensor import Tensor, size_number
-from .columns import Column, Contents, Field, repeated, stacked
+from .columns import Contents, HeapColumn, ItemField, repeated, stacked
 from .items import Item, ItemForm, form_of, of_one_type
 
 # Python's own code gets a list item by item, and each length is then a variant.
@@ -58,12 +58,12 @@ class TracedList(Holder):
         #: The length. It is a variable, which branches and loops carry like any other.
         self.size = CellType(size_number(count))
         self.form: ItemForm | None = None
-        self._columns: list[Column] = []
+        self._columns: list[HeapColumn] = []
         #: The objects that it began with, for as long as they are still its first items.
         self.firsts: list[Any] = []
         #: Whether an item may have been replaced or removed.
         self.is_rearranged = False
-        self.arrays = Copier(self.scope)
+        self.arrays = ListedArrays(self.scope)
         #: The array that is the whole of its last item, and the length that it then had.
         self.last: tuple[Any, Any] = None, None
         #: If it is a list from outside: its stand-in there, and the length that it came with.
@@ -81,7 +81,7 @@ class TracedList(Holder):
         """The rows of an array as copies, or its elements as scalars of a type."""
         count, *shape = array.value.shape
         dtype = array.dtype if kind is np.ndarray else np.dtype(kind)
-        form = ItemForm(None, (Field(frozenset([kind]), dtype, len(shape), tuple(shape)),))
+        form = ItemForm(None, (ItemField(frozenset([kind]), dtype, len(shape), tuple(shape)),))
         return TracedList.of_contents(form, [Contents(array.astype(dtype))], count)
 
     @staticmethod
@@ -141,7 +141,7 @@ class TracedList(Holder):
         return self.form if self.fill is MISSING else Item(self.fill).form
 
     def _set(self, form: ItemForm, contents: Sequence[Contents]) -> None:
-        self.form, self._columns, self.fill = form, list(map(Column, form.fields)), MISSING
+        self.form, self._columns, self.fill = form, list(map(HeapColumn, form.fields)), MISSING
         for column, items in zip(self._columns, contents, strict=False):
             column.fill(items)
 
@@ -421,7 +421,7 @@ def _common_dtype(form: ItemForm, contents: Sequence[Contents]) -> np.dtype:
     return dtype
 
 
-def at_home(home: Scope, action: Callable[[], None]) -> None:
+def at_home(home: TraceScope, action: Callable[[], None]) -> None:
     """Does something to a list in its own scope. A body that is open there is then traced again."""
     if inner := (scopes := recorder().scopes)[scopes.index(home) + 1 :]:
         assert inner[0].snapshot is not None
@@ -443,7 +443,7 @@ def promote(items: list[Any], stand_in: Any) -> None:
     items[:] = [_Moved()]
 
 
-def promoted(items: list[Any], home: Scope, *coming: Any) -> TracedList:
+def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
     """The stand-in for a list of the trace's own from now on. It is to get the items `coming`."""
     trace, wanted = recorder(), form_of(coming)
     inner = trace.scopes[trace.scopes.index(home) + 1 :]
@@ -455,7 +455,7 @@ def promoted(items: list[Any], home: Scope, *coming: Any) -> TracedList:
     return current(items)
 
 
-def promoted_with(item: Any, home: Scope, make: Callable[[], Any]) -> Any:
+def promoted_with(item: Any, home: TraceScope, make: Callable[[], Any]) -> Any:
     """Like `promoted`, for the stand-in of a list from outside."""
     at_home(home, lambda: replace(item, make()))
     return current(item)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from .jumps import RESULT
 from .names import SCOPES, blocks_of, bound_by, walk
-from .outline import ITEMS, SKIPPED, TRIPS, Jump, Outline
+from .outline import ITEMS, SKIPPED, TRIPS, Outline, RegionExit
 from .source import compiled, copied, function_node
 
 #: The driver's free variables: a list of the sites, and one that says which are still asked.
@@ -33,7 +33,7 @@ _NO_WORK = (
 
 
 class Role(Enum):
-    #: `site(cells)` runs the rest of a block, and gives a statement's number or a `Jump`.
+    #: `site(cells)` runs the rest of a block, and gives a statement's number or a `RegionExit`.
     STATEMENTS = auto()
     #: `site(cells, items)` iterates over the trips of a loop that Python must run, or finish.
     LOOP = auto()
@@ -197,7 +197,10 @@ class _Driver(ast.NodeTransformer):
 
     def _asking(self, site: int, node: ast.stmt, number: int, is_in_loop: bool) -> list[ast.stmt]:
         asks = f"{_NEXT} <= {number} and {IS_ON}[{site}] and ({_NEXT} := {SITES}[{site}]({_CELLS}))"
-        jumps = [f"if {_NEXT} == {Jump.BREAK}: break", f"if {_NEXT} == {Jump.CONTINUE}: continue"]
+        jumps = [
+            f"if {_NEXT} == {RegionExit.BREAK}: break",
+            f"if {_NEXT} == {RegionExit.CONTINUE}: continue",
+        ]
         lines = [f"if {asks} < 0:", *jumps * is_in_loop, f"return {RESULT}"]
         return _parsed("\n    ".join(lines), node)
 

@@ -76,7 +76,7 @@ def read_by(nodes: Iterable[ast.AST | None]) -> set[str]:
     return {name.id for name in names if not isinstance(name.ctx, ast.Store) or name in updated}
 
 
-class Liveness:
+class VariableLiveness:
     """The variables that may yet be read, `before` and `after` each statement of a function.
 
     For an `if`, `for` or `while`, `dead` has the other variables that it binds. Those of a loop are

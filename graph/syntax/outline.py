@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from .jumps import RESULT, Leave
-from .names import SCOPES, Liveness, blocks_of, bound_by, walk
+from .names import SCOPES, VariableLiveness, blocks_of, bound_by, walk
 from .rewriting import EXIT, parameters_of, region_code
 from .source import Definition, body_of, compiled, copied, function_node
 
@@ -23,7 +23,7 @@ _FRAME_BOUND = ast.Yield, ast.YieldFrom, ast.FunctionDef, ast.AsyncFunctionDef, 
 _FRAME_NAMES = "super", "UnboundLocalError"
 
 
-class Jump(IntEnum):
+class RegionExit(IntEnum):
     """How a region has ended, if not at the statement whose number it gives."""
 
     RETURN = -1
@@ -64,7 +64,7 @@ class Outline:
         )
         named = {w for text in texts if text != documentation for w in re.findall(r"\w+", text)}
         self._shared = set(code.co_freevars) | named
-        self._liveness = Liveness(self.body, always=self._shared)
+        self._liveness = VariableLiveness(self.body, always=self._shared)
 
     def _number(self, block: Sequence[ast.stmt], parent: int) -> None:
         for node in block:
@@ -217,14 +217,14 @@ class _Exits:
         is_jump = isinstance(node, ast.Break | ast.Continue) and not is_in_loop
         if number in self._exits or is_jump:
             self.reached.append(self._outline.statements[number])
-            code = Jump[type(node).__name__.upper()] if is_jump else number
+            code = RegionExit[type(node).__name__.upper()] if is_jump else number
             ending = [_located(part, node) for part in _leaving(code)]
             if isinstance(node, ast.Assert):
                 ending = [ast.copy_location(ast.If(node.test, [ast.Pass()], ending), node)]
             yield from map(ast.fix_missing_locations, ending)
             return
         if isinstance(node, ast.Return):
-            yield _located(_leaving(Jump.RETURN)[0], node)
+            yield _located(_leaving(RegionExit.RETURN)[0], node)
         elif not isinstance(node, SCOPES):
             for inner in blocks_of(node):
                 is_trip = isinstance(node, ast.For | ast.While) and inner is node.body

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from .jumps import RESULT, without_jumps
-from .names import EAGER, SCOPES, Liveness, blocks_of, bound_by, is_transparent, walk
+from .names import EAGER, SCOPES, VariableLiveness, blocks_of, bound_by, is_transparent, walk
 from .source import Definition, body_of, compiled, definition_of, function_node
 
 HOOKS, GLOBALS, EXIT = "_tl", "_tl_globals", "_tl_exit"
@@ -143,7 +143,7 @@ class _Rewriter(ast.NodeTransformer):
         self._hoisted: list[ast.stmt] = []
         self._private, self._serials = {"_tl_item"}, itertools.count()
         ending = ast.Return(ast.Tuple(list(map(_load, {RESULT, EXIT, *outputs})), ast.Load()))
-        self._dead = Liveness([*self._body, ending], self._stops, shared).dead
+        self._dead = VariableLiveness([*self._body, ending], self._stops, shared).dead
 
     def body(self, result: str, number_of: Callable[[ast.stmt], int]) -> list[ast.stmt]:
         """A statement that has a number says so to what is raised in it."""
@@ -165,7 +165,7 @@ class _Rewriter(ast.NodeTransformer):
             made, self._hoisted = [*self._hoisted, *made], outer
             if number:
                 shown = [] if blocks_of(node) else [x for x in bound if not x.startswith("_tl")]
-                context = _hook("Statement", node, ast.Constant(number), _cells(shown))
+                context = _hook("StatementContext", node, ast.Constant(number), _cells(shown))
                 made = [ast.copy_location(ast.With([ast.withitem(context)], made), node)]
             result += made
         return result

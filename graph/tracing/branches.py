@@ -13,10 +13,10 @@ from ..builders import build, control
 from ..builders.control import TRUE
 from ..ir import Graph, Value, constant
 from ..symbolic import Sym, Symbol
-from .kinds import Kind, Taken
+from .kinds import Taken, TensorKind
 from .operands import as_target
 from .promotion import cast, converted
-from .recorder import Scope, graph, recorder, users_line
+from .recorder import TraceScope, graph, recorder, users_line
 from .snapshot import Snapshot
 from .storage import Order, Overlap, Step, Storage
 from .tensor import Tensor
@@ -27,7 +27,7 @@ class Side:
 
     def __init__(self, snapshot: Snapshot) -> None:
         with graph().region() as self.body:
-            self.scope = Scope(snapshot)
+            self.scope = TraceScope(snapshot)
         self._first_symbol = Symbol(0, 0).serial
 
     @contextmanager
@@ -57,7 +57,7 @@ class Pair(NamedTuple):
 
     first: Taken
     second: Taken
-    kind: Kind | None
+    kind: TensorKind | None
 
     def side(self, number: int) -> Taken:
         return self.second if number else self.first
@@ -107,7 +107,7 @@ def join(
     return results
 
 
-def _as_kind(taken: Taken, kind: Kind | None) -> Value:
+def _as_kind(taken: Taken, kind: TensorKind | None) -> Value:
     if kind is None:
         return taken.value
     is_number = taken.tensor.is_number
@@ -125,7 +125,7 @@ def _chosen(condition: Value, first: Graph, second: Graph) -> Sequence[Value]:
 
 
 def _result(pair: Pair, value: Value) -> Tensor:
-    tensor = (pair.kind or Kind.of(pair.first.tensor)).tensor(value)
+    tensor = (pair.kind or TensorKind.of(pair.first.tensor)).tensor(value)
     tensor.storage.order = Order.CHOSEN
     tensor.storage.operands = pair.first.tensor.elements, pair.second.tensor.elements
     return tensor

@@ -14,7 +14,7 @@ from ..builders.control import TRUE
 from ..ir import Value
 from .branches import Pair, Side, join
 from .kinds import declared_kind
-from .loops import Loop
+from .loops import TracedLoop
 from .operands import as_target, as_tensor, current, promote_written
 from .promotion import cast
 from .recorder import TraceAgain, graph, recorder, refusal
@@ -122,7 +122,7 @@ def _loop(
         return goes_on, list(map(as_target, items))
 
     def attempt(snapshot: Snapshot) -> list[Tensor]:
-        return Loop(name, leaves, trip, snapshot, []).add(most, start)
+        return TracedLoop(name, leaves, trip, snapshot, []).add(most, start)
 
     last = unflatten(structure, iter(until_settled(attempt, test, body)))
     return last[0] if is_bare else last

@@ -15,14 +15,14 @@ from .storage import Storage
 from .tensor import Tensor
 
 
-class Kind(NamedTuple):
+class TensorKind(NamedTuple):
     dtype: np.dtype
     is_scalar: bool
     is_number: bool
 
     @staticmethod
-    def of(tensor: Tensor) -> Kind:
-        return Kind(tensor.dtype, tensor.is_scalar, tensor.is_number)
+    def of(tensor: Tensor) -> TensorKind:
+        return TensorKind(tensor.dtype, tensor.is_scalar, tensor.is_number)
 
     def tensor(self, value: Value) -> Tensor:
         return Tensor(Storage(value), is_scalar=self.is_scalar, is_number=self.is_number)
@@ -42,23 +42,23 @@ class Taken(NamedTuple):
         """Takes its place on a path where there is nothing."""
         shape = [0 if is_data_dependent(size) else size for size in self.value.shape]
         zeros = build.expand(graph(), constant(0, self.value.dtype), shape)
-        return Kind.of(self.tensor).tensor(zeros)
+        return TensorKind.of(self.tensor).tensor(zeros)
 
 
-def declared_kind(a: Tensor, b: Tensor) -> Kind | None:
+def declared_kind(a: Tensor, b: Tensor) -> TensorKind | None:
     """For `tl.cond` and its kin: a Python number gives way to the other."""
     if a.dtype != b.dtype and not (a.is_number or b.is_number):
         return None
     dtype = a.dtype if a.dtype == b.dtype else result_dtype([a, b])
-    return Kind(dtype, a.is_scalar and b.is_scalar, a.is_number and b.is_number)
+    return TensorKind(dtype, a.is_scalar and b.is_scalar, a.is_number and b.is_number)
 
 
-def common_kind(a: Taken, b: Taken) -> Kind | None:
+def common_kind(a: Taken, b: Taken) -> TensorKind | None:
     """For Python's statements: the kind of both, if they have one type, dtype and rank."""
     x, y = a.tensor, b.tensor
     if a.value.rank != b.value.rank or isinstance(x, HugeInteger) or isinstance(y, HugeInteger):
         return None
-    return Kind.of(x) if Kind.of(x) == Kind.of(y) else None
+    return TensorKind.of(x) if TensorKind.of(x) == TensorKind.of(y) else None
 
 
 def holds_exactly(value: Value, dtype: np.dtype) -> bool:

@@ -13,13 +13,13 @@ from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value, constant
 from ..symbolic import INT_MAX, Int, bounds, is_data_dependent
-from .kinds import Kind, declared_kind
+from .kinds import TensorKind, declared_kind
 from .memory_order import UnknownOrderError, axis_order, is_contiguous, settle_reshapes
 from .operands import promote_written
 from .promotion import converted
-from .recorder import Scope, graph, recorder, refusal, users_line
+from .recorder import TraceScope, graph, recorder, refusal, users_line
 from .snapshot import Snapshot
-from .storage import NOWHERE, Copier, Order, Storage
+from .storage import NOWHERE, ListedArrays, Order, Storage
 from .tensor import Tensor, size_number
 
 #: From the state and the trip's number, gives whether to go on and the next state.
@@ -33,7 +33,7 @@ class LearnedError(Exception):
     """The body must be traced again, for a loop that carries other things."""
 
 
-class Loop:
+class TracedLoop:
     """A loop of `tl.repeat` or `tl.while_loop`, whose results are arrays of their own.
 
     A leaf of the state that the body returns at its own position stays the array that it was. The
@@ -51,7 +51,7 @@ class Loop:
     ) -> None:
         """`written` is a guess at the outer arrays that the body writes, and is kept up to date."""
         self._name, self._run_trip, self._snapshot = name, trip, snapshot
-        self._leaves, self._kinds = leaves, list(map(Kind.of, leaves))
+        self._leaves, self._kinds = leaves, list(map(TensorKind.of, leaves))
         self._carried = list(range(len(leaves)))
         #: The positions that stay carried, since they were found to change once they were not.
         self._kept: set[int] = set()
@@ -60,8 +60,8 @@ class Loop:
         self._updated: set[int] = set()
         self._handed: dict[int, int] = {}
         #: The lists that each array of the state goes into, and those whose arrays are written.
-        self._listed: dict[int, dict[Copier, bool]] = {}
-        self._stale: set[Copier] = set()
+        self._listed: dict[int, dict[ListedArrays, bool]] = {}
+        self._stale: set[ListedArrays] = set()
 
     def add(self, count: Int | Value | None, start: Value) -> list[Tensor]:
         """Adds a loop of at most `count` trips, and returns its last state."""
@@ -101,7 +101,7 @@ class Loop:
         return bool(self._updated)
 
     def _trip(self, values: Sequence[Value]) -> tuple[Value, list[Value]]:
-        trace, scope = recorder(), Scope(self._snapshot)
+        trace, scope = recorder(), TraceScope(self._snapshot)
         revision, guessed = trace.revision, list(self._written)
         with trace.scope(scope):
             given, rest = list(self._leaves), iter(values)
@@ -157,7 +157,7 @@ class Loop:
             self._kinds[position] = self._widened(position, given[position], leaves[position])
         return before != (self._carried, self._updated, self._kinds, self._counts_trips())
 
-    def _widened(self, position: int, before: Tensor, after: Tensor) -> Kind:
+    def _widened(self, position: int, before: Tensor, after: Tensor) -> TensorKind:
         widened = declared_kind(before, after) if before.is_number else None
         return widened or self._kinds[position]
 

@@ -26,7 +26,7 @@ TYPES: tuple[type, ...] = (
 MOST_EXACT = 2**53
 
 
-class Form(NamedTuple):
+class MixedForm(NamedTuple):
     """The types that a mixed scalar may have, and a dtype that holds its value for each."""
 
     types: frozenset[type]
@@ -95,11 +95,11 @@ def types_of(item: Any) -> frozenset[type]:
     return item.types if type(item) is Mixed else frozenset([as_tensor(item).plain_type])
 
 
-def form_of(item: Any) -> Form | None:
-    return Form(item.types, item.value.dtype) if type(item) is Mixed else None
+def form_of(item: Any) -> MixedForm | None:
+    return MixedForm(item.types, item.value.dtype) if type(item) is Mixed else None
 
 
-def common_form(a: Any, b: Any) -> Form | None:
+def common_form(a: Any, b: Any) -> MixedForm | None:
     """The form of a variable that is `a` or `b`. None if they have one type, or cannot be mixed."""
     types, values = types_of(a) | types_of(b), [_stored(a), _stored(b)]
     if len(types) < 2 or not types <= set(TYPES) or any(type(x) is HugeInteger for x in values):
@@ -113,7 +113,7 @@ def common_form(a: Any, b: Any) -> Form | None:
         for dtype in sorted(dtypes, key=lambda dtype: dtype.itemsize)
         if dtype.kind == widest.kind and all(holds_exactly(x.storage.value, dtype) for x in values)
     )
-    return Form(types, next(narrow, widest))
+    return MixedForm(types, next(narrow, widest))
 
 
 def with_one_type(items: Sequence[Any]) -> list[Any]:

@@ -12,8 +12,8 @@ from ...errors import TraceError
 from .. import ops
 from ..builders import build
 from ..ir import Value, constant
-from .kinds import Kind, Taken, common_kind
-from .loops import LearnedError, Loop, is_turn
+from .kinds import Taken, TensorKind, common_kind
+from .loops import LearnedError, TracedLoop, is_turn
 from .recorder import graph, recorder, users_line
 from .storage import Overlap, Storage
 from .tensor import Tensor, size_number
@@ -63,7 +63,7 @@ class _Flows:
         return self.outer[position].union(*(self.first[i] for i in self.origins[position]))
 
 
-class PythonLoop(Loop):
+class PythonLoop(TracedLoop):
     """If the run decides which array a variable ends as, the loop carries a token for each.
 
     Equal tokens name the same array. An odd one stands for a view of the even one below it.
@@ -108,7 +108,7 @@ class PythonLoop(Loop):
     def _counts_trips(self) -> bool:
         return bool(self._updated or self._handed)
 
-    def _widened(self, position: int, before: Tensor, after: Tensor) -> Kind:
+    def _widened(self, position: int, before: Tensor, after: Tensor) -> TensorKind:
         if (common := common_kind(Taken.of(before), Taken.of(after))) is None:
             raise FirstTripDiffersError(
                 f"a variable is {before!r} before a trip and {after!r} after it; "

@@ -56,7 +56,7 @@ class NotNativeError(TraceError):
 
 
 @dataclass(eq=False)
-class Scope:
+class TraceScope:
     """The whole function, a branch or a loop's body. What is made in one ends with it."""
 
     snapshot: Snapshot | None = None
@@ -74,7 +74,7 @@ class Recorder:
 
     def __init__(self, keep: Keep, graph: Graph) -> None:
         self.graph, self._keep = graph, keep
-        self.scopes = [Scope(nodes=graph.nodes)]
+        self.scopes = [TraceScope(nodes=graph.nodes)]
         #: By identity: the real objects that outlive the call, and the stand-ins for its own.
         self.outer: dict[int, Any] = {}
         self.promoted: dict[int, tuple[Any, Any]] = {}
@@ -196,7 +196,7 @@ class Recorder:
             vars(self).update(before)
 
     @contextmanager
-    def scope(self, scope: Scope) -> Iterator[Scope]:
+    def scope(self, scope: TraceScope) -> Iterator[TraceScope]:
         """Outer arrays get their contents back afterwards, since the code may not have run."""
         scope.nodes = self.graph.nodes
         for storage, value in scope.written.items():

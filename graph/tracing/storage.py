@@ -16,7 +16,7 @@ from .. import ops
 from ..builders import build
 from ..ir import Value, constant
 from ..symbolic import Shape
-from .recorder import Scope, graph, recorder, refusal
+from .recorder import TraceScope, graph, recorder, refusal
 from .snapshot import Snapshot
 
 _serials = itertools.count()
@@ -39,10 +39,10 @@ class Order(Enum):
 
 
 @dataclass(eq=False)
-class Copier:
+class ListedArrays:
     """What is known of the arrays of a traced list, whose heaps hold only copies of them."""
 
-    scope: Scope
+    scope: TraceScope
     #: Whether Python would share one of them with something else.
     shares: bool = False
     #: Whether it began with arrays, which variables may hold too.
@@ -72,7 +72,7 @@ class Storage:
     frozen: str = ""
     #: Why its contents are no longer known, if so.
     lost: str = ""
-    scope: Scope = field(default_factory=lambda: recorder().scopes[-1])
+    scope: TraceScope = field(default_factory=lambda: recorder().scopes[-1])
     order: Order = Order.C
     operands: tuple[Elements, ...] = ()
     #: Those that NumPy's array would have, in bytes, once they are known.
@@ -86,9 +86,9 @@ class Storage:
     reshapes: list[weakref.ref[MaybeView]] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     #: The traced lists that hold a copy of it, each with whether its result would be a copy too.
-    lists: dict[Copier, bool] = field(default_factory=dict)
+    lists: dict[ListedArrays, bool] = field(default_factory=dict)
     #: If it is an item of one: that list, and its position there or -1.
-    entry: tuple[Copier, Value] | None = None
+    entry: tuple[ListedArrays, Value] | None = None
     #: The number of the region's statement that has first written to it.
     first_write: int | None = None
     serial: int = field(default_factory=lambda: next(_serials))
@@ -137,12 +137,12 @@ class Storage:
             x.lists or x.argument or x.frozen or x.scope in older for x in self.aliases()
         )
 
-    def enlist(self, lists: Mapping[Copier, bool]) -> None:
+    def enlist(self, lists: Mapping[ListedArrays, bool]) -> None:
         for storage in self.aliases():
             recorder().undoing.append(functools.partial(setattr, storage, "lists", storage.lists))
             storage.lists = storage.lists | {x: storage.lists.get(x) or lists[x] for x in lists}
 
-    def holders(self) -> dict[Copier, bool]:
+    def holders(self) -> dict[ListedArrays, bool]:
         """The `lists` of all its candidates."""
         pairs = (pair for storage in self.candidates() for pair in storage.lists.items())
         return dict(sorted(pairs, key=lambda pair: pair[1]))
@@ -174,7 +174,7 @@ class MaybeView:
     value: Value
     #: Whether a view takes contiguous elements, as for `ravel`.
     needs_contiguous: bool
-    scope: Scope
+    scope: TraceScope
     copy: Storage | None = None
 
 

@@ -18,7 +18,7 @@ from ..ir import Value
 from ..symbolic import Int, Shape, Sym
 from .memory_order import settle_reshapes
 from .overlaps import spread
-from .recorder import Scope, escaped, graph, recorder, refusal
+from .recorder import TraceScope, escaped, graph, recorder, refusal
 from .storage import (
     Elements,
     MaybeView,
@@ -47,7 +47,7 @@ class Tensor(Holder):
         *,
         is_scalar: bool = False,
         is_number: bool = False,
-        scope: Scope | None = None,
+        scope: TraceScope | None = None,
     ) -> None:
         self._elements = Elements(storage, views)
         #: Scalars are immutable. Python numbers also take the dtype of the arrays they meet.
