@@ -13,7 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from time import perf_counter_ns as clock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, 
 from ...graph.conversion.context import Hook, PythonRecorder, Subject
 from ...graph.conversion.trace import Trace, new_recorder, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
-from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
+from ...graph.tracing.recorder import GraphBreakError, NeedsPythonError, RaisedError, recorder
 from ...pickles import PublicCall
 from ..api.executable import Executable, error_state
 from ..api.frontends import Arguments, in_order
@@ -420,11 +420,23 @@ class NativeFunction(JitFunction):
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
-        if type(result := self.attempt(inputs, named, out, stream)) is Declined:
+        try:
+            result = self.attempt(inputs, named, out, stream)
+        except NeedsPythonError as error:
+            self._refuse(error)
+        if type(result) is Declined:
             # The region remembers its error, which must not gather the frames of later calls.
             raise type(result.error or TraceError())(result.reason)
         self._error_state = None if self._has_flat else self._error_state
         return result
+
+    def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
+        return (lambda *call: self._refuse(error)) if isinstance(error, NeedsPythonError) else None
+
+    def _refuse(self, error: NeedsPythonError) -> NoReturn:
+        """Raises the graph break for values that `tl.jit` would have left to Python."""
+        message = f"{self.__name__} must be native, and these values need Python: {error}"
+        raise also(TraceError, type(error))(message) from None
 
     def _can_redo(self, *failure: Any) -> bool:
         return False

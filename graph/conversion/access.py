@@ -331,7 +331,7 @@ def _array_index(index: Any) -> Any:
         return tuple(map(_array_index, index))
     if type(index) is slice:
         return slice(*map(_array_index, (index.start, index.stop, index.step)))
-    index = index.value if type(index) is Mixed and index.is_integer else opened(index)
+    index = index.as_index() if type(index) is Mixed else opened(index)
     return index.as_array() if type(index) is TracedList else index
 
 

@@ -243,6 +243,8 @@ def _sorted(items: Any, /, **options: Any) -> Any:
 def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
     """`list.sort`."""
     items = items.traced() if type(items) is OuterList else items
+    if type(items) in (Table, TableRow):
+        raise refusal("a list of lists, or a row of one, is sorted in place; use a 2-D array")
     keys = items if key is None else listed(Steps.of_list(items).mapped(context().adapt(key)))
     if not holds_traced(keys) or (type(keys) is list and len(keys) < 2):
         order = sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
@@ -261,14 +263,14 @@ def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
 @always(copy.copy)
 def _copy(item: Any) -> Any:
     if isinstance(item, Holder) and getattr(item, "plain_type", None) in (list, dict):
-        return item.copy()  # type: ignore[attr-defined]
+        return call_list_method(item, "copy")
     return item.copy("K") if isinstance(item, Tensor) else NotImplemented
 
 
 def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     """A method of a list, whether that is real, traced or from outside."""
     if name == "sort":
-        return sort(owner, *args, **kwargs)
+        return sort(current(owner), *args, **kwargs)
     if name == "extend" and len(args) == 1:
         args = (_whole(args[0]),)
     return call_list_method(current(owner), name, *args, **kwargs)

@@ -441,7 +441,9 @@ def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> Tra
 
 def is_computed(index: Any) -> bool:
     """Whether it is an index that only a run can tell."""
-    index = index.value if type(index) is Mixed and index.is_integer else index
+    if type(index) is Mixed and not index.is_integer:
+        return True
+    index = index.value if type(index) is Mixed else index
     if not isinstance(index, Tensor) or index.ndim or index.dtype.kind not in "biu":
         return False
     known = number_contents(context().graph, index.value)

@@ -128,7 +128,7 @@ _if_traced(operator.not_)(not_)
 
 @_if_traced(range)
 def _range(*ends: Any) -> Range:
-    return Range.make(*(x.value if type(x) is Mixed and x.is_integer else x for x in ends))
+    return Range.make(*(x.as_index() if type(x) is Mixed else x for x in ends))
 
 
 for _empty, _zeros in (np.empty, np.zeros), (np.empty_like, np.zeros_like):
@@ -159,7 +159,7 @@ def _int(x: Any) -> Any:
 
 @_if_traced(operator.index)
 def _index(x: Any) -> Any:
-    x = x.value if type(x) is Mixed and x.is_integer else as_tensor(x)
+    x = x.as_index() if type(x) is Mixed else as_tensor(x)
     if x.dtype.kind not in "iu" and x.plain_type is not bool:
         raise TypeError(f"expected an integer, got {x!r}")
     return _int(x)

@@ -83,7 +83,7 @@ def _require(flags: Any, problem: str = "a parameter of the distribution is out 
 
 
 def _integer(item: Any) -> Value:
-    x = as_tensor(item.value if type(item) is Mixed and item.is_integer else item)
+    x = as_tensor(item.as_index() if type(item) is Mixed else item)
     require_native(x.dtype.kind in "iu" and x.dtype != np.uint64, f"for a number of {x.dtype}")
     return converted(x, _INT)
 

@@ -52,11 +52,12 @@ class _ListView(Holder):
         raise refusal("this use of a list of lists has no native form")
 
     __iadd__ = __imul__ = __delitem__ = __reduce_ex__ = _refuse
+    __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 class Table(_ListView):
     methods = ("append",)
-    __eq__ = __ne__ = __setitem__ = _ListView._refuse
+    __eq__ = __ne__ = __setitem__ = __add__ = __radd__ = _ListView._refuse
 
     def __init__(self, cells: TracedList, count: Int, width: Int) -> None:
         self.cells, self.width = cells, width

@@ -392,7 +392,7 @@ class TracedList(Holder):
 
 
 def as_position(index: Any) -> Value:
-    index = as_tensor(index.value if type(index) is Mixed and index.is_integer else index)
+    index = as_tensor(index.as_index() if type(index) is Mixed else index)
     if index.ndim or not issubclass(index.plain_type, int | np.integer):
         raise TypeError("list indices must be integers or slices")
     return converted(index, np.int64)

@@ -14,7 +14,7 @@ from ..ir import Value, constant
 from .kinds import holds_exactly
 from .operands import as_tensor
 from .promotion import HugeInteger, cast, converted, speculate
-from .recorder import graph, recorder
+from .recorder import graph, recorder, users_line
 from .tensor import NUMBER_DTYPES, Tensor
 
 #: The types that can be mixed. A tag is a position here.
@@ -76,6 +76,20 @@ class Mixed(Holder):
         is_weak = np.result_type(self.value.dtype, *others) not in dtypes
         return Tensor.of(self.value.value, is_number=is_weak)
 
+    def as_index(self) -> Tensor:
+        """Returns the scalar as an integer, for an index or a size.
+
+        Python refuses a float there, so a run in which it is one is left to Python.
+        """
+        if self.is_integer:
+            return self.value
+        if not (integers := {kind for kind in self.types if np.dtype(kind).kind in "iu"}):
+            return self.assumed()
+        with recorder().call("a scalar"):
+            problem = "it is used as an integer, and is none in this call; give it one type"
+            speculate(self.is_any_of(integers).value, problem)
+            return Tensor.of(cast(self.value.value, np.int64), is_number=True)
+
     def assumed(self) -> Tensor:
         """The scalar as the widest of its types. A run in which it has another goes to Python."""
         kind = max(self.types, key=_width)
@@ -84,6 +98,7 @@ class Mixed(Holder):
             problem = f"it is {names} as the data decide, and that matters here; give it one type"
             speculate(self.is_any_of([kind]).value, problem)
             value = cast(self.value.value, np.dtype(kind))
+        recorder().assumptions[users_line()] = f"a variable is {names} as the data decide"
         return Tensor.of(value, is_number=kind in NUMBER_DTYPES)
 
 

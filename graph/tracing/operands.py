@@ -176,7 +176,8 @@ def _numeric(value: Value, source: Any) -> Value:
 def as_size(item: Any, role: str) -> Int:
     if type(item) is int or isinstance(item, Sym):
         return item
-    value = as_tensor(item).value
+    # A scalar whose type the data decide has a way of its own to be an integer.
+    value = (item.as_index() if hasattr(type(item), "as_index") else as_tensor(item)).value
     graph().require(int(value.rank == 0), f"{role} must be a single integer")
     if value.dtype == np.uint64:
         value = build.as_indices(graph(), value)

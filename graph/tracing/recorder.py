@@ -91,6 +91,8 @@ class Recorder:
         self.revision = 0
         #: Whether the graph has a check of `speculate`, or a `raise`.
         self.relies_on_python = False
+        #: By the user's line: a scalar of several types that was taken to have the widest there.
+        self.assumptions: dict[str, str] = {}
         #: Counts the writes to traced arrays.
         self.writes = 0
         self.depth = 0
@@ -224,6 +226,12 @@ class Recorder:
         try:
             with self.graph.at(location, operands if self.depth == 1 else ()):
                 yield
+        except InputError as error:
+            # With the scalar's other type Python may not fail, so the error is not the program's.
+            assumption = self.assumptions.get(users_line())
+            if assumption is None or isinstance(error, NeedsPythonError | RaisedError):
+                raise
+            raise refusal(f"{assumption}, and {name} needs it to have one type") from error
         finally:
             self.depth -= 1
 

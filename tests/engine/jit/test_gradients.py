@@ -282,3 +282,51 @@ def test_a_gradient_through_a_loop_on_a_gpu():
 
     found = tl.grad(function)(to_device(V))
     assert_same(found.copy_to_host(), tl.grad(function)(V), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, k: x[k] * x[0],
+        lambda x, k: x[:k].sum() * x[0],
+        lambda x, k: [x[0], x[1], x[2]][k] * x[0],
+        lambda x, k: sum(x[i] for i in range(k)) * x[0],
+    ],
+)
+def test_a_variable_that_a_loop_may_make_a_float_serves_as_an_integer_while_it_is_one(use):
+    def function(x):
+        k = 2
+        for item in x:
+            if item > 100:
+                k = k * 0.5
+        return use(x, k)
+
+    x = np.array([0.5, 1.5, 2.0, 3.0])
+    assert_same(tl.grad(function)(x), tl.grad(lambda x: use(x, 2))(x))
+    with pytest.raises((IndexError, TypeError)):
+        tl.jit(function)(x * 100)
+
+
+def test_a_type_that_the_data_decide_and_that_matters_is_a_graph_break():
+    def function(x):
+        scale = 1
+        if x[0] > 0:
+            scale = x[1]
+        return (np.array([scale, scale]) * x).sum()
+
+    gradient = tl.grad(function)
+    for _ in range(4):  # The later calls do not pass through Python.
+        with pytest.raises(TraceError, match=r"test_gradients.py:\d+: .*give it one type"):
+            gradient(np.array([-1.0, 2.0]))
+        assert_same(gradient(np.array([1.0, 2.0])), np.array([2.0, 5.0]))
+
+
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+def test_an_error_that_only_the_float_would_cause_is_a_graph_break():
+    def function(x):
+        k = 0.5 if x[0] > 100 else 2
+        return np.ones(k).sum() * x[0]
+
+    assert tl.jit(function)(V) == 2 * V[0]
+    with pytest.raises(TraceError, match=r"test_gradients.py:\d+: a variable is float or int"):
+        tl.grad(function)(V)

@@ -266,3 +266,27 @@ def test_no_call_leaves_a_heap_behind():
         assert tracemalloc.get_traced_memory()[0] < x.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "grid[j].sort()",
+        "grid[j].sort(key=abs, reverse=True)",
+        "grid.sort()",
+        "grid = copy.copy(grid)",
+        "x[j] = len(grid[j] * 2)",
+        "x[j] = grid[j] < grid[0]",
+        "x[j] = len(grid + grid)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::thunkline.errors.PythonTaskWarning")
+def test_a_use_of_a_list_of_lists_without_a_native_form_is_a_graph_break(use):
+    function = program(
+        "import copy; grid = [[x[i] * k for k in range(10, 0, -1)] for i in range(n)];"
+        f"for j in range(n):» {use}« return grid, x"
+    )
+    [(x, n, values)] = calls(4)
+    np.testing.assert_equal(tl.jit(function)(x.copy(), n, values), function(x.copy(), n, values))
+    with pytest.raises(TraceError, match=r":\d+: .*list"):
+        tl.jit(function, strict=True)(x, n, values)
