@@ -23,7 +23,11 @@ from ...graph.conversion import known
 def check(
     name: str, function: Any, compiled: Callable[[Any], Any], given: Mapping[str, Any], count: int
 ) -> None:
-    """The first `count` arguments go by position. `compiled` makes an executable of a function."""
+    """Runs a function plainly and compiled, and raises `MismatchError` where the two differ.
+
+    The first `count` arguments in `given` go by position. `compiled` makes an executable of a
+    function.
+    """
     outcomes: list[dict[str, Any]] = []
     for make in (lambda plain: plain), compiled:
         copier = _Copier()
@@ -93,7 +97,7 @@ class _Copier:
         return twin
 
     def _arrays(self, root: Any) -> None:
-        """The copies of arrays have the same strides, since those decide what is a view."""
+        """Copies the arrays that `root` reaches with their strides, which decide what is a view."""
         pending, seen = [root], set(self._memo)
         while pending:
             if id(item := pending.pop()) in seen:
@@ -116,6 +120,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iterator[str]:
+    """Yields a sentence for each difference between two values."""
     if known.draws(expected) and not callable(expected):
         actual, expected = map(pickle.dumps, (actual, expected))
     members = dict(enumerate(expected)) if isinstance(expected, tuple) else contents(expected)
@@ -134,7 +139,7 @@ def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iter
 
 
 def _on_host(item: Any) -> np.ndarray:
-    """Numba, CuPy and PyTorch each have a way of their own."""
+    """Returns a NumPy array of a value, which may be on a GPU in Numba, CuPy or PyTorch."""
     if hasattr(item, "__cuda_array_interface__"):
         item = next(getattr(item, n) for n in ("copy_to_host", "get", "cpu") if hasattr(item, n))()
     return np.asarray(item)

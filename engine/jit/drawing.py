@@ -15,7 +15,10 @@ from ..native.forks import BORROWED_LOCKS
 def drawing(
     generators: Sequence[Any], run: Callable[[], Any], is_undone: Callable[[Any], bool]
 ) -> Any:
-    """Calls `run` under the generators' locks. If its result `is_undone`, so are its draws."""
+    """Returns `run()`, called under the generators' locks.
+
+    If `is_undone(result)` is true, the generators get their states back.
+    """
     distinct = {id(generator): generator for generator in generators}.values()
     parts = [(x, twin_of(x) if type(x) is random.Random else None) for x in distinct]
     # Every call takes the locks in the same order.
@@ -48,7 +51,10 @@ def _locked(parts: list[Any], run: Callable[[], Any], is_undone: Callable[[Any],
 
 
 def _saved(generator: Any, run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
-    """The `state` properties take longer than a short call, so this copies the bytes."""
+    """Returns `run()`, and restores a generator's state if the result `is_undone`.
+
+    It copies the bytes, since the `state` properties take longer than a short call.
+    """
     places = state_of(generator)
     before = [ctypes.string_at(*place) for place in places]
     if is_undone(result := run()):

@@ -20,7 +20,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` is NumPy's, or one that `numpy_api` defines."""
+    """Returns the op `tl.ops.<name>`, for a function of NumPy's or of `numpy_api`.
+
+    In a trace it adds nodes, and outside one it runs as a graph of its own.
+    """
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         return call_numpy(function, *args, **kwargs)
@@ -46,12 +49,12 @@ def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., 
 
 
 def _marked(item: Any) -> Any:
-    """Flags choose what is traced, so they specialise by value."""
+    """Marks a bool argument as static, since flags choose what is traced."""
     return Static(item) if isinstance(item, bool) else item
 
 
 def _control_anywhere(traced: _F, plain: Callable[..., Any]) -> _F:
-    """Outside a trace, control flow is Python's own."""
+    """Returns a function that calls `traced` in a trace, and `plain` outside one."""
 
     @functools.wraps(traced)
     def either(*args: Any, **kwargs: Any) -> Any:

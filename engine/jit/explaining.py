@@ -1,4 +1,4 @@
-"""For `explain`: which statements of a function are native, and why the others are not."""
+"""Finds for `explain` which statements of a function are native, and why the others are not."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def with_source(
     program: SplitProgram,
     reason: str | None,
 ) -> Explanation:
-    """`report` describes the call as one region. If it is not one, `reason` says why."""
+    """Returns `report` with listings of the source, in which each line is marked.
+
+    `report` describes the call as one region. If it is not one, `reason` says why.
+    """
     report = report or Explanation(name, {}, {}, (), (), {}, (), None)
     function, given = _function_of(callee, call)
     driver = program.driver_for(function) if function else None
@@ -61,7 +64,7 @@ def with_source(
 
 
 def _function_of(callee: Any, call: inspect.BoundArguments) -> tuple[Any, Mapping[str, Any]]:
-    """The Python function behind a callable, and its arguments by parameter."""
+    """Returns the Python function behind a callable, and its arguments by parameter."""
     args, kwargs = call.args, call.kwargs
     while type(callee) is not FunctionType:
         if type(callee) is functools.partial:
@@ -78,14 +81,14 @@ def _function_of(callee: Any, call: inspect.BoundArguments) -> tuple[Any, Mappin
 
 
 def _seen(driver: FunctionDriver) -> dict[int, tuple[str, str]]:
-    """What calls have shown."""
+    """Returns the mark and the reason of each statement that calls have reached."""
     return {n: (NATIVE, "") if why is None else (PYTHON, why) for n, why in driver.marks.items()}
 
 
 def _survey(
     driver: FunctionDriver, function: Any, given: Mapping[str, Any]
 ) -> dict[int, Exception | None]:
-    """The error of each statement, from a trace that goes on past graph breaks while it can."""
+    """Returns the error of each statement, or None, from a trace that goes on past graph breaks."""
     outline = driver.outline
     assert outline is not None
     cells = dict(zip(driver.code.co_freevars, function.__closure__ or (), strict=True))
@@ -103,6 +106,7 @@ def _survey(
 def _foreseen(
     outline: Outline, errors: Mapping[int, Exception | None]
 ) -> dict[int, tuple[str, str]]:
+    """Returns the mark and the reason of each statement that a survey has reached."""
     marks = {
         number: (NATIVE, "")
         if error is None
@@ -118,7 +122,7 @@ def _foreseen(
 
 
 def _held_back(outline: Outline, number: int) -> Iterator[int]:
-    """The statements around one of Python's that cannot be native either."""
+    """Yields the enclosing statements that cannot be native because statement `number` is not."""
     owner, around = number, []
     while owner := outline.parent[owner]:
         around.append(owner)
@@ -153,7 +157,7 @@ def _listing(driver: FunctionDriver, marks: Mapping[int, tuple[str, str]]) -> Li
 
 
 def _without_site(node: ast.stmt) -> tuple[str, str]:
-    """A statement that no region has covered or declined."""
+    """Returns the mark and the reason of a statement that no region has covered or declined."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return "", ""
     has_work = any(isinstance(x, ast.BinOp | ast.Call | ast.AugAssign) for x in ast.walk(node))

@@ -59,9 +59,10 @@ if TYPE_CHECKING:
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _CALL_OPTIONS = "out", "stream"
-# No call is under this one. Until a plan needs no guards, each call must come to Python.
+# A NumPy error state that no call has, so each comes to Python until a plan needs no guards.
 _NO_STATE = object()
-# A call in Python counts so much more towards the recursion limit. Few such calls do not matter.
+# A call in Python takes this many more frames of the recursion limit, which matters only beyond a
+# shallow depth.
 _OWN_FRAMES, _SHALLOW = 6, 4
 _MUCH_LONGER, _LONG_CALL = 16, 10_000_000
 _LIMIT_LOCK = new_lock()
@@ -78,6 +79,7 @@ def signature_of(function: Any) -> inspect.Signature:
 
 
 def new_function(function: Any, static: Iterable[str | int], options: Options) -> JitFunction:
+    """Returns the executable of `tl.jit` for any callable."""
     if not callable(function):
         raise InputError(f"jit: expected a function, got {type(function).__name__}")
     signature = signature_of(function)
@@ -91,6 +93,12 @@ def new_function(function: Any, static: Iterable[str | int], options: Options) -
 
 
 class JitFunction(Region):
+    """The executable of a Python function.
+
+    A call runs as one region if it can. Otherwise it runs in Python, as a driver whose sites have
+    regions of their own.
+    """
+
     #: The options of a call that are parameters of the function's own.
     _owned: Set[str] = frozenset()
 
@@ -109,7 +117,7 @@ class JitFunction(Region):
         super().__init__(name, options, subject)
         self._plain_function, self._signature = function, signature
         self._error_state = _NO_STATE
-        #: How many of its calls are running in Python, on any thread.
+        #: How many calls are running in Python, on any thread.
         self._depth = 0
         #: The nanoseconds of a call after a region had lost a race.
         self._usual_time = 0
@@ -161,12 +169,14 @@ class JitFunction(Region):
         super().close()
 
     def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
+        """Returns a function that repeats a failed native call in Python, or None if it cannot be."""
         if not self._can_redo(frame, error, inputs, self._flat_is_repeatable):
             return None
         declined = self._after_failure(error, len(frame.instance.sections) > 1, None)
         return functools.partial(self._interpret, declined)
 
     def _interpret(self, declined: Declined, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        """Runs a call that the region has declined, as a driver or as the plain function."""
         function = self._plain_function
         if self._closed or stream is not None:
             self._require_open()
@@ -190,7 +200,10 @@ class JitFunction(Region):
         return result if out is None else deliver(result, out)
 
     def _timed(self, function: Any, inputs: Any, named: Any) -> Any:
-        """Regions that have lost on little work get another chance once a call is much longer."""
+        """Calls `function`, and times it if a region has lost a race.
+
+        Regions that have lost on little work get another chance once a call takes much longer.
+        """
         if not self._program.has_loser:
             return function(*inputs, **named)
         start, result = clock(), function(*inputs, **named)
@@ -210,7 +223,10 @@ class JitFunction(Region):
         self._program.has_loser |= isinstance(outcome, Declined) and outcome.reason == SLOWER
 
     def _watched(self, function: Any, declined: Declined, inputs: Any, named: Any) -> Any:
-        """Makes Python's error the engine's too, if the engine has foreseen it."""
+        """Calls `function`, and warns if its numerical work runs in Python.
+
+        An error that the trace or the run has foreseen is raised as Thunkline's error too.
+        """
         try:
             result = self._timed(function, inputs, named)
         except Exception as error:
@@ -240,7 +256,10 @@ class JitFunction(Region):
         return Traced(trace(active, program, None if named else len(roots), by_value), None, static)
 
     def _pays(self, entry: RegionEntry, trace: Trace) -> bool:
-        """A whole call costs little more than one of NumPy's, and less if it needs no guards."""
+        """Whether a whole call is worth compiling.
+
+        It costs little more than one call of NumPy, and less if it needs no guards.
+        """
         is_flat = trace.key is None and bool(trace.graph.inputs)
         return (
             is_flat
@@ -260,6 +279,7 @@ class JitFunction(Region):
             raise also(InputError, TypeError)(f"{self._frontend.name}({names}): {error}") from None
 
     def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        """Traces the function into the trace of its caller."""
         if out is not None:
             raise UnsupportedError("out=: a traced call cannot take it; assign the result")
         self._require_open()
@@ -292,7 +312,7 @@ class JitFunction(Region):
     def _traced(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
     ) -> Traced:
-        """The trace of a call that must be one region."""
+        """Returns the trace of a call, or raises if it is not one region."""
         self._bound(args, named)
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
@@ -307,7 +327,7 @@ class JitFunction(Region):
     def _prepared(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
     ) -> Iterator[tuple[Arguments, RegionEntry, Any]]:
-        """A call that must be one region, as the reports of `Executable` take it."""
+        """Traces a call as one region for a report, and yields its inputs, entry and kept objects."""
         traced = self._traced(args, named, by_value)
         entry = self._entry_for(traced)
         leaves, kept = entry.fetch(tuple(args), dict(named))
@@ -356,7 +376,7 @@ class JitFunction(Region):
         )
 
     def _why_not(self, entry: RegionEntry) -> str | None:
-        """Why a call that can be traced as a whole runs in Python all the same, if it does."""
+        """Returns why a call that can be traced as a whole runs in Python all the same, or None."""
         if raises_float_errors():
             return _FLOAT_ERRORS.reason
         if self._last_word and self._last_word.reason == CHURN:
@@ -400,7 +420,7 @@ class JitFunction(Region):
 
 
 class _FunctionWithOut(JitFunction):
-    """A function that has a parameter `out` or `stream` of its own, which comes first."""
+    """The executable of a function whose own parameter `out` or `stream` hides the call's option."""
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if self._owned.isdisjoint(named):
@@ -412,7 +432,10 @@ class _FunctionWithOut(JitFunction):
 
 
 class NativeFunction(JitFunction):
-    """A function that only a trace can call, such as a gradient. Python takes over no call."""
+    """The executable of a function that only a trace can run, such as a gradient.
+
+    There is no plain function, so Python takes over no call.
+    """
 
     __name__: str
     _made_by: PublicCall | None
@@ -446,6 +469,7 @@ class NativeFunction(JitFunction):
         return self._made_by
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
+        """Raises `UnsupportedError`, since there is no plain function to compare with."""
         raise UnsupportedError(f"check: {self.__name__} has no plain function to compare with")
 
 
@@ -461,7 +485,7 @@ def new_native_function(
     options: Options,
     call: PublicCall | None = None,
 ) -> NativeFunction:
-    """`call` is what a pickle of it holds."""
+    """Returns a `NativeFunction`. `call` is the public call that a pickle of it holds."""
     owned = signature.parameters.keys() & _CALL_OPTIONS
     made = (_NativeFunctionWithOut if owned else NativeFunction)(
         Hook(function), signature, static, options
@@ -473,7 +497,7 @@ def new_native_function(
 
 @contextlib.contextmanager
 def _more_frames() -> Iterator[None]:
-    """Lets a function that calls itself by its decorated name go as deep as without it."""
+    """Raises the recursion limit, so that a decorated function recurses as deep as a plain one."""
     with _LIMIT_LOCK:
         sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
     try:
@@ -484,7 +508,7 @@ def _more_frames() -> Iterator[None]:
 
 
 def _is_foreseen(error: Exception, declined: Declined) -> bool:
-    """Whether Python's error is one that NumPy or an operator has raised where the engine did."""
+    """Whether NumPy or an operator has raised `error` where the trace or the run failed too."""
     if isinstance(declined.error, GraphBreakError | RaisedError | None):
         return False
     if isinstance(error, ThunklineError) or package_of(type(error).__module__) not in (

@@ -25,7 +25,8 @@ from .functions import JitFunction, new_native_function, signature_of
 
 _Function = Callable[..., Any]
 _Positions = int | Sequence[int]
-# So many of the latest derivatives stay the same objects, and are not traced again by `jvp`.
+# This many of the latest derivatives stay the same objects, so that `jvp` need not trace them
+# again.
 _REMEMBERED = 64
 _remembered = functools.lru_cache(_REMEMBERED)(Derivative)
 
@@ -142,6 +143,7 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _derived(name: str, fn: Any, argnums: Any, has_aux: bool, options: dict[str, Any]) -> Any:
+    """Returns the derivative `name` of `fn`: an executable, or in a trace a function to trace."""
     if not callable(fn):
         raise InputError(f"{name}: expected a function, got {type(fn).__name__}")
     try:
@@ -167,7 +169,7 @@ def _derived(name: str, fn: Any, argnums: Any, has_aux: bool, options: dict[str,
 
 
 def _unwrapped(fn: Any) -> Any:
-    """The function or the `Derivative` behind an executable."""
+    """Returns the function or the `Derivative` behind an executable."""
     while isinstance(fn, JitFunction | Hook):
         fn = fn._plain_function if isinstance(fn, JitFunction) else fn.function
     return fn
@@ -179,7 +181,7 @@ def _options_of(fn: Any) -> Options:
 
 @functools.lru_cache(_REMEMBERED)
 def _runner(program: _Function, options: Options) -> Executable:
-    """An executable that takes the user's function as an argument, and so serves every one."""
+    """Returns an executable of `_jvp` or `_vjp`, which takes the user's function as an argument."""
     return new_native_function(
         program.__name__[1:], program, signature_of(program), ["has_aux"], options
     )
@@ -200,7 +202,7 @@ def _leaves(item: Any) -> list[Any]:
 
 
 def _is_close(a: Any, b: Any) -> bool:
-    """Two programs may round differently."""
+    """Whether two results agree, apart from the rounding in which two programs may differ."""
     dtype = np.result_type(a, 1.0)
     tolerance = float(np.finfo(dtype).eps) ** 0.5 if dtype.kind in "fc" else 0.1
     scale = np.abs(np.nan_to_num(b, posinf=0, neginf=0) * 1.0).max(initial=1)

@@ -16,7 +16,10 @@ def is_stencil(function: Any) -> bool:
 
 
 def as_op(function: Any) -> Callable[..., Any]:
-    """For a plain, `@njit` or `@stencil` function. Numba tells what it returns and writes."""
+    """Returns a callable that records a plain, `@njit` or `@stencil` function as a graph op.
+
+    Numba infers what it returns and which arguments it writes.
+    """
     if is_stencil(function):
         return lambda *args, out=None: as_op(_applying(function, len(args), out is not None))(
             *args, *([] if out is None else [out])
@@ -26,7 +29,10 @@ def as_op(function: Any) -> Callable[..., Any]:
 
 @functools.lru_cache(64)
 def _applying(stencil: Any, count: int, has_out: bool) -> Callable[..., Any]:
-    """Numba compiles a stencil only where a function calls it, with parameters by name."""
+    """Returns a function of `count` arguments that calls a stencil.
+
+    Numba compiles a stencil only inside a function that has named parameters.
+    """
     names = ", ".join(f"x{position}" for position in range(count))
     ending = (", out", ", out=out") if has_out else ("", "")
     namespace = {"apply": stencil, "__name__": __name__}
@@ -35,5 +41,6 @@ def _applying(stencil: Any, count: int, has_out: bool) -> Callable[..., Any]:
 
 
 def draws(function: Any) -> bool:
+    """Whether a Numba function may draw random numbers."""
     source = getattr(function, "_dispatcher", function)
     return hasattr(source, "py_func") and draws_random_numbers(source)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass, field
 
-# Times are in nanoseconds. Less than this in all is not worth a thought.
+# Times are in nanoseconds. A region that has taken less than this in all is not raced.
 _NOTICEABLE = 1_000_000
 # What even an empty run may take inside the native call.
 _ENTERING_TIME = 5_000
-# An estimate of Python's time decides the race if it is so many times that of the region.
+# An estimate of Python's time decides the race if it is this many times the region's.
 _CLEAR_LEAD = 4
 _LEAST_CALLS, _LEAST_PAIRS, _MOST_PAIRS = 3, 3, 15
 
 
 @dataclass
 class Race:
-    """The region runs alone until it has taken noticeable time. Then the two take turns.
+    """Decides by timing whether a region is faster than its own code in Python.
 
-    Python gets no turn if the time goes into the native call itself, since it may then be slower by
-    any factor. What can cost more than it saves is fetching inputs and making results.
+    The region runs alone until it has taken noticeable time. Then the two take turns. Python gets
+    no turn if the time goes into the native call itself, since it may then be slower by any factor.
+    What can cost more than it saves is fetching inputs and making results.
     """
 
     #: Python's time as the trace suggests it, and what else the region costs its caller.
@@ -28,16 +29,16 @@ class Race:
     #: For each of the region's calls, its time and the part of that inside the native call.
     calls: list[tuple[float, float]] = field(default_factory=list)
     total: float = 0
-    #: That part of the call in progress, and its median.
+    #: The time inside the native call: for the call in progress, and its median.
     inside: float = 0
     usual_inside: float = 0
-    #: That of the region's last call, if Python is to make the next.
+    #: The time of the region's last call, if Python is to make the next.
     to_beat: float | None = None
     lost_turns: int = 0
     ratios: list[float] = field(default_factory=list)
 
     def after_region(self, time: float) -> bool | None:
-        """Says whether the region has won, once that is known."""
+        """Records a call of the region. Returns whether it has won, or None while that is open."""
         if self.to_beat:  # Python could not take its turn.
             self.lost_turns += 1
             return True if self.lost_turns > _MOST_PAIRS else None
@@ -58,7 +59,10 @@ class Race:
         return None
 
     def after_python(self, time: float) -> bool | None:
-        """Like `after_region`. The fewer pairs there are, the wider the gap must be."""
+        """Records a call in Python. Returns whether the region has won, or None while that is open.
+
+        The fewer pairs of calls there are, the wider the gap must be.
+        """
         self.ratios.append((self.to_beat or time) / max(time, 1))
         self.to_beat, pairs, ratio = None, len(self.ratios), statistics.median_high(self.ratios)
         if pairs >= _MOST_PAIRS:

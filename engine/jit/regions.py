@@ -43,11 +43,12 @@ from .drawing import drawing
 from .graph_digests import content_of
 from .races import Race
 
-# A region stops tracing after so many graph breaks, or variants for arguments of known types.
+# A region stops tracing after this many graph breaks, or variants for arguments of known types.
 _MOST_BREAKS, _MOST_REPEATS = 4, 8
 # The first errors may be those of bad arguments, and say nothing of later calls.
 _FORGIVEN_ERRORS = 8
-# A run that needs Python after all is time lost. So many more may fail than succeed.
+# A run that needs Python after all is time lost. A region retires once its failures outnumber its
+# successes by more than this.
 _FORGIVEN_FAILURES = 2
 # In nanoseconds: entering a region and leaving it, and each of its inputs and outputs.
 _CROSSING_TIME, _OPERAND_TIME = 1_500, 120
@@ -70,12 +71,12 @@ def raises_float_errors() -> bool:
 
 
 class Declined(NamedTuple):
-    """Python must run the code, since the region has done nothing."""
+    """A region's answer that it has done nothing, so that Python must run the code."""
 
     reason: str
-    #: What tracing or running it has raised.
+    #: What tracing or running the code has raised.
     error: Exception | None = None
-    #: Whether parts of the code may still be native. If not, up to which statement, if known.
+    #: Whether parts of the code may still be native; if not, the last statement that this covers.
     may_split: bool = True
     last: int | None = None
     #: Whether the user should be warned, and whether the error is that of a run.
@@ -100,18 +101,20 @@ class RegionEntry:
     generators: tuple[int, ...]
     has_loop: bool
     is_on_device: bool
-    #: The last statement that it runs.
+    #: The number of the last statement that the entry runs.
     last: int | None
     #: The nanoseconds that Python would take for its operations, and that crossing into it takes.
     gain: float
     cost: float
-    #: Why Python last had to take over from it.
+    #: Why Python last had to take over a run.
     last_failure: str | None = None
-    #: Its runs that have ended natively, less those that have met values which need Python.
+    #: The runs that have ended natively, less those that have met values which need Python.
     credit: int = 0
 
 
 class Traced(NamedTuple):
+    """A trace of a region, with the number of the last statement that it covers."""
+
     trace: Trace
     last: int | None = None
     #: Stands for the static arguments, each value of which may have variants of its own.
@@ -153,16 +156,20 @@ class RegionFrontend:
 
 
 class Region(Executable):
-    """Subclasses say what is traced. A call passes `roots` and `named`, from which guards start."""
+    """Code that is traced and compiled on demand, and declines the calls that need Python.
+
+    Subclasses say what is traced. A call passes `roots` and `named`, the objects from which guards
+    start.
+    """
 
     _frontend: RegionFrontend
-    #: The nanoseconds that its caller spends on having a region at all.
+    #: The nanoseconds that a caller spends on having a region at all.
     _handicap = 0.0
 
     def __init__(self, name: str, options: Options, subject: Subject) -> None:
         super().__init__(RegionFrontend(name), options)
         self._subject = subject
-        #: The newest first: those for plain calls, and those for calls with `out=`.
+        #: The entries for plain calls, and those for calls with `out=`, each newest first.
         self._entries: tuple[list[RegionEntry], list[RegionEntry]] = [], []
         self._by_identity: dict[Hashable, RegionEntry] = {}
         self._breaks: list[tuple[Callable[[Any, Any], Any], Declined]] = []
@@ -173,18 +180,19 @@ class Region(Executable):
         self._race: Race | None = None
         #: The nanoseconds of a native call, if a race has measured them.
         self._native_time = 0.0
-        #: Whether the entry point can check all of some plan's guards, and all such can be redone.
+        #: Whether some plan has no guard that Python must check, and whether Python can repeat a
+        #: failed run of every such plan.
         self._has_flat, self._flat_is_repeatable = False, True
 
     @property
     def is_native(self) -> bool:
-        """Whether it has a way in for some call."""
+        """Whether the region has an entry for some call."""
         return bool(self._by_identity)
 
     def attempt(
         self, roots: Any, named: Any, out: Any = None, stream: Any = None, is_timed: bool = False
     ) -> Any:
-        """The result of the code, or a `Declined`."""
+        """Runs the code natively and returns its result, or returns a `Declined`."""
         if (race := self._race) and not is_timed and out is stream is None:
             return self._raced(race, roots, named)
         for entry in self._entries[out is not None]:
@@ -200,6 +208,7 @@ class Region(Executable):
             return self._first_run(roots, named, out, stream)
 
     def _raced(self, race: Race, roots: Any, named: Any) -> Any:
+        """Makes one timed call for a race, natively or in Python, and acts on the outcome."""
         entries, plans = self._entries[False], self._plans.loaded
         plain = self._in_python(roots, named) if race.to_beat else None
         start = clock()
@@ -215,24 +224,29 @@ class Region(Executable):
         return result
 
     def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
-        """What runs the region's code as it is written, if the region would take this call."""
+        """Returns a function that runs the code as written, or None if no entry takes this call."""
         raise NotImplementedError
 
     def _retire(self, declined: Declined) -> None:
-        """Leaves all calls to Python, but for those with `out=`."""
+        """Leaves all calls to Python, except those with `out=`."""
         self._last_word, self._race, self._breaks = declined, None, []
         self._entries, self._by_identity = ([], self._entries[True]), {}
         self._report(declined)
 
     def _recogniser_of(self, declined: Declined) -> Callable[[Any, Any], Any] | None:
-        """A test for the calls that the region will decline so, if it has remembered them."""
+        """Returns a test for the calls that will get this `Declined` again, or None if there is
+        none.
+        """
         if declined is self._last_word and not self._by_identity:
             return operator.is_not  # A call's roots are never its keywords, so all pass.
         return next((test for test, known in self._breaks if known is declined), None)
 
     @contextlib.contextmanager
     def _tidied(self) -> Iterator[None]:
-        """A trace outlives the compiling of its graph, so its garbage is collected after it."""
+        """Collects a trace's garbage after the block, if that has compiled a plan.
+
+        The compiler cannot, since the trace outlives the compiling of its graph.
+        """
         plans = self._plans.loaded
         yield
         if self._plans.loaded and self._plans.loaded is not plans:
@@ -241,16 +255,20 @@ class Region(Executable):
     def _trace(
         self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
     ) -> Traced:
-        """Each recorder that it uses is appended to `recorders`."""
+        """Traces the code. Each recorder that it uses is appended to `recorders`."""
         raise NotImplementedError
 
     def _pays(self, entry: RegionEntry, trace: Trace) -> bool:
         return entry.gain > entry.cost
 
     def _report(self, outcome: Traced | Declined) -> None:
-        """Hears of each trace that will run, and of each new reason to decline."""
+        """Is told of each trace that will run, and of each new reason to decline."""
 
     def _first_run(self, roots: Any, named: Any, out: Any, stream: Any) -> Any:
+        """Traces, compiles and runs a call that no entry takes.
+
+        Returns its result or a `Declined`.
+        """
         recorders: list[PythonRecorder] = []
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
@@ -304,7 +322,9 @@ class Region(Executable):
         )
 
     def _is_placed(self, entry: RegionEntry, trace: Trace) -> bool:
-        """Whether the user has asked for a device or a kernel, which Python is no match for."""
+        """Whether the user has asked for a device or a kernel, so that the region must run
+        natively.
+        """
         is_asked = self._options.device not in (None, CPU)
         return is_asked or entry.is_on_device or trace.savings.has_kernel
 
@@ -312,7 +332,7 @@ class Region(Executable):
         return self._is_placed(entry, trace) or entry.has_loop or self._pays(entry, trace)
 
     def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
-        """Whether only a clock can tell that it pays."""
+        """Whether only timing can tell that the region is faster than Python."""
         if self._subject.is_strict or self._is_placed(entry, trace) or trace.key is None:
             return False
         is_formula = trace.savings.is_on_arrays and not (entry.has_loop or trace.converts)
@@ -320,7 +340,10 @@ class Region(Executable):
         return not (is_formula and (self._subject.is_whole or entry.gain > 2 * entry.cost))
 
     def _objection(self, traced: Traced, entry: RegionEntry, is_wanted: bool) -> Declined | None:
-        """Why a trace should not be compiled, if Python would do better."""
+        """Returns why Python would do better than compiling a trace, or None.
+
+        `is_wanted` says that the call has `out=` or `stream=`.
+        """
         trace = traced.trace
         if self._subject.is_strict:
             return None
@@ -337,6 +360,7 @@ class Region(Executable):
         return self._last_word
 
     def _admit(self, traced: Traced, entry: RegionEntry, by_value: bool) -> None:
+        """Puts an entry first among the region's, and starts a race if its gain is in doubt."""
         trace = traced.trace
         with loader.COMPILE_LOCK:
             self._by_identity[trace.identity] = entry
@@ -361,7 +385,7 @@ class Region(Executable):
 
     @contextlib.contextmanager
     def _compiling(self, trace: Trace, leaves: tuple[Any, ...]) -> Iterator[None]:
-        """Offers the trace's graph, in case no plan takes the `leaves`."""
+        """Offers the trace's graph to the compiler, in case no plan takes the inputs `leaves`."""
         graph, frontend = trace.graph, self._frontend
         names = output_names(trace.structure)
         frontend.inputs = _ports([x.name for x in graph.inputs], [x.value for x in graph.inputs])
@@ -388,7 +412,7 @@ class Region(Executable):
 
     @contextlib.contextmanager
     def _compile_errors(self) -> Iterator[None]:
-        """For a report, which has no Python to fall back on."""
+        """Raises the compiler's own error, for a report, which has no Python to fall back on."""
         try:
             yield
         except _NotCompiledError as failure:
@@ -396,6 +420,7 @@ class Region(Executable):
             raise failure.__cause__ from failure.__cause__.__cause__
 
     def _after_break(self, error: Exception, recorder: PythonRecorder) -> Declined:
+        """Returns the `Declined` for an error in tracing, or raises it if Python may not take over."""
         is_python_error = isinstance(error, InputError) and not isinstance(error, NeedsPythonError)
         is_on_device = any(source.device != CPU for source in recorder.graph.inputs)
         is_accepted = is_python_error or getattr(error, "is_allowed", False)
@@ -420,6 +445,7 @@ class Region(Executable):
         return self._remember(declined, recorder)
 
     def _remember(self, declined: Declined, recorder: PythonRecorder) -> Declined:
+        """Notes a reason to decline, so that like calls are not traced again, and returns it."""
         if len(self._breaks) >= _MOST_BREAKS and not self._subject.is_strict:
             self._breaks, self._last_word = [], declined
         elif declined is not self._last_word:
@@ -430,6 +456,10 @@ class Region(Executable):
     def _run(
         self, entry: RegionEntry, found: Any, out: Any, stream: Any, is_lent: bool = False
     ) -> Any:
+        """Makes the native call.
+
+        Returns the result, a `Declined`, or `_MISS` if no plan takes it.
+        """
         leaves, kept = found
         if entry.generators and not is_lent:
             run = functools.partial(self._run, entry, found, out, stream, True)
@@ -504,7 +534,10 @@ class Region(Executable):
         return (is_early or is_repeatable) and not (is_unforeseen and self._subject.is_strict)
 
     def _after_failure(self, error: BaseException, has_loop: bool, last: int | None) -> Declined:
-        """A loop that ends in a `raise` can run natively again, as far as that statement."""
+        """Returns the `Declined` for a run that has failed.
+
+        A loop that ended in a `raise` may be split, to run natively as far as that statement.
+        """
         assert isinstance(error, Exception)
         may_split = has_loop and isinstance(error, RaisedError)
         is_loud = isinstance(error, NeedsPythonError) or "overlaps" in str(error)
@@ -516,12 +549,13 @@ def _is_undone(result: Any) -> bool:
 
 
 def describe(error: Exception) -> str:
+    """Returns an error of tracing or running as the reason that `explain` shows."""
     is_ours = isinstance(error, InputError | TraceError | UnsupportedError | KernelError)
     return str(error) if is_ours else f"tracing raised {type(error).__name__}: {error}"
 
 
 def refused(error: Exception) -> Exception:
-    """What a graph break is to a caller who has asked for native code alone."""
+    """Returns an error of tracing as Thunkline's own, for a caller who allows only native code."""
     if isinstance(error, ThunklineError):
         return error
     if isinstance(error.__cause__, ThunklineError):  # NumPy wraps what `__float__` raises.

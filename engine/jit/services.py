@@ -1,4 +1,4 @@
-"""What the tracer asks of the engine. This module is its `Engine`."""
+"""The engine's services to the tracer. This module implements `conversion.context.Engine`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _TRACEABLE = (
 
 
 def _module_of(function: Any) -> str:
-    """Inside the package. Public functions give the package itself as theirs."""
+    """Returns a callable's module within the package, "public" for its root, or "" outside it."""
     if type(function) is FunctionType:
         module = function.__globals__.get("__name__", "")
     else:
@@ -46,7 +46,7 @@ def _module_of(function: Any) -> str:
 
 
 def is_op(function: Any) -> bool:
-    """Whether it is a kernel, a host task or one of `tl.ops`, which have no Python behind them."""
+    """Whether a callable is a kernel, a host task or one of `tl.ops`, which have no plain form."""
     module = "" if type(function) is Hook else _module_of(function)
     is_kernel = module == "public" and not isinstance(function, Executable | type)
     return is_kernel or module.startswith(_TRACEABLE)

@@ -31,7 +31,8 @@ from ..variants import Options
 from . import services
 from .regions import SLOWER, Declined, Region, RegionEntry, Traced, raises_float_errors
 
-# A site that has had nothing native for so many visits is left out. So are all of a function's.
+# A site that has run nothing natively in this many visits is turned off, as are all sites of such a
+# function.
 _PATIENCE = 32
 # In nanoseconds: a site's share of what a driver costs, and what a native loop saves a trip at
 # most, since its statements could be regions of their own.
@@ -47,14 +48,15 @@ class SplitProgram:
         self.drivers: dict[tuple[int, int], FunctionDriver] = {}
         #: Whether a `raise` has ended a native loop, which must therefore stop short of one.
         self.has_raised = False
-        #: By thread, what a site has refused. The caller gets it though the program catches it.
+        #: By thread, the error of a site under `strict=True`. The caller gets it even if the
+        #: program catches it.
         self.refusals: dict[int, Exception] = {}
         #: Whether a region has lost a race, which it might win on more work.
         self.has_loser = False
         self._has_warned = False
 
     def split(self, callee: Any, site: _Callee | None = None) -> Any:
-        """A callable that does the same by its regions, or `callee` if it has none."""
+        """Returns a callable that runs `callee` as a driver of regions, or `callee` if it has none."""
         kind = type(callee)
         if kind is FunctionType:
             driver = self.driver_for(callee)
@@ -82,6 +84,7 @@ class SplitProgram:
             return self.drivers.setdefault(key, driver)
 
     def warn(self, declined: Declined, filename: str, line: int) -> None:
+        """Warns that numerical work runs in Python, at most once for the executable."""
         if declined.is_loud and not self._has_warned:
             self._has_warned = True
             message = f"this runs in Python, since {declined.reason}. explain() shows each line."
@@ -89,7 +92,7 @@ class SplitProgram:
 
 
 class FunctionDriver:
-    """One function's code with sites in it. Those that never have a region are dropped in time."""
+    """One function's code with sites in it. Sites that never get a region are dropped in time."""
 
     def __init__(self, program: SplitProgram, function: FunctionType, is_split: bool) -> None:
         self.program, self.code, self.namespace = program, function.__code__, function.__globals__
@@ -101,7 +104,7 @@ class FunctionDriver:
         self.formulas: dict[int, dict[str, None]] = {}
         #: The positions of the sites that have a region, or call a function that has one.
         self.useful: set[int] = set()
-        #: Those that have been reached, and left their code to Python.
+        #: The positions of the sites that have been reached, and left their code to Python.
         self.missed: set[int] = set()
         self._calls = 0
         self._points = points_of(self.outline, self.namespace) if self.outline else []
@@ -120,6 +123,7 @@ class FunctionDriver:
                 self.is_on[position], self._bind = False, None
 
     def bound_to(self, function: FunctionType) -> FunctionType:
+        """Returns the driver with the closure and defaults of `function`, or that if no site is on."""
         if self._bind is not _itself and not self.useful:
             self._calls += 1
             if self._calls >= _PATIENCE and not self.program.options.strict:
@@ -149,7 +153,7 @@ class FunctionDriver:
 
 
 def _is_numerical(function: FunctionType) -> bool:
-    """Whether a library's function is of a package of pure Python, in a module that uses NumPy."""
+    """Whether a library's function is in a package of pure Python, in a module that uses NumPy."""
     names = function.__globals__
     imported = (x for x in list(names.values()) if type(x) in (ModuleType, type(np.sum), np.ufunc))
     has_numpy = any(type(x) is not ModuleType or x is np for x in imported)
@@ -161,6 +165,8 @@ def _itself(function: FunctionType) -> FunctionType:
 
 
 class _Callee:
+    """The site of a call, which replaces the callee by its driver."""
+
     def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         self.driver, self.position, self._misses = driver, position, 0
 
@@ -188,7 +194,8 @@ class _Site:
         return region
 
     def _attempt(self, cells: Sequence[CellType]) -> Any:
-        """Where Python goes on, or None if it must run the code itself.
+        """Tries the region, and returns where Python goes on, or None if it must run the code
+        itself.
 
         After a region that has failed or does not pay, the sites among its statements do not try.
         """
@@ -224,7 +231,11 @@ class _Site:
         return self._missed()
 
     def _missed(self) -> None:
-        """A site that runs out of patience shows the function to be hot, and ends others too."""
+        """Counts a visit that ran nothing natively.
+
+        Enough of those show that the function is hot, so all its sites without a region are turned
+        off.
+        """
         driver, self._misses = self.driver, self._misses + 1
         driver.missed.add(self._position)
         if self._misses >= _PATIENCE and not driver.program.options.strict:
@@ -232,11 +243,14 @@ class _Site:
             driver.turn_off(*driver.missed - driver.useful)
 
     def plain_code(self, last: int) -> CodeType | None:
-        """That of the region which ends at this statement, as Python would run it."""
+        """Returns the code, without hooks, of the region that ends at statement `last`, or None."""
         return None
 
     def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
-        """Finds the most that can be native. `attempt` traces a candidate."""
+        """Returns the trace of the longest code that can be native.
+
+        `attempt` traces a candidate.
+        """
         raise NotImplementedError
 
     def report(self, outcome: Traced | Declined) -> None:
@@ -253,6 +267,8 @@ class _Site:
 
 
 class _Statements(_Site):
+    """The site ahead of a statement, whose region is as much of the block's rest as can be native."""
+
     def __call__(self, cells: Sequence[CellType]) -> int:
         return self._attempt(cells) or self.number
 
@@ -275,7 +291,7 @@ class _Statements(_Site):
                     raise
 
     def _culprit(self, error: Exception, numbers: list[int]) -> int:
-        """The statement at which tracing has failed, or whose value cannot leave a region."""
+        """Returns the statement at which tracing has failed, or whose value cannot leave a region."""
         if number := getattr(error, "statement", None):
             return number
         nodes = self.outline.statements
@@ -284,6 +300,8 @@ class _Statements(_Site):
 
 
 class _Expression(_Site):
+    """The site of an expression in a statement that runs in Python."""
+
     __call__ = _Site._attempt
 
     def plain_code(self, last: int) -> CodeType | None:
@@ -298,9 +316,9 @@ class _Expression(_Site):
 
 
 class _LoopSite(_Site):
-    """A loop that is native but for statements under an `if`, where Python finishes the trip."""
+    """The site of a loop that is native except under an `if`, where Python finishes the trip."""
 
-    #: How often it has handed a trip to Python, and the nanoseconds that it has saved in all.
+    #: How often the loop has handed a trip to Python, and the nanoseconds that it has saved in all.
     _handovers, _balance = 0, 0.0
 
     def __call__(self, cells: Sequence[CellType], items: Any) -> Iterator[tuple[int, Any]]:
@@ -326,7 +344,9 @@ class _LoopSite(_Site):
         yield from _in_python(items, is_while)
 
     def _weigh(self, trips: int) -> None:
-        """Where most trips end in Python, crossing over costs more than the rest of them save."""
+        """Counts a handover after `trips` native trips, and turns the site off if handovers cost
+        more.
+        """
         self._handovers += 1
         self._balance += trips * self._region.trip_gain - self._region.handover_cost
         if self._handovers >= _PATIENCE and self._balance < 0 and not self._region.is_strict:
@@ -371,6 +391,8 @@ def _in_python(items: Any, is_while: bool) -> Iterator[tuple[int, Any]]:
 
 
 class _SiteRegion(Region):
+    """The region of one site, whose roots are the cells of the driver's variables."""
+
     _handicap = _DRIVER_TIME
 
     def __init__(self, site: _Site) -> None:
@@ -386,7 +408,7 @@ class _SiteRegion(Region):
 
     @property
     def worth(self) -> float:
-        """How many visits in vain one native run makes up for."""
+        """The number of visits without a native run that one native run makes up for."""
         return max(self._gain, 4 * self._native_time) / _DRIVER_TIME
 
     def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
@@ -437,7 +459,11 @@ class _SiteRegion(Region):
 
 
 def _as_own(statements: FunctionType, free: Sequence[str]) -> Any:
-    """Runs statements whose variables are all free, though their function has only those `free`."""
+    """Runs statements whose variables are all free, with the errors of their own function.
+
+    Only those in `free` are free there, so reading another that is unbound raises
+    `UnboundLocalError`.
+    """
     try:
         return statements()
     except NameError as error:

@@ -33,7 +33,7 @@ _MOST_CONFIGURATIONS = 64
 
 
 class _UserOp:
-    """Called in a trace it adds a node. Called on arrays, it runs as a graph of that one."""
+    """A user's function as a graph op: in a trace it adds a node, and outside it runs by itself."""
 
     _spec: KernelSpec | HostSpec
     #: Gives what `__reduce__` returns.
@@ -98,7 +98,7 @@ class Kernel(_UserOp):
 
 
 class _Declared(Kernel):
-    """A function of `@vectorize`, `@guvectorize` or `@stencil`, which says its own shapes."""
+    """The op of a `@vectorize`, `@guvectorize` or `@stencil` function, which gives its own shapes."""
 
     def __init__(self, function: Any, outputs: _Function | None, call: PublicCall) -> None:
         self.__name__ = getattr(function, "__name__", "stencil")

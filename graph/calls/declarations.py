@@ -1,4 +1,4 @@
-"""What all calls of users' code share in a trace: operands, rules and declared outputs."""
+"""The operands, rules and declared outputs that calls of kernels and host tasks share."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ from .generators import TracedGenerator
 
 
 def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any:
-    """A list becomes an array. So does a tuple, unless the code `is_rich` enough to take one."""
+    """Returns an argument of a kernel or host task in traced form. A list becomes an array.
+
+    `is_rich` says that the callee also takes tuples, generators, functions and dtypes. Otherwise a
+    tuple becomes an array too.
+    """
     if item is None or isinstance(item, str):
         return item
     if is_rich and isinstance(item, tuple):
@@ -51,6 +55,8 @@ def tensors_in(items: Iterable[Any]) -> Iterator[Tensor]:
 def apply_rule(
     role: str, rule: Callable[..., Any], items: Sequence[Any], named: Mapping[str, Any] = {}
 ) -> Any:
+    """Calls a user's rule, such as `outputs=`, with a descriptor in place of each array."""
+
     def seen(item: Any) -> Any:
         # A scalar is passed as it is, since an integer may decide a size.
         if isinstance(item, tuple):
@@ -70,7 +76,7 @@ def apply_rule(
 
 
 def ruled_size(item: Any, role: str) -> Int:
-    """A number that a rule gave, which must be fit to count with."""
+    """Returns a size that a rule gave, with checks that it is neither negative nor too large."""
     if isinstance(item, int):
         graph().require(int(item <= SIZE_LIMIT), f"the {role}= rule gave a size that overflows")
     size = as_size(item, f"a size from {role}=")
@@ -81,6 +87,7 @@ def ruled_size(item: Any, role: str) -> Int:
 
 
 def descriptors_of(declared: Any, role: str) -> list[Descriptor]:
+    """Returns what a rule gave as a list of descriptors, or refuses it."""
     items = list(declared) if isinstance(declared, tuple | list) else [declared]
     for item in items:
         if not isinstance(item, Descriptor):
@@ -89,13 +96,13 @@ def descriptors_of(declared: Any, role: str) -> list[Descriptor]:
 
 
 class Operands:
-    """A call's arrays and numbers, each once."""
+    """The arrays and numbers of one call, each listed once."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
         self._positions: dict[object, int] = {}
         self._updated: dict[int, tuple[Tensor, StorageFormat | None]] = {}
-        #: Whether one is a random generator.
+        #: Whether an operand is a random generator.
         self.draws = False
 
     @property
@@ -103,7 +110,7 @@ class Operands:
         return tuple(self._updated)
 
     def add(self, item: Any, storage: StorageFormat | None = None, updated: bool = False) -> Any:
-        """What `UserCall.arguments` has for `item`."""
+        """Adds the arrays in an argument, and returns its entry for `UserCall.arguments`."""
         if isinstance(item, tuple):
             parts = (self.add(x, None, updated and not getattr(x, "is_scalar", True)) for x in item)
             return Group(type(item), tuple(parts))
@@ -122,6 +129,7 @@ class Operands:
         return position
 
     def call(self, op: UserCall) -> CallResults:
+        """Adds the op's node, and writes the operands that it updates."""
         results = graph().add_node(op, *self.values).outputs
         count = len(results) - len(self._updated)
         for (tensor, storage), new in zip(self._updated.values(), results[count:], strict=True):
@@ -130,6 +138,8 @@ class Operands:
 
 
 class CallResults:
+    """The outputs of the node of a kernel or host task, sorted by their roles."""
+
     def __init__(self, op: UserCall, values: Sequence[Value]) -> None:
         self._op = op
         self.filled, self._stored = values[: op.filled], values[op.filled : len(op.outputs)]
@@ -137,7 +147,7 @@ class CallResults:
         self._summary = values[-1] if op.allocated else None
 
     def returned(self) -> list[Value]:
-        """What the function returned. Arrays that it allocated are collected, by their sizes."""
+        """Returns the values that the function returned, with the arrays that it allocated."""
         stored, allocated = iter(self._stored), iter(self._collected() if self._summary else ())
         return [next(allocated if item.is_allocated else stored) for item in self._op.returns]
 
@@ -157,7 +167,7 @@ def allocated_sizes(returns: Iterable[Returned]) -> int:
 
 
 class Outputs:
-    """Declared arrays. The code gets each at its bound, and in its storage format."""
+    """The arrays that a rule has declared. The callee gets each at its bound, in its format."""
 
     def __init__(
         self,
@@ -181,10 +191,13 @@ class Outputs:
 
     @property
     def reports(self) -> int:
+        """The number of `tl.at_most` sizes, which the callee must report."""
         return len(self._bounded)
 
     def values(self, results: CallResults) -> list[Value]:
-        """The leading part of each array that the code has reported, in its logical shape."""
+        """Returns the leading part of each array that the callee has reported, in its logical
+        shape.
+        """
         numbers = integers(graph(), results.sizes, "the sizes") if results.sizes else []
         reported = dict(zip(self._bounded, numbers, strict=True))
         values = []
@@ -203,7 +216,10 @@ class Outputs:
     def _real_shape(
         item: Descriptor, bound: Shape, storage: StorageFormat | None, reported: dict[AtMost, Int]
     ) -> Shape:
-        """A kernel counts as it sees the array: a blocked axis in blocks."""
+        """Returns an output's shape with the reported sizes, and checks them against their bounds.
+
+        A kernel counts as it sees the array, so it reports a blocked axis in blocks.
+        """
 
         def stored(shape: Shape) -> Shape:
             return storage.stored_shape(graph(), shape) if storage else shape

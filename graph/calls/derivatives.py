@@ -25,9 +25,10 @@ def call_with_rule(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    """`rule(cotangent, result, *args, **kwargs)` gives a cotangent for each of `args`.
+    """Records a call with `record`, and marks `rule` as its derivative.
 
-    The arrays that the call updates count as its last results, and `args` have them as they were.
+    `rule(cotangent, result, *args, **kwargs)` returns a cotangent for each of `args`. The arrays
+    that the call updates count as its last results, and `args` have them as they were.
     """
     given = tuple(as_target(x) if type(current(x)) is np.ndarray else current(x) for x in args)
     given = tuple(as_tensor(x) if type(x) is list else x for x in given)
@@ -69,7 +70,7 @@ def _like(tensors: Sequence[Tensor], values: Sequence[Value]) -> Iterator[Tensor
 
 
 def _fitted(item: Any, cotangent: Any) -> Iterator[Value | None]:
-    """The cotangent of each array and number in an argument."""
+    """Yields the cotangent of each array and number in an argument, checked against its shape."""
     if isinstance(item, tuple):
         parts = [None] * len(item) if cotangent is None else cotangent
         for pair in zip(item, parts, strict=True):

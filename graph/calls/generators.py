@@ -13,7 +13,7 @@ from ..tracing.tensor import Tensor
 
 
 def handle_of(generator: Any) -> np.ndarray:
-    """The addresses of the object and, for a Numba kernel, of its C interface."""
+    """Returns the addresses of a generator object and, for a Numba kernel, of its C interface."""
     bits = getattr(generator, "bit_generator", None)
     return np.array([id(generator), bits.ctypes.bit_generator.value if bits else 0], np.int64)
 
@@ -23,7 +23,7 @@ def generator_at(handle: np.ndarray) -> Any:
 
 
 class TracedGenerator(Holder):
-    """A generator that tasks find by `handle`, while the caller keeps it alive."""
+    """The stand-in for a generator, which tasks find by `handle` while the caller holds it."""
 
     def __init__(self, handle: Tensor, kind: type) -> None:
         self.handle, self.kind = handle, kind

@@ -29,7 +29,7 @@ from .declarations import (
 
 
 class HostSpec:
-    """A function for the host, with what it declares of its outputs and updated arguments."""
+    """A Python or C function, with all that `tl.host_task` declares of it."""
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class HostSpec:
                 self._inplace.update(pair)
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds a call to the trace, and returns the stand-ins for its outputs."""
         given: dict[Any, Any] = {
             key: as_operand(item, key in self._inplace, is_rich=not self._is_foreign)
             for key, item in (*enumerate(args), *kwargs.items())
@@ -98,6 +99,7 @@ class HostSpec:
 def call_python(
     operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: Any
 ) -> list[Value]:
+    """Adds the node that calls a Python function, and checks its results against `descriptors`."""
     returns = tuple(
         Returned(
             item.dtype,

@@ -96,6 +96,7 @@ class KernelSpec:
         return [p for name, p in self.parameters.items() if name not in self._constants]
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds a call to the trace, and returns the stand-ins for its outputs."""
         given, names = self._in_order(args, kwargs), list(self.parameters)
         written = self._inplace if self.writes_of is None else self._written(given)
         items = [
@@ -156,6 +157,9 @@ class KernelSpec:
         return made[0] if isinstance(declared, Descriptor) else made or None
 
     def _named(self, role: str) -> list[str]:
+        """Returns the names of the parameters that the declaration `role` gives by name or
+        position.
+        """
         names, given = list(self.parameters), list(getattr(self, role))
         known: dict[Any, str] = dict(enumerate(names)) | {name: name for name in names}
         if unknown := [item for item in given if item not in known]:
@@ -163,7 +167,7 @@ class KernelSpec:
         return [known[item] for item in given]
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The inputs by position, with the constant ones and those that the rules cannot lack."""
+        """Returns the inputs by position, with the constants and the defaults that the rules need."""
         items, given, named = [], list(args), dict(kwargs)
         supplied = {*self._constants, *self._optional, *named}
         least = max(
@@ -198,6 +202,9 @@ class KernelSpec:
         return self.tiling is not None and not is_cuda(self.bodies[position])
 
     def _body(self, function: Any, given: int, added: int, reports: int) -> Body:
+        """Returns one body of the op, after checking that it has a parameter for all that it will
+        get.
+        """
         names = list(_signature(function).parameters)
         spare = len(names) - given - added - self._takes_block(self.bodies.index(function))
         can_return = not (is_cuda(function) or self.tiling)
@@ -223,7 +230,7 @@ class KernelSpec:
         ]
 
     def _tiling(self, items: list[Any]) -> Tiling | None:
-        """With numbers of the shape program, and tensors as its data."""
+        """Applies the `tiling=` rule. Its counts become symbolic sizes, and its data stand-ins."""
         if self.tiling is None:
             return None
         given = apply_rule("tiling", self.tiling, items)
@@ -241,6 +248,9 @@ class KernelSpec:
         return Tiling(blocks, key, tensors, clean, threads)
 
     def _launch(self, items: list[Any], tiling: Tiling | None) -> tuple[Shape, Shape, Int] | None:
+        """Returns the grid, the block and the shared bytes of a CUDA body, or None if there is
+        none.
+        """
         if not self.cuda:
             return None
         if tiling and not self.launch:
@@ -266,6 +276,7 @@ class KernelSpec:
     def _returns(
         self, operands: Operands, arguments: Sequence[Any], filled: Sequence[TensorType]
     ) -> tuple[Tree, tuple[Returned, ...]]:
+        """Returns the structure and the types of what the function returns, as Numba infers them."""
         if self.outputs or self.tiling or self.cuda:
             return None, ()
         types = [(x.type, i in operands.updated) for i, x in enumerate(operands.values)]
@@ -274,7 +285,7 @@ class KernelSpec:
         return self.returns_of(self.bodies[0], passed, types, graph().location)
 
     def _written(self, given: Sequence[Any]) -> set[str]:
-        """The parameters that the function writes to, where nothing declares them."""
+        """Returns the parameters that an undeclared function writes to, as Numba finds them."""
         assert self.writes_of is not None
         operands, names = Operands(), list(self.parameters)
         items = list(map(as_operand, [*given, *self._defaults(len(given), 0)]))
@@ -303,7 +314,7 @@ def _signature(function: Any) -> inspect.Signature:
 
 
 def _arity(rule: Rule | None) -> int:
-    """How many arguments a rule cannot do without."""
+    """Returns the number of positional arguments that a rule requires."""
     try:
         parameters = inspect.signature(rule).parameters.values() if rule else ()
     except ValueError:
@@ -312,7 +323,10 @@ def _arity(rule: Rule | None) -> int:
 
 
 def _as_returned(value: Value, item: Returned) -> Tensor:
-    """Numba hands a scalar to Python as a plain number."""
+    """Returns the stand-in for a returned value.
+
+    A real scalar is a Python number, as from Numba.
+    """
     if item.is_allocated:
         return Tensor(Storage(value))
     return Tensor.of(value, is_number=value.dtype.kind in "biuf")

@@ -1,4 +1,4 @@
-"""Where traces and ONNX models meet: a model inside a trace, and traced code inside a model."""
+"""Calls an ONNX model inside a trace, and users' kernels inside a model."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _model_input(port: Port, tensor: Tensor) -> Value:
 
 
 def custom_operators(kernels: Any, keep: Keep) -> dict[str, Converter]:
-    """Converters for `tl.load`'s `ops`."""
+    """Returns a converter for each kernel in the `ops=` of `tl.load`, by operator name."""
     if not isinstance(kernels, Mapping) or not all(
         isinstance(name, str) and callable(kernel) for name, kernel in kernels.items()
     ):
@@ -59,7 +59,10 @@ def custom_operators(kernels: Any, keep: Keep) -> dict[str, Converter]:
 
 def _converter(kernel: Callable[..., Any], keep: Keep) -> Converter:
     def convert(call: OperatorCall) -> list[Value]:
-        """The node's inputs go by position, an absent one as None, and its attributes by name."""
+        """Traces the kernel with the node's inputs by position and its attributes by name.
+
+        An absent input is None.
+        """
         with (recorder() if is_tracing() else Recorder(keep, call.graph)).within_node():
             values = map(call.optional, range(len(call.node.inputs)))
             operands: list[Any] = [value and Tensor(Storage(value)) for value in values]

@@ -35,7 +35,7 @@ from .ranges import Range
 from .variables import PythonResult, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
-#: The attributes of an array that play the same part in PyTorch as in NumPy.
+#: The attributes of an array that mean the same in PyTorch as in NumPy.
 _COMMON = {
     *("T", "all", "any", "argmax", "argmin", "conj", "cumsum", "imag", "item", "mT", "mean"),
     *("dtype", "ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
@@ -45,7 +45,11 @@ _LIKE_NUMPY = {"cupy", "jax", "jaxlib", "numba", package_of(__name__)}
 
 
 def use(value: Any) -> Any:
-    """Like `read`, for a value that goes where no hook sees what is done with it."""
+    """Returns what a variable stands for, as `read` does, for use by code that has no hooks.
+
+    It refuses an iterator from before the innermost branch or loop, whose progress no snapshot
+    could undo.
+    """
     if type(value) in _PLAIN or type(value := read(value)) in _PLAIN:
         return value
     if isinstance(value, Iterator) and context().is_older(value):
@@ -54,30 +58,36 @@ def use(value: Any) -> Any:
 
 
 def enter(variables: FunctionType) -> None:
+    """Adds a function's variables, the closure of `variables`, to those that snapshots record."""
     context().roots.append(variables.__closure__ or ())
 
 
 def defined(function: FunctionType) -> FunctionType:
+    """Notes that the traced code itself has defined `function`, which so needs no guards."""
     context().defined[id(function)] = function
     return function
 
 
 def unrolled(items: Any) -> Iterator[Any]:
-    """What a comprehension iterates over."""
+    """Iterates over the items of a comprehension, within the budget for unrolling."""
     return context().unrolled(items)
 
 
 def unsupported(what: str, is_allowed: bool = False) -> NoReturn:
+    """Raises the graph break for a construct that only Python can run."""
     raise graph_break(f"{what} is Python's", is_allowed=is_allowed)
 
 
 def trying() -> None:
-    """The start of a `try`, whose handlers a run reaches by leaving the region to Python."""
+    """Notes the start of a `try`. A run reaches its handlers by leaving the region to Python."""
     context().has_try = True
 
 
 class StatementContext:
-    """The context of a region's statement, which gives its number to what is raised in it."""
+    """Wraps one statement of a region, and tags what is raised in it with its number.
+
+    In a survey for `explain` it records the error instead, and tracing goes on.
+    """
 
     def __init__(self, number: int, variables: FunctionType) -> None:
         self._number, self._cells = number, variables.__closure__ or ()
@@ -103,7 +113,11 @@ class StatementContext:
 
 
 def imported(name: str, is_whole: bool) -> Any:
-    """`import name`, of a module that has been imported before. Else its package is the result."""
+    """Traces `import name` for a module that is already loaded.
+
+    Returns the module if `is_whole`, and otherwise its top-level package, which a plain `import
+    a.b` binds.
+    """
     for each in name, package_of(name):
         if not isinstance(_outer(Member(sys.modules, each), each), ModuleType):
             unsupported("the first import of a module")
@@ -111,9 +125,10 @@ def imported(name: str, is_whole: bool) -> Any:
 
 
 def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
-    """`a, b = value`. The statement says how long an array must be, so no guard is needed.
+    """Traces `a, b = value`, and returns the items to assign.
 
-    `pattern` has the like for each target, or None for one that takes its value whole.
+    `pattern` has an entry for each target: a nested pattern, or None for a plain name. It fixes an
+    array's length, so that needs a check and no guard.
     """
     if pattern is None:
         return value
@@ -128,10 +143,12 @@ def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
 
 
 def _outer(member: Member, label: str) -> Any:
+    """Returns the stand-in for a member of a module, a namespace or another fixed object."""
     return settled(Member(context().cell(member, FIXED, label)).get())
 
 
 def global_variable(namespace: dict[str, Any], name: str) -> Any:
+    """Returns the stand-in for a global, or else for the built-in of that name."""
     builtins = namespace.get("__builtins__", __builtins__)
     for holder in namespace, builtins if type(builtins) is dict else vars(builtins):
         if (value := _outer(Member(holder, name), name)) is not MISSING:
@@ -140,7 +157,7 @@ def global_variable(namespace: dict[str, Any], name: str) -> Any:
 
 
 class _HookProxy:
-    """Stands for an object in one expression, so that Python's syntax reaches a hook."""
+    """Wraps an object for one expression, so that Python's own syntax reaches a hook."""
 
     __slots__ = ("_is_updated", "_target")
 
@@ -158,13 +175,17 @@ def _result(proxy: _HookProxy, value: Any) -> Any:
 
 
 def updated(value: Any) -> Any:
-    """The left side of `+=` and its kin, which change a list in place."""
+    """Returns the left operand of an augmented assignment such as `+=`.
+
+    A list from before the innermost branch or loop is promoted, since the operator changes it in
+    place.
+    """
     is_changed = type(value := use(value)) is list and context().is_older(value)
     return traced_list(value) if is_changed else value
 
 
 def updating(proxy: _HookProxy) -> _HookProxy:
-    """For the target of `+=` and its kin, whose value no other hook sees."""
+    """Marks an item or attribute as the target of `+=`, so that its value goes through `updated`."""
     return type(proxy)(_target(proxy), is_updated=True)
 
 
@@ -182,6 +203,8 @@ class Globals(_HookProxy):
 
 
 class Attributes(_HookProxy):
+    """Turns reads, writes and deletions of an object's attributes into calls of hooks."""
+
     def __getattribute__(self, name: str) -> Any:
         return _result(self, attribute(_target(self), name))
 
@@ -195,7 +218,10 @@ class Attributes(_HookProxy):
 
 
 def require_numpys_method(name: str) -> None:
-    """Another library's array is read as NumPy's, so its methods must not mean something else."""
+    """Breaks the graph if an input from another library may give `.name` another meaning.
+
+    Such an array is traced as NumPy's, but `.max` of a PyTorch tensor, for one, differs.
+    """
     if name not in _COMMON:
         context().uses_numpys_methods = True
         for kind in context().foreign_types:
@@ -205,6 +231,7 @@ def require_numpys_method(name: str) -> None:
 
 
 def attribute(target: Any, name: str) -> Any:
+    """Traces `target.name`."""
     target = target.assumed() if type(target) is Mixed else target
     kind = type(target)
     if (
@@ -259,6 +286,7 @@ def _is_open(target: Any, name: str) -> bool:
 
 
 def _of_module(module: ModuleType, name: str) -> Any:
+    """Returns the stand-in for an attribute of a module."""
     # A library may import a part of itself on first use.
     if name not in vars(module) and is_library(module.__name__):
         getattr(module, name, None)
@@ -270,6 +298,7 @@ def _of_module(module: ModuleType, name: str) -> Any:
 
 
 def _of_function(function: FunctionType, name: str) -> Any:
+    """Returns the stand-in for an attribute that the program has set on a function."""
     _, source = context().sources.get(id(function), (None, FIXED))
     holder = source.part(".__dict__", "") if source.code else FIXED
     cell = context().cell(Member(vars(function), name), holder, f"{function.__name__}.{name}")
@@ -279,6 +308,7 @@ def _of_function(function: FunctionType, name: str) -> Any:
 
 
 def _of_class(kind: type, name: str) -> Any:
+    """Returns the stand-in for an attribute of a class."""
     if name == "__name__" or (isinstance(kind, enum.EnumType) and name in kind.__members__):
         value = getattr(kind, name)
     elif kind is object and name == "__setattr__":
@@ -301,6 +331,7 @@ def _is_array(item: Any) -> bool:
 
 
 def assign_attribute(target: Any, name: str, value: Any) -> None:
+    """Traces `target.name = value`."""
     trace = context()
     if isinstance(target, ObjectStandIn):
         objects.set_attribute(target, name, value)
@@ -315,6 +346,8 @@ def assign_attribute(target: Any, name: str, value: Any) -> None:
 
 
 class Items(_HookProxy):
+    """Turns reads, writes and deletions of an object's items into calls of hooks."""
+
     def __getitem__(self, index: Any) -> Any:
         return _result(self, item_of(_target(self), index))
 
@@ -327,6 +360,7 @@ class Items(_HookProxy):
 
 
 def _array_index(index: Any) -> Any:
+    """Returns an index with its lists and mixed scalars in the forms that NumPy's indexing takes."""
     if type(index) is tuple:
         return tuple(map(_array_index, index))
     if type(index) is slice:
@@ -336,6 +370,7 @@ def _array_index(index: Any) -> Any:
 
 
 def assign_item(target: Any, index: Any, value: Any) -> None:
+    """Traces `target[index] = value`."""
     target = current(target)
     if type(target) in (list, OuterList) and is_computed(index):
         target = traced_list(target, value)
@@ -344,7 +379,8 @@ def assign_item(target: Any, index: Any, value: Any) -> None:
         return
     if isinstance(target, np.ndarray | np.flatiter | Tensor | methods.Flat | Matrix):
         index, value = _array_index(index), opened(value)
-        # Its value is the same whichever type it has, and so are the errors, if they are integers.
+        # An array stores the same number for each of the scalar's types, unless a float goes into
+        # integers.
         if type(value) is Mixed and (value.is_integer or _dtype_of(target).kind in "bfc"):
             value = as_number(value.value) if int in value.types else value.value
     if isinstance(target, np.flatiter) and holds_traced((index, value, target.base)):
@@ -360,6 +396,7 @@ def _dtype_of(array: Any) -> np.dtype:
 
 
 def item_of(target: Any, index: Any) -> Any:
+    """Traces `target[index]`."""
     if isinstance(target, ObjectStandIn):
         return target[index]  # type: ignore[index]
     if isinstance(target, type) and not isinstance(target, enum.EnumType):
@@ -389,6 +426,7 @@ def item_of(target: Any, index: Any) -> Any:
 
 
 def _indexed_constructor(target: Any, index: Any) -> Any:
+    """Traces an index into `np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`."""
     with context().call("a grid"):
         if target is np.mgrid or target is np.ogrid:
             return creation.grid(index, sparse=target is np.ogrid)
@@ -396,7 +434,10 @@ def _indexed_constructor(target: Any, index: Any) -> Any:
 
 
 def _table(target: Any, index: Any) -> Any:
-    """A lookup in a list of numbers of one type, which needs no guard."""
+    """Traces an index into a list of scalars of one type as a gather, which needs no guard.
+
+    Returns None for any other list or index.
+    """
     index = _array_index(index) if type(index) is Mixed else index
     if not isinstance(index, Tensor) or index.ndim or index.dtype.kind not in "iu":
         return None

@@ -1,4 +1,4 @@
-"""A call in converted code: of a function to convert, to trace as a whole, or to run as it is."""
+"""Traces a call: converts the callee, records it as one op, or runs it as it is."""
 
 from __future__ import annotations
 
@@ -43,10 +43,12 @@ _SHARING = {
 
 
 def call_from_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call that unconverted code makes, such as that of `map` to its function."""
     return use(call(function, *map(current, args), **kwargs))
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces `function(*args, **kwargs)`. A callee outside the closed set is a graph break."""
     trace, kind = context(), type(function := known.canonical(function))
     if kind is Hook:
         return function(*map(use, args), **{name: use(item) for name, item in kwargs.items()})
@@ -86,7 +88,10 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adapted(item: Any) -> Any:
-    """A stand-in that can be called already goes through the hooks."""
+    """Returns a callback wrapped so that its calls are traced, and any other argument as it is.
+
+    A callable stand-in needs no wrapper, since it already goes through the hooks.
+    """
     return context().adapt(item) if callable(item) and not isinstance(item, Holder) else item
 
 
@@ -103,7 +108,7 @@ def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def twin_of(code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]) -> Any:
-    """A function of converted code. `cells` has its free variables."""
+    """Returns a function that runs converted `code`, with the free variables in `cells`."""
     cells = {**cells, HOOKS: CellType(context().hooks), GLOBALS: CellType(Globals(namespace))}
     return FunctionType(
         code, namespace, None, None, tuple(cells[name] for name in code.co_freevars)
@@ -111,6 +116,7 @@ def twin_of(code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellT
 
 
 def _call_python(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces a call of a user's Python function by running its converted code."""
     trace, original = context(), function.__code__
     if sourceless.is_inner(function):
         return sourceless.run(function, args, kwargs)
@@ -135,7 +141,7 @@ def _call_python(function: FunctionType, args: Sequence[Any], kwargs: Mapping[st
 
 
 def environment_of(function: FunctionType) -> tuple[dict[str, CellType], Any, Any]:
-    """The cells by name, the defaults and the keyword defaults that a function's twin gets."""
+    """Returns the cells by name, the defaults and the keyword defaults for a converted function."""
     trace, name = context(), function.__name__
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     if id(function) in trace.defined:
@@ -158,7 +164,7 @@ def environment_of(function: FunctionType) -> tuple[dict[str, CellType], Any, An
 
 
 def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Member, Source]] | None:
-    """The member and the holder of each default."""
+    """Guards a function's defaults, and returns the member and the holder's source of each."""
     guards = context().guards
     if not (values := getattr(function, field)):
         return None
@@ -172,6 +178,7 @@ def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Memb
 
 
 def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces a call of Thunkline, Numba, NumPy or SciPy."""
     engine = context().subject.engine
     scipy_functions.register()
     if engine.is_traceable(function):
@@ -203,7 +210,7 @@ def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def _computed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs a function that only computes, on constants."""
+    """Runs a pure library function on constants now, and returns its result."""
 
     def given(item: Any) -> Any:
         return item if isinstance(item, type | np.ufunc) else _adapted(item)
@@ -216,7 +223,10 @@ def _computed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _require_lasting(items: Sequence[Any]) -> None:
-    """A function that a plan calls must be the same in every call, and need nothing of a trace."""
+    """Guards or refuses the functions among the arguments of `tl.kernel` or `tl.host_task`.
+
+    A plan keeps such a function, so it must be the same in every call and hold no stand-in.
+    """
     trace = context()
     for item in items:
         if isinstance(item, list | tuple):
@@ -230,7 +240,7 @@ def _require_lasting(items: Sequence[Any]) -> None:
 
 
 def _for_engine(item: Any) -> Any:
-    """An argument of a kernel or another of the engine's functions."""
+    """Returns an argument in the form that kernels and Thunkline's own functions take."""
     trace = context()
     if type(item) is tuple:
         return tuple(map(_for_engine, item))

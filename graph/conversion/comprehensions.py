@@ -1,4 +1,4 @@
-"""Comprehensions, and the built-in functions that take all of an iterable: each is a loop."""
+"""Traces comprehensions, and built-ins such as `sum` that consume an iterable, as loops."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ _Take = Callable[[Any], Any]
 
 
 class Producer(Holder):
-    """A generator expression that a call uses up at once. Its `function` is the loop."""
+    """A generator expression that a call consumes at once.
+
+    `function(first, take)` loops over `first`, the outermost iterable, and passes each item to
+    `take`.
+    """
 
     def __init__(self, function: Callable[[Any, Hook], None], first: Any) -> None:
         self.function, self.first = function, first
@@ -45,7 +49,10 @@ class Producer(Holder):
 
 
 def fold(items: Any, take: _Take) -> None:
-    """Loops over the items until `take` gives true. Its variables are carried as the user's are."""
+    """Traces a loop that passes each item to `take`, until that returns true.
+
+    The loop carries the variables in the closure of `take`, as it does the user's.
+    """
     trace, stops = context(), False
 
     def body(item: Any) -> None:
@@ -64,7 +71,7 @@ def fold(items: Any, take: _Take) -> None:
 
 
 def listed(items: Any) -> Any:
-    """A list comprehension, or `list(items)`."""
+    """Traces a list comprehension, or `list(items)`."""
     made: list[Any] = []
     _extend(made, items)
     return current(made)
@@ -75,14 +82,14 @@ def _extend(target: Any, items: Any) -> None:
 
 
 def _is_loop(items: Any) -> bool:
-    """Whether Python could go through the items only by fixing their number."""
+    """Whether the iterable needs a graph loop, since iterating in Python would fix its length."""
     return isinstance(items, Producer | Steps | TracedList | Range | Table | TableRow) or (
         type(items) is OuterList and items.is_array
     )
 
 
 def _whole(items: Any) -> Any:
-    """An iterable as a traced list, unless its items are few, or views."""
+    """Returns an iterable as a traced list, or as it is if its items are few or are views."""
     if isinstance(items, Range):
         return TracedList.of_array(items.as_array(), int)
     if isinstance(items, Tensor) and items.ndim == 1 and not isinstance(items.value.size, int):
@@ -105,6 +112,8 @@ def _list(*args: Any) -> Any:
 
 
 def _taking_a_list(function: Callable[..., Any]) -> None:
+    """Registers an overload of `function` that first makes a list of a generator expression."""
+
     def overload(items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(items, Producer | Steps):
             return NotImplemented
@@ -161,7 +170,10 @@ def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
 
 
 def _extreme(beats: str, reduce: Any, *args: Any, **options: Any) -> Any:
-    """As in Python, the first of equals wins, and NaN only if it comes first."""
+    """Traces `min` or `max`. `beats` names the comparison, and `reduce` is NumPy's form.
+
+    As in Python, the first of equal items wins, and NaN only if it comes first.
+    """
     items, key = args[0] if len(args) == 1 else args, options.get("key")
     if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
         raise TypeError("min() and max() take only key=, and with one iterable default=")
@@ -197,6 +209,7 @@ always(max)(lambda *args, **options: _extreme("gt", np.nanmax, *args, **options)
 
 
 def _quantifier(is_all: bool, items: Any) -> Any:
+    """Traces `all` or `any`."""
     if isinstance(items, Tensor) and items.ndim == 1:
         return (items.all() if is_all else items.any()).item()
     is_decided = False
@@ -241,7 +254,7 @@ def _sorted(items: Any, /, **options: Any) -> Any:
 
 
 def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
-    """`list.sort`."""
+    """Traces `list.sort`, which is stable."""
     items = items.traced() if type(items) is OuterList else items
     if type(items) in (Table, TableRow):
         raise refusal("a list of lists, or a row of one, is sorted in place; use a 2-D array")
@@ -268,7 +281,7 @@ def _copy(item: Any) -> Any:
 
 
 def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """A method of a list, whether that is real, traced or from outside."""
+    """Traces a call of a list's method, whether the list is real, traced or from outside."""
     if name == "sort":
         return sort(current(owner), *args, **kwargs)
     if name == "extend" and len(args) == 1:
@@ -277,6 +290,7 @@ def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def as_traced(items: Any) -> TracedList:
+    """Returns the traced list that stands for a list from now on."""
     if type(items) is OuterList:
         return items.traced()
     return items if type(items) is TracedList else traced_list(items)

@@ -1,4 +1,4 @@
-"""`if`, conditional expressions and the boolean operators."""
+"""Traces `if`, conditional expressions, comparisons and the boolean operators."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ from .objects import ObjectStandIn, is_one, special
 from .ranges import Range
 from .variables import MaybeValue, Parts, cells_of, is_scalar, read, settled
 
-# Tracing both sides of a branch costs about as much as so many calls.
+# Tracing both sides of a branch costs about as much as this many calls.
 _BRANCH_EFFORT = 10
 _TESTS = "is_", "is_not", "is_in", "not_in"
 _Thunk = Callable[[], Any]
-#: Makes a merged value of the branch's results.
+#: Builds a merged value from the results of the branch's node.
 _Recipe = Callable[[Sequence[Tensor]], Any]
 
 EFFECTS = "adds to or removes from a dict, set or object that was there before it"
 
 
 def truth(value: Any) -> Any:
-    """A bool, or a stand-in for one."""
+    """Traces `bool(value)`. Returns a real bool if the trace knows it, and otherwise a stand-in."""
     if (
         type(value := settled(value)) is MaybeValue
         and value.otherwise is None
@@ -79,11 +79,13 @@ def truth(value: Any) -> Any:
 
 
 def can_guard(flag: Value) -> bool:
+    """Whether sizes and number arguments alone decide a boolean, so that a guard can fix it."""
     contents = number_contents(graph(), flag)
     return contents is not None and not is_data_dependent(contents.item())
 
 
 def if_statement(condition: Any, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
+    """Traces an `if`. The closure of `dead` has the variables that nothing reads afterwards."""
     choose(condition, if_true, if_false, dead)
 
 
@@ -94,9 +96,11 @@ def choose(
     dead: _Thunk | None = None,
     prefers_true: bool = False,
 ) -> Any:
-    """Both sides go into the graph. If they cannot, and Bind knows the condition, it is a guard.
+    """Traces `if_true() if condition else if_false()`.
 
-    Where the sides give a variable types that do not merge, one that it `prefers` is kept.
+    Both sides go into the graph. If they cannot, and sizes and numbers decide the condition, it
+    becomes a guard. The closure of `dead` has the variables that need no merging. Where the sides
+    give a variable types that do not merge, `prefers_true` keeps that of the true side.
     """
     flag = truth(condition)
     if isinstance(flag, bool):
@@ -120,7 +124,7 @@ def choose(
 
 
 def _require_not(flag: Tensor, error: InputError) -> None:
-    """A side that raises becomes a check."""
+    """Adds a check that fails with `error` if `flag` is true, in place of a side that raises."""
     trace, is_raised = context(), isinstance(error, RaisedError)
     if trace.is_optional and not is_raised:
         raise error
@@ -131,7 +135,10 @@ def _require_not(flag: Tensor, error: InputError) -> None:
 
 
 def raised(kind: _Thunk, text: str) -> NoReturn:
-    """A `raise` statement. Its exception is not made here, since Python will run it again."""
+    """Traces a `raise` statement, whose source is `text`.
+
+    The user's exception is not made here, since Python will run the statement again.
+    """
     if not context().checks_raises:
         raise graph_break("it raises", is_allowed=True)
     try:
@@ -144,6 +151,7 @@ def raised(kind: _Thunk, text: str) -> NoReturn:
 
 @contextlib.contextmanager
 def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
+    """Restores the variables and arrays of a snapshot if the body raises."""
     trace = context()
     losses = len(trace.losses)
     try:
@@ -157,15 +165,19 @@ def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
 
 
 class _RaisesError(Exception):
+    """One side of a branch always raises. The `__cause__` is its error."""
+
     def __init__(self, side: int) -> None:
         self.side = side
 
 
 class _MismatchError(Exception):
-    pass
+    """The two sides of a branch give values that no one stand-in can represent."""
 
 
 class _Branch:
+    """Traces both sides of a branch, and merges their results and the variables that they set."""
+
     def __init__(
         self, flag: Value, functions: Sequence[_Thunk], dead: set[int], prefers_true: bool
     ) -> None:
@@ -194,6 +206,7 @@ class _Branch:
         return result(tensors)
 
     def _run(self, number: int) -> tuple[Any, dict[Member, Any]]:
+        """Traces one side, and returns its result and the members that it has changed."""
         trace, function = context(), self._functions[number]
         site = function.__code__
         if site in trace.open_branches and not is_own(function.__globals__.get("__name__")):
@@ -213,7 +226,11 @@ class _Branch:
         return result, changes
 
     def _merged(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
-        """Only a variable, whose every use has a hook, can be left without one type."""
+        """Returns the recipe that merges the values `a` and `b` of the two sides.
+
+        If they do not merge, a variable is left without a type, which is an error only if it is
+        read. An item or attribute cannot be, since code without hooks may read it.
+        """
         try:
             return self._with_flag(a, b, is_variable)
         except _MismatchError as mismatch:
@@ -224,6 +241,7 @@ class _Branch:
             return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
 
     def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+        """Merges two values, of which either may be unbound or None on some paths."""
         if a is b or is_same(current(settled(a)), current(settled(b))):
             return _constant(a)
         takes_none = is_variable and not self.is_known
@@ -248,7 +266,7 @@ class _Branch:
         return item not in self._snapshot or id(item) in self._dropped
 
     def _structure(self, a: Any, b: Any) -> _Recipe:
-        """One of them may be `MISSING`."""
+        """Merges two values of one structure, leaf by leaf. One of them may be `MISSING`."""
         if (id(a), id(b)) in self._recipes:
             return self._recipes[id(a), id(b)][0]
         parts = [Parts(self._is_private) for _ in (a, b)]
@@ -273,6 +291,7 @@ class _Branch:
         return recipe
 
     def _leaf(self, a: Any, b: Any) -> _Recipe:
+        """Merges two numbers or arrays into one result of the branch."""
         if is_same(a, b):
             return _constant(a)
         if (mixed := self._mixed(a, b)) is not None:
@@ -292,7 +311,10 @@ class _Branch:
         return operator.itemgetter(len(self._pairs) - 1)
 
     def _mixed(self, a: Any, b: Any) -> _Recipe | None:
-        """Scalars of different types. Where Bind decides the branch, a guard is simpler."""
+        """Merges scalars of different types into a `Mixed`, or returns None.
+
+        Where sizes and numbers decide the branch it makes no new one, since a guard is simpler.
+        """
         given = [item for item in (a, b) if item is not MISSING]
         has_mixed = any(type(item) is Mixed for item in given)
         is_possible = all(map(is_scalar, given)) and (has_mixed or not self.is_known)
@@ -309,7 +331,7 @@ class _Branch:
 
 
 def _dropped(snapshot: Snapshot, results: Any, *sides: dict[Member, Any]) -> set[int]:
-    """The containers that a side replaces in the one place that holds them, and does not touch."""
+    """Returns the ids of the containers that a side replaces, unchanged, in their only holder."""
     after = Snapshot([results, *(value for side in sides for value in side.values())], ())
     touched = {id(member.holder) for side in sides for member in side}
     olds = (snapshot.before(member) for side in sides for member in side)
@@ -344,16 +366,20 @@ def or_(first: _Thunk, *rest: _Thunk) -> Any:
 
 
 def all_of(first: _Thunk, *rest: _Thunk) -> Any:
-    """`and`, where only the truth counts."""
+    """Traces `a and b` where only the truth of the result is used."""
     return choose(first(), lambda: all_of(*rest), lambda: False) if rest else truth(first())
 
 
 def any_of(first: _Thunk, *rest: _Thunk) -> Any:
+    """Traces `a or b` where only the truth of the result is used."""
     return choose(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
 
 
 def compare(name: str, a: Any, b: Any) -> Any:
-    """`a < b` and its kin. Tuples and lists are compared where they first differ."""
+    """Traces the comparison that `operator` calls `name`, such as `a < b` for "lt".
+
+    Tuples and lists are compared at the first items that differ.
+    """
     function = getattr(operator, name)
     if type(a) not in (tuple, list, dict) and type(b) not in (tuple, list, dict):
         return function(a, b)
@@ -371,13 +397,14 @@ def compare(name: str, a: Any, b: Any) -> Any:
 
 
 def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
-    """`a < b <= c`, as the first operand and then the name and the operand of each comparison."""
+    """Traces `a < b <= c`, given `a` and then the name and the operand of each comparison."""
     right = operand()
     result = globals()[name](left, right) if name in _TESTS else compare(name, left, right)
     return and_(lambda: result, lambda: chain(right, *rest)) if rest else result
 
 
 def is_(a: Any, b: Any) -> Any:
+    """Traces `a is b`. For two arrays from outside, the answer becomes a guard."""
     a, b = settled(a), settled(b)
     for x, y in (a, b), (b, a):
         if type(x) is MaybeValue and y is None and x.otherwise is None and not x.problem:
@@ -413,6 +440,7 @@ def is_not(a: Any, b: Any) -> Any:
 
 
 def is_in(item: Any, container: Any) -> Any:
+    """Traces `item in container`."""
     if isinstance(container, ObjectStandIn):
         return truth(container.__contains__(item))  # type: ignore[operator]
     if type(container) is OuterList:

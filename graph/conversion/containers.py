@@ -1,4 +1,7 @@
-"""Stand-ins for the lists and dicts outside a trace. Guards read items, and the log sets them."""
+"""Stand-ins for lists and dicts from outside a trace.
+
+A read of an item becomes a guard or an input, and a write goes into the log.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +31,14 @@ from .guards import Origin, Source
 from .inputs import new_input
 from .variables import MaybeValue, read, settled
 
-# Each item costs each call a guard, and Python is as quick about a long container.
+# Each item that is read adds a guard to every call, so Python does better with a longer container.
 _MOST_ITEMS = 256
-# So few items are the program's structure, such as its layers, unless their number changes.
+# A list this short is program structure, such as layers, unless its length changes between calls.
 _MOST_STRUCTURAL = 8
 # Arrays of more elements are not worth copying into one.
 _MOST_ELEMENTS = 1024
-# Copying so many items takes as long as Python takes for a trip. A `while` makes so many trips.
+# Copying this many items takes as long as one trip in Python; a `while` is taken to make this many
+# trips.
 _ITEMS_PER_READ, _LIKELY_TRIPS = 32, 32
 _CHANGING = "append", "clear", "extend", "pop", "reverse"
 
@@ -64,7 +68,7 @@ class _Container(Outer):
     methods: tuple[str, ...]
 
     def opened(self) -> Any:
-        """A real container of the items' stand-ins."""
+        """Returns a real container that holds the stand-ins of the items."""
         raise NotImplementedError
 
     def copy(self) -> Any:
@@ -78,6 +82,7 @@ class _Container(Outer):
         context().write(Member(self.real, key), self.source, f"{self.source.label}[{key!r}]", value)
 
     def _list_members(self, code: str, expected: Any) -> None:
+        """Guards the container's length or keys: the expression `code` must equal `expected`."""
         if len(self.real) > _MOST_ITEMS and not context().subject.is_strict:
             raise refusal(f"{self.source.label} has over {_MOST_ITEMS} items")
         self.is_listed = True
@@ -102,7 +107,10 @@ class _Container(Outer):
 
 
 class OuterList(_Container):
-    """Its items are read one by one, until it has to become a traced list as a whole."""
+    """The stand-in for a list from outside.
+
+    Its items are read one by one, until it has to become a traced list as a whole.
+    """
 
     methods = "append", "copy", "extend"
     is_list = True
@@ -133,13 +141,13 @@ class OuterList(_Container):
 
     @property
     def _varies(self) -> bool:
-        """Whether its length is data, and not part of the program's structure."""
+        """Whether the list's length is data, and not part of the program's structure."""
         is_data = self._has_changed or len(self.real) > _MOST_STRUCTURAL
         return is_data and self.source.origin is not Origin.STATIC
 
     @functools.cached_property
     def _kinds(self) -> frozenset[type]:
-        """The types of its items, if they can be the rows of an array or are all None."""
+        """The types of the items if they can be the rows of an array or are all None, or else none."""
         kinds = frozenset(map(type, self.real))
         if kinds == {np.ndarray}:
             first, forms = self.real[0], {(x.dtype, x.shape) for x in self.real}
@@ -152,11 +160,12 @@ class OuterList(_Container):
 
     @property
     def is_array(self) -> bool:
-        """Whether it is better taken as a whole."""
+        """Whether the list is better copied into an array than read item by item."""
         return self._varies and self._can_trace and list not in self._kinds
 
     @property
     def is_table(self) -> bool:
+        """Whether the list holds lists of numbers, and is better copied into one array."""
         return self._varies and self._can_trace and list in self._kinds
 
     @property
@@ -168,7 +177,7 @@ class OuterList(_Container):
         return any(member.holder is self.real for member in context().written)
 
     def traced(self) -> Any:
-        """A traced list or a table. Each call then copies all its items into an array."""
+        """Returns the list as a traced list or a table. Each call then copies it into an array."""
         if (found := current(self)) is not self:
             return found
         if not self._can_trace:
@@ -205,7 +214,10 @@ class OuterList(_Container):
         return made
 
     def indexed(self) -> Any:
-        """For an index that a run computes. Python is quicker at a few reads of a long list."""
+        """Returns `traced()` for an index that is computed at run time.
+
+        It breaks the graph for a few reads of a long list, which Python does faster than the copy.
+        """
         trace = context()
         trips = [scope.snapshot.trips for scope in trace.scopes if scope.snapshot]
         counts = [_LIKELY_TRIPS if x is None else x for x in trips if not isinstance(x, Sym)]
@@ -223,7 +235,10 @@ class OuterList(_Container):
         return context().hooks.stand_in_for(len(self.real), source)
 
     def length(self) -> Any:
-        """`len`, which need not fix the length."""
+        """Traces `len`.
+
+        The result is an input if the length varies, and otherwise a guarded constant.
+        """
         is_data = self._varies and (self._has_changed or bool(self._kinds))
         if not is_data and type(self.appended) is list:
             return len(self)
@@ -246,6 +261,7 @@ class OuterList(_Container):
         return self
 
     def _grown(self, item: Any) -> Any:
+        """Returns the list of appended items, promoted if a branch or loop is to append `item`."""
         if not context().is_in_body or type(self.appended) is TracedList:
             return self.appended
         return promoted(self._appended, context().scopes[0], item)
@@ -306,6 +322,8 @@ class OuterList(_Container):
 
 
 class OuterDict(_Container):
+    """The stand-in for a dict from outside. Its keys are constants of the trace."""
+
     methods = "copy", "get", "items", "keys", "values"
 
     def opened(self) -> dict[Any, Any]:
@@ -365,7 +383,7 @@ class OuterDict(_Container):
 
 
 class _DictView(Holder):
-    """The values or items of an outer dict, each read when its turn comes."""
+    """The values or items of a dict from outside, each of which is read only when it is reached."""
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -396,13 +414,14 @@ def _stacked(arrays: list[Any]) -> np.ndarray:
 
 
 def _cells(rows: list[Any]) -> list[Any]:
+    """Returns the items of equally long lists as one flat list."""
     if set(map(type, rows)) != {list} or len(set(map(len, rows))) != 1:
         raise TypeError("expected lists of one length")
     return list(itertools.chain.from_iterable(rows))
 
 
 def _kinds_of_numbers(items: list[Any]) -> frozenset[type]:
-    """The types of some numbers, if an array can hold them all exactly."""
+    """Returns the types of some numbers if one array can hold all exactly, or else an empty set."""
     kinds = frozenset(map(type, items))
     if not (items and is_numeric(items[0])) or np.ndarray in kinds:
         return frozenset()
@@ -414,7 +433,7 @@ def _kinds_of_numbers(items: list[Any]) -> frozenset[type]:
 
 
 def _tagged(tags: dict[type, int], items: list[Any]) -> np.ndarray:
-    """Real numbers of several types as two rows: their values, and their tags."""
+    """Returns real numbers of several types as two rows: their values, and their types' tags."""
     values = np.array([items, list(map(tags.__getitem__, map(type, items)))], float)
     if (abs(values[0][values[1] == TYPES.index(int)]) >= MOST_EXACT).any():
         raise OverflowError("a float would round an integer")
@@ -429,6 +448,7 @@ def _converter(unboxed: Callable[..., Any], kinds: frozenset[type]) -> Callable[
 
 
 def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> TracedList:
+    """Returns a traced list of an input that each call makes by copying the list at `source`."""
     context().copied_lists += 1
     convert = _converter(context().subject.engine.unboxed, kinds)
     array: Any = Tensor(new_input(source, convert(items), convert))
@@ -440,7 +460,7 @@ def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> Tra
 
 
 def is_computed(index: Any) -> bool:
-    """Whether it is an index that only a run can tell."""
+    """Whether an index depends on data, so that no guard can fix it."""
     if type(index) is Mixed and not index.is_integer:
         return True
     index = index.value if type(index) is Mixed else index
@@ -451,7 +471,10 @@ def is_computed(index: Any) -> bool:
 
 
 def traced_list(items: Any, *coming: Any) -> Any:
-    """The traced list or table for a list from now on, which is to get the items `coming`."""
+    """Promotes a list, and returns its traced list or table.
+
+    `coming` are items that it will get.
+    """
     if type(items) is OuterList:
         return items.indexed()
     if type(items) is not list:
@@ -461,7 +484,10 @@ def traced_list(items: Any, *coming: Any) -> Any:
 
 
 def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """A list that a branch or loop changes, or that meets a traced one, is promoted first."""
+    """Calls a method of a list or its stand-in.
+
+    A real list is promoted first if a branch or loop changes it, or if it meets a traced value.
+    """
     if type(owner) is list:
         is_changed = name in _CHANGING and context().is_older(owner)
         is_searched = name in ("count", "index") and holds_traced([owner, args])
@@ -475,13 +501,13 @@ def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_in_driver() -> bool:
-    """There, Python can take a statement that would otherwise need variant after variant."""
+    """Whether Python can take over a single statement, which beats a new variant for each value."""
     subject = context().subject
     return not (subject.is_whole or subject.is_strict)
 
 
 def as_key(index: Any) -> Any:
-    """An index of a list or a dict, which Python must have as a number."""
+    """Returns an index of a list or a key of a dict with real numbers, which become guards."""
     if type(index) is tuple:
         return tuple(map(as_key, index)) if holds_traced(index) else index
     index = index.assumed() if type(index) is Mixed and not index.is_integer else index
@@ -505,7 +531,7 @@ def _hashable(key: Any) -> Any:
 
 
 def opened(item: Any) -> Any:
-    """A value for code that has no hooks, with real containers in place of their stand-ins."""
+    """Returns a value for code that has no hooks, with real containers in place of stand-ins."""
     item = current(item)
     parts = item.opened() if isinstance(item, _Container) else item
     parts = parts.copy() if type(parts) is TableRow else parts

@@ -30,7 +30,7 @@ from .guards import Guards, Origin, Source, is_same
 _T = TypeVar("_T")
 # Unrolling past this many nodes and trips takes longer to compile than Python takes to run.
 _UNROLLING_BUDGET, _STRICT_UNROLLING_BUDGET = 4_000, 200_000
-# So few trips are the program's structure, such as its layers, and may have ten times the budget.
+# A loop of this few trips is program structure, such as layers, and gets ten times the budget.
 _FEW_TRIPS = 16
 # What a trace may spend, with arrays and without. A call, a trip or a node costs 1.
 _MOST_EFFORT, _MOST_SCALAR_EFFORT = 60_000, 3_000
@@ -42,7 +42,7 @@ FIXED = Source("", "", Origin.OUTER)
 class TooLongError(GraphBreakError):
     """Tracing has taken longer than native code is likely to win back.
 
-    It `is_quiet` if the code has no arrays, and then no part of it is worth another try.
+    `is_quiet` is set if the code has no arrays; no part of it is then worth another try.
     """
 
 
@@ -50,28 +50,28 @@ class Engine(Protocol):
     """What the tracer asks of the layers above it."""
 
     def keep(self, array: np.ndarray) -> np.ndarray:
-        """The same elements, where they take the least memory."""
+        """Returns an array of the same elements, stored where they take the least memory."""
 
     def as_leaf(self, item: Any) -> Any:
-        """An array of any library, as the native call takes it."""
+        """Returns an array of any library in the form that the native call takes."""
 
     def unboxed(self, kind: type, items: list[Any]) -> np.ndarray:
-        """The numbers of a list as an array. It raises unless all are of one type."""
+        """Returns the numbers of a list as an array. It raises unless all have the type `kind`."""
 
     def as_op(self, function: Any) -> Callable[..., Any]:
-        """A graph op of a Numba function."""
+        """Returns a callable that records a Numba function as a graph op."""
 
     def draws(self, function: Any) -> bool:
         """Whether a Numba function may draw random numbers."""
 
     def is_traceable(self, function: Any) -> bool:
-        """Whether one of the engine's own callables adds to a trace, and does nothing else."""
+        """Whether a callable is Thunkline's own, and does nothing but add to a trace."""
 
     def keeps_functions(self, function: Any) -> bool:
-        """Whether a traceable callable may have a run call a function that it is given."""
+        """Whether a traceable callable may keep a function that it is given, for runs to call."""
 
     def plain_function(self, item: Any) -> Callable[..., Any] | None:
-        """The function behind an executable of `tl.jit`."""
+        """Returns the function behind an executable of `tl.jit`, or None for any other object."""
 
 
 class Hooks(Protocol):
@@ -95,7 +95,7 @@ class Hooks(Protocol):
 
 @dataclass
 class Subject:
-    """What all traces of one region share."""
+    """The settings and the history that all traces of one region share."""
 
     engine: Engine
     #: Whether the alternative to native code is an error, so that no effort is too great.
@@ -105,13 +105,13 @@ class Subject:
     #: Whether the region is a kernel or an op, which takes any object that holds an array.
     is_op: bool = False
     memory_limit: int | None = None
-    #: The outer numbers that traces have read, by label and by how many of that label came before.
+    #: The outer numbers that traces have read, by label and by occurrence of that label.
     numbers: dict[tuple[str, int], Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
 class Hook(Holder):
-    """A function of the tracer's own, which converted code calls as it is."""
+    """Wraps a function of the tracer's own, so that converted code calls it unconverted."""
 
     function: Callable[..., Any]
     plain_type = BuiltinFunctionType
@@ -127,7 +127,10 @@ class Hook(Holder):
 
 
 class Unread(Holder):
-    """The value of an outer member. It gets its stand-in and its guards when it is first used."""
+    """The value of an outer variable, item or attribute, before the trace has used it.
+
+    It gets its stand-in and its guards on first use, so what is never read costs a call nothing.
+    """
 
     def __init__(self, member: Member, holder: Source, label: str) -> None:
         self.real, self._member, self._holder, self.label = member.get(), member, holder, label
@@ -151,7 +154,7 @@ class Unread(Holder):
 
 
 def code_of(member: Member, holder: str, constant: Callable[[Any], str]) -> str:
-    """The expression that reads an outer member, given that of its holder."""
+    """Returns the expression that reads an outer member, given the expression for its holder."""
     kind = None if member.get() is MISSING else type(member.holder)
     if kind is CellType:
         return f"{holder}.cell_contents"
@@ -161,7 +164,7 @@ def code_of(member: Member, holder: str, constant: Callable[[Any], str]) -> str:
 
 
 class LogEntry(NamedTuple):
-    """An outer variable, item or attribute. The trace reads and writes `cell` in its place."""
+    """An outer variable, item or attribute in the log. The trace uses `cell` in its place."""
 
     holder: Source
     cell: CellType
@@ -174,12 +177,15 @@ class LogEntry(NamedTuple):
 
 
 def is_numeric(item: Any) -> bool:
+    """Whether a real object is a Python number, or a NumPy scalar or array of numbers."""
     kind = type(item)
     is_array = kind is np.ndarray or issubclass(kind, np.generic)
     return kind in NUMBER_DTYPES or (is_array and item.dtype.kind in "biufc")
 
 
 class PythonRecorder(Recorder):
+    """The state of a trace of converted Python code: its graph, guards and log of writes."""
+
     is_converted = True
 
     def __init__(self, subject: Subject, hooks: Hooks) -> None:
@@ -190,15 +196,16 @@ class PythonRecorder(Recorder):
         self.log: dict[Member, LogEntry] = {}
         #: The members in the order of their first writes, with the statement of their last.
         self.written: dict[Member, int | None] = {}
-        #: By the identity of a real object, its stand-in; and by that of a stand-in, its source.
+        #: The stand-in of each real object, and the source of each stand-in, both by id.
         self.stand_ins: dict[int, Any] = {}
         self.sources: dict[int, tuple[Any, Source]] = {}
         #: The arrays among the inputs by position, and the code for those that NumPy can view.
         self.inputs: dict[int, Storage] = {}
         self.viewable: dict[Storage, str] = {}
-        #: By identity, the random generators that it draws from: each one's source and address.
+        #: The random generators that the trace draws from, by id: each one's source and address.
         self.generators: dict[int, tuple[Source, Value]] = {}
-        #: Whether a `while` is open, whose trips no guards should be spent on.
+        #: Whether a `while` is being traced. Guards on its trips would need a variant for each
+        #: count.
         self.is_in_while = False
         self.has_try = False
         self.heaps: list[Value] = []
@@ -208,7 +215,7 @@ class PythonRecorder(Recorder):
         self.copied_lists = 0
         #: For each open `for`: the traced lists that it has read, with their lengths then.
         self.iterated: list[list[tuple[TracedList, Any]]] = []
-        #: By identity, the functions that the trace has defined.
+        #: The functions that the traced code has defined, by id.
         self.defined: dict[int, Any] = {}
         #: The types of other libraries' arrays among the inputs, and whether a method was used
         #: that such a type may have in another sense.
@@ -257,7 +264,10 @@ class PythonRecorder(Recorder):
         return TracedList.of_array(vector, NUMBER_TYPES[vector.dtype.kind])
 
     def is_changing(self, source: Source, value: Any) -> bool:
-        """Whether a value is better taken as an input than as a constant."""
+        """Whether a number should be an input of the graph, and not a constant.
+
+        An argument is one. A global or a cell is one once two traces have seen it differ.
+        """
         if source.origin is not Origin.OUTER:
             return source.origin is Origin.ARGUMENT
         numbers, key = self.subject.numbers, (source.label, self._labels[source.label])
@@ -267,13 +277,14 @@ class PythonRecorder(Recorder):
         return numbers[key] is _CHANGES
 
     def spend(self, effort: int) -> None:
-        """Counts the work of tracing, also that of attempts which are then dropped."""
+        """Counts the work of tracing, dropped attempts included, and gives up past the budget."""
         self._effort += effort
         most = _MOST_EFFORT - self.graph.added if self._has_arrays else _MOST_SCALAR_EFFORT
         if self._effort > most:
             self.give_up()
 
     def give_up(self) -> None:
+        """Raises `TooLongError`, unless the region is strict."""
         if not self.subject.is_strict:
             self._effort = _MOST_EFFORT
             error = TooLongError(f"{users_line()}: it would take too long to trace")
@@ -297,7 +308,7 @@ class PythonRecorder(Recorder):
             yield item
 
     def cell(self, member: Member, holder: Source, label: str) -> CellType:
-        """The cell that stands for an outer member."""
+        """Returns the cell that the trace reads and writes in place of an outer member."""
         if member not in self.log:
             start = Unread(member, holder, label)
             self.log[member] = LogEntry(holder, cell := CellType(start), start)
@@ -314,6 +325,7 @@ class PythonRecorder(Recorder):
             self.guards.check(f"{a} is {b}")
 
     def write(self, member: Member, holder: Source, label: str, value: Any) -> None:
+        """Logs an assignment to an outer member, which each call applies after its run."""
         cell = self.cell(member, holder, label)
         if not self.log[member].is_written:  # An attempt that was dropped may have written it.
             self.written.pop(member, None)
@@ -326,7 +338,7 @@ class PythonRecorder(Recorder):
 
     @contextlib.contextmanager
     def at_root(self) -> Iterator[None]:
-        """Records ahead of any branch or loop that is open, for what must outlive it."""
+        """Records nodes ahead of any open branch or loop, for values that must outlive it."""
         with self.graph.region(self._root), self.setting(scopes=self.scopes[:1]):
             yield
 
@@ -336,4 +348,5 @@ class PythonRecorder(Recorder):
 
 
 def context() -> PythonRecorder:
+    """Returns the recorder of the trace of Python code that is in progress."""
     return cast(PythonRecorder, recorder())

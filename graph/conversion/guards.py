@@ -1,4 +1,4 @@
-"""What a trace has assumed of the values outside it, as code that each call checks."""
+"""A trace's assumptions about the values outside it, as code that each call checks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 class Origin(Enum):
-    """Where the path to a value starts, which decides whether a number there is a constant."""
+    """Where the path to an outer value starts, which decides whether a number there is a constant."""
 
     #: Numbers are inputs of the graph.
     ARGUMENT = auto()
@@ -49,13 +49,13 @@ class Source(NamedTuple):
     origin: Origin
     #: Set if the value lies in a holder that is the same object in every call.
     member: Member | None = None
-    #: Whether it is one of the call's own arguments.
+    #: Whether the value is one of the call's own arguments.
     is_direct: bool = False
-    #: Whether it is a variable of a driver, and so no other one.
+    #: Whether the value is the cell of a driver's variable, which is distinct from all others.
     is_own: bool = False
 
     def part(self, code: str, label: str) -> Source:
-        """The source of an item or attribute. Both arguments are suffixes."""
+        """Returns the source of an item or attribute, given the suffixes of its code and its label."""
         return Source(self.code + code, self.label + label, self.origin)
 
 
@@ -69,24 +69,28 @@ class Script:
         self._names: dict[int, str] = {}
 
     def constant(self, item: Any) -> str:
+        """Returns the name by which the generated code refers to an object."""
         name = self._names.setdefault(id(item), f"{self._prefix}_{len(self._names)}")
         self.constants[name] = item
         return name
 
     def variable(self) -> str:
+        """Returns a new variable's name."""
         return f"{self._prefix}{next(self._serials)}"
 
     def bind(self, code: str) -> str:
+        """Adds a line that assigns `code` to a new variable, and returns the variable's name."""
         self.lines.append(f"{(name := self.variable())} = {code}")
         return name
 
     @property
     def key(self) -> Hashable:
-        """Equal for two scripts that do the same."""
+        """A value that is equal for two scripts which do the same."""
         return tuple(self.lines), Static(tuple(self.constants.values()))
 
 
 def define(parameters: str, lines: Sequence[str], *scripts: Script) -> Callable[..., Any]:
+    """Compiles `lines` as the body of a function, whose globals are the scripts' constants."""
     namespace = {name: x for script in scripts for name, x in script.constants.items()}
     source = "\n    ".join([f"def generated({parameters}):", *lines])
     exec(compile(source, "<guards>", "exec"), namespace)
@@ -98,7 +102,7 @@ def as_tuple(codes: Sequence[str]) -> str:
 
 
 class WatchRow(NamedTuple):
-    """A row of `abi.WATCH`."""
+    """One watch as compiled code reads it: a row of `abi.WATCH`."""
 
     holder: int
     key: int
@@ -109,7 +113,7 @@ class Watches(dict[Member, Any]):
     """The guards on globals, cells, classes and functions, which compiled code checks."""
 
     def __call__(self, inputs: Sequence[Any] = ()) -> bool:
-        """Decides by value, once compiled code has found another object in some place."""
+        """Whether all watched values are still equal, after compiled code has found one replaced."""
         return all(is_same(member.get(), value) for member, value in self.items())
 
     def rows(self) -> list[WatchRow]:
@@ -131,7 +135,7 @@ def _row(member: Member, value: Any) -> WatchRow:
 
 @functools.cache
 def _field_distance(name: str) -> int:
-    """The offset of a field in a function, less that of the contents in a cell."""
+    """Returns the offset of a field in a function object, less that of the contents in a cell."""
 
     def sample(a: int = 0, *, b: int = 0) -> None: ...
 
@@ -143,10 +147,10 @@ def _field_distance(name: str) -> int:
 
 
 class Guards(Script):
-    """The function that checks a call's values, and fetches the graph's inputs from them.
+    """Writes the function that checks a call's values, and fetches the graph's inputs from them.
 
-    It takes the call's `roots` and `named`, and gives the inputs and the objects that the results
-    need, or else None.
+    That function takes the call's `roots` and `named`. It returns the inputs and the objects that
+    the results need, or None if a guard fails.
     """
 
     def __init__(self) -> None:
@@ -166,13 +170,16 @@ class Guards(Script):
         return name
 
     def bound(self, source: Source) -> Source:
-        """The same source, as a variable."""
+        """Returns `source` with its code assigned to a variable, so that a call evaluates it once."""
         return (
             source if source.code.isidentifier() else source._replace(code=self.bind(source.code))
         )
 
     def check(self, condition: str, *, is_native: bool = False) -> None:
-        """A condition `is_native` if the native call would also refuse an input that fails it."""
+        """Adds a guard.
+
+        `is_native` says that the native call also refuses an input that fails it.
+        """
         if (line := f"if not ({condition}): return None") not in self._all_lines:
             self._all_lines[line] = None
             self.lines += [] if is_native else [line]
@@ -196,13 +203,14 @@ class Guards(Script):
             self.check(f"{source.code} is {self.constant(value)}")
 
     def add_input(self, source: Source, convert: Callable[[Any], Any] | None) -> None:
+        """Makes `source` the graph's next input, passed through `convert` if there is one."""
         self._sources.append(source)
         self._leaves.append(
             f"{self.inputs.constant(convert)}({source.code})" if convert else source.code
         )
 
     def note_array(self, code: str, dtype: np.dtype, rank: int) -> None:
-        """The native call checks these, but a recogniser makes none."""
+        """Notes an input's dtype and rank for `recogniser`, which has no native call to check them."""
         if len(self._all_lines) < _RECOGNISING_LINES:
             self._array_types.append((code, dtype, rank))
 
@@ -218,16 +226,21 @@ class Guards(Script):
 
     @property
     def input_key(self) -> Hashable:
+        """A value that is equal for two traces which check and fetch their inputs alike."""
         return tuple(self._all_lines), tuple(self._leaves), self.inputs.key
 
     def fetcher(self, kept: Sequence[str]) -> Callable[[Any, Any], Any]:
+        """Returns the generated function.
+
+        `kept` has the code of the objects that the results need.
+        """
         return self._function(f"{as_tuple(self._leaves)}, {as_tuple(kept)}")
 
     def recogniser(self) -> Callable[[Any, Any], Any]:
-        """Tells the calls whose traces are likely to end in the same graph break as this one.
+        """Returns a test for the calls that are likely to meet the same graph break as this one.
 
-        Python is always right, so it checks only the first guards, and the watches that are cheap
-        and may well change.
+        A false match only leaves a call to Python, so it checks just the first guards, and the
+        watches that are cheap and likely to change.
         """
         self._all_lines = dict.fromkeys(itertools.islice(self._all_lines, _RECOGNISING_LINES))
         for member, value in itertools.islice(self.watches.items(), _RECOGNISING_LINES):

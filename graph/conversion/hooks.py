@@ -1,4 +1,7 @@
-"""All that converted code calls. `syntax/rewriting.py` says where."""
+"""The functions that converted code calls. `syntax/rewriting.py` says where.
+
+This module is also the recorder's `Hooks`, through which the lower modules reach the upper ones.
+"""
 
 from .access import (
     Attributes,

@@ -33,6 +33,7 @@ _BY_VALUE = "?bhilqBHILQefdFD"
 
 
 def stand_in_for(value: Any, source: Source) -> Any:
+    """Returns the stand-in for a value from outside the trace, and adds its guards."""
     trace, kind = context(), type(value)
     if kind is Static:
         trace.guards.check_type(source := _bound(source), Static)
@@ -55,6 +56,7 @@ def stand_in_for(value: Any, source: Source) -> Any:
 
 
 def _bound(source: Source) -> Source:
+    """Returns `source` as a variable of the guards' function."""
     guards = context().guards
     if member := source.member:
         code = code_of(member, guards.constant(member.holder), guards.constant)
@@ -82,7 +84,7 @@ def _stays_as_it_is(value: Any, source: Source) -> bool:
 
 
 def _earlier(value: Any, source: Source) -> Any:
-    """The stand-in of an object that the trace has reached by another path."""
+    """Returns the stand-in of an object that the trace has reached by another path, or None."""
     trace = context()
     if (made := trace.stand_ins.get(id(value))) is None:
         return None
@@ -95,6 +97,7 @@ def _earlier(value: Any, source: Source) -> Any:
 
 
 def _scalar(value: Any, source: Source) -> Any:
+    """Returns the stand-in for a number that is an input of the graph."""
     trace, kind = context(), type(value)
     is_word = value <= INT_MAX if kind is int else np.asarray(value).dtype.char in _BY_VALUE
     trace.guards.check_type(source, kind, is_native=is_word)
@@ -106,12 +109,13 @@ def _scalar(value: Any, source: Source) -> Any:
 
 
 def _check_dtype(code: str, dtype: np.dtype, always: bool = False) -> None:
-    """Compiled code tells dtypes apart by kind and width, which is too little for some."""
+    """Guards a dtype that compiled code cannot tell by kind and width, such as a datetime's."""
     if always or dtype.kind in "mMV":
         context().guards.check(f"{code}.dtype == {context().guards.constant(dtype)}")
 
 
 def _array(value: Any, source: Source) -> Any:
+    """Returns the stand-in for an array of any library, or None if `value` is not taken as one."""
     trace, kind = context(), type(value)
     guards, subject = trace.guards, trace.subject
     is_numpys = kind in (np.ndarray, np.memmap, np.matrix, Descriptor)
@@ -146,7 +150,7 @@ def _array(value: Any, source: Source) -> Any:
 
 
 def _own_names(item: Any) -> Any:
-    """The keys of an object's or a class's `__dict__`, found without running its code."""
+    """Returns the keys of an object's or a class's `__dict__`, without running its code."""
     try:
         return vars(item) if isinstance(item, type) else object.__getattribute__(item, "__dict__")
     except AttributeError:
@@ -154,11 +158,13 @@ def _own_names(item: Any) -> Any:
 
 
 def _is_draw(method: Any) -> bool:
+    """Whether a bound method is a random generator's own."""
     owner = method.__self__
     return is_generator(owner) and getattr(owner, method.__name__, None) == method
 
 
 def _structure(value: Any, source: Source) -> Any:
+    """Returns the stand-in for a container, a callable or an object, and guards its type."""
     trace, kind = context(), type(value)
     guards = trace.guards
     guards.check_type(source, kind)

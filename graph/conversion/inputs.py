@@ -15,7 +15,10 @@ from .guards import Source
 
 
 def new_input(source: Source, leaf: Any, convert: Callable[[Any], Any] | None) -> Storage:
-    """An input of the graph. Each call gets it from `source`, through `convert` if there is one."""
+    """Adds an input of the graph, like `leaf`, and returns its storage.
+
+    Each call gets it from `source`, through `convert` if there is one.
+    """
     trace = context()
     graph, root = trace.graph, trace.scopes[0]
     trace.guards.add_input(source, convert)

@@ -1,4 +1,4 @@
-"""What a `for` statement can count through, without Python having to know how far."""
+"""The iterables that a graph loop can run over by index, with a count that stays symbolic."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _COUNTED = TracedList, Table, TableRow
 
 
 class Steps(NamedTuple):
-    """`item(index)` for each index below `count`, which is None if there is no end."""
+    """An iterable as a count and a function from an index to its item.
+
+    A `count` of None means that it has no end.
+    """
 
     count: Int | None  # type: ignore[assignment]
     item: Callable[[Int], Any]
@@ -54,6 +57,7 @@ class Steps(NamedTuple):
 
 
 def as_steps(iterable: Any) -> Steps | None:
+    """Returns an iterable as `Steps`, or None if only Python can iterate over it."""
     if type(iterable) is Steps:
         return iterable
     if isinstance(iterable, range | Range):
@@ -82,7 +86,10 @@ def _row(array: Any, index: Int) -> Any:
 
 
 def _or_listed(iterable: Any) -> Steps | None:
-    """Beside an array, a list is counted through too. A traced index then unrolls the loop."""
+    """Returns `Steps` for an argument of `zip`, even for a short list or a tuple.
+
+    If a traced index cannot select from that, the loop is unrolled.
+    """
     if (steps := as_steps(iterable)) is not None:
         return steps
     return Steps.of_list(iterable) if isinstance(iterable, list | tuple | OuterList) else None
@@ -138,7 +145,8 @@ def _ndindex(*shape: Any) -> Steps | None:
     return _product(*map(Range.make, sizes))
 
 
-#: By the identity of a function that makes an iterator. Each gives None where Python's own will do.
+#: The forms of `zip` and the like that give `Steps`, by the id of the function. Each returns None
+#: where Python's own iterator will do.
 COMBINATORS: dict[int, Callable[..., Steps | None]] = {
     id(enumerate): _enumerate,
     id(zip): _zip,
@@ -151,7 +159,7 @@ COMBINATORS: dict[int, Callable[..., Steps | None]] = {
 
 
 def as_iterable(item: Any) -> Any:
-    """For a function that needs one of Python's own."""
+    """Returns `Steps` as a real iterator, which fixes their count, and all else as it is."""
     if type(item) is not Steps:
         return item
     count = None if item.count is None else pinned(item.count, "iterating in Python")

@@ -1,4 +1,4 @@
-"""`for` and `while`: graph loops, unless they are short or only Python can run them."""
+"""Traces `for` and `while`: as graph loops, or unrolled if they are short or need Python."""
 
 from __future__ import annotations
 
@@ -47,33 +47,41 @@ _Thunk = Callable[[], Any]
 _SHORT_TRIPS, _SHORT_NODES = 8, 256
 # Even a few trips are a loop if they are this large.
 _MOST_SHORT_NODES = 2_048
-# So are more than this many that assign to so many elements, since a loop can be tiled in time.
+# More than this many trips that each assign to this many elements stay a loop, since a loop can be
+# tiled in time.
 _LEAST_SWEEPS, _LEAST_SWEPT = 3, 1 << 19
-# A nest of loops has as many trips as its innermost, and may have so many.
+# A nest of loops counts the trips of its innermost, and is short up to this many.
 _SHORT_NEST = 32
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
 _MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
 _MOST_UNROLLED_NODES = 2_048
-# So few objects are a program's structure, such as its layers, and are unrolled at any size.
+# A loop over this few objects is program structure, such as layers, and is unrolled at any size.
 _STRUCTURAL_TRIPS = 16
 # Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
 _MOST_PEELS = 3
 
 
 def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call in the header of a `for`."""
+    """Traces a call in the header of a `for`. `zip`, `enumerate` and the like give `Steps`."""
     combine = COMBINATORS.get(id(canonical(function)))
     combined = combine and combine(*args, **kwargs)
     return combined or use(call(function, *map(as_iterable, args), **kwargs))
 
 
 def consumed(function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call that may use up its first argument at once. Only then can that be `Steps`."""
+    """Traces a call such as `sum(items)`, whose name suggests that it consumes `items` at once.
+
+    Only a callee that really does may be given `Steps`.
+    """
     is_eager = type(function) is Hook or id(function) in OVERLOADS
     return call(function, items if is_eager else as_iterable(items), *args, **kwargs)
 
 
 def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dead: _Thunk) -> None:
+    """Traces a `for`. `stops` reads the flag that `break` and `return` set.
+
+    The closure of `dead` has the variables that neither a later trip nor later code reads.
+    """
     if (counted := as_steps(iterable)) is not None:
         _LoopStatement(counted, lambda: not_(stops()), body, dead).run()
         return
@@ -91,12 +99,17 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
 
 
 def _is_too_large(trips: int, cost: int) -> bool:
-    """Python loses little by making large trips itself, with a region that is traced once."""
+    """Whether unrolling `trips` trips of `cost` nodes each is worse than leaving the loop to
+    Python.
+
+    Python loses little by making large trips itself, each a call of one region.
+    """
     is_on_host = all(source.device == CPU for source in graph().inputs)
     return trips * cost > _MOST_UNROLLED_NODES and is_on_host and not context().subject.is_strict
 
 
 def _updates_much(nodes: Sequence[Node]) -> bool:
+    """Whether some of the nodes assign to more elements than the caches hold."""
     sizes = (sym.product(x.op.region.shape) for x in nodes if isinstance(x.op, Update))
     return any(graph().shapes.example(size) > _LEAST_SWEPT for size in sizes)
 
@@ -106,6 +119,8 @@ def _is_finite(iterable: Any) -> bool:
 
 
 def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> None:
+    """Traces a `while`. `stops` and `dead` are as for `for_statement`."""
+
     def goes_on() -> Any:
         return all_of(lambda: not_(stops()), test)
 
@@ -116,6 +131,8 @@ def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> 
 
 
 class _LoopStatement:
+    """Traces one `for` or `while`, unrolling trips until a graph loop is possible and worthwhile."""
+
     def __init__(
         self,
         counted: Steps,
@@ -127,11 +144,12 @@ class _LoopStatement:
         self._count, self._item = counted
         self._test, self._body, self._dead = test, body, dead
         self._name, self._site = "while" if site else "for", (site or body).__code__
-        #: The first trips that have differed, and the trips of all loops within its last one.
+        #: The number of trips peeled off, and of the trips that inner loops made in the last trip.
         self._peels = self._nested = 0
-        #: Whether its first trip has just assigned to an array that passes the caches.
+        #: Whether the trip just traced was the first, and assigned to an array larger than the
+        #: caches.
         self._sweeps = False
-        #: Why it cannot be a graph loop, once that is known.
+        #: Why the statement cannot be a graph loop, once that is known.
         self._obstacle: Exception | None = None
 
     def run(self) -> None:
@@ -183,10 +201,13 @@ class _LoopStatement:
         return (self._site, self._count) in context().long_loops
 
     def _is_optional(self, flag: Any) -> bool:
+        """Whether the loop could be unrolled without a guard."""
         return isinstance(self._count, int) or (self._count is None and flag is True)
 
     def _try_graph(self, done: int, flag: Any) -> bool:
-        """Says whether the rest of the loop is in the graph."""
+        """Tries to record the trips after the first `done` as a graph loop, and returns whether it
+        did.
+        """
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
         count = len(graph().nodes)
@@ -203,16 +224,21 @@ class _LoopStatement:
             self._obstacle = error
         else:
             return True
-        # It has failed once its node was in the graph, and unrolling would repeat the effects.
+        # The failure came after the loop's node was added, so unrolling would repeat its effects.
         if any(isinstance(x.op, Control) and x.op.has_effects for x in graph().nodes[count:]):
             raise self._obstacle or refusal("a loop with effects cannot be traced again")
         return False
 
     def _starts(self, done: int, flag: Any) -> Any:
+        """Returns whether the trip after the first `done` runs, as a bool or a stand-in."""
         return flag if self._count is None else flag & (size_number(self._count) > done)
 
     def _in_graph(self, done: int, flag: Any, is_guardable: bool, peels: int = 0) -> None:
-        """If only a run can tell whether it starts, a first trip that differs goes in a branch."""
+        """Records the trips after the first `done` as a graph loop.
+
+        If the first of them differs from the rest, and data decide whether it runs, it is peeled
+        into a branch.
+        """
         remaining = None if self._count is None else self._count - done
         for cell in self._dead.__closure__ or ():  # A second name would keep it from being carried.
             if type(Member(cell).get()) in (list, dict):
@@ -231,7 +257,9 @@ class _LoopStatement:
             choose(self._starts(done, flag), peeled, lambda: None, self._dead, prefers_true=True)
 
     def _unrolled(self, done: int, flag: Any) -> Any:
-        """The flag for the next trip, which Python runs, or None if there is no such trip."""
+        """Returns the condition of the next trip, which is to be unrolled, or None if the loop
+        ends.
+        """
         if self._obstacle is None:
             reason = f"{users_line()}: the first trip of a loop differs from the rest"
             starts = known_truth(as_tensor(self._starts(done, flag)).value, reason)
@@ -246,6 +274,9 @@ class _LoopStatement:
         return flag if done < self._count else None
 
     def _decided(self, flag: Tensor, done: int) -> bool:
+        """Returns the value of a `while` condition as a guard, or raises why there is no graph
+        loop.
+        """
         assert self._obstacle is not None
         known = known_truth(
             flag.value, f"{users_line()}: a loop is unrolled, since {self._obstacle}"
@@ -271,7 +302,10 @@ class _LoopStatement:
 
 
 class _CarriesMoreError(Exception):
-    """What some members must start as. Each is a function, to be called outside the body."""
+    """The body must be traced again, since the loop has to carry more.
+
+    `entries` has a function for each such member, which makes its initial value outside the body.
+    """
 
     def __init__(self, entries: dict[Member, _Thunk]) -> None:
         self.entries = entries
@@ -287,6 +321,7 @@ class _Carrier:
         self._dead = cells_of(loop._dead)
 
     def add(self, snapshot: Snapshot) -> None:
+        """Records the graph loop, and sets the variables that it carries to its results."""
         loop, self._snapshot = self._loop, snapshot
         count = self._remaining
         snapshot.is_avoidable = isinstance(count, int) and count <= _MOST_UNROLLED
@@ -323,7 +358,7 @@ class _Carrier:
             member.set(MISSING)
 
     def _find_entries(self, results: list[Tensor]) -> None:
-        """An array that each trip appends last to a list ends as the last item of that."""
+        """Notes that an array which each trip appends last to a list ends as that list's last item."""
         for each, position in self._appended_last:
             apply, ran = functools.partial(build.apply, graph()), self._start
             if self._remaining is not None:
@@ -333,7 +368,10 @@ class _Carrier:
             results[position].storage.entry = each.arrays, apply("where", ran, last, -1)
 
     def _form(self, entry: MaybeValue, is_new: bool = False) -> tuple[Any, list[Any]]:
-        """Its structure and leaves. A flag that is traced is the first leaf."""
+        """Returns the structure and the leaves of a carried value.
+
+        A traced flag is the first leaf.
+        """
         snapshot = self._snapshot
 
         def is_private(item: Any) -> bool:
@@ -344,7 +382,7 @@ class _Carrier:
         return tree, [entry.flag] * isinstance(entry.flag, Tensor) + parts.leaves
 
     def _parts(self, member: Member, leaves: list[Any]) -> Iterator[Tensor]:
-        """The loop's state for a member's leaves. A mixed scalar has a value and a tag."""
+        """Yields the loop's state for a member's leaves. A mixed scalar gives a value and a tag."""
         forms = self._mixed.setdefault(member, {})
         for position, leaf in enumerate(leaves):
             if position not in forms and (own := form_of(leaf)):
@@ -352,7 +390,7 @@ class _Carrier:
             yield from forms[position].parts(leaf) if position in forms else [as_target(leaf)]
 
     def _grouped(self, tensors: list[Tensor]) -> Iterator[tuple[Member, list[Any]]]:
-        """The inverse of `_parts`, for all members."""
+        """Yields each member with its leaves, from the loop's state: the inverse of `_parts`."""
         rest = iter(tensors)
         for member, (_, leaves) in self._forms.items():
             forms = (self._mixed[member].get(position) for position in range(len(leaves)))
@@ -369,7 +407,10 @@ class _Carrier:
             member.set(MaybeValue(flag, value, entry.otherwise, entry.problem).simplest())
 
     def _mixes_more(self, member: Member, leaves: list[Any]) -> bool:
-        """Widens the forms of a member's scalars to take those of a trip. Says whether any grew."""
+        """Widens the types of a member's scalars to those after a trip.
+
+        Returns whether any grew.
+        """
         forms = self._mixed[member]
         before = dict(forms)
         for position, pair in enumerate(zip(self._starts[member], leaves, strict=True)):
@@ -427,7 +468,10 @@ class _Carrier:
         return goes_on, leaves
 
     def _widened(self, member: Member, entry: MaybeValue) -> _Thunk | None:
-        """What the member must start as to take its new value too, unless `entry` will do."""
+        """Returns a maker of an initial value that can also hold the member's value after a trip.
+
+        Returns None if `entry` already can.
+        """
         new = MaybeValue.of(member.get(), entry.otherwise is None)
         if member in self._settled or (new.flag is False and entry.flag is False):
             if (new.problem and not entry.problem) and member not in self._settled:
@@ -472,7 +516,7 @@ class _Carrier:
 
 
 def _is_invariant(flag: Any) -> bool:
-    """Whether Bind alone decides that the loop goes on."""
+    """Whether a loop's condition is always true, or depends on no data and so never changes."""
     return flag is True or (flag is not False and can_guard(flag.value))
 
 

@@ -30,7 +30,7 @@ from ...base.members import Holder
 from ..numpy_api.dispatch import TRACED, is_vectorized
 from ..tracing.tensor import NUMBER_DTYPES
 
-#: Their functions are traced as a whole, or not at all.
+#: The packages whose functions are traced as a whole or not at all, and never converted.
 NUMERICAL = {"numpy", "scipy", "numba"}
 METACLASSES = type, abc.ABCMeta, enum.EnumType, type(np.dtype)
 GRIDS = np.mgrid, np.ogrid, np.r_, np.c_
@@ -55,13 +55,13 @@ def _identities(*groups: Any) -> frozenset[int]:
     return frozenset(map(id, itertools.chain(*groups)))
 
 
-#: Each calls a function that it is given.
+#: The standard functions that call a function which they are given.
 _TAKE_CALLBACKS = _identities(
     _named(builtins, "filter iter map max min sorted"),
     _named(itertools, "accumulate dropwhile filterfalse groupby starmap takewhile"),
     [functools.reduce],
 )
-#: Each reaches its arguments through their special methods alone, and so can take stand-ins.
+#: The standard functions that use only their arguments' special methods, and so can take stand-ins.
 _GENERIC = _TAKE_CALLBACKS | _identities(
     _named(builtins, "abs all any bin bool chr complex dict divmod enumerate float format"),
     _named(builtins, "frozenset hex int issubclass len list next oct ord pow range repr reversed"),
@@ -73,7 +73,7 @@ _GENERIC = _TAKE_CALLBACKS | _identities(
     _named(math, "ceil floor trunc"),
     (copy.copy, copy.deepcopy, functools.partial),
 )
-#: Each only computes with numbers and arrays.
+#: The functions that only compute with numbers and arrays.
 _COMPUTING = _identities(
     filter(callable, (*vars(math).values(), *vars(cmath).values())),
     (np.dtype, np.ndindex, np.ndenumerate, np.empty, np.empty_like, np.fromiter),
@@ -94,7 +94,10 @@ _COMPUTING_MODULES = tuple(
 
 
 def is_numpy_scalar(item: Any) -> bool:
-    """Whether it is an immutable scalar of NumPy's, and of no subclass. A record is a view."""
+    """Whether an object is an immutable NumPy scalar, of no subclass.
+
+    A record is a view, so is not.
+    """
     kind = type(item)
     if not issubclass(kind, np.generic) or kind is not item.dtype.type or kind is np.void:
         return False
@@ -102,13 +105,14 @@ def is_numpy_scalar(item: Any) -> bool:
 
 
 def is_numbas(function: Any) -> bool:
+    """Whether an object is a function of Numba's `@njit`, `@stencil` or `@vectorize`."""
     kind = type(function)
     is_compiled = kind.__name__ in ("CPUDispatcher", "StencilFunc") or is_vectorized(function)
     return is_compiled and package_of(kind.__module__) == "numba"
 
 
 def has_no_special_methods(kind: type) -> bool:
-    """Whether a subclass of `tuple` or of an enum adds no code that Python would run unasked."""
+    """Whether a subclass of `tuple` or an enum adds no method that Python calls implicitly."""
     bases = (base for base in kind.__mro__ if not is_standard(base.__module__))
     members = (pair for base in bases for pair in vars(base).items())
     functions = (x for name, x in members if name.startswith("__") and type(x) is FunctionType)
@@ -120,13 +124,13 @@ def has_no_special_methods(kind: type) -> bool:
 
 
 def is_plain_tuple(kind: type) -> bool:
-    """Whether it is `tuple`, or a named tuple whose fields are all that there is to it."""
+    """Whether a class is `tuple`, or a named tuple with no special methods or `__dict__` added."""
     is_named = issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
     return kind is tuple or (is_named and has_no_special_methods(kind))
 
 
 def is_immutable(item: Any) -> bool:
-    """Whether a trace can hold the object itself, since no use of it runs code out of sight."""
+    """Whether a trace can hold an object itself: it cannot change, and runs no unseen code."""
     kind = type(item)
     if kind in _ATOMS or kind in _INERT or kind in METACLASSES or is_numpy_scalar(item):
         return True
@@ -153,7 +157,7 @@ def is_closed(item: Any) -> bool:
 
 
 def is_convertible(function: Any) -> bool:
-    """Whether it is Python code that a trace follows, statement by statement."""
+    """Whether a function is the user's Python code, which a trace follows statement by statement."""
     if type(function) is not FunctionType:
         return False
     module = function.__globals__.get("__name__")
@@ -165,7 +169,7 @@ def takes_callbacks(function: Any) -> bool:
 
 
 def is_generic(function: Any) -> bool:
-    """Whether it is a function of Python's that works on stand-ins as on any other object."""
+    """Whether a function of the standard library works on stand-ins as on any other object."""
     if type(function) is BuiltinFunctionType and id(function) not in _GENERIC:
         owner = function.__self__
         kind = owner if isinstance(owner, type) else type(owner)
@@ -175,7 +179,7 @@ def is_generic(function: Any) -> bool:
 
 
 def only_computes(function: Any) -> bool:
-    """Whether it is a function of numbers and arrays that has no effect but on its arguments."""
+    """Whether a function of numbers and arrays has no side effect, except on its arguments."""
     kind = type(function)
     if kind is BuiltinFunctionType and type(function.__self__) is np.ufunc:
         return only_computes(function.__self__)
@@ -198,7 +202,7 @@ def only_computes(function: Any) -> bool:
 
 
 def draws(function: Any) -> bool:
-    """Whether it is a random generator, one of its methods, or a function that makes one."""
+    """Whether an object is a random generator, one of its methods, or a function that makes one."""
     owner = function.__self__ if type(function) is BuiltinFunctionType else function
     bases = (owner if isinstance(owner, type) else type(owner)).__mro__
     modules = [base.__module__ for base in bases]
@@ -208,5 +212,8 @@ def draws(function: Any) -> bool:
 
 
 def canonical(function: Any) -> Any:
-    """Outside Numba, its `prange` is `range`. Trips that are independent use the threads anyway."""
+    """Returns `range` for Numba's `prange`, and any other function as it is.
+
+    A loop whose trips are independent uses the threads either way.
+    """
     return range if function is getattr(sys.modules.get("numba"), "prange", range) else function

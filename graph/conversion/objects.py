@@ -31,7 +31,7 @@ _PLAIN_CLASSES = object, SimpleNamespace
 
 
 class ObjectStandIn(Holder):
-    """An object whose special methods are those of its class, `plain_type`, converted."""
+    """The stand-in for an instance of `plain_type`, whose special methods it traces."""
 
     plain_type: type
     __hash__ = None  # type: ignore[assignment]
@@ -60,13 +60,16 @@ class ObjectStandIn(Holder):
 
 
 class OuterObject(Outer, ObjectStandIn):
-    """Any object from outside that is no container, array or constant."""
+    """The stand-in for an object from outside that is no container, array or constant."""
 
     __eq__, __ne__, __bool__ = ObjectStandIn.__eq__, ObjectStandIn.__ne__, ObjectStandIn.__bool__
 
 
 class NewObject(Record, ObjectStandIn):
-    """An object that the trace has made. Each call makes the real one, if it is a result."""
+    """The stand-in for an object that the traced code has made.
+
+    If it is a result, each call makes a real one.
+    """
 
 
 @functools.lru_cache(1024)
@@ -76,6 +79,8 @@ def _stand_in_class(kind: type) -> type[NewObject]:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Super(Holder):
+    """The stand-in for `super(after, instance)`."""
+
     after: type
     instance: Any
 
@@ -88,7 +93,10 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def unknown(real: Any, what: str = "") -> TraceError:
-    """The graph break for a real function or object that is not in the closed set."""
+    """Returns the graph break for a function or object outside the closed set.
+
+    `what` describes the use, unless that is a call.
+    """
     is_function = callable(real) and not what
     owner = getattr(real, "__self__", real) if inspect.isbuiltin(real) else real
     module = getattr(real, "__module__", None) if is_function else type(real).__module__
@@ -107,7 +115,10 @@ def _unknown(item: Any, what: str) -> TraceError:
 
 
 def class_attribute(kind: type, name: str, after: type | None = None) -> Any:
-    """What the first class of `kind` to have `name` holds, with no descriptor applied."""
+    """Looks `name` up in a class and its bases, applying no descriptor, or returns `MISSING`.
+
+    With `after`, the search starts behind that base, as `super` does.
+    """
     bases = kind.__mro__
     for base in bases[bases.index(after) + 1 :] if after else bases:
         if base.__flags__ & _IMMUTABLE_TYPE:
@@ -121,7 +132,7 @@ def class_attribute(kind: type, name: str, after: type | None = None) -> Any:
 
 
 def _is_default(kind: type, name: str, after: type | None = None) -> bool:
-    """Whether the class has a special method just as `object` has it, or lacks it alike."""
+    """Whether a class inherits a special method from `object`, or lacks it as `object` does."""
     found = class_attribute(kind, name, after)
     return any(found is vars(base).get(name, MISSING) for base in _PLAIN_CLASSES) and (
         found is not MISSING or not hasattr(object, name)
@@ -136,7 +147,7 @@ def _is_plain(other: Any) -> bool:
 
 
 def is_one(a: Any, b: Any) -> bool:
-    """`a is b`, for stand-ins of objects. One object has one stand-in."""
+    """Traces `a is b` for objects. One object has one stand-in, and a guard keeps two apart."""
     if (
         a is not b
         and isinstance(a, Outer)
@@ -148,7 +159,7 @@ def is_one(a: Any, b: Any) -> bool:
 
 
 def special(item: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Calls a special method of an object's class. `NotImplemented` if it has none of its own."""
+    """Traces a call of an object's special method, or returns `NotImplemented` if it has none."""
     kind = item.plain_type
     if kind is SimpleNamespace and name in ("__eq__", "__ne__"):
         raise _unknown(item, "a comparison")
@@ -162,7 +173,10 @@ def special(item: Any, name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _has_array_rules(kind: type) -> bool:
-    """Such objects, as those of pandas, are far too deep for a trace to follow."""
+    """Whether a class takes part in NumPy's protocols, as those of pandas do.
+
+    Their code is far too deep for a trace to follow.
+    """
     return hasattr(kind, "__array__") or getattr(kind, "__array_ufunc__", None) is not None
 
 
@@ -212,7 +226,7 @@ for _name in (
 
 
 def bound(found: Any, item: Any, kind: type) -> Any:
-    """What a class's attribute gives for an instance, or with `item` as None for the class."""
+    """Applies the descriptor protocol to a class's attribute, for the instance `item` or None."""
     engine = context().subject.engine
     if type(found) is FunctionType or engine.plain_function(found):
         return found if item is None else MethodType(found, item)
@@ -237,7 +251,10 @@ def _is_data_descriptor(found: Any) -> bool:
 
 
 def _place(item: OuterObject, name: str, found: Any) -> tuple[Member, Source, str] | None:
-    """Where an outer object stores an attribute, unless it has no room for one."""
+    """Returns the member, holder and label of an outer object's attribute.
+
+    Returns None if the object has neither a slot nor a `__dict__` for it.
+    """
     label = f"{item.source.label}.{name}"
     if _is_slot(found):
         return Member(item.real, name), item.source, label
@@ -254,7 +271,7 @@ def _stored(item: Any, name: str, found: Any) -> Any:
 
 
 def blank_like(item: Any) -> tuple[NewObject, dict[str, Any]]:
-    """A new object of a plain object's class, and the attributes that would make it a copy."""
+    """Returns an empty object of the same class, and the attributes that would make it a copy."""
     kind = item.plain_type
     if isinstance(item, NewObject):
         return _stand_in_class(kind)(), vars(item)
@@ -268,6 +285,7 @@ def blank_like(item: Any) -> tuple[NewObject, dict[str, Any]]:
 
 
 def get_attribute(item: Any, name: str) -> Any:
+    """Traces `item.name` for an instance or `super()`, by Python's order of lookup."""
     if isinstance(item, Super):
         return _inherited(item, name)
     kind = item.plain_type
@@ -307,11 +325,11 @@ def _inherited(proxy: Super, name: str) -> Any:
 
 
 def _initialise(proxy: Super) -> None:
-    """`object.__init__`."""
+    """Does nothing, as `object.__init__` does."""
 
 
 def set_attribute(item: Any, name: str, value: Any) -> None:
-    """A `value` of `MISSING` deletes it."""
+    """Traces `item.name = value` for an instance, or its deletion if `value` is `MISSING`."""
     is_deleted = value is MISSING
     hook, arguments = ("__delattr__", [name]) if is_deleted else ("__setattr__", [name, value])
     if special(item, hook, *arguments) is NotImplemented:
@@ -319,7 +337,7 @@ def set_attribute(item: Any, name: str, value: Any) -> None:
 
 
 def store_attribute(item: Any, name: str, value: Any) -> None:
-    """`object.__setattr__`."""
+    """Traces `object.__setattr__`, which bypasses the class's own `__setattr__`."""
     kind = item.plain_type
     found = class_attribute(kind, name)
     if type(found) is property and value is not MISSING:
@@ -335,7 +353,7 @@ def store_attribute(item: Any, name: str, value: Any) -> None:
 
 
 def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A call of a class. `NotImplemented` unless it only sets attributes of a plain object."""
+    """Traces a call of a class, or returns `NotImplemented` if it does more than set attributes."""
     if known.is_plain_tuple(kind):
         return kind(*args, **kwargs)
     is_plain = type(kind) in known.METACLASSES and not inspect.isabstract(kind)
@@ -355,7 +373,7 @@ def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_generated(kind: type, method: FunctionType) -> bool:
-    """Whether `dataclasses` has written it, for fields that all are ordinary parameters."""
+    """Whether an `__init__` is that of a dataclass, and has just its fields as parameters."""
     code = method.__code__
     if not dataclasses.is_dataclass(kind) or "__create_fn__" not in code.co_qualname:
         return False

@@ -1,6 +1,6 @@
-"""Python's built-in functions, and those of `math`, on stand-ins.
+"""The traced forms of Python's built-in functions, and of those of `math` and `cmath`.
 
-Each gives `NotImplemented` where the function itself will do.
+An overload returns `NotImplemented` where the function itself will do.
 """
 
 from __future__ import annotations
@@ -38,14 +38,16 @@ from .context import context
 from .objects import ObjectStandIn, Super, special
 from .ranges import Range
 
-#: By the identity of the function.
+#: The overloads, by the id of the function that each replaces.
 OVERLOADS: dict[int, Callable[..., Any]] = {}
 _MOST_FACTORIAL = 20
-#: Their attributes may change between calls, so that each lookup needs a guard.
+#: The objects whose attributes may change between calls, so that each lookup needs a guard.
 _OPEN_ENDED = ObjectStandIn | ModuleType | type | enum.Enum | FunctionType
 
 
 def always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that registers the overload for every call of `functions`."""
+
     def register(overload: Callable[..., Any]) -> Callable[..., Any]:
         OVERLOADS.update(dict.fromkeys(map(id, functions), overload))
         return overload
@@ -54,6 +56,8 @@ def always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 
 def _if_traced(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that registers the overload for the calls that have a traced argument."""
+
     def register(overload: Callable[..., Any]) -> Callable[..., Any]:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             given = args if function is len else opened(args)
@@ -173,7 +177,7 @@ def _single(item: Any) -> Array:
 
 
 def _real(item: Any) -> Array:
-    """As a NumPy float, whose functions raise nothing."""
+    """Returns a real scalar as a NumPy float64, whose functions raise no error."""
     return Tensor.of(
         converted(_single(item if type(item) is Mixed else as_tensor(item)), np.float64)
     )
@@ -198,6 +202,7 @@ def _deepcopy(item: Any) -> Any:
 
 
 def _as_python_does(name: str, compute: Callable[..., Array], *items: Any) -> Any:
+    """Traces a function of `math` by NumPy's, with a check for the errors that `math` raises."""
     with recorder().call(name):
         operands = list(map(_real, items))
         result = compute(*operands)

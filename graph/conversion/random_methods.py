@@ -27,7 +27,7 @@ _STREAMS = {"Generator": GeneratorStream, "RandomState": LegacyStream, "Random":
 
 
 def draw(generator: OuterObject, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A call of a random generator's method."""
+    """Traces a call of the method `name` of a random generator."""
     trace, source, kind = context(), generator.source, generator.plain_type
     if id(generator) not in trace.generators:
         trace.guards.check(f"{trace.guards.constant(is_generator)}({source.code})")

@@ -22,7 +22,7 @@ _VALUE_ERROR = also(InputError, ValueError)
 
 
 class Range(Holder):
-    """A `range` with a traced end."""
+    """A `range` whose start, stop or step is symbolic."""
 
     plain_type = range
 
@@ -35,6 +35,7 @@ class Range(Holder):
 
     @staticmethod
     def make(*given: Any) -> Range:
+        """Traces `range(*given)`."""
         tensors = list(map(as_tensor, given))
         for tensor in tensors:
             if tensor.ndim or not issubclass(tensor.plain_type, int | np.integer | np.ndarray):

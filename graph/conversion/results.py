@@ -37,25 +37,26 @@ from .views import Views
 
 
 class ResultWriter(Script):
-    """The function takes the graph's outputs, and the objects that the guards have kept for it.
+    """Chooses a graph's outputs, and writes `finish`, which makes Python's result of them.
 
-    `by_value` is for `out=` and for device arrays: the result's numbers and views are outputs too.
+    `finish` takes the outputs, and the objects that the guards have kept for it. `by_value` is for
+    `out=` and for device arrays: the result's numbers and views are then array outputs too.
     """
 
     def __init__(self, by_value: bool, is_on_device: bool) -> None:
         super().__init__("r")
         self._by_value, self._is_on_device = by_value or is_on_device, is_on_device
         self.outputs: list[Value] = []
-        #: The guards' variables that it needs.
+        #: The expressions whose values the guards keep for `finish`, with their positions.
         self.kept: dict[str, int] = {}
         self._codes: dict[int, tuple[Any, str]] = {}
         self._arrays: dict[str, Tensor] = {}
-        #: By traced list, the variables of its columns; and what binds them.
+        #: The variables for the columns of each traced list, and the lines that bind them.
         self._columns: dict[ListedArrays, list[str]] = {}
         self._column_lines: list[str] = []
         #: The structure of the outputs, if the native call can give the result by itself.
         self.structure: Tree = None
-        #: That of the result, if its leaves are the first outputs.
+        #: The structure of the result, if its leaves are the first outputs.
         self.visible: Tree = Static(None)
         #: Whether the outputs are the same with `by_value` as without.
         self.suits_any_call = False
@@ -63,10 +64,11 @@ class ResultWriter(Script):
 
     @property
     def lists(self) -> int:
-        """How many traced lists it makes real."""
+        """The number of traced lists that `finish` turns into real ones."""
         return len(self._columns)
 
     def write(self, returned: Any) -> None:
+        """Sets `outputs`, `structure` and `finish` for the returned value and the logged writes."""
         trace = context()
         writes = [
             (m, trace.log[m]) for m in (*trace.written, *trace.log) if trace.log[m].is_written
@@ -98,7 +100,10 @@ class ResultWriter(Script):
         self.finish = define("outputs, kept", self.lines, self)
 
     def _is_direct(self, returned: Any) -> bool:
-        """Takes a result that is just new arrays and floats, in tuples, lists and dicts."""
+        """Whether the native call can build the result unaided; if so, this sets the outputs.
+
+        It can for new arrays and floats, in tuples, lists and dicts.
+        """
         if type(returned := settled(returned)) is MaybeValue:
             return False
         flattener = _Direct(self._by_value)
@@ -137,9 +142,11 @@ class ResultWriter(Script):
         return f"kept[{self.keep(code)}]"
 
     def keep(self, code: str) -> int:
+        """Has the guards keep the object that `code` gives, and returns its position among those."""
         return self.kept.setdefault(code, len(self.kept))
 
     def _store(self, member: Member, entry: LogEntry) -> str:
+        """Returns the statement that applies one logged write."""
         value = settled(Member(entry.cell).get())
         holder = (
             self._keep(entry.holder.code) if entry.holder.code else self.constant(member.holder)
@@ -153,6 +160,7 @@ class ResultWriter(Script):
         return f"{self.constant(Member)}({holder}, {key}).set({code})"
 
     def _list_store(self, outer: OuterList) -> str:
+        """Returns the statement that brings a changed list from outside up to date."""
         holder, whole = self._keep(outer.source.code), current(outer)
         if whole is outer:
             return f"{holder}.extend({self._code(outer.appended)})"
@@ -163,6 +171,7 @@ class ResultWriter(Script):
         return f"{holder}.extend({self._list(whole[whole.outer[1] :])})"
 
     def _list(self, items: TracedList) -> str:
+        """Returns the expression for the real list that a traced list stands for."""
         if items.fill is not MISSING:
             count = self._code(size_number(items.length))
             return self.bind(f"[{self._code(items.fill)}] * {count}")
@@ -179,7 +188,9 @@ class ResultWriter(Script):
         return self.bind(f"{self.constant(assembled)}({tree}, {firsts}, {', '.join(names)})")
 
     def _as_listed(self, tensor: Tensor, code: str) -> str:
-        """An array that is an item of a list among the results is that very object."""
+        """Returns the expression for an array, which is the item itself if a returned list holds
+        it.
+        """
         storage = tensor.storage
         holders = [x for x, is_copied in storage.holders().items() if is_copied]
         is_given = (x.has_given and (x.shares or x.has_firsts) for x in holders)
@@ -197,7 +208,7 @@ class ResultWriter(Script):
         return f"{self._columns[copier][0]}[{index}] if {index} >= 0 else {code}"
 
     def _code(self, item: Any, by_value: bool = False) -> str:
-        """An expression for the real object that a value of the trace stands for."""
+        """Returns the expression for the real object that a value of the trace stands for."""
         item = settled(item)
         item = item if item is MISSING or type(item) is MaybeValue else read(item)
         if type(item) is np.ndarray and is_numeric(item) and not is_constant(item):
@@ -296,7 +307,10 @@ def _is_changed(outer: OuterList) -> bool:
 
 
 def _is_boxed(item: Any) -> bool:
-    """Whether it is a scalar that the entry point can make. Python shares its integers."""
+    """Whether the entry point can make the object for a scalar result.
+
+    It makes no Python int, since CPython shares the small ones.
+    """
     is_scalar = type(item) is Tensor and item.is_scalar
     return is_scalar and item.dtype.char in ("d" if item.is_number else "bhilBHILefdFD")
 
@@ -306,6 +320,8 @@ class _IndirectError(Exception):
 
 
 class _Direct(Flattener):
+    """Flattens a result that the native call can build, or raises `_IndirectError`."""
+
     def __init__(self, by_value: bool) -> None:
         super().__init__()
         self._by_value, self._seen = by_value, set[int]()
@@ -342,7 +358,7 @@ def _are_distinct(tables: Sequence[Any], lists: Sequence[Any]) -> bool:
 
 
 def _require_own_rows() -> None:
-    """Guards that no row of a table from outside is another row too, or another list."""
+    """Guards that each row of a list of lists from outside is distinct from all other lists."""
     trace = context()
     outers = [x for x in trace.stand_ins.values() if type(x) is OuterList]
     tables = [x for x in outers if type(current(x)) is Table]
@@ -355,7 +371,7 @@ def _require_own_rows() -> None:
 
 
 def _require_apart(written: list[Member], lists: list[OuterList]) -> None:
-    """Guards that what the trace took for two objects is not one, where it has changed either."""
+    """Guards that containers which the trace took as distinct are so, if it has changed either."""
     trace = context()
     holders = {id(m.holder): (m.holder, entry.holder) for m, entry in trace.log.items()}
     wholes = [x for x in trace.stand_ins.values() if isinstance(x, OuterList | OuterDict)]

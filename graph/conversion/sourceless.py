@@ -1,4 +1,4 @@
-"""Runs a function that has no source, such as one typed at a prompt, without letting it out.
+"""Traces a function that has no source, such as one typed at a prompt.
 
 Its bytecode has no hooks, so each object through which it could reach other code is behind a proxy
 that calls them. A branch on data is a graph break, since Python must have the answer.
@@ -30,6 +30,8 @@ _OPEN = {Tensor, Mixed, *NUMBER_DTYPES, str, bytes, range, slice, type(None), ty
 
 
 class _ObjectProxy(Holder):
+    """Wraps an object, so that its attributes, items and calls go through the hooks."""
+
     __slots__ = ("_target",)
     __hash__ = None  # type: ignore[assignment]
 
@@ -63,6 +65,8 @@ class _ObjectProxy(Holder):
 
 
 class _Globals(dict[str, Any]):
+    """A function's globals, each of which is guarded and wrapped when it is read."""
+
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__()
         self.real = real
@@ -74,6 +78,7 @@ class _Globals(dict[str, Any]):
 
 
 def _wrapped(item: Any) -> Any:
+    """Returns a value as a function without source may hold it: behind a proxy, unless it is inert."""
     item = access.use(item)
     if type(item) is np.ndarray:
         return as_target(item)
@@ -84,7 +89,11 @@ def _wrapped(item: Any) -> Any:
 
 
 def _unwrapped(item: Any) -> Any:
-    """Containers that the function has made are copied, so that nothing else can fill them."""
+    """Returns a value without its proxies.
+
+    Containers that the function has made are copied, so that no other code can put a bare object in
+    them.
+    """
     if type(item) is _ObjectProxy:
         return current(item._target)
     if type(item) is dict:
@@ -95,7 +104,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _is_confined(code: CodeType, free: Sequence[str]) -> bool:
-    """Whether it reaches the outside only by reading names, and cannot tell a proxy by `is`."""
+    """Whether code reaches the outside only by reading names, and cannot detect a proxy with `is`."""
     steps = list(dis.get_instructions(code))
     for before, step in itertools.pairwise(steps):
         is_outer = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in free
@@ -107,13 +116,14 @@ def _is_confined(code: CodeType, free: Sequence[str]) -> bool:
 
 
 def is_inner(function: FunctionType) -> bool:
-    """Whether a function without source has made it, so that it expects proxies."""
+    """Whether a function was defined by one without source, and so expects proxies."""
     return type(function.__globals__) is _Globals
 
 
 def twin_of(
     function: FunctionType, cells: Mapping[str, CellType], defaults: Any, by_keyword: Any
 ) -> FunctionType:
+    """Returns a copy of a function whose globals, cells and defaults are behind proxies."""
     code = function.__code__
     if code.co_flags & _LAZY or not _is_confined(code, code.co_freevars):
         raise graph_break(f"{function.__name__} has no source, or is a generator")

@@ -33,6 +33,8 @@ _COPY_TIME, _LEAST_COPY_TIME = 0.1, 10_000
 
 
 class Trace(NamedTuple):
+    """The result of tracing: a graph, and the Python functions that run before and after it."""
+
     graph: Graph
     #: Takes a call's roots and keywords, and gives the graph's inputs and what `finish` needs.
     fetch: Callable[[Any, Any], Any]
@@ -44,22 +46,22 @@ class Trace(NamedTuple):
     #: the call's arguments, so that compiled code can take the call with no help.
     key: Hashable
     is_repeatable: bool
-    #: The positions of the random generators that it draws from, among what `fetch` keeps.
+    #: The positions of the random generators that the graph draws from, among what `fetch` keeps.
     generators: tuple[int, ...]
     #: The number of lists and generators, each of which takes time to hand over.
     converts: int
     #: The inputs to copy before a run, so that Python can take over from the start if it fails.
     saved: tuple[int, ...]
-    #: The nanoseconds that this takes.
+    #: The nanoseconds that those copies take.
     saving_time: float
     savings: hazards.Savings
     #: Equal for traces whose `fetch` and `finish` do the same.
     identity: Hashable
-    #: Whether it also serves calls with `out=`, or without.
+    #: Whether the trace serves calls both with `out=` and without.
     suits_any_call: bool
     #: The structure of the result, whose leaves are the first outputs.
     visible: Tree
-    #: The numbers of the statements that it has traced, if it is a region of a driver.
+    #: The numbers of the statements that were traced, for a region of a driver.
     reached: set[int]
 
 
@@ -70,7 +72,11 @@ def new_recorder(subject: Subject) -> PythonRecorder:
 def trace(
     recorder: PythonRecorder, program: Program, count: int | None = None, by_value: bool = False
 ) -> Trace:
-    """`count` is that of a whole call's arguments, if all are by position."""
+    """Runs `program` on stand-ins, and returns its graph with the guards and the results.
+
+    `count` is the number of a whole call's arguments, if all are positional. `by_value` is for a
+    call with `out=`.
+    """
     graph, guards, subject = recorder.graph, recorder.guards, recorder.subject
     with recording(recorder), np.errstate(all="ignore"):
         returned, recorder.has_ended = program(), True
@@ -127,7 +133,10 @@ def trace(
 
 
 def _saving_time(recorder: PythonRecorder, saved: Sequence[int], savings: hazards.Savings) -> float:
-    """Python is better at a small write to a large array, which the region would have to copy."""
+    """Returns the nanoseconds that copying the `saved` inputs takes in each call.
+
+    It breaks the graph for a small write to a large array, which Python does faster than the copy.
+    """
     graph = recorder.graph
     values = {position: graph.inputs[position].value for position in saved}
     sizes = {i: graph.shapes.example(x.size) * x.dtype.itemsize for i, x in values.items()}
@@ -148,7 +157,7 @@ def whole_call(
     name_of: Callable[[int], str],
     static: Container[str],
 ) -> Any:
-    """The program of a call, whose roots are its arguments."""
+    """Traces a call of `function`, and returns its result. The guards' roots are its arguments."""
     guards = context().guards
     guards.check(f"len(roots) == {len(args)}", is_native=True)
     if kwargs:
@@ -177,7 +186,10 @@ def whole_call(
 def statements(
     region: RegionCode, namespace: dict[str, Any], cells: Sequence[CellType], names: Sequence[str]
 ) -> Any:
-    """The program of a region of a driver, whose roots are the cells of the variables `names`."""
+    """Traces a region of a driver, and returns where Python goes on.
+
+    The guards' roots are `cells`, those of the variables `names`.
+    """
     recorder, own = context(), {}
     members = {name: Member(cell) for name, cell in zip(names, cells, strict=True)}
     for name in sorted({*region.code.co_freevars, *region.released} & members.keys()):

@@ -1,4 +1,4 @@
-"""The value of a variable where paths meet: taken apart, and perhaps not there on all of them."""
+"""The values of variables after a branch or a loop, which may be missing on some paths."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from .context import Unread, is_numeric
 
 @dataclass(eq=False, repr=False)
 class MaybeValue(Holder):
-    """`value` if `flag` is true. Otherwise None or nothing, or else what `problem` tells of."""
+    """A variable that is `value` on the paths where `flag` is true.
+
+    On the others it is `otherwise`, None or `MISSING`; or it has a type that did not merge, and
+    `problem` says why.
+    """
 
     flag: Any
     value: Any = None
@@ -40,29 +44,33 @@ class MaybeValue(Holder):
         return [self.value]
 
     def simplest(self) -> Any:
+        """Returns the plain value if the flag is a constant, and otherwise this object."""
         if self.flag is True:
             return self.value
         return self.otherwise if self.flag is False and not self.problem else self
 
 
 class PythonResult(Holder):
-    """In a survey, what a statement that only Python can run has bound."""
+    """A value that only Python can compute, in a survey for `explain`."""
 
     def held(self) -> Iterable[Any]:
         return ()
 
 
 class UnknownError(GraphBreakError):
-    """A survey has come to a statement that needs what only a call can tell."""
+    """A survey for `explain` has reached a statement that reads a `PythonResult`."""
 
 
 def settled(value: Any) -> Any:
-    """The contents of a variable, with the stand-in in place of a value from outside."""
+    """Returns the contents of a variable, with an `Unread` value replaced by its stand-in."""
     return value.value if type(value) is Unread else value
 
 
 def read(value: Any) -> Any:
-    """What a variable or an item stands for at this point."""
+    """Returns what a variable or an item stands for at this point of the trace.
+
+    If it may have no value, this adds a check that leaves such a run to Python.
+    """
     kind = type(value := settled(value))
     if value is MISSING:
         raise NameError("a variable has no value")
@@ -82,7 +90,10 @@ def read(value: Any) -> Any:
 
 
 def bound(value: Any) -> Any:
-    """Like `read`, but it only requires that there is a value."""
+    """Returns a variable's contents, and requires only that it is bound.
+
+    Unlike `read`, it lets through a value that is None, or of another type, on some paths.
+    """
     value = settled(value)
     is_missing = type(value) is MaybeValue and value.otherwise is MISSING and not value.problem
     return read(value) if is_missing or value is MISSING else value
@@ -95,7 +106,10 @@ def is_scalar(item: Any) -> bool:
 
 
 class Parts(Flattener):
-    """Numbers and arrays are the leaves. A container is structure if it `is_private`."""
+    """Flattens a value into its numbers and arrays.
+
+    A container is taken apart only if `is_private` says that nothing else holds it.
+    """
 
     def __init__(self, is_private: Callable[[Any], bool]) -> None:
         super().__init__()
@@ -118,5 +132,5 @@ class Parts(Flattener):
 
 
 def cells_of(function: Callable[[], Any] | None) -> set[int]:
-    """The identities of the variables that a lambda of `rewriting.py` names."""
+    """Returns the ids of the cells in a closure, by which converted code names a set of variables."""
     return set(map(id, (function and function.__closure__) or ()))

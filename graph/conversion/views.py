@@ -43,10 +43,11 @@ class Views:
         self._shared = {x for x, count in counts.items() if count > 1 or x.argument}
 
     def are_apart(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether the caller can reach each of these arrays in no other way."""
+        """Whether each of these arrays shares memory with no argument and no other result."""
         return all(self._shared.isdisjoint(_wholes_of(tensor.storage)) for tensor in tensors)
 
     def code_for(self, tensor: Tensor) -> str:
+        """Returns the expression that gives an array among the results."""
         value, (storage, views) = tensor.value, tensor.elements
         # Only a later statement of Python's could tell how an array of its own lies in memory.
         if storage.frozen or (self.are_apart([tensor]) and context().subject.is_whole):
@@ -66,7 +67,7 @@ class Views:
         return self._wholes[storage]
 
     def _laid_out(self, storage: Storage) -> str:
-        """A new array, with its axes in the order that NumPy would give them."""
+        """Returns the expression for a new array, with the memory order that NumPy would give it."""
         value = Tensor(storage).value
         order = list(range(value.rank))
         if value.rank > 1 and not storage.argument:
@@ -81,6 +82,9 @@ class Views:
         return f"{self._output(graph().add(transposed, value))}.transpose{transposed.inverse.order}"
 
     def _either(self, overlap: Overlap, apart: str) -> str:
+        """Returns the expression for a view of `overlap.whole` if its flag is true, or else
+        `apart`.
+        """
         if overlap.views is None or overlap.whole.lost:
             with context().call("a result"):
                 is_apart = build.apply(graph(), "logical_not", overlap.flag)
@@ -91,6 +95,7 @@ class Views:
         return f"({shared} if {self._output(overlap.flag)} else {apart})"
 
     def _viewed(self, code: str, storage: Storage, views: Iterable[Step]) -> str:
+        """Returns the expression that takes the steps `views` from the array `code`."""
         constant, width = self._script.constant, storage.value.dtype.itemsize
         for step in views:
             if isinstance(step, ops.Slice):
@@ -127,7 +132,7 @@ def _overlaps_above(storage: Storage) -> list[Overlap]:
 
 
 def _wholes_of(storage: Storage) -> set[Storage]:
-    """A storage, and those that it may be part of."""
+    """Returns a storage, and all those that it may be part of."""
     found, pending = {storage}, [storage]
     while pending:
         pending += (wholes := {x.whole for x in _overlaps_above(pending.pop())} - found)

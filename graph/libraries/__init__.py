@@ -1,4 +1,4 @@
-"""What is native of libraries other than NumPy's arrays: matrices, random draws and SciPy.
+"""The traced forms of `np.matrix`, random draws and SciPy.
 
 Nothing here imports SciPy. Its functions get their traced forms once the program has imported it.
 

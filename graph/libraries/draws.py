@@ -1,4 +1,4 @@
-"""The methods of NumPy's `Generator` and `RandomState`, and of the `random` module's generator."""
+"""Traces the methods of NumPy's `Generator` and `RandomState`, and of `random.Random`."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _DISTRIBUTIONS: dict[str, dict[str, tuple[float, str]]] = {
 
 
 class Lists(Protocol):
-    """Python's sequences, whose stand-ins lie in the layer above."""
+    """The operations on Python's sequences that draws need, which `conversion` provides."""
 
     def length(self, items: Any) -> Any: ...
     def item_at(self, items: Any, position: Any) -> Any: ...
@@ -69,7 +69,10 @@ class Lists(Protocol):
 
 
 def _checked(item: Any, constraint: str) -> Any:
-    """A parameter as floats. A constant stays one, so that its check needs no task."""
+    """Returns a distribution's parameter as floats, with a check of its `constraint`.
+
+    A constant stays one, so that its check needs no task.
+    """
     x = as_tensor(item.value if type(item) is Mixed else item)
     require_native(x.dtype.kind in "biuf", f"for a parameter of {x.dtype}")
     value = converted(x, _FLOAT)
@@ -89,7 +92,7 @@ def _integer(item: Any) -> Value:
 
 
 class _Stream:
-    """One generator in a trace. Each public method is the generator's of that name."""
+    """One random generator in a trace. Each public method traces the generator's of that name."""
 
     def __init__(self, address: Value, kind: type, lists: Lists) -> None:
         self._address, self._offsets, self._lists = address, offsets_in(kind), lists
@@ -102,7 +105,7 @@ class _Stream:
         return graph().add(op, self._address, *operands)
 
     def _draw(self, kernel: str, function: str, dtype: np.dtype, size: Any, *given: Any) -> Any:
-        """A Python number, unless a size or an array is given."""
+        """Adds a draw, and returns a Python number unless a size or an array is given."""
         values = [x if isinstance(x, Value) else as_tensor(x).value for x in given]
         shapes = (value.shape for value in values)
         shape = _shape(size) if size is not None else broadcast_shapes(graph().require, (), *shapes)
@@ -122,6 +125,7 @@ class _Stream:
         return new_array(self._sample("permutation", _INDEX_FUNCTIONS[method], type_, *parameters))
 
     def _subset(self, total: Int, count: Int, uses_pool: Int, method: int) -> Array:
+        """Draws `count` distinct indices below `total`: from a shuffled pool, or by way of a set."""
         fits = sym.every(sym.at_most(0, count), sym.at_most(count, total))
         graph().require(fits, "cannot take {} of {} items", count, total, error=_VALUE_ERROR)
         count = sym.clamp(count, 0, sym.SIZE_LIMIT)
@@ -139,14 +143,16 @@ def _shape(size: Any) -> Shape:
 
 
 class _NumpyStream(_Stream):
+    """The methods that NumPy's `Generator` and `RandomState` share."""
+
     #: The kernel of each distribution that NumPy does not export as this generator draws it.
     _OWN: dict[str, str | None]
     _IS_MASKED: bool
-    #: The dtype of the integers that it draws.
+    #: The dtype of the integers that the generator draws.
     _COUNT = _INT
 
     def _narrowed(self, drawn: Any, *bounds: Any) -> Any:
-        """Drawn integers as `_COUNT`. NumPy refuses a call whose `bounds` do not fit that."""
+        """Returns drawn integers as `_COUNT`, and checks as NumPy does that the `bounds` fit that."""
         if self._COUNT == _INT:
             return drawn
         for bound in bounds:
@@ -262,6 +268,8 @@ class _NumpyStream(_Stream):
 
 
 class GeneratorStream(_NumpyStream):
+    """The traced methods of `np.random.Generator`."""
+
     _OWN, _IS_MASKED = {}, False
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
@@ -297,6 +305,8 @@ class GeneratorStream(_NumpyStream):
 
 
 class LegacyStream(_NumpyStream):
+    """The traced methods of `np.random.RandomState`, and so the functions of `np.random`."""
+
     _IS_MASKED = True
     _COUNT = np.dtype("long")  # It has 32 bits on Windows.
     _OWN = {  # noqa: RUF012
@@ -343,6 +353,8 @@ class LegacyStream(_NumpyStream):
 
 
 class PythonStream(_Stream):
+    """The traced methods of `random.Random`, and so the functions of `random`."""
+
     def _real(self, name: str, *given: Any) -> Any:
         for item in given:  # With NumPy's scalars the result would be one too.
             kinds = item.types if type(item) is Mixed else {as_tensor(item).plain_type}

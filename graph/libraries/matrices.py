@@ -18,7 +18,7 @@ def _array(item: Any) -> Any:
 
 
 class Matrix(Holder):
-    """It has what is particular to a matrix. For the rest, a program takes `.A`."""
+    """The stand-in for a `numpy.matrix`: its operators, and a few attributes. `.A` is its array."""
 
     plain_type = np.matrix
     __array_ufunc__ = None

@@ -1,4 +1,4 @@
-"""`scipy.special` and `scipy.fft`, and the registration of all of SciPy's native functions."""
+"""The traced forms of `scipy.special` and `scipy.fft`, and the registration of all of SciPy's."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..tracing.recorder import graph, recorder, require_native
 from ..tracing.storage import Order
 from . import scipy_linalg
 
-# Beyond so many elements, SciPy's own transforms win back the cost of calling them.
+# Beyond this many elements, SciPy's own transforms win back the cost of calling them.
 _MOST_ELEMENTS = 512
 
 
@@ -28,7 +28,10 @@ def _floats(item: Any) -> Array:
 
 
 def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
-    """The largest terms are counted apart, so that small ones are not lost beside them."""
+    """Traces `scipy.special.logsumexp`.
+
+    The largest terms are counted apart, so that small ones are not lost beside them.
+    """
     x = _floats(a)
     peak = x.max(axis, keepdims=True)
     count = (x == peak).astype(x.dtype).sum(axis, keepdims=True)
@@ -62,7 +65,10 @@ def _transform(name: str) -> Callable[..., Array]:
 
 
 def _cosine(x: Any, type: int, n: Any, axis: Any, norm: str | None, is_inverse: bool) -> Array:
-    """By Makhoul's method: a Fourier transform of the even samples, and then the odd reversed."""
+    """Traces a discrete cosine transform of type 2 or 3, by Makhoul's method.
+
+    That is a Fourier transform of the even samples followed by the odd ones reversed.
+    """
     require_native(type in (2, 3) and n is None, "but for types 2 and 3 of the whole length")
     require_native(norm in (None, "backward", "ortho", "forward"), f"with {norm=}")
     signal = np.moveaxis(_floats(x), axis, -1)
@@ -99,7 +105,7 @@ _UNREGISTERED: dict[str, tuple[Callable[..., Any], ...]] = {
 
 
 def register() -> None:
-    """Gives their traced forms to the functions of those modules that have been imported."""
+    """Registers the traced forms for those of SciPy's modules that have been imported."""
     for name in _UNREGISTERED.keys() & sys.modules.keys():
         module = sys.modules[name]
         for native in _UNREGISTERED[name]:

@@ -1,4 +1,4 @@
-"""`scipy.linalg`, by SciPy's own LAPACK. Where SciPy would warn or raise, Python takes over."""
+"""Traces `scipy.linalg` as calls of its LAPACK. Where SciPy would warn or raise, Python runs."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ _MARGIN = 16
 
 
 def _usually(flag: Array, problem: str) -> None:
+    """Adds a check whose failure has Python repeat the call, so that SciPy warns or raises itself."""
     recorder().relies_on_python = True
     require_true(flag.value, problem)
 
 
 def _operands(*items: Any, overwrites: Any, check_finite: Any) -> list[Array]:
-    """A square matrix, and perhaps a right-hand side, in the dtype that LAPACK gets."""
+    """Returns a square matrix, and any right-hand side, checked and in the dtype for LAPACK."""
     arrays = list(map(as_array, items))
     require_native(not overwrites, "where it may overwrite its arguments")
     are_plain = all(x.dtype.char in "fdFDlq" and x.ndim in (1, 2) for x in arrays)
@@ -47,7 +48,10 @@ def _operands(*items: Any, overwrites: Any, check_finite: Any) -> list[Array]:
 
 
 def _lapack(name: str, *arguments: Any, written: tuple[int, ...]) -> list[Array]:
-    """Letters and sizes become arrays. The routine's last argument, its status, must be 0."""
+    """Adds a call of a LAPACK routine, and returns the arguments at the positions `written`.
+
+    Letters and sizes are passed as arrays. The status is added as the last argument, and must be 0.
+    """
 
     def operand(item: Any) -> Value:
         if isinstance(item, str):
@@ -64,14 +68,14 @@ def _lapack(name: str, *arguments: Any, written: tuple[int, ...]) -> list[Array]
 
 
 def _in_fortran_order(transposed: Array) -> Array:
-    """A new matrix that lies as LAPACK has left it, from its transpose."""
+    """Returns a new matrix in Fortran order, as LAPACK leaves it, given its transpose."""
     value = transposed.T.value
     size = value.dtype.itemsize
     return Tensor(Storage(value, order=Order.UNKNOWN, strides=(size, size * value.shape[0])))
 
 
 def _solved(name: str, options: tuple[str, ...], a: Array, b: Array, *pivots: Array) -> Array:
-    """By a routine that takes a factor, whose transpose `a` is, and overwrites the right side."""
+    """Returns the solution for `b` from the LAPACK routine `name`. `a` is the transposed factor."""
     n, columns = a.value.shape[0], b.T if b.ndim == 2 else b[None]
     arguments = *options, n, columns.value.shape[0], a, n, *pivots, columns, n
     [x] = _lapack(name, *arguments, written=(len(arguments) - 2,))
@@ -79,7 +83,7 @@ def _solved(name: str, options: tuple[str, ...], a: Array, b: Array, *pivots: Ar
 
 
 def _factored(a: Array) -> list[Array]:
-    """The transpose of the LU factors, and LAPACK's pivots."""
+    """Returns the transpose of a matrix's LU factors, and LAPACK's pivots."""
     n = a.value.shape[0]
     return _lapack("getrf", n, n, a.T, n, np.zeros_like(a[0], np.intc), written=(2, 4))
 

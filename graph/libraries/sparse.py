@@ -34,13 +34,15 @@ def is_sparse(item: Any) -> bool:
 
 @dataclass(eq=False, repr=False)
 class Sparse(Holder):
+    """The stand-in for a CSR, CSC or COO matrix. `INDICES` names its `major` and `minor` arrays."""
+
     plain_type: type
     data: Array
     major: Array
     minor: Array
     shape: tuple[Any, Any]
 
-    #: What a program may read of it. Any other attribute is left to Python.
+    #: The attributes that a trace can read. Any other is left to Python.
     attributes = "T", "data", "diagonal", "dot", "dtype", "format", "ndim", "shape", "transpose"
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]

@@ -24,7 +24,7 @@ _twins: weakref.WeakKeyDictionary[random.Random, Twin] = weakref.WeakKeyDictiona
 
 
 def is_generator(item: Any) -> bool:
-    """Whether it is one whose whole state is known to lie in its own objects."""
+    """Whether an object is a random generator of a known type, whose state native code can reach."""
     if type(item) is random.Random:
         return vars(item).keys() == {"gauss_next"}
     numpys: Any = sys.modules.get("numpy.random")
@@ -34,12 +34,16 @@ def is_generator(item: Any) -> bool:
 
 
 def address_of(generator: Any) -> int:
+    """Returns the address that a draw takes for a generator: its own, or that of its twin."""
     return id(twin_of(generator).generator if type(generator) is random.Random else generator)
 
 
 @functools.cache
 def offsets_in(kind: type) -> tuple[int, int]:
-    """Of the `bitgen_t` in a generator, and in a `RandomState` of the flag of its spare deviate."""
+    """Returns the byte offsets of a generator's `bitgen_t` and of the flag of its spare deviate.
+
+    Only a `RandomState` has such a flag; for a `Generator` the second offset is 0.
+    """
     is_legacy = kind is not np.random.Generator
     sample: Any = np.random.RandomState(0) if is_legacy else np.random.default_rng(0)
     words = list(memory_of(sample).cast("q"))
@@ -50,7 +54,7 @@ def offsets_in(kind: type) -> tuple[int, int]:
 
 
 def state_of(generator: Any) -> list[tuple[int, int]]:
-    """The address and the size of each part of the state of one of NumPy's generators."""
+    """Returns the address and the size of each part of the state of one of NumPy's generators."""
     bits, start = generator._bit_generator, np.random.BitGenerator.__basicsize__
     places = [(id(bits) + start, type(bits).__basicsize__ - start)]
     if spare := offsets_in(generator.__class__)[1]:
@@ -59,13 +63,16 @@ def state_of(generator: Any) -> list[tuple[int, int]]:
 
 
 def memory_of(item: object, start: int = 0, size: int | None = None) -> memoryview:
-    """Some bytes of an object, by default all from `start` on. They do not keep it alive."""
+    """Returns a view of an object's bytes, by default all from `start`.
+
+    It does not keep it alive.
+    """
     size = type(item).__basicsize__ - start if size is None else size
     return memoryview((ctypes.c_char * size).from_address(id(item) + start)).cast("B")
 
 
 class Twin:
-    """A `RandomState` for a generator of `random`. Both are the same Mersenne Twister."""
+    """A `RandomState` that borrows the state of a `random.Random`. Both are Mersenne Twisters."""
 
     def __init__(self, original: random.Random) -> None:
         self.generator = np.random.RandomState()
@@ -80,7 +87,10 @@ class Twin:
         self._has_spare, self._spare = spare.cast("i"), spare.cast("d")
 
     def lend(self, original: random.Random) -> None:
-        """Another thread that draws meanwhile gets the twin's stream, and so repeats no number."""
+        """Moves the state of `original` into the twin, until `give_back`.
+
+        Another thread that draws meanwhile gets the twin's own stream, and so repeats no number.
+        """
         self._swap(original)
 
     def give_back(self, original: random.Random) -> None:
@@ -88,7 +98,10 @@ class Twin:
             self._swap(original)
 
     def _swap(self, original: Any) -> None:
-        """It makes no call, so neither a thread nor a signal can come between its steps."""
+        """Exchanges the two states.
+
+        It makes no call, so no thread or signal can come in between.
+        """
         self._is_lent = not self._is_lent
         theirs, ours, between, spare = self._theirs, self._ours, self._between, original.gauss_next
         between[:] = theirs

@@ -1,4 +1,4 @@
-"""How a list's items lie in heaps: one column for each number or array in an item."""
+"""Stores a list's items in heaps: one column for each number or array in an item."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ _INT64, ZERO = np.dtype(np.int64), constant(0, np.int64)
 
 
 class ItemField(NamedTuple):
-    """What the items of a list have at one place: scalars of some types, or arrays."""
+    """The type of one leaf of a list's items: scalars of some types, or arrays."""
 
     types: frozenset[type]
     dtype: np.dtype
     rank: int
-    #: None if it is ragged: each item has a shape of its own.
+    #: None if the field is ragged: each item has a shape of its own.
     shape: Shape | None
 
     @staticmethod
@@ -46,7 +46,7 @@ class ItemField(NamedTuple):
         return np.ndarray in self.types
 
     def joined(self, other: ItemField) -> ItemField | None:
-        """A field that holds both, if there is one."""
+        """Returns a field that can hold the values of both, or None if there is none."""
         types = self.types | other.types
         if len(types) > 1:
             if not types <= set(TYPES):
@@ -72,10 +72,11 @@ class Contents(NamedTuple):
     shapes: Array = None
 
     def taken(self, index: Any) -> Contents:
-        """Some of the items of a column that is not ragged."""
+        """Returns the items at `index`. The column must not be ragged."""
         return Contents(*(x if x is None else x[index] for x in self))
 
     def converted(self, old: ItemField, new: ItemField) -> Contents:
+        """Returns the items of the field `old` as they are stored for the wider field `new`."""
         values, tags, shapes = self
         if len(new.types) > 1 and tags is None:
             tags = np.broadcast_to(tag_for(*old.types), values.shape)
@@ -88,7 +89,10 @@ class Contents(NamedTuple):
 
 
 class _Heap:
-    """Items of one type and shape. With a `count`, a position is checked as Python's index is."""
+    """Growing memory for items of one dtype and shape.
+
+    If a method gets a `count`, it checks the position against that as Python checks an index.
+    """
 
     def __init__(self, dtype: np.dtype, shape: Shape = ()) -> None:
         self._handle, self._dtype, self._shape = recorder().new_heap(), dtype, shape
@@ -102,10 +106,13 @@ class _Heap:
         return graph().add(Load(self._unit, bool(count), type_), self._handle, position, *count)
 
     def first(self, count: Int) -> Array:
+        """Returns the first `count` items as one array."""
         return new_array(self.load(ZERO, shape=(count, *self._shape)))
 
 
 class HeapColumn:
+    """The heaps that hold one field of a list's items."""
+
     def __init__(self, field: ItemField) -> None:
         self.field, self._values = field, _Heap(field.dtype, field.shape or ())
         self._tags = _Heap(_INT64) if len(field.types) > 1 else None
@@ -115,7 +122,7 @@ class HeapColumn:
             self._starts.store(ZERO, ZERO)
 
     def store(self, position: Value, leaf: Any, *count: Value) -> None:
-        """A ragged column takes only its next item."""
+        """Writes one item. A ragged column can only be written at its end."""
         field = self.field
         if self._tags:
             value, tag = MixedForm(field.types, field.dtype).parts(leaf)
@@ -169,7 +176,11 @@ def _size(number: Tensor) -> Int:
 
 
 def stacked(field: ItemField, contents: Contents, trailing: int = 0) -> Array:
-    """A column as one array. Ragged items must agree, but for their first `trailing` axes."""
+    """Returns a column as one array.
+
+    Ragged items must agree in shape, except in their first `trailing` axes, along which they are
+    joined.
+    """
     values, _, shapes = contents
     if field.shape is not None:
         return values
@@ -182,13 +193,13 @@ def stacked(field: ItemField, contents: Contents, trailing: int = 0) -> Array:
 
 
 def repeated(leaf: Any, count: Int) -> Contents:
-    """A column whose items all are `leaf`."""
+    """Returns the contents of a column whose `count` items all are `leaf`."""
     parts: list[Array] = [leaf.value, leaf.tag] if type(leaf) is Mixed else [as_array(leaf)]
     return Contents(*(np.broadcast_to(x, (as_array(count), *x.shape)) for x in parts))
 
 
 def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:
-    """The positions of items as Python's stable sort orders them, by the first key foremost."""
+    """Returns the items' positions in the order of Python's stable sort, the first key foremost."""
     order = arange(keys[0].shape[0])[:: -1 if reverse else 1]
     for key in reversed(keys):
         speculate((key == key).all().value, "Python sorts NaN in a way of its own")
@@ -197,7 +208,7 @@ def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:
 
 
 def real_items(types: frozenset[type], values: Any, tags: Any, shapes: Any) -> list[Any]:
-    """The Python objects for a column's `Contents`, once a run has computed them."""
+    """Returns the Python objects for a column's `Contents`, once a run has computed them."""
     if shapes is not None:
         ends = np.cumsum([math.prod(shape) for shape in shapes.tolist()], dtype=np.int64)
         parts = zip(np.split(values, ends), shapes, strict=False)

@@ -20,10 +20,13 @@ UNLIKE = "a list whose length or index only a run knows must hold like numbers o
 
 
 class ItemForm(NamedTuple):
+    """The structure that all items of a traced list share, and a field for each of its leaves."""
+
     tree: Tree
     fields: tuple[ItemField, ...]
 
     def joined(self, other: ItemForm | None) -> ItemForm:
+        """Returns a form that can hold the items of both, or refuses if they are unlike."""
         if other is None:
             return self
         fields = list(map(ItemField.joined, self.fields, other.fields))
@@ -53,7 +56,7 @@ def _branches(tree: Tree) -> Iterator[Branch]:
 
 
 class Item(Flattener):
-    """An item of a list, taken apart."""
+    """One item of a list, flattened into its `leaves`, with its `form`."""
 
     def __init__(self, item: Any) -> None:
         super().__init__()
@@ -79,6 +82,7 @@ class Item(Flattener):
 
 
 def form_of(items: Iterable[Any]) -> ItemForm | None:
+    """Returns a form that can hold all the items, or None if there are none."""
     form = None
     for item in items:
         form = Item(item).form.joined(form)
@@ -86,7 +90,7 @@ def form_of(items: Iterable[Any]) -> ItemForm | None:
 
 
 def of_one_type(items: Sequence[Any]) -> np.ndarray | None:
-    """Constant scalars of one type as an array, which a long list is quicker to trace as."""
+    """Returns constant scalars of one type as an array, which traces faster, or else None."""
     kinds = set(map(type, items))
     if len(kinds) != 1 or isinstance(items[0], Holder | np.ndarray):
         return None
@@ -98,7 +102,7 @@ def of_one_type(items: Sequence[Any]) -> np.ndarray | None:
 
 
 def assembled(tree: Tree, firsts: Sequence[Any], *columns: list[Any]) -> list[Any]:
-    """The real list of a run's columns. It starts with `firsts`, the very objects that it had."""
+    """Returns the real list for a run's columns. It starts with the very objects `firsts`."""
     if tree is None:
         [items] = columns
     elif isinstance(tree, Branch) and tree.kind in (tuple, list) and not any(tree.children):

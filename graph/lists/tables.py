@@ -19,12 +19,12 @@ from .items import form_of, of_one_type
 from .traced_list import TracedList, as_position, at_home, promote, replace
 
 _UNEVEN = "a list of lists that a run fills or indexes needs rows of its own, of one length"
-# A list of no more items, such as a point, has a column of a traced list for each.
+# A row of at most this many items, such as a point, is stored with a column for each.
 _MOST_FIELDS = 8
 
 
 class _ListView(Holder):
-    """A list whose items are elsewhere."""
+    """The stand-in for a list whose items lie in another, flat traced list."""
 
     plain_type, is_list = list, True
     methods: tuple[str, ...]
@@ -56,14 +56,16 @@ class _ListView(Holder):
 
 
 class Table(_ListView):
+    """The stand-in for a list of equally long lists of numbers, which `cells` holds row by row."""
+
     methods = ("append",)
     __eq__ = __ne__ = __setitem__ = __add__ = __radd__ = _ListView._refuse
 
     def __init__(self, cells: TracedList, count: Int, width: Int) -> None:
         self.cells, self.width = cells, width
-        #: It has an item for each row, and so counts them.
+        #: A list with an item for each row, whose length is the table's.
         self.rows = TracedList(count, None)
-        #: If it is a list from outside, its stand-in there.
+        #: The `OuterList`, if the table is a list from outside.
         self.outer: Any = None
 
     @property
@@ -76,7 +78,7 @@ class Table(_ListView):
         return TableRow(self, self._checked(index))
 
     def append(self, row: Any) -> None:
-        """From now on, whatever holds `row` holds a row of the table."""
+        """Appends a row. From now on, whatever holds `row` holds a view of the table."""
         trace, row = recorder(), current(row)
         fits = sym.equal(width_of(row), self.width)
         home = row.scope if type(row) is TracedList else trace.scopes[trace.home_of(row)]
@@ -93,6 +95,8 @@ class Table(_ListView):
 
 
 class TableRow(_ListView):
+    """The stand-in for one row of a `Table`. A write to it changes the table."""
+
     methods = "copy", "count", "index"
 
     def __init__(self, table: Table, position: Int) -> None:
@@ -145,7 +149,7 @@ class TableRow(_ListView):
 
 
 def width_of(row: Any) -> Int:
-    """The length of a list that can be a row."""
+    """Returns the length of a list, or refuses if it cannot be a row of a table."""
     if type(row) is TracedList and not row.outer:
         form, width = row.item_form(), row.length
     elif type(row) is list:
@@ -158,14 +162,14 @@ def width_of(row: Any) -> Int:
 
 
 def is_table(items: list[Any], coming: Iterable[Any]) -> bool:
-    """Whether a list that is about to be promoted, and to get the items `coming`, has rows."""
+    """Whether a list should be promoted to a `Table`, given the items `coming` that it will get."""
     first = current(next(iter([*items[:1], *coming]), None))
     is_listed = type(first) is list and (bool(items and not coming) or len(first) > _MOST_FIELDS)
     return is_listed or type(first) is TracedList
 
 
 def promoted_table(items: list[Any], home: TraceScope, *coming: Any) -> Table:
-    """The stand-in for a list of the trace's own from now on."""
+    """Promotes a list of lists that the traced code has made, and returns its `Table`."""
     width = width_of(current([*items, *coming][0]))
 
     def make() -> None:
@@ -183,5 +187,6 @@ def real_rows(cells: list[Any], count: int, width: int) -> list[list[Any]]:
 
 
 def refill(rows: list[list[Any]], cells: list[Any]) -> None:
+    """Writes a run's flat `cells` back into the real rows, in place."""
     for row, items in zip(rows, real_rows(cells, len(rows), len(rows[0])), strict=True):
         row[:] = items

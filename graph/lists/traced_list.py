@@ -38,7 +38,7 @@ _VALUE_ERROR = also(InputError, ValueError)
 
 
 class _Moved(Holder):
-    """All that a promoted list still holds, so that code without hooks cannot use it unnoticed."""
+    """The one item left in a promoted list, so that code without hooks cannot use it unnoticed."""
 
     def held(self) -> Iterable[Any]:
         return ()
@@ -48,25 +48,28 @@ class _Moved(Holder):
 
 
 class TracedList(Holder):
+    """The stand-in for a list whose items lie in heaps, and whose length a run may decide."""
+
     plain_type, is_list = list, True
     methods = "append", "clear", "copy", "count", "extend", "index", "pop", "reverse"
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, count: Int = 0, fill: Any = MISSING) -> None:
-        """With a `fill`, it is `[fill] * count`, and needs no heap until it is changed."""
+        """With a `fill`, the list is `[fill] * count`, and needs no heap until it is changed."""
         self.scope, self.fill = recorder().scopes[-1], fill
         #: The length. It is a variable, which branches and loops carry like any other.
         self.size = CellType(size_number(count))
         self.form: ItemForm | None = None
         self._columns: list[HeapColumn] = []
-        #: The objects that it began with, for as long as they are still its first items.
+        #: The objects that the list began with, for as long as they are still its first items.
         self.firsts: list[Any] = []
         #: Whether an item may have been replaced or removed.
         self.is_rearranged = False
         self.arrays = ListedArrays(self.scope)
-        #: The array that is the whole of its last item, and the length that it then had.
+        #: The storage of the last item if that is a whole array, and the length after it was
+        #: appended.
         self.last: tuple[Any, Any] = None, None
-        #: If it is a list from outside: its stand-in there, and the length that it came with.
+        #: For a list from outside: its `OuterList`, and the length that it came with.
         self.outer: tuple[Any, Any] | None = None
         recorder().lists.append(self)
 
@@ -78,7 +81,9 @@ class TracedList(Holder):
 
     @staticmethod
     def of_array(array: Array, kind: type) -> TracedList:
-        """The rows of an array as copies, or its elements as scalars of a type."""
+        """Returns a list of copies of an array's rows, or of its elements as scalars of type
+        `kind`.
+        """
         count, *shape = array.value.shape
         dtype = array.dtype if kind is np.ndarray else np.dtype(kind)
         form = ItemForm(None, (ItemField(frozenset([kind]), dtype, len(shape), tuple(shape)),))
@@ -86,7 +91,7 @@ class TracedList(Holder):
 
     @staticmethod
     def of_items(items: Sequence[Any], wanted: ItemForm | None = None) -> TracedList:
-        """`wanted` is the form of the items that it is yet to get."""
+        """Returns a list of `items`, with room for the items of the form `wanted` that are to come."""
         if (array := of_one_type(items)) is not None:
             made = TracedList.of_array(as_tensor(array), type(items[0]))
             made._reform(wanted)
@@ -155,11 +160,13 @@ class TracedList(Holder):
             self._set(new, list(map(Contents.converted, self.contents(), *fields)))
 
     def _make_room(self, wanted: ItemForm | None) -> None:
+        """Widens the columns for items of the form `wanted`, ahead of any open branch or loop."""
         old = self.item_form()
         if (old.joined(wanted) if old else wanted) != self.form:
             at_home(self.scope, functools.partial(self._reform, wanted))
 
     def _rearrange(self) -> None:
+        """Notes that items are being replaced, removed or reordered."""
         self.arrays.shares |= bool(
             self.form and self.form.has_arrays and (self.firsts or self.last[0])
         )
@@ -175,6 +182,7 @@ class TracedList(Holder):
             column.store(position, leaf, *count)
 
     def _take(self, storage: Storage, is_first: bool) -> None:
+        """Notes that the list gets a copy of an array, and whether Python would share it."""
         trace, entry = recorder(), storage.entry
         is_next = entry == (self.arrays, NOWHERE) and storage.scope is trace.scopes[-1]
         self.arrays.mark("has_firsts", is_first)
@@ -208,7 +216,7 @@ class TracedList(Holder):
             self._share_with(items)
 
     def _share_with(self, source: TracedList) -> None:
-        """After it has taken items from another list, which keeps them too."""
+        """Notes that the list has taken items from `source`, which keeps them too."""
         form = source.item_form()
         if form and (form.has_arrays or form.has_containers):
             self.arrays.shares = source.arrays.has_given = True
@@ -276,7 +284,7 @@ class TracedList(Holder):
         return [contents.taken(index) for contents in self.contents()]
 
     def taken(self, index: Any) -> TracedList:
-        """A new list of the items at a slice, or at an array of positions."""
+        """Returns a new list of the items at a slice, or at an array of positions."""
         if (form := self.item_form()) is None:
             return TracedList()
         contents = self._taken(index)
@@ -285,7 +293,7 @@ class TracedList(Holder):
         return made
 
     def rearrange(self, index: Any) -> None:
-        """Puts the items in the order of a slice or an array of positions, which has them all."""
+        """Reorders the items by a slice or an array of positions, which must name each once."""
         self._make_room(None)
         self._rearrange()
         for column, contents in zip(self._columns, self._taken(index), strict=True):
@@ -334,7 +342,7 @@ class TracedList(Holder):
         return recorder().unrolled(map(self.__getitem__, range(len(self))))
 
     def scalars(self) -> Array:
-        """The items, if they are scalars, in a dtype that holds each exactly."""
+        """Returns the items, which must be scalars, as an array whose dtype holds each exactly."""
         if (form := self.item_form()) is None:
             return as_array(np.zeros(0))
         if form.tree is not None or form.has_arrays:
@@ -342,7 +350,7 @@ class TracedList(Holder):
         return self.contents()[0].values
 
     def matches(self, item: Any) -> Array:
-        """Which items Python finds equal to a scalar."""
+        """Returns a mask of the items that Python finds equal to a scalar."""
         items, item = self.scalars(), item.value if type(item) is Mixed else as_array(item)
         if item.ndim:
             raise refusal("a list is searched for an array")
@@ -373,7 +381,9 @@ class TracedList(Holder):
         return form.fields[0].rank if form and form.tree is None else self.as_array().ndim - 1
 
     def joined(self) -> Array | None:
-        """Its arrays one after another along their first axis, if they differ in shape."""
+        """Returns the arrays concatenated along their first axis if their shapes differ, or else
+        None.
+        """
         form = self.item_form()
         if not (form and form.is_ragged and form.tree is None):
             return None
@@ -381,6 +391,7 @@ class TracedList(Holder):
         return stacked(form.fields[0], self.contents()[0], trailing=1)
 
     def require_items(self) -> None:
+        """Adds a check that leaves a run to Python if the list is empty."""
         problem = "the list is empty, and so NumPy gives it another dtype or shape"
         graph().require(sym.less(0, self.length), problem, error=NeedsPythonError)
         recorder().relies_on_python = True
@@ -403,7 +414,10 @@ def _is_list(item: Any) -> bool:
 
 
 def _common_dtype(form: ItemForm, contents: Sequence[Contents]) -> np.dtype:
-    """That of `np.array` of the list. A run in which no item has it is left to Python."""
+    """Returns the dtype of `np.array` of the list.
+
+    If that needs an item of some type, a run in which there is none is left to Python.
+    """
     mixed = [
         (x.types, c.tags) for x, c in zip(form.fields, contents, strict=True) if c.tags is not None
     ]
@@ -422,7 +436,11 @@ def _common_dtype(form: ItemForm, contents: Sequence[Contents]) -> np.dtype:
 
 
 def at_home(home: TraceScope, action: Callable[[], None]) -> None:
-    """Does something to a list in its own scope. A body that is open there is then traced again."""
+    """Runs `action` in the scope `home` that made a list.
+
+    If a branch or loop is open inside that, the action runs ahead of it and its body is traced
+    again.
+    """
     if inner := (scopes := recorder().scopes)[scopes.index(home) + 1 :]:
         assert inner[0].snapshot is not None
         raise TraceAgain(inner[0].snapshot, action)
@@ -437,14 +455,14 @@ def replace(item: Any, stand_in: Any) -> None:
 
 
 def promote(items: list[Any], stand_in: Any) -> None:
-    """Like `replace`, for a real list."""
+    """Has the hooks hand out `stand_in` for a real list, and empties that of its items."""
     replace(items, stand_in)
     recorder().undoing.append(functools.partial(items.__setitem__, slice(None), list(items)))
     items[:] = [_Moved()]
 
 
 def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
-    """The stand-in for a list of the trace's own from now on. It is to get the items `coming`."""
+    """Promotes a list that the traced code has made, with room for the items `coming`."""
     trace, wanted = recorder(), form_of(coming)
     inner = trace.scopes[trace.scopes.index(home) + 1 :]
     if inner and all(scope.snapshot and scope.snapshot.is_avoidable for scope in inner):
@@ -456,6 +474,6 @@ def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
 
 
 def promoted_with(item: Any, home: TraceScope, make: Callable[[], Any]) -> Any:
-    """Like `promoted`, for the stand-in of a list from outside."""
+    """Replaces the stand-in of a list from outside by `make()`, and returns the new one."""
     at_home(home, lambda: replace(item, make()))
     return current(item)

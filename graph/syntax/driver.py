@@ -33,6 +33,8 @@ _NO_WORK = (
 
 
 class Role(Enum):
+    """The kinds of site in a driver, which differ in how it calls them."""
+
     #: `site(cells)` runs the rest of a block, and gives a statement's number or a `RegionExit`.
     STATEMENTS = auto()
     #: `site(cells, items)` iterates over the trips of a loop that Python must run, or finish.
@@ -52,7 +54,10 @@ class Point(NamedTuple):
 
 
 def points_of(outline: Outline, namespace: dict[str, Any]) -> list[Point]:
-    """Each node also gets its points' positions, by role, in an attribute that copies keep."""
+    """Returns the places in a function that get a site.
+
+    Each node also gets the positions of its points, by role, in an attribute that its copies keep.
+    """
     points = []
     for number, node in outline.statements.items() if outline.can_split else ():
         rest = walk(outline.statements[n] for n in outline.rest_of_block(number))
@@ -79,7 +84,7 @@ def points_of(outline: Outline, namespace: dict[str, Any]) -> list[Point]:
 
 
 def _operands(node: ast.stmt) -> list[ast.expr]:
-    """The expressions that a statement evaluates itself."""
+    """Returns the expressions that a statement evaluates itself, apart from its blocks."""
     if isinstance(node, ast.With):
         return [item.context_expr for item in node.items]
     names = () if isinstance(node, SCOPES) else ("value", "test", "iter", "subject")
@@ -94,7 +99,7 @@ def _only_binds(node: ast.stmt) -> bool:
 
 
 def _formulas(node: ast.AST, is_skipped: bool = False) -> Iterator[ast.expr]:
-    """The expressions of several operations, outermost first."""
+    """Yields the subexpressions that have several operations, outermost first."""
     if isinstance(node, (*SCOPES, *_COMPREHENSIONS)):
         return
     parts = list(ast.walk(node))
@@ -107,6 +112,7 @@ def _formulas(node: ast.AST, is_skipped: bool = False) -> Iterator[ast.expr]:
 
 
 def _may_be_users(function: ast.expr, outline: Outline, namespace: dict[str, Any]) -> bool:
+    """Whether a callee may be the user's function, and can safely be written twice in the code."""
     if isinstance(function, ast.Name):
         name = function.id
         return name in outline.variables or name in namespace or not hasattr(builtins, name)
@@ -119,15 +125,16 @@ def _may_be_users(function: ast.expr, outline: Outline, namespace: dict[str, Any
 
 
 def driver_code(outline: Outline, points: Sequence[Point], is_on: Sequence[bool]) -> CodeType:
-    """The code of a driver that has the sites which are on.
+    """Returns the code of a driver that has the sites which are on.
 
-    A cell is slower than a plain variable, so an unused one stands in for each that no site needs.
+    A cell is slower than a plain variable, so a variable that no site needs stays plain, and an
+    unused cell takes its position.
     """
     body = _Driver(outline, is_on).block(copied(outline.body), False, False)
     needed = {RESULT, ITEMS, TRIPS, SKIPPED}.union(
         *(_names_at(outline, point) for point in itertools.compress(points, is_on))
     )
-    # A closure is in the order of its names, which the space keeps.
+    # A closure is sorted by name, and a trailing space keeps an unused cell in that position.
     names = [name if name in needed else f"{name} " for name in outline.variables]
     start = _parsed(
         f"{_NEXT} = 0; {RESULT} = {ITEMS} = {TRIPS} = {SKIPPED} = None\n"
@@ -142,7 +149,7 @@ def driver_code(outline: Outline, points: Sequence[Point], is_on: Sequence[bool]
 
 
 def _names_at(outline: Outline, point: Point) -> set[str]:
-    """All that the region of a site may read or bind."""
+    """Returns the variables that the region of a site may read or bind."""
     if point.role is Role.CALLEE:
         return set()
     numbers = outline.rest_of_block(point.number) if point.role is Role.STATEMENTS else []
@@ -153,7 +160,7 @@ def _names_at(outline: Outline, point: Point) -> set[str]:
 
 
 def _parsed(source: str, like: ast.AST, **parts: Any) -> list[Any]:
-    """Statements at the place of `like`, in which each name of `parts` stands for that node."""
+    """Parses statements at the position of `like`, with each name in `parts` replaced by its node."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> Any:
@@ -174,6 +181,8 @@ def _parsed(source: str, like: ast.AST, **parts: Any) -> list[Any]:
 
 
 class _Driver(ast.NodeTransformer):
+    """Inserts the calls of the sites into a copy of a function's body."""
+
     def __init__(self, outline: Outline, is_on: Sequence[bool]) -> None:
         self._outline, self._is_on = outline, is_on
 
@@ -182,7 +191,10 @@ class _Driver(ast.NodeTransformer):
         return position if position is not None and self._is_on[position] else None
 
     def block(self, body: list[ast.stmt], is_in_loop: bool, may_resume: bool) -> list[ast.stmt]:
-        """If it `may_resume`, Python may be told to go on at any statement, also under an `if`."""
+        """Returns a block with its sites.
+
+        With `may_resume`, Python can enter it at any statement.
+        """
         result, may_skip = [], may_resume
         for node in body:
             number = self._outline.number_of(node)
@@ -196,6 +208,9 @@ class _Driver(ast.NodeTransformer):
         return result
 
     def _asking(self, site: int, node: ast.stmt, number: int, is_in_loop: bool) -> list[ast.stmt]:
+        """Returns the statement that calls a site, and makes the jump that its region has ended
+        with.
+        """
         asks = f"{_NEXT} <= {number} and {IS_ON}[{site}] and ({_NEXT} := {SITES}[{site}]({_CELLS}))"
         jumps = [
             f"if {_NEXT} == {RegionExit.BREAK}: break",

@@ -1,4 +1,4 @@
-"""Replaces `break`, `continue` and `return` by flags, which a branch can make traced."""
+"""Replaces `break`, `continue` and `return` by flags, which a traced branch can set."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ _JUMPS = ast.Break, ast.Continue, ast.Return
 
 
 class Leave(ast.Return):
-    """Ends a region, and gives no result."""
+    """A statement that ends a region, and gives no result."""
 
     value = None
 
 
 class _Flags(NamedTuple):
-    """Of one loop: whether it ends, and whether the rest of this trip is left out."""
+    """The names of a loop's flags: whether it ends, and whether the rest of the trip is skipped."""
 
     stops: str
     skips: str
 
 
 def without_jumps(body: list[ast.stmt]) -> tuple[list[ast.stmt], dict[ast.AST, str]]:
-    """A body that leaves its result in `RESULT`, and the flag that stops each loop that has one.
+    """Returns a body that leaves its result in `RESULT`, and each loop's flag for stopping.
 
     Each `for` binds its target in the first statement of its body, and no loop has an `else`.
     """
@@ -46,7 +46,7 @@ def _gives_none(node: ast.Return) -> bool:
 
 
 def _leaving(nodes: Sequence[ast.AST]) -> set[type]:
-    """The kinds of jump that leave these statements."""
+    """Returns the kinds of jump that leave these statements."""
     found: set[type] = set()
     for node in nodes:
         if isinstance(node, _JUMPS):
@@ -59,7 +59,7 @@ def _leaving(nodes: Sequence[ast.AST]) -> set[type]:
 
 
 def _never_ends(body: Sequence[ast.stmt]) -> bool:
-    """Whether control cannot reach what follows."""
+    """Whether control cannot reach the statement after `body`."""
     match body[-1] if body else None:
         case ast.Return() | ast.Break() | ast.Continue() | ast.Raise():
             return True
@@ -96,7 +96,10 @@ def _may_share(value: ast.expr | None, rebound: set[str]) -> bool:
 
 
 def _late_returns(loop: ast.For | ast.While) -> list[ast.Return]:
-    """Those to be evaluated after the loop, so that its state holds no array that it updates."""
+    """Returns the `return` statements of a loop whose values are to be evaluated after it.
+
+    Otherwise the loop's state would hold a second name for an array that it updates.
+    """
     nodes = list(walk(loop.body))
     updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     stores = (node for node in walk([loop]) if isinstance(node, ast.Name) and node not in updated)

@@ -1,4 +1,4 @@
-"""Which variables a statement binds, and which of those nothing reads afterwards."""
+"""Finds the variables that statements bind and read, and where each is live."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ EAGER = _USING_UP | {"extend", "fromiter", "next", "prod"}
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but not into the functions and classes that they define."""
+    """Yields all nodes as `ast.walk` does, but not those inside nested functions and classes."""
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
@@ -27,7 +27,7 @@ def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def blocks_of(node: ast.stmt) -> list[list[ast.stmt]]:
-    """The lists of statements that a statement holds, in the order of the source."""
+    """Returns the lists of statements that a statement holds, in the order of the source."""
     if isinstance(node, SCOPES):
         return []
     clauses = getattr(node, "handlers", None) or getattr(node, "cases", [])
@@ -36,9 +36,9 @@ def blocks_of(node: ast.stmt) -> list[list[ast.stmt]]:
 
 
 def is_transparent(node: ast.AST) -> bool:
-    """Whether it is a `try` that a region can hold, since only an error leads to its handlers.
+    """Whether a node is a `try` that a region can hold, since only an error reaches its handlers.
 
-    Such a run is left to Python anyway. An interrupt is no such error.
+    A run that fails is left to Python anyway. An interrupt is no such error.
     """
     if type(node) is not ast.Try or node.finalbody:
         return False
@@ -89,7 +89,7 @@ class VariableLiveness:
         flags: Mapping[ast.AST, str] = {},
         always: Iterable[str] = (),
     ) -> None:
-        """`flags` has the variable that stops a loop, and `always` those that others may read."""
+        """`flags` has the variable that stops each loop; other code may read those in `always`."""
         self.before: dict[ast.AST, set[str]] = {}
         self.after: dict[ast.AST, set[str]] = {}
         self.dead: dict[ast.AST, set[str]] = {}
@@ -104,7 +104,7 @@ class VariableLiveness:
         closures = [*lazy, *(node for node in nodes if isinstance(node, SCOPES))]
         shared = (n for node in closures for n in ast.walk(node) if isinstance(n, ast.Nonlocal))
         self.always = read_by(closures).union(always, *(node.names for node in shared))
-        #: Those that are live where a handler, or a jump of the innermost loop, may lead.
+        #: The variables that are live where a handler, or a jump of the innermost loop, may lead.
         self._handled: set[str] = set()
         self._jumped: set[str] = set()
         self._block(body, set(), True)
@@ -166,7 +166,7 @@ class VariableLiveness:
 
 
 def _unpacked(target: ast.expr) -> Iterator[ast.expr]:
-    """The variables that an assignment certainly binds."""
+    """Yields the variables that an assignment to `target` certainly binds."""
     if isinstance(target, ast.Tuple | ast.List):
         for part in target.elts:
             yield from _unpacked(part)

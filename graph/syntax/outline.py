@@ -1,4 +1,4 @@
-"""A function's statements, numbered, and the code of each run of them that may become a region."""
+"""Numbers a function's statements, and compiles any run of them as the code of a region."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from .source import Definition, body_of, compiled, copied, function_node
 #: Variables that a driver has besides its function's. A loop's region takes the items that are
 #: left, and gives the number of trips that it has begun.
 ITEMS, TRIPS, SKIPPED = "_tl_items", "_tl_trips", "_tl_skipped"
-#: Each shows a frame's variables, among which a driver's own would be.
+#: The built-ins that show a frame's variables, among which a driver's own would be.
 _INTROSPECTIVE = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 _FRAME_BOUND = ast.Yield, ast.YieldFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _FRAME_NAMES = "super", "UnboundLocalError"
 
 
 class RegionExit(IntEnum):
-    """How a region has ended, if not at the statement whose number it gives."""
+    """The jump that has ended a region. Other exits are the number of the next statement."""
 
     RETURN = -1
     BREAK = -2
@@ -41,7 +41,7 @@ class RegionCode(NamedTuple):
 
 
 class Outline:
-    """Statements are numbered from 1, in the order of the source."""
+    """A function's statements, numbered from 1 in the order of the source."""
 
     def __init__(self, node: Definition, code: CodeType) -> None:
         self.node, self.code, self.body = node, code, body_of(node)
@@ -75,12 +75,14 @@ class Outline:
             self.last[number] = len(self.statements)
 
     def number_of(self, node: ast.stmt) -> int:
-        """The number of a statement, of its copy, or of one that stands in its place; or else 0."""
+        """Returns the number of a statement, or of the one at the same position, or else 0."""
         return self._numbers.get((node.lineno, node.col_offset), 0)
 
     @property
     def can_split(self) -> bool:
-        """Whether a driver would be the same to all that the function does."""
+        """Whether the function can run as a driver: it neither inspects its frame nor mangles a
+        name.
+        """
         code, calls = self.code, (x for x in walk(self.body) if isinstance(x, ast.Call))
         named = ((call.func.id, call.args) for call in calls if isinstance(call.func, ast.Name))
         looks = any(
@@ -95,16 +97,18 @@ class Outline:
         }
 
     def rest_of_block(self, number: int) -> list[int]:
+        """Returns the numbers of a statement and of those that follow it in its block."""
         return [n for n in map(self.number_of, self.block[number]) if n >= number]
 
     def within(self, first: int, last: int) -> range:
-        """The numbers of the statements from `first` to `last`, with all that they hold."""
+        """Returns the numbers of the statements from `first` to `last`, with all that they hold."""
         return range(first, self.last[last] + 1)
 
     def side_exit(self, loop: int, culprit: int) -> int | None:
-        """The statement at which a native loop can hand a trip to Python, to spare it `culprit`.
+        """Returns the statement at which a native loop can hand Python a trip that needs `culprit`.
 
-        It must lie under an `if`, and under nothing else in the loop.
+        That is an `assert`, or lies under an `if` and under nothing else in the loop. Returns None
+        if there is none.
         """
         path = [culprit]
         while path[0] > loop:
@@ -118,12 +122,12 @@ class Outline:
         return next(inner, culprit)
 
     def run_of(self, numbers: Sequence[int], is_survey: bool = False) -> RegionCode:
-        """The region of some statements that follow each other."""
+        """Returns the region of some consecutive statements."""
         nodes = [self.statements[number] for number in numbers]
         return self._region(nodes, copied(nodes), (), is_survey)
 
     def loop_of(self, number: int, exits: Container[int]) -> RegionCode:
-        """The region of a loop's remaining trips, as far as the first of the `exits` reached."""
+        """Returns the region of a loop's remaining trips, which ends early at any of the `exits`."""
         node: Any = copied(self.statements[number])
         if isinstance(node, ast.For):
             node.iter = ast.copy_location(ast.Name(ITEMS, ast.Load()), node.iter)
@@ -132,13 +136,18 @@ class Outline:
         return self._region([self.statements[number]], [start, node], exits)
 
     def expression(self, node: ast.expr) -> RegionCode:
+        """Returns the region that computes one expression into `RESULT`."""
         body = [ast.Assign([ast.Name(RESULT, ast.Store())], copied(node)), *_leaving(1)]
         body = [ast.fix_missing_locations(ast.copy_location(part, node)) for part in body]
         code = region_code(body, self.node, self.code, self.variables, {RESULT}, lambda part: 0)
         return RegionCode(code, {RESULT}, set())
 
     def plain(self, source: Sequence[int] | ast.expr) -> CodeType | None:
-        """The code of `run_of` or `expression` without hooks, if it can do without its frame."""
+        """Returns the code of `run_of` or `expression` without hooks, for a race against the
+        region.
+
+        Returns None if the code needs the function's own frame, as `yield` and `super()` do.
+        """
         if isinstance(source, ast.expr):
             like: ast.AST = source
             body = [ast.Assign([ast.Name(RESULT, ast.Store())], copied(source)), *_leaving(1)]

@@ -52,7 +52,10 @@ class _Unkeyed(dict[str, Any]):
 
 @functools.lru_cache(1024)
 def _converted(code: CodeType, filename: str, namespace: _Unkeyed) -> CodeType | None:
-    """`filename` is in the cache's key because equal code objects may come from different files."""
+    """Does the work of `converted`, with a cache.
+
+    `filename` is in the key because equal code objects may come from different files.
+    """
     if (node := definition_of(code, namespace)) is None:
         return None
     if any(isinstance(part, ast.Yield | ast.YieldFrom) for part in walk(body_of(node))):
@@ -93,15 +96,17 @@ def _hook(name: str, like: ast.AST, *args: ast.expr, keywords: Sequence[Any] = (
 
 
 def _later(value: ast.expr) -> ast.expr:
+    """Returns `lambda: value`."""
     return ast.Lambda(parameters_of(), value)
 
 
 def _cells(names: Iterable[str]) -> ast.expr:
-    """A function whose closure has just these variables."""
+    """Returns a lambda whose closure has just these variables, which is how a hook gets at them."""
     return _later(ast.Tuple(list(map(_load, sorted(names))), ast.Load()))
 
 
 def _pattern(target: ast.expr) -> Any:
+    """Returns the nesting of an assignment's targets as tuples, with None for one taken whole."""
     if not isinstance(target, ast.Tuple | ast.List):
         return None
     is_starred = any(isinstance(part, ast.Starred) for part in target.elts)
@@ -113,12 +118,17 @@ def _name_of(node: ast.Call) -> str:
 
 
 def _binds(node: ast.AST) -> bool:
-    """In a lambda, `:=` would bind a variable of that."""
+    """Whether an expression has a `:=`, which in a lambda would bind the lambda's own variable."""
     return any(isinstance(part, ast.NamedExpr) for part in walk([node]))
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`visit` gives an expression whose value may go anywhere; `_held` one that stays in sight."""
+    """Rewrites the body of one function or region into calls of hooks.
+
+    An expression is rewritten in one of three ways: by `visit` if its value may go to code without
+    hooks, by `_held` if it goes to a hook, and by `_raw` if it may stay None or untyped on some
+    paths.
+    """
 
     def __init__(
         self,
@@ -146,7 +156,10 @@ class _Rewriter(ast.NodeTransformer):
         self._dead = VariableLiveness([*self._body, ending], self._stops, shared).dead
 
     def body(self, result: str, number_of: Callable[[ast.stmt], int]) -> list[ast.stmt]:
-        """A statement that has a number says so to what is raised in it."""
+        """Returns the rewritten body, which ends by returning the variable `result`.
+
+        A statement to which `number_of` gives a number tags what is raised in it with that.
+        """
         self._number_of, first = number_of, self._body[0]
         free = sorted(bound_by(self._body) & set(self._free))
         names = [ast.Name(name, ast.Store()) for name in sorted(self._own - set(self._free))]
@@ -173,7 +186,9 @@ class _Rewriter(ast.NodeTransformer):
     def _nested(
         self, role: str, like: ast.stmt, body: list[ast.stmt], *parameters: str
     ) -> ast.FunctionDef:
-        """`body` is already rewritten, so the functions in it say which variables they bind."""
+        """Returns a nested function of a rewritten `body`, with the variables that it binds
+        nonlocal.
+        """
         shared = sorted(bound_by(body) & self._own)
         start: list[ast.stmt] = [ast.Nonlocal(shared)] if shared else []
         name = f"_tl_{role}_{next(self._serials)}"
@@ -208,7 +223,10 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def _steps(self, node: ast.expr) -> ast.expr:
-        """In a loop's header, nothing else can reach the iterator that `zip` or its kin make."""
+        """Rewrites the iterable of a loop, so that a call such as `zip` may give `Steps`.
+
+        That is safe there, since nothing else can reach the iterator.
+        """
         if not isinstance(node, ast.Call) or _name_of(node) in EAGER or self._is_super(node):
             return self.visit(node)
         return _hook(
@@ -258,7 +276,9 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Expr(_hook("raised", node, later, text)), node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> list[ast.stmt]:
-        """Its body is converted when it is called, unless Numba is the one to call it."""
+        """Rewrites a `def` but not its body, which is converted when it is called, or goes to
+        Numba.
+        """
         if node.name not in self._own:
             return [ast.Expr(_hook("unsupported", node, ast.Constant("a global def")))]
         value: ast.expr = _hook("defined", node, _load(node.name))
@@ -306,10 +326,11 @@ class _Rewriter(ast.NodeTransformer):
         return _hook("use", node, super().visit(node))
 
     def _held(self, node: ast.expr) -> ast.expr:
+        """Rewrites an expression whose value goes straight to a hook."""
         return _hook("read", node, super().visit(node)) if _has_hook(node) else self.visit(node)
 
     def _raw(self, node: ast.expr) -> ast.expr:
-        """The value may be None on some paths, or have another type there."""
+        """Rewrites an expression whose value may be None, or have another type, on some paths."""
         is_users = isinstance(node, ast.Attribute | ast.Subscript) or (
             isinstance(node, ast.Name) and not node.id.startswith("_tl")
         )
@@ -363,7 +384,7 @@ class _Rewriter(ast.NodeTransformer):
         return _hook("call", node, self._held(node.func), *args, keywords=self._keywords(node))
 
     def _test(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth counts."""
+        """Rewrites an expression of which only the truth is used."""
         if isinstance(node, ast.BoolOp) and not _binds(node):
             tests = (_later(self._test(value)) for value in node.values)
             return _hook("all_of" if isinstance(node.op, ast.And) else "any_of", node, *tests)
@@ -413,7 +434,10 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _producer(self, node: ast.ListComp | ast.GeneratorExp, may_stop: bool) -> ast.expr | None:
-        """A comprehension as a function of `for` statements, which hands each item to another."""
+        """Rewrites a comprehension as a function of `for` statements, which hands on each item.
+
+        Returns None if it must stay a comprehension, and be unrolled.
+        """
         targets = bound_by(clause.target for clause in node.generators)
         is_inner = self._private != {"_tl_item"} or targets & self._declared
         if is_inner or _binds(node) or any(clause.is_async for clause in node.generators):
@@ -448,7 +472,7 @@ def _binding(names: Iterable[str], value: ast.expr, like: ast.stmt) -> ast.stmt:
 
 
 def _has_hook(node: ast.AST) -> bool:
-    """Whether it gives an object that may have been there before."""
+    """Whether an expression may give an existing object, and so must pass through a hook."""
     is_load = isinstance(getattr(node, "ctx", None), ast.Load)
     is_reference = is_load and isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
     return is_reference or isinstance(node, ast.Call | ast.BoolOp | ast.IfExp)
@@ -464,7 +488,7 @@ class _Hook(ast.Constant):
 
 
 class _Simplifier(ast.NodeTransformer):
-    """Leaves fewer kinds of statement."""
+    """Reduces imports, assertions, `try` and other statements to the few that `_Rewriter` takes."""
 
     def __init__(self, is_survey: bool) -> None:
         self._is_survey = is_survey
@@ -482,7 +506,10 @@ class _Simplifier(ast.NodeTransformer):
         return node if isinstance(node, SCOPES) else super().visit(node)
 
     def _left_to_python(self, node: Any, word: str) -> list[ast.stmt]:
-        """It still binds its variables, as far as scopes go. A survey looks at its first block."""
+        """Replaces a statement by a graph break that binds the same variables, to keep their scope.
+
+        A survey for `explain` also gets the first block of a `try` or `with`.
+        """
         inner = node.body if self._is_survey and word in ("try", "with") else []
         hook = _Hook(("unsupported", f"a {word} statement", type(node) in _CLAUSES))
         return [_binding(bound_by([node]) - bound_by(inner), hook, node), *self.block(inner)]

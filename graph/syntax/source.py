@@ -22,13 +22,13 @@ _OPERATORS = {"BINARY_OP", "CONTAINS_OP", "IS_OP", "LOAD_SMALL_INT", "UNARY_NEGA
 
 
 def body_of(node: Definition) -> list[ast.stmt]:
-    """The statements of a function or a lambda."""
+    """Returns the statements of a function or a lambda."""
     is_lambda = not isinstance(node.body, list)
     return [ast.copy_location(ast.Return(node.body), node.body)] if is_lambda else node.body  # type: ignore[arg-type, return-value]
 
 
 def copied(tree: _T) -> _T:
-    """A deep copy, at a third of the cost of `copy.deepcopy`."""
+    """Returns a deep copy of a syntax tree, at a third of the cost of `copy.deepcopy`."""
     return pickle.loads(pickle.dumps(tree))
 
 
@@ -39,7 +39,7 @@ def function_node(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> 
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    """A copy of the tree of `code`. None if its file is gone, or has changed."""
+    """Returns a copy of the syntax tree of `code`, or None if its file is gone or has changed."""
     for text in _texts(code.co_filename, namespace):
         for node in _definitions(text).get(code.co_firstlineno, ()):
             if getattr(node, "name", "<lambda>") == code.co_name and _is_source(node, code):
@@ -48,7 +48,7 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
 
 
 def _texts(filename: str, namespace: dict[str, Any]) -> Iterator[str]:
-    """The file as it was last read, as it is now, and the program of `python -c`."""
+    """Yields the texts that may hold a source: the file as cached, as it is now, and `python -c`."""
     yield "".join(linecache.getlines(filename, namespace))
     linecache.checkcache(filename)
     yield "".join(linecache.getlines(filename, namespace))
@@ -58,7 +58,7 @@ def _texts(filename: str, namespace: dict[str, Any]) -> Iterator[str]:
 
 @functools.lru_cache(16)
 def _definitions(text: str) -> dict[int, list[Definition]]:
-    """By their first lines."""
+    """Returns the functions and lambdas in a text, by their first lines."""
     found: dict[int, list[Definition]] = {}
     try:
         tree = ast.parse(text)
@@ -72,6 +72,7 @@ def _definitions(text: str) -> dict[int, list[Definition]]:
 
 
 def _is_source(node: Definition, code: CodeType) -> bool:
+    """Whether a definition compiles to the same names, constants and operators as `code`."""
     # pytest compiles assertions in a way of its own.
     asserts = (part for part in ast.walk(node) if isinstance(part, ast.Assert))
     skipped = {n for part in asserts for n in range(part.lineno, (part.end_lineno or 0) + 1)}
@@ -82,7 +83,10 @@ def _is_source(node: Definition, code: CodeType) -> bool:
 
 
 def _outline(code: CodeType, skipped: Container[int]) -> Iterator[tuple[Any, ...]]:
-    """Its names, constants and operators, and where each ends. The rest depends on the context."""
+    """Yields the names, constants and operators of code, and where each ends in the source.
+
+    The rest of the bytecode depends on the code around the function.
+    """
     yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     for step in dis.get_instructions(code):
         where = step.positions
@@ -99,7 +103,7 @@ def _outline(code: CodeType, skipped: Container[int]) -> Iterator[tuple[Any, ...
 
 
 def compiled(node: Definition, like: CodeType, more_free: Sequence[str] = ()) -> CodeType:
-    """The code of `node`, with the free variables of `like` and in a class of the same name."""
+    """Compiles `node` with the free variables of `like`, and in a class of the same name."""
     node, names = copy.copy(node), ", ".join({*like.co_freevars, *more_free})
     # These are evaluated outside the function, and would bring code objects of their own.
     node.args = arguments = copy.copy(node.args)

@@ -1,6 +1,6 @@
-"""Whether a trace is in progress.
+"""Says whether a trace is in progress.
 
-Every call of an executable needs this much of the tracer.
+Every call of an executable asks, so this imports nothing else of the tracer.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from contextvars import ContextVar
 ACTIVE: ContextVar[object] = ContextVar("recorder", default=None)
 
 
-#: Those of all threads. Each call of an executable asks, and an empty list answers fastest.
+#: The active recorders of all threads. Each call of an executable tests this list first, since an
+#: empty list answers fastest.
 RECORDERS: list[object] = []
 
 
 @contextmanager
 def recording(recorder: object) -> Iterator[None]:
+    """Makes `recorder` the active one on this thread. None suspends tracing."""
     token = ACTIVE.set(recorder)
     RECORDERS.append(recorder)
     try:

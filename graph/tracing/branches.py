@@ -23,7 +23,7 @@ from .tensor import Tensor
 
 
 class Side:
-    """The region and the scope of one side, which may be entered again to add to it."""
+    """The graph and the scope of one side of a branch, which can be entered again to add nodes."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         with graph().region() as self.body:
@@ -36,6 +36,7 @@ class Side:
             yield
 
     def take(self, item: Any) -> Taken:
+        """Returns a stand-in with the contents that it has at the end of this side."""
         with self.entered():
             return Taken.of(as_target(item))
 
@@ -44,7 +45,7 @@ class Side:
             return Taken.of(like.blank())
 
     def outlives(self, views: tuple[Step, ...]) -> bool:
-        """Whether the steps mean the same after the branch."""
+        """Whether the steps of a view use only sizes that are still defined after the branch."""
         if not all(isinstance(step, ops.View) for step in views):
             return False
         numbers = (n for step in views for f in fields(step) for n in getattr(step, f.name))
@@ -53,7 +54,10 @@ class Side:
 
 
 class Pair(NamedTuple):
-    """A result of each side. Without a `kind`, the node's own check reports the mismatch."""
+    """One result of a branch, as each side gives it.
+
+    If `kind` is None the two do not agree, and the node's own check reports that.
+    """
 
     first: Taken
     second: Taken
@@ -64,7 +68,7 @@ class Pair(NamedTuple):
 
 
 class _Alias(NamedTuple):
-    """If the side was taken and its `flag` is true, a result is `views` of an older storage."""
+    """Says that a result is `views` of the older storage `whole`, if `side` ran and `flag` is true."""
 
     result: int
     side: int
@@ -76,7 +80,10 @@ class _Alias(NamedTuple):
 def join(
     name: str, condition: Value, sides: Sequence[Side], pairs: Sequence[Pair], shares: bool
 ) -> list[Tensor]:
-    """If it `shares`, a result stays the same memory as the array that it was, as in Python."""
+    """Adds the node of a branch, and returns the stand-ins for its results.
+
+    With `shares`, a result that is an older array keeps sharing its memory, as in Python.
+    """
     aliases = list(_aliases(sides, pairs)) if shares else []
     shared = list(_shared_fresh(sides, pairs)) if shares else []
     flagged = [alias for alias in aliases if alias.flag is not TRUE]
@@ -115,7 +122,11 @@ def _as_kind(taken: Taken, kind: TensorKind | None) -> Value:
 
 
 def _chosen(condition: Value, first: Graph, second: Graph) -> Sequence[Value]:
-    """Between a few scalars, selecting is cheaper than branching, and keeps them known to Bind."""
+    """Adds the choice between the outputs of two graphs, and returns its results.
+
+    A few scalars are selected with `where`, which is cheaper than a branch and keeps them usable as
+    sizes.
+    """
     pairs = list(zip(first.outputs, second.outputs, strict=True))
     are_scalars = all(a.type == b.type and not a.rank and a.dtype.kind != "c" for a, b in pairs)
     if not (are_scalars and control.is_light(first) and control.is_light(second)):
@@ -147,7 +158,7 @@ def _aliases(sides: Sequence[Side], pairs: Sequence[Pair]) -> Iterator[_Alias]:
 def _older(
     side: Side, storage: Storage, views: tuple[Step, ...] | None, flag: Value, path: list[Storage]
 ) -> Iterator[tuple[Value, Storage, tuple[Step, ...] | None]]:
-    """The storages from before the branch that `views` of `storage` may be, each with its flag."""
+    """Yields the storages from before the branch that a view may be, each with its flag and steps."""
     if storage.scope is not side.scope:
         yield flag, storage, views if views is not None and side.outlives(views) else None
         return
@@ -162,7 +173,7 @@ def _older(
 
 
 def _shared_fresh(sides: Sequence[Side], pairs: Sequence[Pair]) -> Iterator[tuple[int, int, int]]:
-    """Two results that may share an array which a side has made, and that side."""
+    """Yields each two results that may share an array made in a side, and that side's number."""
     for number, side in enumerate(sides):
         with side.entered():
             fresh = {

@@ -85,7 +85,10 @@ def as_condition(name: str, item: Any) -> Value:
 
 
 def until_settled(attempt: Callable[[Snapshot], _T], *roots: Any) -> _T:
-    """Traces a branch or a loop, again for as long as it turns real arrays into traced ones."""
+    """Returns `attempt(snapshot)`, which traces a branch or a loop.
+
+    It starts again whenever the body turns an older real array or list into a traced one.
+    """
     while True:
         snapshot = recorder().snapshot(*roots)
         try:
@@ -105,6 +108,7 @@ def _loop(
     body: _Function,
     state: Sequence[Any],
 ) -> Any:
+    """Records a loop of at most `most` trips that runs if `start` is true, and returns its state."""
     items: list[Any] = []
     structure, is_bare, adapt = flatten(state, items), len(state) == 1, recorder().adapt
     leaves = list(map(as_target, items))
@@ -142,4 +146,5 @@ def _adapted(name: str, *functions: Any) -> list[_Function]:
 
 
 def _outline(structure: Tree) -> str:
+    """Returns a structure as text for a message, with "array" for each leaf."""
     return str(unflatten(structure, ("array" for _ in paths(structure, "")))).replace("'", "")

@@ -1,4 +1,4 @@
-"""What may go wrong once a traced graph runs, and how much of Python's time it saves."""
+"""Analyses a traced graph: how a run may fail, and how much of Python's time it saves."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _READERS = (
 
 
 class Savings(NamedTuple):
+    """An estimate of what a graph saves over running its code in Python."""
+
     #: The nanoseconds that Python would spend. A loop that may end early counts as one trip.
     time: float
     #: Whether the graph has a user's kernel or names a device.
@@ -45,7 +47,7 @@ class Savings(NamedTuple):
 
 
 def nodes_in(graph: Graph) -> Iterator[Node]:
-    """The nodes of a graph, and of the bodies of its branches and loops."""
+    """Yields the nodes of a graph, and those in the bodies of its branches and loops."""
     for node in graph.nodes:
         yield node
         for body in node.op.bodies if isinstance(node.op, Control) else ():
@@ -53,6 +55,7 @@ def nodes_in(graph: Graph) -> Iterator[Node]:
 
 
 def may_fail(node: Node) -> bool:
+    """Whether a node checks its data, and so may fail in the middle of a run."""
     if isinstance(op := node.op, Control):
         return any(body.shapes.checks or any(map(may_fail, body.nodes)) for body in op.bodies)
     if isinstance(op, HeapAccess):
@@ -63,7 +66,7 @@ def may_fail(node: Node) -> bool:
 
 
 def keep_failing_nodes(graph: Graph) -> None:
-    """Marks the nodes that nothing reads, but whose errors Python would raise."""
+    """Protects from removal the nodes that nothing reads, but whose errors Python would raise."""
     needed = set(graph.results)
     for node in reversed(graph.nodes):
         for body in node.op.bodies if isinstance(node.op, Control) else ():
@@ -83,7 +86,7 @@ def is_repeatable(graph: Graph, draws: Callable[[Any], bool]) -> bool:
 
 
 def is_pure(op: UserCall, draws: Callable[[Any], bool]) -> bool:
-    """Whether it calls a Numba function that draws no random numbers."""
+    """Whether an op calls a Numba function that draws no random numbers."""
 
     def has_generator(arguments: Any) -> bool:
         return any(
@@ -103,7 +106,7 @@ def calls_python(graph: Graph) -> bool:
 
 
 def inputs_to_save(graph: Graph) -> tuple[int, ...]:
-    """The inputs that a run may have changed by the time that one of its checks fails."""
+    """Returns the positions of the inputs that a run may have written before a check fails."""
     failing = set(filter(may_fail, graph.nodes))
     has_late_checks = any(map(is_data_dependent, graph.shapes.checks))
     if not (failing or has_late_checks):
@@ -123,7 +126,7 @@ def inputs_to_save(graph: Graph) -> tuple[int, ...]:
 
 
 def _only_reads(node: Node) -> bool:
-    """Whether it leaves an updated input as it is, unless it gives that input's last version."""
+    """Whether a node cannot overwrite an operand, unless its result is an input's last version."""
     if isinstance(op := node.op, UfuncCall):
         return not op.overwrites and len(node.inputs) == op.loops[0].ufunc.nin
     return isinstance(op, _READERS)
@@ -149,7 +152,7 @@ def _ancestors(last: Node) -> set[Node]:
 
 
 def _touched(node: Node) -> Sequence[Value]:
-    """An assignment costs as much as what it assigns, whatever the size of the array."""
+    """Returns the values that a node moves. An assignment moves only what it assigns."""
     return node.inputs[1:] if isinstance(node.op, ops.Update) else (*node.inputs, *node.outputs)
 
 
@@ -164,7 +167,7 @@ def savings_of(graph: Graph) -> Savings:
 
 
 def _elements(graph: Graph, node: Node) -> int | None:
-    """How many a node passes through memory, if it computes on arrays."""
+    """Returns how many elements a node moves through memory, or None if it computes on no array."""
     if isinstance(node.op, ops.View | ops.Scalars | Control | Assert):
         return None
     sizes = [value.size for value in _touched(node) if value.size != 1]
@@ -172,7 +175,10 @@ def _elements(graph: Graph, node: Node) -> int | None:
 
 
 def _time_in_python(graph: Graph) -> float:
-    """The nodes of one of Python's operations have the very same location."""
+    """Estimates the nanoseconds that Python would take for a graph.
+
+    The nodes of one Python operation share a location object, by which operations are counted.
+    """
     sizes = sorted(n for node in graph.nodes if (n := _elements(graph, node)) is not None)
     operations = len({id(node.location) for node in graph.nodes})
     time = operations * _SCALAR_TIME + len(sizes) * _ARRAY_TIME + sum(sizes[:-1]) * _ELEMENT_TIME
@@ -183,6 +189,9 @@ def _time_in_python(graph: Graph) -> float:
 
 
 def _trips(graph: Graph, node: Node) -> int:
+    """Returns a loop's count of trips in this call, or 1 if that is unknown or the node is a
+    branch.
+    """
     if not (isinstance(node.op, Loop) and settled(body := node.op.bodies[0], body.outputs[0])):
         return 1
     count = number_contents(graph, node.inputs[0])

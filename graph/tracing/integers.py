@@ -1,7 +1,7 @@
-"""Python's integers, which have no bounds, as numbers of the shape program, which has 64 bits.
+"""Traces arithmetic on Python's unbounded integers in the shape program, which has 64 bits.
 
-Each result that may not fit is checked. If sizes and arguments decide it, a call that it does not
-fit gets a variant of its own, where Python computes it.
+Each result that may not fit is checked. If sizes and arguments decide it, a call in which it does
+not fit gets a variant of its own, where Python computes it.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class IntegerOverflowError(NeedsPythonError, OverflowError):
 
 
 def integer(tensor: Tensor) -> Int:
-    """The value of an integer without axes."""
+    """Returns the value of an integer scalar as a number of the shape program."""
     if isinstance(tensor, HugeInteger):
         return tensor.exact
     value = tensor.value
@@ -51,7 +51,10 @@ def integer(tensor: Tensor) -> Int:
 
 
 def pinned(number: Int, purpose: str, remedy: str = "") -> int:
-    """The value of `number` in this call, for Python, which needs it now. It guards the variant."""
+    """Returns the value that `number` has in this call, and guards the variant on it.
+
+    If it depends on data, this raises an error that names the `purpose` and the `remedy`.
+    """
     if sym.is_data_dependent(number):
         problem = f"{purpose} needs a number that is known only while the call runs"
         raise refusal(f"{problem}; {remedy or 'use an array in place of the Python object'}")
@@ -61,7 +64,7 @@ def pinned(number: Int, purpose: str, remedy: str = "") -> int:
 
 
 def compute(function: Callable[..., Any], *numbers: Int) -> Any:
-    """An operator of Python on integers. Gives a plain number if it is a constant."""
+    """Traces a Python operator on integers. A constant result is a plain number."""
     if not any(isinstance(number, Sym) for number in numbers):
         return function(*numbers)
     if function in (operator.lshift, operator.rshift):
@@ -89,6 +92,7 @@ def compute(function: Callable[..., Any], *numbers: Int) -> Any:
 
 
 def _in_python(function: Callable[..., Any], numbers: tuple[Int, ...]) -> Any:
+    """Computes an operator exactly on the operands of this call, which become guards."""
     remedy = "use a float, or a NumPy integer, which wraps around"
     plain = [pinned(number, "an integer beyond 64 bits", remedy) for number in numbers]
     if function in _POWERS and plain[1] > _MOST_BITS and abs(plain[0]) > (function is operator.pow):
@@ -139,14 +143,14 @@ def _floor_divide(a: Int, b: Int) -> tuple[Int, Number | None]:
 
 
 def _opaque(number: Int) -> Int:
-    """`number`, which is known to fit though the bounds of its terms do not show that."""
+    """Returns `number` with its bounds clipped to int64, where it is known to fit."""
     low, high = sym.bounds(number)
     if low >= INT_MIN and high <= INT_MAX:
         return number
     return sym.apply(Opcode.MULTIPLY, number, 1, within=(max(low, INT_MIN), min(high, INT_MAX)))
 
 
-#: Each gives the result, and an estimate of it as a float if it may not fit.
+#: By operator: a rule that returns the result, and an estimate of it as a float if it may not fit.
 _RULES: dict[Callable[..., Any], Callable[..., tuple[Int, Number | None]]] = {
     operator.add: _add,
     operator.sub: lambda a, b: _add(a, b, -1),

@@ -1,4 +1,4 @@
-"""What one stand-in must be, to stand for either of two that meet after a branch or a trip."""
+"""Finds one kind of stand-in for two values that meet after a branch or a trip of a loop."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .tensor import Tensor
 
 
 class TensorKind(NamedTuple):
+    """A stand-in's dtype, and whether it is an array, a NumPy scalar or a Python number."""
+
     dtype: np.dtype
     is_scalar: bool
     is_number: bool
@@ -39,14 +41,17 @@ class Taken(NamedTuple):
         return Taken(tensor, tensor.value)
 
     def blank(self) -> Tensor:
-        """Takes its place on a path where there is nothing."""
+        """Returns zeros of the same kind, to fill in on a path where the variable has no value."""
         shape = [0 if is_data_dependent(size) else size for size in self.value.shape]
         zeros = build.expand(graph(), constant(0, self.value.dtype), shape)
         return TensorKind.of(self.tensor).tensor(zeros)
 
 
 def declared_kind(a: Tensor, b: Tensor) -> TensorKind | None:
-    """For `tl.cond` and its kin: a Python number gives way to the other."""
+    """Returns the kind of a result of `tl.cond` or a `tl` loop, or None if the dtypes conflict.
+
+    A Python number takes the dtype of the other value.
+    """
     if a.dtype != b.dtype and not (a.is_number or b.is_number):
         return None
     dtype = a.dtype if a.dtype == b.dtype else result_dtype([a, b])
@@ -54,7 +59,10 @@ def declared_kind(a: Tensor, b: Tensor) -> TensorKind | None:
 
 
 def common_kind(a: Taken, b: Taken) -> TensorKind | None:
-    """For Python's statements: the kind of both, if they have one type, dtype and rank."""
+    """Returns the kind of two values if they have one type, dtype and rank, or else None.
+
+    Python's own statements promote nothing, unlike `tl.cond`.
+    """
     x, y = a.tensor, b.tensor
     if a.value.rank != b.value.rank or isinstance(x, HugeInteger) or isinstance(y, HugeInteger):
         return None
@@ -62,6 +70,7 @@ def common_kind(a: Taken, b: Taken) -> TensorKind | None:
 
 
 def holds_exactly(value: Value, dtype: np.dtype) -> bool:
+    """Whether `dtype` can hold a value without rounding: a constant's number, or else any."""
     if value.data is None:
         is_rounded = value.dtype == np.int64 and dtype.kind in "fc"
         return bool(np.can_cast(value.dtype, dtype)) and not is_rounded

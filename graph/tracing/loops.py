@@ -25,7 +25,8 @@ from .tensor import Tensor, size_number
 #: From the state and the trip's number, gives whether to go on and the next state.
 Trip = Callable[[list[Tensor], object], tuple[Value, list[Tensor]]]
 
-# Each pass learns something, and real loops have two or three things to teach.
+# The body is traced again for each thing that is learned of the state; real loops need two or three
+# passes.
 _MOST_PASSES = 24
 
 
@@ -53,10 +54,11 @@ class TracedLoop:
         self._name, self._run_trip, self._snapshot = name, trip, snapshot
         self._leaves, self._kinds = leaves, list(map(TensorKind.of, leaves))
         self._carried = list(range(len(leaves)))
-        #: The positions that stay carried, since they were found to change once they were not.
+        #: The positions that stay carried for good, since they changed when they were taken as
+        #: constant.
         self._kept: set[int] = set()
         self._written = written
-        #: Of the carried arrays: which are updated in place, and to where each is handed on.
+        #: The carried arrays that are updated in place, and the position that each moves to.
         self._updated: set[int] = set()
         self._handed: dict[int, int] = {}
         #: The lists that each array of the state goes into, and those whose arrays are written.
@@ -64,7 +66,10 @@ class TracedLoop:
         self._stale: set[ListedArrays] = set()
 
     def add(self, count: Int | Value | None, start: Value) -> list[Tensor]:
-        """Adds a loop of at most `count` trips, and returns its last state."""
+        """Adds a loop of at most `count` trips that runs if `start` is true.
+
+        Returns its last state.
+        """
         most = count if isinstance(count, Value | None) else build.scalars(graph(), [count])
         limit = INT_MAX if isinstance(count, Value | None) else bounds(count)[1]
         for _ in range(_MOST_PASSES):
@@ -86,12 +91,13 @@ class TracedLoop:
         raise refusal(f"{self._name}: the body must do the same each time that it is traced")
 
     def _extra_state(self) -> list[Value]:
-        """The start of what a subclass has the loop carry."""
+        """Returns the initial values of what a subclass adds to the loop's state."""
         return []
 
     def _next_extra(
         self, given: list[Tensor], leaves: list[Tensor], extra: list[Value]
     ) -> list[Value]:
+        """Returns the values of `_extra_state` for the next trip."""
         return []
 
     def _has_index(self) -> bool:
@@ -101,6 +107,7 @@ class TracedLoop:
         return bool(self._updated)
 
     def _trip(self, values: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """Traces the body once, and returns whether the loop goes on and its next state."""
         trace, scope = recorder(), TraceScope(self._snapshot)
         revision, guessed = trace.revision, list(self._written)
         with trace.scope(scope):
@@ -134,16 +141,18 @@ class TracedLoop:
         return converted(leaf, self._kinds[position].dtype) if leaf.is_number else leaf.value
 
     def _successor(self, position: int, value: Value) -> Tensor:
+        """Returns the stand-in for a leaf of the state after some trips."""
         tensor = self._kinds[position].tensor(value)
         tensor.storage.order = Order.CHOSEN
         tensor.storage.operands = (self._leaves[position].elements,)
         return tensor
 
     def _learn(self, given: list[Tensor], values: Sequence[Value], leaves: list[Tensor]) -> bool:
+        """Updates what the loop carries from one traced trip, and returns whether that changed."""
         before = self._carried, self._updated, list(self._kinds), self._counts_trips()
         starts = dict(zip(self._carried, values, strict=False))
         if any(leaves[i] is not given[i] for i in range(len(given)) if i not in starts):
-            # It was handed on as it came while it was traced, but is not as the constant it is.
+            # A leaf came through unchanged as a traced value, but changes as a constant.
             self._kept |= {i for i, x in enumerate(leaves) if i not in starts and x is not given[i]}
             self._carried = sorted({*starts, *self._kept})
             return True
@@ -162,7 +171,7 @@ class TracedLoop:
         return widened or self._kinds[position]
 
     def _check(self, given: list[Tensor], leaves: list[Tensor]) -> None:
-        """Once the last pass has been traced."""
+        """Refuses the sharing of memory that the loop cannot represent, after the last pass."""
         if recorder().lists:
             self._check_listed(given, leaves)
         for position in self._carried:
@@ -175,7 +184,7 @@ class TracedLoop:
                 )
 
     def _check_listed(self, given: list[Tensor], leaves: list[Tensor]) -> None:
-        """An array that one trip puts in a list may come round to the next."""
+        """Tracks the arrays that one trip puts in a list and the next still holds as its state."""
         references = self._snapshot.references
         for i in self._carried:
             entering, leaving, first = given[i].storage, leaves[i].storage, self._leaves[i]
@@ -200,6 +209,9 @@ class TracedLoop:
                     raise LearnedError
 
     def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
+        """Returns the stand-ins for the last state, and writes the outer arrays that the loop
+        updated.
+        """
         leaves, rest = list(self._leaves), iter(results)
         firsts = {i for i in self._listed if not self._leaves[i].storage.holders()}
         for position, lists in self._listed.items():
@@ -223,14 +235,14 @@ class TracedLoop:
         return leaves
 
     def _path(self, position: int) -> tuple[list[int], bool]:
-        """The positions that an array goes through, and whether it then comes back."""
+        """Returns the positions of the state that an array passes through, and whether it returns."""
         path = [position]
         while path[-1] in self._handed and self._handed[path[-1]] not in path:
             path.append(self._handed[path[-1]])
         return path, self._handed.get(path[-1]) == position
 
     def _update_original(self, position: int, leaves: list[Tensor], trips: Value) -> None:
-        """Gives the array that started at `position` what the trips wrote to it on its way."""
+        """Writes to the array that started at `position` what the trips wrote to it on its way."""
         original, (path, comes_back) = self._leaves[position], self._path(position)
         if self._updated.isdisjoint(path):
             return
@@ -252,7 +264,7 @@ class TracedLoop:
 
 
 def _step(before: Value, after: Value) -> Int | None:
-    """What each trip adds to an integer, such as a list's length, if Bind can tell."""
+    """Returns what each trip adds to an integer, such as a list's length, if no data decide it."""
     total: Int = 0
     while after is not before and after.op == ops.Elementwise("add") and not after.rank:
         after, more = after.operands
@@ -263,11 +275,12 @@ def _step(before: Value, after: Value) -> Int | None:
 
 
 def is_turn(trips: Value, steps: int, path: list[int]) -> Value:
-    """Whether an array that goes round `path` has come `steps` along it."""
+    """Returns a boolean: whether an array that cycles through `path` ends `steps` along it."""
     return build.apply(graph(), "equal", build.apply(graph(), "remainder", trips, len(path)), steps)
 
 
 def _lies_as(tensor: Tensor, dense: Tensor) -> bool:
+    """Whether an array is known to be contiguous in the memory order of `dense`."""
     try:
         return is_contiguous(tensor.elements, axis_order((dense.elements,), dense.ndim))
     except UnknownOrderError:

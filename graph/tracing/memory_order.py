@@ -27,7 +27,10 @@ class UnknownOrderError(Exception):
 
 
 def settle_reshapes(storage: Storage) -> None:
-    """Before a write: gives each reshape that NumPy would have copied a storage of its own."""
+    """Gives its own storage to each reshape of `storage` that NumPy would have copied.
+
+    This is called before a write, which is when the difference first shows.
+    """
     pending, storage.reshapes = storage.reshapes, []
     for step in (reference() for reference in pending):
         if step is None or step.scope not in recorder().scopes:
@@ -49,11 +52,12 @@ def settle_reshapes(storage: Storage) -> None:
 
 
 def is_view(base: Elements, shape: Shape, needs_contiguous: bool) -> bool:
+    """Whether NumPy reshapes an array to `shape` without a copy."""
     return is_contiguous(base) if needs_contiguous else bool(_reshaped(layout_of(base), shape))
 
 
 def is_contiguous(elements: Elements, order: Sequence[int] = ()) -> bool:
-    """In C order, or with its axes in `order`."""
+    """Whether NumPy's array would be contiguous in C order, or with its axes in `order`."""
     layout = (
         ops.Transpose(tuple(order)).layout(layout_of(elements)) if order else layout_of(elements)
     )
@@ -63,7 +67,7 @@ def is_contiguous(elements: Elements, order: Sequence[int] = ()) -> bool:
 
 
 def axis_order(operands: tuple[Elements, ...], rank: int) -> list[int]:
-    """The axes of a ufunc's result, from the slowest to the fastest. NumPy itself is asked."""
+    """Returns the axes of a ufunc's result from the slowest to the fastest, as NumPy orders them."""
     layouts = [layout_of(x) for x in operands]
     if all(map(_descends, layouts)):
         return list(range(rank))
@@ -74,7 +78,7 @@ def axis_order(operands: tuple[Elements, ...], rank: int) -> list[int]:
 
 
 def layout_of(elements: Elements) -> Layout:
-    """In bytes."""
+    """Returns the shape and the strides in bytes that NumPy's array would have."""
     storage, views = elements.current()
     _work_out(storage)
     if storage.strides is None:
@@ -108,7 +112,7 @@ def _work_out(root: Storage) -> None:
             with contextlib.suppress(UnknownOrderError):
                 storage.strides = _strides(storage)
             storage.has_no_strides = storage.strides is None
-            # The operands of one that is chosen also say which lists may hold it.
+            # A chosen storage keeps its operands, which also say which lists may hold it.
             if storage.strides is None and storage.order is not Order.CHOSEN:
                 storage.order, storage.operands = Order.UNKNOWN, ()
 
@@ -132,6 +136,7 @@ def _strides(storage: Storage) -> Shape | None:
 
 
 def _staged_strides(position: int, example: tuple[int, ...] | None, rank: int) -> Shape | None:
+    """Returns an argument's strides as symbols, or None under a guard that it is dense and aligned."""
     shapes = graph().shapes
     staged = shapes.new_variable(int(example is not None), 0, 1)
     strides = [shapes.new_variable(stride, INT_MIN, INT_MAX) for stride in example or (0,) * rank]
@@ -140,6 +145,7 @@ def _staged_strides(position: int, example: tuple[int, ...] | None, rank: int) -
 
 
 def _holds(condition: Int) -> bool:
+    """Returns whether a condition on sizes or strides holds in this call, and guards on that."""
     if sym.is_data_dependent(condition):
         raise UnknownOrderError
     reason = f"{users_line()}: strides decide whether a reshape is a view"
@@ -147,7 +153,7 @@ def _holds(condition: Int) -> bool:
 
 
 def _runs(layout: Layout) -> list[tuple[Int, Int]]:
-    """Like `Layout.runs`, at the sizes of this call."""
+    """Returns the size and stride of each run of axes that merge at the sizes of this call."""
     runs: list[tuple[Int, Int]] = []
     proven = layout.runs()
     if len(proven) == 1 and isinstance(proven[0][1], int):
@@ -176,7 +182,7 @@ def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
 
 
 def _long_axes(layout: Layout) -> dict[int, Int]:
-    """The magnitude of each stride that counts."""
+    """Returns the magnitude of the stride of each axis that is longer than 1 and not broadcast."""
     pairs = enumerate(zip(layout.shape, layout.strides, strict=True))
     return {
         axis: sym.maximum(stride, -stride)
@@ -186,6 +192,7 @@ def _long_axes(layout: Layout) -> dict[int, Int]:
 
 
 def _descends(layout: Layout) -> bool:
+    """Whether no axis has a larger stride than an earlier one, as in C order."""
     if len(layout.runs()) < 2:
         return True
     steps = list(_long_axes(layout).values())
@@ -193,7 +200,7 @@ def _descends(layout: Layout) -> bool:
 
 
 def _model(layout: Layout) -> np.ndarray:
-    """A tiny array whose strides are in the same order."""
+    """Returns a tiny real array whose strides are in the same order as those of `layout`."""
     steps = _long_axes(layout)
 
     def compare(a: int, b: int) -> int:

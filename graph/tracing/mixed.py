@@ -33,7 +33,7 @@ class MixedForm(NamedTuple):
     dtype: np.dtype
 
     def parts(self, item: Any) -> list[Tensor]:
-        """The value and the tag of a scalar that has one of the types."""
+        """Returns the value and the type's tag of a scalar that has one of the types."""
         value = _stored(item)
         if not holds_exactly(value.value, self.dtype):
             require_exact(value.value)
@@ -59,7 +59,7 @@ class Mixed(Holder):
         return all(np.dtype(kind).kind in "iu" for kind in self.types)
 
     def is_any_of(self, types: Iterable[type]) -> Any:
-        """A traced boolean: whether the scalar has one of `types` in this run."""
+        """Returns a traced boolean: whether the scalar has one of `types` in this run."""
         flag = as_tensor(np.False_)
         for kind in sorted(self.types.intersection(types), key=TYPES.index):
             flag = flag | (self.tag == TYPES.index(kind))
@@ -69,7 +69,7 @@ class Mixed(Holder):
         return self.beside(())
 
     def beside(self, others: Sequence[Any]) -> Tensor:
-        """A stand-in of one type, for an operation with operands of the dtypes `others`."""
+        """Returns the scalar with one type, for an operation with operands of the dtypes `others`."""
         dtypes = {np.result_type(kind(0), *others) for kind in self.types}
         if len(dtypes) > 1:
             return self.assumed()
@@ -91,7 +91,10 @@ class Mixed(Holder):
             return Tensor.of(cast(self.value.value, np.int64), is_number=True)
 
     def assumed(self) -> Tensor:
-        """The scalar as the widest of its types. A run in which it has another goes to Python."""
+        """Returns the scalar as its widest type.
+
+        A run in which it has another is left to Python.
+        """
         kind = max(self.types, key=_width)
         with recorder().call("a scalar"):
             names = " or ".join(sorted(kind.__name__ for kind in self.types))
@@ -115,7 +118,7 @@ def form_of(item: Any) -> MixedForm | None:
 
 
 def common_form(a: Any, b: Any) -> MixedForm | None:
-    """The form of a variable that is `a` or `b`. None if they have one type, or cannot be mixed."""
+    """Returns the form of a scalar that is `a` or `b`, or None if they have one type or cannot mix."""
     types, values = types_of(a) | types_of(b), [_stored(a), _stored(b)]
     if len(types) < 2 or not types <= set(TYPES) or any(type(x) is HugeInteger for x in values):
         return None
@@ -132,7 +135,7 @@ def common_form(a: Any, b: Any) -> MixedForm | None:
 
 
 def with_one_type(items: Sequence[Any]) -> list[Any]:
-    """The operands of a NumPy function, with a plain stand-in in place of each mixed scalar."""
+    """Returns the operands of a NumPy function, with one type given to each mixed scalar."""
     tensors = (x for x in items if isinstance(x, Tensor | np.ndarray | np.generic))
     others = [x.dtype for x in tensors if not getattr(x, "is_number", False)]
     return [x.beside(others) if type(x) is Mixed else x for x in items]
@@ -147,7 +150,7 @@ def require_exact(integer: Value) -> None:
 
 
 def retyped(value: np.ndarray, tag: np.ndarray) -> Any:
-    """The real scalar that a run has computed."""
+    """Returns the real scalar for the value and the tag that a run has computed."""
     kind, number = TYPES[tag.item()], value.item()
     return kind(number if np.dtype(kind).kind == "c" else number.real)
 

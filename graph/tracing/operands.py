@@ -1,4 +1,4 @@
-"""Makes stand-ins and sizes of the objects that traced code passes."""
+"""Converts the objects that traced code passes into stand-ins, sizes and axes."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _FROZEN = "this writes to an array that is read-only"
 
 
 def as_tensor(item: Any) -> Tensor:
+    """Returns the stand-in for an array, a number or a nested list, for reading."""
     if isinstance(item, Tensor):
         return item
     if isinstance(item, Sym):
@@ -44,7 +45,7 @@ def as_tensor(item: Any) -> Tensor:
 
 
 def current(item: Any) -> Any:
-    """The stand-in for a real array or list that a traced value has reached, or else `item`."""
+    """Returns the stand-in of a real array or list that has been promoted, or else `item`."""
     if (kind := type(item)) is np.ndarray:
         return _stand_in(item) if id(owner_of(item)) in recorder().promoted else item
     if (kind is list or hasattr(kind, "is_list")) and (trace := active_recorder()):
@@ -53,6 +54,7 @@ def current(item: Any) -> Any:
 
 
 def holds_traced(item: Any) -> bool:
+    """Whether a value is a stand-in, or a container or slice that holds one."""
     if isinstance(item, list | tuple):
         return any(map(holds_traced, item))
     if isinstance(item, dict):
@@ -63,7 +65,7 @@ def holds_traced(item: Any) -> bool:
 
 
 def is_local(item: Any) -> bool:
-    """Whether it is a real array that the function has made, and that can become a traced one."""
+    """Whether an object is a real array that the traced code has made, and that can be promoted."""
     return (
         type(item) is np.ndarray
         and item.dtype.kind in "biufc"
@@ -76,14 +78,17 @@ def is_local(item: Any) -> bool:
 
 
 def as_written(item: Any) -> Tensor:
-    """`as_target`, for an argument that one of NumPy's functions writes to."""
+    """Returns `as_target(item)` for an argument that NumPy writes to, which must be an array."""
     if not issubclass(getattr(item, "plain_type", type(item)), np.ndarray):
         raise TypeError("only an array can be written to")
     return as_target(item)
 
 
 def as_target(item: Any) -> Tensor:
-    """Like `as_tensor`, for an array that is written or aliased. A local one is promoted."""
+    """Returns the stand-in for an array that is to be written or aliased.
+
+    A local one is promoted.
+    """
     if not is_local(item):
         return as_tensor(item)
     trace, owner = recorder(), owner_of(item)
@@ -99,7 +104,7 @@ def as_target(item: Any) -> Tensor:
 
 
 def promote_written() -> None:
-    """At the end of a body: what it has written to older real arrays must be traced after all."""
+    """Promotes the older real arrays that a body has written to, and has it traced again."""
     snapshot = recorder().scopes[-1].snapshot
     if snapshot and (changed := snapshot.restore_arrays()):
         for array in changed:
@@ -137,6 +142,7 @@ def _stand_in(array: np.ndarray) -> Tensor:
 
 
 def _steps_to(view: np.ndarray, owner: np.ndarray) -> tuple[Step, ...]:
+    """Returns the steps that make the real array `view` of the array that owns its memory."""
     if view.dtype != owner.dtype:
         raise refusal("this view has another dtype than its array, which is now traced; copy it")
     if view.size == owner.size and view.flags.c_contiguous and owner.flags.c_contiguous:
@@ -160,7 +166,7 @@ def _constant(array: np.ndarray) -> Tensor:
 
 
 def _nested(items: Iterable[Any]) -> Tensor:
-    """As `numpy.array` makes one: Python's numbers count with their default dtypes."""
+    """Traces `np.array` of a list, in which Python's numbers have their default dtypes."""
     parts = [as_tensor(item).value for item in items]
     dtype = np.result_type(*(part.dtype for part in parts))
     rows = (build.reshape(graph(), cast(part, dtype), (1, *part.shape)) for part in parts)
@@ -174,6 +180,7 @@ def _numeric(value: Value, source: Any) -> Value:
 
 
 def as_size(item: Any, role: str) -> Int:
+    """Returns an integer scalar as a number of the shape program. `role` names it in errors."""
     if type(item) is int or isinstance(item, Sym):
         return item
     # A scalar whose type the data decide has a way of its own to be an integer.
@@ -194,7 +201,7 @@ def as_shape(item: Any) -> Shape:
 
 
 def as_axis(item: Any) -> int:
-    """An axis decides ranks and loops, so one that comes at run time guards the variant."""
+    """Returns an axis as a real int. One that comes at run time guards the variant."""
     return _guarded(as_size(item, "an axis"))
 
 

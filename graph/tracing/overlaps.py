@@ -1,4 +1,4 @@
-"""Carries a write to the storages that may, as the run decides, be the same memory."""
+"""Carries a write to the other storages that may share its memory, as a run decides."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from .memory_order import UnknownOrderError, is_view, settle_reshapes
 from .recorder import graph, recorder, refusal
 from .storage import MaybeView, Overlap, Storage, read_through, write_through
 
-# To visit so many takes about as long as to add a node.
+# Visiting this many overlaps takes about as long as adding a node.
 _OVERLAPS_PER_NODE = 8
 
 
 def known_truth(flag: Value, reason: str) -> bool | None:
-    """The value of a boolean that sizes and numbers alone decide. It guards the variant."""
+    """Returns the value of a boolean in this call and guards on it, or None if data decide it."""
     contents = number_contents(graph(), flag)
     if contents is None or is_data_dependent(contents.item()):
         return None
@@ -23,15 +23,16 @@ def known_truth(flag: Value, reason: str) -> bool | None:
 
 
 def spread(written: Storage) -> None:
-    """First up to each whole that it may be part of, and then from those down to all their parts.
+    """Carries a write to every storage that may overlap `written`.
 
-    A whole is older than its parts, so serials give the order.
+    It goes up to each whole that the storage may be part of, and from those down to all their
+    parts. A whole is older than its parts, so serials give the order.
     """
     if not written.overlaps:
         return
     family = sorted(written.aliases(), key=lambda storage: storage.serial)
     recorder().spend(sum(len(storage.overlaps) for storage in family) // _OVERLAPS_PER_NODE)
-    #: Whether the write has reached a storage.
+    #: By storage, a boolean of the graph: whether the write reaches it.
     reached = {written: control.TRUE}
     for storage in reversed(family):
         for overlap in storage.overlaps if storage in reached else ():
@@ -51,6 +52,7 @@ def spread(written: Storage) -> None:
 
 
 def _may_hold(overlap: Overlap) -> bool:
+    """Whether the two storages of an overlap can share memory in this variant."""
     is_visible = overlap.part.is_visible and overlap.whole.is_visible
     if not is_visible or known_truth(overlap.flag, overlap.reason.partition(";")[0]) is False:
         return False
@@ -64,6 +66,7 @@ def _may_hold(overlap: Overlap) -> bool:
 
 
 def _follow(overlap: Overlap, source: Storage, target: Storage, flag: Value) -> None:
+    """Updates `target` after a write to `source`, or marks its contents unknown if that cannot be."""
     settle_reshapes(target)
     if overlap.views is None or source.lost:
         target.lose(source.lost or overlap.reason)
@@ -72,6 +75,7 @@ def _follow(overlap: Overlap, source: Storage, target: Storage, flag: Value) -> 
 
 
 def _synchronised(overlap: Overlap, target: Storage, flag: Value) -> Value:
+    """Returns the contents of `target` after a write to the other storage, if `flag` is true."""
     assert overlap.views is not None
     with graph().region() as shared:
         versions = read_through(overlap.views, overlap.whole.value)

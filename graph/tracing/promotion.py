@@ -1,4 +1,4 @@
-"""NumPy 2's rules for the dtypes of operands, and the casts that they take."""
+"""NumPy 2's rules for the dtypes of operands, their casts, and checks of a run's values."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ class HugeInteger(Tensor):
 
 
 def is_arithmetic(dtype: np.dtype) -> bool:
-    """Whether the engine's kernels compute with it."""
+    """Whether the built-in kernels can compute with a dtype."""
     return (dtype.kind in "biufc" and dtype.char not in "gG") or is_narrow_float(dtype)
 
 
 def require_true(flag: Value, message: str, error: type[InputError] = InputError) -> None:
-    """Has a task check a boolean, unless it is the same in every call."""
+    """Adds a check that raises `error` with `message` if a boolean is false."""
     if (known := control.settled(graph(), flag)) is not None:
         graph().require(int(known), message.replace("{", "{{").replace("}", "}}"), error=error)
     else:
@@ -52,29 +52,30 @@ def require_true(flag: Value, message: str, error: type[InputError] = InputError
 
 
 def speculate(flag: Value, problem: str) -> None:
-    """Takes a boolean to be true. A run in which it is false is left to Python."""
+    """Assumes that a boolean is true. A run in which it is false is left to Python."""
     recorder().relies_on_python |= not control.settled(graph(), flag)
     require_true(flag, problem, NeedsPythonError)
 
 
 def parts_of(value: Value) -> Value:
-    """Complex elements as pairs of floats, along a new last axis."""
+    """Returns complex elements as pairs of floats, along a new last axis."""
     return graph().add(ops.Bitcast(np.finfo(value.dtype).dtype), value)
 
 
 def from_parts(parts: Value) -> Value:
+    """Returns the complex elements whose pairs of floats lie along the last axis."""
     return graph().add(ops.Bitcast(np.result_type(parts.dtype, np.complex64)), parts)
 
 
 def complex_of(real: Value, imaginary: Value) -> Value:
-    """From floats of one dtype, the second of which broadcasts to the first."""
+    """Returns complex elements from parts of one dtype. `imaginary` broadcasts to `real`."""
     whole = build.expand(graph(), imaginary, real.shape)
     columns = (build.reshape(graph(), x, (*x.shape, 1)) for x in (real, whole))
     return from_parts(graph().add(ops.Concat(real.rank), *columns))
 
 
 def cast(value: Value, dtype: Any) -> Value:
-    """`astype`, of complex numbers too."""
+    """Returns `value.astype(dtype)`, for complex dtypes too."""
     dtype = np.dtype(dtype)
     if value.dtype == dtype:
         return value
@@ -95,7 +96,7 @@ def cast(value: Value, dtype: Any) -> Value:
 
 
 def converted(tensor: Tensor, dtype: Any) -> Value:
-    """The value of `tensor` as `dtype`. A Python integer must fit, as in NumPy."""
+    """Returns the value of `tensor` as `dtype`. A Python integer must fit, as in NumPy."""
     value, dtype = tensor.value, np.dtype(dtype)
     if tensor.is_number and tensor.plain_type is int and dtype.kind in "iu":
         _require_fit(tensor, dtype)
@@ -131,6 +132,6 @@ def result_dtype(tensors: Sequence[Tensor]) -> np.dtype:
 
 
 def weak_type(tensor: Tensor) -> Any:
-    """What `ufunc.resolve_dtypes` takes for it."""
+    """Returns what `ufunc.resolve_dtypes` takes for an operand: a Python type, or a dtype."""
     is_weak = tensor.is_number and tensor.dtype.kind in NUMBER_TYPES and tensor.dtype.kind != "b"
     return tensor.plain_type if is_weak else tensor.dtype

@@ -1,4 +1,4 @@
-"""What a `for` or `while` adds to a loop: its variables are the very objects that they would be."""
+"""The graph loop of a `for` or `while`, whose arrays share memory just as they do in Python."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .recorder import graph, recorder, users_line
 from .storage import Overlap, Storage
 from .tensor import Tensor, size_number
 
-# Far more than one trip can make.
+# The tokens that one trip has for its new arrays, far more than it can make.
 _MOST_ARRAYS = 1 << 16
 
 
@@ -30,7 +30,7 @@ class FirstTripDiffersError(TraceError):
 
 
 class _Flows:
-    """Which memory each array of the state may be, by its position."""
+    """The storages that each array of a loop's state may share memory with, by its position."""
 
     def __init__(
         self, firsts: dict[int, Tensor], given: list[Tensor], leaves: list[Tensor]
@@ -38,10 +38,11 @@ class _Flows:
         scope, positions = recorder().scopes[-1], {given[i].storage: i for i in firsts}
         nexts = {i: leaves[i].storage.aliases() for i in firsts}
         sources = {i: {positions[s] for s in nexts[i] if s in positions} for i in firsts}
-        #: What it starts as, and the outer arrays that the body may put there.
+        #: By position: the storages that it starts as, and the outer ones that the body may put
+        #: there.
         self.first = {i: tensor.storage.aliases() for i, tensor in firsts.items()}
         self.outer = {i: {s for s in nexts[i] if s.scope is not scope} for i in firsts}
-        #: The positions whose first arrays it may hold after a trip.
+        #: By position: those whose initial arrays it may hold after a trip.
         self.origins = {i: set(sources[i]) for i in firsts}
         pairs = list(itertools.permutations(firsts, 2))
         #: The pairs that may be the same memory at one time.
@@ -59,13 +60,16 @@ class _Flows:
             }
 
     def later(self, position: int) -> set[Storage]:
-        """The storages from before the loop that it may be after a trip."""
+        """Returns the storages from before the loop that the array at `position` may be after a
+        trip.
+        """
         return self.outer[position].union(*(self.first[i] for i in self.origins[position]))
 
 
 class PythonLoop(TracedLoop):
-    """If the run decides which array a variable ends as, the loop carries a token for each.
+    """The graph loop of a `for` or `while` statement.
 
+    If the run decides which array a variable ends as, the loop carries an integer token for each.
     Equal tokens name the same array. An odd one stands for a view of the even one below it.
     """
 
@@ -200,7 +204,7 @@ class PythonLoop(TracedLoop):
 
 
 def _is_read(storages: set[Storage]) -> bool:
-    """Whether the body reads one of them, perhaps through a view that was taken before it."""
+    """Whether the body reads one of the storages, perhaps through a view from before the loop."""
     values = {storage.value for storage in storages}
     for value in {value for node in recorder().scopes[-1].nodes for value in node.inputs}:
         while value not in values and isinstance(value.op, ops.View):

@@ -25,9 +25,9 @@ _T = TypeVar("_T")
 
 
 class TraceAgain(BaseException):
-    """Something was learned that the branch or loop which took `snapshot` should have known.
+    """Restarts the tracing of the branch or loop that took `snapshot`, after `action` has run.
 
-    `action` is to be done ahead of it.
+    It is raised when a body finds something that had to be done ahead of it, such as a promotion.
     """
 
     def __init__(self, snapshot: Snapshot, action: Callable[[], None] = lambda: None) -> None:
@@ -35,9 +35,9 @@ class TraceAgain(BaseException):
 
 
 class GraphBreakError(TraceError):
-    """The code does something that only Python may do, whatever the values are.
+    """The code does something that only Python can do, whatever the values are.
 
-    It `is_quiet` unless it is numerical work, and `is_allowed` if `strict=True` accepts it.
+    Unless it `is_quiet`, the user is warned. If it `is_allowed`, even `strict=True` accepts it.
     """
 
     is_quiet, is_allowed = True, False
@@ -57,17 +57,20 @@ class NotNativeError(TraceError):
 
 @dataclass(eq=False)
 class TraceScope:
-    """The whole function, a branch or a loop's body. What is made in one ends with it."""
+    """The whole function, a side of a branch or a loop's body. Values made in it end with it."""
 
     snapshot: Snapshot | None = None
     nodes: list[Node] = field(default_factory=list)
-    #: The storages of outer scopes that it has written, with what they held before and after.
+    #: The storages of outer scopes that were written here, with their values before and after.
     overwritten: dict[Any, Value] = field(default_factory=dict)
     written: dict[Any, Value] = field(default_factory=dict)
 
 
 class Recorder:
-    """`conversion` extends it with what needs the function's source."""
+    """The graph that a trace is building, and what it knows of the arrays and lists in it.
+
+    `conversion.context.PythonRecorder` adds what needs the function's source.
+    """
 
     #: Whether hooks see what the code does, so that a real array can become a traced one.
     is_converted = False
@@ -75,10 +78,10 @@ class Recorder:
     def __init__(self, keep: Keep, graph: Graph) -> None:
         self.graph, self._keep = graph, keep
         self.scopes = [TraceScope(nodes=graph.nodes)]
-        #: By identity: the real objects that outlive the call, and the stand-ins for its own.
+        #: By id: the real objects from outside, and each promoted object with its stand-in.
         self.outer: dict[int, Any] = {}
         self.promoted: dict[int, tuple[Any, Any]] = {}
-        #: The traced lists, and what reverses each step that has made way for one.
+        #: The traced lists, and the functions that undo their promotions, for `tentatively`.
         self.lists: list[Any] = []
         self.undoing: list[Callable[[], Any]] = []
         #: Where a snapshot starts: the variables of the functions that run, and the write log.
@@ -98,9 +101,9 @@ class Recorder:
         self.depth = 0
         #: Whether a derivative will be taken of what is being traced.
         self.is_differentiating = False
-        #: What is done to the graph once the trace has ended.
+        #: A function to run on the graph once the trace has ended.
         self.tidy: Callable[[Graph], None] = lambda graph: None
-        #: The option, which a gradient's tapes must keep to.
+        #: The option `memory_limit`, which a gradient's tapes must keep to.
         self.memory_limit: int | None = None
         #: The number of the region's statement that is being traced.
         self.statement: int | None = None
@@ -109,18 +112,18 @@ class Recorder:
         self._copies: dict[int, np.ndarray] = {}
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A user's function, as the trace should call it."""
+        """Returns a user's function wrapped so that a call of it is traced."""
         return function
 
     def unrolled(self, items: Iterable[_T]) -> Iterator[_T]:
-        """The items of a loop whose every trip adds nodes of its own to the graph."""
+        """Iterates over the items of a loop whose every trip adds nodes of its own to the graph."""
         return iter(items)
 
     def spend(self, effort: int) -> None:
         """Counts work that adds no node, for a trace that may give up."""
 
     def new_heap(self) -> Value:
-        """The handle of memory that can grow, and lasts until the run ends."""
+        """Returns the handle of new memory that can grow, and lasts until the run ends."""
         raise NotImplementedError
 
     def is_pure(self, op: UserCall) -> bool:
@@ -130,7 +133,10 @@ class Recorder:
     def differentiated_as(
         self, sources: Sequence[Value], results: Sequence[Value], rule: str | Pullback | None = None
     ) -> Sequence[Value]:
-        """`results`, whose derivative is not that of the nodes which made them. See `Mark`."""
+        """Returns `results`, marked so that `rule` gives their derivative in `sources`.
+
+        See `Mark`.
+        """
         if not self.is_differentiating:
             return results
         return self.graph.add_node(Mark(len(sources), rule), *sources, *results).outputs
@@ -139,16 +145,16 @@ class Recorder:
         """Leaves a library's call to Python if a condition on sizes says that this is faster."""
 
     def repeated(self, items: Sequence[Any], count: Int) -> Any:
-        """`items * count` as a traced list, or None if it cannot be one."""
+        """Returns `items * count` as a traced list, or None if it cannot be one."""
         return None
 
     def listed(self, vector: Any) -> Any:
-        """`vector.tolist()` as a traced list, or None if it cannot be one."""
+        """Returns `vector.tolist()` as a traced list, or None if it cannot be one."""
         return None
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
-        """If tracing fails, what it has done to lists is undone."""
+        """Undoes what the body has done to lists if it raises."""
         steps = len(self.undoing)
         try:
             yield
@@ -158,7 +164,7 @@ class Recorder:
             raise
 
     def capture(self, array: np.ndarray) -> np.ndarray:
-        """The present elements of a real array, as the data of a constant."""
+        """Returns the present elements of a real array, as the data of a constant."""
         if is_constant(array) and array.flags.c_contiguous:
             return array
         data, earlier = dense_copy(array), self._copies.get(id(array))
@@ -171,6 +177,7 @@ class Recorder:
         return self._copies[id(array)]
 
     def snapshot(self, *roots: Any) -> Snapshot:
+        """Records the objects that the running code can reach, and those that `roots` can."""
         sizes = (each.size for each in self.lists if each.is_visible)
         return Snapshot([*self.roots, *sizes, *roots], self.outer.keys() | self.promoted.keys())
 
@@ -179,7 +186,7 @@ class Recorder:
         return len(self.scopes) > 1
 
     def home_of(self, item: Any) -> int:
-        """The position of the scope in which a Python object was made."""
+        """Returns the position in `scopes` of the scope in which a Python object was made."""
         inner = enumerate(self.scopes[1:])
         older = (i for i, scope in inner if scope.snapshot and item in scope.snapshot)
         return next(older, len(self.scopes) - 1)
@@ -190,6 +197,7 @@ class Recorder:
 
     @contextmanager
     def setting(self, **values: Any) -> Iterator[None]:
+        """Sets attributes of the recorder for the length of a `with` block."""
         before = {name: getattr(self, name) for name in values}
         vars(self).update(values)
         try:
@@ -199,7 +207,10 @@ class Recorder:
 
     @contextmanager
     def scope(self, scope: TraceScope) -> Iterator[TraceScope]:
-        """Outer arrays get their contents back afterwards, since the code may not have run."""
+        """Records into `scope`.
+
+        Afterwards outer arrays get their contents back, as it may not run.
+        """
         scope.nodes = self.graph.nodes
         for storage, value in scope.written.items():
             storage.value = value
@@ -220,7 +231,10 @@ class Recorder:
 
     @contextmanager
     def call(self, name: str, operands: Sequence[Value] = ()) -> Iterator[None]:
-        """Attributes what follows to the user's line. Nested calls keep the outer location."""
+        """Attributes the nodes and errors of a block to the operation `name` at the user's line.
+
+        A nested call keeps the outer location.
+        """
         location = self.graph.location if self.depth else f"{name} at {users_line()}"
         self.depth += 1
         try:
@@ -248,6 +262,7 @@ def recorder() -> Recorder:
 
 
 def escaped() -> TraceError:
+    """Returns the error for a stand-in that is used after its trace, branch or loop has ended."""
     return refusal(
         "a traced array was used outside its trace, branch or loop; return it or pass it instead"
     )
@@ -258,6 +273,7 @@ def graph() -> Graph:
 
 
 def users_line() -> str:
+    """Returns "file:line" of the innermost frame that runs the user's code."""
     if (active := active_recorder()) and active.has_ended:
         return "the region's end"
     frame = sys._getframe(1)
@@ -270,15 +286,21 @@ def users_line() -> str:
 
 
 def refusal(message: str) -> TraceError:
+    """Returns an error, at the user's line, for code that cannot be traced in this form.
+
+    Unlike after a `graph_break`, an enclosing loop may still succeed by unrolling.
+    """
     return TraceError(f"{users_line()}: {message}")
 
 
 def graph_break(message: str, *, is_quiet: bool = True, is_allowed: bool = False) -> TraceError:
+    """Returns a `GraphBreakError` at the user's line."""
     error = GraphBreakError(f"{users_line()}: {message}")
     error.is_quiet, error.is_allowed = is_quiet, is_allowed
     return error
 
 
 def require_native(condition: object, what: str) -> None:
+    """Raises `NotNativeError` unless `condition` holds. `what` ends "has no native form ..."."""
     if not condition:
         raise NotNativeError(f"{graph().location}: it has no native form {what}")

@@ -22,6 +22,8 @@ _ATOMS = {int, float, bool, complex, str, bytes, type(None)}
 
 
 class Snapshot:
+    """The state of all that `roots` reach, except through the objects whose ids are `skipped`."""
+
     def __init__(self, roots: Iterable[Any], skipped: Container[int]) -> None:
         #: How many references to each object there are, by identity.
         self.references: Counter[int] = Counter()
@@ -36,7 +38,7 @@ class Snapshot:
         self.add(roots)
 
     def add(self, roots: Iterable[Any]) -> None:
-        """Takes in more objects, as though they had been there from the start."""
+        """Records more objects, as though they had been there from the start."""
         pending = list(roots)
         while pending:
             item = pending.pop()
@@ -51,10 +53,11 @@ class Snapshot:
         return id(item) in self.objects
 
     def before(self, member: Member) -> Any:
+        """Returns the value that a member had when the snapshot was taken."""
         return self._members[id(member.holder)].get(member.key, MISSING)
 
     def changes(self) -> dict[Member, Any] | None:
-        """What the members that differ now hold, or None if a container has grown or shrunk."""
+        """Returns the new value of each changed member, or None if a container has grown or shrunk."""
         changed: dict[Member, Any] = {}
         for holder, before, now in self._differing():
             if isinstance(holder, set) or list(now) != list(before):
@@ -76,7 +79,7 @@ class Snapshot:
         return changed
 
     def _record(self, item: Any) -> Iterable[Any]:
-        """Returns the objects that `item` refers to."""
+        """Records the state of one object, and returns the objects that it refers to."""
         if issubclass(type(item), np.ndarray):
             if (owner := owner_of(item)) is not item:
                 return [owner]

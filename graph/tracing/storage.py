@@ -1,4 +1,4 @@
-"""What an array and its views share, and the steps from there to a view."""
+"""The memory that a traced array shares with its views, and the steps from it to a view."""
 
 from __future__ import annotations
 
@@ -29,29 +29,33 @@ class Order(Enum):
     """How NumPy would lay a storage out, given the `operands` that it came from."""
 
     C = auto()
-    #: As a ufunc does: with its axes in the order of theirs.
+    #: With its axes in the order of the operands' axes, as a ufunc's result.
     LIKE = auto()
-    #: In C order if theirs is, and otherwise unknown.
+    #: In C order if the operands are, and otherwise unknown.
     PLAIN = auto()
-    #: It is one of them: known only if all are contiguous, with their axes in one order.
+    #: As the operand that a run chooses: known only if all are contiguous in one order.
     CHOSEN = auto()
     UNKNOWN = auto()
 
 
 @dataclass(eq=False)
 class ListedArrays:
-    """What is known of the arrays of a traced list, whose heaps hold only copies of them."""
+    """Tracks the arrays of one traced list, to refuse code that could tell that they are copies.
+
+    Python's list would hold the arrays themselves, but a heap holds copies.
+    """
 
     scope: TraceScope
-    #: Whether Python would share one of them with something else.
+    #: Whether Python would share one of the list's arrays with something else.
     shares: bool = False
-    #: Whether it began with arrays, which variables may hold too.
+    #: Whether the list began with arrays, which variables may hold too.
     has_firsts: bool = False
-    #: Whether the program has taken one out, and whether it has written to one since it went in.
+    #: Whether the program has taken an array out, and whether it has written to one that is in.
     has_given: bool = False
     is_stale: bool = False
 
     def note_write(self) -> None:
+        """Notes a write to an array that the list holds, after which the list cannot be used."""
         if self.has_given:
             raise refusal(LISTED)
         self.mark("is_stale")
@@ -65,29 +69,29 @@ class ListedArrays:
 
 @dataclass(eq=False)
 class Storage:
-    """Writing replaces `value` by its next version."""
+    """The memory of a traced array and its views. A write replaces `value` by its next version."""
 
     value: Value
-    #: Why it cannot be written, if so.
+    #: Why the storage cannot be written, or "" if it can.
     frozen: str = ""
-    #: Why its contents are no longer known, if so.
+    #: Why the contents are no longer known, or "" if they are.
     lost: str = ""
     scope: TraceScope = field(default_factory=lambda: recorder().scopes[-1])
     order: Order = Order.C
     operands: tuple[Elements, ...] = ()
-    #: Those that NumPy's array would have, in bytes, once they are known.
+    #: The strides that NumPy's array would have, in bytes, once they are known.
     strides: Shape | None = None
-    #: Whether they have been sought in vain.
+    #: Whether the strides have proved unknowable.
     has_no_strides: bool = False
-    #: Of an argument: its position, and its strides in this call unless it is used where it is.
+    #: For an argument: its position, and its strides in this call unless it is dense and aligned.
     argument: tuple[int, tuple[int, ...] | None] | None = None
-    #: Of a constant: the real array that the function made, and may still write to.
+    #: For a constant: the real array that the function made, and may still write to.
     source: np.ndarray | None = None
     reshapes: list[weakref.ref[MaybeView]] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     #: The traced lists that hold a copy of it, each with whether its result would be a copy too.
     lists: dict[ListedArrays, bool] = field(default_factory=dict)
-    #: If it is an item of one: that list, and its position there or -1.
+    #: For an item of a traced list: that list's arrays, and the position there or -1.
     entry: tuple[ListedArrays, Value] | None = None
     #: The number of the region's statement that has first written to it.
     first_write: int | None = None
@@ -95,6 +99,7 @@ class Storage:
 
     @property
     def is_visible(self) -> bool:
+        """Whether the scope that made the storage is still open."""
         return self.scope in recorder().scopes
 
     @property
@@ -102,19 +107,21 @@ class Storage:
         return self.strides is not None or self.has_no_strides
 
     def replace(self, value: Value) -> None:
+        """Sets the next version, and remembers the old one if an inner scope writes it."""
         if (current := recorder().scopes[-1]) is not self.scope:
             current.overwritten.setdefault(self, self.value)
         self.value, self.first_write = value, self.first_write or recorder().statement
         recorder().writes += 1
 
     def lose(self, reason: str) -> None:
+        """Marks the contents as unknown, so that a later read is refused with `reason`."""
         if not self.lost:
             self.lost = reason
             recorder().losses.append(self)
             recorder().revision += self.scope is not recorder().scopes[-1]
 
     def candidates(self) -> set[Storage]:
-        """Its aliases, and the arrays from which a branch or a loop has chosen any of them."""
+        """Returns the aliases, and the storages from which a branch or loop has chosen any of them."""
         found, pending = {self}, [self]
         while pending:
             storage = pending.pop()
@@ -126,7 +133,7 @@ class Storage:
         return found
 
     def is_new(self, outside: Snapshot | None = None) -> bool:
-        """Whether no list holds it, and each trip of the innermost loop has another one.
+        """Whether no list holds the storage, and each trip of the innermost loop makes it anew.
 
         The loop whose snapshot is `outside` does not count.
         """
@@ -138,17 +145,18 @@ class Storage:
         )
 
     def enlist(self, lists: Mapping[ListedArrays, bool]) -> None:
+        """Notes that traced lists hold a copy of the storage, and so of its aliases."""
         for storage in self.aliases():
             recorder().undoing.append(functools.partial(setattr, storage, "lists", storage.lists))
             storage.lists = storage.lists | {x: storage.lists.get(x) or lists[x] for x in lists}
 
     def holders(self) -> dict[ListedArrays, bool]:
-        """The `lists` of all its candidates."""
+        """Returns the `lists` of all the storages that this one may be."""
         pairs = (pair for storage in self.candidates() for pair in storage.lists.items())
         return dict(sorted(pairs, key=lambda pair: pair[1]))
 
     def aliases(self) -> set[Storage]:
-        """It, and all that may share memory with it."""
+        """Returns this storage, and all that may share memory with it."""
         found, pending = {self}, [self]
         while pending:
             for overlap in pending.pop().overlaps:
@@ -159,7 +167,7 @@ class Storage:
 
 
 def next_serial() -> int:
-    """Storages that are made from now on have a higher one."""
+    """Returns a serial that is lower than that of any storage made from now on."""
     return next(_serials)
 
 
@@ -180,10 +188,10 @@ class MaybeView:
 
 @dataclass(eq=False)
 class Pick:
-    """Any view of a real array: the elements at `positions` in the flattened storage."""
+    """A view with any strides, as the elements at `positions` in the flattened storage."""
 
     positions: Value
-    #: Those of the view, in bytes.
+    #: The offset and the strides of the view, in bytes.
     offset: int
     strides: tuple[int, ...]
 
@@ -192,11 +200,13 @@ Step: TypeAlias = "ops.View | ops.Bitcast | MaybeView | Pick"
 
 
 class Elements(NamedTuple):
+    """The elements of an array: a storage, and the steps from it to the array's view."""
+
     storage: Storage
     views: tuple[Step, ...] = ()
 
     def current(self) -> Elements:
-        """Without the steps up to the last reshape that has turned out to be a copy."""
+        """Returns the same elements, starting from the last reshape that has proved to be a copy."""
         for position in reversed(range(len(self.views))):
             if type(step := self.views[position]) is MaybeView and step.copy:
                 return Elements(step.copy, self.views[position + 1 :])
@@ -205,7 +215,10 @@ class Elements(NamedTuple):
 
 @dataclass(eq=False)
 class Overlap:
-    """If `flag` is true at run time, `part` is `views` of `whole`, or without them some of it."""
+    """Says that `part` is the view `views` of `whole`, in the runs where `flag` is true.
+
+    If `views` is None, which elements they share is not known.
+    """
 
     flag: Value
     part: Storage
@@ -228,12 +241,15 @@ def read_step(step: Step, parent: Value) -> Value:
 
 
 def read_through(views: tuple[Step, ...], value: Value) -> list[Value]:
-    """`value`, and what each step makes of it."""
+    """Returns `value`, and then the result of each step of a view."""
     return list(itertools.accumulate(views, lambda x, step: read_step(step, x), initial=value))
 
 
 def write_through(views: tuple[Step, ...], versions: list[Value], new: Value) -> Value:
-    """The first of `versions`, as `read_through` gives them, with `new` in place of the last."""
+    """Returns the storage's value after `new` is written to a view of it.
+
+    `versions` is what `read_through` returns for that view.
+    """
     for step, parent in zip(views[::-1], versions[-2::-1], strict=True):
         if isinstance(step, ops.Slice):
             new = graph().add(ops.Update(step), parent, new)

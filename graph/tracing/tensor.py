@@ -38,7 +38,7 @@ NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
 class Tensor(Holder):
-    """An array, a NumPy scalar or a Python number whose value comes at run time."""
+    """The stand-in for an array, a NumPy scalar or a Python number whose value comes at run time."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Tensor(Holder):
 
     @staticmethod
     def of(value: Value, *, is_number: bool = False) -> Tensor:
-        """A new result. As in NumPy, one without axes is a scalar."""
+        """Returns the stand-in for a new result. As in NumPy, one without axes is a scalar."""
         return Tensor(Storage(value), is_scalar=value.rank == 0, is_number=is_number)
 
     @property
@@ -72,7 +72,7 @@ class Tensor(Holder):
 
     @property
     def value(self) -> Value:
-        """The contents at this point of the program."""
+        """The graph's value for the contents at this point of the program."""
         scopes, (storage, views) = recorder().scopes, self.elements
         if self.scope not in scopes:
             raise escaped()
@@ -87,7 +87,7 @@ class Tensor(Holder):
         return self._versions[-1]
 
     def derive(self, step: Step) -> Tensor:
-        """A view that shares this array's storage. That of a scalar is a new array."""
+        """Returns a view that shares this array's storage. For a scalar it returns a new array."""
         result = read_step(step, self.value)
         if self.is_scalar:
             return Tensor(Storage(result), is_scalar=not result.rank and not self.is_number)
@@ -96,14 +96,14 @@ class Tensor(Holder):
         return tensor
 
     def reshaped(self, shape: Shape, needs_contiguous: bool = False) -> Tensor:
-        """A view, or a copy where NumPy would make one."""
+        """Returns a reshape: a view, or a copy where NumPy would make one."""
         value = graph().add(ops.Reshape(shape), self.value)
         step = MaybeView(self.elements, value, needs_contiguous, recorder().scopes[-1])
         self.storage.reshapes.append(weakref.ref(step))
         return self.derive(step)
 
     def become(self, view: Tensor) -> None:
-        """For what changes an array object itself, as setting its shape does."""
+        """Makes this very object another view, as an assignment to `.shape` does."""
         self._elements, self._versions = view.elements, [view.storage.value]
 
     def check_writable(self) -> None:
@@ -146,14 +146,17 @@ class Tensor(Holder):
 
     @property
     def plain_type(self) -> type:
-        """That of the object which plain Python would have here."""
+        """The type of the object that plain Python would have here."""
         if self.is_number:
             return NUMBER_TYPES[self.dtype.kind]
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So `isinstance` tells users' code what it would without the trace, and ours the truth."""
+        """The plain type for the user's code, so `isinstance` answers as it would without a trace.
+
+        Thunkline's own modules get the real class.
+        """
         return type(self) if is_own(sys._getframe(1).f_globals.get("__name__")) else self.plain_type
 
     def __repr__(self) -> str:
@@ -168,7 +171,7 @@ class Tensor(Holder):
 
 
 def size_number(size: Int) -> Any:
-    """A size as traced code sees it: an int, or a stand-in that behaves as one."""
+    """Returns a size as traced code sees it: an int, or a stand-in that behaves as one."""
     if isinstance(size, int):
         return size
     return Tensor.of(build.scalars(graph(), [size]), is_number=True)
