@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ..api.sources import is_pytorchs
 from ..native.interrupts import uninterrupted
 from ..store import weights
 from ..variants import Options
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 Names = str | int | Iterable[str | int]
 _Function = Callable[..., Any]
@@ -32,22 +35,50 @@ def jit(*, static: Names = (), **options: Any) -> Callable[[_Function], Executab
 def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> Any:
     """Makes an `Executable` that behaves as `fn` does, and runs its numerical work natively.
 
-    What cannot be native runs in Python, between compiled regions; `explain` shows which is which.
-    It is also a decorator, bare or with options.
+    It is also a decorator, bare or with options. Compiling happens in the first call for each set
+    of dtypes and ranks; new sizes compile nothing. What cannot be native runs in Python, between
+    compiled regions, and `explain` shows which line is which.
 
     Parameters
     ----------
     fn : callable
         Any function, method or other callable.
     static : str, int or an iterable of those
-        The names or positions of the parameters whose numbers specialise by value.
-    **options
-        `device`, `threads`, `optimize`, `precision`, `memory_limit`, `strict`, `debug`,
-        `check_finite`, `dump` and `dump_only`.
+        The names or positions of the parameters whose numbers are constants of the compiled code.
+        Each new value compiles again.
+    device : str, optional
+        "cpu", "cuda" or "cuda:N". By default the work runs where the inputs are.
+    threads : int, optional
+        The most threads on one task. By default, as many as the process may use.
+    optimize : bool, default True
+        False turns off every rewrite that is not needed to run.
+    strict : bool, default False
+        True refuses what would run in Python, or on the CPU for lack of a GPU kernel.
+    precision : str, optional
+        "tf32" lets a GPU's float32 matrix products use its tensor cores.
+    memory_limit : int, optional
+        Refuses a call that needs more bytes of working memory than this on any device.
+    debug, check_finite, dump, dump_only
+        Aids for debugging, which are off by default.
+
+    Returns
+    -------
+    Executable
+        It takes the arguments of `fn`. Without `fn`, the result is a decorator that makes one.
+
+    Raises
+    ------
+    InputError
+        If `fn` is not callable, `static` names no parameter, or an option is unknown or invalid.
+    TraceError
+        With `strict=True`, from a call in which some line needs Python. It names the line.
 
     Examples
     --------
-    >>> tl.jit(lambda x: (x * x).sum())(np.arange(3.0))
+    >>> @tl.jit
+    ... def norm(x):
+    ...     return np.sqrt((x * x).sum())
+    >>> norm(np.array([3.0, 4.0]))
     np.float64(5.0)
     """
     with uninterrupted():
@@ -67,21 +98,32 @@ def jit(fn: _Function | None = None, *, static: Names = (), **options: Any) -> A
     return functools.update_wrapper(new_function(fn, listed(static), parsed), fn, updated=())
 
 
-def constant(array: Any) -> np.ndarray:
+def constant(array: ArrayLike) -> np.ndarray:
     """Returns a read-only copy of an array, which `tl.jit` can fold, pack and upload just once.
 
     Any other array that a function reads from a global, a closure or an attribute is read again in
-    each call.
+    each call, since it may have changed.
+
+    Parameters
+    ----------
+    array : array_like
+        The elements to copy.
+
+    Returns
+    -------
+    numpy.ndarray
+        A read-only array, which plain NumPy code can use too.
 
     Raises
     ------
     InputError
-        If it is no array of numbers.
+        If `array` is masked, or does not hold numbers.
 
     Examples
     --------
     >>> weights = tl.constant(np.ones((3, 2)))
-    >>> layer = tl.jit(lambda x: x @ weights)
+    >>> tl.jit(lambda x: x @ weights)(np.arange(3.0))
+    array([3., 3.])
     """
     from ...base.arrays import new_constant
 

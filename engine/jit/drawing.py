@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...graph.libraries.streams import state_of, twin_of
+from ...graph.libraries.streams import Twin, state_of, twin_of
 from ..native.forks import BORROWED_LOCKS
 
 
@@ -26,11 +26,13 @@ def drawing(
     return _locked(parts, run, is_undone)
 
 
-def _numpys(generator: Any, twin: Any) -> Any:
+def _numpys(generator: Any, twin: Twin | None) -> Any:
     return twin.generator if twin else generator
 
 
-def _locked(parts: list[Any], run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
+def _locked(
+    parts: list[tuple[Any, Twin | None]], run: Callable[[], Any], is_undone: Callable[[Any], bool]
+) -> Any:
     if not parts:
         return run()
     (generator, twin), *rest = parts

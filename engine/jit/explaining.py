@@ -86,7 +86,7 @@ def _seen(driver: FunctionDriver) -> dict[int, tuple[str, str]]:
 
 
 def _survey(
-    driver: FunctionDriver, function: Any, given: Mapping[str, Any]
+    driver: FunctionDriver, function: FunctionType, given: Mapping[str, Any]
 ) -> dict[int, Exception | None]:
     """Returns the error of each statement, or None, from a trace that goes on past graph breaks."""
     outline = driver.outline
@@ -116,7 +116,7 @@ def _foreseen(
     for number in sorted(marks, reverse=True):
         if marks[number][0] == PYTHON:
             marks |= dict.fromkeys(
-                _held_back(outline, number), (PYTHON, "it holds a line of Python's")
+                _held_back(outline, number), (PYTHON, "a line inside it runs in Python")
             )
     return marks
 
@@ -165,4 +165,6 @@ def _without_site(node: ast.stmt) -> tuple[str, str]:
         node, ast.Assign | ast.AugAssign | ast.Expr | ast.Return | ast.For | ast.While | ast.If
     ):
         return PENDING, _UNREACHED
-    return PYTHON, "its kind of statement is Python's" if blocks_of(node) else "it computes nothing"
+    return PYTHON, "this kind of statement runs only in Python" if blocks_of(
+        node
+    ) else "it computes nothing"

@@ -23,6 +23,7 @@ from ...base.tree import Static
 from ...descriptors import Port
 from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
 from ...graph.conversion.context import Hook, PythonRecorder, Subject
+from ...graph.conversion.guards import Fetch
 from ...graph.conversion.trace import Trace, new_recorder, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...graph.tracing.recorder import GraphBreakError, NeedsPythonError, RaisedError, recorder
@@ -122,12 +123,14 @@ class JitFunction(Region):
         #: The nanoseconds of a call after a region had lost a race.
         self._usual_time = 0
         #: Recognises calls in which no part of the function has proved to be native.
-        self._is_plain: Callable[[Any, Any], Any] | None = None
+        self._is_plain: Fetch | None = None
         parameters = signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._by_position = set(self._positional)
         names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        known: dict[Any, str] = dict(enumerate(self._positional)) | {name: name for name in names}
+        known: dict[str | int, str] = dict(enumerate(self._positional)) | {
+            name: name for name in names
+        }
         if unknown := [item for item in static if item not in known]:
             raise InputError(
                 f"{self._frontend.name}: static= expected some of {names}, got {unknown}"
@@ -169,7 +172,7 @@ class JitFunction(Region):
         super().close()
 
     def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
-        """Returns a function that repeats a failed native call in Python, or None if it cannot be."""
+        """Returns a function that repeats a failed native call in Python, or None."""
         if not self._can_redo(frame, error, inputs, self._flat_is_repeatable):
             return None
         declined = self._after_failure(error, len(frame.instance.sections) > 1, None)
@@ -215,7 +218,7 @@ class JitFunction(Region):
         self._usual_time = usual or time
         return result
 
-    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+    def _in_python(self, roots: Sequence[Any], named: Any) -> Callable[[], Any] | None:
         is_taken = any(entry.fetch(roots, named) for entry in self._entries[False])
         return functools.partial(self._plain_function, *roots, **named) if is_taken else None
 
@@ -242,7 +245,7 @@ class JitFunction(Region):
         return result
 
     def _trace(
-        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+        self, recorders: list[PythonRecorder], roots: Sequence[Any], named: Any, by_value: bool
     ) -> Traced:
         recorders.append(active := new_recorder(self._subject))
         if self._subject.is_strict:
@@ -327,7 +330,7 @@ class JitFunction(Region):
     def _prepared(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
     ) -> Iterator[tuple[Arguments, RegionEntry, Any]]:
-        """Traces a call as one region for a report, and yields its inputs, entry and kept objects."""
+        """Traces a call as one region, and yields its inputs, entry and kept objects."""
         traced = self._traced(args, named, by_value)
         entry = self._entry_for(traced)
         leaves, kept = entry.fetch(tuple(args), dict(named))
@@ -347,9 +350,24 @@ class JitFunction(Region):
             return super()._bind((given,), {})
 
     def compile(self, /, *inputs: Any, **named: Any) -> None:
-        """Compiles for these arguments or descriptors, and fills the cache. Nothing runs.
+        """Compiles for the dtypes and ranks of some arguments, and fills the cache. Nothing runs.
 
         A function that is not one region compiles each of its regions when a call reaches it.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Raises
+        ------
+        TraceError
+            With `strict=True`, if some line needs Python.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.compile(tl.desc(100, np.float32))
         """
         try:
             with self._tidied():
@@ -359,7 +377,29 @@ class JitFunction(Region):
                 raise
 
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
-        """Each line as native or Python, and why, and the tasks of a call. Nothing runs."""
+        """Reports which lines are native, why the others are not, and the tasks. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Returns
+        -------
+        Explanation
+            Print it to see the source with each line marked.
+
+        Raises
+        ------
+        TraceError
+            With `strict=True`, if some line needs Python.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> "tanh" in str(f.explain(np.ones(100)))
+        True
+        """
         from .explaining import with_source
 
         try:
@@ -384,19 +424,87 @@ class JitFunction(Region):
         return entry.last_failure
 
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
-        """The bytes that these arguments or descriptors need on each device. Nothing runs."""
+        """Reports the bytes that a call needs on each device. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Returns
+        -------
+        Footprint
+            Print it to see the bytes by device.
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> footprint = f.memory(tl.desc(1_000_000, np.float32))
+        """
         with self._prepared(inputs, named) as (given, *_):
             return super().memory(given)
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
-        """The graph for these arguments in Graphviz's DOT language, after one pass or all."""
+        """Returns the graph of a call in Graphviz's DOT language. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+        after : str, optional
+            The pass after which to show the graph, or "import". By default, after all passes.
+
+        Returns
+        -------
+        str
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.dot(np.ones(100), after="import").startswith("digraph")
+        True
+        """
         with self._prepared(inputs, named) as (given, *_):
             return super().dot(given, after=after)
 
     def profile(
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
-        """Makes one call, and times each of its tasks."""
+        """Makes one call, and times each of its tasks.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call.
+        out, stream : optional
+            As for a call.
+
+        Returns
+        -------
+        Profile
+            Print it to see the times. Its `result` is what the call returned.
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.profile(np.zeros(100)).result
+        np.float64(0.0)
+        """
         if is_tracing():
             raise UnsupportedError("profile: a traced call cannot be timed")
         with self._prepared(inputs, named, out is not None) as (given, entry, kept):
@@ -410,7 +518,26 @@ class JitFunction(Region):
         return report
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
-        """Runs the plain function and a compiled one on copies, and raises where they differ."""
+        """Runs the plain function and a compiled one, and compares them.
+
+        Both run on copies of the arguments and of the outer variables that the function names.
+        The results are compared, and so are those copies afterwards.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call.
+
+        Raises
+        ------
+        MismatchError
+            If the two differ by more than rounding, or the plain function raises.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.check(np.arange(100.0))
+        """
         given = {self._name(position): item for position, item in enumerate(inputs)} | named
 
         def compiled(function: Any) -> Executable:
@@ -420,7 +547,7 @@ class JitFunction(Region):
 
 
 class _FunctionWithOut(JitFunction):
-    """The executable of a function whose own parameter `out` or `stream` hides the call's option."""
+    """The executable of a function that has a parameter `out` or `stream` of its own."""
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if self._owned.isdisjoint(named):

@@ -32,30 +32,33 @@ _remembered = functools.lru_cache(_REMEMBERED)(Derivative)
 
 
 def grad(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
-    """Makes an `Executable` that gives the gradient of a function, and changes no argument.
+    """Makes an `Executable` that returns the gradient of a function.
 
     Parameters
     ----------
     fn : callable
-        A function or an executable that returns one real float. All of it must be native.
-    argnums : int or a sequence of those
-        The position of the argument to differentiate in. A sequence gives a tuple of gradients.
-    has_aux : bool
-        Whether `fn` returns a pair, of which only the first is differentiated. The result is then
-        `(gradient, second)`.
+        A function or an executable that returns one real float.
+        All of it must be native. It runs on copies, so no argument is changed.
+    argnums : int or a sequence of those, default 0
+        The position of the argument to differentiate in. A sequence gives a tuple of derivatives.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated. The
+        result is then `(gradient, aux)`.
     **options
-        Those of `jit`. An executable's own are the defaults.
+        The options of `jit`. If `fn` is an executable, its own are the defaults.
 
     Returns
     -------
     Executable
         It takes the arguments of `fn`. A gradient has the structure and the dtypes of its argument,
-        with None for what is no float.
+        with None for each leaf that is no float.
 
     Raises
     ------
+    InputError
+        If `fn` is not callable, or `argnums` is not made of integers.
     TraceError, UnsupportedError
-        When it is called, if a line needs Python, or a derivative has no rule. Both name the line.
+        From a call, if a line needs Python, or an operation has no derivative. Both name the line.
 
     Examples
     --------
@@ -68,34 +71,145 @@ def grad(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **option
 def value_and_grad(
     fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any
 ) -> Any:
-    """Like `grad`, but gives `(value, gradient)`, as SciPy's `minimize` takes with `jac=True`.
+    """Makes an `Executable` that returns both the value of a function and its gradient.
 
-    With `has_aux`, it gives `((value, second), gradient)`.
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable that returns one real float.
+        All of it must be native. It runs on copies, so no argument is changed.
+    argnums : int or a sequence of those, default 0
+        The position of the argument to differentiate in. A sequence gives a tuple of derivatives.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated. The
+        result is then `((value, aux), gradient)`.
+    **options
+        The options of `jit`. If `fn` is an executable, its own are the defaults.
+
+    Returns
+    -------
+    Executable
+        It takes the arguments of `fn`, and returns `(value, gradient)`, as SciPy's `minimize`
+        expects with `jac=True`.
+
+    Raises
+    ------
+    InputError
+        If `fn` is not callable, or `argnums` is not made of integers.
+    TraceError, UnsupportedError
+        From a call, if a line needs Python, or an operation has no derivative. Both name the line.
+
+    Examples
+    --------
+    >>> tl.value_and_grad(lambda x: (x * x).sum())(np.arange(3.0))
+    (np.float64(5.0), array([0., 2., 4.]))
     """
     return _derived("value_and_grad", fn, argnums, has_aux, options)
 
 
 def jacobian(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
-    """Like `grad`, for a function whose results are real arrays, or structures of those.
+    """Makes an `Executable` that returns the Jacobian of a function.
 
-    In place of each result `y` it gives the structure of the argument, and there in place of each
-    `x` an array of the shape `y.shape + x.shape`.
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable that returns real arrays, or structures of those.
+        All of it must be native. It runs on copies, so no argument is changed.
+    argnums : int or a sequence of those, default 0
+        The position of the argument to differentiate in. A sequence gives a tuple of derivatives.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated. The
+        result is then `(jacobian, aux)`.
+    **options
+        The options of `jit`. If `fn` is an executable, its own are the defaults.
+
+    Returns
+    -------
+    Executable
+        It takes the arguments of `fn`. In place of each result `y` it returns the structure of the
+        argument, and there in place of each `x` an array of the shape `y.shape + x.shape`.
+
+    Raises
+    ------
+    InputError
+        If `fn` is not callable, or `argnums` is not made of integers.
+    TraceError, UnsupportedError
+        From a call, if a line needs Python, or an operation has no derivative. Both name the line.
+
+    Examples
+    --------
+    >>> tl.jacobian(lambda x: x * x)(np.array([1.0, 2.0]))
+    array([[2., 0.],
+           [0., 4.]])
     """
     return _derived("jacobian", fn, argnums, has_aux, options)
 
 
 def hessian(fn: _Function, argnums: _Positions = 0, has_aux: bool = False, **options: Any) -> Any:
-    """The `jacobian` of the `jacobian`: for a float of a vector, its second derivatives."""
+    """Makes an `Executable` that returns the second derivatives: the `jacobian` of the `jacobian`.
+
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable that returns real arrays, or structures of those.
+        All of it must be native. It runs on copies, so no argument is changed.
+    argnums : int or a sequence of those, default 0
+        The position of the argument to differentiate in. A sequence gives a tuple of derivatives.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated. The
+        result is then `(hessian, aux)`.
+    **options
+        The options of `jit`. If `fn` is an executable, its own are the defaults.
+
+    Returns
+    -------
+    Executable
+        It takes the arguments of `fn`. For a float of an array `x`, it returns an array of the
+        shape `x.shape + x.shape`.
+
+    Raises
+    ------
+    InputError
+        If `fn` is not callable, or `argnums` is not made of integers.
+    TraceError, UnsupportedError
+        From a call, if a line needs Python, or an operation has no derivative. Both name the line.
+
+    Examples
+    --------
+    >>> tl.hessian(lambda x: x[0] * x[0] * x[1])(np.array([1.0, 2.0]))
+    array([[4., 2.],
+           [2., 0.]])
+    """
     return _derived("hessian", fn, argnums, has_aux, options)
 
 
 def jvp(
     fn: _Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
-) -> Any:
-    """Gives `fn(*primals)`, and its derivative in the direction `tangents`, in one forward pass.
+) -> tuple[Any, ...]:
+    """Returns `fn(*primals)` and its derivative in the direction `tangents`, by forward mode.
 
-    `tangents` has the structure and the shapes of `primals`. With `has_aux`, `fn` returns a pair,
-    whose second item is the third result here.
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable. All of it must be native.
+    primals : tuple or list
+        The arguments of `fn`.
+    tangents : tuple or list
+        The direction, with the structure and the shapes of `primals`.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated.
+
+    Returns
+    -------
+    tuple
+        `(value, derivative)`, and with `has_aux` a third item, `aux`.
+
+    Raises
+    ------
+    InputError
+        If `tangents` does not match `primals`.
+    TraceError, UnsupportedError
+        If a line needs Python, or an operation has no derivative. Both name the line.
 
     Examples
     --------
@@ -107,11 +221,32 @@ def jvp(
     return _runner(_jvp, _options_of(fn))(_unwrapped(fn), primals, tangents, bool(has_aux))
 
 
-def vjp(fn: _Function, *primals: Any, has_aux: bool = False) -> Any:
-    """Gives `fn(*primals)`, and a function from a cotangent of that to a tuple of the primals' own.
+def vjp(fn: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `fn(*primals)` and a function that pulls a cotangent back, by reverse mode.
 
-    Outside `tl.jit`, each call of that function runs `fn` again, on copies of the primals. With
-    `has_aux`, `fn` returns a pair, whose second item is the third result here.
+    Parameters
+    ----------
+    fn : callable
+        A function or an executable. All of it must be native.
+    *primals
+        The arguments of `fn`.
+    has_aux : bool, default False
+        Whether `fn` returns a pair `(value, aux)`, of which only `value` is differentiated.
+
+    Returns
+    -------
+    tuple
+        `(value, pull_back)`, and with `has_aux` a third item, `aux`. `pull_back` takes a cotangent
+        with the structure of `value`, and returns a tuple with one for each primal. Outside
+        `tl.jit`, each call of it runs `fn` again, on copies of the primals.
+
+    Raises
+    ------
+    InputError
+        From `pull_back`, if the cotangent does not match `value`, or `fn` gives another value when
+        it runs again.
+    TraceError, UnsupportedError
+        If a line needs Python, or an operation has no derivative. Both name the line.
 
     Examples
     --------
@@ -138,7 +273,23 @@ def vjp(fn: _Function, *primals: Any, has_aux: bool = False) -> Any:
 
 
 def stop_gradient(x: Any) -> Any:
-    """Gives a copy of an array, a number or a structure, which derivatives take as a constant."""
+    """Returns a copy of a value, which derivatives take as a constant.
+
+    Parameters
+    ----------
+    x : object
+        An array, a number, or a structure of those.
+
+    Returns
+    -------
+    object
+        A copy with the same structure.
+
+    Examples
+    --------
+    >>> tl.grad(lambda x: (x * tl.stop_gradient(x)).sum())(np.arange(3.0))
+    array([0., 1., 2.])
+    """
     return transforms.stop_gradient(x) if is_tracing() else copy.deepcopy(x)
 
 

@@ -15,7 +15,7 @@ from ..store import objects
 
 
 def content_of(graph: Graph, output_names: Sequence[str]) -> str | None:
-    """Returns the digest of a graph, or None if it holds an object of the user's, such as a kernel."""
+    """Returns the digest of a graph, or None if it holds a user's object, such as a kernel."""
     # Each node follows those that it reads, so with them first the pickler never goes deep.
     pickled = objects.dumps((graph.nodes, graph, output_names), _Pickler)
     return digest(pickled) if pickled else None

@@ -28,7 +28,10 @@ from ...errors import (
     also,
 )
 from ...graph.conversion.context import PythonRecorder, Subject, TooLongError
+from ...graph.conversion.guards import Fetch
+from ...graph.conversion.results import Finish
 from ...graph.conversion.trace import Trace
+from ...graph.ir import Value
 from ...graph.tracing.recorder import NeedsPythonError, RaisedError
 from ..api.executable import Executable, error_state
 from ..api.frontends import Arguments
@@ -54,7 +57,7 @@ _FORGIVEN_FAILURES = 2
 _CROSSING_TIME, _OPERAND_TIME = 1_500, 120
 _MISS: Any = object()
 TOO_LITTLE = "it is too little work to pay for a native call"
-CHURN = "it keeps needing new variants"
+CHURN = "its values keep changing in ways that need a new compilation"
 SLOWER = "it was timed, and its arguments and results cost more than native code saves"
 
 #: The last of NumPy's error states that was found to ignore floating-point errors, or to warn.
@@ -90,8 +93,8 @@ class Declined(NamedTuple):
 class RegionEntry:
     """A way into a region, for the calls that pass the guards of one trace."""
 
-    fetch: Callable[[Any, Any], Any]
-    finish: Callable[[Any, Any], Any] | None
+    fetch: Fetch
+    finish: Finish | None
     structure: Tree
     signature: CallSignature
     #: The structure of the result.
@@ -172,7 +175,7 @@ class Region(Executable):
         #: The entries for plain calls, and those for calls with `out=`, each newest first.
         self._entries: tuple[list[RegionEntry], list[RegionEntry]] = [], []
         self._by_identity: dict[Hashable, RegionEntry] = {}
-        self._breaks: list[tuple[Callable[[Any, Any], Any], Declined]] = []
+        self._breaks: list[tuple[Fetch, Declined]] = []
         #: The answer to every call that no entry takes, once the region has stopped tracing.
         self._last_word: Declined | None = None
         self._types_seen: set[Hashable] = set()
@@ -190,7 +193,12 @@ class Region(Executable):
         return bool(self._by_identity)
 
     def attempt(
-        self, roots: Any, named: Any, out: Any = None, stream: Any = None, is_timed: bool = False
+        self,
+        roots: Sequence[Any],
+        named: Any,
+        out: Any = None,
+        stream: Any = None,
+        is_timed: bool = False,
     ) -> Any:
         """Runs the code natively and returns its result, or returns a `Declined`."""
         if (race := self._race) and not is_timed and out is stream is None:
@@ -207,7 +215,7 @@ class Region(Executable):
         with self._tidied():
             return self._first_run(roots, named, out, stream)
 
-    def _raced(self, race: Race, roots: Any, named: Any) -> Any:
+    def _raced(self, race: Race, roots: Sequence[Any], named: Any) -> Any:
         """Makes one timed call for a race, natively or in Python, and acts on the outcome."""
         entries, plans = self._entries[False], self._plans.loaded
         plain = self._in_python(roots, named) if race.to_beat else None
@@ -223,7 +231,7 @@ class Region(Executable):
                 self._retire(Declined(SLOWER, may_split=False, last=entries[0].last))
         return result
 
-    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+    def _in_python(self, roots: Sequence[Any], named: Any) -> Callable[[], Any] | None:
         """Returns a function that runs the code as written, or None if no entry takes this call."""
         raise NotImplementedError
 
@@ -233,10 +241,8 @@ class Region(Executable):
         self._entries, self._by_identity = ([], self._entries[True]), {}
         self._report(declined)
 
-    def _recogniser_of(self, declined: Declined) -> Callable[[Any, Any], Any] | None:
-        """Returns a test for the calls that will get this `Declined` again, or None if there is
-        none.
-        """
+    def _recogniser_of(self, declined: Declined) -> Fetch | None:
+        """Returns a test for the calls that will get this `Declined` again, or None."""
         if declined is self._last_word and not self._by_identity:
             return operator.is_not  # A call's roots are never its keywords, so all pass.
         return next((test for test, known in self._breaks if known is declined), None)
@@ -253,7 +259,7 @@ class Region(Executable):
             self._plans.tidy()
 
     def _trace(
-        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+        self, recorders: list[PythonRecorder], roots: Sequence[Any], named: Any, by_value: bool
     ) -> Traced:
         """Traces the code. Each recorder that it uses is appended to `recorders`."""
         raise NotImplementedError
@@ -264,7 +270,7 @@ class Region(Executable):
     def _report(self, outcome: Traced | Declined) -> None:
         """Is told of each trace that will run, and of each new reason to decline."""
 
-    def _first_run(self, roots: Any, named: Any, out: Any, stream: Any) -> Any:
+    def _first_run(self, roots: Sequence[Any], named: Any, out: Any, stream: Any) -> Any:
         """Traces, compiles and runs a call that no entry takes.
 
         Returns its result or a `Declined`.
@@ -420,7 +426,7 @@ class Region(Executable):
             raise failure.__cause__ from failure.__cause__.__cause__
 
     def _after_break(self, error: Exception, recorder: PythonRecorder) -> Declined:
-        """Returns the `Declined` for an error in tracing, or raises it if Python may not take over."""
+        """Returns the `Declined` for a tracing error, or raises it if Python may not take over."""
         is_python_error = isinstance(error, InputError) and not isinstance(error, NeedsPythonError)
         is_on_device = any(source.device != CPU for source in recorder.graph.inputs)
         is_accepted = is_python_error or getattr(error, "is_allowed", False)
@@ -590,7 +596,7 @@ def output_names(result: Tree) -> list[str]:
     return [path for child, key in pairs for path in tree.paths(child, str(key))]
 
 
-def _ports(names: Sequence[str], values: Sequence[Any]) -> tuple[Port, ...]:
+def _ports(names: Sequence[str], values: Sequence[Value]) -> tuple[Port, ...]:
     return tuple(
         Port(name, value.dtype, tuple(n if isinstance(n, int) else None for n in value.shape))
         for name, value in zip(names, values, strict=False)

@@ -56,7 +56,7 @@ class SplitProgram:
         self._has_warned = False
 
     def split(self, callee: Any, site: _Callee | None = None) -> Any:
-        """Returns a callable that runs `callee` as a driver of regions, or `callee` if it has none."""
+        """Returns a callable that runs `callee` as a driver, or `callee` if it has no regions."""
         kind = type(callee)
         if kind is FunctionType:
             driver = self.driver_for(callee)
@@ -123,7 +123,7 @@ class FunctionDriver:
                 self.is_on[position], self._bind = False, None
 
     def bound_to(self, function: FunctionType) -> FunctionType:
-        """Returns the driver with the closure and defaults of `function`, or that if no site is on."""
+        """Returns the driver bound to the closure of `function`, or `function` if no site is on."""
         if self._bind is not _itself and not self.useful:
             self._calls += 1
             if self._calls >= _PATIENCE and not self.program.options.strict:
@@ -193,9 +193,8 @@ class _Site:
         self.driver.program.adopt(region := _SiteRegion(self))
         return region
 
-    def _attempt(self, cells: Sequence[CellType]) -> Any:
-        """Tries the region, and returns where Python goes on, or None if it must run the code
-        itself.
+    def _attempt(self, cells: Sequence[CellType]) -> int | None:
+        """Tries the region. Returns where Python goes on, or None if Python must run the code.
 
         After a region that has failed or does not pay, the sites among its statements do not try.
         """
@@ -246,7 +245,7 @@ class _Site:
         """Returns the code, without hooks, of the region that ends at statement `last`, or None."""
         return None
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         """Returns the trace of the longest code that can be native.
 
         `attempt` traces a candidate.
@@ -267,7 +266,7 @@ class _Site:
 
 
 class _Statements(_Site):
-    """The site ahead of a statement, whose region is as much of the block's rest as can be native."""
+    """The site ahead of a statement, whose region runs on for as long as it can be native."""
 
     def __call__(self, cells: Sequence[CellType]) -> int:
         return self._attempt(cells) or self.number
@@ -275,7 +274,7 @@ class _Statements(_Site):
     def plain_code(self, last: int) -> CodeType | None:
         return self.outline.plain([n for n in self.outline.rest_of_block(self.number) if n <= last])
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         outline = self.outline
         numbers = outline.rest_of_block(self.number)
         while True:
@@ -291,7 +290,7 @@ class _Statements(_Site):
                     raise
 
     def _culprit(self, error: Exception, numbers: list[int]) -> int:
-        """Returns the statement at which tracing has failed, or whose value cannot leave a region."""
+        """Returns the statement at which tracing failed, or whose value cannot leave a region."""
         if number := getattr(error, "statement", None):
             return number
         nodes = self.outline.statements
@@ -307,7 +306,7 @@ class _Expression(_Site):
     def plain_code(self, last: int) -> CodeType | None:
         return self.outline.plain(self._point.node)
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         return Traced(attempt(self.outline.expression(self._point.node)), self.number)
 
     def report(self, outcome: Traced | Declined) -> None:
@@ -328,7 +327,9 @@ class _LoopSite(_Site):
         self._missed()
         return _in_python(items, is_while)
 
-    def _trips(self, cells: Sequence[CellType], items: Any, is_while: bool) -> Iterator[Any]:
+    def _trips(
+        self, cells: Sequence[CellType], items: Any, is_while: bool
+    ) -> Iterator[tuple[int, Any]]:
         rest, count = (cells[self.outline.variables.index(name)] for name in (ITEMS, TRIPS))
         following = self.outline.last[self.number] + 1
         while self.driver.is_on[self._position]:
@@ -344,9 +345,7 @@ class _LoopSite(_Site):
         yield from _in_python(items, is_while)
 
     def _weigh(self, trips: int) -> None:
-        """Counts a handover after `trips` native trips, and turns the site off if handovers cost
-        more.
-        """
+        """Counts a handover after `trips` native trips, and turns the site off if it loses."""
         self._handovers += 1
         self._balance += trips * self._region.trip_gain - self._region.handover_cost
         if self._handovers >= _PATIENCE and self._balance < 0 and not self._region.is_strict:
@@ -354,7 +353,7 @@ class _LoopSite(_Site):
             self.driver.note_use(self._position, False)
             self.driver.turn_off(self._position)
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         outline, exits = self.outline, set[int]()
         while True:
             try:
@@ -414,7 +413,7 @@ class _SiteRegion(Region):
     def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
         return super()._is_doubtful(entry, trace) and bool(self._plain_code(entry.last))
 
-    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+    def _in_python(self, roots: Sequence[Any], named: Any) -> Callable[[], Any] | None:
         lasts = (entry.last for entry in self._entries[False] if entry.fetch(roots, named))
         if (last := next(lasts, None)) is None or (code := self._plain_code(last)) is None:
             return None
@@ -424,11 +423,11 @@ class _SiteRegion(Region):
         return functools.partial(_as_own, function, self._site.driver.code.co_freevars)
 
     def _trace(
-        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+        self, recorders: list[PythonRecorder], roots: Sequence[Any], named: Any, by_value: bool
     ) -> Traced:
         site = self._site
 
-        def attempt(code: RegionCode) -> Any:
+        def attempt(code: RegionCode) -> Trace:
             recorders.append(recorder := new_recorder(self._subject))
             recorder.checks_raises, names = self.checks_raises, site.outline.variables
             try:

@@ -65,7 +65,19 @@ class _UserOp:
 
 
 class Kernel(_UserOp):
-    """A user's Numba function as a graph op. Called on arrays, it runs as a graph of one op."""
+    """A Numba function as a graph op. `tl.kernel` makes one.
+
+    Call it with its inputs alone; it returns its outputs. Under `tl.jit` the call becomes a node
+    of the graph, and elsewhere it runs as a graph of one op.
+
+    Examples
+    --------
+    >>> @tl.kernel(outputs=tl.like)
+    ... def negate(x, out):
+    ...     out[:] = -x
+    >>> isinstance(negate, tl.Kernel), negate(np.array([1, 2]))
+    (True, array([-1, -2]))
+    """
 
     _spec: KernelSpec
 
@@ -79,7 +91,24 @@ class Kernel(_UserOp):
         )
 
     def __getitem__(self, configuration: Any) -> Kernel:
-        """Numba's `kernel[grid, block]` or `kernel[grid, block, 0, shared_bytes]`."""
+        """Returns a `@cuda.jit` kernel with a launch configuration, in Numba's syntax.
+
+        Parameters
+        ----------
+        configuration : tuple
+            `[grid, block]` or `[grid, block, 0, shared_bytes]`. A stream goes to the call of the
+            executable instead.
+
+        Returns
+        -------
+        Kernel
+            The same op, launched with that configuration.
+
+        Raises
+        ------
+        InputError
+            If the kernel has no CUDA body, or the configuration has another form.
+        """
         items = configuration if isinstance(configuration, tuple) else (configuration,)
         if not self._spec.cuda or not 2 <= len(items) <= 4 or items[2:3] not in ((), (0,)):
             raise InputError(
@@ -98,7 +127,7 @@ class Kernel(_UserOp):
 
 
 class _Declared(Kernel):
-    """The op of a `@vectorize`, `@guvectorize` or `@stencil` function, which gives its own shapes."""
+    """The op of a `@vectorize`, `@guvectorize` or `@stencil` function, with its own shapes."""
 
     def __init__(self, function: Any, outputs: _Function | None, call: PublicCall) -> None:
         self.__name__ = getattr(function, "__name__", "stencil")
@@ -142,18 +171,61 @@ def kernel(  # type: ignore[misc]
     formats: Mapping[str | int, str] | None = None,
     vjp: _Function | None = None,
 ) -> Any:
-    """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. Also a decorator.
+    """Makes a graph op of a plain, `@njit` or `@cuda.jit` function. It is also a decorator.
 
-    The function gets the arguments of the call, an array for each descriptor that the rules
-    `outputs` and `workspace` give for them, the data that the rule `tiling` gives, and if it is
-    tiled, on the CPU, the number of a block. Without `outputs` the op yields what it returns.
+    The function gets the arguments of the call, an array for each output and then each workspace,
+    the tiling data, and if it is tiled, on the CPU, the number of a block. A *rule* is a function
+    of the call's arguments, with a descriptor in place of each array.
 
-    It may write to the parameters that `inplace` names; those in `zeroed` start as zeros. A call
-    may leave out those in `optional`, and passes none of `constants`. `formats` says how arrays
-    are stored. `cuda` is a `@cuda.jit` body for the same op. That and `fn` may be lists of
-    variants, which the tiling key indexes. The rule `launch` gives `(grid, block[, shared_bytes])`.
+    Parameters
+    ----------
+    fn : callable or a list of those
+        The body, or variants of it that the tiling key selects from. A `@vectorize` or
+        `@guvectorize` function takes only `outputs` and `vjp`, and a `@stencil` only `vjp`.
+    outputs : callable, optional
+        A rule that returns a `tl.like` or `tl.desc` for each output. Without it, the op returns
+        what the function returns.
+    inplace : str, int or an iterable of those
+        The parameters that the function writes to.
+    launch : callable, optional
+        A rule that returns `(grid, block)` or `(grid, block, shared_bytes)` for a CUDA body.
+    tiling : callable, optional
+        A rule that returns a count of blocks, or a `tl.Tiling`. Blocks run in any order.
+    workspace : callable, optional
+        A rule that returns descriptors, or sizes in bytes, of scratch arrays.
+    zeroed : str, int or an iterable of those
+        The outputs and workspaces that start as zeros. The others are uninitialised.
+    cuda : callable or a list of those, optional
+        A `@cuda.jit` body for the same op, or variants of it.
+    optional : str, int or an iterable of those
+        The parameters that a call may leave out. They are then None.
+    constants : dict, optional
+        Arguments by parameter, which calls do not pass.
+    formats : dict, optional
+        By parameter, the format in which the function sees an array: "NHWC", "NC1HWC0" or "panels".
+    vjp : callable, optional
+        `vjp(cotangent, result, *arguments)` returns the cotangent of each argument, for `tl.grad`.
 
-    `vjp(cotangent, result, *arguments)` gives the cotangent of each argument, for `tl.grad`.
+    Returns
+    -------
+    Kernel
+        Without `fn`, the result is a decorator that makes one.
+
+    Raises
+    ------
+    InputError
+        If `fn` is no function with plain parameters, or a declaration does not fit it.
+    KernelError
+        From a call, if the function does not compile, or it or a rule raises.
+
+    Examples
+    --------
+    >>> @tl.kernel(outputs=lambda x: tl.desc(x.size - 1, x.dtype))
+    ... def steps(x, out):
+    ...     for i in range(out.size):
+    ...         out[i] = x[i + 1] - x[i]
+    >>> steps(np.array([1.0, 4.0, 9.0]))
+    array([3., 5.])
     """
 
     def make(function: Any) -> Kernel:
@@ -194,11 +266,42 @@ def host_task(
     inplace: Names = (),
     vjp: _Function | None = None,
 ) -> Any:
-    """Makes a graph op of a Python callable, or of the C function `symbol` in the library `fn`.
+    """Makes a graph op of a Python callable or a C function. It is also a decorator.
 
-    A callable returns the arrays that the rule `outputs` declares, and a C function fills them.
-    Either may write to the arguments that `inplace` gives. `vjp` is as for `kernel`. Also a
-    decorator.
+    The op runs on the host in the middle of a native call, so the code around it stays compiled.
+
+    Parameters
+    ----------
+    fn : callable, str or path
+        A callable, which returns its outputs; or a shared library.
+    symbol : str, optional
+        The name of the C function in that library, which fills its outputs.
+    outputs : callable, optional
+        Takes the call's arguments, with a descriptor in place of each array, and returns a
+        `tl.like` or `tl.desc` for each output. An op without outputs always runs.
+    inplace : str, int or an iterable of those
+        The parameters that the function writes to.
+    vjp : callable, optional
+        `vjp(cotangent, result, *arguments)` returns the cotangent of each argument, for `tl.grad`.
+
+    Returns
+    -------
+    callable
+        The op, which takes the function's inputs. Without `fn`, a decorator that makes one.
+
+    Raises
+    ------
+    InputError
+        If `fn` is neither a callable nor a library with a `symbol`, or a declaration is invalid.
+    KernelError
+        From a call, if the function fails, or its results are not as `outputs` declares.
+
+    Examples
+    --------
+    >>> inverse = tl.host_task(np.linalg.inv, outputs=tl.like)
+    >>> tl.jit(lambda x: inverse(2 * x))(np.eye(2))
+    array([[0.5, 0. ],
+           [0. , 0.5]])
     """
     if fn is None:
         return functools.partial(host_task, outputs=outputs, inplace=inplace, vjp=vjp)

@@ -195,9 +195,7 @@ class Outputs:
         return len(self._bounded)
 
     def values(self, results: CallResults) -> list[Value]:
-        """Returns the leading part of each array that the callee has reported, in its logical
-        shape.
-        """
+        """Returns the leading part of each array, as the callee reported it."""
         numbers = integers(graph(), results.sizes, "the sizes") if results.sizes else []
         reported = dict(zip(self._bounded, numbers, strict=True))
         values = []

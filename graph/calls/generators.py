@@ -28,5 +28,5 @@ class TracedGenerator(Holder):
     def __init__(self, handle: Tensor, kind: type) -> None:
         self.handle, self.kind = handle, kind
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()

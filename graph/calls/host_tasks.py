@@ -58,7 +58,7 @@ class HostSpec:
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
         """Adds a call to the trace, and returns the stand-ins for its outputs."""
-        given: dict[Any, Any] = {
+        given: dict[str | int, Any] = {
             key: as_operand(item, key in self._inplace, is_rich=not self._is_foreign)
             for key, item in (*enumerate(args), *kwargs.items())
         }

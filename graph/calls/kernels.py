@@ -63,8 +63,8 @@ class KernelSpec:
     inplace: Names = ()
     zeroed: Names = ()
     optional: Names = ()
-    constants: Mapping[Any, Any] = field(default_factory=dict)
-    formats: Mapping[Any, str] = field(default_factory=dict)
+    constants: Mapping[str | int, Any] = field(default_factory=dict)
+    formats: Mapping[str | int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         signatures = list(map(_signature, self.bodies))
@@ -161,13 +161,13 @@ class KernelSpec:
         position.
         """
         names, given = list(self.parameters), list(getattr(self, role))
-        known: dict[Any, str] = dict(enumerate(names)) | {name: name for name in names}
+        known: dict[str | int, str] = dict(enumerate(names)) | {name: name for name in names}
         if unknown := [item for item in given if item not in known]:
             raise InputError(f"{self.name}: {role}= expected some of {names}, got {unknown}")
         return [known[item] for item in given]
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """Returns the inputs by position, with the constants and the defaults that the rules need."""
+        """Returns the inputs by position, with the constants and the defaults that rules need."""
         items, given, named = [], list(args), dict(kwargs)
         supplied = {*self._constants, *self._optional, *named}
         least = max(
@@ -202,9 +202,7 @@ class KernelSpec:
         return self.tiling is not None and not is_cuda(self.bodies[position])
 
     def _body(self, function: Any, given: int, added: int, reports: int) -> Body:
-        """Returns one body of the op, after checking that it has a parameter for all that it will
-        get.
-        """
+        """Returns one body of the op, after checking its number of parameters."""
         names = list(_signature(function).parameters)
         spare = len(names) - given - added - self._takes_block(self.bodies.index(function))
         can_return = not (is_cuda(function) or self.tiling)
@@ -248,9 +246,7 @@ class KernelSpec:
         return Tiling(blocks, key, tensors, clean, threads)
 
     def _launch(self, items: list[Any], tiling: Tiling | None) -> tuple[Shape, Shape, Int] | None:
-        """Returns the grid, the block and the shared bytes of a CUDA body, or None if there is
-        none.
-        """
+        """Returns the grid, the block and the shared bytes of a CUDA body, or None."""
         if not self.cuda:
             return None
         if tiling and not self.launch:
@@ -276,7 +272,7 @@ class KernelSpec:
     def _returns(
         self, operands: Operands, arguments: Sequence[Any], filled: Sequence[TensorType]
     ) -> tuple[Tree, tuple[Returned, ...]]:
-        """Returns the structure and the types of what the function returns, as Numba infers them."""
+        """Returns the structure and types of the function's result, as Numba infers them."""
         if self.outputs or self.tiling or self.cuda:
             return None, ()
         types = [(x.type, i in operands.updated) for i, x in enumerate(operands.values)]

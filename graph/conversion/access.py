@@ -53,7 +53,9 @@ def use(value: Any) -> Any:
     if type(value) in _PLAIN or type(value := read(value)) in _PLAIN:
         return value
     if isinstance(value, Iterator) and context().is_older(value):
-        raise refusal("a branch or loop of the graph cannot take from an older iterator")
+        raise refusal(
+            "a native branch or loop cannot advance an iterator made before it; use a list"
+        )
     return value
 
 
@@ -75,7 +77,7 @@ def unrolled(items: Any) -> Iterator[Any]:
 
 def unsupported(what: str, is_allowed: bool = False) -> NoReturn:
     """Raises the graph break for a construct that only Python can run."""
-    raise graph_break(f"{what} is Python's", is_allowed=is_allowed)
+    raise graph_break(f"{what} runs only in Python", is_allowed=is_allowed)
 
 
 def trying() -> None:
@@ -97,7 +99,9 @@ class StatementContext:
         self._outer, trace.statement = trace.statement, self._number
         trace.reached.add(self._number)
 
-    def __exit__(self, kind: Any, error: BaseException | None, _: TracebackType | None) -> bool:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
         trace = context()
         trace.statement = self._outer
         if not isinstance(error, Exception | None):
@@ -185,7 +189,7 @@ def updated(value: Any) -> Any:
 
 
 def updating(proxy: _HookProxy) -> _HookProxy:
-    """Marks an item or attribute as the target of `+=`, so that its value goes through `updated`."""
+    """Marks an item or attribute as the target of `+=`, so its value goes through `updated`."""
     return type(proxy)(_target(proxy), is_updated=True)
 
 
@@ -360,7 +364,7 @@ class Items(_HookProxy):
 
 
 def _array_index(index: Any) -> Any:
-    """Returns an index with its lists and mixed scalars in the forms that NumPy's indexing takes."""
+    """Returns an index with its lists and mixed scalars in the forms that NumPy takes."""
     if type(index) is tuple:
         return tuple(map(_array_index, index))
     if type(index) is slice:
@@ -421,7 +425,7 @@ def item_of(target: Any, index: Any) -> Any:
         if any(target is grid for grid in known.GRIDS):
             return _indexed_constructor(target, index)
     if not known.is_closed(value := target[index]) and not is_own(type(target).__module__):
-        raise graph_break(f"this item is a {type(value).__name__}")
+        raise graph_break(f"this item is a {type(value).__name__}, which has no native form")
     return value
 
 

@@ -107,7 +107,9 @@ def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, A
     return call(function, owner, *args, **kwargs)
 
 
-def twin_of(code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]) -> Any:
+def twin_of(
+    code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]
+) -> FunctionType:
     """Returns a function that runs converted `code`, with the free variables in `cells`."""
     cells = {**cells, HOOKS: CellType(context().hooks), GLOBALS: CellType(Globals(namespace))}
     return FunctionType(
@@ -163,7 +165,9 @@ def environment_of(function: FunctionType) -> tuple[dict[str, CellType], Any, An
     )
 
 
-def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Member, Source]] | None:
+def _defaults(
+    function: FunctionType, field: str, source: Source
+) -> dict[Any, tuple[Member, Source]] | None:
     """Guards a function's defaults, and returns the member and the holder's source of each."""
     guards = context().guards
     if not (values := getattr(function, field)):
@@ -234,9 +238,13 @@ def _require_lasting(items: Sequence[Any]) -> None:
         elif type(item) is FunctionType and id(item) in trace.sources:
             trace.guards.pin(trace.sources[id(item)][1], item)
         elif id(item) in trace.defined and (item.__closure__ or holds_traced(item.__defaults__)):
-            raise graph_break("a kernel or a host task uses the function's own variables")
+            raise graph_break(
+                "a kernel or a host task uses the function's own variables; pass them as arguments"
+            )
         elif isinstance(item, ObjectStandIn | MethodType | functools.partial):
-            raise graph_break("a kernel or a host task is given an object")
+            raise graph_break(
+                "a kernel or a host task is given an object; pass its arrays and numbers"
+            )
 
 
 def _for_engine(item: Any) -> Any:

@@ -41,11 +41,11 @@ class Producer(Holder):
     def __init__(self, function: Callable[[Any, Hook], None], first: Any) -> None:
         self.function, self.first = function, first
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __iter__(self) -> Any:
-        raise graph_break("a generator expression goes to a function that may keep it")
+        raise graph_break("a generator expression goes to a function that may keep it; pass a list")
 
 
 def fold(items: Any, take: _Take) -> None:

@@ -140,7 +140,7 @@ def raised(kind: _Thunk, text: str) -> NoReturn:
     The user's exception is not made here, since Python will run the statement again.
     """
     if not context().checks_raises:
-        raise graph_break("it raises", is_allowed=True)
+        raise graph_break("only Python can raise the exception", is_allowed=True)
     try:
         found = kind()
     except TraceError:
@@ -210,7 +210,7 @@ class _Branch:
         trace, function = context(), self._functions[number]
         site = function.__code__
         if site in trace.open_branches and not is_own(function.__globals__.get("__name__")):
-            raise refusal("a function calls itself under a traced condition; write it as a loop")
+            raise refusal("a function calls itself under a run-time condition; write it as a loop")
         trace.open_branches.append(site)
         try:
             with self._sides[number].entered():
@@ -221,7 +221,7 @@ class _Branch:
         finally:
             trace.open_branches.pop()
         if (changes := self._snapshot.changes()) is None:
-            raise refusal(f"a branch that depends on a traced value {EFFECTS}")
+            raise refusal(f"a branch that depends on a run-time value {EFFECTS}")
         self._snapshot.restore_members()
         return result, changes
 
@@ -449,7 +449,7 @@ def is_in(item: Any, container: Any) -> Any:
     if type(container) is TracedList:
         return container.matches(item).any().item()
     if is_scalar(container):
-        raise TypeError("a number is no container")
+        raise TypeError("`in` expected a container, got a number")
     if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):
         return np.equal(container, item).any().item()
     if isinstance(container, Range | range) and (holds_traced(item) or holds_traced(container)):

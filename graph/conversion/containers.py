@@ -53,14 +53,14 @@ class Outer(Holder):
         #: Whether the trace has relied on which members it has.
         self.is_listed = False
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise graph_break(f"{self.source.label} is copied")
+        raise graph_break(f"copying {self.source.label} has no native form")
 
     def __format__(self, specification: str) -> NoReturn:
-        raise graph_break(f"text is made of {self.source.label}")
+        raise graph_break(f"formatting {self.source.label} as text has no native form")
 
 
 class _Container(Outer):
@@ -84,7 +84,7 @@ class _Container(Outer):
     def _list_members(self, code: str, expected: Any) -> None:
         """Guards the container's length or keys: the expression `code` must equal `expected`."""
         if len(self.real) > _MOST_ITEMS and not context().subject.is_strict:
-            raise refusal(f"{self.source.label} has over {_MOST_ITEMS} items")
+            raise refusal(f"{self.source.label} has over {_MOST_ITEMS} items; use an array")
         self.is_listed = True
         context().guards.pin(Source(code, "", self.source.origin), expected)
 
@@ -119,7 +119,7 @@ class OuterList(_Container):
         super().__init__(real, source)
         self._appended: list[Any] = []
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self._appended]
 
     @property
@@ -147,7 +147,7 @@ class OuterList(_Container):
 
     @functools.cached_property
     def _kinds(self) -> frozenset[type]:
-        """The types of the items if they can be the rows of an array or are all None, or else none."""
+        """The items' types if they can be an array's rows or are all None; else an empty set."""
         kinds = frozenset(map(type, self.real))
         if kinds == {np.ndarray}:
             first, forms = self.real[0], {(x.dtype, x.shape) for x in self.real}
@@ -208,7 +208,7 @@ class OuterList(_Container):
         for position, row in enumerate(self.real):
             if (seen := trace.stand_ins.get(id(row))) is not None:
                 if current(seen) is not seen or seen._appended or seen._is_written:
-                    raise refusal(f"{seen.source.label} is changed ahead of its list of lists")
+                    raise refusal(f"{seen.source.label} changes before its list of lists is read")
                 trace.guards.check(f"{seen.source.code} is {code}[{position}]")
                 replace(seen, TableRow(made, position))
         return made
@@ -227,7 +227,9 @@ class OuterList(_Container):
             most //= max(len(self.real[0]), 1) if list in self._kinds else 1
             trace.guards.check(f"(len({self.source.code}) <= {most}) == {len(self.real) <= most}")
             if len(self.real) > most:
-                raise graph_break(f"{self.source.label} is too long to copy for a few of its items")
+                raise graph_break(
+                    f"{self.source.label} is too long to copy for a few of its items; use an array"
+                )
         return self.traced()
 
     def _length(self) -> Any:
@@ -371,7 +373,7 @@ class OuterDict(_Container):
         # Where a new key comes in the order of keys would depend on the path.
         if (context().is_in_body or not self._is_untouched(key)) and key not in self:
             raise refusal(
-                f"{self.source.label} gets a key in a branch or loop, or one that it lost"
+                f"{self.source.label} gets a new key in a branch or loop, or a deleted one again"
             )
         self._set(key, value)
 
@@ -390,7 +392,7 @@ class _DictView(Holder):
     def __init__(self, whole: OuterDict, part: Callable[[Any], Any]) -> None:
         self._whole, self._part = whole, part
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __iter__(self) -> Iterator[Any]:
@@ -400,7 +402,7 @@ class _DictView(Holder):
         return len(self._whole)
 
     def __eq__(self, other: object) -> NoReturn:
-        raise graph_break("views of a dict are compared")
+        raise graph_break("comparing the values() or items() of a dict has no native form")
 
 
 def _are_none(items: list[Any]) -> bool:
@@ -478,7 +480,7 @@ def traced_list(items: Any, *coming: Any) -> Any:
     if type(items) is OuterList:
         return items.indexed()
     if type(items) is not list:
-        raise refusal("this use of a list of lists has no native form")
+        raise refusal("this use of a list of lists has no native form; use a 2-D array")
     home = context().scopes[context().home_of(items)]
     return (promoted_table if is_table(items, coming) else promoted)(items, home, *coming)
 
@@ -496,7 +498,7 @@ def call_list_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     elif type(owner) is OuterList and name not in owner.methods:
         owner = owner.indexed()
     if type(owner) in (TracedList, Table, TableRow) and name not in owner.methods:
-        raise refusal(f".{name} of a list that a run fills has no native form")
+        raise refusal(f".{name} has no native form for a list that is filled at run time")
     return getattr(owner, name)(*args, **kwargs)
 
 
@@ -518,7 +520,9 @@ def as_key(index: Any) -> Any:
             and not is_data_dependent(known)
             and _is_in_driver()
         ):
-            raise graph_break("a key or an index may differ each time")
+            raise graph_break(
+                "a key or an index of a dict or list may differ in each call; use an array"
+            )
         number = pinned(integer(index), "a lookup in a list or dict", "make the table an array")
         return index.plain_type(number)
     return index
@@ -526,7 +530,7 @@ def as_key(index: Any) -> Any:
 
 def _hashable(key: Any) -> Any:
     if not known.is_immutable(key := as_key(key)):
-        raise graph_break("a key is an object")
+        raise graph_break("a dict's key is an object, and not a number, string or tuple of those")
     return key
 
 

@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CellType, CodeType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -106,7 +106,7 @@ class Subject:
     is_op: bool = False
     memory_limit: int | None = None
     #: The outer numbers that traces have read, by label and by occurrence of that label.
-    numbers: dict[tuple[str, int], Any] = field(default_factory=dict)
+    numbers: dict[tuple[str, int], object] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -116,7 +116,7 @@ class Hook(Holder):
     function: Callable[..., Any]
     plain_type = BuiltinFunctionType
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.function]
 
     def __bool__(self) -> bool:
@@ -149,7 +149,7 @@ class Unread(Holder):
     def is_read(self) -> bool:
         return "value" in vars(self)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.value] if self.is_read else []
 
 
@@ -198,7 +198,7 @@ class PythonRecorder(Recorder):
         self.written: dict[Member, int | None] = {}
         #: The stand-in of each real object, and the source of each stand-in, both by id.
         self.stand_ins: dict[int, Any] = {}
-        self.sources: dict[int, tuple[Any, Source]] = {}
+        self.sources: dict[int, tuple[object, Source]] = {}
         #: The arrays among the inputs by position, and the code for those that NumPy can view.
         self.inputs: dict[int, Storage] = {}
         self.viewable: dict[Storage, str] = {}
@@ -214,9 +214,9 @@ class PythonRecorder(Recorder):
         #: How many lists each call copies into arrays.
         self.copied_lists = 0
         #: For each open `for`: the traced lists that it has read, with their lengths then.
-        self.iterated: list[list[tuple[TracedList, Any]]] = []
+        self.iterated: list[list[tuple[TracedList, object]]] = []
         #: The functions that the traced code has defined, by id.
-        self.defined: dict[int, Any] = {}
+        self.defined: dict[int, FunctionType] = {}
         #: The types of other libraries' arrays among the inputs, and whether a method was used
         #: that such a type may have in another sense.
         self.foreign_types: set[type] = set()
@@ -224,9 +224,9 @@ class PythonRecorder(Recorder):
         #: The functions and branches that are being traced, and what each loop last carried.
         self.open_calls: list[CodeType] = []
         self.open_branches: list[CodeType] = []
-        self.carried: dict[CodeType, tuple[list[Member], list[Any]]] = {}
+        self.carried: dict[CodeType, tuple[list[Member], list[Storage]]] = {}
         #: The trips that have been traced, and each loop and count that was too long to unroll.
-        self.trips, self.long_loops = 0, set[tuple[CodeType, Any]]()
+        self.trips, self.long_loops = 0, set[tuple[CodeType, Int | None]]()
         #: The numbers of the region's statements that have been traced.
         self.reached: set[int] = set()
         #: In a survey, which goes on after a graph break: the error of each statement reached.

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum, auto
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -21,6 +21,10 @@ _RECOGNISING_LINES = 24
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
+#: A generated function of a call's `roots` and `named`. It returns None if a guard fails.
+Fetch = Callable[[Sequence[Any], Mapping[str, Any] | None], Any]
+
+
 def is_same(a: Any, b: Any) -> bool:
     """Whether no program could tell two values apart, except by `is`."""
     if a is b or type(a) is not type(b) or not issubclass(type(a), _BY_VALUE):
@@ -31,7 +35,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 class Origin(Enum):
-    """Where the path to an outer value starts, which decides whether a number there is a constant."""
+    """Where the path to an outer value starts, which decides if its numbers are constants."""
 
     #: Numbers are inputs of the graph.
     ARGUMENT = auto()
@@ -55,7 +59,7 @@ class Source(NamedTuple):
     is_own: bool = False
 
     def part(self, code: str, label: str) -> Source:
-        """Returns the source of an item or attribute, given the suffixes of its code and its label."""
+        """Returns the source of an item or attribute, given suffixes for its code and label."""
         return Source(self.code + code, self.label + label, self.origin)
 
 
@@ -64,7 +68,7 @@ class Script:
 
     def __init__(self, prefix: str) -> None:
         self.lines: list[str] = []
-        self.constants: dict[str, Any] = {}
+        self.constants: dict[str, object] = {}
         self._prefix, self._serials = prefix, itertools.count()
         self._names: dict[int, str] = {}
 
@@ -109,11 +113,11 @@ class WatchRow(NamedTuple):
     expected: int
 
 
-class Watches(dict[Member, Any]):
+class Watches(dict[Member, object]):
     """The guards on globals, cells, classes and functions, which compiled code checks."""
 
     def __call__(self, inputs: Sequence[Any] = ()) -> bool:
-        """Whether all watched values are still equal, after compiled code has found one replaced."""
+        """Whether all watched values are still equal, once compiled code finds one replaced."""
         return all(is_same(member.get(), value) for member, value in self.items())
 
     def rows(self) -> list[WatchRow]:
@@ -170,7 +174,7 @@ class Guards(Script):
         return name
 
     def bound(self, source: Source) -> Source:
-        """Returns `source` with its code assigned to a variable, so that a call evaluates it once."""
+        """Returns `source` with its code bound to a variable, so a call evaluates it once."""
         return (
             source if source.code.isidentifier() else source._replace(code=self.bind(source.code))
         )
@@ -210,7 +214,7 @@ class Guards(Script):
         )
 
     def note_array(self, code: str, dtype: np.dtype, rank: int) -> None:
-        """Notes an input's dtype and rank for `recogniser`, which has no native call to check them."""
+        """Notes an input's dtype and rank for `recogniser`, which makes no native call."""
         if len(self._all_lines) < _RECOGNISING_LINES:
             self._array_types.append((code, dtype, rank))
 
@@ -229,14 +233,14 @@ class Guards(Script):
         """A value that is equal for two traces which check and fetch their inputs alike."""
         return tuple(self._all_lines), tuple(self._leaves), self.inputs.key
 
-    def fetcher(self, kept: Sequence[str]) -> Callable[[Any, Any], Any]:
+    def fetcher(self, kept: Sequence[str]) -> Fetch:
         """Returns the generated function.
 
         `kept` has the code of the objects that the results need.
         """
         return self._function(f"{as_tuple(self._leaves)}, {as_tuple(kept)}")
 
-    def recogniser(self) -> Callable[[Any, Any], Any]:
+    def recogniser(self) -> Fetch:
         """Returns a test for the calls that are likely to meet the same graph break as this one.
 
         A false match only leaves a call to Python, so it checks just the first guards, and the
@@ -252,7 +256,7 @@ class Guards(Script):
             self.check(f"{code}.dtype == {self.constant(dtype)} and {code}.ndim == {rank}")
         return self._function("True")
 
-    def _function(self, result: str) -> Callable[[Any, Any], Any]:
+    def _function(self, result: str) -> Fetch:
         body = (f"    {line}" for line in (*self._all_lines, f"return {result}"))
         lines = ["try:", *body, "except Exception:", "    return None"]
         return define("roots, named", lines, self, self.inputs)

@@ -90,7 +90,7 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
         before = graph().added
         choose(stops(), lambda: None, lambda: body(item), dead)  # noqa: B023
         if trips > _STRUCTURAL_TRIPS and _is_too_large(trips - done, graph().added - before):
-            raise graph_break("a loop over many objects is too long to unroll")
+            raise graph_break("a loop over many objects is too long to unroll; use arrays")
         if (flag := truth(stops())) is True:
             return
         # Going on would take from an iterator what Python leaves in it, and it may have no end.
@@ -99,8 +99,7 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
 
 
 def _is_too_large(trips: int, cost: int) -> bool:
-    """Whether unrolling `trips` trips of `cost` nodes each is worse than leaving the loop to
-    Python.
+    """Whether unrolling `trips` trips of `cost` nodes each is worse than Python's own loop.
 
     Python loses little by making large trips itself, each a call of one region.
     """
@@ -131,7 +130,7 @@ def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> 
 
 
 class _LoopStatement:
-    """Traces one `for` or `while`, unrolling trips until a graph loop is possible and worthwhile."""
+    """Traces one `for` or `while`, unrolling trips until a graph loop is worthwhile."""
 
     def __init__(
         self,
@@ -139,7 +138,7 @@ class _LoopStatement:
         test: _Thunk,
         body: Callable[[Any], None],
         dead: _Thunk,
-        site: Any = None,
+        site: _Thunk | None = None,
     ) -> None:
         self._count, self._item = counted
         self._test, self._body, self._dead = test, body, dead
@@ -205,9 +204,7 @@ class _LoopStatement:
         return isinstance(self._count, int) or (self._count is None and flag is True)
 
     def _try_graph(self, done: int, flag: Any) -> bool:
-        """Tries to record the trips after the first `done` as a graph loop, and returns whether it
-        did.
-        """
+        """Tries to record the remaining trips as a graph loop, and returns whether it did."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
         count = len(graph().nodes)
@@ -226,7 +223,7 @@ class _LoopStatement:
             return True
         # The failure came after the loop's node was added, so unrolling would repeat its effects.
         if any(isinstance(x.op, Control) and x.op.has_effects for x in graph().nodes[count:]):
-            raise self._obstacle or refusal("a loop with effects cannot be traced again")
+            raise self._obstacle or refusal("a loop with side effects changes its variables' types")
         return False
 
     def _starts(self, done: int, flag: Any) -> Any:
@@ -257,7 +254,7 @@ class _LoopStatement:
             choose(self._starts(done, flag), peeled, lambda: None, self._dead, prefers_true=True)
 
     def _unrolled(self, done: int, flag: Any) -> Any:
-        """Returns the condition of the next trip, which is to be unrolled, or None if the loop
+        """Returns the condition of the next trip to unroll, or None if the loop
         ends.
         """
         if self._obstacle is None:
@@ -274,9 +271,7 @@ class _LoopStatement:
         return flag if done < self._count else None
 
     def _decided(self, flag: Tensor, done: int) -> bool:
-        """Returns the value of a `while` condition as a guard, or raises why there is no graph
-        loop.
-        """
+        """Returns the value of a `while` condition as a guard, or raises the obstacle."""
         assert self._obstacle is not None
         known = known_truth(
             flag.value, f"{users_line()}: a loop is unrolled, since {self._obstacle}"
@@ -358,7 +353,7 @@ class _Carrier:
             member.set(MISSING)
 
     def _find_entries(self, results: list[Tensor]) -> None:
-        """Notes that an array which each trip appends last to a list ends as that list's last item."""
+        """Notes that the array that each trip appends last to a list ends as its last item."""
         for each, position in self._appended_last:
             apply, ran = functools.partial(build.apply, graph()), self._start
             if self._remaining is not None:
@@ -456,7 +451,7 @@ class _Carrier:
         if sum(itertools.starmap(self._mixes_more, lasts.items())):
             raise _CarriesMoreError({})
         if self._remaining is None and _is_invariant(flag):
-            raise graph_break("nothing in the loop ends it, so it waits for something outside")
+            raise graph_break("nothing in the loop's body can end it, so only Python can run it")
         leaves = [x for pair in lasts.items() for x in self._parts(*pair)]
         self._appended_last = [
             (each, position)

@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -47,11 +47,11 @@ _WITH_PURE_METHODS = {
 }
 
 
-def _named(module: ModuleType, names: str) -> Iterator[Any]:
+def _named(module: ModuleType, names: str) -> Iterator[object]:
     return (getattr(module, name) for name in names.split())
 
 
-def _identities(*groups: Any) -> frozenset[int]:
+def _identities(*groups: Iterable[object]) -> frozenset[int]:
     return frozenset(map(id, itertools.chain(*groups)))
 
 
@@ -157,7 +157,7 @@ def is_closed(item: Any) -> bool:
 
 
 def is_convertible(function: Any) -> bool:
-    """Whether a function is the user's Python code, which a trace follows statement by statement."""
+    """Whether a function is the user's Python code, which a trace follows line by line."""
     if type(function) is not FunctionType:
         return False
     module = function.__globals__.get("__name__")

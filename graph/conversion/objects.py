@@ -38,10 +38,10 @@ class ObjectStandIn(Holder):
     __array_ufunc__ = None
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise graph_break(f"a {self.plain_type.__name__} is copied")
+        raise graph_break(f"copying a {self.plain_type.__name__} has no native form")
 
     def __format__(self, specification: str) -> NoReturn:
-        raise graph_break(f"text is made of a {self.plain_type.__name__}")
+        raise graph_break(f"formatting a {self.plain_type.__name__} as text has no native form")
 
     def __bool__(self) -> bool:
         if (flag := special(self, "__bool__")) is NotImplemented:
@@ -84,7 +84,7 @@ class Super(Holder):
     after: type
     instance: Any
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.instance]
 
 
@@ -102,7 +102,7 @@ def unknown(real: Any, what: str = "") -> TraceError:
     module = getattr(real, "__module__", None) if is_function else type(real).__module__
     is_array = hasattr(type(owner), "__array__")
     if known.draws(real):
-        return graph_break("this use of a random generator is Python's", is_allowed=True)
+        return graph_break("this use of a random generator runs only in Python", is_allowed=True)
     subject = name_of(real) if is_function else f"{what or 'a use'} of a {type(real).__name__}"
     is_numerical = is_array or package_of(module) == "scipy"
     return graph_break(f"{subject} has no native form", is_quiet=not is_numerical)
@@ -381,7 +381,9 @@ def _is_generated(kind: type, method: FunctionType) -> bool:
     return set(names) == {field.name for field in dataclasses.fields(kind)}
 
 
-def _initialise_dataclass(made: Any, method: Any, args: Any, kwargs: Any) -> None:
+def _initialise_dataclass(
+    made: Any, method: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     kind = made.plain_type
     given = inspect.signature(method).bind(made, *args, **kwargs).arguments
     assign = store_attribute if kind.__dataclass_params__.frozen else set_attribute

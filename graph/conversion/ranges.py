@@ -47,7 +47,7 @@ class Range(Holder):
     def of(given: range | Range) -> Range:
         return given if isinstance(given, Range) else Range(given.start, given.stop, given.step)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def as_array(self) -> Any:

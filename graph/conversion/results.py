@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CellType, MethodType
 from typing import Any
 
@@ -35,6 +35,9 @@ from .ranges import Range
 from .variables import MaybeValue, read, settled
 from .views import Views
 
+#: A generated function of a graph's outputs and the kept objects, which returns the result.
+Finish = Callable[[Sequence[Any], Sequence[Any]], Any]
+
 
 class ResultWriter(Script):
     """Chooses a graph's outputs, and writes `finish`, which makes Python's result of them.
@@ -49,7 +52,7 @@ class ResultWriter(Script):
         self.outputs: list[Value] = []
         #: The expressions whose values the guards keep for `finish`, with their positions.
         self.kept: dict[str, int] = {}
-        self._codes: dict[int, tuple[Any, str]] = {}
+        self._codes: dict[int, tuple[object, str]] = {}
         self._arrays: dict[str, Tensor] = {}
         #: The variables for the columns of each traced list, and the lines that bind them.
         self._columns: dict[ListedArrays, list[str]] = {}
@@ -60,7 +63,7 @@ class ResultWriter(Script):
         self.visible: Tree = Static(None)
         #: Whether the outputs are the same with `by_value` as without.
         self.suits_any_call = False
-        self.finish: Callable[[Any, Any], Any] | None = None
+        self.finish: Finish | None = None
 
     @property
     def lists(self) -> int:
@@ -142,7 +145,7 @@ class ResultWriter(Script):
         return f"kept[{self.keep(code)}]"
 
     def keep(self, code: str) -> int:
-        """Has the guards keep the object that `code` gives, and returns its position among those."""
+        """Has the guards keep the object that `code` gives, and returns its position."""
         return self.kept.setdefault(code, len(self.kept))
 
     def _store(self, member: Member, entry: LogEntry) -> str:
@@ -188,9 +191,7 @@ class ResultWriter(Script):
         return self.bind(f"{self.constant(assembled)}({tree}, {firsts}, {', '.join(names)})")
 
     def _as_listed(self, tensor: Tensor, code: str) -> str:
-        """Returns the expression for an array, which is the item itself if a returned list holds
-        it.
-        """
+        """Returns the expression for an array, or for the returned list's item that it is."""
         storage = tensor.storage
         holders = [x for x, is_copied in storage.holders().items() if is_copied]
         is_given = (x.has_given and (x.shares or x.has_firsts) for x in holders)
@@ -263,7 +264,7 @@ class ResultWriter(Script):
             if isinstance(item, Holder)
             else kind.__name__
         )
-        raise graph_break(f"it makes a {name}, which only Python can hold")
+        raise graph_break(f"it makes a {name}, which native code cannot return or store")
 
     def _tensor(self, tensor: Tensor, by_value: bool) -> str:
         if _is_boxed(tensor) and not self._by_value:
@@ -352,7 +353,7 @@ class _Direct(Flattener):
         raise _IndirectError
 
 
-def _are_distinct(tables: Sequence[Any], lists: Sequence[Any]) -> bool:
+def _are_distinct(tables: Sequence[Sequence[object]], lists: Sequence[object]) -> bool:
     every = [*itertools.chain(*tables), *lists]
     return len(set(map(id, every))) == len(every)
 
@@ -365,7 +366,7 @@ def _require_own_rows() -> None:
     groups = tables, [x for x in outers if type(current(x)) is not TableRow]
     if tables:
         if not _are_distinct(*([x.real for x in group] for group in groups)):
-            raise refusal("a row of a list of lists is elsewhere too")
+            raise refusal("a row of a list of lists is also used under another name; copy it")
         codes = (as_tuple([x.source.code for x in group]) for group in groups)
         trace.guards.check(f"{trace.guards.constant(_are_distinct)}({', '.join(codes)})")
 
@@ -377,7 +378,7 @@ def _require_apart(written: list[Member], lists: list[OuterList]) -> None:
     wholes = [x for x in trace.stand_ins.values() if isinstance(x, OuterList | OuterDict)]
     holders = {id(x.real): (x.real, x.source) for x in wholes} | holders
     listed = {id(x.real) for x in wholes if x.is_listed or type(x) is OuterList}
-    used: dict[int, set[Any]] = {key: set() for key in holders}
+    used: dict[int, set[Hashable]] = {key: set() for key in holders}
     for member, entry in trace.log.items():
         if entry.start.is_read or entry.is_written:
             used[id(member.holder)].add(member.key)

@@ -38,7 +38,7 @@ class _ObjectProxy(Holder):
     def __init__(self, target: Any) -> None:
         object.__setattr__(self, "_target", target)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self._target]
 
     def __getattr__(self, name: str) -> Any:
@@ -61,7 +61,7 @@ class _ObjectProxy(Holder):
         return map(_wrapped, context().unrolled(access.use(self._target)))
 
     def __eq__(self, other: object) -> NoReturn:
-        raise graph_break("a function without source compares objects")
+        raise graph_break("a function without source compares objects; define it in a file")
 
 
 class _Globals(dict[str, Any]):
@@ -78,7 +78,7 @@ class _Globals(dict[str, Any]):
 
 
 def _wrapped(item: Any) -> Any:
-    """Returns a value as a function without source may hold it: behind a proxy, unless it is inert."""
+    """Returns a value for a function without source: behind a proxy, unless it is inert."""
     item = access.use(item)
     if type(item) is np.ndarray:
         return as_target(item)
@@ -104,7 +104,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _is_confined(code: CodeType, free: Sequence[str]) -> bool:
-    """Whether code reaches the outside only by reading names, and cannot detect a proxy with `is`."""
+    """Whether code reaches the outside only by reading names, and cannot detect proxies."""
     steps = list(dis.get_instructions(code))
     for before, step in itertools.pairwise(steps):
         is_outer = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in free
@@ -126,7 +126,7 @@ def twin_of(
     """Returns a copy of a function whose globals, cells and defaults are behind proxies."""
     code = function.__code__
     if code.co_flags & _LAZY or not _is_confined(code, code.co_freevars):
-        raise graph_break(f"{function.__name__} has no source, or is a generator")
+        raise graph_break(f"{function.__name__} is a generator, or has no source file")
     for name in code.co_names if context().foreign_types else ():
         access.require_numpys_method(name)
     values = (settled(Member(cells[name]).get()) for name in code.co_freevars)

@@ -22,9 +22,9 @@ from ..tracing.recorder import graph_break, refusal
 from . import hooks
 from .calling import call, twin_of
 from .context import Hook, PythonRecorder, Subject, context
-from .guards import Origin, Source, Watches
+from .guards import Fetch, Origin, Source, Watches
 from .importing import stand_in_for
-from .results import ResultWriter
+from .results import Finish, ResultWriter
 
 #: Runs some code on stand-ins, and gives its result.
 Program = Callable[[], Any]
@@ -37,9 +37,9 @@ class Trace(NamedTuple):
 
     graph: Graph
     #: Takes a call's roots and keywords, and gives the graph's inputs and what `finish` needs.
-    fetch: Callable[[Any, Any], Any]
+    fetch: Fetch
     #: Makes the result of the outputs, unless the native call gives it with this `structure`.
-    finish: Callable[[Any, Any], Any] | None
+    finish: Finish | None
     structure: Tree
     watches: Watches
     #: Equal for traces whose plans can stand in for each other. None if a plan needs nothing but
@@ -96,11 +96,16 @@ def trace(
         hazards.keep_failing_nodes(graph)
         is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
         if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
-            raise graph_break("it has effects, and then may need Python")
+            raise graph_break(
+                "it has side effects, so Python could not repeat it if a check failed"
+            )
         if recorder.has_try and (is_on_device or not is_repeatable):
-            raise graph_break("a try statement is Python's", is_allowed=True)
+            raise graph_break(
+                "a try statement around side effects or GPU work runs only in Python",
+                is_allowed=True,
+            )
         if recorder.generators and hazards.calls_python(graph):
-            raise graph_break("it draws random numbers, and has a host task", is_allowed=True)
+            raise graph_break("it both draws random numbers and calls a host task", is_allowed=True)
     generators = tuple(results.keep(source.code) for source, _ in recorder.generators.values())
     is_repeatable &= not (is_on_device or subject.is_op)
     saved = hazards.inputs_to_save(graph) if is_repeatable else ()
@@ -144,7 +149,7 @@ def _saving_time(recorder: PythonRecorder, saved: Sequence[int], savings: hazard
     is_optional = not (recorder.subject.is_strict or savings.has_loop or savings.has_kernel)
     if is_optional and time > max(savings.time / 2, _LEAST_COPY_TIME):
         largest = max(sizes, key=sizes.__getitem__)
-        error = graph_break(f"it would have to copy {graph.inputs[largest].name}, in case it fails")
+        error = graph_break(f"it would have to copy {graph.inputs[largest].name} to undo a failure")
         vars(error)["statement"] = recorder.inputs[largest].first_write
         raise error
     return time

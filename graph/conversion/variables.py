@@ -40,7 +40,7 @@ class MaybeValue(Holder):
             return MaybeValue(False, None, value)
         return MaybeValue(True, current(value))
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.value]
 
     def simplest(self) -> Any:
@@ -53,7 +53,7 @@ class MaybeValue(Holder):
 class PythonResult(Holder):
     """A value that only Python can compute, in a survey for `explain`."""
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
 
@@ -75,9 +75,9 @@ def read(value: Any) -> Any:
     if value is MISSING:
         raise NameError("a variable has no value")
     if kind is PythonResult:
-        raise UnknownError("it needs what Python computes")
+        raise UnknownError("it needs a value that an earlier line computes in Python")
     if kind is str and STAND_IN_MARK in value:
-        raise graph_break("text is made of a value that is known only while the call runs")
+        raise graph_break("a value that is known only while the call runs is formatted as text")
     if kind is not MaybeValue:
         return current(value)
     if value.flag is False:
@@ -132,5 +132,5 @@ class Parts(Flattener):
 
 
 def cells_of(function: Callable[[], Any] | None) -> set[int]:
-    """Returns the ids of the cells in a closure, by which converted code names a set of variables."""
+    """Returns the ids of the cells in a closure, by which converted code names variables."""
     return set(map(id, (function and function.__closure__) or ()))

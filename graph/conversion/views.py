@@ -67,7 +67,7 @@ class Views:
         return self._wholes[storage]
 
     def _laid_out(self, storage: Storage) -> str:
-        """Returns the expression for a new array, with the memory order that NumPy would give it."""
+        """Returns the expression for a new array, in the memory order that NumPy gives it."""
         value = Tensor(storage).value
         order = list(range(value.rank))
         if value.rank > 1 and not storage.argument:
@@ -82,9 +82,7 @@ class Views:
         return f"{self._output(graph().add(transposed, value))}.transpose{transposed.inverse.order}"
 
     def _either(self, overlap: Overlap, apart: str) -> str:
-        """Returns the expression for a view of `overlap.whole` if its flag is true, or else
-        `apart`.
-        """
+        """Returns code that gives a view of `overlap.whole` if its flag is true, else `apart`."""
         if overlap.views is None or overlap.whole.lost:
             with context().call("a result"):
                 is_apart = build.apply(graph(), "logical_not", overlap.flag)
@@ -140,7 +138,9 @@ def _wholes_of(storage: Storage) -> set[Storage]:
     return found
 
 
-def _sliced(array: np.ndarray, starts: Any, steps: Any, counts: Any) -> np.ndarray:
+def _sliced(
+    array: np.ndarray, starts: Sequence[int], steps: Sequence[int], counts: Sequence[int]
+) -> np.ndarray:
     parts = (
         slice(start, stop if (stop := start + step * count) >= 0 else None, step)
         if count
@@ -150,7 +150,7 @@ def _sliced(array: np.ndarray, starts: Any, steps: Any, counts: Any) -> np.ndarr
     return array[(*parts, ...)]
 
 
-def _reshaped(array: np.ndarray, shape: Any, needs_contiguous: bool) -> np.ndarray:
+def _reshaped(array: np.ndarray, shape: Sequence[int], needs_contiguous: bool) -> np.ndarray:
     return (array.ravel() if needs_contiguous else array).reshape(shape)
 
 
@@ -165,5 +165,7 @@ def _windows(array: np.ndarray, sizes: Any) -> np.ndarray:
     return np.moveaxis(sliding_window_view(array, sizes, axes), array.ndim - 1, -1)
 
 
-def _picked(array: np.ndarray, shape: Any, offset: int, strides: Any) -> np.ndarray:
+def _picked(
+    array: np.ndarray, shape: Sequence[int], offset: int, strides: Sequence[int]
+) -> np.ndarray:
     return np.ndarray(shape, array.dtype, array.ravel("K"), offset, strides)

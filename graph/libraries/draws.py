@@ -125,7 +125,7 @@ class _Stream:
         return new_array(self._sample("permutation", _INDEX_FUNCTIONS[method], type_, *parameters))
 
     def _subset(self, total: Int, count: Int, uses_pool: Int, method: int) -> Array:
-        """Draws `count` distinct indices below `total`: from a shuffled pool, or by way of a set."""
+        """Draws `count` distinct indices below `total`: from a shuffled pool, or with a set."""
         fits = sym.every(sym.at_most(0, count), sym.at_most(count, total))
         graph().require(fits, "cannot take {} of {} items", count, total, error=_VALUE_ERROR)
         count = sym.clamp(count, 0, sym.SIZE_LIMIT)
@@ -152,7 +152,7 @@ class _NumpyStream(_Stream):
     _COUNT = _INT
 
     def _narrowed(self, drawn: Any, *bounds: Any) -> Any:
-        """Returns drawn integers as `_COUNT`, and checks as NumPy does that the `bounds` fit that."""
+        """Returns drawn integers as `_COUNT`, and checks that `bounds` fit, as NumPy does."""
         if self._COUNT == _INT:
             return drawn
         for bound in bounds:

@@ -28,7 +28,7 @@ class Matrix(Holder):
         tensor = as_tensor(array)
         self.A: Any = tensor if tensor.ndim == 2 else np.atleast_2d(tensor)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.A]
 
     def __getattr__(self, name: str) -> Any:

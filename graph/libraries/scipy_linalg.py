@@ -27,7 +27,7 @@ _MARGIN = 16
 
 
 def _usually(flag: Array, problem: str) -> None:
-    """Adds a check whose failure has Python repeat the call, so that SciPy warns or raises itself."""
+    """Adds a check whose failure has Python repeat the call, so SciPy warns or raises."""
     recorder().relies_on_python = True
     require_true(flag.value, problem)
 

@@ -48,7 +48,7 @@ class Sparse(Holder):
     __hash__ = None  # type: ignore[assignment]
     ndim = 2
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return self.data, self.major, self.minor
 
     @property

@@ -24,7 +24,7 @@ _twins: weakref.WeakKeyDictionary[random.Random, Twin] = weakref.WeakKeyDictiona
 
 
 def is_generator(item: Any) -> bool:
-    """Whether an object is a random generator of a known type, whose state native code can reach."""
+    """Whether an object is a random generator of a known type, whose state kernels can reach."""
     if type(item) is random.Random:
         return vars(item).keys() == {"gauss_next"}
     numpys: Any = sys.modules.get("numpy.random")

@@ -207,7 +207,9 @@ def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:
     return order[:: -1 if reverse else 1]
 
 
-def real_items(types: frozenset[type], values: Any, tags: Any, shapes: Any) -> list[Any]:
+def real_items(
+    types: frozenset[type], values: np.ndarray, tags: np.ndarray | None, shapes: np.ndarray | None
+) -> list[Any]:
     """Returns the Python objects for a column's `Contents`, once a run has computed them."""
     if shapes is not None:
         ends = np.cumsum([math.prod(shape) for shape in shapes.tolist()], dtype=np.int64)

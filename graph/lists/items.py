@@ -16,7 +16,7 @@ from ..tracing.recorder import refusal
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from .columns import ItemField
 
-UNLIKE = "a list whose length or index only a run knows must hold like numbers or arrays"
+UNLIKE = "a list that is filled or indexed at run time must hold like numbers or arrays"
 
 
 class ItemForm(NamedTuple):

@@ -18,7 +18,7 @@ from ..tracing.tensor import Tensor, size_number
 from .items import form_of, of_one_type
 from .traced_list import TracedList, as_position, at_home, promote, replace
 
-_UNEVEN = "a list of lists that a run fills or indexes needs rows of its own, of one length"
+_UNEVEN = "a list of lists that is filled or indexed at run time needs distinct rows of one length"
 # A row of at most this many items, such as a point, is stored with a column for each.
 _MOST_FIELDS = 8
 
@@ -31,7 +31,7 @@ class _ListView(Holder):
     length: Int
     __hash__ = None  # type: ignore[assignment]
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __getitem__(self, index: Any) -> Any:
@@ -49,7 +49,7 @@ class _ListView(Holder):
         return recorder().unrolled(map(self.__getitem__, range(len(self))))
 
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise refusal("this use of a list of lists has no native form")
+        raise refusal("this use of a list of lists has no native form; use a 2-D array")
 
     __iadd__ = __imul__ = __delitem__ = __reduce_ex__ = _refuse
     __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

@@ -40,11 +40,11 @@ _VALUE_ERROR = also(InputError, ValueError)
 class _Moved(Holder):
     """The one item left in a promoted list, so that code without hooks cannot use it unnoticed."""
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __eq__(self, other: object) -> NoReturn:
-        raise refusal("a list that a run fills is compared inside another container")
+        raise refusal("a list that is filled at run time is compared inside another container")
 
 
 class TracedList(Holder):
@@ -81,9 +81,7 @@ class TracedList(Holder):
 
     @staticmethod
     def of_array(array: Array, kind: type) -> TracedList:
-        """Returns a list of copies of an array's rows, or of its elements as scalars of type
-        `kind`.
-        """
+        """Returns a list of copies of an array's rows, or of its elements as type `kind`."""
         count, *shape = array.value.shape
         dtype = array.dtype if kind is np.ndarray else np.dtype(kind)
         form = ItemForm(None, (ItemField(frozenset([kind]), dtype, len(shape), tuple(shape)),))
@@ -91,7 +89,7 @@ class TracedList(Holder):
 
     @staticmethod
     def of_items(items: Sequence[Any], wanted: ItemForm | None = None) -> TracedList:
-        """Returns a list of `items`, with room for the items of the form `wanted` that are to come."""
+        """Returns a list of `items`, with room for later items of the form `wanted`."""
         if (array := of_one_type(items)) is not None:
             made = TracedList.of_array(as_tensor(array), type(items[0]))
             made._reform(wanted)
@@ -104,7 +102,7 @@ class TracedList(Holder):
         made.firsts = list(items)
         return made
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return self.size, self.fill
 
     @property
@@ -155,7 +153,9 @@ class TracedList(Holder):
         old = self.item_form()
         if (new := old.joined(wanted) if old else wanted) and new != self.form:
             if self.fill is not MISSING and old and (old.has_arrays or old.has_containers):
-                raise refusal("a list that repeats one array or container is changed")
+                raise refusal(
+                    "a list made as [item] * n shares one item and is changed; use a loop"
+                )
             fields = (old.fields if old else (), new.fields)
             self._set(new, list(map(Contents.converted, self.contents(), *fields)))
 
@@ -238,7 +238,9 @@ class TracedList(Holder):
             if self.form is None:
                 raise also(InputError, IndexError)("list index out of range")
             if self.form.has_containers:
-                raise refusal("an item of a list that a run fills holds a list or a dict")
+                raise refusal(
+                    "an item of a list filled at run time holds a list or dict; use tuples"
+                )
             leaves = [column.load(position, self._count) for column in self._columns]
         for leaf in leaves:
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
@@ -330,7 +332,7 @@ class TracedList(Holder):
         return (self == other) ^ True
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise refusal("a list that a run fills is copied with what it holds")
+        raise refusal("a deep copy of a list that is filled at run time has no native form")
 
     def __len__(self) -> int:
         count = pinned(self.length, "Python's use of a list", "loop over it with a for statement")
@@ -346,14 +348,14 @@ class TracedList(Holder):
         if (form := self.item_form()) is None:
             return as_array(np.zeros(0))
         if form.tree is not None or form.has_arrays:
-            raise refusal("a list of tuples or arrays is searched")
+            raise refusal("searching a list of tuples or arrays has no native form")
         return self.contents()[0].values
 
     def matches(self, item: Any) -> Array:
         """Returns a mask of the items that Python finds equal to a scalar."""
         items, item = self.scalars(), item.value if type(item) is Mixed else as_array(item)
         if item.ndim:
-            raise refusal("a list is searched for an array")
+            raise refusal("searching a list for an array has no native form")
         speculate((item == item).value, "Python finds NaN in a list only if it is the same object")
         return items == item
 
@@ -381,9 +383,7 @@ class TracedList(Holder):
         return form.fields[0].rank if form and form.tree is None else self.as_array().ndim - 1
 
     def joined(self) -> Array | None:
-        """Returns the arrays concatenated along their first axis if their shapes differ, or else
-        None.
-        """
+        """Returns the arrays joined along their first axis if they are ragged, or else None."""
         form = self.item_form()
         if not (form and form.is_ragged and form.tree is None):
             return None
@@ -466,7 +466,7 @@ def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
     trace, wanted = recorder(), form_of(coming)
     inner = trace.scopes[trace.scopes.index(home) + 1 :]
     if inner and all(scope.snapshot and scope.snapshot.is_avoidable for scope in inner):
-        raise refusal("a list changes in a branch or loop that Python can run")
+        raise refusal("a list changes in a branch or loop that can be resolved while compiling")
     if of_one_type(items) is None and (form := form_of(items)):
         form.joined(wanted)
     at_home(home, lambda: promote(items, TracedList.of_items(list(items), wanted)))

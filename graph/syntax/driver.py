@@ -159,8 +159,8 @@ def _names_at(outline: Outline, point: Point) -> set[str]:
     return set(outline.variables) if "super" in names else names | set(outline.code.co_cellvars)
 
 
-def _parsed(source: str, like: ast.AST, **parts: Any) -> list[Any]:
-    """Parses statements at the position of `like`, with each name in `parts` replaced by its node."""
+def _parsed(source: str, like: ast.AST, **parts: ast.AST | Sequence[ast.AST]) -> list[Any]:
+    """Parses statements at the position of `like`, with nodes for the names in `parts`."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> Any:
@@ -208,9 +208,7 @@ class _Driver(ast.NodeTransformer):
         return result
 
     def _asking(self, site: int, node: ast.stmt, number: int, is_in_loop: bool) -> list[ast.stmt]:
-        """Returns the statement that calls a site, and makes the jump that its region has ended
-        with.
-        """
+        """Returns the statement that calls a site, and makes the jump that its region ends with."""
         asks = f"{_NEXT} <= {number} and {IS_ON}[{site}] and ({_NEXT} := {SITES}[{site}]({_CELLS}))"
         jumps = [
             f"if {_NEXT} == {RegionExit.BREAK}: break",

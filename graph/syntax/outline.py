@@ -80,9 +80,7 @@ class Outline:
 
     @property
     def can_split(self) -> bool:
-        """Whether the function can run as a driver: it neither inspects its frame nor mangles a
-        name.
-        """
+        """Whether the function can run as a driver: it inspects no frame, and mangles no name."""
         code, calls = self.code, (x for x in walk(self.body) if isinstance(x, ast.Call))
         named = ((call.func.id, call.args) for call in calls if isinstance(call.func, ast.Name))
         looks = any(
@@ -127,7 +125,7 @@ class Outline:
         return self._region(nodes, copied(nodes), (), is_survey)
 
     def loop_of(self, number: int, exits: Container[int]) -> RegionCode:
-        """Returns the region of a loop's remaining trips, which ends early at any of the `exits`."""
+        """Returns the region of a loop's remaining trips, which ends early at any of `exits`."""
         node: Any = copied(self.statements[number])
         if isinstance(node, ast.For):
             node.iter = ast.copy_location(ast.Name(ITEMS, ast.Load()), node.iter)
@@ -143,8 +141,7 @@ class Outline:
         return RegionCode(code, {RESULT}, set())
 
     def plain(self, source: Sequence[int] | ast.expr) -> CodeType | None:
-        """Returns the code of `run_of` or `expression` without hooks, for a race against the
-        region.
+        """Returns the code of `run_of` or `expression` without hooks, for a race.
 
         Returns None if the code needs the function's own frame, as `yield` and `super()` do.
         """

@@ -90,7 +90,9 @@ def _load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def _hook(name: str, like: ast.AST, *args: ast.expr, keywords: Sequence[Any] = ()) -> ast.Call:
+def _hook(
+    name: str, like: ast.AST, *args: ast.expr, keywords: Sequence[ast.keyword] = ()
+) -> ast.Call:
     call = ast.Call(ast.Attribute(_load(HOOKS), name, ast.Load()), list(args), list(keywords))
     return ast.copy_location(call, like)
 
@@ -186,9 +188,7 @@ class _Rewriter(ast.NodeTransformer):
     def _nested(
         self, role: str, like: ast.stmt, body: list[ast.stmt], *parameters: str
     ) -> ast.FunctionDef:
-        """Returns a nested function of a rewritten `body`, with the variables that it binds
-        nonlocal.
-        """
+        """Returns a nested function of a rewritten `body`, whose variables stay the outer ones."""
         shared = sorted(bound_by(body) & self._own)
         start: list[ast.stmt] = [ast.Nonlocal(shared)] if shared else []
         name = f"_tl_{role}_{next(self._serials)}"
@@ -276,9 +276,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Expr(_hook("raised", node, later, text)), node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> list[ast.stmt]:
-        """Rewrites a `def` but not its body, which is converted when it is called, or goes to
-        Numba.
-        """
+        """Rewrites a `def` but not its body, which is converted only if the trace calls it."""
         if node.name not in self._own:
             return [ast.Expr(_hook("unsupported", node, ast.Constant("a global def")))]
         value: ast.expr = _hook("defined", node, _load(node.name))

@@ -48,7 +48,7 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
 
 
 def _texts(filename: str, namespace: dict[str, Any]) -> Iterator[str]:
-    """Yields the texts that may hold a source: the file as cached, as it is now, and `python -c`."""
+    """Yields the possible sources: the file as cached, as it is now, and `python -c`."""
     yield "".join(linecache.getlines(filename, namespace))
     linecache.checkcache(filename)
     yield "".join(linecache.getlines(filename, namespace))

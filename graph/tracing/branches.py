@@ -68,7 +68,7 @@ class Pair(NamedTuple):
 
 
 class _Alias(NamedTuple):
-    """Says that a result is `views` of the older storage `whole`, if `side` ran and `flag` is true."""
+    """Says that a result is `views` of an older `whole`, if `side` ran and `flag` is true."""
 
     result: int
     side: int
@@ -158,7 +158,7 @@ def _aliases(sides: Sequence[Side], pairs: Sequence[Pair]) -> Iterator[_Alias]:
 def _older(
     side: Side, storage: Storage, views: tuple[Step, ...] | None, flag: Value, path: list[Storage]
 ) -> Iterator[tuple[Value, Storage, tuple[Step, ...] | None]]:
-    """Yields the storages from before the branch that a view may be, each with its flag and steps."""
+    """Yields the older storages that a view may belong to, each with its flag and steps."""
     if storage.scope is not side.scope:
         yield flag, storage, views if views is not None and side.outlives(views) else None
         return

@@ -26,9 +26,35 @@ _T = TypeVar("_T")
 
 
 def cond(pred: Any, if_true: _Function, if_false: _Function, *operands: Any) -> Any:
-    """`if_true(*operands) if pred else if_false(*operands)`, inside the native call.
+    """Returns `if_true(*operands) if pred else if_false(*operands)`, as a branch of the graph.
 
-    The results of both have the same structure, dtypes and ranks. Their sizes may differ.
+    Under `tl.jit` both functions are compiled, and a call runs one. Elsewhere this is plain Python.
+
+    Parameters
+    ----------
+    pred : bool or array of one element
+        The condition, which may depend on data.
+    if_true, if_false : callable
+        Their results have the same structure, dtypes and ranks. Their sizes may differ.
+    *operands
+        The arguments of both functions.
+
+    Returns
+    -------
+    object
+        The result of the function that has run.
+
+    Raises
+    ------
+    TraceError
+        Under `strict=True`, if the results differ in structure, or a function changes a variable
+        or a container outside itself.
+
+    Examples
+    --------
+    >>> f = tl.jit(lambda x: tl.cond(x.sum() > 0, np.max, np.min, x))
+    >>> f(np.array([1.0, -3.0]))
+    np.float64(-3.0)
     """
     functions = _adapted("cond", if_true, if_false)
     condition = as_condition("cond", pred)
@@ -56,18 +82,70 @@ def cond(pred: Any, if_true: _Function, if_false: _Function, *operands: Any) -> 
 
 
 def while_loop(cond: _Function, body: _Function, *state: Any) -> Any:
-    """`while cond(*state): state = body(*state)`, inside the native call. Returns the state.
+    """Runs `while cond(*state): state = body(*state)` as a loop of the graph.
 
-    A single state is passed and returned bare. Dtypes and ranks stay; sizes may change.
+    Under `tl.jit` the body is compiled once, and never unrolled. Elsewhere this is plain Python.
+
+    Parameters
+    ----------
+    cond : callable
+        Takes the state, and returns whether to make another trip.
+    body : callable
+        Takes the state, and returns the next: a single value as it is, and several as a tuple.
+    *state
+        The initial state. Its dtypes and ranks stay the same in each trip; its sizes may change.
+
+    Returns
+    -------
+    object
+        The last state: a single value as it is, and several as a tuple.
+
+    Raises
+    ------
+    TraceError
+        Under `strict=True`, if `body` returns another structure than it gets, or changes a
+        variable or a container outside itself.
+
+    Examples
+    --------
+    >>> halve = tl.jit(lambda x: tl.while_loop(lambda v: v.max() > 1, lambda v: v / 2, x))
+    >>> halve(np.array([2.0, 8.0]))
+    array([0.25, 1.  ])
     """
     test = _adapted("while_loop", cond, body)[0]
     return _loop("while_loop", None, as_condition("while_loop", test(*state)), cond, body, state)
 
 
 def repeat(count: Any, body: _Function, *state: Any) -> Any:
-    """`for _ in range(count): state = body(*state)`, inside the native call. Returns the state.
+    """Runs `for _ in range(count): state = body(*state)` as a loop of the graph.
 
-    `count` may come at run time. The rest is as for `while_loop`.
+    Under `tl.jit` the body is compiled once, and never unrolled. Elsewhere this is plain Python.
+
+    Parameters
+    ----------
+    count : int
+        The number of trips, which may depend on data.
+    body : callable
+        Takes the state, and returns the next: a single value as it is, and several as a tuple.
+    *state
+        The initial state. Its dtypes and ranks stay the same in each trip; its sizes may change.
+
+    Returns
+    -------
+    object
+        The last state: a single value as it is, and several as a tuple.
+
+    Raises
+    ------
+    TraceError
+        Under `strict=True`, if `body` returns another structure than it gets, or changes a
+        variable or a container outside itself.
+
+    Examples
+    --------
+    >>> double = tl.jit(lambda x, n: tl.repeat(n, lambda v: 2 * v, x))
+    >>> double(np.array([1.0, 2.0]), 3)
+    array([ 8., 16.])
     """
     _adapted("repeat", body)
     trips = as_tensor(count).value
@@ -108,7 +186,7 @@ def _loop(
     body: _Function,
     state: Sequence[Any],
 ) -> Any:
-    """Records a loop of at most `most` trips that runs if `start` is true, and returns its state."""
+    """Records a loop of at most `most` trips that runs if `start`, and returns its state."""
     items: list[Any] = []
     structure, is_bare, adapt = flatten(state, items), len(state) == 1, recorder().adapt
     leaves = list(map(as_target, items))

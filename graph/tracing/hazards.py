@@ -189,9 +189,7 @@ def _time_in_python(graph: Graph) -> float:
 
 
 def _trips(graph: Graph, node: Node) -> int:
-    """Returns a loop's count of trips in this call, or 1 if that is unknown or the node is a
-    branch.
-    """
+    """Returns a loop's count of trips in this call, or 1 if unknown or for a branch."""
     if not (isinstance(node.op, Loop) and settled(body := node.op.bodies[0], body.outputs[0])):
         return 1
     count = number_contents(graph, node.inputs[0])

@@ -209,9 +209,7 @@ class TracedLoop:
                     raise LearnedError
 
     def _finish(self, results: list[Value], most: Value | None, start: Value) -> list[Tensor]:
-        """Returns the stand-ins for the last state, and writes the outer arrays that the loop
-        updated.
-        """
+        """Returns the stand-ins for the last state, and writes the updated outer arrays."""
         leaves, rest = list(self._leaves), iter(results)
         firsts = {i for i in self._listed if not self._leaves[i].storage.holders()}
         for position, lists in self._listed.items():
@@ -235,7 +233,7 @@ class TracedLoop:
         return leaves
 
     def _path(self, position: int) -> tuple[list[int], bool]:
-        """Returns the positions of the state that an array passes through, and whether it returns."""
+        """Returns the positions in the state that an array visits, and whether it comes back."""
         path = [position]
         while path[-1] in self._handed and self._handed[path[-1]] not in path:
             path.append(self._handed[path[-1]])

@@ -67,7 +67,7 @@ def is_contiguous(elements: Elements, order: Sequence[int] = ()) -> bool:
 
 
 def axis_order(operands: tuple[Elements, ...], rank: int) -> list[int]:
-    """Returns the axes of a ufunc's result from the slowest to the fastest, as NumPy orders them."""
+    """Returns the axes of a ufunc's result from slowest to fastest, as NumPy orders them."""
     layouts = [layout_of(x) for x in operands]
     if all(map(_descends, layouts)):
         return list(range(rank))
@@ -136,7 +136,7 @@ def _strides(storage: Storage) -> Shape | None:
 
 
 def _staged_strides(position: int, example: tuple[int, ...] | None, rank: int) -> Shape | None:
-    """Returns an argument's strides as symbols, or None under a guard that it is dense and aligned."""
+    """Returns an argument's strides as symbols, or None if it is dense and aligned."""
     shapes = graph().shapes
     staged = shapes.new_variable(int(example is not None), 0, 1)
     strides = [shapes.new_variable(stride, INT_MIN, INT_MAX) for stride in example or (0,) * rank]

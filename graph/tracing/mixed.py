@@ -51,7 +51,7 @@ class Mixed(Holder):
 
     __hash__ = None  # type: ignore[assignment]
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return self.value, self.tag
 
     @property
@@ -69,7 +69,7 @@ class Mixed(Holder):
         return self.beside(())
 
     def beside(self, others: Sequence[Any]) -> Tensor:
-        """Returns the scalar with one type, for an operation with operands of the dtypes `others`."""
+        """Returns the scalar with one type, for use with operands of the dtypes `others`."""
         dtypes = {np.result_type(kind(0), *others) for kind in self.types}
         if len(dtypes) > 1:
             return self.assumed()
@@ -86,7 +86,7 @@ class Mixed(Holder):
         if not (integers := {kind for kind in self.types if np.dtype(kind).kind in "iu"}):
             return self.assumed()
         with recorder().call("a scalar"):
-            problem = "it is used as an integer, and is none in this call; give it one type"
+            problem = "it is used as an integer, but is not one in this call; give it one type"
             speculate(self.is_any_of(integers).value, problem)
             return Tensor.of(cast(self.value.value, np.int64), is_number=True)
 
@@ -118,7 +118,7 @@ def form_of(item: Any) -> MixedForm | None:
 
 
 def common_form(a: Any, b: Any) -> MixedForm | None:
-    """Returns the form of a scalar that is `a` or `b`, or None if they have one type or cannot mix."""
+    """Returns the form of a scalar that is `a` or `b`, or None if they agree or cannot mix."""
     types, values = types_of(a) | types_of(b), [_stored(a), _stored(b)]
     if len(types) < 2 or not types <= set(TYPES) or any(type(x) is HugeInteger for x in values):
         return None

@@ -17,6 +17,7 @@ from ..ir import Node, Value, constant
 from ..symbolic import INT_MAX, INT_MIN, Int, Shape, Sym
 from .promotion import HugeInteger, cast
 from .recorder import TraceAgain, active_recorder, graph, recorder, refusal, users_line
+from .snapshot import Snapshot
 from .storage import Pick, Step, Storage
 from .tensor import NUMBER_DTYPES, Tensor, size_number
 
@@ -112,7 +113,7 @@ def promote_written() -> None:
         raise TraceAgain(snapshot)
 
 
-def _restored(snapshot: Any) -> list[np.ndarray]:
+def _restored(snapshot: Snapshot | None) -> list[np.ndarray]:
     return snapshot.restore_arrays() if snapshot else []
 
 

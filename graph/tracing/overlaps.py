@@ -66,7 +66,7 @@ def _may_hold(overlap: Overlap) -> bool:
 
 
 def _follow(overlap: Overlap, source: Storage, target: Storage, flag: Value) -> None:
-    """Updates `target` after a write to `source`, or marks its contents unknown if that cannot be."""
+    """Updates `target` after a write to `source`, or else marks its contents unknown."""
     settle_reshapes(target)
     if overlap.views is None or source.lost:
         target.lose(source.lost or overlap.reason)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...base.dtypes import is_narrow_float
 from ...errors import InputError, also
@@ -74,7 +74,7 @@ def complex_of(real: Value, imaginary: Value) -> Value:
     return from_parts(graph().add(ops.Concat(real.rank), *columns))
 
 
-def cast(value: Value, dtype: Any) -> Value:
+def cast(value: Value, dtype: DTypeLike) -> Value:
     """Returns `value.astype(dtype)`, for complex dtypes too."""
     dtype = np.dtype(dtype)
     if value.dtype == dtype:
@@ -95,7 +95,7 @@ def cast(value: Value, dtype: Any) -> Value:
     return build.cast(graph(), build.reshape(graph(), real, value.shape), dtype)
 
 
-def converted(tensor: Tensor, dtype: Any) -> Value:
+def converted(tensor: Tensor, dtype: DTypeLike) -> Value:
     """Returns the value of `tensor` as `dtype`. A Python integer must fit, as in NumPy."""
     value, dtype = tensor.value, np.dtype(dtype)
     if tensor.is_number and tensor.plain_type is int and dtype.kind in "iu":
@@ -131,7 +131,7 @@ def result_dtype(tensors: Sequence[Tensor]) -> np.dtype:
     return np.result_type(*(t.plain_type() if t.is_number else t.dtype for t in tensors))
 
 
-def weak_type(tensor: Tensor) -> Any:
+def weak_type(tensor: Tensor) -> type | np.dtype:
     """Returns what `ufunc.resolve_dtypes` takes for an operand: a Python type, or a dtype."""
     is_weak = tensor.is_number and tensor.dtype.kind in NUMBER_TYPES and tensor.dtype.kind != "b"
     return tensor.plain_type if is_weak else tensor.dtype

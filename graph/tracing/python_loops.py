@@ -60,7 +60,7 @@ class _Flows:
             }
 
     def later(self, position: int) -> set[Storage]:
-        """Returns the storages from before the loop that the array at `position` may be after a
+        """Returns the older storages that the array at `position` may be after a
         trip.
         """
         return self.outer[position].union(*(self.first[i] for i in self.origins[position]))

@@ -79,13 +79,13 @@ class Recorder:
         self.graph, self._keep = graph, keep
         self.scopes = [TraceScope(nodes=graph.nodes)]
         #: By id: the real objects from outside, and each promoted object with its stand-in.
-        self.outer: dict[int, Any] = {}
+        self.outer: dict[int, object] = {}
         self.promoted: dict[int, tuple[Any, Any]] = {}
         #: The traced lists, and the functions that undo their promotions, for `tentatively`.
         self.lists: list[Any] = []
-        self.undoing: list[Callable[[], Any]] = []
+        self.undoing: list[Callable[[], object]] = []
         #: Where a snapshot starts: the variables of the functions that run, and the write log.
-        self.roots: list[Any] = []
+        self.roots: list[object] = []
         #: Whether a loop is in the graph only by choice, so that it could still be unrolled.
         self.is_optional = False
         #: The storages whose contents are no longer known, in order.
@@ -275,7 +275,7 @@ def graph() -> Graph:
 def users_line() -> str:
     """Returns "file:line" of the innermost frame that runs the user's code."""
     if (active := active_recorder()) and active.has_ended:
-        return "the region's end"
+        return "the end of the native code"
     frame = sys._getframe(1)
     while frame.f_back:
         module = frame.f_globals.get("__name__")

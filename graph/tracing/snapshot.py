@@ -57,7 +57,7 @@ class Snapshot:
         return self._members[id(member.holder)].get(member.key, MISSING)
 
     def changes(self) -> dict[Member, Any] | None:
-        """Returns the new value of each changed member, or None if a container has grown or shrunk."""
+        """Returns the new value of each changed member, or None if a container's size changed."""
         changed: dict[Member, Any] = {}
         for holder, before, now in self._differing():
             if isinstance(holder, set) or list(now) != list(before):

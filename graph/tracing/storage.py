@@ -121,7 +121,7 @@ class Storage:
             recorder().revision += self.scope is not recorder().scopes[-1]
 
     def candidates(self) -> set[Storage]:
-        """Returns the aliases, and the storages from which a branch or loop has chosen any of them."""
+        """Returns the aliases, and the storages from which a branch or loop chose any of them."""
         found, pending = {self}, [self]
         while pending:
             storage = pending.pop()
@@ -206,7 +206,7 @@ class Elements(NamedTuple):
     views: tuple[Step, ...] = ()
 
     def current(self) -> Elements:
-        """Returns the same elements, starting from the last reshape that has proved to be a copy."""
+        """Returns the same elements, starting from the last reshape that proved a copy."""
         for position in reversed(range(len(self.views))):
             if type(step := self.views[position]) is MaybeView and step.copy:
                 return Elements(step.copy, self.views[position + 1 :])

@@ -38,7 +38,7 @@ NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
 class Tensor(Holder):
-    """The stand-in for an array, a NumPy scalar or a Python number whose value comes at run time."""
+    """The stand-in for an array, NumPy scalar or Python number that is computed at run time."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Tensor(Holder):
         storage.replace(write_through(views, self._versions, new))
         spread(storage)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.storage]
 
     @property

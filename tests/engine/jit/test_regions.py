@@ -176,11 +176,11 @@ def test_a_region_that_does_not_pay_stays_in_python(native_calls):
 
 def test_a_region_that_keeps_compiling_stays_in_python():
     executable = tl.jit(lambda x, name: x * len(name))
-    with pytest.warns(PythonTaskWarning, match="keeps needing new variants"):
+    with pytest.warns(PythonTaskWarning, match="need a new compilation"):
         for n in range(30):
             assert_same(executable(X, "a" * n), X * n)
     assert len(executable._plans.loaded) <= 10
-    assert "keeps needing new variants" in str(executable.explain(X, "new"))
+    assert "need a new compilation" in str(executable.explain(X, "new"))
 
 
 def test_a_loop_whose_trips_mostly_need_python_goes_on_there(native_calls):
