@@ -41,7 +41,8 @@ def check(
         except Exception as error:
             if outcomes and isinstance(error, ThunklineError):
                 raise
-            raise MismatchError(f"{name}: plain Python raised {error!r}") from error
+            culprit = "only the compiled function" if outcomes else "plain Python"
+            raise MismatchError(f"{name}: {culprit} raised {error!r}") from error
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
@@ -96,7 +97,7 @@ class _Copier:
             self.variables.append((name, member))
         return twin
 
-    def _arrays(self, root: Any) -> None:
+    def _arrays(self, root: object) -> None:
         """Copies the arrays that `root` reaches with their strides, which decide what is a view."""
         pending, seen = [root], set(self._memo)
         while pending:
@@ -119,7 +120,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iterator[str]:
+def _differences(where: str, actual: object, expected: object, seen: set[int]) -> Iterator[str]:
     """Yields a sentence for each difference between two values."""
     if known.draws(expected) and not callable(expected):
         actual, expected = map(pickle.dumps, (actual, expected))
@@ -138,7 +139,7 @@ def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iter
         yield f"{where} differs from what it is in plain Python"
 
 
-def _on_host(item: Any) -> np.ndarray:
+def _on_host(item: object) -> np.ndarray:
     """Returns a NumPy array of a value, which may be on a GPU in Numba, CuPy or PyTorch."""
     if hasattr(item, "__cuda_array_interface__"):
         item = next(getattr(item, n) for n in ("copy_to_host", "get", "cpu") if hasattr(item, n))()

@@ -26,7 +26,7 @@ def drawing(
     return _locked(parts, run, is_undone)
 
 
-def _numpys(generator: Any, twin: Twin | None) -> Any:
+def _numpys(generator: object, twin: Twin | None) -> Any:
     return twin.generator if twin else generator
 
 
@@ -52,7 +52,7 @@ def _locked(
             BORROWED_LOCKS.pop(lock, None)
 
 
-def _saved(generator: Any, run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
+def _saved(generator: object, run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
     """Returns `run()`, and restores a generator's state if the result `is_undone`.
 
     It copies the bytes, since the `state` properties take longer than a short call.

@@ -48,7 +48,7 @@ def callable_anywhere(name: str, function: Callable[..., Any]) -> Callable[..., 
     return op
 
 
-def _marked(item: Any) -> Any:
+def _marked(item: object) -> Any:
     """Marks a bool argument as static, since flags choose what is traced."""
     return Static(item) if isinstance(item, bool) else item
 

@@ -33,7 +33,7 @@ _UNREACHED = "no call has come here yet"
 def with_source(
     report: Explanation | None,
     name: str,
-    callee: Any,
+    callee: object,
     call: inspect.BoundArguments,
     program: SplitProgram,
     reason: str | None,

@@ -588,7 +588,7 @@ class NativeFunction(JitFunction):
         message = f"{self.__name__} must be native, and these values need Python: {error}"
         raise also(TraceError, type(error))(message) from None
 
-    def _can_redo(self, *failure: Any) -> bool:
+    def _can_redo(self, *failure: object) -> bool:
         return False
 
     def _public_call(self) -> PublicCall:

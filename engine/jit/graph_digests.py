@@ -27,7 +27,7 @@ class _Pickler(objects.Pickler):
     Whatever the compiler takes from that call becomes a guard of the plan.
     """
 
-    def reducer_override(self, item: Any) -> Any:
+    def reducer_override(self, item: object) -> Any:
         if isinstance(item, Sym):
             return _with(item, serial=None)
         if isinstance(item, Shapes):

@@ -550,7 +550,7 @@ class Region(Executable):
         return Declined(describe(error), error, may_split, last, is_loud, is_failure=True)
 
 
-def _is_undone(result: Any) -> bool:
+def _is_undone(result: object) -> bool:
     return result is _MISS or type(result) is Declined
 
 
@@ -571,7 +571,7 @@ def refused(error: Exception) -> Exception:
     return made
 
 
-def deliver(result: Any, out: Any) -> Any:
+def deliver(result: object, out: Any) -> Any:
     """Copies a result into `out=`, where no native call could write it there."""
     results: list[Any] = []
     targets = tree.leaves_like(tree.flatten(result, results), out) or []

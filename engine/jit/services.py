@@ -67,7 +67,7 @@ def keeps_functions(function: Any) -> bool:
     return _module_of(function) in ("engine.jit.user_ops", "public")
 
 
-def plain_function(item: Any) -> Callable[..., Any] | None:
+def plain_function(item: object) -> Callable[..., Any] | None:
     return getattr(item, "_plain_function", None) if issubclass(type(item), Executable) else None
 
 

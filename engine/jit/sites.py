@@ -170,7 +170,7 @@ class _Callee:
     def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         self.driver, self.position, self._misses = driver, position, 0
 
-    def __call__(self, callee: Any) -> Any:
+    def __call__(self, callee: object) -> Any:
         split = self.driver.program.split(callee, self)
         self._misses = self._misses + 1 if split is callee else 0
         (self.driver.missed.add if self._misses else self.driver.missed.discard)(self.position)
@@ -201,7 +201,8 @@ class _Site:
         if skipped := cells[self._skipped].cell_contents:
             owner, last = skipped
             if owner < self._position and self.number <= last:
-                return self._missed()
+                self._missed()
+                return None
             if self._position <= owner:
                 cells[self._skipped].cell_contents = None
         if raises_float_errors():
@@ -227,7 +228,8 @@ class _Site:
             cells[self._skipped].cell_contents = self._position, outcome.last or self.number
             if outcome.error:
                 self.report(outcome)
-        return self._missed()
+        self._missed()
+        return None
 
     def _missed(self) -> None:
         """Counts a visit that ran nothing natively.
@@ -320,7 +322,7 @@ class _LoopSite(_Site):
     #: How often the loop has handed a trip to Python, and the nanoseconds that it has saved in all.
     _handovers, _balance = 0, 0.0
 
-    def __call__(self, cells: Sequence[CellType], items: Any) -> Iterator[tuple[int, Any]]:
+    def __call__(self, cells: Sequence[CellType], items: object) -> Iterator[tuple[int, Any]]:
         is_while = isinstance(self._point.node, ast.While)
         if self.driver.is_on[self._position] and (is_while or _can_resume(items)):
             return self._trips(cells, items, is_while)
@@ -381,7 +383,7 @@ class _LoopSite(_Site):
         marks |= dict.fromkeys(outcome.trace.reached - left)
 
 
-def _can_resume(items: Any) -> bool:
+def _can_resume(items: object) -> bool:
     return type(items) is range or (type(items) is np.ndarray and items.ndim > 0)
 
 

@@ -24,7 +24,7 @@ from ..tracing.tensor import Tensor
 from .generators import TracedGenerator
 
 
-def as_operand(item: Any, is_updated: bool = False, is_rich: bool = True) -> Any:
+def as_operand(item: object, is_updated: bool = False, is_rich: bool = True) -> Any:
     """Returns an argument of a kernel or host task in traced form. A list becomes an array.
 
     `is_rich` says that the callee also takes tuples, generators, functions and dtypes. Otherwise a
@@ -57,7 +57,7 @@ def apply_rule(
 ) -> Any:
     """Calls a user's rule, such as `outputs=`, with a descriptor in place of each array."""
 
-    def seen(item: Any) -> Any:
+    def seen(item: object) -> Any:
         # A scalar is passed as it is, since an integer may decide a size.
         if isinstance(item, tuple):
             parts = map(seen, item)
@@ -75,7 +75,7 @@ def apply_rule(
         raise KernelError(f"{graph().location}: the {role}= rule raised {error!r}") from error
 
 
-def ruled_size(item: Any, role: str) -> Int:
+def ruled_size(item: object, role: str) -> Int:
     """Returns a size that a rule gave, with checks that it is neither negative nor too large."""
     if isinstance(item, int):
         graph().require(int(item <= SIZE_LIMIT), f"the {role}= rule gave a size that overflows")
@@ -109,7 +109,7 @@ class Operands:
     def updated(self) -> tuple[int, ...]:
         return tuple(self._updated)
 
-    def add(self, item: Any, storage: StorageFormat | None = None, updated: bool = False) -> Any:
+    def add(self, item: object, storage: StorageFormat | None = None, updated: bool = False) -> Any:
         """Adds the arrays in an argument, and returns its entry for `UserCall.arguments`."""
         if isinstance(item, tuple):
             parts = (self.add(x, None, updated and not getattr(x, "is_scalar", True)) for x in item)

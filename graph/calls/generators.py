@@ -12,7 +12,7 @@ from ...base.members import Holder
 from ..tracing.tensor import Tensor
 
 
-def handle_of(generator: Any) -> np.ndarray:
+def handle_of(generator: object) -> np.ndarray:
     """Returns the addresses of a generator object and, for a Numba kernel, of its C interface."""
     bits = getattr(generator, "bit_generator", None)
     return np.array([id(generator), bits.ctypes.bit_generator.value if bits else 0], np.int64)

@@ -58,7 +58,7 @@ class HostSpec:
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
         """Adds a call to the trace, and returns the stand-ins for its outputs."""
-        given: dict[str | int, Any] = {
+        given: dict[Any, Any] = {
             key: as_operand(item, key in self._inplace, is_rich=not self._is_foreign)
             for key, item in (*enumerate(args), *kwargs.items())
         }
@@ -97,7 +97,7 @@ class HostSpec:
 
 
 def call_python(
-    operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: Any
+    operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: object
 ) -> list[Value]:
     """Adds the node that calls a Python function, and checks its results against `descriptors`."""
     returns = tuple(
@@ -117,7 +117,7 @@ def call_python(
     op = PythonCall(outputs=stored, returns=returns, reports=allocated_sizes(returns), **fields)
     shared: dict[AtMost, Int] = {}
 
-    def checked(size: Any, real: Int) -> Int:
+    def checked(size: object, real: Int) -> Int:
         if size is None:
             return real
         if isinstance(size, AtMost):

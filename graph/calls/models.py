@@ -45,7 +45,7 @@ def _model_input(port: Port, tensor: Tensor) -> Value:
     return build.reshape(graph(), value, [a if isinstance(a, int) else b for a, b in pairs])
 
 
-def custom_operators(kernels: Any, keep: Keep) -> dict[str, Converter]:
+def custom_operators(kernels: object, keep: Keep) -> dict[str, Converter]:
     """Returns a converter for each kernel in the `ops=` of `tl.load`, by operator name."""
     if not isinstance(kernels, Mapping) or not all(
         isinstance(name, str) and callable(kernel) for name, kernel in kernels.items()

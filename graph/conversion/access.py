@@ -44,7 +44,7 @@ _LIST_METHODS = {name for name in vars(list) if not name.startswith("_")}
 _LIKE_NUMPY = {"cupy", "jax", "jaxlib", "numba", package_of(__name__)}
 
 
-def use(value: Any) -> Any:
+def use(value: object) -> Any:
     """Returns what a variable stands for, as `read` does, for use by code that has no hooks.
 
     It refuses an iterator from before the innermost branch or loop, whose progress no snapshot
@@ -128,7 +128,7 @@ def imported(name: str, is_whole: bool) -> Any:
     return sys.modules[name if is_whole else package_of(name)]
 
 
-def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
+def unpack(value: object, pattern: tuple[Any, ...] | None) -> Any:
     """Traces `a, b = value`, and returns the items to assign.
 
     `pattern` has an entry for each target: a nested pattern, or None for a plain name. It fixes an
@@ -174,11 +174,11 @@ def _target(proxy: _HookProxy) -> Any:
     return object.__getattribute__(proxy, "_target")
 
 
-def _result(proxy: _HookProxy, value: Any) -> Any:
+def _result(proxy: _HookProxy, value: object) -> Any:
     return updated(value) if object.__getattribute__(proxy, "_is_updated") else value
 
 
-def updated(value: Any) -> Any:
+def updated(value: object) -> Any:
     """Returns the left operand of an augmented assignment such as `+=`.
 
     A list from before the innermost branch or loop is promoted, since the operator changes it in
@@ -199,7 +199,7 @@ class Globals(_HookProxy):
     def __getattribute__(self, name: str) -> Any:
         return _result(self, global_variable(_target(self), name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         context().write(Member(_target(self), name), FIXED, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -212,7 +212,7 @@ class Attributes(_HookProxy):
     def __getattribute__(self, name: str) -> Any:
         return _result(self, attribute(_target(self), name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         assign_attribute(_target(self), name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -275,7 +275,7 @@ def attribute(target: Any, name: str) -> Any:
     return getattr(target, name)
 
 
-def _is_open(target: Any, name: str) -> bool:
+def _is_open(target: object, name: str) -> bool:
     """Whether reading an attribute of a real object runs none of the user's code."""
     kind = type(target)
     if isinstance(target, np.ndarray | np.generic):
@@ -330,11 +330,11 @@ def _of_class(kind: type, name: str) -> Any:
     return value
 
 
-def _is_array(item: Any) -> bool:
+def _is_array(item: object) -> bool:
     return not item.is_scalar if isinstance(item, Tensor) else isinstance(item, np.ndarray)
 
 
-def assign_attribute(target: Any, name: str, value: Any) -> None:
+def assign_attribute(target: object, name: str, value: object) -> None:
     """Traces `target.name = value`."""
     trace = context()
     if isinstance(target, ObjectStandIn):
@@ -352,18 +352,18 @@ def assign_attribute(target: Any, name: str, value: Any) -> None:
 class Items(_HookProxy):
     """Turns reads, writes and deletions of an object's items into calls of hooks."""
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return _result(self, item_of(_target(self), index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         assign_item(_target(self), index, value)
 
-    def __delitem__(self, index: Any) -> None:
+    def __delitem__(self, index: object) -> None:
         target = _target(self)
         del target[index if isinstance(target, ObjectStandIn) else as_key(index)]
 
 
-def _array_index(index: Any) -> Any:
+def _array_index(index: object) -> Any:
     """Returns an index with its lists and mixed scalars in the forms that NumPy takes."""
     if type(index) is tuple:
         return tuple(map(_array_index, index))
@@ -373,7 +373,7 @@ def _array_index(index: Any) -> Any:
     return index.as_array() if type(index) is TracedList else index
 
 
-def assign_item(target: Any, index: Any, value: Any) -> None:
+def assign_item(target: object, index: object, value: object) -> None:
     """Traces `target[index] = value`."""
     target = current(target)
     if type(target) in (list, OuterList) and is_computed(index):
@@ -429,7 +429,7 @@ def item_of(target: Any, index: Any) -> Any:
     return value
 
 
-def _indexed_constructor(target: Any, index: Any) -> Any:
+def _indexed_constructor(target: object, index: object) -> Any:
     """Traces an index into `np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`."""
     with context().call("a grid"):
         if target is np.mgrid or target is np.ogrid:

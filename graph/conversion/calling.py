@@ -87,7 +87,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_library(function, opened(args), opened(kwargs))
 
 
-def _adapted(item: Any) -> Any:
+def _adapted(item: object) -> Any:
     """Returns a callback wrapped so that its calls are traced, and any other argument as it is.
 
     A callable stand-in needs no wrapper, since it already goes through the hooks.
@@ -216,7 +216,7 @@ def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 def _computed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs a pure library function on constants now, and returns its result."""
 
-    def given(item: Any) -> Any:
+    def given(item: object) -> Any:
         return item if isinstance(item, type | np.ufunc) else _adapted(item)
 
     result = function(*map(given, args), **{name: given(item) for name, item in kwargs.items()})
@@ -247,7 +247,7 @@ def _require_lasting(items: Sequence[Any]) -> None:
             )
 
 
-def _for_engine(item: Any) -> Any:
+def _for_engine(item: object) -> Any:
     """Returns an argument in the form that kernels and Thunkline's own functions take."""
     trace = context()
     if type(item) is tuple:

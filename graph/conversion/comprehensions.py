@@ -48,14 +48,14 @@ class Producer(Holder):
         raise graph_break("a generator expression goes to a function that may keep it; pass a list")
 
 
-def fold(items: Any, take: _Take) -> None:
+def fold(items: object, take: _Take) -> None:
     """Traces a loop that passes each item to `take`, until that returns true.
 
     The loop carries the variables in the closure of `take`, as it does the user's.
     """
     trace, stops = context(), False
 
-    def body(item: Any) -> None:
+    def body(item: object) -> None:
         nonlocal stops
         stops = truth(take(read(item)))
 
@@ -70,25 +70,25 @@ def fold(items: Any, take: _Take) -> None:
         del trace.roots[depth:]
 
 
-def listed(items: Any) -> Any:
+def listed(items: object) -> Any:
     """Traces a list comprehension, or `list(items)`."""
     made: list[Any] = []
     _extend(made, items)
     return current(made)
 
 
-def _extend(target: Any, items: Any) -> None:
+def _extend(target: object, items: object) -> None:
     fold(items, lambda item: call_list_method(current(target), "append", item))
 
 
-def _is_loop(items: Any) -> bool:
+def _is_loop(items: object) -> bool:
     """Whether the iterable needs a graph loop, since iterating in Python would fix its length."""
     return isinstance(items, Producer | Steps | TracedList | Range | Table | TableRow) or (
         type(items) is OuterList and items.is_array
     )
 
 
-def _whole(items: Any) -> Any:
+def _whole(items: object) -> Any:
     """Returns an iterable as a traced list, or as it is if its items are few or are views."""
     if isinstance(items, Range):
         return TracedList.of_array(items.as_array(), int)
@@ -114,7 +114,7 @@ def _list(*args: Any) -> Any:
 def _taking_a_list(function: Callable[..., Any]) -> None:
     """Registers an overload of `function` that first makes a list of a generator expression."""
 
-    def overload(items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+    def overload(items: object = (), /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(items, Producer | Steps):
             return NotImplemented
         return context().adapt(function)(listed(items), *args, **kwargs)
@@ -153,15 +153,15 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 @always(math.prod)
-def _prod(items: Any, *, start: Any = 1) -> Any:
+def _prod(items: object, *, start: object = 1) -> Any:
     if isinstance(items, Tensor) and items.ndim:
         dtype = np.result_type(items.dtype, 1)
         return choose(items.shape[0], lambda: start * items.prod(0, dtype), lambda: start)
     return _reduced(operator.mul, items, start)
 
 
-def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
-    def take(item: Any) -> None:
+def _reduced(combine: Callable[[Any, Any], Any], items: object, total: object) -> Any:
+    def take(item: object) -> None:
         nonlocal total
         total = combine(read(total), item)
 
@@ -183,7 +183,7 @@ def _extreme(beats: str, reduce: Any, *args: Any, **options: Any) -> Any:
         return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
     best: Any = None
 
-    def take(item: Any) -> None:
+    def take(item: object) -> None:
         new = (item,) if key is None else (key(item), item)
 
         def keep() -> None:
@@ -208,13 +208,13 @@ always(min)(lambda *args, **options: _extreme("lt", np.nanmin, *args, **options)
 always(max)(lambda *args, **options: _extreme("gt", np.nanmax, *args, **options))
 
 
-def _quantifier(is_all: bool, items: Any) -> Any:
+def _quantifier(is_all: bool, items: object) -> Any:
     """Traces `all` or `any`."""
     if isinstance(items, Tensor) and items.ndim == 1:
         return (items.all() if is_all else items.any()).item()
     is_decided = False
 
-    def take(item: Any) -> Any:
+    def take(item: object) -> Any:
         nonlocal is_decided
         return (is_decided := not_(item) if is_all else truth(item))
 
@@ -227,12 +227,12 @@ always(any)(lambda items: _quantifier(False, items))
 
 
 @always(next)
-def _next(items: Any, *default: Any) -> Any:
+def _next(items: object, *default: object) -> Any:
     if type(items) is not Producer:
         return NotImplemented
     found: Any = None
 
-    def take(item: Any) -> bool:
+    def take(item: object) -> bool:
         nonlocal found
         found = (item,)
         return True
@@ -247,7 +247,7 @@ def _next(items: Any, *default: Any) -> Any:
 
 
 @always(sorted)
-def _sorted(items: Any, /, **options: Any) -> Any:
+def _sorted(items: object, /, **options: Any) -> Any:
     made = _list(items)
     sort(made, **options)
     return current(made)
@@ -274,13 +274,13 @@ def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
 
 
 @always(copy.copy)
-def _copy(item: Any) -> Any:
+def _copy(item: object) -> Any:
     if isinstance(item, Holder) and getattr(item, "plain_type", None) in (list, dict):
         return call_list_method(item, "copy")
     return item.copy("K") if isinstance(item, Tensor) else NotImplemented
 
 
-def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def call_method(owner: object, name: str, *args: Any, **kwargs: Any) -> Any:
     """Traces a call of a list's method, whether the list is real, traced or from outside."""
     if name == "sort":
         return sort(current(owner), *args, **kwargs)
@@ -289,7 +289,7 @@ def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     return call_list_method(current(owner), name, *args, **kwargs)
 
 
-def as_traced(items: Any) -> TracedList:
+def as_traced(items: object) -> TracedList:
     """Returns the traced list that stands for a list from now on."""
     if type(items) is OuterList:
         return items.traced()

@@ -84,13 +84,13 @@ def can_guard(flag: Value) -> bool:
     return contents is not None and not is_data_dependent(contents.item())
 
 
-def if_statement(condition: Any, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
+def if_statement(condition: object, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
     """Traces an `if`. The closure of `dead` has the variables that nothing reads afterwards."""
     choose(condition, if_true, if_false, dead)
 
 
 def choose(
-    condition: Any,
+    condition: object,
     if_true: _Thunk,
     if_false: _Thunk,
     dead: _Thunk | None = None,
@@ -225,7 +225,7 @@ class _Branch:
         self._snapshot.restore_members()
         return result, changes
 
-    def _merged(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+    def _merged(self, a: object, b: object, is_variable: bool) -> _Recipe:
         """Returns the recipe that merges the values `a` and `b` of the two sides.
 
         If they do not merge, a variable is left without a type, which is an error only if it is
@@ -240,7 +240,7 @@ class _Branch:
             lacking = MaybeValue(False, problem=f"{users_line()}: {problem}")
             return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
 
-    def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+    def _with_flag(self, a: object, b: object, is_variable: bool) -> _Recipe:
         """Merges two values, of which either may be unbound or None on some paths."""
         if a is b or is_same(current(settled(a)), current(settled(b))):
             return _constant(a)
@@ -262,10 +262,10 @@ class _Branch:
             flag(tensors), value(tensors), otherwise, problem
         ).simplest()
 
-    def _is_private(self, item: Any) -> bool:
+    def _is_private(self, item: object) -> bool:
         return item not in self._snapshot or id(item) in self._dropped
 
-    def _structure(self, a: Any, b: Any) -> _Recipe:
+    def _structure(self, a: object, b: object) -> _Recipe:
         """Merges two values of one structure, leaf by leaf. One of them may be `MISSING`."""
         if (id(a), id(b)) in self._recipes:
             return self._recipes[id(a), id(b)][0]
@@ -290,7 +290,7 @@ class _Branch:
         self._recipes[id(a), id(b)] = recipe, a, b
         return recipe
 
-    def _leaf(self, a: Any, b: Any) -> _Recipe:
+    def _leaf(self, a: object, b: object) -> _Recipe:
         """Merges two numbers or arrays into one result of the branch."""
         if is_same(a, b):
             return _constant(a)
@@ -310,7 +310,7 @@ class _Branch:
         self._pairs.append(Pair(x, y, kind))
         return operator.itemgetter(len(self._pairs) - 1)
 
-    def _mixed(self, a: Any, b: Any) -> _Recipe | None:
+    def _mixed(self, a: object, b: object) -> _Recipe | None:
         """Merges scalars of different types into a `Mixed`, or returns None.
 
         Where sizes and numbers decide the branch it makes no new one, since a guard is simpler.
@@ -330,7 +330,7 @@ class _Branch:
         return lambda tensors: Mixed(form.types, value(tensors), tag(tensors))
 
 
-def _dropped(snapshot: Snapshot, results: Any, *sides: dict[Member, Any]) -> set[int]:
+def _dropped(snapshot: Snapshot, results: object, *sides: dict[Member, Any]) -> set[int]:
     """Returns the ids of the containers that a side replaces, unchanged, in their only holder."""
     after = Snapshot([results, *(value for side in sides for value in side.values())], ())
     touched = {id(member.holder) for side in sides for member in side}
@@ -344,11 +344,11 @@ def _text(taken: Taken) -> str:
     return f"a Python {tensor.plain_type.__name__}" if tensor.is_number else repr(tensor)
 
 
-def _constant(value: Any) -> _Recipe:
+def _constant(value: object) -> _Recipe:
     return lambda tensors: value
 
 
-def not_(value: Any) -> Any:
+def not_(value: object) -> Any:
     flag = truth(value)
     if isinstance(flag, bool):
         return not flag
@@ -375,7 +375,7 @@ def any_of(first: _Thunk, *rest: _Thunk) -> Any:
     return choose(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
 
 
-def compare(name: str, a: Any, b: Any) -> Any:
+def compare(name: str, a: object, b: object) -> Any:
     """Traces the comparison that `operator` calls `name`, such as `a < b` for "lt".
 
     Tuples and lists are compared at the first items that differ.
@@ -435,7 +435,7 @@ def is_(a: Any, b: Any) -> Any:
     return is_same_array
 
 
-def is_not(a: Any, b: Any) -> Any:
+def is_not(a: object, b: object) -> Any:
     return not_(is_(a, b))
 
 
@@ -463,5 +463,5 @@ def is_in(item: Any, container: Any) -> Any:
     return found
 
 
-def not_in(item: Any, container: Any) -> Any:
+def not_in(item: object, container: object) -> Any:
     return not_(is_in(item, container))

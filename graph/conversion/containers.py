@@ -56,7 +56,7 @@ class Outer(Holder):
     def held(self) -> Iterable[object]:
         return ()
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise graph_break(f"copying {self.source.label} has no native form")
 
     def __format__(self, specification: str) -> NoReturn:
@@ -74,14 +74,14 @@ class _Container(Outer):
     def copy(self) -> Any:
         return self.opened()
 
-    def _get(self, key: Any) -> Any:
+    def _get(self, key: object) -> Any:
         member, label = Member(self.real, key), f"{self.source.label}[{key!r}]"
         return settled(Member(context().cell(member, self.source, label)).get())
 
-    def _set(self, key: Any, value: Any) -> None:
+    def _set(self, key: object, value: object) -> None:
         context().write(Member(self.real, key), self.source, f"{self.source.label}[{key!r}]", value)
 
-    def _list_members(self, code: str, expected: Any) -> None:
+    def _list_members(self, code: str, expected: object) -> None:
         """Guards the container's length or keys: the expression `code` must equal `expected`."""
         if len(self.real) > _MOST_ITEMS and not context().subject.is_strict:
             raise refusal(f"{self.source.label} has over {_MOST_ITEMS} items; use an array")
@@ -247,7 +247,7 @@ class OuterList(_Container):
         self.is_listed, more = True, self.appended
         return self._length() + (len(more) if type(more) is list else more.size.cell_contents)
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         self._grown(item).append(item)
 
     def extend(self, items: Any) -> None:
@@ -258,11 +258,11 @@ class OuterList(_Container):
         for item in () if type(items) is TracedList else list(items):
             self.append(item)
 
-    def __iadd__(self, items: Any) -> OuterList:  # type: ignore[override]
+    def __iadd__(self, items: object) -> OuterList:  # type: ignore[override]
         self.extend(items)
         return self
 
-    def _grown(self, item: Any) -> Any:
+    def _grown(self, item: object) -> Any:
         """Returns the list of appended items, promoted if a branch or loop is to append `item`."""
         if not context().is_in_body or type(self.appended) is TracedList:
             return self.appended
@@ -298,23 +298,23 @@ class OuterList(_Container):
             return read(self._get(position))
         return read(self.appended[position - len(self.real)])
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if isinstance(index, slice) or (position := self._position(index)) >= len(self.real):
             self._changes()
         self._set(position, value)
 
     __delitem__ = _Container._changes
 
-    def _position(self, index: Any) -> int:
+    def _position(self, index: object) -> int:
         if 0 <= (index := as_key(index).__index__()) < len(self.real):
             context().guards.check(f"len({self.source.code}) > {index}")
             return index
         return range(len(self))[index]
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return self.opened() + (other.opened() if type(other) is OuterList else other)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: object) -> Any:
         return self.opened() * other
 
     __rmul__ = __mul__
@@ -331,7 +331,7 @@ class OuterDict(_Container):
     def opened(self) -> dict[Any, Any]:
         return dict(self.items())
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: object, default: object = None) -> Any:
         value = self._get(_hashable(key))
         return default if value is MISSING else read(value)
 
@@ -343,7 +343,7 @@ class OuterDict(_Container):
         keys = dict.fromkeys([*self.real, *written])
         return {key: None for key in keys if self._is_untouched(key) or key in self}.keys()
 
-    def _is_untouched(self, key: Any) -> bool:
+    def _is_untouched(self, key: object) -> bool:
         return Member(self.real, key) not in context().written
 
     def values(self) -> Any:
@@ -358,17 +358,17 @@ class OuterDict(_Container):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.keys())
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         if type(value := self._get(_hashable(key))) is MaybeValue:
             raise refusal(f"the data decide which keys {self.source.label} has")
         return value is not MISSING
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if (value := self._get(key := _hashable(key))) is MISSING:
             raise KeyError(key)
         return read(value)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         key = _hashable(key)
         # Where a new key comes in the order of keys would depend on the path.
         if (context().is_in_body or not self._is_untouched(key)) and key not in self:
@@ -377,7 +377,7 @@ class OuterDict(_Container):
             )
         self._set(key, value)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         self[key]
         if context().is_in_body:
             self._changes()
@@ -461,7 +461,7 @@ def _input_list(source: Source, items: list[Any], kinds: frozenset[type]) -> Tra
     return TracedList.of_contents(form, [contents], array.value.shape[1])
 
 
-def is_computed(index: Any) -> bool:
+def is_computed(index: object) -> bool:
     """Whether an index depends on data, so that no guard can fix it."""
     if type(index) is Mixed and not index.is_integer:
         return True
@@ -472,7 +472,7 @@ def is_computed(index: Any) -> bool:
     return known is None or is_data_dependent(known.item())
 
 
-def traced_list(items: Any, *coming: Any) -> Any:
+def traced_list(items: object, *coming: object) -> Any:
     """Promotes a list, and returns its traced list or table.
 
     `coming` are items that it will get.
@@ -508,7 +508,7 @@ def _is_in_driver() -> bool:
     return not (subject.is_whole or subject.is_strict)
 
 
-def as_key(index: Any) -> Any:
+def as_key(index: object) -> Any:
     """Returns an index of a list or a key of a dict with real numbers, which become guards."""
     if type(index) is tuple:
         return tuple(map(as_key, index)) if holds_traced(index) else index
@@ -528,13 +528,13 @@ def as_key(index: Any) -> Any:
     return index
 
 
-def _hashable(key: Any) -> Any:
+def _hashable(key: object) -> Any:
     if not known.is_immutable(key := as_key(key)):
         raise graph_break("a dict's key is an object, and not a number, string or tuple of those")
     return key
 
 
-def opened(item: Any) -> Any:
+def opened(item: object) -> Any:
     """Returns a value for code that has no hooks, with real containers in place of stand-ins."""
     item = current(item)
     parts = item.opened() if isinstance(item, _Container) else item

@@ -226,7 +226,8 @@ class PythonRecorder(Recorder):
         self.open_branches: list[CodeType] = []
         self.carried: dict[CodeType, tuple[list[Member], list[Storage]]] = {}
         #: The trips that have been traced, and each loop and count that was too long to unroll.
-        self.trips, self.long_loops = 0, set[tuple[CodeType, Int | None]]()
+        self.trips = 0
+        self.long_loops: set[tuple[CodeType, Int | None]] = set()
         #: The numbers of the region's statements that have been traced.
         self.reached: set[int] = set()
         #: In a survey, which goes on after a graph break: the error of each statement reached.
@@ -263,7 +264,7 @@ class PythonRecorder(Recorder):
             return None
         return TracedList.of_array(vector, NUMBER_TYPES[vector.dtype.kind])
 
-    def is_changing(self, source: Source, value: Any) -> bool:
+    def is_changing(self, source: Source, value: object) -> bool:
         """Whether a number should be an input of the graph, and not a constant.
 
         An argument is one. A global or a cell is one once two traces have seen it differ.
@@ -324,7 +325,7 @@ class PythonRecorder(Recorder):
             a, b = (source.code or self.guards.constant(cell) for source in (first, holder))
             self.guards.check(f"{a} is {b}")
 
-    def write(self, member: Member, holder: Source, label: str, value: Any) -> None:
+    def write(self, member: Member, holder: Source, label: str, value: object) -> None:
         """Logs an assignment to an outer member, which each call applies after its run."""
         cell = self.cell(member, holder, label)
         if not self.log[member].is_written:  # An attempt that was dropped may have written it.
@@ -332,7 +333,7 @@ class PythonRecorder(Recorder):
         Member(cell).set(value)
         self.written[member] = self.statement
 
-    def has_changed(self, label: str, value: Any) -> bool:
+    def has_changed(self, label: str, value: object) -> bool:
         """Whether an earlier trace of the region has found another value under this label."""
         return self.is_changing(Source("", label, Origin.OUTER), value)
 
@@ -342,7 +343,7 @@ class PythonRecorder(Recorder):
         with self.graph.region(self._root), self.setting(scopes=self.scopes[:1]):
             yield
 
-    def snapshot(self, *roots: Any) -> Snapshot:
+    def snapshot(self, *roots: object) -> Snapshot:
         lists = (x for x in self.stand_ins.values() if hasattr(type(x), "is_list"))
         return super().snapshot(*roots, *lists, *(entry.cell for entry in self.log.values()))
 

@@ -68,11 +68,11 @@ class Script:
 
     def __init__(self, prefix: str) -> None:
         self.lines: list[str] = []
-        self.constants: dict[str, object] = {}
+        self.constants: dict[str, Any] = {}
         self._prefix, self._serials = prefix, itertools.count()
         self._names: dict[int, str] = {}
 
-    def constant(self, item: Any) -> str:
+    def constant(self, item: object) -> str:
         """Returns the name by which the generated code refers to an object."""
         name = self._names.setdefault(id(item), f"{self._prefix}_{len(self._names)}")
         self.constants[name] = item
@@ -124,7 +124,7 @@ class Watches(dict[Member, object]):
         return [_row(member, value) for member, value in self.items()]
 
 
-def _row(member: Member, value: Any) -> WatchRow:
+def _row(member: Member, value: object) -> WatchRow:
     holder, expected = member.holder, 0 if value is MISSING else id(value)
     if type(holder) is CellType:
         return WatchRow(id(holder), 0, expected)
@@ -192,7 +192,7 @@ class Guards(Script):
         name = (self.inputs if is_native else self).constant(kind)
         self.check(f"type({source.code}) is {name}", is_native=is_native)
 
-    def pin(self, source: Source, value: Any) -> None:
+    def pin(self, source: Source, value: object) -> None:
         """Limits the variant to calls in which `source` has `value`."""
         if source.member:
             if type(source.member.holder) is not tuple:

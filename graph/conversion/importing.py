@@ -83,7 +83,7 @@ def _stays_as_it_is(value: Any, source: Source) -> bool:
     return value is MISSING or known.is_immutable(value)
 
 
-def _earlier(value: Any, source: Source) -> Any:
+def _earlier(value: object, source: Source) -> Any:
     """Returns the stand-in of an object that the trace has reached by another path, or None."""
     trace = context()
     if (made := trace.stand_ins.get(id(value))) is None:
@@ -149,7 +149,7 @@ def _array(value: Any, source: Source) -> Any:
     return Matrix(tensor) if kind is np.matrix else tensor
 
 
-def _own_names(item: Any) -> Any:
+def _own_names(item: object) -> Any:
     """Returns the keys of an object's or a class's `__dict__`, without running its code."""
     try:
         return vars(item) if isinstance(item, type) else object.__getattribute__(item, "__dict__")

@@ -56,7 +56,7 @@ class Steps(NamedTuple):
         return Steps(self.count, lambda index: function(self.item(index)))
 
 
-def as_steps(iterable: Any) -> Steps | None:
+def as_steps(iterable: object) -> Steps | None:
     """Returns an iterable as `Steps`, or None if only Python can iterate over it."""
     if type(iterable) is Steps:
         return iterable
@@ -79,13 +79,13 @@ def as_steps(iterable: Any) -> Steps | None:
     return None
 
 
-def _row(array: Any, index: Int) -> Any:
+def _row(array: object, index: Int) -> Any:
     array = current(array)
     is_real = isinstance(index, int) and not isinstance(array, Tensor)
     return array[index] if is_real else getitem(array, size_number(index))
 
 
-def _or_listed(iterable: Any) -> Steps | None:
+def _or_listed(iterable: object) -> Steps | None:
     """Returns `Steps` for an argument of `zip`, even for a short list or a tuple.
 
     If a traced index cannot select from that, the loop is unrolled.
@@ -95,12 +95,12 @@ def _or_listed(iterable: Any) -> Steps | None:
     return Steps.of_list(iterable) if isinstance(iterable, list | tuple | OuterList) else None
 
 
-def _enumerate(iterable: Any, start: Any = 0) -> Steps | None:
+def _enumerate(iterable: object, start: object = 0) -> Steps | None:
     inner = as_steps(iterable)
     return inner and Steps(inner.count, lambda i: (start + size_number(i), inner.item(i)))
 
 
-def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
+def _zip(*iterables: object, strict: bool = False) -> Steps | None:
     parts = [part for part in map(_or_listed, iterables) if part]
     if len(parts) < len(iterables) or not any(map(as_steps, iterables)):
         return None
@@ -112,23 +112,23 @@ def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
     return Steps(count, lambda index: tuple(part.item(index) for part in parts))
 
 
-def _map(function: Any, *iterables: Any) -> Steps | None:
+def _map(function: Any, *iterables: object) -> Steps | None:
     steps = _zip(*iterables)
     return steps and steps.mapped(lambda items: context().adapt(function)(*items))
 
 
-def _reversed(iterable: Any) -> Steps | None:
+def _reversed(iterable: object) -> Steps | None:
     if (inner := as_steps(iterable)) is None or (count := inner.count) is None:
         return None
     return Steps(count, lambda index: inner.item(count - 1 - index))
 
 
-def _count(start: Any = 0, step: Any = 1) -> Steps | None:
+def _count(start: object = 0, step: object = 1) -> Steps | None:
     are_integers = all(as_tensor(number).plain_type is int for number in (start, step))
     return Steps(None, lambda index: start + size_number(index) * step) if are_integers else None
 
 
-def _product(*iterables: Any, repeat: int = 1) -> Steps | None:
+def _product(*iterables: object, repeat: int = 1) -> Steps | None:
     parts = [Range.of(x) for x in iterables * repeat if isinstance(x, range | Range)]
     if len(parts) < len(iterables) * repeat:
         return None
@@ -140,7 +140,7 @@ def _product(*iterables: Any, repeat: int = 1) -> Steps | None:
     )
 
 
-def _ndindex(*shape: Any) -> Steps | None:
+def _ndindex(*shape: object) -> Steps | None:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return _product(*map(Range.make, sizes))
 
@@ -158,7 +158,7 @@ COMBINATORS: dict[int, Callable[..., Steps | None]] = {
 }
 
 
-def as_iterable(item: Any) -> Any:
+def as_iterable(item: object) -> Any:
     """Returns `Steps` as a real iterator, which fixes their count, and all else as it is."""
     if type(item) is not Steps:
         return item

@@ -68,7 +68,7 @@ def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return combined or use(call(function, *map(as_iterable, args), **kwargs))
 
 
-def consumed(function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+def consumed(function: Any, items: object, /, *args: Any, **kwargs: Any) -> Any:
     """Traces a call such as `sum(items)`, whose name suggests that it consumes `items` at once.
 
     Only a callee that really does may be given `Steps`.
@@ -113,7 +113,7 @@ def _updates_much(nodes: Sequence[Node]) -> bool:
     return any(graph().shapes.example(size) > _LEAST_SWEPT for size in sizes)
 
 
-def _is_finite(iterable: Any) -> bool:
+def _is_finite(iterable: object) -> bool:
     return isinstance(iterable, Sized | enumerate | zip | reversed | type(reversed([])))
 
 
@@ -187,7 +187,7 @@ class _LoopStatement:
         if any(each.size.cell_contents is not size for each, size in lists):
             raise refusal("a loop changes the length of the list that it goes through")
 
-    def _is_worth_a_loop(self, done: int, flag: Any, cost: int) -> bool:
+    def _is_worth_a_loop(self, done: int, flag: object, cost: int) -> bool:
         if self._peels or not self._is_optional(flag):
             return True
         trips = done if self._count is None else self._count
@@ -199,11 +199,11 @@ class _LoopStatement:
             context().long_loops.add((self._site, self._count))
         return (self._site, self._count) in context().long_loops
 
-    def _is_optional(self, flag: Any) -> bool:
+    def _is_optional(self, flag: object) -> bool:
         """Whether the loop could be unrolled without a guard."""
         return isinstance(self._count, int) or (self._count is None and flag is True)
 
-    def _try_graph(self, done: int, flag: Any) -> bool:
+    def _try_graph(self, done: int, flag: object) -> bool:
         """Tries to record the remaining trips as a graph loop, and returns whether it did."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
@@ -226,11 +226,11 @@ class _LoopStatement:
             raise self._obstacle or refusal("a loop with side effects changes its variables' types")
         return False
 
-    def _starts(self, done: int, flag: Any) -> Any:
+    def _starts(self, done: int, flag: object) -> Any:
         """Returns whether the trip after the first `done` runs, as a bool or a stand-in."""
         return flag if self._count is None else flag & (size_number(self._count) > done)
 
-    def _in_graph(self, done: int, flag: Any, is_guardable: bool, peels: int = 0) -> None:
+    def _in_graph(self, done: int, flag: object, is_guardable: bool, peels: int = 0) -> None:
         """Records the trips after the first `done` as a graph loop.
 
         If the first of them differs from the rest, and data decide whether it runs, it is peeled
@@ -369,7 +369,7 @@ class _Carrier:
         """
         snapshot = self._snapshot
 
-        def is_private(item: Any) -> bool:
+        def is_private(item: object) -> bool:
             return snapshot.references[id(item)] <= (0 if is_new else 1)
 
         parts = Parts(is_private)

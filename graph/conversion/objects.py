@@ -37,7 +37,7 @@ class ObjectStandIn(Holder):
     __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise graph_break(f"copying a {self.plain_type.__name__} has no native form")
 
     def __format__(self, specification: str) -> NoReturn:
@@ -92,7 +92,7 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
     return context().adapt(function)(*args, **kwargs)
 
 
-def unknown(real: Any, what: str = "") -> TraceError:
+def unknown(real: object, what: str = "") -> TraceError:
     """Returns the graph break for a function or object outside the closed set.
 
     `what` describes the use, unless that is a call.
@@ -139,14 +139,14 @@ def _is_default(kind: type, name: str, after: type | None = None) -> bool:
     )
 
 
-def _is_plain(other: Any) -> bool:
+def _is_plain(other: object) -> bool:
     """Whether Python would end by comparing an object with `other` by identity."""
     if isinstance(other, ObjectStandIn):
         return _is_default(other.plain_type, "__eq__")
     return other is None or isinstance(other, str | int | float)
 
 
-def is_one(a: Any, b: Any) -> bool:
+def is_one(a: object, b: object) -> bool:
     """Traces `a is b` for objects. One object has one stand-in, and a guard keeps two apart."""
     if (
         a is not b
@@ -181,7 +181,7 @@ def _has_array_rules(kind: type) -> bool:
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    def method(self: ObjectStandIn, *others: Any) -> Any:
+    def method(self: ObjectStandIn, *others: object) -> Any:
         for other in others:
             is_numpys = isinstance(other, np.ndarray | np.generic | Mixed) or (
                 isinstance(other, Tensor) and not other.is_number
@@ -242,15 +242,15 @@ def bound(found: Any, item: Any, kind: type) -> Any:
     return read(found)
 
 
-def _is_slot(found: Any) -> bool:
+def _is_slot(found: object) -> bool:
     return type(found) is MemberDescriptorType and "__slots__" in vars(found.__objclass__)
 
 
-def _is_data_descriptor(found: Any) -> bool:
+def _is_data_descriptor(found: object) -> bool:
     return hasattr(found.plain_type if isinstance(found, ObjectStandIn) else type(found), "__set__")
 
 
-def _place(item: OuterObject, name: str, found: Any) -> tuple[Member, Source, str] | None:
+def _place(item: OuterObject, name: str, found: object) -> tuple[Member, Source, str] | None:
     """Returns the member, holder and label of an outer object's attribute.
 
     Returns None if the object has neither a slot nor a `__dict__` for it.
@@ -328,7 +328,7 @@ def _initialise(proxy: Super) -> None:
     """Does nothing, as `object.__init__` does."""
 
 
-def set_attribute(item: Any, name: str, value: Any) -> None:
+def set_attribute(item: object, name: str, value: object) -> None:
     """Traces `item.name = value` for an instance, or its deletion if `value` is `MISSING`."""
     is_deleted = value is MISSING
     hook, arguments = ("__delattr__", [name]) if is_deleted else ("__setattr__", [name, value])

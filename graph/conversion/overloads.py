@@ -45,7 +45,7 @@ _MOST_FACTORIAL = 20
 _OPEN_ENDED = ObjectStandIn | ModuleType | type | enum.Enum | FunctionType
 
 
-def always(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def always(*functions: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Returns a decorator that registers the overload for every call of `functions`."""
 
     def register(overload: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +69,7 @@ def _if_traced(function: Any) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def _plain_type(item: Any) -> type:
+def _plain_type(item: object) -> type:
     item = item.assumed() if type(item) is Mixed else item
     return item.plain_type if isinstance(item, Holder) else type(item)  # type: ignore[attr-defined]
 
@@ -87,24 +87,24 @@ def _isinstance(item: Any, kinds: Any) -> Any:
 
 
 @always(callable)
-def _callable(item: Any) -> bool:
+def _callable(item: object) -> bool:
     return any("__call__" in vars(base) for base in _plain_type(item).__mro__)
 
 
 @always(super)
-def _super(after: type, instance: Any) -> Super:
+def _super(after: type, instance: object) -> Super:
     return Super(after, instance)
 
 
 @always(dataclasses.replace)
-def _replace(item: Any, /, **changes: Any) -> Any:
+def _replace(item: object, /, **changes: object) -> Any:
     kind = _plain_type(item)
     names = (field.name for field in dataclasses.fields(kind) if field.name not in changes)
     return context().adapt(kind)(**{name: use(attribute(item, name)) for name in names}, **changes)
 
 
 @always(hasattr)
-def _hasattr(item: Any, name: str) -> bool:
+def _hasattr(item: object, name: str) -> bool:
     if isinstance(item, Holder) and not isinstance(item, ObjectStandIn):
         return hasattr(_plain_type(item), name)
     if not isinstance(item, _OPEN_ENDED):
@@ -113,7 +113,7 @@ def _hasattr(item: Any, name: str) -> bool:
 
 
 @always(getattr)
-def _getattr(item: Any, name: str, *default: Any) -> Any:
+def _getattr(item: object, name: str, *default: object) -> Any:
     if default and not isinstance(item, _OPEN_ENDED):
         return attribute(item, name) if _hasattr(item, name) else default[0]
     try:
@@ -131,7 +131,7 @@ _if_traced(operator.not_)(not_)
 
 
 @_if_traced(range)
-def _range(*ends: Any) -> Range:
+def _range(*ends: object) -> Range:
     return Range.make(*(x.as_index() if type(x) is Mixed else x for x in ends))
 
 
@@ -157,26 +157,26 @@ def _len(item: Any) -> Any:
 
 
 @_if_traced(int)
-def _int(x: Any) -> Any:
+def _int(x: object) -> Any:
     return to_integer(_single(x), np.trunc)
 
 
 @_if_traced(operator.index)
-def _index(x: Any) -> Any:
+def _index(x: object) -> Any:
     x = x.as_index() if type(x) is Mixed else as_tensor(x)
     if x.dtype.kind not in "iu" and x.plain_type is not bool:
         raise TypeError(f"expected an integer, got {x!r}")
     return _int(x)
 
 
-def _single(item: Any) -> Array:
+def _single(item: object) -> Array:
     item = item.value if type(item) is Mixed else item
     if not isinstance(item, Tensor) or item.ndim or item.dtype.kind == "c":
         raise TypeError(f"expected a real number without axes, got {item!r}")
     return item
 
 
-def _real(item: Any) -> Array:
+def _real(item: object) -> Array:
     """Returns a real scalar as a NumPy float64, whose functions raise no error."""
     return Tensor.of(
         converted(_single(item if type(item) is Mixed else as_tensor(item)), np.float64)
@@ -184,12 +184,12 @@ def _real(item: Any) -> Array:
 
 
 @_if_traced(float)
-def _float(x: Any) -> Any:
+def _float(x: object) -> Any:
     return as_number(_real(x))
 
 
 @_if_traced(complex)
-def _complex(real: Any, imag: Any = 0.0) -> Any:
+def _complex(real: object, imag: object = 0.0) -> Any:
     a, b = as_tensor(real), as_tensor(imag)
     if "c" in (a.dtype.kind, b.dtype.kind):
         return as_number(as_array(a).astype(complex) + as_array(b).astype(complex) * 1j)
@@ -197,11 +197,11 @@ def _complex(real: Any, imag: Any = 0.0) -> Any:
 
 
 @always(copy.deepcopy)
-def _deepcopy(item: Any) -> Any:
+def _deepcopy(item: object) -> Any:
     return copy.deepcopy(opened(item))
 
 
-def _as_python_does(name: str, compute: Callable[..., Array], *items: Any) -> Any:
+def _as_python_does(name: str, compute: Callable[..., Array], *items: object) -> Any:
     """Traces a function of `math` by NumPy's, with a check for the errors that `math` raises."""
     with recorder().call(name):
         operands = list(map(_real, items))
@@ -254,19 +254,19 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
 
 
 @_if_traced(math.dist)
-def _dist(p: Any, q: Any) -> Any:
+def _dist(p: object, q: object) -> Any:
     a, b = as_array(p).astype(float), as_array(q)
     graph().require(sym.equal(a.value.size, b.value.size), "the points' lengths differ")
     return as_number(np.linalg.norm(a - b))
 
 
 @_if_traced(math.gcd)
-def _gcd(*numbers: Any) -> Any:
+def _gcd(*numbers: object) -> Any:
     return abs(functools.reduce(np.gcd, (as_array(_index(n)) for n in numbers)).item())
 
 
 @_if_traced(math.lcm)
-def _lcm(*numbers: Any) -> Any:
+def _lcm(*numbers: object) -> Any:
     return functools.reduce(lambda a, b: abs(a // _max_of(_gcd(a, b), 1) * b), numbers, 1)
 
 
@@ -275,13 +275,13 @@ def _max_of(a: Any, b: Any) -> Any:
 
 
 @_if_traced(math.isqrt)
-def _isqrt(n: Any) -> Any:
+def _isqrt(n: object) -> Any:
     root = as_array(_int(_as_python_does("math.isqrt", np.sqrt, _index(n))))
     return (root - (root * root > n)).item()
 
 
 @_if_traced(math.factorial)
-def _factorial(n: Any) -> Any:
+def _factorial(n: object) -> Any:
     number = integer(as_tensor(_index(n)))
     fits = sym.every(sym.at_most(0, number), sym.at_most(number, _MOST_FACTORIAL))
     if not sym.is_data_dependent(fits):
@@ -295,7 +295,7 @@ def _factorial(n: Any) -> Any:
     return as_tensor(np.array(list(map(math.factorial, range(_MOST_FACTORIAL + 1)))))[n].item()
 
 
-def _on_complex(name: str, compute: Callable[[Array], Array], z: Any) -> Any:
+def _on_complex(name: str, compute: Callable[[Array], Array], z: object) -> Any:
     with recorder().call(name):
         operand = Tensor.of(converted(as_tensor(z), np.complex128))
         require_finite(result := compute(operand), [operand], "math domain or range error")

@@ -34,7 +34,7 @@ class Range(Holder):
         self.start, self.stop, self.step = map(size_number, self._ends)
 
     @staticmethod
-    def make(*given: Any) -> Range:
+    def make(*given: object) -> Range:
         """Traces `range(*given)`."""
         tensors = list(map(as_tensor, given))
         for tensor in tensors:
@@ -56,7 +56,7 @@ class Range(Holder):
     def item(self, index: Int) -> Any:
         return size_number(self._ends[0] + index * self._ends[2])
 
-    def contains(self, item: Any) -> Any:
+    def contains(self, item: object) -> Any:
         offset = item - self.start
         return (
             (offset % self.step == 0)
@@ -78,7 +78,7 @@ class Range(Holder):
     def __reversed__(self) -> Any:
         return reversed(list(self))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         if not isinstance(index, slice):
             return self.as_array()[index].item()
         low, high = (

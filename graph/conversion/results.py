@@ -70,7 +70,7 @@ class ResultWriter(Script):
         """The number of traced lists that `finish` turns into real ones."""
         return len(self._columns)
 
-    def write(self, returned: Any) -> None:
+    def write(self, returned: object) -> None:
         """Sets `outputs`, `structure` and `finish` for the returned value and the logged writes."""
         trace = context()
         writes = [
@@ -102,7 +102,7 @@ class ResultWriter(Script):
         self.structure = Flattener().tree((0,) * len(self.outputs))
         self.finish = define("outputs, kept", self.lines, self)
 
-    def _is_direct(self, returned: Any) -> bool:
+    def _is_direct(self, returned: object) -> bool:
         """Whether the native call can build the result unaided; if so, this sets the outputs.
 
         It can for new arrays and floats, in tuples, lists and dicts.
@@ -208,7 +208,7 @@ class ResultWriter(Script):
         index = f"{self._output(position)}.item()"
         return f"{self._columns[copier][0]}[{index}] if {index} >= 0 else {code}"
 
-    def _code(self, item: Any, by_value: bool = False) -> str:
+    def _code(self, item: object, by_value: bool = False) -> str:
         """Returns the expression for the real object that a value of the trace stands for."""
         item = settled(item)
         item = item if item is MISSING or type(item) is MaybeValue else read(item)
@@ -329,7 +329,7 @@ class _Direct(Flattener):
         #: Whether the entry point makes the result as Python would have it.
         self.is_native = True
 
-    def tree(self, item: Any) -> Tree:
+    def tree(self, item: object) -> Tree:
         context().spend(1)
         item = item if isinstance(item, Holder) else read(item)
         is_shared = id(item) in self._seen or id(item) in context().sources
@@ -338,10 +338,10 @@ class _Direct(Flattener):
             self._seen.add(id(item))
         return super().tree(item)
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         return super().members(item) if type(item) in (list, dict) else None
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         is_array = isinstance(item, Tensor) and not item.is_scalar
         is_array |= type(item) is np.ndarray and is_numeric(item) and not is_constant(item)
         is_number = isinstance(item, Tensor | Mixed) or is_numeric(item)

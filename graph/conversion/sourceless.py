@@ -44,13 +44,13 @@ class _ObjectProxy(Holder):
     def __getattr__(self, name: str) -> Any:
         return _wrapped(access.attribute(self._target, name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         access.assign_attribute(self._target, name, _unwrapped(value))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return _wrapped(access.item_of(self._target, _unwrapped(index)))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         access.assign_item(self._target, _unwrapped(index), _unwrapped(value))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +77,7 @@ class _Globals(dict[str, Any]):
         return _wrapped(access.global_variable(self.real, name))
 
 
-def _wrapped(item: Any) -> Any:
+def _wrapped(item: object) -> Any:
     """Returns a value for a function without source: behind a proxy, unless it is inert."""
     item = access.use(item)
     if type(item) is np.ndarray:

@@ -33,7 +33,7 @@ class MaybeValue(Holder):
     problem: str = ""
 
     @staticmethod
-    def of(value: Any, takes_none: bool = False) -> MaybeValue:
+    def of(value: object, takes_none: bool = False) -> MaybeValue:
         if type(value := settled(value)) is MaybeValue:
             return value
         if value is MISSING or (value is None and takes_none):
@@ -61,12 +61,12 @@ class UnknownError(GraphBreakError):
     """A survey for `explain` has reached a statement that reads a `PythonResult`."""
 
 
-def settled(value: Any) -> Any:
+def settled(value: object) -> Any:
     """Returns the contents of a variable, with an `Unread` value replaced by its stand-in."""
     return value.value if type(value) is Unread else value
 
 
-def read(value: Any) -> Any:
+def read(value: object) -> Any:
     """Returns what a variable or an item stands for at this point of the trace.
 
     If it may have no value, this adds a check that leaves such a run to Python.
@@ -89,7 +89,7 @@ def read(value: Any) -> Any:
     return value.value
 
 
-def bound(value: Any) -> Any:
+def bound(value: object) -> Any:
     """Returns a variable's contents, and requires only that it is bound.
 
     Unlike `read`, it lets through a value that is None, or of another type, on some paths.
@@ -99,7 +99,7 @@ def bound(value: Any) -> Any:
     return read(value) if is_missing or value is MISSING else value
 
 
-def is_scalar(item: Any) -> bool:
+def is_scalar(item: object) -> bool:
     if isinstance(item, Tensor):
         return item.is_scalar
     return type(item) is Mixed or (is_numeric(item) and type(item) is not np.ndarray)
@@ -116,7 +116,7 @@ class Parts(Flattener):
         self._is_private = is_private
         self.containers: list[Any] = []
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         is_container = type(item) in (list, dict) or isinstance(item, Record)
         if not is_container or current(item) is not item or not self._is_private(item):
             return None
@@ -124,7 +124,7 @@ class Parts(Flattener):
         self.containers.append(item)
         return contents(item)
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         item = item.exact if type(item := current(item)) is HugeInteger else item
         is_huge = type(item) is int and not INT_MIN <= item <= INT_MAX
         is_leaf = isinstance(item, Tensor | Mixed) or (is_numeric(item) and not is_huge)

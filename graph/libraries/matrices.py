@@ -13,7 +13,7 @@ from ..tracing.operands import as_tensor
 from ..tracing.recorder import refusal
 
 
-def _array(item: Any) -> Any:
+def _array(item: object) -> Any:
     return item.A if isinstance(item, Matrix | np.matrix) else item
 
 
@@ -53,7 +53,7 @@ class Matrix(Holder):
             raise refusal(f".{name} of a traced matrix is not supported; use that of its .A")
         return made[name]()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         part = self.A[index]
         is_column = (
             isinstance(index, tuple) and len(index) > 1 and not isinstance(index[1], slice | list)
@@ -64,7 +64,7 @@ class Matrix(Holder):
             else Matrix(part[:, None] if part.ndim == 1 and is_column else part)
         )
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         part = self[index]
         if isinstance(part, Matrix) and part.A.storage is self.A.storage:
             part.A[...] = _array(value)
@@ -90,7 +90,7 @@ def _product(a: Any, b: Any) -> Any:
 
 
 def _install(name: str, function: Callable[[Any, Any], Any]) -> None:
-    def in_place(self: Matrix, other: Any) -> Matrix:
+    def in_place(self: Matrix, other: object) -> Matrix:
         np.copyto(self.A, function(self.A, _array(other)))
         return self
 

@@ -77,7 +77,7 @@ class Sparse(Holder):
         only = replace(self, data=np.where(lines == self.minor, self.data, 0))
         return (only @ full(self.shape[1], 1, self.dtype))[: np.minimum(*self.shape)].copy()
 
-    def __matmul__(self, other: Any) -> Array:
+    def __matmul__(self, other: object) -> Array:
         if isinstance(other, Sparse | Matrix):
             raise graph_break("a product of a sparse matrix and another matrix has no native form")
         x = as_array(other)
@@ -112,19 +112,19 @@ class Sparse(Holder):
         values = (cast(as_tensor(part).value, wanted) for part, wanted in operands)
         return new_array(graph().add(SparseProduct(self.format, rows), *values))
 
-    def __rmatmul__(self, other: Any) -> Array:
+    def __rmatmul__(self, other: object) -> Array:
         return (self.T @ as_array(other).T).T
 
-    def dot(self, other: Any) -> Any:
+    def dot(self, other: object) -> Any:
         return self * other if as_tensor(other).is_scalar else self @ other
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: object) -> Any:
         if not isinstance(other, Sparse | Matrix) and (factor := as_tensor(other)).is_scalar:
             return replace(self, data=self.data * factor)
         self._require_matrix()
         return self @ other
 
-    def __rmul__(self, other: Any) -> Any:
+    def __rmul__(self, other: object) -> Any:
         if as_tensor(other).is_scalar:
             return self * other
         self._require_matrix()

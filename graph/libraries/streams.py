@@ -33,7 +33,7 @@ def is_generator(item: Any) -> bool:
     return any(type(item._bit_generator) is getattr(numpys, name) for name in _BIT_GENERATORS)
 
 
-def address_of(generator: Any) -> int:
+def address_of(generator: object) -> int:
     """Returns the address that a draw takes for a generator: its own, or that of its twin."""
     return id(twin_of(generator).generator if type(generator) is random.Random else generator)
 

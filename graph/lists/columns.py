@@ -36,7 +36,7 @@ class ItemField(NamedTuple):
     shape: Shape | None
 
     @staticmethod
-    def of(leaf: Any) -> ItemField:
+    def of(leaf: object) -> ItemField:
         value = (leaf.value if type(leaf) is Mixed else as_tensor(leaf)).value
         shape = None if sym.is_data_dependent(*value.shape) else value.shape
         return ItemField(types_of(leaf), value.dtype, value.rank, shape)
@@ -71,7 +71,7 @@ class Contents(NamedTuple):
     #: For ragged arrays, their shapes.
     shapes: Array = None
 
-    def taken(self, index: Any) -> Contents:
+    def taken(self, index: object) -> Contents:
         """Returns the items at `index`. The column must not be ragged."""
         return Contents(*(x if x is None else x[index] for x in self))
 
@@ -121,7 +121,7 @@ class HeapColumn:
             self._starts, self._shapes = _Heap(_INT64), _Heap(_INT64, (field.rank,))
             self._starts.store(ZERO, ZERO)
 
-    def store(self, position: Value, leaf: Any, *count: Value) -> None:
+    def store(self, position: Value, leaf: object, *count: Value) -> None:
         """Writes one item. A ragged column can only be written at its end."""
         field = self.field
         if self._tags:
@@ -192,7 +192,7 @@ def stacked(field: ItemField, contents: Contents, trailing: int = 0) -> Array:
     return new_array(build.reshape(graph(), values.value, (rows, *sizes)))
 
 
-def repeated(leaf: Any, count: Int) -> Contents:
+def repeated(leaf: object, count: Int) -> Contents:
     """Returns the contents of a column whose `count` items all are `leaf`."""
     parts: list[Array] = [leaf.value, leaf.tag] if type(leaf) is Mixed else [as_array(leaf)]
     return Contents(*(np.broadcast_to(x, (as_array(count), *x.shape)) for x in parts))

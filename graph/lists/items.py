@@ -65,13 +65,13 @@ class Item(Flattener):
         if not self.leaves:
             raise refusal(UNLIKE)
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         if type(item) not in (list, dict) or current(item) is not item:
             return None
         self.containers.append(item)
         return super().members(item)
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         item = current(item)
         is_real = type(item) in NUMBER_DTYPES or isinstance(item, np.ndarray | np.number | np.bool)
         if is_real and np.asarray(item).dtype.kind in "biufc":

@@ -37,7 +37,7 @@ class _ListView(Holder):
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError
 
-    def _checked(self, index: Any) -> Int:
+    def _checked(self, index: object) -> Int:
         with recorder().call("an item of a list"):
             position = as_size(Tensor.of(as_position(index)), "an index")
             return build.checked_index(graph(), position, self.length)
@@ -72,12 +72,12 @@ class Table(_ListView):
     def length(self) -> Int:  # type: ignore[override]
         return self.rows.length
 
-    def __getitem__(self, index: Any) -> TableRow:
+    def __getitem__(self, index: object) -> TableRow:
         if isinstance(index, slice):
             self._refuse()
         return TableRow(self, self._checked(index))
 
-    def append(self, row: Any) -> None:
+    def append(self, row: object) -> None:
         """Appends a row. From now on, whatever holds `row` holds a view of the table."""
         trace, row = recorder(), current(row)
         fits = sym.equal(width_of(row), self.width)
@@ -108,12 +108,12 @@ class TableRow(_ListView):
             raise refusal("a branch or loop decides which row of a list of lists this is")
         return size_number(self._start + position)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         if isinstance(index, slice):
             return self.copy()[index]
         return self._cells[self._cell(self._checked(index))]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if isinstance(index, slice):
             self._refuse()
         self._cells[self._cell(self._checked(index))] = value
@@ -121,19 +121,19 @@ class TableRow(_ListView):
     def copy(self) -> TracedList:
         return self._cells.taken(slice(self._cell(0), self._cell(self.length)))
 
-    def count(self, item: Any) -> Any:
+    def count(self, item: object) -> Any:
         return self.copy().count(item)
 
-    def index(self, item: Any) -> Any:
+    def index(self, item: object) -> Any:
         return self.copy().index(item)
 
     def as_array(self) -> Array:
         return self.copy().as_array()
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return self.copy() + other
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         return other + self.copy()
 
     def __eq__(self, other: object) -> Any:
@@ -148,7 +148,7 @@ class TableRow(_ListView):
         )
 
 
-def width_of(row: Any) -> Int:
+def width_of(row: object) -> Int:
     """Returns the length of a list, or refuses if it cannot be a row of a table."""
     if type(row) is TracedList and not row.outer:
         form, width = row.item_form(), row.length
@@ -168,7 +168,7 @@ def is_table(items: list[Any], coming: Iterable[Any]) -> bool:
     return is_listed or type(first) is TracedList
 
 
-def promoted_table(items: list[Any], home: TraceScope, *coming: Any) -> Table:
+def promoted_table(items: list[Any], home: TraceScope, *coming: object) -> Table:
     """Promotes a list of lists that the traced code has made, and returns its `Table`."""
     width = width_of(current([*items, *coming][0]))
 

@@ -127,7 +127,7 @@ class TracedList(Holder):
     def _count(self) -> Value:
         return as_tensor(self._size).value
 
-    def grow(self, more: Any) -> None:
+    def grow(self, more: object) -> None:
         if type(self._size) is type(more) is int:
             self.size.cell_contents += more
         else:
@@ -191,7 +191,7 @@ class TracedList(Holder):
         storage.entry = None
         storage.enlist({self.arrays: not is_first})
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         with recorder().call("append"):
             self._make_room((parts := Item(item)).form)
             self._put(self._count, parts)
@@ -200,7 +200,7 @@ class TracedList(Holder):
         is_whole = is_whole and not parts.leaves[0].elements.views
         self.last = (parts.leaves[0].storage, self._size) if is_whole else (None, None)
 
-    def extend(self, items: Any) -> None:
+    def extend(self, items: object) -> None:
         if isinstance(items, Tensor) and items.ndim == 1:
             items = TracedList.of_array(items, items.dtype.type)
         if type(items := current(items)) is not TracedList:
@@ -227,7 +227,7 @@ class TracedList(Holder):
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
                 leaf.storage.enlist({self.arrays: False})
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         with recorder().call("an item of a list"):
             if isinstance(index, slice):
                 return self.taken(index)
@@ -248,7 +248,7 @@ class TracedList(Holder):
                 leaf.storage.enlist({self.arrays: True})
         return unflatten(self.form.tree, iter(leaves))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if self.fill is None and not self.outer and not sym.is_data_dependent(self.length):
             at_home(self.scope, self._become_real)
             current(self)[index] = value
@@ -264,7 +264,7 @@ class TracedList(Holder):
     def _become_real(self) -> None:
         replace(self, list(self))
 
-    def pop(self, index: Any = -1) -> Any:
+    def pop(self, index: object = -1) -> Any:
         item = self[index]
         self._make_room(None)
         self._rearrange()
@@ -280,12 +280,12 @@ class TracedList(Holder):
         self._rearrange()
         self.grow(-self._size)
 
-    def _taken(self, index: Any) -> list[Contents]:
+    def _taken(self, index: object) -> list[Contents]:
         if (form := self.item_form()) and form.is_ragged:
             raise refusal("a list of arrays of several shapes is sliced or put in another order")
         return [contents.taken(index) for contents in self.contents()]
 
-    def taken(self, index: Any) -> TracedList:
+    def taken(self, index: object) -> TracedList:
         """Returns a new list of the items at a slice, or at an array of positions."""
         if (form := self.item_form()) is None:
             return TracedList()
@@ -294,7 +294,7 @@ class TracedList(Holder):
         made._share_with(self)
         return made
 
-    def rearrange(self, index: Any) -> None:
+    def rearrange(self, index: object) -> None:
         """Reorders the items by a slice or an array of positions, which must name each once."""
         self._make_room(None)
         self._rearrange()
@@ -308,14 +308,14 @@ class TracedList(Holder):
         (made := TracedList()).extend(self)
         return made
 
-    def __iadd__(self, other: Any) -> TracedList:
+    def __iadd__(self, other: object) -> TracedList:
         self.extend(other)
         return self
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return self.copy().__iadd__(other) if _is_list(other) else NotImplemented
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         return TracedList().__iadd__(other).__iadd__(self) if _is_list(other) else NotImplemented
 
     def __mul__(self, times: Any) -> Any:
@@ -331,7 +331,7 @@ class TracedList(Holder):
     def __ne__(self, other: object) -> Any:
         return (self == other) ^ True
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise refusal("a deep copy of a list that is filled at run time has no native form")
 
     def __len__(self) -> int:
@@ -351,7 +351,7 @@ class TracedList(Holder):
             raise refusal("searching a list of tuples or arrays has no native form")
         return self.contents()[0].values
 
-    def matches(self, item: Any) -> Array:
+    def matches(self, item: object) -> Array:
         """Returns a mask of the items that Python finds equal to a scalar."""
         items, item = self.scalars(), item.value if type(item) is Mixed else as_array(item)
         if item.ndim:
@@ -359,10 +359,10 @@ class TracedList(Holder):
         speculate((item == item).value, "Python finds NaN in a list only if it is the same object")
         return items == item
 
-    def count(self, item: Any) -> Any:
+    def count(self, item: object) -> Any:
         return np.count_nonzero(self.matches(item)).item()
 
-    def index(self, item: Any) -> Any:
+    def index(self, item: object) -> Any:
         found = self.matches(item)
         require_true(found.any().value, "the item is not in the list", _VALUE_ERROR)
         return found.argmax().item()
@@ -402,14 +402,14 @@ class TracedList(Holder):
         )
 
 
-def as_position(index: Any) -> Value:
+def as_position(index: object) -> Value:
     index = as_tensor(index.as_index() if type(index) is Mixed else index)
     if index.ndim or not issubclass(index.plain_type, int | np.integer):
         raise TypeError("list indices must be integers or slices")
     return converted(index, np.int64)
 
 
-def _is_list(item: Any) -> bool:
+def _is_list(item: object) -> bool:
     return getattr(item, "plain_type", type(item)) is list
 
 
@@ -447,21 +447,21 @@ def at_home(home: TraceScope, action: Callable[[], None]) -> None:
     action()
 
 
-def replace(item: Any, stand_in: Any) -> None:
+def replace(item: object, stand_in: object) -> None:
     """Has the hooks hand out `stand_in` for a list from now on."""
     trace = recorder()
     trace.promoted[id(item)] = item, stand_in
     trace.undoing.append(functools.partial(trace.promoted.pop, id(item)))
 
 
-def promote(items: list[Any], stand_in: Any) -> None:
+def promote(items: list[Any], stand_in: object) -> None:
     """Has the hooks hand out `stand_in` for a real list, and empties that of its items."""
     replace(items, stand_in)
     recorder().undoing.append(functools.partial(items.__setitem__, slice(None), list(items)))
     items[:] = [_Moved()]
 
 
-def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
+def promoted(items: list[Any], home: TraceScope, *coming: object) -> TracedList:
     """Promotes a list that the traced code has made, with room for the items `coming`."""
     trace, wanted = recorder(), form_of(coming)
     inner = trace.scopes[trace.scopes.index(home) + 1 :]
@@ -473,7 +473,7 @@ def promoted(items: list[Any], home: TraceScope, *coming: Any) -> TracedList:
     return current(items)
 
 
-def promoted_with(item: Any, home: TraceScope, make: Callable[[], Any]) -> Any:
+def promoted_with(item: object, home: TraceScope, make: Callable[[], Any]) -> Any:
     """Replaces the stand-in of a list from outside by `make()`, and returns the new one."""
     at_home(home, lambda: replace(item, make()))
     return current(item)

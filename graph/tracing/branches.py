@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import ops
 from ..builders import build, control
@@ -35,7 +35,7 @@ class Side:
         with graph().region(self.body), recorder().scope(self.scope):
             yield
 
-    def take(self, item: Any) -> Taken:
+    def take(self, item: object) -> Taken:
         """Returns a stand-in with the contents that it has at the end of this side."""
         with self.entered():
             return Taken.of(as_target(item))

@@ -32,7 +32,7 @@ class MixedForm(NamedTuple):
     types: frozenset[type]
     dtype: np.dtype
 
-    def parts(self, item: Any) -> list[Tensor]:
+    def parts(self, item: object) -> list[Tensor]:
         """Returns the value and the type's tag of a scalar that has one of the types."""
         value = _stored(item)
         if not holds_exactly(value.value, self.dtype):
@@ -109,15 +109,15 @@ def tag_for(kind: type) -> Tensor:
     return Tensor.of(constant(TYPES.index(kind), np.int64))
 
 
-def types_of(item: Any) -> frozenset[type]:
+def types_of(item: object) -> frozenset[type]:
     return item.types if type(item) is Mixed else frozenset([as_tensor(item).plain_type])
 
 
-def form_of(item: Any) -> MixedForm | None:
+def form_of(item: object) -> MixedForm | None:
     return MixedForm(item.types, item.value.dtype) if type(item) is Mixed else None
 
 
-def common_form(a: Any, b: Any) -> MixedForm | None:
+def common_form(a: object, b: object) -> MixedForm | None:
     """Returns the form of a scalar that is `a` or `b`, or None if they agree or cannot mix."""
     types, values = types_of(a) | types_of(b), [_stored(a), _stored(b)]
     if len(types) < 2 or not types <= set(TYPES) or any(type(x) is HugeInteger for x in values):
@@ -155,7 +155,7 @@ def retyped(value: np.ndarray, tag: np.ndarray) -> Any:
     return kind(number if np.dtype(kind).kind == "c" else number.real)
 
 
-def _stored(item: Any) -> Tensor:
+def _stored(item: object) -> Tensor:
     return item.value if type(item) is Mixed else as_tensor(item)
 
 

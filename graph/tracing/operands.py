@@ -24,7 +24,7 @@ from .tensor import NUMBER_DTYPES, Tensor, size_number
 _FROZEN = "this writes to an array that is read-only"
 
 
-def as_tensor(item: Any) -> Tensor:
+def as_tensor(item: object) -> Tensor:
     """Returns the stand-in for an array, a number or a nested list, for reading."""
     if isinstance(item, Tensor):
         return item
@@ -54,7 +54,7 @@ def current(item: Any) -> Any:
     return item
 
 
-def holds_traced(item: Any) -> bool:
+def holds_traced(item: object) -> bool:
     """Whether a value is a stand-in, or a container or slice that holds one."""
     if isinstance(item, list | tuple):
         return any(map(holds_traced, item))
@@ -65,7 +65,7 @@ def holds_traced(item: Any) -> bool:
     return isinstance(current(item), Holder | Sym)
 
 
-def is_local(item: Any) -> bool:
+def is_local(item: object) -> bool:
     """Whether an object is a real array that the traced code has made, and that can be promoted."""
     return (
         type(item) is np.ndarray
@@ -78,7 +78,7 @@ def is_local(item: Any) -> bool:
     )
 
 
-def as_written(item: Any) -> Tensor:
+def as_written(item: object) -> Tensor:
     """Returns `as_target(item)` for an argument that NumPy writes to, which must be an array."""
     if not issubclass(getattr(item, "plain_type", type(item)), np.ndarray):
         raise TypeError("only an array can be written to")
@@ -174,7 +174,7 @@ def _nested(items: Iterable[Any]) -> Tensor:
     return Tensor(Storage(graph().add(ops.Concat(0), *rows)))
 
 
-def _numeric(value: Value, source: Any) -> Value:
+def _numeric(value: Value, source: object) -> Value:
     if not is_storable(value.dtype):
         raise refusal(f"expected an array of numbers or a number, got {source!r:.60}")
     return value
@@ -201,12 +201,12 @@ def as_shape(item: Any) -> Shape:
     return tuple(as_size(size, "a size") for size in (item if is_sequence else [item]))
 
 
-def as_axis(item: Any) -> int:
+def as_axis(item: object) -> int:
     """Returns an axis as a real int. One that comes at run time guards the variant."""
     return _guarded(as_size(item, "an axis"))
 
 
-def as_axes(item: Any) -> list[int] | None:
+def as_axes(item: object) -> list[int] | None:
     return None if item is None else list(map(_guarded, as_shape(item)))
 
 

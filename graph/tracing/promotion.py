@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -74,7 +75,7 @@ def complex_of(real: Value, imaginary: Value) -> Value:
     return from_parts(graph().add(ops.Concat(real.rank), *columns))
 
 
-def cast(value: Value, dtype: DTypeLike) -> Value:
+def cast(value: Value, dtype: Any) -> Value:
     """Returns `value.astype(dtype)`, for complex dtypes too."""
     dtype = np.dtype(dtype)
     if value.dtype == dtype:

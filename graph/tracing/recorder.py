@@ -148,7 +148,7 @@ class Recorder:
         """Returns `items * count` as a traced list, or None if it cannot be one."""
         return None
 
-    def listed(self, vector: Any) -> Any:
+    def listed(self, vector: object) -> Any:
         """Returns `vector.tolist()` as a traced list, or None if it cannot be one."""
         return None
 
@@ -176,7 +176,7 @@ class Recorder:
             self._copies[id(array)] = self._keep(data)
         return self._copies[id(array)]
 
-    def snapshot(self, *roots: Any) -> Snapshot:
+    def snapshot(self, *roots: object) -> Snapshot:
         """Records the objects that the running code can reach, and those that `roots` can."""
         sizes = (each.size for each in self.lists if each.is_visible)
         return Snapshot([*self.roots, *sizes, *roots], self.outer.keys() | self.promoted.keys())
@@ -185,18 +185,18 @@ class Recorder:
     def is_in_body(self) -> bool:
         return len(self.scopes) > 1
 
-    def home_of(self, item: Any) -> int:
+    def home_of(self, item: object) -> int:
         """Returns the position in `scopes` of the scope in which a Python object was made."""
         inner = enumerate(self.scopes[1:])
         older = (i for i, scope in inner if scope.snapshot and item in scope.snapshot)
         return next(older, len(self.scopes) - 1)
 
-    def is_older(self, item: Any) -> bool:
+    def is_older(self, item: object) -> bool:
         """Whether a Python object was there before the innermost branch or loop began."""
         return self.home_of(item) < len(self.scopes) - 1
 
     @contextmanager
-    def setting(self, **values: Any) -> Iterator[None]:
+    def setting(self, **values: object) -> Iterator[None]:
         """Sets attributes of the recorder for the length of a `with` block."""
         before = {name: getattr(self, name) for name in values}
         vars(self).update(values)

@@ -49,7 +49,7 @@ class Snapshot:
                 self.objects[id(item)] = item
                 pending += self._record(item)
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return id(item) in self.objects
 
     def before(self, member: Member) -> Any:
