@@ -23,7 +23,11 @@ from ...graph.conversion import known
 def check(
     name: str, function: Any, compiled: Callable[[Any], Any], given: Mapping[str, Any], count: int
 ) -> None:
-    """The first `count` arguments go by position. `compiled` makes an executable of a function."""
+    """Runs a function plainly and compiled, and raises `MismatchError` where the two differ.
+
+    The first `count` arguments in `given` go by position. `compiled` makes an executable of a
+    function.
+    """
     outcomes: list[dict[str, Any]] = []
     for make in (lambda plain: plain), compiled:
         copier = _Copier()
@@ -37,7 +41,8 @@ def check(
         except Exception as error:
             if outcomes and isinstance(error, ThunklineError):
                 raise
-            raise MismatchError(f"{name}: plain Python raised {error!r}") from error
+            culprit = "only the compiled function" if outcomes else "plain Python"
+            raise MismatchError(f"{name}: {culprit} raised {error!r}") from error
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
@@ -92,8 +97,8 @@ class _Copier:
             self.variables.append((name, member))
         return twin
 
-    def _arrays(self, root: Any) -> None:
-        """The copies of arrays have the same strides, since those decide what is a view."""
+    def _arrays(self, root: object) -> None:
+        """Copies the arrays that `root` reaches with their strides, which decide what is a view."""
         pending, seen = [root], set(self._memo)
         while pending:
             if id(item := pending.pop()) in seen:
@@ -115,7 +120,8 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iterator[str]:
+def _differences(where: str, actual: object, expected: object, seen: set[int]) -> Iterator[str]:
+    """Yields a sentence for each difference between two values."""
     if known.draws(expected) and not callable(expected):
         actual, expected = map(pickle.dumps, (actual, expected))
     members = dict(enumerate(expected)) if isinstance(expected, tuple) else contents(expected)
@@ -133,8 +139,8 @@ def _differences(where: str, actual: Any, expected: Any, seen: set[int]) -> Iter
         yield f"{where} differs from what it is in plain Python"
 
 
-def _on_host(item: Any) -> np.ndarray:
-    """Numba, CuPy and PyTorch each have a way of their own."""
+def _on_host(item: object) -> np.ndarray:
+    """Returns a NumPy array of a value, which may be on a GPU in Numba, CuPy or PyTorch."""
     if hasattr(item, "__cuda_array_interface__"):
         item = next(getattr(item, n) for n in ("copy_to_host", "get", "cpu") if hasattr(item, n))()
     return np.asarray(item)

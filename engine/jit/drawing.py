@@ -8,14 +8,17 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...graph.libraries.streams import state_of, twin_of
+from ...graph.libraries.streams import Twin, state_of, twin_of
 from ..native.forks import BORROWED_LOCKS
 
 
 def drawing(
     generators: Sequence[Any], run: Callable[[], Any], is_undone: Callable[[Any], bool]
 ) -> Any:
-    """Calls `run` under the generators' locks. If its result `is_undone`, so are its draws."""
+    """Returns `run()`, called under the generators' locks.
+
+    If `is_undone(result)` is true, the generators get their states back.
+    """
     distinct = {id(generator): generator for generator in generators}.values()
     parts = [(x, twin_of(x) if type(x) is random.Random else None) for x in distinct]
     # Every call takes the locks in the same order.
@@ -23,11 +26,13 @@ def drawing(
     return _locked(parts, run, is_undone)
 
 
-def _numpys(generator: Any, twin: Any) -> Any:
+def _numpys(generator: object, twin: Twin | None) -> Any:
     return twin.generator if twin else generator
 
 
-def _locked(parts: list[Any], run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
+def _locked(
+    parts: list[tuple[Any, Twin | None]], run: Callable[[], Any], is_undone: Callable[[Any], bool]
+) -> Any:
     if not parts:
         return run()
     (generator, twin), *rest = parts
@@ -47,8 +52,11 @@ def _locked(parts: list[Any], run: Callable[[], Any], is_undone: Callable[[Any],
             BORROWED_LOCKS.pop(lock, None)
 
 
-def _saved(generator: Any, run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
-    """The `state` properties take longer than a short call, so this copies the bytes."""
+def _saved(generator: object, run: Callable[[], Any], is_undone: Callable[[Any], bool]) -> Any:
+    """Returns `run()`, and restores a generator's state if the result `is_undone`.
+
+    It copies the bytes, since the `state` properties take longer than a short call.
+    """
     places = state_of(generator)
     before = [ctypes.string_at(*place) for place in places]
     if is_undone(result := run()):

@@ -1,4 +1,4 @@
-"""For `explain`: which statements of a function are native, and why the others are not."""
+"""Finds for `explain` which statements of a function are native, and why the others are not."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.conversion.context import PythonRecorder, Subject
-from ...graph.conversion.trace import statements
+from ...graph.conversion.context import Subject
+from ...graph.conversion.trace import new_recorder, statements
 from ...graph.conversion.variables import UnknownError
 from ...graph.syntax.names import blocks_of
 from ...graph.syntax.outline import Outline
@@ -25,7 +25,7 @@ from ..reports.explanation import Explanation
 from ..reports.listing import NATIVE, PENDING, PYTHON, Listing, SourceLine
 from . import services
 from .regions import describe
-from .sites import Driver, Program
+from .sites import FunctionDriver, SplitProgram
 
 _UNREACHED = "no call has come here yet"
 
@@ -33,12 +33,15 @@ _UNREACHED = "no call has come here yet"
 def with_source(
     report: Explanation | None,
     name: str,
-    callee: Any,
+    callee: object,
     call: inspect.BoundArguments,
-    program: Program,
+    program: SplitProgram,
     reason: str | None,
 ) -> Explanation:
-    """`report` describes the call as one region. If it is not one, `reason` says why."""
+    """Returns `report` with listings of the source, in which each line is marked.
+
+    `report` describes the call as one region. If it is not one, `reason` says why.
+    """
     report = report or Explanation(name, {}, {}, (), (), {}, (), None)
     function, given = _function_of(callee, call)
     driver = program.driver_for(function) if function else None
@@ -61,7 +64,7 @@ def with_source(
 
 
 def _function_of(callee: Any, call: inspect.BoundArguments) -> tuple[Any, Mapping[str, Any]]:
-    """The Python function behind a callable, and its arguments by parameter."""
+    """Returns the Python function behind a callable, and its arguments by parameter."""
     args, kwargs = call.args, call.kwargs
     while type(callee) is not FunctionType:
         if type(callee) is functools.partial:
@@ -77,19 +80,21 @@ def _function_of(callee: Any, call: inspect.BoundArguments) -> tuple[Any, Mappin
     return callee, bound.arguments
 
 
-def _seen(driver: Driver) -> dict[int, tuple[str, str]]:
-    """What calls have shown."""
+def _seen(driver: FunctionDriver) -> dict[int, tuple[str, str]]:
+    """Returns the mark and the reason of each statement that calls have reached."""
     return {n: (NATIVE, "") if why is None else (PYTHON, why) for n, why in driver.marks.items()}
 
 
-def _survey(driver: Driver, function: Any, given: Mapping[str, Any]) -> dict[int, Exception | None]:
-    """The error of each statement, from a trace that goes on past graph breaks while it can."""
+def _survey(
+    driver: FunctionDriver, function: FunctionType, given: Mapping[str, Any]
+) -> dict[int, Exception | None]:
+    """Returns the error of each statement, or None, from a trace that goes on past graph breaks."""
     outline = driver.outline
     assert outline is not None
     cells = dict(zip(driver.code.co_freevars, function.__closure__ or (), strict=True))
     cells |= {name: CellType(value) for name, value in given.items()}
     roots = [cells.get(name) or CellType() for name in outline.variables]
-    recorder = PythonRecorder(Subject(services, is_strict=False, is_whole=False))
+    recorder = new_recorder(Subject(services, is_strict=False, is_whole=False))
     recorder.survey = {}
     to_the_end = contextlib.suppress(Exception)
     with loader.COMPILE_LOCK, recording(recorder), np.errstate(all="ignore"), to_the_end:
@@ -101,6 +106,7 @@ def _survey(driver: Driver, function: Any, given: Mapping[str, Any]) -> dict[int
 def _foreseen(
     outline: Outline, errors: Mapping[int, Exception | None]
 ) -> dict[int, tuple[str, str]]:
+    """Returns the mark and the reason of each statement that a survey has reached."""
     marks = {
         number: (NATIVE, "")
         if error is None
@@ -110,13 +116,13 @@ def _foreseen(
     for number in sorted(marks, reverse=True):
         if marks[number][0] == PYTHON:
             marks |= dict.fromkeys(
-                _held_back(outline, number), (PYTHON, "it holds a line of Python's")
+                _held_back(outline, number), (PYTHON, "a line inside it runs in Python")
             )
     return marks
 
 
 def _held_back(outline: Outline, number: int) -> Iterator[int]:
-    """The statements around one of Python's that cannot be native either."""
+    """Yields the enclosing statements that cannot be native because statement `number` is not."""
     owner, around = number, []
     while owner := outline.parent[owner]:
         around.append(owner)
@@ -127,7 +133,7 @@ def _held_back(outline: Outline, number: int) -> Iterator[int]:
     return (n for n in around if not isinstance(outline.statements[n], ast.With | ast.Try))
 
 
-def _listing(driver: Driver, marks: Mapping[int, tuple[str, str]]) -> Listing:
+def _listing(driver: FunctionDriver, marks: Mapping[int, tuple[str, str]]) -> Listing:
     outline, code = driver.outline, driver.code
     assert outline is not None
     by_line: dict[int, tuple[str, str]] = {}
@@ -151,7 +157,7 @@ def _listing(driver: Driver, marks: Mapping[int, tuple[str, str]]) -> Listing:
 
 
 def _without_site(node: ast.stmt) -> tuple[str, str]:
-    """A statement that no region has covered or declined."""
+    """Returns the mark and the reason of a statement that no region has covered or declined."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return "", ""
     has_work = any(isinstance(x, ast.BinOp | ast.Call | ast.AugAssign) for x in ast.walk(node))
@@ -159,4 +165,6 @@ def _without_site(node: ast.stmt) -> tuple[str, str]:
         node, ast.Assign | ast.AugAssign | ast.Expr | ast.Return | ast.For | ast.While | ast.If
     ):
         return PENDING, _UNREACHED
-    return PYTHON, "its kind of statement is Python's" if blocks_of(node) else "it computes nothing"
+    return PYTHON, "this kind of statement runs only in Python" if blocks_of(
+        node
+    ) else "it computes nothing"

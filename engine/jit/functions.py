@@ -13,7 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from time import perf_counter_ns as clock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -23,9 +23,10 @@ from ...base.tree import Static
 from ...descriptors import Port
 from ...errors import InputError, ThunklineError, TraceError, UnsupportedError, also
 from ...graph.conversion.context import Hook, PythonRecorder, Subject
-from ...graph.conversion.trace import Trace, trace, whole_call
+from ...graph.conversion.guards import Fetch
+from ...graph.conversion.trace import Trace, new_recorder, trace, whole_call
 from ...graph.tracing.active import RECORDERS, is_tracing
-from ...graph.tracing.recorder import GraphBreakError, RaisedError, recorder
+from ...graph.tracing.recorder import GraphBreakError, NeedsPythonError, RaisedError, recorder
 from ...pickles import PublicCall
 from ..api.executable import Executable, error_state
 from ..api.frontends import Arguments, in_order
@@ -41,8 +42,8 @@ from .regions import (
     SLOWER,
     TOO_LITTLE,
     Declined,
-    Entry,
     Region,
+    RegionEntry,
     Traced,
     deliver,
     describe,
@@ -50,7 +51,7 @@ from .regions import (
     raises_float_errors,
     refused,
 )
-from .sites import Program
+from .sites import SplitProgram
 
 if TYPE_CHECKING:
     from ..reports.explanation import Explanation
@@ -59,9 +60,10 @@ if TYPE_CHECKING:
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _CALL_OPTIONS = "out", "stream"
-# No call is under this one. Until a plan needs no guards, each call must come to Python.
+# A NumPy error state that no call has, so each comes to Python until a plan needs no guards.
 _NO_STATE = object()
-# A call in Python counts so much more towards the recursion limit. Few such calls do not matter.
+# A call in Python takes this many more frames of the recursion limit, which matters only beyond a
+# shallow depth.
 _OWN_FRAMES, _SHALLOW = 6, 4
 _MUCH_LONGER, _LONG_CALL = 16, 10_000_000
 _LIMIT_LOCK = new_lock()
@@ -69,7 +71,7 @@ _FLOAT_ERRORS = Declined("np.errstate asks for floating-point errors")
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    if isinstance(function, Function):
+    if isinstance(function, JitFunction):
         return function._signature
     try:
         return inspect.signature(function)
@@ -77,20 +79,27 @@ def signature_of(function: Any) -> inspect.Signature:
         return _ANY_ARGUMENTS
 
 
-def new_function(function: Any, static: Iterable[str | int], options: Options) -> Function:
+def new_function(function: Any, static: Iterable[str | int], options: Options) -> JitFunction:
+    """Returns the executable of `tl.jit` for any callable."""
     if not callable(function):
         raise InputError(f"jit: expected a function, got {type(function).__name__}")
     signature = signature_of(function)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     owned = {name for name in _CALL_OPTIONS if takes_any or name in signature.parameters}
     if not owned or services.is_op(function):
-        return Function(function, signature, static, options)
+        return JitFunction(function, signature, static, options)
     made = _FunctionWithOut(function, signature, static, options)
     made._owned = owned
     return made
 
 
-class Function(Region):
+class JitFunction(Region):
+    """The executable of a Python function.
+
+    A call runs as one region if it can. Otherwise it runs in Python, as a driver whose sites have
+    regions of their own.
+    """
+
     #: The options of a call that are parameters of the function's own.
     _owned: Set[str] = frozenset()
 
@@ -109,17 +118,19 @@ class Function(Region):
         super().__init__(name, options, subject)
         self._plain_function, self._signature = function, signature
         self._error_state = _NO_STATE
-        #: How many of its calls are running in Python, on any thread.
+        #: How many calls are running in Python, on any thread.
         self._depth = 0
         #: The nanoseconds of a call after a region had lost a race.
         self._usual_time = 0
         #: Recognises calls in which no part of the function has proved to be native.
-        self._is_plain: Callable[[Any, Any], Any] | None = None
+        self._is_plain: Fetch | None = None
         parameters = signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._by_position = set(self._positional)
         names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        known: dict[Any, str] = dict(enumerate(self._positional)) | {name: name for name in names}
+        known: dict[str | int, str] = dict(enumerate(self._positional)) | {
+            name: name for name in names
+        }
         if unknown := [item for item in static if item not in known]:
             raise InputError(
                 f"{self._frontend.name}: static= expected some of {names}, got {unknown}"
@@ -127,7 +138,9 @@ class Function(Region):
         self._static = {known[item] for item in static}
         self._frontend.inputs = tuple(Port(n, None, None) for n in names if n not in self._static)
         parts, serials = self._siblings, itertools.count()
-        self._program = Program(function, options, lambda part: parts.update({next(serials): part}))
+        self._program = SplitProgram(
+            function, options, lambda part: parts.update({next(serials): part})
+        )
 
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         if RECORDERS and is_tracing():
@@ -159,12 +172,14 @@ class Function(Region):
         super().close()
 
     def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
+        """Returns a function that repeats a failed native call in Python, or None."""
         if not self._can_redo(frame, error, inputs, self._flat_is_repeatable):
             return None
         declined = self._after_failure(error, len(frame.instance.sections) > 1, None)
         return functools.partial(self._interpret, declined)
 
     def _interpret(self, declined: Declined, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+        """Runs a call that the region has declined, as a driver or as the plain function."""
         function = self._plain_function
         if self._closed or stream is not None:
             self._require_open()
@@ -188,7 +203,10 @@ class Function(Region):
         return result if out is None else deliver(result, out)
 
     def _timed(self, function: Any, inputs: Any, named: Any) -> Any:
-        """Regions that have lost on little work get another chance once a call is much longer."""
+        """Calls `function`, and times it if a region has lost a race.
+
+        Regions that have lost on little work get another chance once a call takes much longer.
+        """
         if not self._program.has_loser:
             return function(*inputs, **named)
         start, result = clock(), function(*inputs, **named)
@@ -200,7 +218,7 @@ class Function(Region):
         self._usual_time = usual or time
         return result
 
-    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+    def _in_python(self, roots: Sequence[Any], named: Any) -> Callable[[], Any] | None:
         is_taken = any(entry.fetch(roots, named) for entry in self._entries[False])
         return functools.partial(self._plain_function, *roots, **named) if is_taken else None
 
@@ -208,7 +226,10 @@ class Function(Region):
         self._program.has_loser |= isinstance(outcome, Declined) and outcome.reason == SLOWER
 
     def _watched(self, function: Any, declined: Declined, inputs: Any, named: Any) -> Any:
-        """Makes Python's error the engine's too, if the engine has foreseen it."""
+        """Calls `function`, and warns if its numerical work runs in Python.
+
+        An error that the trace or the run has foreseen is raised as Thunkline's error too.
+        """
         try:
             result = self._timed(function, inputs, named)
         except Exception as error:
@@ -224,9 +245,9 @@ class Function(Region):
         return result
 
     def _trace(
-        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+        self, recorders: list[PythonRecorder], roots: Sequence[Any], named: Any, by_value: bool
     ) -> Traced:
-        recorders.append(active := PythonRecorder(self._subject))
+        recorders.append(active := new_recorder(self._subject))
         if self._subject.is_strict:
             self._bound(roots, named)
 
@@ -237,8 +258,11 @@ class Function(Region):
         static = Static(tuple(given[name] for name in sorted(self._static & given.keys())))
         return Traced(trace(active, program, None if named else len(roots), by_value), None, static)
 
-    def _pays(self, entry: Entry, trace: Trace) -> bool:
-        """A whole call costs little more than one of NumPy's, and less if it needs no guards."""
+    def _pays(self, entry: RegionEntry, trace: Trace) -> bool:
+        """Whether a whole call is worth compiling.
+
+        It costs little more than one call of NumPy, and less if it needs no guards.
+        """
         is_flat = trace.key is None and bool(trace.graph.inputs)
         return (
             is_flat
@@ -258,6 +282,7 @@ class Function(Region):
             raise also(InputError, TypeError)(f"{self._frontend.name}({names}): {error}") from None
 
     def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+        """Traces the function into the trace of its caller."""
         if out is not None:
             raise UnsupportedError("out=: a traced call cannot take it; assign the result")
         self._require_open()
@@ -290,7 +315,7 @@ class Function(Region):
     def _traced(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
     ) -> Traced:
-        """The trace of a call that must be one region."""
+        """Returns the trace of a call, or raises if it is not one region."""
         self._bound(args, named)
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
@@ -304,8 +329,8 @@ class Function(Region):
     @contextlib.contextmanager
     def _prepared(
         self, args: Sequence[Any], named: Mapping[str, Any], by_value: bool = False
-    ) -> Iterator[tuple[Arguments, Entry, Any]]:
-        """A call that must be one region, as the reports of `Executable` take it."""
+    ) -> Iterator[tuple[Arguments, RegionEntry, Any]]:
+        """Traces a call as one region, and yields its inputs, entry and kept objects."""
         traced = self._traced(args, named, by_value)
         entry = self._entry_for(traced)
         leaves, kept = entry.fetch(tuple(args), dict(named))
@@ -325,9 +350,24 @@ class Function(Region):
             return super()._bind((given,), {})
 
     def compile(self, /, *inputs: Any, **named: Any) -> None:
-        """Compiles for these arguments or descriptors, and fills the cache. Nothing runs.
+        """Compiles for the dtypes and ranks of some arguments, and fills the cache. Nothing runs.
 
         A function that is not one region compiles each of its regions when a call reaches it.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Raises
+        ------
+        TraceError
+            With `strict=True`, if some line needs Python.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.compile(tl.desc(100, np.float32))
         """
         try:
             with self._tidied():
@@ -337,7 +377,29 @@ class Function(Region):
                 raise
 
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
-        """Each line as native or Python, and why, and the tasks of a call. Nothing runs."""
+        """Reports which lines are native, why the others are not, and the tasks. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Returns
+        -------
+        Explanation
+            Print it to see the source with each line marked.
+
+        Raises
+        ------
+        TraceError
+            With `strict=True`, if some line needs Python.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> "tanh" in str(f.explain(np.ones(100)))
+        True
+        """
         from .explaining import with_source
 
         try:
@@ -353,8 +415,8 @@ class Function(Region):
             report, self._frontend.name, self._plain_function, call, self._program, reason
         )
 
-    def _why_not(self, entry: Entry) -> str | None:
-        """Why a call that can be traced as a whole runs in Python all the same, if it does."""
+    def _why_not(self, entry: RegionEntry) -> str | None:
+        """Returns why a call that can be traced as a whole runs in Python all the same, or None."""
         if raises_float_errors():
             return _FLOAT_ERRORS.reason
         if self._last_word and self._last_word.reason == CHURN:
@@ -362,19 +424,87 @@ class Function(Region):
         return entry.last_failure
 
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
-        """The bytes that these arguments or descriptors need on each device. Nothing runs."""
+        """Reports the bytes that a call needs on each device. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+
+        Returns
+        -------
+        Footprint
+            Print it to see the bytes by device.
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> footprint = f.memory(tl.desc(1_000_000, np.float32))
+        """
         with self._prepared(inputs, named) as (given, *_):
             return super().memory(given)
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
-        """The graph for these arguments in Graphviz's DOT language, after one pass or all."""
+        """Returns the graph of a call in Graphviz's DOT language. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. A `tl.desc(shape, dtype)` can take the place of an array.
+        after : str, optional
+            The pass after which to show the graph, or "import". By default, after all passes.
+
+        Returns
+        -------
+        str
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.dot(np.ones(100), after="import").startswith("digraph")
+        True
+        """
         with self._prepared(inputs, named) as (given, *_):
             return super().dot(given, after=after)
 
     def profile(
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
-        """Makes one call, and times each of its tasks."""
+        """Makes one call, and times each of its tasks.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call.
+        out, stream : optional
+            As for a call.
+
+        Returns
+        -------
+        Profile
+            Print it to see the times. Its `result` is what the call returned.
+
+        Raises
+        ------
+        TraceError
+            If the function is not one native region.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.profile(np.zeros(100)).result
+        np.float64(0.0)
+        """
         if is_tracing():
             raise UnsupportedError("profile: a traced call cannot be timed")
         with self._prepared(inputs, named, out is not None) as (given, entry, kept):
@@ -388,7 +518,26 @@ class Function(Region):
         return report
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
-        """Runs the plain function and a compiled one on copies, and raises where they differ."""
+        """Runs the plain function and a compiled one, and compares them.
+
+        Both run on copies of the arguments and of the outer variables that the function names.
+        The results are compared, and so are those copies afterwards.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call.
+
+        Raises
+        ------
+        MismatchError
+            If the two differ by more than rounding, or the plain function raises.
+
+        Examples
+        --------
+        >>> f = tl.jit(lambda x: np.tanh(x).sum())
+        >>> f.check(np.arange(100.0))
+        """
         given = {self._name(position): item for position, item in enumerate(inputs)} | named
 
         def compiled(function: Any) -> Executable:
@@ -397,8 +546,8 @@ class Function(Region):
         checking.check(self._frontend.name, self._plain_function, compiled, given, len(inputs))
 
 
-class _FunctionWithOut(Function):
-    """A function that has a parameter `out` or `stream` of its own, which comes first."""
+class _FunctionWithOut(JitFunction):
+    """The executable of a function that has a parameter `out` or `stream` of its own."""
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if self._owned.isdisjoint(named):
@@ -409,8 +558,11 @@ class _FunctionWithOut(Function):
         return self._call_in_python(inputs, named, out, stream)
 
 
-class NativeFunction(Function):
-    """A function that only a trace can call, such as a gradient. Python takes over no call."""
+class NativeFunction(JitFunction):
+    """The executable of a function that only a trace can run, such as a gradient.
+
+    There is no plain function, so Python takes over no call.
+    """
 
     __name__: str
     _made_by: PublicCall | None
@@ -418,13 +570,25 @@ class NativeFunction(Function):
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
-        if type(result := self.attempt(inputs, named, out, stream)) is Declined:
+        try:
+            result = self.attempt(inputs, named, out, stream)
+        except NeedsPythonError as error:
+            self._refuse(error)
+        if type(result) is Declined:
             # The region remembers its error, which must not gather the frames of later calls.
             raise type(result.error or TraceError())(result.reason)
         self._error_state = None if self._has_flat else self._error_state
         return result
 
-    def _can_redo(self, *failure: Any) -> bool:
+    def _second_try(self, frame: Frame, error: BaseException, inputs: Any) -> Any:
+        return (lambda *call: self._refuse(error)) if isinstance(error, NeedsPythonError) else None
+
+    def _refuse(self, error: NeedsPythonError) -> NoReturn:
+        """Raises the graph break for values that `tl.jit` would have left to Python."""
+        message = f"{self.__name__} must be native, and these values need Python: {error}"
+        raise also(TraceError, type(error))(message) from None
+
+    def _can_redo(self, *failure: object) -> bool:
         return False
 
     def _public_call(self) -> PublicCall:
@@ -432,6 +596,7 @@ class NativeFunction(Function):
         return self._made_by
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
+        """Raises `UnsupportedError`, since there is no plain function to compare with."""
         raise UnsupportedError(f"check: {self.__name__} has no plain function to compare with")
 
 
@@ -447,7 +612,7 @@ def new_native_function(
     options: Options,
     call: PublicCall | None = None,
 ) -> NativeFunction:
-    """`call` is what a pickle of it holds."""
+    """Returns a `NativeFunction`. `call` is the public call that a pickle of it holds."""
     owned = signature.parameters.keys() & _CALL_OPTIONS
     made = (_NativeFunctionWithOut if owned else NativeFunction)(
         Hook(function), signature, static, options
@@ -459,7 +624,7 @@ def new_native_function(
 
 @contextlib.contextmanager
 def _more_frames() -> Iterator[None]:
-    """Lets a function that calls itself by its decorated name go as deep as without it."""
+    """Raises the recursion limit, so that a decorated function recurses as deep as a plain one."""
     with _LIMIT_LOCK:
         sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
     try:
@@ -470,7 +635,7 @@ def _more_frames() -> Iterator[None]:
 
 
 def _is_foreseen(error: Exception, declined: Declined) -> bool:
-    """Whether Python's error is one that NumPy or an operator has raised where the engine did."""
+    """Whether NumPy or an operator has raised `error` where the trace or the run failed too."""
     if isinstance(declined.error, GraphBreakError | RaisedError | None):
         return False
     if isinstance(error, ThunklineError) or package_of(type(error).__module__) not in (

@@ -15,7 +15,7 @@ from ..store import objects
 
 
 def content_of(graph: Graph, output_names: Sequence[str]) -> str | None:
-    """None if it holds something of the user's, such as a kernel."""
+    """Returns the digest of a graph, or None if it holds a user's object, such as a kernel."""
     # Each node follows those that it reads, so with them first the pickler never goes deep.
     pickled = objects.dumps((graph.nodes, graph, output_names), _Pickler)
     return digest(pickled) if pickled else None
@@ -27,7 +27,7 @@ class _Pickler(objects.Pickler):
     Whatever the compiler takes from that call becomes a guard of the plan.
     """
 
-    def reducer_override(self, item: Any) -> Any:
+    def reducer_override(self, item: object) -> Any:
         if isinstance(item, Sym):
             return _with(item, serial=None)
         if isinstance(item, Shapes):

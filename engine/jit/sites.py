@@ -20,7 +20,7 @@ from ...base.members import Member
 from ...errors import PythonTaskWarning, TraceError, UnsupportedError
 from ...graph.conversion import known
 from ...graph.conversion.context import PythonRecorder, Subject
-from ...graph.conversion.trace import Trace, statements, trace
+from ...graph.conversion.trace import Trace, new_recorder, statements, trace
 from ...graph.syntax.driver import IS_ON, SITES, Point, Role, driver_code, points_of
 from ...graph.syntax.names import bound_by
 from ...graph.syntax.outline import ITEMS, SKIPPED, TRIPS, Outline, RegionCode
@@ -29,32 +29,34 @@ from ...graph.tracing.recorder import RaisedError
 from ..native import loader
 from ..variants import Options
 from . import services
-from .regions import SLOWER, Declined, Entry, Region, Traced, raises_float_errors
+from .regions import SLOWER, Declined, Region, RegionEntry, Traced, raises_float_errors
 
-# A site that has had nothing native for so many visits is left out. So are all of a function's.
+# A site that has run nothing natively in this many visits is turned off, as are all sites of such a
+# function.
 _PATIENCE = 32
 # In nanoseconds: a site's share of what a driver costs, and what a native loop saves a trip at
 # most, since its statements could be regions of their own.
 _DRIVER_TIME, _MOST_TRIP_GAIN = 2_000, 10_000
 
 
-class Program:
+class SplitProgram:
     """The functions that one executable has split into regions, and what they share."""
 
     def __init__(self, function: Any, options: Options, adopt: Callable[[Region], None]) -> None:
         self.options, self.adopt = options, adopt
         self._package = package_of(getattr(function, "__module__", None))
-        self.drivers: dict[tuple[int, int], Driver] = {}
+        self.drivers: dict[tuple[int, int], FunctionDriver] = {}
         #: Whether a `raise` has ended a native loop, which must therefore stop short of one.
         self.has_raised = False
-        #: By thread, what a site has refused. The caller gets it though the program catches it.
+        #: By thread, the error of a site under `strict=True`. The caller gets it even if the
+        #: program catches it.
         self.refusals: dict[int, Exception] = {}
         #: Whether a region has lost a race, which it might win on more work.
         self.has_loser = False
         self._has_warned = False
 
     def split(self, callee: Any, site: _Callee | None = None) -> Any:
-        """A callable that does the same by its regions, or `callee` if it has none."""
+        """Returns a callable that runs `callee` as a driver, or `callee` if it has no regions."""
         kind = type(callee)
         if kind is FunctionType:
             driver = self.driver_for(callee)
@@ -71,27 +73,28 @@ class Program:
             return MethodType(function, callee)
         return callee
 
-    def driver_for(self, function: FunctionType) -> Driver:
+    def driver_for(self, function: FunctionType) -> FunctionDriver:
         if driver := self.drivers.get(key := (id(function.__code__), id(function.__globals__))):
             return driver
         module = function.__globals__.get("__name__")
         is_users = not is_library(module) or package_of(module) == self._package
         is_split = known.is_convertible(function) and (is_users or _is_numerical(function))
         with loader.COMPILE_LOCK:
-            driver = Driver(self, function, is_split)
+            driver = FunctionDriver(self, function, is_split)
             return self.drivers.setdefault(key, driver)
 
     def warn(self, declined: Declined, filename: str, line: int) -> None:
+        """Warns that numerical work runs in Python, at most once for the executable."""
         if declined.is_loud and not self._has_warned:
             self._has_warned = True
             message = f"this runs in Python, since {declined.reason}. explain() shows each line."
             warnings.warn_explicit(message, PythonTaskWarning, filename, line)
 
 
-class Driver:
-    """One function's code with sites in it. Those that never have a region are dropped in time."""
+class FunctionDriver:
+    """One function's code with sites in it. Sites that never get a region are dropped in time."""
 
-    def __init__(self, program: Program, function: FunctionType, is_split: bool) -> None:
+    def __init__(self, program: SplitProgram, function: FunctionType, is_split: bool) -> None:
         self.program, self.code, self.namespace = program, function.__code__, function.__globals__
         node = definition_of(self.code, self.namespace) if is_split else None
         self.outline = Outline(node, self.code) if node else None
@@ -101,7 +104,7 @@ class Driver:
         self.formulas: dict[int, dict[str, None]] = {}
         #: The positions of the sites that have a region, or call a function that has one.
         self.useful: set[int] = set()
-        #: Those that have been reached, and left their code to Python.
+        #: The positions of the sites that have been reached, and left their code to Python.
         self.missed: set[int] = set()
         self._calls = 0
         self._points = points_of(self.outline, self.namespace) if self.outline else []
@@ -120,6 +123,7 @@ class Driver:
                 self.is_on[position], self._bind = False, None
 
     def bound_to(self, function: FunctionType) -> FunctionType:
+        """Returns the driver bound to the closure of `function`, or `function` if no site is on."""
         if self._bind is not _itself and not self.useful:
             self._calls += 1
             if self._calls >= _PATIENCE and not self.program.options.strict:
@@ -149,7 +153,7 @@ class Driver:
 
 
 def _is_numerical(function: FunctionType) -> bool:
-    """Whether a library's function is of a package of pure Python, in a module that uses NumPy."""
+    """Whether a library's function is in a package of pure Python, in a module that uses NumPy."""
     names = function.__globals__
     imported = (x for x in list(names.values()) if type(x) in (ModuleType, type(np.sum), np.ufunc))
     has_numpy = any(type(x) is not ModuleType or x is np for x in imported)
@@ -161,10 +165,12 @@ def _itself(function: FunctionType) -> FunctionType:
 
 
 class _Callee:
-    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+    """The site of a call, which replaces the callee by its driver."""
+
+    def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         self.driver, self.position, self._misses = driver, position, 0
 
-    def __call__(self, callee: Any) -> Any:
+    def __call__(self, callee: object) -> Any:
         split = self.driver.program.split(callee, self)
         self._misses = self._misses + 1 if split is callee else 0
         (self.driver.missed.add if self._misses else self.driver.missed.discard)(self.position)
@@ -176,7 +182,7 @@ class _Callee:
 class _Site:
     """A place in a driver that has a region. The region is made when the site is first reached."""
 
-    def __init__(self, driver: Driver, position: int, point: Point) -> None:
+    def __init__(self, driver: FunctionDriver, position: int, point: Point) -> None:
         assert driver.outline is not None
         self.driver, self.outline, self.number = driver, driver.outline, point.number
         self._position, self._point, self._misses = position, point, 0.0
@@ -187,15 +193,16 @@ class _Site:
         self.driver.program.adopt(region := _SiteRegion(self))
         return region
 
-    def _attempt(self, cells: Sequence[CellType]) -> Any:
-        """Where Python goes on, or None if it must run the code itself.
+    def _attempt(self, cells: Sequence[CellType]) -> int | None:
+        """Tries the region. Returns where Python goes on, or None if Python must run the code.
 
         After a region that has failed or does not pay, the sites among its statements do not try.
         """
         if skipped := cells[self._skipped].cell_contents:
             owner, last = skipped
             if owner < self._position and self.number <= last:
-                return self._missed()
+                self._missed()
+                return None
             if self._position <= owner:
                 cells[self._skipped].cell_contents = None
         if raises_float_errors():
@@ -221,10 +228,15 @@ class _Site:
             cells[self._skipped].cell_contents = self._position, outcome.last or self.number
             if outcome.error:
                 self.report(outcome)
-        return self._missed()
+        self._missed()
+        return None
 
     def _missed(self) -> None:
-        """A site that runs out of patience shows the function to be hot, and ends others too."""
+        """Counts a visit that ran nothing natively.
+
+        Enough of those show that the function is hot, so all its sites without a region are turned
+        off.
+        """
         driver, self._misses = self.driver, self._misses + 1
         driver.missed.add(self._position)
         if self._misses >= _PATIENCE and not driver.program.options.strict:
@@ -232,11 +244,14 @@ class _Site:
             driver.turn_off(*driver.missed - driver.useful)
 
     def plain_code(self, last: int) -> CodeType | None:
-        """That of the region which ends at this statement, as Python would run it."""
+        """Returns the code, without hooks, of the region that ends at statement `last`, or None."""
         return None
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
-        """Finds the most that can be native. `attempt` traces a candidate."""
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
+        """Returns the trace of the longest code that can be native.
+
+        `attempt` traces a candidate.
+        """
         raise NotImplementedError
 
     def report(self, outcome: Traced | Declined) -> None:
@@ -253,13 +268,15 @@ class _Site:
 
 
 class _Statements(_Site):
+    """The site ahead of a statement, whose region runs on for as long as it can be native."""
+
     def __call__(self, cells: Sequence[CellType]) -> int:
         return self._attempt(cells) or self.number
 
     def plain_code(self, last: int) -> CodeType | None:
         return self.outline.plain([n for n in self.outline.rest_of_block(self.number) if n <= last])
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         outline = self.outline
         numbers = outline.rest_of_block(self.number)
         while True:
@@ -275,7 +292,7 @@ class _Statements(_Site):
                     raise
 
     def _culprit(self, error: Exception, numbers: list[int]) -> int:
-        """The statement at which tracing has failed, or whose value cannot leave a region."""
+        """Returns the statement at which tracing failed, or whose value cannot leave a region."""
         if number := getattr(error, "statement", None):
             return number
         nodes = self.outline.statements
@@ -284,12 +301,14 @@ class _Statements(_Site):
 
 
 class _Expression(_Site):
+    """The site of an expression in a statement that runs in Python."""
+
     __call__ = _Site._attempt
 
     def plain_code(self, last: int) -> CodeType | None:
         return self.outline.plain(self._point.node)
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         return Traced(attempt(self.outline.expression(self._point.node)), self.number)
 
     def report(self, outcome: Traced | Declined) -> None:
@@ -297,20 +316,22 @@ class _Expression(_Site):
             self.driver.formulas.setdefault(self.number, {})[ast.unparse(self._point.node)] = None
 
 
-class _Loop(_Site):
-    """A loop that is native but for statements under an `if`, where Python finishes the trip."""
+class _LoopSite(_Site):
+    """The site of a loop that is native except under an `if`, where Python finishes the trip."""
 
-    #: How often it has handed a trip to Python, and the nanoseconds that it has saved in all.
+    #: How often the loop has handed a trip to Python, and the nanoseconds that it has saved in all.
     _handovers, _balance = 0, 0.0
 
-    def __call__(self, cells: Sequence[CellType], items: Any) -> Iterator[tuple[int, Any]]:
+    def __call__(self, cells: Sequence[CellType], items: object) -> Iterator[tuple[int, Any]]:
         is_while = isinstance(self._point.node, ast.While)
         if self.driver.is_on[self._position] and (is_while or _can_resume(items)):
             return self._trips(cells, items, is_while)
         self._missed()
         return _in_python(items, is_while)
 
-    def _trips(self, cells: Sequence[CellType], items: Any, is_while: bool) -> Iterator[Any]:
+    def _trips(
+        self, cells: Sequence[CellType], items: Any, is_while: bool
+    ) -> Iterator[tuple[int, Any]]:
         rest, count = (cells[self.outline.variables.index(name)] for name in (ITEMS, TRIPS))
         following = self.outline.last[self.number] + 1
         while self.driver.is_on[self._position]:
@@ -326,7 +347,7 @@ class _Loop(_Site):
         yield from _in_python(items, is_while)
 
     def _weigh(self, trips: int) -> None:
-        """Where most trips end in Python, crossing over costs more than the rest of them save."""
+        """Counts a handover after `trips` native trips, and turns the site off if it loses."""
         self._handovers += 1
         self._balance += trips * self._region.trip_gain - self._region.handover_cost
         if self._handovers >= _PATIENCE and self._balance < 0 and not self._region.is_strict:
@@ -334,7 +355,7 @@ class _Loop(_Site):
             self.driver.note_use(self._position, False)
             self.driver.turn_off(self._position)
 
-    def trace(self, attempt: Callable[[RegionCode], Any]) -> Traced:
+    def trace(self, attempt: Callable[[RegionCode], Trace]) -> Traced:
         outline, exits = self.outline, set[int]()
         while True:
             try:
@@ -362,7 +383,7 @@ class _Loop(_Site):
         marks |= dict.fromkeys(outcome.trace.reached - left)
 
 
-def _can_resume(items: Any) -> bool:
+def _can_resume(items: object) -> bool:
     return type(items) is range or (type(items) is np.ndarray and items.ndim > 0)
 
 
@@ -371,6 +392,8 @@ def _in_python(items: Any, is_while: bool) -> Iterator[tuple[int, Any]]:
 
 
 class _SiteRegion(Region):
+    """The region of one site, whose roots are the cells of the driver's variables."""
+
     _handicap = _DRIVER_TIME
 
     def __init__(self, site: _Site) -> None:
@@ -386,13 +409,13 @@ class _SiteRegion(Region):
 
     @property
     def worth(self) -> float:
-        """How many visits in vain one native run makes up for."""
+        """The number of visits without a native run that one native run makes up for."""
         return max(self._gain, 4 * self._native_time) / _DRIVER_TIME
 
-    def _is_doubtful(self, entry: Entry, trace: Trace) -> bool:
+    def _is_doubtful(self, entry: RegionEntry, trace: Trace) -> bool:
         return super()._is_doubtful(entry, trace) and bool(self._plain_code(entry.last))
 
-    def _in_python(self, roots: Any, named: Any) -> Callable[[], Any] | None:
+    def _in_python(self, roots: Sequence[Any], named: Any) -> Callable[[], Any] | None:
         lasts = (entry.last for entry in self._entries[False] if entry.fetch(roots, named))
         if (last := next(lasts, None)) is None or (code := self._plain_code(last)) is None:
             return None
@@ -402,12 +425,12 @@ class _SiteRegion(Region):
         return functools.partial(_as_own, function, self._site.driver.code.co_freevars)
 
     def _trace(
-        self, recorders: list[PythonRecorder], roots: Any, named: Any, by_value: bool
+        self, recorders: list[PythonRecorder], roots: Sequence[Any], named: Any, by_value: bool
     ) -> Traced:
         site = self._site
 
-        def attempt(code: RegionCode) -> Any:
-            recorders.append(recorder := PythonRecorder(self._subject))
+        def attempt(code: RegionCode) -> Trace:
+            recorders.append(recorder := new_recorder(self._subject))
             recorder.checks_raises, names = self.checks_raises, site.outline.variables
             try:
                 return trace(
@@ -437,7 +460,11 @@ class _SiteRegion(Region):
 
 
 def _as_own(statements: FunctionType, free: Sequence[str]) -> Any:
-    """Runs statements whose variables are all free, though their function has only those `free`."""
+    """Runs statements whose variables are all free, with the errors of their own function.
+
+    Only those in `free` are free there, so reading another that is unbound raises
+    `UnboundLocalError`.
+    """
     try:
         return statements()
     except NameError as error:
@@ -449,9 +476,9 @@ def _as_own(statements: FunctionType, free: Sequence[str]) -> Any:
         raise
 
 
-_SITES: dict[Role, Callable[[Driver, int, Point], Any]] = {
+_SITES: dict[Role, Callable[[FunctionDriver, int, Point], Any]] = {
     Role.STATEMENTS: _Statements,
-    Role.LOOP: _Loop,
+    Role.LOOP: _LoopSite,
     Role.EXPRESSION: _Expression,
     Role.CALLEE: _Callee,
 }

@@ -12,8 +12,8 @@ from ...base.members import Holder
 from ..tracing.tensor import Tensor
 
 
-def handle_of(generator: Any) -> np.ndarray:
-    """The addresses of the object and, for a Numba kernel, of its C interface."""
+def handle_of(generator: object) -> np.ndarray:
+    """Returns the addresses of a generator object and, for a Numba kernel, of its C interface."""
     bits = getattr(generator, "bit_generator", None)
     return np.array([id(generator), bits.ctypes.bit_generator.value if bits else 0], np.int64)
 
@@ -23,10 +23,10 @@ def generator_at(handle: np.ndarray) -> Any:
 
 
 class TracedGenerator(Holder):
-    """A generator that tasks find by `handle`, while the caller keeps it alive."""
+    """The stand-in for a generator, which tasks find by `handle` while the caller holds it."""
 
     def __init__(self, handle: Tensor, kind: type) -> None:
         self.handle, self.kind = handle, kind
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()

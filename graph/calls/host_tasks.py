@@ -29,7 +29,7 @@ from .declarations import (
 
 
 class HostSpec:
-    """A function for the host, with what it declares of its outputs and updated arguments."""
+    """A Python or C function, with all that `tl.host_task` declares of it."""
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class HostSpec:
                 self._inplace.update(pair)
 
     def record(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds a call to the trace, and returns the stand-ins for its outputs."""
         given: dict[Any, Any] = {
             key: as_operand(item, key in self._inplace, is_rich=not self._is_foreign)
             for key, item in (*enumerate(args), *kwargs.items())
@@ -96,8 +97,9 @@ class HostSpec:
 
 
 def call_python(
-    operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: Any
+    operands: Operands, fields: dict[str, Any], descriptors: Sequence[Descriptor], declared: object
 ) -> list[Value]:
+    """Adds the node that calls a Python function, and checks its results against `descriptors`."""
     returns = tuple(
         Returned(
             item.dtype,
@@ -115,7 +117,7 @@ def call_python(
     op = PythonCall(outputs=stored, returns=returns, reports=allocated_sizes(returns), **fields)
     shared: dict[AtMost, Int] = {}
 
-    def checked(size: Any, real: Int) -> Int:
+    def checked(size: object, real: Int) -> Int:
         if size is None:
             return real
         if isinstance(size, AtMost):

@@ -19,7 +19,7 @@ from ..libraries.matrices import Matrix
 from ..libraries.sparse import Sparse
 from ..libraries.streams import is_generator
 from ..lists.items import of_one_type
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api import creation, indexing, joining, methods
 from ..numpy_api.operators import as_number
@@ -30,12 +30,12 @@ from ..tracing.tensor import NUMBER_DTYPES, Tensor
 from . import known, objects
 from .containers import OuterDict, OuterList, as_key, is_computed, opened, traced_list
 from .context import FIXED, Hook, context, is_numeric
-from .iterables import Range
-from .objects import Instance, OuterObject, Super
-from .variables import Unknown, read, settled
+from .objects import ObjectStandIn, OuterObject, Super
+from .ranges import Range
+from .variables import PythonResult, read, settled
 
 _PLAIN = {Tensor, *NUMBER_DTYPES, type(None), ModuleType}
-#: The attributes of an array that play the same part in PyTorch as in NumPy.
+#: The attributes of an array that mean the same in PyTorch as in NumPy.
 _COMMON = {
     *("T", "all", "any", "argmax", "argmin", "conj", "cumsum", "imag", "item", "mT", "mean"),
     *("dtype", "ndim", "prod", "ravel", "real", "reshape", "shape", "sum", "swapaxes"),
@@ -44,40 +44,52 @@ _LIST_METHODS = {name for name in vars(list) if not name.startswith("_")}
 _LIKE_NUMPY = {"cupy", "jax", "jaxlib", "numba", package_of(__name__)}
 
 
-def use(value: Any) -> Any:
-    """Like `read`, for a value that goes where no hook sees what is done with it."""
+def use(value: object) -> Any:
+    """Returns what a variable stands for, as `read` does, for use by code that has no hooks.
+
+    It refuses an iterator from before the innermost branch or loop, whose progress no snapshot
+    could undo.
+    """
     if type(value) in _PLAIN or type(value := read(value)) in _PLAIN:
         return value
     if isinstance(value, Iterator) and context().is_older(value):
-        raise refusal("a branch or loop of the graph cannot take from an older iterator")
+        raise refusal(
+            "a native branch or loop cannot advance an iterator made before it; use a list"
+        )
     return value
 
 
 def enter(variables: FunctionType) -> None:
+    """Adds a function's variables, the closure of `variables`, to those that snapshots record."""
     context().roots.append(variables.__closure__ or ())
 
 
 def defined(function: FunctionType) -> FunctionType:
+    """Notes that the traced code itself has defined `function`, which so needs no guards."""
     context().defined[id(function)] = function
     return function
 
 
 def unrolled(items: Any) -> Iterator[Any]:
-    """What a comprehension iterates over."""
+    """Iterates over the items of a comprehension, within the budget for unrolling."""
     return context().unrolled(items)
 
 
 def unsupported(what: str, is_allowed: bool = False) -> NoReturn:
-    raise graph_break(f"{what} is Python's", is_allowed=is_allowed)
+    """Raises the graph break for a construct that only Python can run."""
+    raise graph_break(f"{what} runs only in Python", is_allowed=is_allowed)
 
 
 def trying() -> None:
-    """The start of a `try`, whose handlers a run reaches by leaving the region to Python."""
+    """Notes the start of a `try`. A run reaches its handlers by leaving the region to Python."""
     context().has_try = True
 
 
-class Statement:
-    """The context of a region's statement, which gives its number to what is raised in it."""
+class StatementContext:
+    """Wraps one statement of a region, and tags what is raised in it with its number.
+
+    In a survey for `explain` it records the error instead, and tracing goes on.
+    """
 
     def __init__(self, number: int, variables: FunctionType) -> None:
         self._number, self._cells = number, variables.__closure__ or ()
@@ -87,7 +99,9 @@ class Statement:
         self._outer, trace.statement = trace.statement, self._number
         trace.reached.add(self._number)
 
-    def __exit__(self, kind: Any, error: BaseException | None, _: TracebackType | None) -> bool:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
         trace = context()
         trace.statement = self._outer
         if not isinstance(error, Exception | None):
@@ -98,22 +112,27 @@ class Statement:
             return False
         trace.survey[self._number] = error or trace.survey.get(self._number)
         for cell in self._cells if error else ():
-            cell.cell_contents = Unknown()
+            cell.cell_contents = PythonResult()
         return True
 
 
 def imported(name: str, is_whole: bool) -> Any:
-    """`import name`, of a module that has been imported before. Else its package is the result."""
+    """Traces `import name` for a module that is already loaded.
+
+    Returns the module if `is_whole`, and otherwise its top-level package, which a plain `import
+    a.b` binds.
+    """
     for each in name, package_of(name):
         if not isinstance(_outer(Member(sys.modules, each), each), ModuleType):
             unsupported("the first import of a module")
     return sys.modules[name if is_whole else package_of(name)]
 
 
-def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
-    """`a, b = value`. The statement says how long an array must be, so no guard is needed.
+def unpack(value: object, pattern: tuple[Any, ...] | None) -> Any:
+    """Traces `a, b = value`, and returns the items to assign.
 
-    `pattern` has the like for each target, or None for one that takes its value whole.
+    `pattern` has an entry for each target: a nested pattern, or None for a plain name. It fixes an
+    array's length, so that needs a check and no guard.
     """
     if pattern is None:
         return value
@@ -128,10 +147,12 @@ def unpack(value: Any, pattern: tuple[Any, ...] | None) -> Any:
 
 
 def _outer(member: Member, label: str) -> Any:
+    """Returns the stand-in for a member of a module, a namespace or another fixed object."""
     return settled(Member(context().cell(member, FIXED, label)).get())
 
 
 def global_variable(namespace: dict[str, Any], name: str) -> Any:
+    """Returns the stand-in for a global, or else for the built-in of that name."""
     builtins = namespace.get("__builtins__", __builtins__)
     for holder in namespace, builtins if type(builtins) is dict else vars(builtins):
         if (value := _outer(Member(holder, name), name)) is not MISSING:
@@ -139,8 +160,8 @@ def global_variable(namespace: dict[str, Any], name: str) -> Any:
     raise NameError(f"name {name!r} is not defined")
 
 
-class _Proxy:
-    """Stands for an object in one expression, so that Python's syntax reaches a hook."""
+class _HookProxy:
+    """Wraps an object for one expression, so that Python's own syntax reaches a hook."""
 
     __slots__ = ("_is_updated", "_target")
 
@@ -149,53 +170,62 @@ class _Proxy:
         object.__setattr__(self, "_is_updated", is_updated)
 
 
-def _target(proxy: _Proxy) -> Any:
+def _target(proxy: _HookProxy) -> Any:
     return object.__getattribute__(proxy, "_target")
 
 
-def _result(proxy: _Proxy, value: Any) -> Any:
+def _result(proxy: _HookProxy, value: object) -> Any:
     return updated(value) if object.__getattribute__(proxy, "_is_updated") else value
 
 
-def updated(value: Any) -> Any:
-    """The left side of `+=` and its kin, which change a list in place."""
+def updated(value: object) -> Any:
+    """Returns the left operand of an augmented assignment such as `+=`.
+
+    A list from before the innermost branch or loop is promoted, since the operator changes it in
+    place.
+    """
     is_changed = type(value := use(value)) is list and context().is_older(value)
     return traced_list(value) if is_changed else value
 
 
-def updating(proxy: _Proxy) -> _Proxy:
-    """For the target of `+=` and its kin, whose value no other hook sees."""
+def updating(proxy: _HookProxy) -> _HookProxy:
+    """Marks an item or attribute as the target of `+=`, so its value goes through `updated`."""
     return type(proxy)(_target(proxy), is_updated=True)
 
 
-class Globals(_Proxy):
+class Globals(_HookProxy):
     """A function's globals, as attributes."""
 
     def __getattribute__(self, name: str) -> Any:
         return _result(self, global_variable(_target(self), name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         context().write(Member(_target(self), name), FIXED, name, value)
 
     def __delattr__(self, name: str) -> None:
         unsupported("deleting a global")
 
 
-class Attributes(_Proxy):
+class Attributes(_HookProxy):
+    """Turns reads, writes and deletions of an object's attributes into calls of hooks."""
+
     def __getattribute__(self, name: str) -> Any:
         return _result(self, attribute(_target(self), name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         assign_attribute(_target(self), name, value)
 
     def __delattr__(self, name: str) -> None:
-        if not isinstance(_target(self), Instance):
+        if not isinstance(_target(self), ObjectStandIn):
             unsupported("deleting this attribute")
         objects.set_attribute(_target(self), name, MISSING)
 
 
 def require_numpys_method(name: str) -> None:
-    """Another library's array is read as NumPy's, so its methods must not mean something else."""
+    """Breaks the graph if an input from another library may give `.name` another meaning.
+
+    Such an array is traced as NumPy's, but `.max` of a PyTorch tensor, for one, differs.
+    """
     if name not in _COMMON:
         context().uses_numpys_methods = True
         for kind in context().foreign_types:
@@ -205,6 +235,7 @@ def require_numpys_method(name: str) -> None:
 
 
 def attribute(target: Any, name: str) -> Any:
+    """Traces `target.name`."""
     target = target.assumed() if type(target) is Mixed else target
     kind = type(target)
     if (
@@ -212,10 +243,8 @@ def attribute(target: Any, name: str) -> Any:
         and is_generator(target.real)
         and callable(getattr(target.plain_type, name, None))
     ):
-        from .importing import draw
-
-        return Hook(functools.partial(draw, target, name))
-    if isinstance(target, Instance | Super):
+        return Hook(functools.partial(context().hooks.draw, target, name))
+    if isinstance(target, ObjectStandIn | Super):
         return objects.get_attribute(target, name)
     if kind is FunctionType and not hasattr(FunctionType, name) and known.is_convertible(target):
         return _of_function(target, name)
@@ -227,9 +256,7 @@ def attribute(target: Any, name: str) -> Any:
     if name == "__class__":
         return plain
     if plain is list and name in _LIST_METHODS:
-        from .comprehensions import call_method
-
-        return Hook(functools.partial(call_method, target, name))
+        return Hook(functools.partial(context().hooks.call_method, target, name))
     if (kind is OuterDict and name in target.methods) or (
         kind is Sparse and name in target.attributes
     ):
@@ -248,7 +275,7 @@ def attribute(target: Any, name: str) -> Any:
     return getattr(target, name)
 
 
-def _is_open(target: Any, name: str) -> bool:
+def _is_open(target: object, name: str) -> bool:
     """Whether reading an attribute of a real object runs none of the user's code."""
     kind = type(target)
     if isinstance(target, np.ndarray | np.generic):
@@ -263,6 +290,7 @@ def _is_open(target: Any, name: str) -> bool:
 
 
 def _of_module(module: ModuleType, name: str) -> Any:
+    """Returns the stand-in for an attribute of a module."""
     # A library may import a part of itself on first use.
     if name not in vars(module) and is_library(module.__name__):
         getattr(module, name, None)
@@ -274,6 +302,7 @@ def _of_module(module: ModuleType, name: str) -> Any:
 
 
 def _of_function(function: FunctionType, name: str) -> Any:
+    """Returns the stand-in for an attribute that the program has set on a function."""
     _, source = context().sources.get(id(function), (None, FIXED))
     holder = source.part(".__dict__", "") if source.code else FIXED
     cell = context().cell(Member(vars(function), name), holder, f"{function.__name__}.{name}")
@@ -283,6 +312,7 @@ def _of_function(function: FunctionType, name: str) -> Any:
 
 
 def _of_class(kind: type, name: str) -> Any:
+    """Returns the stand-in for an attribute of a class."""
     if name == "__name__" or (isinstance(kind, enum.EnumType) and name in kind.__members__):
         value = getattr(kind, name)
     elif kind is object and name == "__setattr__":
@@ -300,13 +330,14 @@ def _of_class(kind: type, name: str) -> Any:
     return value
 
 
-def _is_array(item: Any) -> bool:
+def _is_array(item: object) -> bool:
     return not item.is_scalar if isinstance(item, Tensor) else isinstance(item, np.ndarray)
 
 
-def assign_attribute(target: Any, name: str, value: Any) -> None:
+def assign_attribute(target: object, name: str, value: object) -> None:
+    """Traces `target.name = value`."""
     trace = context()
-    if isinstance(target, Instance):
+    if isinstance(target, ObjectStandIn):
         objects.set_attribute(target, name, value)
     elif _is_array(target) and hasattr(np.ndarray, name):
         methods.set_attribute(as_target(target), name, opened(value))
@@ -318,28 +349,32 @@ def assign_attribute(target: Any, name: str, value: Any) -> None:
         raise graph_break(f"setting .{name} has no native form")
 
 
-class Items(_Proxy):
-    def __getitem__(self, index: Any) -> Any:
+class Items(_HookProxy):
+    """Turns reads, writes and deletions of an object's items into calls of hooks."""
+
+    def __getitem__(self, index: object) -> Any:
         return _result(self, item_of(_target(self), index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         assign_item(_target(self), index, value)
 
-    def __delitem__(self, index: Any) -> None:
+    def __delitem__(self, index: object) -> None:
         target = _target(self)
-        del target[index if isinstance(target, Instance) else as_key(index)]
+        del target[index if isinstance(target, ObjectStandIn) else as_key(index)]
 
 
-def _array_index(index: Any) -> Any:
+def _array_index(index: object) -> Any:
+    """Returns an index with its lists and mixed scalars in the forms that NumPy takes."""
     if type(index) is tuple:
         return tuple(map(_array_index, index))
     if type(index) is slice:
         return slice(*map(_array_index, (index.start, index.stop, index.step)))
-    index = index.value if type(index) is Mixed and index.is_integer else opened(index)
+    index = index.as_index() if type(index) is Mixed else opened(index)
     return index.as_array() if type(index) is TracedList else index
 
 
-def assign_item(target: Any, index: Any, value: Any) -> None:
+def assign_item(target: object, index: object, value: object) -> None:
+    """Traces `target[index] = value`."""
     target = current(target)
     if type(target) in (list, OuterList) and is_computed(index):
         target = traced_list(target, value)
@@ -348,7 +383,8 @@ def assign_item(target: Any, index: Any, value: Any) -> None:
         return
     if isinstance(target, np.ndarray | np.flatiter | Tensor | methods.Flat | Matrix):
         index, value = _array_index(index), opened(value)
-        # Its value is the same whichever type it has, and so are the errors, if they are integers.
+        # An array stores the same number for each of the scalar's types, unless a float goes into
+        # integers.
         if type(value) is Mixed and (value.is_integer or _dtype_of(target).kind in "bfc"):
             value = as_number(value.value) if int in value.types else value.value
     if isinstance(target, np.flatiter) and holds_traced((index, value, target.base)):
@@ -364,7 +400,8 @@ def _dtype_of(array: Any) -> np.dtype:
 
 
 def item_of(target: Any, index: Any) -> Any:
-    if isinstance(target, Instance):
+    """Traces `target[index]`."""
+    if isinstance(target, ObjectStandIn):
         return target[index]  # type: ignore[index]
     if isinstance(target, type) and not isinstance(target, enum.EnumType):
         raise graph_break(f"an item of the class {target.__name__} has no native form")
@@ -375,7 +412,7 @@ def item_of(target: Any, index: Any) -> Any:
         if is_table and (found := _table(target, index)) is not None:
             return found
         return traced_list(target)[index] if is_list else target[as_key(index)]
-    if type(target) in (TracedList, Table, Row):
+    if type(target) in (TracedList, Table, TableRow):
         return target[index]
     index = _array_index(index)
     if isinstance(target, np.flatiter) and holds_traced((index, target.base)):
@@ -388,11 +425,12 @@ def item_of(target: Any, index: Any) -> Any:
         if any(target is grid for grid in known.GRIDS):
             return _indexed_constructor(target, index)
     if not known.is_closed(value := target[index]) and not is_own(type(target).__module__):
-        raise graph_break(f"this item is a {type(value).__name__}")
+        raise graph_break(f"this item is a {type(value).__name__}, which has no native form")
     return value
 
 
-def _indexed_constructor(target: Any, index: Any) -> Any:
+def _indexed_constructor(target: object, index: object) -> Any:
+    """Traces an index into `np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`."""
     with context().call("a grid"):
         if target is np.mgrid or target is np.ogrid:
             return creation.grid(index, sparse=target is np.ogrid)
@@ -400,7 +438,10 @@ def _indexed_constructor(target: Any, index: Any) -> Any:
 
 
 def _table(target: Any, index: Any) -> Any:
-    """A lookup in a list of numbers of one type, which needs no guard."""
+    """Traces an index into a list of scalars of one type as a gather, which needs no guard.
+
+    Returns None for any other list or index.
+    """
     index = _array_index(index) if type(index) is Mixed else index
     if not isinstance(index, Tensor) or index.ndim or index.dtype.kind not in "iu":
         return None

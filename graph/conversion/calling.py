@@ -1,4 +1,4 @@
-"""A call in converted code: of a function to convert, to trace as a whole, or to run as it is."""
+"""Traces a call: converts the callee, records it as one op, or runs it as it is."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ from .access import Globals, use
 from .containers import Outer, OuterDict, opened
 from .context import FIXED, Hook, Unread, context
 from .guards import Source
-from .importing import new_input
+from .inputs import new_input
 from .iterables import as_iterable
-from .objects import Instance, OuterObject
+from .objects import ObjectStandIn, OuterObject
 from .overloads import OVERLOADS
 
 # Each branch looks at the variables of all open calls, so the cost is quadratic.
@@ -43,17 +43,19 @@ _SHARING = {
 
 
 def call_from_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call that unconverted code makes, such as that of `map` to its function."""
     return use(call(function, *map(current, args), **kwargs))
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces `function(*args, **kwargs)`. A callee outside the closed set is a graph break."""
     trace, kind = context(), type(function := known.canonical(function))
     if kind is Hook:
         return function(*map(use, args), **{name: use(item) for name, item in kwargs.items()})
     if kind is functools.partial:
         given = map(use, (*function.args, *args))
         return call(function.func, *given, **function.keywords | kwargs)
-    if issubclass(kind, Instance):
+    if issubclass(kind, ObjectStandIn):
         return function(*args, **kwargs)
     if kind is MethodType:
         return _call_method(function, args, kwargs)
@@ -75,7 +77,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(owner := getattr(function, "__self__", None), np.flatiter):
             return getattr(as_tensor(owner.base).flat, function.__name__)(*args, **kwargs)
         return function(*args, **kwargs)
-    if function is objects.store_attribute and isinstance(args[0], Instance):
+    if function is objects.store_attribute and isinstance(args[0], ObjectStandIn):
         return function(*args, **kwargs)
     is_class = issubclass(kind, type) and not known.only_computes(function)
     if is_class and not is_own(function.__module__):
@@ -85,15 +87,18 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_library(function, opened(args), opened(kwargs))
 
 
-def _adapted(item: Any) -> Any:
-    """A stand-in that can be called already goes through the hooks."""
+def _adapted(item: object) -> Any:
+    """Returns a callback wrapped so that its calls are traced, and any other argument as it is.
+
+    A callable stand-in needs no wrapper, since it already goes through the hooks.
+    """
     return context().adapt(item) if callable(item) and not isinstance(item, Holder) else item
 
 
 def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     function, owner = method.__func__, method.__self__
     is_ours = type(function) is FunctionType and is_own(function.__module__)
-    if is_ours and isinstance(owner, OuterDict | Instance | objects.Super):
+    if is_ours and isinstance(owner, OuterDict | ObjectStandIn | objects.Super):
         return method(*map(use, args), **kwargs)
     if is_ours and isinstance(owner, Holder):
         return method(*opened(args), **opened(kwargs))
@@ -102,17 +107,18 @@ def _call_method(method: MethodType, args: Sequence[Any], kwargs: Mapping[str, A
     return call(function, owner, *args, **kwargs)
 
 
-def twin_of(code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]) -> Any:
-    """A function of converted code. `cells` has its free variables."""
-    from . import hooks
-
-    cells = {**cells, HOOKS: CellType(hooks), GLOBALS: CellType(Globals(namespace))}
+def twin_of(
+    code: CodeType, namespace: dict[str, Any], cells: Mapping[str, CellType]
+) -> FunctionType:
+    """Returns a function that runs converted `code`, with the free variables in `cells`."""
+    cells = {**cells, HOOKS: CellType(context().hooks), GLOBALS: CellType(Globals(namespace))}
     return FunctionType(
         code, namespace, None, None, tuple(cells[name] for name in code.co_freevars)
     )
 
 
 def _call_python(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces a call of a user's Python function by running its converted code."""
     trace, original = context(), function.__code__
     if sourceless.is_inner(function):
         return sourceless.run(function, args, kwargs)
@@ -137,7 +143,7 @@ def _call_python(function: FunctionType, args: Sequence[Any], kwargs: Mapping[st
 
 
 def environment_of(function: FunctionType) -> tuple[dict[str, CellType], Any, Any]:
-    """The cells by name, the defaults and the keyword defaults that a function's twin gets."""
+    """Returns the cells by name, the defaults and the keyword defaults for a converted function."""
     trace, name = context(), function.__name__
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     if id(function) in trace.defined:
@@ -159,8 +165,10 @@ def environment_of(function: FunctionType) -> tuple[dict[str, CellType], Any, An
     )
 
 
-def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Member, Source]] | None:
-    """The member and the holder of each default."""
+def _defaults(
+    function: FunctionType, field: str, source: Source
+) -> dict[Any, tuple[Member, Source]] | None:
+    """Guards a function's defaults, and returns the member and the holder's source of each."""
     guards = context().guards
     if not (values := getattr(function, field)):
         return None
@@ -174,6 +182,7 @@ def _defaults(function: Any, field: str, source: Source) -> dict[Any, tuple[Memb
 
 
 def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces a call of Thunkline, Numba, NumPy or SciPy."""
     engine = context().subject.engine
     scipy_functions.register()
     if engine.is_traceable(function):
@@ -205,9 +214,9 @@ def _call_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def _computed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs a function that only computes, on constants."""
+    """Runs a pure library function on constants now, and returns its result."""
 
-    def given(item: Any) -> Any:
+    def given(item: object) -> Any:
         return item if isinstance(item, type | np.ufunc) else _adapted(item)
 
     result = function(*map(given, args), **{name: given(item) for name, item in kwargs.items()})
@@ -218,7 +227,10 @@ def _computed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _require_lasting(items: Sequence[Any]) -> None:
-    """A function that a plan calls must be the same in every call, and need nothing of a trace."""
+    """Guards or refuses the functions among the arguments of `tl.kernel` or `tl.host_task`.
+
+    A plan keeps such a function, so it must be the same in every call and hold no stand-in.
+    """
     trace = context()
     for item in items:
         if isinstance(item, list | tuple):
@@ -226,13 +238,17 @@ def _require_lasting(items: Sequence[Any]) -> None:
         elif type(item) is FunctionType and id(item) in trace.sources:
             trace.guards.pin(trace.sources[id(item)][1], item)
         elif id(item) in trace.defined and (item.__closure__ or holds_traced(item.__defaults__)):
-            raise graph_break("a kernel or a host task uses the function's own variables")
-        elif isinstance(item, Instance | MethodType | functools.partial):
-            raise graph_break("a kernel or a host task is given an object")
+            raise graph_break(
+                "a kernel or a host task uses the function's own variables; pass them as arguments"
+            )
+        elif isinstance(item, ObjectStandIn | MethodType | functools.partial):
+            raise graph_break(
+                "a kernel or a host task is given an object; pass its arrays and numbers"
+            )
 
 
-def _for_engine(item: Any) -> Any:
-    """An argument of a kernel or another of the engine's functions."""
+def _for_engine(item: object) -> Any:
+    """Returns an argument in the form that kernels and Thunkline's own functions take."""
     trace = context()
     if type(item) is tuple:
         return tuple(map(_for_engine, item))

@@ -1,4 +1,4 @@
-"""Comprehensions, and the built-in functions that take all of an iterable: each is a loop."""
+"""Traces comprehensions, and built-ins such as `sum` that consume an iterable, as loops."""
 
 from __future__ import annotations
 
@@ -12,43 +12,50 @@ import numpy as np
 
 from ...base.members import Holder
 from ...errors import InputError, also
-from ..libraries.draws import permute_array
 from ..lists.columns import sorted_order
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..tracing.operands import as_tensor, current, holds_traced
 from ..tracing.recorder import graph_break, refusal
 from ..tracing.tensor import Tensor
-from .access import item_of, use
+from .access import use
 from .conditionals import choose, compare, is_, not_, truth
 from .containers import OuterList, call_list_method, traced_list
 from .context import Hook, context
-from .iterables import Range, Steps, as_steps
+from .iterables import Steps
 from .iteration import for_statement
 from .overloads import always
+from .ranges import Range
 from .variables import read
 
 _Take = Callable[[Any], Any]
 
 
 class Producer(Holder):
-    """A generator expression that a call uses up at once. Its `function` is the loop."""
+    """A generator expression that a call consumes at once.
+
+    `function(first, take)` loops over `first`, the outermost iterable, and passes each item to
+    `take`.
+    """
 
     def __init__(self, function: Callable[[Any, Hook], None], first: Any) -> None:
         self.function, self.first = function, first
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __iter__(self) -> Any:
-        raise graph_break("a generator expression goes to a function that may keep it")
+        raise graph_break("a generator expression goes to a function that may keep it; pass a list")
 
 
-def fold(items: Any, take: _Take) -> None:
-    """Loops over the items until `take` gives true. Its variables are carried as the user's are."""
+def fold(items: object, take: _Take) -> None:
+    """Traces a loop that passes each item to `take`, until that returns true.
+
+    The loop carries the variables in the closure of `take`, as it does the user's.
+    """
     trace, stops = context(), False
 
-    def body(item: Any) -> None:
+    def body(item: object) -> None:
         nonlocal stops
         stops = truth(take(read(item)))
 
@@ -63,33 +70,33 @@ def fold(items: Any, take: _Take) -> None:
         del trace.roots[depth:]
 
 
-def listed(items: Any) -> Any:
-    """A list comprehension, or `list(items)`."""
+def listed(items: object) -> Any:
+    """Traces a list comprehension, or `list(items)`."""
     made: list[Any] = []
     _extend(made, items)
     return current(made)
 
 
-def _extend(target: Any, items: Any) -> None:
+def _extend(target: object, items: object) -> None:
     fold(items, lambda item: call_list_method(current(target), "append", item))
 
 
-def _is_loop(items: Any) -> bool:
-    """Whether Python could go through the items only by fixing their number."""
-    return isinstance(items, Producer | Steps | TracedList | Range | Table | Row) or (
+def _is_loop(items: object) -> bool:
+    """Whether the iterable needs a graph loop, since iterating in Python would fix its length."""
+    return isinstance(items, Producer | Steps | TracedList | Range | Table | TableRow) or (
         type(items) is OuterList and items.is_array
     )
 
 
-def _whole(items: Any) -> Any:
-    """An iterable as a traced list, unless its items are few, or views."""
+def _whole(items: object) -> Any:
+    """Returns an iterable as a traced list, or as it is if its items are few or are views."""
     if isinstance(items, Range):
         return TracedList.of_array(items.as_array(), int)
     if isinstance(items, Tensor) and items.ndim == 1 and not isinstance(items.value.size, int):
         return TracedList.of_array(items, items.dtype.type)
     if type(items) is OuterList and items.is_array:
         return items.traced()
-    if type(items) is Row:
+    if type(items) is TableRow:
         return items.copy()
     return listed(items) if isinstance(items, Producer | Steps) else items
 
@@ -105,7 +112,9 @@ def _list(*args: Any) -> Any:
 
 
 def _taking_a_list(function: Callable[..., Any]) -> None:
-    def overload(items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+    """Registers an overload of `function` that first makes a list of a generator expression."""
+
+    def overload(items: object = (), /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(items, Producer | Steps):
             return NotImplemented
         return context().adapt(function)(listed(items), *args, **kwargs)
@@ -144,15 +153,15 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 @always(math.prod)
-def _prod(items: Any, *, start: Any = 1) -> Any:
+def _prod(items: object, *, start: object = 1) -> Any:
     if isinstance(items, Tensor) and items.ndim:
         dtype = np.result_type(items.dtype, 1)
         return choose(items.shape[0], lambda: start * items.prod(0, dtype), lambda: start)
     return _reduced(operator.mul, items, start)
 
 
-def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
-    def take(item: Any) -> None:
+def _reduced(combine: Callable[[Any, Any], Any], items: object, total: object) -> Any:
+    def take(item: object) -> None:
         nonlocal total
         total = combine(read(total), item)
 
@@ -161,7 +170,10 @@ def _reduced(combine: Callable[[Any, Any], Any], items: Any, total: Any) -> Any:
 
 
 def _extreme(beats: str, reduce: Any, *args: Any, **options: Any) -> Any:
-    """As in Python, the first of equals wins, and NaN only if it comes first."""
+    """Traces `min` or `max`. `beats` names the comparison, and `reduce` is NumPy's form.
+
+    As in Python, the first of equal items wins, and NaN only if it comes first.
+    """
     items, key = args[0] if len(args) == 1 else args, options.get("key")
     if options.keys() - {"key", "default"} or (len(args) > 1 and "default" in options):
         raise TypeError("min() and max() take only key=, and with one iterable default=")
@@ -171,7 +183,7 @@ def _extreme(beats: str, reduce: Any, *args: Any, **options: Any) -> Any:
         return np.where(np.isnan(items[0]), items[0], reduce(items))[()]
     best: Any = None
 
-    def take(item: Any) -> None:
+    def take(item: object) -> None:
         new = (item,) if key is None else (key(item), item)
 
         def keep() -> None:
@@ -196,12 +208,13 @@ always(min)(lambda *args, **options: _extreme("lt", np.nanmin, *args, **options)
 always(max)(lambda *args, **options: _extreme("gt", np.nanmax, *args, **options))
 
 
-def _quantifier(is_all: bool, items: Any) -> Any:
+def _quantifier(is_all: bool, items: object) -> Any:
+    """Traces `all` or `any`."""
     if isinstance(items, Tensor) and items.ndim == 1:
         return (items.all() if is_all else items.any()).item()
     is_decided = False
 
-    def take(item: Any) -> Any:
+    def take(item: object) -> Any:
         nonlocal is_decided
         return (is_decided := not_(item) if is_all else truth(item))
 
@@ -214,12 +227,12 @@ always(any)(lambda items: _quantifier(False, items))
 
 
 @always(next)
-def _next(items: Any, *default: Any) -> Any:
+def _next(items: object, *default: object) -> Any:
     if type(items) is not Producer:
         return NotImplemented
     found: Any = None
 
-    def take(item: Any) -> bool:
+    def take(item: object) -> bool:
         nonlocal found
         found = (item,)
         return True
@@ -234,15 +247,17 @@ def _next(items: Any, *default: Any) -> Any:
 
 
 @always(sorted)
-def _sorted(items: Any, /, **options: Any) -> Any:
+def _sorted(items: object, /, **options: Any) -> Any:
     made = _list(items)
     sort(made, **options)
     return current(made)
 
 
 def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
-    """`list.sort`."""
+    """Traces `list.sort`, which is stable."""
     items = items.traced() if type(items) is OuterList else items
+    if type(items) in (Table, TableRow):
+        raise refusal("a list of lists, or a row of one, is sorted in place; use a 2-D array")
     keys = items if key is None else listed(Steps.of_list(items).mapped(context().adapt(key)))
     if not holds_traced(keys) or (type(keys) is list and len(keys) < 2):
         order = sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
@@ -255,52 +270,27 @@ def sort(items: Any, *, key: Any = None, reverse: Any = False) -> None:
     if not is_plain or any(field.dtype.kind == "c" for field in form.fields):
         raise refusal("the keys of a sort are neither real numbers nor tuples of them")
     order = sorted_order([contents.values for contents in keys.contents()], bool(reverse))
-    _as_traced(items).rearrange(order)
+    as_traced(items).rearrange(order)
 
 
 @always(copy.copy)
-def _copy(item: Any) -> Any:
+def _copy(item: object) -> Any:
     if isinstance(item, Holder) and getattr(item, "plain_type", None) in (list, dict):
-        return item.copy()  # type: ignore[attr-defined]
+        return call_list_method(item, "copy")
     return item.copy("K") if isinstance(item, Tensor) else NotImplemented
 
 
-def call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """A method of a list, whether that is real, traced or from outside."""
+def call_method(owner: object, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call of a list's method, whether the list is real, traced or from outside."""
     if name == "sort":
-        return sort(owner, *args, **kwargs)
+        return sort(current(owner), *args, **kwargs)
     if name == "extend" and len(args) == 1:
         args = (_whole(args[0]),)
     return call_list_method(current(owner), name, *args, **kwargs)
 
 
-# The rest is what `libraries.draws` asks of Python's sequences.
-
-
-def item_at(items: Any, position: Any) -> Any:
-    return item_of(items, position)
-
-
-def length(items: Any) -> Any:
-    return context().adapt(len)(items)
-
-
-def gathered(items: Any, positions: Any) -> Any:
-    steps = as_steps(positions)
-    assert steps is not None
-    return listed(steps.mapped(lambda position: item_of(current(items), position.item())))
-
-
-def permute(items: Any, positions: Any) -> None:
-    if isinstance(items, Tensor | np.ndarray):
-        permute_array(items, positions)
-    elif type(items) in (list, OuterList, TracedList):
-        _as_traced(items).rearrange(positions)
-    else:
-        raise refusal("only a list or an array can be shuffled natively")
-
-
-def _as_traced(items: Any) -> TracedList:
+def as_traced(items: object) -> TracedList:
+    """Returns the traced list that stands for a list from now on."""
     if type(items) is OuterList:
         return items.traced()
     return items if type(items) is TracedList else traced_list(items)

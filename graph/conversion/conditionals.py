@@ -1,4 +1,4 @@
-"""`if`, conditional expressions and the boolean operators."""
+"""Traces `if`, conditional expressions, comparisons and the boolean operators."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...errors import InputError, TraceError, also
 from ..builders import build, control
 from ..contents import number_contents
 from ..ir import Value
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
 from ..numpy_api.methods import as_flag
 from ..symbolic import is_data_dependent
@@ -35,30 +35,37 @@ from .access import use
 from .containers import OuterList, opened
 from .context import context
 from .guards import is_same
-from .iterables import Range
-from .objects import Instance, is_one, special
-from .variables import Maybe, Parts, cells_of, is_scalar, read, settled
+from .objects import ObjectStandIn, is_one, special
+from .ranges import Range
+from .variables import MaybeValue, Parts, cells_of, is_scalar, read, settled
 
-# Tracing both sides of a branch costs about as much as so many calls.
+# Tracing both sides of a branch costs about as much as this many calls.
 _BRANCH_EFFORT = 10
 _TESTS = "is_", "is_not", "is_in", "not_in"
 _Thunk = Callable[[], Any]
-#: Makes a merged value of the branch's results.
+#: Builds a merged value from the results of the branch's node.
 _Recipe = Callable[[Sequence[Tensor]], Any]
 
 EFFECTS = "adds to or removes from a dict, set or object that was there before it"
 
 
 def truth(value: Any) -> Any:
-    """A bool, or a stand-in for one."""
-    if type(value := settled(value)) is Maybe and value.otherwise is None and not value.problem:
+    """Traces `bool(value)`. Returns a real bool if the trace knows it, and otherwise a stand-in."""
+    if (
+        type(value := settled(value)) is MaybeValue
+        and value.otherwise is None
+        and not value.problem
+    ):
         return choose(value.flag, lambda: truth(value.value), lambda: False)
     value = use(value)
-    if isinstance(value, Instance) and (flag := special(value, "__bool__")) is not NotImplemented:
+    if (
+        isinstance(value, ObjectStandIn)
+        and (flag := special(value, "__bool__")) is not NotImplemented
+    ):
         value = flag
     if type(value) is OuterList:
         value = value.length()
-    if type(value) in (Table, Row):
+    if type(value) in (Table, TableRow):
         value = as_tensor(value.length)
     if type(value) is TracedList:
         value = value.size.cell_contents
@@ -72,24 +79,28 @@ def truth(value: Any) -> Any:
 
 
 def can_guard(flag: Value) -> bool:
+    """Whether sizes and number arguments alone decide a boolean, so that a guard can fix it."""
     contents = number_contents(graph(), flag)
     return contents is not None and not is_data_dependent(contents.item())
 
 
-def if_statement(condition: Any, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
+def if_statement(condition: object, if_true: _Thunk, if_false: _Thunk, dead: _Thunk) -> None:
+    """Traces an `if`. The closure of `dead` has the variables that nothing reads afterwards."""
     choose(condition, if_true, if_false, dead)
 
 
 def choose(
-    condition: Any,
+    condition: object,
     if_true: _Thunk,
     if_false: _Thunk,
     dead: _Thunk | None = None,
     prefers_true: bool = False,
 ) -> Any:
-    """Both sides go into the graph. If they cannot, and Bind knows the condition, it is a guard.
+    """Traces `if_true() if condition else if_false()`.
 
-    Where the sides give a variable types that do not merge, one that it `prefers` is kept.
+    Both sides go into the graph. If they cannot, and sizes and numbers decide the condition, it
+    becomes a guard. The closure of `dead` has the variables that need no merging. Where the sides
+    give a variable types that do not merge, `prefers_true` keeps that of the true side.
     """
     flag = truth(condition)
     if isinstance(flag, bool):
@@ -113,7 +124,7 @@ def choose(
 
 
 def _require_not(flag: Tensor, error: InputError) -> None:
-    """A side that raises becomes a check."""
+    """Adds a check that fails with `error` if `flag` is true, in place of a side that raises."""
     trace, is_raised = context(), isinstance(error, RaisedError)
     if trace.is_optional and not is_raised:
         raise error
@@ -124,9 +135,12 @@ def _require_not(flag: Tensor, error: InputError) -> None:
 
 
 def raised(kind: _Thunk, text: str) -> NoReturn:
-    """A `raise` statement. Its exception is not made here, since Python will run it again."""
+    """Traces a `raise` statement, whose source is `text`.
+
+    The user's exception is not made here, since Python will run the statement again.
+    """
     if not context().checks_raises:
-        raise graph_break("it raises", is_allowed=True)
+        raise graph_break("only Python can raise the exception", is_allowed=True)
     try:
         found = kind()
     except TraceError:
@@ -137,6 +151,7 @@ def raised(kind: _Thunk, text: str) -> NoReturn:
 
 @contextlib.contextmanager
 def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
+    """Restores the variables and arrays of a snapshot if the body raises."""
     trace = context()
     losses = len(trace.losses)
     try:
@@ -150,15 +165,19 @@ def undone_on_error(snapshot: Snapshot) -> Iterator[None]:
 
 
 class _RaisesError(Exception):
+    """One side of a branch always raises. The `__cause__` is its error."""
+
     def __init__(self, side: int) -> None:
         self.side = side
 
 
 class _MismatchError(Exception):
-    pass
+    """The two sides of a branch give values that no one stand-in can represent."""
 
 
 class _Branch:
+    """Traces both sides of a branch, and merges their results and the variables that they set."""
+
     def __init__(
         self, flag: Value, functions: Sequence[_Thunk], dead: set[int], prefers_true: bool
     ) -> None:
@@ -187,10 +206,11 @@ class _Branch:
         return result(tensors)
 
     def _run(self, number: int) -> tuple[Any, dict[Member, Any]]:
+        """Traces one side, and returns its result and the members that it has changed."""
         trace, function = context(), self._functions[number]
         site = function.__code__
         if site in trace.open_branches and not is_own(function.__globals__.get("__name__")):
-            raise refusal("a function calls itself under a traced condition; write it as a loop")
+            raise refusal("a function calls itself under a run-time condition; write it as a loop")
         trace.open_branches.append(site)
         try:
             with self._sides[number].entered():
@@ -201,26 +221,31 @@ class _Branch:
         finally:
             trace.open_branches.pop()
         if (changes := self._snapshot.changes()) is None:
-            raise refusal(f"a branch that depends on a traced value {EFFECTS}")
+            raise refusal(f"a branch that depends on a run-time value {EFFECTS}")
         self._snapshot.restore_members()
         return result, changes
 
-    def _merged(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
-        """Only a variable, whose every use has a hook, can be left without one type."""
+    def _merged(self, a: object, b: object, is_variable: bool) -> _Recipe:
+        """Returns the recipe that merges the values `a` and `b` of the two sides.
+
+        If they do not merge, a variable is left without a type, which is an error only if it is
+        read. An item or attribute cannot be, since code without hooks may read it.
+        """
         try:
             return self._with_flag(a, b, is_variable)
         except _MismatchError as mismatch:
             problem = f"one side of a branch gives {mismatch}; give both one type and rank"
             if self.is_known or not is_variable:
                 raise refusal(problem) from None
-            lacking = Maybe(False, problem=f"{users_line()}: {problem}")
+            lacking = MaybeValue(False, problem=f"{users_line()}: {problem}")
             return self._with_flag(a, lacking, True) if self._prefers_true else _constant(lacking)
 
-    def _with_flag(self, a: Any, b: Any, is_variable: bool) -> _Recipe:
+    def _with_flag(self, a: object, b: object, is_variable: bool) -> _Recipe:
+        """Merges two values, of which either may be unbound or None on some paths."""
         if a is b or is_same(current(settled(a)), current(settled(b))):
             return _constant(a)
         takes_none = is_variable and not self.is_known
-        first, second = Maybe.of(a, takes_none), Maybe.of(b, takes_none)
+        first, second = MaybeValue.of(a, takes_none), MaybeValue.of(b, takes_none)
         lacking = [side for side in (first, second) if side.flag is not True]
         if not lacking:
             return self._structure(first.value, second.value)
@@ -229,17 +254,19 @@ class _Branch:
         otherwise = None if all(side.otherwise is None for side in lacking) else MISSING
         problem = max(side.problem for side in lacking)
         if first.flag is False and second.flag is False:
-            return _constant(Maybe(False, None, otherwise, problem).simplest())
+            return _constant(MaybeValue(False, None, otherwise, problem).simplest())
         flag = self._leaf(first.flag, second.flag)
         values = (MISSING if side.flag is False else side.value for side in (first, second))
         value = self._structure(*values)
-        return lambda tensors: Maybe(flag(tensors), value(tensors), otherwise, problem).simplest()
+        return lambda tensors: MaybeValue(
+            flag(tensors), value(tensors), otherwise, problem
+        ).simplest()
 
-    def _is_private(self, item: Any) -> bool:
+    def _is_private(self, item: object) -> bool:
         return item not in self._snapshot or id(item) in self._dropped
 
-    def _structure(self, a: Any, b: Any) -> _Recipe:
-        """One of them may be `MISSING`."""
+    def _structure(self, a: object, b: object) -> _Recipe:
+        """Merges two values of one structure, leaf by leaf. One of them may be `MISSING`."""
         if (id(a), id(b)) in self._recipes:
             return self._recipes[id(a), id(b)][0]
         parts = [Parts(self._is_private) for _ in (a, b)]
@@ -263,7 +290,8 @@ class _Branch:
         self._recipes[id(a), id(b)] = recipe, a, b
         return recipe
 
-    def _leaf(self, a: Any, b: Any) -> _Recipe:
+    def _leaf(self, a: object, b: object) -> _Recipe:
+        """Merges two numbers or arrays into one result of the branch."""
         if is_same(a, b):
             return _constant(a)
         if (mixed := self._mixed(a, b)) is not None:
@@ -282,8 +310,11 @@ class _Branch:
         self._pairs.append(Pair(x, y, kind))
         return operator.itemgetter(len(self._pairs) - 1)
 
-    def _mixed(self, a: Any, b: Any) -> _Recipe | None:
-        """Scalars of different types. Where Bind decides the branch, a guard is simpler."""
+    def _mixed(self, a: object, b: object) -> _Recipe | None:
+        """Merges scalars of different types into a `Mixed`, or returns None.
+
+        Where sizes and numbers decide the branch it makes no new one, since a guard is simpler.
+        """
         given = [item for item in (a, b) if item is not MISSING]
         has_mixed = any(type(item) is Mixed for item in given)
         is_possible = all(map(is_scalar, given)) and (has_mixed or not self.is_known)
@@ -299,8 +330,8 @@ class _Branch:
         return lambda tensors: Mixed(form.types, value(tensors), tag(tensors))
 
 
-def _dropped(snapshot: Snapshot, results: Any, *sides: dict[Member, Any]) -> set[int]:
-    """The containers that a side replaces in the one place that holds them, and does not touch."""
+def _dropped(snapshot: Snapshot, results: object, *sides: dict[Member, Any]) -> set[int]:
+    """Returns the ids of the containers that a side replaces, unchanged, in their only holder."""
     after = Snapshot([results, *(value for side in sides for value in side.values())], ())
     touched = {id(member.holder) for side in sides for member in side}
     olds = (snapshot.before(member) for side in sides for member in side)
@@ -313,11 +344,11 @@ def _text(taken: Taken) -> str:
     return f"a Python {tensor.plain_type.__name__}" if tensor.is_number else repr(tensor)
 
 
-def _constant(value: Any) -> _Recipe:
+def _constant(value: object) -> _Recipe:
     return lambda tensors: value
 
 
-def not_(value: Any) -> Any:
+def not_(value: object) -> Any:
     flag = truth(value)
     if isinstance(flag, bool):
         return not flag
@@ -335,16 +366,20 @@ def or_(first: _Thunk, *rest: _Thunk) -> Any:
 
 
 def all_of(first: _Thunk, *rest: _Thunk) -> Any:
-    """`and`, where only the truth counts."""
+    """Traces `a and b` where only the truth of the result is used."""
     return choose(first(), lambda: all_of(*rest), lambda: False) if rest else truth(first())
 
 
 def any_of(first: _Thunk, *rest: _Thunk) -> Any:
+    """Traces `a or b` where only the truth of the result is used."""
     return choose(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
 
 
-def compare(name: str, a: Any, b: Any) -> Any:
-    """`a < b` and its kin. Tuples and lists are compared where they first differ."""
+def compare(name: str, a: object, b: object) -> Any:
+    """Traces the comparison that `operator` calls `name`, such as `a < b` for "lt".
+
+    Tuples and lists are compared at the first items that differ.
+    """
     function = getattr(operator, name)
     if type(a) not in (tuple, list, dict) and type(b) not in (tuple, list, dict):
         return function(a, b)
@@ -362,20 +397,21 @@ def compare(name: str, a: Any, b: Any) -> Any:
 
 
 def chain(left: Any, name: str, operand: _Thunk, *rest: Any) -> Any:
-    """`a < b <= c`, as the first operand and then the name and the operand of each comparison."""
+    """Traces `a < b <= c`, given `a` and then the name and the operand of each comparison."""
     right = operand()
     result = globals()[name](left, right) if name in _TESTS else compare(name, left, right)
     return and_(lambda: result, lambda: chain(right, *rest)) if rest else result
 
 
 def is_(a: Any, b: Any) -> Any:
+    """Traces `a is b`. For two arrays from outside, the answer becomes a guard."""
     a, b = settled(a), settled(b)
     for x, y in (a, b), (b, a):
-        if type(x) is Maybe and y is None and x.otherwise is None and not x.problem:
+        if type(x) is MaybeValue and y is None and x.otherwise is None and not x.problem:
             return not_(x.flag)
     a, b = read(a), read(b)
     if a is not b and a is not None and b is not None:
-        if Row in (type(a), type(b)):
+        if TableRow in (type(a), type(b)):
             raise refusal("`is` cannot tell the rows of a list of lists apart")
         a, b = (x.assumed() if type(x) is Mixed else x for x in (a, b))
     if a is b or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
@@ -399,20 +435,21 @@ def is_(a: Any, b: Any) -> Any:
     return is_same_array
 
 
-def is_not(a: Any, b: Any) -> Any:
+def is_not(a: object, b: object) -> Any:
     return not_(is_(a, b))
 
 
 def is_in(item: Any, container: Any) -> Any:
-    if isinstance(container, Instance):
+    """Traces `item in container`."""
+    if isinstance(container, ObjectStandIn):
         return truth(container.__contains__(item))  # type: ignore[operator]
     if type(container) is OuterList:
         container = container.indexed() if container.is_array else list(container)
-    container = container.copy() if type(container) is Row else container
+    container = container.copy() if type(container) is TableRow else container
     if type(container) is TracedList:
         return container.matches(item).any().item()
     if is_scalar(container):
-        raise TypeError("a number is no container")
+        raise TypeError("`in` expected a container, got a number")
     if isinstance(container, Tensor) or (isinstance(container, np.ndarray) and holds_traced(item)):
         return np.equal(container, item).any().item()
     if isinstance(container, Range | range) and (holds_traced(item) or holds_traced(container)):
@@ -426,5 +463,5 @@ def is_in(item: Any, container: Any) -> Any:
     return found
 
 
-def not_in(item: Any, container: Any) -> Any:
+def not_in(item: object, container: object) -> Any:
     return not_(is_in(item, container))

@@ -1,9 +1,12 @@
-"""All that converted code calls. `syntax/rewriting.py` says where."""
+"""The functions that converted code calls. `syntax/rewriting.py` says where.
+
+This module is also the recorder's `Hooks`, through which the lower modules reach the upper ones.
+"""
 
 from .access import (
     Attributes,
     Items,
-    Statement,
+    StatementContext,
     defined,
     enter,
     imported,
@@ -15,8 +18,8 @@ from .access import (
     updating,
     use,
 )
-from .calling import call
-from .comprehensions import Producer, listed
+from .calling import call, call_from_library
+from .comprehensions import Producer, call_method, listed
 from .conditionals import (
     all_of,
     and_,
@@ -33,5 +36,7 @@ from .conditionals import (
     or_,
     raised,
 )
+from .importing import stand_in_for
 from .iteration import consumed, for_statement, steps, while_statement
+from .random_methods import draw
 from .variables import bound, read

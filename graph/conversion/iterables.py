@@ -1,119 +1,48 @@
-"""What a `for` statement can count through, without Python having to know how far."""
+"""The iterables that a graph loop can run over by index, with a count that stays symbolic."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.members import Holder
 from ...errors import InputError, also
 from .. import symbolic as sym
-from ..builders import build
 from ..layout import Layout
 from ..lists.items import of_one_type
-from ..lists.tables import Row, Table
+from ..lists.tables import Table, TableRow
 from ..lists.traced_list import TracedList
-from ..numpy_api.creation import arange
 from ..numpy_api.indexing import getitem
 from ..numpy_api.methods import Flat
 from ..symbolic import Int
-from ..tracing.integers import integer, pinned
+from ..tracing.integers import pinned
 from ..tracing.operands import as_tensor, current
 from ..tracing.recorder import graph, recorder
 from ..tracing.tensor import Tensor, size_number
+from .access import item_of
 from .containers import OuterList
 from .context import context
+from .ranges import Range
 
 _VALUE_ERROR = also(InputError, ValueError)
 _MOST_UNROLLED = 32
-_COUNTED = TracedList, Table, Row
-
-
-class Range(Holder):
-    """A `range` with a traced end."""
-
-    plain_type = range
-
-    def __init__(self, start: Int, stop: Int, step: Int) -> None:
-        self._ends = start, stop, step
-        with recorder().call("range"):
-            graph().require(1 - sym.equal(step, 0), "the step cannot be 0", error=_VALUE_ERROR)
-        self.count = sym.maximum(-sym.floor_divide(start - stop, step), 0)
-        self.start, self.stop, self.step = map(size_number, self._ends)
-
-    @staticmethod
-    def make(*given: Any) -> Range:
-        tensors = list(map(as_tensor, given))
-        for tensor in tensors:
-            if tensor.ndim or not issubclass(tensor.plain_type, int | np.integer | np.ndarray):
-                raise TypeError(f"range() expected integers, got {tensor!r}")
-        numbers = list(map(integer, tensors))
-        return Range(*([0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]))
-
-    @staticmethod
-    def of(given: range | Range) -> Range:
-        return given if isinstance(given, Range) else Range(given.start, given.stop, given.step)
-
-    def held(self) -> Iterable[Any]:
-        return ()
-
-    def as_array(self) -> Any:
-        return arange(*self._ends)
-
-    def item(self, index: Int) -> Any:
-        return size_number(self._ends[0] + index * self._ends[2])
-
-    def contains(self, item: Any) -> Any:
-        offset = item - self.start
-        return (
-            (offset % self.step == 0)
-            & (offset // self.step >= 0)
-            & (offset // self.step < size_number(self.count))
-        )
-
-    def __len__(self) -> int:
-        return pinned(
-            self.count, "a range outside a for statement", "use np.arange or a for statement"
-        )
-
-    def __iter__(self) -> Iterator[Any]:
-        return recorder().unrolled(map(self.item, range(len(self))))
-
-    def __bool__(self) -> bool:
-        return len(self) > 0
-
-    def __reversed__(self) -> Any:
-        return reversed(list(self))
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            return self.as_array()[index].item()
-        low, high = (
-            None if end is None else integer(as_tensor(end)) for end in (index.start, index.stop)
-        )
-        step = 1 if index.step is None else integer(as_tensor(index.step))
-        first, by, count = build.slice_range(graph(), self.count, low, high, step)
-        start, stride = self._ends[0] + first * self._ends[2], by * self._ends[2]
-        return Range(start, start + count * stride, stride)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, range | Range) and list(self) == list(other)
+_COUNTED = TracedList, Table, TableRow
 
 
 class Steps(NamedTuple):
-    """`item(index)` for each index below `count`, which is None if there is no end."""
+    """An iterable as a count and a function from an index to its item.
+
+    A `count` of None means that it has no end.
+    """
 
     count: Int | None  # type: ignore[assignment]
     item: Callable[[Int], Any]
 
     @staticmethod
     def of_list(items: Any) -> Steps:
-        from .access import item_of
-
         def item(index: Int) -> Any:
             now = current(items)
             if type(counter := now.rows if type(now) is Table else now) is TracedList:
@@ -127,7 +56,8 @@ class Steps(NamedTuple):
         return Steps(self.count, lambda index: function(self.item(index)))
 
 
-def as_steps(iterable: Any) -> Steps | None:
+def as_steps(iterable: object) -> Steps | None:
+    """Returns an iterable as `Steps`, or None if only Python can iterate over it."""
     if type(iterable) is Steps:
         return iterable
     if isinstance(iterable, range | Range):
@@ -149,25 +79,28 @@ def as_steps(iterable: Any) -> Steps | None:
     return None
 
 
-def _row(array: Any, index: Int) -> Any:
+def _row(array: object, index: Int) -> Any:
     array = current(array)
     is_real = isinstance(index, int) and not isinstance(array, Tensor)
     return array[index] if is_real else getitem(array, size_number(index))
 
 
-def _or_listed(iterable: Any) -> Steps | None:
-    """Beside an array, a list is counted through too. A traced index then unrolls the loop."""
+def _or_listed(iterable: object) -> Steps | None:
+    """Returns `Steps` for an argument of `zip`, even for a short list or a tuple.
+
+    If a traced index cannot select from that, the loop is unrolled.
+    """
     if (steps := as_steps(iterable)) is not None:
         return steps
     return Steps.of_list(iterable) if isinstance(iterable, list | tuple | OuterList) else None
 
 
-def _enumerate(iterable: Any, start: Any = 0) -> Steps | None:
+def _enumerate(iterable: object, start: object = 0) -> Steps | None:
     inner = as_steps(iterable)
     return inner and Steps(inner.count, lambda i: (start + size_number(i), inner.item(i)))
 
 
-def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
+def _zip(*iterables: object, strict: bool = False) -> Steps | None:
     parts = [part for part in map(_or_listed, iterables) if part]
     if len(parts) < len(iterables) or not any(map(as_steps, iterables)):
         return None
@@ -179,23 +112,23 @@ def _zip(*iterables: Any, strict: bool = False) -> Steps | None:
     return Steps(count, lambda index: tuple(part.item(index) for part in parts))
 
 
-def _map(function: Any, *iterables: Any) -> Steps | None:
+def _map(function: Any, *iterables: object) -> Steps | None:
     steps = _zip(*iterables)
     return steps and steps.mapped(lambda items: context().adapt(function)(*items))
 
 
-def _reversed(iterable: Any) -> Steps | None:
+def _reversed(iterable: object) -> Steps | None:
     if (inner := as_steps(iterable)) is None or (count := inner.count) is None:
         return None
     return Steps(count, lambda index: inner.item(count - 1 - index))
 
 
-def _count(start: Any = 0, step: Any = 1) -> Steps | None:
+def _count(start: object = 0, step: object = 1) -> Steps | None:
     are_integers = all(as_tensor(number).plain_type is int for number in (start, step))
     return Steps(None, lambda index: start + size_number(index) * step) if are_integers else None
 
 
-def _product(*iterables: Any, repeat: int = 1) -> Steps | None:
+def _product(*iterables: object, repeat: int = 1) -> Steps | None:
     parts = [Range.of(x) for x in iterables * repeat if isinstance(x, range | Range)]
     if len(parts) < len(iterables) * repeat:
         return None
@@ -207,12 +140,13 @@ def _product(*iterables: Any, repeat: int = 1) -> Steps | None:
     )
 
 
-def _ndindex(*shape: Any) -> Steps | None:
+def _ndindex(*shape: object) -> Steps | None:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return _product(*map(Range.make, sizes))
 
 
-#: By the identity of a function that makes an iterator. Each gives None where Python's own will do.
+#: The forms of `zip` and the like that give `Steps`, by the id of the function. Each returns None
+#: where Python's own iterator will do.
 COMBINATORS: dict[int, Callable[..., Steps | None]] = {
     id(enumerate): _enumerate,
     id(zip): _zip,
@@ -224,8 +158,8 @@ COMBINATORS: dict[int, Callable[..., Steps | None]] = {
 }
 
 
-def as_iterable(item: Any) -> Any:
-    """For a function that needs one of Python's own."""
+def as_iterable(item: object) -> Any:
+    """Returns `Steps` as a real iterator, which fixes their count, and all else as it is."""
     if type(item) is not Steps:
         return item
     count = None if item.count is None else pinned(item.count, "iterating in Python")

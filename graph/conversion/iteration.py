@@ -1,4 +1,4 @@
-"""`for` and `while`: graph loops, unless they are short or only Python can run them."""
+"""Traces `for` and `while`: as graph loops, or unrolled if they are short or need Python."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ..symbolic import Int
 from ..tracing.control import until_settled
 from ..tracing.integers import integer, pinned
 from ..tracing.kinds import Taken
-from ..tracing.mixed import Form, Mixed, common_form, form_of
+from ..tracing.mixed import Mixed, MixedForm, common_form, form_of
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.overlaps import known_truth
 from ..tracing.python_loops import FirstTripDiffersError, PythonLoop
@@ -39,7 +39,7 @@ from .guards import is_same
 from .iterables import COMBINATORS, Steps, as_iterable, as_steps
 from .known import canonical
 from .overloads import OVERLOADS
-from .variables import Maybe, Parts, cells_of, is_scalar, settled
+from .variables import MaybeValue, Parts, cells_of, is_scalar, settled
 
 _Thunk = Callable[[], Any]
 
@@ -47,42 +47,50 @@ _Thunk = Callable[[], Any]
 _SHORT_TRIPS, _SHORT_NODES = 8, 256
 # Even a few trips are a loop if they are this large.
 _MOST_SHORT_NODES = 2_048
-# So are more than this many that assign to so many elements, since a loop can be tiled in time.
+# More than this many trips that each assign to this many elements stay a loop, since a loop can be
+# tiled in time.
 _LEAST_SWEEPS, _LEAST_SWEPT = 3, 1 << 19
-# A nest of loops has as many trips as its innermost, and may have so many.
+# A nest of loops counts the trips of its innermost, and is short up to this many.
 _SHORT_NEST = 32
 # Each count that comes at run time is a variant of its own, so Python does better with long ones.
 _MOST_UNROLLED, _MOST_UNROLLED_IF_STRICT = 64, 10_000
 _MOST_UNROLLED_NODES = 2_048
-# So few objects are a program's structure, such as its layers, and are unrolled at any size.
+# A loop over this few objects is program structure, such as layers, and is unrolled at any size.
 _STRUCTURAL_TRIPS = 16
 # Variables that are handed along, as in `a, b = b, f(b)`, settle one trip after another.
 _MOST_PEELS = 3
 
 
 def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call in the header of a `for`."""
+    """Traces a call in the header of a `for`. `zip`, `enumerate` and the like give `Steps`."""
     combine = COMBINATORS.get(id(canonical(function)))
     combined = combine and combine(*args, **kwargs)
     return combined or use(call(function, *map(as_iterable, args), **kwargs))
 
 
-def consumed(function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call that may use up its first argument at once. Only then can that be `Steps`."""
+def consumed(function: Any, items: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call such as `sum(items)`, whose name suggests that it consumes `items` at once.
+
+    Only a callee that really does may be given `Steps`.
+    """
     is_eager = type(function) is Hook or id(function) in OVERLOADS
     return call(function, items if is_eager else as_iterable(items), *args, **kwargs)
 
 
 def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dead: _Thunk) -> None:
+    """Traces a `for`. `stops` reads the flag that `break` and `return` set.
+
+    The closure of `dead` has the variables that neither a later trip nor later code reads.
+    """
     if (counted := as_steps(iterable)) is not None:
-        _Loop(counted, lambda: not_(stops()), body, dead).run()
+        _LoopStatement(counted, lambda: not_(stops()), body, dead).run()
         return
     trips = operator.length_hint(iterable)
     for done, item in enumerate(context().unrolled(iterable), 1):
         before = graph().added
         choose(stops(), lambda: None, lambda: body(item), dead)  # noqa: B023
         if trips > _STRUCTURAL_TRIPS and _is_too_large(trips - done, graph().added - before):
-            raise graph_break("a loop over many objects is too long to unroll")
+            raise graph_break("a loop over many objects is too long to unroll; use arrays")
         if (flag := truth(stops())) is True:
             return
         # Going on would take from an iterator what Python leaves in it, and it may have no end.
@@ -91,45 +99,56 @@ def for_statement(iterable: Any, stops: _Thunk, body: Callable[[Any], None], dea
 
 
 def _is_too_large(trips: int, cost: int) -> bool:
-    """Python loses little by making large trips itself, with a region that is traced once."""
+    """Whether unrolling `trips` trips of `cost` nodes each is worse than Python's own loop.
+
+    Python loses little by making large trips itself, each a call of one region.
+    """
     is_on_host = all(source.device == CPU for source in graph().inputs)
     return trips * cost > _MOST_UNROLLED_NODES and is_on_host and not context().subject.is_strict
 
 
 def _updates_much(nodes: Sequence[Node]) -> bool:
+    """Whether some of the nodes assign to more elements than the caches hold."""
     sizes = (sym.product(x.op.region.shape) for x in nodes if isinstance(x.op, Update))
     return any(graph().shapes.example(size) > _LEAST_SWEPT for size in sizes)
 
 
-def _is_finite(iterable: Any) -> bool:
+def _is_finite(iterable: object) -> bool:
     return isinstance(iterable, Sized | enumerate | zip | reversed | type(reversed([])))
 
 
 def while_statement(stops: _Thunk, test: _Thunk, body: _Thunk, dead: _Thunk) -> None:
+    """Traces a `while`. `stops` and `dead` are as for `for_statement`."""
+
     def goes_on() -> Any:
         return all_of(lambda: not_(stops()), test)
 
     with context().setting(is_in_while=True):
-        _Loop(Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body).run()
+        _LoopStatement(
+            Steps(None, lambda index: None), goes_on, lambda item: body(), dead, body
+        ).run()
 
 
-class _Loop:
+class _LoopStatement:
+    """Traces one `for` or `while`, unrolling trips until a graph loop is worthwhile."""
+
     def __init__(
         self,
         counted: Steps,
         test: _Thunk,
         body: Callable[[Any], None],
         dead: _Thunk,
-        site: Any = None,
+        site: _Thunk | None = None,
     ) -> None:
         self._count, self._item = counted
         self._test, self._body, self._dead = test, body, dead
         self._name, self._site = "while" if site else "for", (site or body).__code__
-        #: The first trips that have differed, and the trips of all loops within its last one.
+        #: The number of trips peeled off, and of the trips that inner loops made in the last trip.
         self._peels = self._nested = 0
-        #: Whether its first trip has just assigned to an array that passes the caches.
+        #: Whether the trip just traced was the first, and assigned to an array larger than the
+        #: caches.
         self._sweeps = False
-        #: Why it cannot be a graph loop, once that is known.
+        #: Why the statement cannot be a graph loop, once that is known.
         self._obstacle: Exception | None = None
 
     def run(self) -> None:
@@ -168,7 +187,7 @@ class _Loop:
         if any(each.size.cell_contents is not size for each, size in lists):
             raise refusal("a loop changes the length of the list that it goes through")
 
-    def _is_worth_a_loop(self, done: int, flag: Any, cost: int) -> bool:
+    def _is_worth_a_loop(self, done: int, flag: object, cost: int) -> bool:
         if self._peels or not self._is_optional(flag):
             return True
         trips = done if self._count is None else self._count
@@ -180,11 +199,12 @@ class _Loop:
             context().long_loops.add((self._site, self._count))
         return (self._site, self._count) in context().long_loops
 
-    def _is_optional(self, flag: Any) -> bool:
+    def _is_optional(self, flag: object) -> bool:
+        """Whether the loop could be unrolled without a guard."""
         return isinstance(self._count, int) or (self._count is None and flag is True)
 
-    def _try_graph(self, done: int, flag: Any) -> bool:
-        """Says whether the rest of the loop is in the graph."""
+    def _try_graph(self, done: int, flag: object) -> bool:
+        """Tries to record the remaining trips as a graph loop, and returns whether it did."""
         trace, is_optional = context(), self._is_optional(flag)
         is_guardable = can_guard(as_tensor(self._starts(done, flag)).value)
         count = len(graph().nodes)
@@ -201,16 +221,21 @@ class _Loop:
             self._obstacle = error
         else:
             return True
-        # It has failed once its node was in the graph, and unrolling would repeat the effects.
+        # The failure came after the loop's node was added, so unrolling would repeat its effects.
         if any(isinstance(x.op, Control) and x.op.has_effects for x in graph().nodes[count:]):
-            raise self._obstacle or refusal("a loop with effects cannot be traced again")
+            raise self._obstacle or refusal("a loop with side effects changes its variables' types")
         return False
 
-    def _starts(self, done: int, flag: Any) -> Any:
+    def _starts(self, done: int, flag: object) -> Any:
+        """Returns whether the trip after the first `done` runs, as a bool or a stand-in."""
         return flag if self._count is None else flag & (size_number(self._count) > done)
 
-    def _in_graph(self, done: int, flag: Any, is_guardable: bool, peels: int = 0) -> None:
-        """If only a run can tell whether it starts, a first trip that differs goes in a branch."""
+    def _in_graph(self, done: int, flag: object, is_guardable: bool, peels: int = 0) -> None:
+        """Records the trips after the first `done` as a graph loop.
+
+        If the first of them differs from the rest, and data decide whether it runs, it is peeled
+        into a branch.
+        """
         remaining = None if self._count is None else self._count - done
         for cell in self._dead.__closure__ or ():  # A second name would keep it from being carried.
             if type(Member(cell).get()) in (list, dict):
@@ -229,7 +254,9 @@ class _Loop:
             choose(self._starts(done, flag), peeled, lambda: None, self._dead, prefers_true=True)
 
     def _unrolled(self, done: int, flag: Any) -> Any:
-        """The flag for the next trip, which Python runs, or None if there is no such trip."""
+        """Returns the condition of the next trip to unroll, or None if the loop
+        ends.
+        """
         if self._obstacle is None:
             reason = f"{users_line()}: the first trip of a loop differs from the rest"
             starts = known_truth(as_tensor(self._starts(done, flag)).value, reason)
@@ -244,6 +271,7 @@ class _Loop:
         return flag if done < self._count else None
 
     def _decided(self, flag: Tensor, done: int) -> bool:
+        """Returns the value of a `while` condition as a guard, or raises the obstacle."""
         assert self._obstacle is not None
         known = known_truth(
             flag.value, f"{users_line()}: a loop is unrolled, since {self._obstacle}"
@@ -269,7 +297,10 @@ class _Loop:
 
 
 class _CarriesMoreError(Exception):
-    """What some members must start as. Each is a function, to be called outside the body."""
+    """The body must be traced again, since the loop has to carry more.
+
+    `entries` has a function for each such member, which makes its initial value outside the body.
+    """
 
     def __init__(self, entries: dict[Member, _Thunk]) -> None:
         self.entries = entries
@@ -278,11 +309,14 @@ class _CarriesMoreError(Exception):
 class _Carrier:
     """Finds the Python variables that a trip changes, and makes them the state of a graph loop."""
 
-    def __init__(self, loop: _Loop, done: int, remaining: Int | None, start: Value) -> None:
+    def __init__(
+        self, loop: _LoopStatement, done: int, remaining: Int | None, start: Value
+    ) -> None:
         self._loop, self._done, self._remaining, self._start = loop, done, remaining, start
         self._dead = cells_of(loop._dead)
 
     def add(self, snapshot: Snapshot) -> None:
+        """Records the graph loop, and sets the variables that it carries to its results."""
         loop, self._snapshot = self._loop, snapshot
         count = self._remaining
         snapshot.is_avoidable = isinstance(count, int) and count <= _MOST_UNROLLED
@@ -290,10 +324,10 @@ class _Carrier:
         # A loop in another is traced for each pass over that one, and mostly carries the same.
         members, written = context().carried.setdefault(loop._site, ([], []))
         known = (m for m in members if m.holder in snapshot and settled(m.get()) is not MISSING)
-        self._entries = {member: Maybe.of(member.get()) for member in known}
+        self._entries = {member: MaybeValue.of(member.get()) for member in known}
         self._settled: set[Member] = set()
         #: The forms of the scalars whose types differ between trips, by member and leaf.
-        self._mixed: dict[Member, dict[int, Form]] = {}
+        self._mixed: dict[Member, dict[int, MixedForm]] = {}
         with undone_on_error(snapshot):
             while True:
                 members[:] = self._entries
@@ -319,7 +353,7 @@ class _Carrier:
             member.set(MISSING)
 
     def _find_entries(self, results: list[Tensor]) -> None:
-        """An array that each trip appends last to a list ends as the last item of that."""
+        """Notes that the array that each trip appends last to a list ends as its last item."""
         for each, position in self._appended_last:
             apply, ran = functools.partial(build.apply, graph()), self._start
             if self._remaining is not None:
@@ -328,11 +362,14 @@ class _Carrier:
             last = apply("subtract", as_tensor(each.size.cell_contents).value, 1)
             results[position].storage.entry = each.arrays, apply("where", ran, last, -1)
 
-    def _form(self, entry: Maybe, is_new: bool = False) -> tuple[Any, list[Any]]:
-        """Its structure and leaves. A flag that is traced is the first leaf."""
+    def _form(self, entry: MaybeValue, is_new: bool = False) -> tuple[Any, list[Any]]:
+        """Returns the structure and the leaves of a carried value.
+
+        A traced flag is the first leaf.
+        """
         snapshot = self._snapshot
 
-        def is_private(item: Any) -> bool:
+        def is_private(item: object) -> bool:
             return snapshot.references[id(item)] <= (0 if is_new else 1)
 
         parts = Parts(is_private)
@@ -340,7 +377,7 @@ class _Carrier:
         return tree, [entry.flag] * isinstance(entry.flag, Tensor) + parts.leaves
 
     def _parts(self, member: Member, leaves: list[Any]) -> Iterator[Tensor]:
-        """The loop's state for a member's leaves. A mixed scalar has a value and a tag."""
+        """Yields the loop's state for a member's leaves. A mixed scalar gives a value and a tag."""
         forms = self._mixed.setdefault(member, {})
         for position, leaf in enumerate(leaves):
             if position not in forms and (own := form_of(leaf)):
@@ -348,7 +385,7 @@ class _Carrier:
             yield from forms[position].parts(leaf) if position in forms else [as_target(leaf)]
 
     def _grouped(self, tensors: list[Tensor]) -> Iterator[tuple[Member, list[Any]]]:
-        """The inverse of `_parts`, for all members."""
+        """Yields each member with its leaves, from the loop's state: the inverse of `_parts`."""
         rest = iter(tensors)
         for member, (_, leaves) in self._forms.items():
             forms = (self._mixed[member].get(position) for position in range(len(leaves)))
@@ -362,10 +399,13 @@ class _Carrier:
             entry, rest = self._entries[member], iter(leaves)
             flag = next(rest) if isinstance(entry.flag, Tensor) else entry.flag
             value = unflatten(self._forms[member][0], rest)
-            member.set(Maybe(flag, value, entry.otherwise, entry.problem).simplest())
+            member.set(MaybeValue(flag, value, entry.otherwise, entry.problem).simplest())
 
     def _mixes_more(self, member: Member, leaves: list[Any]) -> bool:
-        """Widens the forms of a member's scalars to take those of a trip. Says whether any grew."""
+        """Widens the types of a member's scalars to those after a trip.
+
+        Returns whether any grew.
+        """
         forms = self._mixed[member]
         before = dict(forms)
         for position, pair in enumerate(zip(self._starts[member], leaves, strict=True)):
@@ -382,7 +422,7 @@ class _Carrier:
         snapshot = self._snapshot
         snapshot.restore_members()
         self._assign(given)
-        before = {member: Maybe.of(member.get()) for member in self._entries}
+        before = {member: MaybeValue.of(member.get()) for member in self._entries}
         self._loop._trip(integer(index) + self._done)
         goes_on = as_tensor(flag := self._loop._test()).value
         if (changes := snapshot.changes()) is None:
@@ -394,7 +434,7 @@ class _Carrier:
                 continue
             is_kept = is_same(current(settled(value)), current(settled(snapshot.before(member))))
             if member not in self._entries and not is_kept:
-                entry = Maybe.of(snapshot.before(member))
+                entry = MaybeValue.of(snapshot.before(member))
                 more[member] = self._widened(member, entry) or _just(entry)
         for member, entry in self._entries.items():
             if widened := self._widened(member, entry):
@@ -403,15 +443,15 @@ class _Carrier:
             raise _CarriesMoreError(more)
         lasts: dict[Member, list[Any]] = {}
         for member, entry in self._entries.items():
-            new = Maybe.of(member.get(), entry.otherwise is None)
+            new = MaybeValue.of(member.get(), entry.otherwise is None)
             source = before[member] if new.flag is False else new
             lasts[member] = [new.flag] * isinstance(entry.flag, Tensor)
             if entry.flag is not False:
-                lasts[member] += self._form(Maybe(True, source.value), True)[1]
+                lasts[member] += self._form(MaybeValue(True, source.value), True)[1]
         if sum(itertools.starmap(self._mixes_more, lasts.items())):
             raise _CarriesMoreError({})
         if self._remaining is None and _is_invariant(flag):
-            raise graph_break("nothing in the loop ends it, so it waits for something outside")
+            raise graph_break("nothing in the loop's body can end it, so only Python can run it")
         leaves = [x for pair in lasts.items() for x in self._parts(*pair)]
         self._appended_last = [
             (each, position)
@@ -422,21 +462,24 @@ class _Carrier:
         ]
         return goes_on, leaves
 
-    def _widened(self, member: Member, entry: Maybe) -> _Thunk | None:
-        """What the member must start as to take its new value too, unless `entry` will do."""
-        new = Maybe.of(member.get(), entry.otherwise is None)
+    def _widened(self, member: Member, entry: MaybeValue) -> _Thunk | None:
+        """Returns a maker of an initial value that can also hold the member's value after a trip.
+
+        Returns None if `entry` already can.
+        """
+        new = MaybeValue.of(member.get(), entry.otherwise is None)
         if member in self._settled or (new.flag is False and entry.flag is False):
             if (new.problem and not entry.problem) and member not in self._settled:
                 return self._without_type(member, new.problem)
             return None
         is_none = entry.flag is True and entry.value is None
         if is_none and new.flag is not True and new.otherwise is None:
-            entry = Maybe(False, None, None)
+            entry = MaybeValue(False, None, None)
         is_variable, was_unbound = (
             type(member.holder) is CellType,
             settled(self._snapshot.before(member)) is MISSING,
         )
-        tree, leaves = self._form(Maybe(True, new.value), True)
+        tree, leaves = self._form(MaybeValue(True, new.value), True)
         if entry.flag is not False and new.flag is not False and tree != self._form(entry)[0]:
             problem = (
                 f"a variable is {entry.value!r:.60} before a trip and {new.value!r:.60} after it"
@@ -449,26 +492,28 @@ class _Carrier:
         if not is_variable:
             raise refusal(f"the body of the loop {EFFECTS}")
         if entry.flag is True:
-            return lambda: Maybe(as_tensor(True), entry.value, new.otherwise, new.problem)
+            return lambda: MaybeValue(as_tensor(True), entry.value, new.otherwise, new.problem)
         if entry.flag is False:
             taken = [Taken.of(as_tensor(leaf)) for leaf in leaves]
             problem = entry.problem or new.problem
             blank = lambda: unflatten(tree, (x.blank() for x in taken))  # noqa: E731
-            return lambda: Maybe(as_tensor(False), blank(), entry.otherwise, problem)
+            return lambda: MaybeValue(as_tensor(False), blank(), entry.otherwise, problem)
         loses_none = new.flag is not True and entry.otherwise is None and new.otherwise is not None
         if loses_none or (new.problem and not entry.problem):
-            return lambda: Maybe(entry.flag, entry.value, MISSING, entry.problem or new.problem)
+            return lambda: MaybeValue(
+                entry.flag, entry.value, MISSING, entry.problem or new.problem
+            )
         return None
 
     def _without_type(self, member: Member, problem: str) -> _Thunk:
         self._settled.add(member)
-        return _just(Maybe(False, problem=problem))
+        return _just(MaybeValue(False, problem=problem))
 
 
 def _is_invariant(flag: Any) -> bool:
-    """Whether Bind alone decides that the loop goes on."""
+    """Whether a loop's condition is always true, or depends on no data and so never changes."""
     return flag is True or (flag is not False and can_guard(flag.value))
 
 
-def _just(entry: Maybe) -> _Thunk:
+def _just(entry: MaybeValue) -> _Thunk:
     return lambda: entry

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CellType, MethodType
 from typing import Any
 
@@ -19,54 +19,59 @@ from ..ir import Value
 from ..libraries.matrices import Matrix
 from ..lists.columns import real_items
 from ..lists.items import assembled
-from ..lists.tables import Row, Table, real_rows, refill
+from ..lists.tables import Table, TableRow, real_rows, refill
 from ..lists.traced_list import TracedList
 from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.promotion import HugeInteger, speculate
 from ..tracing.recorder import graph, graph_break, refusal
-from ..tracing.storage import Copier
+from ..tracing.storage import ListedArrays
 from ..tracing.tensor import Tensor, size_number
 from . import known
 from .containers import OuterDict, OuterList
 from .context import LogEntry, context, is_numeric
 from .guards import Script, as_tuple, define
-from .iterables import Range
-from .variables import Maybe, read, settled
+from .ranges import Range
+from .variables import MaybeValue, read, settled
 from .views import Views
 
+#: A generated function of a graph's outputs and the kept objects, which returns the result.
+Finish = Callable[[Sequence[Any], Sequence[Any]], Any]
 
-class Results(Script):
-    """The function takes the graph's outputs, and the objects that the guards have kept for it.
 
-    `by_value` is for `out=` and for device arrays: the result's numbers and views are outputs too.
+class ResultWriter(Script):
+    """Chooses a graph's outputs, and writes `finish`, which makes Python's result of them.
+
+    `finish` takes the outputs, and the objects that the guards have kept for it. `by_value` is for
+    `out=` and for device arrays: the result's numbers and views are then array outputs too.
     """
 
     def __init__(self, by_value: bool, is_on_device: bool) -> None:
         super().__init__("r")
         self._by_value, self._is_on_device = by_value or is_on_device, is_on_device
         self.outputs: list[Value] = []
-        #: The guards' variables that it needs.
+        #: The expressions whose values the guards keep for `finish`, with their positions.
         self.kept: dict[str, int] = {}
-        self._codes: dict[int, tuple[Any, str]] = {}
+        self._codes: dict[int, tuple[object, str]] = {}
         self._arrays: dict[str, Tensor] = {}
-        #: By traced list, the variables of its columns; and what binds them.
-        self._columns: dict[Copier, list[str]] = {}
+        #: The variables for the columns of each traced list, and the lines that bind them.
+        self._columns: dict[ListedArrays, list[str]] = {}
         self._column_lines: list[str] = []
         #: The structure of the outputs, if the native call can give the result by itself.
         self.structure: Tree = None
-        #: That of the result, if its leaves are the first outputs.
+        #: The structure of the result, if its leaves are the first outputs.
         self.visible: Tree = Static(None)
         #: Whether the outputs are the same with `by_value` as without.
         self.suits_any_call = False
-        self.finish: Callable[[Any, Any], Any] | None = None
+        self.finish: Finish | None = None
 
     @property
     def lists(self) -> int:
-        """How many traced lists it makes real."""
+        """The number of traced lists that `finish` turns into real ones."""
         return len(self._columns)
 
-    def write(self, returned: Any) -> None:
+    def write(self, returned: object) -> None:
+        """Sets `outputs`, `structure` and `finish` for the returned value and the logged writes."""
         trace = context()
         writes = [
             (m, trace.log[m]) for m in (*trace.written, *trace.log) if trace.log[m].is_written
@@ -75,7 +80,7 @@ class Results(Script):
         if trace.subject.is_whole and not (writes or lists) and self._is_direct(returned):
             return
         with contextlib.suppress(_IndirectError, TraceError):
-            if trace.subject.is_whole and type(settled(returned)) is not Maybe:
+            if trace.subject.is_whole and type(settled(returned)) is not MaybeValue:
                 self.visible = _Direct(by_value=True).tree(read(returned))
         result, stores = self._code(returned, self._by_value), []
         for member, entry in dict(writes).items():
@@ -97,9 +102,12 @@ class Results(Script):
         self.structure = Flattener().tree((0,) * len(self.outputs))
         self.finish = define("outputs, kept", self.lines, self)
 
-    def _is_direct(self, returned: Any) -> bool:
-        """Takes a result that is just new arrays and floats, in tuples, lists and dicts."""
-        if type(returned := settled(returned)) is Maybe:
+    def _is_direct(self, returned: object) -> bool:
+        """Whether the native call can build the result unaided; if so, this sets the outputs.
+
+        It can for new arrays and floats, in tuples, lists and dicts.
+        """
+        if type(returned := settled(returned)) is MaybeValue:
             return False
         flattener = _Direct(self._by_value)
         try:
@@ -137,15 +145,17 @@ class Results(Script):
         return f"kept[{self.keep(code)}]"
 
     def keep(self, code: str) -> int:
+        """Has the guards keep the object that `code` gives, and returns its position."""
         return self.kept.setdefault(code, len(self.kept))
 
     def _store(self, member: Member, entry: LogEntry) -> str:
+        """Returns the statement that applies one logged write."""
         value = settled(Member(entry.cell).get())
         holder = (
             self._keep(entry.holder.code) if entry.holder.code else self.constant(member.holder)
         )
         code, key = self._code(value), self.constant(member.key)
-        if value is not MISSING and type(value) is not Maybe:
+        if value is not MISSING and type(value) is not MaybeValue:
             if type(member.holder) is CellType:
                 return f"{holder}.cell_contents = {code}"
             if type(member.holder) in (dict, list):
@@ -153,6 +163,7 @@ class Results(Script):
         return f"{self.constant(Member)}({holder}, {key}).set({code})"
 
     def _list_store(self, outer: OuterList) -> str:
+        """Returns the statement that brings a changed list from outside up to date."""
         holder, whole = self._keep(outer.source.code), current(outer)
         if whole is outer:
             return f"{holder}.extend({self._code(outer.appended)})"
@@ -163,6 +174,7 @@ class Results(Script):
         return f"{holder}.extend({self._list(whole[whole.outer[1] :])})"
 
     def _list(self, items: TracedList) -> str:
+        """Returns the expression for the real list that a traced list stands for."""
         if items.fill is not MISSING:
             count = self._code(size_number(items.length))
             return self.bind(f"[{self._code(items.fill)}] * {count}")
@@ -179,7 +191,7 @@ class Results(Script):
         return self.bind(f"{self.constant(assembled)}({tree}, {firsts}, {', '.join(names)})")
 
     def _as_listed(self, tensor: Tensor, code: str) -> str:
-        """An array that is an item of a list among the results is that very object."""
+        """Returns the expression for an array, or for the returned list's item that it is."""
         storage = tensor.storage
         holders = [x for x, is_copied in storage.holders().items() if is_copied]
         is_given = (x.has_given and (x.shares or x.has_firsts) for x in holders)
@@ -196,10 +208,10 @@ class Results(Script):
         index = f"{self._output(position)}.item()"
         return f"{self._columns[copier][0]}[{index}] if {index} >= 0 else {code}"
 
-    def _code(self, item: Any, by_value: bool = False) -> str:
-        """An expression for the real object that a value of the trace stands for."""
+    def _code(self, item: object, by_value: bool = False) -> str:
+        """Returns the expression for the real object that a value of the trace stands for."""
         item = settled(item)
-        item = item if item is MISSING or type(item) is Maybe else read(item)
+        item = item if item is MISSING or type(item) is MaybeValue else read(item)
         if type(item) is np.ndarray and is_numeric(item) and not is_constant(item):
             item = as_target(item)
         context().spend(1)
@@ -228,7 +240,7 @@ class Results(Script):
             count, width = (part(size_number(size)) for size in (item.length, item.width))
             cells = self._list(item.cells)
             return self.bind(f"{self.constant(real_rows)}({cells}, {count}, {width})")
-        if kind is Maybe:
+        if kind is MaybeValue:
             return self._maybe(item, part)
         if kind is dict:
             pairs = (f"{part(key)}: {part(value)}" for key, value in item.items())
@@ -252,7 +264,7 @@ class Results(Script):
             if isinstance(item, Holder)
             else kind.__name__
         )
-        raise graph_break(f"it makes a {name}, which only Python can hold")
+        raise graph_break(f"it makes a {name}, which native code cannot return or store")
 
     def _tensor(self, tensor: Tensor, by_value: bool) -> str:
         if _is_boxed(tensor) and not self._by_value:
@@ -267,7 +279,7 @@ class Results(Script):
         self._arrays[name := self.variable()] = tensor
         return name
 
-    def _maybe(self, item: Maybe, part: Callable[[Any], str]) -> str:
+    def _maybe(self, item: MaybeValue, part: Callable[[Any], str]) -> str:
         if item.flag is False:
             raise refusal(f"a variable has no single type, because of {item.problem}")
         if item.problem:
@@ -289,14 +301,17 @@ class Results(Script):
 def _is_changed(outer: OuterList) -> bool:
     if (whole := current(outer)) is outer:
         return type(outer.appended) is TracedList or bool(outer.appended)
-    if type(whole) in (Table, Row):
+    if type(whole) in (Table, TableRow):
         return type(whole) is Table and whole.cells.is_rearranged
     is_grown = whole.outer and whole.size.cell_contents is not whole.outer[1]
     return whole.is_rearranged or bool(is_grown)
 
 
 def _is_boxed(item: Any) -> bool:
-    """Whether it is a scalar that the entry point can make. Python shares its integers."""
+    """Whether the entry point can make the object for a scalar result.
+
+    It makes no Python int, since CPython shares the small ones.
+    """
     is_scalar = type(item) is Tensor and item.is_scalar
     return is_scalar and item.dtype.char in ("d" if item.is_number else "bhilBHILefdFD")
 
@@ -306,13 +321,15 @@ class _IndirectError(Exception):
 
 
 class _Direct(Flattener):
+    """Flattens a result that the native call can build, or raises `_IndirectError`."""
+
     def __init__(self, by_value: bool) -> None:
         super().__init__()
         self._by_value, self._seen = by_value, set[int]()
         #: Whether the entry point makes the result as Python would have it.
         self.is_native = True
 
-    def tree(self, item: Any) -> Tree:
+    def tree(self, item: object) -> Tree:
         context().spend(1)
         item = item if isinstance(item, Holder) else read(item)
         is_shared = id(item) in self._seen or id(item) in context().sources
@@ -321,10 +338,10 @@ class _Direct(Flattener):
             self._seen.add(id(item))
         return super().tree(item)
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         return super().members(item) if type(item) in (list, dict) else None
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         is_array = isinstance(item, Tensor) and not item.is_scalar
         is_array |= type(item) is np.ndarray and is_numeric(item) and not is_constant(item)
         is_number = isinstance(item, Tensor | Mixed) or is_numeric(item)
@@ -336,32 +353,32 @@ class _Direct(Flattener):
         raise _IndirectError
 
 
-def _are_distinct(tables: Sequence[Any], lists: Sequence[Any]) -> bool:
+def _are_distinct(tables: Sequence[Sequence[object]], lists: Sequence[object]) -> bool:
     every = [*itertools.chain(*tables), *lists]
     return len(set(map(id, every))) == len(every)
 
 
 def _require_own_rows() -> None:
-    """Guards that no row of a table from outside is another row too, or another list."""
+    """Guards that each row of a list of lists from outside is distinct from all other lists."""
     trace = context()
     outers = [x for x in trace.stand_ins.values() if type(x) is OuterList]
     tables = [x for x in outers if type(current(x)) is Table]
-    groups = tables, [x for x in outers if type(current(x)) is not Row]
+    groups = tables, [x for x in outers if type(current(x)) is not TableRow]
     if tables:
         if not _are_distinct(*([x.real for x in group] for group in groups)):
-            raise refusal("a row of a list of lists is elsewhere too")
+            raise refusal("a row of a list of lists is also used under another name; copy it")
         codes = (as_tuple([x.source.code for x in group]) for group in groups)
         trace.guards.check(f"{trace.guards.constant(_are_distinct)}({', '.join(codes)})")
 
 
 def _require_apart(written: list[Member], lists: list[OuterList]) -> None:
-    """Guards that what the trace took for two objects is not one, where it has changed either."""
+    """Guards that containers which the trace took as distinct are so, if it has changed either."""
     trace = context()
     holders = {id(m.holder): (m.holder, entry.holder) for m, entry in trace.log.items()}
     wholes = [x for x in trace.stand_ins.values() if isinstance(x, OuterList | OuterDict)]
     holders = {id(x.real): (x.real, x.source) for x in wholes} | holders
     listed = {id(x.real) for x in wholes if x.is_listed or type(x) is OuterList}
-    used: dict[int, set[Any]] = {key: set() for key in holders}
+    used: dict[int, set[Hashable]] = {key: set() for key in holders}
     for member, entry in trace.log.items():
         if entry.start.is_read or entry.is_written:
             used[id(member.holder)].add(member.key)

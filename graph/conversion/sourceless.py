@@ -1,4 +1,4 @@
-"""Runs a function that has no source, such as one typed at a prompt, without letting it out.
+"""Traces a function that has no source, such as one typed at a prompt.
 
 Its bytecode has no hooks, so each object through which it could reach other code is behind a proxy
 that calls them. A branch on data is a graph break, since Python must have the answer.
@@ -29,26 +29,28 @@ _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OPEN = {Tensor, Mixed, *NUMBER_DTYPES, str, bytes, range, slice, type(None), type(...)}
 
 
-class _Proxy(Holder):
+class _ObjectProxy(Holder):
+    """Wraps an object, so that its attributes, items and calls go through the hooks."""
+
     __slots__ = ("_target",)
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, target: Any) -> None:
         object.__setattr__(self, "_target", target)
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self._target]
 
     def __getattr__(self, name: str) -> Any:
         return _wrapped(access.attribute(self._target, name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         access.assign_attribute(self._target, name, _unwrapped(value))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return _wrapped(access.item_of(self._target, _unwrapped(index)))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         access.assign_item(self._target, _unwrapped(index), _unwrapped(value))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,10 +61,12 @@ class _Proxy(Holder):
         return map(_wrapped, context().unrolled(access.use(self._target)))
 
     def __eq__(self, other: object) -> NoReturn:
-        raise graph_break("a function without source compares objects")
+        raise graph_break("a function without source compares objects; define it in a file")
 
 
 class _Globals(dict[str, Any]):
+    """A function's globals, each of which is guarded and wrapped when it is read."""
+
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__()
         self.real = real
@@ -73,19 +77,24 @@ class _Globals(dict[str, Any]):
         return _wrapped(access.global_variable(self.real, name))
 
 
-def _wrapped(item: Any) -> Any:
+def _wrapped(item: object) -> Any:
+    """Returns a value for a function without source: behind a proxy, unless it is inert."""
     item = access.use(item)
     if type(item) is np.ndarray:
         return as_target(item)
     if type(item) is tuple:
         return tuple(map(_wrapped, item))
     is_open = type(item) in _OPEN or known.is_numpy_scalar(item) or isinstance(item, np.dtype)
-    return item if is_open or isinstance(item, Tensor) else _Proxy(item)
+    return item if is_open or isinstance(item, Tensor) else _ObjectProxy(item)
 
 
 def _unwrapped(item: Any) -> Any:
-    """Containers that the function has made are copied, so that nothing else can fill them."""
-    if type(item) is _Proxy:
+    """Returns a value without its proxies.
+
+    Containers that the function has made are copied, so that no other code can put a bare object in
+    them.
+    """
+    if type(item) is _ObjectProxy:
         return current(item._target)
     if type(item) is dict:
         return {key: _unwrapped(part) for key, part in item.items()}
@@ -95,7 +104,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _is_confined(code: CodeType, free: Sequence[str]) -> bool:
-    """Whether it reaches the outside only by reading names, and cannot tell a proxy by `is`."""
+    """Whether code reaches the outside only by reading names, and cannot detect proxies."""
     steps = list(dis.get_instructions(code))
     for before, step in itertools.pairwise(steps):
         is_outer = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in free
@@ -107,16 +116,17 @@ def _is_confined(code: CodeType, free: Sequence[str]) -> bool:
 
 
 def is_inner(function: FunctionType) -> bool:
-    """Whether a function without source has made it, so that it expects proxies."""
+    """Whether a function was defined by one without source, and so expects proxies."""
     return type(function.__globals__) is _Globals
 
 
 def twin_of(
     function: FunctionType, cells: Mapping[str, CellType], defaults: Any, by_keyword: Any
 ) -> FunctionType:
+    """Returns a copy of a function whose globals, cells and defaults are behind proxies."""
     code = function.__code__
     if code.co_flags & _LAZY or not _is_confined(code, code.co_freevars):
-        raise graph_break(f"{function.__name__} has no source, or is a generator")
+        raise graph_break(f"{function.__name__} is a generator, or has no source file")
     for name in code.co_names if context().foreign_types else ():
         access.require_numpys_method(name)
     values = (settled(Member(cells[name]).get()) for name in code.co_freevars)

@@ -19,11 +19,12 @@ from ..syntax.outline import RegionCode
 from ..tracing import hazards
 from ..tracing.active import recording
 from ..tracing.recorder import graph_break, refusal
+from . import hooks
 from .calling import call, twin_of
-from .context import Hook, PythonRecorder, context
-from .guards import Origin, Source, Watches
+from .context import Hook, PythonRecorder, Subject, context
+from .guards import Fetch, Origin, Source, Watches
 from .importing import stand_in_for
-from .results import Results
+from .results import Finish, ResultWriter
 
 #: Runs some code on stand-ins, and gives its result.
 Program = Callable[[], Any]
@@ -32,45 +33,55 @@ _COPY_TIME, _LEAST_COPY_TIME = 0.1, 10_000
 
 
 class Trace(NamedTuple):
+    """The result of tracing: a graph, and the Python functions that run before and after it."""
+
     graph: Graph
     #: Takes a call's roots and keywords, and gives the graph's inputs and what `finish` needs.
-    fetch: Callable[[Any, Any], Any]
+    fetch: Fetch
     #: Makes the result of the outputs, unless the native call gives it with this `structure`.
-    finish: Callable[[Any, Any], Any] | None
+    finish: Finish | None
     structure: Tree
     watches: Watches
     #: Equal for traces whose plans can stand in for each other. None if a plan needs nothing but
     #: the call's arguments, so that compiled code can take the call with no help.
     key: Hashable
     is_repeatable: bool
-    #: The positions of the random generators that it draws from, among what `fetch` keeps.
+    #: The positions of the random generators that the graph draws from, among what `fetch` keeps.
     generators: tuple[int, ...]
     #: The number of lists and generators, each of which takes time to hand over.
     converts: int
     #: The inputs to copy before a run, so that Python can take over from the start if it fails.
     saved: tuple[int, ...]
-    #: The nanoseconds that this takes.
+    #: The nanoseconds that those copies take.
     saving_time: float
     savings: hazards.Savings
     #: Equal for traces whose `fetch` and `finish` do the same.
     identity: Hashable
-    #: Whether it also serves calls with `out=`, or without.
+    #: Whether the trace serves calls both with `out=` and without.
     suits_any_call: bool
     #: The structure of the result, whose leaves are the first outputs.
     visible: Tree
-    #: The numbers of the statements that it has traced, if it is a region of a driver.
+    #: The numbers of the statements that were traced, for a region of a driver.
     reached: set[int]
+
+
+def new_recorder(subject: Subject) -> PythonRecorder:
+    return PythonRecorder(subject, hooks)
 
 
 def trace(
     recorder: PythonRecorder, program: Program, count: int | None = None, by_value: bool = False
 ) -> Trace:
-    """`count` is that of a whole call's arguments, if all are by position."""
+    """Runs `program` on stand-ins, and returns its graph with the guards and the results.
+
+    `count` is the number of a whole call's arguments, if all are positional. `by_value` is for a
+    call with `out=`.
+    """
     graph, guards, subject = recorder.graph, recorder.guards, recorder.subject
     with recording(recorder), np.errstate(all="ignore"):
         returned, recorder.has_ended = program(), True
         is_on_device = any(source.device != CPU for source in graph.inputs)
-        (results := Results(by_value, is_on_device)).write(returned)
+        (results := ResultWriter(by_value, is_on_device)).write(returned)
         graph.outputs = results.outputs
         for heap in recorder.heaps:
             graph.add_node(CloseHeap(), heap)
@@ -85,11 +96,16 @@ def trace(
         hazards.keep_failing_nodes(graph)
         is_repeatable = hazards.is_repeatable(graph, subject.engine.draws)
         if recorder.relies_on_python and not (is_repeatable or subject.is_strict):
-            raise graph_break("it has effects, and then may need Python")
+            raise graph_break(
+                "it has side effects, so Python could not repeat it if a check failed"
+            )
         if recorder.has_try and (is_on_device or not is_repeatable):
-            raise graph_break("a try statement is Python's", is_allowed=True)
+            raise graph_break(
+                "a try statement around side effects or GPU work runs only in Python",
+                is_allowed=True,
+            )
         if recorder.generators and hazards.calls_python(graph):
-            raise graph_break("it draws random numbers, and has a host task", is_allowed=True)
+            raise graph_break("it both draws random numbers and calls a host task", is_allowed=True)
     generators = tuple(results.keep(source.code) for source, _ in recorder.generators.values())
     is_repeatable &= not (is_on_device or subject.is_op)
     saved = hazards.inputs_to_save(graph) if is_repeatable else ()
@@ -122,7 +138,10 @@ def trace(
 
 
 def _saving_time(recorder: PythonRecorder, saved: Sequence[int], savings: hazards.Savings) -> float:
-    """Python is better at a small write to a large array, which the region would have to copy."""
+    """Returns the nanoseconds that copying the `saved` inputs takes in each call.
+
+    It breaks the graph for a small write to a large array, which Python does faster than the copy.
+    """
     graph = recorder.graph
     values = {position: graph.inputs[position].value for position in saved}
     sizes = {i: graph.shapes.example(x.size) * x.dtype.itemsize for i, x in values.items()}
@@ -130,7 +149,7 @@ def _saving_time(recorder: PythonRecorder, saved: Sequence[int], savings: hazard
     is_optional = not (recorder.subject.is_strict or savings.has_loop or savings.has_kernel)
     if is_optional and time > max(savings.time / 2, _LEAST_COPY_TIME):
         largest = max(sizes, key=sizes.__getitem__)
-        error = graph_break(f"it would have to copy {graph.inputs[largest].name}, in case it fails")
+        error = graph_break(f"it would have to copy {graph.inputs[largest].name} to undo a failure")
         vars(error)["statement"] = recorder.inputs[largest].first_write
         raise error
     return time
@@ -143,7 +162,7 @@ def whole_call(
     name_of: Callable[[int], str],
     static: Container[str],
 ) -> Any:
-    """The program of a call, whose roots are its arguments."""
+    """Traces a call of `function`, and returns its result. The guards' roots are its arguments."""
     guards = context().guards
     guards.check(f"len(roots) == {len(args)}", is_native=True)
     if kwargs:
@@ -172,7 +191,10 @@ def whole_call(
 def statements(
     region: RegionCode, namespace: dict[str, Any], cells: Sequence[CellType], names: Sequence[str]
 ) -> Any:
-    """The program of a region of a driver, whose roots are the cells of the variables `names`."""
+    """Traces a region of a driver, and returns where Python goes on.
+
+    The guards' roots are `cells`, those of the variables `names`.
+    """
     recorder, own = context(), {}
     members = {name: Member(cell) for name, cell in zip(names, cells, strict=True)}
     for name in sorted({*region.code.co_freevars, *region.released} & members.keys()):

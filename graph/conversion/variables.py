@@ -1,4 +1,4 @@
-"""The value of a variable where paths meet: taken apart, and perhaps not there on all of them."""
+"""The values of variables after a branch or a loop, which may be missing on some paths."""
 
 from __future__ import annotations
 
@@ -20,8 +20,12 @@ from .context import Unread, is_numeric
 
 
 @dataclass(eq=False, repr=False)
-class Maybe(Holder):
-    """`value` if `flag` is true. Otherwise None or nothing, or else what `problem` tells of."""
+class MaybeValue(Holder):
+    """A variable that is `value` on the paths where `flag` is true.
+
+    On the others it is `otherwise`, None or `MISSING`; or it has a type that did not merge, and
+    `problem` says why.
+    """
 
     flag: Any
     value: Any = None
@@ -29,48 +33,52 @@ class Maybe(Holder):
     problem: str = ""
 
     @staticmethod
-    def of(value: Any, takes_none: bool = False) -> Maybe:
-        if type(value := settled(value)) is Maybe:
+    def of(value: object, takes_none: bool = False) -> MaybeValue:
+        if type(value := settled(value)) is MaybeValue:
             return value
         if value is MISSING or (value is None and takes_none):
-            return Maybe(False, None, value)
-        return Maybe(True, current(value))
+            return MaybeValue(False, None, value)
+        return MaybeValue(True, current(value))
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return [self.value]
 
     def simplest(self) -> Any:
+        """Returns the plain value if the flag is a constant, and otherwise this object."""
         if self.flag is True:
             return self.value
         return self.otherwise if self.flag is False and not self.problem else self
 
 
-class Unknown(Holder):
-    """In a survey, what a statement that only Python can run has bound."""
+class PythonResult(Holder):
+    """A value that only Python can compute, in a survey for `explain`."""
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
 
 class UnknownError(GraphBreakError):
-    """A survey has come to a statement that needs what only a call can tell."""
+    """A survey for `explain` has reached a statement that reads a `PythonResult`."""
 
 
-def settled(value: Any) -> Any:
-    """The contents of a variable, with the stand-in in place of a value from outside."""
+def settled(value: object) -> Any:
+    """Returns the contents of a variable, with an `Unread` value replaced by its stand-in."""
     return value.value if type(value) is Unread else value
 
 
-def read(value: Any) -> Any:
-    """What a variable or an item stands for at this point."""
+def read(value: object) -> Any:
+    """Returns what a variable or an item stands for at this point of the trace.
+
+    If it may have no value, this adds a check that leaves such a run to Python.
+    """
     kind = type(value := settled(value))
     if value is MISSING:
         raise NameError("a variable has no value")
-    if kind is Unknown:
-        raise UnknownError("it needs what Python computes")
+    if kind is PythonResult:
+        raise UnknownError("it needs a value that an earlier line computes in Python")
     if kind is str and STAND_IN_MARK in value:
         raise graph_break("text is made of a value that is known only while the call runs")
-    if kind is not Maybe:
+    if kind is not MaybeValue:
         return current(value)
     if value.flag is False:
         raise refusal(f"this variable has no single type, because of {value.problem}")
@@ -81,28 +89,34 @@ def read(value: Any) -> Any:
     return value.value
 
 
-def bound(value: Any) -> Any:
-    """Like `read`, but it only requires that there is a value."""
+def bound(value: object) -> Any:
+    """Returns a variable's contents, and requires only that it is bound.
+
+    Unlike `read`, it lets through a value that is None, or of another type, on some paths.
+    """
     value = settled(value)
-    is_missing = type(value) is Maybe and value.otherwise is MISSING and not value.problem
+    is_missing = type(value) is MaybeValue and value.otherwise is MISSING and not value.problem
     return read(value) if is_missing or value is MISSING else value
 
 
-def is_scalar(item: Any) -> bool:
+def is_scalar(item: object) -> bool:
     if isinstance(item, Tensor):
         return item.is_scalar
     return type(item) is Mixed or (is_numeric(item) and type(item) is not np.ndarray)
 
 
 class Parts(Flattener):
-    """Numbers and arrays are the leaves. A container is structure if it `is_private`."""
+    """Flattens a value into its numbers and arrays.
+
+    A container is taken apart only if `is_private` says that nothing else holds it.
+    """
 
     def __init__(self, is_private: Callable[[Any], bool]) -> None:
         super().__init__()
         self._is_private = is_private
         self.containers: list[Any] = []
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         is_container = type(item) in (list, dict) or isinstance(item, Record)
         if not is_container or current(item) is not item or not self._is_private(item):
             return None
@@ -110,7 +124,7 @@ class Parts(Flattener):
         self.containers.append(item)
         return contents(item)
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         item = item.exact if type(item := current(item)) is HugeInteger else item
         is_huge = type(item) is int and not INT_MIN <= item <= INT_MAX
         is_leaf = isinstance(item, Tensor | Mixed) or (is_numeric(item) and not is_huge)
@@ -118,5 +132,5 @@ class Parts(Flattener):
 
 
 def cells_of(function: Callable[[], Any] | None) -> set[int]:
-    """The identities of the variables that a lambda of `rewriting.py` names."""
+    """Returns the ids of the cells in a closure, by which converted code names variables."""
     return set(map(id, (function and function.__closure__) or ()))

@@ -34,19 +34,21 @@ def is_sparse(item: Any) -> bool:
 
 @dataclass(eq=False, repr=False)
 class Sparse(Holder):
+    """The stand-in for a CSR, CSC or COO matrix. `INDICES` names its `major` and `minor` arrays."""
+
     plain_type: type
     data: Array
     major: Array
     minor: Array
     shape: tuple[Any, Any]
 
-    #: What a program may read of it. Any other attribute is left to Python.
+    #: The attributes that a trace can read. Any other is left to Python.
     attributes = "T", "data", "diagonal", "dot", "dtype", "format", "ndim", "shape", "transpose"
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
     ndim = 2
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return self.data, self.major, self.minor
 
     @property
@@ -75,7 +77,7 @@ class Sparse(Holder):
         only = replace(self, data=np.where(lines == self.minor, self.data, 0))
         return (only @ full(self.shape[1], 1, self.dtype))[: np.minimum(*self.shape)].copy()
 
-    def __matmul__(self, other: Any) -> Array:
+    def __matmul__(self, other: object) -> Array:
         if isinstance(other, Sparse | Matrix):
             raise graph_break("a product of a sparse matrix and another matrix has no native form")
         x = as_array(other)
@@ -110,19 +112,19 @@ class Sparse(Holder):
         values = (cast(as_tensor(part).value, wanted) for part, wanted in operands)
         return new_array(graph().add(SparseProduct(self.format, rows), *values))
 
-    def __rmatmul__(self, other: Any) -> Array:
+    def __rmatmul__(self, other: object) -> Array:
         return (self.T @ as_array(other).T).T
 
-    def dot(self, other: Any) -> Any:
+    def dot(self, other: object) -> Any:
         return self * other if as_tensor(other).is_scalar else self @ other
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: object) -> Any:
         if not isinstance(other, Sparse | Matrix) and (factor := as_tensor(other)).is_scalar:
             return replace(self, data=self.data * factor)
         self._require_matrix()
         return self @ other
 
-    def __rmul__(self, other: Any) -> Any:
+    def __rmul__(self, other: object) -> Any:
         if as_tensor(other).is_scalar:
             return self * other
         self._require_matrix()

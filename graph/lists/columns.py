@@ -1,4 +1,4 @@
-"""How a list's items lie in heaps: one column for each number or array in an item."""
+"""Stores a list's items in heaps: one column for each number or array in an item."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..numpy_api.dispatch import Array, as_array, new_array
 from ..ops.heaps import Load, Store
 from ..shapes import TensorType
 from ..symbolic import Int, Shape
-from ..tracing.mixed import TYPES, Form, Mixed, require_exact, tag_for, types_of
+from ..tracing.mixed import TYPES, Mixed, MixedForm, require_exact, tag_for, types_of
 from ..tracing.operands import as_size, as_tensor
 from ..tracing.promotion import cast, speculate
 from ..tracing.recorder import graph, recorder
@@ -26,34 +26,34 @@ from ..tracing.tensor import NUMBER_DTYPES, Tensor
 _INT64, ZERO = np.dtype(np.int64), constant(0, np.int64)
 
 
-class Field(NamedTuple):
-    """What the items of a list have at one place: scalars of some types, or arrays."""
+class ItemField(NamedTuple):
+    """The type of one leaf of a list's items: scalars of some types, or arrays."""
 
     types: frozenset[type]
     dtype: np.dtype
     rank: int
-    #: None if it is ragged: each item has a shape of its own.
+    #: None if the field is ragged: each item has a shape of its own.
     shape: Shape | None
 
     @staticmethod
-    def of(leaf: Any) -> Field:
+    def of(leaf: object) -> ItemField:
         value = (leaf.value if type(leaf) is Mixed else as_tensor(leaf)).value
         shape = None if sym.is_data_dependent(*value.shape) else value.shape
-        return Field(types_of(leaf), value.dtype, value.rank, shape)
+        return ItemField(types_of(leaf), value.dtype, value.rank, shape)
 
     @property
     def is_array(self) -> bool:
         return np.ndarray in self.types
 
-    def joined(self, other: Field) -> Field | None:
-        """A field that holds both, if there is one."""
+    def joined(self, other: ItemField) -> ItemField | None:
+        """Returns a field that can hold the values of both, or None if there is none."""
         types = self.types | other.types
         if len(types) > 1:
             if not types <= set(TYPES):
                 return None
             kinds = {np.dtype(kind).kind for kind in types}
             dtype = complex if "c" in kinds else float if "f" in kinds else np.int64
-            return Field(types, np.dtype(dtype), 0, ())
+            return ItemField(types, np.dtype(dtype), 0, ())
         if (self.dtype, self.rank) != (other.dtype, other.rank):
             return None
         if self.shape is None or other.shape is None:
@@ -71,11 +71,12 @@ class Contents(NamedTuple):
     #: For ragged arrays, their shapes.
     shapes: Array = None
 
-    def taken(self, index: Any) -> Contents:
-        """Some of the items of a column that is not ragged."""
+    def taken(self, index: object) -> Contents:
+        """Returns the items at `index`. The column must not be ragged."""
         return Contents(*(x if x is None else x[index] for x in self))
 
-    def converted(self, old: Field, new: Field) -> Contents:
+    def converted(self, old: ItemField, new: ItemField) -> Contents:
+        """Returns the items of the field `old` as they are stored for the wider field `new`."""
         values, tags, shapes = self
         if len(new.types) > 1 and tags is None:
             tags = np.broadcast_to(tag_for(*old.types), values.shape)
@@ -88,7 +89,10 @@ class Contents(NamedTuple):
 
 
 class _Heap:
-    """Items of one type and shape. With a `count`, a position is checked as Python's index is."""
+    """Growing memory for items of one dtype and shape.
+
+    If a method gets a `count`, it checks the position against that as Python checks an index.
+    """
 
     def __init__(self, dtype: np.dtype, shape: Shape = ()) -> None:
         self._handle, self._dtype, self._shape = recorder().new_heap(), dtype, shape
@@ -102,11 +106,14 @@ class _Heap:
         return graph().add(Load(self._unit, bool(count), type_), self._handle, position, *count)
 
     def first(self, count: Int) -> Array:
+        """Returns the first `count` items as one array."""
         return new_array(self.load(ZERO, shape=(count, *self._shape)))
 
 
-class Column:
-    def __init__(self, field: Field) -> None:
+class HeapColumn:
+    """The heaps that hold one field of a list's items."""
+
+    def __init__(self, field: ItemField) -> None:
         self.field, self._values = field, _Heap(field.dtype, field.shape or ())
         self._tags = _Heap(_INT64) if len(field.types) > 1 else None
         if field.shape is None:
@@ -114,11 +121,11 @@ class Column:
             self._starts, self._shapes = _Heap(_INT64), _Heap(_INT64, (field.rank,))
             self._starts.store(ZERO, ZERO)
 
-    def store(self, position: Value, leaf: Any, *count: Value) -> None:
-        """A ragged column takes only its next item."""
+    def store(self, position: Value, leaf: object, *count: Value) -> None:
+        """Writes one item. A ragged column can only be written at its end."""
         field = self.field
         if self._tags:
-            value, tag = Form(field.types, field.dtype).parts(leaf)
+            value, tag = MixedForm(field.types, field.dtype).parts(leaf)
             self._values.store(position, value.value, *count)
             self._tags.store(position, tag.value, *count)
             return
@@ -168,8 +175,12 @@ def _size(number: Tensor) -> Int:
     return sym.clamp(as_size(number, "a size"), 0, sym.SIZE_LIMIT)
 
 
-def stacked(field: Field, contents: Contents, trailing: int = 0) -> Array:
-    """A column as one array. Ragged items must agree, but for their first `trailing` axes."""
+def stacked(field: ItemField, contents: Contents, trailing: int = 0) -> Array:
+    """Returns a column as one array.
+
+    Ragged items must agree in shape, except in their first `trailing` axes, along which they are
+    joined.
+    """
     values, _, shapes = contents
     if field.shape is not None:
         return values
@@ -181,14 +192,14 @@ def stacked(field: Field, contents: Contents, trailing: int = 0) -> Array:
     return new_array(build.reshape(graph(), values.value, (rows, *sizes)))
 
 
-def repeated(leaf: Any, count: Int) -> Contents:
-    """A column whose items all are `leaf`."""
+def repeated(leaf: object, count: Int) -> Contents:
+    """Returns the contents of a column whose `count` items all are `leaf`."""
     parts: list[Array] = [leaf.value, leaf.tag] if type(leaf) is Mixed else [as_array(leaf)]
     return Contents(*(np.broadcast_to(x, (as_array(count), *x.shape)) for x in parts))
 
 
 def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:
-    """The positions of items as Python's stable sort orders them, by the first key foremost."""
+    """Returns the items' positions in the order of Python's stable sort, the first key foremost."""
     order = arange(keys[0].shape[0])[:: -1 if reverse else 1]
     for key in reversed(keys):
         speculate((key == key).all().value, "Python sorts NaN in a way of its own")
@@ -196,8 +207,10 @@ def sorted_order(keys: Sequence[Array], reverse: bool) -> Array:
     return order[:: -1 if reverse else 1]
 
 
-def real_items(types: frozenset[type], values: Any, tags: Any, shapes: Any) -> list[Any]:
-    """The Python objects for a column's `Contents`, once a run has computed them."""
+def real_items(
+    types: frozenset[type], values: np.ndarray, tags: np.ndarray | None, shapes: np.ndarray | None
+) -> list[Any]:
+    """Returns the Python objects for a column's `Contents`, once a run has computed them."""
     if shapes is not None:
         ends = np.cumsum([math.prod(shape) for shape in shapes.tolist()], dtype=np.int64)
         parts = zip(np.split(values, ends), shapes, strict=False)

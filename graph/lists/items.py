@@ -14,19 +14,22 @@ from ..tracing.operands import as_target, current
 from ..tracing.promotion import HugeInteger
 from ..tracing.recorder import refusal
 from ..tracing.tensor import NUMBER_DTYPES, Tensor
-from .columns import Field
+from .columns import ItemField
 
-UNLIKE = "a list whose length or index only a run knows must hold like numbers or arrays"
+UNLIKE = "a list that is filled or indexed at run time must hold like numbers or arrays"
 
 
 class ItemForm(NamedTuple):
+    """The structure that all items of a traced list share, and a field for each of its leaves."""
+
     tree: Tree
-    fields: tuple[Field, ...]
+    fields: tuple[ItemField, ...]
 
     def joined(self, other: ItemForm | None) -> ItemForm:
+        """Returns a form that can hold the items of both, or refuses if they are unlike."""
         if other is None:
             return self
-        fields = list(map(Field.joined, self.fields, other.fields))
+        fields = list(map(ItemField.joined, self.fields, other.fields))
         if self.tree != other.tree or None in fields:
             raise refusal(UNLIKE)
         return ItemForm(self.tree, tuple(filter(None, fields)))
@@ -53,22 +56,22 @@ def _branches(tree: Tree) -> Iterator[Branch]:
 
 
 class Item(Flattener):
-    """An item of a list, taken apart."""
+    """One item of a list, flattened into its `leaves`, with its `form`."""
 
     def __init__(self, item: Any) -> None:
         super().__init__()
         self.containers: list[Any] = []
-        self.form = ItemForm(self.tree(item), tuple(map(Field.of, self.leaves)))
+        self.form = ItemForm(self.tree(item), tuple(map(ItemField.of, self.leaves)))
         if not self.leaves:
             raise refusal(UNLIKE)
 
-    def members(self, item: Any) -> dict[Any, Any] | None:
+    def members(self, item: object) -> dict[Any, Any] | None:
         if type(item) not in (list, dict) or current(item) is not item:
             return None
         self.containers.append(item)
         return super().members(item)
 
-    def leaf(self, item: Any) -> Tree:
+    def leaf(self, item: object) -> Tree:
         item = current(item)
         is_real = type(item) in NUMBER_DTYPES or isinstance(item, np.ndarray | np.number | np.bool)
         if is_real and np.asarray(item).dtype.kind in "biufc":
@@ -79,6 +82,7 @@ class Item(Flattener):
 
 
 def form_of(items: Iterable[Any]) -> ItemForm | None:
+    """Returns a form that can hold all the items, or None if there are none."""
     form = None
     for item in items:
         form = Item(item).form.joined(form)
@@ -86,7 +90,7 @@ def form_of(items: Iterable[Any]) -> ItemForm | None:
 
 
 def of_one_type(items: Sequence[Any]) -> np.ndarray | None:
-    """Constant scalars of one type as an array, which a long list is quicker to trace as."""
+    """Returns constant scalars of one type as an array, which traces faster, or else None."""
     kinds = set(map(type, items))
     if len(kinds) != 1 or isinstance(items[0], Holder | np.ndarray):
         return None
@@ -98,7 +102,7 @@ def of_one_type(items: Sequence[Any]) -> np.ndarray | None:
 
 
 def assembled(tree: Tree, firsts: Sequence[Any], *columns: list[Any]) -> list[Any]:
-    """The real list of a run's columns. It starts with `firsts`, the very objects that it had."""
+    """Returns the real list for a run's columns. It starts with the very objects `firsts`."""
     if tree is None:
         [items] = columns
     elif isinstance(tree, Branch) and tree.kind in (tuple, list) and not any(tree.children):

@@ -13,31 +13,31 @@ from ..builders import build
 from ..numpy_api.dispatch import Array, as_array
 from ..symbolic import Int
 from ..tracing.operands import as_size, current
-from ..tracing.recorder import Scope, graph, recorder, refusal
+from ..tracing.recorder import TraceScope, graph, recorder, refusal
 from ..tracing.tensor import Tensor, size_number
 from .items import form_of, of_one_type
 from .traced_list import TracedList, as_position, at_home, promote, replace
 
-_UNEVEN = "a list of lists that a run fills or indexes needs rows of its own, of one length"
-# A list of no more items, such as a point, has a column of a traced list for each.
+_UNEVEN = "a list of lists that is filled or indexed at run time needs distinct rows of one length"
+# A row of at most this many items, such as a point, is stored with a column for each.
 _MOST_FIELDS = 8
 
 
-class _View(Holder):
-    """A list whose items are elsewhere."""
+class _ListView(Holder):
+    """The stand-in for a list whose items lie in another, flat traced list."""
 
     plain_type, is_list = list, True
     methods: tuple[str, ...]
     length: Int
     __hash__ = None  # type: ignore[assignment]
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError
 
-    def _checked(self, index: Any) -> Int:
+    def _checked(self, index: object) -> Int:
         with recorder().call("an item of a list"):
             position = as_size(Tensor.of(as_position(index)), "an index")
             return build.checked_index(graph(), position, self.length)
@@ -49,33 +49,36 @@ class _View(Holder):
         return recorder().unrolled(map(self.__getitem__, range(len(self))))
 
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise refusal("this use of a list of lists has no native form")
+        raise refusal("this use of a list of lists has no native form; use a 2-D array")
 
     __iadd__ = __imul__ = __delitem__ = __reduce_ex__ = _refuse
+    __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
-class Table(_View):
+class Table(_ListView):
+    """The stand-in for a list of equally long lists of numbers, which `cells` holds row by row."""
+
     methods = ("append",)
-    __eq__ = __ne__ = __setitem__ = _View._refuse
+    __eq__ = __ne__ = __setitem__ = __add__ = __radd__ = _ListView._refuse
 
     def __init__(self, cells: TracedList, count: Int, width: Int) -> None:
         self.cells, self.width = cells, width
-        #: It has an item for each row, and so counts them.
+        #: A list with an item for each row, whose length is the table's.
         self.rows = TracedList(count, None)
-        #: If it is a list from outside, its stand-in there.
+        #: The `OuterList`, if the table is a list from outside.
         self.outer: Any = None
 
     @property
     def length(self) -> Int:  # type: ignore[override]
         return self.rows.length
 
-    def __getitem__(self, index: Any) -> Row:
+    def __getitem__(self, index: object) -> TableRow:
         if isinstance(index, slice):
             self._refuse()
-        return Row(self, self._checked(index))
+        return TableRow(self, self._checked(index))
 
-    def append(self, row: Any) -> None:
-        """From now on, whatever holds `row` holds a row of the table."""
+    def append(self, row: object) -> None:
+        """Appends a row. From now on, whatever holds `row` holds a view of the table."""
         trace, row = recorder(), current(row)
         fits = sym.equal(width_of(row), self.width)
         home = row.scope if type(row) is TracedList else trace.scopes[trace.home_of(row)]
@@ -84,14 +87,16 @@ class Table(_View):
         position = self.length
         self.cells.extend(row if type(row) is TracedList else TracedList.of_items(row))
         self.rows.grow(1)
-        (replace if type(row) is TracedList else promote)(row, Row(self, position))
+        (replace if type(row) is TracedList else promote)(row, TableRow(self, position))
 
     def as_array(self) -> Array:
         self.cells.require_items()
         return self.cells.as_array().reshape(as_array(self.length), as_array(self.width))
 
 
-class Row(_View):
+class TableRow(_ListView):
+    """The stand-in for one row of a `Table`. A write to it changes the table."""
+
     methods = "copy", "count", "index"
 
     def __init__(self, table: Table, position: Int) -> None:
@@ -103,12 +108,12 @@ class Row(_View):
             raise refusal("a branch or loop decides which row of a list of lists this is")
         return size_number(self._start + position)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         if isinstance(index, slice):
             return self.copy()[index]
         return self._cells[self._cell(self._checked(index))]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if isinstance(index, slice):
             self._refuse()
         self._cells[self._cell(self._checked(index))] = value
@@ -116,23 +121,23 @@ class Row(_View):
     def copy(self) -> TracedList:
         return self._cells.taken(slice(self._cell(0), self._cell(self.length)))
 
-    def count(self, item: Any) -> Any:
+    def count(self, item: object) -> Any:
         return self.copy().count(item)
 
-    def index(self, item: Any) -> Any:
+    def index(self, item: object) -> Any:
         return self.copy().index(item)
 
     def as_array(self) -> Array:
         return self.copy().as_array()
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return self.copy() + other
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         return other + self.copy()
 
     def __eq__(self, other: object) -> Any:
-        return self.copy() == (other.copy() if type(other) is Row else other)
+        return self.copy() == (other.copy() if type(other) is TableRow else other)
 
     def __ne__(self, other: object) -> Any:
         return (self == other) ^ True
@@ -143,8 +148,8 @@ class Row(_View):
         )
 
 
-def width_of(row: Any) -> Int:
-    """The length of a list that can be a row."""
+def width_of(row: object) -> Int:
+    """Returns the length of a list, or refuses if it cannot be a row of a table."""
     if type(row) is TracedList and not row.outer:
         form, width = row.item_form(), row.length
     elif type(row) is list:
@@ -157,14 +162,14 @@ def width_of(row: Any) -> Int:
 
 
 def is_table(items: list[Any], coming: Iterable[Any]) -> bool:
-    """Whether a list that is about to be promoted, and to get the items `coming`, has rows."""
+    """Whether a list should be promoted to a `Table`, given the items `coming` that it will get."""
     first = current(next(iter([*items[:1], *coming]), None))
     is_listed = type(first) is list and (bool(items and not coming) or len(first) > _MOST_FIELDS)
     return is_listed or type(first) is TracedList
 
 
-def promoted_table(items: list[Any], home: Scope, *coming: Any) -> Table:
-    """The stand-in for a list of the trace's own from now on."""
+def promoted_table(items: list[Any], home: TraceScope, *coming: object) -> Table:
+    """Promotes a list of lists that the traced code has made, and returns its `Table`."""
     width = width_of(current([*items, *coming][0]))
 
     def make() -> None:
@@ -182,5 +187,6 @@ def real_rows(cells: list[Any], count: int, width: int) -> list[list[Any]]:
 
 
 def refill(rows: list[list[Any]], cells: list[Any]) -> None:
+    """Writes a run's flat `cells` back into the real rows, in place."""
     for row, items in zip(rows, real_rows(cells, len(rows), len(rows[0])), strict=True):
         row[:] = items

@@ -26,10 +26,10 @@ from ..tracing.integers import pinned
 from ..tracing.mixed import TYPES, Mixed
 from ..tracing.operands import as_size, as_tensor, current
 from ..tracing.promotion import converted, require_true, speculate
-from ..tracing.recorder import NeedsPythonError, Scope, TraceAgain, graph, recorder, refusal
-from ..tracing.storage import LISTED, NOWHERE, Copier, Storage
+from ..tracing.recorder import NeedsPythonError, TraceAgain, TraceScope, graph, recorder, refusal
+from ..tracing.storage import LISTED, NOWHERE, ListedArrays, Storage
 from ..tracing.tensor import Tensor, size_number
-from .columns import Column, Contents, Field, repeated, stacked
+from .columns import Contents, HeapColumn, ItemField, repeated, stacked
 from .items import Item, ItemForm, form_of, of_one_type
 
 # Python's own code gets a list item by item, and each length is then a variant.
@@ -38,35 +38,38 @@ _VALUE_ERROR = also(InputError, ValueError)
 
 
 class _Moved(Holder):
-    """All that a promoted list still holds, so that code without hooks cannot use it unnoticed."""
+    """The one item left in a promoted list, so that code without hooks cannot use it unnoticed."""
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return ()
 
     def __eq__(self, other: object) -> NoReturn:
-        raise refusal("a list that a run fills is compared inside another container")
+        raise refusal("a list that is filled at run time is compared inside another container")
 
 
 class TracedList(Holder):
+    """The stand-in for a list whose items lie in heaps, and whose length a run may decide."""
+
     plain_type, is_list = list, True
     methods = "append", "clear", "copy", "count", "extend", "index", "pop", "reverse"
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, count: Int = 0, fill: Any = MISSING) -> None:
-        """With a `fill`, it is `[fill] * count`, and needs no heap until it is changed."""
+        """With a `fill`, the list is `[fill] * count`, and needs no heap until it is changed."""
         self.scope, self.fill = recorder().scopes[-1], fill
         #: The length. It is a variable, which branches and loops carry like any other.
         self.size = CellType(size_number(count))
         self.form: ItemForm | None = None
-        self._columns: list[Column] = []
-        #: The objects that it began with, for as long as they are still its first items.
+        self._columns: list[HeapColumn] = []
+        #: The objects that the list began with, for as long as they are still its first items.
         self.firsts: list[Any] = []
         #: Whether an item may have been replaced or removed.
         self.is_rearranged = False
-        self.arrays = Copier(self.scope)
-        #: The array that is the whole of its last item, and the length that it then had.
+        self.arrays = ListedArrays(self.scope)
+        #: The storage of the last item if that is a whole array, and the length after it was
+        #: appended.
         self.last: tuple[Any, Any] = None, None
-        #: If it is a list from outside: its stand-in there, and the length that it came with.
+        #: For a list from outside: its `OuterList`, and the length that it came with.
         self.outer: tuple[Any, Any] | None = None
         recorder().lists.append(self)
 
@@ -78,15 +81,15 @@ class TracedList(Holder):
 
     @staticmethod
     def of_array(array: Array, kind: type) -> TracedList:
-        """The rows of an array as copies, or its elements as scalars of a type."""
+        """Returns a list of copies of an array's rows, or of its elements as type `kind`."""
         count, *shape = array.value.shape
         dtype = array.dtype if kind is np.ndarray else np.dtype(kind)
-        form = ItemForm(None, (Field(frozenset([kind]), dtype, len(shape), tuple(shape)),))
+        form = ItemForm(None, (ItemField(frozenset([kind]), dtype, len(shape), tuple(shape)),))
         return TracedList.of_contents(form, [Contents(array.astype(dtype))], count)
 
     @staticmethod
     def of_items(items: Sequence[Any], wanted: ItemForm | None = None) -> TracedList:
-        """`wanted` is the form of the items that it is yet to get."""
+        """Returns a list of `items`, with room for later items of the form `wanted`."""
         if (array := of_one_type(items)) is not None:
             made = TracedList.of_array(as_tensor(array), type(items[0]))
             made._reform(wanted)
@@ -99,7 +102,7 @@ class TracedList(Holder):
         made.firsts = list(items)
         return made
 
-    def held(self) -> Iterable[Any]:
+    def held(self) -> Iterable[object]:
         return self.size, self.fill
 
     @property
@@ -124,7 +127,7 @@ class TracedList(Holder):
     def _count(self) -> Value:
         return as_tensor(self._size).value
 
-    def grow(self, more: Any) -> None:
+    def grow(self, more: object) -> None:
         if type(self._size) is type(more) is int:
             self.size.cell_contents += more
         else:
@@ -141,7 +144,7 @@ class TracedList(Holder):
         return self.form if self.fill is MISSING else Item(self.fill).form
 
     def _set(self, form: ItemForm, contents: Sequence[Contents]) -> None:
-        self.form, self._columns, self.fill = form, list(map(Column, form.fields)), MISSING
+        self.form, self._columns, self.fill = form, list(map(HeapColumn, form.fields)), MISSING
         for column, items in zip(self._columns, contents, strict=False):
             column.fill(items)
 
@@ -150,16 +153,20 @@ class TracedList(Holder):
         old = self.item_form()
         if (new := old.joined(wanted) if old else wanted) and new != self.form:
             if self.fill is not MISSING and old and (old.has_arrays or old.has_containers):
-                raise refusal("a list that repeats one array or container is changed")
+                raise refusal(
+                    "a list made as [item] * n shares one item and is changed; use a loop"
+                )
             fields = (old.fields if old else (), new.fields)
             self._set(new, list(map(Contents.converted, self.contents(), *fields)))
 
     def _make_room(self, wanted: ItemForm | None) -> None:
+        """Widens the columns for items of the form `wanted`, ahead of any open branch or loop."""
         old = self.item_form()
         if (old.joined(wanted) if old else wanted) != self.form:
             at_home(self.scope, functools.partial(self._reform, wanted))
 
     def _rearrange(self) -> None:
+        """Notes that items are being replaced, removed or reordered."""
         self.arrays.shares |= bool(
             self.form and self.form.has_arrays and (self.firsts or self.last[0])
         )
@@ -175,6 +182,7 @@ class TracedList(Holder):
             column.store(position, leaf, *count)
 
     def _take(self, storage: Storage, is_first: bool) -> None:
+        """Notes that the list gets a copy of an array, and whether Python would share it."""
         trace, entry = recorder(), storage.entry
         is_next = entry == (self.arrays, NOWHERE) and storage.scope is trace.scopes[-1]
         self.arrays.mark("has_firsts", is_first)
@@ -183,7 +191,7 @@ class TracedList(Holder):
         storage.entry = None
         storage.enlist({self.arrays: not is_first})
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         with recorder().call("append"):
             self._make_room((parts := Item(item)).form)
             self._put(self._count, parts)
@@ -192,7 +200,7 @@ class TracedList(Holder):
         is_whole = is_whole and not parts.leaves[0].elements.views
         self.last = (parts.leaves[0].storage, self._size) if is_whole else (None, None)
 
-    def extend(self, items: Any) -> None:
+    def extend(self, items: object) -> None:
         if isinstance(items, Tensor) and items.ndim == 1:
             items = TracedList.of_array(items, items.dtype.type)
         if type(items := current(items)) is not TracedList:
@@ -208,7 +216,7 @@ class TracedList(Holder):
             self._share_with(items)
 
     def _share_with(self, source: TracedList) -> None:
-        """After it has taken items from another list, which keeps them too."""
+        """Notes that the list has taken items from `source`, which keeps them too."""
         form = source.item_form()
         if form and (form.has_arrays or form.has_containers):
             self.arrays.shares = source.arrays.has_given = True
@@ -219,7 +227,7 @@ class TracedList(Holder):
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
                 leaf.storage.enlist({self.arrays: False})
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         with recorder().call("an item of a list"):
             if isinstance(index, slice):
                 return self.taken(index)
@@ -230,7 +238,9 @@ class TracedList(Holder):
             if self.form is None:
                 raise also(InputError, IndexError)("list index out of range")
             if self.form.has_containers:
-                raise refusal("an item of a list that a run fills holds a list or a dict")
+                raise refusal(
+                    "an item of a list filled at run time holds a list or dict; use tuples"
+                )
             leaves = [column.load(position, self._count) for column in self._columns]
         for leaf in leaves:
             if isinstance(leaf, Tensor) and not leaf.is_scalar:
@@ -238,7 +248,7 @@ class TracedList(Holder):
                 leaf.storage.enlist({self.arrays: True})
         return unflatten(self.form.tree, iter(leaves))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if self.fill is None and not self.outer and not sym.is_data_dependent(self.length):
             at_home(self.scope, self._become_real)
             current(self)[index] = value
@@ -254,7 +264,7 @@ class TracedList(Holder):
     def _become_real(self) -> None:
         replace(self, list(self))
 
-    def pop(self, index: Any = -1) -> Any:
+    def pop(self, index: object = -1) -> Any:
         item = self[index]
         self._make_room(None)
         self._rearrange()
@@ -270,13 +280,13 @@ class TracedList(Holder):
         self._rearrange()
         self.grow(-self._size)
 
-    def _taken(self, index: Any) -> list[Contents]:
+    def _taken(self, index: object) -> list[Contents]:
         if (form := self.item_form()) and form.is_ragged:
             raise refusal("a list of arrays of several shapes is sliced or put in another order")
         return [contents.taken(index) for contents in self.contents()]
 
-    def taken(self, index: Any) -> TracedList:
-        """A new list of the items at a slice, or at an array of positions."""
+    def taken(self, index: object) -> TracedList:
+        """Returns a new list of the items at a slice, or at an array of positions."""
         if (form := self.item_form()) is None:
             return TracedList()
         contents = self._taken(index)
@@ -284,8 +294,8 @@ class TracedList(Holder):
         made._share_with(self)
         return made
 
-    def rearrange(self, index: Any) -> None:
-        """Puts the items in the order of a slice or an array of positions, which has them all."""
+    def rearrange(self, index: object) -> None:
+        """Reorders the items by a slice or an array of positions, which must name each once."""
         self._make_room(None)
         self._rearrange()
         for column, contents in zip(self._columns, self._taken(index), strict=True):
@@ -298,14 +308,14 @@ class TracedList(Holder):
         (made := TracedList()).extend(self)
         return made
 
-    def __iadd__(self, other: Any) -> TracedList:
+    def __iadd__(self, other: object) -> TracedList:
         self.extend(other)
         return self
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         return self.copy().__iadd__(other) if _is_list(other) else NotImplemented
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         return TracedList().__iadd__(other).__iadd__(self) if _is_list(other) else NotImplemented
 
     def __mul__(self, times: Any) -> Any:
@@ -321,8 +331,8 @@ class TracedList(Holder):
     def __ne__(self, other: object) -> Any:
         return (self == other) ^ True
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise refusal("a list that a run fills is copied with what it holds")
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise refusal("a deep copy of a list that is filled at run time has no native form")
 
     def __len__(self) -> int:
         count = pinned(self.length, "Python's use of a list", "loop over it with a for statement")
@@ -334,25 +344,25 @@ class TracedList(Holder):
         return recorder().unrolled(map(self.__getitem__, range(len(self))))
 
     def scalars(self) -> Array:
-        """The items, if they are scalars, in a dtype that holds each exactly."""
+        """Returns the items, which must be scalars, as an array whose dtype holds each exactly."""
         if (form := self.item_form()) is None:
             return as_array(np.zeros(0))
         if form.tree is not None or form.has_arrays:
-            raise refusal("a list of tuples or arrays is searched")
+            raise refusal("searching a list of tuples or arrays has no native form")
         return self.contents()[0].values
 
-    def matches(self, item: Any) -> Array:
-        """Which items Python finds equal to a scalar."""
+    def matches(self, item: object) -> Array:
+        """Returns a mask of the items that Python finds equal to a scalar."""
         items, item = self.scalars(), item.value if type(item) is Mixed else as_array(item)
         if item.ndim:
-            raise refusal("a list is searched for an array")
+            raise refusal("searching a list for an array has no native form")
         speculate((item == item).value, "Python finds NaN in a list only if it is the same object")
         return items == item
 
-    def count(self, item: Any) -> Any:
+    def count(self, item: object) -> Any:
         return np.count_nonzero(self.matches(item)).item()
 
-    def index(self, item: Any) -> Any:
+    def index(self, item: object) -> Any:
         found = self.matches(item)
         require_true(found.any().value, "the item is not in the list", _VALUE_ERROR)
         return found.argmax().item()
@@ -373,7 +383,7 @@ class TracedList(Holder):
         return form.fields[0].rank if form and form.tree is None else self.as_array().ndim - 1
 
     def joined(self) -> Array | None:
-        """Its arrays one after another along their first axis, if they differ in shape."""
+        """Returns the arrays joined along their first axis if they are ragged, or else None."""
         form = self.item_form()
         if not (form and form.is_ragged and form.tree is None):
             return None
@@ -381,6 +391,7 @@ class TracedList(Holder):
         return stacked(form.fields[0], self.contents()[0], trailing=1)
 
     def require_items(self) -> None:
+        """Adds a check that leaves a run to Python if the list is empty."""
         problem = "the list is empty, and so NumPy gives it another dtype or shape"
         graph().require(sym.less(0, self.length), problem, error=NeedsPythonError)
         recorder().relies_on_python = True
@@ -391,19 +402,22 @@ class TracedList(Holder):
         )
 
 
-def as_position(index: Any) -> Value:
-    index = as_tensor(index.value if type(index) is Mixed and index.is_integer else index)
+def as_position(index: object) -> Value:
+    index = as_tensor(index.as_index() if type(index) is Mixed else index)
     if index.ndim or not issubclass(index.plain_type, int | np.integer):
         raise TypeError("list indices must be integers or slices")
     return converted(index, np.int64)
 
 
-def _is_list(item: Any) -> bool:
+def _is_list(item: object) -> bool:
     return getattr(item, "plain_type", type(item)) is list
 
 
 def _common_dtype(form: ItemForm, contents: Sequence[Contents]) -> np.dtype:
-    """That of `np.array` of the list. A run in which no item has it is left to Python."""
+    """Returns the dtype of `np.array` of the list.
+
+    If that needs an item of some type, a run in which there is none is left to Python.
+    """
     mixed = [
         (x.types, c.tags) for x, c in zip(form.fields, contents, strict=True) if c.tags is not None
     ]
@@ -421,41 +435,45 @@ def _common_dtype(form: ItemForm, contents: Sequence[Contents]) -> np.dtype:
     return dtype
 
 
-def at_home(home: Scope, action: Callable[[], None]) -> None:
-    """Does something to a list in its own scope. A body that is open there is then traced again."""
+def at_home(home: TraceScope, action: Callable[[], None]) -> None:
+    """Runs `action` in the scope `home` that made a list.
+
+    If a branch or loop is open inside that, the action runs ahead of it and its body is traced
+    again.
+    """
     if inner := (scopes := recorder().scopes)[scopes.index(home) + 1 :]:
         assert inner[0].snapshot is not None
         raise TraceAgain(inner[0].snapshot, action)
     action()
 
 
-def replace(item: Any, stand_in: Any) -> None:
+def replace(item: object, stand_in: object) -> None:
     """Has the hooks hand out `stand_in` for a list from now on."""
     trace = recorder()
     trace.promoted[id(item)] = item, stand_in
     trace.undoing.append(functools.partial(trace.promoted.pop, id(item)))
 
 
-def promote(items: list[Any], stand_in: Any) -> None:
-    """Like `replace`, for a real list."""
+def promote(items: list[Any], stand_in: object) -> None:
+    """Has the hooks hand out `stand_in` for a real list, and empties that of its items."""
     replace(items, stand_in)
     recorder().undoing.append(functools.partial(items.__setitem__, slice(None), list(items)))
     items[:] = [_Moved()]
 
 
-def promoted(items: list[Any], home: Scope, *coming: Any) -> TracedList:
-    """The stand-in for a list of the trace's own from now on. It is to get the items `coming`."""
+def promoted(items: list[Any], home: TraceScope, *coming: object) -> TracedList:
+    """Promotes a list that the traced code has made, with room for the items `coming`."""
     trace, wanted = recorder(), form_of(coming)
     inner = trace.scopes[trace.scopes.index(home) + 1 :]
     if inner and all(scope.snapshot and scope.snapshot.is_avoidable for scope in inner):
-        raise refusal("a list changes in a branch or loop that Python can run")
+        raise refusal("a list changes in a branch or loop that can be resolved while compiling")
     if of_one_type(items) is None and (form := form_of(items)):
         form.joined(wanted)
     at_home(home, lambda: promote(items, TracedList.of_items(list(items), wanted)))
     return current(items)
 
 
-def promoted_with(item: Any, home: Scope, make: Callable[[], Any]) -> Any:
-    """Like `promoted`, for the stand-in of a list from outside."""
+def promoted_with(item: object, home: TraceScope, make: Callable[[], Any]) -> Any:
+    """Replaces the stand-in of a list from outside by `make()`, and returns the new one."""
     at_home(home, lambda: replace(item, make()))
     return current(item)

@@ -1,6 +1,6 @@
-"""Whether a trace is in progress.
+"""Says whether a trace is in progress.
 
-Every call of an executable needs this much of the tracer.
+Every call of an executable asks, so this imports nothing else of the tracer.
 """
 
 from __future__ import annotations
@@ -8,21 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
-
-ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+#: The recorder of this thread's trace, or None. `recorder.py` reads it with its type.
+ACTIVE: ContextVar[object] = ContextVar("recorder", default=None)
 
 
-#: Those of all threads. Each call of an executable asks, and an empty list answers fastest.
-RECORDERS: list[Recorder | None] = []
+#: The active recorders of all threads. Each call of an executable tests this list first, since an
+#: empty list answers fastest.
+RECORDERS: list[object] = []
 
 
 @contextmanager
-def recording(recorder: Recorder | None) -> Iterator[None]:
+def recording(recorder: object) -> Iterator[None]:
+    """Makes `recorder` the active one on this thread. None suspends tracing."""
     token = ACTIVE.set(recorder)
     RECORDERS.append(recorder)
     try:

@@ -471,7 +471,7 @@ def draws_from_an_iterator(x):
         (appends_by_data, "must hold like numbers or arrays"),
         (types_by_data, "give both one type and rank"),
         (unbound, "has no value"),
-        (draws_from_an_iterator, "older iterator"),
+        (draws_from_an_iterator, "iterator made before it"),
         (
             lambda x: {0: x, 1: -x}[x.argmax()],
             "a lookup in a list.*make the table an array",
