@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .descriptors import Tiling, at_most, desc, like
-from .engine.api.constructors import load
 from .engine.api.executable import Executable
 from .engine.devices import registry as _registry
 from .engine.jit.decorators import constant, jit
+from .engine.loading import load
 from .errors import ThunklineError
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from .engine.api.constructors import load
 from .engine.api.executable import Executable
+from .engine.loading import load
 from .engine.variants import Options
 from .errors import InputError, ThunklineError
 

@@ -17,12 +17,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .engine.api.constructors import load
 from .engine.api.executable import Executable
-from .engine.api.torch_attention import DECOMPOSITIONS
-from .engine.api.torch_export import converted
-from .engine.api.torch_models import as_array, as_tensor
+from .engine.loading import load
 from .engine.native.ffi import array_at
+from .engine.pytorch.attention import DECOMPOSITIONS
+from .engine.pytorch.executable import as_array, as_tensor
+from .engine.pytorch.export import converted
 from .engine.variants import Options
 from .errors import PythonTaskWarning, ThunklineError, UnsupportedError
 

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, ThunklineError
+
+
+class CheckWithNumbersError(ThunklineError):
+    """A failed size check that the engine recovers from, by the numbers that its message shows."""
+
+    numbers: tuple[Any, ...]
 
 
 class Unknown:

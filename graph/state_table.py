@@ -6,11 +6,10 @@ a row for each. A call takes the table as its last input, and gives the next as 
 
 from __future__ import annotations
 
-import json
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..errors import ThunklineError
+from ..base.messages import CheckWithNumbersError
 
 #: The axis of a tensor that is all of its buffer.
 WHOLE = -1
@@ -36,10 +35,10 @@ class Usage(NamedTuple):
     is_read: bool = True
 
 
-class NoRoomError(ThunklineError):
+class NoRoomError(CheckWithNumbersError):
     """A check of Bind has found a buffer too short, so nothing has run. No user sees it."""
 
     @property
-    def needs(self) -> list[list[int]]:
+    def needs(self) -> list[tuple[int, ...]]:
         """For each tensor that the call appends to: its row, the axis, and where it will end."""
-        return json.loads(str(self))
+        return [self.numbers[first : first + 3] for first in range(0, len(self.numbers), 3)]

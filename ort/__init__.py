@@ -11,6 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import DelegationWarning
+from .ignored import ignore
 from .metadata import ModelMetadata, NodeArg
 from .options import (
     ExecutionMode,
@@ -18,7 +19,6 @@ from .options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
-    ignore,
 )
 from .providers import get_all_providers, get_available_providers, get_device
 from .session import InferenceSession
@@ -27,7 +27,6 @@ from .values import OrtDevice, OrtValue, copy_tensors
 if TYPE_CHECKING:
     from .allocators import OrtAllocatorType, OrtArenaCfg, OrtMemoryInfo, OrtMemType
     from .binding import IOBinding
-    from .installation import install
 
 #: The release whose interface this follows. Packages test it to know what they may call.
 __version__ = "1.32.0"
@@ -76,7 +75,6 @@ set_global_thread_pool_sizes = ignore
 _LAZY = {
     "allocators": ("OrtAllocatorType", "OrtArenaCfg", "OrtMemType", "OrtMemoryInfo"),
     "binding": ("IOBinding",),
-    "installation": ("install",),
 }
 # The subpackages of ONNX Runtime that `install` keeps within reach.
 _TOOLS = "backend", "datasets", "quantization", "tools", "transformers"
@@ -85,6 +83,24 @@ _TOOLS = "backend", "datasets", "quantization", "tools", "transformers"
 for _item in list(globals().values()):
     if isinstance(_item, type) and _item.__name__ in __all__:
         _item.__module__ = __name__
+
+
+def install() -> None:
+    """Makes `import onnxruntime` give this module, for packages that import it themselves.
+
+    Call it before importing those packages: earlier imports keep what they got. The tools of a
+    real ONNX Runtime, such as `onnxruntime.quantization`, stay importable if it is installed.
+
+    Examples
+    --------
+    >>> tl.ort.install()  # doctest: +SKIP
+    >>> import onnxruntime  # doctest: +SKIP
+    >>> onnxruntime is tl.ort  # doctest: +SKIP
+    True
+    """
+    from .installation import install_as_onnxruntime
+
+    install_as_onnxruntime(sys.modules[__name__])
 
 
 def get_version_string() -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from .options import ignore
+from .ignored import ignore
 
 
 class OrtAllocatorType(IntEnum):

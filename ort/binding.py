@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..base.device_names import CPU
+from ..engine.models.executable import ModelExecutable
 from ..errors import InputError
 from . import memory
 from .errors import also_as, as_runtime_errors
 from .memory import Tensor
+from .metadata import NodeArg
+from .options import RunOptions
 from .values import OrtValue, OrtValueVector, held_by, named_device
 
-if TYPE_CHECKING:
-    from ..engine.api.executable import Executable
-    from .options import RunOptions
-    from .session import InferenceSession
-
 _NO_WAIT = "disable_synchronize_execution_providers"
+
+
+class BoundSession(Protocol):
+    """What a binding needs of its `InferenceSession`."""
+
+    executable: ModelExecutable
+    _input_names: dict[str, None]
+
+    @property
+    def _delegate(self) -> object: ...
+
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+
+    def _value(self, name: str, result: Any) -> OrtValue: ...
+
+    def _results(
+        self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Any]: ...
+
+    def _selected(self, names: Collection[str], options: RunOptions | None) -> ModelExecutable: ...
+
+    def _execute(
+        self, executable: ModelExecutable, feeds: Mapping[str, Any], out: dict[str, Any] | None
+    ) -> dict[str, Any]: ...
 
 
 class IOBinding:
     """An output is bound to memory, or to a device. Its first run binds it to memory there."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: BoundSession) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
         #: In the order in which they were first bound. One that is bound to a device has no value.
@@ -153,7 +175,7 @@ class IOBinding:
         return results
 
     def _targets(
-        self, executable: Executable, bound: dict[str, Tensor]
+        self, executable: ModelExecutable, bound: dict[str, Tensor]
     ) -> dict[str, Tensor] | None:
         """Memory for all outputs, or None if the run is to allocate them."""
         if len(bound) == len(self._outputs):

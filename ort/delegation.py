@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..base.device_names import CPU
-from ..errors import ThunklineError, UnsupportedError
+from ..errors import ThunklineError
 from . import errors, memory
 from .errors import also_as
 from .metadata import ModelMetadata, NodeArg
@@ -88,8 +88,3 @@ class Delegate:
 
 def _on_host(feed: Any) -> Any:
     return np.asarray(feed) if isinstance(feed, np.generic) else memory.moved(feed, CPU)
-
-
-def library_refusal(path: str) -> UnsupportedError:
-    advice = "give its operators to `tl.load(ops=)` as kernels"
-    return UnsupportedError(f"{path} calls ONNX Runtime's C interface; {advice}")

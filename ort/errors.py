@@ -84,6 +84,11 @@ _COUNTERPARTS: dict[type[ThunklineError], _Kinds] = {
 }
 
 
+def library_refusal(path: str) -> UnsupportedError:
+    advice = "give its operators to `tl.load(ops=)` as kernels"
+    return UnsupportedError(f"{path} calls ONNX Runtime's C interface; {advice}")
+
+
 def in_loading(error: ThunklineError, source: Any) -> _Kinds:
     """The classes that ONNX Runtime raises where loading `source` has raised `error`."""
     is_path = isinstance(source, str | os.PathLike)

@@ -10,7 +10,7 @@ import onnx
 
 from ..base.dtypes import STRING_CODE, STRINGS
 from ..descriptors import Port, parts_of
-from ..engine.api.models import ModelFrontend
+from ..engine.models.frontend import ModelFrontend
 from ..errors import ThunklineError
 from .metadata import UNKNOWN_TYPE, NodeArg
 

@@ -11,15 +11,19 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from .. import ort
 from .errors import EXTENSION, replaced
 
 _NAME = "onnxruntime"
 
 
-def install() -> None:
-    """From now on `import onnxruntime` gives this module. Earlier imports keep what they got."""
-    if sys.modules.get(_NAME) is ort:
+def is_installed() -> bool:
+    """Whether `import onnxruntime` gives `thunkline.ort`."""
+    return getattr(sys.modules.get(_NAME), "__name__", None) == __package__
+
+
+def install_as_onnxruntime(ort: ModuleType) -> None:
+    """Puts the package `ort` and its `capi` in `sys.modules` under ONNX Runtime's names."""
+    if is_installed():
         return
     capi = ort.capi
     modules = {_NAME: ort, f"{_NAME}.capi": capi}
@@ -29,7 +33,7 @@ def install() -> None:
     # Imports look for what we lack, such as `onnxruntime.quantization`, in the real package.
     ort.__path__.extend(real_folders())
     capi.__path__.extend(_capi_folders())
-    sys.meta_path.append(_Listing())
+    sys.meta_path.append(_Listing(ort))
 
 
 @functools.cache
@@ -44,7 +48,7 @@ def real_extension() -> ModuleType | None:
     found = replaced.get(EXTENSION) or sys.modules.get(EXTENSION)
     if found and found.__name__ == EXTENSION:
         return found
-    if sys.modules.get(_NAME) is not ort:
+    if not is_installed():
         return importlib.import_module(EXTENSION) if real_folders() else None
     spec = PathFinder.find_spec(EXTENSION, _capi_folders())
     if not (spec and spec.loader):
@@ -66,6 +70,9 @@ def _capi_folders() -> list[str]:
 class _Listing:
     """Packages ask `importlib.metadata` whether ONNX Runtime is there. A real one goes first."""
 
+    def __init__(self, ort: ModuleType) -> None:
+        self._ort = ort
+
     def find_spec(self, *arguments: Any) -> None:
         return None
 
@@ -73,6 +80,8 @@ class _Listing:
         if getattr(context, "name", None) != _NAME:
             return
         from importlib.metadata import Distribution
+
+        ort = self._ort
 
         class StandIn(Distribution):
             def read_text(self, filename: str) -> str | None:

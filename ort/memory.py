@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from ..engine.native.ffi import array_at, capsule_pointer
 from ..errors import InputError, OutOfMemoryError, UnsupportedError
 
 if TYPE_CHECKING:
-    from ..engine.api.executable import Executable
-    from ..engine.api.models import ModelFrontend
+    from ..engine.models.executable import ModelExecutable
 
 # DLPack's number for the type of device.
 _DL_CUDA = 2
@@ -82,9 +81,9 @@ def _device_in(capsule: Any) -> Any:
     return (ctypes.c_int32 * 2).from_address(tensor + ctypes.sizeof(ctypes.c_void_p))
 
 
-def is_shared_with(executable: Executable) -> bool:
+def is_shared_with(executable: ModelExecutable) -> bool:
     """Whether its calls use the caller's memory. Strings and containers are encoded on the host."""
-    return cast("ModelFrontend", executable._frontend).is_numeric
+    return executable._frontend.is_numeric
 
 
 def device_of(item: Any) -> str:

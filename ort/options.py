@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InputError
-from .errors import Fail, InvalidArgument, also_as
+from .errors import Fail, InvalidArgument, also_as, library_refusal
+from .ignored import ignore
 
 if TYPE_CHECKING:
     from .values import OrtValue
@@ -42,10 +43,6 @@ class ExecutionOrder(IntEnum):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
-
-
-def ignore(*args: Any, **kwargs: Any) -> None:
-    """Has no meaning here: Thunkline keeps no log, sends nothing, and plans its own memory."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -143,7 +140,6 @@ class SessionOptions(_Options):
 
     def register_custom_ops_library(self, path: str) -> None:
         """Such a library calls ONNX Runtime's C interface, so its sessions go to ONNX Runtime."""
-        from .delegation import library_refusal
         from .installation import real_extension
 
         if not (real := real_extension()):

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, cast
 from ..base.abi import MOST_THREADS
 from ..base.block_sizes import BLOCK_SIZE_KEY
 from ..base.device_names import CPU
-from ..engine.api.constructors import load
-from ..engine.api.executable import Executable
-from ..engine.api.models import ModelFrontend
+from ..engine.loading import load
+from ..engine.models.executable import ModelExecutable
+from ..engine.models.frontend import ModelFrontend
 from ..errors import InputError, ModelError, ThunklineError, UnsupportedError
 from . import memory
 from .errors import (
@@ -27,9 +27,12 @@ from .errors import (
     as_runtime_errors,
     in_loading,
     in_running,
+    library_refusal,
 )
-from .metadata import ModelMetadata, NodeArg, described_outputs, lacks_declarations
-from .options import GraphOptimizationLevel, RunOptions, SessionOptions, ignore
+from .ignored import ignore
+from .metadata import ModelMetadata, NodeArg
+from .options import GraphOptimizationLevel, RunOptions, SessionOptions
+from .outputs import described_outputs, lacks_declarations
 from .providers import CUDA_PROVIDER, Choices, Providers, Settings, paired, usable
 from .values import OrtDevice, OrtValue, OrtValueVector, held_by
 
@@ -51,7 +54,7 @@ class InferenceSession:
     warning. `executable` is then absent, or unused.
     """
 
-    executable: Executable
+    executable: ModelExecutable
     _provider_options: dict[str, dict[str, str]]
     _input_names: dict[str, None]
     _output_names: list[str]
@@ -288,9 +291,9 @@ class InferenceSession:
                     return
                 raise
             if options.optimized_model_filepath:
-                from .sources import save_optimized
+                from .saving import save_optimized
 
-                block_size = cast(ModelFrontend, executable._frontend).block_size
+                block_size = executable._frontend.block_size
                 save_optimized(self._source, options, disabled_optimizers, block_size)
         except ThunklineError as error:
             also_as(error, *in_loading(error, self._source))
@@ -333,16 +336,12 @@ class InferenceSession:
     def _is_source_unchanged(self) -> bool:
         """Whether its file still has the model that was loaded."""
         with contextlib.suppress(ThunklineError):
-            return (
-                cast(ModelFrontend, self._loaded(CPU)._frontend)._content == self._frontend._content
-            )
+            return self._loaded(CPU)._frontend._content == self._frontend._content
         return False
 
-    def _loaded(self, device: str) -> Executable:
+    def _loaded(self, device: str) -> ModelExecutable:
         options, source = self._sess_options, self._source
         if options._libraries:
-            from .delegation import library_refusal
-
             raise library_refusal(options._libraries[0])
         loaded = functools.partial(
             load,
@@ -358,15 +357,15 @@ class InferenceSession:
 
             source = with_initializers(source, options)
         executable = loaded(source)
-        if lacks_declarations(cast(ModelFrontend, executable._frontend)):
+        if lacks_declarations(executable._frontend):
             from .sources import with_initializers, with_output_types
 
             # The types must be those of this very model, and its file may have been replaced.
             model = with_initializers(source, options)
-            return loaded(with_output_types(model, cast(ModelFrontend, loaded(model)._frontend)))
+            return loaded(with_output_types(model, loaded(model)._frontend))
         return executable
 
-    def _adopt(self, executable: Executable, providers: dict[str, dict[str, str]]) -> None:
+    def _adopt(self, executable: ModelExecutable, providers: dict[str, dict[str, str]]) -> None:
         """Changes the session in one step, so that an interrupt leaves the old or the new."""
         optional = (port for port in executable.inputs if port.containers[:1] == ("optional",))
         vars(self).update(
@@ -389,7 +388,7 @@ class InferenceSession:
 
     @property
     def _frontend(self) -> ModelFrontend:
-        return cast(ModelFrontend, self.executable._frontend)
+        return self.executable._frontend
 
     @functools.cached_property
     def _described_outputs(self) -> list[NodeArg]:
@@ -442,7 +441,7 @@ class InferenceSession:
             raise
         return list(map(memory.adopted, results))
 
-    def _selected(self, names: Collection[str], options: RunOptions | None) -> Executable:
+    def _selected(self, names: Collection[str], options: RunOptions | None) -> ModelExecutable:
         """That which computes just these outputs, in the model's order."""
         if options and options.terminate:
             raise also_as(ThunklineError("the run options say to terminate"), Fail)
@@ -459,7 +458,7 @@ class InferenceSession:
         return self.executable._with_outputs(sorted(wanted, key=declared.index))
 
     def _execute(
-        self, executable: Executable, feeds: Mapping[str, Any], out: dict[str, Any] | None
+        self, executable: ModelExecutable, feeds: Mapping[str, Any], out: dict[str, Any] | None
     ) -> dict[str, Any]:
         if self._absent:
             feeds = {**self._absent, **feeds}
@@ -467,8 +466,8 @@ class InferenceSession:
         if out is None and not self._profiler:
             return executable.run(feeds, stream=stream)
         executable = executable._overriding(feeds)
-        call = _Call(executable, self._profiler)
-        return executable._model.run(call, feeds, out, stream)
+        call = _CheckedCall(executable, self._profiler)
+        return executable._frontend.run(call, feeds, out, stream)
 
     def _require_inputs(self, feeds: Mapping[str, Any]) -> None:
         required = [name for name in self._input_names if name not in self._absent]
@@ -482,10 +481,10 @@ class InferenceSession:
 _NOT_PICKLED = "_profiler", "_save_profile", "_profiling_start_time_ns", "_delegate"
 
 
-class _Call:
+class _CheckedCall:
     """Stands for an executable. It times the call, and holds `out=` to the result's exact shape."""
 
-    def __init__(self, executable: Executable, profiler: Profiler | None) -> None:
+    def __init__(self, executable: ModelExecutable, profiler: Profiler | None) -> None:
         self._executable = executable
         self._call = functools.partial(profiler.call, executable) if profiler else executable
 
@@ -496,9 +495,6 @@ class _Call:
             for port, part, whole in zip(self._executable.outputs, parts, wholes, strict=True):
                 memory.require_like(port.name, part, whole)
         return result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._executable, name)
 
 
 @functools.cache

@@ -6,9 +6,9 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
@@ -16,9 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ...base import tree
 from ...base.abi import MOST_READ_ELEMENTS, Request, Status
-from ...base.device_names import CPU
 from ...base.messages import needs_value
-from ...base.selection import Selection
 from ...base.system import return_free_memory
 from ...descriptors import Descriptor, Port
 from ...errors import InputError, OutOfMemoryError, ThunklineError, UnsupportedError
@@ -43,27 +41,15 @@ from .results import as_target, finish
 if TYPE_CHECKING:
     from ..reports.explanation import Explanation
     from ..reports.profile import Profile
-    from .models import ModelFrontend
     from .stateful import Stateful
 
 _BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
 
+#: An executable, with the positional and the named inputs of a call of it.
+RoutedCall = tuple["Executable", Sequence[Any], Mapping[str, Any]]
+
 #: Gives an object that stands for what `np.errstate` has set.
 error_state = _extobj_contextvar.get
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _takes_inputs(method: _F) -> _F:
-    """For a method that takes a call's inputs, and so may be given initializers or containers."""
-
-    @functools.wraps(method)
-    def redirected(self: Executable, /, *inputs: Any, **named: Any) -> Any:
-        executable = self._overriding(named)
-        args, kwargs = executable._as_tensors(inputs, named)
-        return method(executable, *args, **kwargs)
-
-    return cast(_F, redirected)
 
 
 class Executable:
@@ -83,7 +69,7 @@ class Executable:
         #: If it is set, compiled code takes a call unaided only while `np.errstate` is that one.
         self._error_state: object = None
         self._signatures = Signatures()
-        #: Other cuts of a model, which calls have asked for, or the regions of a function.
+        #: Executables that are trimmed and closed with this one: cuts of a model, or regions.
         self._siblings: dict[Hashable, Executable] = {}
         new_frame = functools.partial(Frame, self._threads, options.memory_limit)
         self._async_calls = AsyncCalls(new_frame, self._signatures)
@@ -140,8 +126,6 @@ class Executable:
 
     def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
         """A call that compiled code cannot take unaided."""
-        if named and (other := self._overriding(named)) is not self:
-            return other(*inputs, out=out, stream=stream, **named)
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
         frames, frame = self._frames, self._take_frame()
@@ -170,7 +154,7 @@ class Executable:
         return self._run_by_name(feeds, out, stream)
 
     def _run_by_name(self, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
-        return self._model.run(self, feeds, out, stream)
+        raise NotImplementedError
 
     def stateful(self, pairs: Mapping[str, str] | None = None) -> Stateful:
         """An object that keeps the model's state between calls, such as a key-value cache.
@@ -178,25 +162,18 @@ class Executable:
         `pairs` maps each input of the state to the output that replaces it. By default, "past*"
         is paired with "present*". Any number of such objects share the model.
         """
-        from .models import ModelFrontend
-        from .stateful import Stateful
+        raise UnsupportedError(
+            f"stateful: {self._frontend.name} is a function, which can update its arguments in place"
+        )
 
-        if not isinstance(frontend := self._frontend, ModelFrontend):
-            raise UnsupportedError(
-                f"stateful: {frontend.name} is a function, which can update its arguments in place"
-            )
-        self._require_open()
-        structure = frontend.with_state(pairs, on_host=self._options.device in (None, CPU))
-        return Stateful(self, frontend, structure)
-
-    @_takes_inputs
     def compile(self, /, *inputs: Any, **named: Any) -> None:
         """Compiles for these inputs or descriptors, and fills the cache. Nothing runs.
 
         A model needs none where it declares the ranks of its inputs.
         """
-        if inputs or named or not (guesses := self._frontend.guesses()):
-            self._bind(inputs, named)
+        target, args, kwargs = self._routed(inputs, named)
+        if args or kwargs or not (guesses := self._frontend.guesses()):
+            target._bind(args, kwargs)
             return
         frame = self._new_frame()
         # Guessed sizes may fail the checks of a plan that is right for real ones.
@@ -206,28 +183,28 @@ class Executable:
             if frame.status is not Status.CHECK_FAILED:
                 raise
 
-    @_takes_inputs
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
         """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
         from ..reports.explanation import explain
 
-        self._require_blueprints()
-        return explain(self._frontend.name, *self._bound_ahead(inputs, named))
+        target, args, kwargs = self._routed(inputs, named)
+        target._require_blueprints()
+        return explain(self._frontend.name, *target._bound_ahead(args, kwargs))
 
-    @_takes_inputs
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
         """The bytes that these inputs or descriptors need on each device. Nothing runs."""
-        return Footprint(*self._bound_ahead(inputs, named))
+        target, args, kwargs = self._routed(inputs, named)
+        return Footprint(*target._bound_ahead(args, kwargs))
 
-    @_takes_inputs
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
         """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
         from ..compiler import draw_passes
 
+        target, args, kwargs = self._routed(inputs, named)
         with loader.COMPILE_LOCK, self._blamed_for_memory():
             self._require_open()
-            structure, leaves = self._frontend.arguments(inputs, named)
-            variant = self._frontend.variant(structure, leaves)
+            structure, leaves = target._frontend.arguments(args, kwargs)
+            variant = target._frontend.variant(structure, leaves)
             drawings = draw_passes(Residency.of(leaves), variant, self._options)
         if after is not None and after not in drawings:
             raise InputError(f"after=: expected one of {', '.join(drawings)}, got {after!r}")
@@ -237,7 +214,7 @@ class Executable:
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
         """Makes one call, and times each of its tasks."""
-        return self._overriding(named)._profile(inputs, named, out, stream)
+        return self._profile(inputs, named, out, stream)
 
     def _profile(
         self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any
@@ -318,43 +295,17 @@ class Executable:
     def __repr__(self) -> str:
         return f"<thunkline.Executable {self._frontend.name}>"
 
-    @property
-    def _model(self) -> ModelFrontend:
-        """A function's executable overrides each method that uses this."""
-        return cast("ModelFrontend", self._frontend)
-
     def _public_call(self) -> PublicCall:
-        """The call that makes such an executable, but for its options."""
-        return self._model.public_call()
-
-    def _overriding(self, given: Container[str]) -> Executable:
-        """That which has the initializers among `given` as inputs. Here they are folded."""
-        names = tuple([port.name for port in self._frontend.initializers if port.name in given])
-        return self._sibling(Selection(None, names)) if names else self
-
-    def _as_tensors(
-        self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """A call's inputs, as the front end takes them."""
-        return args, named
-
-    def _with_outputs(self, names: Sequence[str]) -> Executable:
-        return self._sibling(Selection.of(names))
-
-    def _sibling(self, selection: Selection) -> Executable:
-        if selection not in self._siblings:
-            with loader.COMPILE_LOCK:
-                self._require_open()
-                if selection not in self._siblings:
-                    frontend = self._model.selected(selection)
-                    self._siblings[selection] = for_model(frontend, self._options)
-        return self._siblings[selection]
+        """Returns the public call that makes this executable again, less its options."""
+        raise NotImplementedError
 
     def _inline(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
-        if out is not None:
-            raise UnsupportedError("out=: a traced call cannot take it; assign the result")
-        self._require_open()
-        return self._model.inline(args, named)
+        """Records a call that is made while another function is being traced."""
+        raise NotImplementedError
+
+    def _routed(self, args: Sequence[Any], named: Mapping[str, Any]) -> RoutedCall:
+        """Returns the executable that serves these inputs, and them as its front end takes them."""
+        return self, args, named
 
     def _take_frame(self) -> Frame:
         try:
@@ -510,14 +461,6 @@ class Executable:
     def _require_blueprints(self) -> None:
         with loader.COMPILE_LOCK:
             self._plans.require_blueprints()
-
-
-def for_model(frontend: ModelFrontend, options: Options) -> Executable:
-    if frontend.is_numeric:
-        return Executable(frontend, options)
-    from .encoded_models import EncodedModel
-
-    return EncodedModel(frontend, options)
 
 
 class _Method:

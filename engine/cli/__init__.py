@@ -1,4 +1,4 @@
 """The `thunkline` command.
 
-May import: graph, store, native, api.
+May import: graph, store, native, api, models, loading.
 """

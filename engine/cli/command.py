@@ -20,9 +20,9 @@ from ...base.block_sizes import BLOCK_SIZES
 from ...base.dtypes import for_npy
 from ...base.messages import describe
 from ...errors import InputError, ThunklineError
-from ..api.constructors import load
 from ..api.executable import Executable
-from ..api.sources import locate_model
+from ..loading import load
+from ..models.sources import locate_model
 from ..native import cache
 from ..native.cores import available_cores
 from . import comparing, timing

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base.messages import describe
 from ...errors import UnsupportedError
-from ..api.sources import messages_of
+from ..models.sources import messages_of
 from .outputs import as_arrays
 
 # Of an output's largest number. Rewrites reassociate sums, so the last digits differ.

@@ -14,8 +14,8 @@ import numpy as np
 from ...base.dtypes import STRINGS, is_low_bit
 from ...descriptors import Port
 from ...errors import InputError
-from ..api.encoding import as_strings
-from ..api.models import as_model_input
+from ..models.encoding import as_strings
+from ..models.frontend import as_model_input
 from .files import read_inputs
 
 

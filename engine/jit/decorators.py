@@ -12,7 +12,7 @@ import numpy as np
 from ...base.dtypes import is_storable
 from ...errors import InputError, PythonTaskWarning, TraceError
 from ..api.executable import Executable
-from ..api.sources import is_pytorchs
+from ..models.sources import is_pytorchs
 from ..native.interrupts import uninterrupted
 from ..store import weights
 from ..variants import Options

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ...base.messages import CheckWithNumbersError
 from ...errors import InternalError
 from ...jit_kernels.layouts.sequential import WHOLE_LOOP
 from ..native.ffi import native, raise_fetched
@@ -55,8 +56,10 @@ class Text(NamedTuple):
     values: tuple[object, ...]
 
     def read(self, words: np.ndarray) -> str:
-        values = (x.read(words) if isinstance(x, Field | Text) else x for x in self.values)
-        return self.template.format(*values)
+        return self.template.format(*self.read_values(words))
+
+    def read_values(self, words: np.ndarray) -> tuple[object, ...]:
+        return tuple(x.read(words) if isinstance(x, Field | Text) else x for x in self.values)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,11 @@ class Fault:
     values: tuple[object, ...] = ()
 
     def exception(self, words: np.ndarray, prefix: str = "") -> Exception:
-        return self.error(prefix + Text(self.template, self.values).read(words))
+        text = Text(self.template, self.values)
+        error = self.error(prefix + text.read(words))
+        if isinstance(error, CheckWithNumbersError):
+            error.numbers = text.read_values(words)
+        return error
 
     def __call__(self, location: str, status: int, block: np.ndarray) -> Exception:
         """As a task's `Failure`."""

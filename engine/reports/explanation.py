@@ -21,45 +21,7 @@ from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
 from .listing import Listing
 from .page import as_frame, as_page
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor that a task uses. The last four are set if it lies in an arena."""
-
-    type: str
-    location: str
-    buffer: int | None = None
-    size: int = 0
-    offset: int = 0
-    arena: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.location}"
-
-
-@dataclass(frozen=True)
-class TaskReport:
-    """`name` lists the ops of a fusion, joined by " + ". What only a run can tell prints as "?"."""
-
-    name: str
-    place: str
-    stream: str
-    blocks: int
-    reads: tuple[Operand, ...]
-    writes: tuple[Operand, ...]
-    number: int
-    section: int
-
-
-@dataclass(frozen=True)
-class CopyReport:
-    """For a tensor that a GPU takes, `flow` is "resident", "inlined", "spilled" or "empty"."""
-
-    bytes: int
-    reason: str
-    place: str
-    flow: str = ""
+from .rows import CopyReport, Operand, TaskReport
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,10 +67,11 @@ class Explanation:
 
     def html(self) -> str:
         """One self-contained page: the arenas over time, the streams, the tasks and the copies."""
-        return as_page(self)
+        ports = {"inputs": self.inputs, "outputs": self.outputs}
+        return as_page(self.name, ports, self.listings, self.tasks, self.copies, self.passes)
 
     def _repr_html_(self) -> str:
-        return as_frame(self)
+        return as_frame(self.html())
 
     def __repr__(self) -> str:
         lines = [] if self.python is None else [f"{self.name} is not one region: {self.python}"]

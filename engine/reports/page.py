@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
 
 from ...base.messages import Unknown
-
-if TYPE_CHECKING:
-    from .explanation import Explanation, Operand, TaskReport
+from ...graph.passes.log import PassReport
+from .listing import Listing
+from .rows import CopyReport, Operand, TaskReport
 
 _WIDTH, _MARGIN, _ARENA_HEIGHT, _LANE_HEIGHT = 1000, 120, 220, 22
 _HUES = 211, 27, 152, 350, 265, 48, 187, 320
@@ -58,31 +57,38 @@ class _Life:
     last: int
 
 
-def as_page(report: Explanation) -> str:
-    ports = [
+def as_page(
+    name: str,
+    ports: Mapping[str, Mapping[str, str]],
+    listings: Sequence[Listing],
+    tasks: Sequence[TaskReport],
+    copies: Sequence[CopyReport],
+    passes: Sequence[PassReport],
+) -> str:
+    heading = [
         f"<p><small>{role}</small> "
         + escape(", ".join(f"{n}: {t}" for n, t in given.items()))
         + "</p>"
-        for role, given in (("inputs", report.inputs), ("outputs", report.outputs))
+        for role, given in ports.items()
     ]
-    chart = _Chart(report.tasks)
-    source = (f"<pre>{escape(repr(listing))}</pre>" for listing in report.listings)
+    chart = _Chart(tasks)
+    source = (f"<pre>{escape(repr(listing))}</pre>" for listing in listings)
     parts = [
-        *ports,
+        *heading,
         *source,
         *chart.arenas(),
         *chart.lanes(),
-        *_tasks(report.tasks),
-        *_copies(report),
-        *_passes(report),
+        *_tasks(tasks),
+        *_copies(copies),
+        *_passes(passes),
     ]
-    return _PAGE.format(title=escape(report.name), body="\n".join(parts))
+    return _PAGE.format(title=escape(name), body="\n".join(parts))
 
 
-def as_frame(report: Explanation) -> str:
+def as_frame(page: str) -> str:
     """For a notebook, whose own styles the page's must not touch."""
     style = "width: 100%; height: 640px; border: 0"
-    return f'<iframe sandbox style="{style}" srcdoc="{escape(as_page(report))}"></iframe>'
+    return f'<iframe sandbox style="{style}" srcdoc="{escape(page)}"></iframe>'
 
 
 class _Chart:
@@ -180,12 +186,12 @@ def _tasks(tasks: Sequence[TaskReport]) -> Iterator[str]:
     yield "</table>"
 
 
-def _passes(report: Explanation) -> Iterator[str]:
-    if report.passes:
-        total = sum(each.seconds for each in report.passes)
+def _passes(passes: Sequence[PassReport]) -> Iterator[str]:
+    if passes:
+        total = sum(each.seconds for each in passes)
         yield f"<h2>Passes <small>{total * 1e3:,.1f} ms</small></h2>"
         yield _head("Milliseconds", "Pass", "Changed the graph")
-        for each in report.passes:
+        for each in passes:
             texts = (
                 f"{each.seconds * 1e3:,.2f}",
                 each.name,
@@ -195,12 +201,12 @@ def _passes(report: Explanation) -> Iterator[str]:
         yield "</table>"
 
 
-def _copies(report: Explanation) -> Iterator[str]:
-    if report.copies:
-        total = sum(copy.bytes for copy in report.copies if not isinstance(copy.bytes, Unknown))
+def _copies(copies: Sequence[CopyReport]) -> Iterator[str]:
+    if copies:
+        total = sum(copy.bytes for copy in copies if not isinstance(copy.bytes, Unknown))
         yield f"<h2>Copies <small>{total:,} bytes</small></h2>"
         yield _head("Bytes", "Reason", "Flow")
-        for copy in report.copies:
+        for copy in copies:
             cells = _cell(f"{copy.bytes:,}"), _cell(copy.reason, copy.place), _cell(copy.flow)
             yield f"<tr>{''.join(cells)}</tr>"
         yield "</table>"

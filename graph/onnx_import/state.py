@@ -86,12 +86,12 @@ class _State:
         axis = self._table.read(self._row, Column.AXIS)
         return sym.either(sym.equal(axis, WHOLE), sym.equal(axis, self._axis))
 
-    def need(self) -> tuple[Int, Message] | None:
+    def need(self) -> tuple[Int, tuple[Int, ...]] | None:
         """If it appends: whether its buffer is long enough, and what to say otherwise."""
         if self._end is None:
             return None
-        message = Message("[{}, {}, {}]", (self._row, self._axis, self._end))
-        return sym.at_most(self._end, self._input.value.shape[self._axis]), message
+        numbers = self._row, self._axis, self._end
+        return sym.at_most(self._end, self._input.value.shape[self._axis]), numbers
 
     def _update(self, value: Value, overwrites: bool) -> None:
         self._graph.updates[self._position] = value
@@ -211,7 +211,10 @@ def _check_buffers(graph: Graph, states: Sequence[_State]) -> None:
     shapes.checks.update(later)
     if needs := [need for state in states if (need := state.need())]:
         conditions, parts = zip(*needs, strict=True)
-        message = Message(f"[{', '.join(['{}'] * len(parts))}]", parts)
+        template = "; ".join(
+            ["tensor {} of the state needs room along axis {} for {}"] * len(parts)
+        )
+        message = Message(template, tuple(number for part in parts for number in part))
         shapes.require(sym.every(*conditions), message, NoRoomError)
 
 

@@ -1,6 +1,6 @@
 """A model's inputs from the tensors that a call passes for them, and its outputs as such tensors.
 
-`Port.parts` names those tensors, and `engine/api/encoding.py` makes and reads them.
+`Port.parts` names those tensors, and `engine/models/encoding.py` makes and reads them.
 """
 
 from __future__ import annotations

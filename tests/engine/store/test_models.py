@@ -87,7 +87,7 @@ def test_a_file_that_is_cut_short_during_a_load_kills_nothing(tmp_path):
                     break
         print(*sorted(outcomes))
     """
-    assert run_python(script, cwd=Path(__file__).parents[2]) == "Executable ModelError"
+    assert run_python(script, cwd=Path(__file__).parents[2]) == "ModelError ModelExecutable"
 
 
 @pytest.mark.posix

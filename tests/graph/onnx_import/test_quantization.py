@@ -24,7 +24,7 @@ from support.low_bits import (
     some,
 )
 from thunkline.base.selection import Selection
-from thunkline.engine.api.parsed_models import ParsedModel
+from thunkline.engine.models.parsed import ParsedModel
 from thunkline.engine.store.models import ModelFiles
 from thunkline.errors import InputError
 

@@ -14,10 +14,11 @@ from torch.utils import _pytree as pytree
 from ...errors import InputError, UnsupportedError
 from ...graph.tracing.active import RECORDERS, is_tracing
 from ...pickles import PublicCall, TorchCall
+from ..api.executable import Executable
+from ..models.executable import CutFactory, ModelExecutable
+from ..models.frontend import ModelFrontend
 from ..native.ffi import array_at
 from ..variants import Options
-from .executable import Executable
-from .models import ModelFrontend
 
 if TYPE_CHECKING:
     from ..reports.profile import Profile
@@ -25,13 +26,13 @@ if TYPE_CHECKING:
 _MOST_CHECKED_SHAPES = 1024
 
 
-class TorchModel(Executable):
+class TorchModel(ModelExecutable):
     """It takes and gives the module's structures. Tensors give tensors, and arrays give arrays."""
 
-    _frontend: ModelFrontend
-
-    def __init__(self, frontend: ModelFrontend, options: Options, call: TorchCall) -> None:
-        super().__init__(frontend, options)
+    def __init__(
+        self, frontend: ModelFrontend, options: Options, new_cut: CutFactory, call: TorchCall
+    ) -> None:
+        super().__init__(frontend, options, new_cut)
         self._torch_call = call
         self._arguments, self._argument_tree = pytree.tree_flatten(call.arguments)
         self._results, self._result_tree = pytree.tree_flatten(call.result)

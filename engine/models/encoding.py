@@ -19,10 +19,8 @@ from ...base.dtypes import STRING_CODE
 from ...descriptors import TABLE_HEAD, Descriptor, Port
 from ...errors import InputError
 from ...graph.string_codes import StringCodes
-from .models import as_model_input
+from .frontend import as_model_input
 
-# Beyond this, compiling the function that makes dicts takes longer than it saves.
-_MOST_DISPLAYED_KEYS = 256
 # A sequence's ranks travel as the bits of one integer.
 _MOST_RANK = 32
 
@@ -147,7 +145,7 @@ def _map(parts: _Parts, strings: StringCodes) -> dict[Any, Any]:
 
 def _maps(parts: _Parts, strings: StringCodes) -> list[dict[Any, float]]:
     keys = _tensor(parts, strings).tolist()
-    return _dict_maker(len(keys))(keys, next(parts).tolist())
+    return list(map(dict, map(zip, itertools.repeat(keys), next(parts).tolist())))
 
 
 def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: StringCodes) -> Any:
@@ -165,17 +163,3 @@ _DECODERS: dict[tuple[str, ...], _Decoder] = {
     ("optional",): functools.partial(_optional, _tensor, 1),
     ("optional", "seq"): functools.partial(_optional, _sequence, 2),
 }
-
-
-@functools.cache
-def _dict_maker(count: int) -> Callable[[list[Any], list[list[float]]], list[dict[Any, float]]]:
-    """A function from `count` keys and rows to a dict for each row."""
-    if not 0 < count <= _MOST_DISPLAYED_KEYS:
-        return lambda keys, rows: [dict(zip(keys, row, strict=True)) for row in rows]
-    # A display such as {k0: v0, k1: v1} takes a third of the time of dict(zip(...)).
-    keys, values = ("".join(f"{letter}{i}, " for i in range(count)) for letter in "kv")
-    display = ", ".join(f"k{i}: v{i}" for i in range(count))
-    source = f"def make(keys, rows):\n {keys} = keys\n return [{{{display}}} for {values} in rows]"
-    namespace: dict[str, Any] = {}
-    exec(source, namespace)
-    return namespace["make"]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...base.selection import Selection
-from ...errors import InputError
-from ...pickles import AS_PICKLED, TorchCall
-from ..variants import Options
-from .executable import Executable, for_model
-from .models import ModelFrontend
-from .sources import is_pytorchs, resolved
+from ..base.selection import Selection
+from ..errors import InputError
+from ..pickles import AS_PICKLED, TorchCall
+from .models.executable import ModelExecutable
+from .models.frontend import ModelFrontend
+from .models.sources import is_pytorchs, resolved
+from .variants import Options
 
 
 def load(
@@ -24,7 +24,7 @@ def load(
     name: str | None = None,
     block_size: int | None = None,
     **options: Any,
-) -> Executable:
+) -> ModelExecutable:
     """Makes an `Executable` from an ONNX model or a PyTorch module.
 
     Parameters
@@ -66,7 +66,7 @@ def load(
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
     if is_pytorchs(model):
-        from .torch_export import converted
+        from .pytorch.export import converted
 
         if outputs is not None:
             raise InputError("outputs=: expected an ONNX model; a module gives what it returns")
@@ -83,7 +83,15 @@ def load(
     if not is_pickled:
         frontend.require_block_size()
     if example is None:
-        return for_model(frontend, parsed)
-    from .torch_models import TorchModel
+        return _executable(frontend, parsed)
+    from .pytorch.executable import TorchModel
 
-    return TorchModel(frontend, parsed, example)
+    return TorchModel(frontend, parsed, _executable, example)
+
+
+def _executable(frontend: ModelFrontend, options: Options) -> ModelExecutable:
+    if frontend.is_numeric:
+        return ModelExecutable(frontend, options, _executable)
+    from .models.encoded import EncodedModel
+
+    return EncodedModel(frontend, options, _executable)

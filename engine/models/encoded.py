@@ -10,22 +10,21 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...graph.string_codes import CallStrings
 from ...graph.tracing.active import RECORDERS, is_tracing
+from ..api.executable import Executable
 from ..variants import Options
 from .encoding import Codec
-from .executable import Executable
-from .models import ModelFrontend
+from .executable import CutFactory, ModelExecutable
+from .frontend import ModelFrontend
 
 if TYPE_CHECKING:
     from ..reports.profile import Profile
 
 
-class EncodedModel(Executable):
+class EncodedModel(ModelExecutable):
     """It encodes the inputs as tensors, makes the native call, and decodes the results."""
 
-    _frontend: ModelFrontend
-
-    def __init__(self, frontend: ModelFrontend, options: Options) -> None:
-        super().__init__(frontend, options)
+    def __init__(self, frontend: ModelFrontend, options: Options, new_cut: CutFactory) -> None:
+        super().__init__(frontend, options, new_cut)
         self._codec = Codec(frontend.inputs, frontend.outputs)
         self._takes_numbers = all(port.is_numeric for port in frontend.inputs)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -21,16 +21,16 @@ from ...errors import InputError
 from ...graph.random_streams import RandomStreams
 from ...graph.state_table import Usage
 from ...pickles import PublicCall
+from ..api.frontends import Arguments, as_array, in_order, is_masked
 from ..native.interrupts import uninterrupted
 from ..store import objects
 from ..store.models import ModelFiles
 from ..variants import Variant
-from .frontends import Arguments, as_array, in_order, is_masked
 from .state_pairs import find_pairs, first_shape, sizes_from_feeds
 
 if TYPE_CHECKING:
     from ...graph.ir import Graph
-    from .parsed_models import ParsedModel
+    from .parsed import ParsedModel
 
 # For a size that may vary. It is not 1, for which a model may squeeze or branch.
 _GUESSED_SIZE = 64
@@ -65,7 +65,7 @@ class ModelFrontend:
         self._stored = stored = files.look_up() if kernels == {} else None
         if stored is None:
             with uninterrupted():
-                from .parsed_models import ParsedModel
+                from .parsed import ParsedModel
 
             self._parsed = ParsedModel(files, kernels)
             self._parsed.store(files)
@@ -169,10 +169,10 @@ class ModelFrontend:
             "load", (), self._parsed.load_arguments() | {"ops": self._kernels} | stated
         )
 
-    def run(self, call: Any, feeds: Mapping[str, Any], out: Any, stream: Any) -> dict[str, Any]:
+    def run(
+        self, call: Callable[..., Any], feeds: Mapping[str, Any], out: Any, stream: Any
+    ) -> dict[str, Any]:
         if feeds.keys() != self._expected:
-            if (other := call._overriding(feeds)) is not call:
-                return other.run(feeds, out=out, stream=stream)
             raise InputError(f"{self.name}: expected inputs {self._input_names}, got {list(feeds)}")
         inputs, names = map(feeds.__getitem__, self._input_names), self._output_names
         if out is not None:
@@ -193,7 +193,7 @@ class ModelFrontend:
 
     @functools.cached_property
     def _parsed(self) -> ParsedModel:
-        from .parsed_models import ParsedModel
+        from .parsed import ParsedModel
 
         stored = self._stored
         assert stored is not None

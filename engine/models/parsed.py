@@ -16,7 +16,7 @@ from ..store.models import Header, ModelFiles
 class ParsedModel(Model):
     def __init__(self, files: ModelFiles, kernels: Any) -> None:
         if kernels:  # Their stand-ins get NumPy's operators from this.
-            from ...graph import numpy_api  # noqa: F401
+            pass
         super().__init__(files, custom_operators(kernels, weights.keep), files.selection)
         files.confirm()
         source, traits = self.source, (self.needs_onnx, self.makes_containers, self.makes_strings)

@@ -1,0 +1,38 @@
+"""The types and shapes of a session's outputs, whether the model declares them or not."""
+
+from __future__ import annotations
+
+from ..descriptors import Port
+from ..engine.models.frontend import ModelFrontend
+from ..engine.store import objects
+from .metadata import NodeArg
+
+
+def _is_declared(port: Port) -> bool:
+    """Whether there is nothing to infer. A container shows no shape."""
+    return port.dtype is not None and (port.shape is not None or bool(port.containers))
+
+
+def lacks_declarations(frontend: ModelFrontend) -> bool:
+    """Whether an output of no declared type is more than numbers, which `tl.load` must be told."""
+    has_only_numbers = frontend.is_numeric and not frontend.header.makes_containers
+    if has_only_numbers or all(port.dtype is not None for port in frontend.outputs):
+        return False
+    pairs = zip(frontend.outputs, described_outputs(frontend), strict=True)
+    types = [output.type for port, output in pairs if port.dtype is None]
+    return any(text == "tensor(string)" or not text.startswith("tensor(") for text in types)
+
+
+def described_outputs(frontend: ModelFrontend) -> list[NodeArg]:
+    """What the model does not declare is inferred. The cache keeps that for a warm start."""
+    if all(map(_is_declared, frontend.outputs)):
+        return list(map(NodeArg.of, frontend.outputs))
+    content = frontend._content and f"outputs {frontend._content}"
+    outputs = content and objects.read(content)
+    if not outputs:
+        from .inference import inferred_outputs
+
+        outputs = inferred_outputs(frontend)
+        if content:
+            objects.write(content, outputs)
+    return list(outputs)
