@@ -1,4 +1,4 @@
-"""Runs a graph of tensor kernels as one native call."""
+"""Thunkline runs NumPy functions, Numba kernels and ONNX models as one native call."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -81,7 +81,7 @@ _LAZY = {
 
 
 def _publish(name: str, item: Any) -> None:
-    """Pickles name a function or class by its module. This one stays, wherever definitions move."""
+    """Exports `item` with the package as its module, so that pickles survive its moving."""
     if name in __all__ and item.__module__ != f"{__name__}.ops":
         item.__module__ = __name__
     globals()[name] = item

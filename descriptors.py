@@ -1,4 +1,4 @@
-"""Arrays without their data: what ports declare, and what rules of kernels take and give."""
+"""Arrays without their data: what models declare, and what the rules of kernels take and return."""
 
 from __future__ import annotations
 
@@ -53,11 +53,13 @@ class Descriptor:
 
 
 class Guess(Descriptor):
-    """Stands for a model's input of which only the rank is known. Its sizes need not fit."""
+    """A descriptor of a model's input of which only the rank is known. Its sizes need not fit."""
 
 
 @dataclass(frozen=True, eq=False)
 class AtMost:
+    """A size that a kernel reports when it runs, with its upper bound. `at_most` makes one."""
+
     bound: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,10 +68,29 @@ class AtMost:
 
 @dataclass(frozen=True)
 class Tiling:
-    """What a tiling rule gives, unless it gives just `blocks`. Each may be a run-time number.
+    """How a kernel's work is split into blocks, as its `tiling=` rule returns it.
 
-    `key` selects one of the kernel's bodies. `data` are scalars for it. `clean` says whether the
-    arrays in `zeroed=` are cleared. `threads` is the size of a CUDA block.
+    A rule may also return just the number of blocks. Each field may be a run-time number.
+
+    Parameters
+    ----------
+    blocks : int
+        The number of blocks, which threads share.
+    key : int, default 0
+        Selects one of the kernel's bodies.
+    data : sequence of numbers, optional
+        Scalars to pass to the kernel.
+    clean : bool, default True
+        Whether the arrays in the kernel's `zeroed=` are cleared before it runs.
+    threads : int, default 128
+        The size of a CUDA block.
+
+    Examples
+    --------
+    >>> def by_rows(x):
+    ...     return tl.Tiling(blocks=x.shape[0])
+    >>> by_rows(tl.desc((8, 3), np.float32)).blocks
+    8
     """
 
     blocks: Any
@@ -80,7 +101,31 @@ class Tiling:
 
 
 def desc(shape: Any, dtype: Any) -> Descriptor:
-    """A descriptor of `shape`, a size or a sequence of sizes, and `dtype`."""
+    """Describes an array by its shape and dtype, without its data.
+
+    A kernel's rules return descriptors. `explain`, `memory` and `compile` take them for arrays.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        In a kernel's rule, a size may also be a run-time number or an `at_most`.
+    dtype : dtype_like
+
+    Returns
+    -------
+    Descriptor
+        It has `shape`, `dtype`, `ndim` and `size`.
+
+    Raises
+    ------
+    InputError
+        If NumPy does not know `dtype`.
+
+    Examples
+    --------
+    >>> tl.desc((2, 3), np.float32)
+    float32[2,3]
+    """
     try:
         return Descriptor(
             tuple(shape) if isinstance(shape, tuple | list) else (shape,), np.dtype(dtype)
@@ -90,21 +135,71 @@ def desc(shape: Any, dtype: Any) -> Descriptor:
 
 
 def like(x: Any, dtype: Any = None) -> Descriptor:
-    """A descriptor with the shape of `x`, an array or descriptor, and its dtype unless given."""
+    """Describes an array that has the shape of another.
+
+    As a kernel's `outputs=` rule, it declares one output like the kernel's one input.
+
+    Parameters
+    ----------
+    x : array_like or Descriptor
+    dtype : dtype_like, optional
+        By default, the dtype of `x`.
+
+    Returns
+    -------
+    Descriptor
+
+    Examples
+    --------
+    >>> tl.like(np.zeros((2, 3)), np.int32)
+    int32[2,3]
+    """
     x = x if hasattr(x, "dtype") else np.asarray(x)
     return desc(tuple(x.shape), x.dtype if dtype is None else dtype)
 
 
 def at_most(bound: Any) -> AtMost:
-    """A size for `desc` that the kernel reports. Outputs that share the object share the size."""
+    """Declares a size of a kernel's output that the kernel itself reports when it runs.
+
+    Parameters
+    ----------
+    bound : int
+        The largest that the size can be. It may be a run-time number.
+
+    Returns
+    -------
+    AtMost
+        A size for `desc`. Outputs that share this object share the size.
+
+    Examples
+    --------
+    >>> def positives(x):
+    ...     return tl.desc(tl.at_most(x.shape[0]), x.dtype)
+    >>> positives(np.zeros(8))
+    float64[?]
+    """
     return AtMost(bound)
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A size that may vary is a name or None; an unknown shape is None.
+    """An input or an output, as `Executable.inputs` and `Executable.outputs` list them.
 
-    In a container, `dtype` and `shape` are those of the tensors. Strings have the dtype `object`.
+    For a sequence, an optional or a map, `dtype` and `shape` are those of the tensors in it.
+
+    Attributes
+    ----------
+    name : str
+    dtype : numpy.dtype or None
+        `object` for strings, and None if it is not known.
+    shape : tuple or None
+        A size that may vary is a name or None. The shape is None if the rank is not known.
+
+    Examples
+    --------
+    >>> double = tl.jit(lambda x: 2 * x)
+    >>> [port.name for port in double.inputs]
+    ['x']
     """
 
     name: str
@@ -119,7 +214,7 @@ class Port:
 
     @property
     def type(self) -> str | None:
-        """As ONNX Runtime spells it, such as "seq(tensor(float))". None if it is not declared."""
+        """The type as ONNX Runtime spells it, such as "seq(tensor(float))", or None if unknown."""
         if self.dtype is None:
             return None
         text = f"tensor({_onnx_name(self.dtype)})"
@@ -130,6 +225,7 @@ class Port:
 
     @property
     def has_strings(self) -> bool:
+        """Whether its elements or its keys are strings."""
         return STRINGS in (self.dtype, self.key)
 
     @property
@@ -139,11 +235,11 @@ class Port:
 
     @property
     def element(self) -> Port:
-        """What its outermost container holds."""
+        """The port of what its outermost container holds."""
         return replace(self, containers=self.containers[1:])
 
     def parts(self, is_input: bool) -> list[Port]:
-        """The tensors of numbers and codes that stand for it in a graph."""
+        """Returns the tensors of numbers and string codes that stand for this port in a graph."""
         if self.is_numeric:
             return [self]
 
@@ -163,6 +259,7 @@ class Port:
         return [part("", self.dtype, self.shape)]
 
     def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of `shape` has the declared rank and fixed sizes."""
         if self.shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)

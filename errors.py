@@ -7,7 +7,19 @@ _E = TypeVar("_E", bound="ThunklineError")
 
 
 class ThunklineError(Exception):
-    """The base of every error that the engine raises."""
+    """The base class of every error that Thunkline raises.
+
+    The error of a compiled function is also of the type that plain Python raises there, so existing
+    handlers keep working. The executable stays usable. The subclasses are in `thunkline.errors`.
+
+    Examples
+    --------
+    >>> try:
+    ...     tl.desc(3, "no such dtype")
+    ... except tl.ThunklineError as error:
+    ...     print(type(error).__name__)
+    InputError
+    """
 
 
 class InputError(ThunklineError):
@@ -19,11 +31,11 @@ class ModelError(ThunklineError):
 
 
 class UnsupportedError(ThunklineError):
-    """The request is valid, but the engine has no kernel or device for it."""
+    """The request is valid, but Thunkline has no kernel or device for it."""
 
 
 class TraceError(ThunklineError):
-    """Code that must be native, as under `strict=True`, cannot be recorded as a graph."""
+    """Code that must be native, under `strict=True` or `tl.grad`, does what only Python can."""
 
 
 class KernelError(ThunklineError):
@@ -35,7 +47,7 @@ class NotFiniteError(ThunklineError):
 
 
 class MismatchError(ThunklineError, AssertionError):
-    """`exe.check` found that the executable and its plain function disagree."""
+    """`Executable.check` found that the compiled function and the plain one disagree."""
 
 
 class OutOfMemoryError(ThunklineError):
@@ -43,7 +55,7 @@ class OutOfMemoryError(ThunklineError):
 
 
 class InternalError(ThunklineError):
-    """The engine broke one of its own invariants."""
+    """Thunkline broke one of its own invariants. This is a bug in Thunkline."""
 
 
 class DeviceError(ThunklineError):
@@ -55,7 +67,7 @@ class PythonTaskWarning(UserWarning):
 
 
 def also(error: type[_E], kind: type[BaseException]) -> type[_E]:
-    """A subclass of `error` that handlers of `kind`, which plain Python would raise, catch too."""
+    """Returns a subclass of both `error` and `kind`, which is what plain Python would raise."""
     bases: Any = error, kind
     return _combined(*bases)
 

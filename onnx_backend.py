@@ -26,14 +26,17 @@ __all__ = [
 
 
 class BackendRep(base.BackendRep):
-    """A prepared model."""
+    """A loaded model, as `prepare` returns it. `executable` is Thunkline's own object."""
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self._outputs = base.namedtupledict("Outputs", [port.name for port in executable.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a list, a dict by name or a lone array. The results go by position or by name."""
+        """Runs the model on a list of inputs, a dict of them by name, or a lone array.
+
+        Returns a tuple of the outputs, which can also be indexed by name.
+        """
         if isinstance(inputs, Mapping):
             named = self.executable.run(inputs)
             return self._outputs(*(named[port.name] for port in self.executable.outputs))
@@ -42,10 +45,13 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """A device is "CPU", "CUDA" or "CUDA:N". Keywords that are `tl.load`'s go to it."""
+    """Thunkline as an `onnx.backend`.
+
+    A device is "CPU", "CUDA" or "CUDA:N". `ops=` and the options of `tl.load` are passed on to it.
+    """
 
     @classmethod
-    def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Loads a model. Its first run compiles."""
         # ONNX's test runner passes its tolerances here too.
         known = {"ops", *Options.__annotations__}
@@ -53,22 +59,24 @@ class Backend(base.Backend):
         return BackendRep(load(model, device=device.lower(), **options))
 
     @classmethod
-    def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
-        """Always, so that ONNX's runner skips nothing. `prepare` names what a model lacks."""
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Returns True, so that ONNX's runner skips nothing. `prepare` names what is lacking."""
         return True
 
     @classmethod
-    def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> Any:
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
         """Prepares a model and runs it once."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
         cls,
-        node: Any,
+        node: onnx.NodeProto,
         inputs: Sequence[Any] | Mapping[str, Any],
         device: str = "CPU",
-        outputs_info: Any = None,
+        outputs_info: object = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Runs one node, in `opset_version` or else the newest opset."""

@@ -22,7 +22,7 @@ AS_PICKLED: Any = object()
 
 
 class PublicCall(NamedTuple):
-    """`function` is a name in the package."""
+    """A call of a public function, such as `tl.jit`, which is given by its name."""
 
     function: str
     args: tuple[Any, ...]
@@ -32,7 +32,10 @@ class PublicCall(NamedTuple):
         return public(self.function)(*self.args, **self.kwargs)
 
     def reduction(self) -> tuple[Any, ...]:
-        """What `__reduce__` returns. Functions go by value, so any pickler can send a lambda."""
+        """Returns the `__reduce__` value that makes this call when the pickle is opened.
+
+        Functions are stored by value, so any pickler can send a lambda.
+        """
         import cloudpickle
 
         from .base.arrays import is_constant
@@ -64,10 +67,12 @@ class TorchCall(NamedTuple):
 
 
 def public(name: str) -> Any:
+    """Returns `thunkline.<name>`. Stored pickles name this function."""
     return getattr(sys.modules[__name__.partition(".")[0]], name)
 
 
 def rebuild(format_: int, python: str, payload: bytes) -> Any:
+    """Opens a stored executable, kernel or host task, by making its public call again."""
     if format_ > FORMAT:
         raise UnsupportedError(
             f"expected a pickle of format {FORMAT} or earlier, got format {format_}; "
@@ -81,6 +86,9 @@ def rebuild(format_: int, python: str, payload: bytes) -> Any:
 
 
 def require_python(version: str) -> None:
-    """Functions are stored as bytecode, which another Python would misread."""
+    """Raises unless a pickle is of this Python: it holds bytecode, which another would misread."""
     if version != PYTHON:
-        raise UnsupportedError(f"expected a pickle of Python {PYTHON}, got one of Python {version}")
+        raise UnsupportedError(
+            f"expected a pickle of Python {PYTHON}, got one of Python {version}; "
+            f"open it with Python {version}, or make it again with this one"
+        )

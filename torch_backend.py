@@ -27,8 +27,39 @@ from .engine.variants import Options
 from .errors import PythonTaskWarning, ThunklineError, UnsupportedError
 
 
-def backend(graph: Any, examples: Sequence[Any], options: dict[str, Any] | None = None) -> Any:
-    """Compiles one of Dynamo's graphs. `options` are those of `tl.load`."""
+def backend(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None
+) -> Any:
+    """Compiles a graph for `torch.compile(module, backend="thunkline")`.
+
+    PyTorch calls this function. A graph that needs gradients stays with PyTorch. So does one that
+    Thunkline cannot run, after a `PythonTaskWarning`; with the option `strict` that is an error.
+
+    Parameters
+    ----------
+    graph : torch.fx.GraphModule
+        The graph that Dynamo has captured.
+    examples : sequence
+        The arguments of its first call.
+    options : dict, optional
+        The options of `tl.load`, from `torch.compile(options=)`. `threads` defaults to PyTorch's.
+
+    Returns
+    -------
+    callable
+        The function that PyTorch calls in place of the graph.
+
+    Raises
+    ------
+    InputError
+        If an option is not valid.
+
+    Examples
+    --------
+    >>> fast = torch.compile(torch.nn.Linear(4, 2), backend="thunkline")  # doctest: +SKIP
+    >>> with torch.no_grad():  # doctest: +SKIP
+    ...     y = fast(torch.ones(1, 4))
+    """
     settings = {"threads": torch.get_num_threads(), **(options or {})}
     Options.parse(settings)
     compiler = aot_autograd(
@@ -45,7 +76,7 @@ class _CompiledGraph:
     #: Tells AOTAutograd to pass the arguments as one list.
     _boxed_call = True
 
-    def __init__(self, graph: Any, options: dict[str, Any]) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, options: dict[str, Any]) -> None:
         self._graph, self._options = graph, options
         self._work, self._views = _split(graph)
         self._is_native = self._work is not None
@@ -97,8 +128,8 @@ class _CompiledGraph:
         return self._models[-1]
 
 
-def _free_sizes(value: Any) -> Any:
-    """An argument's entry in the `dynamic_shapes` of `torch.export`."""
+def _free_sizes(value: object) -> Any:
+    """Returns an argument's entry in the `dynamic_shapes` of `torch.export`."""
     if not isinstance(value, torch.Tensor):
         return torch.export.Dim.AUTO if isinstance(value, torch.SymInt) else None
     return {
@@ -106,15 +137,15 @@ def _free_sizes(value: Any) -> Any:
     } or None
 
 
-def _address_and_view(tensor: Any) -> tuple[int, Any]:
+def _address_and_view(tensor: torch.Tensor) -> tuple[int, np.ndarray | None]:
     array = as_array(tensor)
     if not array.size or array.ctypes.data != tensor.data_ptr():
         return 0, None
     return array.ctypes.data, array_at(array.ctypes.data, array.shape, array.dtype, array.strides)
 
 
-def _require_portable(graph: Any, arguments: Sequence[Any]) -> None:
-    """Refuses what ONNX would compute in another way than PyTorch."""
+def _require_portable(graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> None:
+    """Raises `UnsupportedError` for a graph that ONNX would compute differently from PyTorch."""
     values = [*arguments, *(node.meta.get("val") for node in graph.graph.nodes)]
     for x in values:
         if isinstance(x, torch.Tensor) and (
@@ -130,7 +161,7 @@ def _require_portable(graph: Any, arguments: Sequence[Any]) -> None:
             raise UnsupportedError(f"{name} draws from PyTorch's generator")
 
 
-def _split(graph: Any) -> tuple[Any, Any]:
+def _split(graph: torch.fx.GraphModule) -> tuple[Any, Any]:
     """Returns a graph that computes dense tensors, and one that makes the results from those.
 
     The second has the views, so results share memory and have strides as they do in PyTorch. It

@@ -15,7 +15,7 @@ _owners: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDiction
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:
-    """The last array in the chain of an array's bases."""
+    """Returns the last array in the chain of an array's bases."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
@@ -26,7 +26,7 @@ def dense_copy(array: np.ndarray) -> np.ndarray:
 
 
 def new_constant(array: np.ndarray, keep: Keep) -> np.ndarray:
-    """A copy in read-only memory, which not even `setflags` can make writable."""
+    """Returns a copy in read-only memory, which not even `setflags` can make writable."""
     copy = keep(dense_copy(array))
     if copy.flags.writeable:
         copy = np.ndarray(copy.shape, copy.dtype, copy.tobytes())
@@ -35,7 +35,7 @@ def new_constant(array: np.ndarray, keep: Keep) -> np.ndarray:
 
 
 def is_constant(item: object) -> bool:
-    """Whether it is an array of `new_constant`, or a view of one."""
+    """Whether `item` is an array of `tl.constant`, or a view of one."""
     return type(item) is np.ndarray and id(owner_of(item)) in _owners
 
 
@@ -46,6 +46,6 @@ _HARMLESS = {"__new__", "__init__", "__array_finalize__", "__reduce__", "__setst
 
 
 def acts_as_array(array: np.ndarray) -> bool:
-    """Whether its class leaves the arithmetic and the indexing of `ndarray` as they are."""
+    """Whether an array's class leaves the arithmetic and the indexing of `ndarray` as they are."""
     own = (base for base in type(array).__mro__ if base not in (np.ndarray, np.memmap, object))
     return not any(hasattr(np.ndarray, n) and n not in _HARMLESS for b in own for n in vars(b))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from ..errors import InputError, ModelError
 
@@ -14,11 +13,11 @@ BLOCK_SIZE_KEY = "thunkline.block_size"
 _VARIABLE = "THUNKLINE_BLOCK_SIZE"
 
 
-def choose_block_size(name: str, possible: tuple[int, ...], given: Any) -> int | None:
-    """The size that the caller has `given`, or that the file proves, or that of the environment.
+def choose_block_size(name: str, possible: tuple[int, ...], given: object) -> int | None:
+    """Returns the block size that is `given`, or proved by the file, or set in the environment.
 
-    `possible` has the sizes that the file allows, and is empty for a model without blocks.
-    Returns None for such a model, and where nothing tells the size.
+    `possible` has the sizes that the file allows, and is empty for a model without blocks. Returns
+    None for such a model, and where nothing tells the size.
     """
     if given is not None:
         size = _parsed("block_size=", given)
@@ -41,7 +40,7 @@ def unknown_block_size(name: str) -> ModelError:
     )
 
 
-def _parsed(role: str, given: Any) -> int:
+def _parsed(role: str, given: object) -> int:
     for size in BLOCK_SIZES:
         if str(given) == str(size):
             return size

@@ -11,6 +11,7 @@ CPU = "cpu"
 
 
 def device_name(device: object, location: str) -> str:
+    """Returns a user's name for a device as "cpu" or "cuda:N". Errors begin with `location`."""
     if device == CPU:
         return CPU
     if not isinstance(device, str) or not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):

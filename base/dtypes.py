@@ -14,7 +14,7 @@ def is_narrow_float(dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
 
 
-# By their names in ml_dtypes, which gives each element a byte.
+# The bits of each low-bit type, by its name in ml_dtypes, which gives each element a byte.
 _LOW_BITS = {
     **dict.fromkeys(("int2", "uint2"), 2),
     **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
@@ -24,7 +24,7 @@ _LOW_BITS = {
 
 
 def is_low_bit(dtype: np.dtype) -> bool:
-    """Whether it is a float of at most 8 bits or an integer of fewer, which kernels only move.
+    """Whether `dtype` is a float of at most 8 bits or an integer of fewer, which kernels only move.
 
     Its `kind` is no guide: that is "f" for one of them and "V" for the rest.
     """
@@ -40,16 +40,16 @@ def is_low_bit_float(dtype: np.dtype) -> bool:
 
 
 def bits_of(dtype: np.dtype) -> int:
-    """How many of an element's bits count."""
+    """Returns the bits of an element as ONNX stores it."""
     return _LOW_BITS.get(dtype.type.__name__, 8 * dtype.itemsize)
 
 
 def for_npy(array: np.ndarray) -> np.ndarray:
-    """Low-bit elements as bare bytes. NumPy would save one type by a name that it cannot load."""
+    """Returns `array` with low-bit elements as bare bytes, which NumPy can load again."""
     return array.view("V1") if is_low_bit(array.dtype) else array
 
 
 def is_storable(dtype: np.dtype) -> bool:
-    """Dates, records and low-bit types can be moved, though not computed with."""
+    """Whether kernels can move `dtype`, as they can dates, records and low-bit types too."""
     is_record = bool(dtype.names) and not dtype.hasobject
     return dtype.kind in "biufcmM" or is_record or is_narrow_float(dtype) or is_low_bit(dtype)

@@ -20,13 +20,13 @@ def package_of(module: object) -> str:
 
 
 def is_own(module: object) -> bool:
-    """Whether it is part of the engine. The package's examples are users' code."""
+    """Whether a module is part of the engine. The package's examples are users' code."""
     package, _, inner = str(module).partition(".")
     return package == _PACKAGE and package_of(inner) in _OWN
 
 
 def is_standard(module: object) -> bool:
-    """A user's `wave.py` has the name of a standard module, and is none."""
+    """Whether a module is of the standard library, and not a user's file of the same name."""
     name = package_of(module)
     file = _file_of(name)
     is_there = (_is_under(file, folder) for folder in _STANDARD)

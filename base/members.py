@@ -26,7 +26,10 @@ STAND_IN_MARK = "<traced "
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A cell, an item of a list or dict, or else an attribute. A global is an item."""
+    """A place that holds a value: a cell, an item of a list or dict, or else an attribute.
+
+    A global is an item of its module's dict.
+    """
 
     holder: Any
     key: Any = None
@@ -65,8 +68,8 @@ class Member:
             (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
 
 
-def has_attributes(item: Any) -> bool:
-    """Whether it is an instance whose attributes are all that there is to it."""
+def has_attributes(item: object) -> bool:
+    """Whether `item` is an instance whose whole state is in its attributes."""
     kind: Any = type(item)
     return _is_plain_class(kind)
 
@@ -85,8 +88,8 @@ def _is_plain_class(kind: type) -> bool:
     return is_users and kind is not object and kind is not _Missing
 
 
-def contents(holder: Any) -> dict[Any, Any] | None:
-    """The members of `holder` by their keys, or None if it has none that can change."""
+def contents(holder: object) -> dict[Any, Any] | None:
+    """Returns the members of `holder` by their keys, or None if it has none that can change."""
     if type(holder) is CellType:
         return {None: Member(holder).get()}
     if isinstance(holder, dict):
@@ -100,8 +103,8 @@ def contents(holder: Any) -> dict[Any, Any] | None:
     return {**getattr(holder, "__dict__", {}), **{name: getattr(holder, name) for name in slots}}
 
 
-def restore(holder: Any, before: dict[Any, Any]) -> None:
-    """Gives `holder` the `contents` that it had."""
+def restore(holder: object, before: dict[Any, Any]) -> None:
+    """Gives `holder` back the members that `contents` returned earlier."""
     if isinstance(holder, dict | set):
         holder.clear()
         holder.update(before if isinstance(holder, dict) else before.values())
@@ -132,10 +135,11 @@ class Holder:
         return f"{STAND_IN_MARK}{type(self).__name__}>"
 
     def held(self) -> Iterable[Any]:
+        """Returns the objects that a program can reach through this stand-in."""
         raise NotImplementedError
 
     def as_array(self) -> Any:
-        """The stand-in that a NumPy function takes it for, if there is one."""
+        """Returns the array stand-in that a NumPy function takes this for, or None."""
         return None
 
 

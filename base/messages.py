@@ -12,8 +12,8 @@ class CheckWithNumbersError(ThunklineError):
     numbers: tuple[Any, ...]
 
 
-class Unknown:
-    """Stands for a data-dependent number in a message or a report."""
+class UnknownNumber:
+    """A data-dependent number in a message or a report, which prints as "?"."""
 
     def __format__(self, specification: str) -> str:
         return format("?", specification.partition(",")[0].partition(".")[0])
@@ -22,9 +22,12 @@ class Unknown:
         return "?"
 
 
-def describe(dtype: Any, shape: Sequence[Any]) -> str:
+def describe(dtype: object, shape: Sequence[object]) -> str:
+    """Returns an array's type as messages show it, such as "float32[2,?]"."""
     return f"{dtype}[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def needs_value(name: str) -> InputError:
-    return InputError(f'input "{name}" decides a size or a branch: expected its value')
+    return InputError(
+        f'input "{name}" decides a size or a branch: expected its value; pass an array for it'
+    )

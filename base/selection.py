@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..errors import InputError
 
@@ -15,8 +16,8 @@ class Selection(NamedTuple):
     overridden: tuple[str, ...] = ()
 
     @staticmethod
-    def of(outputs: Any) -> Selection:
-        """From what a user has given as `outputs=`."""
+    def of(outputs: Sequence[str] | None) -> Selection:
+        """Returns the selection for a user's `outputs=`, or raises `InputError`."""
         if outputs is None:
             return Selection()
         is_list = isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)

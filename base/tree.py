@@ -29,7 +29,9 @@ class Static:
 
 
 class _Itself:
-    def __init__(self, value: Any) -> None:
+    """A value that is hashed and compared by identity."""
+
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -39,8 +41,11 @@ class _Itself:
         return isinstance(other, _Itself) and self.value is other.value
 
 
-def _identity(value: Any) -> Hashable:
-    """1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently."""
+def _identity(value: object) -> Hashable:
+    """Returns a key that is equal only for values that trace alike.
+
+    1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
+    """
     kind: Any = type(value)
     if value is None or kind in (str, int, bool):
         return kind, value
@@ -59,24 +64,29 @@ def _identity(value: Any) -> Hashable:
     return kind, value
 
 
-class Branch(NamedTuple):
+class Composite(NamedTuple):
+    """A container in a structure: its type, and a child for each key."""
+
     kind: type
     keys: tuple[Any, ...]
     children: tuple[Tree, ...]
 
 
 class Reference(NamedTuple):
-    """Stands for the very object of an earlier node. Nodes are numbered as they are met."""
+    """A second occurrence of an object in a structure. Nodes are numbered as they are met."""
 
     number: int
 
 
 #: None is a leaf.
-Tree: TypeAlias = "Branch | Static | Reference | None"
+Tree: TypeAlias = "Composite | Static | Reference | None"
 
 
 class Flattener:
-    """Subclasses choose what is structure, and which objects are recognised when they recur."""
+    """Takes an object apart into a `Tree` and its leaves.
+
+    Subclasses choose what is structure, and which objects are recognised when they recur.
+    """
 
     def __init__(self, leaves: list[Any] | None = None) -> None:
         self.leaves = [] if leaves is None else leaves
@@ -90,7 +100,7 @@ class Flattener:
         self.met.append(item)
         if isinstance(item, tuple):
             children = tuple([self.tree(child) for child in item])
-            return Branch(type(item), tuple(range(len(item))), children)
+            return Composite(type(item), tuple(range(len(item))), children)
         if item is None or type(item) is str:
             return Static(item)
         if type(item) is Static:
@@ -98,10 +108,10 @@ class Flattener:
         if (members := self.members(item)) is None:
             return self.leaf(item)
         children = tuple([self.tree(child) for child in members.values()])
-        return Branch(dict if isinstance(item, dict) else type(item), tuple(members), children)
+        return Composite(dict if isinstance(item, dict) else type(item), tuple(members), children)
 
     def members(self, item: Any) -> dict[Any, Any] | None:
-        """Those of a mutable structure."""
+        """Returns the members of a mutable structure by key, or None if `item` is a leaf."""
         is_structure = isinstance(item, list | dict | Record) or (
             has_attributes(item) and dataclasses.is_dataclass(item)
         )
@@ -114,22 +124,26 @@ class Flattener:
         return None
 
     def recognise_last(self) -> None:
+        """Makes later occurrences of the object met last into references to it."""
         self.numbers[id(self.met[-1])] = len(self.met) - 1
 
 
-def flatten(item: Any, leaves: list[Any]) -> Tree:
-    """The structure of `item`. Its leaves are appended to `leaves`."""
+def flatten(item: object, leaves: list[Any]) -> Tree:
+    """Returns the structure of `item`, and appends its leaves to `leaves`."""
     return Flattener(leaves).tree(item)
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -> Any:
-    """The object of each node is appended to `met`, as `Flattener` has it."""
+    """Returns the object that `tree` and `leaves` describe.
+
+    The object of each node is appended to `met`, in the order of `Flattener.met`.
+    """
     met = [] if met is None else met
     if type(tree) is Reference:
         return met[tree.number]
     number = len(met)
     met.append(None)
-    if not isinstance(tree, Branch):
+    if not isinstance(tree, Composite):
         made = tree.value if isinstance(tree, Static) else next(leaves)
     elif issubclass(tree.kind, tuple):
         children = [unflatten(child, leaves, met) for child in tree.children]
@@ -144,18 +158,18 @@ def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -
 
 
 def paths(tree: Tree, root: str) -> Iterator[str]:
-    """A name for each leaf, written as the expression that reaches it."""
+    """Yields a name for each leaf, written as the expression that reaches it from `root`."""
     if tree is None:
         yield root
-    elif isinstance(tree, Branch):
+    elif isinstance(tree, Composite):
         is_indexed = issubclass(tree.kind, tuple | list | dict)
         for key, child in zip(tree.keys, tree.children, strict=True):
             yield from paths(child, f"{root}[{key!r}]" if is_indexed else f"{root}.{key}")
 
 
-def leaves_like(tree: Tree, item: Any) -> list[Any] | None:
-    """The leaves of `item` in the order of `tree`, or None if it has another structure."""
-    if not isinstance(tree, Branch):
+def leaves_like(tree: Tree, item: object) -> list[Any] | None:
+    """Returns the leaves of `item` in the order of `tree`, or None if it has another structure."""
+    if not isinstance(tree, Composite):
         return [item] if tree is None else []
     if not isinstance(item, tuple | list if issubclass(tree.kind, tuple | list) else tree.kind):
         return None

@@ -31,7 +31,7 @@ from .variants import Options, Variant, is_verified
 
 
 class Compiler:
-    """That of one executable, whose variants share their packed weights."""
+    """The compiler of one executable, whose variants share their packed weights."""
 
     def __init__(self, options: Options) -> None:
         self._options, self.constants = options, Constants()
@@ -72,7 +72,7 @@ def compile_variant(
 
 
 def draw_passes(residency: Residency | None, variant: Variant, options: Options) -> dict[str, str]:
-    """The graph as DOT: as it was made, and after the last time that each pass ran."""
+    """Returns the graph in DOT as it was imported and after each pass's last run, by pass name."""
     graph = variant.make_graph()
     drawings = {"import": as_dot(graph)}
 
@@ -88,7 +88,7 @@ def draw_passes(residency: Residency | None, variant: Variant, options: Options)
 def _machine(
     residency: Residency | None, graph: Graph, variant: Variant, options: Options
 ) -> tuple[Machine, str | None]:
-    """Also gives the GPU that the caller's stream belongs to."""
+    """Returns the devices to place a graph on, and the GPU of the caller's stream, if any."""
     gpu, outputs = None, [CPU] * len(variant.output_names)
     if residency:
         gpu = residency.first_accelerator

@@ -1,4 +1,4 @@
-"""`tl.load`."""
+"""`tl.load`: makes the executable of an ONNX model or a PyTorch module."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ def load(
     block_size: int | None = None,
     **options: Any,
 ) -> ModelExecutable:
-    """Makes an `Executable` from an ONNX model or a PyTorch module.
+    """Loads an ONNX model or a PyTorch module as an `Executable`.
+
+    Loading compiles nothing: the first call does, or `Executable.compile`.
 
     Parameters
     ----------
@@ -33,33 +35,40 @@ def load(
         An ONNX model as a path, `hf://owner/repo[@revision]/file`, an open file, bytes or a
         `ModelProto`. Or PyTorch's `Module`, `ExportedProgram` or `ONNXProgram`.
     example : tuple or dict, optional
-        For a module: the arguments of one call, by position or by name.
+        For a PyTorch module: the arguments of one call, by position or by name.
     outputs : list of str, optional
-        The tensors to give, intermediate ones too. Only what they need is computed.
+        The tensors to return, intermediate ones too. Only what they need is computed.
     ops : dict, optional
         Maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
         attributes by name.
     external_data : dict, optional
         Maps the names of the model's data files to their bytes.
     name : str, optional
-        Stands for the model in messages and reports.
+        The model's name in messages and reports.
     block_size : int, optional
         For a model that ONNX Runtime has saved with its channels in blocks: 8 if that was on x86
         without AVX-512, and otherwise 16.
     **options
-        Those of `jit`.
+        The options of `jit`, such as `device` and `threads`.
+
+    Returns
+    -------
+    Executable
+        It takes the model's inputs by position or by name.
 
     Raises
     ------
+    InputError
+        If an argument or an option is not valid.
     ModelError
         If the model cannot be read, or breaks the rules of ONNX.
     UnsupportedError
-        If it has operators without kernels, or PyTorch cannot export it.
+        If the model has operators without kernels, or PyTorch cannot export it.
 
     Examples
     --------
-    >>> encoder = tl.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", threads=1)
-    >>> [port.name for port in encoder.inputs]
+    >>> encoder = tl.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")  # doctest: +SKIP
+    >>> [port.name for port in encoder.inputs]  # doctest: +SKIP
     ['input_ids', 'attention_mask', 'token_type_ids']
     """
     parsed = Options.parse(options)

@@ -51,7 +51,10 @@ class _Record(types.SimpleNamespace):
         return super().__new__(cls)
 
     def __init__(self, *arguments: Any) -> None:
-        raise UnsupportedError(f"a pickle uses {type(self).__name__}, which was not public")
+        raise UnsupportedError(
+            f"a pickle uses {type(self).__name__}, which was not public; "
+            "make the object again from its function or model"
+        )
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -127,7 +130,7 @@ def _import(original: Callable[..., Any], name: str) -> Any:
 
 
 def _make_function(original: Callable[..., Any], code: Any, globals_: Any, *rest: Any) -> Any:
-    """Ops and control flow were stored as bytecode of the engine's. Today's stand in for them."""
+    """Unpickles a function. The engine's own ops were stored as bytecode, and become today's."""
     if globals_.get("__name__") == f"{_PACKAGE}.engine.api":
         # The rule of `kernel[grid, block]`, which is now traced as a user's is.
         globals_["__name__"] = "pickled"

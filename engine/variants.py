@@ -1,4 +1,4 @@
-"""What is to be compiled, and how. The cache is asked with these before the compiler is loaded."""
+"""Variants and options: what is compiled, and how. The cache is asked without the compiler."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Variant(NamedTuple):
-    """What a front end makes of a call. `result` is the structure of the outputs."""
+    """The graph that a front end makes for a call. `result` is the structure of its outputs."""
 
     #: To be called once, since the compiler rewrites the graph.
     make_graph: Callable[[], Graph]
@@ -38,6 +38,8 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `tl.jit` and `tl.load`."""
+
     device: str | None = None
     threads: int | None = None
     optimize: bool = True
@@ -51,7 +53,7 @@ class Options:
 
     @property
     def given(self) -> dict[str, Any]:
-        """Those that are not at their defaults, as keywords."""
+        """The options that are not at their defaults, as keywords."""
         defaults = vars(Options())
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..base.abi import Opcode
-from ..base.messages import Unknown, describe
+from ..base.messages import UnknownNumber, describe
 from ..errors import InputError, ThunklineError, UnsupportedError
 from . import symbolic
 from .symbolic import (
@@ -188,7 +188,7 @@ class Shapes:
         return 0
 
     def known(self, number: Number) -> Any:
-        return Unknown() if symbolic.is_data_dependent(number) else self.example(number)
+        return UnknownNumber() if symbolic.is_data_dependent(number) else self.example(number)
 
 
 def _range_of(dtype: np.dtype) -> tuple[int, int, bool]:

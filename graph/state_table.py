@@ -1,4 +1,4 @@
-"""What a model's graph and the object that keeps its state tell each other.
+"""The table by which a stateful model's graph and its `StateBuffers` describe the state.
 
 Each tensor of the state lies in a buffer, which may have room along one axis. A table of int64 has
 a row for each. A call takes the table as its last input, and gives the next as its last output.
@@ -17,10 +17,12 @@ WHOLE = -1
 OVERWRITTEN = " (overwritten)"
 
 
-class Column(IntEnum):
+class StateColumn(IntEnum):
+    """The columns of the state's table."""
+
     #: Whether the call that made the table has also given a new buffer, as an output.
     IS_REPLACED = 0
-    #: Along which the buffer has room, and where the tensor begins there.
+    #: The axis along which the buffer has room, and where the tensor begins on it.
     AXIS = 1
     START = 2
     #: The first of the tensor's sizes. A row is as long as the highest rank needs.
@@ -36,9 +38,9 @@ class Usage(NamedTuple):
 
 
 class NoRoomError(CheckWithNumbersError):
-    """A check of Bind has found a buffer too short, so nothing has run. No user sees it."""
+    """A state's buffer is too short, so nothing has run. The engine grows it and tries again."""
 
     @property
     def needs(self) -> list[tuple[int, ...]]:
-        """For each tensor that the call appends to: its row, the axis, and where it will end."""
+        """The row, the axis and the new end of each tensor that the call appends to."""
         return [self.numbers[first : first + 3] for first in range(0, len(self.numbers), 3)]

@@ -104,12 +104,12 @@ def install() -> None:
 
 
 def get_version_string() -> str:
-    """The release of ONNX Runtime whose interface this follows."""
+    """Returns the release of ONNX Runtime whose interface this module follows."""
     return __version__
 
 
 def get_build_info() -> str:
-    """Says which engine this is."""
+    """Returns a line that names Thunkline's release and the interface's."""
     from .. import __version__ as own_version
 
     return f"Thunkline {own_version}, with the interface of ONNX Runtime {__version__}"

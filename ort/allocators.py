@@ -9,7 +9,7 @@ from .ignored import ignore
 
 
 class OrtAllocatorType(IntEnum):
-    """Has no effect: each call has one arena."""
+    """A kind of allocator. It has no effect, since each call has one arena."""
 
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
@@ -17,7 +17,7 @@ class OrtAllocatorType(IntEnum):
 
 
 class OrtMemType(IntEnum):
-    """Has no effect: placement decides where a tensor lives."""
+    """A kind of memory. It has no effect, since the compiler decides where a tensor lives."""
 
     CPU_INPUT = -2
     CPU_OUTPUT = -1
@@ -26,7 +26,7 @@ class OrtMemType(IntEnum):
 
 
 class OrtMemoryInfo(NamedTuple):
-    """`name` is "Cpu" or "Cuda"."""
+    """The device of an allocator. `name` is "Cpu" or "Cuda"."""
 
     name: str
     allocator_type: OrtAllocatorType
@@ -35,7 +35,7 @@ class OrtMemoryInfo(NamedTuple):
 
 
 class OrtArenaCfg:
-    """Has no effect: an arena is as large as its plan needs."""
+    """The settings of an arena. They have no effect, since an arena is as large as a call needs."""
 
     __slots__ = (
         "arena_extend_strategy",

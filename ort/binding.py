@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base.device_names import CPU
 from ..engine.models.executable import ModelExecutable
@@ -45,18 +46,31 @@ class BoundSession(Protocol):
 
 
 class IOBinding:
-    """An output is bound to memory, or to a device. Its first run binds it to memory there."""
+    """The inputs and outputs of a session's runs, bound to memory that stays where it is.
+
+    `InferenceSession.io_binding` makes one. An output is bound to memory, or only to a device. Its
+    first run then binds it to new memory there.
+
+    Examples
+    --------
+    >>> session = tl.ort.InferenceSession("model.onnx")  # doctest: +SKIP
+    >>> binding = session.io_binding()  # doctest: +SKIP
+    >>> binding.bind_cpu_input("x", np.ones((1, 4), np.float32))  # doctest: +SKIP
+    >>> binding.bind_output("y")  # doctest: +SKIP
+    >>> session.run_with_iobinding(binding)  # doctest: +SKIP
+    >>> [y] = binding.copy_outputs_to_cpu()  # doctest: +SKIP
+    """
 
     def __init__(self, session: BoundSession) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
-        #: In the order in which they were first bound. One that is bound to a device has no value.
+        #: The outputs in the order of binding. One that is bound only to a device has no value.
         self._outputs: dict[str, OrtValue] = {}
         self._devices: dict[str, str] = {}
 
     @as_runtime_errors
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
-        """Each run reads the array as it is then."""
+        """Binds an input to a NumPy array. Each run reads the array as it is then."""
         names = [*self._session._input_names]
         if name not in names:
             names += (x.name for x in self._session.get_overridable_initializers())
@@ -70,18 +84,18 @@ class IOBinding:
         name: str,
         device_type: str,
         device_id: int,
-        element_type: Any,
+        element_type: DTypeLike | int,
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """To a dense tensor at an address. The caller keeps it alive."""
+        """Binds an input to a dense tensor at `buffer_ptr`, which the caller keeps alive."""
         device, dtype = named_device(device_type, device_id), memory.element_dtype(element_type)
         self.bind_ortvalue_input(
             name, OrtValue(memory.at_address(buffer_ptr, shape, dtype, device))
         )
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        """To the value's memory."""
+        """Binds an input to the memory of an `OrtValue`."""
         self.bind_cpu_input(name, held_by(ortvalue, name))
 
     @as_runtime_errors
@@ -90,11 +104,11 @@ class IOBinding:
         name: str,
         device_type: str = "cpu",
         device_id: int = 0,
-        element_type: Any = None,
+        element_type: DTypeLike | int | None = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """To a dense tensor at an address, or without one, to a device."""
+        """Binds an output to a dense tensor at `buffer_ptr`, or without that, to a device."""
         device = named_device(device_type, device_id)
         if buffer_ptr is None:
             tensor = None
@@ -107,28 +121,28 @@ class IOBinding:
         self._outputs[name], self._devices[name] = OrtValue(tensor), device
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """To the value's memory."""
+        """Binds an output to the memory of an `OrtValue`."""
         device = memory.device_of(held_by(ortvalue, name))
         self._outputs[name], self._devices[name] = ortvalue, device
 
     def get_outputs(self) -> OrtValueVector:
-        """Where they are, in the order in which they were bound."""
+        """Returns the outputs on their devices, in the order in which they were bound."""
         return OrtValueVector(self._outputs.values())
 
     get_outputs_as_ortvaluevector = get_outputs
 
     @as_runtime_errors
     def copy_outputs_to_cpu(self) -> list[Any]:
-        """Arrays of their own, in the same order."""
+        """Returns a NumPy copy of each output, in the order in which they were bound."""
         held = (value._data for value in self._outputs.values())
         return [memory.copied(x, CPU) if isinstance(x, Tensor) else x for x in held]
 
     def clear_binding_inputs(self) -> None:
-        """Unbinds them all."""
+        """Unbinds all inputs."""
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
-        """Unbinds them all."""
+        """Unbinds all outputs."""
         self._outputs, self._devices = {}, {}
 
     @as_runtime_errors
@@ -144,7 +158,7 @@ class IOBinding:
 
     def _run(self, options: RunOptions | None) -> None:
         if not self._outputs:
-            raise InputError("expected an output to be bound, got none")
+            raise InputError("expected an output to be bound, got none; call bind_output first")
         session, made = self._session, {}
         bound = {name: x._data for name, x in self._outputs.items() if _takes_results(x)}
         if session._delegate:
@@ -177,7 +191,7 @@ class IOBinding:
     def _targets(
         self, executable: ModelExecutable, bound: dict[str, Tensor]
     ) -> dict[str, Tensor] | None:
-        """Memory for all outputs, or None if the run is to allocate them."""
+        """Returns memory for all outputs, or None if the run is to allocate them."""
         if len(bound) == len(self._outputs):
             return bound
         if not bound and {*self._devices.values()} == {_results_device(self._inputs.values())}:
@@ -200,5 +214,5 @@ def _takes_results(value: OrtValue) -> bool:
 
 
 def _results_device(inputs: Collection[Any]) -> str:
-    """Where a call allocates its results."""
+    """Returns the device on which a call with these inputs allocates its results."""
     return next((device for device in map(memory.device_of, inputs) if device != CPU), CPU)

@@ -20,12 +20,12 @@ from .providers import CPU_PROVIDER, Choices
 
 def real_session(
     real: ModuleType,
-    source: Any,
+    source: object,
     options: SessionOptions,
     choices: Choices = (),
     disabled: Collection[str] = (),
 ) -> Any:
-    """A session of ONNX Runtime's extension module `real`, with all of the options."""
+    """Returns a session of ONNX Runtime's extension module `real`, with all of the options."""
     settings = real.SessionOptions()
     for name, value in options.__getstate__().items():
         if not name.startswith("_"):
@@ -44,9 +44,11 @@ def real_session(
         from .sources import with_initializers
 
         source = with_initializers(source, options)
-    is_path = isinstance(source, str | os.PathLike)
-    model = os.fspath(source) if is_path else getattr(source, "SerializeToString", lambda: source)()
-    session = real.InferenceSession(settings, model, is_path, False)
+    if isinstance(source, str | os.PathLike):
+        session = real.InferenceSession(settings, os.fspath(source), True, False)
+    else:
+        model = getattr(source, "SerializeToString", lambda: source)()
+        session = real.InferenceSession(settings, model, False, False)
     found = {name: x for name, x in choices if name in real.get_available_providers()}
     found.setdefault(CPU_PROVIDER, {})
     given = [{key: str(value) for key, value in x.items()} for x in found.values()]
@@ -55,10 +57,10 @@ def real_session(
 
 
 class Delegate:
-    """Runs a whole model in ONNX Runtime. Its errors are of Thunkline's classes too."""
+    """A model that the real ONNX Runtime runs. Its errors are of Thunkline's classes too."""
 
     def __init__(
-        self, real: ModuleType, source: Any, options: SessionOptions, choices: Choices
+        self, real: ModuleType, source: object, options: SessionOptions, choices: Choices
     ) -> None:
         self._real, self.session = real, real_session(real, source, options, choices)
         self.inputs, self.outputs, self.initializers = (
@@ -86,5 +88,5 @@ class Delegate:
             raise also_as(ThunklineError(str(error)), own) from None
 
 
-def _on_host(feed: Any) -> Any:
+def _on_host(feed: object) -> object:
     return np.asarray(feed) if isinstance(feed, np.generic) else memory.moved(feed, CPU)

@@ -89,12 +89,12 @@ def library_refusal(path: str) -> UnsupportedError:
     return UnsupportedError(f"{path} calls ONNX Runtime's C interface; {advice}")
 
 
-def in_loading(error: ThunklineError, source: Any) -> _Kinds:
-    """The classes that ONNX Runtime raises where loading `source` has raised `error`."""
-    is_path = isinstance(source, str | os.PathLike)
-    if is_path and not os.path.exists(source):
-        return (NoSuchFile,)
-    if not (is_path or isinstance(source, bytes) or hasattr(source, "SerializeToString")):
+def in_loading(error: ThunklineError, source: object) -> _Kinds:
+    """Returns the classes that ONNX Runtime raises where loading `source` has raised `error`."""
+    if isinstance(source, str | os.PathLike):
+        if not os.path.exists(source):
+            return (NoSuchFile,)
+    elif not (isinstance(source, bytes) or hasattr(source, "SerializeToString")):
         return (TypeError,)
     if isinstance(error, ModelError) and not _is_protobuf(source):
         return (InvalidProtobuf,)
@@ -102,7 +102,7 @@ def in_loading(error: ThunklineError, source: Any) -> _Kinds:
 
 
 def in_running(error: ThunklineError) -> _Kinds:
-    """Likewise for a run that lacks no feed. A feed that the model does not take is no `Fail`."""
+    """Returns the classes that ONNX Runtime raises for the `error` of a run with all feeds."""
     is_about_feed = re.match(r'input "|.*: expected inputs \[', str(error))
     return (InvalidArgument,) if is_about_feed else _counterparts(error)
 
@@ -111,7 +111,7 @@ def _counterparts(error: ThunklineError) -> _Kinds:
     return next(kinds for own, kinds in _COUNTERPARTS.items() if isinstance(error, own))
 
 
-def _is_protobuf(source: Any) -> bool:
+def _is_protobuf(source: object) -> bool:
     from google.protobuf.message import DecodeError
 
     from ..graph.onnx_import.format.protobuf import messages
@@ -148,7 +148,7 @@ def _combined(own: Any, kinds: _Kinds, *added: Any) -> Any:
 
 
 def as_runtime_errors(function: _F) -> _F:
-    """For what ONNX Runtime does outside a session's `run`, where it raises `RuntimeError`."""
+    """Decorates a function so that its errors are `RuntimeError`s too, as in ONNX Runtime."""
 
     @functools.wraps(function)
     def translated(*args: Any, **kwargs: Any) -> Any:

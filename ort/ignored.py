@@ -2,4 +2,7 @@
 
 
 def ignore(*args: object, **kwargs: object) -> None:
-    """Has no meaning here: Thunkline keeps no log, sends nothing, and plans its own memory."""
+    """Accepts any arguments and does nothing.
+
+    Thunkline keeps no log, sends no telemetry, and plans its own memory.
+    """

@@ -16,7 +16,7 @@ from .metadata import UNKNOWN_TYPE, NodeArg
 
 
 def inferred_outputs(frontend: ModelFrontend) -> list[NodeArg]:
-    """By ONNX's rules, which ONNX Runtime applies too. Where those end, by the model's graph."""
+    """Returns the outputs' types and shapes by ONNX's inference, or failing that by the graph."""
     outputs = list(map(_described, inferred_infos(frontend)))
     if any(output.type == UNKNOWN_TYPE for output in outputs):
         # The guessed sizes may not suit the model, and a run will say what else is wrong.
@@ -27,7 +27,7 @@ def inferred_outputs(frontend: ModelFrontend) -> list[NodeArg]:
 
 
 def inferred_infos(frontend: ModelFrontend) -> list[onnx.ValueInfoProto]:
-    """The outputs, by ONNX's rules alone."""
+    """Returns the outputs as ONNX's own shape inference describes them."""
     model = onnx.load_from_string(frontend._parsed.load_arguments()["model"])
     for info, port in zip(model.graph.output, frontend.outputs, strict=True):
         if port.dtype is None and port.shape is None and not port.containers:
@@ -54,18 +54,18 @@ def _version_of(domain: str, model: onnx.ModelProto) -> int:
     return 5 if any(node.op_type == "TreeEnsemble" for node in model.graph.node) else 4
 
 
-def _sizes(info: Any) -> Any:
-    """Those of a tensor, or of an optional one."""
+def _sizes(info: onnx.ValueInfoProto) -> Any:
+    """Returns the dimensions of a tensor, or of an optional one."""
     is_optional = info.type.HasField("optional_type")
     return (info.type.optional_type.elem_type if is_optional else info.type).tensor_type.shape.dim
 
 
-def _described(info: Any) -> NodeArg:
+def _described(info: onnx.ValueInfoProto) -> NodeArg:
     shape = [x.dim_value if x.HasField("dim_value") else x.dim_param or None for x in _sizes(info)]
     return NodeArg(info.name, _spelled(info.type), shape)
 
 
-def _spelled(kind: Any) -> str:
+def _spelled(kind: onnx.TypeProto) -> str:
     def element(code: int) -> str:
         return onnx.TensorProto.DataType.Name(code).lower()
 

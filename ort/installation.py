@@ -16,14 +16,14 @@ from .errors import EXTENSION, replaced
 _NAME = "onnxruntime"
 
 
-def is_installed() -> bool:
+def is_in_place() -> bool:
     """Whether `import onnxruntime` gives `thunkline.ort`."""
     return getattr(sys.modules.get(_NAME), "__name__", None) == __package__
 
 
 def install_as_onnxruntime(ort: ModuleType) -> None:
     """Puts the package `ort` and its `capi` in `sys.modules` under ONNX Runtime's names."""
-    if is_installed():
+    if is_in_place():
         return
     capi = ort.capi
     modules = {_NAME: ort, f"{_NAME}.capi": capi}
@@ -38,17 +38,17 @@ def install_as_onnxruntime(ort: ModuleType) -> None:
 
 @functools.cache
 def real_folders() -> list[str]:
-    """That of the real package, or none if it is not installed."""
+    """Returns the folder of the real `onnxruntime` in a list, which is empty if there is none."""
     spec = PathFinder.find_spec(_NAME)
     return list(spec.submodule_search_locations or ()) if spec and spec.origin else []
 
 
 def real_extension() -> ModuleType | None:
-    """ONNX Runtime's native code, if it is installed. It is loaded only for its tools."""
+    """Returns the real ONNX Runtime's extension module, or None if it is not installed."""
     found = replaced.get(EXTENSION) or sys.modules.get(EXTENSION)
     if found and found.__name__ == EXTENSION:
         return found
-    if not is_installed():
+    if not is_in_place():
         return importlib.import_module(EXTENSION) if real_folders() else None
     spec = PathFinder.find_spec(EXTENSION, _capi_folders())
     if not (spec and spec.loader):
@@ -68,15 +68,15 @@ def _capi_folders() -> list[str]:
 
 
 class _Listing:
-    """Packages ask `importlib.metadata` whether ONNX Runtime is there. A real one goes first."""
+    """A finder that lists ONNX Runtime for `importlib.metadata`. A real one goes first."""
 
     def __init__(self, ort: ModuleType) -> None:
         self._ort = ort
 
-    def find_spec(self, *arguments: Any) -> None:
+    def find_spec(self, *arguments: object) -> None:
         return None
 
-    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+    def find_distributions(self, context: object = None) -> Iterator[Any]:
         if getattr(context, "name", None) != _NAME:
             return
         from importlib.metadata import Distribution

@@ -29,7 +29,7 @@ class DeviceTensor:
     """Memory on a GPU, which is read and written on the default stream."""
 
     def __init__(self, stand_in: np.ndarray, device: str) -> None:
-        #: It has the tensor's address and layout, and keeps its owner alive. It must not be read.
+        #: An array with the tensor's address and layout, which keeps it alive. Never read it.
         self.stand_in = stand_in
         self.device, self.shape, self.dtype = device, stand_in.shape, stand_in.dtype
         self.nbytes = stand_in.nbytes
@@ -45,17 +45,17 @@ class DeviceTensor:
             "device": ordinal_of(self.device),
         }
 
-    def __dlpack__(self, **unused: Any) -> Any:
-        """NumPy fills in all but the device."""
+    def __dlpack__(self, **unused: object) -> Any:
+        """Returns the stand-in's DLPack capsule, with the GPU written in as its device."""
         capsule = self.stand_in.__dlpack__()
-        _device_in(capsule)[:] = self.__dlpack_device__()
+        _device_in(capsule)[:] = list(self.__dlpack_device__())
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DL_CUDA, ordinal_of(self.device)
 
     def __getitem__(self, part: Any) -> Descriptor:
-        """A call asks for the part of `out=` that it has filled, and a binding for its shape."""
+        """Describes a slice. A call cuts `out=` to the part filled, and a binding checks it."""
         return Descriptor(self.stand_in[part].shape, self.dtype)
 
 
@@ -65,33 +65,33 @@ Tensor: TypeAlias = np.ndarray | DeviceTensor
 class _Capsule:
     """A DLPack capsule, as an object that exports it."""
 
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
-    def __dlpack__(self, **unused: Any) -> Any:
+    def __dlpack__(self, **unused: object) -> Any:
         return self._capsule
 
     def __dlpack_device__(self) -> tuple[int, ...]:
         return tuple(_device_in(self._capsule))
 
 
-def _device_in(capsule: Any) -> Any:
-    """The type and the ordinal, which follow the address in a `DLTensor`."""
+def _device_in(capsule: object) -> ctypes.Array[ctypes.c_int32]:
+    """Returns a writable view of a capsule's device type and ordinal, which follow its address."""
     tensor = capsule_pointer(capsule, b"dltensor")
     return (ctypes.c_int32 * 2).from_address(tensor + ctypes.sizeof(ctypes.c_void_p))
 
 
 def is_shared_with(executable: ModelExecutable) -> bool:
-    """Whether its calls use the caller's memory. Strings and containers are encoded on the host."""
+    """Whether a model's calls use the caller's memory. Strings and containers are copied."""
     return executable._frontend.is_numeric
 
 
-def device_of(item: Any) -> str:
+def device_of(item: object) -> str:
     return item.device if type(item) is DeviceTensor else CPU
 
 
 def element_dtype(element_type: Any) -> np.dtype:
-    """From a NumPy type, or one of ONNX's numbers."""
+    """Returns the dtype for a NumPy type, or for one of ONNX's numbers for element types."""
     if isinstance(element_type, int):
         from ..graph.onnx_import.format.protobuf import dtype_of
 
@@ -114,7 +114,7 @@ def require_whole_bytes(dtype: np.dtype) -> None:
 
 
 def at_address(address: int, shape: Sequence[int], dtype: np.dtype, device: str) -> Tensor:
-    """The caller keeps the memory alive."""
+    """Returns a dense tensor over the memory at `address`, which the caller keeps alive."""
     sizes = _sizes(shape)
     if not address and 0 not in sizes:
         raise InputError(f"expected the memory of {describe(dtype, sizes)}, got a null address")
@@ -134,13 +134,13 @@ def empty(shape: Sequence[int], dtype: np.dtype, device: str) -> Tensor:
 
 
 def adopted(item: Any) -> Any:
-    """A run's result, with a `DeviceTensor` for an array on a GPU."""
+    """Returns a run's result, as a `DeviceTensor` if it is an array on a GPU."""
     argument = registry.device_argument(item)
     return _dense(argument) if argument else item
 
 
 def from_dlpack(item: Any) -> Tensor:
-    """`item` has `__dlpack__`, or is a capsule."""
+    """Returns a tensor that shares the memory of a DLPack exporter or capsule."""
     is_bare = not hasattr(item, "__dlpack__")
     exporter = _Capsule(item) if is_bare else item
     try:
@@ -156,7 +156,7 @@ def from_dlpack(item: Any) -> Tensor:
 
 
 def copy(target: Tensor, source: Tensor) -> None:
-    """The two may differ in shape."""
+    """Copies between tensors of one dtype and size on any devices. Their shapes may differ."""
     from ..engine.devices.ranges import copy_ranges
 
     if (target.dtype, target.nbytes) != (source.dtype, source.nbytes):
@@ -177,7 +177,7 @@ def copied(tensor: Tensor, device: str) -> Tensor:
 
 
 def moved(item: Any, device: str) -> Any:
-    """`item` if it is there already. What is not a tensor of numbers stays on the host."""
+    """Returns `item` on `device`, copied if need be. Only tensors of numbers leave the host."""
     is_movable = isinstance(item, Tensor) and is_storable(item.dtype)
     return copied(item, device) if is_movable and device_of(item) != device else item
 

@@ -13,7 +13,16 @@ UNKNOWN_TYPE = "tensor(undefined)"
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output. A size that may vary is a name or None, and an unknown shape is []."""
+    """An input or an output of a session's model.
+
+    Attributes
+    ----------
+    name : str
+    type : str
+        The type as ONNX Runtime spells it, such as "tensor(float)".
+    shape : list
+        A size that may vary is a name or None. An unknown shape is [].
+    """
 
     name: str
     type: str
@@ -21,7 +30,7 @@ class NodeArg:
 
     @classmethod
     def of(cls, port: Port) -> Self:
-        """From Thunkline's own description."""
+        """Returns the description of one of an executable's ports."""
         is_tensor = port.containers in ((), ("optional",))
         shape = port.shape if is_tensor else None
         return cls(port.name, port.type or UNKNOWN_TYPE, list(shape or ()))
@@ -32,7 +41,7 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What the model says of itself."""
+    """A model's producer, description, version and custom entries."""
 
     producer_name: str
     graph_name: str

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Any level but the first turns on all of Thunkline's rewrites."""
+    """How much to optimise. Any level but `ORT_DISABLE_ALL` turns on every rewrite."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -31,14 +31,14 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """Has no effect: threads share each task."""
+    """Whether nodes may run side by side. It has no effect, since threads share each task."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
-    """Has no effect: the order is always chosen for little memory."""
+    """The order of the nodes. It has no effect, since the order is always chosen to save memory."""
 
     DEFAULT = 0
     PRIORITY_BASED = 1
@@ -47,7 +47,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class _Options:
-    """Options have slots, so that a misspelt one is an `AttributeError`, as in ONNX Runtime."""
+    """The base of the options. It has slots, so a misspelt option is an `AttributeError`."""
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
@@ -56,7 +56,7 @@ class _Options:
         return own | getattr(self, "__dict__", {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Fields that a pickle lacks get their defaults. Misspelt ones in it had no effect."""
+        """Restores a pickle. Missing fields get their defaults, and unknown ones are dropped."""
         for name, value in (type(self)().__getstate__() | state).items():
             with contextlib.suppress(AttributeError):
                 setattr(self, name, value)
@@ -70,7 +70,28 @@ class _Options:
 
 @dataclass(eq=False, slots=True)
 class SessionOptions(_Options):
-    """Those that take no effect are kept, for code that sets or reads them."""
+    """The options of an `InferenceSession`.
+
+    The attributes that are not listed here have no effect. They are kept for code that sets them.
+
+    Attributes
+    ----------
+    intra_op_num_threads : int
+        The most threads on one task. With 0, it is the number of available cores.
+    graph_optimization_level : GraphOptimizationLevel
+        `ORT_DISABLE_ALL` turns off every rewrite that is not needed to run.
+    enable_profiling : bool
+        Whether to time each run, for `InferenceSession.end_profiling`.
+    profile_file_prefix : str
+        The start of the profile's path.
+    optimized_model_filepath : str
+        Where to save the model, which ONNX Runtime optimises if it is installed.
+
+    Examples
+    --------
+    >>> options = tl.ort.SessionOptions()
+    >>> options.intra_op_num_threads = 1
+    """
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -90,7 +111,7 @@ class SessionOptions(_Options):
     use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
-    #: Those of `_initializers` that the model must have.
+    #: The names in `_initializers` that the model must have.
     _external: list[str] = field(default_factory=list, init=False, repr=False)
     _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     _libraries: list[str] = field(default_factory=list, init=False, repr=False)
@@ -98,8 +119,8 @@ class SessionOptions(_Options):
     add_free_dimension_override_by_denotation = ignore
 
     @classmethod
-    def _copy_of(cls, given: Any) -> SessionOptions:
-        """`given` is None, one of these, or ONNX Runtime's own from before `install`."""
+    def _copy_of(cls, given: object) -> SessionOptions:
+        """Returns a copy of our options or of ONNX Runtime's own, or for None the defaults."""
         options = cls()
         for name, default in options.__getstate__().items():
             setattr(options, name, copy.copy(getattr(given, name, default)))
@@ -109,15 +130,15 @@ class SessionOptions(_Options):
         return options
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Keeps an entry, which has no effect on runs."""
+        """Stores a configuration entry. ONNX Runtime's own keys have no effect on Thunkline."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """An entry that was added."""
+        """Returns a configuration entry that was added."""
         return self._entry(key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Inputs and outputs show `size` in place of `name`. It may still vary."""
+        """Makes inputs and outputs show `size` for the dimension `name`. It may still vary."""
         self._sizes[name] = size
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
@@ -125,7 +146,7 @@ class SessionOptions(_Options):
         self._initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
-        """Gives the initializers whose data the model has in other files."""
+        """Supplies the initializers whose data the model has in other files."""
         _require_as_many(names, values)
         self._initializers.update(zip(names, values, strict=True))
         self._external += names
@@ -133,13 +154,17 @@ class SessionOptions(_Options):
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
-        """Gives the bytes of the model's data files."""
+        """Supplies the bytes of the model's external data files."""
         _require_as_many(names, buffers, lengths)
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
             self._files[name] = np.frombuffer(buffer, np.uint8)[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
-        """Such a library calls ONNX Runtime's C interface, so its sessions go to ONNX Runtime."""
+        """Registers a library of custom operators, so the real ONNX Runtime runs the session.
+
+        Such a library calls ONNX Runtime's C interface. Raises `UnsupportedError` if that is not
+        installed.
+        """
         from .installation import real_extension
 
         if not (real := real_extension()):
@@ -153,7 +178,7 @@ class SessionOptions(_Options):
 
 @dataclass(eq=False, slots=True)
 class RunOptions(_Options):
-    """With `terminate`, no run starts."""
+    """The options of one run. While `terminate` is set, no run with them starts."""
 
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -162,11 +187,11 @@ class RunOptions(_Options):
     terminate: bool = False
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Keeps an entry."""
+        """Stores a configuration entry."""
         self._entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
-        """An entry that was added."""
+        """Returns a configuration entry that was added."""
         return self._entry(key)
 
 

@@ -9,12 +9,15 @@ from .metadata import NodeArg
 
 
 def _is_declared(port: Port) -> bool:
-    """Whether there is nothing to infer. A container shows no shape."""
+    """Whether a port's type and shape need no inference. A container shows no shape."""
     return port.dtype is not None and (port.shape is not None or bool(port.containers))
 
 
 def lacks_declarations(frontend: ModelFrontend) -> bool:
-    """Whether an output of no declared type is more than numbers, which `tl.load` must be told."""
+    """Whether an output without a declared type is a string or a container.
+
+    `tl.load` must be told the types of such outputs.
+    """
     has_only_numbers = frontend.is_numeric and not frontend.header.makes_containers
     if has_only_numbers or all(port.dtype is not None for port in frontend.outputs):
         return False
@@ -24,7 +27,7 @@ def lacks_declarations(frontend: ModelFrontend) -> bool:
 
 
 def described_outputs(frontend: ModelFrontend) -> list[NodeArg]:
-    """What the model does not declare is inferred. The cache keeps that for a warm start."""
+    """Returns the outputs, with what the model does not declare inferred and cached."""
     if all(map(_is_declared, frontend.outputs)):
         return list(map(NodeArg.of, frontend.outputs))
     content = frontend._content and f"outputs {frontend._content}"

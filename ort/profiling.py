@@ -18,7 +18,7 @@ from ..errors import InputError
 
 
 class Profiler:
-    """Trace events for each run and each of its tasks. Any thread may add to them."""
+    """Collects trace events for each run and each of its tasks. Any thread may add to them."""
 
     def __init__(self, prefix: str, provider: str) -> None:
         self.start_ns, self._origin = time.time_ns(), time.perf_counter()
@@ -33,7 +33,7 @@ class Profiler:
         self._add("Session", name, start, time.perf_counter() - start)
 
     def call(self, executable: Executable, /, *inputs: Any, **options: Any) -> Any:
-        """In place of a call of `executable`."""
+        """Calls `executable`, and records the run and its tasks."""
         with self.span("model_run"):
             profile = executable.profile(*inputs, **options)
             end = time.perf_counter()
@@ -60,8 +60,10 @@ class Profiler:
             raise InputError(f"{self._path}: cannot be written: {error.strerror}") from error
         return self._path
 
-    def _add(self, category: str, name: str, start: float, seconds: float, **details: Any) -> None:
-        """ONNX Runtime's tools expect whole microseconds."""
+    def _add(
+        self, category: str, name: str, start: float, seconds: float, **details: object
+    ) -> None:
+        """Adds an event in whole microseconds, which ONNX Runtime's tools expect."""
         self._events.append(
             {
                 "cat": category,

@@ -19,7 +19,7 @@ Choices: TypeAlias = Sequence[tuple[str, Settings]]
 
 
 def paired(providers: Providers | None, options: Sequence[Settings] | None) -> Choices:
-    """Each provider with its options, from either way of giving them."""
+    """Returns each provider with its options, from either way of giving them."""
     given = providers or []
     with contextlib.suppress(TypeError, ValueError):
         pairs = zip(given, options or [{}] * len(given), strict=True)
@@ -34,7 +34,7 @@ def paired(providers: Providers | None, options: Sequence[Settings] | None) -> C
 
 
 def usable(choices: Choices) -> dict[str, dict[str, str]]:
-    """The options of each provider that exists here, in order. The CPU's is always among them."""
+    """Returns the options of each chosen provider that is available, and always the CPU's."""
     found: dict[str, dict[str, str]] = {}
     for name, settings in choices:
         if name == CPU_PROVIDER or (name == CUDA_PROVIDER and _opens_gpu()):
@@ -56,15 +56,15 @@ def _opens_gpu() -> bool:
 
 
 def get_device() -> str:
-    """Says "GPU" if CUDA is installed, and "CPU" if not. It leaves the GPU alone."""
+    """Returns "GPU" if CUDA is installed, and otherwise "CPU". It does not start the driver."""
     return "GPU" if registry.accelerator_backend("cuda").is_installed() else "CPU"
 
 
 def get_all_providers() -> list[str]:
-    """Those that Thunkline has, whether or not they can be used here."""
+    """Returns the execution providers that Thunkline has, whether or not they work here."""
     return [CUDA_PROVIDER, CPU_PROVIDER]
 
 
 def get_available_providers() -> list[str]:
-    """Those that are installed here."""
+    """Returns the execution providers that are installed here."""
     return get_all_providers() if get_device() == "GPU" else [CPU_PROVIDER]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -23,9 +23,9 @@ from .sources import with_initializers
 
 
 def save_optimized(
-    source: Any, options: SessionOptions, disabled: Collection[str], block_size: int | None
+    source: object, options: SessionOptions, disabled: Collection[str], block_size: int | None
 ) -> None:
-    """Saves by ONNX Runtime's optimiser, on which its tools rely, or else the model as it is.
+    """Saves the model as ONNX Runtime optimises it, which its tools rely on, or else as it is.
 
     `block_size` is that of `source`, if it has channels in blocks already.
     """
@@ -44,8 +44,8 @@ def save_optimized(
         raise ModelError(f"{path}: the optimised model cannot be saved: {error}") from error
 
 
-def _block_size_of(real: Any) -> int | None:
-    """ONNX Runtime's block size on this CPU, to which it rounds up an image's 4 channels."""
+def _block_size_of(real: ModuleType) -> int | None:
+    """Returns ONNX Runtime's block size on this CPU, to which it pads an image's 4 channels."""
     node = helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED.removesuffix("::"))
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid(node.domain, 1)]

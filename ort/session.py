@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import NoneType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -48,10 +48,39 @@ _UNUSUAL_FEEDS = frozenset((OrtValue, NoneType))
 
 
 class InferenceSession:
-    """A loaded model. `executable` is Thunkline's own, for `explain` and the like.
+    """A loaded model, with the interface of `onnxruntime.InferenceSession`.
 
     A model that Thunkline refuses runs in the real ONNX Runtime, if that is installed, after one
-    warning. `executable` is then absent, or unused.
+    `DelegationWarning`. Errors are of ONNX Runtime's classes as well as of Thunkline's.
+
+    Parameters
+    ----------
+    path_or_bytes : str, path or bytes
+        An ONNX model.
+    sess_options : SessionOptions, optional
+    providers : list, optional
+        Names such as "CUDAExecutionProvider", or pairs of a name and its options. The first that is
+        available is used, and by default the CPU's.
+    provider_options : list of dict, optional
+        The options of each provider, if `providers` has only names.
+
+    Attributes
+    ----------
+    executable : Executable
+        Thunkline's own object, for `explain` and the like. It is absent or unused if ONNX Runtime
+        runs the model.
+
+    Raises
+    ------
+    ModelError
+        If the model cannot be read, or breaks the rules of ONNX.
+    UnsupportedError
+        If Thunkline refuses the model, and no real ONNX Runtime takes it.
+
+    Examples
+    --------
+    >>> session = tl.ort.InferenceSession("model.onnx")  # doctest: +SKIP
+    >>> [y] = session.run(None, {"x": np.ones((1, 4), np.float32)})  # doctest: +SKIP
     """
 
     executable: ModelExecutable
@@ -89,7 +118,26 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """The outputs that are named, or else all. Feeds are arrays, nested lists or OrtValues."""
+        """Runs the model.
+
+        Parameters
+        ----------
+        output_names : list of str or None
+            The outputs to compute, or None for all.
+        input_feed : dict
+            An array, a nested list or an `OrtValue` for each input, by name.
+        run_options : RunOptions, optional
+
+        Returns
+        -------
+        list
+            The outputs on the host, in the order of `output_names` or else of the model.
+
+        Raises
+        ------
+        InputError
+            If an input is missing or does not fit, or the model has no such output.
+        """
         names = output_names or self._output_names
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             return self._results(names, input_feed, run_options)
@@ -117,7 +165,10 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Another thread runs, and calls `callback(results, user_data, error or "")`."""
+        """Starts a run on another thread, which then calls `callback(results, user_data, error)`.
+
+        `error` is the message of a failed run, and otherwise "".
+        """
         self._require_inputs(feeds := dict(input_feed))
 
         def run() -> None:
@@ -136,7 +187,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        """Like `run`. Where an input is on a GPU, the results stay there."""
+        """Runs the model from `OrtValue`s to `OrtValue`s, which stay on the GPU of any input."""
         feeds = {name: held_by(value, name) for name, value in input_dict_ort_values.items()}
         names = output_names or self._output_names
         return list(map(self._value, names, self._awaited(names, feeds, run_options)))
@@ -150,7 +201,7 @@ class InferenceSession:
         fetches: OrtValueVector,
         fetch_devices: Sequence[OrtDevice],
     ) -> None:
-        """Fills `fetches`, each on its device."""
+        """Runs the model, and fills `fetches` with the outputs on their `fetch_devices`."""
         if (len(feed_names), len(fetch_names)) != (len(feeds), len(fetch_devices)):
             error = InputError("expected a value for each feed, and a device for each fetch")
             raise also_as(error, RuntimeError)
@@ -166,7 +217,7 @@ class InferenceSession:
         fetches[:] = binding.get_outputs()
 
     def io_binding(self) -> IOBinding:
-        """A new one, for this session."""
+        """Returns a new `IOBinding` for this session."""
         from .binding import IOBinding
 
         return IOBinding(self)
@@ -177,7 +228,9 @@ class InferenceSession:
     ) -> None:
         """Computes the outputs that are bound, and waits for them."""
         if iobinding._session is not self:
-            raise also_as(InputError("expected a binding of this session"), ValueError)
+            raise also_as(
+                InputError("expected a binding of this session, from its io_binding()"), ValueError
+            )
         try:
             iobinding._run(run_options)
         except ThunklineError as error:
@@ -186,7 +239,7 @@ class InferenceSession:
             iobinding._run(run_options)
 
     def create_ortvalue_from_shape_and_type(self, *args: Any, **kwargs: Any) -> OrtValue:
-        """`OrtValue.ortvalue_from_shape_and_type`. Any session can use it."""
+        """Returns an empty tensor, as `OrtValue.ortvalue_from_shape_and_type` does."""
         return OrtValue.ortvalue_from_shape_and_type(*args, **kwargs)
 
     def set_providers(
@@ -196,7 +249,7 @@ class InferenceSession:
         self._load(paired(providers, provider_options), ())
 
     def get_inputs(self) -> list[NodeArg]:
-        """Those that have no initializer."""
+        """Returns the model's inputs that have no initializer."""
         return (
             self._delegate.inputs[:]
             if self._delegate
@@ -204,35 +257,35 @@ class InferenceSession:
         )
 
     def get_outputs(self) -> list[NodeArg]:
-        """In the model's order. A type or a shape that it does not declare is inferred."""
+        """Returns the model's outputs. A type or a shape that it does not declare is inferred."""
         return self._delegate.outputs[:] if self._delegate else self._sized(self._described_outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have an initializer, which a feed may replace."""
+        """Returns the model's inputs that have an initializer, which a feed may replace."""
         if self._delegate:
             return self._delegate.initializers[:]
         return self._sized(map(NodeArg.of, self.executable.initializers))
 
     def get_modelmeta(self) -> ModelMetadata:
-        """The model's producer, description and custom entries."""
+        """Returns the model's producer, description and custom entries."""
         if self._delegate:
             return self._delegate.metadata
         return ModelMetadata(**self._frontend.header.metadata)
 
     def get_providers(self) -> list[str]:
-        """The one in use comes first."""
+        """Returns the session's execution providers, with the one in use first."""
         return list(self._provider_options)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """By provider, as they were given."""
+        """Returns the options of each execution provider, as they were given."""
         return {name: dict(settings) for name, settings in self._provider_options.items()}
 
     def get_session_options(self) -> SessionOptions:
-        """Those that the session was made with."""
+        """Returns the options that the session was made with."""
         return self._sess_options
 
     def end_profiling(self) -> str:
-        """Writes the profile, and gives its path. That is "" if there is none, or no more."""
+        """Writes the profile and returns its path, or "" if profiling is off or has ended."""
         if self._delegate:
             return self._delegate.session.end_profiling()
         if not self._profiler:
@@ -241,7 +294,7 @@ class InferenceSession:
         return self._save_profile() or ""
 
     def get_profiling_start_time_ns(self) -> int:
-        """Since the epoch, or 0 without `enable_profiling`."""
+        """Returns when profiling began, in nanoseconds since the epoch, or 0 if it is off."""
         return self._profiling_start_time_ns
 
     enable_fallback = disable_fallback = ignore
@@ -260,7 +313,7 @@ class InferenceSession:
         return self._source if isinstance(self._source, bytes) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        """In the form of the first release. A copy keeps no profile."""
+        """Returns the state to pickle, under the names of stored pickles, less the profile."""
         state = {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
         if self._delegate:
             state.pop("executable", None)
@@ -334,7 +387,7 @@ class InferenceSession:
         return True
 
     def _is_source_unchanged(self) -> bool:
-        """Whether its file still has the model that was loaded."""
+        """Whether the model's file still has the model that was loaded."""
         with contextlib.suppress(ThunklineError):
             return self._loaded(CPU)._frontend._content == self._frontend._content
         return False
@@ -394,7 +447,7 @@ class InferenceSession:
     def _described_outputs(self) -> list[NodeArg]:
         return described_outputs(self._frontend)
 
-    def _sized(self, ports: Any) -> list[NodeArg]:
+    def _sized(self, ports: Iterable[NodeArg]) -> list[NodeArg]:
         return [port._with_sizes(self._sess_options._sizes) for port in ports]
 
     def _value(self, name: str, result: Any) -> OrtValue:
@@ -421,14 +474,17 @@ class InferenceSession:
         return [results[name] for name in names]
 
     def _hands_over_after(self, error: ThunklineError) -> bool:
-        """For the error of a run. Some refusals come only with the feeds that need a variant."""
+        """Gives the model to ONNX Runtime if a run's error is a refusal, and says if it did.
+
+        Some refusals come only with the feeds that need a new variant.
+        """
         is_refusal = isinstance(error, UnsupportedError) and self._is_source_unchanged()
         return is_refusal and self._hand_over(error)
 
     def _awaited(
         self, names: Sequence[str], feeds: Mapping[str, Any], options: RunOptions | None
     ) -> list[Any]:
-        """For feeds that may be on a GPU, where a call does not wait by itself."""
+        """Runs on feeds that may be on a GPU, where a call does not wait by itself, and waits."""
         if self._delegate:
             return self._results(names, feeds, options)
         if not memory.is_shared_with(self.executable):
@@ -442,9 +498,11 @@ class InferenceSession:
         return list(map(memory.adopted, results))
 
     def _selected(self, names: Collection[str], options: RunOptions | None) -> ModelExecutable:
-        """That which computes just these outputs, in the model's order."""
+        """Returns the executable that computes just the outputs `names`, in the model's order."""
         if options and options.terminate:
-            raise also_as(ThunklineError("the run options say to terminate"), Fail)
+            raise also_as(
+                ThunklineError("the run options say to terminate; set terminate to False"), Fail
+            )
         declared = self._output_names
         if names is declared or names == declared:
             return self.executable
@@ -482,7 +540,7 @@ _NOT_PICKLED = "_profiler", "_save_profile", "_profiling_start_time_ns", "_deleg
 
 
 class _CheckedCall:
-    """Stands for an executable. It times the call, and holds `out=` to the result's exact shape."""
+    """A call of an executable that is profiled if need be, and whose `out=` must fit exactly."""
 
     def __init__(self, executable: ModelExecutable, profiler: Profiler | None) -> None:
         self._executable = executable
@@ -499,7 +557,7 @@ class _CheckedCall:
 
 @functools.cache
 def _background(process: int) -> Executor:
-    """One for each process, since a fork leaves its threads behind."""
+    """Returns the threads of `run_async`. Each process has its own, since a fork loses them."""
     from concurrent.futures import ThreadPoolExecutor
 
     from ..engine.native.cores import available_cores

@@ -1,9 +1,8 @@
-"""A session's model, where its options change it or ask for it to be saved."""
+"""A session's model as a `ModelProto`, with the changes that its options or outputs need."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import onnx
 from onnx import numpy_helper
@@ -18,8 +17,8 @@ from .inference import inferred_infos
 from .options import SessionOptions
 
 
-def with_initializers(source: Any, options: SessionOptions) -> Any:
-    """A `ModelProto` that holds the options' initializers, and the data of its other ones."""
+def with_initializers(source: object, options: SessionOptions) -> onnx.ModelProto:
+    """Returns a `ModelProto` that holds the options' initializers, and all external data."""
     files, model = ModelFiles(source, None, options._files, Selection()), onnx.ModelProto()
     model.CopyFrom(parse_model(files.contents, files.name))
     tensors = list(_initializers(model))
@@ -41,15 +40,15 @@ def with_initializers(source: Any, options: SessionOptions) -> Any:
     return model
 
 
-def _initializers(model: Any) -> Iterator[tuple[str, Any]]:
-    """Names and tensors, in subgraphs too. ONNX Runtime takes a Constant for an initializer."""
+def _initializers(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Yields each initializer's name and tensor, with those of subgraphs and Constant nodes."""
     for graph in messages_in(model.graph, "GraphProto"):
         yield from ((tensor.name, tensor) for tensor in graph.initializer)
         for node in (node for node in graph.node if node.op_type == "Constant" and node.output):
             yield from ((node.output[0], x.t) for x in node.attribute if x.HasField("t"))
 
 
-def with_output_types(model: Any, frontend: ModelFrontend) -> Any:
+def with_output_types(model: onnx.ModelProto, frontend: ModelFrontend) -> onnx.ModelProto:
     """Makes the outputs of a `ModelProto` declare what ONNX infers of them."""
     for info, inferred in zip(model.graph.output, inferred_infos(frontend), strict=True):
         info.type.CopyFrom(inferred.type)

@@ -20,7 +20,7 @@ from .metadata import NodeArg
 if TYPE_CHECKING:
     from .allocators import OrtMemoryInfo
 
-# In the order of ONNX Runtime's numbers for them.
+# The kinds of device, in the order of ONNX Runtime's numbers for them.
 _DEVICE_TYPES = "cpu", "cuda"
 
 
@@ -32,7 +32,7 @@ class OrtDevice:
 
     @classmethod
     def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> Self:
-        """From "cpu" or "cuda"."""
+        """Returns the device of a kind, "cpu" or "cuda", and an ordinal."""
         if (kind := ort_device_name.lower()) not in _DEVICE_TYPES:
             error = UnsupportedError(f'expected the device "cpu" or "cuda", got {kind!r}')
             raise also_as(error, RuntimeError)
@@ -42,11 +42,11 @@ class OrtDevice:
     cuda = gpu = staticmethod(lambda: 1)
 
     def device_type(self) -> int:
-        """`cpu()` or `cuda()`."""
+        """Returns the kind of device: `OrtDevice.cpu()` or `OrtDevice.cuda()`."""
         return self._type
 
     def device_id(self) -> int:
-        """A GPU's ordinal."""
+        """Returns a GPU's ordinal."""
         return self._id
 
     def _get_c_device(self) -> Self:
@@ -63,7 +63,16 @@ def named_device(device_type: str, device_id: int) -> str:
 
 
 class OrtValue:
-    """A dense tensor on the CPU or a GPU, or whatever else a run has given."""
+    """A dense tensor on the CPU or a GPU, or another value that a run has returned.
+
+    Make one with `ortvalue_from_numpy`, `ortvalue_from_shape_and_type` or `from_dlpack`.
+
+    Examples
+    --------
+    >>> value = tl.ort.OrtValue.ortvalue_from_numpy(np.ones((2, 3), np.float32))
+    >>> value.shape(), value.data_type(), value.device_name()
+    ([2, 3], 'tensor(float)', 'cpu')
+    """
 
     def __init__(self, data: Any, port: Port | None = None) -> None:
         self._data: Any = data._data if isinstance(data, OrtValue) else data
@@ -75,7 +84,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, array: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        """On the CPU it shares a contiguous array's memory."""
+        """Returns an array as a tensor. On the CPU it shares a contiguous array's memory."""
         return cls(memory.moved(_dense(array), named_device(device_type, device_id)))
 
     @classmethod
@@ -83,7 +92,7 @@ class OrtValue:
     def ortvalue_from_numpy_with_onnx_type(
         cls, data: np.ndarray, /, onnx_element_type: int
     ) -> Self:
-        """The array's bits, as elements of a type that NumPy may lack."""
+        """Returns a tensor that reads an array's bits as an ONNX type, which NumPy may lack."""
         array, dtype = _dense(data), memory.element_dtype(onnx_element_type)
         if array.itemsize != dtype.itemsize:
             raise InputError(f"expected elements as wide as those of {dtype}, got {array.dtype}")
@@ -100,7 +109,7 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
-        """An empty tensor. `element_type` is NumPy's, or one of ONNX's numbers."""
+        """Returns an empty tensor. `element_type` is a NumPy type, or ONNX's number for one."""
         if memory_info is not None:
             device_type, device_id = memory_info.name, memory_info.device_id
         device = named_device(device_type, device_id)
@@ -109,17 +118,17 @@ class OrtValue:
     @classmethod
     @as_runtime_errors
     def from_dlpack(cls, data: Any, /) -> Self:
-        """Shares the memory of another library's contiguous tensor, or of its capsule."""
+        """Returns a tensor that shares the memory of a contiguous DLPack tensor or capsule."""
         return cls(memory.from_dlpack(data))
 
     @as_runtime_errors
     def numpy(self) -> np.ndarray:
-        """Its own memory on the CPU, and a copy of that on a GPU."""
+        """Returns the tensor as an array: a view of it on the CPU, and a copy of it on a GPU."""
         return memory.moved(self._tensor, CPU).view()
 
     @as_runtime_errors
     def update_inplace(self, data: np.ndarray | OrtValue) -> None:
-        """Copies `data` into its memory, so that whatever it is bound to sees that."""
+        """Copies `data` into the tensor's memory, so that its bindings see the new elements."""
         if not isinstance(data, np.ndarray | OrtValue):
             error = InputError(f"expected an array or an OrtValue, got {type(data).__name__}")
             raise also_as(error, TypeError)
@@ -127,29 +136,29 @@ class OrtValue:
 
     @as_runtime_errors
     def data_ptr(self) -> int:
-        """The address of its first element, or 0 if it has none."""
+        """Returns the address of the tensor's first element, or 0 if it has none."""
         tensor = self._tensor
         memory.require_whole_bytes(tensor.dtype)
         array = tensor if isinstance(tensor, np.ndarray) else tensor.stand_in
         return array.ctypes.data if array.size else 0
 
     def device_name(self) -> str:
-        """Says "cpu" or "cuda"."""
+        """Returns the kind of device that holds the value: "cpu" or "cuda"."""
         return memory.device_of(self._data).partition(":")[0]
 
     def shape(self) -> list[int]:
-        """That of a tensor."""
+        """Returns the tensor's shape."""
         return list(self._tensor.shape)
 
     def data_type(self) -> str:
-        """Such as "tensor(float)"."""
+        """Returns the value's type as ONNX Runtime spells it, such as "tensor(float)"."""
         port = self._port
         if port is None or self.is_tensor():
             port = Port("", self._tensor.dtype, None)
         return NodeArg.of(port.element if port.containers[:1] == ("optional",) else port).type
 
     def element_type(self) -> int:
-        """ONNX's number for the type of a tensor's elements."""
+        """Returns ONNX's number for the type of the tensor's elements."""
         from ..graph.onnx_import.format.protobuf import code_of
         from ..graph.onnx_import.format.types import STRING
 
@@ -157,11 +166,11 @@ class OrtValue:
         return STRING if dtype.hasobject else code_of(dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        """As ONNX stores it."""
+        """Returns the tensor's bytes as ONNX stores it, with low-bit elements packed."""
         return math.ceil(math.prod(self.shape()) * bits_of(self._tensor.dtype) / 8)
 
     def has_value(self) -> bool:
-        """False for an absent optional, and for a bound output that no run has made yet."""
+        """Whether it holds a value, unlike an absent optional or an output not yet computed."""
         return self._data is not None
 
     def is_tensor(self) -> bool:
@@ -173,7 +182,7 @@ class OrtValue:
         return isinstance(self._data, list) and self.data_type().startswith("seq(tensor")
 
     def is_sparse_tensor(self) -> bool:
-        """Never: there are none."""
+        """Returns False, since Thunkline has no sparse tensors."""
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -183,7 +192,7 @@ class OrtValue:
         return self._tensor.__dlpack__(**options)
 
     def to_dlpack(self) -> Any:
-        """A capsule of its memory."""
+        """Returns a DLPack capsule of the tensor's memory."""
         return self.__dlpack__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -204,17 +213,17 @@ class OrtValue:
 
 
 class OrtValueVector(list[OrtValue]):
-    """A list, with the methods of ONNX Runtime's."""
+    """A list of `OrtValue`s, with the methods of ONNX Runtime's vector."""
 
     push_back = list.append
 
     def reserve(self, size: int) -> None:
-        """A list grows by itself."""
+        """Does nothing, since a list grows by itself."""
 
 
 @as_runtime_errors
 def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
-    """Copies each of `src` into its counterpart, on any device."""
+    """Copies each tensor of `src` into its counterpart in `dst`, between any devices."""
     if len(src) != len(dst):
         raise InputError(f"copy_tensors: expected {len(src)} tensors to copy to, got {len(dst)}")
     for source, target in zip(src, dst, strict=True):

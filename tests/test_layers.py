@@ -1,6 +1,7 @@
 """The folders import one another in one direction, and each says what it may import."""
 
 import ast
+import collections
 import graphlib
 import re
 from pathlib import Path
@@ -78,6 +79,12 @@ SOURCES = [
     for top in ("base", "graph", "jit_kernels", "engine")
     for path in (ROOT / top).rglob("*.py")
 ]
+#: Every module of the package, relative to its root.
+MODULES = {
+    path.relative_to(ROOT) for path in (*SOURCES, *ROOT.glob("*.py"), *(ROOT / "ort").rglob("*.py"))
+}
+#: The classes whose names an outside interface has chosen, by module.
+INTERFACES = {Path("onnx_backend.py"): {"Backend", "BackendRep"}}
 
 
 def layer_of(path):
@@ -127,16 +134,36 @@ def test_a_folder_says_what_it_may_import(folder):
     assert {name_for(other, folder) for other in imports_of(folder)} <= {*allowed, *BASE}
 
 
-@pytest.mark.parametrize("folder", ["engine/lowering", "engine/codegen", "graph/passes/fusion"])
-def test_the_modules_of_a_folder_import_one_another_in_one_direction(folder):
-    def siblings(path):
-        imports = (
-            x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom)
-        )
-        return {x.module or alias.name for x in imports if x.level == 1 for alias in x.names}
+def module_of(path):
+    """The file that a module, a package or a name in either comes from."""
+    for file in path.with_suffix(".py") if path.name else None, path / "__init__.py":
+        if file in MODULES:
+            return file
+    return module_of(path.parent)
 
-    graph = {path.stem: siblings(path) for path in (ROOT / folder).glob("*.py")}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+def imported_modules(path):
+    for statement in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(statement, ast.ImportFrom) and statement.level:
+            base = path.parents[statement.level - 1].joinpath(*(statement.module or "").split("."))
+            yield from (module_of(base / alias.name) for alias in statement.names)
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    """Imports inside functions and for type checkers count. A failure names the circle."""
+    imports = {path: set(imported_modules(path)) - {path} for path in MODULES}
+    assert Path("engine/models/stateful.py") in imports[Path("engine/models/executable.py")]
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == MODULES
+
+
+def test_no_two_classes_share_a_name():
+    places = collections.defaultdict(list)
+    for path in MODULES:
+        for node in ast.parse((ROOT / path).read_text()).body:
+            if isinstance(node, ast.ClassDef) and node.name not in INTERFACES.get(path, ()):
+                places[node.name].append(path.as_posix())
+    assert "Executable" in places
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 def test_devices_are_plug_ins_and_kernels_know_no_graph():

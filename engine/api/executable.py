@@ -1,4 +1,4 @@
-"""The object that users call."""
+"""`Executable`: the object that users call, and the path of a call into compiled code."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from ..runtime import validation
 from ..runtime.async_calls import AsyncCalls, Enter, stand_ins
 from ..runtime.footprint import Footprint
 from ..runtime.frames import Frame
-from ..runtime.instances import Instance
+from ..runtime.instances import PlanInstance
 from ..variants import Options, is_verified
 from .frontends import Frontend
 from .plans import Plans
@@ -53,10 +53,19 @@ error_state = _extobj_contextvar.get
 
 
 class Executable:
-    """A graph that runs as one native call. `tl.jit` and `tl.load` make one.
+    """A compiled function or model, which `tl.jit` and `tl.load` return.
 
     It compiles a variant for each combination of dtypes and ranks. A new size compiles nothing,
-    unless it decides a rank or a branch. Any number of threads may call it at once.
+    unless it decides a rank or a branch. Any number of threads may call it at once. It can be
+    pickled, and as a context manager it closes itself.
+
+    Examples
+    --------
+    >>> double = tl.jit(lambda x: 2 * x)
+    >>> isinstance(double, tl.Executable)
+    True
+    >>> double(np.arange(3))
+    array([0, 2, 4])
     """
 
     def __init__(self, frontend: Frontend, options: Options) -> None:
@@ -66,7 +75,7 @@ class Executable:
         # Idle frames. Popping and appending are atomic, so taking one needs no lock.
         self._frames: list[Frame] = []
         self._closed = False
-        #: If it is set, compiled code takes a call unaided only while `np.errstate` is that one.
+        #: If set, compiled code takes a call unaided only while `error_state()` gives this object.
         self._error_state: object = None
         self._signatures = Signatures()
         #: Executables that are trimmed and closed with this one: cuts of a model, or regions.
@@ -76,24 +85,50 @@ class Executable:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        """Names, dtypes and shapes. For a function, those of the variant traced last."""
+        """The name, dtype and shape of each input; for a function, in its latest trace."""
         return self._frontend.inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        """Like `inputs`."""
+        """The name, dtype and shape of each output; for a function, in its latest trace."""
         return self._frontend.outputs
 
     @property
     def initializers(self) -> tuple[Port, ...]:
-        """A model's inputs that have a default. A call may give them by name."""
+        """A model's inputs that have a default value. A call may override them by name."""
         return self._frontend.initializers
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
-        """Runs the graph. `out` mirrors the result, receives it and is returned.
+        """Runs the function or the model, and compiles it first if need be.
 
-        A call with results on a GPU returns without waiting for them. It runs on `stream`, or else
-        on that of its first device array.
+        A call with results on a GPU returns without waiting for them.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The function's arguments, or the model's inputs.
+        out : array or a structure of arrays, optional
+            Receives the result, whose structure, dtypes and shapes it must have.
+        stream : int or stream object, optional
+            The CUDA stream to run on. By default it is that of the first device array.
+
+        Returns
+        -------
+        object
+            What the function returns; a model's one output, or a tuple of several; or `out`.
+
+        Raises
+        ------
+        InputError
+            If an input or `out` has the wrong name, dtype, rank or size.
+        OutOfMemoryError
+            If the system or `memory_limit` refuses the memory.
+
+        Examples
+        --------
+        >>> y = np.empty(2)
+        >>> tl.jit(lambda x: x + 1)(np.zeros(2), out=y) is y
+        True
         """
         state = self._error_state
         if named or RECORDERS or (state and state is not error_state()):
@@ -124,8 +159,10 @@ class Executable:
             frames.append(frame)
         return call(inputs, named, out, stream)
 
-    def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
-        """A call that compiled code cannot take unaided."""
+    def _call_in_python(
+        self, inputs: tuple[Any, ...], named: Mapping[str, Any], out: Any, stream: object
+    ) -> Any:
+        """Makes a call that the compiled entry point cannot take without Python's help."""
         if RECORDERS and is_tracing():
             return self._inline(inputs, named, out)
         frames, frame = self._frames, self._take_frame()
@@ -140,15 +177,40 @@ class Executable:
             frames.append(frame)
 
     def _second_try(
-        self, frame: Frame, error: BaseException, inputs: Any
+        self, frame: Frame, error: BaseException, inputs: tuple[Any, ...]
     ) -> Callable[[Any, Any, Any, Any], Any] | None:
-        """Another way to make a call whose run has failed, if there is one."""
+        """Returns another way to make a call whose native run has failed, or None."""
         return None
 
     def run(
         self, feeds: Mapping[str, Any], *, out: Any = None, stream: Any = None
     ) -> dict[str, np.ndarray]:
-        """Runs the graph on inputs by name, and gives the outputs by name. So is `out` keyed."""
+        """Runs the function or the model on inputs by name, and returns its outputs by name.
+
+        Parameters
+        ----------
+        feeds : dict
+            A value for each input, by name.
+        out : dict, optional
+            An array to receive each output, by name.
+        stream : int or stream object, optional
+            The CUDA stream to run on.
+
+        Returns
+        -------
+        dict
+            The outputs by name. A function's single result is called "output".
+
+        Raises
+        ------
+        InputError
+            If an input is missing or unknown, or has the wrong dtype, rank or size.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: x + 1).run({"x": np.zeros(2)})
+        {'output': array([1., 1.])}
+        """
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InputError(f"run: expected a dict of inputs by name, got {type(feeds).__name__}")
         return self._run_by_name(feeds, out, stream)
@@ -157,19 +219,54 @@ class Executable:
         raise NotImplementedError
 
     def stateful(self, pairs: Mapping[str, str] | None = None) -> Stateful:
-        """An object that keeps the model's state between calls, such as a key-value cache.
+        """Returns an object that keeps a model's state between calls, such as a key-value cache.
 
-        `pairs` maps each input of the state to the output that replaces it. By default, "past*"
-        is paired with "present*". Any number of such objects share the model.
+        Any number of such objects share the model.
+
+        Parameters
+        ----------
+        pairs : dict, optional
+            Maps each input of the state to the output that replaces it. By default, each input
+            "past*" is paired with its output "present*".
+
+        Returns
+        -------
+        Stateful
+
+        Raises
+        ------
+        InputError
+            If `pairs` names what the model lacks, or the default finds no pair.
+        UnsupportedError
+            For a function, or a model that has strings, sequences or maps.
+
+        Examples
+        --------
+        >>> chat = tl.load("decoder.onnx").stateful()  # doctest: +SKIP
+        >>> logits = chat.run({"input_ids": np.array([[1, 15]])})["logits"]  # doctest: +SKIP
         """
         raise UnsupportedError(
-            f"stateful: {self._frontend.name} is a function, which can update its arguments in place"
+            f"stateful: {self._frontend.name} is a function, which can update its arguments "
+            "in place; pass it the state as an array"
         )
 
     def compile(self, /, *inputs: Any, **named: Any) -> None:
-        """Compiles for these inputs or descriptors, and fills the cache. Nothing runs.
+        """Compiles ahead of the first call, and fills the cache. Nothing runs.
 
-        A model needs none where it declares the ranks of its inputs.
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call, with a `tl.desc` in place of any array. A model that declares
+            the ranks of its inputs needs none.
+
+        Raises
+        ------
+        InputError
+            If the inputs do not fit, or one whose value decides a size is only a descriptor.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: x + 1).compile(tl.desc((8, 3), np.float32))
         """
         target, args, kwargs = self._routed(inputs, named)
         if args or kwargs or not (guesses := self._frontend.guesses()):
@@ -184,7 +281,31 @@ class Executable:
                 raise
 
     def explain(self, /, *inputs: Any, **named: Any) -> Explanation:
-        """The tasks, fusions and arena size for these inputs or descriptors. Nothing runs."""
+        """Reports the tasks, fusions, copies and working memory of a call. Nothing runs.
+
+        For a function it also shows which lines are native, and why the others are not.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call, with a `tl.desc` in place of any array.
+
+        Returns
+        -------
+        Explanation
+            Print it, or show it in a notebook.
+
+        Raises
+        ------
+        InputError
+            If the inputs do not fit, or one whose value decides a size is only a descriptor.
+
+        Examples
+        --------
+        >>> report = tl.jit(lambda x: np.tanh(x + 1)).explain(tl.desc(8, np.float32))
+        >>> [task.name for task in report.tasks]
+        ['add + tanh']
+        """
         from ..reports.explanation import explain
 
         target, args, kwargs = self._routed(inputs, named)
@@ -192,12 +313,55 @@ class Executable:
         return explain(self._frontend.name, *target._bound_ahead(args, kwargs))
 
     def memory(self, /, *inputs: Any, **named: Any) -> Footprint:
-        """The bytes that these inputs or descriptors need on each device. Nothing runs."""
+        """Returns the bytes that a call needs on each device. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call, with a `tl.desc` in place of any array.
+
+        Returns
+        -------
+        Footprint
+
+        Raises
+        ------
+        InputError
+            If the inputs do not fit, or one whose value decides a size is only a descriptor.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: x + 1).memory(tl.desc(1000, np.float32)).outputs["cpu"]
+        4000
+        """
         target, args, kwargs = self._routed(inputs, named)
         return Footprint(*target._bound_ahead(args, kwargs))
 
     def dot(self, /, *inputs: Any, after: str | None = None, **named: Any) -> str:
-        """The graph for these inputs in Graphviz's DOT language, after a pass or after them all."""
+        """Returns the graph of a call in Graphviz's DOT language. Nothing runs.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call, with a `tl.desc` in place of any array.
+        after : str, optional
+            The compiler pass after which to draw, or "import" for the graph before any pass. By
+            default it is the last pass.
+
+        Returns
+        -------
+        str
+
+        Raises
+        ------
+        InputError
+            If no pass is called `after`. The message lists their names.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: x + 1).dot(np.zeros(2), after="import").startswith("digraph")
+        True
+        """
         from ..compiler import draw_passes
 
         target, args, kwargs = self._routed(inputs, named)
@@ -213,7 +377,28 @@ class Executable:
     def profile(
         self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Profile:
-        """Makes one call, and times each of its tasks."""
+        """Makes one call, and times each of its tasks.
+
+        Parameters
+        ----------
+        *inputs, **named, out, stream
+            The arguments of the call.
+
+        Returns
+        -------
+        Profile
+            Print it for a table by op. Its `result` is what the call returned.
+
+        Raises
+        ------
+        UnsupportedError
+            Inside a function that is being traced.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: x + 1).profile(np.zeros(2)).result
+        array([1., 1.])
+        """
         return self._profile(inputs, named, out, stream)
 
     def _profile(
@@ -233,7 +418,9 @@ class Executable:
             return self._enter(frame, *arguments)
 
         if is_tracing():
-            raise UnsupportedError("profile: a traced call cannot be timed")
+            raise UnsupportedError(
+                "profile: a traced call cannot be timed; call profile outside tl.jit"
+            )
         frames, frame = self._frames, self._take_frame()
         try:
             result = self._call(frame, enter, inputs, named, out, stream)
@@ -247,20 +434,43 @@ class Executable:
             frames.append(frame)
 
     def check(self, /, *inputs: Any, **named: Any) -> None:
-        """Runs the plain function and the executable on copies, and raises where they differ."""
+        """Checks a compiled function against plain Python, by running both on copies.
+
+        Parameters
+        ----------
+        *inputs, **named
+            The arguments of a call. They are not changed.
+
+        Raises
+        ------
+        MismatchError
+            If the two differ.
+        UnsupportedError
+            For a model. `thunkline bench --compare` checks one against ONNX Runtime.
+
+        Examples
+        --------
+        >>> tl.jit(lambda x: (x * x).sum()).check(np.arange(3.0))
+        """
         raise UnsupportedError(
             f"check: {self._frontend.name} is a model; "
-            "`thunkline bench --compare` holds it to ONNX Runtime"
+            "`thunkline bench --compare` checks it against ONNX Runtime"
         )
 
     def synchronize(self) -> None:
-        """Waits for the calls that are still running on a GPU, and raises what they report."""
+        """Waits for the calls that are still running on a GPU.
+
+        Raises
+        ------
+        ThunklineError
+            If one of those calls has failed.
+        """
         self._async_calls.synchronize()
         for sibling in list(self._siblings.values()):
             sibling.synchronize()
 
     def trim(self) -> None:
-        """Gives the arenas back. The next call allocates what it needs."""
+        """Frees the working memory of earlier calls. The next call allocates what it needs."""
         self._frames = []
         self._async_calls.trim()
         for sibling in list(self._siblings.values()):
@@ -268,7 +478,10 @@ class Executable:
         return_free_memory()
 
     def close(self) -> None:
-        """Gives back arenas, plans and weights. Calls in flight finish; new ones fail."""
+        """Frees working memory, compiled code and weights.
+
+        Calls in flight finish, and new ones raise `ThunklineError`.
+        """
         with loader.COMPILE_LOCK:
             self._closed = True
             self._plans.clear()
@@ -277,8 +490,8 @@ class Executable:
                 self._siblings.popitem()[1].close()
         self.trim()
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """As a method, it takes the instance first."""
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Binds a compiled method to its instance, as Python binds a function."""
         return self if instance is None else _Method(self, instance)
 
     def __enter__(self) -> Self:
@@ -287,7 +500,7 @@ class Executable:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
         call = self._public_call()
         return call._replace(kwargs={**call.kwargs, **self._options.given}).reduction()
@@ -319,7 +532,10 @@ class Executable:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise ThunklineError(f"{self._frontend.name}: the executable is closed")
+            raise ThunklineError(
+                f"{self._frontend.name}: the executable is closed; "
+                "make another with tl.load or tl.jit"
+            )
 
     @contextlib.contextmanager
     def _blamed_for_memory(self) -> Iterator[None]:
@@ -328,13 +544,13 @@ class Executable:
         except MemoryError as error:
             raise OutOfMemoryError(f"{self._frontend.name}: {error}") from error
 
-    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> PlanInstance:
         return self._bound_frame(args, named).instance
 
     def _bound_ahead(
         self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Instance, list[bool]]:
-        """An instance, and which of its sections could be bound without a run."""
+    ) -> tuple[PlanInstance, list[bool]]:
+        """Binds a call without running it. Returns its instance, and which sections are bound."""
         frame = self._bound_frame(args, named)
         return frame.instance, frame.bind_ahead()
 
@@ -358,13 +574,16 @@ class Executable:
         out: Any,
         stream: Any,
     ) -> Any:
-        """A call that Python must prepare: one with structures, keywords or device arrays."""
+        """Makes a call that Python must prepare: with structures, keywords or device arrays."""
         targets: list[Any] = []
         layout = None if out is None else tree.flatten(out, targets)
         structure, leaves = self._frontend.arguments(args, named)
         kinds, mirror = set(map(type, leaves)), None
         if Descriptor in kinds:
-            raise InputError(f"{self._frontend.name}: expected arrays, got the descriptor of one")
+            raise InputError(
+                f"{self._frontend.name}: expected arrays, got the descriptor of one; "
+                "only compile, explain, memory and dot take a tl.desc"
+            )
         if out is not None:
             views = list(map(as_target, targets))
             mirror = tree.unflatten(layout, iter(views))
@@ -394,9 +613,9 @@ class Executable:
         out: Any,
         request: int,
     ) -> Any:
-        """Enters compiled code, giving it what it asks for, until tasks have started.
+        """Enters compiled code, and gives it the plans and memory it asks for, until tasks start.
 
-        `arrays` are the leaves, with stand-ins for those that are not in host memory.
+        `arrays` are the `leaves`, with stand-ins for those that are not in host memory.
         """
         while True:
             frame.request(request)
@@ -425,13 +644,13 @@ class Executable:
                 raise frame.check_failure()
 
     def _prepare(self, frame: Frame, signature: CallSignature, arrays: tuple[Any, ...]) -> None:
-        """All that a call on the host does before its first task."""
+        """Compiles, binds and allocates for a call on the host, but runs no task."""
         self._enter(frame, signature, arrays, arrays, None, _BIND_ONLY)
         if is_verified(self._options) and (blueprint := frame.instance.loaded.blueprint):
             blueprint.check(frame, self._frontend.name)
 
     def _complete(self, frame: Frame, arrays: Sequence[Any], result: Any) -> Any:
-        """The result of a call on the host, from what entering it has returned."""
+        """Finishes a call on the host from what `Frame.enter` returned, and returns its result."""
         if type(result) is not list:
             return result
         with self._blamed_for_memory():
@@ -440,7 +659,10 @@ class Executable:
     def _add_plan(
         self, frame: Frame, signature: CallSignature, leaves: Sequence[Any], arrays: Sequence[Any]
     ) -> bool:
-        """Gives the frame the plans that it has not seen, or else a new one, and then says so."""
+        """Gives the frame the plans that it has not seen, or else a new one.
+
+        Returns whether it had to load or compile a new one.
+        """
 
         def serves(plan: LoadedPlan) -> bool:
             (trial := self._new_frame()).adopt([plan])
@@ -464,9 +686,11 @@ class Executable:
 
 
 class _Method:
+    """An executable that is bound to an instance, as a method is."""
+
     _TAKE_INPUTS = "check", "compile", "dot", "explain", "memory", "profile"
 
-    def __init__(self, executable: Executable, instance: Any) -> None:
+    def __init__(self, executable: Executable, instance: object) -> None:
         self.__func__, self.__self__ = executable, instance
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -476,16 +700,16 @@ class _Method:
         found = getattr(self.__func__, name)
         return functools.partial(found, self.__self__) if name in self._TAKE_INPUTS else found
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.__self__, self.__name__)
 
 
 def _placeholder(leaf: Any) -> Any:
-    """For a descriptor, an array with just the memory that binding might read."""
+    """Returns `leaf`, or for a descriptor an array with just the memory that Bind might read."""
     if not isinstance(leaf, Descriptor):
         return leaf
     if not all(hasattr(size, "__index__") and size >= 0 for size in leaf.shape):
-        raise InputError(f"explain: expected sizes of at least 0, got the descriptor {leaf}")
+        raise InputError(f"tl.desc: expected sizes of at least 0, got the descriptor {leaf}")
     shape = tuple(map(operator.index, leaf.shape))
     strides = [math.prod(shape[axis + 1 :]) * leaf.dtype.itemsize for axis in range(len(shape))]
     # The array interface cannot name all of ml_dtypes' types.

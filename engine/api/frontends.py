@@ -1,4 +1,4 @@
-"""What an executable asks of a traced function or a loaded model, and what both do alike."""
+"""The interface of an executable's front end, and the conversion of arguments to arrays."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ from ..variants import Variant
 
 
 class Arguments(NamedTuple):
-    #: As `CallSignature` has it.
+    """A call's arguments, taken apart into their structure and their arrays and numbers."""
+
+    #: The `CallSignature.structure` of the call.
     structure: Tree
     leaves: tuple[Any, ...]
 
 
 class Frontend(Protocol):
+    """The source of an executable's graphs: a traced function or a loaded model."""
+
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -32,26 +36,29 @@ class Frontend(Protocol):
     def arguments(self, args: Sequence[Any], named: Mapping[str, Any]) -> Arguments: ...
 
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:
-        """The graph for a call that no plan takes."""
+        """Returns the variant to compile for a call that no plan takes."""
 
     def guesses(self) -> tuple[Guess, ...]:
-        """Inputs to compile for when the caller gives none, if their types are known."""
+        """Returns inputs to compile for when the caller gives none, or () if none are known."""
 
     def close(self) -> None:
-        """Lets go of the weights."""
+        """Releases the weights."""
 
 
 _LAZY = "is_neg", "is_conj"
 
 
-def is_masked(item: Any) -> bool:
-    """`numpy.ma` takes 10 ms to import, so only a subclass of an array gets that far."""
+def is_masked(item: object) -> bool:
+    """Whether `item` is a masked array. A plain array does not import `numpy.ma`, which is slow."""
     is_subclass = isinstance(item, np.ndarray) and type(item) is not np.ndarray
     return is_subclass and isinstance(item, np.ma.MaskedArray)
 
 
 def as_array(item: Any) -> Any:
-    """A plain array in native byte order, or one on a GPU. Descriptors and traced ones pass."""
+    """Returns an argument as a plain array in native byte order, or as a `DeviceArgument`.
+
+    Descriptors and traced values are returned as they are.
+    """
     if isinstance(item, Descriptor | Holder):
         return item
     # PyTorch may only flag a tensor as negated or conjugated, which no exchange format carries.
@@ -72,7 +79,7 @@ def as_array(item: Any) -> Any:
 
 
 def _host_array(item: Any) -> tuple[np.ndarray | None, bool]:
-    """Also says whether it is a copy."""
+    """Returns `item` as a NumPy array, or None if it is not one, and whether that is a copy."""
     if is_masked(item):
         raise InputError("expected an array, got a masked array; fill it first")
     if isinstance(item, np.ndarray) and not acts_as_array(item):
@@ -90,7 +97,8 @@ def _host_array(item: Any) -> tuple[np.ndarray | None, bool]:
     return array, not np.may_share_memory(array, np.asarray(item))
 
 
-def in_order(out: Any, names: Sequence[str]) -> tuple[Any, ...]:
+def in_order(out: object, names: Sequence[str]) -> tuple[Any, ...]:
+    """Returns the arrays of an `out=` dict in the order of `names`, which must be its keys."""
     if not isinstance(out, Mapping) or out.keys() != set(names):
         came = list(out) if isinstance(out, Mapping) else type(out).__name__
         raise InputError(f"out=: expected a dict of {list(names)}, got {came}")

@@ -1,13 +1,13 @@
-"""`pack_offsets`: the memory planner alone."""
+"""`tl.pack_offsets`: the memory planner, for buffers of the user's own."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from numbers import Real
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base import abi
 from ...base.abi import record
@@ -32,13 +32,43 @@ _MOST_TRAIL = 1 << 21
 
 
 def pack_offsets(
-    sizes: Any, starts: Any, ends: Any, *, alignment: int = 1, time_limit: float = 0.0
+    sizes: ArrayLike,
+    starts: ArrayLike,
+    ends: ArrayLike,
+    *,
+    alignment: int = 1,
+    time_limit: float = 0.0,
 ) -> np.ndarray:
-    """An int64 offset for each buffer, such that those alive at one time share no byte.
+    """Places buffers in one block of memory, so that those alive at one time share no byte.
 
-    A buffer lives from its start to before its end. Offsets are multiples of `alignment`, a power
-    of two. Without `time_limit` the result is quick and always the same. With it, a search goes on
-    for up to that many seconds, or until no smaller arena is possible.
+    Parameters
+    ----------
+    sizes : array_like of int
+        The bytes of each buffer.
+    starts, ends : array_like of int
+        Each buffer lives from its start to just before its end.
+    alignment : int, default 1
+        A power of two, of which each offset is a multiple.
+    time_limit : float, default 0
+        With 0 the result is quick and always the same. Otherwise a search goes on for up to that
+        many seconds, or until no smaller block is possible.
+
+    Returns
+    -------
+    numpy.ndarray of int64
+        The offset of each buffer.
+
+    Raises
+    ------
+    InputError
+        If the lengths differ, a size is negative, or a buffer ends before it starts.
+
+    Examples
+    --------
+    >>> sizes = np.array([64, 32, 64])
+    >>> offsets = tl.pack_offsets(sizes, starts=[0, 1, 2], ends=[2, 3, 4])
+    >>> int((offsets + sizes).max())
+    96
     """
     sizes, starts, ends = _checked(sizes, starts, ends, alignment, time_limit)
     offsets = np.zeros(len(sizes), np.int64)
@@ -55,7 +85,9 @@ def pack_offsets(
     return offsets
 
 
-def _checked(sizes: Any, starts: Any, ends: Any, alignment: Any, seconds: Any) -> list[np.ndarray]:
+def _checked(
+    sizes: ArrayLike, starts: ArrayLike, ends: ArrayLike, alignment: int, seconds: object
+) -> list[np.ndarray]:
     def refusal(problem: str) -> InputError:
         return InputError(f"pack_offsets: expected {problem}")
 
@@ -87,7 +119,7 @@ def _checked(sizes: Any, starts: Any, ends: Any, alignment: Any, seconds: Any) -
 
 
 def _moments(starts: np.ndarray, ends: np.ndarray, chosen: np.ndarray) -> list[np.ndarray]:
-    """The lifetimes on a shorter time axis, on which the same buffers overlap.
+    """Returns the chosen starts and ends on a shorter time axis with the same overlaps.
 
     It keeps only the last start before each end, since that is when the most buffers are alive.
     """
@@ -109,7 +141,7 @@ def _skyline(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndar
 
 
 class _Search:
-    """Many short attempts in different orders, since a wrong first decision is rarely undone."""
+    """A backtracking search with restarts, since a wrong first decision is rarely undone."""
 
     def __init__(self, sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray, seconds: float):
         self._seconds, count = seconds, len(sizes)
@@ -169,7 +201,7 @@ class _Search:
         return offsets
 
     def _priorities(self, turn: int) -> np.ndarray:
-        """Ranks by length, by area or by size, and after one turn of each, with noise."""
+        """Ranks the buffers by length, area or size; after one turn of each, with noise."""
         lengths, sizes = self._items["end"] - self._items["start"], self._items["size"] * 1.0
         keys = (lengths + sizes / sizes.max() / 2, lengths * sizes, sizes)
         noise = self._random.lognormal(0, 0.3 * (turn >= len(keys)), len(sizes))
@@ -177,7 +209,7 @@ class _Search:
 
 
 def _luby(position: int) -> int:
-    """1, 1, 2, 1, 1, 2, 4...: lengths of attempts that lose little to the best fixed length."""
+    """Returns a term of the Luby sequence 1, 1, 2, 1, 1, 2, 4...: the length of an attempt."""
     while (position + 1) & position:
         position -= (1 << position.bit_length() - 1) - 1
     return (position + 1) // 2

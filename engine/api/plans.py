@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # Beyond this many variants, the oldest goes.
 MOST_VARIANTS = 64
-# Of the plans in the cache for one graph, which differ in the guards that compiling has added.
+# The most plans in the cache for one graph. They differ in the guards that compiling has added.
 _MOST_STORED = 16
 _NOT_IN_PLANS: dict[str, Any] = {"memory_limit": None, "threads": None}
 # Tidying takes as long as compiling a small graph, whose garbage can wait.
@@ -32,7 +32,7 @@ _LEAST_COLLECTED_BYTES = 4 << 20
 
 
 class Plans:
-    """Whoever changes them holds `loader.COMPILE_LOCK`."""
+    """The loaded plans of one executable. Hold `loader.COMPILE_LOCK` to change them."""
 
     def __init__(self, options: Options) -> None:
         #: Replaced and never changed, so that any thread may read it.
@@ -44,16 +44,16 @@ class Plans:
         self._needs_blueprints = False
 
     def require_blueprints(self) -> None:
-        """For reports. From now on every plan is compiled here, since the cache has no others."""
+        """Stops using cached plans, which lack the blueprints that reports need."""
         self._needs_blueprints = True
         self.loaded = [plan for plan in self.loaded if plan.blueprint]
 
     def add(
         self, signature: CallSignature, variant: Variant, serves: Callable[[LoadedPlan], bool]
     ) -> None:
-        """`serves` says whether a plan's guards admit the call."""
+        """Adds a plan for `variant`: a cached one that `serves` the call, or else a new one."""
 
-        def load(plan: Plan, blueprint: Any = None) -> LoadedPlan:
+        def load(plan: Plan, blueprint: object = None) -> LoadedPlan:
             flat = tree.flatten((0,) * len(plan.outputs), [])
             result = flat if variant.is_variadic else variant.result
             return LoadedPlan(plan, signature, result, variant.watches, blueprint)
@@ -73,7 +73,7 @@ class Plans:
             objects.write(vacant, plan, variant.streams)
 
     def tidy(self) -> None:
-        """Gives the system back the garbage of the last plan. Its graph has cycles."""
+        """Returns to the system the memory that making the last plan has left unused."""
         last = self.loaded[-1]
         is_large = sum(last.plan.weights.values()) >= _LEAST_COLLECTED_BYTES
         if last.blueprint:
@@ -86,7 +86,7 @@ class Plans:
         self.loaded, self._compiler = [], None
 
     def _names(self, signature: CallSignature, variant: Variant) -> Iterator[str]:
-        """Those under which the cache may have the variant."""
+        """Yields the cache keys under which the variant's plans may be stored."""
         is_checked = is_verified(self._options) or self._has_probes
         if is_checked or self._needs_blueprints or signature.residency:
             return

@@ -16,12 +16,13 @@ from .frontends import as_array
 
 
 def as_target(item: Any) -> Any:
-    """An array of `out=` that another library has on the host, as NumPy's view of it."""
+    """Returns an item of `out=`, as NumPy's view if it is another library's host array."""
     is_foreign = hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
     return as_array(item) if is_foreign and not device_argument(item) else item
 
 
 def finish(frame: Frame, inputs: Sequence[Any], result: Any, out: Any) -> Any:
+    """Runs the rest of a call that compiled code has paused, and returns its result."""
     made: list[Any] = []
 
     def allocate() -> list[int]:

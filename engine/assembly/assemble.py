@@ -12,7 +12,7 @@ from ...base.abi import record
 from ...graph.shapes import Shapes
 from ...graph.symbolic import Sym, is_data_dependent
 from ..lowering.context import LoweringContext
-from ..plan.plan import Parameter, Plan
+from ..plan.plan import Plan, PlanParameter
 from ..schedule import scheduler
 from ..schedule.scheduler import Schedule
 from ..tasks.assembler import FormulaWriter
@@ -28,10 +28,10 @@ def assemble(
     assert isinstance(context.threads, Sym)
     formulas = FormulaWriter(program.variables)
 
-    def parameter(given: scheduler.Parameter, is_output: bool) -> Parameter:
+    def parameter(given: scheduler.Parameter, is_output: bool) -> PlanParameter:
         shape, first, last = given.type.shape, sections[0].register, sections[-1].register
         sizes = shape if is_output else ()
-        return Parameter(
+        return PlanParameter(
             name=given.name,
             label=given.label,
             device=given.device,

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.messages import Unknown
+from ...base.messages import UnknownNumber
 from ...errors import InternalError
 from ...graph import symbolic as sym
 from ...graph.shapes import Evaluator
 from ...graph.symbolic import Sym
 from ..runtime.frames import Frame
-from ..runtime.instances import Instance
+from ..runtime.instances import PlanInstance
 from ..schedule.checker import Locate, find_fault
 from ..schedule.scheduler import Schedule
 from .tables import SectionTables
@@ -26,7 +26,7 @@ class Blueprint(NamedTuple):
     guards: tuple[str, ...]
 
     def evaluator(
-        self, instance: Instance, section: int | None = None, data_dependent: bool = True
+        self, instance: PlanInstance, section: int | None = None, data_dependent: bool = True
     ) -> Evaluator:
         """For the sizes of the instance's last call, as a section's bind saw them.
 
@@ -44,11 +44,11 @@ class Blueprint(NamedTuple):
             words |= {symbol: state.registers.item(number) for symbol, number in known.items()}
         return evaluator(words)
 
-    def locator(self, instance: Instance, section: int, evaluate: Evaluator) -> Locate:
+    def locator(self, instance: PlanInstance, section: int, evaluate: Evaluator) -> Locate:
         offsets, numbers = instance.sections[section].offsets, self.sections[section].buffers
         return lambda buffer: (evaluate(buffer.allocation), offsets[numbers[buffer]])
 
-    def assume_small_sizes(self, instance: Instance) -> None:
+    def assume_small_sizes(self, instance: PlanInstance) -> None:
         """Gives small values to data-dependent numbers, so that any section can be bound early."""
         for symbol, number in self.schedule.program.variables.items():
             if sym.is_data_dependent(symbol):
@@ -86,6 +86,6 @@ def evaluator(words: Mapping[Sym, int]) -> Evaluator:
         try:
             return sym.evaluate(number, values)
         except KeyError:
-            return Unknown()
+            return UnknownNumber()
 
     return evaluate

@@ -12,7 +12,7 @@ from ...base.abi import WORD, Allocation, record
 from ...base.device_names import arena_of
 from ...graph.symbolic import Sym, is_data_dependent
 from ..native.loader import Code
-from ..plan.plan import Handler, Relocation, Section
+from ..plan.plan import Handler, PlanSection, Relocation
 from ..schedule.nodes import Calc
 from ..schedule.scheduler import SectionSchedule
 from ..targets.interface import target_of
@@ -101,7 +101,7 @@ class SectionTables:
         targets = (address.target for address in self._program.addresses.values())
         return [target for target in targets if isinstance(target, Buffer)]
 
-    def section(self, spans: Spans, formulas: FormulaWriter) -> Section:
+    def section(self, spans: Spans, formulas: FormulaWriter) -> PlanSection:
         relocations = []
         for register, address in self._program.addresses.items():
             target, offset = address.target, 0
@@ -109,7 +109,7 @@ class SectionTables:
                 target, offset = spans[target]
             self._tables["code"]["a"][register] = address.offset + offset
             relocations.append(Relocation(register, target))
-        return Section(
+        return PlanSection(
             tables=self._tables,
             flows_at=self._flows_at,
             relocations=relocations,

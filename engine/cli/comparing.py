@@ -14,9 +14,9 @@ from ...errors import UnsupportedError
 from ..models.sources import messages_of
 from .outputs import as_arrays
 
-# Of an output's largest number. Rewrites reassociate sums, so the last digits differ.
+# A share of an output's largest number. Rewrites reassociate sums, so the last digits differ.
 _TOLERANCE = 1e-4
-# Of an output's norm.
+# A share of an output's norm.
 _QUANTIZED_TOLERANCE = 0.1
 _QUANTIZED_NOTE = (
     "This model is quantised. A number near the middle of two levels may round either way, and\n"
@@ -27,17 +27,18 @@ _ROUNDING = re.compile(r"QuantizeLinear|DynamicQuantize|^Q[A-Z]|MatMulNBits")
 
 
 def rounds_activations(path: str) -> bool:
+    """Whether a model has operators that quantise their activations."""
     return any(_ROUNDING.search(node.op_type) for node in messages_of(path, "NodeProto"))
 
 
 class Peer:
-    """The model in ONNX Runtime, with as many threads and on the same device."""
+    """A model in ONNX Runtime, with as many threads as Thunkline has and on the same device."""
 
     def __init__(self, path: str, threads: int, device: str | None, optimize: bool = True) -> None:
         try:
             import onnxruntime
         except ImportError:
-            raise UnsupportedError("--compare needs the onnxruntime package") from None
+            raise UnsupportedError("--compare needs the onnxruntime package; install it") from None
         kind, _, ordinal = (device or "cpu").partition(":")
         provider = f"{kind.upper()}ExecutionProvider"
         self.name = f"ONNX Runtime {onnxruntime.__version__}"
@@ -107,7 +108,7 @@ def _verdicts(
 
 
 def _compare(ours: np.ndarray, theirs: np.ndarray, is_quantized: bool) -> tuple[bool, str]:
-    """Whether two outputs agree, and by how much they differ."""
+    """Returns whether two outputs agree, and a text on how much they differ."""
     if ours.dtype.kind == theirs.dtype.kind == "U":  # Their widths are no part of the type.
         ours, theirs = ours.astype(object), theirs.astype(object)
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):

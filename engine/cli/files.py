@@ -18,7 +18,7 @@ from ...errors import InputError
 
 
 def read_inputs(text: str, ports: Sequence[Port], named: Port | None) -> dict[str, Any]:
-    """The values in a file or a JSON text, by the name of their input.
+    """Returns the values in a file or a JSON text, by the name of their input.
 
     `named` is the input that the command line has given it to, if any.
     """
@@ -46,8 +46,10 @@ def read_inputs(text: str, ports: Sequence[Port], named: Port | None) -> dict[st
         ) from error
 
 
-def _from_json(value: Any, text: str, ports: Sequence[Port], named: Port | None) -> dict[str, Any]:
-    """An object holds inputs by name, unless it can only be meant as a map."""
+def _from_json(
+    value: object, text: str, ports: Sequence[Port], named: Port | None
+) -> dict[str, Any]:
+    """Returns the inputs in a JSON value. An object names them, unless it must be a map."""
     if isinstance(value, dict) and not named:
         is_map = len(ports) == 1 and "map" in ports[0].containers
         if not is_map or isinstance(value.get(ports[0].name), dict):
@@ -78,7 +80,7 @@ def _from_numpy(path: Path, ports: Sequence[Port], named: Port | None) -> dict[s
 
 
 def _from_protobuf(path: Path, ports: Sequence[Port], named: Port | None) -> dict[str, Any]:
-    """As in ONNX's test data: a value goes by its own name, or else by N in `input_N.pb`."""
+    """Reads ONNX's test data. Its input is found by name, or else by N in `input_N.pb`."""
     import onnx
     from google.protobuf.message import DecodeError
     from onnx import numpy_helper

@@ -22,7 +22,7 @@ from .files import read_inputs
 def make_feeds(
     ports: Sequence[Port], sources: Sequence[str], shapes: Sequence[str], seed: int
 ) -> dict[str, Any]:
-    """A value for each input: the one that `sources` gives, or else a random array."""
+    """Returns a value for each input: the one that `sources` gives, or else a random array."""
     names = [port.name for port in ports]
     given: dict[str, Any] = {}
     for source in sources:
@@ -43,7 +43,7 @@ def make_feeds(
 
 
 def _typed(port: Port, item: Any) -> Any:
-    """In the form that ONNX Runtime takes too."""
+    """Returns `item` with the port's dtype, in a form that ONNX Runtime takes too."""
     match port.containers:
         case []:
             if port.has_strings:
@@ -71,8 +71,8 @@ def _integer(port: Port, key: str) -> int:
         raise InputError(f'input "{port.name}": expected integers as keys, got {key!r}') from None
 
 
-def _cast(port: Port, item: Any) -> Any:
-    """NumPy saves float64 and its own width of integers unasked. Floats may be rounded."""
+def _cast(port: Port, item: object) -> object:
+    """Casts an array to the port's dtype, since NumPy saves 64 bits unasked. Floats may round."""
     if not isinstance(item, np.ndarray) or port.dtype is None or item.dtype == port.dtype:
         return item
     # An .npy file holds the types that NumPy lacks as bare bytes.
@@ -89,7 +89,7 @@ def _cast(port: Port, item: Any) -> Any:
 
 
 def _require_kept(port: Port, item: np.ndarray, array: np.ndarray) -> None:
-    """That casting `item` to `array` has lost at most a float's last digits."""
+    """Raises if casting `item` to `array` has lost more than a float's last digits."""
     if np.array(0.5).astype(array.dtype) != 0.5:
         lost = array != item
     else:
@@ -110,7 +110,7 @@ def _note(text: str) -> None:
 
 
 def _split(word: str, names: Sequence[str]) -> tuple[str, str]:
-    """NAME=TEXT as a pair. The name may be absent, and either part may hold an equals sign."""
+    """Splits NAME=TEXT. The name may be absent, and either part may hold an equals sign."""
     for name in sorted(names, key=len, reverse=True):
         if word.startswith(f"{name}="):
             return name, word[len(name) + 1 :]
@@ -120,7 +120,7 @@ def _split(word: str, names: Sequence[str]) -> tuple[str, str]:
 
 
 def _split_source(word: str, names: Sequence[str]) -> tuple[str, str]:
-    """Like `_split`, but a file's own name may hold an equals sign, as in batch=2.npy."""
+    """Splits the NAME=SOURCE of `--input`, where a file may be called batch=2.npy."""
     if word.startswith(("{", "[", '"')) and not word.startswith(tuple(names)):
         return "", word
     if not os.path.isfile(word):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 
-def as_arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """An empty sequence or optional has none."""
+def as_arrays(values: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """Returns values as named arrays: several for a container, and none for an empty one."""
     arrays: dict[str, np.ndarray] = {}
     for name, value in values.items():
         for part, array in _named_arrays(name, value):

@@ -22,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def times_of(call: _Timed, seconds: float) -> list[float]:
-    """The time of each call that starts within `seconds`. There is at least one."""
+    """Returns the seconds of each call that starts within `seconds`. There is at least one."""
     deadline, times = time.perf_counter() + seconds, []
     while True:
         start = time.perf_counter()

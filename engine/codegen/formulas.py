@@ -20,7 +20,7 @@ from ...graph.shapes import Message
 from ..loop_ir import expressions as ir
 from ..loop_ir.expressions import Expression, Linear, Load, Operand, Variable
 from ..loop_ir.statements import Accumulate, Body, Let, Set, Store
-from ..plan.failures import Fault, Field
+from ..plan.failures import Fault, MessageField
 from ..tasks.axes import Axis
 from .kernels import Kernel
 from .nests import Form, Nest
@@ -273,7 +273,7 @@ class FormulaWriter:
         ends = ir.cast(wrapped, _UINT64), ir.cast(size, _UINT64)
         is_inside = kernel.let(ir.apply("less", *ends, to=ir.BOOL))
         culprit = ir.joined("maximum", ir.apply("where", is_inside, ir.number(sym.INT_MIN), index))
-        shown = Field(len(kernel.arguments)), Field(len(kernel.arguments) + 1)
+        shown = MessageField(len(kernel.arguments)), MessageField(len(kernel.arguments) + 1)
         report: Body = [Set(kernel.append(0), ir.word(culprit)), Set(kernel.append(0), limit)]
         text = f"{Message.of(term.location).template}: index {{}} is out of range"
         fault = Fault(InputError, f"{text} for an axis of size {{}}", shown)

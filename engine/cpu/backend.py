@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ...base.device_names import CPU
-from ..devices.interface import Backend, Device, Memory
+from ..devices.interface import Device, DeviceBackend, MemoryBlock
 from ..native.allocation import allocate
 
 
-class CpuBackend(Backend):
+class CpuBackend(DeviceBackend):
     def __init__(self) -> None:
         self._device = CpuDevice()
 
@@ -18,9 +18,9 @@ class CpuBackend(Backend):
 class CpuDevice(Device):
     name = CPU
 
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> MemoryBlock:
         memory = allocate(size)
-        return Memory(memory.ctypes.data, len(memory), memory)
+        return MemoryBlock(memory.ctypes.data, len(memory), memory)
 
 
 BACKEND = CpuBackend()

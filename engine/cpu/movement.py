@@ -15,7 +15,7 @@ from ...jit_kernels.layouts.arguments import COPY, COPY_AXIS, GATHER, SCATTER
 from ...jit_kernels.layouts.host import host
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import built_in
-from ..plan.failures import Fault, Field
+from ..plan.failures import Fault, MessageField
 from ..targets.kernels import Format
 from ..tasks.axes import Axis
 from ..tasks.blocks import Word
@@ -117,7 +117,7 @@ def _indexed(
         culprit=0,
     )
 
-    shown = Field.of(columns, "culprit"), Field.of(columns, "limit")
+    shown = MessageField.of(columns, "culprit"), MessageField.of(columns, "limit")
     failure = Fault(InputError, "index {} is out of range for an axis of size {}", shown)
     routine = built_in("cpu.memcpy", op.name.lower(), str(table.dtype.itemsize))
     return Task(

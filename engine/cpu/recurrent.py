@@ -14,7 +14,7 @@ from ...jit_kernels.layouts.host import host
 from ...jit_kernels.layouts.sequential import RECURRENCE
 from ..lowering.emitter import Emitter, lowers
 from ..native.routines import Routine, built_in
-from ..plan.failures import Fault, Field
+from ..plan.failures import Fault, MessageField
 from ..targets.kernels import Format
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
@@ -26,7 +26,7 @@ _CYCLES_PER_GATE = 16
 _BAD_LENGTH = Fault(
     InputError,
     "expected sequence lengths from 0 to {}, got {}",
-    (Field.of(RECURRENCE, "steps"), Field.of(RECURRENCE, "culprit")),
+    (MessageField.of(RECURRENCE, "steps"), MessageField.of(RECURRENCE, "culprit")),
 )
 
 

@@ -8,7 +8,13 @@ import numpy as np
 
 from ...base.device_names import ordinal_of
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
-from ..devices.interface import Accelerator, AcceleratorBackend, DeviceArgument, Memory, RangeEnd
+from ..devices.interface import (
+    Accelerator,
+    AcceleratorBackend,
+    DeviceArgument,
+    MemoryBlock,
+    RangeEnd,
+)
 from ..native.allocation import round_up
 from . import arrays
 from .driver import Gpu, driver, is_installed
@@ -55,13 +61,13 @@ class CudaDevice(Accelerator):
     def __init__(self, gpu: Gpu) -> None:
         self.name, self._gpu = gpu.name, gpu
 
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> MemoryBlock:
         return self._allocate(round_up(size, _GRANULE))
 
-    def allocate_pinned(self, size: int) -> Memory:
+    def allocate_pinned(self, size: int) -> MemoryBlock:
         return self._allocate(round_up(size, _GRANULE), pinned=True)
 
-    def upload(self, address: int, size: int) -> Memory:
+    def upload(self, address: int, size: int) -> MemoryBlock:
         memory = self._allocate(size)
         if size:
             self._gpu.copy_now(memory.address, address, size)
@@ -87,9 +93,9 @@ class CudaDevice(Accelerator):
     def new_lanes(self) -> GpuLanes:
         return GpuLanes(self._gpu)
 
-    def _allocate(self, size: int, *, pinned: bool = False) -> Memory:
+    def _allocate(self, size: int, *, pinned: bool = False) -> MemoryBlock:
         handle = self._gpu.allocate(size, pinned=pinned)
-        return Memory(handle.value, size, handle)
+        return MemoryBlock(handle.value, size, handle)
 
 
 BACKEND = CudaBackend()

@@ -10,7 +10,7 @@ import numpy as np
 from ...base.abi import record
 from ...base.device_names import CPU, ordinal_of
 from ...jit_kernels.layouts.submission import DISPATCH, INTERFACE_KEYS, NO_OUT, ON_HOST, ONE_OUT
-from ..devices.interface import Entry, Lanes
+from ..devices.interface import DeviceEntry, LanePool
 from ..native.ffi import built_in_function
 from ..native.routines import built_in
 from ..tasks.blocks import as_array
@@ -21,7 +21,7 @@ from .lanes import GpuLanes
 _ENTER = built_in("cuda.entry", "enter")
 
 
-class GpuEntry(Entry):
+class GpuEntry(DeviceEntry):
     def __init__(self, runtime: np.ndarray) -> None:
         self._routes: dict[tuple[int, ...], tuple[object, ...]] = {}
         objects = {
@@ -43,7 +43,7 @@ class GpuEntry(Entry):
         self.enter = built_in_function(_ENTER, as_array(row), objects)
 
     def add_route(
-        self, out: object, devices: Sequence[str], signature: object, lanes: Lanes
+        self, out: object, devices: Sequence[str], signature: object, lanes: LanePool
     ) -> None:
         assert isinstance(lanes, GpuLanes)
         targets = () if out is None else out if type(out) is tuple else (out,)

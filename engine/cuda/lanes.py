@@ -10,14 +10,14 @@ from typing import Any
 from ...base.abi import record
 from ...errors import ThunklineError
 from ...jit_kernels.layouts.submission import BAD_INDEX, LANES
-from ..devices.interface import Lane, Lanes
+from ..devices.interface import Lane, LanePool
 from ..native import forks
 from ..tasks.blocks import as_array
 from .driver import Gpu
 from .state import GpuState, lane_functions, take_fault
 
 
-class GpuLanes(Lanes):
+class GpuLanes(LanePool):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._lock = gpu, forks.new_lock()
         row = record(LANES, driver=gpu.driver.table.ctypes.data, context=gpu.context, first=0)

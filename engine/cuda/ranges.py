@@ -10,7 +10,7 @@ from ...base.abi import WORD, record
 from ...jit_kernels.layouts.gpu import RANGES
 from ...jit_kernels.layouts.nvidia import CU_STREAM_LEGACY, DriverFunction
 from ..devices import registry
-from ..devices.interface import DeviceArgument, Lane, Lanes, RangeEnd
+from ..devices.interface import DeviceArgument, Lane, LanePool, RangeEnd
 from ..devices.ranges import copy_ranges
 from ..native.ffi import array_at
 from ..native.loader import address_of
@@ -42,7 +42,7 @@ class RangeCopier:
     """A kernel reaches pinned memory directly. Other host memory and other GPUs go through it."""
 
     def __init__(self) -> None:
-        self._lanes: dict[str, Lanes] = {}
+        self._lanes: dict[str, LanePool] = {}
         #: The largest block of pinned memory that no copy is using, with its size.
         self._staging: dict[Gpu, tuple[int, Handle]] = {}
 

@@ -1,7 +1,7 @@
 """What a kind of device gives the runtime.
 
-Every kind fills `Backend` and `Device`. One that has memory and streams of its own fills their
-subclasses `AcceleratorBackend` and `Accelerator`. Streams are the driver's handles.
+Every kind fills `DeviceBackend` and `Device`. One that has memory and streams of its own fills
+their subclasses `AcceleratorBackend` and `Accelerator`. Streams are the driver's handles.
 """
 
 from __future__ import annotations
@@ -15,28 +15,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Memory(NamedTuple):
-    """`size` bytes at `address`, which last as long as `owner`."""
+class MemoryBlock(NamedTuple):
+    """A block of `size` bytes at `address`, which lasts as long as `owner`."""
 
     address: int
     size: int
     owner: object
 
 
-class Backend(ABC):
+class DeviceBackend(ABC):
     """A kind of device, as `BACKEND` in its `backend.py`. Making one touches no hardware."""
 
     @abstractmethod
     def open(self, name: str) -> Device:
-        """Always the same object for one name. Raises `DeviceError` if the device is missing."""
+        """Returns the device `name`, always as the same object, or raises `DeviceError`."""
 
 
 class Device(ABC):
     name: str
 
     @abstractmethod
-    def allocate(self, size: int) -> Memory:
-        """At least `size` bytes, for an arena or a persistent buffer."""
+    def allocate(self, size: int) -> MemoryBlock:
+        """Allocates at least `size` bytes, for an arena or a persistent buffer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,66 +68,71 @@ class DeviceArgument:
 
 
 class RangeEnd(NamedTuple):
-    """`dst` or `src` of `tl.copy_ranges`: a host array, or the stand-in of `argument`."""
+    """The `dst` or `src` of `tl.copy_ranges`: a host array, or the stand-in of `argument`."""
 
     array: np.ndarray
     argument: DeviceArgument | None
 
 
-class AcceleratorBackend(Backend):
+class AcceleratorBackend(DeviceBackend):
+    """A kind of device that has memory and streams of its own."""
+
     #: The stream of a call that names none, and whose arrays name none.
     default_stream: int
 
     @abstractmethod
     def is_installed(self) -> bool:
-        """Whether its software is. To find out starts no driver, which a fork would not survive."""
+        """Whether its software is installed. Asking starts no driver, which a fork would break."""
 
     @abstractmethod
     def open(self, name: str) -> Accelerator: ...
 
     @abstractmethod
     def argument(self, item: object) -> DeviceArgument | None:
-        """`item` as an array on such a device, or None if it is not one."""
+        """Returns `item` as an array on such a device, or None if it is not one."""
 
     @abstractmethod
     def stream_handle(self, stream: object) -> int:
-        """Of what a caller passes as `stream=`."""
+        """Returns the driver's handle for what a caller passes as `stream=`."""
 
     @abstractmethod
     def copy_ranges(
         self, target: RangeEnd, source: RangeEnd, table: np.ndarray, tiles: int, stream: int | None
     ) -> None:
-        """The rows of `table` are checked target offsets, source offsets, sizes and first tiles."""
+        """Copies checked byte ranges.
+
+        The rows of `table` are the target offsets, source offsets, sizes and first tiles.
+        """
 
     @abstractmethod
-    def new_entry(self, runtime: np.ndarray) -> Entry:
-        """`runtime` is an `abi.RUNTIME`."""
+    def new_entry(self, runtime: np.ndarray) -> DeviceEntry:
+        """Returns a compiled entry point for device arrays. `runtime` is an `abi.RUNTIME`."""
 
 
 class Accelerator(Device):
     @abstractmethod
-    def allocate_pinned(self, size: int) -> Memory:
-        """Host memory that the device can reach."""
+    def allocate_pinned(self, size: int) -> MemoryBlock:
+        """Allocates host memory that the device can reach."""
 
     @abstractmethod
-    def upload(self, address: int, size: int) -> Memory:
-        """A copy of host memory, which has arrived when this returns."""
+    def upload(self, address: int, size: int) -> MemoryBlock:
+        """Copies host memory to a new block on the device, and waits for the copy."""
 
     @abstractmethod
     def download(self, address: int, size: int, state_address: int) -> np.ndarray:
-        """A copy of bytes, once the work of the `DeviceState` at `state_address` is done."""
+        """Copies bytes to the host, after the work of the `DeviceState` at `state_address`."""
 
     @abstractmethod
     def new_array(
         self, like: object, shape: tuple[int, ...], dtype: np.dtype, stream: int
     ) -> DeviceArgument:
-        """An empty array of the library that made `like`, to be written on `stream`."""
+        """Returns an empty array of the library that made `like`, to be written on `stream`."""
 
     @abstractmethod
     def new_state(self) -> DeviceState: ...
 
     @abstractmethod
-    def new_lanes(self) -> Lanes: ...
+    def new_lanes(self) -> LanePool: ...
 
 
 class Lane(NamedTuple):
@@ -135,47 +140,50 @@ class Lane(NamedTuple):
 
     state: DeviceState
     user: Any
-    #: For an `Entry`: the user's `abi.FRAME`, and what goes on with a call that has stopped. That
-    #: takes the driver's status, and raises unless it is 0.
+    #: For a `DeviceEntry`: the user's `abi.FRAME`, and the function that finishes a paused call.
+    #: That takes the driver's status, and raises unless it is 0.
     frame: np.ndarray | None = None
     finish: Callable[[int], None] | None = None
 
 
-class Lanes(ABC):
-    """Those of one owner on one accelerator. Any thread may use them."""
+class LanePool(ABC):
+    """The lanes of one owner on one accelerator. Any thread may use them."""
 
     @abstractmethod
     def taken(self, stream: int, new_lane: Callable[[], Lane]) -> AbstractContextManager[Lane]:
-        """A lane whose work goes to `stream`. Raises what an earlier call has reported."""
+        """Lends a lane whose work goes to `stream`. Raises the error of an earlier call, if any."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all calls, and raises what they report."""
 
 
-class Entry(ABC):
-    """The compiled way into one executable for device arrays."""
+class DeviceEntry(ABC):
+    """An executable's compiled entry point for calls with device arrays."""
 
     #: Takes the inputs, `out=` and `stream=`. Gives the result, or a list if it has done nothing.
     enter: Callable[[tuple[Any, ...], Any, Any], Any]
 
     @abstractmethod
     def add_route(
-        self, out: object, devices: Sequence[str], signature: object, lanes: Lanes
+        self, out: object, devices: Sequence[str], signature: object, lanes: LanePool
     ) -> None:
-        """For calls with an `out=` of this form, whose inputs and then targets are on `devices`."""
+        """Lets compiled code take calls with such an `out=`, and with arrays on `devices`.
+
+        `devices` has those of the inputs, and then those of the arrays in `out`.
+        """
 
 
 class DeviceState(ABC):
     """The streams that one frame has on one accelerator."""
 
     device: Accelerator
-    #: Of the record through which tasks reach the device.
+    #: The address of the record through which tasks reach the device.
     address: int
 
     @abstractmethod
     def order(self, streams: Iterable[int | None], *, inwards: bool) -> None:
-        """Makes the frame's work wait for what is now on the streams, or else them for it."""
+        """Makes the frame's work wait for the streams if `inwards`, and otherwise them for it."""
 
     @abstractmethod
     def hold(self, held: object) -> None:
@@ -183,11 +191,11 @@ class DeviceState(ABC):
 
     @abstractmethod
     def wait_for_calls(self) -> None:
-        """For those that have ended on its lane, if it has one."""
+        """Waits for the calls that have ended on the frame's lane, if it has one."""
 
     @abstractmethod
     def forget_arenas(self) -> None:
-        """Drops whatever may refer to them, since one has been freed."""
+        """Drops whatever may refer to the frame's arenas, since one has been freed."""
 
     @abstractmethod
     def error(self, status: int) -> Exception: ...
@@ -198,7 +206,7 @@ class DeviceState(ABC):
 
     @abstractmethod
     def drain(self) -> None:
-        """Like `synchronize`, for a call that has failed already: it raises nothing."""
+        """Waits for the frame's work after a call has failed, and raises nothing."""
 
     @abstractmethod
     def run_timed(self, count: int, location: str, block: np.ndarray) -> list[tuple[int, int]]:

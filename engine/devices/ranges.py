@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...base.abi import WORD, record
 from ...errors import InputError
@@ -27,13 +28,40 @@ _FAULTS: dict[int, str] = {
 
 
 def copy_ranges(
-    dst: Any, src: Any, dst_offsets: Any, src_offsets: Any, sizes: Any, *, stream: Any = None
+    dst: object,
+    src: object,
+    dst_offsets: ArrayLike,
+    src_offsets: ArrayLike,
+    sizes: ArrayLike,
+    *,
+    stream: object = None,
 ) -> None:
-    """Copies `sizes[i]` bytes from `src_offsets[i]` of `src` to `dst_offsets[i]` of `dst`.
+    """Copies many byte ranges between two arrays in one submission.
 
-    Both arrays are contiguous, on the host or on a GPU. A range out of bounds, or one that is
-    written twice or both read and written, is an error before any byte moves. The call returns
-    once host memory is safe to read or reuse; a copy within one GPU may still be running.
+    The call returns once host memory is safe to read or reuse. A copy within one GPU may still be
+    running then.
+
+    Parameters
+    ----------
+    dst, src : array
+        Contiguous arrays, each on the host or on a GPU.
+    dst_offsets, src_offsets, sizes : array_like of int
+        Range `i` is `sizes[i]` bytes, from `src_offsets[i]` in `src` to `dst_offsets[i]` in `dst`.
+    stream : int or stream object, optional
+        The CUDA stream to copy on.
+
+    Raises
+    ------
+    InputError
+        If a range is out of bounds, or a byte is written twice or both read and written. No byte
+        has moved then.
+
+    Examples
+    --------
+    >>> dst, src = np.zeros(6, np.uint8), np.arange(6, dtype=np.uint8)
+    >>> tl.copy_ranges(dst, src, [0, 4], [4, 1], [2, 2])
+    >>> dst
+    array([4, 5, 0, 0, 1, 2], dtype=uint8)
     """
     target, source = _end("dst", dst), _end("src", src)
     if not target.array.flags.writeable:
@@ -64,8 +92,8 @@ def _end(name: str, item: Any) -> RangeEnd:
     return RangeEnd(array, found)
 
 
-def _table(*columns: Any) -> np.ndarray:
-    """The three columns, then room for the first tiles and for sorting."""
+def _table(*columns: ArrayLike) -> np.ndarray:
+    """Returns the offsets and sizes as three rows, with spare rows for first tiles and sorting."""
     given = list(map(np.asarray, columns))
     if any(
         c.ndim != 1 or len(c) != len(given[0]) or (c.dtype.kind not in "iu" and c.size)
@@ -82,7 +110,9 @@ def _address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
-def _checked(target: np.ndarray, source: np.ndarray, table: np.ndarray) -> Any:
+def _checked(
+    target: np.ndarray, source: np.ndarray, table: np.ndarray
+) -> ctypes.Array[ctypes.c_int64]:
     first, row = _address(table), table.shape[1] * WORD
     rows = ("targets", "sources", "sizes", "first_tiles", "scratch")
     words: list[Any] = record(

@@ -9,13 +9,16 @@ from types import ModuleType
 import numpy as np
 
 from ...base.device_names import CPU
-from .interface import Accelerator, AcceleratorBackend, Backend, Device, DeviceArgument
+from .interface import Accelerator, AcceleratorBackend, Device, DeviceArgument, DeviceBackend
 
 _folders: dict[str, str] = {}
 
 
 def register(kind: str, folder: str) -> None:
-    """A device's name is its kind, or that with a colon and an ordinal. Nothing is imported yet."""
+    """Names the package of a kind of device, without importing it.
+
+    A device's name is its kind, or that with a colon and an ordinal.
+    """
     _folders[kind] = folder
 
 
@@ -28,7 +31,7 @@ def module_of(name: str, module: str) -> ModuleType:
     return importlib.import_module(f"{_folders[name.partition(':')[0]]}.{module}")
 
 
-def backend_of(name: str) -> Backend:
+def backend_of(name: str) -> DeviceBackend:
     return module_of(name, "backend").BACKEND
 
 
@@ -37,7 +40,7 @@ def device(name: str) -> Device:
 
 
 def accelerator_backend(name: str | None) -> AcceleratorBackend:
-    """That of the device `name`, or without one, the first that was registered."""
+    """Returns the back end of the accelerator `name`, or for None the first one registered."""
     backend = backend_of(name or next(kind for kind in _folders if kind != CPU))
     assert isinstance(backend, AcceleratorBackend)
     return backend
@@ -48,7 +51,7 @@ def accelerator(name: str) -> Accelerator:
 
 
 def device_argument(item: object) -> DeviceArgument | None:
-    """`item` as an array on an accelerator, or None if it is not one."""
+    """Returns `item` as an array on an accelerator, or None if it is not one."""
     for kind in () if type(item) is np.ndarray else _folders:
         if kind != CPU and (argument := accelerator_backend(kind).argument(item)):
             return argument

@@ -32,7 +32,7 @@ from ..api.frontends import Arguments, in_order
 from ..native import loader
 from ..native.forks import new_lock
 from ..runtime.frames import Frame
-from ..runtime.instances import Instance
+from ..runtime.instances import PlanInstance
 from ..variants import Options
 from . import checking, services
 from .drawing import drawing
@@ -318,7 +318,7 @@ class Function(Region):
         with self._compiling(traced.trace, leaves), self._compile_errors():
             yield Arguments(entry.structure, leaves), entry, kept
 
-    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Instance:
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> PlanInstance:
         if args and type(args[0]) is Arguments:
             return super()._bind(args, named)
         with self._prepared(args, named) as (given, *_):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class EncodedModel(ModelExecutable):
-    """It encodes the inputs as tensors, makes the native call, and decodes the results."""
+    """A model with strings or containers, which are encoded as tensors around the native call."""
 
     def __init__(self, frontend: ModelFrontend, options: Options, new_cut: CutFactory) -> None:
         super().__init__(frontend, options, new_cut)
@@ -32,7 +32,7 @@ class EncodedModel(ModelExecutable):
         if named and (other := self._overriding(named)) is not self:
             return other(*inputs, out=out, stream=stream, **named)
         if RECORDERS and is_tracing():
-            self._refuse("be called in a region")
+            self._refuse("be called from compiled code")
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
         with CallStrings():

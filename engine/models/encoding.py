@@ -29,7 +29,7 @@ _Decoder = Callable[[_Parts, StringCodes], Any]
 
 
 class Codec:
-    """For one model. It keeps nothing of a call, so any number of threads may use it."""
+    """The encoder of one model's inputs and the decoder of its outputs. Any thread may use it."""
 
     def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self._inputs, self._decoders = inputs, [_DECODERS[port.containers] for port in outputs]
@@ -41,13 +41,13 @@ class Codec:
         return [part for port, item in pairs for part in self._encoded(port, item)]
 
     def decode(self, result: Any) -> Any:
-        """Both have the form of a call's result: a tuple, unless there is just one."""
+        """Returns the model's outputs from the graph's tensors: one value, or a tuple."""
         parts, items = iter(result if type(result) is tuple else (result,)), []
         for decoder in self._decoders:
             items.append(decoder(parts, self._strings))
         return items[0] if len(items) == 1 else tuple(items)
 
-    def _encoded(self, port: Port, item: Any) -> list[Any]:
+    def _encoded(self, port: Port, item: object) -> list[Any]:
         match port.containers:
             case ["optional", *_]:
                 element = _placeholder(port.element) if item is None else item
@@ -66,12 +66,12 @@ class Codec:
                 return [self._tensor(port, item)]
         raise InputError(f'input "{port.name}": expected {port}, got {type(item).__name__}')
 
-    def _on_host(self, port: Port, item: Any) -> np.ndarray:
+    def _on_host(self, port: Port, item: object) -> np.ndarray:
         if not isinstance(array := self._tensor(port, item), np.ndarray):
             raise InputError(f'input "{port.name}": expected arrays in the memory of the host')
         return array
 
-    def _tensor(self, port: Port, item: Any) -> Any:
+    def _tensor(self, port: Port, item: object) -> Any:
         if port.dtype != object:
             return as_model_input(port, item)
         if isinstance(item, Descriptor):
@@ -83,8 +83,8 @@ class Codec:
         return self._strings.encode(flat).reshape(strings.shape).view(STRING_CODE)
 
 
-def as_strings(port: Port, item: Any) -> np.ndarray:
-    """An array of the port's shape, whose elements are yet to be looked at."""
+def as_strings(port: Port, item: object) -> np.ndarray:
+    """Returns a string input as an array of the port's shape. Its elements are not checked."""
     try:
         array = np.asarray(item, None if hasattr(item, "__array__") else object)
     except (TypeError, ValueError) as error:
@@ -105,8 +105,8 @@ def _as_text(port: Port, element: Any) -> str:
         raise InputError(f'input "{port.name}": expected strings, got {element!r:.60}') from None
 
 
-def _placeholder(port: Port) -> Any:
-    """Stands for the element of an empty optional."""
+def _placeholder(port: Port) -> object:
+    """Returns a value to pass as the element of an empty optional."""
     if port.containers:
         return []
     declared = (None,) if port.shape is None else port.shape
@@ -115,6 +115,7 @@ def _placeholder(port: Port) -> Any:
 
 
 def _packed(port: Port, tensors: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns a sequence of tensors as its elements, its table of shapes and its bits of ranks."""
     ranks = {x.ndim for x in tensors}
     if (most := max(ranks, default=0)) > _MOST_RANK:
         raise InputError(f'input "{port.name}": expected at most {_MOST_RANK} axes, got {most}')
@@ -149,12 +150,12 @@ def _maps(parts: _Parts, strings: StringCodes) -> list[dict[Any, float]]:
 
 
 def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: StringCodes) -> Any:
-    """An empty one has its element's `count` parts too."""
+    """Decodes an optional. Its element has `count` parts, which an empty one has too."""
     is_present, *element = itertools.islice(parts, 1 + count)
     return decoder(iter(element), strings) if is_present else None
 
 
-# By a port's containers. Each takes its own parts from those of all outputs.
+# The decoder for each nesting of containers. Each takes its own parts from those of all outputs.
 _DECODERS: dict[tuple[str, ...], _Decoder] = {
     (): _tensor,
     ("seq",): _sequence,

@@ -54,7 +54,9 @@ class ModelExecutable(Executable):
             self._cuts.clear()
         super().close()
 
-    def _call_in_python(self, inputs: Any, named: Any, out: Any, stream: Any) -> Any:
+    def _call_in_python(
+        self, inputs: tuple[Any, ...], named: Mapping[str, Any], out: Any, stream: object
+    ) -> Any:
         if named and (other := self._overriding(named)) is not self:
             return other(*inputs, out=out, stream=stream, **named)
         return super()._call_in_python(inputs, named, out, stream)

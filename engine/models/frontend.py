@@ -32,34 +32,34 @@ if TYPE_CHECKING:
     from ...graph.ir import Graph
     from .parsed import ParsedModel
 
-# For a size that may vary. It is not 1, for which a model may squeeze or branch.
+# The guess for a size that may vary. It is not 1, for which a model may squeeze or branch.
 _GUESSED_SIZE = 64
 
 
 class WithState:
-    """The calls that keep some inputs as a state. All that keep the same ones share their plans."""
+    """The signature of stateful calls. All that keep the same inputs as state share their plans."""
 
     def __init__(self, pairs: dict[str, str], on_host: bool) -> None:
         self.pairs = pairs
         #: A GPU gets the state anew for each call, so room in its buffers would only add to that.
         self.may_append = on_host
-        #: The structure of their signature.
+        #: The `CallSignature.structure` of these calls.
         self.tree = Static(self)
-        #: That of each tensor, once it is known.
+        #: How the model uses each tensor of the state, once that is known.
         self.usage: list[Usage] | None = None
 
 
 class ModelFrontend:
-    """It parses its model only if the cache lacks the model's header, or a plan."""
+    """The front end of an ONNX model. It parses the model only if the cache lacks something."""
 
     def __init__(
         self,
-        source: Any,
-        kernels: Any,
+        source: object,
+        kernels: Mapping[str, Callable[..., Any]],
         name: str | None,
         external_data: Mapping[str, Any],
         selection: Selection,
-        block_size: Any,
+        block_size: object,
     ) -> None:
         files = ModelFiles(source, name, external_data, selection)
         self._stored = stored = files.look_up() if kernels == {} else None
@@ -115,21 +115,21 @@ class ModelFrontend:
         )
 
     def selected(self, selection: Selection) -> ModelFrontend:
-        """Another cut of the same model. Large weights lie in the cache, so the two share them."""
+        """Returns another cut of the same model. The two share large weights through the cache."""
         if stored := self._stored:
             source, tensors = stored.skeleton, stored.tensors
         else:
             source, tensors = itemgetter("model", "external_data")(self._parsed.load_arguments())
         return ModelFrontend(source, self._kernels, self.name, tensors, selection, self.block_size)
 
-    def with_state(self, given: Any, on_host: bool) -> WithState:
+    def with_state(self, given: object, on_host: bool) -> WithState:
         pairs = find_pairs(given, self.inputs, self.outputs)
         return self._with_state.setdefault(tuple(pairs.items()), WithState(pairs, on_host))
 
     def first_shapes(
         self, structure: WithState, feeds: Sequence[np.ndarray], given: Mapping[str, np.ndarray]
     ) -> dict[str, tuple[int, ...]]:
-        """Those of the tensors of a state that are not `given`."""
+        """Returns the initial shape of each tensor of a state that is not `given`."""
         ports = [port for port in self.inputs if port.name in structure.pairs]
         others = (port for port in self.inputs if port.name not in structure.pairs)
         known = list(zip(others, feeds, strict=True))
@@ -151,7 +151,10 @@ class ModelFrontend:
         guesses = []
         for port in self._input_parts:
             if port.shape is None:
-                raise InputError(f'input "{port.name}" declares no rank: expected an example of it')
+                raise InputError(
+                    f'input "{port.name}" declares no rank: expected an example of it; '
+                    "pass compile() an array or a tl.desc for each input"
+                )
             shape = tuple(size if isinstance(size, int) else _GUESSED_SIZE for size in port.shape)
             guesses.append(Guess(shape, np.dtype(port.dtype)))
         return tuple(guesses)
@@ -172,6 +175,7 @@ class ModelFrontend:
     def run(
         self, call: Callable[..., Any], feeds: Mapping[str, Any], out: Any, stream: Any
     ) -> dict[str, Any]:
+        """Passes `feeds` to `call` by position, and returns its outputs by name."""
         if feeds.keys() != self._expected:
             raise InputError(f"{self.name}: expected inputs {self._input_names}, got {list(feeds)}")
         inputs, names = map(feeds.__getitem__, self._input_names), self._output_names
@@ -213,7 +217,7 @@ class ModelFrontend:
         return Variant(make_graph, content, None, names, is_variadic=True, streams=self._streams)
 
     def _usage(self, structure: WithState, arguments: Sequence[Any]) -> list[Usage]:
-        """Only the model's graph tells it, so the cache keeps it for a warm start."""
+        """Returns how the model uses each tensor of its state. It is cached for a warm start."""
         if structure.usage is None:
             content = self._content_for(arguments, structure.pairs)
             usage = content and objects.read(f"usage {content}")
@@ -229,7 +233,7 @@ class ModelFrontend:
     def _content_for(
         self, leaves: Sequence[Any], pairs: Mapping[str, str] | None = None
     ) -> str | None:
-        """The model has fixed the dtypes."""
+        """Returns a variant's cache key, or None. It has no dtypes, which the model fixes."""
         ranks = [leaf.ndim for leaf in leaves]
         content = self._content and f"{self._content} {ranks} {pairs} {self.block_size}"
         if content and self.header.needs_onnx:
@@ -240,6 +244,7 @@ class ModelFrontend:
 
 
 def as_model_input(port: Port, item: Any) -> Any:
+    """Returns `item` as an array, and raises `InputError` unless it fits `port`."""
     is_plain = isinstance(item, int | float | list | tuple) and not isinstance(item, np.generic)
     try:
         is_ours = isinstance(item, np.ndarray) and not is_masked(item)
@@ -258,7 +263,7 @@ def as_model_input(port: Port, item: Any) -> Any:
 
 
 def _with_dtype(port: Port, item: Any) -> np.ndarray:
-    """Numbers and lists have no dtype of their own, so they take the model's if they fit it."""
+    """Returns a Python number or list as an array of the port's dtype, if its values fit that."""
     try:
         with np.errstate(all="ignore"):
             exact, array = np.array(item), np.array(item, port.dtype)

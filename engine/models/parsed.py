@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...graph.calls.models import call_model, custom_operators
@@ -14,7 +14,9 @@ from ..store.models import Header, ModelFiles
 
 
 class ParsedModel(Model):
-    def __init__(self, files: ModelFiles, kernels: Any) -> None:
+    """A parsed ONNX model, with the header that the cache keeps of it."""
+
+    def __init__(self, files: ModelFiles, kernels: Mapping[str, Callable[..., Any]]) -> None:
         if kernels:  # Their stand-ins get NumPy's operators from this.
             pass
         super().__init__(files, custom_operators(kernels, weights.keep), files.selection)

@@ -21,14 +21,15 @@ _HUB = "hf://"
 _ON_HUB = re.compile(rf"{_HUB}([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?/(.+)")
 
 
-def is_pytorchs(model: Any) -> bool:
+def is_pytorchs(model: object) -> bool:
+    """Whether `model` is a PyTorch module or exported program. It does not import PyTorch."""
     torch = sys.modules.get("torch")
     kinds = ("ExportedProgram", "ONNXProgram")
     return bool(torch and (isinstance(model, torch.nn.Module) or type(model).__name__ in kinds))
 
 
 def resolved(model: Any) -> Any:
-    """A local path for a model on Hugging Face, and a path or bytes for an open file."""
+    """Returns a local path for a model on Hugging Face, and a path or bytes for an open file."""
     if isinstance(model, str):
         return locate_model(model)
     if not hasattr(model, "read"):
@@ -43,8 +44,8 @@ def resolved(model: Any) -> Any:
         ) from error
 
 
-def _is_whole_file(file: Any) -> bool:
-    """Whether its name leads to the same bytes, and so to any external data beside them."""
+def _is_whole_file(file: object) -> bool:
+    """Whether an open file's name leads to the same bytes, and so to external data beside them."""
     if type(file) is not io.BufferedReader or not isinstance(file.name, str):
         return False
     is_there = os.path.isfile(file.name) and not file.tell()
@@ -52,7 +53,7 @@ def _is_whole_file(file: Any) -> bool:
 
 
 def locate_model(name: str) -> str:
-    """A local path. Files on Hugging Face are downloaded once, to that library's own cache."""
+    """Returns a model's local path. An hf:// model is downloaded once, to Hugging Face's cache."""
     if not name.startswith(_HUB):
         return name
     if not (parts := _ON_HUB.fullmatch(name)):
@@ -74,7 +75,7 @@ def _download(repository: str, file: str, revision: str | None) -> str:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise UnsupportedError(f"{_HUB} needs the onnx extra: thunkline[onnx]") from None
+        raise UnsupportedError(f"{_HUB} needs the onnx extra: install thunkline[onnx]") from None
     try:
         return hf_hub_download(repository, file, revision=revision)
     except Exception as error:  # Its errors are of many kinds, its HTTP client's among them.
@@ -83,7 +84,7 @@ def _download(repository: str, file: str, revision: str | None) -> str:
 
 
 def messages_of(path: str, kind: str) -> Iterator[Any]:
-    """The protobuf messages of one kind in a model's file."""
+    """Yields the protobuf messages of one kind, such as "NodeProto", in a model's file."""
     from ...graph.onnx_import.format.protobuf import messages_in, parse_model
 
     return messages_in(parse_model(ModelFiles(path, None, {}, Selection()).contents, path), kind)

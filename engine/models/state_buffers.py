@@ -10,7 +10,7 @@ import numpy as np
 from ...base import system
 from ...descriptors import Descriptor
 from ...errors import OutOfMemoryError
-from ...graph.state_table import WHOLE, Column
+from ...graph.state_table import WHOLE, StateColumn
 
 # Beyond twice what is needed, so that a short state does not move every few calls.
 _SPARE_POSITIONS = 64
@@ -23,15 +23,15 @@ class StateBuffers:
     """
 
     def __init__(self, tensors: Sequence[np.ndarray | Descriptor], axes: Sequence[int]) -> None:
-        """It copies each array, with room along its one of `axes`. A descriptor gives zeros."""
-        table = np.zeros((len(tensors), Column.SHAPE + max(x.ndim for x in tensors)), np.int64)
+        """Copies each array, with room along its entry of `axes`. A descriptor gives zeros."""
+        table = np.zeros((len(tensors), StateColumn.SHAPE + max(x.ndim for x in tensors)), np.int64)
         buffers = []
         for row, tensor, axis in zip(table, tensors, axes, strict=True):
             if isinstance(tensor, Descriptor):
                 buffer, axis = np.zeros(tensor.shape, tensor.dtype), WHOLE
             else:
                 buffer = tensor.copy() if axis == WHOLE else _with_room(tensor, axis, 0)
-            row[Column.AXIS], row[Column.SHAPE :][: tensor.ndim] = axis, tensor.shape
+            row[StateColumn.AXIS], row[StateColumn.SHAPE :][: tensor.ndim] = axis, tensor.shape
             buffers.append(buffer)
         #: What a call takes after its feeds: the buffers, and then the table.
         self.arguments: tuple[np.ndarray, ...] = (*buffers, table)
@@ -40,15 +40,15 @@ class StateBuffers:
 
     @property
     def axes(self) -> list[int]:
-        """Along which each buffer has room."""
-        return self.arguments[-1][:, Column.AXIS].tolist()
+        """The axis along which each buffer has room, or `WHOLE`."""
+        return self.arguments[-1][:, StateColumn.AXIS].tolist()
 
     def view(self, row: int) -> np.ndarray:
-        """A tensor where it lies. The next call may change it."""
+        """Returns a view of one tensor in its buffer. The next call may change it."""
         buffer, numbers = self.arguments[row], self.arguments[-1][row].tolist()
-        if (axis := numbers[Column.AXIS]) == WHOLE:
+        if (axis := numbers[StateColumn.AXIS]) == WHOLE:
             return buffer
-        start, length = numbers[Column.START], numbers[Column.SHAPE + axis]
+        start, length = numbers[StateColumn.START], numbers[StateColumn.SHAPE + axis]
         return buffer[(*[slice(None)] * axis, slice(start, start + length))]
 
     def make_room(self, row: int, axis: int, end: int) -> None:
@@ -56,9 +56,9 @@ class StateBuffers:
         *buffers, table = self.arguments
         if end > buffers[row].shape[axis]:
             tensor, table = self.view(row), table.copy()
-            added = end - table.item(row, Column.START) - tensor.shape[axis]
+            added = end - table.item(row, StateColumn.START) - tensor.shape[axis]
             buffers[row] = _with_room(tensor, axis, added)
-            table[row, Column.AXIS], table[row, Column.START] = axis, 0
+            table[row, StateColumn.AXIS], table[row, StateColumn.START] = axis, 0
             self.arguments = (*buffers, table)
 
     def advance(self, results: tuple[np.ndarray, ...]) -> None:
@@ -66,7 +66,7 @@ class StateBuffers:
         arguments = list(self.arguments)
         arguments[-1] = table = results[-1]
         if len(results) > 1:
-            [rows] = table[:, Column.IS_REPLACED].nonzero()
+            [rows] = table[:, StateColumn.IS_REPLACED].nonzero()
             for row, buffer in zip(rows.tolist(), results, strict=False):
                 arguments[row] = buffer
         self.arguments = tuple(arguments)
@@ -74,7 +74,7 @@ class StateBuffers:
 
 
 def _with_room(tensor: np.ndarray, axis: int, added: int) -> np.ndarray:
-    """A buffer that begins with `tensor`. Its pages take memory only once they are written."""
+    """Returns a larger buffer that begins with `tensor`. Unwritten pages take no memory."""
     shape = list(tensor.shape)
     shape[axis] = 2 * (shape[axis] + added) + _SPARE_POSITIONS
     size = math.prod(shape) * tensor.itemsize

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+import numpy as np
 
 from ...descriptors import Port
 from ...errors import InputError
@@ -14,8 +15,8 @@ from ...graph.state_table import Usage
 _PREFIX = re.compile(r"^(past|present)(_key_values?(?=[._]))?")
 
 
-def find_pairs(given: Any, inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
-    """The output that replaces each input of the state, in the order of the inputs."""
+def find_pairs(given: object, inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
+    """Returns the output that replaces each input of the state, in the order of the inputs."""
     takes, gives = [port.name for port in inputs], [port.name for port in outputs]
     if given is None:
         given = _by_name(takes, gives)
@@ -44,12 +45,12 @@ def _by_name(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
 
 
 def sizes_from_feeds(
-    port: Port, feeds: Sequence[tuple[Port, Any]], empty: Sequence[int] = ()
+    port: Port, feeds: Sequence[tuple[Port, np.ndarray]], empty: Sequence[int] = ()
 ) -> list[int | None]:
-    """The first shape of a state, with None where nothing tells. The `empty` axes begin with 0.
+    """Returns a state's initial sizes, with None for those unknown and 0 for the `empty` axes.
 
-    A free size is that of the feeds' axis with the same name. If there is just one, it may also
-    be the batch, which is the first axis of a feed.
+    A free size is that of the feeds' axis with the same name. If there is just one, it may also be
+    the batch, which is the first axis of a feed.
     """
     if port.shape is None:
         raise _needs_first_value(port, "its rank")
@@ -66,7 +67,9 @@ def sizes_from_feeds(
     return sizes
 
 
-def first_shape(port: Port, feeds: Sequence[tuple[Port, Any]], usage: Usage) -> tuple[int, ...]:
+def first_shape(
+    port: Port, feeds: Sequence[tuple[Port, np.ndarray]], usage: Usage
+) -> tuple[int, ...]:
     sizes = sizes_from_feeds(port, feeds, usage.growing)
     if None in sizes and usage.is_read:
         raise _needs_first_value(port, f"the size of axis {sizes.index(None)}")

@@ -27,10 +27,7 @@ _T = TypeVar("_T")
 
 
 class StatefulModel(Stateful):
-    """A model with a state of its own, such as a key-value cache. `model.stateful()` makes one.
-
-    All those of one model share its weights, plans and arenas. Calls of one take turns.
-    """
+    """The `Stateful` of an ONNX model, whose state lies in `StateBuffers`."""
 
     def __init__(self, model: Executable, frontend: ModelFrontend, structure: WithState) -> None:
         self._model, self._frontend, self._structure = model, frontend, structure
@@ -48,17 +45,14 @@ class StatefulModel(Stateful):
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        """The model's inputs, less the state."""
         return tuple(self._feeds.values())
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        """The model's outputs, less the state."""
         return tuple(port for port in self._model.outputs if port.name in self._outputs)
 
     @property
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of the state, by the names of the inputs. Until a call, what `reset` was given."""
         with self._lock:
             self._require_whole()
             if (buffers := self._buffers) is None:
@@ -66,7 +60,6 @@ class StatefulModel(Stateful):
             return {name: buffers.view(row).copy() for row, name in enumerate(self._ports)}
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
-        """Starts again from a copy of `state`. The next call makes zeros for what that lacks."""
         state = {} if state is None else state
         if not isinstance(state, Mapping) or not state.keys() <= self._ports.keys():
             came = list(state) if isinstance(state, Mapping) else type(state).__name__
@@ -80,7 +73,6 @@ class StatefulModel(Stateful):
             self._buffers, self._given = buffers, given
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Runs the model on the state and the other inputs, and gives the other outputs by name."""
         arrays, count = self._in_order(feeds), len(self._outputs)
         with self._turn():
             self._require_whole()
@@ -96,7 +88,6 @@ class StatefulModel(Stateful):
         return dict(zip(self._outputs, results, strict=False))
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
-        """The tasks and copies of `run(feeds)` with the present state. Nothing runs."""
         arrays = self._checked(self._in_order(feeds))
         with self._turn():
             self._require_whole()
@@ -108,8 +99,8 @@ class StatefulModel(Stateful):
                 ),
             )
 
-    def __reduce__(self) -> Any:
-        """Only public calls, so that a later release can make them again."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it as public calls, which a later release can make again."""
         make = operator.methodcaller("stateful", self._structure.pairs)
         return make, (self._model,), self.state
 
@@ -120,7 +111,10 @@ class StatefulModel(Stateful):
         return f"<thunkline stateful {self._frontend.name}>"
 
     def _call(self, frame: Frame, feeds: tuple[Any, ...], buffers: StateBuffers) -> Any:
-        """From when tasks may start, the state counts as torn until it is known not to be."""
+        """Makes the native call, and returns its outputs.
+
+        From when tasks may start, the state counts as damaged until it is known not to be.
+        """
         model, signature = self._model, self._signature
         try:
             buffers.entered = buffers.arguments
@@ -142,7 +136,7 @@ class StatefulModel(Stateful):
                 error.add_note(f'The state has "{port.name}": {held}. reset() starts another.')
             raise
 
-    def _turn(self) -> AbstractContextManager[Any]:
+    def _turn(self) -> AbstractContextManager[object]:
         """Returns the lock for a change of the state."""
         if forks.is_held(self._lock):
             raise ThunklineError(
@@ -152,7 +146,7 @@ class StatefulModel(Stateful):
         return self._lock
 
     def _settle(self, buffers: StateBuffers) -> None:
-        """Counts the state as whole after an unfinished call, if no plan overwrites it."""
+        """Marks the state as intact after an unfinished call, if no plan overwrites it."""
         plans = [x.plan for x in self._model._plans.loaded if x.signature is self._signature]
         self._overwrites |= any(x.name.endswith(OVERWRITTEN) for p in plans for x in p.inputs)
         if plans and not self._overwrites:
@@ -191,7 +185,7 @@ class StatefulModel(Stateful):
             return StateBuffers(tensors, [WHOLE] * len(tensors))
 
     def _axes_for(self, state: Mapping[str, np.ndarray]) -> list[int]:
-        """Room along the same axes as before spares the next call a second copy."""
+        """Returns the axes along which the old buffers had room. Reusing them spares a copy."""
         if (old := self._buffers) is None:
             return [WHOLE] * len(state)
         rows = zip(old.axes, old.arguments, state.values(), strict=False)
@@ -199,6 +193,7 @@ class StatefulModel(Stateful):
 
 
 def _with_room(buffers: StateBuffers, bind: Callable[[], _T]) -> _T:
+    """Returns `bind()`, after growing the buffers that it finds too short."""
     while True:
         try:
             return bind()
@@ -208,7 +203,7 @@ def _with_room(buffers: StateBuffers, bind: Callable[[], _T]) -> _T:
             buffers.make_room(row, axis, end)
 
 
-def _on_host(port: Port, item: Any) -> np.ndarray:
+def _on_host(port: Port, item: object) -> np.ndarray:
     if not isinstance(array := as_model_input(port, item), np.ndarray):
         raise InputError(
             f'input "{port.name}": a stateful model takes arrays in host memory, '

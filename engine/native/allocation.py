@@ -16,7 +16,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def allocate(size: int) -> np.ndarray:
-    """At least `size` bytes. Large blocks ask for huge pages, which spare the TLB."""
+    """Returns at least `size` aligned bytes. Large blocks get huge pages, to spare the TLB."""
     is_large = size >= _HUGE_PAGE // 2
     alignment = _HUGE_PAGE if is_large else ALIGNMENT
     size = round_up(size, alignment)

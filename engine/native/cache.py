@@ -1,4 +1,4 @@
-"""Files, each named by the hash of all that it was made from. Losing one costs only time."""
+"""The disk cache: files named by the hash of what they were made from. Losing one costs time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _written_share = _PRUNING_SHARE
 
 
 def digest(*parts: str | bytes) -> str:
-    """Of text and bytes, one after the other."""
+    """Returns the hexadecimal hash of texts and bytes, taken one after the other."""
     return digest_of_chunks(
         part.encode(errors="surrogatepass") if isinstance(part, str) else part for part in parts
     )
@@ -60,7 +60,7 @@ def most_bytes() -> int:
 
 
 def read(key: str) -> bytes | None:
-    """What `write` has stored, unless it is absent, damaged, or another user's to change."""
+    """Returns what `write` has stored, or None if it is absent, damaged or not to be trusted."""
     try:
         with opened(key) as file:
             return unsealed(key, file.read())
@@ -73,18 +73,22 @@ def write(key: str, body: bytes) -> None:
 
 
 def sealed(key: str, body: bytes) -> bytes:
-    """With a checksum in front."""
+    """Returns `body` with a checksum in front."""
     return digest(key, body).encode() + body
 
 
 def unsealed(key: str, entry: bytes) -> bytes | None:
+    """Returns the body of a `sealed` entry, or None if its checksum is wrong."""
     checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     return body if checksum == digest(key, body).encode() else None
 
 
 @contextlib.contextmanager
 def opened(key: str) -> Iterator[BinaryIO]:
-    """An entry may be code that will run. Root's will do, as in an image that was built as root."""
+    """Opens an entry, unless another user may have written it: it may be code that will run.
+
+    Root's entries are trusted, as in an image that was built as root.
+    """
     with system.open_to_read(cache_folder() / key) as file:
         if not system.is_trusted(file):
             raise PermissionError(f"another user may have written {file.name}")
@@ -94,7 +98,7 @@ def opened(key: str) -> Iterator[BinaryIO]:
 def write_file(
     key: str, contents: bytes | memoryview, piece: int = 1 << 30, mode: int = 0o600
 ) -> None:
-    """Stores it whole or not at all. Of writers at once the first wins, so all map one file."""
+    """Stores an entry whole or not at all. The first writer wins, so all map one file."""
     global _written_share
     path, bound = cache_folder() / key, most_bytes()
     draft = path.with_name(f"{key}{os.urandom(8).hex()}.draft")
@@ -127,6 +131,7 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def prune(bound: int) -> None:
+    """Removes abandoned drafts, and the least recently used entries beyond `bound` bytes."""
     for path, status in _files(_DRAFT).items():
         if status.st_mtime < time.time() - _DRAFT_SECONDS:
             with _unless_in_use(path):
@@ -142,7 +147,7 @@ def prune(bound: int) -> None:
 
 @contextlib.contextmanager
 def _unless_in_use(path: Path) -> Iterator[None]:
-    """Windows neither removes nor replaces a file that a process has open. It then stays."""
+    """Ignores Windows' refusal to remove or replace a file that a process has open."""
     try:
         yield
     except PermissionError as error:

@@ -25,6 +25,7 @@ _SCRIPT = f"import {__package__}.routines as routines; routines.run_compile_work
 
 @contextlib.contextmanager
 def compiling_in_parallel(codes: Sequence[object]) -> Iterator[None]:
+    """Has other processes compile `codes` into the cache, for as long as the block runs."""
     count = min(available_cores() - 1, len(codes) // _LEAST_SHARE - 1, _MOST_WORKERS)
     # A program that embeds Python may name itself as the executable.
     is_python = Path(sys.executable or "").name.startswith("python")

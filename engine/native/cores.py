@@ -14,7 +14,7 @@ from ...base.abi import MOST_THREADS
 def available_cores(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
-    """The cores in the affinity mask, or fewer if the cgroup's CPU quota pays for fewer."""
+    """Returns the cores in the affinity mask, or fewer if the cgroup's CPU quota is lower."""
     cores = system.allowed_cores()
     for files in _quota_files(cgroups, membership):
         # A file is absent, or says "max" or -1, where there is no quota.
@@ -26,7 +26,7 @@ def available_cores(
 
 
 def _quota_files(cgroups: Path, membership: Path) -> Iterator[list[Path]]:
-    """Those that hold a quota and its period, for the process's groups and all above them."""
+    """Yields the files with a CPU quota and period, for the process's cgroups and those above."""
     lines = ["0::/", "1:cpu:/"]
     with contextlib.suppress(OSError):
         lines += membership.read_text().splitlines()

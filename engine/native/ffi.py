@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
-    """A routine as a function that releases the GIL. By default it has a kernel's signature."""
+    """Returns a routine as a function that releases the GIL. A kernel's `arity` is 3."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
     function: Any = prototype(loader.address_of(routine))
     function.routine = routine  # Its code stays loaded for as long as it lives.
@@ -28,17 +28,20 @@ def native(routine: routines.Routine, arity: int = 3) -> Callable[..., int]:
 
 
 def with_gil(routine: routines.Routine, arity: int) -> Callable[..., int]:
-    """A routine as a function that keeps the GIL."""
+    """Returns a routine as a function that keeps the GIL."""
     return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(loader.address_of(routine))
 
 
 def now() -> int:
-    """In nanoseconds, by the clock that compiled code reads."""
+    """Returns the time in nanoseconds, by the clock that compiled code reads."""
     return time.perf_counter_ns()
 
 
 def python_api(name: str, result: Any, *parameters: Any) -> Any:
-    """With a prototype of its own, since those of `ctypes.pythonapi` are shared by the process."""
+    """Returns a function of CPython's C interface.
+
+    It has a prototype of its own, since the whole process shares those of `ctypes.pythonapi`.
+    """
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
@@ -67,6 +70,7 @@ class _Bound(np.ndarray):
 
 
 def immortal(item: _T) -> _T:
+    """Returns `item` with an extra reference, so that it outlives the interpreter's exit."""
     python_api("Py_IncRef", None, ctypes.py_object)(item)
     return item
 
@@ -81,7 +85,7 @@ def _method(routine: routines.Routine) -> _MethodDef:
 def built_in_function(
     routine: routines.Routine, row: np.ndarray, held: object = None
 ) -> Callable[..., Any]:
-    """A routine as a built-in function of Python, whose `self` is `row`. It keeps `held` alive."""
+    """Returns a routine as a Python built-in whose `self` is `row`. It keeps `held` alive."""
     bound = row.view(_Bound)
     bound.held = held
     return _new_function(ctypes.addressof(_method(routine)), bound, None)
@@ -95,7 +99,7 @@ def array_at(
     read_only: bool = False,
     owner: object = None,
 ) -> np.ndarray:
-    """A NumPy array that claims to lie at `address`, and keeps `owner` alive."""
+    """Returns a NumPy array over the memory at `address`, which keeps `owner` alive."""
     if 0 in shape:
         return np.empty(shape, dtype)
     interface = {

@@ -18,13 +18,13 @@ import numpy as np
 
 from ...base.libraries import is_standard, package_of
 
-# Their versions, or their source, are part of every key.
+# The packages whose versions, or whose source, are part of every key.
 _LIBRARIES = {"numba", "numpy", package_of(__name__)}
 _PLAIN = (bool, int, float, complex, str, bytes, NoneType, EllipsisType, slice, np.dtype)
 
 
 def fingerprint(function: Any) -> tuple[str, bool]:
-    """A digest of the function's code, options, callees and frozen values.
+    """Returns a digest of a kernel's code, options, callees and frozen values, and a flag.
 
     The flag says that the digest means the same code in another process. It is false when the
     function uses something that cannot be described, such as a jitclass or a foreign overload.
@@ -37,7 +37,7 @@ def fingerprint(function: Any) -> tuple[str, bool]:
 
 
 def draws_random_numbers(function: Any) -> bool:
-    """Whether it may, so that the order of its calls shows."""
+    """Whether a kernel may draw random numbers, so that the order of its calls matters."""
     walk = _Walk()
     described = walk.function(function)
     return walk.is_opaque or "random" in repr(described)
@@ -45,7 +45,7 @@ def draws_random_numbers(function: Any) -> bool:
 
 @functools.cache
 def _versions() -> tuple[str, str]:
-    """Those that the key of the engine's own code leaves out."""
+    """Returns the versions of Python and Numba, which `keys.code_key` leaves out."""
     return sys.version, importlib.metadata.version("numba")
 
 
@@ -61,6 +61,8 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 class _Walk:
+    """A walk over a kernel and all that it refers to, which describes each as plain data."""
+
     def __init__(self) -> None:
         self.is_opaque = False
         #: A callee is already compiled, perhaps with values that have changed since.
@@ -141,7 +143,7 @@ class _Walk:
         return None
 
     @staticmethod
-    def _is_from_library(value: Any) -> bool:
+    def _is_from_library(value: object) -> bool:
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         found = getattr(sys.modules.get(str(module)), str(name), None)
         return value is not None and _is_library(module) and found is value
@@ -154,7 +156,7 @@ class _Walk:
         registry = templates.builtin_registry
         for template in (*registry.functions, *registry.attributes):
             overload = getattr(template, "_overload_func", None)
-            # Those without a module are the ones that Numba generates for jitclasses.
+            # Overloads without a module are the ones that Numba generates for jitclasses.
             if overload is None or _is_library(overload.__module__ or "numba"):
                 continue
             if (

@@ -55,7 +55,7 @@ def _compiler_locks() -> list[Any]:
 
 
 def _is_initializing(frame: FrameType | None) -> bool:
-    """Whether the package has a thread's stack importing a module, or filling a cached property."""
+    """Whether a stack is inside an import or a cached property that the package has started."""
     has_lock = False
     while frame:
         if has_lock and package_of(frame.f_globals.get("__name__")) == package_of(__name__):

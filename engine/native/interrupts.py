@@ -13,10 +13,11 @@ from types import FrameType
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Guards Numba, LLVM, `threading` or a long import, which an exception could leave half-way.
+    """Defers signal handlers and garbage collection to the end of the block.
 
-    A signal's handler runs afterwards, or at once if the signal comes again. Garbage waits too:
-    Numba makes so many objects that collecting them as it goes costs a tenth of its time.
+    It guards Numba, LLVM, `threading` or a long import, which an exception could leave half-way. If
+    a signal comes again, its handler runs at once. Numba makes so many objects that collecting them
+    as it goes costs a tenth of its time.
     """
     numbers = range(1, signal.NSIG) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: found for number in numbers if callable(found := signal.getsignal(number))}

@@ -17,17 +17,18 @@ PACKAGE = Path(__file__).parents[2]
 
 
 def code_key(content: str) -> str:
+    """Returns the cache key of machine code, which also covers the toolchain and the CPU."""
     return digest(_toolchain(), content)
 
 
 def engine_key(content: str) -> str:
-    """For what the compiler has made: it depends on all of the package."""
+    """Returns the cache key of the compiler's output, which also covers the package's source."""
     return digest(_engine(), content)
 
 
 @functools.cache
 def kernel_sources() -> str:
-    """With the ABI of Python, whose objects some kernels read."""
+    """Returns a digest of the kernels' source, and of Python's ABI, whose objects some read."""
     shared = ((PACKAGE / "base" / name).read_bytes() for name in ("abi.py", "system.py"))
     return digest(EXTENSION_SUFFIXES[0], *shared, _sources("jit_kernels"))
 
@@ -45,7 +46,7 @@ def _engine() -> str:
 
 
 def _sources(top: str) -> str:
-    """Each start reads them all, and `pathlib` would take several times as long to list them."""
+    """Returns a digest of a folder's source. `pathlib` would list it several times more slowly."""
     paths: list[str] = []
     for folder, folders, names in os.walk(PACKAGE / top):
         folders[:] = (name for name in folders if name != "__pycache__")

@@ -18,7 +18,7 @@ _MOST_UNUSED = 64
 
 
 class Loaded(NamedTuple):
-    """`address` is valid for as long as `owner` lives."""
+    """Machine code in memory. `address` is valid for as long as `owner` lives."""
 
     address: int
     owner: object = None
@@ -38,39 +38,39 @@ class Code(ABC):
     @property
     @abstractmethod
     def key(self) -> str:
-        """Its name in the cache, from `keys.code_key`."""
+        """The code's name in the cache, from `keys.code_key`."""
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two that load to the same address."""
+        """A value that is equal for codes that load to the same address."""
         return self.key
 
     @property
     def source(self) -> str:
-        """Its loop IR, if it is generated."""
+        """The loop IR of generated code, and otherwise ""."""
         return ""
 
     def stored(self) -> bytes | None:
-        """What an earlier `compile` gave."""
+        """Returns the cached result of an earlier `compile`, or None."""
         return cache.read(self.key)
 
     @abstractmethod
     def compile(self) -> ObjectCode | Loaded:
-        """Code that could be stored, or else code that is already loaded."""
+        """Returns object code that can be stored, or else code that is already loaded."""
 
     @abstractmethod
     def link(self, entry: ObjectCode) -> Loaded:
         """Loads what `compile` gave, in this process or another."""
 
 
-# By identity, the oldest first.
+# The loaded code by `Code.identity`, the oldest first.
 _loaded: dict[Hashable, Loaded] = {}
 _unloadable: dict[Hashable, None] = {}
 _in_use: weakref.WeakKeyDictionary[Code, Loaded] = weakref.WeakKeyDictionary()
 
 
 def load(codes: Iterable[Code]) -> None:
-    """Makes sure that each has an address, with a progress bar if some must compile."""
+    """Gives each code an address, with a progress bar if some must compile."""
     with COMPILE_LOCK:
         codes = list(codes)
         new = {code.identity: code for code in codes if code.identity not in _loaded}

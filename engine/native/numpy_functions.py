@@ -11,12 +11,12 @@ from numpy._core.multiarray import _ARRAY_API
 from ...base.abi import WORD
 from .ffi import capsule_pointer, python_api
 
-# Of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.
+# The index of `PyDataType_GetArrFuncs` in NumPy 2's table of C functions.
 _GET_FUNCTIONS = 365
 
 
 class _ArrayFunctions(ctypes.Structure):
-    """`PyArray_ArrFuncs`."""
+    """NumPy's C struct `PyArray_ArrFuncs`."""
 
     _fields_ = (
         ("before_argmax", ctypes.c_int64 * 26),
@@ -42,34 +42,35 @@ class _UfuncObject(ctypes.Structure):
 
 
 def numpy_function(index: int) -> int:
-    """The address of an entry in NumPy's table of C functions."""
+    """Returns the address of an entry in NumPy's table of C functions."""
     return ctypes.c_int64.from_address(capsule_pointer(_ARRAY_API, None) + index * WORD).value
 
 
 def array_function(dtype: np.dtype, name: str) -> int:
-    """A dtype's "sort", "argsort", "argmin" or "argmax"."""
+    """Returns the address of a dtype's "sort", "argsort", "argmin" or "argmax"."""
     find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(numpy_function(_GET_FUNCTIONS))
     return getattr(_ArrayFunctions.from_address(find(dtype)), name)
 
 
 def loop_function(ufunc: np.ufunc, number: int) -> int:
+    """Returns the address of one of a ufunc's inner loops."""
     return _UfuncObject.from_address(id(ufunc)).functions[number]
 
 
 def loop_data(ufunc: np.ufunc, number: int) -> int:
-    """What that function takes as its last argument."""
+    """Returns the last argument that one of a ufunc's inner loops takes."""
     data = _UfuncObject.from_address(id(ufunc)).data
     return data[number] if data else 0
 
 
 def random_function(name: str) -> int:
-    """One of the distributions that NumPy exports for extensions."""
+    """Returns the address of a distribution that NumPy exports for extensions."""
     library = ctypes.CDLL(importlib.import_module("numpy.random._generator").__file__)
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
 def lapack_routine(name: str) -> int:
-    """Only a plan of code that has imported SciPy asks for one."""
+    """Returns the address of a routine in SciPy's LAPACK. Only code that uses SciPy needs one."""
     capsule = importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name]
     name_of = python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
     return capsule_pointer(capsule, name_of(capsule))

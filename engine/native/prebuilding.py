@@ -39,7 +39,7 @@ _MOST_PROCESSES = 4
 
 
 def common_routines() -> Iterator[Routine]:
-    """The runtime, products in float32 and float64, and what networks in float32 are made of."""
+    """Yields the routines that come compiled: the runtime, matmuls and common layers."""
     for module, names in _FUNCTIONS.items():
         yield from (built_in(module, name) for name in names)
     for width in "48":
@@ -68,7 +68,10 @@ def common_routines() -> Iterator[Routine]:
 
 
 def build(package: Path, only_host: bool) -> None:
-    """Fills the folder in `package`. Numba takes its CPU when imported, so each needs a process."""
+    """Compiles the common routines into `package`, for each kind of CPU or only for the host's.
+
+    Numba chooses its CPU when it is imported, so each kind needs a process.
+    """
     (folder := package / prebuilt.FOLDER).mkdir(parents=True, exist_ok=True)
     for stale in folder.iterdir():
         stale.unlink()
@@ -90,7 +93,7 @@ def build(package: Path, only_host: bool) -> None:
 
 
 def build_share(folder: str, share: int, shares: int) -> None:
-    """Goes through the cache, so that building the same source again is quick."""
+    """Compiles one process's share of the routines, through the cache for quick rebuilds."""
     for routine in list(common_routines())[share::shares]:
         if (entry := cache.read(routine.key)) is None:
             code = routine.compile()

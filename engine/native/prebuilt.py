@@ -32,6 +32,7 @@ def levels() -> dict[str, tuple[set[str], set[str]]]:
 
 @functools.cache
 def host_level() -> str | None:
+    """Returns the name in `LEVELS` of the kernels that suit this CPU, or None."""
     if "NUMBA_CPU_NAME" in os.environ or "NUMBA_CPU_FEATURES" in os.environ:
         return host().cpu if host().cpu in levels() and not host().features else None
     items = host().features.split(",")

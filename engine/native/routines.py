@@ -44,7 +44,7 @@ class Routine(Code):
     #: The function of this module that has made it, if one has, and that function's arguments.
     recipe: tuple[Callable[..., Routine], tuple[Any, ...]] | None = None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe is None:
             raise pickle.PicklingError(f"only this process can compile {self.name}")
         return self.recipe
@@ -77,7 +77,9 @@ class Routine(Code):
     def compile(self) -> ObjectCode | Loaded:
         compiling = kernel_module("compiler.compiling")
         if compiling.numba.config.DISABLE_JIT:
-            raise UnsupportedError("kernels cannot be compiled while NUMBA_DISABLE_JIT is set")
+            raise UnsupportedError(
+                "kernels cannot be compiled while NUMBA_DISABLE_JIT is set; unset it"
+            )
         if self.define is None:
             return compiling.generated_code(self.content, self.symbol)
         function = self.define()
@@ -91,12 +93,13 @@ class Routine(Code):
 
 
 def kernel_module(name: str) -> ModuleType:
-    """A module of `jit_kernels`. Most import Numba, which a warm start does without."""
+    """Imports a module of `jit_kernels`. Most import Numba, which a warm start does without."""
     return importlib.import_module(f"{jit_kernels.__name__}.{name}")
 
 
 @contextlib.contextmanager
 def compile_errors(location: str) -> Iterator[None]:
+    """Turns Numba's failure to compile a user's kernel into a `KernelError` at `location`."""
     try:
         yield
     except kernel_module("compiler.stub").UndeclaredWriteError as error:
@@ -109,7 +112,7 @@ def compile_errors(location: str) -> Iterator[None]:
 
 @functools.cache
 def built_in(module: str, name: str, *parameters: Hashable) -> Routine:
-    """A function in `jit_kernels`, or what that function makes of `parameters`."""
+    """Returns the routine of a function in `jit_kernels`, or of what it makes of `parameters`."""
 
     def define() -> Any:
         function = getattr(kernel_module(module), name)
@@ -120,12 +123,12 @@ def built_in(module: str, name: str, *parameters: Hashable) -> Routine:
 
 
 def generated(name: str, source: str) -> Routine:
-    """`source` is printed loop IR, which `jit_kernels/compiler/direct.py` compiles."""
+    """Returns the routine of printed loop IR, which `jit_kernels/compiler/direct.py` compiles."""
     return Routine(name, source, None, recipe=(generated, (name, source)))
 
 
-def define_from(source: str, **names: Any) -> Any:
-    """The function `kernel` in `source`, which imports as if it lay in `jit_kernels`."""
+def define_from(source: str, **names: object) -> Any:
+    """Returns the function `kernel` of `source`, which imports as if it lay in `jit_kernels`."""
     filename = f"<kernel {digest(source)[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     namespace = {"__name__": jit_kernels.__name__, "__package__": jit_kernels.__name__, **names}
@@ -134,17 +137,17 @@ def define_from(source: str, **names: Any) -> Any:
 
 
 def run_compile_worker() -> None:
-    """The life of a process that `compile_workers` has started. Its routines are on stdin."""
+    """Compiles the routines pickled on stdin, in a process that `compile_workers` has started."""
     for routine in pickle.load(sys.stdin.buffer):
         load([routine])
 
 
 @functools.lru_cache(1)
 def _linker(generation: int) -> llvm.LLJIT:
-    """JITLink maps a routine in one piece.
+    """Returns the linker for one generation of routines: JITLink, which maps each in one piece.
 
-    The default linker maps each section apart, and aborts the process if two lie 2 GiB apart.
-    Where it is the only one, `Host.machine` has code use addresses of 64 bits.
+    The default linker maps each section apart, and aborts the process if two lie 2 GiB apart. Where
+    it is the only one, `Host.machine` has code use addresses of 64 bits.
     """
     return llvm.create_lljit_compiler(host().machine(), use_jit_link=system.HAS_JITLINK)
 

@@ -35,22 +35,22 @@ class Formulas(NamedTuple):
         return registers
 
 
-class Field(NamedTuple):
+class MessageField(NamedTuple):
     """A number that a message shows: a register, or a word of an argument block."""
 
     position: int
     is_float: bool = False
 
     @staticmethod
-    def of(columns: np.dtype, name: str) -> Field:
-        return Field((columns.names or ()).index(name))
+    def of(columns: np.dtype, name: str) -> MessageField:
+        return MessageField((columns.names or ()).index(name))
 
     def read(self, words: np.ndarray) -> object:
         return (words.view(np.float64) if self.is_float else words).item(self.position)
 
 
 class Text(NamedTuple):
-    """`template`, formatted with `values`: fields, other texts and constants."""
+    """A message template, whose `values` are fields, other texts and constants."""
 
     template: str
     values: tuple[object, ...]
@@ -59,12 +59,14 @@ class Text(NamedTuple):
         return self.template.format(*self.read_values(words))
 
     def read_values(self, words: np.ndarray) -> tuple[object, ...]:
-        return tuple(x.read(words) if isinstance(x, Field | Text) else x for x in self.values)
+        return tuple(
+            x.read(words) if isinstance(x, MessageField | Text) else x for x in self.values
+        )
 
 
 @dataclass(frozen=True)
 class Fault:
-    """An error, with the parts of its `Text`."""
+    """An error that a run may raise: its class, and the template and values of its message."""
 
     error: type[Exception]
     template: str
@@ -78,13 +80,13 @@ class Fault:
         return error
 
     def __call__(self, location: str, status: int, block: np.ndarray) -> Exception:
-        """As a task's `Failure`."""
+        """Returns the error of a failed task, so that a fault serves as a `Failure`."""
         return self.exception(block, f"{location}: ")
 
 
 @dataclass(frozen=True)
 class FailedCheck:
-    """In a whole loop, which leaves the words for `formulas` in its block."""
+    """The error of a size check in a whole loop, whose block has the words for `formulas`."""
 
     fault: Fault
     formulas: Formulas
@@ -95,7 +97,7 @@ class FailedCheck:
 
 @dataclass(frozen=True)
 class FailedCall:
-    """Of a kernel that a whole loop calls, and whose block begins at word `first` of the loop's."""
+    """The error of a kernel that a whole loop calls. Its block is at word `first` of the loop's."""
 
     failure: Failure | None
     location: str
@@ -103,7 +105,7 @@ class FailedCall:
 
     def __call__(self, block: np.ndarray) -> BaseException:
         assert self.failure is not None
-        status = block.item(Field.of(WHOLE_LOOP, "status").position)
+        status = block.item(MessageField.of(WHOLE_LOOP, "status").position)
         return self.failure(self.location, status, block[self.first :])
 
 
@@ -120,8 +122,10 @@ class LoopFailure:
 
 
 def interruption(block: np.ndarray) -> BaseException:
-    """What a signal's handler has raised in a whole loop."""
-    parts = (Field.of(WHOLE_LOOP, name).read(block) for name in ("kind", "error", "traceback"))
+    """Returns the exception that a signal handler has raised in a whole loop."""
+    parts = (
+        MessageField.of(WHOLE_LOOP, name).read(block) for name in ("kind", "error", "traceback")
+    )
     try:
         raise_fetched(*parts)
     except BaseException as error:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...base import abi
 from ...base.abi import Form, new_row, record
-from ...base.tree import Branch, Static, Tree
+from ...base.tree import Composite, Static, Tree
 from ..native import loader, routines
 from ..native.loader import Code
-from .plan import Parameter, Plan, Section, Target
+from .plan import Plan, PlanParameter, PlanSection, Target
 from .signature import CallSignature
 
 ENTER = routines.built_in("runtime.entry", "enter")
@@ -26,10 +26,10 @@ class Precondition(Protocol):
     """The Python values from outside that a plan needs to be as they were."""
 
     def rows(self) -> Sequence[tuple[int, int, int]]:
-        """Those of `abi.WATCH`."""
+        """Returns the `abi.WATCH` rows that compiled code checks."""
 
     def __call__(self, inputs: Sequence[Any]) -> bool:
-        """Decides, if one of those fails."""
+        """Whether the plan still holds for `inputs`, although a watch has failed."""
 
 
 class Tables:
@@ -84,7 +84,7 @@ class LoadedPlan:
             gpu_count=len(plan.devices),
         )
 
-    def _section_row(self, section: Section) -> np.ndarray:
+    def _section_row(self, section: PlanSection) -> np.ndarray:
         tables = dict(section.tables)
         code, tasks = tables["code"], tables["tasks"] = (
             tables["code"].copy(),
@@ -101,7 +101,7 @@ class LoadedPlan:
             **{count: len(tables[name]) for name, count in _COUNTS.items()},
         )
 
-    def _parameter_row(self, parameter: Parameter) -> list[int]:
+    def _parameter_row(self, parameter: PlanParameter) -> list[int]:
         return record(
             abi.PARAMETER,
             number_type=id(parameter.number_type) if parameter.number_type else 0,
@@ -150,6 +150,6 @@ def _form(result: Tree) -> Form:
         return Form.ARRAY
     if result == Static(None):
         return Form.NONE
-    if isinstance(result, Branch) and result.kind in (tuple, list) and not any(result.children):
+    if isinstance(result, Composite) and result.kind in (tuple, list) and not any(result.children):
         return Form.TUPLE if result.kind is tuple else Form.LIST
     return Form.NESTED

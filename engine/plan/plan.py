@@ -17,8 +17,8 @@ Target: TypeAlias = Code | np.ndarray | Callable[[], int]
 Prepare: TypeAlias = Callable[[np.ndarray], object]
 
 
-class Parameter(NamedTuple):
-    """An input or an output. `abi.PARAMETER` explains the fields that it shares."""
+class PlanParameter(NamedTuple):
+    """An input or an output of a plan. `abi.PARAMETER` explains the fields that the two share."""
 
     name: str
     label: str
@@ -42,7 +42,7 @@ class Parameter(NamedTuple):
 
 
 class Relocation(NamedTuple):
-    """The address of `target` is to be added to the constant in `register`."""
+    """A constant in `register`, to which loading adds the address of `target`."""
 
     register: int
     target: Target
@@ -52,59 +52,63 @@ class Handler(NamedTuple):
     """What Python must know of a task that may fail, or that it runs."""
 
     location: str
-    #: Its block, as words of the argument table.
+    #: The task's argument block, as words of the argument table.
     start: int
     stop: int
     failure: Failure | None
-    #: After a failure that may pass, runs it again on its block. Takes a status and gives one.
+    #: Runs a failed task again, if that may help. Takes a status and the block; gives a status.
     retry: Callable[[int, np.ndarray], int] | None
-    #: That of a Python task, which takes a copy of the block.
+    #: The function of a Python task, which takes a copy of the block.
     function: Callable[[list[int]], None] | None
 
 
-class Section(NamedTuple):
-    #: Those of `abi.SECTION`, by its names.
+class PlanSection(NamedTuple):
+    """The tasks of a plan whose sizes are all known when the first of them starts."""
+
+    #: The tables of `abi.SECTION`, by the names of its columns.
     tables: Mapping[str, np.ndarray]
     flows_at: int
     relocations: Sequence[Relocation]
-    #: By task: its kernel, unless Python runs it.
+    #: Each task's kernel, or None if Python runs it.
     kernels: Sequence[Code | None]
     handlers: Mapping[int, Handler]
-    #: By check: its error, whose fields are registers of the plan's formulas. A guard has none.
+    #: Each check's error, whose fields are registers of the plan's formulas. A guard has None.
     faults: Sequence[Fault | None]
-    #: What it keeps between runs for its devices.
+    #: The words that the section keeps between runs for its devices, each with what fills them.
     state: Sequence[tuple[slice, Prepare]]
     #: Whether it can be bound only once tasks have run.
     is_data_dependent: bool
 
 
 class Plan(NamedTuple):
-    inputs: Sequence[Parameter]
-    outputs: Sequence[Parameter]
-    sections: Sequence[Section]
+    """A compiled variant: its parameters, its sections and the memory that they need."""
+
+    inputs: Sequence[PlanParameter]
+    outputs: Sequence[PlanParameter]
+    sections: Sequence[PlanSection]
     #: Rows of `abi.HOST_READ`.
     reads: np.ndarray
     variable_count: int
     #: The variable that holds the number of threads.
     threads: int
-    #: Over the variables.
+    #: The shape program for the sizes and messages that Python computes from the variables.
     formulas: Formulas
     #: By allocation: the memory space of each persistent buffer, as the number of its arena.
     persistent: Mapping[int, int]
-    #: Of those that get their memory by swaps alone: the register of the formula for their bytes.
+    #: The register with the bytes of each persistent buffer that gets its memory by swaps alone.
     swapped: Mapping[int, int]
     #: The first word and the number of arrays of each summary.
     summaries: Sequence[tuple[int, int]]
     #: The bytes of constants, by device.
     weights: Mapping[str, int]
-    #: Its GPUs, and the one that the caller's stream belongs to.
+    #: The plan's GPUs, and the one that the caller's stream belongs to.
     devices: Sequence[str]
     stream_device: str | None
     #: Objects of this process that its tasks reach by address. A plan with any cannot be stored.
     owners: Sequence[object]
 
     @property
-    def parameters(self) -> list[Parameter]:
+    def parameters(self) -> list[PlanParameter]:
         return [*self.inputs, *self.outputs]
 
     @property

@@ -26,7 +26,7 @@ class Residency(NamedTuple):
     def of(
         leaves: Sequence[object], out: Tree = None, targets: Sequence[object] = ()
     ) -> Residency | None:
-        """None if all are on the host."""
+        """Returns where a call's arrays lie, or None if all are on the host."""
         residency = Residency(_devices(leaves), out, _devices(targets))
         return residency if residency.first_accelerator else None
 
@@ -49,18 +49,20 @@ def _devices(items: Sequence[object]) -> tuple[str, ...]:
 
 
 class CallSignature(NamedTuple):
-    #: Of the positional and keyword arguments, with their static values. None if they are all
+    """A call's structure, static values and devices."""
+
+    #: The structure of the arguments, with their static values. None if they are all
     #: arrays and numbers, passed by position.
     structure: Tree = None
     residency: Residency | None = None
 
 
-#: That of the fastest calls, which compiled code takes with no help from Python.
+#: The signature of the fastest calls, which compiled code takes with no help from Python.
 FLAT = CallSignature()
 
 
 class Signatures:
-    """One object for each recent signature, since compiled code compares them by identity."""
+    """Interns recent signatures, since compiled code compares them by identity."""
 
     def __init__(self) -> None:
         self._known: dict[CallSignature, CallSignature] = {}

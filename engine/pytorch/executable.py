@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -27,7 +27,10 @@ _MOST_CHECKED_SHAPES = 1024
 
 
 class TorchModel(ModelExecutable):
-    """It takes and gives the module's structures. Tensors give tensors, and arrays give arrays."""
+    """A model from PyTorch, which takes and returns the same structures as its module.
+
+    Tensors as arguments give tensors as results, and arrays give arrays.
+    """
 
     def __init__(
         self, frontend: ModelFrontend, options: Options, new_cut: CutFactory, call: TorchCall
@@ -43,7 +46,9 @@ class TorchModel(ModelExecutable):
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         if RECORDERS and is_tracing():
-            raise UnsupportedError(f"{self._frontend.name} is PyTorch's, so Python makes its call")
+            raise UnsupportedError(
+                f"{self._frontend.name} is a PyTorch module, so Python makes its call"
+            )
         leaves = self._leaves(inputs, named)
         if out is not None:
             Executable.__call__(self, *self._arrays(leaves), out=self._targets(out), stream=stream)
@@ -91,7 +96,7 @@ class TorchModel(ModelExecutable):
             ) from None
 
     def _arrays(self, leaves: Sequence[Any]) -> list[Any]:
-        """The graph's inputs. The export has fixed the other arguments, and may limit sizes."""
+        """Returns the graph's inputs, and checks what the export has fixed of the arguments."""
         arrays, sizes = [], []
         for kind, leaf in zip(self._arguments, leaves, strict=True):
             if isinstance(kind, type):
@@ -123,12 +128,12 @@ class TorchModel(ModelExecutable):
         return self._result_tree.unflatten(list(map(leaf, self._results)))
 
 
-def _has_tensors(arguments: Sequence[Any]) -> bool:
+def _has_tensors(arguments: Sequence[object]) -> bool:
     return any(isinstance(x, torch.Tensor) for x in arguments) or not arguments
 
 
-def _objection(guards: Any, *sizes: Any) -> str | None:
-    """The condition of the export that the arguments break, if any. A tuple is a tensor's shape."""
+def _objection(guards: Callable[..., None] | None, *sizes: object) -> str | None:
+    """Returns the export's guard that the arguments break, or None. A tuple is a tensor's shape."""
     try:
         if guards:
             guards(*(torch.empty(x, device="meta") if type(x) is tuple else x for x in sizes))
@@ -138,7 +143,7 @@ def _objection(guards: Any, *sizes: Any) -> str | None:
 
 
 def as_array(item: Any) -> Any:
-    """NumPy's view of a tensor on the host. The engine takes anything else as it is."""
+    """Returns NumPy's view of a tensor on the host, and anything else as the engine takes it."""
     if not isinstance(item, torch.Tensor):
         return item
     if item.layout is not torch.strided or item.is_quantized:
@@ -152,7 +157,7 @@ def as_array(item: Any) -> Any:
 
 
 @functools.cache
-def _dtype_of(dtype: Any) -> np.dtype:
+def _dtype_of(dtype: torch.dtype) -> np.dtype:
     return np.dtype(str(dtype).removeprefix("torch."))
 
 

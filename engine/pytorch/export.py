@@ -19,10 +19,10 @@ from ...pickles import TorchCall
 
 
 def converted(source: Any, example: Any, free: Any = None) -> tuple[Any, TorchCall]:
-    """Returns the `ModelProto` of a module, an `ExportedProgram` or an `ONNXProgram`, and its call.
+    """Returns the `ModelProto` of a module or an exported program, and how it is called.
 
-    Every size of a module's `example` may vary, where its code allows that. `free` narrows this
-    to some, as `dynamic_shapes` does for `torch.export`.
+    Every size of a module's `example` may vary, where its code allows that. `free` narrows this to
+    some, as `dynamic_shapes` does for `torch.export`.
     """
     name = type(source).__name__
     if isinstance(source, torch.nn.Module) == (example is None):
@@ -43,7 +43,7 @@ def converted(source: Any, example: Any, free: Any = None) -> tuple[Any, TorchCa
 
 @contextlib.contextmanager
 def _exporting(name: str) -> Iterator[None]:
-    """Keeps the exporter quiet about its own affairs, and turns its failure into one error."""
+    """Silences the exporter's logs and warnings, and turns its failure into `UnsupportedError`."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 
 class EventLog:
-    """A frame's `Log`."""
+    """The `Log` of a profiled call, which collects replay's events and times Python's tasks."""
 
     def __init__(self) -> None:
         #: Arrays of `abi.EVENT`, and spans, in order.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...base.abi import Allocation, Flow
 from ...base.device_names import CPU, arena_name
-from ...base.messages import Unknown
+from ...base.messages import UnknownNumber
 from ...errors import InputError
 from ...graph import symbolic as sym
 from ...graph.passes.log import PassReport
@@ -15,7 +15,7 @@ from ...graph.shapes import Evaluator
 from ..assembly.blueprint import Blueprint
 from ..native.loader import Code
 from ..runtime.footprint import Footprint
-from ..runtime.instances import Instance
+from ..runtime.instances import PlanInstance
 from ..schedule.scheduler import Schedule
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Launch, RecordEvent, Step, Synchronize, Transfer, WaitEvent
@@ -26,32 +26,74 @@ from .rows import CopyReport, Operand, TaskReport
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What a call would do, as `Executable.explain` reports it. Print it, or show it in a notebook.
+
+    Attributes
+    ----------
+    name : str
+        The name of the function or the model.
+    inputs, outputs : dict
+        The dtype and shape of each as text, by name.
+    tasks : tuple of TaskReport
+        The tasks in order, each with its `name`, source `place`, `blocks`, `reads` and `writes`.
+    copies : tuple of CopyReport
+        The copies, each with its `bytes`, `reason` and source `place`.
+    arenas : dict
+        The bytes of working memory on "cpu", and with GPUs on "pinned" and "cuda:N". They leave out
+        sizes that only a run can tell.
+    guards : tuple of str
+        Why other sizes or numbers may compile again, each with the line that makes it so.
+    python : str or None
+        Why a function is not one native call, or None if it is.
+    listings : tuple of Listing
+        A function's source, with each line marked as native or as Python's.
+
+    Examples
+    --------
+    >>> report = tl.jit(lambda x: np.tanh(x + 1)).explain(np.zeros(8))
+    >>> report.inputs, report.python
+    ({'x': 'float64[8]'}, None)
+    """
+
     name: str
     inputs: dict[str, str]
     outputs: dict[str, str]
     tasks: tuple[TaskReport, ...]
     copies: tuple[CopyReport, ...]
-    #: The size of each arena: "cpu", and with GPUs also "pinned" and "cuda:N". It includes the
-    #: persistent buffers, and nothing whose size only a run can tell.
     arenas: dict[str, int]
-    #: Why other sizes or numbers may compile again, each with the line that makes it so.
     guards: tuple[str, ...]
     _schedule: Schedule | None
-    #: For a function: why the call is not one region, if it is not, and the source of what it runs.
     python: str | None = None
     listings: tuple[Listing, ...] = ()
 
     @property
     def arena_bytes(self) -> int:
+        """The bytes of working memory on all devices together."""
         return sum(self.arenas.values())
 
     @property
     def passes(self) -> tuple[PassReport, ...]:
-        """Each pass that has rewritten the graph or the execute graph, or has tried to."""
+        """The compiler passes that ran, each with its time and how often it changed the graph."""
         return tuple(self._schedule.passes.values()) if self._schedule else ()
 
     def kernel(self, number: int) -> str:
-        """The loop IR of the generated kernels that the task with that number runs, or else ""."""
+        """Returns the loop IR of the generated kernels that a task runs.
+
+        Parameters
+        ----------
+        number : int
+            The task's `number`, as the report prints it.
+
+        Returns
+        -------
+        str
+            It is empty if the task runs no generated kernel.
+
+        Raises
+        ------
+        InputError
+            If no task has that number.
+        """
         steps = list(self._schedule.listed_steps()) if self._schedule else []
         if not 0 <= number < len(steps):
             raise InputError(f"expected the number of one of {len(steps)} tasks, got {number}")
@@ -61,12 +103,18 @@ class Explanation:
         return "\n\n".join(dict.fromkeys(filter(None, (code.source for code in codes))))
 
     def execute_graph(self, *, split: bool = True) -> str:
-        """The execute graph after `SplitMixedLaunchMemory`, or before it."""
+        """Returns the execute graph as text: the launches, copies and waits of each section.
+
+        Parameters
+        ----------
+        split : bool, default True
+            Whether to show it after the pass `SplitMixedLaunchMemory`, or before.
+        """
         orders = self._schedule.orders if self._schedule else ()
         return "\n\n".join((order.split if split else order.mixed).dump() for order in orders)
 
     def html(self) -> str:
-        """One self-contained page: the arenas over time, the streams, the tasks and the copies."""
+        """Returns a self-contained web page of the memory over time, streams, tasks and copies."""
         ports = {"inputs": self.inputs, "outputs": self.outputs}
         return as_page(self.name, ports, self.listings, self.tasks, self.copies, self.passes)
 
@@ -107,8 +155,8 @@ class Explanation:
         return lines
 
 
-def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation:
-    """Describes the binds that `instance` holds for the sections that are `bound`."""
+def explain(name: str, instance: PlanInstance, bound: Sequence[bool]) -> Explanation:
+    """Returns the explanation of a bound call. `bound` says which of its sections have sizes."""
     blueprint: Blueprint = instance.loaded.blueprint
     schedule, tasks, copies = blueprint.schedule, [], []
     numbers = {step: number for number, step in enumerate(schedule.listed_steps())}
@@ -136,7 +184,7 @@ def explain(name: str, instance: Instance, bound: Sequence[bool]) -> Explanation
 
 class _SectionView:
     def __init__(
-        self, blueprint: Blueprint, instance: Instance, number: int, is_bound: bool
+        self, blueprint: Blueprint, instance: PlanInstance, number: int, is_bound: bool
     ) -> None:
         self._parameters, self._section = instance.plan.parameters, blueprint.sections[number]
         section = number if is_bound else None
@@ -152,7 +200,7 @@ class _SectionView:
         for segment in self._section.order.segments:
             for tensor in (tensor for flow in segment.batch.flows for tensor in flow.tensors):
                 upload, flow = tensor.upload, self.evaluate(tensor.kind)
-                word = "?" if isinstance(flow, Unknown) else Flow(flow).name.partition("_")[0]
+                word = "?" if isinstance(flow, UnknownNumber) else Flow(flow).name.partition("_")[0]
                 size = self.evaluate(upload.target.size)
                 yield CopyReport(size, upload.reason, upload.location, word.lower())
 

@@ -12,7 +12,7 @@ NATIVE, PYTHON, PENDING = "native", "Python", "pending"
 
 @dataclass(frozen=True)
 class SourceLine:
-    """`place` is "native", "Python" or "pending", or empty for a line that is no statement's."""
+    """A line of a listing. `place` is "native", "Python", "pending", or "" outside a statement."""
 
     number: int
     text: str
@@ -22,6 +22,8 @@ class SourceLine:
 
 @dataclass(frozen=True, repr=False)
 class Listing:
+    """The source of one function, with where each line runs and why."""
+
     function: str
     filename: str
     lines: tuple[SourceLine, ...]

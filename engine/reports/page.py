@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ...base.messages import Unknown
+from ...base.messages import UnknownNumber
 from ...graph.passes.log import PassReport
 from .listing import Listing
 from .rows import CopyReport, Operand, TaskReport
@@ -49,7 +49,7 @@ tr:target {{ background: #fc04 }}
 
 @dataclass
 class _Life:
-    """A buffer, from the first task that uses it to the last, by their positions."""
+    """A buffer's lifetime, as the positions of the first and the last task that use it."""
 
     operand: Operand
     maker: TaskReport
@@ -86,13 +86,13 @@ def as_page(
 
 
 def as_frame(page: str) -> str:
-    """For a notebook, whose own styles the page's must not touch."""
+    """Returns `page` in an iframe, so that its styles leave a notebook's alone."""
     style = "width: 100%; height: 640px; border: 0"
     return f'<iframe sandbox style="{style}" srcdoc="{escape(page)}"></iframe>'
 
 
 class _Chart:
-    """Time runs across, one column for each task. Tasks of one op share a colour."""
+    """The SVG charts of a page. Each task is one column, and tasks of one op share a colour."""
 
     def __init__(self, tasks: Sequence[TaskReport]) -> None:
         self._tasks, self._step = tasks, _WIDTH / max(len(tasks), 1)
@@ -203,7 +203,7 @@ def _passes(passes: Sequence[PassReport]) -> Iterator[str]:
 
 def _copies(copies: Sequence[CopyReport]) -> Iterator[str]:
     if copies:
-        total = sum(copy.bytes for copy in copies if not isinstance(copy.bytes, Unknown))
+        total = sum(copy.bytes for copy in copies if not isinstance(copy.bytes, UnknownNumber))
         yield f"<h2>Copies <small>{total:,} bytes</small></h2>"
         yield _head("Bytes", "Reason", "Flow")
         for copy in copies:

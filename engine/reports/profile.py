@@ -32,6 +32,8 @@ class Share(NamedTuple):
 
 
 class Served(NamedTuple):
+    """A task that a transfer serves: its number, its op and its source location."""
+
     task: int
     op: str
     name: str
@@ -39,7 +41,7 @@ class Served(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskRecord:
-    """One run of a task. `name` says where its op came from, and `task` its number in `explain`."""
+    """One run of a task. `name` is its source location, and `task` its number in `explain`."""
 
     model: str
     name: str
@@ -68,13 +70,29 @@ class TaskRecord:
 
 
 class OpTotal(NamedTuple):
+    """How often the tasks of one op ran, and for how long in all."""
+
     op: str
     runs: int
     seconds: float
 
 
 class Profile:
-    """The log is decoded when first asked for. `result` is what the call returned."""
+    """The times of one call's tasks, as `Executable.profile` reports them. Print it for a table.
+
+    Attributes
+    ----------
+    name : str
+        The name of the function or the model.
+    result : object
+        What the call returned.
+
+    Examples
+    --------
+    >>> profile = tl.jit(lambda x: np.tanh(x + 1)).profile(np.zeros(8))
+    >>> [total.op for total in profile.by_op()]
+    ['add + tanh']
+    """
 
     def __init__(
         self, name: str, result: Any, blueprint: Blueprint, variables: np.ndarray, log: EventLog
@@ -84,6 +102,7 @@ class Profile:
 
     @functools.cached_property
     def records(self) -> tuple[TaskRecord, ...]:
+        """A record of each task that ran, in order, with its `op`, `start`, `end` and `seconds`."""
         numbers = {step: n for n, step in enumerate(self._blueprint.schedule.listed_steps())}
 
         @functools.cache
@@ -109,7 +128,7 @@ class Profile:
         return tuple(records)
 
     def by_op(self) -> list[OpTotal]:
-        """The longest first."""
+        """Returns the `op`, `runs` and total `seconds` of each op, the longest first."""
         groups: defaultdict[str, list[float]] = defaultdict(list)
         for record in self.records:
             groups[record.op].append(record.seconds)
@@ -117,7 +136,7 @@ class Profile:
         return sorted(totals, key=lambda total: -total.seconds)
 
     def trace(self) -> dict[str, Any]:
-        """In the Trace Event format, with a lane for each thread and stream."""
+        """Returns the profile in the Trace Event format, with a lane for each thread and stream."""
         names = sorted({share.lane for record in self.records for share in record.shares})
         lanes = {name: number for number, name in enumerate(names, 1)}
         events: list[dict[str, Any]] = [
@@ -147,7 +166,17 @@ class Profile:
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the trace as JSON, which Perfetto opens."""
+        """Writes the trace as JSON, which Perfetto opens.
+
+        Parameters
+        ----------
+        path : str or path
+
+        Raises
+        ------
+        InputError
+            If the file cannot be written.
+        """
         try:
             Path(path).write_text(json.dumps(self.trace()), encoding="utf-8")
         except OSError as error:
@@ -168,7 +197,7 @@ class Profile:
         return "\n".join(lines)
 
     def _shares(self) -> Iterator[tuple[object, Step, Evaluator, str, int, int, int]]:
-        """Each with something that is equal for the shares of one run of a task."""
+        """Yields each thread's share of each task, led by a key for that run of the task."""
         symbols, values = list(self._blueprint.schedule.program.variables), self._variables.tolist()
         evaluator_of = functools.cache(
             lambda words: evaluator(dict(zip(symbols, words, strict=True)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that a task uses. The last four are set if it lies in an arena."""
+    """A tensor that a task uses. The last four fields are set if it lies in an arena."""
 
     type: str
     location: str
@@ -22,7 +22,11 @@ class Operand:
 
 @dataclass(frozen=True)
 class TaskReport:
-    """`name` lists the ops of a fusion, joined by " + ". What only a run can tell prints as "?"."""
+    """One task of an `Explanation`.
+
+    `name` lists the ops of a fusion, joined by " + ", and `place` is the source line or the model's
+    node. A number that only a run can tell prints as "?".
+    """
 
     name: str
     place: str
@@ -36,7 +40,10 @@ class TaskReport:
 
 @dataclass(frozen=True)
 class CopyReport:
-    """For a tensor that a GPU takes, `flow` is "resident", "inlined", "spilled" or "empty"."""
+    """One copy of an `Explanation`, with its reason.
+
+    For a tensor that a GPU takes, `flow` is "resident", "inlined", "spilled" or "empty".
+    """
 
     bytes: int
     reason: str

@@ -14,23 +14,24 @@ from ...base.device_names import CPU
 from ...base.tree import Tree
 from ...errors import UnsupportedError
 from ..devices import registry
-from ..devices.interface import DeviceArgument, DeviceState, Entry, Lane, Lanes
+from ..devices.interface import DeviceArgument, DeviceEntry, DeviceState, Lane, LanePool
 from ..plan.plan import Plan
 from ..plan.signature import CallSignature, Residency, Signatures
 from . import validation
 from .frames import Frame, runtime_row
-from .instances import Instance
+from .instances import PlanInstance
 
-#: `Executable._enter`.
+#: The type of `Executable._enter`.
 Enter = Callable[[Frame, CallSignature, tuple[Any, ...], tuple[Any, ...], Any, int], Any]
 
 
 def stand_ins(items: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns `items` with each device array replaced by its NumPy stand-in."""
     return tuple([item.stand_in if type(item) is DeviceArgument else item for item in items])
 
 
-def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[Any]:
-    """For the sizes that are bound. One on a GPU is of the library of the first device input."""
+def new_outputs(instance: PlanInstance, leaves: Sequence[Any], stream: int) -> list[Any]:
+    """Allocates a bound call's outputs. On a GPU they are of the first device input's library."""
     like = next((leaf.source for leaf in leaves if isinstance(leaf, DeviceArgument)), None)
     outputs = []
     for output, shape in zip(instance.plan.outputs, instance.output_shapes, strict=True):
@@ -48,7 +49,7 @@ def new_outputs(instance: Instance, leaves: Sequence[Any], stream: int) -> list[
 
 
 def as_results(plan: Plan, outputs: Sequence[Any]) -> list[Any]:
-    """What the caller gets of `new_outputs`: numbers where it is to get them."""
+    """Returns `new_outputs` as the caller gets them: numbers, and arrays of its own library."""
     return [
         port.number_type(output) if port.number_type else getattr(output, "source", output)
         for port, output in zip(plan.outputs, outputs, strict=True)
@@ -58,18 +59,21 @@ def as_results(plan: Plan, outputs: Sequence[Any]) -> list[Any]:
 _BIND_ONLY = Request.BIND_ONLY | Request.VALIDATED
 
 
-def _no_entry(inputs: tuple[Any, ...], out: Any, stream: Any) -> Any:
+def _no_entry(inputs: tuple[object, ...], out: object, stream: object) -> list[object]:
     return []
 
 
 class AsyncCalls:
-    """An executable's lanes for such calls. Each that Python makes opens a route for the next."""
+    """One executable's calls with device arrays or a stream.
+
+    A call that Python prepares adds a route, by which compiled code takes the next such call alone.
+    """
 
     def __init__(self, new_frame: Callable[[], Frame], signatures: Signatures) -> None:
         self._new_frame, self._signatures = new_frame, signatures
-        self._lanes: dict[str, Lanes] = {}
-        self._entry: Entry | None = None
-        #: As `Entry.enter`.
+        self._lanes: dict[str, LanePool] = {}
+        self._entry: DeviceEntry | None = None
+        #: `DeviceEntry.enter`, once a call has added a route.
         self.enter: Callable[[tuple[Any, ...], Any, Any], Any] = _no_entry
 
     def synchronize(self) -> None:
@@ -89,7 +93,10 @@ class AsyncCalls:
         out: Any,
         stream: object,
     ) -> Any:
-        """`spare` is a frame in which to find the GPU of a call that has no array on one."""
+        """Submits a call, and returns its result without waiting.
+
+        `spare` is a frame in which to find the GPU of a call that has no array on one.
+        """
         targets: list[Any] = []
         out_structure = tree.flatten(out, targets)
         targets = [registry.device_argument(target) or target for target in targets]
@@ -102,7 +109,7 @@ class AsyncCalls:
             enter(spare, signature, leaves, inputs, None, _BIND_ONLY)
         main = given[0].device if given else spare.instance.plan.stream_device
         if main is None:
-            raise UnsupportedError("stream=: a call on the CPU has no stream")
+            raise UnsupportedError("stream=: a call on the CPU has no stream; leave it out")
         running = chosen or given[0].stream or backend.default_stream
         lanes = self._lanes.get(main) or self._lanes.setdefault(
             main, backend.open(main).new_lanes()

@@ -7,17 +7,31 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...base.device_names import arena_name
-from .instances import Instance
+from .instances import PlanInstance
 
 
 class Footprint(Mapping[str, int]):
-    """The working memory of one call, by device, which is what `memory_limit` caps.
+    """The memory that a call needs, as `Executable.memory` reports it. Print it for a table.
 
-    `weights` are shared by all calls, and `outputs` are the caller's. Unless `is_complete`, more
-    is needed for sizes that only the run can tell.
+    It maps each device to the bytes of one call's working memory, which `memory_limit` caps.
+
+    Attributes
+    ----------
+    weights : dict
+        The bytes of constants by device, which all calls share.
+    outputs : dict
+        The bytes of the results by device, which belong to the caller.
+    is_complete : bool
+        False if more is needed for sizes that only a run can tell.
+
+    Examples
+    --------
+    >>> footprint = tl.jit(lambda x: x + 1).memory(tl.desc(1000, np.float32))
+    >>> footprint.outputs["cpu"], footprint.is_complete
+    (4000, True)
     """
 
-    def __init__(self, instance: Instance, bound: Sequence[bool]) -> None:
+    def __init__(self, instance: PlanInstance, bound: Sequence[bool]) -> None:
         plan, registers = instance.plan, instance.evaluate_formulas()
         self.is_complete = all(bound) and not plan.is_data_dependent
         self._working: Counter[str] = Counter()

@@ -15,27 +15,27 @@ from ...base.abi import Allocation, Kind, Status
 from ...base.device_names import arena_name, ordinal_of
 from ...errors import OutOfMemoryError, ThunklineError
 from ..devices import registry
-from ..devices.interface import Accelerator, DeviceState, Memory
+from ..devices.interface import Accelerator, DeviceState, MemoryBlock
 from ..native import loader
 from ..native.ffi import built_in_function, immortal, native, raise_fetched
 from ..native.numpy_functions import numpy_function
 from ..plan.loading import BIND, ENTER, REPLAY, LoadedPlan
 from . import thread_pool
 from .footprint import Footprint
-from .instances import Instance, SectionState
+from .instances import PlanInstance, SectionState
 
 _NEW_FROM_DESCR, _NEW_SCALAR = 94, 60  # Their indices in NumPy's table of C functions.
 
 
 class Log(Protocol):
-    """Takes the `abi.EVENT`s that replay writes during a profiled call."""
+    """The receiver of the `abi.EVENT`s that replay writes during a profiled call."""
 
     @property
     def room(self) -> tuple[int, int]:
-        """The addresses between which they go."""
+        """The start and end addresses of the buffer that replay writes events to."""
 
     def take(self, end: int) -> None:
-        """Empties the room, which is filled up to the address `end`."""
+        """Empties the buffer, which is filled up to the address `end`."""
 
     def make_room(self, count: int) -> None: ...
 
@@ -70,16 +70,16 @@ def _runtime() -> _Runtime:
 
 
 def runtime_row() -> np.ndarray:
-    """The process's `abi.RUNTIME`."""
+    """Returns the process's `abi.RUNTIME`."""
     with loader.COMPILE_LOCK:
         return _runtime().row
 
 
 class Frame:
-    """Arenas, streams, and an instance of each plan so far. One thread uses it at a time.
+    """All that one call owns: arenas, streams, and an instance of each plan.
 
-    An interrupt may end any method. So compiled code is told of memory only once that is held, and
-    is told to forget it before it is let go.
+    One thread uses it at a time. An interrupt may end any method. So compiled code is told of
+    memory only once that is held, and is told to forget it before it is let go.
     """
 
     def __init__(self, threads: int, memory_limit: int | None) -> None:
@@ -88,8 +88,8 @@ class Frame:
         self._row["threads"], self._row["native"] = threads, Kind.SEGMENT
         self._threads, self._limit = threads, memory_limit
         self._log: Log | None = None
-        self._instances: dict[int, Instance] = {}
-        self._arenas: dict[int, Memory] = {}
+        self._instances: dict[int, PlanInstance] = {}
+        self._arenas: dict[int, MemoryBlock] = {}
         self._bases, self._capacities = np.zeros((2, Allocation.ARGUMENTS), np.int64)
         self._row["bases"] = self._bases.ctypes.data
         self._row["capacities"] = self._capacities.ctypes.data
@@ -107,7 +107,7 @@ class Frame:
         return int(self._row["detail"])
 
     @property
-    def instance(self) -> Instance:
+    def instance(self) -> PlanInstance:
         return self._instances[self._row["instance"]]
 
     @property
@@ -133,7 +133,7 @@ class Frame:
             self.state_on(device)
         if held.keys() - set(plans):
             self._wait_for_calls()
-        instances = [held.get(plan) or Instance(plan, self._threads) for plan in plans]
+        instances = [held.get(plan) or PlanInstance(plan, self._threads) for plan in plans]
         self._row["runtime"] = runtime_row().ctypes.data
         self.enter = built_in_function(ENTER, self.array)
         self._row["instances"], self._instances = 0, {}
@@ -159,7 +159,7 @@ class Frame:
         return _runtime().bind(self.array.ctypes.data) in (Status.DONE, Status.NEED_MEMORY)
 
     def write_to(self, log: Log | None) -> None:
-        """Has replay time its tasks, or with None, stop doing so."""
+        """Makes replay time its tasks into `log`, or with None, stop doing so."""
         if self._log:
             self._log.take(self._row["log"])
         if log and self.status is Status.LOG_FULL:
@@ -174,9 +174,9 @@ class Frame:
         return fault.exception(self.instance.evaluate_formulas())
 
     def finish(self, new_outputs: Callable[[], Sequence[int]]) -> None:
-        """Replays to the end. Between two stretches Python handles signals, such as Ctrl-C.
+        """Runs the remaining tasks, and lets Python handle signals such as Ctrl-C in between.
 
-        `new_outputs` allocates outputs whose sizes depend on data, and gives their addresses.
+        `new_outputs` allocates outputs whose sizes depend on data, and returns their addresses.
         """
         runtime, row = _runtime(), self._row
         try:
@@ -217,7 +217,7 @@ class Frame:
 
     @contextlib.contextmanager
     def abandoned_if_interrupted(self) -> Iterator[None]:
-        """Guards a lane's call. The engine's own errors must leave its earlier calls running."""
+        """Abandons a lane's call if interrupted. Our own errors leave earlier calls running."""
         try:
             yield
         except ThunklineError:
@@ -251,7 +251,7 @@ class Frame:
             if self._limit is not None and size > self._limit:
                 raise OutOfMemoryError(
                     f"the call needs {size:,} bytes of working memory on {device}; "
-                    f"memory_limit is {self._limit:,}"
+                    f"memory_limit is {self._limit:,}; raise it, or pass smaller inputs"
                 )
 
     def grow(self) -> None:
@@ -281,15 +281,15 @@ class Frame:
 
     @property
     def _any_accelerator(self) -> Accelerator:
-        """For pinned memory, which all of them share."""
+        """A device to allocate pinned memory from, which all of them share."""
         return next(iter(self.devices.values())).device
 
     def _wait_for_calls(self) -> None:
         for state in self.devices.values():
             state.wait_for_calls()
 
-    def _allocate(self, memory_space: int, needed: int, held: int) -> Memory:
-        """Without a limit it is half as large again as `held`, so a growing size seldom asks."""
+    def _allocate(self, memory_space: int, needed: int, held: int) -> MemoryBlock:
+        """Allocates `needed` bytes. Without a limit it is at least 1.5 times those `held`."""
         size = max(needed, held + held // 2) if self._limit is None else needed
         if memory_space == Allocation.PINNED:
             memory = self._any_accelerator.allocate_pinned(size)

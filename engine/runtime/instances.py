@@ -10,17 +10,19 @@ import numpy as np
 from ...base import abi
 from ...base.abi import WORD, Allocation, Summary, record
 from ...jit_kernels.layouts.planner import scratch_words
-from ..devices.interface import Memory
+from ..devices.interface import MemoryBlock
 from ..native.ffi import native
 from ..plan.loading import COLLECT, LoadedPlan, Tables
-from ..plan.plan import Section
+from ..plan.plan import PlanSection
 
 #: How many binds a frame keeps for each section.
 BIND_CAPACITY = 32
 
 
 class SectionState:
-    def __init__(self, section: Section, loaded: np.ndarray, row: np.void) -> None:
+    """What one frame keeps for one section: its cached binds, argument table and task list."""
+
+    def __init__(self, section: PlanSection, loaded: np.ndarray, row: np.void) -> None:
         self.section, self._row, counts = section, row, loaded[0]
         self._tables = tables = Tables()
         self._offsets_from = counts["code_size"]
@@ -55,12 +57,12 @@ class SectionState:
 
     @property
     def registers(self) -> np.ndarray:
-        """Of the bind in use. Its offsets and arena sizes follow them."""
+        """The registers of the bind in use, followed by its offsets and arena sizes."""
         return self._bind[abi.BIND.itemsize // WORD :]
 
     @property
     def arena_sizes(self) -> dict[int, int]:
-        """By allocation."""
+        """The bytes of each arena in the bind in use, by allocation."""
         arenas = self.section.tables["arenas"].tolist()
         return dict(zip(arenas, self._bind[-len(arenas) :].tolist(), strict=True))
 
@@ -71,11 +73,11 @@ class SectionState:
 
     @property
     def offsets(self) -> list[int]:
-        """By buffer."""
+        """The offset of each buffer in the bind in use."""
         return self.registers[self._offsets_from :].tolist()
 
     def task_at(self, position: int) -> tuple[int, np.ndarray]:
-        """The number and the block of one of the tasks that the bind runs. It has a handler."""
+        """Returns the number and argument block of a bound task that has a handler."""
         handler = self.section.handlers[number := self._tasks["number"].item(position)]
         return number, self._table[handler.start : handler.stop]
 
@@ -84,7 +86,9 @@ class SectionState:
         return self._binds[(self._row["bind"] - self._row["binds"]) // self._row["bind_size"]]
 
 
-class Instance:
+class PlanInstance:
+    """What one frame keeps for one plan: its variables, persistent buffers and sections."""
+
     def __init__(self, loaded: LoadedPlan, threads: int) -> None:
         self.loaded, self.plan = loaded, (plan := loaded.plan)
         self.variables = np.zeros(plan.variable_count, np.int64)
@@ -96,8 +100,8 @@ class Instance:
         self._arguments = np.zeros(len(plan.parameters), abi.ARGUMENT)
         self._states = np.zeros(len(plan.sections), abi.SECTION_STATE)
         self.sections = list(map(SectionState, plan.sections, loaded.sections, self._states))
-        # By address, since persistent buffers swap their memory.
-        self._memory: dict[int, Memory] = {}
+        # The memory of the persistent buffers by address, since they swap it.
+        self._memory: dict[int, MemoryBlock] = {}
         self.array = np.zeros(1, abi.INSTANCE)
         row = self.array[0]
         row["plan"], row["arguments"] = loaded.row.ctypes.data, self._arguments.ctypes.data
@@ -107,7 +111,7 @@ class Instance:
         self._bases[Allocation.SUMMARIES] = self._summaries.ctypes.data
 
     def evaluate_formulas(self) -> np.ndarray:
-        """Their registers, for the sizes of the last call."""
+        """Returns the registers of the plan's formulas, for the sizes of the last call."""
         return self.plan.formulas.evaluate(self.variables)
 
     @property
@@ -120,7 +124,7 @@ class Instance:
         self._bases[Allocation.ARGUMENTS + len(self.plan.inputs) + index] = address
 
     def persistent_bytes(self, state: SectionState) -> Counter[int]:
-        """By memory space: what the persistent buffers will hold once they suit a section."""
+        """Returns the bytes of persistent buffers by memory space, once they suit a section."""
         needed, total = state.persistent_sizes, Counter[int]()
         for allocation, memory_space in self.plan.persistent.items():
             total[memory_space] += max(self._capacities.item(allocation), needed.get(allocation, 0))
@@ -132,9 +136,12 @@ class Instance:
         self._memory.clear()
 
     def grow_persistent(
-        self, state: SectionState, allocate: Callable[[int, int, int], Memory]
+        self, state: SectionState, allocate: Callable[[int, int, int], MemoryBlock]
     ) -> None:
-        """`allocate` takes a memory space, the bytes needed and those held so far."""
+        """Grows the persistent buffers that are too small for a section.
+
+        `allocate` takes a memory space, the bytes needed and those held so far.
+        """
         for allocation, needed in state.persistent_sizes.items():
             if needed > (held := self._capacities.item(allocation)):
                 old = self._bases.item(allocation)

@@ -52,7 +52,7 @@ class ThreadPool:
         return threads
 
     def _forget(self) -> None:
-        """A child of a fork has none of its parent's threads, nor the job they were on."""
+        """Empties the pool. A forked child has neither its parent's threads nor their job."""
         self._memory.fill(0)
         self._threads: list[threading.Thread] = []
 

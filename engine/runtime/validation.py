@@ -11,12 +11,12 @@ import numpy as np
 from ...base import tree
 from ...base.messages import describe
 from ...errors import InputError
-from ..plan.plan import Parameter, Plan
-from .instances import Instance
+from ..plan.plan import Plan, PlanParameter
+from .instances import PlanInstance
 
 
-def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
-    """The arrays of `out`, in the order of the outputs that they must match."""
+def flat_out(instance: PlanInstance, out: object) -> tuple[np.ndarray, ...]:
+    """Returns the arrays of `out` in the order of the outputs, which they must match."""
     outputs, result = instance.plan.outputs, instance.loaded.result
     registers = instance.evaluate_formulas()
     leaves = tree.leaves_like(result, out) if outputs else None
@@ -33,15 +33,15 @@ def flat_out(instance: Instance, out: Any) -> tuple[np.ndarray, ...]:
     return tuple(map(np.asarray, leaves))
 
 
-def _fits(array: np.ndarray, parameter: Parameter, registers: np.ndarray) -> bool:
+def _fits(array: np.ndarray, parameter: PlanParameter, registers: np.ndarray) -> bool:
     pairs = zip(array.shape, parameter.shape_at(registers), strict=False)
     return (array.dtype, array.ndim) == (parameter.dtype, len(parameter.shape)) and all(
         size in (None, given) for given, size in pairs
     )
 
 
-def filled_parts(instance: Instance, out: Any) -> Any:
-    """`out`, with the leading part in place of each array that is longer than its result."""
+def filled_parts(instance: PlanInstance, out: Any) -> Any:
+    """Returns `out`, with each array that is longer than its result cut to the part filled."""
     result = instance.loaded.result
     leaves, shapes = tree.leaves_like(result, out) or [], instance.output_shapes
     if all(tuple(leaf.shape) == shape for leaf, shape in zip(leaves, shapes, strict=True)):
@@ -53,7 +53,7 @@ def filled_parts(instance: Instance, out: Any) -> Any:
     return tree.unflatten(result, parts)
 
 
-def _describe(item: Any) -> str:
+def _describe(item: object) -> str:
     if isinstance(item, np.ndarray):
         return describe(item.dtype, item.shape)
     length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
@@ -74,13 +74,17 @@ def validate_writes(plan: Plan, inputs: Sequence[Any], outputs: Sequence[np.ndar
             came = "one that is read-only or in a foreign byte order"
             raise InputError(f"{parameter.label} is written: expected a writable array, got {came}")
         if parameter.written and _overlaps_itself(array):
-            raise InputError(f"{parameter.label} is written, but its elements overlap each other")
+            raise InputError(
+                f"{parameter.label} is written, but its elements overlap each other; pass a copy"
+            )
     for (_, first, a), (position, second, b) in itertools.combinations(arrays, 2):
         # An output may overlap an input that is only read: it is staged.
         is_unsafe = first.written or (second.written and position < len(inputs))
         if is_unsafe and np.shares_memory(a, b):
             written, other = (first, second) if first.written else (second, first)
-            raise InputError(f"{written.label} is written, but overlaps {other.label}")
+            raise InputError(
+                f"{written.label} is written, but overlaps {other.label}; pass a copy of one"
+            )
 
 
 def _is_same_view(a: np.ndarray, b: np.ndarray) -> bool:

@@ -23,7 +23,7 @@ _lock = forks.new_lock()
 
 
 class Mapping:
-    """All of a file, read-only. `numpy.asarray` gives its bytes."""
+    """A read-only mapping of a whole file. `numpy.asarray` gives its bytes."""
 
     def __init__(self, file: BinaryIO) -> None:
         with _lock:
@@ -44,7 +44,10 @@ class Mapping:
             self._leave_file()
 
     def _lease_again(self, remap: bool) -> None:
-        """Raises `BlockingIOError` if a writer waits, or another `OSError` if the file has gone."""
+        """Takes a new lease on the file.
+
+        Raises `BlockingIOError` if a writer waits, or another `OSError` if the file has gone.
+        """
         with open(self._path, "rb", buffering=0) as file:
             if not os.path.samestat(os.fstat(file.fileno()), self._status):
                 raise FileNotFoundError(self._path)
@@ -52,7 +55,7 @@ class Mapping:
                 system.map_at(self.address, file, self.size)
 
     def _leave_file(self) -> None:
-        """Maps a copy that has no name in the file's place, in one step. Kernels may be reading."""
+        """Replaces the mapping by an anonymous copy in one step. Kernels may be reading it."""
         rest = np.asarray(self).data
         with system.nameless_file() as copy:
             while rest:  # Past the end of the file this fails, where reading would be SIGBUS.
@@ -75,7 +78,7 @@ def _make_way() -> None:
 
 
 def _lease_in_child() -> None:
-    """The leases that a child inherits signal only its parent."""
+    """Renews the leases after a fork, since inherited ones signal only the parent."""
     for mapping in list(_leased):
         with contextlib.suppress(OSError):  # Nobody can open a file that has been removed.
             try:

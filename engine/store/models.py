@@ -45,6 +45,8 @@ class Header(NamedTuple):
 
 
 class StoredModel(NamedTuple):
+    """What the cache keeps of a model."""
+
     header: Header
     #: The digests of the external data that it was read with.
     external: Mapping[ExternalRange, str]
@@ -62,7 +64,11 @@ class ModelFiles:
     keep = staticmethod(functools.partial(weights.keep, may_be_table=True))
 
     def __init__(
-        self, source: Any, name: str | None, external_data: Mapping[str, Any], selection: Selection
+        self,
+        source: object,
+        name: str | None,
+        external_data: Mapping[str, Any],
+        selection: Selection,
     ) -> None:
         self.selection = selection
         path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
@@ -76,7 +82,7 @@ class ModelFiles:
 
     @property
     def contents(self) -> Any:
-        """Bytes, or a `ModelProto`. A file is read only now, which a warm start does without."""
+        """The model's bytes or `ModelProto`. A file is read only now, which a warm start avoids."""
         if self._file and self._contents is None:
             if self._file.size > _MOST_BYTES:
                 return self._head_of_large(self._file)
@@ -85,7 +91,7 @@ class ModelFiles:
         return self._contents
 
     def look_up(self) -> StoredModel | None:
-        """What the cache has of a model with these very bytes."""
+        """Returns what the cache has of a model with exactly these bytes, or None."""
         self._digest = self._selected(self._digest_of_contents())
         stored: StoredModel | None = objects.read(f"model {self._digest}") if self._digest else None
         if stored and all(self._holds(*pair) for pair in stored.external.items()):
@@ -99,7 +105,7 @@ class ModelFiles:
             objects.write(f"model {self._digest}", stored)
 
     def confirm(self) -> None:
-        """Raises, after parsing, unless the model and its external data are of one time."""
+        """Raises `ModelError` if the model or its external data changed while they were parsed."""
         files = {name: file for name, file in self._files.items() if isinstance(file, UserFile)}
         for where, expected in self._external.items():
             if where.file in files and not self._holds(where, expected):
@@ -126,7 +132,7 @@ class ModelFiles:
         return data
 
     def close(self) -> None:
-        """Some nodes keep their reader and with it this object, which should keep no bytes."""
+        """Releases the bytes, since some nodes keep their reader, and with it this object."""
         self._file, self._contents, self._files, self._digest = None, None, {}, None
 
     def _selected(self, whole: str | None) -> str | None:
@@ -201,7 +207,7 @@ class ModelFiles:
 
 
 def _linked_folders(model: Path, file: str) -> list[Path]:
-    """Where the link of a model's `file` may lead, other than into the model's own folder."""
+    """Returns the folders besides the model's own into which a link at `file` may lead."""
     for folder in model.absolute().parents:
         if folder.name == "snapshots" and (repository := folder.parent).name.startswith("models--"):
             # Hugging Face's cache also has blobs of all its models. Only its links may name those.

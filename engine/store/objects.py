@@ -28,7 +28,9 @@ _UFUNC_MODULES = "numpy._core.umath", "numpy.linalg._umath_linalg", "numpy.fft._
 
 
 class Pickler(pickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
+    """A pickler that refuses the classes and functions of users, and names cached weights."""
+
+    def reducer_override(self, item: object) -> Any:
         if type(item) is np.ndarray and not item.dtype.hasobject:
             return _reduced_array(item)
         if type(item) is np.ufunc:
@@ -42,7 +44,7 @@ class Pickler(pickle.Pickler):
 
 
 def dumps(item: object, pickler: Callable[..., Pickler] = Pickler) -> bytes | None:
-    """None if it holds something that only this process has."""
+    """Returns the pickle of `item`, or None if it holds something that only this process has."""
     try:
         pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
     except (AttributeError, RecursionError, TypeError, ValueError, pickle.PicklingError):
@@ -51,11 +53,14 @@ def dumps(item: object, pickler: Callable[..., Pickler] = Pickler) -> bytes | No
 
 
 def write(content: str, item: object, named: Mapping[Any, object] | None = None) -> None:
-    """Of the objects in `named`, only the keys are stored. `read` looks those up in its own."""
+    """Stores `item` under the key `content`, if it can be pickled.
+
+    Of the objects in `named`, only the keys are stored. `read` looks those up in its own `named`.
+    """
     keys = {id(value): key for key, value in (named or {}).items()}
 
     class Naming(Pickler):
-        def persistent_id(self, item: object) -> Any:
+        def persistent_id(self, item: object) -> object:
             return keys.get(id(item))
 
     if body := dumps(item, Naming if keys else Pickler):
@@ -63,7 +68,7 @@ def write(content: str, item: object, named: Mapping[Any, object] | None = None)
 
 
 def read(content: str, named: Any = None) -> Any:
-    """None unless it is there with all of its weights."""
+    """Returns the object stored under `content`, or None if it or one of its weights is missing."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> object:
@@ -75,14 +80,14 @@ def read(content: str, named: Any = None) -> Any:
         return None
 
 
-def _is_combined(kind: Any) -> bool:
-    """Whether `also` has made it, so that it has no name of its own."""
+def _is_combined(kind: type) -> bool:
+    """Whether `errors.also` has made the class, so that a pickle cannot name it."""
     bases = kind.__bases__
     return len(bases) == 2 and issubclass(bases[0], ThunklineError) and also(*bases) is kind
 
 
 def _reduced_array(array: np.ndarray) -> tuple[Any, ...]:
-    """It keeps its strides. If it lies in the cache, only that entry's name is written."""
+    """Pickles an array with its strides. For one in the cache, only the entry's key is written."""
     entry, span = weights.entry_of(array), weights.span_of([array])
     start = entry.address if entry else span.ctypes.data
     offset = array.ctypes.data - start if array.size else 0
@@ -90,7 +95,13 @@ def _reduced_array(array: np.ndarray) -> tuple[Any, ...]:
     return _array, (source, array.shape, array.dtype, offset, array.strides)
 
 
-def _array(source: str | bytes, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> Any:
+def _array(
+    source: str | bytes,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    offset: int,
+    strides: tuple[int, ...],
+) -> np.ndarray:
     if isinstance(source, bytes):
         memory = allocate(len(source))
         memory[: len(source)] = np.frombuffer(source, np.uint8)

@@ -17,12 +17,12 @@ import numpy as np
 from ...errors import ModelError
 from ..native.cache import digest_of_chunks
 
-# It stays in the second-level cache between being read and being hashed.
+# A chunk stays in the second-level cache between being read and being hashed.
 _CHUNK_BYTES = 256 << 10
 
 
 class UserFile:
-    """A file as it is at one time. Errors call it `name`."""
+    """One version of a user's file, whose later changes are detected. Errors call it `name`."""
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
@@ -66,7 +66,10 @@ class UserFile:
         return ModelError(f"{self._name}: it changed while it was being read; load it again")
 
     def _require_same(self, file: io.FileIO) -> None:
-        """A file's time is coarse, and is set when a write begins. So its bytes are read again."""
+        """Raises if the file has changed.
+
+        A file's time is coarse, and is set when a write begins. So its bytes are read again.
+        """
         if self.is_regular and (
             (self._whole and _digest(file, 0, self.size) != self._whole)
             or _version(os.fstat(file.fileno())) != self._version

@@ -27,7 +27,7 @@ _CHUNK_BYTES = 4 << 20
 _TABLE_PIECE_BYTES = 64 << 10
 
 
-class Entry(Mapping):
+class MappedWeight(Mapping):
     """The mapping of a weight in the cache."""
 
     key: str
@@ -35,13 +35,13 @@ class Entry(Mapping):
     is_idle = True
 
 
-_entries: weakref.WeakValueDictionary[Path, Entry] = weakref.WeakValueDictionary()
+_entries: weakref.WeakValueDictionary[Path, MappedWeight] = weakref.WeakValueDictionary()
 
 
 def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
-    """A read-only copy in the cache. A small array, or one that the cache cannot take, stays.
+    """Returns a read-only copy of `array` in the cache, or `array` if it is small or that fails.
 
-    Of a table, only the surroundings of the rows that are looked up should become resident.
+    With `may_be_table`, reading a few rows maps only the pages around them.
     """
     if array.nbytes < _LEAST_BYTES or entry_of(array):
         return array
@@ -55,27 +55,27 @@ def keep(array: np.ndarray, may_be_table: bool = False) -> np.ndarray:
 
 
 def reopen(key: str) -> np.ndarray | None:
-    """The bytes that `keep` has stored, unless they are absent or damaged."""
+    """Returns the bytes that `keep` stored under `key`, or None if absent or damaged."""
     path = cache.cache_folder() / key
     with contextlib.suppress(OSError), cache.opened(key) as file:
         if (mapping := _entries.get(path)) is None:
-            if digest_of(np.asarray(mapping := Entry(file))) != key:
+            if digest_of(np.asarray(mapping := MappedWeight(file))) != key:
                 return None
             mapping.key, _entries[path] = key, mapping
         return np.asarray(mapping)
     return None
 
 
-def entry_of(array: np.ndarray) -> Entry | None:
+def entry_of(array: np.ndarray) -> MappedWeight | None:
     """Returns the entry of the cache in which an array lies, if it does."""
     owner: object = array
-    while owner is not None and not isinstance(owner, Entry):
+    while owner is not None and not isinstance(owner, MappedWeight):
         owner = getattr(owner, "base", None)
     return owner
 
 
 def span_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """The bytes from the lowest to the highest of some views of one block of memory."""
+    """Returns the bytes from the lowest to the highest of some views of one block of memory."""
     if not arrays[0].size:
         return np.empty(0, np.uint8)
     lows, highs = zip(*map(byte_bounds, arrays), strict=True)
@@ -90,13 +90,17 @@ def digest_of(data: np.ndarray) -> str:
 
 
 def keep_resident(array: np.ndarray) -> None:
-    """For an array that a kernel reads in each run."""
+    """Exempts an array that a kernel reads in each run from `drop_idle_pages`."""
     if entry := entry_of(array):
         entry.is_idle = False
 
 
 def drop_idle_pages() -> None:
-    """Those of the sources of packed weights, which only another variant would need."""
+    """Unmaps the pages of weights that have been packed, which only another variant would read.
+
+    The system then reclaims them before pages in use, and neither its out-of-memory killer nor a
+    supervisor that limits resident memory, such as Dask's, counts a model twice.
+    """
     for mapping in list(_entries.values()):
         if mapping.is_idle:
             drop_pages(mapping.address, mapping.size)

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...base.abi import Opcode
-from ...base.messages import Unknown
+from ...base.messages import UnknownNumber
 from ...graph import symbolic as sym
 from ...graph.shapes import Check, Message
 from ...graph.symbolic import Number, Sym
-from ..plan.failures import Fault, Field, Formulas, Text
+from ..plan.failures import Fault, Formulas, MessageField, Text
 from .blocks import Address
 
 
@@ -113,4 +113,8 @@ class FormulaWriter:
         for part in sym.in_dependency_order(number, known):
             operands = [known[x] for x in part.operands if isinstance(x, Sym)]
             known[part] = all(operands) if operands else part in self._words
-        return Field(self.register(number), number.is_float) if known[number] else Unknown()
+        return (
+            MessageField(self.register(number), number.is_float)
+            if known[number]
+            else UnknownNumber()
+        )

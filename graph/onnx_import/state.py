@@ -19,7 +19,7 @@ from .. import symbolic as sym
 from ..builders import build
 from ..ir import Graph, Node, Value
 from ..shapes import HostRead, Message
-from ..state_table import OVERWRITTEN, WHOLE, Column, NoRoomError, Usage
+from ..state_table import OVERWRITTEN, WHOLE, NoRoomError, StateColumn, Usage
 from ..symbolic import Int, Sym, Symbol
 from .model import Model
 from .state_changes import Growth, overwritten
@@ -33,9 +33,9 @@ class _Table:
         graph.add_input("the state's sizes", example.dtype, example.shape, example)
 
     def read(self, row: int, column: int, symbol: Symbol | None = None) -> Symbol:
-        """Gives an element to `symbol`, or to a new one."""
+        """Returns a symbol, `symbol` or a new one, that Bind reads from a cell of the table."""
         if symbol is None:
-            lowest = WHOLE if column == Column.AXIS else 0
+            lowest = WHOLE if column == StateColumn.AXIS else 0
             symbol = self._shapes.new_variable(
                 self.example.item(row, column), lowest, sym.SIZE_LIMIT
             )
@@ -51,8 +51,8 @@ class _State:
         self._graph, self._table, self._row, self._position = graph, table, row, position
         self._input = graph.inputs[position]
         self.past = self._input.value
-        #: Along which its buffer has room, and where the tensor begins there.
-        self._axis: int = table.example.item(row, Column.AXIS)
+        #: The axis along which the buffer has room, and where the tensor begins on it.
+        self._axis: int = table.example.item(row, StateColumn.AXIS)
         self._start: Int = 0
         #: How far the call writes, if it appends.
         self._end: Int | None = None
@@ -60,7 +60,7 @@ class _State:
             self._input.value = Value(self.past.dtype, self.past.shape)
 
     def keep(self, present: Value, may_append: bool) -> bool:
-        """Leaves `present` in the state's buffer, and says so, if that saves a copy."""
+        """Puts `present` in the state's own buffer if that saves a copy, and says if it did."""
         graph, growth = self._graph, Growth.between(self.past, present)
         if may_append and growth and self._can_take(growth):
             self._axis = growth.axis
@@ -82,12 +82,15 @@ class _State:
         return [*place, *present.shape]
 
     def layout_holds(self) -> Int:
-        """Whether a call's buffer has room along no other axis than this graph allows for."""
-        axis = self._table.read(self._row, Column.AXIS)
+        """Returns the condition that a call's buffer has room only along the axis compiled for."""
+        axis = self._table.read(self._row, StateColumn.AXIS)
         return sym.either(sym.equal(axis, WHOLE), sym.equal(axis, self._axis))
 
     def need(self) -> tuple[Int, tuple[Int, ...]] | None:
-        """If it appends: whether its buffer is long enough, and what to say otherwise."""
+        """Returns the condition that the buffer is long enough, with its row, axis and new end.
+
+        Returns None if the call does not append to this tensor.
+        """
         if self._end is None:
             return None
         numbers = self._row, self._axis, self._end
@@ -109,12 +112,15 @@ class _State:
         return bool(shapes.guard(growth.stays_in_place()))
 
     def _slice_from_buffer(self, room: Int) -> None:
-        """The call being compiled counts as having `room`, so its checks stop no compiling."""
+        """Makes `past` a slice of the buffer.
+
+        The call being compiled counts as having `room`, so that its checks pass while it compiles.
+        """
         graph, past, axis, source = self._graph, self.past, self._axis, self._input
         length = past.shape[axis]
         assert isinstance(length, Symbol)
-        self._table.read(self._row, Column.SHAPE + axis, length)
-        self._start = self._table.read(self._row, Column.START)
+        self._table.read(self._row, StateColumn.SHAPE + axis, length)
+        self._start = self._table.read(self._row, StateColumn.START)
         capacity = graph.shapes.new_size(graph.shapes.example(self._start + length + room) + 1)
         source.value = Value(past.dtype, (*past.shape[:axis], capacity, *past.shape[axis + 1 :]))
         source.example = None
@@ -126,7 +132,7 @@ class _State:
 def stateful_graph(
     model: Model, pairs: Mapping[str, str], leaves: Sequence[Any], may_append: bool
 ) -> tuple[Graph, list[str]]:
-    """Also gives the names of its outputs.
+    """Returns the graph of a stateful call, and the names of its outputs.
 
     It takes the feeds in the model's order, a buffer for each of `pairs`, and the table. It gives
     the outputs that `pairs` does not name, the buffers that are replaced, and the next table.
@@ -135,9 +141,11 @@ def stateful_graph(
     *arrays, example = leaves
     first = len(ports) - len(pairs)
     for position, row in enumerate(example.tolist(), first):
-        if row[Column.AXIS] != WHOLE:
+        if row[StateColumn.AXIS] != WHOLE:
             buffer = arrays[position]
-            arrays[position] = Descriptor(tuple(row[Column.SHAPE :][: buffer.ndim]), buffer.dtype)
+            arrays[position] = Descriptor(
+                tuple(row[StateColumn.SHAPE :][: buffer.ndim]), buffer.dtype
+            )
     graph = model.empty_graph(ports, arrays)
     given = {source.name: source.value for source in graph.inputs}
     table = _Table(graph, example)
@@ -162,7 +170,7 @@ def stateful_graph(
 
 
 def find_usage(model: Model, pairs: Mapping[str, str], arguments: Sequence[Any]) -> list[Usage]:
-    """That of each of `pairs`. `arguments` are the feeds, and then a guess for each of those."""
+    """Returns the usage of each of `pairs`. `arguments` are the feeds, then a guess for each."""
     graph = model.empty_graph(_feeds_first(model, pairs), arguments)
     given = {source.name: source.value for source in graph.inputs}
     outputs = _convert(model, graph, given)
@@ -191,7 +199,7 @@ def _convert(model: Model, graph: Graph, given: Mapping[str, Value]) -> dict[str
 
 
 def _require_fit(graph: Graph, port: Port, name: str, present: Value) -> None:
-    """The next call must be able to take what this one gives."""
+    """Requires that the output `name` fits the input `port`, which takes it in the next call."""
     problem = f'output "{name}" cannot replace input "{port.name}": expected {port}, got '
     if present.dtype != port.dtype or (port.shape and len(port.shape) != present.rank):
         shape = list(map(graph.shapes.known, present.shape))
@@ -203,7 +211,10 @@ def _require_fit(graph: Graph, port: Port, name: str, present: Value) -> None:
 
 
 def _check_buffers(graph: Graph, states: Sequence[_State]) -> None:
-    """The layouts are tested first, since sizes follow from them. A bad call asks for no room."""
+    """Adds the guard on the buffers' layouts, and the check that they have room.
+
+    The guard comes first, since sizes follow from it. Room comes last, so a bad call asks for none.
+    """
     shapes = graph.shapes
     later = dict(shapes.checks)
     shapes.checks.clear()
@@ -219,7 +230,7 @@ def _check_buffers(graph: Graph, states: Sequence[_State]) -> None:
 
 
 def _grows(before: Int, after: Int) -> bool:
-    """Whether `after` is `before` and some more."""
+    """Whether the size `after` is `before` plus something that does not depend on it."""
     added, parts = after - before, set[Sym]()
     for part in sym.in_dependency_order(added, parts):
         parts.add(part)

@@ -24,7 +24,7 @@ from ..values import OrtValueVector  # noqa: F401
 
 
 def __getattr__(name: str) -> Any:
-    """What we lack, such as the quantisers that the tools call, is the real extension's."""
+    """Finds a name in `thunkline.ort`, or else in the real extension, such as its quantisers."""
     if name in ort.__all__:
         return getattr(ort, name)
     from ..installation import real_extension

@@ -89,6 +89,19 @@ def test_other_calls_keep_their_packed_weights():
     assert [any(task.name == "Pack" for task in each) for each in tasks] == [True, False]
 
 
+def test_a_model_with_strings_is_drawn_after_any_pass():
+    words = np.array(["a", "b"], object)
+    model = tl.load(make_model([node("Identity", "x", "y")], {"x": words}, "y"), outputs=["x"])
+    assert model.dot(words, after="import").startswith("digraph")
+
+
+def test_check_is_for_functions_and_stateful_for_models():
+    with pytest.raises(UnsupportedError, match="thunkline bench --compare"):
+        tl.load(layer()).check(X)
+    with pytest.raises(UnsupportedError, match="is a function"):
+        tl.jit(lambda x: x).stateful()
+
+
 def test_closing_closes_the_overriding_calls_too():
     with tl.load(layer()) as model:
         model(X, bias=BIAS)

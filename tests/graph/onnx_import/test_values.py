@@ -141,7 +141,9 @@ def test_what_needs_tensors_of_numbers_says_so():
     attempts = {
         "take out=": lambda: model(colours, out=(texts([""]), [])),
         "be stateful": model.stateful,
-        "be called in a region": lambda: tl.jit(lambda x: model(colours), strict=True)(f32(1)),
+        "be called from compiled code": lambda: tl.jit(lambda x: model(colours), strict=True)(
+            f32(1)
+        ),
     }
     for what, attempt in attempts.items():
         with pytest.raises(tl.errors.UnsupportedError, match=f'cannot {what}.*"colour" is tensor'):
