@@ -64,7 +64,7 @@ def _identity(value: object) -> Hashable:
     return kind, value
 
 
-class Composite(NamedTuple):
+class TreeBranch(NamedTuple):
     """A container in a structure: its type, and a child for each key."""
 
     kind: type
@@ -79,7 +79,7 @@ class Reference(NamedTuple):
 
 
 #: None is a leaf.
-Tree: TypeAlias = "Composite | Static | Reference | None"
+Tree: TypeAlias = "TreeBranch | Static | Reference | None"
 
 
 class Flattener:
@@ -100,7 +100,7 @@ class Flattener:
         self.met.append(item)
         if isinstance(item, tuple):
             children = tuple([self.tree(child) for child in item])
-            return Composite(type(item), tuple(range(len(item))), children)
+            return TreeBranch(type(item), tuple(range(len(item))), children)
         if item is None or type(item) is str:
             return Static(item)
         if type(item) is Static:
@@ -108,7 +108,7 @@ class Flattener:
         if (members := self.members(item)) is None:
             return self.leaf(item)
         children = tuple([self.tree(child) for child in members.values()])
-        return Composite(dict if isinstance(item, dict) else type(item), tuple(members), children)
+        return TreeBranch(dict if isinstance(item, dict) else type(item), tuple(members), children)
 
     def members(self, item: Any) -> dict[Any, Any] | None:
         """Returns the members of a mutable structure by key, or None if `item` is a leaf."""
@@ -143,7 +143,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any], met: list[Any] | None = None) -
         return met[tree.number]
     number = len(met)
     met.append(None)
-    if not isinstance(tree, Composite):
+    if not isinstance(tree, TreeBranch):
         made = tree.value if isinstance(tree, Static) else next(leaves)
     elif issubclass(tree.kind, tuple):
         children = [unflatten(child, leaves, met) for child in tree.children]
@@ -161,7 +161,7 @@ def paths(tree: Tree, root: str) -> Iterator[str]:
     """Yields a name for each leaf, written as the expression that reaches it from `root`."""
     if tree is None:
         yield root
-    elif isinstance(tree, Composite):
+    elif isinstance(tree, TreeBranch):
         is_indexed = issubclass(tree.kind, tuple | list | dict)
         for key, child in zip(tree.keys, tree.children, strict=True):
             yield from paths(child, f"{root}[{key!r}]" if is_indexed else f"{root}.{key}")
@@ -169,7 +169,7 @@ def paths(tree: Tree, root: str) -> Iterator[str]:
 
 def leaves_like(tree: Tree, item: object) -> list[Any] | None:
     """Returns the leaves of `item` in the order of `tree`, or None if it has another structure."""
-    if not isinstance(tree, Composite):
+    if not isinstance(tree, TreeBranch):
         return [item] if tree is None else []
     if not isinstance(item, tuple | list if issubclass(tree.kind, tuple | list) else tree.kind):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...base.device_names import CPU
-from ..devices.interface import Device, DeviceBackend, MemoryBlock
+from ..devices.interface import Device, DeviceBackend, OwnedMemory
 from ..native.allocation import allocate
 
 
@@ -18,9 +18,9 @@ class CpuBackend(DeviceBackend):
 class CpuDevice(Device):
     name = CPU
 
-    def allocate(self, size: int) -> MemoryBlock:
+    def allocate(self, size: int) -> OwnedMemory:
         memory = allocate(size)
-        return MemoryBlock(memory.ctypes.data, len(memory), memory)
+        return OwnedMemory(memory.ctypes.data, len(memory), memory)
 
 
 BACKEND = CpuBackend()

@@ -12,7 +12,7 @@ from ..devices.interface import (
     Accelerator,
     AcceleratorBackend,
     DeviceArgument,
-    MemoryBlock,
+    OwnedMemory,
     RangeEnd,
 )
 from ..native.allocation import round_up
@@ -61,13 +61,13 @@ class CudaDevice(Accelerator):
     def __init__(self, gpu: Gpu) -> None:
         self.name, self._gpu = gpu.name, gpu
 
-    def allocate(self, size: int) -> MemoryBlock:
+    def allocate(self, size: int) -> OwnedMemory:
         return self._allocate(round_up(size, _GRANULE))
 
-    def allocate_pinned(self, size: int) -> MemoryBlock:
+    def allocate_pinned(self, size: int) -> OwnedMemory:
         return self._allocate(round_up(size, _GRANULE), pinned=True)
 
-    def upload(self, address: int, size: int) -> MemoryBlock:
+    def upload(self, address: int, size: int) -> OwnedMemory:
         memory = self._allocate(size)
         if size:
             self._gpu.copy_now(memory.address, address, size)
@@ -93,9 +93,9 @@ class CudaDevice(Accelerator):
     def new_lanes(self) -> GpuLanes:
         return GpuLanes(self._gpu)
 
-    def _allocate(self, size: int, *, pinned: bool = False) -> MemoryBlock:
+    def _allocate(self, size: int, *, pinned: bool = False) -> OwnedMemory:
         handle = self._gpu.allocate(size, pinned=pinned)
-        return MemoryBlock(handle.value, size, handle)
+        return OwnedMemory(handle.value, size, handle)
 
 
 BACKEND = CudaBackend()

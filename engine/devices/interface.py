@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class MemoryBlock(NamedTuple):
+class OwnedMemory(NamedTuple):
     """A block of `size` bytes at `address`, which lasts as long as `owner`."""
 
     address: int
@@ -35,7 +35,7 @@ class Device(ABC):
     name: str
 
     @abstractmethod
-    def allocate(self, size: int) -> MemoryBlock:
+    def allocate(self, size: int) -> OwnedMemory:
         """Allocates at least `size` bytes, for an arena or a persistent buffer."""
 
 
@@ -111,11 +111,11 @@ class AcceleratorBackend(DeviceBackend):
 
 class Accelerator(Device):
     @abstractmethod
-    def allocate_pinned(self, size: int) -> MemoryBlock:
+    def allocate_pinned(self, size: int) -> OwnedMemory:
         """Allocates host memory that the device can reach."""
 
     @abstractmethod
-    def upload(self, address: int, size: int) -> MemoryBlock:
+    def upload(self, address: int, size: int) -> OwnedMemory:
         """Copies host memory to a new block on the device, and waits for the copy."""
 
     @abstractmethod

@@ -16,7 +16,7 @@ import numpy as np
 from ...base import tree
 from ...base.abi import Status
 from ...base.device_names import CPU
-from ...base.tree import Composite, Static, Tree
+from ...base.tree import Static, Tree, TreeBranch
 from ...descriptors import Guess, Port
 from ...errors import (
     InputError,
@@ -548,7 +548,7 @@ def deliver(result: Any, out: Any) -> Any:
 
 
 def output_names(result: Tree) -> list[str]:
-    if not (isinstance(result, Composite) and result.kind is dict):
+    if not (isinstance(result, TreeBranch) and result.kind is dict):
         return list(tree.paths(result, "output"))
     pairs = zip(result.children, result.keys, strict=True)
     return [path for child, key in pairs for path in tree.paths(child, str(key))]

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph.passes.log import PassLog
 from ...graph.symbolic import Int
 from ..devices import registry
-from ..devices.interface import MemoryBlock
+from ..devices.interface import OwnedMemory
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -23,7 +23,7 @@ class Constants:
     def __init__(self) -> None:
         #: By the source's address and layout: a weak reference to the source, and the result.
         self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
-        self._uploaded: dict[object, tuple[np.ndarray, MemoryBlock]] = {}
+        self._uploaded: dict[object, tuple[np.ndarray, OwnedMemory]] = {}
 
     def address_on(self, device: str, data: np.ndarray) -> int:
         """Where a GPU has `data`, with the same strides. It is uploaded once."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base import abi
 from ...base.abi import Form, new_row, record
-from ...base.tree import Composite, Static, Tree
+from ...base.tree import Static, Tree, TreeBranch
 from ..native import loader, routines
 from ..native.loader import Code
 from .plan import Plan, PlanParameter, PlanSection, Target
@@ -150,6 +150,6 @@ def _form(result: Tree) -> Form:
         return Form.ARRAY
     if result == Static(None):
         return Form.NONE
-    if isinstance(result, Composite) and result.kind in (tuple, list) and not any(result.children):
+    if isinstance(result, TreeBranch) and result.kind in (tuple, list) and not any(result.children):
         return Form.TUPLE if result.kind is tuple else Form.LIST
     return Form.NESTED

@@ -15,7 +15,7 @@ from ...base.abi import Allocation, Kind, Status
 from ...base.device_names import arena_name, ordinal_of
 from ...errors import OutOfMemoryError, ThunklineError
 from ..devices import registry
-from ..devices.interface import Accelerator, DeviceState, MemoryBlock
+from ..devices.interface import Accelerator, DeviceState, OwnedMemory
 from ..native import loader
 from ..native.ffi import built_in_function, immortal, native, raise_fetched
 from ..native.numpy_functions import numpy_function
@@ -89,7 +89,7 @@ class Frame:
         self._threads, self._limit = threads, memory_limit
         self._log: Log | None = None
         self._instances: dict[int, PlanInstance] = {}
-        self._arenas: dict[int, MemoryBlock] = {}
+        self._arenas: dict[int, OwnedMemory] = {}
         self._bases, self._capacities = np.zeros((2, Allocation.ARGUMENTS), np.int64)
         self._row["bases"] = self._bases.ctypes.data
         self._row["capacities"] = self._capacities.ctypes.data
@@ -288,7 +288,7 @@ class Frame:
         for state in self.devices.values():
             state.wait_for_calls()
 
-    def _allocate(self, memory_space: int, needed: int, held: int) -> MemoryBlock:
+    def _allocate(self, memory_space: int, needed: int, held: int) -> OwnedMemory:
         """Allocates `needed` bytes. Without a limit it is at least 1.5 times those `held`."""
         size = max(needed, held + held // 2) if self._limit is None else needed
         if memory_space == Allocation.PINNED:

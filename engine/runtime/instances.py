@@ -10,7 +10,7 @@ import numpy as np
 from ...base import abi
 from ...base.abi import WORD, Allocation, Summary, record
 from ...jit_kernels.layouts.planner import scratch_words
-from ..devices.interface import MemoryBlock
+from ..devices.interface import OwnedMemory
 from ..native.ffi import native
 from ..plan.loading import COLLECT, LoadedPlan, Tables
 from ..plan.plan import PlanSection
@@ -101,7 +101,7 @@ class PlanInstance:
         self._states = np.zeros(len(plan.sections), abi.SECTION_STATE)
         self.sections = list(map(SectionState, plan.sections, loaded.sections, self._states))
         # The memory of the persistent buffers by address, since they swap it.
-        self._memory: dict[int, MemoryBlock] = {}
+        self._memory: dict[int, OwnedMemory] = {}
         self.array = np.zeros(1, abi.INSTANCE)
         row = self.array[0]
         row["plan"], row["arguments"] = loaded.row.ctypes.data, self._arguments.ctypes.data
@@ -136,7 +136,7 @@ class PlanInstance:
         self._memory.clear()
 
     def grow_persistent(
-        self, state: SectionState, allocate: Callable[[int, int, int], MemoryBlock]
+        self, state: SectionState, allocate: Callable[[int, int, int], OwnedMemory]
     ) -> None:
         """Grows the persistent buffers that are too small for a section.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.members import Holder
-from ...base.tree import Composite, Flattener, Tree, unflatten
+from ...base.tree import Flattener, Tree, TreeBranch, unflatten
 from ..tracing.mixed import Mixed
 from ..tracing.operands import as_target, current
 from ..tracing.promotion import HugeInteger
@@ -45,8 +45,8 @@ class ItemForm(NamedTuple):
         return any(not issubclass(branch.kind, tuple) for branch in _branches(self.tree))
 
 
-def _branches(tree: Tree) -> Iterator[Composite]:
-    if isinstance(tree, Composite):
+def _branches(tree: Tree) -> Iterator[TreeBranch]:
+    if isinstance(tree, TreeBranch):
         yield tree
         for child in tree.children:
             yield from _branches(child)
@@ -101,7 +101,7 @@ def assembled(tree: Tree, firsts: Sequence[Any], *columns: list[Any]) -> list[An
     """The real list of a run's columns. It starts with `firsts`, the very objects that it had."""
     if tree is None:
         [items] = columns
-    elif isinstance(tree, Composite) and tree.kind in (tuple, list) and not any(tree.children):
+    elif isinstance(tree, TreeBranch) and tree.kind in (tuple, list) and not any(tree.children):
         items = list(map(tree.kind, zip(*columns, strict=True)))
     else:
         items = [unflatten(tree, iter(row)) for row in zip(*columns, strict=True)]

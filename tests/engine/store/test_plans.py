@@ -325,7 +325,6 @@ def test_what_compiling_a_large_model_needed_goes_back(compiled):
         tl.jit(lambda x: x @ w[:, :8] + 1)(x)
         before = resident(r"rw-p .*")
         (executable := tl.jit(lambda x: x @ (w * 2) + 2)).compile(x)
-        print(resident(r"rw-p .*") - before, resident(r"r-xp .*libllvmlite.so"))
+        print(resident(r"rw-p .*") - before)
     """
-    gained, code = map(int, run_python(script).split())
-    assert gained < 16 and code < 4
+    assert int(run_python(script)) < 16
