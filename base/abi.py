@@ -11,24 +11,24 @@ import numpy as np
 WORD = 8
 #: Buffers start on a cache line, which is also the widest vector.
 ALIGNMENT = 64
-#: As NVIDIA's libraries want them.
+#: The alignment that NVIDIA's libraries want of buffers on a GPU.
 GPU_ALIGNMENT = 256
 
 
 def columns(*names: str) -> np.dtype:
-    """A record of 64-bit integers."""
+    """Returns the dtype of a record of 64-bit integers."""
     return np.dtype([(name, np.int64) for name in names], align=True)
 
 
 def record(columns: np.dtype, /, **values: Any) -> list[Any]:
-    """`values`, which name every column, in the order of `columns`."""
+    """Returns `values`, which name every column, in the order of `columns`."""
     names = columns.names or ()
     assert values.keys() == set(names), values.keys() ^ set(names)
     return [values[name] for name in names]
 
 
 def new_row(columns: np.dtype, /, **values: int) -> np.ndarray:
-    """A table of one row."""
+    """Returns a table of one row."""
     return np.array(record(columns, **values), np.int64).view(columns)
 
 
@@ -113,7 +113,7 @@ class Allocation(IntEnum):
 
 
 class Kind(IntEnum):
-    """Who runs a task. Replay hands those above the frame's `native` to Python."""
+    """The kind of a task. Replay hands the kinds above the frame's `native` to Python."""
 
     KERNEL = 0
     SEGMENT = 1  # of work on a GPU
@@ -216,7 +216,7 @@ MOVE = columns("move", "target", "source", "kind", "itemsize")
 
 #: The bytes of a launch's uploads that may be inlined.
 INLINE_BYTES = 128
-#: Of those bytes together, which is that of the widest load.
+#: The alignment of the inlined bytes together, which is that of the widest load.
 WINDOW_ALIGNMENT = 16
 #: A copy flow of `count` rows of `FLOW_TENSOR`, which follow those of the flow before it. Sizing
 #: writes the offset and bytes of its window to the two registers from `window`, and the shared
@@ -378,6 +378,8 @@ THREAD = _cache_line("unclaimed", "end", "asleep", "semaphore", "started", "ende
 
 
 class Stream(IntEnum):
+    """The streams that a frame has on each GPU."""
+
     COMPUTE = 0
     UPLOAD = 1
     DOWNLOAD = 2

@@ -64,17 +64,17 @@ if sys.platform == "win32":
     _THIS_PROCESS, _THIS_TOKEN, _TOKEN_USER = c_void_p(-1), c_void_p(-4), 1
 
     def target_triple(triple: str) -> str:
-        """Windows' calling convention in ELF files, which is what Numba links there too."""
+        """Returns the triple for Windows' calling convention in ELF files, as Numba links them."""
         return f"{triple}-elf"
 
     def allowed_cores() -> int:
-        """The cores in the process's affinity mask. One that spans groups of 64 has no mask."""
+        """Counts the cores in the affinity mask. A process that spans groups of 64 has none."""
         mask, every = c_size_t(), c_size_t()
         _kernel.GetProcessAffinityMask(_THIS_PROCESS, byref(mask), byref(every))
         return (mask.value != every.value and mask.value.bit_count()) or os.cpu_count() or 1
 
     def open_to_read(path: Path) -> BinaryIO:
-        """While the file is open or mapped, others may rename or remove it, but not write it."""
+        """Opens a file so that others may rename or remove it meanwhile, but not write it."""
 
         def opener(name: str, flags: int) -> int:
             access = _GENERIC_READ, _SHARE_READ_AND_DELETE, 0, _OPEN_EXISTING, 0, 0
@@ -126,10 +126,10 @@ if sys.platform == "win32":
         _kernel.VirtualUnlock(c_void_p(address), c_size_t(size))
 
     def return_free_memory() -> None:
-        """Windows' heap does so by itself."""
+        """Does nothing, since Windows' heap returns free memory by itself."""
 
     def at_fork(**hooks: Callable[[], object]) -> None:
-        """Windows does not fork."""
+        """Does nothing, since Windows does not fork."""
 
 else:
     import fcntl
@@ -152,11 +152,11 @@ else:
     _MAP_FIXED = 0x10
 
     def target_triple(triple: str) -> str:
-        """Leaves out the release of macOS, so that the kernels in a wheel suit every release."""
+        """Returns the triple without macOS's release, so a wheel's kernels suit every release."""
         return triple.rstrip("0123456789.") if "darwin" in triple else triple
 
     def allowed_cores() -> int:
-        """The cores in the process's affinity mask. macOS has none."""
+        """Counts the cores in the process's affinity mask, or all on macOS, which has none."""
         has_mask = hasattr(os, "sched_getaffinity")
         return len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
 
@@ -169,7 +169,7 @@ else:
         return status.st_uid in (os.geteuid(), 0) and not status.st_mode & shared
 
     def may_be_in_use(error: OSError) -> bool:
-        """An open file can be removed like any other."""
+        """Returns False, since an open file can be removed like any other."""
         return False
 
     def map_zeros(size: int, huge_pages: bool = False) -> mmap.mmap:
@@ -190,7 +190,7 @@ else:
         _libc.madvise(c_void_p(address - before), c_size_t(before + size), mmap.MADV_DONTNEED)
 
     def return_free_memory() -> None:
-        """glibc keeps what is freed, such as all that compiling needed, unless it is asked."""
+        """Returns freed memory, such as the compiler's, to the system. glibc would keep it."""
         if trim := getattr(_libc, "malloc_trim", None):
             trim(0)
 
@@ -198,7 +198,7 @@ else:
 
 
 def symbol_address(name: str) -> int | None:
-    """The address of a function or variable of Python or of the C library, if there is one."""
+    """Returns the address of a function or variable of Python or the C library, or None."""
     for library in _LIBRARIES:
         with contextlib.suppress(AttributeError):
             return ctypes.cast(library[_EXPORTED_AS.get(name, name)], c_void_p).value
@@ -254,7 +254,7 @@ at_fork(after_in_child=_watcher.cache_clear)
 
 
 def map_at(address: int | None, file: BinaryIO, size: int) -> int:
-    """Maps a file read-only, and in one step in place of what is at `address`."""
+    """Maps a file read-only, replacing what is at `address` in one step. Returns the address."""
     flags = mmap.MAP_SHARED | (_MAP_FIXED if address else 0)
     if (mapped := _mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0)) == -1:
         raise OSError(0, "it cannot be mapped")
@@ -262,7 +262,7 @@ def map_at(address: int | None, file: BinaryIO, size: int) -> int:
 
 
 def nameless_file() -> BinaryIO:
-    """An empty file in memory. A Python built for old releases of glibc lacks `os.memfd_create`."""
+    """Opens an empty file in memory. A Python built for an old glibc lacks `os.memfd_create`."""
     if (descriptor := _libc.memfd_create(b"thunkline", _MFD_CLOEXEC)) == -1:
         raise OSError(0, "there is no room for a copy")
     return open(descriptor, "r+b", buffering=0)
