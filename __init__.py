@@ -1,13 +1,13 @@
-"""Runs a graph of tensor kernels as one native call."""
+"""Thunkline runs NumPy functions, Numba kernels and ONNX models as one native call."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from .descriptors import Tiling, at_most, desc, like
-from .engine.api.constructors import load
 from .engine.api.executable import Executable
 from .engine.devices import registry as _registry
 from .engine.jit.decorators import constant, jit
+from .engine.loading import load
 from .errors import ThunklineError
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ _LAZY = {
 
 
 def _publish(name: str, item: Any) -> None:
-    """Pickles name a function or class by its module. This one stays, wherever definitions move."""
+    """Exports `item` with the package as its module, so that pickles survive its moving."""
     if name in __all__ and item.__module__ != f"{__name__}.ops":
         item.__module__ = __name__
     globals()[name] = item

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph.passes.log import PassLog
 from ...graph.symbolic import Int
 from ..devices import registry
-from ..devices.interface import Memory
+from ..devices.interface import OwnedMemory
 from ..tasks.buffers import BufferSlice
 from ..tasks.steps import Task
 
@@ -23,7 +23,7 @@ class Constants:
     def __init__(self) -> None:
         #: Packed weights by their source's address and layout, each with a weak reference to it.
         self.packed: dict[object, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
-        self._uploaded: dict[object, tuple[np.ndarray, Memory]] = {}
+        self._uploaded: dict[object, tuple[np.ndarray, OwnedMemory]] = {}
 
     def address_on(self, device: str, data: np.ndarray) -> int:
         """Returns the address of `data` on a GPU, with the same strides. It uploads once."""

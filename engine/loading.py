@@ -1,17 +1,17 @@
-"""`tl.load`."""
+"""`tl.load`: makes the executable of an ONNX model or a PyTorch module."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...base.selection import Selection
-from ...errors import InputError
-from ...pickles import AS_PICKLED, TorchCall
-from ..variants import Options
-from .executable import Executable, for_model
-from .models import ModelFrontend
-from .sources import is_pytorchs, resolved
+from ..base.selection import Selection
+from ..errors import InputError
+from ..pickles import AS_PICKLED, TorchCall
+from .models.executable import ModelExecutable
+from .models.frontend import ModelFrontend
+from .models.sources import is_pytorchs, resolved
+from .variants import Options
 
 
 def load(
@@ -24,8 +24,10 @@ def load(
     name: str | None = None,
     block_size: int | None = None,
     **options: Any,
-) -> Executable:
-    """Makes an `Executable` from an ONNX model or a PyTorch module.
+) -> ModelExecutable:
+    """Loads an ONNX model or a PyTorch module as an `Executable`.
+
+    Loading compiles nothing: the first call does, or `Executable.compile`.
 
     Parameters
     ----------
@@ -33,40 +35,47 @@ def load(
         An ONNX model as a path, `hf://owner/repo[@revision]/file`, an open file, bytes or a
         `ModelProto`. Or PyTorch's `Module`, `ExportedProgram` or `ONNXProgram`.
     example : tuple or dict, optional
-        For a module: the arguments of one call, by position or by name.
+        For a PyTorch module: the arguments of one call, by position or by name.
     outputs : list of str, optional
-        The tensors to give, intermediate ones too. Only what they need is computed.
+        The tensors to return, intermediate ones too. Only what they need is computed.
     ops : dict, optional
         Maps "domain::OpType" to a kernel, which gets a node's inputs by position and its
         attributes by name.
     external_data : dict, optional
         Maps the names of the model's data files to their bytes.
     name : str, optional
-        Stands for the model in messages and reports.
+        The model's name in messages and reports.
     block_size : int, optional
         For a model that ONNX Runtime has saved with its channels in blocks: 8 if that was on x86
         without AVX-512, and otherwise 16.
     **options
-        Those of `jit`.
+        The options of `jit`, such as `device` and `threads`.
+
+    Returns
+    -------
+    Executable
+        It takes the model's inputs by position or by name.
 
     Raises
     ------
+    InputError
+        If an argument or an option is not valid.
     ModelError
         If the model cannot be read, or breaks the rules of ONNX.
     UnsupportedError
-        If it has operators without kernels, or PyTorch cannot export it.
+        If the model has operators without kernels, or PyTorch cannot export it.
 
     Examples
     --------
-    >>> encoder = tl.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", threads=1)
-    >>> [port.name for port in encoder.inputs]
+    >>> encoder = tl.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")  # doctest: +SKIP
+    >>> [port.name for port in encoder.inputs]  # doctest: +SKIP
     ['input_ids', 'attention_mask', 'token_type_ids']
     """
     parsed = Options.parse(options)
     if not isinstance(name, str | None):
         raise InputError(f"name=: expected a string, got {name!r}")
     if is_pytorchs(model):
-        from .torch_export import converted
+        from .pytorch.export import converted
 
         if outputs is not None:
             raise InputError("outputs=: expected an ONNX model; a module gives what it returns")
@@ -83,7 +92,15 @@ def load(
     if not is_pickled:
         frontend.require_block_size()
     if example is None:
-        return for_model(frontend, parsed)
-    from .torch_models import TorchModel
+        return _executable(frontend, parsed)
+    from .pytorch.executable import TorchModel
 
-    return TorchModel(frontend, parsed, example)
+    return TorchModel(frontend, parsed, _executable, example)
+
+
+def _executable(frontend: ModelFrontend, options: Options) -> ModelExecutable:
+    if frontend.is_numeric:
+        return ModelExecutable(frontend, options, _executable)
+    from .models.encoded import EncodedModel
+
+    return EncodedModel(frontend, options, _executable)

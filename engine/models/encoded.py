@@ -10,22 +10,21 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...graph.string_codes import CallStrings
 from ...graph.tracing.active import RECORDERS, is_tracing
+from ..api.executable import Executable
 from ..variants import Options
 from .encoding import Codec
-from .executable import Executable
-from .models import ModelFrontend
+from .executable import CutFactory, ModelExecutable
+from .frontend import ModelFrontend
 
 if TYPE_CHECKING:
     from ..reports.profile import Profile
 
 
-class EncodedModel(Executable):
-    """It encodes the inputs as tensors, makes the native call, and decodes the results."""
+class EncodedModel(ModelExecutable):
+    """A model with strings or containers, which are encoded as tensors around the native call."""
 
-    _frontend: ModelFrontend
-
-    def __init__(self, frontend: ModelFrontend, options: Options) -> None:
-        super().__init__(frontend, options)
+    def __init__(self, frontend: ModelFrontend, options: Options, new_cut: CutFactory) -> None:
+        super().__init__(frontend, options, new_cut)
         self._codec = Codec(frontend.inputs, frontend.outputs)
         self._takes_numbers = all(port.is_numeric for port in frontend.inputs)
 
@@ -33,7 +32,7 @@ class EncodedModel(Executable):
         if named and (other := self._overriding(named)) is not self:
             return other(*inputs, out=out, stream=stream, **named)
         if RECORDERS and is_tracing():
-            self._refuse("be called in a region")
+            self._refuse("be called from compiled code")
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
         with CallStrings():
