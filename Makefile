@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NARROW_CPU ?= $(shell grep -qsw avx512f /proc/cpuinfo && echo x86-64-v3)
 
 .PHONY: run test pytest test-slow test-narrow test-ptx test-oldest test-arm test-windows \
-	lint bench conformance gpu fuzz format
+	lint docs bench conformance gpu fuzz format
 
 run: $(VENV)/.base
 	$(BIN)/python -m thunkline.example
@@ -51,6 +51,10 @@ lint: $(VENV)/.dev
 	mkdir -p $(VENV)/link && ln -sfn "$(CURDIR)" $(VENV)/link/thunkline
 	cd $(VENV)/link && ../bin/mypy --config-file thunkline/pyproject.toml -p thunkline
 
+# The manual as a site, in build/site. A broken link fails it. `mkdocs serve` adds search.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
 # Runs the gates, and rewrites the figures of the README and docs/performance.md.
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name \
@@ -86,7 +90,11 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+$(VENV)/.docs: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	touch $@ $(VENV)/.base
+
 # PyTorch is pinned, so that pip takes a build for the CPU where it has been given one.
 $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev,torch]" torch==2.13.0
-	touch $@ $(VENV)/.base
+	touch $@ $(VENV)/.base $(VENV)/.docs
