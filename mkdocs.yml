@@ -48,10 +48,13 @@ plugins:
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
+            show_overloads: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
