@@ -31,15 +31,14 @@ extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 3}
+  - toc: {permalink: true, toc_depth: 4}
 
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
-          # docs/hooks.py copies the package here, since a clone's folder may have any name.
-          paths: [build/reference]
+          # docs/hooks.py sets `paths`, since a clone's folder may have any name.
           options:
             extensions: [docs/hooks.py:PublicNames]
             docstring_style: numpy

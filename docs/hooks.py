@@ -1,12 +1,15 @@
 """What MkDocs needs to build the site from pages that are written to be read in the repository."""
 
+import atexit
 import inspect
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import griffe
 import numpy as np
+from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File
 
 import thunkline as tl
@@ -18,10 +21,13 @@ RETURNED = {
 }
 
 
-def on_pre_build(config):
+@event_priority(100)  # Before mkdocstrings reads its settings.
+def on_config(config):
     """Copies the package's source to a folder of its name, where mkdocstrings reads it."""
-    copy = ROOT / "build/reference/thunkline"
-    shutil.rmtree(copy, ignore_errors=True)
+    folder = tempfile.mkdtemp(prefix="thunkline-reference-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    config.plugins["mkdocstrings"].config.handlers["python"]["paths"] = [folder]
+    copy = Path(folder, "thunkline")
     folders = [path.parent for path in ROOT.glob("*/__init__.py")]
     for path in [*ROOT.glob("*.py"), *(path for x in folders for path in x.rglob("*.py"))]:
         target = copy / path.relative_to(ROOT)
