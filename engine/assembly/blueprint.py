@@ -82,7 +82,7 @@ def evaluator(words: Mapping[Sym, int]) -> Evaluator:
         for symbol, word in words.items()
     }
 
-    def evaluate(number: sym.Number) -> int | float | Unknown:
+    def evaluate(number: sym.Number) -> int | float | UnknownNumber:
         try:
             return sym.evaluate(number, values)
         except KeyError:

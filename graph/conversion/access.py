@@ -429,7 +429,7 @@ def item_of(target: Any, index: Any) -> Any:
     return value
 
 
-def _indexed_constructor(target: object, index: object) -> Any:
+def _indexed_constructor(target: object, index: Any) -> Any:
     """Traces an index into `np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`."""
     with context().call("a grid"):
         if target is np.mgrid or target is np.ogrid:
