@@ -59,7 +59,8 @@ class Opcode(IntEnum):
     FLOAT_POWER = 21
     POWER = 22  # 1 if the exponent is negative
     BITWISE_AND = 23
-    RESERVE = 24  # leaves its register for something else to write
+    BITWISE_XOR = 24
+    RESERVE = 25  # leaves its register for something else to write
 
 
 class Status(IntEnum):

@@ -141,6 +141,9 @@ class Graph:
     aliases: dict[int, int] = field(default_factory=dict)
     #: The type of each output that the caller gets as a `float` or a NumPy scalar, by position.
     scalar_outputs: dict[int, type] = field(default_factory=dict)
+    #: For each output that NumPy may leave in Fortran order: the inputs that must then be in that
+    #: order (True) or in C order (False), by position.
+    fortran_conditions: dict[int, dict[int, bool]] = field(default_factory=dict)
     #: The positions of the outputs whose transposes the caller gets.
     fortran_outputs: set[int] = field(default_factory=set)
     #: Memo of `contents.py`.

@@ -193,6 +193,7 @@ _MEANING: dict[Opcode, Callable[..., int | float]] = {
     Opcode.FLOAT_POWER: _ieee(np.power),
     Opcode.POWER: lambda a, b: wrap(pow(a, max(b, 0), 2**64)),
     Opcode.BITWISE_AND: operator.and_,
+    Opcode.BITWISE_XOR: operator.xor,
 }
 _COMPARISONS = {Opcode.EQUAL, Opcode.LESS, Opcode.FLOAT_EQUAL, Opcode.FLOAT_LESS}
 _FLOAT_RESULTS = {code for code in Opcode if "FLOAT" in code.name} - _COMPARISONS
@@ -366,6 +367,13 @@ def in_dependency_order(root: Number, done: Container[Sym]) -> Iterator[Sym]:
             stack.extend(missing)
         else:
             yield top
+
+
+def symbols_in(number: Number) -> set[Sym]:
+    parts: set[Sym] = set()
+    for part in in_dependency_order(number, parts):
+        parts.add(part)
+    return {part for part in parts if isinstance(part, Symbol)}
 
 
 def evaluate(number: Number, values: dict[Sym, Any]) -> Any:

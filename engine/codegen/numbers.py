@@ -31,12 +31,24 @@ def _converted(name: str) -> Callable[..., Operand]:
     return lambda word: ir.word(ir.cast(_as_float(word), ir.Type(name)))
 
 
+def _floor_divide(a: Operand, b: Operand) -> Operand:
+    if isinstance(b, int) and b > 0 and b.bit_count() == 1:
+        return _on("int", "right_shift")(a, b.bit_length() - 1)
+    return _on("int", "floor_divide")(a, b)
+
+
+def _remainder(a: Operand, b: Operand) -> Operand:
+    if isinstance(b, int) and b > 0 and b.bit_count() == 1:
+        return ir.infix("&", a, b - 1)
+    return _on("int", "remainder")(a, b)
+
+
 #: Each instruction of the shape program in the loop IR, where a float is a word of its bits.
 _INSTRUCTIONS: dict[Opcode, Callable[..., Operand]] = {
     Opcode.ADD: operator.add,
     Opcode.MULTIPLY: operator.mul,
-    Opcode.FLOOR_DIVIDE: _on("int", "floor_divide"),
-    Opcode.REMAINDER: _on("int", "remainder"),
+    Opcode.FLOOR_DIVIDE: _floor_divide,
+    Opcode.REMAINDER: _remainder,
     Opcode.MINIMUM: ir.minimum,
     Opcode.MAXIMUM: ir.maximum,
     Opcode.EQUAL: ir.equal,
@@ -55,6 +67,7 @@ _INSTRUCTIONS: dict[Opcode, Callable[..., Operand]] = {
     Opcode.FLOAT_POWER: _on("float", "power"),
     Opcode.POWER: lambda a, b: _on("int", "power")(a, ir.maximum(b, 0)),
     Opcode.BITWISE_AND: functools.partial(ir.infix, "&"),
+    Opcode.BITWISE_XOR: _on("int", "bitwise_xor"),
 }
 
 

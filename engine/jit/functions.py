@@ -324,7 +324,12 @@ class JitFunction(Region):
             except MemoryError:
                 raise
             except Exception as error:
-                raise refused(error) from error.__cause__
+                refusal = refused(error)
+                if isinstance(error, TraceError):
+                    refusal.add_note(
+                        "This needs a function that is native as a whole; see `explain`."
+                    )
+                raise refusal from error.__cause__
 
     @contextlib.contextmanager
     def _prepared(

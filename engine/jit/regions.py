@@ -432,7 +432,12 @@ class Region(Executable):
         is_accepted = is_python_error or getattr(error, "is_allowed", False)
         is_refused = self._subject.is_strict and not is_accepted
         if self._subject.is_op or is_refused or (is_python_error and is_on_device):
-            raise refused(error)
+            refusal = refused(error)
+            if is_refused and not self._subject.is_op and isinstance(error, TraceError):
+                refusal.add_note(
+                    "Rewrite that line, or move it out of the function that must be native."
+                )
+            raise refusal
         has_arrays = any(source.value.rank for source in recorder.graph.inputs)
         is_loud = isinstance(error, TraceError | UnsupportedError) and has_arrays
         # The frames of a trace hold the user's objects.

@@ -101,7 +101,8 @@ class ModelFrontend:
         given = [*names[: len(args)], *named]
         if len(args) > len(names) or sorted(given) != sorted(names):
             came = f"{len(args)} arguments" if len(args) > len(names) else given
-            raise InputError(f"{self.name}: expected inputs {names}, got {came}")
+            hint = "; give a dict of inputs to `run`" * bool(args and isinstance(args[0], dict))
+            raise InputError(f"{self.name}: expected inputs {names}, got {came}{hint}")
         return [*args, *(named[name] for name in names[len(args) :])]
 
     def variant(self, structure: Tree, leaves: Sequence[Any]) -> Variant:

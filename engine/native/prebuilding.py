@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import subprocess
 import sys
@@ -65,6 +66,8 @@ def common_routines() -> Iterator[Routine]:
         yield built_in("cpu.sliding", "slide", "float32", pool, 1)
     for window, step in (3, 1), (3, 2), (5, 1), (5, 2), (7, 1):
         yield built_in("cpu.sliding", "slide", "float32", "multiply_add", 1, window, step, 1)
+    for group, step in itertools.product((4, 8), (1, 2)):
+        yield built_in("cpu.sliding", "slide", "float32", "multiply_add", group, 3, step, 1)
 
 
 def build(package: Path, only_host: bool) -> None:

@@ -123,7 +123,11 @@ class Explanation:
         return as_frame(self.html())
 
     def __repr__(self) -> str:
-        lines = [] if self.python is None else [f"{self.name} is not one region: {self.python}"]
+        lines = (
+            []
+            if self.python is None
+            else [f"{self.name} runs partly in Python, first because of {self.python}"]
+        )
         lines += map(repr, self.listings)
         return "\n".join([*lines, *(self._lines(self._schedule) if self._schedule else ())])
 

@@ -373,7 +373,7 @@ def _array_index(index: object) -> Any:
     return index.as_array() if type(index) is TracedList else index
 
 
-def assign_item(target: object, index: object, value: object) -> None:
+def assign_item(target: object, index: object, value: Any) -> None:
     """Traces `target[index] = value`."""
     target = current(target)
     if type(target) in (list, OuterList) and is_computed(index):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import CellType, MethodType
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..lists.columns import real_items
 from ..lists.items import assembled
 from ..lists.tables import Table, TableRow, real_rows, refill
 from ..lists.traced_list import TracedList
+from ..tracing.memory_order import fortran_condition
 from ..tracing.mixed import Mixed, retyped
 from ..tracing.operands import as_target, as_tensor, current
 from ..tracing.promotion import HugeInteger, speculate
@@ -98,6 +100,11 @@ class ResultWriter(Script):
         self.lines += self._column_lines
         for name, tensor in self._arrays.items():
             self.lines.append(f"{name} = {self._as_listed(tensor, views.code_for(tensor))}")
+        uses = Counter(x.storage for x in self._arrays.values())
+        alone = (x for x in self._arrays.values() if uses[x.storage] == 1 and not x.elements.views)
+        counts = Counter(self.outputs)
+        whole = {x.value: x for x in alone if counts[x.value] == 1}
+        self._note_orders((i, whole[x]) for i, x in enumerate(self.outputs) if x in whole)
         self.lines += [*building, *stores, f"return {result}"]
         self.structure = Flattener().tree((0,) * len(self.outputs))
         self.finish = define("outputs, kept", self.lines, self)
@@ -132,10 +139,16 @@ class ResultWriter(Script):
             return False
         self.structure = self.visible = structure
         self.outputs = [tensor.value for tensor in tensors]
+        self._note_orders(enumerate(tensors))
         if self.suits_any_call and not self._is_on_device:
             graph().scalar_outputs = {i: x.plain_type for i, x in enumerate(tensors) if x.is_scalar}
         graph().aliases = {i: updated[id(x)] for i, x in enumerate(tensors) if id(x) in updated}
         return True
+
+    def _note_orders(self, results: Iterable[tuple[int, Tensor]]) -> None:
+        for index, tensor in results:
+            if tensor.ndim > 1 and (condition := fortran_condition(tensor.elements)) is not None:
+                graph().fortran_conditions[index] = condition
 
     def _output(self, value: Value) -> str:
         self.outputs.append(value)

@@ -77,7 +77,7 @@ def read(value: object) -> Any:
     if kind is PythonResult:
         raise UnknownError("it needs a value that an earlier line computes in Python")
     if kind is str and STAND_IN_MARK in value:
-        raise graph_break("text is made of a value that is known only while the call runs")
+        raise graph_break("formatting a computed value as text has no native form")
     if kind is not MaybeValue:
         return current(value)
     if value.flag is False:

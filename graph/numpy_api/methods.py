@@ -217,7 +217,7 @@ class _SpecialMethods:
         return np.round(self, ndigits)
 
     def __str__(self: Array, specification: str = "") -> NoReturn:
-        raise graph_break("text is made of a value that is known only while the call runs")
+        raise graph_break("formatting a computed value as text has no native form")
 
     __format__ = __str__
 

@@ -218,19 +218,24 @@ def _slope(y: Array, spacing: Array, order: int) -> Array:
     """Returns `np.gradient` along the last axis, from the parabola through each three points."""
     size = y.value.shape[-1]
     graph().require(sym.less(order, size), f"expected at least {order + 1} points, got {{}}", size)
+
+    def parabolas(heights: Array, widths: Array) -> tuple[Array, Array]:
+        """Returns each parabola's slope at its middle point, and half its second derivative."""
+        chords = diff(heights) / widths
+        bends = diff(chords) / (widths[:-1] + widths[1:])
+        return chords[..., :-1] + bends * widths[:-1], bends
+
     if not spacing.ndim:
         middle = (y[..., 2:] - y[..., :-2]) / (spacing * 2.0)
         gaps = np.broadcast_to(as_array(spacing), size - 1)
     else:
         graph().require(sym.equal(spacing.value.size, size), "expected a coordinate for each point")
         gaps = diff(new_result(as_floats(spacing)))
-    chords = diff(y) / gaps
-    bends = diff(chords) / (gaps[:-1] + gaps[1:])
-    if spacing.ndim:
-        middle = chords[..., :-1] + bends * gaps[:-1]
-    first, last = chords[..., :1], chords[..., -1:]
+        middle = parabolas(y, gaps)[0]
+    first, last = diff(y[..., :2]) / gaps[0], diff(y[..., -2:]) / gaps[-1]
     if order == 2:
-        first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
+        first = first - parabolas(y[..., :3], gaps[:2])[1] * gaps[0]
+        last = last + parabolas(y[..., -3:], gaps[-2:])[1] * gaps[-1]
     return np.concatenate([first, middle, last], -1)
 
 

@@ -112,7 +112,9 @@ def rewrite_graph(
     if is_narrow and run(quantize_parts, tabulate, keep_levels_in_floats):
         run(fold)
     run(fold_into_bodies, remove_dead_state)
-    run(transpose_outputs, sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
+    if follows_fortran:
+        run(transpose_outputs)
+    run(sink_interleaves, fold_padding, fold_into_convolutions, allow_winograd)
     run(find_layer_norm, find_gelu, find_softmax, find_attention, transpose_heads_first)
     run(fold_shapes)
     if run(split_long_norms):

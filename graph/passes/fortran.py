@@ -30,12 +30,12 @@ def transpose_inputs(graph: Graph) -> bool:
 
 
 def transpose_outputs(graph: Graph) -> bool:
-    """Returns results in Fortran order where they follow such arguments, as NumPy does."""
-    if all(source.order is not MemoryOrder.FORTRAN for source in graph.inputs):
-        return False
-    for index, value in enumerate(graph.outputs):
+    """Returns results in Fortran order where NumPy does, if that saves a copy."""
+    for index, condition in graph.fortran_conditions.items():
+        value, orders = graph.outputs[index], {n: graph.inputs[n].order for n in condition}
+        holds = all((orders[n] is MemoryOrder.FORTRAN) == condition[n] for n in condition)
         is_free = index not in graph.aliases and not sym.is_data_dependent(*value.shape)
-        if is_free and value.op == _reversal(value):
+        if holds and is_free and value.op == _reversal(value):
             [graph.outputs[index]] = value.operands
             graph.fortran_outputs.add(index)
     return bool(graph.fortran_outputs)

@@ -136,6 +136,12 @@ def _and(a: Int, b: Int) -> Int:
     return sym.apply(Opcode.BITWISE_AND, a, b, within=within)
 
 
+def _xor(a: Int, b: Int) -> Int:
+    lows, highs = zip(*map(sym.bounds, (a, b)), strict=True)
+    within = (0, min(sum(highs), INT_MAX)) if min(lows) >= 0 else (INT_MIN, INT_MAX)
+    return sym.apply(Opcode.BITWISE_XOR, a, b, within=within)
+
+
 def _floor_divide(a: Int, b: Int) -> tuple[Int, Number | None]:
     # Only the least integer over -1 overflows.
     may_overflow = sym.bounds(a)[0] <= INT_MIN and sym.bounds(b)[0] < 0
@@ -162,7 +168,7 @@ _RULES: dict[Callable[..., Any], Callable[..., tuple[Int, Number | None]]] = {
     operator.rshift: _shifted_right,
     operator.and_: lambda a, b: (_and(a, b), None),
     operator.or_: lambda a, b: (_opaque(a + b - _and(a, b)), None),
-    operator.xor: lambda a, b: (_opaque(a + b - 2 * _and(a, b)), None),
+    operator.xor: lambda a, b: (_xor(a, b), None),
     operator.neg: lambda a: (-a, _float(a)),
     operator.pos: lambda a: (a, None),
     operator.invert: lambda a: (-a - 1, None),

@@ -100,6 +100,50 @@ def layout_of(elements: Elements) -> Layout:
     return layout
 
 
+def fortran_condition(elements: Elements) -> dict[int, bool] | None:
+    """Returns when NumPy's array would be in Fortran order, or None if that is not known to occur.
+
+    It is when each input of these positions is in that order (True) or in C order (False). This
+    adds no guard, and so follows only transposes, slices and results that lie like their operands.
+    """
+    condition, seen, pending = dict[int, bool](), set[tuple[Storage, bool]](), [(elements, True)]
+    while pending:
+        part, is_fortran = pending.pop()
+        storage, views = part.current()
+        for step in views:
+            if step == ops.Transpose(tuple(reversed(range(storage.value.rank)))):
+                is_fortran = not is_fortran
+            elif not isinstance(step, ops.Slice):
+                return None
+        if (storage, is_fortran) in seen:
+            continue
+        seen.add((storage, is_fortran))
+        operands = [x for x in storage.operands if not _is_line(x)]
+        if storage.argument:
+            if condition.setdefault(storage.argument[0], is_fortran) != is_fortran:
+                return None
+        elif storage.order is Order.LIKE and operands:
+            pending += ((x, is_fortran) for x in operands)
+        elif is_fortran:
+            return None
+    return condition
+
+
+def _is_line(elements: Elements) -> bool:
+    """Whether all axes but one are known to have size 1, so that the array has no order."""
+    shape = elements.storage.value.shape
+    for step in elements.views:
+        if isinstance(step, ops.View):
+            layout = step.layout(Layout.dense(shape))
+            assert layout is not None
+            shape = layout.shape
+        elif isinstance(step, MaybeView):
+            shape = step.value.shape
+        else:
+            return False
+    return sum(size != 1 for size in shape) < 2
+
+
 def _work_out(root: Storage) -> None:
     """Sets the strides of `root` and of what it came from, oldest first, with no deep recursion."""
     found, pending = {root}, [root]

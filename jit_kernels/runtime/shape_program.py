@@ -80,6 +80,8 @@ def run_program(code: int, first: int, count: int, registers: int) -> int:
             integers[target] = _power(a, b)
         elif opcode == Opcode.BITWISE_AND:
             integers[target] = a & b
+        elif opcode == Opcode.BITWISE_XOR:
+            integers[target] = a ^ b
     return ALL_PASSED
 
 

@@ -1,12 +1,16 @@
 """ONNX's file format: the protobuf messages, and the tensors in and beside them.
 
-`onnx` is imported where it is used, since a start from the cache needs neither it nor protobuf.
+Protobuf is imported where it is used, since a start from the cache does without it.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import math
+import runpy
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -72,16 +76,25 @@ class Files(Protocol):
         """Returns the elements of `array`, stored where they take the least memory."""
 
 
+@functools.cache
+def model_class() -> type[ModelProto]:
+    """Returns `onnx.ModelProto`, from the one file of the package that defines it.
+
+    `import onnx` would also import `ml_dtypes`, which takes a third of a typical cold load.
+    """
+    package = importlib.util.find_spec("onnx")
+    if not (package and package.origin):
+        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]")
+    return runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py")))["ModelProto"]
+
+
 def parse_model(source: object, name: str) -> ModelProto:
     """Returns the `ModelProto` that `source` is, or that its bytes encode."""
-    try:
-        from google.protobuf.message import DecodeError
-        from onnx import ModelProto
-    except ModuleNotFoundError as error:
-        raise UnsupportedError("loading a model needs the onnx extra: thunkline[onnx]") from error
+    kind = model_class()
+    from google.protobuf.message import DecodeError
 
     if isinstance(source, bytes | bytearray | memoryview):
-        contents, proto = memoryview(source).cast("B"), ModelProto()
+        contents, proto = memoryview(source).cast("B"), kind()
         try:
             proto.ParseFromString(contents)
         except (DecodeError, ValueError) as error:
@@ -89,7 +102,7 @@ def parse_model(source: object, name: str) -> ModelProto:
         if not proto.graph.output:
             raise _not_a_model(name, "it has no graph with outputs", contents)
         return proto
-    if not isinstance(source, ModelProto):
+    if not isinstance(source, kind):
         raise ModelError(
             f"load: expected a path, bytes or a ModelProto, got {type(source).__name__}"
         )

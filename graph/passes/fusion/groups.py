@@ -13,6 +13,7 @@ from ...builders.elements import Demand, Rules, is_stack
 from ...builders.fusions import Root, is_fresh, primitives_of
 from ...formulas import ZERO, Affine, Axes, Axis
 from ...ir import Graph, Node, Value
+from ...symbolic import Int
 from .costs import LONG_COLUMN, Costs, is_computed, is_real
 
 # Beyond this, the values that are alive at once no longer fit the first-level cache.
@@ -123,10 +124,34 @@ class FusionGroup:
     def _open(self, node: Node, demand: Demand) -> None:
         """Adds the loops of a reduction."""
         over = tuple(filter(None, self.rules.reduced_axes(node, demand)))
+        if same := self._matched_sizes(over):
+            for new, old in same.items():
+                self._graph.shapes.guard(sym.equal(new, old))
+            self.rules.same_sizes = {**self.rules.same_sizes, **same}
+            over = next(iter(self.passes))
         self.is_nested |= not demand.axes <= self.axes
         self.parallel &= demand.axes
         self._levels |= {demand.axes, demand.axes.union(over)}
         self.passes[over], self.is_along = None, _is_along(node)
+
+    def _matched_sizes(self, over: tuple[Axis, ...]) -> dict[Int, Int]:
+        """Returns the sizes to equate so that a reduction to one value can share the group's pass.
+
+        In `(x * w).sum() / w.sum()` one size is a broadcast of the other, and as a rule the same.
+        """
+        if self.axes or len(self.passes) != 1 or len(over) != 1 or over in self.passes:
+            return {}
+        [first], new = self.passes, over[0].size
+        old = sym.product(axis.size for axis in first)
+        is_related = sym.symbols_in(new) & sym.symbols_in(old) and not sym.is_data_dependent(
+            new, old
+        )
+        is_alike = (
+            len(first) == 1
+            and is_related
+            and self._costs.example(new) == self._costs.example(old) > 1
+        )
+        return {new: old} if is_alike else {}
 
     def _admits_view(self, node: Node) -> bool:
         [x], op = node.inputs, node.op
@@ -186,7 +211,7 @@ class FusionGroup:
         if axes == self.parallel and self.passes:
             # Passes of their own run one after the other, and cannot be cut into parts.
             is_apart = bool(is_along and self.is_along and axes and not self.is_nested)
-            return over in self.passes or is_apart
+            return over in self.passes or is_apart or bool(self._matched_sizes(over))
         if axes == self.axes:
             return not self.passes
         if axes < self.axes:

@@ -478,7 +478,7 @@ def draws_from_an_iterator(x):
         ),
         (lambda x: [*range(x.argmax())], "a range outside a for.*np.arange"),
         (lambda x: len([*x[x > 0]]), "loop over the array with a for"),
-        (lambda x: f"{x[0]:.2f}", "text is made of a value"),
+        (lambda x: f"{x[0]:.2f}", "formatting a computed value"),
         (lambda x: {x.argmax(): 1}, "a key is known only while the call runs"),
         (lambda x: 1 / float(x[0] * 0), "by zero"),
         (lambda x: math.sqrt(-abs(x[0])), "math domain"),

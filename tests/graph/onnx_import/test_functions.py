@@ -6,6 +6,7 @@ import pytest
 
 import thunkline as tl
 from support import assert_same, floats, run_python
+from support.graphs import one_node
 
 X = floats(4, 6)
 HEADER = '<domain: "local", opset_import: ["": 18, "local": 1]>'
@@ -74,3 +75,15 @@ def test_a_custom_kernel_has_operators_in_a_process_that_traces_nothing_else(tmp
 def test_an_error_says_in_which_function_it_is(function, message):
     with pytest.raises(tl.ThunklineError, match=message):
         tl.load(model_of("y = local.F (x)", function))(X)
+
+
+def test_only_a_standard_body_imports_the_onnx_package(tmp_path):
+    onnx.save(model_of("y = local.F (x)", "F (x) => (y) { y = Neg (x) }"), tmp_path / "own.onnx")
+    onnx.save(one_node("Celu", X)[0], tmp_path / "standard.onnx")
+    script = """
+        import sys, thunkline as tl
+        for name in "own", "standard":
+            tl.load(f"{name}.onnx")
+            print("onnx.defs" in sys.modules)
+    """
+    assert run_python(script, cwd=tmp_path).split() == ["False", "True"]

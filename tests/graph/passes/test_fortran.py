@@ -67,3 +67,23 @@ def test_a_result_that_python_allocates_lies_in_fortran_order_too():
         return x * scale, x[x > 1]
 
     assert_same(tl.jit(function)(LARGE, scale=2), function(LARGE, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.ascontiguousarray(x + 1),
+        lambda x: np.ascontiguousarray(x.T + 1),
+        lambda x: np.array(x + 1, order="C"),
+        lambda x: (x + 1).astype(float, order="C"),
+        lambda x: (x.T + 1).copy(),
+        lambda x: x.T + x[:, 0],
+        lambda x: np.where(x > 0, x, x[:1]),
+        lambda x: np.zeros(x.shape) + x,
+    ],
+)
+def test_a_result_lies_as_in_numpy_whichever_way_the_argument_does(function):
+    executable = tl.jit(function, strict=True)
+    for x in LARGE, LARGE.copy(), LARGE:
+        assert_same(result := executable(x), expected := function(x))
+        assert result.strides == expected.strides

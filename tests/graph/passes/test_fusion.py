@@ -131,6 +131,7 @@ IDIOMS = {
     "siblings": (lambda v, w: (v.sum(), (v * w).sum(), (w * w).max(initial=0)), "vv"),
     "masked sum": (lambda m, k: k[m > 0].sum(), "mm"),
     "masked mean": (lambda v, w: (w[v > -9] + 1).mean(), "vv"),
+    "weighted mean": (lambda v, w: (v * w).sum() / (abs(w) + 1).sum(), "vv"),
     "masked update": (through_a_mask, "m"),
     "update by another mask": (through_anothers_mask, "mm"),
     "bincount": (lambda v, w: np.bincount(abs(v).astype(int), w * w, 9), "vv"),
