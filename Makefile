@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A CPU with narrower vectors than this one, if this one has AVX-512.
 NARROW_CPU ?= $(shell grep -qsw avx512f /proc/cpuinfo && echo x86-64-v3)
 
-.PHONY: run test pytest test-slow test-narrow test-ptx test-oldest test-arm test-windows \
+.PHONY: run test test-quick pytest test-slow test-narrow test-ptx test-oldest test-arm test-windows \
 	lint docs bench conformance gpu fuzz format
 
 run: $(VENV)/.base
@@ -17,6 +17,14 @@ test: lint pytest $(if $(shell command -v cc),test-ptx) $(if $(NARROW_CPU),test-
 pytest: $(VENV)/.dev
 	$(BIN)/pytest tests --confcutdir=tests --numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow"
 	$(BIN)/pytest bench --confcutdir=bench --numprocesses=auto --maxprocesses=4 --benchmark-disable -m "not slow"
+
+# A telling part of the tests, for about a minute. A cache that outlives the run spares compiling.
+QUICK_TESTS = test_cases.py test_layers.py test_models.py graph/conversion graph/passes graph/tracing \
+	graph/autodiff/test_loops.py graph/onnx_import/test_operators.py engine/api/test_executable.py \
+	engine/cuda/test_calls.py engine/jit engine/schedule ort/test_session.py
+test-quick: $(VENV)/.dev
+	THUNKLINE_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/pytest $(addprefix tests/,$(QUICK_TESTS)) --confcutdir=tests \
+		--numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow"
 
 # The few long tests that `make test` leaves out.
 test-slow: $(VENV)/.dev

@@ -146,7 +146,10 @@ def _map(parts: _Parts, strings: StringCodes) -> dict[Any, Any]:
 
 def _maps(parts: _Parts, strings: StringCodes) -> list[dict[Any, float]]:
     keys = _tensor(parts, strings).tolist()
-    return list(map(dict, map(zip, itertools.repeat(keys), next(parts).tolist())))
+    values = next(parts)
+    # A list for each row would outlive the young generation, and so cause full garbage collections.
+    rows = zip(*values.T.tolist(), strict=True) if keys else [()] * len(values)
+    return list(map(dict, map(zip, itertools.repeat(keys), rows)))
 
 
 def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: StringCodes) -> Any:

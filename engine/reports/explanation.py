@@ -126,7 +126,7 @@ class Explanation:
         lines = (
             []
             if self.python is None
-            else [f"{self.name} runs partly in Python, first because of {self.python}"]
+            else [f"{self.name} needs Python for some lines, first at {self.python}"]
         )
         lines += map(repr, self.listings)
         return "\n".join([*lines, *(self._lines(self._schedule) if self._schedule else ())])

@@ -36,6 +36,8 @@ def assert_same(actual, expected, tolerance=None):
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
         actual, expected = list(actual.values()), list(expected.values())
+        if expected and {*map(type, actual), *map(type, expected)} == {float}:
+            actual, expected = np.array(actual), np.array(expected)  # They share a scale.
     if isinstance(expected, tuple | list):
         assert type(actual) is type(expected)
         for pair in zip(actual, expected, strict=True):

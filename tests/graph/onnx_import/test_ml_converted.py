@@ -106,7 +106,7 @@ def test_neighbours_by_pairwise_distances():
 def test_string_labels_and_a_dict_of_probabilities_for_each_row(estimator, classes):
     x, y = dataset(120, classes)
     model = converted(estimator.fit(x, np.array(["oak", "ash", "yew"])[y]), x, zipmap=True)
-    assert_like_peer(model, {"X": x}, tolerance=1e-3)  # Of each probability, however small
+    assert_like_peer(model, {"X": x}, tolerance=1e-4)
 
 
 def test_an_isolation_forest():
