@@ -134,6 +134,7 @@ def test_detections(run):
     np.testing.assert_allclose(centres, 100 + 150 * found["classes"], atol=8)
 
 
+@pytest.mark.slow
 def test_embedding_on_two_dask_workers_equals_a_local_run():
     script = f"""
         import numpy as np

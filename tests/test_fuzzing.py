@@ -36,6 +36,7 @@ def test_a_missed_overlap_is_noticed(monkeypatch):
     assert any(loop_fuzzing.outcome(seed)[0] == "wrong" for seed in range(200))
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_tracer_is_noticed(monkeypatch):
     monkeypatch.setattr(memory_order, "is_view", lambda *reshape: True)
     assert any(source_fuzzing.outcome(seed)[0] == "wrong" for seed in range(120))

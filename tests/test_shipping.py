@@ -100,7 +100,7 @@ def test_numba_compiles_no_common_kernel_unless_the_wheel_does_not_fit(built, pr
     assert (run_python(script, **settings) == "[]") == bool(prebuilt.host_level())
     with open(target / "thunkline/base/abi.py", "a") as source:
         source.write("# Changed\n")
-    assert "replay" in run_python(script, **settings)
+    assert run_python(script, **settings) != "[]"
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ class ParsedModel(Model):
 
     def __init__(self, files: ModelFiles, kernels: Mapping[str, Callable[..., Any]]) -> None:
         if kernels:  # Their stand-ins get NumPy's operators from this.
-            pass
+            from ...graph import numpy_api  # noqa: F401
         super().__init__(files, custom_operators(kernels, weights.keep), files.selection)
         files.confirm()
         source, traits = self.source, (self.needs_onnx, self.makes_containers, self.makes_strings)

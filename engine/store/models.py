@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from . import objects, weights
 from .user_files import UserFile
 
 # Protobuf parses less than this. The first bytes of a larger file tell what else it is.
-_MOST_BYTES, _HEAD_BYTES = 2 << 30, 512
+_MOST_BYTES, _HEAD_BYTES = 2 << 30, 16
 
 
 class ExternalRange(NamedTuple):
@@ -85,7 +85,7 @@ class ModelFiles:
         """The model's bytes or `ModelProto`. A file is read only now, which a warm start avoids."""
         if self._file and self._contents is None:
             if self._file.size > _MOST_BYTES:
-                return self._head_of_large(self._file)
+                self._refuse_large(self._file)
             self._contents, whole = self._file.read_all()
             self._digest = self._digest and self._selected(whole)
         return self._contents
@@ -138,13 +138,12 @@ class ModelFiles:
     def _selected(self, whole: str | None) -> str | None:
         return whole and digest(whole, repr(self.selection))
 
-    def _head_of_large(self, file: UserFile) -> bytes:
-        if (head := file.read(0, _HEAD_BYTES).tobytes()).startswith(b"\x08"):
-            raise ModelError(
-                f"{self.name}: expected at most 2 GiB, which is protobuf's limit, got "
-                f"{file.size:,} bytes; save the model with external data"
-            )
-        return head
+    def _refuse_large(self, file: UserFile) -> NoReturn:
+        raise ModelError(
+            f"{self.name}: expected an ONNX model of at most 2 GiB, which is protobuf's limit, got "
+            f"{file.size:,} bytes that begin with {file.read(0, _HEAD_BYTES).tobytes()!r}; "
+            "if it is ONNX, save it with external data"
+        )
 
     def _digest_of_contents(self) -> str | None:
         if (file := self._file) and file.is_regular:

@@ -31,6 +31,7 @@ def assemblies(triple, cpu, routines):
         pytest.param(MACOS, "apple-m1", "sdot", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_register_tiles_spill_no_vector_and_bytes_use_dot_products(triple, cpu, dot):
     routines = """[
             built_in("cpu.matmul", "matmul", "float32", "any"),

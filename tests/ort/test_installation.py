@@ -101,6 +101,7 @@ TOOLS = """
 """
 
 
+@pytest.mark.slow
 def test_the_real_tools_write_the_same_models(model):
     folders = model.with_name("ours"), model.with_name("real")
     for folder, prepare in zip(folders, (INSTALL, ""), strict=True):

@@ -117,7 +117,7 @@ def _not_a_model(name: str, problem: str, contents: memoryview) -> ModelError:
         return ModelError(f"{name}: expected an ONNX model, but it is empty")
     return ModelError(
         f"{name}: expected an ONNX model, but {problem}. Its {len(contents):,} bytes begin with "
-        f"{bytes(contents[:_SHOWN_BYTES])!r}.\n"
+        f"{bytes(contents[:_SHOWN_BYTES])!r}. "
         "If it is cut short or a web page, download it again. If it is a Git LFS pointer, run "
         "`git lfs pull`. If it is an archive, unpack it. If it is ONNX as text, convert it with "
         "onnx.load and onnx.save. If it has another format, such as .ort, export it as .onnx."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .packing import pack
-from .protobuf import code_of
+from .protobuf import code_of, model_class
 from .source import FunctionBody, SourceGraph, SourceModel, SourceNode
 from .types import STRING, write_port
 
@@ -44,9 +44,7 @@ class _ModelWriter:
     """
 
     def __init__(self) -> None:
-        import onnx
-
-        self.proto = onnx.ModelProto(ir_version=_IR_VERSION)
+        self.proto = model_class()(ir_version=_IR_VERSION)
         self.files: dict[str, np.ndarray] = {}
         self._inlines = False
 

@@ -21,7 +21,7 @@ Trip = Callable[[Sequence[Item]], tuple[Value, Sequence[Item]]]
 
 
 @dataclass(frozen=True)
-class ItemForm:
+class CarriedForm:
     """The kind of an item, which decides the tensors that carry it through a branch or loop.
 
     Without `patterns` it holds no tensor, in any call.
@@ -34,20 +34,20 @@ class ItemForm:
     patterns: Patterns = frozenset()
 
     @staticmethod
-    def of(graph: Graph, item: Item | None) -> ItemForm:
+    def of(graph: Graph, item: Item | None) -> CarriedForm:
         match item:
             case None:
-                return ItemForm()
+                return CarriedForm()
             case Value():
-                return ItemForm(False, False, item.dtype, merged([item.shape]))
+                return CarriedForm(False, False, item.dtype, merged([item.shape]))
             case OptionalItem():
-                return replace(ItemForm.of(graph, item.item), is_optional=True)
+                return replace(CarriedForm.of(graph, item.item), is_optional=True)
             case PackedSequence():
                 dtype = item.elements.dtype if item.patterns else None
-                return ItemForm(False, True, dtype, item.patterns)
+                return CarriedForm(False, True, dtype, item.patterns)
         raise UnsupportedError(f"{graph.location}: a branch or loop cannot hand on {item.noun}")
 
-    def joined(self, graph: Graph, other: ItemForm) -> ItemForm:
+    def joined(self, graph: Graph, other: CarriedForm) -> CarriedForm:
         """Returns the form that items of both forms fit."""
         if self.is_tensor and other.is_tensor:
             return self
@@ -55,7 +55,7 @@ class ItemForm:
         dtypes = {form.dtype for form in (self, other) if form.patterns}
         graph.require(int(len(kinds) < 2), "expected two sequences or two tensors, got one of each")
         graph.require(int(len(dtypes) < 2), "the dtypes of two sequences or optionals differ")
-        return ItemForm(
+        return CarriedForm(
             self.is_optional or other.is_optional,
             next(iter(kinds), None),
             next(iter(dtypes), None),
@@ -124,7 +124,7 @@ def branch(graph: Graph, condition: Value, *arms: Callable[[], Sequence[Item]]) 
 class _WiderFormsError(Exception):
     """A trip has left a state that does not fit the forms that it began with."""
 
-    def __init__(self, forms: list[ItemForm]) -> None:
+    def __init__(self, forms: list[CarriedForm]) -> None:
         self.forms = forms
 
 
@@ -141,7 +141,9 @@ def loop(
     It builds the loop again for as long as a trip widens a form.
     """
 
-    def trip_on_parts(forms: list[ItemForm], parts: Sequence[Value]) -> tuple[Value, list[Value]]:
+    def trip_on_parts(
+        forms: list[CarriedForm], parts: Sequence[Value]
+    ) -> tuple[Value, list[Value]]:
         goes_on, results = trip(_assembled(graph, forms, parts))
         results = _packed(graph, results)
         if (wider := _joined(graph, forms, results)) != forms:
@@ -161,7 +163,7 @@ def loop(
 def loosened(graph: Graph, item: Item) -> Item:
     """Returns an item of the same form with unknown contents, for a trial of a loop's body."""
     [item] = _packed(graph, [item])
-    form = ItemForm.of(graph, item)
+    form = CarriedForm.of(graph, item)
     return form.assembled(graph, (Value(x.dtype, x.shape) for x in form.parts(graph, item)))
 
 
@@ -182,18 +184,18 @@ def _packed(graph: Graph, items: Sequence[Item]) -> list[Item]:
     return list(map(packed, items))
 
 
-def _forms(graph: Graph, items: Sequence[Item]) -> list[ItemForm]:
-    return [ItemForm.of(graph, item) for item in items]
+def _forms(graph: Graph, items: Sequence[Item]) -> list[CarriedForm]:
+    return [CarriedForm.of(graph, item) for item in items]
 
 
-def _joined(graph: Graph, forms: Sequence[ItemForm], items: Sequence[Item]) -> list[ItemForm]:
+def _joined(graph: Graph, forms: Sequence[CarriedForm], items: Sequence[Item]) -> list[CarriedForm]:
     return [a.joined(graph, b) for a, b in zip(forms, _forms(graph, items), strict=True)]
 
 
-def _parts(graph: Graph, forms: Sequence[ItemForm], items: Sequence[Item]) -> list[Value]:
+def _parts(graph: Graph, forms: Sequence[CarriedForm], items: Sequence[Item]) -> list[Value]:
     return [x for form, item in zip(forms, items, strict=True) for x in form.parts(graph, item)]
 
 
-def _assembled(graph: Graph, forms: Sequence[ItemForm], parts: Sequence[Value]) -> list[Item]:
+def _assembled(graph: Graph, forms: Sequence[CarriedForm], parts: Sequence[Value]) -> list[Item]:
     rest = iter(parts)
     return [form.assembled(graph, rest) for form in forms]

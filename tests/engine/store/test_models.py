@@ -100,7 +100,9 @@ def test_a_model_can_come_through_a_pipe():
 
 
 @pytest.mark.posix  # Windows would write every zero of the file.
-@pytest.mark.parametrize(("head", "cause"), [(b"GGUF", "a GGUF model"), (b"\x08", "at most 2 GiB")])
+@pytest.mark.parametrize(
+    ("head", "cause"), [(b"GGUF", "begin with b'GGUF"), (b"\x08", "at most 2 GiB")]
+)
 def test_a_file_too_large_for_a_model_is_not_read(tmp_path, head, cause):
     (path := tmp_path / "model.onnx").write_bytes(head)
     os.truncate(path, 1 << 40)

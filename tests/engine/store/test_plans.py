@@ -176,7 +176,7 @@ def test_what_holds_the_users_own_code_is_not_stored(compiled):
             raise OwnError
         return x
 
-    task = tl.host_task(np.negative, outputs=tl.like)
+    task = tl.host_task(lambda x, out: np.negative(x, out), outputs=tl.like)
     results = [(tl.jit(raises)(X), tl.jit(task)(X)) for _ in range(2)]
     assert len(compiled) == 4
     assert_same(*results)
@@ -273,7 +273,7 @@ def test_after_the_command_a_session_parses_and_compiles_nothing(compiled, empty
     assert not tops & {"numba", "onnx", "google.protobuf", "numpy.ma"}
     inner = {name.removeprefix("thunkline.") for name in tops}
     of_graph = {name for name in inner if name.startswith("graph.")}
-    assert of_graph == {"graph.state_table", "graph.tracing"}
+    assert of_graph == {"graph.random_streams", "graph.state_table", "graph.tracing"}
     assert not inner & {"engine.compiler", "engine.tasks", "engine.cuda", "engine.reports"}
 
 
