@@ -176,7 +176,7 @@ def test_what_holds_the_users_own_code_is_not_stored(compiled):
             raise OwnError
         return x
 
-    task = tl.host_task(lambda x, out: np.negative(x, out), outputs=tl.like)
+    task = tl.host_task(lambda x: -x, outputs=tl.like)
     results = [(tl.jit(raises)(X), tl.jit(task)(X)) for _ in range(2)]
     assert len(compiled) == 4
     assert_same(*results)
