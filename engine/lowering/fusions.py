@@ -71,7 +71,7 @@ def _assign(
     for position, x in enumerate(inputs):
         if x.buffer is not whole.buffer or _is_read_first(formula, position, x, target):
             continue
-        if x.count == 1 or formula.scatters:
+        if x.count == 1 or formula.scatters or _long_axes(x) < _long_axes(target):
             inputs[position] = scope.writer.copy(x, "it overlaps an updated array")
         elif result is target:
             result = BufferSlice.new(target.type, whole.device)
@@ -79,6 +79,11 @@ def _assign(
     if result is not target:
         scope.writer.copy(result, "the new elements depend on the old", target)
     return whole
+
+
+def _long_axes(x: BufferSlice) -> int:
+    """Counts the axes that may pass 1. A row of a matrix is cheaper to copy than the matrix."""
+    return sum(size != 1 for size in x.shape)
 
 
 def _is_read_first(formula: Formula, position: int, x: BufferSlice, target: BufferSlice) -> bool:

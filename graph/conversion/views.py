@@ -151,7 +151,7 @@ def _sliced(
 
 
 def _reshaped(array: np.ndarray, shape: Sequence[int], needs_contiguous: bool) -> np.ndarray:
-    return (array.ravel() if needs_contiguous else array).reshape(shape)
+    return (np.ascontiguousarray(array) if needs_contiguous else array).reshape(shape)
 
 
 def _cast_bits(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

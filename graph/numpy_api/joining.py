@@ -55,7 +55,7 @@ def _item_rank(arrays: Any) -> int:
     return arrays.ndim - 1 if isinstance(arrays, Tensor) else arrays.item_rank()
 
 
-@traced(np.concatenate)
+@traced(np.concatenate, order=Order.JOINED)
 def concatenate(
     arrays: Sequence[ArrayLike],
     axis: AxesLike = 0,
@@ -83,7 +83,7 @@ def stack(arrays: Sequence[ArrayLike], axis: AxesLike = 0, **options: Any) -> Ar
     return concatenate([expand_dims(array, axis) for array in arrays], axis, **options)
 
 
-@traced(np.vstack)
+@traced(np.vstack, order=Order.JOINED)
 def vstack(tup: Sequence[ArrayLike], **options: Any) -> Array:
     if _is_stacked(tup):
         if (rank := _item_rank(tup)) < 2:
@@ -92,7 +92,7 @@ def vstack(tup: Sequence[ArrayLike], **options: Any) -> Array:
     return concatenate([at_least(array, 2) for array in tup], **options)
 
 
-@traced(np.hstack)
+@traced(np.hstack, order=Order.JOINED)
 def hstack(tup: Sequence[ArrayLike], **options: Any) -> Array:
     if _is_stacked(tup):
         rank = _item_rank(tup)
@@ -106,7 +106,7 @@ def dstack(tup: Sequence[ArrayLike]) -> Array:
     return concatenate(list(map(atleast_3d, tup)), 2)
 
 
-@traced(np.column_stack)
+@traced(np.column_stack, order=Order.JOINED)
 def column_stack(tup: Sequence[ArrayLike]) -> Array:
     if _is_stacked(tup) and (rank := _item_rank(tup)):
         return concatenate(tup if rank > 1 else expand_dims(tup, 2), 1)

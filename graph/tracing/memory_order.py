@@ -122,7 +122,7 @@ def fortran_condition(elements: Elements) -> dict[int, bool] | None:
         if storage.argument:
             if condition.setdefault(storage.argument[0], is_fortran) != is_fortran:
                 return None
-        elif storage.order is Order.LIKE and operands:
+        elif storage.order in (Order.LIKE, Order.JOINED) and operands:
             pending += ((x, is_fortran) for x in operands)
         elif is_fortran:
             return None
@@ -168,7 +168,7 @@ def _strides(storage: Storage) -> Shape | None:
         return strides
     if storage.order is Order.LIKE:
         order = axis_order(storage.operands, len(shape))
-    elif storage.order is Order.PLAIN:
+    elif storage.order in (Order.PLAIN, Order.JOINED):
         if not all(_descends(layout_of(x)) for x in storage.operands):
             return None
     elif storage.order is Order.CHOSEN:

@@ -33,6 +33,8 @@ class Order(Enum):
     LIKE = auto()
     #: In C order if the operands are, and otherwise unknown.
     PLAIN = auto()
+    #: As `PLAIN`, but in Fortran order if the operands are, as a concatenation.
+    JOINED = auto()
     #: As the operand that a run chooses: known only if all are contiguous in one order.
     CHOSEN = auto()
     UNKNOWN = auto()

@@ -10,7 +10,7 @@ from ...base.abi import WORD
 from ..compiler import simd
 from ..compiler.aliases import Kernel, Pointer
 from ..compiler.compiling import njit
-from ..compiler.intrinsics import call, clear_bytes, move_bytes, pointer, row, stack_bytes, words
+from ..compiler.intrinsics import call, move_bytes, pointer, row, stack_bytes, words
 from ..compiler.simd import LANES
 from ..layouts.selection import EXTREME, NONZERO, RANK, RUNS, SEARCH, SUPPRESS
 from .sorting import rank_all
@@ -140,24 +140,48 @@ def find_extreme(dtype: str, function: str) -> Kernel:
     return kernel
 
 
+@njit
+def _stretch(items: Pointer, count: int, ends: Pointer) -> tuple[int, int]:
+    """Returns the start and the length of the sorted items that lie between two ends, inclusive.
+
+    A NaN among the ends bounds nothing.
+    """
+    least, most, low, high = ends[0], ends[1], 0, 0
+    if not least <= most:
+        return 0, count
+    while count:
+        half = (count + 1) >> 1
+        low += half * (items[low + half - 1] < least)
+        high += half * (items[high + half - 1] <= most)
+        count -= half
+    return low, max(high - low, 0)
+
+
 def search(dtype: str) -> Kernel:
     """Returns the kernel of `searchsorted`.
 
-    Its binary search is branchless and takes several keys in lockstep, so that their loads overlap.
+    Its binary search is branchless and takes a batch of keys in lockstep, so that their loads
+    overlap. It searches only between the batch's extremes, so keys that are close cost few steps.
     """
     size = np.dtype(dtype).itemsize
 
     def kernel(block: int, begin: int, end: int) -> int:
-        args, keys, places = (
-            row(SEARCH, block, 0),
-            stack_bytes(_TILE_BYTES),
-            stack_bytes(_TILE_BYTES),
-        )
+        args = row(SEARCH, block, 0)
+        keys, places = stack_bytes(_TILE_BYTES), stack_bytes(_TILE_BYTES)
         stop, right, items = min(end * args.chunk, args.count), args.right != 0, args.items
         for first in range(begin * args.chunk, stop, _KEYS_IN_STEP):
-            count, span = min(_KEYS_IN_STEP, stop - first), args.size
-            clear_bytes(places, _KEYS_IN_STEP * WORD)
+            count, low, span = min(_KEYS_IN_STEP, stop - first), 0, args.size
             move_bytes(keys, args.keys + first * size, count * size)
+            if count == _KEYS_IN_STEP:
+                least = most = simd.read(dtype, LANES, keys)
+                for index in range(LANES, count, LANES):
+                    key = simd.read(dtype, LANES, keys + index * size)
+                    least, most = simd.minimum(least, key), simd.maximum(most, key)
+                simd.write(simd.joined("minimum", least), places)
+                simd.write(simd.joined("maximum", most), places + size)
+                low, span = _stretch(pointer(dtype, items), span, pointer(dtype, places))
+            for index in range(0, count, LANES):
+                simd.write(simd.filled("int64", low), places + index * WORD)
             while span:
                 half = (span + 1) >> 1
                 for index in range(0, count, LANES):

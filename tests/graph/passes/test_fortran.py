@@ -80,6 +80,8 @@ def test_a_result_that_python_allocates_lies_in_fortran_order_too():
         lambda x: x.T + x[:, 0],
         lambda x: np.where(x > 0, x, x[:1]),
         lambda x: np.zeros(x.shape) + x,
+        lambda x: np.column_stack([x[:, 0], x]),
+        lambda x: np.concatenate([x, x.copy()]),
     ],
 )
 def test_a_result_lies_as_in_numpy_whichever_way_the_argument_does(function):

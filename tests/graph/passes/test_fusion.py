@@ -244,3 +244,15 @@ def test_a_value_is_not_computed_after_its_operand_has_changed():
         return total + a[0]
 
     assert check(function, whole(200, 50)).explain(whole(200, 50)).arena_bytes < 1000
+
+
+def test_an_update_from_its_own_row_and_column_copies_only_those():
+    def eliminate(a):
+        a[:] = np.minimum(a, a[:, 3, None] + a[3])
+
+    given = floats(200, 200)
+    eliminate(expected := given.copy())
+    executable = tl.jit(eliminate, strict=True)
+    assert executable.explain(given).arena_bytes < given.nbytes / 10
+    executable(given)
+    assert_same(given, expected)

@@ -20,6 +20,9 @@ FUNCTIONS = {
     "sort": lambda x: np.sort(x),
     "stable argsort": lambda x: np.argsort(x, stable=True),
     "search": lambda x: [np.searchsorted(np.sort(x[::3]), x, side) for side in ("left", "right")],
+    "search for keys in order": lambda x: [
+        np.searchsorted(np.sort(x[::3]), np.sort(x), side) for side in ("left", "right")
+    ],
     "isin": lambda x: np.isin(x, x[:40:3]),
     "scans": lambda x: (np.cumsum(x), np.maximum.accumulate(x)),
     "a loop's reduction": lambda x: np.fmax.reduce(x, initial=-1),
