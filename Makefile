@@ -19,7 +19,7 @@ pytest: $(VENV)/.dev
 	$(BIN)/pytest bench --confcutdir=bench --numprocesses=auto --maxprocesses=4 --benchmark-disable -m "not slow"
 
 # A telling part of the tests, for about a minute. A cache that outlives the run spares compiling.
-QUICK_TESTS = test_cases.py test_layers.py test_models.py graph/conversion graph/passes graph/tracing \
+QUICK_TESTS = test_models.py graph/conversion graph/passes graph/tracing/test_tracing.py \
 	graph/autodiff/test_loops.py graph/onnx_import/test_operators.py engine/api/test_executable.py \
 	engine/cuda/test_calls.py engine/jit engine/schedule ort/test_session.py
 test-quick: $(VENV)/.dev

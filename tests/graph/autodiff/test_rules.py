@@ -15,6 +15,7 @@ from support import assert_same, catalogue, floats
 from support.derivatives import check_derivatives, floats_in
 from support.graphs import make_model, node
 from thunkline.graph.autodiff import elementwise
+from thunkline.graph.numpy_api.dispatch import OWN_OPS
 from thunkline.graph.ops import FUNCTIONS
 
 #: These round to float32, have no floats among their bits, or choose a basis among many. The tests
@@ -66,6 +67,11 @@ def test_a_ufunc(name):
         check_derivatives(ufunc, *[x, y][: ufunc.nin], optimize=False)
     if "D->D" in ufunc.types and name in vars(np):
         check_derivatives(ufunc, x - 1j * y, optimize=False)
+
+
+@pytest.mark.parametrize("name", sorted(OWN_OPS.keys() & elementwise.SLOPES.keys()))
+def test_an_elementwise_op_that_numpy_lacks(name):
+    check_derivatives(getattr(tl.ops, name), np.linspace(-2, 3, 5), optimize=False)
 
 
 def test_every_function_of_floats_has_slopes_or_is_a_step():
