@@ -22,8 +22,11 @@ def test_random_source_agrees_with_python(first):
     assert [text for kind, text in outcomes if kind != "agrees"] == []
 
 
-def test_a_long_chain_of_chosen_arrays_does_not_hang_the_tracer():
-    assert source_fuzzing.outcome(11954) == ("agrees", "")
+@pytest.mark.parametrize(
+    "seed", [11954, 61071], ids=["a long chain of chosen arrays", "debug, and sizes that fail"]
+)
+def test_a_program_that_is_hard_on_the_compiler(seed):
+    assert source_fuzzing.outcome(seed) == ("agrees", "")
 
 
 def test_random_idioms_agree_with_numpy():

@@ -67,7 +67,7 @@ class Blueprint(NamedTuple):
             if not refused.isdisjoint(tables.key):
                 continue
             if not frame.bind_section(number):
-                refused.update(filter(sym.is_data_dependent, tables.key))
+                refused.update([*filter(sym.is_data_dependent, tables.key)] or tables.key)
                 continue
             evaluate = self.evaluator(instance, number)
             locate = self.locator(instance, number, evaluate)

@@ -86,7 +86,9 @@ class Printer:
         terms = [self.text(x.base, True)] if x.base != 0 else []
         for index, stride in x.steps:
             factor: Any = word(index) if type_of(index).is_element else index  # type: ignore[arg-type]
-            terms += [self.text(factor * stride)] if index != 0 else []
+            # A factor of 1 folds away, and may leave an operator that binds less than `+`.
+            is_product = isinstance(term := factor * stride, Call) and term.function == "*"
+            terms += [self.text(term, not is_product)] if index != 0 else []
         return " + ".join(terms) or "0"
 
     def _load(self, x: LoadLanes) -> str:
@@ -153,7 +155,7 @@ class GpuPrinter(Printer):
     def _call(self, x: Call) -> str:
         match x.function, *x.arguments:
             case "address", word:
-                return self.text(word)
+                return self.text(word, True)
             case "simd.start", dtype, function, _:
                 return self._spelled("simd.neutral", dtype, function)
             case "simd.number", dtype, word:

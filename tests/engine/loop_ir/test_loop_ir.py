@@ -27,6 +27,12 @@ def summing():
     return builder.body
 
 
+@pytest.mark.parametrize(("stride", "value"), [(ir.select(N < 0, 8, 16), 116), (N & 12, 104)])
+def test_a_stride_that_is_taken_once_keeps_its_parentheses(stride, value):
+    address = ir.Linear(X, ((1, stride),), ir.ADDRESS)
+    assert eval(Printer([X, N]).text(address), {"x": 100, "n": 5}) == value
+
+
 def test_equal_kernels_have_one_text_that_shows_their_types():
     assert printed(summing()) == printed(summing())
     assert printed(summing()).splitlines()[1:] == [
