@@ -89,9 +89,10 @@ def scripts(name, folder):
     return [START.format(module=module, path=str(path)) for module in (OURS, THEIRS)]
 
 
-def assert_results_agree(folder):
+def assert_results_agree(folder, name=""):
+    """Piper amplifies rounding: ONNX Runtime's levels of optimisation differ by 1e-4 on it."""
     ours, theirs = (np.load(folder / f"{module}.npy") for module in (OURS, THEIRS))
-    models.assert_agrees({"first": ours}, [theirs])
+    models.assert_agrees({"first": ours}, [theirs], 1e-3 if name == "piper" else 1e-4)
 
 
 def test_a_first_function(gate, start):
@@ -115,10 +116,10 @@ def test_start_beside_onnx_runtime(gate, start, tmp_path, name, cache, at_most, 
     """A start, beside ONNX Runtime."""
     ours, peer = scripts(name, tmp_path)
     start(ours), start(peer)
-    assert_results_agree(tmp_path)
+    assert_results_agree(tmp_path, name)
     contestants = lambda: start(ours, warm=cache == "warm"), lambda: start(peer)
     gate.compare(*contestants, at_most=at_most, rounds=rounds, warm=False)
-    assert_results_agree(tmp_path)
+    assert_results_agree(tmp_path, name)
 
 
 COLD_LOAD = """

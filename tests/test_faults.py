@@ -121,6 +121,7 @@ def test_a_process_exits_with_work_in_flight(ending):
     assert run_python(script) == "True"
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_compiling_leaves_all_usable(tmp_path):
     script = (
         BUSY

@@ -27,8 +27,8 @@ def assemblies(triple, cpu, routines):
     ("triple", "cpu", "dot"),
     [
         (LINUX, "neoverse-n1", "sdot"),
-        pytest.param(LINUX, "neoverse-v2", "usdot", marks=pytest.mark.slow),
-        pytest.param(MACOS, "apple-m1", "sdot", marks=pytest.mark.slow),
+        (LINUX, "neoverse-v2", "usdot"),
+        (MACOS, "apple-m1", "sdot"),
     ],
 )
 @pytest.mark.slow

@@ -408,7 +408,9 @@ def test_a_bad_layer_is_refused(bad, message):
 
 
 @pytest.mark.skipif(host().architecture != "x86_64", reason="these CPUs are x86")
-@pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("nehalem", 16)])
+@pytest.mark.parametrize(
+    ("cpu", "vector_bytes"), [pytest.param("haswell", 32, marks=pytest.mark.slow), ("nehalem", 16)]
+)
 def test_narrower_vectors_give_the_same(cpu, vector_bytes, tmp_path):
     if vector_bytes >= host().vector_bytes:
         pytest.skip(f"{cpu} has no narrower vectors than this CPU, on which the other tests run")

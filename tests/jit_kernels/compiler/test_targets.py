@@ -33,7 +33,9 @@ SCRIPT = """
 
 
 @pytest.mark.skipif(host().architecture != "x86_64", reason="these CPUs are x86")
-@pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("nehalem", 16)])
+@pytest.mark.parametrize(
+    ("cpu", "vector_bytes"), [pytest.param("haswell", 32, marks=pytest.mark.slow), ("nehalem", 16)]
+)
 def test_kernels_are_right_at_each_width(cpu, vector_bytes):
     if vector_bytes >= host().vector_bytes:
         pytest.skip(f"{cpu} has no narrower vectors than this CPU, on which the other tests run")
