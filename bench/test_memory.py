@@ -137,7 +137,7 @@ def test_bytes_allocated_by_a_warm_call_with_out(gate, benchmark):
 @pytest.mark.parametrize("kind", large.KINDS, ids=lambda kind: kind.__name__)
 def test_compiling_ten_times_the_nodes(gate, benchmark, monkeypatch, kind):
     """Compiling 10,000 nodes, beside 1,000."""
-    monkeypatch.setattr("thunkline.engine.store.objects.read", lambda content: None)
+    monkeypatch.setattr("thunkline.engine.store.objects.read", lambda *entry: None)
 
     def compile_(count):
         model = kind(count)

@@ -35,10 +35,10 @@ class EncodedModel(ModelExecutable):
             self._refuse("be called from compiled code")
         if out is not None or stream is not None:
             self._refuse("take out= or stream=")
-        with CallStrings():
-            if named or not self._takes_numbers:
-                inputs = self._encoded(inputs, named)
+        if self._takes_numbers and not (named or self._frontend.makes_strings):
             return self._decoded(Executable.__call__(self, *inputs))
+        with CallStrings():
+            return self._decoded(Executable.__call__(self, *self._encoded(inputs, named)))
 
     def _profile(
         self, inputs: Sequence[Any], named: Mapping[str, Any], out: Any, stream: Any

@@ -145,11 +145,10 @@ def _map(parts: _Parts, strings: StringCodes) -> dict[Any, Any]:
 
 
 def _maps(parts: _Parts, strings: StringCodes) -> list[dict[Any, float]]:
-    keys = _tensor(parts, strings).tolist()
-    values = next(parts)
-    # A list for each row would outlive the young generation, and so cause full garbage collections.
-    rows = zip(*values.T.tolist(), strict=True) if keys else [()] * len(values)
-    return list(map(dict, map(zip, itertools.repeat(keys), rows)))
+    keys, values = _tensor(parts, strings).tolist(), next(parts)
+    # Each `zip` takes one row. A list for each would cause full garbage collections.
+    flat = iter(values.ravel().tolist())
+    return [dict(zip(keys, flat)) for _ in range(len(values))]  # noqa: B905
 
 
 def _optional(decoder: _Decoder, count: int, parts: _Parts, strings: StringCodes) -> Any:

@@ -81,7 +81,8 @@ class ModelFrontend:
         #: What the graph takes. The caller has encoded the inputs that are not numeric.
         self._input_parts = parts_of(header.inputs, is_input=True)
         ports = *self.inputs, *self.outputs
-        self.is_numeric = all(port.is_numeric for port in ports) and not header.makes_strings
+        self.makes_strings = header.makes_strings
+        self.is_numeric = all(port.is_numeric for port in ports) and not self.makes_strings
         self._streams = RandomStreams()
         self._with_state: dict[object, WithState] = {}
 
