@@ -36,7 +36,8 @@ def test_ten_minutes(gate, benchmark):
 
     early, late = early_and_late("private")
     note = f"{late / 2**20:.1f} MiB after {early / 2**20:.1f}"
-    gate.require(late / early, at_most=1.03, label="private memory", note=note)
+    limited = {"private memory": (late / early, 1.03)}
     for name, spare in ("mappings", 64), ("files", 0), ("threads", 0):
         early, late = early_and_late(name)
-        gate.require(late - early, at_most=spare, label=f"more {name}")
+        limited[f"more {name}"] = late - early, spare
+    gate.require_all(limited, note)
